@@ -1,0 +1,46 @@
+"""Fused GPU kernels with one interface. Importing this imports neither torch nor wgpu."""
+
+import importlib
+from types import ModuleType
+
+from tilewright import reference
+from tilewright.errors import FileFormatError, UnsupportedError
+from tilewright.ops.activation import gated
+from tilewright.ops.elementwise import add, copy
+from tilewright.ops.norm import rms_norm
+from tilewright.ops.norm.contract import Norm
+from tilewright.runtime.arrays import asarray, record, synchronize, to_numpy, zeros
+from tilewright.runtime.device import DeviceInfo
+from tilewright.runtime.registry import backend_of, devices
+from tilewright.runtime.webgpu.array import Array
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Array",
+    "DeviceInfo",
+    "FileFormatError",
+    "Norm",
+    "UnsupportedError",
+    "add",
+    "asarray",
+    "backend_of",
+    "copy",
+    "devices",
+    "gated",
+    "record",
+    "reference",
+    "rms_norm",
+    "synchronize",
+    "to_numpy",
+    "zeros",
+]
+
+# These import torch, so they load on first use.
+_TORCH_MODULES = ("nn",)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _TORCH_MODULES:
+        return importlib.import_module(f"tilewright.{name}")
+    raise AttributeError(f"module 'tilewright' has no attribute {name!r}")

@@ -1,0 +1,127 @@
+"""Runs one case: twice on the device, then on the reference in the same dtypes and in float64."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewright.check.arena import Arena
+from tilewright.check.compare import CheckError, coarsest, require_close, require_same_bits
+from tilewright.ops.case import Case, Data, Layout, map_data, normal
+from tilewright.ops.catalog import find_op
+from tilewright.runtime.arrays import to_numpy
+from tilewright.runtime.device import Device
+from tilewright.runtime.outputs import outputs_from
+from tilewright.runtime.registry import get_device
+from tilewright.runtime.rules import forced
+from tilewright.spec import FLOATS, Tensor, dtype_of
+
+Results = dict[str, np.ndarray]
+
+
+def run_case(case: Case, device_name: str | None = None) -> None:
+    """Raises CheckError unless the device gives the reference's results, repeatably, and touches nothing else."""
+    device = get_device(device_name)
+    backend = device.info.backend
+    with_gradients = case.gradients and backend == "triton"
+    with forced({key: value for key, value in case.force.items() if key.startswith(f"{backend}.")}):
+        first, second = (Call(case, device, with_gradients).results(find_op(case.op)) for _ in range(2))
+    if case.faults:
+        return
+    for label in first:
+        require_same_bits(f"{label} differs between two runs", first[label], second[label])
+
+    host = _torch_host() if with_gradients else get_device("cpu")
+    reference = find_op(case.op, reference=True)
+    plain_call = Call(case, host, with_gradients)
+    plain = plain_call.results(reference)
+    exact = Call(case, host, with_gradients, like=plain_call).results(reference)
+    if first.keys() != plain.keys():
+        raise CheckError(f"the results are {list(first)}, not {list(plain)}")
+    for label in plain:
+        precision = case.precision
+        if label.startswith("the gradient"):
+            # A backward pass may start from anything that the forward pass rounded.
+            precision = coarsest([precision or "float64", *plain_call.output_dtypes])
+        require_close(label, first[label], plain[label], exact[label], precision)
+
+
+class Call:
+    """One call of a case's op, on fresh arrays. With `like`, the floats are that call's, widened to float64."""
+
+    def __init__(self, case: Case, device: Device, with_gradients: bool, like: "Call | None" = None) -> None:
+        self._case, self._device, self._with_gradients, self._like = case, device, with_gradients, like
+        self._rng = np.random.default_rng(zlib.crc32(str(case).encode()))
+        self._arena = Arena(device)
+        self._leaves: dict[str, Tensor] = {}
+        self.output_dtypes: list[str] = []
+        self.arguments = {name: self._argument(name, value) for name, value in case.arguments.items()}
+
+    def results(self, op: Callable[..., Any]) -> Results:
+        with outputs_from(self._arena.output), np.errstate(all="ignore"):
+            results = self._expect_fault(op) if self._case.faults else self._run(op)
+        self._arena.verify()
+        return results
+
+    def _run(self, op: Callable[..., Any]) -> Results:
+        returned = op(**self.arguments)
+        outputs = [] if returned is None else list(returned) if isinstance(returned, tuple) else [returned]
+        results = {f"output {index}": output for index, output in enumerate(outputs)}
+        results |= {name: x for name, x in self.arguments.items() if _is_written(name) and x is not None}
+        if self._with_gradients:
+            results |= self._gradients([output for output in outputs if dtype_of(output) in FLOATS])
+        return {label: to_numpy(x) for label, x in results.items()}
+
+    def _expect_fault(self, op: Callable[..., Any]) -> Results:
+        try:
+            op(**self.arguments)
+            self._device.synchronize()
+        except IndexError:
+            return {}
+        raise CheckError("an index is out of range, and nothing raised IndexError")
+
+    def _gradients(self, outputs: list[Tensor]) -> dict[str, Tensor]:
+        import torch
+
+        self.output_dtypes = self._like.output_dtypes if self._like else [dtype_of(output) for output in outputs]
+        # Incoming gradients lie in memory as the first input does.
+        layout: Layout = next(value.layout for value in self._case.arguments.values() if isinstance(value, Data))
+        incoming = [
+            self._place("an incoming gradient", normal(shape, dtype, layout=layout))
+            for shape, dtype in zip((tuple(output.shape) for output in outputs), self.output_dtypes, strict=True)
+        ]
+        gradients = torch.autograd.grad(outputs, list(self._leaves.values()), incoming, materialize_grads=True)
+        return {f"the gradient of {name}": gradient for name, gradient in zip(self._leaves, gradients, strict=True)}
+
+    def _argument(self, name: str, value: Any) -> Any:
+        def place(data: Data) -> Tensor:
+            x = self._place(name, data)
+            if self._with_gradients and data.dtype in FLOATS and data.differentiable:
+                self._leaves[name + "'" * sum(leaf.startswith(name + "'") or leaf == name for leaf in self._leaves)] = x
+                x.requires_grad_()
+            return x
+
+        if name == "out_dtype" and self._like and value is not None:
+            return "float64"
+        return map_data(place, value)
+
+    def _place(self, name: str, data: Data) -> Tensor:
+        values = data.values(self._rng)
+        if data.layout == "expanded" and data.shape:
+            values = np.broadcast_to(values[:1], data.shape)
+        if self._like and data.dtype in FLOATS:
+            values = values.astype(np.float64)
+        return self._arena.place(name, values, data.layout, writable=_is_written(name))
+
+
+def _is_written(name: str) -> bool:
+    return name in ("dst", "state") or name.endswith("_cache")
+
+
+def _torch_host() -> Device:
+    import torch
+
+    from tilewright.runtime.torch import torch_device
+
+    return torch_device(torch.device("cpu"))

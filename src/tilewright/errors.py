@@ -1,0 +1,19 @@
+"""The exceptions that Tilewright adds to Python's own."""
+
+from os import PathLike
+
+
+class UnsupportedError(RuntimeError):
+    """A valid request that this back end or device cannot serve. The message names the limit, or what would work."""
+
+
+class FileFormatError(ValueError):
+    """A file that cannot be used. The message names the file and the cause."""
+
+    def __init__(self, path: str | PathLike[str], cause: str) -> None:
+        super().__init__(path, cause)
+        self.path = path
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}"

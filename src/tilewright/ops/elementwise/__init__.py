@@ -1,0 +1,32 @@
+"""Copying and adding whole arrays."""
+
+from types import ModuleType
+
+from tilewright.ops.elementwise import contract, reference
+from tilewright.ops.operands import common_backend
+from tilewright.spec import Tensor
+
+__all__ = ["add", "copy"]
+
+
+def copy(src: Tensor, dst: Tensor) -> Tensor:
+    """Write `src` into `dst`, rounding if their float dtypes differ, and return `dst`."""
+    backend = common_backend("copy", src, dst)
+    contract.check_copy(src, dst)
+    return _kernels(backend).copy(src, dst)
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """`a + b` in a's dtype. They have one shape, or b's is the end of a's."""
+    backend = common_backend("add", a, b)
+    contract.check_add(a, b)
+    return _kernels(backend).add(a, b)
+
+
+def _kernels(backend: str) -> ModuleType:
+    if backend == "webgpu":
+        import tilewright.ops.elementwise.webgpu as webgpu
+
+        return webgpu
+    # With nothing to fuse, torch's own kernels are the right ones on CUDA too.
+    return reference

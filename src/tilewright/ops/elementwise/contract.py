@@ -1,0 +1,21 @@
+"""What `copy` and `add` accept."""
+
+from tilewright.ops.operands import require_floats, require_indices, require_same_dtype, require_shape
+from tilewright.spec import INTEGERS, Tensor, dtype_of
+
+
+def check_copy(src: Tensor, dst: Tensor) -> None:
+    require_shape("copy", src.shape, dst=dst)
+    if dtype_of(src) in INTEGERS:
+        require_same_dtype("copy", src=src, dst=dst)
+    else:
+        require_floats("copy", src=src, dst=dst)
+
+
+def check_add(a: Tensor, b: Tensor) -> None:
+    if b.ndim > a.ndim or a.shape[a.ndim - b.ndim :] != b.shape:
+        raise ValueError(f"add: b's shape must be a's or the end of it, got {tuple(a.shape)} and {tuple(b.shape)}")
+    if dtype_of(a) in INTEGERS:
+        require_indices("add", b=b)
+    else:
+        require_floats("add", a=a, b=b)

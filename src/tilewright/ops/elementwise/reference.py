@@ -1,0 +1,24 @@
+"""`copy` and `add` in plain array code."""
+
+from tilewright.ops.elementwise import contract
+from tilewright.ops.plain import cast
+from tilewright.spec import Tensor, dtype_of
+
+__all__ = ["add", "copy"]
+
+
+def copy(src: Tensor, dst: Tensor) -> Tensor:
+    contract.check_copy(src, dst)
+    if not hasattr(dst, "copy_"):
+        dst[...] = cast(src, dtype_of(dst))
+        return dst
+    # NumPy copes with views that overlap. torch refuses contiguous ones, and would race on the rest.
+    return dst.copy_(src if src.is_contiguous() and dst.is_contiguous() else src.clone())
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    contract.check_add(a, b)
+    dtype = dtype_of(a)
+    if dtype != dtype_of(b) and a.dtype.itemsize == b.dtype.itemsize == 2:
+        a, b = cast(a, "float32"), cast(b, "float32")
+    return cast(a + b, dtype)

@@ -1,0 +1,32 @@
+"""Launches the shaders of `copy` and `add`."""
+
+from pathlib import Path
+
+from tilewright.ops.overlap import overlaps
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.webgpu.array import Array
+from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.spec import ceil_div
+
+_ADD = Path(__file__).with_name("add.wgsl")
+_THREADS = 256
+
+
+def copy(src: Array, dst: Array) -> Array:
+    dst.owner.convert(src.astype(src.dtype) if overlaps(src, dst) else src, dst)
+    return dst
+
+
+def add(a: Array, b: Array) -> Array:
+    total = new_output(a, a.shape)
+    period = max(b.size, 1)
+    chunks = ceil_div(period, 4)
+    launch(
+        _ADD,
+        ceil_div(a.size // period * chunks, _THREADS),
+        reads={"a": Operand(a, 4, period), "b": Operand(b, 4, period)},
+        writes={"total": Operand(total, 4, period)},
+        constants={"THREADS": _THREADS},
+        params={"period": period, "chunks": chunks, "repeats": a.size // period},
+    )
+    return total

@@ -1,0 +1,43 @@
+"""RMSNorm, fused with a residual before it, after it, or both."""
+
+from types import ModuleType
+
+from tilewright.ops.norm import contract, reference
+from tilewright.ops.operands import common_backend
+from tilewright.spec import Tensor
+
+__all__ = ["rms_norm"]
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    residual: Tensor | None = None,
+    post_residual: Tensor | None = None,
+    scale: float = 1.0,
+    return_sum: bool = False,
+) -> Tensor:
+    """`z = x + residual`, then `y = scale * (z / sqrt(mean(z²) + eps) * (weight_offset + weight) + post_residual)`.
+
+    Without `weight` the gain is 1. Returns `y` in x's dtype, or with `return_sum`, `(y, z)` with `z` in residual's.
+    """
+    backend = common_backend("rms_norm", x, weight, residual, post_residual)
+    options = contract.check(x, weight, residual, post_residual, eps, weight_offset, scale, return_sum)
+    outputs = _kernels(backend).normalize(x, weight, residual, post_residual, *options)
+    return (outputs[0], outputs[1]) if return_sum else outputs[0]
+
+
+def _kernels(backend: str) -> ModuleType:
+    # Literal imports, because torch.compile can trace these and not importlib.
+    if backend == "triton":
+        import tilewright.ops.norm.autograd as autograd
+
+        return autograd
+    if backend == "webgpu":
+        import tilewright.ops.norm.webgpu as webgpu
+
+        return webgpu
+    return reference

@@ -1,0 +1,81 @@
+"""Checks that contracts share. torch.compile traces these, so they are plain functions with no caches."""
+
+import math
+from numbers import Integral, Real
+
+from tilewright.errors import UnsupportedError
+from tilewright.runtime.registry import backend_of
+from tilewright.spec import FLOATS, INTEGERS, Shape, Tensor, dtype_of
+
+
+def common_backend(op: str, first: Tensor, *others: Tensor | None) -> str:
+    """The back end that an op's operands choose. They must be arrays of one device; None is an absent operand."""
+    backend = backend_of(first)
+    device = first.device
+    for other in others:
+        if other is None or (type(other) is type(first) and other.device == device):
+            continue
+        if backend_of(other) != backend or _place(other) != _place(first):
+            raise ValueError(f"{op}: the operands are on different devices, {_place(first)} and {_place(other)}")
+    return backend
+
+
+def _place(x: Tensor) -> str:
+    return f"torch's {x.device}" if hasattr(x, "is_cuda") else str(x.device)
+
+
+def require_floats(op: str, **operands: Tensor | None) -> None:
+    for name, x in operands.items():
+        if x is not None and dtype_of(x) not in FLOATS:
+            raise TypeError(f"{op}: {name} must be float32, float16 or bfloat16, got {dtype_of(x)}")
+
+
+def require_indices(op: str, **operands: Tensor | None) -> None:
+    for name, x in operands.items():
+        if x is not None and dtype_of(x) not in INTEGERS:
+            raise TypeError(f"{op}: {name} must be int32 or int64, got {dtype_of(x)}")
+
+
+def require_same_dtype(op: str, **operands: Tensor) -> None:
+    if any(x.dtype != y.dtype for x in operands.values() for y in operands.values()):
+        found = ", ".join(f"{name} is {dtype_of(x)}" for name, x in operands.items())
+        raise TypeError(f"{op}: {' and '.join(operands)} must have one dtype, but {found}")
+
+
+def require_shape(op: str, expected: Shape, **operands: Tensor | None) -> None:
+    for name, x in operands.items():
+        if x is not None and x.shape != expected:
+            raise ValueError(f"{op}: {name} must have shape {tuple(expected)}, got {tuple(x.shape)}")
+
+
+def require_axes(op: str, axes: str, **operands: Tensor) -> None:
+    """`axes` names them, as in "batch, length". A leading "..." allows any number of further axes."""
+    count = len(axes.split(",")) - ("..." in axes)
+    for name, x in operands.items():
+        if x.ndim < count or (x.ndim > count and "..." not in axes):
+            raise ValueError(f"{op}: {name} must have shape ({axes}), got {tuple(x.shape)}")
+
+
+def require_number(op: str, name: str, value: object, *, least: float = -math.inf, most: float = math.inf) -> None:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+        raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
+    number: float = value  # type: ignore[assignment]
+    if not (least <= number <= most and -math.inf < number < math.inf):
+        bounds = [
+            f"{word} {bound:g}" for word, bound in (("at least", least), ("at most", most)) if abs(bound) < math.inf
+        ]
+        raise ValueError(f"{op}: {name} must be {' and '.join(['finite', *bounds])}, got {value}")
+
+
+def require_count(op: str, name: str, value: object, *, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{op}: {name} must be an integer, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{op}: {name} must be at least {least}, got {value}")
+
+
+def refuse_float64(op: str, *operands: Tensor | None) -> None:
+    """For Triton launchers: their kernels compute in float32, which would silently lose a float64's digits."""
+    for x in operands:
+        if x is not None and x.dtype.itemsize == 8 and x.dtype.is_floating_point:
+            raise UnsupportedError(f"{op}: the Triton kernels take no float64; use float32, or tw.reference.{op}")

@@ -1,0 +1,59 @@
+"""Refuses an in-place op whose result would depend on the order in which threads run."""
+
+from tilewright.runtime.registry import backend_of
+from tilewright.spec import Tensor
+
+
+def require_separate(op: str, written: dict[str, Tensor], read: dict[str, Tensor | None]) -> None:
+    """No written array may share an element with itself, with another, or with one that is read.
+
+    This reads addresses, so call it in the back end's launcher, which torch.compile does not trace.
+    """
+    for name, target in written.items():
+        if _repeats_elements(target):
+            raise ValueError(f"{op}: {name} is written, so it cannot be an expanded view")
+        for other_name, other in (written | read).items():
+            if other_name != name and other is not None and overlaps(target, other):
+                raise ValueError(f"{op}: {name} is written, so it cannot share memory with {other_name}")
+
+
+def overlaps(a: Tensor, b: Tensor) -> bool:
+    if 0 in a.shape or 0 in b.shape:
+        return False
+    if backend_of(a) == "webgpu":
+        return a.allocation is b.allocation and a.offset < b.offset + b.size and b.offset < a.offset + a.size
+    first, second = sorted((_Extent(a), _Extent(b)), key=lambda extent: extent.start)
+    if second.start >= first.start + first.span():
+        return False
+    # Views such as the two halves of each row interleave: within some stride's period, their ranges are disjoint.
+    for period in {stride for stride, _ in first.axes + second.axes}:
+        gap = (second.start - first.start) % period
+        if first.span(period) <= gap <= period - second.span(period):
+            return False
+    return True
+
+
+class _Extent:
+    """The bytes of a strided array: its lowest address, and the stride and size of each axis that moves."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.itemsize = x.dtype.itemsize
+        axes = list(zip(_byte_strides(x), x.shape, strict=True))
+        self.start = x.data_ptr() if hasattr(x, "data_ptr") else x.ctypes.data
+        self.start += sum(stride * (size - 1) for stride, size in axes if stride < 0)
+        self.axes = [(abs(stride), size) for stride, size in axes if size > 1 and stride]
+
+    def span(self, period: int | None = None) -> int:
+        """From first byte to last, leaving out the axes that move by whole periods."""
+        moves = (stride * (size - 1) for stride, size in self.axes if period is None or stride % period)
+        return self.itemsize + sum(moves)
+
+
+def _byte_strides(x: Tensor) -> list[int]:
+    return [stride * x.dtype.itemsize for stride in x.stride()] if hasattr(x, "stride") else list(x.strides)
+
+
+def _repeats_elements(x: Tensor) -> bool:
+    if backend_of(x) == "webgpu" or 0 in x.shape:
+        return False
+    return any(stride == 0 and size > 1 for stride, size in zip(_byte_strides(x), x.shape, strict=True))

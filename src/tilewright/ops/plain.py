@@ -1,0 +1,41 @@
+"""What references share, so that one text runs on NumPy arrays and on torch tensors, with autograd."""
+
+from typing import Any
+
+import array_api_compat.numpy
+import numpy as np
+
+from tilewright.spec import NUMPY_DTYPES, Tensor, dtype_of
+
+
+def namespace(x: Tensor) -> Any:
+    """The array API for `x`. `array_namespace` would do, but its cache makes torch.compile warn."""
+    if hasattr(x, "is_cuda"):
+        import array_api_compat.torch as torch_namespace
+
+        return torch_namespace
+    if isinstance(x, np.ndarray | np.generic):
+        return array_api_compat.numpy
+    raise TypeError(f"the reference takes NumPy arrays and torch tensors, got {type(x).__name__}; see tw.to_numpy")
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    if hasattr(x, "is_cuda"):
+        return x.to(getattr(namespace(x), dtype))
+    with np.errstate(over="ignore"):
+        return np.asarray(x).astype(NUMPY_DTYPES[dtype], copy=False)
+
+
+def working_dtype(*operands: Tensor | None) -> str:
+    """The dtype in which a reference computes: float32, unless an operand is float64."""
+    return "float64" if any(x is not None and dtype_of(x) == "float64" for x in operands) else "float32"
+
+
+def widened(*operands: Tensor | None) -> list[Tensor]:
+    """The operands in their working dtype. None stays None."""
+    dtype = working_dtype(*operands)
+    return [None if x is None else cast(x, dtype) for x in operands]
+
+
+def arange(count: int, like: Tensor) -> Tensor:
+    return namespace(like).arange(count, device=like.device)

@@ -1,0 +1,12 @@
+"""Every op in plain array code, for NumPy arrays and torch tensors. This is the specification of the kernels."""
+
+from tilewright.ops.activation.reference import gated
+from tilewright.ops.elementwise.reference import add, copy
+from tilewright.ops.norm.reference import rms_norm
+
+__all__ = [
+    "add",
+    "copy",
+    "gated",
+    "rms_norm",
+]

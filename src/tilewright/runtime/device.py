@@ -1,0 +1,58 @@
+"""The small interface that every device implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from tilewright.spec import Shape, Tensor
+
+Outputs = TypeVar("Outputs")
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """One entry of `tw.devices()`."""
+
+    name: str
+    backend: str
+    description: str
+    is_gpu: bool
+
+
+class Device(ABC):
+    """Allocates, uploads, reads, records and waits. Kernels are launched by each back end's own means."""
+
+    info: DeviceInfo
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: str) -> Tensor: ...
+
+    @abstractmethod
+    def zeros(self, shape: Shape, dtype: str) -> Tensor: ...
+
+    @abstractmethod
+    def upload(self, host: np.ndarray) -> Tensor:
+        """A new array with a copy of `host`."""
+
+    @abstractmethod
+    def start_read(self, x: Tensor) -> Callable[[], np.ndarray]:
+        """Queue a copy of `x` to the host. The result waits for that copy alone, and raises any fault before it."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all work, then raise any fault that a kernel flagged."""
+
+    @abstractmethod
+    def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
+        """Run `step` once, and return a function that repeats its launches."""
+
+    @abstractmethod
+    def free_bytes(self) -> int | None:
+        """How much more can be allocated, or None where the driver does not say."""
+
+    def holds(self, dtype: str) -> str:
+        """The dtype in which this device stores data of `dtype`, when the user names none."""
+        return dtype

@@ -1,0 +1,23 @@
+"""How a kernel reports a bad index: it stores a code in the device's flag, and the host raises later."""
+
+import zlib
+
+_MESSAGES: dict[int, str] = {}
+
+
+class Fault:
+    """One way in which an index can be out of range."""
+
+    def __init__(self, message: str) -> None:
+        # A checksum, not a counter: the code is compiled into kernels, and import order must not spoil their cache.
+        self.code = zlib.crc32(message.encode()) >> 2 | 1
+        self.message = _MESSAGES[self.code] = message
+
+    def raise_if(self, condition: object) -> None:
+        """For references, which raise at once."""
+        if condition:
+            raise IndexError(self.message)
+
+
+def fault_error(code: int) -> IndexError:
+    return IndexError(_MESSAGES[code])

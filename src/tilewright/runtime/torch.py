@@ -1,0 +1,130 @@
+"""Devices whose arrays are torch tensors: CUDA and ROCm, Triton's interpreter, and any that runs the reference."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from tilewright.runtime.device import Device, DeviceInfo, Outputs
+from tilewright.runtime.faults import fault_error
+from tilewright.runtime.host import HostDevice, replay_by_calling
+from tilewright.spec import NUMPY_DTYPES, Shape
+
+
+class TorchDevice(Device):
+    """Tensors off CUDA, whose work is done when a call returns."""
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+        self.info = DeviceInfo(str(place), "reference", f"torch {torch.__version__}", is_gpu=place.type != "cpu")
+
+    @functools.cached_property
+    def fault_flag(self) -> torch.Tensor:
+        """A word of host memory that kernels write and the host reads without waiting."""
+        with torch.inference_mode(False):
+            return torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=self.place.type == "cuda")
+
+    @functools.cached_property
+    def _fault_word(self) -> np.ndarray:
+        return self.fault_flag.numpy()
+
+    def raise_fault(self) -> None:
+        if code := int(self._fault_word[0]):
+            self._fault_word[0] = 0
+            raise fault_error(code)
+
+    def empty(self, shape: Shape, dtype: str) -> torch.Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.place)
+
+    def zeros(self, shape: Shape, dtype: str) -> torch.Tensor:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.place)
+
+    def upload(self, host: np.ndarray) -> torch.Tensor:
+        host = np.require(host, requirements=("C", "W"))
+        if any(stride < 0 for stride in host.strides):
+            host = host.copy()
+        if host.dtype == NUMPY_DTYPES["bfloat16"]:
+            return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16).to(self.place, copy=True)
+        return torch.from_numpy(host).to(self.place, copy=True)
+
+    def start_read(self, x: torch.Tensor) -> Callable[[], np.ndarray]:
+        snapshot = x.detach().to("cpu", copy=True)
+
+        def finish() -> np.ndarray:
+            self.raise_fault()
+            return _as_numpy(snapshot)
+
+        return finish
+
+    def synchronize(self) -> None:
+        self.raise_fault()
+
+    def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
+        return replay_by_calling(step)
+
+    def free_bytes(self) -> int | None:
+        return HostDevice().free_bytes() if self.place.type == "cpu" else None
+
+
+class CudaDevice(TorchDevice):
+    _PINNED_READ_BYTES = 1 << 20
+
+    def __init__(self, place: torch.device) -> None:
+        super().__init__(place)
+        self.info = DeviceInfo(str(place), "triton", torch.cuda.get_device_name(place), is_gpu=True)
+
+    def start_read(self, x: torch.Tensor) -> Callable[[], np.ndarray]:
+        # torch never returns pinned memory to the system, so only small reads use it.
+        if x.nbytes > self._PINNED_READ_BYTES:
+            return super().start_read(x)
+        snapshot = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
+        snapshot.copy_(x.detach(), non_blocking=True)
+        copied = torch.cuda.current_stream(self.place).record_event()
+
+        def finish() -> np.ndarray:
+            copied.synchronize()
+            self.raise_fault()
+            return _as_numpy(snapshot).copy()
+
+        return finish
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.place)
+        self.raise_fault()
+
+    def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
+        with torch.cuda.device(self.place):
+            if torch.cuda.is_current_stream_capturing():
+                raise ValueError("tw.record cannot be called inside a recording")
+            # The one real run, which also compiles the kernels. Capture launches nothing.
+            step()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=self._capture_stream, capture_error_mode="thread_local"):
+                outputs = step()
+
+        # `step` holds the inputs, whose memory the graph goes on using.
+        def replay(_inputs: object = step) -> Outputs:
+            graph.replay()
+            return outputs
+
+        return replay
+
+    @functools.cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.place)
+
+    def free_bytes(self) -> int:
+        cached = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
+        return torch.cuda.mem_get_info(self.place)[0] + cached
+
+
+@functools.cache
+def torch_device(place: torch.device) -> TorchDevice:
+    return CudaDevice(place) if place.type == "cuda" else TorchDevice(place)
+
+
+def _as_numpy(x: torch.Tensor) -> np.ndarray:
+    if x.dtype == torch.bfloat16:
+        return x.view(torch.int16).numpy().view(NUMPY_DTYPES["bfloat16"])
+    return x.numpy()

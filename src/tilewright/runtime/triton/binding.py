@@ -1,0 +1,69 @@
+"""Binds a function that launches kernels to torch: autograd, torch.compile and autocast."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from tilewright.errors import UnsupportedError
+
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+def bind(
+    name: str,
+    run: Callable[..., Any],
+    *,
+    fake: Callable[..., Any] | None = None,
+    mutates: tuple[str, ...] = (),
+    save: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """Register `run` as `torch.ops.tilewright.<name>`, and return the function that ops should call.
+
+    `run`'s annotations give the schema, and every argument is passed by position. `fake` returns empty outputs of
+    the right shapes. `save(ctx, inputs, output)` and `backward(ctx, *grads)` are those of `register_autograd`;
+    without them, backward raises. A plain eager call skips the dispatcher, which costs more than a small kernel.
+    """
+    definition = torch.library.custom_op(f"tilewright::{name}", run, mutates_args=mutates)
+    if fake is not None:
+        definition.register_fake(fake)
+    if backward is not None:
+        definition.register_autograd(backward, setup_context=save)
+    registered = getattr(torch.ops.tilewright, name).default
+    mutated = [index for index, argument in enumerate(registered._schema.arguments) if argument.name in mutates]
+
+    def call(*args: Any) -> Any:
+        needs_grad, is_plain = False, True
+        for arg in args:
+            if isinstance(arg, torch.Tensor):
+                needs_grad = needs_grad or arg.requires_grad
+                is_plain = is_plain and type(arg) in _PLAIN_TENSORS
+        needs_grad = needs_grad and torch.is_grad_enabled()
+        if needs_grad and mutates:
+            raise UnsupportedError(f"{name} writes in place and has no derivative; call it under torch.no_grad()")
+        if torch.compiler.is_compiling():
+            return registered(*args)
+        # torch would give a registered op zero tangents, and say nothing.
+        if forward_ad._current_level >= 0:
+            raise UnsupportedError(f"{name} has no forward-mode derivative on Triton; tw.reference has one")
+        if needs_grad or not is_plain or _is_traced():
+            return registered(*args)
+        for index in mutated:
+            torch.autograd.graph.increment_version(args[index])
+        return run(*args)
+
+    return call
+
+
+def _is_traced() -> bool:
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+def needs_gradient(*operands: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)

@@ -1,0 +1,56 @@
+"""Rounding and matrix products for kernels. The only allowances for Triton's interpreter are here."""
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.runtime.registry import interpreting
+
+_INTERPRETED = tl.constexpr(interpreting())
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """The PRECISION for `dot`: full float32 products, unless the user has allowed TF32 in torch."""
+    return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+@triton.jit
+def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A float32 `value` in `dtype`, rounded to nearest."""
+    if _INTERPRETED and dtype == tl.bfloat16:
+        # The interpreter truncates.
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = value.to(dtype)
+    return result
+
+
+@triton.jit
+def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_float(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, rounded(value, pointers.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + a @ b` in float32. `total` may be None."""
+    if _INTERPRETED and a.dtype == tl.bfloat16:
+        # The interpreter multiplies the raw bits.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Triton has none that runs on every vendor and in the interpreter. The series keeps small values' digits."""
+    s = x * x
+    series = x + x * s * (-1.0 / 3.0 + s * (2.0 / 15.0 + s * (-17.0 / 315.0 + s * (62.0 / 2835.0))))
+    decay = tl.exp(-2.0 * tl.abs(x))
+    far = (1.0 - decay) / (1.0 + decay)
+    return tl.where(s < 0.0625, series, tl.where(x < 0, -far, far))

@@ -1,0 +1,1 @@
+"""WGSL kernels through wgpu. Importing this package, or `array`, does not import wgpu."""

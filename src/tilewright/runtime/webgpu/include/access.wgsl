@@ -1,0 +1,147 @@
+{#
+The bindings and accessors of one operand `x`. Indices count elements from the array's start. A value is an f32 for
+every float dtype, an i32 for int32, or the bits in a u32 for a raw operand.
+
+  x_load(i)                            always
+  x_store(i, value)                    if x is written and its lanes are 1
+  x_load4(i, count), x_store4(...)     if its lanes are 4 or 8: a vec4
+  x_load8(i, count), x_store8(...)     if its lanes are 8: a Floats8, or two vec4 for integers
+
+`count` is how many elements remain in the row, at least 1. Lanes past it load as 0 and are not stored. An aligned
+operand moves whole units of 8 or 16 bytes; any other moves words, and its 16-bit stores are atomic, because a
+neighbour may own the other half. An aligned 16-bit operand with 8 lanes has no x_store4.
+#}
+#macro accessors(binding, slot)
+#set x = binding.name
+#set is_half = binding.dtype in ("float16", "bfloat16")
+#set type = "u32" if binding.raw else "i32" if binding.dtype == "int32" else "f32"
+#set codec = "raw" if binding.raw else binding.dtype
+#set words = 1 if not binding.aligned else 2 if is_half and binding.lanes == 4 else 4
+#set unit = "u32" if words == 1 else "vec%du" % words
+#set per_unit = words * (2 if is_half else 1)
+#set is_atomic = binding.writable and is_half and words == 1
+#set eight = "Floats8" if type == "f32" else "array<vec4<%s>, 2>" % type
+#set segment_units = binding.segment_bytes // (4 * words)
+
+#for segment in range(binding.segments)
+@group(0) @binding({{ slot + segment }})
+var<storage, {{ "read_write" if binding.writable else "read" }}> {{ x }}_{{ segment }}: array<{{ "atomic<u32>" if is_atomic else unit }}>;
+#endfor
+
+#macro in_its_segment()
+#if binding.segments == 1
+    {{ caller(x ~ "_0[at]") }}
+#else
+    switch at / {{ segment_units }}u {
+#for segment in range(binding.segments)
+        {{ "default" if loop.last else "case %du" % segment }}: { {{ caller("%s_%d[at %% %du]" % (x, segment, segment_units)) }} }
+#endfor
+    }
+#endif
+#endmacro
+
+fn {{ x }}_unit(at: u32) -> {{ unit }} {
+#call(place) in_its_segment()
+    return {{ "atomicLoad(&%s)" % place if is_atomic else place }};
+#endcall
+}
+
+fn {{ x }}_load(index: u32) -> {{ type }} {
+    let i = params.{{ x }}_base + index;
+    let word = {{ x }}_unit(i / {{ per_unit }}u){{ "[i %% %du / %du]" % (per_unit, per_unit // words) if words > 1 }};
+#if is_half
+    let pair = unpack_{{ codec }}(word);
+    return select(pair.x, pair.y, i % 2u == 1u);
+#else
+    return bitcast<{{ type }}>(word);
+#endif
+}
+
+#if binding.lanes >= 4
+fn {{ x }}_load4(index: u32, count: u32) -> vec4<{{ type }}> {
+#if not binding.aligned
+    var values = vec4<{{ type }}>();
+    for (var lane = 0u; lane < 4u; lane++) {
+        if lane < count { values[lane] = {{ x }}_load(index + lane); }
+    }
+    return values;
+#else
+    let i = params.{{ x }}_base + index;
+    let unit = {{ x }}_unit(i / {{ per_unit }}u);
+#if is_half
+    let pairs = {{ "select(unit.xy, unit.zw, i % 8u == 4u)" if words == 4 else "unit" }};
+    return vec4(unpack_{{ codec }}(pairs.x), unpack_{{ codec }}(pairs.y));
+#else
+    return bitcast<vec4<{{ type }}>>(unit);
+#endif
+#endif
+}
+#endif
+
+#if binding.lanes == 8
+fn {{ x }}_load8(index: u32, count: u32) -> {{ eight }} {
+#if per_unit == 8
+    let unit = {{ x }}_unit((params.{{ x }}_base + index) / 8u);
+    return {{ eight }}(
+        vec4(unpack_{{ codec }}(unit.x), unpack_{{ codec }}(unit.y)),
+        vec4(unpack_{{ codec }}(unit.z), unpack_{{ codec }}(unit.w)),
+    );
+#else
+    return {{ eight }}({{ x }}_load4(index, count), {{ x }}_load4(index + 4u, max(count, 4u) - 4u));
+#endif
+}
+#endif
+
+#if binding.writable
+#if is_atomic
+fn {{ x }}_store(index: u32, value: {{ type }}) {
+    let i = params.{{ x }}_base + index;
+    let at = i / 2u;
+    let half_mask = 0xffffu << (i % 2u * 16u);
+#call(place) in_its_segment()
+    atomicAnd(&{{ place }}, ~half_mask);
+    atomicOr(&{{ place }}, pack_{{ codec }}(vec2(value)) & half_mask);
+#endcall
+}
+#else
+fn {{ x }}_set_unit(at: u32, unit: {{ unit }}) {
+#call(place) in_its_segment()
+    {{ place }} = unit;
+#endcall
+}
+#if not binding.aligned
+fn {{ x }}_store(index: u32, value: {{ type }}) {
+    {{ x }}_set_unit(params.{{ x }}_base + index, bitcast<u32>(value));
+}
+#endif
+#endif
+
+#if binding.lanes >= 4 and per_unit != 8
+fn {{ x }}_store4(index: u32, count: u32, values: vec4<{{ type }}>) {
+#if not binding.aligned
+    for (var lane = 0u; lane < 4u; lane++) {
+        if lane < count { {{ x }}_store(index + lane, values[lane]); }
+    }
+#elif is_half
+    {{ x }}_set_unit((params.{{ x }}_base + index) / 4u, vec2u(pack_{{ codec }}(values.xy), pack_{{ codec }}(values.zw)));
+#else
+    {{ x }}_set_unit((params.{{ x }}_base + index) / 4u, bitcast<vec4u>(values));
+#endif
+}
+#endif
+
+#if binding.lanes == 8
+fn {{ x }}_store8(index: u32, count: u32, values: {{ eight }}) {
+#if per_unit == 8
+    {{ x }}_set_unit((params.{{ x }}_base + index) / 8u, vec4u(
+        pack_{{ codec }}(values[0].xy), pack_{{ codec }}(values[0].zw),
+        pack_{{ codec }}(values[1].xy), pack_{{ codec }}(values[1].zw),
+    ));
+#else
+    {{ x }}_store4(index, count, values[0]);
+    {{ x }}_store4(index + 4u, max(count, 4u) - 4u, values[1]);
+#endif
+}
+#endif
+#endif
+#endmacro

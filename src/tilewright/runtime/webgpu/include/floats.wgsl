@@ -1,0 +1,56 @@
+// 16-bit floats as bits, so that no adapter needs shader-f16. WGSL leaves the rounding of its own packing
+// functions open, and may assume that no value is infinite or NaN: both are handled here in integers.
+
+const LOWEST = -3.0e38;
+const NEGATIVE_INFINITY_BITS = 0xff800000u;
+
+// Eight consecutive values.
+alias Floats8 = mat2x4f;
+
+fn mul8(a: Floats8, b: Floats8) -> Floats8 {
+    return Floats8(a[0] * b[0], a[1] * b[1]);
+}
+
+fn dot8(a: Floats8, b: Floats8) -> f32 {
+    return dot(a[0], b[0]) + dot(a[1], b[1]);
+}
+
+fn splat8(value: f32) -> Floats8 {
+    return Floats8(vec4f(value), vec4f(value));
+}
+
+fn is_nan(value: f32) -> bool {
+    return (bitcast<u32>(value) & 0x7fffffffu) > 0x7f800000u;
+}
+
+fn unpack_bfloat16(word: u32) -> vec2f {
+    return bitcast<vec2f>(vec2u(word << 16u, word & 0xffff0000u));
+}
+
+fn unpack_float16(word: u32) -> vec2f {
+    return unpack2x16float(word);
+}
+
+fn unpack_raw(word: u32) -> vec2u {
+    return vec2u(word & 0xffffu, word >> 16u);
+}
+
+fn pack_raw(halves: vec2u) -> u32 {
+    return halves.x | (halves.y << 16u);
+}
+
+fn pack_bfloat16(pair: vec2f) -> u32 {
+    let bits = bitcast<vec2u>(pair);
+    let nearest = (bits + 0x7fffu + ((bits >> vec2u(16u)) & vec2u(1u))) >> vec2u(16u);
+    return pack_raw(select(nearest, vec2u(0x7fc0u), (bits & vec2u(0x7fffffffu)) > vec2u(0x7f800000u)));
+}
+
+fn pack_float16(pair: vec2f) -> u32 {
+    let bits = bitcast<vec2u>(pair);
+    let magnitude = bits & vec2u(0x7fffffffu);
+    let normal = (magnitude - 0x38000000u + 0xfffu + ((magnitude >> vec2u(13u)) & vec2u(1u))) >> vec2u(13u);
+    let subnormal = vec2u(round(bitcast<vec2f>(min(magnitude, vec2u(0x38800000u))) * 16777216.0));
+    let finite = select(min(normal, vec2u(0x7c00u)), subnormal, magnitude < vec2u(0x38800000u));
+    let sign_bit = (bits >> vec2u(16u)) & vec2u(0x8000u);
+    return pack_raw(sign_bit | select(finite, vec2u(0x7e00u), magnitude > vec2u(0x7f800000u)));
+}

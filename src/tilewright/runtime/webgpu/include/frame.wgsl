@@ -1,0 +1,48 @@
+// The prelude and entry point of every shader. A kernel file defines `fn run(group: u32, thread: u32)`, and sees:
+//   each integer or boolean constant, by name; THREADS is the workgroup's size
+//   params.<name>       each run-time value
+//   <operand>_load ...  the accessors of access.wgsl
+//   flag_fault()        if the launch names a fault
+// Workgroup memory does not start as zeros.
+#from "access.wgsl" import accessors
+
+#for name, value in variant.constants
+#if value is boolean
+const {{ name }} = {{ value | lower }};
+#elif value is integer
+const {{ name }} = {{ value }}u;
+#endif
+#endfor
+
+struct Params {
+#for name, type in variant.params
+    {{ name }}: {{ type }},
+#endfor
+}
+var<immediate> params: Params;
+
+#include "floats.wgsl"
+
+#set next = namespace(slot=0)
+#for binding in variant.bindings
+{{ accessors(binding, next.slot) }}
+#set next.slot = next.slot + binding.segments
+#endfor
+
+#if variant.fault
+@group(0) @binding({{ next.slot }}) var<storage, read_write> fault_flag: atomic<u32>;
+
+fn flag_fault() {
+    atomicStore(&fault_flag, {{ variant.fault }}u);
+}
+#endif
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+    // A grid axis is short, so the launch folds the groups over three, with some to spare.
+    let group = id.x + params.grid_x * (id.y + params.grid_y * id.z);
+    if group < params.groups {
+        run(group, thread);
+    }
+}
+

@@ -1,0 +1,105 @@
+"""Launches a shader on arrays: works out its variant, its bindings and its grid."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.errors import UnsupportedError
+from tilewright.runtime.faults import Fault
+from tilewright.runtime.webgpu.array import Array
+from tilewright.runtime.webgpu.shader import Binding, Variant
+from tilewright.spec import NUMPY_DTYPES, ceil_div, format_bytes
+
+_DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+
+
+class Operand(NamedTuple):
+    """An array, and how a kernel accesses it. A bare array is accessed an element at a time.
+
+    `lanes` is 1, 4 or 8. Each access starts at a multiple of `lanes` within a row of `row` elements; where `row`
+    is a multiple too, it is one wide load or store. With `raw`, values are their bits, as u32.
+    """
+
+    array: Array | None
+    lanes: int = 1
+    row: int = 1
+    raw: bool = False
+
+
+Operands = Mapping[str, Operand | Array | None]
+
+
+def launch(
+    shader: Path,
+    groups: int,
+    *,
+    reads: Operands,
+    writes: Operands,
+    constants: Mapping[str, object],
+    params: Mapping[str, int | float | np.int32] | None = None,
+    fault: Fault | None = None,
+) -> None:
+    """Queue `groups` workgroups of `constants["THREADS"]` threads.
+
+    Constants are compiled in. Params are not: an int is a u32, a float an f32 and a `np.int32` an i32.
+    """
+    if groups == 0:
+        return
+    given = {
+        name: operand if isinstance(operand, Operand) else Operand(operand)
+        for name, operand in (*reads.items(), *writes.items())
+    }
+    arrays = {name: operand.array for name, operand in given.items() if operand.array is not None}
+    device = next(iter(arrays.values())).owner
+    traits = device.traits()
+    # wgpu refuses a buffer that one dispatch binds both read-only and writable.
+    written = [array.allocation for name, array in arrays.items() if name in writes]
+    grid = _fold(groups, traits.grid_limit)
+    values: dict[str, Any] = {"groups": groups, "grid_x": grid[0], "grid_y": grid[1], **(params or {})}
+    bindings, buffers = [], []
+    for name, array in arrays.items():
+        _, lanes, row, raw = given[name]
+        spanned, values[f"{name}_base"] = _segments(array)
+        aligned = lanes > 1 and row % lanes == 0 and array.offset % lanes == 0
+        segment_bytes = array.allocation.segment_bytes if len(spanned) > 1 else 0
+        dtype, writable = _DTYPE_NAMES[array.dtype], array.allocation in written
+        bindings.append(Binding(name, dtype, lanes, aligned, raw, writable, len(spanned), segment_bytes))
+        buffers += spanned
+    buffers += [device.fault_flag] if fault else []
+    if len(buffers) > traits.binding_count:
+        raise UnsupportedError(
+            f"these arrays need {len(buffers)} bindings of {format_bytes(traits.binding_bytes)}, "
+            f"and {device.info.name} allows {traits.binding_count} in one launch"
+        )
+    variant = Variant(
+        shader,
+        tuple(bindings),
+        tuple(name for name in given if name not in arrays),
+        tuple(constants.items()),
+        tuple((name, _wgsl_type(value)) for name, value in values.items()),
+        traits.subgroups,
+        fault.code if fault else 0,
+    )
+    device.dispatch(variant, buffers, list(values.values()), grid, [array.allocation for array in arrays.values()])
+
+
+def _segments(array: Array) -> tuple[list[Any], int]:
+    """The buffers that hold an array, and the index of its first element in the first of them."""
+    per_segment = array.allocation.segment_bytes // array.dtype.itemsize
+    first, base = divmod(array.offset, per_segment)
+    return array.allocation.buffers[first : first + max(ceil_div(base + array.size, per_segment), 1)], base
+
+
+def _fold(groups: int, limit: int) -> tuple[int, int, int]:
+    """A grid of at least `groups` workgroups, with few to spare and no axis past `limit`."""
+    planes = ceil_div(groups, limit * limit)
+    lines = ceil_div(groups, limit * planes)
+    if planes > limit:
+        raise UnsupportedError(f"this launch needs {groups} workgroups, and the device's limit is {limit**3}")
+    return ceil_div(groups, lines * planes), lines, planes
+
+
+def _wgsl_type(value: object) -> str:
+    return "f32" if isinstance(value, float) else "i32" if isinstance(value, np.int32) else "u32"

@@ -1,0 +1,94 @@
+"""Turns a .wgsl file into a pipeline: a generated prelude, the file, and an entry point that calls its `run`.
+
+Shader files are preprocessed by Jinja, with `#if`, `#for`, `#include` and `{{ value }}`. They see each constant,
+each operand (None if it is absent) and SUBGROUPS. `include/frame.wgsl` documents what the prelude defines.
+"""
+
+import functools
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import wgpu
+
+from tilewright.runtime.webgpu import native
+
+INCLUDE = Path(__file__).with_name("include")
+_PACKAGE = Path(__file__).parents[2]
+_STRUCT_CODES = {"u32": "I", "i32": "i", "f32": "f"}
+
+
+class Binding(NamedTuple):
+    """What a shader is compiled against for one operand."""
+
+    name: str
+    dtype: str
+    lanes: int
+    aligned: bool
+    raw: bool
+    writable: bool
+    segments: int
+    segment_bytes: int
+
+
+class Variant(NamedTuple):
+    """Everything that changes a shader's text."""
+
+    path: Path
+    bindings: tuple[Binding, ...]
+    absent: tuple[str, ...]
+    constants: tuple[tuple[str, object], ...]
+    params: tuple[tuple[str, str], ...]
+    subgroups: bool
+    fault: int
+
+
+class Pipeline(NamedTuple):
+    pipeline: Any
+    layout: Any
+    immediates: struct.Struct
+
+
+@functools.cache
+def _environment(folder: Path) -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader([folder, INCLUDE, _PACKAGE]),
+        line_statement_prefix="#",
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+
+
+def render(variant: Variant) -> str:
+    names = {
+        **dict.fromkeys(variant.absent),
+        **{binding.name: binding for binding in variant.bindings},
+        **dict(variant.constants),
+        "SUBGROUPS": variant.subgroups,
+    }
+    frame = _environment(INCLUDE).get_template("frame.wgsl").render(variant=variant)
+    return frame + _environment(variant.path.parent).get_template(variant.path.name).render(names)
+
+
+def build(device: Any, variant: Variant) -> Pipeline:
+    writable = [binding.writable for binding in variant.bindings for _ in range(binding.segments)]
+    writable += [True] if variant.fault else []
+    layout = device.create_bind_group_layout(
+        entries=[
+            {
+                "binding": slot,
+                "visibility": wgpu.ShaderStage.COMPUTE,
+                "buffer": {"type": "storage" if is_written else "read-only-storage"},
+            }
+            for slot, is_written in enumerate(writable)
+        ]
+    )
+    immediates = struct.Struct("<" + "".join(_STRUCT_CODES[kind] for _, kind in variant.params))
+    pipeline = device.create_compute_pipeline(
+        label=variant.path.stem,
+        layout=device.create_pipeline_layout(bind_group_layouts=[layout], immediate_size=immediates.size),
+        compute={"module": native.compile_shader(device, variant.path.stem, render(variant)), "entry_point": "main"},
+    )
+    return Pipeline(pipeline, layout, immediates)

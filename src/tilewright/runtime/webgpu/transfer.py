@@ -1,0 +1,89 @@
+"""Moves arrays between the host and a WebGPU device, in pieces, so that staging memory stays small."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import wgpu
+
+from tilewright.runtime.webgpu import native
+from tilewright.runtime.webgpu.array import Array
+from tilewright.runtime.webgpu.memory import Pool
+
+if TYPE_CHECKING:
+    from tilewright.runtime.webgpu.device import WebGPUDevice
+
+_PIECE_BYTES = 32 << 20
+_POOLED_READ_BYTES = 4096
+_FLAG_BYTES = 8
+
+
+class Transfers:
+    def __init__(self, device: "WebGPUDevice") -> None:
+        self._device = device
+        self._small_staging = Pool(self._new_staging)
+        self._unflushed_bytes = 0
+
+    def write(self, array: Array, host: np.ndarray) -> None:
+        """Fill a whole, new array."""
+        device = self._device
+        data = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
+        # A write runs before the next submission, and waiting launches may still use this pooled buffer.
+        device.flush()
+        done = 0
+        for buffer, offset, size in array.allocation.pieces(0, data.size, _PIECE_BYTES):
+            piece = data[done : done + size]
+            device.gpu.queue.write_buffer(buffer, offset, np.pad(piece, (0, -size % 4)) if size % 4 else piece)
+            done += size
+            self._unflushed_bytes += size
+            if self._unflushed_bytes >= _PIECE_BYTES:
+                device.wait()
+                self._unflushed_bytes = 0
+
+    def start_read(self, array: Array) -> Callable[[], np.ndarray]:
+        start = array.offset * array.dtype.itemsize
+        skipped = start % 4
+        stop = start + array.nbytes
+        pieces = array.allocation.pieces(start - skipped, stop + -stop % 4, _PIECE_BYTES)
+        if len(pieces) == 1:
+            fetch = self._start_piece(*pieces[0])
+        else:
+            data = bytearray()
+            for piece in pieces or [(self._device.fault_flag, 0, 4)]:
+                data += self._start_piece(*piece)()
+
+            def fetch() -> bytearray:
+                return data
+
+        def finish() -> np.ndarray:
+            return np.frombuffer(fetch(), array.dtype, array.size, skipped).reshape(array.shape)
+
+        return finish
+
+    def check_fault(self) -> None:
+        self._start_piece(self._device.fault_flag, 0, 4)()
+
+    def _start_piece(self, buffer: Any, offset: int, size: int) -> Callable[[], bytearray]:
+        """The fault flag travels ahead of every piece, so that checking it costs no second round trip."""
+        device, total = self._device, _FLAG_BYTES + size
+        pooled = total <= _POOLED_READ_BYTES
+        staging = self._small_staging.take(_POOLED_READ_BYTES) if pooled else self._new_staging(total)
+        ticket = device.submit(
+            [
+                native.Transfer(device.fault_flag, 0, staging, 0, _FLAG_BYTES),
+                native.Transfer(buffer, offset, staging, _FLAG_BYTES, size),
+            ]
+        )
+
+        def finish() -> bytearray:
+            data = native.read_mapped(device.gpu, staging, total, ticket)
+            if pooled:
+                self._small_staging.returned.append(staging)
+            device.raise_fault(int.from_bytes(data[:4], "little"), ticket)
+            del data[:_FLAG_BYTES]
+            return data
+
+        return finish
+
+    def _new_staging(self, size: int) -> Any:
+        return self._device.gpu.create_buffer(size=size, usage=wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST)

@@ -1,0 +1,59 @@
+"""Chooses the devices under test. A missing back end fails; only a test that needs a real GPU may skip."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+HAS_CUDA = torch.cuda.is_available()
+if not HAS_CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.pop("TILEWRIGHT_DEVICE", None)
+torch.set_num_threads(1)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=20,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+# On a machine with a GPU, the kernel back ends run on it, so `pytest -m gpu` selects them.
+_ON_GPU = [pytest.mark.gpu] if HAS_CUDA else []
+TRITON = pytest.param("cuda" if HAS_CUDA else "interpreter", marks=_ON_GPU)
+WEBGPU = pytest.param("webgpu", marks=_ON_GPU)
+
+
+@pytest.fixture(params=["cpu", WEBGPU, TRITON])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[WEBGPU, TRITON])
+def kernel_device(request):
+    return request.param
+
+
+@pytest.fixture(params=[WEBGPU])
+def webgpu(request):
+    return request.param
+
+
+@pytest.fixture(params=[TRITON])
+def triton_device(request):
+    return request.param
+
+
+@pytest.fixture
+def place(triton_device):
+    """Where torch puts a tensor that should run the Triton kernels."""
+    return "cuda" if triton_device == "cuda" else "cpu"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_CUDA:
+        pytest.skip("needs a GPU")

@@ -1,0 +1,26 @@
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tilewright
+
+SCRIPT = Path(__file__).parents[1] / "cross_compile.py"
+
+
+def launched_kernels():
+    """The first argument of every call of `launch` in the Triton files."""
+    trees = [ast.parse(path.read_text()) for path in Path(tilewright.__file__).parent.glob("ops/*/triton*.py")]
+    calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    return {call.args[0].id for call in calls if getattr(call.func, "id", None) == "launch"}
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "gfx942"])
+def test_every_kernel_compiles_and_fits(target):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    run = subprocess.run([sys.executable, SCRIPT, target], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-500:] + run.stderr[-4000:]
+    assert {line.split()[0] for line in run.stdout.splitlines()} == launched_kernels()

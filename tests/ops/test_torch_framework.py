@@ -1,0 +1,88 @@
+"""Every op under torch's machinery: each family's first case that is marked `compiled` stands for its op."""
+
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright.check.runner import Call
+from tilewright.ops import catalog
+from tilewright.runtime.registry import get_device
+
+CASES = list({case.op: case for case in reversed(catalog.cases()) if case.compiled}.values())
+each_op = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+
+
+def arguments_of(case, device, gradients=False):
+    return Call(case, get_device(device), gradients).arguments
+
+
+def as_tuple(result):
+    return () if result is None else result if isinstance(result, tuple) else (result,)
+
+
+def results_of(op, arguments):
+    written = [x for name, x in arguments.items() if name == "state" or name.endswith("_cache")]
+    return [*as_tuple(op(**arguments)), *written]
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@each_op
+def test_compiles_whole_and_gives_the_same_bits(case, triton_device):
+    op = catalog.find_op(case.op)
+    backend = "inductor" if triton_device == "cuda" else "aot_eager"
+    runs = []
+    for function in (op, torch.compile(op, fullgraph=True, backend=backend)):
+        arguments = arguments_of(case, triton_device, case.gradients)
+        results = results_of(function, arguments)
+        if case.gradients:
+            leaves = [x for x in arguments.values() if isinstance(x, torch.Tensor) and x.requires_grad]
+            results += torch.autograd.grad(sum(x.sum() for x in results if x.requires_grad), leaves)
+        runs.append(results)
+    outputs = len(as_tuple(op(**arguments_of(case, triton_device))))
+    assert_same_bits(runs[1][:outputs], runs[0][:outputs])
+    torch.testing.assert_close(runs[1], runs[0], equal_nan=True)
+
+
+@each_op
+def test_inference_mode(case, triton_device):
+    op = catalog.find_op(case.op)
+    expected = results_of(op, arguments_of(case, triton_device))
+    with torch.inference_mode():
+        assert_same_bits(results_of(op, arguments_of(case, triton_device)), expected)
+
+
+@each_op
+def test_a_cpu_tensor_runs_the_reference(case, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    arguments, twin = (arguments_of(case, "interpreter") for _ in range(2))
+    monkeypatch.delenv("TRITON_INTERPRET")
+    assert {tw.backend_of(x) for x in arguments.values() if isinstance(x, torch.Tensor)} == {"reference"}
+    expected = results_of(getattr(tw.reference, case.op), twin)
+    assert_same_bits(results_of(getattr(tw, case.op), arguments), expected)
+
+
+@pytest.mark.gpu
+@each_op
+def test_side_stream_and_graph_capture(case):
+    """Capture fails on any synchronisation with the host, or launch on another stream."""
+    op = catalog.find_op(case.op)
+    expected = results_of(op, arguments_of(case, "cuda"))
+    on_stream, captured = arguments_of(case, "cuda"), arguments_of(case, "cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        streamed = results_of(op, on_stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = results_of(op, captured)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert_same_bits(streamed, expected)
+    assert_same_bits(replayed, expected)
