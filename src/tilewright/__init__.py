@@ -7,8 +7,10 @@ from tilewright import reference
 from tilewright.errors import FileFormatError, UnsupportedError
 from tilewright.ops.activation import gated
 from tilewright.ops.elementwise import add, copy
+from tilewright.ops.linear import linear
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
+from tilewright.ops.rows import gather_rows
 from tilewright.runtime.arrays import asarray, record, synchronize, to_numpy, zeros
 from tilewright.runtime.device import DeviceInfo
 from tilewright.runtime.registry import backend_of, devices
@@ -28,6 +30,8 @@ __all__ = [
     "copy",
     "devices",
     "gated",
+    "gather_rows",
+    "linear",
     "record",
     "reference",
     "rms_norm",

@@ -2,11 +2,15 @@
 
 from tilewright.ops.activation.reference import gated
 from tilewright.ops.elementwise.reference import add, copy
+from tilewright.ops.linear.reference import linear
 from tilewright.ops.norm.reference import rms_norm
+from tilewright.ops.rows.reference import gather_rows
 
 __all__ = [
     "add",
     "copy",
     "gated",
+    "gather_rows",
+    "linear",
     "rms_norm",
 ]

@@ -79,3 +79,16 @@ def refuse_float64(op: str, *operands: Tensor | None) -> None:
     for x in operands:
         if x is not None and x.dtype.itemsize == 8 and x.dtype.is_floating_point:
             raise UnsupportedError(f"{op}: the Triton kernels take no float64; use float32, or tw.reference.{op}")
+
+
+def autocast(*operands: Tensor) -> tuple[Tensor, ...]:
+    """The operands of a matrix product, in torch's autocast dtype where that is on. float64 stays, as in torch."""
+    if not hasattr(operands[0], "is_cuda"):
+        return operands
+    import torch
+
+    kind = operands[0].device.type
+    if not torch.is_autocast_enabled(kind):
+        return operands
+    dtype = torch.get_autocast_dtype(kind)
+    return tuple(x.to(dtype) if dtype_of(x) in FLOATS and x.dtype.itemsize < 8 else x for x in operands)

@@ -1,0 +1,43 @@
+"""A matrix product with a norm as its prologue, and a bias, activation, gate and residual as its epilogue."""
+
+from types import ModuleType
+
+from tilewright.ops.linear import contract, reference
+from tilewright.ops.norm.contract import Norm, norm_weight
+from tilewright.ops.operands import common_backend
+from tilewright.spec import Tensor
+
+__all__ = ["linear"]
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    out_dtype: object = None,
+) -> Tensor:
+    """Applies, in order: `norm`, `weight` of shape (out, in), `bias`, `activation` and `residual`.
+
+    With `gated`, the weight stacks gate over up, and the result is `activation(gate) * up`, half as wide.
+    The result has `out_dtype`, or else x's dtype.
+    """
+    backend = common_backend("linear", x, weight, bias, residual, norm_weight("linear", "norm", norm))
+    x, weight, dtype = contract.check(x, weight, bias, norm, activation, gated, residual, out_dtype)
+    return _kernels(backend).multiply(x, weight, bias, norm, activation, bool(gated), residual, dtype)
+
+
+def _kernels(backend: str) -> ModuleType:
+    if backend == "triton":
+        import tilewright.ops.linear.autograd as autograd
+
+        return autograd
+    if backend == "webgpu":
+        import tilewright.ops.linear.webgpu as webgpu
+
+        return webgpu
+    return reference

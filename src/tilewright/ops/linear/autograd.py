@@ -1,0 +1,80 @@
+"""`linear` on torch: our mat-vec for a few rows, and otherwise torch's matmul between our norm and our gate."""
+
+import math
+from typing import Any
+
+import torch
+
+from tilewright.ops.activation.autograd import apply_gate
+from tilewright.ops.linear import triton_matvec
+from tilewright.ops.linear.contract import result_shape
+from tilewright.ops.norm.autograd import normalize
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.operands import refuse_float64
+from tilewright.runtime.triton.binding import bind, needs_gradient
+
+# The mat-vec reads the weight once per row, from cache after the first. Past this, matrix units win.
+_MATVEC_ROWS = 2
+
+
+def _fake_matvec(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
+    *_, gated, out_dtype = rest
+    return x.new_empty(result_shape(x, weight, gated), dtype=out_dtype)
+
+
+_matvec = bind("matvec", triton_matvec.forward, fake=_fake_matvec)
+
+
+def multiply(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    norm: Norm | None,
+    activation: str | None,
+    gated: bool,
+    residual: torch.Tensor | None,
+    out_dtype: str,
+) -> torch.Tensor:
+    gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
+    refuse_float64("linear", x, weight, bias, gain, residual)
+    dtype = getattr(torch, out_dtype)
+    is_small = 0 < math.prod(x.shape[:-1]) <= _MATVEC_ROWS and weight.numel() > 0 and weight.stride(1) == 1
+    if is_small and not needs_gradient(x, weight, bias, gain, residual):
+        return _matvec(x, weight, bias, gain, residual, None if norm is None else eps, offset, activation, gated, dtype)
+
+    if norm is not None:
+        x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
+    y = _product(x, weight, bias, dtype)
+    if gated:
+        y = apply_gate(*y.tensor_split(2, dim=-1), activation)
+    elif activation is not None:
+        y = apply_gate(y, y.new_ones(y.shape[-1]).expand(y.shape), activation)
+    return (y if residual is None else y + residual).to(dtype)
+
+
+def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
+    """`x @ weight.T + bias`, in float32 unless both operands and the result share a narrower dtype."""
+    with torch.autocast(x.device.type, enabled=False):
+        if x.dtype == weight.dtype == out_dtype and (bias is None or bias.dtype == x.dtype):
+            return torch.nn.functional.linear(x, weight, bias)
+        if x.dtype != weight.dtype or x.dtype == torch.float32 or not x.is_cuda:
+            y = torch.nn.functional.linear(x.float(), weight.float())
+        else:
+            rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+            y = _WideProduct.apply(rows, weight).reshape(*x.shape[:-1], weight.shape[0])
+        return y if bias is None else y + bias
+
+
+class _WideProduct(torch.autograd.Function):
+    """16-bit operands with a float32 result, which torch's matmul offers with no derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(rows, weight)
+        return torch.mm(rows, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        dy = grads[0].to(rows.dtype)
+        return dy @ weight if ctx.needs_input_grad[0] else None, dy.T @ rows if ctx.needs_input_grad[1] else None

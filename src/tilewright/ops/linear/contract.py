@@ -1,0 +1,45 @@
+"""What `linear` accepts."""
+
+from tilewright.ops.activation.contract import require_activation
+from tilewright.ops.norm.contract import Norm, check_fused
+from tilewright.ops.operands import autocast, require_axes, require_floats, require_shape
+from tilewright.spec import FLOATS, Shape, Tensor, dtype_name, dtype_of
+
+
+def check(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Norm | None,
+    activation: str | None,
+    gated: bool,
+    residual: Tensor | None,
+    out_dtype: object,
+) -> tuple[Tensor, Tensor, str]:
+    """Returns x and the weight as autocast leaves them, and the name of the result's dtype."""
+    require_floats("linear", x=x, weight=weight, bias=bias, residual=residual)
+    require_axes("linear", "..., in", x=x)
+    require_axes("linear", "out, in", weight=weight)
+    if weight.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"linear: x has width {x.shape[-1]}, but the weight's shape (out, in) is {tuple(weight.shape)}"
+        )
+    if gated and weight.shape[0] % 2:
+        raise ValueError(f"linear: a gated weight stacks gate over up, so its {weight.shape[0]} rows must be even")
+    require_shape("linear", (weight.shape[0],), bias=bias)
+    require_shape("linear", result_shape(x, weight, gated), residual=residual)
+    check_fused("linear", "norm", norm, x.shape[-1])
+    require_activation("linear", activation)
+
+    cast_x, cast_weight = autocast(x, weight)
+    if out_dtype is None:
+        # Autocast narrows products, and leaves a float32 residual stream as it is.
+        return cast_x, cast_weight, dtype_of(cast_x if residual is None else x)
+    dtype = dtype_name(out_dtype)
+    if dtype not in FLOATS:
+        raise TypeError(f"linear: out_dtype must be a float dtype, got {dtype}")
+    return cast_x, cast_weight, dtype
+
+
+def result_shape(x: Tensor, weight: Tensor, gated: bool) -> Shape:
+    return (*x.shape[:-1], weight.shape[0] // 2 if gated else weight.shape[0])

@@ -1,0 +1,63 @@
+"""`linear` in plain array code."""
+
+import math
+
+from tilewright.ops.activation.reference import activate
+from tilewright.ops.linear import contract
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.norm.reference import normalized
+from tilewright.ops.plain import cast, namespace, widened
+from tilewright.spec import Tensor, dtype_of
+
+__all__ = ["linear"]
+
+_WIDENED_AT_ONCE = 1 << 17
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    out_dtype: object = None,
+) -> Tensor:
+    x, weight, dtype = contract.check(x, weight, bias, norm, activation, gated, residual, out_dtype)
+    return multiply(x, weight, bias, norm, activation, gated, residual, dtype)
+
+
+def multiply(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Norm | None,
+    activation: str | None,
+    gated: bool,
+    residual: Tensor | None,
+    out_dtype: str,
+) -> Tensor:
+    x, _, bias, gain, residual = widened(x, weight[:0], bias, None if norm is None else norm.weight, residual)
+    if norm is not None:
+        x = normalized(x, gain, norm.eps, norm.weight_offset)
+    y = product(x, weight)
+    if bias is not None:
+        y = y + bias
+    half = weight.shape[0] // 2
+    y = activate(y[..., :half], activation) * y[..., half:] if gated else activate(y, activation)
+    return cast(y if residual is None else y + residual, out_dtype)
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` for a widened x. A narrower weight is widened a block at a time, which stays in cache."""
+    xp, dtype = namespace(x), dtype_of(x)
+    outputs, depth = weight.shape
+    rows = xp.reshape(x, (math.prod(x.shape[:-1]), depth))
+    if weight.dtype == x.dtype or outputs == 0:
+        y = rows @ cast(weight, dtype).T
+    else:
+        step = max(_WIDENED_AT_ONCE // max(depth, 1), 4 * rows.shape[0], 1)
+        y = xp.concat([rows @ cast(weight[at : at + step], dtype).T for at in range(0, outputs, step)], axis=1)
+    return xp.reshape(y, (*x.shape[:-1], outputs))

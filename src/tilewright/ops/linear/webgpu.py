@@ -1,0 +1,89 @@
+"""Launches linear's shaders: the mat-vec for a few rows, the tiled product for more."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.ops.linear.contract import result_shape
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.norm.webgpu import normalize
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.webgpu.array import Array
+from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.spec import ceil_div, clamp, next_power_of_two
+
+_MATVEC = Path(__file__).with_name("matvec.wgsl")
+_GEMM = Path(__file__).with_name("gemm.wgsl")
+_MATVEC_ROWS = 8
+
+
+class MatvecPlan(NamedTuple):
+    threads: int
+    quads: int  # 1 or 2, of four weight rows; a gate always takes 2
+    unroll: int
+
+
+class GemmPlan(NamedTuple):
+    tile_rows: int
+
+
+@launch_rule("webgpu.matvec")
+def matvec_plan(weight_rows: int, depth: int, is_gpu: bool) -> MatvecPlan:
+    if not is_gpu:
+        # A processor gains nothing from more threads than its vectors have lanes, and pays for each barrier.
+        return MatvecPlan(threads=8, quads=2, unroll=1)
+    threads = clamp(next_power_of_two(depth) // 16, 32, 128)
+    return MatvecPlan(threads, quads=2 if weight_rows >= 8192 else 1, unroll=2)
+
+
+@launch_rule("webgpu.gemm")
+def gemm_plan(rows: int, weight_rows: int) -> GemmPlan:
+    """The tallest tile that the rows fill, and that still leaves a large GPU enough workgroups."""
+    fitting = (tall for tall in (128, 64) if rows >= tall and ceil_div(rows, tall) * ceil_div(weight_rows, 128) >= 128)
+    return GemmPlan(tile_rows=next(fitting, 32))
+
+
+def multiply(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    norm: Norm | None,
+    activation: str | None,
+    gated: bool,
+    residual: Array | None,
+    out_dtype: str,
+) -> Array:
+    y = new_output(x, result_shape(x, weight, gated), out_dtype)
+    rows, depth, outputs = math.prod(x.shape[:-1]), x.shape[-1], y.shape[-1]
+    gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
+    epilogue = {"bias": Operand(bias, 4, outputs), "residual": Operand(residual, 4, outputs)}
+    writes = {"y": Operand(y, 4, outputs)}
+    constants = {"DEPTH": depth, "OUTPUTS": outputs, "GATED": gated, "ACTIVATION": activation}
+    if rows <= _MATVEC_ROWS:
+        threads, quads, unroll = matvec_plan(weight.shape[0], depth, x.owner.traits().is_gpu)
+        quads, group_outputs = (2, 4) if gated else (quads, 4 * quads)
+        constants |= {"QUADS": quads, "GROUP_OUTPUTS": group_outputs, "UNROLL": unroll, "NORMED": norm is not None}
+        launch(
+            _MATVEC,
+            rows * ceil_div(outputs, group_outputs),
+            reads={name: Operand(a, 8, depth) for name, a in (("x", x), ("weight", weight), ("gain", gain))} | epilogue,
+            writes=writes,
+            constants=constants | {"THREADS": threads},
+            params={"rows": rows, "eps": eps, "weight_offset": offset},
+        )
+        return y
+
+    if norm is not None:
+        x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
+    tile_rows, tile_outputs = gemm_plan(rows, weight.shape[0]).tile_rows, 64 if gated else 128
+    row_tiles = ceil_div(rows, tile_rows)
+    launch(
+        _GEMM,
+        row_tiles * ceil_div(outputs, tile_outputs),
+        reads={"x": Operand(x, 4, depth), "weight": Operand(weight, 4, depth)} | epilogue,
+        writes=writes,
+        constants=constants | {"THREADS": 2 * tile_rows, "TILE_ROWS": tile_rows, "TILE_OUTPUTS": tile_outputs},
+        params={"rows": rows, "row_tiles": row_tiles},
+    )
+    return y

@@ -1,0 +1,42 @@
+"""Programmatic dependent launch: on Hopper and later, a kernel starts while the one before it drains.
+
+A decode step is a hundred short kernels in a row, so the gaps between them are a large share of its time.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.launch import Target, target_of
+
+
+class Plan(NamedTuple):
+    enabled: bool
+
+
+@launch_rule("triton.chaining")
+def _plan(target: Target) -> Plan:
+    return Plan(enabled=target.name.startswith("sm_") and int(target.name[3:]) >= 90)
+
+
+def chained(device: torch.device) -> dict[str, bool]:
+    """The launch constants of a kernel that calls `wait_for_inputs(CHAINED)`."""
+    return {"CHAINED": True, "launch_pdl": True} if _plan(target_of(device)).enabled else {"CHAINED": False}
+
+
+@triton.jit
+def wait_for_inputs(CHAINED: tl.constexpr) -> None:
+    """Every program must call this before its first load or store."""
+    if CHAINED:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start moving lines into L2. Safe before `wait_for_inputs`, because a later write still reaches them."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
