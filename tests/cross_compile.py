@@ -28,6 +28,9 @@ TARGETS = {
 
 
 def compile_launch(kernel, args, constants, gpu):
+    # Triton reads `int` as int32: a large stride would wrap, and a stride of 1 would not be compiled in.
+    narrowed = [parameter.name for parameter in kernel.params if parameter.annotation_type == "i32"]
+    assert not narrowed, f"annotate {narrowed} of {kernel.__name__} as tl.tensor, not int"
     backend = make_backend(gpu)
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, options = binder(*args, **constants)

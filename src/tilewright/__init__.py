@@ -6,10 +6,13 @@ from types import ModuleType
 from tilewright import reference
 from tilewright.errors import FileFormatError, UnsupportedError
 from tilewright.ops.activation import gated
+from tilewright.ops.attention import attention, merge_attention, merge_partials
 from tilewright.ops.elementwise import add, copy
 from tilewright.ops.linear import linear
+from tilewright.ops.moe import grouped_linear, moe, moe_combine, moe_dispatch, moe_route
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
+from tilewright.ops.rope import rope, rope_and_cache, write_kv
 from tilewright.ops.rows import gather_rows
 from tilewright.runtime.arrays import asarray, record, synchronize, to_numpy, zeros
 from tilewright.runtime.device import DeviceInfo
@@ -26,17 +29,28 @@ __all__ = [
     "UnsupportedError",
     "add",
     "asarray",
+    "attention",
     "backend_of",
     "copy",
     "devices",
     "gated",
     "gather_rows",
+    "grouped_linear",
     "linear",
+    "merge_attention",
+    "merge_partials",
+    "moe",
+    "moe_combine",
+    "moe_dispatch",
+    "moe_route",
     "record",
     "reference",
     "rms_norm",
+    "rope",
+    "rope_and_cache",
     "synchronize",
     "to_numpy",
+    "write_kv",
     "zeros",
 ]
 

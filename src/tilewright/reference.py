@@ -1,16 +1,30 @@
 """Every op in plain array code, for NumPy arrays and torch tensors. This is the specification of the kernels."""
 
 from tilewright.ops.activation.reference import gated
+from tilewright.ops.attention.reference import attention, merge_attention, merge_partials
 from tilewright.ops.elementwise.reference import add, copy
 from tilewright.ops.linear.reference import linear
+from tilewright.ops.moe.reference import grouped_linear, moe, moe_combine, moe_dispatch, moe_route
 from tilewright.ops.norm.reference import rms_norm
+from tilewright.ops.rope.reference import rope, rope_and_cache, write_kv
 from tilewright.ops.rows.reference import gather_rows
 
 __all__ = [
     "add",
+    "attention",
     "copy",
     "gated",
     "gather_rows",
+    "grouped_linear",
     "linear",
+    "merge_attention",
+    "merge_partials",
+    "moe",
+    "moe_combine",
+    "moe_dispatch",
+    "moe_route",
     "rms_norm",
+    "rope",
+    "rope_and_cache",
+    "write_kv",
 ]

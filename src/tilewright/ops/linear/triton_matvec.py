@@ -17,7 +17,7 @@ from tilewright.ops.linear.contract import result_shape
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.chaining import chained, prefetch, wait_for_inputs
-from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.spec import ceil_div, clamp, next_power_of_two
@@ -31,9 +31,9 @@ class Plan(NamedTuple):
 
 
 @launch_rule("triton.matvec")
-def plan(weight_rows: int, depth: int, interpreted: bool) -> Plan:
+def plan(weight_rows: int, depth: int, target: Target) -> Plan:
     # The interpreter's time goes by the count of programs.
-    lines = 64 if interpreted else 8 if weight_rows >= 8192 else 4
+    lines = 64 if target.name == "interpreter" else 8 if weight_rows >= 8192 else 4
     return Plan(lines, warps=clamp(next_power_of_two(depth) // 512, 1, 4), unroll=2, prefetches=True)
 
 
@@ -51,10 +51,10 @@ def matvec(
     gain: tl.tensor,
     residual: tl.tensor,
     y: tl.tensor,
-    row_count: int,
-    x_stride: int,
-    weight_stride: int,
-    residual_stride: int,
+    row_count: tl.tensor,
+    x_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    residual_stride: tl.tensor,
     eps: float,
     weight_offset: float,
     OUTPUTS: tl.constexpr,
@@ -129,7 +129,7 @@ def forward(
     """There is a norm if `eps` is given. No operand is empty."""
     y = new_output(x, result_shape(x, weight, gated), out_dtype)
     outputs, depth, row_count = y.shape[-1], x.shape[-1], math.prod(x.shape[:-1])
-    lines, warps, unroll, prefetches = plan(weight.shape[0], depth, not x.is_cuda)
+    lines, warps, unroll, prefetches = plan(weight.shape[0], depth, target_of(x.device))
     lines = lines // 2 if gated else lines
     block = 32 * warps * 16 // weight.element_size()
     (x, x_stride), (weight, weight_stride) = as_rows(x), as_rows(weight)

@@ -1,0 +1,72 @@
+"""Flash attention, whole or split along the keys, and the merge of its parts."""
+
+from types import ModuleType
+
+from tilewright.ops.attention import contract, reference
+from tilewright.ops.operands import autocast, common_backend
+from tilewright.spec import Tensor
+
+__all__ = ["attention", "merge_attention", "merge_partials"]
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    kv_start: Tensor | None = None,
+    kv_len: Tensor | None = None,
+    block_table: Tensor | None = None,
+    splits: int | None = None,
+    return_lse: bool = False,
+) -> Tensor:
+    """softmax(scale * q·k) v, for q of (batch, q_len, heads, dim) and k, v of (batch, kv, kv_heads, dim).
+
+    The valid keys are `kv_start <= j < kv_len`, and query i stands at `p = kv_len - q_len + i`. `causal` keeps
+    `j <= p`, and `window` also `j > p - window`. With `block_table` of (batch, pages), k and v are
+    (pool, page_size, kv_heads, dim). Returns the output, or with `return_lse` also the natural log of each
+    softmax's sum, as float32 (batch, q_len, heads). docs/ops.md has the rest.
+    """
+    backend = common_backend("attention", q, k, v, sinks, kv_start, kv_len, block_table)
+    q, k, v = autocast(q, k, v)
+    contract.check_arrays(q, k, v, sinks, kv_start, kv_len, block_table)
+    options = contract.check_options(q, causal, window, softcap, scale, splits)
+    out, lse = _kernels(backend).attend(q, k, v, sinks, kv_start, kv_len, block_table, *options)
+    return (out, lse) if return_lse else out
+
+
+def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention over the union of the parts' keys, from `outs` of (parts, ..., dim) and `lses` of (parts, ...).
+
+    A part with `lse = -inf` is ignored, whatever it holds.
+    """
+    backend = common_backend("merge_attention", outs, lses)
+    contract.check_merge("merge_attention", outs=outs, lses=lses)
+    return _kernels(backend).merge(outs, lses, None)
+
+
+def merge_partials(accs: Tensor, maxes: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+    """As `merge_attention`, from the online softmax's state: `acc = Σ e^(s-max) v` and `sum = Σ e^(s-max)`.
+
+    A part with `sum = 0` is ignored, whatever it holds.
+    """
+    backend = common_backend("merge_partials", accs, maxes, sums)
+    contract.check_merge("merge_partials", accs=accs, maxes=maxes, sums=sums)
+    return _kernels(backend).merge(accs, maxes, sums)
+
+
+def _kernels(backend: str) -> ModuleType:
+    if backend == "triton":
+        import tilewright.ops.attention.autograd as autograd
+
+        return autograd
+    if backend == "webgpu":
+        import tilewright.ops.attention.webgpu as webgpu
+
+        return webgpu
+    return reference

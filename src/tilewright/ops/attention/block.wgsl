@@ -1,0 +1,137 @@
+// What both attention shaders know of their work: a block of ROWS rows, and one split of the keys that those see.
+// The query heads that share a KV head are packed into the rows: row r is query r / GROUP of head r % GROUP.
+#include "math.wgsl"
+
+struct Block {
+    item: u32,
+    kv_head: u32,
+    split: u32,
+    first_row: u32,
+    kv_start: i32,
+    kv_len: i32,
+    start: i32,
+    stop: i32,
+}
+var<private> block: Block;
+
+const ABSENT = 0xffffffffu;
+
+fn query_of(row: u32) -> u32 {
+    // Spare rows repeat the last query, and are not stored.
+    return min((block.first_row + row) / GROUP, params.q_len - 1u);
+}
+
+fn head_of(row: u32) -> u32 {
+    return block.kv_head * GROUP + (block.first_row + row) % GROUP;
+}
+
+// The index of a row's vector in q.
+fn vector_of(row: u32) -> u32 {
+    return (block.item * params.q_len + query_of(row)) * KV_HEADS * GROUP + head_of(row);
+}
+
+// A row keeps the keys from x up to, but not including, y.
+fn seen_by(row: u32) -> vec2i {
+#if CAUSAL
+    let stop = block.kv_len - i32(params.q_len - query_of(row)) + 1;
+    return vec2i(max(block.kv_start, max(stop, 0) - i32(params.window)), stop);
+#else
+    return vec2i(block.kv_start, block.kv_len);
+#endif
+}
+
+fn keeps4(first_row: u32, key: i32) -> vec4<bool> {
+    let seen = array(seen_by(first_row), seen_by(first_row + 1u), seen_by(first_row + 2u), seen_by(first_row + 3u));
+    let lows = vec4i(seen[0].x, seen[1].x, seen[2].x, seen[3].x);
+    let highs = vec4i(seen[0].y, seen[1].y, seen[2].y, seen[3].y);
+    return (vec4i(key) >= lows) & (vec4i(key) < highs);
+}
+
+fn checked_length(length: i32) -> i32 {
+#if kv_start or kv_len
+    if length < 0 || length > i32(params.capacity) {
+        flag_fault();
+        return 0;
+    }
+#endif
+    return length;
+}
+
+// Heads vary fastest, as in memory. The last rows see the most keys, so they start first.
+fn locate_block(group: u32) {
+    let row_block = group / KV_HEADS / params.splits;
+    block.kv_head = group % KV_HEADS;
+    block.split = group / KV_HEADS % params.splits;
+    block.first_row = (params.row_blocks - 1u - row_block % params.row_blocks) * ROWS;
+    block.item = row_block / params.row_blocks;
+    block.kv_start = checked_length({{ "kv_start_load(block.item)" if kv_start else "0" }});
+    block.kv_len = checked_length({{ "kv_len_load(block.item)" if kv_len else "i32(params.capacity)" }});
+    let start = seen_by(0u).x;
+    let stop = seen_by(ROWS - 1u).y;
+    let tiles = (u32(max(stop - start, 0)) + KEYS - 1u) / KEYS;
+    let share = (tiles + params.splits - 1u) / params.splits * KEYS;
+    block.start = start + i32(block.split * share);
+    block.stop = min(stop, block.start + i32(share));
+}
+
+// Where a key's channels start in k and in v, or ABSENT.
+fn key_offset(key: i32) -> u32 {
+    if key >= block.stop {
+        return ABSENT;
+    }
+#if table
+    let page = table_load(block.item * (params.capacity / PAGE) + u32(key) / PAGE);
+    if page < 0 || u32(page) >= params.pool {
+        if page != -1 {
+            flag_fault();
+        }
+        return ABSENT;
+    }
+    let slot = u32(page) * PAGE + u32(key) % PAGE;
+#else
+    let slot = block.item * params.capacity + u32(key);
+#endif
+    return (slot * KV_HEADS + block.kv_head) * DIM;
+}
+
+fn scores4(products: vec4f) -> vec4f {
+#if SOFTCAP
+    let s = products * (params.scale / params.softcap);
+    return params.softcap * vec4f(stable_tanh(s.x), stable_tanh(s.y), stable_tanh(s.z), stable_tanh(s.w));
+#else
+    return products * params.scale;
+#endif
+}
+
+// A masked key's weight is negative. Its value must be left out, not multiplied by 0, since it may be NaN.
+fn weights4(scores: vec4f, top: vec4f) -> vec4f {
+    return select(exp(scores - top), vec4f(-1.0), scores == vec4f(LOWEST));
+}
+
+fn weighted(weight: f32, values: vec4f) -> vec4f {
+    return select(weight * values, vec4f(), weight < 0.0);
+}
+
+// Stores four channels of a row, from its running maximum, its sum of weights and its weighted values.
+fn finish_row(row: u32, channel: u32, row_top: f32, row_total: f32, acc: vec4f) {
+    if block.first_row + row >= params.q_len * GROUP || channel >= DIM {
+        return;
+    }
+    var top = row_top;
+    var total = row_total;
+    var result = acc;
+#if sinks
+    let sink = sinks_load(head_of(row));
+    if block.split == 0u && bitcast<u32>(sink) != NEGATIVE_INFINITY_BITS {
+        top = max(row_top, sink);
+        total = total * exp(row_top - top) + exp(sink - top);
+        result *= exp(row_top - top);
+    }
+#endif
+    let at = block.split * params.vectors + vector_of(row);
+    let divisor = select(total, 1.0, total == 0.0);
+    out_store4(at * DIM + channel, DIM - channel, result / divisor);
+    if channel == 0u {
+        lse_store(at, select(bitcast<u32>(top + log(divisor)), NEGATIVE_INFINITY_BITS, total == 0.0));
+    }
+}

@@ -1,0 +1,168 @@
+// out = softmax(scale * q·k) v for ROWS rows (32 or 64), in tiles of 64 keys, with 128 threads.
+//
+// Both products are tiled through shared memory. A thread holds QUADS × 4 rows: of the scores, for 4 keys, and of the
+// output, for 4 channels in every 64. One staging array serves in turn for q and k, 32 channels at a time, for the
+// rows' maxima, and for the values, which keeps the whole within 32 KiB at any head size.
+#include "block.wgsl"
+#set QUADS = ROWS // 32
+#set SPANS = (DIM + 63) // 64
+
+const ROW_QUADS = ROWS / 4u;
+const LINE = ROW_QUADS + 16u;
+var<workgroup> stage: array<vec4f, 1024>;
+var<workgroup> weights: array<vec4f, 64u * ROW_QUADS>;
+
+fn key_channels(key: i32, channel: u32) -> vec4f {
+    let offset = key_offset(key);
+    if offset == ABSENT {
+        return vec4f();
+    }
+    return k_load4(offset + channel, DIM - channel);
+}
+
+// Stages 32 channels of the rows and of the keys, one line for each channel.
+fn stage_operands(first_key: i32, first_channel: u32, thread: u32) {
+    for (var piece = thread; piece < 8u * LINE; piece += THREADS) {
+        // Two neighbours share a 32-byte sector, and the rest spread over the banks.
+        let quad = piece / 2u % LINE;
+        let line = (piece / (2u * LINE) * 2u + piece % 2u) * 4u;
+        let channel = first_channel + line;
+        var values = mat4x4f();
+        if channel < DIM && quad < ROW_QUADS {
+#for lane in range(4)
+            values[{{ lane }}] = q_load4(vector_of(4u * quad + {{ lane }}u) * DIM + channel, DIM - channel);
+#endfor
+        } else if channel < DIM {
+#for lane in range(4)
+            values[{{ lane }}] = key_channels(first_key + i32(quad - ROW_QUADS) + {{ 16 * lane }}, channel);
+#endfor
+        }
+        let by_channel = transpose(values);
+#for lane in range(4)
+        stage[(line + {{ lane }}u) * LINE + quad] = by_channel[{{ lane }}];
+#endfor
+    }
+}
+
+fn stage_values(first_key: i32, first_channel: u32, thread: u32) {
+    let channel = first_channel + thread % 16u * 4u;
+    for (var piece = thread; piece < 1024u; piece += THREADS) {
+        let offset = key_offset(first_key + i32(piece / 16u));
+        var values = vec4f();
+        if offset != ABSENT && channel < DIM {
+            values = v_load4(offset + channel, DIM - channel);
+        }
+        stage[piece] = values;
+    }
+}
+
+// Sixteen threads share each row. This gives all of them the maximum or the sum over the sixteen.
+#macro across_row(values, combine)
+#for quad in range(QUADS)
+    stage[(row_quad + {{ 8 * quad }}u) * 17u + column] = {{ values }}{{ quad }};
+#endfor
+    workgroupBarrier();
+#for quad in range(QUADS)
+    {{ values }}{{ quad }} = stage[(row_quad + {{ 8 * quad }}u) * 17u];
+    for (var other = 1u; other < 16u; other++) {
+        {{ values }}{{ quad }} = {{ combine % (values ~ quad, "stage[(row_quad + %du) * 17u + other]" % (8 * quad)) }};
+    }
+#endfor
+    workgroupBarrier();
+#endmacro
+
+// Rotated, so that neighbouring keys write to different banks.
+fn weight_slot(key: u32, quad: u32) -> u32 {
+    return key * ROW_QUADS + (quad + key) % ROW_QUADS;
+}
+
+fn run(group: u32, thread: u32) {
+    locate_block(group);
+    let row_quad = thread / 16u;
+    let column = thread % 16u;
+#for quad in range(QUADS)
+    var top{{ quad }} = vec4f(LOWEST);
+    var total{{ quad }} = vec4f();
+#for span in range(SPANS)
+    var acc{{ quad }}_{{ span }} = mat4x4f();
+#endfor
+#endfor
+
+    for (var first = block.start; first < block.stop; first += 64) {
+        // scores[j] is for the key `first + column + 16 j`.
+#for quad in range(QUADS)
+        var scores{{ quad }} = mat4x4f();
+#endfor
+        for (var channel = 0u; channel < DIM; channel += 32u) {
+            stage_operands(first, channel, thread);
+            workgroupBarrier();
+            for (var line = 0u; line < 32u * LINE; line += LINE) {
+                let keys = stage[line + ROW_QUADS + column];
+#for quad in range(QUADS)
+                let rows{{ quad }} = stage[line + row_quad + {{ 8 * quad }}u];
+                scores{{ quad }} += mat4x4f({% for lane in range(4) %}rows{{ quad }} * keys[{{ lane }}], {% endfor %});
+#endfor
+            }
+            workgroupBarrier();
+        }
+
+        let is_whole = {{ "false" if table else "true" }} && first >= seen_by(ROWS - 1u).x && first + 64 <= min(seen_by(0u).y, block.stop);
+#for quad in range(QUADS)
+        var new_top{{ quad }} = top{{ quad }};
+#for lane in range(4)
+        scores{{ quad }}[{{ lane }}] = scores4(scores{{ quad }}[{{ lane }}]);
+        if !is_whole {
+            let key = first + i32(column) + {{ 16 * lane }};
+            let keeps = keeps4(4u * row_quad + {{ 32 * quad }}u, key) & vec4(key_offset(key) != ABSENT);
+            scores{{ quad }}[{{ lane }}] = select(vec4f(LOWEST), scores{{ quad }}[{{ lane }}], keeps);
+        }
+        new_top{{ quad }} = max(new_top{{ quad }}, scores{{ quad }}[{{ lane }}]);
+#endfor
+#endfor
+{{ across_row("new_top", "max(%s, %s)") }}
+
+#for quad in range(QUADS)
+        let shrink{{ quad }} = exp(top{{ quad }} - new_top{{ quad }});
+        top{{ quad }} = new_top{{ quad }};
+        total{{ quad }} *= shrink{{ quad }};
+#for lane in range(4)
+        {
+            let own = weights4(scores{{ quad }}[{{ lane }}], top{{ quad }});
+            weights[weight_slot(column + {{ 16 * lane }}u, row_quad + {{ 8 * quad }}u)] = own;
+            total{{ quad }} += select(own, vec4f(), own < vec4f());
+        }
+#for span in range(SPANS)
+        acc{{ quad }}_{{ span }}[{{ lane }}] *= shrink{{ quad }}[{{ lane }}];
+#endfor
+#endfor
+#endfor
+
+#for span in range(SPANS)
+        stage_values(first, {{ 64 * span }}u, thread);
+        workgroupBarrier();
+#for term in ("%s * values", "weighted(%s, values)")
+        if {{ "is_whole" if loop.first else "!is_whole" }} {
+            for (var key = 0u; key < 64u; key++) {
+                let values = stage[key * 16u + column];
+#for quad in range(QUADS)
+                let own{{ quad }} = weights[weight_slot(key, row_quad + {{ 8 * quad }}u)];
+                acc{{ quad }}_{{ span }} += mat4x4f({% for lane in range(4) %}{{ term % ("own%d[%d]" % (quad, lane)) }}, {% endfor %});
+#endfor
+            }
+        }
+#endfor
+        workgroupBarrier();
+#endfor
+    }
+
+{{ across_row("total", "%s + %s") }}
+#for quad in range(QUADS)
+#for span in range(SPANS)
+    for (var lane = 0u; lane < 4u; lane++) {
+        let acc = acc{{ quad }}_{{ span }};
+        let row = select(select(acc[0], acc[1], lane == 1u), select(acc[2], acc[3], lane == 3u), lane >= 2u);
+        finish_row(4u * row_quad + {{ 32 * quad }}u + lane, {{ 64 * span }}u + 4u * column, top{{ quad }}[lane], total{{ quad }}[lane], row);
+    }
+#endfor
+#endfor
+}

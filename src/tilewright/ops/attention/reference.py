@@ -1,0 +1,155 @@
+"""Attention and its merges in plain array code. Queries go in blocks, so a long prompt builds no L×L matrix."""
+
+import math
+
+from tilewright.ops.attention import contract
+from tilewright.ops.operands import autocast
+from tilewright.ops.plain import arange, cast, namespace, widened, working_dtype
+from tilewright.spec import Tensor, dtype_of
+
+__all__ = ["attention", "merge_attention", "merge_partials"]
+
+_SCORES_AT_ONCE = 1 << 22
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    kv_start: Tensor | None = None,
+    kv_len: Tensor | None = None,
+    block_table: Tensor | None = None,
+    splits: int | None = None,
+    return_lse: bool = False,
+) -> Tensor:
+    q, k, v = autocast(q, k, v)
+    contract.check_arrays(q, k, v, sinks, kv_start, kv_len, block_table)
+    options = contract.check_options(q, causal, window, softcap, scale, splits)
+    out, lse = attend(q, k, v, sinks, kv_start, kv_len, block_table, *options)
+    return (out, lse) if return_lse else out
+
+
+def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    contract.check_merge("merge_attention", outs=outs, lses=lses)
+    return merge(outs, lses, None)
+
+
+def merge_partials(accs: Tensor, maxes: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+    contract.check_merge("merge_partials", accs=accs, maxes=maxes, sums=sums)
+    return merge(accs, maxes, sums)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    kv_start: Tensor | None,
+    kv_len: Tensor | None,
+    block_table: Tensor | None,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    scale: float,
+    splits: int | None,
+) -> tuple[Tensor, Tensor]:
+    """Splitting changes no result, so `splits` is unused."""
+    xp, dtype = namespace(q), working_dtype(q)
+    batch, q_len, heads, _ = q.shape
+    if batch * q_len * heads == 0:
+        return q * 0, cast(q[..., 0], dtype)
+    capacity = contract.capacity(k, block_table)
+    outs, lses = [], []
+    for item in range(batch):
+        start = 0 if kv_start is None else int(kv_start[item])
+        length = capacity if kv_len is None else int(kv_len[item])
+        contract.OUT_OF_RANGE.raise_if(not (0 <= start <= capacity and 0 <= length <= capacity))
+        if window is not None:
+            start = max(start, length - q_len - window + 1)
+        start = min(start, length)
+        keys, values, present = _sequence(k, v, block_table, item, start, length)
+        keys, values = cast(keys, dtype), cast(values, dtype)
+
+        step = max(_SCORES_AT_ONCE // (heads * max(length - start, 1)), 1)
+        for first in range(0, q_len, step):
+            queries = cast(q[item, first : first + step], dtype)
+            # Counted from `start`, as the keys now are.
+            first_position = length - q_len + first - start
+            low = 0 if window is None else max(first_position - window + 1, 0)
+            high = max(first_position + queries.shape[0], 0) if causal else length - start
+            distance = (first_position + arange(queries.shape[0], q))[:, None] - (low + arange(high - low, q))
+            keep = present[low:high] & ((distance >= 0) | (not causal)) & (distance < (window or math.inf))
+            out, lse = _attend_block(queries, keys[low:high], values[low:high], keep, sinks, softcap, scale)
+            outs.append(out)
+            lses.append(lse)
+    return cast(xp.reshape(xp.concat(outs), q.shape), dtype_of(q)), xp.reshape(xp.concat(lses), q.shape[:3])
+
+
+def _sequence(
+    k: Tensor, v: Tensor, block_table: Tensor | None, item: int, start: int, stop: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One sequence's keys and values from `start` to `stop`, and which of them are on a page that is not skipped."""
+    xp, indices = namespace(k), start + arange(stop - start, k)
+    if block_table is None:
+        return k[item, start:stop], v[item, start:stop], indices >= 0
+    pages, slots = block_table[item][indices // k.shape[1]], indices % k.shape[1]
+    contract.OUT_OF_RANGE.raise_if(xp.any((pages < -1) | (pages >= k.shape[0])))
+    if k.shape[0] == 0:
+        nothing = xp.zeros((stop - start, *k.shape[2:]), dtype=k.dtype, device=k.device)
+        return nothing, nothing, pages >= 0
+    return k[pages, slots], v[pages, slots], pages >= 0
+
+
+def _attend_block(
+    q: Tensor, k: Tensor, v: Tensor, keep: Tensor, sinks: Tensor | None, softcap: float | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """q is (queries, heads, dim), k and v are (keys, kv_heads, dim), and `keep` is (queries, keys)."""
+    xp = namespace(q)
+    (queries, heads, dim), kv_heads = q.shape, k.shape[1]
+    grouped = xp.permute_dims(xp.reshape(q, (queries, kv_heads, heads // kv_heads, dim)), (1, 2, 0, 3))
+    scores = scale * (grouped @ xp.permute_dims(k, (1, 2, 0))[:, None])
+    if softcap is not None:
+        scores = softcap * xp.tanh(scores / softcap)
+    scores = xp.where(keep, scores, -math.inf)
+
+    # A sink is one more logit. With none it is -inf, which also gives a row with no keys something to reduce.
+    sink = xp.full((heads,), -math.inf, dtype=q.dtype, device=q.device) if sinks is None else cast(sinks, dtype_of(q))
+    sink = xp.broadcast_to(xp.reshape(sink, (kv_heads, -1, 1, 1)), (*scores.shape[:3], 1))
+    weights, lse = _softmax(xp.concat([scores, sink], axis=-1), 1.0, axis=-1)
+
+    # 0 × NaN is NaN, so a value that is not finite is taken out, and then spoils only the rows that keep it.
+    v = xp.permute_dims(v, (1, 0, 2))[:, None]
+    finite = xp.isfinite(v)
+    out = weights[..., :-1] @ xp.where(finite, v, 0.0)
+    spoiled = xp.any(keep & ~xp.all(finite, axis=-1)[:, :, None, :], axis=-1, keepdims=True)
+    out = xp.permute_dims(xp.where(spoiled, math.nan, out), (2, 0, 1, 3))
+    return xp.reshape(out, q.shape), xp.reshape(xp.permute_dims(lse, (2, 0, 1)), (queries, heads))
+
+
+def _softmax(logits: Tensor, counts: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """e^logits / Σ counts e^logits, and the log of that sum. Where the sum is 0: zeros and -inf, with gradient 0."""
+    xp = namespace(logits)
+    top = xp.max(logits, axis=axis, keepdims=True)
+    top = xp.where(top == -math.inf, 0.0, top)
+    powers = xp.exp(logits - top)
+    total = xp.sum(powers * counts, axis=axis, keepdims=True)
+    divisor = xp.where(total == 0, 1.0, total)
+    return powers / divisor, xp.squeeze(xp.where(total == 0, -math.inf, top + xp.log(divisor)), axis=axis)
+
+
+def merge(accs: Tensor, maxes: Tensor, sums: Tensor | None) -> tuple[Tensor, Tensor]:
+    """With no `sums` each is 1, which makes `accs` outputs and `maxes` their lse."""
+    xp, dtype = namespace(accs), dtype_of(accs)
+    accs, maxes, sums = widened(accs, maxes, sums)
+    if accs.shape[0] == 0:
+        return cast(xp.sum(accs, axis=0), dtype), xp.asarray(xp.sum(maxes, axis=0) - math.inf)
+    sums = xp.ones_like(maxes) if sums is None else sums
+    used = (maxes != -math.inf) & (sums != 0)
+    weights, lse = _softmax(xp.where(used, maxes, -math.inf), xp.where(used, sums, 0.0), axis=0)
+    return cast(xp.sum(weights[..., None] * xp.where(used[..., None], accs, 0.0), axis=0), dtype), lse

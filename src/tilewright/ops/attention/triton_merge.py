@@ -1,0 +1,96 @@
+"""With w = e^(max - top):  out = Σ w acc / Σ w sum;  lse = top + ln Σ w sum.  Finished parts have sum = 1.
+
+A program merges a block of channels for ROWS rows, PARTS parts at a time, rescaling as the online softmax does.
+A decode's many splits of few rows are thus all loaded at once. Operands are contiguous.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.operands import refuse_float64
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.chaining import chained, wait_for_inputs
+from tilewright.runtime.triton.launch import launch, target_of
+from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.spec import ceil_div, clamp, next_power_of_two
+
+
+class Plan(NamedTuple):
+    parts: int
+    rows: int
+    channels: int
+    warps: int
+
+
+@launch_rule("triton.merge")
+def plan(has_many_rows: bool, dim: int) -> Plan:
+    channels = next_power_of_two(dim)
+    if has_many_rows:
+        return Plan(parts=2, rows=clamp(1024 // channels, 1, 64), channels=min(channels, 1024), warps=4)
+    return Plan(parts=32, rows=1, channels=min(channels, 64), warps=2)
+
+
+@triton.jit(do_not_specialize=["part_count", "row_count"])
+def merge_parts(
+    accs: tl.tensor,
+    maxes: tl.tensor,
+    sums: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    part_count: tl.tensor,
+    row_count: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    block = tl.program_id(0) % BLOCKS
+    rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :, None]
+    channels = block * CHANNELS + tl.arange(0, CHANNELS)[None, None, :]
+    top = tl.full((1, ROWS, 1), -3.0e38, tl.float32)
+    total = tl.zeros((1, ROWS, 1), tl.float32)
+    acc = tl.zeros((1, ROWS, CHANNELS), tl.float32)
+    wait_for_inputs(CHAINED)
+    for first in range(0, part_count, PARTS):
+        parts = first + tl.arange(0, PARTS).to(tl.int64)[:, None, None]
+        at, used = parts * row_count + rows, (parts < part_count) & (rows < row_count)
+        vectors = load_float(accs + at * DIM + channels, used & (channels < DIM))
+        logits = load_float(maxes + at, used)
+        counts = tl.full(at.shape, 1.0, tl.float32) if sums is None else load_float(sums + at, used)
+        used &= (logits != -float("inf")) & (counts != 0)
+        logits = tl.where(used, logits, -float("inf"))
+        new_top = tl.maximum(top, tl.max(logits, axis=0, keep_dims=True))
+        weights, shrink = tl.exp(logits - new_top), tl.exp(top - new_top)
+        acc = acc * shrink + tl.sum(tl.where(used, weights * vectors, 0.0), axis=0, keep_dims=True)
+        total = total * shrink + tl.sum(tl.where(used, weights * counts, 0.0), axis=0, keep_dims=True)
+        top = new_top
+    divisor = tl.where(total == 0, 1.0, total)
+    store_float(out + rows * DIM + channels, acc / divisor, (rows < row_count) & (channels < DIM))
+    if block == 0:
+        tl.store(lse + rows, tl.where(total == 0, -float("inf"), top + tl.log(divisor)), mask=rows < row_count)
+
+
+def merge(accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    refuse_float64("merge_attention" if sums is None else "merge_partials", accs, maxes, sums)
+    return merge_into(accs.dtype, accs.contiguous(), maxes.contiguous(), None if sums is None else sums.contiguous())
+
+
+def merge_into(
+    dtype: torch.dtype, accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    out, lse = new_output(accs, accs.shape[1:], dtype), new_output(accs, maxes.shape[1:], torch.float32)
+    row_count, dim = math.prod(lse.shape), accs.shape[-1]
+    parts, rows, channels, warps = plan(row_count > 8 * target_of(accs.device).processors, dim)
+    blocks = max(ceil_div(dim, channels), 1)
+    launch(
+        merge_parts, ceil_div(row_count, rows) * blocks, accs, maxes, sums, out, lse, accs.shape[0], row_count,
+        DIM=dim, BLOCKS=blocks, PARTS=parts, ROWS=rows, CHANNELS=channels, num_warps=warps, **chained(accs.device),
+    )  # fmt: skip
+    return out, lse

@@ -1,0 +1,112 @@
+"""Launches attention's shaders: one for a few rows, a tiled one for more, and the merge."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.ops.attention import contract
+from tilewright.ops.attention.splitting import count_splits
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.webgpu.array import Array
+from tilewright.runtime.webgpu.device import Traits
+from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.spec import ceil_div, clamp, next_power_of_two
+
+_FOLDER = Path(__file__).parent
+
+
+class Plan(NamedTuple):
+    shader: str
+    rows: int
+    threads: int
+    batch: int  # values that a decoding thread loads at once
+    room: int  # workgroups that fill the device; WebGPU does not say, so this suits a large GPU
+
+
+@launch_rule("webgpu.attention")
+def plan(has_few_rows: bool, dim: int, traits: Traits) -> Plan:
+    if has_few_rows or traits.shared_bytes < 32 * 1024:
+        threads = 128 if traits.is_gpu else 64
+        return Plan("decode.wgsl", rows=4, threads=threads, batch=8, room=1024 if traits.is_gpu else 4)
+    return Plan("prefill.wgsl", rows=64 if dim <= 128 else 32, threads=128, batch=1, room=256 if traits.is_gpu else 4)
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    sinks: Array | None,
+    kv_start: Array | None,
+    kv_len: Array | None,
+    block_table: Array | None,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    scale: float,
+    splits: int | None,
+) -> tuple[Array, Array]:
+    (batch, q_len, heads, dim), kv_heads = q.shape, k.shape[2]
+    group = heads // kv_heads
+    settings = plan(q_len * group <= 16, dim, q.owner.traits())
+    is_decode = settings.shader == "decode.wgsl"
+    keys, lanes, chunks = (
+        settings.threads if is_decode else 64,
+        8 if is_decode else 4,
+        next_power_of_two(ceil_div(dim, 8)),
+    )
+    row_blocks = ceil_div(q_len * group, settings.rows)
+    groups = batch * kv_heads * row_blocks
+    splits = count_splits(splits, groups, ceil_div(contract.reach(q, k, block_table, window), keys), settings.room)
+
+    parts = () if splits == 1 else (splits,)
+    out = new_output(q, (*parts, *q.shape), "float32" if parts else None)
+    lse = new_output(q, (*parts, *q.shape[:3]), "float32")
+    launch(
+        _FOLDER / settings.shader,
+        groups * splits,
+        reads={name: Operand(x, lanes, dim) for name, x in (("q", q), ("k", k), ("v", v))}
+        | {"sinks": sinks, "kv_start": kv_start, "kv_len": kv_len, "table": block_table},
+        writes={"out": Operand(out, 4, dim), "lse": Operand(lse, raw=True)},
+        constants={
+            "THREADS": settings.threads,
+            "ROWS": settings.rows,
+            "KEYS": keys,
+            "CHUNKS": chunks,
+            "BATCH": min(settings.batch, chunks),
+            "DIM": dim,
+            "KV_HEADS": kv_heads,
+            "GROUP": group,
+            "PAGE": 0 if block_table is None else k.shape[1],
+            "CAUSAL": causal,
+            "SOFTCAP": softcap is not None,
+        },
+        params={
+            "q_len": q_len,
+            "vectors": batch * q_len * heads,
+            "capacity": contract.capacity(k, block_table),
+            "pool": k.shape[0],
+            "row_blocks": row_blocks,
+            "splits": splits,
+            "window": window or contract.MAX_LENGTH,
+            "scale": scale,
+            "softcap": softcap or 0.0,
+        },
+        fault=None if kv_start is None and kv_len is None else contract.OUT_OF_RANGE,
+    )
+    return (out, lse) if splits == 1 else merge(out, lse, None, q.dtype)
+
+
+def merge(accs: Array, maxes: Array, sums: Array | None, dtype: object = None) -> tuple[Array, Array]:
+    out, lse = new_output(accs, accs.shape[1:], dtype), new_output(accs, maxes.shape[1:], "float32")
+    parts, dim = accs.shape[0], accs.shape[-1]
+    quads = clamp(next_power_of_two(ceil_div(dim, 4)), 1, 64 if parts <= 2 else 16)
+    blocks = max(ceil_div(dim, 4 * quads), 1)
+    launch(
+        _FOLDER / "merge.wgsl",
+        lse.size * blocks,
+        reads={"accs": Operand(accs, 4, dim), "maxes": maxes, "sums": sums},
+        writes={"out": Operand(out, 4, dim), "lse": Operand(lse, raw=True)},
+        constants={"THREADS": quads * (1 if parts <= 2 else 16), "QUADS": quads, "BLOCKS": blocks, "DIM": dim},
+        params={"parts": parts, "rows": lse.size},
+    )
+    return out, lse

@@ -1,0 +1,39 @@
+// out[t] = residual[t] + scale * Σ_k weights[t, k] * rows[slots[t, k]], in k order
+//
+// A thread owns eight columns of one token. It asks for UNROLL rows before it uses any, with no branch between the
+// loads: a route that is skipped reads row 0, and its term is then replaced. Every byte moves once.
+const CHUNKS = max((WIDTH + 7u) / 8u, 1u);
+
+fn run(group: u32, thread: u32) {
+    let token = (group * THREADS + thread) / CHUNKS;
+    let column = (group * THREADS + thread) % CHUNKS * 8u;
+    if token >= params.token_count {
+        return;
+    }
+    let remaining = WIDTH - column;
+    var total = Floats8();
+    var is_bad = false;
+    for (var first = 0u; first < TOP_K; first += UNROLL) {
+#for step in range(UNROLL)
+        let route{{ step }} = token * TOP_K + min(first + {{ step }}u, max(TOP_K, 1u) - 1u);
+        let slot{{ step }} = select(-1, slots_load(route{{ step }}), first + {{ step }}u < TOP_K);
+        let is_kept{{ step }} = u32(slot{{ step }}) < params.row_count;
+        is_bad |= !is_kept{{ step }} & (slot{{ step }} != -1);
+#endfor
+#if rows
+#for step in range(UNROLL)
+        let row{{ step }} = rows_load8(select(0u, u32(slot{{ step }}), is_kept{{ step }}) * WIDTH + column, remaining);
+#endfor
+#for step in range(UNROLL)
+        let term{{ step }} = weights_load(route{{ step }}) * row{{ step }};
+        total += Floats8(select(vec4f(), term{{ step }}[0], is_kept{{ step }}), select(vec4f(), term{{ step }}[1], is_kept{{ step }}));
+#endfor
+#endif
+    }
+#if WIDTH
+    out_store8(token * WIDTH + column, remaining, total * params.scale{{ " + residual_load8(token * WIDTH + column, remaining)" if residual }});
+#endif
+    if is_bad {
+        flag_fault();
+    }
+}

@@ -1,0 +1,45 @@
+// gated[t, k] = activation(gate[e] · x[t]) * (up[e] · x[t]), for a few tokens, where the time goes in reading weights.
+//
+// A workgroup takes one route, four rows of its expert's gate and their partners in up. Its threads read those side
+// by side, 16 bytes each. A dropped route's result is left unwritten.
+#include "ops/activation/functions.wgsl"
+#from "reduce.wgsl" import workgroup_reduce with context
+{{ workgroup_reduce("sum4", "vec4f", "sum") }}
+
+const QUADS = (INNER + 3u) / 4u;
+
+fn run(group: u32, thread: u32) {
+    let route = group / QUADS;
+    let first = group % QUADS * 4u;
+    let expert = experts_load(route);
+    let is_kept = u32(expert) < EXPERTS;
+    let row = route / TOP_K * HIDDEN;
+#for line in range(4)
+    let line{{ line }} = (u32(expert) * 2u * INNER + min(first + {{ line }}u, INNER - 1u)) * HIDDEN;
+#endfor
+    var gate = vec4f();
+    var up = vec4f();
+    if is_kept {
+        for (var start = 8u * thread; start < HIDDEN; start += 8u * THREADS * UNROLL) {
+#for step in range(UNROLL)
+            if {{ "true" if HIDDEN % (8 * THREADS * UNROLL) == 0 else "start + %du < HIDDEN" % (8 * THREADS * step) }} {
+                let column = start + {{ 8 * THREADS * step }}u;
+                let inputs = x_load8(row + column, HIDDEN - column);
+#for line in range(4)
+                gate[{{ line }}] += dot8(inputs, gate_up_load8(line{{ line }} + column, HIDDEN - column));
+                up[{{ line }}] += dot8(inputs, gate_up_load8(line{{ line }} + INNER * HIDDEN + column, HIDDEN - column));
+#endfor
+            }
+#endfor
+        }
+    }
+    gate = sum4(gate, thread);
+    up = sum4(up, thread);
+    if thread == 0u {
+        if is_kept {
+            gated_store4(route * INNER + first, INNER - first, activate4(gate) * up);
+        } else if expert != -1 {
+            flag_fault();
+        }
+    }
+}

@@ -1,0 +1,94 @@
+"""A stable sort of the routes by expert: slots[route] = offsets[e] + the number of earlier routes to expert e.
+
+A program owns one expert and reads all the routes twice, from cache: to count those of lower experts, which gives
+its offset, and to place its own. No program waits for another, so it is one launch. Dropped routes sort last, as one
+more expert. There are fewer than 2^31 routes.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.moe.contract import BAD_EXPERT
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.launch import fault_flag, launch
+
+_BAD_EXPERT = tl.constexpr(BAD_EXPERT.code)
+
+
+class Plan(NamedTuple):
+    block: int
+    warps: int
+
+
+@launch_rule("triton.moe_dispatch")
+def plan(many_routes: bool) -> Plan:
+    return Plan(block=8192, warps=16) if many_routes else Plan(block=1024, warps=4)
+
+
+@triton.jit
+def _load_experts(experts: tl.tensor, start: tl.tensor, route_count: int, BLOCK: tl.constexpr) -> tl.tensor:
+    """-1 past the end. The count is not specialised, so only a load with no mask can be wide."""
+    routes = start + tl.arange(0, BLOCK)
+    if start + BLOCK <= route_count:
+        named = tl.load(experts + routes)
+    else:
+        named = tl.load(experts + routes, mask=routes < route_count, other=-1)
+    return named
+
+
+@triton.jit(do_not_specialize=["route_count"])
+def moe_sort_routes(
+    experts: tl.tensor,
+    slots: tl.tensor,
+    sources: tl.tensor,
+    offsets: tl.tensor,
+    fault: tl.tensor,
+    route_count: int,
+    EXPERTS: tl.constexpr,
+    ROUTES_PER_SOURCE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    expert = tl.program_id(0)
+    lower = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, route_count, BLOCK):
+        named = _load_experts(experts, start, route_count, BLOCK)
+        lower += ((named >= 0) & (named < expert)).to(tl.int32)
+    next_row = tl.sum(lower)
+    tl.store(offsets + expert, next_row)
+
+    for start in range(0, route_count, BLOCK):
+        routes = start + tl.arange(0, BLOCK)
+        named = _load_experts(experts, start, route_count, BLOCK)
+        is_kept = (named >= 0) & (named < EXPERTS)
+        is_mine = (tl.where(is_kept, named, EXPERTS) == expert) & (routes < route_count)
+        rows = next_row + tl.cumsum(is_mine.to(tl.int32)) - 1
+        tl.store(slots + routes, tl.where(is_kept, rows, -1), mask=is_mine)
+        tl.store(sources + rows, tl.where(is_kept, routes // ROUTES_PER_SOURCE, -1), mask=is_mine)
+        next_row += tl.sum(is_mine.to(tl.int32))
+        if expert == EXPERTS:
+            tl.store(fault, _BAD_EXPERT, mask=tl.max((~is_kept & (named != -1)).to(tl.int32)) > 0)
+
+
+def sort_routes(
+    experts: torch.Tensor, num_experts: int, routes_per_source: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns slots, sources and offsets. A row's source is its route's flat index over `routes_per_source`."""
+    count = experts.numel()
+    slots, sources, offsets = (
+        new_output(experts, shape, torch.int32) for shape in (experts.shape, (count,), (num_experts + 1,))
+    )
+    block, warps = plan(count > 2048)
+    launch(
+        moe_sort_routes, num_experts + 1,
+        experts.contiguous(), slots, sources, offsets, fault_flag(experts), count,
+        EXPERTS=num_experts, ROUTES_PER_SOURCE=routes_per_source, BLOCK=block, num_warps=warps,
+    )  # fmt: skip
+    return slots, sources, offsets
+
+
+def dispatch(experts: torch.Tensor, num_experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return sort_routes(experts, num_experts, max(experts.shape[-1], 1))

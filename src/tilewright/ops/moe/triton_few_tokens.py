@@ -1,0 +1,187 @@
+"""The layer for a few tokens, as matrix-vector products that read only the chosen experts' weights.
+
+  gated[t, k] = activation(gate[e] @ x[t]) * (up[e] @ x[t])
+  out[t] = residual[t] + scale * Σ_k weights[t, k] * down[e] @ gated[t, k], in k order
+
+Two launches and no sort. The time is that of reading the weights, so a program takes only a few of their rows and
+asks for all of them at once: in the second launch, the same few rows of each of the token's experts.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.activation.triton_functions import activate
+from tilewright.ops.moe.contract import BAD_EXPERT
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.chaining import chained, prefetch, wait_for_inputs
+from tilewright.runtime.triton.launch import fault_flag, launch
+from tilewright.runtime.triton.layout import as_rows
+from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.spec import ceil_div, clamp, next_power_of_two
+
+_BAD_EXPERT = tl.constexpr(BAD_EXPERT.code)
+
+
+class GateUpPlan(NamedTuple):
+    rows: int
+    block: int
+    warps: int
+
+
+class DownPlan(NamedTuple):
+    rows: int
+    block: int
+    warps: int
+    prefetches: bool
+
+
+@launch_rule("triton.moe_few_gate_up")
+def gate_up_plan(hidden: int) -> GateUpPlan:
+    block = min(next_power_of_two(hidden), 2048)
+    return GateUpPlan(rows=min(4096 // block, 32), block=block, warps=4)
+
+
+@launch_rule("triton.moe_few_down")
+def down_plan(inner: int, choices: int) -> DownPlan:
+    block = min(next_power_of_two(inner), max(8192 // choices, 8))
+    return DownPlan(rows=clamp(16384 // (choices * block), 1, 32), block=block, warps=8, prefetches=True)
+
+
+@triton.jit
+def _load_weights(rows: tl.tensor, columns: tl.tensor, step: int, mask: tl.tensor) -> tl.tensor:
+    pointers = rows + columns.to(tl.int64) * step
+    return tl.load(pointers, mask=mask, other=0.0, eviction_policy="evict_first").to(tl.float32)
+
+
+@triton.jit
+def moe_few_gate_up(
+    x: tl.tensor,
+    gate_up: tl.tensor,
+    experts: tl.tensor,
+    gated: tl.tensor,
+    fault: tl.tensor,
+    x_stride: int,
+    expert_stride: int,
+    weight_stride: int,
+    weight_step: int,
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    wait_for_inputs(CHAINED)
+    TILES: tl.constexpr = (INNER + ROWS - 1) // ROWS
+    route = (tl.program_id(0) // TILES).to(tl.int64)
+    expert = tl.load(experts + route).to(tl.int64)
+    weight_row_count = tl.where((expert >= 0) & (expert < EXPERTS), 2 * INNER, 0)
+    first = tl.program_id(0) % TILES * ROWS
+    # Rows of gate and of up alternate, so that one reduction serves both.
+    paired = 2 * first + tl.arange(0, 2 * ROWS)[:, None]
+    weight_rows = gate_up + expert * expert_stride + (paired // 2 + paired % 2 * INNER).to(tl.int64) * weight_stride
+    total = tl.zeros((2 * ROWS,), tl.float32)
+    for start in range(0, HIDDEN, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        mask = (paired < weight_row_count) & (columns < HIDDEN)
+        matrix = _load_weights(weight_rows, columns, weight_step, mask)
+        total += tl.sum(matrix * load_float(x + route // TOP_K * x_stride + columns, columns < HIDDEN), axis=1)
+    gate, up = tl.split(tl.reshape(total, (ROWS, 2)))
+    rows = first + tl.arange(0, ROWS)
+    store_float(gated + route * INNER + rows, activate(gate, ACTIVATION) * up, rows < INNER)
+    tl.store(fault, _BAD_EXPERT, mask=(expert < -1) | (expert >= EXPERTS))
+
+
+@triton.jit
+def moe_few_down(
+    gated: tl.tensor,
+    down: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    expert_stride: int,
+    weight_stride: int,
+    weight_step: int,
+    residual_stride: int,
+    scale: float,
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    TOP_K: tl.constexpr,
+    CHOICES: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PREFETCH_LINES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = (HIDDEN + ROWS - 1) // ROWS
+    token = (tl.program_id(0) // TILES).to(tl.int64)
+    rows = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
+    choices = tl.arange(0, CHOICES)
+    routes = token * TOP_K + choices
+    # This launch starts only once the first has waited for `experts`, so they can be read, past L1, before the wait.
+    expert = tl.load(experts + routes, mask=choices < TOP_K, other=-1, cache_modifier=".cg").to(tl.int64)
+    is_kept = (expert >= 0) & (expert < EXPERTS)
+    weight_rows = down + tl.where(is_kept, expert, 0)[:, None, None] * expert_stride
+    weight_rows += tl.minimum(rows, HIDDEN - 1).to(tl.int64)[None, :, None] * weight_stride
+    if CHAINED and PREFETCH_LINES > 0:
+        line_starts = tl.arange(0, PREFETCH_LINES) * (1024 // down.dtype.element_ty.primitive_bitwidth)
+        prefetch(weight_rows + tl.minimum(line_starts, INNER - 1).to(tl.int64)[None, None, :] * weight_step)
+    wait_for_inputs(CHAINED)
+
+    weight = load_float(weights + routes, is_kept)
+    carried = tl.zeros((ROWS,), tl.float32)
+    if residual is not None:
+        carried = load_float(residual + token * residual_stride + rows, rows < HIDDEN)
+    products = tl.zeros((CHOICES, ROWS), tl.float32)
+    for start in range(0, INNER, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, None, :]
+        mask = is_kept[:, None, None] & (columns < INNER)
+        matrix = _load_weights(weight_rows, columns, weight_step, mask)
+        products += tl.sum(matrix * load_float(gated + routes[:, None, None] * INNER + columns, mask), axis=2)
+    products *= weight[:, None]
+    total = tl.zeros((ROWS,), tl.float32)
+    for k in tl.static_range(TOP_K):
+        total += tl.sum(tl.where(choices[:, None] == k, products, 0.0), axis=0)
+    store_float(out + token * HIDDEN + rows, carried + scale * total, rows < HIDDEN)
+
+
+def forward(
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    experts: torch.Tensor,
+    weights: torch.Tensor,
+    residual: torch.Tensor | None,
+    activation: str | None,
+    scale: float,
+) -> torch.Tensor:
+    (num_experts, hidden, inner), top_k, token_count = down.shape, experts.shape[-1], math.prod(x.shape[:-1])
+    gated = new_output(x, (token_count * top_k, inner))
+    out = new_output(x if residual is None else residual, x.shape)
+    experts, choices = experts.contiguous(), next_power_of_two(top_k)
+    x, x_stride = as_rows(x)
+    residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
+    sizes = {"EXPERTS": num_experts, "HIDDEN": hidden, "INNER": inner, "TOP_K": top_k}
+    rows, block, warps = gate_up_plan(hidden)
+    launch(
+        moe_few_gate_up, token_count * top_k * ceil_div(inner, rows),
+        x, gate_up, experts, gated, fault_flag(x), x_stride, *gate_up.stride(),
+        **sizes, ACTIVATION=activation, ROWS=rows, BLOCK=block, num_warps=warps, **chained(x.device),
+    )  # fmt: skip
+    rows, block, warps, prefetches = down_plan(inner, choices)
+    lines = next_power_of_two(ceil_div(min(inner, block) * down.element_size(), 128)) if prefetches else 0
+    launch(
+        moe_few_down, token_count * ceil_div(hidden, rows),
+        gated, down, experts, weights.contiguous(), residual, out, *down.stride(), residual_stride, scale,
+        **sizes, CHOICES=choices, ROWS=rows, BLOCK=block, PREFETCH_LINES=lines, num_warps=warps, **chained(x.device),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,89 @@
+"""gate, up = gate_up[e] @ x[t];  gated[r] = activation(gate) * up, for the route (t, e) in row r
+
+The product reads x through the routes, so the sorted copy of x is never made. A tile's columns alternate between
+rows of gate and of up: one wide product then leaves each pair in one thread. gate and up are stored only for the
+backward pass.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.activation.triton_functions import activate
+from tilewright.ops.moe import triton_plans
+from tilewright.ops.moe.triton_tiles import Groups, find_tile, tile_product
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.triton.launch import launch, target_of
+from tilewright.runtime.triton.layout import as_rows
+from tilewright.runtime.triton.numerics import store_float
+from tilewright.spec import ceil_div
+
+
+@triton.jit
+def moe_gate_up_product(
+    x: tl.tensor,
+    gate_up: tl.tensor,
+    routes: tl.tensor,
+    table: tl.tensor,
+    gated: tl.tensor,
+    halves: tl.tensor,
+    x_stride: int,
+    expert_stride: int,
+    weight_stride: int,
+    weight_step: int,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    SHORT_ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    BAND: tl.constexpr,
+) -> None:
+    expert, first, end, column_tile = find_tile(table, (2 * INNER + COLUMNS - 1) // COLUMNS, BAND)
+    if first == end or expert < 0:
+        return
+    paired = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    weight_rows = gate_up + expert * expert_stride + (paired // 2 + paired % 2 * INNER).to(tl.int64) * weight_stride
+    columns = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+    for short in tl.static_range(2 if SHORT_ROWS else 1):
+        if (end - first <= SHORT_ROWS) == (short == 1):
+            rows = first.to(tl.int64) + tl.arange(0, SHORT_ROWS if short else ROWS)
+            in_rows = rows < end
+            tokens = (tl.load(routes + rows, mask=in_rows, other=0) // TOP_K).to(tl.int64)
+            total = tile_product(
+                x + tokens * x_stride, in_rows, weight_rows, paired < 2 * INNER, weight_step, HIDDEN, STEP, PRECISION
+            )
+            gate, up = tl.split(tl.reshape(total, (total.shape[0], COLUMNS // 2, 2)))
+            mask = in_rows[:, None] & (columns < INNER)
+            if halves is not None:
+                store_float(halves + rows[:, None] * (2 * INNER) + columns, gate, mask)
+                store_float(halves + rows[:, None] * (2 * INNER) + INNER + columns, up, mask)
+            store_float(gated + rows[:, None] * INNER + columns, activate(gate, ACTIVATION) * up, mask)
+
+
+def gated_rows(
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    routes: torch.Tensor,
+    groups: Groups,
+    top_k: int,
+    activation: str | None,
+    halves: torch.Tensor | None,
+) -> torch.Tensor:
+    """Also fills `halves`, if it is given, with gate beside up."""
+    _, stacked, hidden = gate_up.shape
+    gated = new_output(x, (groups.row_count, stacked // 2))
+    itemsize, precision = triton_plans.operand_format(x, gate_up)
+    tiling = triton_plans.gate_up(target_of(x.device), itemsize, groups.typical_rows, stacked, hidden)
+    table = groups.table(tiling.rows)
+    x, x_stride = as_rows(x)
+    launch(
+        moe_gate_up_product, len(table) * ceil_div(stacked, tiling.columns),
+        x, gate_up, routes, table, gated, halves, x_stride, *gate_up.stride(),
+        HIDDEN=hidden, INNER=stacked // 2, TOP_K=top_k, ACTIVATION=activation, PRECISION=precision,
+        **tiling.constants(),
+    )  # fmt: skip
+    return gated

@@ -1,0 +1,90 @@
+"""out[r] = x[r] @ weight[e].T, for the expert e that owns row r
+
+A program takes one tile of one expert's rows, and one tile of columns. The weight may have any strides, so the
+gradient of x is the same kernel on its transpose. An expert's last tile is often nearly empty, and then runs at a
+lower height.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.moe import triton_plans
+from tilewright.ops.moe.triton_tiles import Groups, find_tile, tile_product
+from tilewright.ops.moe.triton_weight_gradient import weight_gradient
+from tilewright.ops.operands import refuse_float64
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.triton.launch import launch, target_of
+from tilewright.runtime.triton.layout import as_rows
+from tilewright.runtime.triton.numerics import store_float
+from tilewright.spec import ceil_div
+
+
+@triton.jit
+def moe_grouped_product(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    table: tl.tensor,
+    x_stride: int,
+    expert_stride: int,
+    weight_stride: int,
+    weight_step: int,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ZERO_UNOWNED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    SHORT_ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    BAND: tl.constexpr,
+) -> None:
+    expert, first, end, column_tile = find_tile(table, (WIDTH + COLUMNS - 1) // COLUMNS, BAND)
+    if first == end or (expert < 0 and not ZERO_UNOWNED):
+        return
+    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    weight_rows = weight + expert * expert_stride + columns.to(tl.int64) * weight_stride
+    in_columns = columns < WIDTH
+    # A tile that no expert owns loads nothing.
+    owned_end, owned_columns = tl.where(expert < 0, 0, end), columns < tl.where(expert < 0, 0, WIDTH)
+    for short in tl.static_range(2 if SHORT_ROWS else 1):
+        if (end - first <= SHORT_ROWS) == (short == 1):
+            rows = first.to(tl.int64) + tl.arange(0, SHORT_ROWS if short else ROWS)
+            in_rows = rows < end
+            total = tile_product(
+                x + rows * x_stride, rows < owned_end, weight_rows, owned_columns, weight_step, DEPTH, STEP, PRECISION
+            )
+            store_float(out + rows[:, None] * WIDTH + columns[None, :], total, in_rows[:, None] & in_columns[None, :])
+
+
+def multiply(
+    x: torch.Tensor, weight: torch.Tensor, groups: Groups, rule: triton_plans.Rule, *, zero_unowned: bool = False
+) -> torch.Tensor:
+    """Rows that no expert owns are left unwritten, unless `zero_unowned`."""
+    _, width, depth = weight.shape
+    out = new_output(x, (groups.row_count, width))
+    itemsize, precision = triton_plans.operand_format(x, weight)
+    tiling = rule(target_of(x.device), itemsize, groups.typical_rows, width, depth)
+    table = groups.table(tiling.rows)
+    x, x_stride = as_rows(x)
+    launch(
+        moe_grouped_product, len(table) * ceil_div(width, tiling.columns),
+        x, weight, out, table, x_stride, *weight.stride(),
+        WIDTH=width, DEPTH=depth, ZERO_UNOWNED=zero_unowned, PRECISION=precision, **tiling.constants(),
+    )  # fmt: skip
+    return out
+
+
+def forward(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    refuse_float64("grouped_linear", x, weight)
+    return multiply(x, weight, Groups(offsets, len(x)), triton_plans.product, zero_unowned=True)
+
+
+def backward(
+    x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, dy: torch.Tensor, wants_x: bool, wants_weight: bool
+) -> list[torch.Tensor]:
+    """Returns the gradients that are wanted, in the order of the flags."""
+    groups = Groups(offsets, len(x))
+    dx = [multiply(dy, weight.mT, groups, triton_plans.input_gradient, zero_unowned=True)] if wants_x else []
+    return [*dx, weight_gradient(dy, x, groups, weight.dtype)] if wants_weight else dx

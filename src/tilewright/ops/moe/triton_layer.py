@@ -1,0 +1,111 @@
+"""The layer's launches in order, forward and backward. Each temporary is freed as soon as it has been read."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from tilewright.ops.moe import triton_few_tokens, triton_plans
+from tilewright.ops.moe.triton_combine import sum_routes
+from tilewright.ops.moe.triton_dispatch import sort_routes
+from tilewright.ops.moe.triton_gate_backward import through_gate
+from tilewright.ops.moe.triton_gate_up import gated_rows
+from tilewright.ops.moe.triton_grouped import multiply
+from tilewright.ops.moe.triton_tiles import Groups
+from tilewright.ops.moe.triton_weight_gradient import weight_gradient
+from tilewright.ops.operands import refuse_float64
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+
+
+class Plan(NamedTuple):
+    few_tokens: int  # up to this many skip the sort
+
+
+@launch_rule("triton.moe")
+def plan(num_experts: int, top_k: int) -> Plan:
+    # Without the sort an expert is read once for each route to it, which pays while few routes share one.
+    return Plan(few_tokens=max(num_experts // (2 * max(top_k, 1)), 2))
+
+
+def forward(
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    experts: torch.Tensor,
+    weights: torch.Tensor,
+    residual: torch.Tensor | None,
+    activation: str | None,
+    scale: float,
+) -> torch.Tensor:
+    refuse_float64("moe", x, gate_up, down, weights, residual)
+    if math.prod(x.shape[:-1]) <= plan(len(down), experts.shape[-1]).few_tokens and down.numel():
+        return triton_few_tokens.forward(x, gate_up, down, experts, weights, residual, activation, scale)
+    return _sorted_forward(x, gate_up, down, experts, weights, residual, activation, scale, None)[0]
+
+
+def saving_forward(
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    experts: torch.Tensor,
+    weights: torch.Tensor,
+    residual: torch.Tensor | None,
+    activation: str | None,
+    scale: float,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns the result, then what `backward` needs: slots, routes, offsets, and each route's gate beside its up."""
+    refuse_float64("moe", x, gate_up, down, weights, residual)
+    halves = new_output(x, (experts.numel(), gate_up.shape[1]))
+    return *_sorted_forward(x, gate_up, down, experts, weights, residual, activation, scale, halves), halves
+
+
+def _sorted_forward(
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    experts: torch.Tensor,
+    weights: torch.Tensor,
+    residual: torch.Tensor | None,
+    activation: str | None,
+    scale: float,
+    halves: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    slots, routes, offsets = sort_routes(experts, len(down), routes_per_source=1)
+    groups = Groups(offsets, len(routes))
+    rows = gated_rows(x, gate_up, routes, groups, experts.shape[-1], activation, halves)
+    rows = multiply(rows, down, groups, triton_plans.product)
+    return sum_routes(rows, slots, weights, residual, scale), slots, routes, offsets
+
+
+def backward(
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    weights: torch.Tensor,
+    slots: torch.Tensor,
+    routes: torch.Tensor,
+    offsets: torch.Tensor,
+    halves: torch.Tensor,
+    dy: torch.Tensor,
+    activation: str | None,
+    scale: float,
+    wants_x: bool,
+    wants_gate_up: bool,
+    wants_down: bool,
+) -> list[torch.Tensor]:
+    """Returns the gradients that are wanted, in the order of the flags, and then that of `weights`."""
+    groups, top_k = Groups(offsets, len(routes)), weights.shape[-1]
+    # dy has the dtype of the residual, which may be wider than that of the products.
+    dy = dy.to(x.dtype)
+    weighted = new_output(x, (len(routes), down.shape[2])) if wants_down else None
+    dhalves, dweights = through_gate(dy, down, halves, weights, routes, groups, activation, scale, weighted)
+    dx = dgate_up = ddown = None
+    if wants_x:
+        dx = sum_routes(multiply(dhalves, gate_up.mT, groups, triton_plans.input_gradient), slots, None)
+    if weighted is not None:
+        ddown = weight_gradient(dy, weighted, groups, down.dtype, dy_routes=routes, top_k=top_k)
+        del weighted
+    if wants_gate_up:
+        dgate_up = weight_gradient(dhalves, x, groups, gate_up.dtype, x_routes=routes, top_k=top_k)
+    return [gradient for gradient in (dx, dgate_up, ddown, dweights) if gradient is not None]

@@ -1,0 +1,141 @@
+"""Cuts each expert's rows into tiles, on the device, and holds what the tiled products share.
+
+The table lists (expert, first row, end row) for each tile, so a product's program finds its work with one load. The
+host knows only an upper bound on the number of tiles; the spare entries are empty. Rows before offsets[0] and past
+offsets[-1] are tiles of expert -1. Bad offsets give no tiles at all. There are fewer than 2^31 rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.moe.contract import BAD_OFFSETS
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.launch import fault_flag, launch
+from tilewright.runtime.triton.numerics import dot
+from tilewright.spec import ceil_div, clamp, next_power_of_two
+
+_BAD_OFFSETS = tl.constexpr(BAD_OFFSETS.code)
+
+
+class TablePlan(NamedTuple):
+    tiles: int
+    warps: int
+
+
+@launch_rule("triton.moe_tile_table")
+def plan(block: int) -> TablePlan:
+    return TablePlan(tiles=clamp(4096 // block, 1, 32), warps=4)
+
+
+@triton.jit(do_not_specialize=["row_count", "tile_count"])
+def moe_tile_table(
+    offsets: tl.tensor,
+    table: tl.tensor,
+    fault: tl.tensor,
+    row_count: int,
+    tile_count: int,
+    EXPERTS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    experts = tl.arange(0, BLOCK) - 1
+    starts = tl.load(offsets + experts, mask=(experts >= 0) & (experts <= EXPERTS), other=0)
+    starts = tl.where(experts > EXPERTS, row_count, starts)
+    ends = tl.load(offsets + experts + 1, mask=experts < EXPERTS, other=0)
+    ends = tl.where(experts >= EXPERTS, row_count, ends)
+    is_bad = tl.max((starts > ends).to(tl.int32)) > 0
+    tl.store(fault, _BAD_OFFSETS, mask=is_bad)
+    starts, ends = tl.where(is_bad, 0, starts).to(tl.int32), tl.where(is_bad, 0, ends).to(tl.int32)
+
+    counts = tl.cdiv(ends - starts, HEIGHT)
+    tiles = tl.program_id(0) * TILES + tl.arange(0, TILES)
+    index = tiles[:, None] - (tl.cumsum(counts) - counts)[None, :]
+    owns = (index >= 0) & (index < counts[None, :])
+    first = starts[None, :] + index * HEIGHT
+    owner = tl.where(experts < EXPERTS, experts, -1)[None, :]
+    entries, exists = table + 3 * tiles, tiles < tile_count
+    tl.store(entries, tl.sum(tl.where(owns, owner, 0), axis=1), mask=exists)
+    tl.store(entries + 1, tl.sum(tl.where(owns, first, 0), axis=1), mask=exists)
+    tl.store(entries + 2, tl.sum(tl.where(owns, tl.minimum(first + HEIGHT, ends[None, :]), 0), axis=1), mask=exists)
+
+
+class Groups:
+    """Rows that are sorted by expert. Products whose tiles are equally high share one table."""
+
+    def __init__(self, offsets: torch.Tensor, row_count: int) -> None:
+        self.offsets = offsets.contiguous()
+        self.row_count = row_count
+        self.num_experts = offsets.shape[0] - 1
+        # Coarse, so that launch rules give few variants.
+        self.typical_rows = min(next_power_of_two(ceil_div(row_count, self.num_experts)), 256)
+        self._tables: dict[int, torch.Tensor] = {}
+
+    def table(self, height: int) -> torch.Tensor:
+        if height not in self._tables:
+            tile_count = min(self.row_count, self.row_count // height + self.num_experts + 2)
+            table = self._tables[height] = new_output(self.offsets, (tile_count, 3), torch.int32)
+            block = next_power_of_two(self.num_experts + 2)
+            tiles, warps = plan(block)
+            launch(
+                moe_tile_table, max(ceil_div(tile_count, tiles), 1),
+                self.offsets, table, fault_flag(table), self.row_count, tile_count,
+                EXPERTS=self.num_experts, HEIGHT=height, BLOCK=block, TILES=tiles, num_warps=warps,
+            )  # fmt: skip
+        return self._tables[height]
+
+
+@triton.jit
+def banded(program: tl.tensor, height: int, WIDTH: tl.constexpr, BAND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A program's place in a grid of tiles. Neighbours cover a band of BAND rows, and so share both operands in L2."""
+    top = program // (BAND * WIDTH) * BAND
+    band = tl.minimum(height - top, BAND)
+    within = program % (BAND * WIDTH)
+    return top + within % band, within // band
+
+
+@triton.jit
+def find_tile(table: tl.tensor, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's expert, first row, end row and tile of columns."""
+    tile, column_tile = banded(tl.program_id(0), tl.num_programs(0) // COLUMN_TILES, COLUMN_TILES, BAND)
+    entry = table + 3 * tile
+    return tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2), column_tile
+
+
+@triton.jit
+def add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if a.dtype != b.dtype:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return dot(a, b, total, PRECISION)
+
+
+@triton.jit
+def tile_product(
+    x_rows: tl.tensor,
+    in_rows: tl.tensor,
+    weight_rows: tl.tensor,
+    in_columns: tl.tensor,
+    weight_step: int,
+    DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """x @ weight.T in float32, given a pointer to each row of both. Elements of x's rows are adjacent."""
+    lanes = tl.arange(0, STEP)
+    x_tile = x_rows[:, None] + lanes[None, :]
+    weight_tile = weight_rows[None, :] + lanes.to(tl.int64)[:, None] * weight_step
+    total = tl.zeros((x_rows.shape[0], weight_rows.shape[0]), tl.float32)
+    for start in range(0, DEPTH, STEP):
+        x_mask, weight_mask = in_rows[:, None], in_columns[None, :]
+        if DEPTH % STEP != 0:
+            x_mask &= (lanes < DEPTH - start)[None, :]
+            weight_mask &= (lanes < DEPTH - start)[:, None]
+        a, b = tl.load(x_tile, mask=x_mask, other=0.0), tl.load(weight_tile, mask=weight_mask, other=0.0)
+        total = add_product(a, b, total, PRECISION)
+        x_tile += STEP
+        weight_tile += STEP * tl.cast(weight_step, tl.int64)
+    return total

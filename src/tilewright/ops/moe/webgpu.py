@@ -1,0 +1,221 @@
+"""Launches the mixture-of-experts shaders."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.ops.moe.contract import BAD_EXPERT, BAD_OFFSETS, BAD_SLOT
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.webgpu.array import Array
+from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.spec import ceil_div, clamp, next_power_of_two
+
+_ROUTE, _DISPATCH, _TILE_TABLE, _GROUPED, _COMBINE, _FEW_GATE_UP, _FEW_DOWN = (
+    Path(__file__).with_name(f"{name}.wgsl")
+    for name in ("route", "dispatch", "tile_table", "grouped", "combine", "few_gate_up", "few_down")
+)
+# A processor gains nothing from more threads than its vectors have lanes, and pays for each barrier.
+_PROCESSOR_THREADS = 8
+
+
+class Threads(NamedTuple):
+    threads: int
+
+
+class Unrolled(NamedTuple):
+    threads: int
+    unroll: int
+
+
+class Tiling(NamedTuple):
+    tile_rows: int  # 32, 64 or 128
+
+
+class LayerPlan(NamedTuple):
+    few_tokens: int  # up to this many skip the sort
+
+
+@launch_rule("webgpu.moe_route")
+def route_plan(num_experts: int) -> Threads:
+    return Threads(clamp(next_power_of_two(num_experts), 32, 256))
+
+
+@launch_rule("webgpu.moe_dispatch")
+def dispatch_plan(many_routes: bool) -> Threads:
+    return Threads(256 if many_routes else 64)
+
+
+@launch_rule("webgpu.moe_product")
+def product_plan(typical_rows: int) -> Tiling:
+    # Half of each expert's last tile is wasted, on average.
+    return Tiling(128 if typical_rows >= 384 else 64 if typical_rows >= 48 else 32)
+
+
+@launch_rule("webgpu.moe_combine")
+def combine_plan(top_k: int) -> Unrolled:
+    return Unrolled(threads=256, unroll=clamp(top_k, 1, 8))
+
+
+@launch_rule("webgpu.moe_few_gate_up")
+def few_gate_up_plan(hidden: int, is_gpu: bool) -> Unrolled:
+    return Unrolled(clamp(next_power_of_two(hidden) // 16, 32, 128), 2) if is_gpu else Unrolled(_PROCESSOR_THREADS, 1)
+
+
+@launch_rule("webgpu.moe_few_down")
+def few_down_plan(depth: int, is_gpu: bool) -> Threads:
+    return Threads(clamp(next_power_of_two(depth) // 16, 32, 256) if is_gpu else _PROCESSOR_THREADS)
+
+
+@launch_rule("webgpu.moe")
+def layer_plan(num_experts: int, top_k: int) -> LayerPlan:
+    # Without the sort an expert is read once for each route to it. With no matrix units, even a low tile costs more.
+    return LayerPlan(few_tokens=2 * num_experts // max(top_k, 1))
+
+
+def route(logits: Array, bias: Array | None, top_k: int, score: str, renormalize: bool) -> tuple[Array, Array]:
+    num_experts, shape = logits.shape[-1], (*logits.shape[:-1], top_k)
+    weights, experts = new_output(logits, shape, "float32"), new_output(logits, shape, "int32")
+    options = {"EXPERTS": num_experts, "TOP_K": top_k, "SCORE": score, "RENORMALIZE": renormalize}
+    launch(
+        _ROUTE,
+        logits.size // num_experts,
+        reads={"logits": logits, "bias": bias},
+        writes={"weights": weights, "experts": experts},
+        constants=options | {"THREADS": route_plan(num_experts).threads},
+    )
+    return weights, experts
+
+
+def dispatch(experts: Array, num_experts: int) -> tuple[Array, Array, Array]:
+    count, top_k = experts.size, max(experts.shape[-1], 1)
+    slots, tokens, offsets = (new_output(experts, shape) for shape in (experts.shape, (count,), (num_experts + 1,)))
+    launch(
+        _DISPATCH,
+        num_experts + 1,
+        reads={"experts": experts},
+        writes={"slots": slots, "tokens": tokens, "offsets": offsets},
+        constants={"THREADS": dispatch_plan(count > 2048).threads, "EXPERTS": num_experts, "TOP_K": top_k},
+        params={"route_count": count},
+        fault=BAD_EXPERT,
+    )
+    return slots, tokens, offsets
+
+
+class _Tiles(NamedTuple):
+    table: Array
+    height: int
+    row_count: int
+
+
+def _cut_tiles(offsets: Array, row_count: int) -> _Tiles:
+    num_experts = offsets.size - 1
+    height = product_plan(row_count // num_experts).tile_rows
+    tile_count = min(row_count, row_count // height + num_experts + 2)
+    table = new_output(offsets, (tile_count, 4))
+    launch(
+        _TILE_TABLE,
+        1,
+        reads={"offsets": offsets},
+        writes={"table": Operand(table, 4, 4)},
+        constants={"THREADS": 64, "EXPERTS": num_experts, "TILE_ROWS": height},
+        params={"row_count": row_count, "tile_count": tile_count},
+        fault=BAD_OFFSETS,
+    )
+    return _Tiles(table, height, row_count)
+
+
+def _multiply(
+    x: Array, weight: Array, tiles: _Tiles, tokens: Array | None = None, activation: str | None = None
+) -> Array:
+    """With `tokens`, this is the layer's first product: gathered and gated."""
+    gated = tokens is not None
+    _, weight_rows, depth = weight.shape
+    outputs, tile_outputs = (weight_rows // 2, 64) if gated else (weight_rows, 128)
+    out, column_tiles = new_output(x, (tiles.row_count, outputs)), ceil_div(outputs, tile_outputs)
+    sizes = {"DEPTH": depth, "OUTPUTS": outputs, "TILE_OUTPUTS": tile_outputs, "COLUMN_TILES": column_tiles}
+    inputs = {"x": Operand(x, 4, depth), "weight": Operand(weight, 4, depth)}
+    launch(
+        _GROUPED,
+        len(tiles.table) * column_tiles,
+        reads=inputs | {"tokens": Operand(tokens), "table": Operand(tiles.table, 4, 4)},
+        writes={"out": Operand(out, 4, outputs)},
+        constants={"THREADS": 2 * tiles.height, "TILE_ROWS": tiles.height, "GATED": gated, "ACTIVATION": activation}
+        | sizes,
+    )
+    return out
+
+
+def multiply_groups(x: Array, weight: Array, offsets: Array) -> Array:
+    return _multiply(x, weight, _cut_tiles(offsets, len(x)))
+
+
+def combine(rows: Array, slots: Array, weights: Array, residual: Array | None = None, scale: float = 1.0) -> Array:
+    (row_count, width), top_k, token_count = rows.shape, slots.shape[-1], math.prod(slots.shape[:-1])
+    out = new_output(rows if residual is None else residual, (*slots.shape[:-1], width))
+    threads, unroll = combine_plan(top_k)
+    # Slots are checked even where there are no rows or no columns.
+    inputs = {"rows": Operand(rows if rows.size else None, 8, width), "residual": Operand(residual, 8, width)}
+    launch(
+        _COMBINE,
+        ceil_div(token_count * max(ceil_div(width, 8), 1), threads),
+        reads={"slots": slots, "weights": weights, **inputs},
+        writes={"out": Operand(out, 8, width)},
+        constants={"THREADS": threads, "WIDTH": width, "TOP_K": top_k, "UNROLL": unroll},
+        params={"token_count": token_count, "row_count": row_count, "scale": scale},
+        fault=BAD_SLOT,
+    )
+    return out
+
+
+def mix(
+    x: Array,
+    gate_up: Array,
+    down: Array,
+    experts: Array,
+    weights: Array,
+    residual: Array | None,
+    activation: str | None,
+    scale: float,
+) -> Array:
+    if math.prod(x.shape[:-1]) <= layer_plan(len(down), experts.shape[-1]).few_tokens and down.size and experts.size:
+        return _mix_few(x, gate_up, down, experts, weights, residual, activation, scale)
+    slots, tokens, offsets = dispatch(experts, len(down))
+    tiles = _cut_tiles(offsets, len(tokens))
+    rows = _multiply(_multiply(x, gate_up, tiles, tokens, activation), down, tiles)
+    return combine(rows, slots, weights, residual, scale)
+
+
+def _mix_few(
+    x: Array,
+    gate_up: Array,
+    down: Array,
+    experts: Array,
+    weights: Array,
+    residual: Array | None,
+    activation: str | None,
+    scale: float,
+) -> Array:
+    (num_experts, hidden, inner), top_k, is_gpu = down.shape, experts.shape[-1], x.owner.traits().is_gpu
+    sizes = {"EXPERTS": num_experts, "HIDDEN": hidden, "INNER": inner, "TOP_K": top_k}
+    gated = new_output(x, (experts.size, inner))
+    threads, unroll = few_gate_up_plan(hidden, is_gpu)
+    launch(
+        _FEW_GATE_UP,
+        experts.size * ceil_div(inner, 4),
+        reads={"x": Operand(x, 8, hidden), "gate_up": Operand(gate_up, 8, hidden), "experts": experts},
+        writes={"gated": Operand(gated, 4, inner)},
+        constants={"THREADS": threads, "UNROLL": unroll, "ACTIVATION": activation, **sizes},
+        fault=BAD_EXPERT,
+    )
+    out = new_output(x if residual is None else residual, x.shape)
+    inputs = {"gated": Operand(gated, 8, inner), "down": Operand(down, 8, inner)}
+    launch(
+        _FEW_DOWN,
+        experts.size // top_k * ceil_div(hidden, 4),
+        reads={"experts": experts, "weights": weights, "residual": Operand(residual, 4, hidden), **inputs},
+        writes={"out": Operand(out, 4, hidden)},
+        constants={"THREADS": few_down_plan(top_k * inner, is_gpu).threads, **sizes},
+        params={"scale": scale},
+    )
+    return out

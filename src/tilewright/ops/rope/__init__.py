@@ -1,0 +1,84 @@
+"""Rotary position embedding, the write into a KV cache, and a decoder's fusion of the two."""
+
+from types import ModuleType
+
+from tilewright.ops.norm.contract import Norm, norm_weight
+from tilewright.ops.operands import common_backend
+from tilewright.ops.rope import contract, reference
+from tilewright.spec import Tensor
+
+__all__ = ["rope", "rope_and_cache", "write_kv"]
+
+
+def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = False, scale: float = 1.0) -> Tensor:
+    """Rotate pair `i` of each head of `x`, `(batch, length, heads, dim)`, by `position * inv_freq[i]`.
+
+    The pair is channels `(i, i + len(inv_freq))`, or `(2i, 2i + 1)` if `interleaved`. Later channels pass through.
+    `positions` is `(batch, length)` or `(length,)`; they address nothing, so any integer is valid, and -1 is not
+    special. As in transformers, the angle is a float32 product, and `scale` multiplies its cosine and sine.
+
+    On Triton only `x` has a derivative. WebGPU takes a `dim` of up to 2048.
+    """
+    backend = common_backend("rope", x, positions, inv_freq)
+    contract.check_rope(x, positions, inv_freq, scale)
+    return _kernels(backend).rotate(x, positions, inv_freq, bool(interleaved), float(scale))
+
+
+def write_kv(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, *, block_table: Tensor | None = None
+) -> None:
+    """Store `k` and `v`, `(batch, length, kv_heads, dim)`, at `positions`, rounded to each cache's dtype.
+
+    A cache is `(batch, capacity, kv_heads, dim)`. With `block_table`, `(batch, pages)`, it is
+    `(pool, page_size, kv_heads, dim)`, and position `p` is slot `p % page_size` of page
+    `block_table[b, p // page_size]`. A position or page of -1 skips the token. Any other that is out of range skips
+    it too, and raises IndexError. The caches may share no memory with each other or with an input.
+
+    The tokens of one call must name distinct slots. This is not checked: a slot that is named twice gets
+    unspecified, unrepeatable values, though no other slot is affected. So when a table repeats pages to make a ring,
+    write no more tokens at once than the ring holds, or give the older ones position -1.
+
+    There is no derivative. WebGPU takes a `dim` of up to 2048.
+    """
+    backend = common_backend("write_kv", k, v, k_cache, v_cache, positions, block_table)
+    contract.check_write(k, v, k_cache, v_cache, positions, block_table)
+    _kernels(backend).write(k, v, k_cache, v_cache, positions, block_table)
+
+
+def rope_and_cache(
+    qkv: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    *,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+    interleaved: bool = False,
+    scale: float = 1.0,
+    block_table: Tensor | None = None,
+) -> Tensor:
+    """In one launch: split `qkv`, normalise each head of q and k, `rope` them, `write_kv`, and return q.
+
+    `qkv` is `(batch, length, (heads + 2 * kv_heads) * dim)`, laid out q, k, v; the caches give `kv_heads` and `dim`.
+    A norm's weight is `(dim,)`. q is `(batch, length, heads, dim)` in qkv's dtype, and is computed for a skipped
+    token too. Nothing is rounded between the steps. The rules and limits of `write_kv` hold, distinct slots included.
+    """
+    weights = norm_weight("rope_and_cache", "q_norm", q_norm), norm_weight("rope_and_cache", "k_norm", k_norm)
+    backend = common_backend("rope_and_cache", qkv, positions, inv_freq, k_cache, v_cache, block_table, *weights)
+    contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, q_norm, k_norm, scale, block_table)
+    return _kernels(backend).rotate_and_write(
+        qkv, positions, inv_freq, k_cache, v_cache, block_table, q_norm, k_norm, bool(interleaved), float(scale)
+    )
+
+
+def _kernels(backend: str) -> ModuleType:
+    if backend == "triton":
+        import tilewright.ops.rope.autograd as autograd
+
+        return autograd
+    if backend == "webgpu":
+        import tilewright.ops.rope.webgpu as webgpu
+
+        return webgpu
+    return reference

@@ -1,0 +1,114 @@
+"""What `rope`, `write_kv` and `rope_and_cache` accept."""
+
+from typing import NamedTuple
+
+from tilewright.ops.norm.contract import Norm, check_fused
+from tilewright.ops.operands import require_axes, require_floats, require_indices, require_number, require_shape
+from tilewright.ops.overlap import require_separate
+from tilewright.runtime.faults import Fault
+from tilewright.spec import Tensor, dtype_of
+
+SLOT_FAULTS = {
+    op: Fault(f"{op}: a position, or its page in block_table, is neither -1 nor inside the cache")
+    for op in ("write_kv", "rope_and_cache")
+}
+
+
+class Cache(NamedTuple):
+    """Where keys and values go. With no table, sequence `b` has one page, which is page `b`."""
+
+    keys: Tensor
+    values: Tensor
+    block_table: Tensor | None
+
+    @property
+    def capacity(self) -> int:
+        """How many positions a sequence has."""
+        return self.keys.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    def require_separate(self, op: str, **inputs: Tensor | None) -> None:
+        require_separate(op, {"k_cache": self.keys, "v_cache": self.values}, inputs | {"block_table": self.block_table})
+
+
+def norm_weights(q_norm: Norm | None, k_norm: Norm | None) -> dict[str, Tensor | None]:
+    return {"q_norm.weight": q_norm and q_norm.weight, "k_norm.weight": k_norm and k_norm.weight}
+
+
+def query_heads(qkv: Tensor, k_cache: Tensor) -> int:
+    return qkv.shape[2] // k_cache.shape[3] - 2 * k_cache.shape[2]
+
+
+def check_rope(x: Tensor, positions: Tensor, inv_freq: Tensor, scale: float) -> None:
+    require_floats("rope", x=x)
+    require_axes("rope", "batch, length, heads, dim", x=x)
+    _check_positions("rope", positions, x)
+    _check_rotation("rope", inv_freq, scale, x.shape[3])
+
+
+def check_write(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, block_table: Tensor | None
+) -> None:
+    require_floats("write_kv", k=k, v=v)
+    require_axes("write_kv", "batch, length, kv_heads, dim", k=k)
+    _check_caches("write_kv", k_cache, v_cache, block_table, k.shape[0])
+    require_shape("write_kv", (*k.shape[:2], *k_cache.shape[2:]), k=k, v=v)
+    _check_positions("write_kv", positions, k)
+
+
+def check_fusion(
+    qkv: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    scale: float,
+    block_table: Tensor | None,
+) -> None:
+    op = "rope_and_cache"
+    require_floats(op, qkv=qkv)
+    require_axes(op, "batch, length, channels", qkv=qkv)
+    _check_caches(op, k_cache, v_cache, block_table, qkv.shape[0])
+    kv_heads, dim = k_cache.shape[2:]
+    if qkv.shape[2] % dim or query_heads(qkv, k_cache) < 1:
+        raise ValueError(
+            f"{op}: for these caches qkv must have (heads + 2 * {kv_heads}) * {dim} channels, "
+            f"with at least one query head, got {qkv.shape[2]}"
+        )
+    _check_positions(op, positions, qkv)
+    _check_rotation(op, inv_freq, scale, dim)
+    check_fused(op, "q_norm", q_norm, dim)
+    check_fused(op, "k_norm", k_norm, dim)
+
+
+def _check_positions(op: str, positions: Tensor, x: Tensor) -> None:
+    require_indices(op, positions=positions)
+    batch, length = x.shape[:2]
+    if positions.shape != ((length,) if positions.ndim == 1 else (batch, length)):
+        raise ValueError(f"{op}: positions must have shape {(batch, length)} or {(length,)}, got {(*positions.shape,)}")
+
+
+def _check_rotation(op: str, inv_freq: Tensor, scale: float, dim: int) -> None:
+    # A frequency that was cast to 16 bits along with its model is wrong by whole turns a few thousand tokens in.
+    if dtype_of(inv_freq) not in ("float32", "float64"):
+        raise TypeError(f"{op}: inv_freq must be float32, got {dtype_of(inv_freq)}")
+    require_axes(op, "pairs", inv_freq=inv_freq)
+    if 2 * inv_freq.shape[0] > dim:
+        raise ValueError(f"{op}: inv_freq rotates {2 * inv_freq.shape[0]} channels, but a head has {dim}")
+    require_number(op, "scale", scale)
+
+
+def _check_caches(op: str, k_cache: Tensor, v_cache: Tensor, block_table: Tensor | None, batch: int) -> None:
+    require_floats(op, k_cache=k_cache, v_cache=v_cache)
+    slots = "batch, capacity" if block_table is None else "pool, page_size"
+    require_axes(op, f"{slots}, kv_heads, dim", k_cache=k_cache)
+    if k_cache.shape[2] == 0 or k_cache.shape[3] == 0:
+        raise ValueError(f"{op}: k_cache must have at least one head and one channel, got {tuple(k_cache.shape)}")
+    if block_table is None:
+        require_shape(op, (batch, *k_cache.shape[1:]), k_cache=k_cache)
+    else:
+        require_indices(op, block_table=block_table)
+        require_axes(op, "batch, pages", block_table=block_table)
+        require_shape(op, (batch, block_table.shape[1]), block_table=block_table)
+    require_shape(op, k_cache.shape, v_cache=v_cache)

@@ -1,0 +1,104 @@
+"""Rotary embedding and the cache write in plain array code."""
+
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.norm.reference import normalized
+from tilewright.ops.plain import arange, cast, namespace, widened
+from tilewright.ops.rope import contract
+from tilewright.ops.rope.contract import Cache
+from tilewright.runtime.faults import Fault
+from tilewright.spec import Tensor, dtype_of
+
+__all__ = ["rope", "rope_and_cache", "write_kv"]
+
+
+def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = False, scale: float = 1.0) -> Tensor:
+    contract.check_rope(x, positions, inv_freq, scale)
+    return rotate(x, positions, inv_freq, bool(interleaved), float(scale))
+
+
+def write_kv(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, *, block_table: Tensor | None = None
+) -> None:
+    contract.check_write(k, v, k_cache, v_cache, positions, block_table)
+    write(k, v, k_cache, v_cache, positions, block_table)
+
+
+def rope_and_cache(
+    qkv: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    *,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+    interleaved: bool = False,
+    scale: float = 1.0,
+    block_table: Tensor | None = None,
+) -> Tensor:
+    contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, q_norm, k_norm, scale, block_table)
+    return rotate_and_write(
+        qkv, positions, inv_freq, k_cache, v_cache, block_table, q_norm, k_norm, bool(interleaved), float(scale)
+    )
+
+
+def rotate(x: Tensor, positions: Tensor, inv_freq: Tensor, interleaved: bool, scale: float) -> Tensor:
+    xp = namespace(x)
+    (wide,) = widened(x)
+    pairs = inv_freq.shape[0]
+    angles = cast(cast(positions, "float32")[..., None, None] * cast(inv_freq, "float32"), dtype_of(wide))
+    cos, sin = scale * xp.cos(angles), scale * xp.sin(angles)
+    turning, rest = wide[..., : 2 * pairs], wide[..., 2 * pairs :]
+    a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else (turning[..., :pairs], turning[..., pairs:])
+    turned = xp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
+    return cast(xp.concat([xp.reshape(turned, turning.shape), rest], axis=-1), dtype_of(x))
+
+
+def write(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, block_table: Tensor | None
+) -> None:
+    cache = Cache(k_cache, v_cache, block_table)
+    cache.require_separate("write_kv", k=k, v=v, positions=positions)
+    _store(k, v, cache, positions, contract.SLOT_FAULTS["write_kv"])
+
+
+def rotate_and_write(
+    qkv: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor | None,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    interleaved: bool,
+    scale: float,
+) -> Tensor:
+    cache, weights = Cache(k_cache, v_cache, block_table), contract.norm_weights(q_norm, k_norm)
+    cache.require_separate("rope_and_cache", qkv=qkv, positions=positions, inv_freq=inv_freq, **weights)
+    heads, (kv_heads, dim) = contract.query_heads(qkv, k_cache), k_cache.shape[2:]
+    wide, q_weight, k_weight = widened(qkv, *weights.values())
+    wide = namespace(qkv).reshape(wide, (*qkv.shape[:2], heads + 2 * kv_heads, dim))
+    q, k, v = wide[:, :, :heads], wide[:, :, heads:-kv_heads], wide[:, :, -kv_heads:]
+    if q_norm is not None:
+        q = normalized(q, q_weight, float(q_norm.eps), float(q_norm.weight_offset))
+    if k_norm is not None:
+        k = normalized(k, k_weight, float(k_norm.eps), float(k_norm.weight_offset))
+    q, k = (rotate(x, positions, inv_freq, interleaved, scale) for x in (q, k))
+    _store(k, v, cache, positions, contract.SLOT_FAULTS["rope_and_cache"])
+    return cast(q, dtype_of(qkv))
+
+
+def _store(k: Tensor, v: Tensor, cache: Cache, positions: Tensor, fault: Fault) -> None:
+    xp = namespace(k)
+    pool, page_size = cache.keys.shape[:2]
+    positions = xp.broadcast_to(positions, k.shape[:2])
+    fault.raise_if(xp.any((positions < -1) | (positions >= cache.capacity)))
+    placed = positions >= 0
+    sequences = xp.broadcast_to(arange(k.shape[0], k)[:, None], k.shape[:2])[placed]
+    positions = positions[placed]
+    pages = sequences if cache.block_table is None else cache.block_table[sequences, positions // page_size]
+    fault.raise_if(xp.any((pages < -1) | (pages >= pool)))
+    mapped = pages >= 0
+    for source, target in ((k, cache.keys), (v, cache.values)):
+        target[pages[mapped], positions[mapped] % page_size] = cast(source[placed][mapped], dtype_of(target))

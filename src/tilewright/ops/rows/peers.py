@@ -1,0 +1,12 @@
+"""What a torch user would run instead. Only `tilewright bench` calls these."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.spec import Tensor
+
+
+def embedding(table: Tensor, idx: Tensor) -> Callable[[], Any]:
+    import torch
+
+    return lambda: torch.nn.functional.embedding(idx, table)
