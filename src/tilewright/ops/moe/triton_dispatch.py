@@ -30,7 +30,7 @@ def plan(many_routes: bool) -> Plan:
 
 
 @triton.jit
-def _load_experts(experts: tl.tensor, start: tl.tensor, route_count: int, BLOCK: tl.constexpr) -> tl.tensor:
+def _load_experts(experts: tl.tensor, start: tl.tensor, route_count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """-1 past the end. The count is not specialised, so only a load with no mask can be wide."""
     routes = start + tl.arange(0, BLOCK)
     if start + BLOCK <= route_count:
@@ -47,7 +47,7 @@ def moe_sort_routes(
     sources: tl.tensor,
     offsets: tl.tensor,
     fault: tl.tensor,
-    route_count: int,
+    route_count: tl.tensor,
     EXPERTS: tl.constexpr,
     ROUTES_PER_SOURCE: tl.constexpr,
     BLOCK: tl.constexpr,

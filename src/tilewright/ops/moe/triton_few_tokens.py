@@ -53,7 +53,7 @@ def down_plan(inner: int, choices: int) -> DownPlan:
 
 
 @triton.jit
-def _load_weights(rows: tl.tensor, columns: tl.tensor, step: int, mask: tl.tensor) -> tl.tensor:
+def _load_weights(rows: tl.tensor, columns: tl.tensor, step: tl.tensor, mask: tl.tensor) -> tl.tensor:
     pointers = rows + columns.to(tl.int64) * step
     return tl.load(pointers, mask=mask, other=0.0, eviction_policy="evict_first").to(tl.float32)
 
@@ -65,10 +65,10 @@ def moe_few_gate_up(
     experts: tl.tensor,
     gated: tl.tensor,
     fault: tl.tensor,
-    x_stride: int,
-    expert_stride: int,
-    weight_stride: int,
-    weight_step: int,
+    x_stride: tl.tensor,
+    expert_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    weight_step: tl.tensor,
     EXPERTS: tl.constexpr,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
@@ -107,11 +107,11 @@ def moe_few_down(
     weights: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
-    expert_stride: int,
-    weight_stride: int,
-    weight_step: int,
-    residual_stride: int,
-    scale: float,
+    expert_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    weight_step: tl.tensor,
+    residual_stride: tl.tensor,
+    scale: tl.tensor,
     EXPERTS: tl.constexpr,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,

@@ -36,8 +36,8 @@ def moe_tile_table(
     offsets: tl.tensor,
     table: tl.tensor,
     fault: tl.tensor,
-    row_count: int,
-    tile_count: int,
+    row_count: tl.tensor,
+    tile_count: tl.tensor,
     EXPERTS: tl.constexpr,
     HEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -90,7 +90,9 @@ class Groups:
 
 
 @triton.jit
-def banded(program: tl.tensor, height: int, WIDTH: tl.constexpr, BAND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def banded(
+    program: tl.tensor, height: tl.tensor, WIDTH: tl.constexpr, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """A program's place in a grid of tiles. Neighbours cover a band of BAND rows, and so share both operands in L2."""
     top = program // (BAND * WIDTH) * BAND
     band = tl.minimum(height - top, BAND)
@@ -119,7 +121,7 @@ def tile_product(
     in_rows: tl.tensor,
     weight_rows: tl.tensor,
     in_columns: tl.tensor,
-    weight_step: int,
+    weight_step: tl.tensor,
     DEPTH: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
