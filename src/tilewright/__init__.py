@@ -14,6 +14,7 @@ from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope import rope, rope_and_cache, write_kv
 from tilewright.ops.rows import gather_rows
+from tilewright.ops.sampling import random_state, sample
 from tilewright.runtime.arrays import asarray, record, synchronize, to_numpy, zeros
 from tilewright.runtime.device import DeviceInfo
 from tilewright.runtime.registry import backend_of, devices
@@ -43,11 +44,13 @@ __all__ = [
     "moe_combine",
     "moe_dispatch",
     "moe_route",
+    "random_state",
     "record",
     "reference",
     "rms_norm",
     "rope",
     "rope_and_cache",
+    "sample",
     "synchronize",
     "to_numpy",
     "write_kv",

@@ -8,6 +8,7 @@ from tilewright.ops.moe.reference import grouped_linear, moe, moe_combine, moe_d
 from tilewright.ops.norm.reference import rms_norm
 from tilewright.ops.rope.reference import rope, rope_and_cache, write_kv
 from tilewright.ops.rows.reference import gather_rows
+from tilewright.ops.sampling.reference import sample
 
 __all__ = [
     "add",
@@ -26,5 +27,6 @@ __all__ = [
     "rms_norm",
     "rope",
     "rope_and_cache",
+    "sample",
     "write_kv",
 ]

@@ -1,0 +1,58 @@
+"""Choosing the next token from logits, on the device."""
+
+import secrets
+from types import ModuleType
+
+import numpy as np
+
+from tilewright.ops.operands import common_backend
+from tilewright.ops.sampling import contract, reference
+from tilewright.runtime.arrays import asarray
+from tilewright.spec import Tensor
+
+__all__ = ["random_state", "sample"]
+
+
+def random_state(seed: int | None, *, device: object = None) -> Tensor:
+    """The state of `sample`: four int32 words, a key and a counter. `seed` has 64 bits; None takes one from the OS.
+
+    `tw.copy(tw.random_state(seed, device=...), state)` reseeds a state in place, also under a recording that uses it.
+    """
+    if seed is None:
+        seed = secrets.randbits(64)
+    contract.check_seed(seed)
+    high, low = divmod(int(seed) % 2**64, 2**32)
+    return asarray(np.array([low, high, 0, 0], np.uint32).view(np.int32), device=device)
+
+
+def sample(
+    logits: Tensor,
+    state: Tensor | None = None,
+    *,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+) -> Tensor:
+    """One int32 token for each row of `logits`, which is `(..., vocab)`.
+
+    Temperature 0 takes the largest logit, ties to the lower index, and leaves `state` alone. Any other draws from
+    `softmax(logits / temperature)` after `top_k`, `top_p` and `min_p`, in that order, and advances `state` in place.
+    A filter keeps the largest logit, and keeps or drops equal logits together. NaN ranks below -inf.
+    """
+    backend = common_backend("sample", logits, state)
+    options = contract.check(logits, state, temperature, top_k, top_p, min_p)
+    kernels = _kernels(backend)
+    return kernels.draw(logits, state, *options) if options.temperature > 0 else kernels.greedy(logits)
+
+
+def _kernels(backend: str) -> ModuleType:
+    if backend == "triton":
+        import tilewright.ops.sampling.autograd as autograd
+
+        return autograd
+    if backend == "webgpu":
+        import tilewright.ops.sampling.webgpu as webgpu
+
+        return webgpu
+    return reference

@@ -1,0 +1,87 @@
+"""Sampling's cases and workloads."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.ops.case import KERNEL_FLOATS, Case, Data, Layout, Workload, given, integers, normal
+from tilewright.ops.sampling import peers
+
+_STATE = integers((4,), -(2**31), 2**31)
+_FILTERS = {"top_k": 40, "top_p": 0.8, "min_p": 0.02}
+
+
+def _greedy(name: str, logits: Data, **settings: Any) -> Case:
+    return Case("sample", f"greedy, {name}", {"logits": logits}, **settings)
+
+
+def _draw(name: str, logits: Data, options: dict[str, Any], state: Data = _STATE, **settings: Any) -> Case:
+    return Case("sample", name, {"logits": logits, "state": state, "temperature": 0.8, **options}, **settings)
+
+
+def _both(name: str, logits: Data, **settings: Any) -> list[Case]:
+    return [_draw(f"filtered, {name}", logits, _FILTERS, **settings), _greedy(name, logits, **settings)]
+
+
+def _spoil(rows: np.ndarray) -> None:
+    rows[0] = np.nan
+    rows[1] = -np.inf
+    rows[1, :5] = np.nan
+    rows[2, ::2] = np.nan
+    rows[3, :-3] = -np.inf
+    rows[4, [1, 7, 20]] = np.nan, np.inf, np.inf
+
+
+_LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "expanded")
+_LOGITS = normal((3, 200), "bfloat16")
+_SPLIT = {"triton.sample.block": 64, "triton.sample.parts": 3, "webgpu.sample.threads": 32, "webgpu.sample.parts": 3}
+_TIED = normal((2, 700), "float16").with_value((slice(None), [300, 301, 650]), 9)
+_ZEROS = given([[-1, -0.0, 0, -2], [-1, 0, -0.0, -2]], "float32")
+
+CASES = [
+    *(case for dtype in KERNEL_FLOATS for case in _both(dtype, normal((1, 4104), dtype), compiled=dtype != "float16")),
+    _draw("temperature alone", _LOGITS, {}, compiled=True),
+    *(_draw(f"{name} alone", _LOGITS, {name: value}, compiled=True) for name, value in _FILTERS.items()),
+    _draw("top_k past the vocabulary", _LOGITS, {"top_k": 2**40}),
+    _draw("top_p 0", _LOGITS, {"top_p": 0.0}),
+    _draw("min_p 1", _LOGITS, {"min_p": 1.0}),
+    *(_draw(f"temperature {value}", _LOGITS, {"temperature": value}) for value in (0.0, 1e-300, 1e300)),
+    _draw("a counter that carries", _LOGITS, {}, given([1, 2, -1, 2**31 - 1])),
+    _draw("a strided state", _LOGITS, {}, integers((4,), 0, 99, layout="strided")),
+    *(case for vocab in (1, 7) for case in _both(f"vocab {vocab}", normal((2, vocab), "bfloat16"))),
+    *(_greedy(f"{layout} logits", normal((2, 2, 40), "float16", 1.0, layout)) for layout in _LAYOUTS),
+    _draw("padded logits", normal((2, 48), "bfloat16", 1.0, "padded"), _FILTERS),
+    *_both("one row with no axis", normal((50,), "bfloat16")),
+    *_both("no rows", normal((2, 0, 50))),
+    *(_greedy(f"NaN and infinities in {dtype}", normal((5, 45), dtype).edited(_spoil)) for dtype in KERNEL_FLOATS),
+    _draw("NaN and infinities", normal((5, 45), "float16").edited(_spoil), {}),
+    _draw("filtered, NaN and infinities", normal((5, 45), "bfloat16").edited(_spoil), _FILTERS),
+    _draw("logits that span float32", given([[-3e38, 3e38, 0, 3e38]] * 3, "float32"), {"temperature": 0.1}),
+    _greedy("ties", _TIED, force=_SPLIT),
+    _greedy("zeros of both signs", _ZEROS),
+    *_both("several blocks in a part", normal((1, 1001), "bfloat16"), force=_SPLIT),
+    _draw("wider digits", normal((2, 99)), {"top_p": 0.5}, force={"triton.sample.digit_bits": 6}),
+    *_both("no subgroups", normal((1, 2100), "bfloat16"), force={"webgpu.device.subgroups": False}),
+    _draw("a folded grid", normal((5, 40)), {}, force={"webgpu.device.grid_limit": 2}),
+    _draw("logits that span bindings", normal((2, 700)), {}, force={"webgpu.device.binding_bytes": 2048}),
+]
+
+
+def _step(name: str, rows: int, vocab: int, **options: float) -> Workload:
+    return Workload(
+        "sample",
+        f"{name}, {rows}×{vocab}",
+        {"logits": normal((rows, vocab), "float32", 3.0), "state": _STATE, **options},
+        moved_bytes=rows * vocab * 4,
+        peers={"eager": peers.nucleus if options else peers.argmax},
+    )
+
+
+WORKLOADS = [
+    *(_step("greedy", 1, vocab) for vocab in (128256, 262144)),
+    *(
+        _step("top-p", rows, vocab, temperature=0.8, top_p=0.9)
+        for rows, vocab in ((1, 128256), (1, 262144), (32, 128256))
+    ),
+    _step("top-k and top-p", 1, 262144, temperature=0.8, top_k=64, top_p=0.9),
+]

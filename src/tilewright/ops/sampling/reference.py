@@ -1,0 +1,117 @@
+"""Sampling in plain array code.
+
+The token with the largest `gap + noise` wins, where `gap = (logit - largest logit) / temperature` and the noise is
+Gumbel's. That draws from the softmax. The noise is a hash of the state, the row and the token.
+"""
+
+import math
+from contextlib import nullcontext
+
+import numpy as np
+
+from tilewright.ops.overlap import require_separate
+from tilewright.ops.plain import arange, cast, namespace, widened
+from tilewright.ops.sampling import contract
+from tilewright.ops.sampling.contract import FIRST_MULTIPLIER, INCREMENT, LOWEST_GAP, SECOND_MULTIPLIER
+from tilewright.spec import Tensor, dtype_of
+
+__all__ = ["sample"]
+
+# Words are held in int64, because torch has no arithmetic on uint32.
+_WORD = 2**32 - 1
+
+
+def sample(
+    logits: Tensor,
+    state: Tensor | None = None,
+    *,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+) -> Tensor:
+    options = contract.check(logits, state, temperature, top_k, top_p, min_p)
+    return draw(logits, state, *options) if options.temperature > 0 else greedy(logits)
+
+
+def greedy(logits: Tensor) -> Tensor:
+    _, _, is_top = _ranked(logits)
+    return _largest(cast(is_top, "int32"), logits)
+
+
+def draw(logits: Tensor, state: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+    require_separate("sample", {"state": state}, {"logits": logits})
+    gaps = filtered_gaps(logits, temperature, top_k, top_p, min_p)
+    words = cast(state, "int64") & _WORD
+    tokens = _largest(gaps + _gumbel(_random_bits(words, *gaps.shape), dtype_of(gaps)), logits)
+    low = words[2:3] + 1
+    state[2:3] = cast(low, "int32")
+    state[3:4] = cast(words[3:4] + (low >> 32), "int32")
+    return tokens
+
+
+def filtered_gaps(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+    """The gaps as `(rows, vocab)`, with -inf for each token that a filter drops."""
+    xp = namespace(logits)
+    values, top, is_top = _ranked(logits)
+
+    def gaps_of(x: Tensor) -> Tensor:
+        # An infinite top leaves every other token an infinite way behind.
+        is_finite = xp.isfinite(top)
+        behind = xp.where(is_finite, x, -math.inf) - xp.where(is_finite, top, 0.0)
+        gaps = behind * contract.inverse_temperature(temperature)
+        return xp.where(gaps > LOWEST_GAP, gaps, LOWEST_GAP)
+
+    threshold = xp.full_like(top, -math.inf)
+    with np.errstate(over="ignore", under="ignore") if isinstance(values, np.ndarray) else nullcontext():
+        gaps = xp.where(is_top, 0.0, gaps_of(values))
+        if top_k or top_p < 1:
+            ascending = xp.sort(values, axis=-1, stable=False)
+            if top_k:
+                threshold = ascending[:, -top_k, None]
+            if top_p < 1:
+                masses = xp.where(ascending >= threshold, xp.exp(gaps_of(ascending)), 0.0)
+                tails = xp.cumulative_sum(masses, axis=-1)
+                in_nucleus = tails > (1 - top_p) * tails[:, -1:]
+                threshold = xp.min(xp.where(in_nucleus, ascending, top), axis=-1, keepdims=True)
+    return xp.where((values >= threshold) & (gaps >= contract.least_gap(min_p)), gaps, -math.inf)
+
+
+def _ranked(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows with -inf for NaN, each row's largest value, and where that is. NaN counts only among NaNs."""
+    xp = namespace(logits)
+    (rows,) = widened(xp.reshape(logits, (math.prod(logits.shape[:-1]), logits.shape[-1])))
+    is_nan = xp.isnan(rows)
+    values = xp.where(is_nan, -math.inf, rows)
+    top = xp.max(values, axis=-1, keepdims=True)
+    return values, top, (rows == top) | xp.all(is_nan, axis=-1, keepdims=True)
+
+
+def _largest(scores: Tensor, logits: Tensor) -> Tensor:
+    xp = namespace(scores)
+    return xp.reshape(cast(xp.argmax(scores, axis=-1), "int32"), tuple(logits.shape[:-1]))
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = x & _WORD
+    x = (x ^ (x >> 16)) * FIRST_MULTIPLIER & _WORD
+    x = (x ^ (x >> 15)) * SECOND_MULTIPLIER & _WORD
+    return x ^ (x >> 15)
+
+
+def _random_bits(words: Tensor, rows: int, vocab: int) -> Tensor:
+    a, b = words[0:1], words[1:2]
+    # The key is stirred alone first, or the next seed would repeat this one's stream a step ahead.
+    for word in (0, words[2:3], words[3:4], arange(rows, words)[:, None]):
+        a = _mix(a + word + INCREMENT)
+        b = _mix(b ^ a)
+        a = a + b
+    return _mix(_mix(arange(vocab, words) + a) ^ b)
+
+
+def _gumbel(bits: Tensor, dtype: str) -> Tensor:
+    """`-log(-log(1 - u))` for a uniform u. Winners have a tiny u, so its digits must survive."""
+    xp = namespace(bits)
+    u, rest = ((cast(x, dtype) + 0.5) * 2.0**-32 for x in (bits, _WORD - bits))
+    is_small = u < 0.5
+    return -xp.log(-xp.where(is_small, xp.log1p(xp.where(is_small, -u, 0.0)), xp.log(rest)))
