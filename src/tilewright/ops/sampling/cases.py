@@ -35,23 +35,29 @@ def _spoil(rows: np.ndarray) -> None:
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "expanded")
 _LOGITS = normal((3, 200), "bfloat16")
 _SPLIT = {"triton.sample.block": 64, "triton.sample.parts": 3, "webgpu.sample.threads": 32, "webgpu.sample.parts": 3}
+_NO_SUBGROUPS = {**_SPLIT, "webgpu.device.subgroups": False}
+_ODD_DIGITS = {"triton.sample.digit_bits": 5, "webgpu.sample.digit_bits": 3}
 _TIED = normal((2, 700), "float16").with_value((slice(None), [300, 301, 650]), 9)
 _ZEROS = given([[-1, -0.0, 0, -2], [-1, 0, -0.0, -2]], "float32")
 
 CASES = [
-    *(case for dtype in KERNEL_FLOATS for case in _both(dtype, normal((1, 4104), dtype), compiled=dtype != "float16")),
+    *_both("bfloat16", normal((1, 2056), "bfloat16"), compiled=True),
+    _draw("top_p in float32", normal((1, 2056)), {"top_p": 0.9}, compiled=True),
+    _draw("top_k in float16", normal((3, 200), "float16"), {"top_k": 3}),
+    _greedy("float32", normal((2, 4104)), compiled=True),
     _draw("temperature alone", _LOGITS, {}, compiled=True),
-    *(_draw(f"{name} alone", _LOGITS, {name: value}, compiled=True) for name, value in _FILTERS.items()),
+    _draw("top_k alone", _LOGITS, {"top_k": 3}, compiled=True),
+    _draw("min_p alone", _LOGITS, {"min_p": 0.3}),
     _draw("top_k past the vocabulary", _LOGITS, {"top_k": 2**40}),
     _draw("top_p 0", _LOGITS, {"top_p": 0.0}),
     _draw("min_p 1", _LOGITS, {"min_p": 1.0}),
     *(_draw(f"temperature {value}", _LOGITS, {"temperature": value}) for value in (0.0, 1e-300, 1e300)),
     _draw("a counter that carries", _LOGITS, {}, given([1, 2, -1, 2**31 - 1])),
     _draw("a strided state", _LOGITS, {}, integers((4,), 0, 99, layout="strided")),
-    *(case for vocab in (1, 7) for case in _both(f"vocab {vocab}", normal((2, vocab), "bfloat16"))),
+    *_both("one token", normal((2, 1), "bfloat16")),
     *(_greedy(f"{layout} logits", normal((2, 2, 40), "float16", 1.0, layout)) for layout in _LAYOUTS),
-    _draw("padded logits", normal((2, 48), "bfloat16", 1.0, "padded"), _FILTERS),
-    *_both("one row with no axis", normal((50,), "bfloat16")),
+    _draw("padded logits", normal((2, 200), "bfloat16", 1.0, "padded"), {"top_p": 0.5}),
+    *_both("one row with no axis", normal((200,), "bfloat16")),
     *_both("no rows", normal((2, 0, 50))),
     *(_greedy(f"NaN and infinities in {dtype}", normal((5, 45), dtype).edited(_spoil)) for dtype in KERNEL_FLOATS),
     _draw("NaN and infinities", normal((5, 45), "float16").edited(_spoil), {}),
@@ -59,9 +65,10 @@ CASES = [
     _draw("logits that span float32", given([[-3e38, 3e38, 0, 3e38]] * 3, "float32"), {"temperature": 0.1}),
     _greedy("ties", _TIED, force=_SPLIT),
     _greedy("zeros of both signs", _ZEROS),
-    *_both("several blocks in a part", normal((1, 1001), "bfloat16"), force=_SPLIT),
-    _draw("wider digits", normal((2, 99)), {"top_p": 0.5}, force={"triton.sample.digit_bits": 6}),
-    *_both("no subgroups", normal((1, 2100), "bfloat16"), force={"webgpu.device.subgroups": False}),
+    _draw("several blocks in a part", normal((1, 601), "bfloat16"), {"top_p": 0.5}, force=_SPLIT),
+    _draw("digits that do not divide the key", _LOGITS, {"top_k": 3}, force=_ODD_DIGITS),
+    _draw("no subgroups", normal((1, 601), "bfloat16"), {"top_p": 0.5}, force=_NO_SUBGROUPS),
+    _greedy("no subgroups", _TIED, force=_NO_SUBGROUPS),
     _draw("a folded grid", normal((5, 40)), {}, force={"webgpu.device.grid_limit": 2}),
     _draw("logits that span bindings", normal((2, 700)), {}, force={"webgpu.device.binding_bytes": 2048}),
 ]

@@ -57,6 +57,8 @@ def _check_state(state: Tensor) -> None:
     if dtype_of(state) != "int32":
         raise TypeError(f"sample: state must be the int32 array of tw.random_state, got {dtype_of(state)}")
     require_shape("sample", STATE_SHAPE, state=state)
+    if 0 in (state.stride() if hasattr(state, "is_cuda") else getattr(state, "strides", ())):
+        raise ValueError("sample: state is written, so it cannot be an expanded view")
 
 
 def inverse_temperature(temperature: float) -> float:

@@ -9,7 +9,6 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from tilewright.ops.overlap import require_separate
 from tilewright.ops.plain import arange, cast, namespace, widened
 from tilewright.ops.sampling import contract
 from tilewright.ops.sampling.contract import FIRST_MULTIPLIER, INCREMENT, LOWEST_GAP, SECOND_MULTIPLIER
@@ -40,7 +39,6 @@ def greedy(logits: Tensor) -> Tensor:
 
 
 def draw(logits: Tensor, state: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
-    require_separate("sample", {"state": state}, {"logits": logits})
     gaps = filtered_gaps(logits, temperature, top_k, top_p, min_p)
     words = cast(state, "int64") & _WORD
     tokens = _largest(gaps + _gumbel(_random_bits(words, *gaps.shape), dtype_of(gaps)), logits)

@@ -1,0 +1,70 @@
+"""Floats as int32 keys of the same order, in which NaN is lowest and both zeros are equal.
+
+A candidate is an int64 that holds a key above a reversed column, so one maximum finds the best, ties to the left.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.sampling import contract
+
+NAN_KEY = tl.constexpr(-(2**31))
+NO_CANDIDATE = tl.constexpr(-(2**63))
+_INFINITY_KEY = tl.constexpr(0x7F800000)
+_LOWEST_GAP = tl.constexpr(contract.LOWEST_GAP)
+
+
+@triton.jit
+def key_of(value: tl.tensor) -> tl.tensor:
+    bits = value.to(tl.int32, bitcast=True)
+    magnitude = bits & 0x7FFFFFFF
+    return tl.where(magnitude > _INFINITY_KEY, NAN_KEY, tl.where(bits < 0, -magnitude, magnitude))
+
+
+@triton.jit
+def load_keys(row_start: tl.tensor, columns: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    """Columns past the end read as NaN."""
+    values = tl.load(row_start + columns, mask=columns < VOCAB, other=0.0).to(tl.float32)
+    return tl.where(columns < VOCAB, key_of(values), NAN_KEY)
+
+
+@triton.jit
+def _is_finite(key: tl.tensor) -> tl.tensor:
+    return (key > -_INFINITY_KEY) & (key < _INFINITY_KEY)
+
+
+@triton.jit
+def _finite_value(key: tl.tensor) -> tl.tensor:
+    """0 for an infinity or NaN."""
+    key = tl.where(_is_finite(key), key, 0)
+    magnitude = tl.abs(key).to(tl.float32, bitcast=True)
+    return tl.where(key < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def gaps_of(keys: tl.tensor, top: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
+    """`(logit - largest logit) / temperature`, from their keys. Always finite."""
+    tops = top + tl.zeros_like(keys)
+    gaps = tl.maximum((_finite_value(keys) - _finite_value(top)) * inverse_temperature, _LOWEST_GAP)
+    return tl.where(keys == tops, 0.0, tl.where(_is_finite(keys) & _is_finite(tops), gaps, _LOWEST_GAP))
+
+
+@triton.jit
+def candidates_of(keys: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return (keys.to(tl.int64) << 32) + (0x7FFFFFFF - columns).to(tl.int64)
+
+
+@triton.jit
+def best_candidate(candidates: tl.tensor, row: tl.tensor, PARTS: tl.constexpr, PART_SLOTS: tl.constexpr) -> tl.tensor:
+    parts = tl.arange(0, PART_SLOTS)
+    return tl.max(tl.load(candidates + row * PARTS + parts, mask=parts < PARTS, other=NO_CANDIDATE))
+
+
+@triton.jit
+def candidate_key(candidate: tl.tensor) -> tl.tensor:
+    return (candidate >> 32).to(tl.int32)
+
+
+@triton.jit
+def candidate_column(candidate: tl.tensor) -> tl.tensor:
+    return 0x7FFFFFFF - (candidate & 0x7FFFFFFF).to(tl.int32)

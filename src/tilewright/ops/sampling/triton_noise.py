@@ -1,0 +1,57 @@
+"""Gumbel noise from a hash of the state, the row and the token, as the reference defines it."""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.sampling import contract
+
+_FIRST_MULTIPLIER = tl.constexpr(contract.FIRST_MULTIPLIER)
+_SECOND_MULTIPLIER = tl.constexpr(contract.SECOND_MULTIPLIER)
+_INCREMENT = tl.constexpr(contract.INCREMENT)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * _FIRST_MULTIPLIER
+    x = (x ^ (x >> 15)) * _SECOND_MULTIPLIER
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def _absorb(a: tl.tensor, b: tl.tensor, word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    a = _mix(a + word + _INCREMENT)
+    b = _mix(b ^ a)
+    return a + b, b
+
+
+@triton.jit
+def _word(state: tl.tensor, state_step: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    return tl.load(state + tl.full([], INDEX, tl.int64) * state_step).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def stream_of(state: tl.tensor, state_step: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The two words that key this call's noise in one row."""
+    a, b = _absorb(_word(state, state_step, 0), _word(state, state_step, 1), tl.full([], 0, tl.uint32))
+    a, b = _absorb(a, b, _word(state, state_step, 2))
+    a, b = _absorb(a, b, _word(state, state_step, 3))
+    return _absorb(a, b, row.to(tl.uint32))
+
+
+@triton.jit
+def advance(state: tl.tensor, state_step: tl.tensor) -> None:
+    """Add 1 to the counter. One program may call this, in a launch where no other reads the state."""
+    low = _word(state, state_step, 2) + 1
+    high = _word(state, state_step, 3) + (low == 0).to(tl.uint32)
+    tl.store(state + tl.full([], 2, tl.int64) * state_step, low.to(tl.int32, bitcast=True))
+    tl.store(state + tl.full([], 3, tl.int64) * state_step, high.to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def gumbel(a: tl.tensor, b: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """`-log(-log(1 - u))`. Winners have a tiny u, whose digits the series keeps."""
+    bits = _mix(_mix(columns.to(tl.uint32) + a) ^ b)
+    u = (bits.to(tl.float32) + 0.5) * (1.0 / 4294967296.0)
+    rest = ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * (1.0 / 4294967296.0)
+    series = u * (1.0 + u * (1.0 / 2.0 + u * (1.0 / 3.0 + u * (1.0 / 4.0 + u * (1.0 / 5.0 + u * (1.0 / 6.0))))))
+    return -tl.log(tl.where(u < 0.0625, series, -tl.log(rest)))
