@@ -219,7 +219,8 @@ _LAYER_CASES = [
     _trained(
         "small tiles",
         _layer_arguments(integers((35, 2), -1, 2), (2, 20, 18)),
-        _small_tiles("gate_up", "product", "gate_backward", "input_gradient", "weight_gradient"),
+        _small_tiles("gate_up", "product", "gated_gradient", "input_gradient", "weight_gradient")
+        | {"triton.moe_gate_backward.block": 8},
     ),
     Case(
         "moe",

@@ -1,8 +1,9 @@
 """A stable sort of the routes by expert: slots[route] = offsets[e] + the number of earlier routes to expert e.
 
 A program owns one expert and reads all the routes twice, from cache: to count those of lower experts, which gives
-its offset, and to place its own. No program waits for another, so it is one launch. Dropped routes sort last, as one
-more expert. There are fewer than 2^31 routes.
+its offset, and to place its own. Few are its own, so it packs them as bits, 32 routes to a word, and scans and stores
+by the word. No program waits for another, so it is one launch. Dropped routes sort last, as one more expert.
+There are fewer than 2^31 routes.
 """
 
 from typing import NamedTuple
@@ -30,14 +31,19 @@ def plan(many_routes: bool) -> Plan:
 
 
 @triton.jit
-def _load_experts(experts: tl.tensor, start: tl.tensor, route_count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _load_experts(experts: tl.tensor, start: tl.tensor, routes: tl.tensor, route_count: tl.tensor) -> tl.tensor:
     """-1 past the end. The count is not specialised, so only a load with no mask can be wide."""
-    routes = start + tl.arange(0, BLOCK)
-    if start + BLOCK <= route_count:
-        named = tl.load(experts + routes)
+    if start + routes.numel <= route_count:
+        named = tl.load(experts + start + routes)
     else:
-        named = tl.load(experts + routes, mask=routes < route_count, other=-1)
+        named = tl.load(experts + start + routes, mask=routes < route_count - start, other=-1)
     return named
+
+
+@triton.jit
+def _lowest_bit(word: tl.tensor) -> tl.tensor:
+    """Its position, which is the exponent of that bit alone as a float."""
+    return ((word & -word).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
 
 
 @triton.jit(do_not_specialize=["route_count"])
@@ -53,24 +59,32 @@ def moe_sort_routes(
     BLOCK: tl.constexpr,
 ) -> None:
     expert = tl.program_id(0)
-    lower = tl.zeros((BLOCK,), tl.int32)
+    words, bits = tl.arange(0, BLOCK // 32), tl.arange(0, 32)[None, :]
+    block = 32 * words[:, None] + bits
+    lower = tl.zeros(block.shape, tl.int32)
     for start in range(0, route_count, BLOCK):
-        named = _load_experts(experts, start, route_count, BLOCK)
+        named = _load_experts(experts, start, block, route_count)
         lower += ((named >= 0) & (named < expert)).to(tl.int32)
     next_row = tl.sum(lower)
     tl.store(offsets + expert, next_row)
 
+    is_real = expert < EXPERTS
     for start in range(0, route_count, BLOCK):
-        routes = start + tl.arange(0, BLOCK)
-        named = _load_experts(experts, start, route_count, BLOCK)
-        is_kept = (named >= 0) & (named < EXPERTS)
-        is_mine = (tl.where(is_kept, named, EXPERTS) == expert) & (routes < route_count)
-        rows = next_row + tl.cumsum(is_mine.to(tl.int32)) - 1
-        tl.store(slots + routes, tl.where(is_kept, rows, -1), mask=is_mine)
-        tl.store(sources + rows, tl.where(is_kept, routes // ROUTES_PER_SOURCE, -1), mask=is_mine)
-        next_row += tl.sum(is_mine.to(tl.int32))
-        if expert == EXPERTS:
-            tl.store(fault, _BAD_EXPERT, mask=tl.max((~is_kept & (named != -1)).to(tl.int32)) > 0)
+        named = _load_experts(experts, start, block, route_count)
+        if is_real:
+            is_mine = named == expert
+        else:
+            is_mine = ((named < 0) | (named >= EXPERTS)) & (block < route_count - start)
+            tl.store(fault, _BAD_EXPERT, mask=tl.max((is_mine & (named != -1)).to(tl.int32)) > 0)
+        pending = tl.sum(is_mine.to(tl.int32) << bits, axis=1)
+        counts = tl.sum(is_mine.to(tl.int32), axis=1)
+        rows = next_row + tl.cumsum(counts) - counts
+        next_row += tl.sum(counts)
+        for step in range(tl.max(counts)):
+            routes = start + 32 * words + _lowest_bit(pending)
+            tl.store(slots + routes, tl.where(is_real, rows + step, -1), mask=step < counts)
+            tl.store(sources + rows + step, tl.where(is_real, routes // ROUTES_PER_SOURCE, -1), mask=step < counts)
+            pending &= pending - 1
 
 
 def sort_routes(

@@ -1,7 +1,7 @@
 """The layer for a few tokens, as matrix-vector products that read only the chosen experts' weights.
 
   gated[t, k] = activation(gate[e] @ x[t]) * (up[e] @ x[t])
-  out[t] = residual[t] + scale * Σ_k weights[t, k] * down[e] @ gated[t, k], in k order
+  out[t] = residual[t] + scale * Σ_k weights[t, k] * down[e] @ gated[t, k], in a fixed order
 
 Two launches and no sort. The time is that of reading the weights, so a program takes only a few of their rows and
 asks for all of them at once: in the second launch, the same few rows of each of the token's experts.
@@ -125,12 +125,12 @@ def moe_few_down(
     TILES: tl.constexpr = (HIDDEN + ROWS - 1) // ROWS
     token = (tl.program_id(0) // TILES).to(tl.int64)
     rows = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
-    choices = tl.arange(0, CHOICES)
+    choices = tl.arange(0, CHOICES)[:, None, None]
     routes = token * TOP_K + choices
     # This launch starts only once the first has waited for `experts`, so they can be read, past L1, before the wait.
     expert = tl.load(experts + routes, mask=choices < TOP_K, other=-1, cache_modifier=".cg").to(tl.int64)
     is_kept = (expert >= 0) & (expert < EXPERTS)
-    weight_rows = down + tl.where(is_kept, expert, 0)[:, None, None] * expert_stride
+    weight_rows = down + tl.where(is_kept, expert, 0) * expert_stride
     weight_rows += tl.minimum(rows, HIDDEN - 1).to(tl.int64)[None, :, None] * weight_stride
     if CHAINED and PREFETCH_LINES > 0:
         line_starts = tl.arange(0, PREFETCH_LINES) * (1024 // down.dtype.element_ty.primitive_bitwidth)
@@ -141,16 +141,13 @@ def moe_few_down(
     carried = tl.zeros((ROWS,), tl.float32)
     if residual is not None:
         carried = load_float(residual + token * residual_stride + rows, rows < HIDDEN)
-    products = tl.zeros((CHOICES, ROWS), tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
     for start in range(0, INNER, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, None, :]
-        mask = is_kept[:, None, None] & (columns < INNER)
+        mask = is_kept & (columns < INNER)
         matrix = _load_weights(weight_rows, columns, weight_step, mask)
-        products += tl.sum(matrix * load_float(gated + routes[:, None, None] * INNER + columns, mask), axis=2)
-    products *= weight[:, None]
-    total = tl.zeros((ROWS,), tl.float32)
-    for k in tl.static_range(TOP_K):
-        total += tl.sum(tl.where(choices[:, None] == k, products, 0.0), axis=0)
+        terms = matrix * (weight * load_float(gated + routes * INNER + columns, mask))
+        total += tl.sum(tl.sum(terms, axis=2), axis=0)
     store_float(out + token * HIDDEN + rows, carried + scale * total, rows < HIDDEN)
 
 

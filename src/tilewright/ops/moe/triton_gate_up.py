@@ -11,7 +11,7 @@ import triton.language as tl
 
 from tilewright.ops.activation.triton_functions import activate
 from tilewright.ops.moe import triton_plans
-from tilewright.ops.moe.triton_tiles import Groups, find_tile, tile_product
+from tilewright.ops.moe.triton_tiles import Groups, find_tile, source_rows, tile_product
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.layout import as_rows
@@ -52,7 +52,7 @@ def moe_gate_up_product(
         if (end - first <= SHORT_ROWS) == (short == 1):
             rows = first.to(tl.int64) + tl.arange(0, SHORT_ROWS if short else ROWS)
             in_rows = rows < end
-            tokens = (tl.load(routes + rows, mask=in_rows, other=0) // TOP_K).to(tl.int64)
+            tokens = source_rows(routes, rows, in_rows, TOP_K)
             total = tile_product(
                 x + tokens * x_stride, in_rows, weight_rows, paired < 2 * INNER, weight_step, HIDDEN, STEP, PRECISION
             )

@@ -1,8 +1,8 @@
 """out[r] = x[r] @ weight[e].T, for the expert e that owns row r
 
 A program takes one tile of one expert's rows, and one tile of columns. The weight may have any strides, so the
-gradient of x is the same kernel on its transpose. An expert's last tile is often nearly empty, and then runs at a
-lower height.
+gradient of x is the same kernel on its transpose. x may hold a row for each token, and be read through the routes.
+An expert's last tile is often nearly empty, and then runs at a lower height.
 """
 
 import torch
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.moe import triton_plans
-from tilewright.ops.moe.triton_tiles import Groups, find_tile, tile_product
+from tilewright.ops.moe.triton_tiles import Groups, find_tile, source_rows, tile_product
 from tilewright.ops.moe.triton_weight_gradient import weight_gradient
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
@@ -24,6 +24,7 @@ from tilewright.spec import ceil_div
 def moe_grouped_product(
     x: tl.tensor,
     weight: tl.tensor,
+    routes: tl.tensor,
     out: tl.tensor,
     table: tl.tensor,
     x_stride: tl.tensor,
@@ -32,6 +33,7 @@ def moe_grouped_product(
     weight_step: tl.tensor,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
+    TOP_K: tl.constexpr,
     ZERO_UNOWNED: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -51,15 +53,21 @@ def moe_grouped_product(
     for short in tl.static_range(2 if SHORT_ROWS else 1):
         if (end - first <= SHORT_ROWS) == (short == 1):
             rows = first.to(tl.int64) + tl.arange(0, SHORT_ROWS if short else ROWS)
-            in_rows = rows < end
-            total = tile_product(
-                x + rows * x_stride, rows < owned_end, weight_rows, owned_columns, weight_step, DEPTH, STEP, PRECISION
-            )
+            in_rows, is_owned = rows < end, rows < owned_end
+            x_rows = x + source_rows(routes, rows, is_owned, TOP_K) * x_stride
+            total = tile_product(x_rows, is_owned, weight_rows, owned_columns, weight_step, DEPTH, STEP, PRECISION)
             store_float(out + rows[:, None] * WIDTH + columns[None, :], total, in_rows[:, None] & in_columns[None, :])
 
 
 def multiply(
-    x: torch.Tensor, weight: torch.Tensor, groups: Groups, rule: triton_plans.Rule, *, zero_unowned: bool = False
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    groups: Groups,
+    rule: triton_plans.Rule,
+    *,
+    routes: torch.Tensor | None = None,
+    top_k: int = 1,
+    zero_unowned: bool = False,
 ) -> torch.Tensor:
     """Rows that no expert owns are left unwritten, unless `zero_unowned`."""
     _, width, depth = weight.shape
@@ -70,8 +78,8 @@ def multiply(
     x, x_stride = as_rows(x)
     launch(
         moe_grouped_product, len(table) * ceil_div(width, tiling.columns),
-        x, weight, out, table, x_stride, *weight.stride(),
-        WIDTH=width, DEPTH=depth, ZERO_UNOWNED=zero_unowned, PRECISION=precision, **tiling.constants(),
+        x, weight, routes, out, table, x_stride, *weight.stride(),
+        WIDTH=width, DEPTH=depth, TOP_K=top_k, ZERO_UNOWNED=zero_unowned, PRECISION=precision, **tiling.constants(),
     )  # fmt: skip
     return out
 

@@ -98,14 +98,16 @@ def backward(
     groups, top_k = Groups(offsets, len(routes)), weights.shape[-1]
     # dy has the dtype of the residual, which may be wider than that of the products.
     dy = dy.to(x.dtype)
-    weighted = new_output(x, (len(routes), down.shape[2])) if wants_down else None
-    dhalves, dweights = through_gate(dy, down, halves, weights, routes, groups, activation, scale, weighted)
+    dgated = multiply(dy, down.mT, groups, triton_plans.gated_gradient, routes=routes, top_k=top_k)
+    weighted = new_output(x, dgated.shape) if wants_down else None
+    dhalves, dweights = through_gate(dgated, halves, slots, weights, activation, scale, weighted)
+    del dgated
     dx = dgate_up = ddown = None
     if wants_x:
         dx = sum_routes(multiply(dhalves, gate_up.mT, groups, triton_plans.input_gradient), slots, None)
-    if weighted is not None:
-        ddown = weight_gradient(dy, weighted, groups, down.dtype, dy_routes=routes, top_k=top_k)
-        del weighted
     if wants_gate_up:
         dgate_up = weight_gradient(dhalves, x, groups, gate_up.dtype, x_routes=routes, top_k=top_k)
+    del dhalves
+    if weighted is not None:
+        ddown = weight_gradient(dy, weighted, groups, down.dtype, dy_routes=routes, top_k=top_k)
     return [gradient for gradient in (dx, dgate_up, ddown, dweights) if gradient is not None]

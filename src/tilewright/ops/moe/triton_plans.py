@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
 Rule = Callable[[Target, int, int, int, int], Tiling]
 
 
-def _tiling(target: Target, itemsize: int, rows: int, columns: int, depth: int, *, widest: int = 256) -> Tiling:
+def _tiling(target: Target, itemsize: int, rows: int, columns: int, depth: int) -> Tiling:
     """For a product of about `rows` by `columns`, summed over `depth`."""
     if itemsize == 4:
         limits = 64, 64, 32
@@ -36,7 +36,7 @@ def _tiling(target: Target, itemsize: int, rows: int, columns: int, depth: int, 
         # Bound by the weights' bytes: many narrow programs with long steps keep the most loads in flight.
         limits = 64, 64, 128
     else:
-        limits = 128, widest if target.is_hopper else 128, 64
+        limits = 128, 256 if target.is_hopper else 128, 64
     # An expert often has more rows than is typical, and a second tile would read its weights again.
     height, width, step = (
         clamp(next_power_of_two(size), 16, limit)
@@ -53,20 +53,15 @@ def _named(name: str) -> Rule:
 
 gate_up = _named("triton.moe_gate_up")
 product = _named("triton.moe_product")
+gated_gradient = _named("triton.moe_gated_gradient")
 input_gradient = _named("triton.moe_input_gradient")
-
-
-@launch_rule("triton.moe_gate_backward")
-def gate_backward(target: Target, itemsize: int, rows: int, columns: int, depth: int) -> Tiling:
-    # The epilogue holds gate and up beside the product, which leaves no registers for a wider tile.
-    return _tiling(target, itemsize, rows, columns, depth, widest=128)
 
 
 @launch_rule("triton.moe_weight_gradient")
 def weight_gradient(target: Target, itemsize: int, outs: int, ins: int, rows: int, is_gathered: bool) -> Tiling:
     tiling = _tiling(target, itemsize, max(outs, 64), ins, rows)._replace(short_rows=0)
-    # Triton shares the stages out between the loads of the routes and the loads that depend on them.
-    return tiling._replace(stages=2 * tiling.stages - 1) if is_gathered else tiling
+    # For NVIDIA, Triton shares the stages out between the loads of the routes and the loads that depend on them.
+    return tiling._replace(stages=2 * tiling.stages - 1) if is_gathered and target.name.startswith("sm_") else tiling
 
 
 def operand_format(a: torch.Tensor, b: torch.Tensor) -> tuple[int, str]:

@@ -109,6 +109,14 @@ def find_tile(table: tl.tensor, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr) 
 
 
 @triton.jit
+def source_rows(routes: tl.tensor, rows: tl.tensor, in_rows: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+    """Where sorted `rows` lie in an operand. With `routes`, the operand has one row for each token."""
+    if routes is not None:
+        rows = tl.load(routes + rows, mask=in_rows, other=0) // TOP_K
+    return rows.to(tl.int64)
+
+
+@triton.jit
 def add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if a.dtype != b.dtype:
         a, b = a.to(tl.float32), b.to(tl.float32)

@@ -10,19 +10,12 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.moe import triton_plans
-from tilewright.ops.moe.triton_tiles import Groups, add_product, banded
+from tilewright.ops.moe.triton_tiles import Groups, add_product, banded, source_rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import store_float
 from tilewright.spec import ceil_div
-
-
-@triton.jit
-def _sources(routes: tl.tensor, rows: tl.tensor, in_rows: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
-    if routes is not None:
-        rows = tl.load(routes + rows, mask=in_rows, other=0) // TOP_K
-    return rows.to(tl.int64)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -58,8 +51,8 @@ def moe_weight_gradient(
     for start in range(first, end, STEP):
         rows = start + tl.arange(0, STEP)
         in_rows = rows < end
-        dy_rows = dy + _sources(dy_routes, rows, in_rows, TOP_K) * dy_stride
-        x_rows = x + _sources(x_routes, rows, in_rows, TOP_K) * x_stride
+        dy_rows = dy + source_rows(dy_routes, rows, in_rows, TOP_K) * dy_stride
+        x_rows = x + source_rows(x_routes, rows, in_rows, TOP_K) * x_stride
         a = tl.load(dy_rows[None, :] + outs, mask=in_rows[None, :] & (outs < OUTS), other=0.0)
         b = tl.load(x_rows[:, None] + ins, mask=in_rows[:, None] & (ins < INS), other=0.0)
         total = add_product(a, b, total, PRECISION)
