@@ -5,9 +5,10 @@ from types import ModuleType
 
 from tilewright import reference
 from tilewright.errors import FileFormatError, UnsupportedError
+from tilewright.llm import Completion, Model, Reply, load
 from tilewright.ops.activation import gated
 from tilewright.ops.attention import attention, merge_attention, merge_partials
-from tilewright.ops.elementwise import add, copy
+from tilewright.ops.elementwise import add, copy, scaled
 from tilewright.ops.linear import linear
 from tilewright.ops.moe import grouped_linear, moe, moe_combine, moe_dispatch, moe_route
 from tilewright.ops.norm import rms_norm
@@ -24,9 +25,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Array",
+    "Completion",
     "DeviceInfo",
     "FileFormatError",
+    "Model",
     "Norm",
+    "Reply",
     "UnsupportedError",
     "add",
     "asarray",
@@ -38,6 +42,7 @@ __all__ = [
     "gather_rows",
     "grouped_linear",
     "linear",
+    "load",
     "merge_attention",
     "merge_partials",
     "moe",
@@ -51,6 +56,7 @@ __all__ = [
     "rope",
     "rope_and_cache",
     "sample",
+    "scaled",
     "synchronize",
     "to_numpy",
     "write_kv",

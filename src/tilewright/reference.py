@@ -2,7 +2,7 @@
 
 from tilewright.ops.activation.reference import gated
 from tilewright.ops.attention.reference import attention, merge_attention, merge_partials
-from tilewright.ops.elementwise.reference import add, copy
+from tilewright.ops.elementwise.reference import add, copy, scaled
 from tilewright.ops.linear.reference import linear
 from tilewright.ops.moe.reference import grouped_linear, moe, moe_combine, moe_dispatch, moe_route
 from tilewright.ops.norm.reference import rms_norm
@@ -28,5 +28,6 @@ __all__ = [
     "rope",
     "rope_and_cache",
     "sample",
+    "scaled",
     "write_kv",
 ]

@@ -1,11 +1,13 @@
 """Devices whose arrays are torch tensors: CUDA and ROCm, Triton's interpreter, and any that runs the reference."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
+from tilewright.errors import UnsupportedError
 from tilewright.runtime.device import Device, DeviceInfo, Outputs
 from tilewright.runtime.faults import fault_error
 from tilewright.runtime.host import HostDevice, replay_by_calling
@@ -38,15 +40,28 @@ class TorchDevice(Device):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.place)
 
     def zeros(self, shape: Shape, dtype: str) -> torch.Tensor:
-        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.place)
+        with self._allocating(shape):
+            return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.place)
 
     def upload(self, host: np.ndarray) -> torch.Tensor:
         host = np.require(host, requirements=("C", "W"))
         if any(stride < 0 for stride in host.strides):
             host = host.copy()
-        if host.dtype == NUMPY_DTYPES["bfloat16"]:
-            return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16).to(self.place, copy=True)
-        return torch.from_numpy(host).to(self.place, copy=True)
+        with self._allocating(host.shape):
+            if host.dtype == NUMPY_DTYPES["bfloat16"]:
+                return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16).to(self.place, copy=True)
+            return torch.from_numpy(host).to(self.place, copy=True)
+
+    @contextmanager
+    def _allocating(self, shape: Shape) -> Iterator[None]:
+        try:
+            # An array made in inference mode could never be written outside it, and caches outlive such blocks.
+            with torch.inference_mode(False):
+                yield
+        except torch.OutOfMemoryError:
+            raise UnsupportedError(
+                f"{self.info.name} is out of memory: an array of shape {shape} does not fit"
+            ) from None
 
     def start_read(self, x: torch.Tensor) -> Callable[[], np.ndarray]:
         snapshot = x.detach().to("cpu", copy=True)

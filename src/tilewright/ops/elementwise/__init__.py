@@ -1,4 +1,4 @@
-"""Copying and adding whole arrays."""
+"""Copying, adding and scaling whole arrays."""
 
 from types import ModuleType
 
@@ -6,7 +6,7 @@ from tilewright.ops.elementwise import contract, reference
 from tilewright.ops.operands import common_backend
 from tilewright.spec import Tensor
 
-__all__ = ["add", "copy"]
+__all__ = ["add", "copy", "scaled"]
 
 
 def copy(src: Tensor, dst: Tensor) -> Tensor:
@@ -21,6 +21,13 @@ def add(a: Tensor, b: Tensor) -> Tensor:
     backend = common_backend("add", a, b)
     contract.check_add(a, b)
     return _kernels(backend).add(a, b)
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """`x * factor` in x's dtype. The factor is not rounded to that dtype first."""
+    backend = common_backend("scaled", x)
+    contract.check_scaled(x, factor)
+    return _kernels(backend).scaled(x, float(factor))
 
 
 def _kernels(backend: str) -> ModuleType:

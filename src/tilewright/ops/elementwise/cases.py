@@ -1,4 +1,4 @@
-"""Cases for `copy` and `add`."""
+"""Cases for `copy`, `add` and `scaled`."""
 
 from itertools import product
 
@@ -21,4 +21,6 @@ CASES = [
     Case("add", "scalars", {"a": normal(()), "b": normal(())}),
     Case("add", "int32", {"a": integers((9,), -(2**30), 2**30), "b": integers((), 0, 2**30)}),
     Case("add", "nothing", {"a": normal((3, 0)), "b": normal((0,))}),
+    *(Case("scaled", dtype, {"x": normal((3, 347), dtype), "factor": 0.22}, gradients=True) for dtype in KERNEL_FLOATS),
+    Case("scaled", "nothing", {"x": normal((0, 4)), "factor": 2}),
 ]

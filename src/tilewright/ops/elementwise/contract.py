@@ -1,6 +1,6 @@
-"""What `copy` and `add` accept."""
+"""What `copy`, `add` and `scaled` accept."""
 
-from tilewright.ops.operands import require_floats, require_indices, require_same_dtype, require_shape
+from tilewright.ops.operands import require_floats, require_indices, require_number, require_same_dtype, require_shape
 from tilewright.spec import INTEGERS, Tensor, dtype_of
 
 
@@ -19,3 +19,8 @@ def check_add(a: Tensor, b: Tensor) -> None:
         require_indices("add", b=b)
     else:
         require_floats("add", a=a, b=b)
+
+
+def check_scaled(x: Tensor, factor: float) -> None:
+    require_floats("scaled", x=x)
+    require_number("scaled", "factor", factor)

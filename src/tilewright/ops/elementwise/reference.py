@@ -1,10 +1,10 @@
-"""`copy` and `add` in plain array code."""
+"""`copy`, `add` and `scaled` in plain array code."""
 
 from tilewright.ops.elementwise import contract
-from tilewright.ops.plain import cast
+from tilewright.ops.plain import cast, widened
 from tilewright.spec import Tensor, dtype_of
 
-__all__ = ["add", "copy"]
+__all__ = ["add", "copy", "scaled"]
 
 
 def copy(src: Tensor, dst: Tensor) -> Tensor:
@@ -22,3 +22,9 @@ def add(a: Tensor, b: Tensor) -> Tensor:
     if dtype != dtype_of(b) and a.dtype.itemsize == b.dtype.itemsize == 2:
         a, b = cast(a, "float32"), cast(b, "float32")
     return cast(a + b, dtype)
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    contract.check_scaled(x, factor)
+    # torch widens inside its kernel, which saves two launches.
+    return cast((x if hasattr(x, "is_cuda") else widened(x)[0]) * float(factor), dtype_of(x))

@@ -1,4 +1,4 @@
-"""Launches the shaders of `copy` and `add`."""
+"""Launches the shaders of `copy`, `add` and `scaled`."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div
 
 _ADD = Path(__file__).with_name("add.wgsl")
+_SCALE = Path(__file__).with_name("scale.wgsl")
 _THREADS = 256
 
 
@@ -30,3 +31,16 @@ def add(a: Array, b: Array) -> Array:
         params={"period": period, "chunks": chunks, "repeats": a.size // period},
     )
     return total
+
+
+def scaled(x: Array, factor: float) -> Array:
+    y = new_output(x, x.shape)
+    launch(
+        _SCALE,
+        ceil_div(x.size, 4 * _THREADS),
+        reads={"x": Operand(x, 4, x.size)},
+        writes={"y": Operand(y, 4, x.size)},
+        constants={"THREADS": _THREADS},
+        params={"count": x.size, "factor": factor},
+    )
+    return y

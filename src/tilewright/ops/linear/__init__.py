@@ -18,17 +18,18 @@ def linear(
     norm: Norm | None = None,
     activation: str | None = None,
     gated: bool = False,
+    scale: float = 1.0,
     residual: Tensor | None = None,
     out_dtype: object = None,
 ) -> Tensor:
-    """Applies, in order: `norm`, `weight` of shape (out, in), `bias`, `activation` and `residual`.
+    """Applies, in order: `norm`, `weight` of shape (out, in), `bias`, `activation`, `scale` and `residual`.
 
     With `gated`, the weight stacks gate over up, and the result is `activation(gate) * up`, half as wide.
     The result has `out_dtype`, or else x's dtype.
     """
     backend = common_backend("linear", x, weight, bias, residual, norm_weight("linear", "norm", norm))
-    x, weight, dtype = contract.check(x, weight, bias, norm, activation, gated, residual, out_dtype)
-    return _kernels(backend).multiply(x, weight, bias, norm, activation, bool(gated), residual, dtype)
+    x, weight, dtype = contract.check(x, weight, bias, norm, activation, gated, scale, residual, out_dtype)
+    return _kernels(backend).multiply(x, weight, bias, norm, activation, bool(gated), float(scale), residual, dtype)
 
 
 def _kernels(backend: str) -> ModuleType:

@@ -18,7 +18,7 @@ _MATVEC_ROWS = 2
 
 
 def _fake_matvec(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
-    *_, gated, out_dtype = rest
+    *_, gated, _scale, out_dtype = rest
     return x.new_empty(result_shape(x, weight, gated), dtype=out_dtype)
 
 
@@ -32,6 +32,7 @@ def multiply(
     norm: Norm | None,
     activation: str | None,
     gated: bool,
+    scale: float,
     residual: torch.Tensor | None,
     out_dtype: str,
 ) -> torch.Tensor:
@@ -40,7 +41,8 @@ def multiply(
     dtype = getattr(torch, out_dtype)
     is_small = 0 < math.prod(x.shape[:-1]) <= _MATVEC_ROWS and weight.numel() > 0 and weight.stride(1) == 1
     if is_small and not needs_gradient(x, weight, bias, gain, residual):
-        return _matvec(x, weight, bias, gain, residual, None if norm is None else eps, offset, activation, gated, dtype)
+        norm_eps = None if norm is None else eps
+        return _matvec(x, weight, bias, gain, residual, norm_eps, offset, activation, gated, scale, dtype)
 
     if norm is not None:
         x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
@@ -49,7 +51,9 @@ def multiply(
         y = apply_gate(*y.tensor_split(2, dim=-1), activation)
     elif activation is not None:
         y = apply_gate(y, y.new_ones(y.shape[-1]).expand(y.shape), activation)
-    return (y if residual is None else y + residual).to(dtype)
+    if residual is not None:
+        return torch.add(residual, y, alpha=scale).to(dtype)
+    return (y if scale == 1 else y * scale).to(dtype)
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:

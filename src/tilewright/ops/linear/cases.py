@@ -57,6 +57,8 @@ CASES = [
     *_pair("narrow weight", 40, 96, fused=False, changes={"weight": normal((40, 96), "bfloat16", 0.1)}),
     *_pair("a norm with no weight", 8, 32, changes={"norm": Norm(None)}),
     *_pair("a gate with no activation", 8, 32, gated=True, changes={"activation": None}),
+    *_pair("a scale", 8, 32, "bfloat16", changes={"scale": 0.22}),
+    *_pair("a scale alone", 8, 32, fused=False, changes={"scale": -3}),
     *_pair("no depth", 8, 0),
     *_pair("no outputs", 0, 8),
     *_pair("a weight that spans bindings", 50, 136, "bfloat16", force={"webgpu.device.binding_bytes": 4096}),

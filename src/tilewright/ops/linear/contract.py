@@ -2,7 +2,7 @@
 
 from tilewright.ops.activation.contract import require_activation
 from tilewright.ops.norm.contract import Norm, check_fused
-from tilewright.ops.operands import autocast, require_axes, require_floats, require_shape
+from tilewright.ops.operands import autocast, require_axes, require_floats, require_number, require_shape
 from tilewright.spec import FLOATS, Shape, Tensor, dtype_name, dtype_of
 
 
@@ -13,6 +13,7 @@ def check(
     norm: Norm | None,
     activation: str | None,
     gated: bool,
+    scale: float,
     residual: Tensor | None,
     out_dtype: object,
 ) -> tuple[Tensor, Tensor, str]:
@@ -30,6 +31,7 @@ def check(
     require_shape("linear", result_shape(x, weight, gated), residual=residual)
     check_fused("linear", "norm", norm, x.shape[-1])
     require_activation("linear", activation)
+    require_number("linear", "scale", scale)
 
     cast_x, cast_weight = autocast(x, weight)
     if out_dtype is None:

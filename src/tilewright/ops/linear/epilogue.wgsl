@@ -1,4 +1,4 @@
-// What follows the product, in order: bias, activation, the gate, residual. Both of linear's shaders end here.
+// What follows the product, in order: bias, activation, the gate, scale, residual. Both of linear's shaders end here.
 #include "ops/activation/functions.wgsl"
 
 // The weight row that makes output `column`: a gate's, or with `is_up` its partner's. Past the edge it is the last
@@ -16,6 +16,7 @@ fn finish4(row: u32, column: u32, product: vec4f, up_product: vec4f) {
 #if GATED
     result *= up_product{{ " + bias_load4(OUTPUTS + column, remaining)" if bias }};
 #endif
+    result *= params.scale;
 #if residual
     result += residual_load4(row * OUTPUTS + column, remaining);
 #endif

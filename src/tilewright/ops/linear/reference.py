@@ -22,11 +22,12 @@ def linear(
     norm: Norm | None = None,
     activation: str | None = None,
     gated: bool = False,
+    scale: float = 1.0,
     residual: Tensor | None = None,
     out_dtype: object = None,
 ) -> Tensor:
-    x, weight, dtype = contract.check(x, weight, bias, norm, activation, gated, residual, out_dtype)
-    return multiply(x, weight, bias, norm, activation, gated, residual, dtype)
+    x, weight, dtype = contract.check(x, weight, bias, norm, activation, gated, scale, residual, out_dtype)
+    return multiply(x, weight, bias, norm, activation, bool(gated), float(scale), residual, dtype)
 
 
 def multiply(
@@ -36,6 +37,7 @@ def multiply(
     norm: Norm | None,
     activation: str | None,
     gated: bool,
+    scale: float,
     residual: Tensor | None,
     out_dtype: str,
 ) -> Tensor:
@@ -47,6 +49,7 @@ def multiply(
         y = y + bias
     half = weight.shape[0] // 2
     y = activate(y[..., :half], activation) * y[..., half:] if gated else activate(y, activation)
+    y = y if scale == 1 else y * scale
     return cast(y if residual is None else y + residual, out_dtype)
 
 

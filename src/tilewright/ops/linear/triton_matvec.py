@@ -57,6 +57,7 @@ def matvec(
     residual_stride: tl.tensor,
     eps: float,
     weight_offset: float,
+    scale: float,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     NORMED: tl.constexpr,
@@ -109,6 +110,7 @@ def matvec(
         if bias is not None:
             up += load_float(bias + OUTPUTS + outputs, in_range)
         result *= up
+    result *= scale
     if residual is not None:
         result += carried
     store_float(y + row * OUTPUTS + outputs, result, in_range)
@@ -124,6 +126,7 @@ def forward(
     weight_offset: float,
     activation: str | None,
     gated: bool,
+    scale: float,
     out_dtype: torch.dtype,
 ) -> torch.Tensor:
     """There is a norm if `eps` is given. No operand is empty."""
@@ -137,7 +140,7 @@ def forward(
     launch(
         matvec, row_count * ceil_div(outputs, lines),
         x, weight, None if bias is None else bias.contiguous(), None if gain is None else gain.contiguous(),
-        residual, y, row_count, x_stride, weight_stride, residual_stride, eps or 0.0, weight_offset,
+        residual, y, row_count, x_stride, weight_stride, residual_stride, eps or 0.0, weight_offset, scale,
         OUTPUTS=outputs, DEPTH=depth, NORMED=eps is not None, GATED=gated, ACTIVATION=activation,
         LINES=lines, BLOCK=block, UNROLL=min(unroll, ceil_div(depth, block)),
         PREFETCH_LINES=min(next_power_of_two(ceil_div(depth * weight.element_size(), 128)), 128) if prefetches else 0,

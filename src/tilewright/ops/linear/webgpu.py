@@ -51,6 +51,7 @@ def multiply(
     norm: Norm | None,
     activation: str | None,
     gated: bool,
+    scale: float,
     residual: Array | None,
     out_dtype: str,
 ) -> Array:
@@ -70,7 +71,7 @@ def multiply(
             reads={name: Operand(a, 8, depth) for name, a in (("x", x), ("weight", weight), ("gain", gain))} | epilogue,
             writes=writes,
             constants=constants | {"THREADS": threads},
-            params={"rows": rows, "eps": eps, "weight_offset": offset},
+            params={"rows": rows, "eps": eps, "weight_offset": offset, "scale": scale},
         )
         return y
 
@@ -84,6 +85,6 @@ def multiply(
         reads={"x": Operand(x, 4, depth), "weight": Operand(weight, 4, depth)} | epilogue,
         writes=writes,
         constants=constants | {"THREADS": 2 * tile_rows, "TILE_ROWS": tile_rows, "TILE_OUTPUTS": tile_outputs},
-        params={"rows": rows, "row_tiles": row_tiles},
+        params={"rows": rows, "row_tiles": row_tiles, "scale": scale},
     )
     return y

@@ -1,0 +1,115 @@
+"""The tensors of a folder of safetensors files, read a piece at a time.
+
+The safetensors package validates each file. It reads through a memory map, whose pages would count against the
+process until the whole model was in, so the bytes are read here.
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+
+from tilewright.errors import FileFormatError
+from tilewright.llm.files import is_present, parse_json, read_json, require_content
+from tilewright.spec import NUMPY_DTYPES, Shape
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+PICKLE_ADVICE = "the weights are pickles, which can run code, so they are not opened; convert them to safetensors"
+
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_MAX_HEADER_BYTES = 100_000_000
+_PIECE_ELEMENTS = 8 << 20
+
+
+class Stored(NamedTuple):
+    path: Path
+    name: str
+    code: str  # the dtype, as safetensors names it
+    shape: Shape
+    start: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> str:
+        if self.code not in _DTYPES:
+            raise FileFormatError(self.path, f"{self.name} is stored as {self.code}; supported: {', '.join(_DTYPES)}")
+        return _DTYPES[self.code]
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        """The elements in order. Each piece is overwritten by the next."""
+        buffer = np.empty(min(self.size, _PIECE_ELEMENTS), NUMPY_DTYPES[self.dtype])
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for done in range(0, self.size, _PIECE_ELEMENTS):
+                piece = buffer[: self.size - done]
+                if file.readinto(piece.view(np.uint8).data) != piece.nbytes:
+                    raise FileFormatError(self.path, f"the file was cut short while {self.name} was being read")
+                yield piece
+
+    def equals(self, other: "Stored") -> bool:
+        return (self.code, self.shape) == (other.code, other.shape) and all(
+            np.array_equal(ours.view(np.uint8), theirs.view(np.uint8))
+            for ours, theirs in zip(self.pieces(), other.pieces(), strict=True)
+        )
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        if is_present(folder / SINGLE_FILE):
+            self.path, files = folder / SINGLE_FILE, [SINGLE_FILE]
+        elif is_present(folder / INDEX_FILE):
+            self.path, files = folder / INDEX_FILE, shard_names(folder / INDEX_FILE)
+        elif any(path.suffix in PICKLE_SUFFIXES and "model" in path.name for path in folder.iterdir()):
+            raise FileFormatError(folder, PICKLE_ADVICE)
+        else:
+            raise FileFormatError(folder, f"the weights are missing: there is neither {SINGLE_FILE} nor {INDEX_FILE}")
+        self.tensors = {stored.name: stored for name in files for stored in _read_header(folder / name)}
+
+    def find(self, name: str, shape: Shape) -> Stored:
+        if name not in self.tensors:
+            raise FileFormatError(self.path, f"the tensor {name} is missing")
+        stored = self.tensors[name]
+        if stored.shape != shape:
+            raise FileFormatError(stored.path, f"{name} has shape {stored.shape}, but config.json implies {shape}")
+        return stored
+
+
+def shard_names(index: Path) -> list[str]:
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
+        raise FileFormatError(index, "weight_map must name the file of each tensor")
+    names = sorted(set(files.values()))
+    if outside := [name for name in names if Path(name).name != name or not name.endswith(".safetensors")]:
+        raise FileFormatError(index, f"{outside[0]!r} is not a safetensors file in the same folder")
+    return names
+
+
+def _read_header(path: Path) -> list[Stored]:
+    size = require_content(path)
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > _MAX_HEADER_BYTES or file.peek(1)[:1] not in (b"{", b""):
+            raise FileFormatError(path, "this is not a safetensors file")
+        if 8 + length > size:
+            raise FileFormatError(path, f"the file is cut short: it ends inside its header, after {size:,} bytes")
+        entries = parse_json(path, file.read(length))
+    entries.pop("__metadata__", None)
+    try:
+        expected = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+        if size < expected:
+            raise FileFormatError(path, f"the file is cut short: it has {size:,} of its {expected:,} bytes")
+        safetensors.safe_open(path, "numpy")
+    except (safetensors.SafetensorError, LookupError, TypeError) as error:
+        raise FileFormatError(path, f"the header is damaged: {error}") from None
+    return [
+        Stored(path, name, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+        for name, entry in entries.items()
+    ]

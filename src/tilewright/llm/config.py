@@ -1,0 +1,73 @@
+"""A checkpoint's settings, each checked as it is read."""
+
+import reprlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from tilewright.errors import FileFormatError
+
+
+class Config:
+    """A key that is left out takes its default. A null takes the `unset` of the call, where there is one."""
+
+    def __init__(self, path: Path, values: Mapping[str, Any]) -> None:
+        self.path = path
+        self.values = values
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config(self.path, {**defaults, **self.values})
+
+    def is_set(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def count(self, key: str, unset: int | None = None) -> int:
+        value = self._get(key, unset)
+        # Some tools write every number as a float.
+        if type(value) not in (int, float) or not 1 <= value < 2**31 or value != int(value):
+            raise self._wrong(key, "a positive integer")
+        return int(value)
+
+    def number(self, key: str, unset: float | None = None, *, may_be_zero: bool = False) -> float:
+        value = self._get(key, unset)
+        if type(value) not in (int, float) or not (1e-30 < value < 1e30 or (may_be_zero and value == 0)):
+            raise self._wrong(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, unset: bool = False) -> bool:
+        value = self._get(key, unset)
+        if value not in (True, False):
+            raise self._wrong(key, "true or false")
+        return bool(value)
+
+    def choice(self, key: str, choices: Collection[str], what: str) -> str:
+        value = self.values.get(key)
+        if value is None:
+            raise self.error(f"{key} is missing, so the {what} is unknown")
+        if not isinstance(value, str) or value not in choices:
+            raise self.error(f"unknown {what} {reprlib.repr(value)}; Tilewright has {', '.join(sorted(choices))}")
+        return value
+
+    def integers(self, key: str) -> list[int]:
+        """One integer, a list of them, or none."""
+        value = self._get(key, [])
+        found = value if isinstance(value, list) else [value]
+        if any(type(item) is not int for item in found):
+            raise self._wrong(key, "an integer or a list of them")
+        return found
+
+    def section(self, key: str) -> "Config":
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            raise self._wrong(key, "an object")
+        return Config(self.path, value)
+
+    def error(self, cause: str) -> FileFormatError:
+        return FileFormatError(self.path, cause)
+
+    def _get(self, key: str, unset: object) -> Any:
+        return self.values[key] if self.is_set(key) else unset
+
+    def _wrong(self, key: str, expected: str) -> FileFormatError:
+        found = f"is {reprlib.repr(self.values[key])}" if self.is_set(key) else "is missing"
+        return self.error(f"{key} must be {expected}, and {found}")

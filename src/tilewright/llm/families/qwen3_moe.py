@@ -1,0 +1,41 @@
+"""Qwen3-MoE: a norm on each head of the queries and keys, and experts in some layers or all."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from tilewright.llm.families.experts import read_experts
+from tilewright.llm.families.llama import Llama
+from tilewright.llm.layers import QKV, Experts, FusedQKV, GatedMLP
+
+
+class Qwen3MoE(Llama):
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {
+        **Llama.DEFAULTS,
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+        "num_experts_per_tok": 8,
+    }
+
+    def qkv(self, prefix: str) -> QKV:
+        projection = self.qkv_projection(prefix, "qkv")
+        q_norm, k_norm = (self.norm(f"{prefix}.{letter}_norm", self.head_dim) for letter in "qk")
+        return FusedQKV(projection, self.rotary, q_norm, k_norm)
+
+    def window(self) -> int | None:
+        is_windowed = self.config.flag("use_sliding_window") and self.config.is_set("sliding_window")
+        return self.config.count("sliding_window") if is_windowed else None
+
+    def feed_forward(self, layer: str) -> GatedMLP | Experts:
+        index = int(layer.rpartition(".")[2])
+        if index in self.config.integers("mlp_only_layers") or (index + 1) % self.config.count(
+            "decoder_sparse_step", 1
+        ):
+            return super().feed_forward(layer)
+        renormalize = self.config.flag("norm_topk_prob")
+        return read_experts(self, layer, inner_key="moe_intermediate_size", renormalize=renormalize, default_count=128)

@@ -1,0 +1,62 @@
+"""Reads a checkpoint's small files, as editors and other tools really save them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tilewright.errors import FileFormatError
+from tilewright.spec import format_bytes
+
+MAX_TEXT_BYTES = 200_000_000
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def require_content(path: Path) -> int:
+    """The size of a file that exists, can be opened, and is more than a placeholder."""
+    if not path.is_file():
+        raise FileFormatError(path, "this is not a file" if path.exists() else "the file is missing")
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise FileFormatError(path, f"the file cannot be read: {error.strerror}") from None
+    if not start:
+        raise FileFormatError(path, "the file is empty")
+    if start == _LFS_POINTER:
+        raise FileFormatError(path, "this is only a Git LFS pointer; run `git lfs pull` in its folder")
+    return path.stat().st_size
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 or UTF-32 with a byte order mark. Line ends become "\\n"."""
+    if (size := require_content(path)) > MAX_TEXT_BYTES:
+        raise FileFormatError(path, f"{format_bytes(size)} is past the limit of {format_bytes(MAX_TEXT_BYTES)}")
+    data = path.read_bytes()
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise FileFormatError(path, f"byte {error.start} is not valid {encoding.upper()} text") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(path, read_text(path))
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if is_present(path) else {}
+
+
+def parse_json(path: Path, text: str | bytes) -> dict[str, Any]:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(path, f"this is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise FileFormatError(path, f"expected a JSON object, found {type(values).__name__}")
+    return values
+
+
+def is_present(path: Path) -> bool:
+    """A broken link counts, so that it is reported and not taken for an option that was left out."""
+    return path.exists() or path.is_symlink()
