@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
@@ -22,7 +22,7 @@ class _Refusal(Exception):
 class _GenerationTag(jinja2.ext.Extension):
     """`{% generation %}` marks a reply for training. It changes no text."""
 
-    tags: ClassVar[set[str]] = {"generation"}
+    tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
 
     def parse(self, parser: Any) -> Any:
         next(parser.stream)

@@ -13,11 +13,11 @@ def sdpa(backend: str) -> Callable[..., Callable[[], Any]]:
         import torch
         from torch.nn.attention import SDPBackend, sdpa_kernel
 
-        operands = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
+        q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
 
         def run() -> Tensor:
             with sdpa_kernel(getattr(SDPBackend, backend)):
-                return torch.nn.functional.scaled_dot_product_attention(*operands, is_causal=causal, enable_gqa=True)
+                return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
         return run
 

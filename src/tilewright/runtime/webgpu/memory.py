@@ -41,7 +41,12 @@ class DevicePool(Pool):
         super().__init__(self._grow)
         self._create_buffer, self._on_release = create, on_release
         self.held_bytes = 0
-        self.peak_bytes = 0
+        self.most_held_bytes = 0
+        self._most_used_bytes = 0
+
+    def forget_peak(self) -> None:
+        self.release_idle()
+        self.most_held_bytes = self._most_used_bytes = self.held_bytes
 
     def used_bytes(self) -> int:
         self._collect()
@@ -59,7 +64,7 @@ class DevicePool(Pool):
             self._on_release()
 
     def _grow(self, size: int) -> Any:
-        peak = max(self.peak_bytes, self.used_bytes() + size)
+        peak = max(self._most_used_bytes, self.used_bytes() + size)
         self.release_idle(keep_bytes=peak + peak // 16 + _IDLE_ALLOWANCE - size)
         try:
             buffer = self._create_buffer(size)
@@ -67,7 +72,8 @@ class DevicePool(Pool):
             self.release_idle()
             buffer = self._create_buffer(size)
         self.held_bytes += size
-        self.peak_bytes = peak
+        self.most_held_bytes = max(self.most_held_bytes, self.held_bytes)
+        self._most_used_bytes = peak
         return buffer
 
 

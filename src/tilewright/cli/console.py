@@ -1,0 +1,30 @@
+"""What the commands share: their options, and how they speak to the user."""
+
+import sys
+from typing import Annotated
+
+import rich.console
+import rich.progress
+import typer
+
+DeviceOption = Annotated[
+    str | None, typer.Option("--device", help="A name from `tilewright devices`. [default: the best one]")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def progress_bar(*, in_bytes: bool = False) -> rich.progress.Progress:
+    """A bar on stderr that leaves no trace, and stays away from logs and pipes."""
+    return rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.DownloadColumn() if in_bytes else rich.progress.MofNCompleteColumn(),
+        console=rich.console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not sys.stderr.isatty(),
+    )

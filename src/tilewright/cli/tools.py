@@ -1,0 +1,90 @@
+"""`devices`, `check` and `bench`."""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilewright.bench import Bench, report
+from tilewright.check import run_case
+from tilewright.cli.console import DeviceOption, JsonOption, note, progress_bar
+from tilewright.errors import UnsupportedError
+from tilewright.ops import catalog
+from tilewright.runtime import registry
+
+_Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="[default: all]")]
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def devices(as_json: JsonOption = False) -> None:
+    """List the devices, best first."""
+    found = registry.devices()
+    if as_json:
+        print(json.dumps({"devices": [asdict(info) for info in found]}))
+        return
+    for info in found:
+        print(f"{info.name:<13}{info.backend:<11}{info.description}")
+
+
+def check(ops: _Ops = None, device: DeviceOption = None) -> None:
+    """Compare this device's kernels with the reference in float64."""
+    cases = catalog.cases()
+    catalog.require_known(ops or (), [case.op for case in cases])
+    cases = [case for case in cases if not ops or case.op in ops]
+    info = registry.get_device(device).info
+    note(f"Checking {info.name} ({info.description})")
+    totals, passed = Counter(case.op for case in cases), Counter[str]()
+    with progress_bar() as bar:
+        for case in bar.track(cases, description="Cases"):
+            try:
+                run_case(case, info.name)
+                passed[case.op] += 1
+            # A driver can fail in any way, and the other cases are still worth knowing.
+            except Exception as error:
+                print(f"FAILED {case}: {type(error).__name__}: {error}")
+    for op, total in totals.items():
+        print(f"{op:<18}{passed[op]} of {total} passed")
+    raise typer.Exit(int(passed != totals))
+
+
+def bench(
+    ops: _Ops = None,
+    device: DeviceOption = None,
+    match: Annotated[str, typer.Option(help="Only workloads with this in their name.")] = "",
+    peers: Annotated[bool, typer.Option(help="Also time each peer that is installed.")] = True,
+    as_json: JsonOption = False,
+    plot: Annotated[Path | None, typer.Option(metavar="PNG", help="Also draw a chart.")] = None,
+) -> None:
+    """Time ops, or whole models with `decode`, beside their peers and the device's limits."""
+    if plot is not None:
+        _require_chart(plot)
+    workloads = Bench(ops or (), device, match=match, peers=peers)
+    info = workloads.device.info
+    if not info.is_gpu:
+        note(f"{info.name} is not a GPU, and the workloads are sized for one: some will take minutes.")
+    show = note if as_json else print
+    show(f"{info.name} ({info.description}); {report.describe_limits(workloads.limits)}")
+    results = []
+    with progress_bar() as bar:
+        for result in bar.track(workloads, description="Workloads"):
+            results.append(result)
+            show(report.describe(result))
+    if as_json:
+        limits = workloads.limits._asdict()
+        print(json.dumps({"device": asdict(info), "limits": limits, "results": [asdict(each) for each in results]}))
+    if plot is not None:
+        report.plot(results, f"{info.description}, {info.backend}", plot)
+
+
+def _require_chart(path: Path) -> None:
+    """Checked first, so that a long run is not lost at its end."""
+    if find_spec("matplotlib") is None:
+        raise UnsupportedError("--plot needs matplotlib: pip install 'tilewright[plot]'")
+    if path.suffix.lower() not in _CHART_SUFFIXES or path.is_dir():
+        raise ValueError(f"--plot takes a file that ends in {', '.join(_CHART_SUFFIXES)}, got {path}")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"--plot: there is no folder {path.parent}")
