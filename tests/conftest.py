@@ -1,6 +1,7 @@
 """Chooses the devices under test. A missing back end fails; only a test that needs a real GPU may skip."""
 
 import os
+import shutil
 
 import hypothesis
 import pytest
@@ -57,3 +58,17 @@ def place(triton_device):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_CUDA:
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A folder with a model and a tokenizer, to be left as it is."""
+    import checkpoints
+
+    return checkpoints.save_tokenizer(checkpoints.save_model(tmp_path_factory.mktemp("llama")))
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    """A copy of it, to be changed."""
+    return shutil.copytree(tiny_llama, tmp_path / "model")

@@ -39,7 +39,7 @@ def _poisoned(arrays: dict[str, Any], *places: Any) -> dict[str, Any]:
 def _for_both_kernels(q_len: int) -> Iterator[Case]:
     """Few queries go to the decoding tiles, and many to the prefill tiles."""
 
-    def case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None, **options: Any) -> Case:
+    def case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None, /, **options: Any) -> Case:
         return _case(f"{name}, {q_len} queries", arrays, settings, **options)
 
     plain, pair = _arrays(q_len, 200), _arrays(q_len, 200, batch=2)

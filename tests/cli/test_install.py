@@ -1,0 +1,43 @@
+"""The main job, installed outside the checkout, with no torch."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.mark.network
+def test_from_a_wheel_and_from_a_git_url(tmp_path):
+    clone, programs = tmp_path / "clone", tmp_path / "venv" / "bin"
+    shutil.copytree(ROOT / "src", clone / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, clone)
+    for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "All"]):
+        run("git", *step, cwd=clone)
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, clone)
+    run(sys.executable, "-m", "venv", programs.parent)
+    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
+    outside = {"env": environment, "cwd": programs}
+    ask = programs / "tilewright", "generate", "Why is the sky blue?", "--max-tokens", "12"
+
+    run(programs / "pip", "install", *tmp_path.glob("*.whl"), **outside)
+    assert "torch" not in run(programs / "pip", "freeze", **outside).stdout
+    answer = run(*ask, **outside)
+    assert "sky" in answer.stdout
+    assert ("No GPU was found" in answer.stderr) == ("\ncpu: " in answer.stderr)
+
+    run(programs / "pip", "install", "--force-reinstall", "--no-deps", f"git+{clone.as_uri()}", **outside)
+    result = json.loads(run(*ask, "--device", "webgpu", "--json", **outside).stdout)
+    assert "sky" in result["text"] and result["device"] == "webgpu:0"

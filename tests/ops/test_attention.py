@@ -1,0 +1,101 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tilewright as tw
+from tilewright.check import run_case
+from tilewright.ops.case import Case, normal
+from tilewright.ops.case import given as listed
+
+
+def attend(device, q, k, v, **options):
+    """One head of size 1, from plain lists."""
+    q, k, v = (tw.asarray(np.reshape(x, (1, -1, 1, 1)), "float32", device=device) for x in (q, k, v))
+    return [tw.to_numpy(x).ravel() for x in tw.attention(q, k, v, return_lse=True, **options)]
+
+
+def test_the_reference_against_torch():
+    q, (k, v) = torch.randn(2, 5, 6, 16, dtype=torch.float64), torch.randn(2, 2, 9, 2, 16, dtype=torch.float64)
+    behind = torch.arange(4, 9)[:, None] - torch.arange(9)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(1, 2) for x in (q, k, v)), attn_mask=(behind >= 0) & (behind < 3), enable_gqa=True
+    )
+    torch.testing.assert_close(tw.reference.attention(q, k, v, causal=True, window=3), expected.transpose(1, 2))
+
+
+def test_conventions(device):
+    assert attend(device, [0], range(8), range(8))[1] == pytest.approx([math.log(8)])
+    assert attend(device, [0] * 8, range(8), range(8), causal=True, window=4)[0][-1] == pytest.approx(5.5)
+    assert np.exp(attend(device, [0, 0], range(5), range(5), causal=True)[1]) == pytest.approx([4, 5])
+    out, lse = attend(device, [1], [2200, 2250], [0, 1], softcap=50.0)
+    assert [*out, *lse] == pytest.approx([0.5, 50 + math.log(2)])
+
+
+def test_two_empty_parts_merge_to_nothing(device):
+    outs, lses = (tw.asarray(x, device=device) for x in ([[math.nan] * 4] * 2, [-math.inf] * 2))
+    out, lse = map(tw.to_numpy, tw.merge_attention(outs, lses))
+    assert out.tolist() == [0] * 4 and lse == -math.inf
+
+
+def test_merged_parts_equal_the_whole():
+    q, k, v = torch.randn(3, 1, 12, 2, 8, dtype=torch.float64)
+    parts = [tw.reference.attention(q, k[:, keys], v[:, keys], return_lse=True) for keys in np.s_[:5, 5:5, 5:]]
+    merged = tw.reference.merge_attention(*map(torch.stack, zip(*parts, strict=True)))
+    torch.testing.assert_close(merged, tw.reference.attention(q, k, v, return_lse=True))
+
+
+@given(
+    q_len=st.sampled_from([1, 2, 9, 70]),
+    bounds=st.tuples(st.integers(0, 40), st.integers(0, 150)),
+    window=st.none() | st.integers(1, 100),
+    splits=st.none() | st.integers(1, 4),
+)
+def test_any_range_window_and_split(kernel_device, q_len, bounds, window, splits):
+    keys = normal((1, 150, 1, 16), "float16")
+    arguments = {"q": normal((1, q_len, 2, 16), "float16"), "k": keys, "v": keys, "return_lse": True}
+    ranges = {"kv_start": listed(bounds[:1]), "kv_len": listed(bounds[1:])}
+    options = {"causal": True, "window": window, "splits": splits}
+    run_case(Case("attention", "drawn", arguments | ranges | options), kernel_device)
+
+
+def test_a_decode_recorded_at_129_keys_is_right_until_the_cache_is_full(kernel_device):
+    rng = np.random.default_rng(0)
+    host = [rng.standard_normal((1, length, heads, 16), np.float32) for length, heads in ((1, 2), (4097, 1), (4097, 1))]
+    kv_len = tw.asarray([129], "int32", device=kernel_device)
+    operands = [tw.asarray(x, device=kernel_device) for x in host]
+    replay = tw.record(lambda *qkv: tw.attention(*qkv, causal=True, kv_len=kv_len), *operands)
+    for length in [*range(129, 4097, 1 if torch.cuda.is_available() else 997), 4097]:
+        tw.copy(tw.asarray([length], "int32", device=kernel_device), kv_len)
+        expected = tw.reference.attention(host[0], host[1][:, :length], host[2][:, :length])
+        np.testing.assert_allclose(tw.to_numpy(replay()), expected, atol=2e-6)
+
+
+def test_backward_raises_on_triton(place):
+    q = torch.randn(1, 2, 1, 16, device=place, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"autograd|derivative"):
+        tw.attention(q, q, q).sum().backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("q_len", "kv", "dim"), [(1, 32768, 128), (1, 32768, 256), (2000, 2000, 128), (999, 3000, 256)]
+)
+def test_real_sizes(kernel_device, q_len, kv, dim):
+    q, k, v = (torch.randn(1, n, heads, dim, device="cuda").bfloat16() for n, heads in ((q_len, 8), (kv, 2), (kv, 2)))
+    expected = tw.to_numpy(tw.reference.attention(q.float(), k.float(), v.float(), causal=True, scale=0.2))
+    out = tw.attention(*(tw.asarray(x, device=kernel_device) for x in (q, k, v)), causal=True, scale=0.2)
+    np.testing.assert_allclose(tw.to_numpy(out).astype(np.float32), expected, atol=0.01, rtol=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("q_len", [1, 300])
+def test_a_cache_past_32_bit_offsets(q_len):
+    cache = torch.zeros(3, 2**20 + 64, 8, 128, dtype=torch.bfloat16, device="cuda")
+    cache[2, -1000:] = 1
+    q = torch.zeros(3, q_len, 8, 128, dtype=torch.bfloat16, device="cuda")
+    out = tw.attention(q, cache, cache, causal=True, window=700)
+    assert (out[2] == 1).all() and not out[:2].any()
