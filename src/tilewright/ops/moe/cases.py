@@ -69,7 +69,7 @@ def _dispatch(name: str, experts: Data, num_experts: int, **settings: Any) -> Ca
 _DISPATCH_CASES = [
     _dispatch("many routes, some dropped", integers((1100, 8), -1, 6), 6, compiled=True),
     _dispatch("int64, leading axes", integers((3, 7, 3), -1, 5, "int64"), 5, compiled=True),
-    _dispatch("512 experts", integers((40, 2), 0, 512).with_value((0, 0), 511), 512),
+    _dispatch("more experts than routes", integers((20, 2), 0, 70).with_value((0, 0), 69), 70),
     _dispatch("all on one expert", integers((70, 2), 2, 3), 4, force={"triton.moe_dispatch.block": 32}),
     _dispatch("all dropped", integers((5, 2), -1, 0), 3),
     *(_dispatch(f"{layout} experts", integers((9, 4), -1, 3, layout=layout), 3) for layout in _LAYOUTS),
@@ -87,13 +87,14 @@ def _grouped(
     layout: Layout = "contiguous",
     *,
     x: Data | None = None,
+    gradients: bool = True,
     **settings: Any,
 ) -> Case:
     rows, outs, ins = sizes
     offsets = offsets if isinstance(offsets, Data) else given(offsets, layout="strided")
     weight = normal((offsets.shape[0] - 1, outs, ins), dtype, max(ins, 1) ** -0.5, layout)
     arguments = {"x": x or normal((rows, ins), dtype, layout=layout), "weight": weight, "offsets": offsets}
-    return Case("grouped_linear", name, arguments, **{"gradients": True} | settings)
+    return Case("grouped_linear", name, arguments, gradients=gradients, **settings)
 
 
 def _small_tiles(*rules: str) -> dict[str, int]:
