@@ -7,6 +7,8 @@ import hypothesis
 import pytest
 import torch
 
+from tilewright.runtime.registry import opened_devices
+
 HAS_CUDA = torch.cuda.is_available()
 if not HAS_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -72,3 +74,14 @@ def tiny_llama(tmp_path_factory):
 def folder(tiny_llama, tmp_path):
     """A copy of it, to be changed."""
     return shutil.copytree(tiny_llama, tmp_path / "model")
+
+
+@pytest.fixture(autouse=True)
+def _return_gpu_memory():
+    """Workers share one GPU, and a few tests take tens of gigabytes."""
+    yield
+    if HAS_CUDA and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+    for device in opened_devices() if HAS_CUDA else ():
+        if device.info.backend == "webgpu":
+            device.pool.release_idle(keep_bytes=1 << 30)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.bench.results import Limits, Result, Timing
-from tilewright.bench.timing import COLD_BYTES, Call, device_seconds, wall_seconds
+from tilewright.bench.timing import COLD_BYTES, Call, device_seconds, host_seconds, wall_seconds
 from tilewright.errors import UnsupportedError
 from tilewright.ops.case import Data, Workload, map_data
 from tilewright.ops.catalog import find_op
@@ -35,8 +35,11 @@ def _time(workload: Workload, device: Device, prepare: Callable[..., Call]) -> T
     copies = 1 if is_torch else clamp(ceil_div(COLD_BYTES, workload.moved_bytes or COLD_BYTES), 1, 8)
     calls = [prepared(workload, device, prepare) for _ in range(copies)]
     calls[0]()
-    seconds = wall_seconds(calls[0], device) if workload.wall_clock else device_seconds(calls, device)
-    return Timing(seconds, _peak_bytes(calls[0], device) if is_torch else None)
+    if workload.wall_clock:
+        return Timing(wall_seconds(calls[0], device))
+    if not is_torch:
+        return Timing(device_seconds(calls, device))
+    return Timing(device_seconds(calls, device), host_seconds(calls[0], device), _peak_bytes(calls[0], device))
 
 
 def prepared(workload: Workload, device: Device, prepare: Callable[..., Call]) -> Call:

@@ -34,6 +34,8 @@ def _describe_timing(result: Result, name: str, timing: Timing) -> str:
         notes.append(f"{result.floor_seconds / timing.seconds:.0%} of the limit")
     if name == OURS and result.flops:
         notes.append(f"{result.flops / timing.seconds / 1e12:.3g} TFLOP/s")
+    if timing.host_seconds:
+        notes.append(f"host {timing.host_seconds * 1e6:,.0f} µs")
     if timing.peak_bytes and timing.peak_bytes > 1e6:
         notes.append(f"allocates {format_bytes(timing.peak_bytes)}")
     return f"{_figure(result, timing.seconds):>16}   {', '.join(notes)}".rstrip()

@@ -25,6 +25,7 @@ class Timing:
     """`seconds` is for one call, or for one token. Without it, `problem` says why."""
 
     seconds: float | None = None
+    host_seconds: float | None = None
     peak_bytes: int | None = None
     problem: str | None = None
 

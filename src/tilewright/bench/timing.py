@@ -19,6 +19,7 @@ Call = Callable[[], object]
 COLD_BYTES = 256 << 20
 _SECONDS_PER_FIGURE = 0.15
 _ROUNDS = 5
+_CYCLES_PER_SECOND = 2e9
 
 
 def device_seconds(calls: Sequence[Call], device: Device) -> float:
@@ -51,14 +52,29 @@ def wall_seconds(call: Call, device: Device) -> float:
     return statistics.median(timed(count) for _ in range(_ROUNDS))
 
 
+def host_seconds(call: Call, device: Device) -> float:
+    """The median time that a call keeps the host, with the device's queue far from full."""
+    device.synchronize()
+    times = []
+    for _ in range(15):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    device.synchronize()
+    return statistics.median(times)
+
+
 def _by_events(call: Call, device: Device) -> float:
     import torch
 
     flushed = device.empty((COLD_BYTES // 4,), "int32")
+    # The GPU spins while the host queues a call, so a slow host counts against no contender.
+    head_start = int(min(2 * host_seconds(call, device), 0.005) * _CYCLES_PER_SECOND)
 
     def timed(count: int) -> float:
         pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
         for start, end in pairs:
+            torch.cuda._sleep(head_start)
             flushed.zero_()
             start.record()
             call()
@@ -67,7 +83,7 @@ def _by_events(call: Call, device: Device) -> float:
         return float(statistics.median(start.elapsed_time(end) for start, end in pairs)) / 1e3
 
     with torch.cuda.device(flushed.device):
-        return timed(clamp(int(_SECONDS_PER_FIGURE / timed(5)), 10, 300))
+        return timed(clamp(int(_SECONDS_PER_FIGURE / (timed(5) + head_start / _CYCLES_PER_SECOND)), 10, 300))
 
 
 def cuda_twin(device: Device) -> Device | None:

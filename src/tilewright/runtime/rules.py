@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 Arguments = ParamSpec("Arguments")
 Plan = TypeVar("Plan")
 
-_forced: dict[str, object] = {}
+forced_settings: dict[str, object] = {}
 _applied: set[str] = set()
 
 
@@ -21,11 +21,11 @@ def launch_rule(name: str) -> Callable[[Callable[Arguments, Plan]], Callable[Arg
         @functools.wraps(rule)
         def choose(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan:
             plan = cached(*args, **kwargs)
-            if not _forced:
+            if not forced_settings:
                 return plan
-            keys = {field: key for field in plan._fields if (key := f"{name}.{field}") in _forced}
+            keys = {field: key for field in plan._fields if (key := f"{name}.{field}") in forced_settings}
             _applied.update(keys.values())
-            return plan._replace(**{field: _forced[key] for field, key in keys.items()})
+            return plan._replace(**{field: forced_settings[key] for field, key in keys.items()})
 
         return choose
 
@@ -35,13 +35,13 @@ def launch_rule(name: str) -> Callable[[Callable[Arguments, Plan]], Callable[Arg
 @contextmanager
 def forced(settings: Mapping[str, object]) -> Iterator[None]:
     """Override launch settings in this process. A setting that no rule used is an error, so a typo cannot pass."""
-    before = dict(_forced)
-    _forced.update(settings)
+    before = dict(forced_settings)
+    forced_settings.update(settings)
     _applied.difference_update(settings)
     try:
         yield
     finally:
-        _forced.clear()
-        _forced.update(before)
+        forced_settings.clear()
+        forced_settings.update(before)
     if unused := sorted(set(settings) - _applied):
         raise ValueError(f"no launch used the forced settings {unused}")

@@ -4,11 +4,13 @@ from types import ModuleType
 
 from tilewright.ops.activation import contract, reference
 from tilewright.ops.operands import common_backend
+from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
 __all__ = ["gated"]
 
 
+@quick
 def gated(gate: Tensor, up: Tensor, *, activation: str | None = "silu") -> Tensor:
     """`activation(gate) * up`, in gate's dtype."""
     backend = common_backend("gated", gate, up)

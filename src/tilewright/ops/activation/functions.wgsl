@@ -1,9 +1,14 @@
 // `activate` and `activate4` apply the activation that the constant ACTIVATION names.
 #include "math.wgsl"
 
+// Compares bits: a driver turns a select on `x <= 0` into a max, which would drop a NaN.
+fn rectified(x: f32) -> f32 {
+    return select(x, 0.0, bitcast<u32>(x) - 0x80000000u <= 0x7f800000u);
+}
+
 fn activate(x: f32) -> f32 {
 #if ACTIVATION == "relu"
-    return select(x, 0.0, x <= 0.0);
+    return rectified(x);
 #elif ACTIVATION == "leaky_relu"
     return select(x, 0.01 * x, x <= 0.0);
 #elif ACTIVATION == "sigmoid"
@@ -18,7 +23,7 @@ fn activate(x: f32) -> f32 {
     // log(1 + t) loses a small t's digits, where its series does not.
     let t = exp(-abs(x));
     let series = t * (1.0 - t * (0.5 - t * (1.0 / 3.0 - 0.25 * t)));
-    return select(x, 0.0, x <= 0.0) + select(log(1.0 + t), series, t < 0.02);
+    return rectified(x) + select(log(1.0 + t), series, t < 0.02);
 #elif ACTIVATION == "silu"
     return x * sigmoid(x);
 #elif ACTIVATION == "gelu"

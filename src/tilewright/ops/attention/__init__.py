@@ -4,11 +4,13 @@ from types import ModuleType
 
 from tilewright.ops.attention import contract, reference
 from tilewright.ops.operands import autocast, common_backend
+from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
 __all__ = ["attention", "merge_attention", "merge_partials"]
 
 
+@quick
 def attention(
     q: Tensor,
     k: Tensor,
@@ -40,6 +42,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+@quick
 def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """Attention over the union of the parts' keys, from `outs` of (parts, ..., dim) and `lses` of (parts, ...).
 
@@ -50,6 +53,7 @@ def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return _kernels(backend).merge(outs, lses, None)
 
 
+@quick
 def merge_partials(accs: Tensor, maxes: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
     """As `merge_attention`, from the online softmax's state: `acc = Σ e^(s-max) v` and `sum = Σ e^(s-max)`.
 

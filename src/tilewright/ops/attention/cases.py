@@ -65,6 +65,7 @@ def _for_both_kernels(q_len: int) -> Iterator[Case]:
         yield case(f"NaN outside the range, {splits} splits", unread, causal=True, splits=splits, **ranges)
     yield case("NaN behind the window", _poisoned(plain, np.s_[0, : 200 - q_len - 19]), causal=True, window=20)
     yield case("NaN that only the last query sees", _poisoned(plain, np.s_[0, -1]), causal=True, splits=1)
+    yield case("NaN in one key alone", plain | {"k": plain["k"].with_value(np.s_[0, 9, 1], _NAN)}, splits=2)
     yield case("no valid key", pair, kv_start=given([90, 0]), kv_len=given([40, 0]))
     yield case("fewer keys than queries", _arrays(q_len, 2), causal=True)
     yield case("no keys", _arrays(q_len, 0))

@@ -52,7 +52,7 @@ fn run(group: u32, thread: u32) {
         let shrink = exp(top - new_top);
         let own_weights = weights4(scores, new_top);
         top = new_top;
-        total = total * shrink + select(own_weights, vec4f(), own_weights < vec4f());
+        total = total * shrink + unmasked(own_weights);
         weights[thread] = own_weights;
         // An absent key's weights are all masked, so any address will do, and the loads below need no branch.
         offsets[thread] = select(offset, 0u, offset == ABSENT);

@@ -129,7 +129,7 @@ fn run(group: u32, thread: u32) {
         {
             let own = weights4(scores{{ quad }}[{{ lane }}], top{{ quad }});
             weights[weight_slot(column + {{ 16 * lane }}u, row_quad + {{ 8 * quad }}u)] = own;
-            total{{ quad }} += select(own, vec4f(), own < vec4f());
+            total{{ quad }} += unmasked(own);
         }
 #for span in range(SPANS)
         acc{{ quad }}_{{ span }}[{{ lane }}] *= shrink{{ quad }}[{{ lane }}];

@@ -24,9 +24,11 @@ def plan(packed_rows: int, channels: int, itemsize: int, target: Target) -> Plan
         best = Plan(16, 64, 4, 3, has_inner=False, descriptors=False, programs_per_processor=2)
     elif itemsize == 4 or channels > 256:
         best = Plan(32, 32, 4 if channels <= 64 else 8, 2, has_inner=False, descriptors=False, programs_per_processor=1)
+    elif target.is_hopper and channels <= 128:
+        # Two such programs fit on a processor, and one's softmax hides behind the other's products.
+        best = Plan(64, 64, 4, 3, has_inner=True, descriptors=True, programs_per_processor=2)
     else:
-        keys = 128 if target.is_hopper and channels <= 128 else 64
-        best = Plan(128, keys, 8, 3, has_inner=True, descriptors=target.is_hopper, programs_per_processor=1)
+        best = Plan(128, 64, 8, 3, has_inner=True, descriptors=target.is_hopper, programs_per_processor=1)
 
     # The queries, each stage's keys and values, and room to pass the weights between the two products.
     while (best.rows + 2 * best.stages * best.keys) * row_bytes + 2048 > target.shared_bytes:

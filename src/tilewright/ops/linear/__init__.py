@@ -5,11 +5,13 @@ from types import ModuleType
 from tilewright.ops.linear import contract, reference
 from tilewright.ops.norm.contract import Norm, norm_weight
 from tilewright.ops.operands import common_backend
+from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
 __all__ = ["linear"]
 
 
+@quick
 def linear(
     x: Tensor,
     weight: Tensor,

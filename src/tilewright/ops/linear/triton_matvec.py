@@ -33,8 +33,10 @@ class Plan(NamedTuple):
 @launch_rule("triton.matvec")
 def plan(weight_rows: int, depth: int, target: Target) -> Plan:
     # The interpreter's time goes by the count of programs.
-    lines = 64 if target.name == "interpreter" else 8 if weight_rows >= 8192 else 4
-    return Plan(lines, warps=clamp(next_power_of_two(depth) // 512, 1, 4), unroll=2, prefetches=True)
+    lines = 64 if target.name == "interpreter" else 8 if weight_rows >= 8192 else 2
+    warps = clamp(next_power_of_two(depth) // (512 if lines > 2 else 1024), 1, 4 if lines > 2 else 8)
+    # A prefetch helps while it can be done during the kernel before, and otherwise competes with the loads.
+    return Plan(lines, warps, unroll=4, prefetches=weight_rows * depth <= 8 << 20)
 
 
 @triton.jit

@@ -33,8 +33,10 @@ def matvec_plan(weight_rows: int, depth: int, is_gpu: bool) -> MatvecPlan:
     if not is_gpu:
         # A processor gains nothing from more threads than its vectors have lanes, and pays for each barrier.
         return MatvecPlan(threads=8, quads=2, unroll=1)
-    threads = clamp(next_power_of_two(depth) // 16, 32, 128)
-    return MatvecPlan(threads, quads=2 if weight_rows >= 8192 else 1, unroll=2)
+    if weight_rows >= 8192:
+        # There are workgroups enough to fill the GPU, so small ones are best: they have the least to reduce.
+        return MatvecPlan(threads=32, quads=2, unroll=1)
+    return MatvecPlan(threads=clamp(next_power_of_two(depth) // 16, 32, 128), quads=1, unroll=2)
 
 
 @launch_rule("webgpu.gemm")

@@ -4,11 +4,13 @@ from types import ModuleType
 
 from tilewright.ops.moe import contract, reference
 from tilewright.ops.operands import autocast, common_backend
+from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
 __all__ = ["grouped_linear", "moe", "moe_combine", "moe_dispatch", "moe_route"]
 
 
+@quick
 def moe_route(
     logits: Tensor, top_k: int, *, score: str = "softmax", renormalize: bool = True, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -41,6 +43,7 @@ def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     return _kernels("grouped_linear", backend, weight.shape[0]).multiply_groups(x, weight, offsets)
 
 
+@quick
 def moe_combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     """`out[t] = Σ_k weights[t, k] * rows[slots[t, k]]`, summed in k order, in rows' dtype. Slot -1 is skipped."""
     backend = common_backend("moe_combine", rows, slots, weights)
@@ -48,6 +51,7 @@ def moe_combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     return _kernels("moe_combine", backend).combine(rows, slots, weights)
 
 
+@quick
 def moe(
     x: Tensor,
     gate_up: Tensor,

@@ -12,6 +12,9 @@ from tilewright.ops.moe.contract import SCORES
 from tilewright.spec import Shape
 
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "expanded")
+_STRIPS = {f"triton.moe_weight_gradient.{field}": 16 for field in ("rows", "columns", "step")} | {
+    "triton.moe_weight_gradient.tiles": 2
+}
 _NO_SUBGROUPS = {"webgpu.device.subgroups": False}
 _FOLDED = {"webgpu.device.grid_limit": 5}
 _SMALL_BINDINGS = {"webgpu.device.binding_bytes": 4096}
@@ -111,7 +114,7 @@ _GROUPED_CASES = [
         "small tiles",
         [0, 33, 33, 90],
         (93, 24, 20),
-        force=_small_tiles("product", "input_gradient", "weight_gradient"),
+        force=_small_tiles("product", "input_gradient") | _STRIPS,
     ),
     _grouped("NaN in rows that no expert owns", [3, 9, 15], (20, 10, 12), x=_UNOWNED_NAN),
     _grouped("no expert has rows", [0, 0, 0], (4, 8, 8)),
@@ -220,7 +223,8 @@ _LAYER_CASES = [
     _trained(
         "small tiles",
         _layer_arguments(integers((35, 2), -1, 2), (2, 20, 18)),
-        _small_tiles("gate_up", "product", "gated_gradient", "input_gradient", "weight_gradient")
+        _small_tiles("gate_up", "product", "gated_gradient", "input_gradient")
+        | _STRIPS
         | {"triton.moe_gate_backward.block": 8},
     ),
     Case(

@@ -57,11 +57,19 @@ gated_gradient = _named("triton.moe_gated_gradient")
 input_gradient = _named("triton.moe_input_gradient")
 
 
+class Strip(NamedTuple):
+    rows: int
+    columns: int
+    step: int
+    warps: int
+    stages: int
+    tiles: int  # per program
+
+
 @launch_rule("triton.moe_weight_gradient")
-def weight_gradient(target: Target, itemsize: int, outs: int, ins: int, rows: int, is_gathered: bool) -> Tiling:
-    tiling = _tiling(target, itemsize, max(outs, 64), ins, rows)._replace(short_rows=0)
-    # For NVIDIA, Triton shares the stages out between the loads of the routes and the loads that depend on them.
-    return tiling._replace(stages=2 * tiling.stages - 1) if is_gathered and target.name.startswith("sm_") else tiling
+def weight_gradient(target: Target, itemsize: int, outs: int, ins: int, rows: int) -> Strip:
+    # Storing a tile from inside the loop takes shared memory beside the stages', which only Hopper has.
+    return Strip(*_tiling(target, itemsize, max(outs, 64), ins, rows)[:5], tiles=4 if target.is_hopper else 1)
 
 
 def operand_format(a: torch.Tensor, b: torch.Tensor) -> tuple[int, str]:

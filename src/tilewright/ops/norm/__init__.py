@@ -4,11 +4,13 @@ from types import ModuleType
 
 from tilewright.ops.norm import contract, reference
 from tilewright.ops.operands import common_backend
+from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
 __all__ = ["rms_norm"]
 
 
+@quick
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,

@@ -4,12 +4,14 @@ from types import ModuleType
 
 from tilewright.ops.norm.contract import Norm, norm_weight
 from tilewright.ops.operands import common_backend
+from tilewright.ops.quick import quick
 from tilewright.ops.rope import contract, reference
 from tilewright.spec import Tensor
 
 __all__ = ["rope", "rope_and_cache", "write_kv"]
 
 
+@quick
 def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = False, scale: float = 1.0) -> Tensor:
     """Rotate pair `i` of each head of `x`, `(batch, length, heads, dim)`, by `position * inv_freq[i]`.
 

@@ -3,12 +3,14 @@
 from types import ModuleType
 
 from tilewright.ops.operands import common_backend
+from tilewright.ops.quick import quick
 from tilewright.ops.rows import contract, reference
 from tilewright.spec import Tensor
 
 __all__ = ["gather_rows"]
 
 
+@quick
 def gather_rows(table: Tensor, idx: Tensor) -> Tensor:
     """`table[idx]`, bit for bit: `table` is `(rows, width)`, and the result is `(*idx.shape, width)`.
 

@@ -1,14 +1,14 @@
 """Binds a function that launches kernels to torch: autograd, torch.compile and autocast."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_origin
 
 import torch
 from torch.autograd import forward_ad
 
 from tilewright.errors import UnsupportedError
 
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def bind(
@@ -24,13 +24,14 @@ def bind(
 
     `run`'s annotations give the schema, and every argument is passed by position. `fake` returns empty outputs of
     the right shapes. `save(ctx, inputs, output)` and `backward(ctx, *grads)` are those of `register_autograd`;
-    without them, backward raises. A plain eager call skips the dispatcher, which costs more than a small kernel.
+    without them, backward raises. An eager call skips the dispatcher, which costs more than a small kernel.
     """
     definition = torch.library.custom_op(f"tilewright::{name}", run, mutates_args=mutates)
     if fake is not None:
         definition.register_fake(fake)
     if backward is not None:
         definition.register_autograd(backward, setup_context=save)
+    eager = None if save is None or backward is None else _eager_function(name, run, save, backward)
     registered = getattr(torch.ops.tilewright, name).default
     mutated = [index for index, argument in enumerate(registered._schema.arguments) if argument.name in mutates]
 
@@ -39,7 +40,7 @@ def bind(
         for arg in args:
             if isinstance(arg, torch.Tensor):
                 needs_grad = needs_grad or arg.requires_grad
-                is_plain = is_plain and type(arg) in _PLAIN_TENSORS
+                is_plain = is_plain and type(arg) in PLAIN_TENSORS
         needs_grad = needs_grad and torch.is_grad_enabled()
         if needs_grad and mutates:
             raise UnsupportedError(f"{name} writes in place and has no derivative; call it under torch.no_grad()")
@@ -48,8 +49,10 @@ def bind(
         # torch would give a registered op zero tangents, and say nothing.
         if forward_ad._current_level >= 0:
             raise UnsupportedError(f"{name} has no forward-mode derivative on Triton; tw.reference has one")
-        if needs_grad or not is_plain or _is_traced():
+        if not is_plain or is_traced():
             return registered(*args)
+        if needs_grad:
+            return (eager or registered)(*args)
         for index in mutated:
             torch.autograd.graph.increment_version(args[index])
         return run(*args)
@@ -57,7 +60,26 @@ def bind(
     return call
 
 
-def _is_traced() -> bool:
+def _eager_function(
+    name: str, run: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The same derivative as an `autograd.Function`, which takes a list of outputs only as a tuple."""
+    returns_list = get_origin(run.__annotations__["return"]) is list
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = run(*args)
+        save(ctx, args, output)
+        return tuple(output) if returns_list else output
+
+    def gradients(ctx: Any, *grads: Any) -> Any:
+        return backward(ctx, list(grads)) if returns_list else backward(ctx, *grads)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+    function: Any = type(f"tilewright_{name}", (torch.autograd.Function,), methods)
+    return function.apply
+
+
+def is_traced() -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from tilewright.runtime.outputs import watcher
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.torch import torch_device
 
@@ -22,9 +24,11 @@ class Target(NamedTuple):
         return self.name == "sm_90"
 
 
-_compiled: dict[tuple[object, ...], tuple[Any, tuple[object, ...]]] = {}
+_compiled: dict[tuple[object, ...], tuple[Any, ...]] = {}
 _interceptor: Callable[..., None] | None = None
 _IS_NVIDIA = torch.version.hip is None
+# Stands for the current stream in what a watcher is told.
+STREAM = object()
 
 
 @launch_rule("triton.target")
@@ -55,26 +59,35 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     if _interceptor is not None:
         _interceptor(kernel, args, constants)
         return
-    device = args[0].get_device()
+    device, watching = args[0].get_device(), watcher.get()
     if device < 0:
         kernel[(programs,)](*args, **constants)
-    elif device != torch._C._cuda_getDevice():
+        if watching:
+            is_plain = _describe(args, []) is not None
+            watching.launched(partial(kernel[(programs,)], **constants) if is_plain else None, args)
+        return
+    if device != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             launch(kernel, programs, *args, **constants)
-    else:
-        key: list[object] = [id(kernel), device, *constants.items()]
-        values = _describe(args, key) if _IS_NVIDIA else None
-        known = None if values is None else _compiled.get(tuple(key))
-        if values is not None and known is not None:
-            binary, constexprs = known
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            binary.run(
-                programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *values, *constexprs
-            )
-            return
+        return
+
+    key: list[object] = [id(kernel), device, *constants.items()]
+    values = _describe(args, key) if _IS_NVIDIA else None
+    known = None if values is None else _compiled.get(tuple(key))
+    if values is None or known is None:
         binary = kernel[(programs,)](*args, **constants)
         if values is not None and binary is not None:
-            _compiled[tuple(key)] = binary, tuple(constants.get(name) for name in kernel.arg_names[len(args) :])
+            header = binary.function, binary.packed_metadata, None, None, None
+            constexprs = tuple(constants.get(name) for name in kernel.arg_names[len(args) :])
+            # The binary is kept too: it owns the loaded function.
+            _compiled[tuple(key)] = binary.run, header, constexprs, binary
+        if watching:
+            watching.launched(None, args)
+        return
+    run, header, constexprs, _ = known
+    run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *header, *values, *constexprs)
+    if watching:
+        watching.launched(run, (programs, 1, 1, STREAM, *header, *args, *constexprs))
 
 
 def _describe(args: tuple[Any, ...], key: list[object]) -> list[object] | None:
@@ -94,6 +107,10 @@ def _describe(args: tuple[Any, ...], key: list[object]) -> list[object] | None:
             return None
         values.append(arg)
     return values
+
+
+def is_intercepted() -> bool:
+    return _interceptor is not None
 
 
 @contextmanager

@@ -1,0 +1,32 @@
+"""Marks an op whose eager calls on Triton may take `runtime/triton/shortcut.py`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def quick(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For an op that writes only what it gets from `new_output`, and only through `launch`."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        first = args[0] if args else next(iter(options.values()), None)
+        if hasattr(first, "is_cuda"):
+            import torch
+
+            if not torch.compiler.is_compiling():
+                return _shortcut()(op, first, args, options)
+        return op(*args, **options)
+
+    # torch.compile keeps its graphs by code object, and gives up on one that has too many.
+    call.__code__ = call.__code__.replace(co_name=op.__name__)
+    return functools.wraps(op)(call)
+
+
+@functools.cache
+def _shortcut() -> Callable[..., Any]:
+    from tilewright.runtime.triton.shortcut import call
+
+    return call
