@@ -14,7 +14,7 @@ from tilewright.ops.moe import grouped_linear, moe, moe_combine, moe_dispatch, m
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope import rope, rope_and_cache, write_kv
-from tilewright.ops.rows import gather_rows
+from tilewright.ops.rows import gather_rows, scatter_add_rows, scatter_copy_rows
 from tilewright.ops.sampling import random_state, sample
 from tilewright.runtime.arrays import asarray, record, synchronize, to_numpy, zeros
 from tilewright.runtime.device import DeviceInfo
@@ -57,6 +57,8 @@ __all__ = [
     "rope_and_cache",
     "sample",
     "scaled",
+    "scatter_add_rows",
+    "scatter_copy_rows",
     "synchronize",
     "to_numpy",
     "write_kv",

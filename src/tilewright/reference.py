@@ -7,7 +7,7 @@ from tilewright.ops.linear.reference import linear
 from tilewright.ops.moe.reference import grouped_linear, moe, moe_combine, moe_dispatch, moe_route
 from tilewright.ops.norm.reference import rms_norm
 from tilewright.ops.rope.reference import rope, rope_and_cache, write_kv
-from tilewright.ops.rows.reference import gather_rows
+from tilewright.ops.rows.reference import gather_rows, scatter_add_rows, scatter_copy_rows
 from tilewright.ops.sampling.reference import sample
 
 __all__ = [
@@ -29,5 +29,7 @@ __all__ = [
     "rope_and_cache",
     "sample",
     "scaled",
+    "scatter_add_rows",
+    "scatter_copy_rows",
     "write_kv",
 ]
