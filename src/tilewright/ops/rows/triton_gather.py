@@ -24,13 +24,15 @@ class Plan(NamedTuple):
     warps: int
 
 
-@launch_rule("triton.gather")
-def plan(width: int, itemsize: int) -> Plan:
+def tile_for(width: int, itemsize: int) -> Plan:
     tile = 8192 // itemsize
     # A block that divides the width leaves no lane idle.
     divisor = width & -width
     block = min(divisor if divisor * itemsize >= 512 else next_power_of_two(width), tile)
     return Plan(block, rows=min(tile // block, 512), warps=4)
+
+
+plan = launch_rule("triton.gather")(tile_for)
 
 
 @triton.jit(do_not_specialize=["count", "table_rows", "idx_step"])

@@ -1,0 +1,140 @@
+"""dst[idx[i]] = src[i], or += with atomics: the scatters that need no sort.
+
+A program takes a tile of source rows and columns. A copy with duplicates first elects the last source of each row,
+in a scratch word per row of dst. Only the words that are named are touched, so the scratch is never cleared.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.rows.contract import ADD_FAULT, COPY_FAULT, require_own_memory
+from tilewright.ops.rows.triton_gather import Plan, tile_for
+from tilewright.ops.rows.triton_targets import SIZES, Indices, indices_of, target_rows
+from tilewright.runtime.faults import Fault
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.chaining import chained, wait_for_inputs
+from tilewright.runtime.triton.launch import launch, target_of
+from tilewright.runtime.triton.layout import as_rows
+from tilewright.runtime.triton.numerics import rounded
+from tilewright.spec import ceil_div
+
+_POSITIONS = 256
+
+copy_plan = launch_rule("triton.scatter_copy")(tile_for)
+atomic_plan = launch_rule("triton.scatter_atomic")(tile_for)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def elect_kernel(
+    idx: tl.tensor,
+    row_map: tl.tensor,
+    fault: tl.tensor,
+    count: tl.tensor,
+    entries: tl.tensor,
+    table_rows: tl.tensor,
+    idx_step: tl.tensor,
+    map_step: tl.tensor,
+    winners: tl.tensor,
+    IS_FIRST: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    FAULT: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """The first launch leaves any one of a row's sources in its word. In the second, later ones raise it."""
+    positions = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
+    wait_for_inputs(CHAINED)
+    rows = target_rows(idx, row_map, fault, count, entries, table_rows, idx_step, map_step, positions, FAULT)
+    if IS_FIRST:
+        tl.store(winners + rows, positions.to(tl.int32), mask=rows >= 0)
+    else:
+        # A word only grows, so a stale read costs a needless atomic and no more.
+        is_later = (rows >= 0) & (tl.load(winners + rows, mask=rows >= 0, other=0) < positions)
+        tl.atomic_max(winners + rows, positions.to(tl.int32), mask=is_later, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=SIZES)
+def scatter_kernel(
+    idx: tl.tensor,
+    row_map: tl.tensor,
+    fault: tl.tensor,
+    count: tl.tensor,
+    entries: tl.tensor,
+    table_rows: tl.tensor,
+    idx_step: tl.tensor,
+    map_step: tl.tensor,
+    src: tl.tensor,
+    dst: tl.tensor,
+    winners: tl.tensor,
+    ADD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SRC_STRIDE: tl.constexpr,
+    DST_STRIDE: tl.constexpr,
+    DST_STEP: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    FAULT: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    positions = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    wait_for_inputs(CHAINED)
+    rows = target_rows(idx, row_map, fault, count, entries, table_rows, idx_step, map_step, positions, FAULT)
+    moves = rows >= 0
+    if winners is not None:
+        moves = tl.load(winners + rows, mask=moves, other=-1) == positions
+    mask = moves & (columns < WIDTH)
+    values = tl.load(src + positions * SRC_STRIDE + columns, mask=mask)
+    target = dst + rows * DST_STRIDE + columns.to(tl.int64) * DST_STEP
+    if ADD:
+        if src.dtype != dst.dtype:
+            values = rounded(values.to(tl.float32), dst.dtype.element_ty)
+        tl.atomic_add(target, values, mask=mask, sem="relaxed")
+    else:
+        tl.store(target, values, mask=mask)
+
+
+def has_atomics(dst: torch.Tensor) -> bool:
+    """Before Hopper a bfloat16 atomic is a compare-and-swap loop, and the interpreter has none."""
+    name = target_of(dst.device).name
+    return dst.dtype != torch.bfloat16 or name.startswith("gfx") or (name.startswith("sm_") and int(name[3:]) >= 90)
+
+
+def add_atomically(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, row_map: torch.Tensor | None) -> None:
+    tile = atomic_plan(dst.shape[1], dst.element_size())
+    _scatter(indices_of(idx, dst.shape[0], row_map), src, dst, None, tile, ADD_FAULT, add=True)
+
+
+def scatter_copy(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, unique: bool) -> None:
+    require_own_memory("scatter_copy_rows", dst, src=src, idx=idx)
+    indices, winners = indices_of(idx, dst.shape[0]), None
+    if not unique:
+        winners = new_output(dst, (dst.shape[0],), torch.int32)
+        for is_first in (True, False):
+            launch(
+                elect_kernel, ceil_div(indices.total, _POSITIONS), *indices, winners,
+                IS_FIRST=is_first, POSITIONS=_POSITIONS, FAULT=COPY_FAULT.code, **chained(dst.device),
+            )  # fmt: skip
+    _scatter(indices, src, dst, winners, copy_plan(dst.shape[1], dst.element_size()), COPY_FAULT, add=False)
+
+
+def _scatter(
+    indices: Indices,
+    src: torch.Tensor,
+    dst: torch.Tensor,
+    winners: torch.Tensor | None,
+    tile: Plan,
+    fault: Fault,
+    *,
+    add: bool,
+) -> None:
+    src, stride = as_rows(src)
+    # Rows of no width still have their indices checked.
+    blocks = max(ceil_div(dst.shape[1], tile.block), 1)
+    launch(
+        scatter_kernel, ceil_div(indices.total, tile.rows) * blocks, *indices, src, dst, winners,
+        ADD=add, WIDTH=dst.shape[1], SRC_STRIDE=stride, DST_STRIDE=dst.stride(0), DST_STEP=dst.stride(1),
+        BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, FAULT=fault.code, num_warps=tile.warps, **chained(dst.device),
+    )  # fmt: skip

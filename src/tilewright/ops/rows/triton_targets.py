@@ -1,0 +1,61 @@
+"""Turns a scatter's indices into rows of its destination, inside a kernel."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.errors import UnsupportedError
+from tilewright.runtime.triton.launch import fault_flag
+
+# Positions are stored in 32 bits.
+_MOST_INDICES = 2**31 - 1
+
+# The arguments of `target_rows` that differ from call to call, and must not cause a new compilation.
+SIZES = ["count", "entries", "table_rows", "idx_step", "map_step"]
+
+
+class Indices(NamedTuple):
+    """The leading arguments of `target_rows`, and of the kernels that call it."""
+
+    idx: torch.Tensor
+    row_map: torch.Tensor | None
+    fault: torch.Tensor
+    total: int
+    entries: int
+    table_rows: int
+    idx_step: int
+    map_step: int
+
+
+def indices_of(idx: torch.Tensor, table_rows: int, row_map: torch.Tensor | None = None) -> Indices:
+    if idx.numel() > _MOST_INDICES:
+        raise UnsupportedError(f"one call takes at most {_MOST_INDICES:,} indices, got {idx.numel():,}")
+    idx = idx.reshape(-1)
+    entries, map_step = (0, 0) if row_map is None else (row_map.shape[0], row_map.stride(0))
+    return Indices(idx, row_map, fault_flag(idx), idx.numel(), entries, table_rows, idx.stride(0), map_step)
+
+
+@triton.jit
+def target_rows(
+    idx: tl.tensor,
+    row_map: tl.tensor,
+    fault: tl.tensor,
+    count: tl.tensor,
+    entries: tl.tensor,
+    table_rows: tl.tensor,
+    idx_step: tl.tensor,
+    map_step: tl.tensor,
+    positions: tl.tensor,
+    FAULT: tl.constexpr,
+) -> tl.tensor:
+    """The int64 row that the index at each int64 position names, or -1. A bad one gives -1 and flags the fault."""
+    rows = tl.load(idx + positions * idx_step, mask=positions < count, other=-1).to(tl.int64)
+    if row_map is not None:
+        mapped = (rows >= 0) & (rows < entries)
+        entry = tl.load(row_map + rows * map_step, mask=mapped, other=-1).to(tl.int64)
+        rows = tl.where(mapped | (rows == -1), entry, -2)
+    present = (rows >= 0) & (rows < table_rows)
+    tl.store(fault + tl.zeros_like(positions), FAULT, mask=~present & (rows != -1))
+    return tl.where(present, rows, -1)
