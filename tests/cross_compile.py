@@ -31,7 +31,7 @@ def compile_launch(kernel, args, constants, gpu):
     # Triton reads `int` as int32: a large stride would wrap, and a stride of 1 would not be compiled in.
     narrowed = [parameter.name for parameter in kernel.params if parameter.annotation_type == "i32"]
     assert not narrowed, f"annotate {narrowed} of {kernel.__name__} as tl.tensor, not int"
-    backend = make_backend(gpu)
+    backend, constants = make_backend(gpu), constants | {"enable_fp_fusion": True}
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, options = binder(*args, **constants)
     options, signature, constexprs, attributes = kernel._pack_args(backend, constants, bound, specialization, options)

@@ -21,7 +21,9 @@ def plan(packed_rows: int, channels: int, itemsize: int, target: Target) -> Plan
     """`packed_rows` is queries × heads per KV head. Two sizes of tile serve them all, so lengths compile nothing."""
     row_bytes = channels * itemsize
     if packed_rows <= 16:
-        best = Plan(16, 64, 4, 3, has_inner=False, descriptors=False, programs_per_processor=2)
+        # Wide heads leave shared memory for one program only.
+        resident = 2 if row_bytes <= 256 else 1
+        best = Plan(16, 64, 4, 3, has_inner=False, descriptors=False, programs_per_processor=resident)
     elif itemsize == 4 or channels > 256:
         best = Plan(32, 32, 4 if channels <= 64 else 8, 2, has_inner=False, descriptors=False, programs_per_processor=1)
     elif target.is_hopper and channels <= 128:

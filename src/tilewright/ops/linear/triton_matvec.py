@@ -16,7 +16,7 @@ from tilewright.ops.activation.triton_functions import activate
 from tilewright.ops.linear.contract import result_shape
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, prefetch, wait_for_inputs
+from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
@@ -27,7 +27,6 @@ class Plan(NamedTuple):
     lines: int  # weight rows per program, partners included
     warps: int
     unroll: int
-    prefetches: bool
 
 
 @launch_rule("triton.matvec")
@@ -35,8 +34,7 @@ def plan(weight_rows: int, depth: int, target: Target) -> Plan:
     # The interpreter's time goes by the count of programs.
     lines = 64 if target.name == "interpreter" else 8 if weight_rows >= 8192 else 2
     warps = clamp(next_power_of_two(depth) // (512 if lines > 2 else 1024), 1, 4 if lines > 2 else 8)
-    # A prefetch helps while it can be done during the kernel before, and otherwise competes with the loads.
-    return Plan(lines, warps, unroll=4, prefetches=weight_rows * depth <= 8 << 20)
+    return Plan(lines, warps, unroll=4)
 
 
 @triton.jit
@@ -68,7 +66,6 @@ def matvec(
     LINES: tl.constexpr,
     BLOCK: tl.constexpr,
     UNROLL: tl.constexpr,
-    PREFETCH_LINES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     # Rows of x vary fastest, so that they share the weight in cache.
@@ -77,12 +74,6 @@ def matvec(
     in_range = outputs < OUTPUTS
     lines = weight + tl.minimum(outputs, OUTPUTS - 1).to(tl.int64)[:, None] * weight_stride
     up_lines = lines + tl.cast(weight_stride, tl.int64) * OUTPUTS
-    if CHAINED and PREFETCH_LINES > 0:
-        line_elements: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-        starts = tl.minimum(tl.arange(0, PREFETCH_LINES)[None, :] * line_elements, DEPTH - 1)
-        prefetch(lines + starts)
-        if GATED:
-            prefetch(up_lines + starts)
     wait_for_inputs(CHAINED)
 
     if residual is not None:
@@ -134,7 +125,7 @@ def forward(
     """There is a norm if `eps` is given. No operand is empty."""
     y = new_output(x, result_shape(x, weight, gated), out_dtype)
     outputs, depth, row_count = y.shape[-1], x.shape[-1], math.prod(x.shape[:-1])
-    lines, warps, unroll, prefetches = plan(weight.shape[0], depth, target_of(x.device))
+    lines, warps, unroll = plan(weight.shape[0], depth, target_of(x.device))
     lines = lines // 2 if gated else lines
     block = 32 * warps * 16 // weight.element_size()
     (x, x_stride), (weight, weight_stride) = as_rows(x), as_rows(weight)
@@ -145,7 +136,6 @@ def forward(
         residual, y, row_count, x_stride, weight_stride, residual_stride, eps or 0.0, weight_offset, scale,
         OUTPUTS=outputs, DEPTH=depth, NORMED=eps is not None, GATED=gated, ACTIVATION=activation,
         LINES=lines, BLOCK=block, UNROLL=min(unroll, ceil_div(depth, block)),
-        PREFETCH_LINES=min(next_power_of_two(ceil_div(depth * weight.element_size(), 128)), 128) if prefetches else 0,
         num_warps=warps, **chained(x.device),
     )  # fmt: skip
     return y

@@ -109,6 +109,8 @@ _UNOWNED_NAN = normal((20, 12)).with_value(np.r_[:3, 15:20], np.nan)
 
 _GROUPED_CASES = [
     *(_grouped(dtype, [0, 140, 140, 215], (215, 256, 128), dtype, compiled=True) for dtype in KERNEL_FLOATS[1:]),
+    _grouped("several of the largest tiles", [0, 0, 150], (150, 640, 256), "bfloat16", compiled=True),
+    _grouped("float32 weights", [0, 150], (150, 128, 256), x=normal((150, 256), "bfloat16"), compiled=True),
     _grouped("float32, odd sizes", [0, 5, 5, 75], (75, 67, 35), compiled=True),
     _grouped(
         "small tiles",

@@ -4,6 +4,7 @@ import math
 from itertools import pairwise
 
 from tilewright.ops.activation.reference import activate, sigmoid
+from tilewright.ops.linear.reference import product
 from tilewright.ops.moe import contract
 from tilewright.ops.operands import autocast
 from tilewright.ops.plain import arange, cast, namespace, widened, working_dtype
@@ -101,7 +102,7 @@ def multiply_groups(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     matrices = xp.unstack(weight)
     # With no rows at all, one empty product keeps the result in autograd's graph.
     used = [expert for expert, (start, end) in enumerate(pairwise(bounds)) if start < end] or [0]
-    products = [cast(x[bounds[e] : bounds[e + 1]], dtype) @ cast(matrices[e], dtype).T for e in used]
+    products = [product(cast(x[bounds[e] : bounds[e + 1]], dtype), matrices[e]) for e in used]
     head, tail = (_zero_rows(products[0], count) for count in (bounds[0], row_count - bounds[-1]))
     return cast(xp.concat([head, *products, tail]), dtype_of(x))
 

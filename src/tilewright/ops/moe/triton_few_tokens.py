@@ -18,7 +18,7 @@ from tilewright.ops.activation.triton_functions import activate
 from tilewright.ops.moe.contract import BAD_EXPERT
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, prefetch, wait_for_inputs
+from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
@@ -27,29 +27,22 @@ from tilewright.spec import ceil_div, clamp, next_power_of_two
 _BAD_EXPERT = tl.constexpr(BAD_EXPERT.code)
 
 
-class GateUpPlan(NamedTuple):
+class Plan(NamedTuple):
     rows: int
     block: int
     warps: int
-
-
-class DownPlan(NamedTuple):
-    rows: int
-    block: int
-    warps: int
-    prefetches: bool
 
 
 @launch_rule("triton.moe_few_gate_up")
-def gate_up_plan(hidden: int) -> GateUpPlan:
+def gate_up_plan(hidden: int) -> Plan:
     block = min(next_power_of_two(hidden), 2048)
-    return GateUpPlan(rows=min(4096 // block, 32), block=block, warps=4)
+    return Plan(rows=min(4096 // block, 32), block=block, warps=4)
 
 
 @launch_rule("triton.moe_few_down")
-def down_plan(inner: int, choices: int) -> DownPlan:
+def down_plan(inner: int, choices: int) -> Plan:
     block = min(next_power_of_two(inner), max(8192 // choices, 8))
-    return DownPlan(rows=clamp(16384 // (choices * block), 1, 32), block=block, warps=8, prefetches=True)
+    return Plan(rows=clamp(32768 // (choices * block), 1, 4 if block >= 512 else 32), block=block, warps=8)
 
 
 @triton.jit
@@ -119,7 +112,6 @@ def moe_few_down(
     CHOICES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    PREFETCH_LINES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = (HIDDEN + ROWS - 1) // ROWS
@@ -127,16 +119,12 @@ def moe_few_down(
     rows = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
     choices = tl.arange(0, CHOICES)[:, None, None]
     routes = token * TOP_K + choices
-    # This launch starts only once the first has waited for `experts`, so they can be read, past L1, before the wait.
-    expert = tl.load(experts + routes, mask=choices < TOP_K, other=-1, cache_modifier=".cg").to(tl.int64)
+    wait_for_inputs(CHAINED)
+
+    expert = tl.load(experts + routes, mask=choices < TOP_K, other=-1).to(tl.int64)
     is_kept = (expert >= 0) & (expert < EXPERTS)
     weight_rows = down + tl.where(is_kept, expert, 0) * expert_stride
     weight_rows += tl.minimum(rows, HIDDEN - 1).to(tl.int64)[None, :, None] * weight_stride
-    if CHAINED and PREFETCH_LINES > 0:
-        line_starts = tl.arange(0, PREFETCH_LINES) * (1024 // down.dtype.element_ty.primitive_bitwidth)
-        prefetch(weight_rows + tl.minimum(line_starts, INNER - 1).to(tl.int64)[None, None, :] * weight_step)
-    wait_for_inputs(CHAINED)
-
     weight = load_float(weights + routes, is_kept)
     carried = tl.zeros((ROWS,), tl.float32)
     if residual is not None:
@@ -174,11 +162,10 @@ def forward(
         x, gate_up, experts, gated, fault_flag(x), x_stride, *gate_up.stride(),
         **sizes, ACTIVATION=activation, ROWS=rows, BLOCK=block, num_warps=warps, **chained(x.device),
     )  # fmt: skip
-    rows, block, warps, prefetches = down_plan(inner, choices)
-    lines = next_power_of_two(ceil_div(min(inner, block) * down.element_size(), 128)) if prefetches else 0
+    rows, block, warps = down_plan(inner, choices)
     launch(
         moe_few_down, token_count * ceil_div(hidden, rows),
         gated, down, experts, weights.contiguous(), residual, out, *down.stride(), residual_stride, scale,
-        **sizes, CHOICES=choices, ROWS=rows, BLOCK=block, PREFETCH_LINES=lines, num_warps=warps, **chained(x.device),
+        **sizes, CHOICES=choices, ROWS=rows, BLOCK=block, num_warps=warps, **chained(x.device),
     )  # fmt: skip
     return out

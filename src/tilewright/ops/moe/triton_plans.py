@@ -44,7 +44,7 @@ def _tiling(target: Target, itemsize: int, rows: int, columns: int, depth: int) 
     )
     stages = clamp(target.shared_bytes // ((height + width) * step * itemsize), 2, 4)
     short_rows = 64 if height == 128 and target.is_hopper else 0
-    return Tiling(height, width, step, 8 if height * width >= 128 * 128 else 4, stages, 8, short_rows)
+    return Tiling(height, width, step, 8 if height * width >= 128 * 128 else 4, stages, 1, short_rows)
 
 
 def _named(name: str) -> Rule:
@@ -67,9 +67,16 @@ class Strip(NamedTuple):
 
 
 @launch_rule("triton.moe_weight_gradient")
-def weight_gradient(target: Target, itemsize: int, outs: int, ins: int, rows: int) -> Strip:
-    # Storing a tile from inside the loop takes shared memory beside the stages', which only Hopper has.
-    return Strip(*_tiling(target, itemsize, max(outs, 64), ins, rows)[:5], tiles=4 if target.is_hopper else 1)
+def weight_gradient(
+    target: Target, itemsize: int, result_itemsize: int, outs: int, ins: int, rows: int, gathers_ins: bool
+) -> Strip:
+    # The gathered operand takes the tile's short side, where each thread has the fewest routes to fetch.
+    short, long = (ins, outs) if gathers_ins else (outs, ins)
+    tiling = _tiling(target, itemsize, max(short, 64), long, rows)
+    sides = (tiling.columns, tiling.rows) if gathers_ins else (tiling.rows, tiling.columns)
+    # Storing a tile from inside the loop takes shared memory beside the stages', which Hopper has for 16 bits.
+    tiles = 4 if target.is_hopper and result_itemsize == 2 else 1
+    return Strip(*sides, tiling.step, tiling.warps, tiling.stages, tiles)
 
 
 def operand_format(a: torch.Tensor, b: torch.Tensor) -> tuple[int, str]:

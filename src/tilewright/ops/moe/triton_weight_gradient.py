@@ -95,7 +95,7 @@ def weight_gradient(
     dweight = new_output(x, (groups.num_experts, outs, ins), dtype)
     itemsize, precision = triton_plans.operand_format(dy, x)
     rows, columns, step, warps, stages, tiles = triton_plans.weight_gradient(
-        target_of(x.device), itemsize, outs, ins, groups.typical_rows
+        target_of(x.device), itemsize, dtype.itemsize, outs, ins, groups.typical_rows, x_routes is not None
     )
     (dy, dy_stride), (x, x_stride) = as_rows(dy), as_rows(x)
     launch(

@@ -31,6 +31,9 @@ class Plan(NamedTuple):
 def plan(width: int) -> Plan:
     block = min(next_power_of_two(width), 8192)
     rows = max(2048 // block, 1)
+    if block == 4096:
+        # Three small programs on a processor cover each other's reductions better than two large ones.
+        return Plan(block, rows, warps=4, programs_per_processor=3)
     warps = clamp(block * rows // 512, 4, 16)
     return Plan(block, rows, warps, programs_per_processor=16 // warps)
 

@@ -34,9 +34,3 @@ def wait_for_inputs(CHAINED: tl.constexpr) -> None:
     if CHAINED:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Start moving lines into L2. Safe before `wait_for_inputs`, because a later write still reaches them."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)

@@ -75,7 +75,8 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     values = _describe(args, key) if _IS_NVIDIA else None
     known = None if values is None else _compiled.get(tuple(key))
     if values is None or known is None:
-        binary = kernel[(programs,)](*args, **constants)
+        # Triton is changing its default to separate multiplies and adds.
+        binary = kernel[(programs,)](*args, **constants, enable_fp_fusion=True)
         if values is not None and binary is not None:
             header = binary.function, binary.packed_metadata, None, None, None
             constexprs = tuple(constants.get(name) for name in kernel.arg_names[len(args) :])
