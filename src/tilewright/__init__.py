@@ -66,7 +66,7 @@ __all__ = [
 ]
 
 # These import torch, so they load on first use.
-_TORCH_MODULES = ("nn",)
+_TORCH_MODULES = ("nn", "optim")
 
 
 def __getattr__(name: str) -> ModuleType:
