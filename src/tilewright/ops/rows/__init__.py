@@ -44,7 +44,7 @@ def scatter_copy_rows(src: Tensor, idx: Tensor, dst: Tensor, *, unique: bool = F
     """`dst[idx[i]] = src[i]`, bit for bit and in place. Returns `dst`.
 
     Among duplicates the last source row wins, whole. `unique=True` promises that there are none, and is not checked:
-    a row that is named twice then gets an unspecified mix of its sources, though no other row is affected.
+    a row that is named twice then gets unspecified values, though no other row is affected.
     Shapes, -1, bad indices and shared memory are as in `scatter_add_rows`. On Triton there is no derivative.
     """
     backend = common_backend("scatter_copy_rows", src, idx, dst)

@@ -1,5 +1,6 @@
 """The row ops' cases and workloads."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "e
 _TABLE = normal((9, 40), "float16")
 _SMALL_BINDINGS = {"webgpu.device.binding_bytes": 2048}
 
-CASES = [
+_GATHERS = [
     *(_gather(dtype, normal((11, 1536), dtype), compiled=True) for dtype in KERNEL_FLOATS),
     _gather("int32", integers((11, 12), -(2**31), 2**31)),
     *(_gather(f"width {width}", normal((5, width), "bfloat16")) for width in (1, 2, 7, 12, 129, 4100)),
@@ -41,6 +42,103 @@ CASES = [
 ]
 
 
+def zipf(count: int, rows: int, dtype: str = "int32") -> Data:
+    """Indices with p ∝ 1 / rank. The ranks are spread over the table at random, as hashed ids are."""
+
+    def draw(rng: np.random.Generator) -> np.ndarray:
+        weights = 1 / np.arange(1, rows + 1)
+        return rng.permutation(rows)[rng.choice(rows, count, p=weights / weights.sum())]
+
+    return Data((count,), dtype, draw)
+
+
+def distinct(count: int, rows: int, dtype: str = "int32") -> Data:
+    return Data((count,), dtype, lambda rng: rng.permutation(rows)[:count])
+
+
+def _scatter(op: str, name: str, dst: Data, idx: Data | None, src: Data | None, **settings: Any) -> Case:
+    """By default the source is like dst in dtype and layout, and 14 indices repeat and skip some rows."""
+    idx = idx or integers((2, 7), -1, dst.shape[0])
+    shape = (*idx.shape, dst.shape[1])
+    src = src or normal(shape, dst.dtype, 1.0, dst.layout)
+    options: dict[str, Any] = {
+        option: settings.pop(option) for option in ("row_map", "atomic", "unique") if option in settings
+    }
+    return Case(op, name, {"src": src, "idx": idx, "dst": dst, **options}, **settings)
+
+
+def _add(name: str, dst: Data, idx: Data | None = None, src: Data | None = None, **settings: Any) -> Case:
+    return _scatter("scatter_add_rows", name, dst, idx, src, **settings)
+
+
+def _atomic(name: str, dst: Data, src_dtype: str, **settings: Any) -> Case:
+    """On small whole numbers, whose sum is the same in any order."""
+    src = integers((2, 7, dst.shape[1]), -8, 9, src_dtype, dst.layout)
+    dst = integers(dst.shape, -8, 9, dst.dtype, dst.layout)
+    return _add(f"atomic, {name}", dst, None, src, atomic=True, **settings)
+
+
+def _copy(name: str, dst: Data, idx: Data | None = None, src: Data | None = None, **settings: Any) -> Case:
+    return _scatter("scatter_copy_rows", name, dst, idx, src, **settings)
+
+
+def _both(name: str, dst: Data, idx: Data | None = None, src: Data | None = None, **settings: Any) -> list[Case]:
+    return [_add(name, dst, idx, src, **settings), _copy(name, dst, idx, src, **settings)]
+
+
+_WRITABLE_LAYOUTS = [layout for layout in _LAYOUTS if layout != "expanded"]
+_SHORT_CHUNKS = {"triton.segments.chunk": 4, "webgpu.segments.chunk": 4, "webgpu.segments.block": 8}
+_ROW_MAP = given([8, -1, 0, 8, 3, 1, 2, 2, 7, 5, 0])
+_PIECES = {"triton.scatter_add.block": 64, "triton.carries.block": 128, "webgpu.scatter_add.lanes": 8}
+
+_SCATTERS = [
+    *(case for dtype in KERNEL_FLOATS for case in _both(dtype, normal((9, 768), dtype), compiled=True)),
+    *(case for width in (1, 7, 12) for case in _both(f"width {width}", normal((9, width), "bfloat16"))),
+    *_both("width 4100", normal((4, 4100), "bfloat16"), given([3, 0, 3])),
+    *(
+        case
+        for layout in _WRITABLE_LAYOUTS
+        for case in _both(f"{layout} arrays", replace(_TABLE, layout=layout), integers((2, 7), -1, 9, layout=layout))
+    ),
+    *_both("expanded indices", _TABLE, given([4] * 3, layout="expanded")),
+    *_both("an expanded source", _TABLE, given([1, 4, 1]), normal((3, 40), "float16", layout="expanded")),
+    *_both("int64 indices", _TABLE, integers((300,), -1, 9, "int64", "strided")),
+    *_both("a single index", _TABLE, given(8)),
+    *_both("NaN in skipped rows", _TABLE, given([-1, 3, -1, 3]), normal((4, 40), "float16").with_value([0, 2], np.nan)),
+    *_both("no indices", _TABLE, integers((2, 0), 0, 9)),
+    *_both("no columns", normal((4, 0))),
+    *_both("an empty table", normal((0, 8)), given([-1, -1])),
+    *_both("a folded grid", normal((9, 640)), force={"webgpu.device.grid_limit": 3}),
+    *_both("odd rows that span bindings", normal((9, 133), "float16"), force=_SMALL_BINDINGS),
+    *(case for bad in (9, -2, -(2**31)) for case in _both(f"index {bad}", _TABLE, given([0, bad, 8]), faults=True)),
+    *_both("a bad index with no columns", normal((4, 0)), given([4]), faults=True),
+    _add("float32 into bfloat16", normal((9, 40), "bfloat16"), None, normal((2, 7, 40))),
+    _add("float16 into float32", normal((9, 40)), None, normal((2, 7, 40), "float16")),
+    _add("hot rows", normal((9, 64), "float16"), zipf(150, 9), force=_SHORT_CHUNKS),
+    _add("hot rows in pieces", normal((3, 203), "float16"), zipf(50, 3), force=_SHORT_CHUNKS | _PIECES),
+    _add("a row past a group of chunks", normal((2, 8), "float16"), zipf(1700, 2), compiled=True),
+    _add("a wide hot row", normal((2, 768), "float16"), given([1] * 33), compiled=True),
+    _add("row_map", _TABLE, integers((30,), -1, 11), row_map=_ROW_MAP, compiled=True),
+    _add("a strided int64 row_map", _TABLE, row_map=integers((9,), -1, 9, "int64", "strided")),
+    _add("a bad entry of row_map that is not used", _TABLE, given([0, 2]), row_map=given([1, 99, 1])),
+    _add("an index past row_map", _TABLE, given([0, 3]), row_map=given([1, 2, 3]), faults=True),
+    _add("index -2 into row_map", _TABLE, given([0, -2]), row_map=given([1, 2, 3]), faults=True),
+    *(_add(f"row_map entry {bad}", _TABLE, given([0, 1]), row_map=given([1, bad]), faults=True) for bad in (9, -2)),
+    *(_atomic(dtype, normal((9, 768), dtype), dtype, compiled=True) for dtype in KERNEL_FLOATS),
+    _atomic("float32 into odd float16 rows", normal((9, 7), "float16", layout="shifted"), "float32", compiled=True),
+    _atomic("transposed arrays", replace(_TABLE, layout="transposed"), "bfloat16"),
+    _atomic("row_map", _TABLE, "float16", row_map=_ROW_MAP),
+    _add("atomic, index 9", _TABLE, given([0, 9]), atomic=True, faults=True),
+    _copy("int32", integers((9, 12), -(2**31), 2**31), None, integers((2, 7, 12), -(2**31), 2**31)),
+    _copy("unique", normal((19, 768), "float16"), distinct(17, 19), unique=True, compiled=True),
+    _copy("unique odd rows", normal((19, 3), "float16"), distinct(17, 19).with_value([2, 5], -1), unique=True),
+    _copy("unique, index 9", _TABLE, given([0, 9]), unique=True, faults=True),
+    _copy("winners that span bindings", normal((700, 1), "float16"), zipf(300, 700), force=_SMALL_BINDINGS),
+]
+
+CASES = _GATHERS + _SCATTERS
+
+
 def _lookup(count: int, rows: int, width: int) -> Workload:
     return Workload(
         "gather_rows",
@@ -51,4 +149,40 @@ def _lookup(count: int, rows: int, width: int) -> Workload:
     )
 
 
-WORKLOADS = [_lookup(32768, 128256, 2048), _lookup(262144, 2097152, 128)]
+_COUNT, _ROWS, _WIDTH = 98304, 393216, 768
+
+
+def _timed_scatter(op: str, name: str, idx: Data, rows_moved: int, rivals: dict[str, Any], **options: bool) -> Workload:
+    return Workload(
+        op,
+        f"{_COUNT}×{_WIDTH} into {_ROWS}, {name}",
+        {"src": normal((_COUNT, _WIDTH), "float16"), "idx": idx, "dst": normal((_ROWS, _WIDTH), "float16"), **options},
+        moved_bytes=rows_moved * _WIDTH * 2 + _COUNT * 8,
+        peers=rivals,
+    )
+
+
+def _timed_adds(name: str, idx: Data, chances: np.ndarray) -> list[Workload]:
+    # Each row of dst that is named is read once and written once. This is how many of them to expect.
+    rows_moved = _COUNT + 2 * round(np.sum(1 - (1 - chances / chances.sum()) ** _COUNT))
+    rivals = {"index_add_": peers.index_add}
+    exact_rivals = rivals | {"deterministic": peers.deterministic_index_add}
+    return [
+        _timed_scatter("scatter_add_rows", name, idx, rows_moved, exact_rivals),
+        _timed_scatter("scatter_add_rows", f"{name}, atomic", idx, rows_moved, rivals, atomic=True),
+    ]
+
+
+def _timed_copy(name: str, *, unique: bool) -> Workload:
+    idx = distinct(_COUNT, _ROWS, "int64")
+    return _timed_scatter("scatter_copy_rows", name, idx, 2 * _COUNT, {"index_copy_": peers.index_copy}, unique=unique)
+
+
+WORKLOADS = [
+    _lookup(32768, 128256, 2048),
+    _lookup(262144, 2097152, 128),
+    *_timed_adds("uniform", integers((_COUNT,), 0, _ROWS, "int64"), np.ones(_ROWS)),
+    *_timed_adds("Zipf", zipf(_COUNT, _ROWS, "int64"), 1 / np.arange(1, _ROWS + 1)),
+    _timed_copy("distinct, unique", unique=True),
+    _timed_copy("distinct", unique=False),
+]

@@ -1,5 +1,6 @@
 """What the row ops accept."""
 
+from tilewright.errors import UnsupportedError
 from tilewright.ops.operands import require_axes, require_floats, require_indices, require_same_dtype, require_shape
 from tilewright.ops.overlap import require_separate
 from tilewright.runtime.faults import Fault
@@ -32,6 +33,12 @@ def check_copy(src: Tensor, idx: Tensor, dst: Tensor) -> None:
 
 def require_own_memory(op: str, dst: Tensor, **inputs: Tensor | None) -> None:
     require_separate(op, {"dst": dst}, inputs)
+
+
+def require_countable(indices: int) -> None:
+    """For kernels, which store a source row's position in 32 bits."""
+    if indices >= 2**31:
+        raise UnsupportedError(f"a scatter takes at most {2**31 - 1:,} indices in one call, got {indices:,}")
 
 
 def _check_scatter(op: str, src: Tensor, idx: Tensor, dst: Tensor) -> None:

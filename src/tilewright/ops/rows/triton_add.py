@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.operands import refuse_float64
-from tilewright.ops.rows import triton_scatter
+from tilewright.ops.rows import triton_scatter, triton_segments
 from tilewright.ops.rows.contract import require_own_memory
-from tilewright.ops.rows.triton_segments import run_heads, run_sums, segments_of, tile_for
+from tilewright.ops.rows.triton_segments import run_heads, run_sums, segments_of, tile_for, with_registers
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
@@ -71,4 +71,5 @@ def scatter_add(
         add_runs_kernel, ceil_div(idx.numel(), rows) * blocks, *segments.arguments, dst,
         **segments.constants, DST_STRIDE=dst.stride(0), DST_STEP=dst.stride(1),
         BLOCKS=blocks, BLOCK=block, ROWS=rows, num_warps=warps, **chained(dst.device),
+        **with_registers(dst.device, triton_segments.plan(dst.shape[1]).registers),
     )  # fmt: skip

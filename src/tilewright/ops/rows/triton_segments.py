@@ -32,7 +32,7 @@ from tilewright.runtime.faults import Fault
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
-from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float
 from tilewright.spec import ceil_div, clamp, next_power_of_two
@@ -56,18 +56,27 @@ class Tile(NamedTuple):
 class Plan(NamedTuple):
     chunk: int
     unroll: int  # how many 16-bit rows a head loads at once; half as many of 32 bits
-    carry_unroll: int  # the same, while carries are summed
+    registers: int  # for each of a head's threads; 0 leaves it to the compiler
+    carry_unroll: int  # the same two, while carries are summed
+    carry_registers: int
 
 
 @launch_rule("triton.segments")
-def plan() -> Plan:
-    return Plan(chunk=32, unroll=4, carry_unroll=8)
+def plan(width: int) -> Plan:
+    # Tiles of several rows, and rows with no wide loads, would spill under these limits.
+    registers, carry_registers = (80, 128) if width > 256 and width % 8 == 0 else (0, 0)
+    return Plan(chunk=32, unroll=4, registers=registers, carry_unroll=8, carry_registers=carry_registers)
 
 
 def tile_for(width: int) -> Tile:
     """Few positions to a program, because all of them wait for the longest run among them."""
     block = min(next_power_of_two(width), 1024)
     return Tile(block, rows=clamp(512 // block, 1, 32), warps=2 if block == 1024 else 1)
+
+
+def with_registers(device: torch.device, registers: int) -> dict[str, int]:
+    """The launch option that allows a thread this many. Left alone, ptxas saves a few by loading a row at a time."""
+    return {"maxnreg": registers} if registers and target_of(device).name.startswith("sm_") else {}
 
 
 carry_tile = launch_rule("triton.carries")(tile_for)
@@ -135,12 +144,21 @@ def _add_rows(
     STEP: tl.constexpr = max(UNROLL * 16 // source.dtype.element_ty.primitive_bitwidth, 1)
     lengths = (end - start).to(tl.int32)
     for done in range(0, tl.max(lengths), STEP):
+        # Indices, then rows, then sums: written in that order, more of the loads are in flight together.
+        rows: tl.tuple = ()
         for step in tl.static_range(STEP):
-            live = done + step < lengths
-            rows = start + (done + step)
+            row = start + (done + step)
             if order is not None:
-                rows = tl.load(order + rows, mask=live, other=0)
-            sums += load_float(source + rows * STRIDE + columns, live & (columns < WIDTH))
+                row = tl.load(order + row, mask=done + step < lengths, other=0)
+            rows += (row,)
+        values: tl.tuple = ()
+        for step in tl.static_range(STEP):
+            live = (done + step < lengths) & (columns < WIDTH)
+            values += (tl.load(source + rows[step] * STRIDE + columns, mask=live, other=0.0),)
+        batch = values[0].to(tl.float32)
+        for step in tl.static_range(1, STEP):
+            batch += values[step].to(tl.float32)
+        sums += batch
     return sums
 
 
@@ -232,7 +250,8 @@ def segments_of(
     launch(spans_kernel, programs, keys, spans, count, count.bit_length(), POSITIONS=_POSITIONS, **chaining)
 
     src, stride = as_rows(src)
-    (chunk, unroll, carry_unroll), tile = plan(), carry_tile(width)
+    settings, tile = plan(width), carry_tile(width)
+    chunk = settings.chunk
     blocks = ceil_div(width, tile.block)
 
     def carries_of(source: torch.Tensor, through: torch.Tensor | None, source_stride: int, covers: int) -> torch.Tensor:
@@ -242,8 +261,9 @@ def segments_of(
         launch(
             carries_kernel, ceil_div(parts, tile.rows) * blocks if parts > 1 else 0,
             source, through, spans, carries, count,
-            WIDTH=width, STRIDE=source_stride, CHUNK=chunk, COVERS=covers, UNROLL=carry_unroll,
-            BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps, **chaining,
+            WIDTH=width, STRIDE=source_stride, CHUNK=chunk, COVERS=covers, UNROLL=settings.carry_unroll,
+            BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps,
+            **with_registers(src.device, settings.carry_registers), **chaining,
         )  # fmt: skip
         return carries
 
@@ -251,5 +271,5 @@ def segments_of(
     group_carries = carries_of(chunk_carries, None, width, chunk)
     return Segments(
         (src, keys, spans, order, chunk_carries, group_carries, count),
-        {"WIDTH": width, "SRC_STRIDE": stride, "CHUNK": chunk, "UNROLL": unroll},
+        {"WIDTH": width, "SRC_STRIDE": stride, "CHUNK": chunk, "UNROLL": settings.unroll},
     )

@@ -6,11 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.errors import UnsupportedError
+from tilewright.ops.rows.contract import require_countable
 from tilewright.runtime.triton.launch import fault_flag
-
-# Positions are stored in 32 bits.
-_MOST_INDICES = 2**31 - 1
 
 # The arguments of `target_rows` that differ from call to call, and must not cause a new compilation.
 SIZES = ["count", "entries", "table_rows", "idx_step", "map_step"]
@@ -30,8 +27,7 @@ class Indices(NamedTuple):
 
 
 def indices_of(idx: torch.Tensor, table_rows: int, row_map: torch.Tensor | None = None) -> Indices:
-    if idx.numel() > _MOST_INDICES:
-        raise UnsupportedError(f"one call takes at most {_MOST_INDICES:,} indices, got {idx.numel():,}")
+    require_countable(idx.numel())
     idx = idx.reshape(-1)
     entries, map_step = (0, 0) if row_map is None else (row_map.shape[0], row_map.stride(0))
     return Indices(idx, row_map, fault_flag(idx), idx.numel(), entries, table_rows, idx.stride(0), map_step)

@@ -19,13 +19,15 @@ class Operand(NamedTuple):
     """An array, and how a kernel accesses it. A bare array is accessed an element at a time.
 
     `lanes` is 1, 4 or 8. Each access starts at a multiple of `lanes` within a row of `row` elements; where `row`
-    is a multiple too, it is one wide load or store. With `raw`, values are their bits, as u32.
+    is a multiple too, it is one wide load or store. With `raw`, values are their bits, as u32. An `atomic`
+    operand is a written int32 array of one lane, whose elements several threads may access at once.
     """
 
     array: Array | None
     lanes: int = 1
     row: int = 1
     raw: bool = False
+    atomic: bool = False
 
 
 Operands = Mapping[str, Operand | Array | None]
@@ -60,12 +62,12 @@ def launch(
     values: dict[str, Any] = {"groups": groups, "grid_x": grid[0], "grid_y": grid[1], **(params or {})}
     bindings, buffers = [], []
     for name, array in arrays.items():
-        _, lanes, row, raw = given[name]
+        _, lanes, row, raw, atomic = given[name]
         spanned, values[f"{name}_base"] = _segments(array)
         aligned = lanes > 1 and row % lanes == 0 and array.offset % lanes == 0
         segment_bytes = array.allocation.segment_bytes if len(spanned) > 1 else 0
         dtype, writable = _DTYPE_NAMES[array.dtype], array.allocation in written
-        bindings.append(Binding(name, dtype, lanes, aligned, raw, writable, len(spanned), segment_bytes))
+        bindings.append(Binding(name, dtype, lanes, aligned, raw, atomic, writable, len(spanned), segment_bytes))
         buffers += spanned
     buffers += [device.fault_flag] if fault else []
     if len(buffers) > traits.binding_count:

@@ -27,6 +27,7 @@ class Binding(NamedTuple):
     lanes: int
     aligned: bool
     raw: bool
+    atomic: bool
     writable: bool
     segments: int
     segment_bytes: int

@@ -6,6 +6,7 @@ every float dtype, an i32 for int32, or the bits in a u32 for a raw operand.
   x_store(i, value)                    if x is written and its lanes are 1
   x_load4(i, count), x_store4(...)     if its lanes are 4 or 8: a vec4
   x_load8(i, count), x_store8(...)     if its lanes are 8: a Floats8, or two vec4 for integers
+  x_raise(i, value)                    if x is atomic: the maximum of the element and a u32, neither negative
 
 `count` is how many elements remain in the row, at least 1. Lanes past it load as 0 and are not stored. An aligned
 operand moves whole units of 8 or 16 bytes; any other moves words, and its 16-bit stores are atomic, because a
@@ -19,7 +20,7 @@ neighbour may own the other half. An aligned 16-bit operand with 8 lanes has no 
 #set words = 1 if not binding.aligned else 2 if is_half and binding.lanes == 4 else 4
 #set unit = "u32" if words == 1 else "vec%du" % words
 #set per_unit = words * (2 if is_half else 1)
-#set is_atomic = binding.writable and is_half and words == 1
+#set is_atomic = binding.atomic or (binding.writable and is_half and words == 1)
 #set eight = "Floats8" if type == "f32" else "array<vec4<%s>, 2>" % type
 #set segment_units = binding.segment_bytes // (4 * words)
 
@@ -93,7 +94,21 @@ fn {{ x }}_load8(index: u32, count: u32) -> {{ eight }} {
 #endif
 
 #if binding.writable
-#if is_atomic
+#if binding.atomic
+fn {{ x }}_store(index: u32, value: {{ type }}) {
+    let at = params.{{ x }}_base + index;
+#call(place) in_its_segment()
+    atomicStore(&{{ place }}, bitcast<u32>(value));
+#endcall
+}
+
+fn {{ x }}_raise(index: u32, value: u32) {
+    let at = params.{{ x }}_base + index;
+#call(place) in_its_segment()
+    atomicMax(&{{ place }}, value);
+#endcall
+}
+#elif is_atomic
 fn {{ x }}_store(index: u32, value: {{ type }}) {
     let i = params.{{ x }}_base + index;
     let at = i / 2u;
