@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -76,6 +77,12 @@ def save_tokenizer(folder):
 def edit_json(path, *removed, **changes):
     values = {key: value for key, value in json.loads(path.read_text()).items() if key not in removed}
     path.write_text(json.dumps(values | changes))
+
+
+def edit_tensors(folder, edit):
+    tensors = {name: x.clone() for name, x in safetensors.torch.load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
 
 
 def their_model(source, dtype=torch.float32):

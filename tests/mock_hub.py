@@ -5,13 +5,13 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-NAME, COMMIT = "tests/tiny", "a" * 40
+NAME = "tests/tiny"
 
 
 class MockHub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.folder, self.sent = folder, []
+        self.folder, self.sent, self.commit = folder, [], "a" * 40
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.is_down = self.stalls = False
         self.has_stalled, self.resume = threading.Event(), threading.Event()
@@ -25,7 +25,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if self.path.startswith(f"/api/models/{NAME}"):
             files = [{"rfilename": path.name} for path in hub.folder.iterdir()]
-            body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode()
+            body = json.dumps({"id": NAME, "sha": hub.commit, "siblings": files}).encode()
         elif (hub.folder / name).is_file():
             body = (hub.folder / name).read_bytes()
         else:
@@ -35,7 +35,7 @@ class _Handler(BaseHTTPRequestHandler):
         for header in (
             ("Content-Length", len(body)),
             ("ETag", hashlib.sha1(body).hexdigest()),
-            ("X-Repo-Commit", COMMIT),
+            ("X-Repo-Commit", hub.commit),
         ):
             self.send_header(*header)
         self.end_headers()

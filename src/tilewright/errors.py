@@ -17,3 +17,8 @@ class FileFormatError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.path}: {self.cause}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's error goes by its name, since torch may not be imported."""
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

@@ -77,6 +77,7 @@ def test_chat_remembers_until_it_is_reset(tiny_llama, model):
         (["--device", "tpu"], "unknown device 'tpu'; this machine has"),
         (["--context", 8], "tokens, and the context holds 8"),
         (["--dtype", "int8"], "unknown dtype 'int8'"),
+        (["--model", "~nobody-at-all/model"], "neither a folder nor a hub name"),
         (["--max-tokens", "many"], "--max-tokens"),
         (["--model", "./no/such/folder"], "neither a folder nor a hub name"),
     ],
@@ -101,21 +102,32 @@ def test_ctrl_c_during_a_reply(folder):
     assert status == 130 and "Traceback" not in err
 
 
-def test_an_interrupted_download_resumes_and_a_finished_one_needs_no_network(hub, model):
-    arguments = "generate", "Why?", "--model", mock_hub.NAME, "--max-tokens", 3
-    answer = model.generate(QUESTION, max_tokens=3).text + "\n"
-    hub.is_down = True
-    assert_mistake(run(*arguments), "there is no cached copy of tests/tiny")
+def interrupt_download(hub, arguments):
+    """Leaves the hub down."""
     hub.is_down, hub.stalls = False, True
+    hub.has_stalled.clear()
     process = start(*arguments)
     assert hub.has_stalled.wait(120)
     process.send_signal(signal.SIGINT)
     status, _, err = finish(process)
     assert status == 130 and "Traceback" not in err
     hub.is_down, hub.stalls = True, False
-    assert_mistake(run(*arguments), "a partial cached copy")
+
+
+def test_an_interrupted_download_resumes_and_a_finished_one_needs_no_network(hub, model):
+    arguments = "generate", "Why?", "--model", mock_hub.NAME, "--max-tokens", 3
+    answer = model.generate(QUESTION, max_tokens=3).text + "\n"
+    hub.is_down = True
+    assert_mistake(run(*arguments), "there is no complete cached copy of tests/tiny")
+    interrupt_download(hub, arguments)
+    assert_mistake(run(*arguments), "no complete cached copy")
     for hub.is_down in (False, True):
         assert run(*arguments)[:2] == (0, answer)
+
+    hub.commit = "b" * 40
+    (hub.folder / "model.safetensors").write_bytes(b"an update" * 1000)
+    interrupt_download(hub, arguments)
+    assert run(*arguments)[:2] == (0, answer)
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):

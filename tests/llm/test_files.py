@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from checkpoints import TOKENS, edit_json, save_model
+from checkpoints import TOKENS, edit_json, edit_tensors, save_model
 
 import tilewright as tw
 from tilewright.llm import checkpoint
@@ -15,12 +15,6 @@ from tilewright.runtime.host import HostDevice
 
 WEIGHTS, UP = "model.safetensors", "model.layers.1.mlp.up_proj.weight"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 269060552\n"
-
-
-def edit_tensors(folder, edit):
-    tensors = {name: x.clone() for name, x in safetensors.torch.load_file(folder / WEIGHTS).items()}
-    edit(tensors)
-    safetensors.torch.save_file(tensors, folder / WEIGHTS)
 
 
 def assert_refused(folder, file, cause, **options):
@@ -108,6 +102,8 @@ def test_a_shard_that_is_missing_or_elsewhere(tmp_path):
     assert_refused(tmp_path, shard.name, "the file is missing")
     edit_json(tmp_path / checkpoint.INDEX_FILE, weight_map={UP: "../model.safetensors"})
     assert_refused(tmp_path, checkpoint.INDEX_FILE, "not a safetensors file in the same folder")
+    (tmp_path / checkpoint.INDEX_FILE).unlink()
+    assert_refused(tmp_path, checkpoint.INDEX_FILE, "the file is missing")
 
 
 def test_tensors_that_the_configuration_does_not_use_are_reported(folder):

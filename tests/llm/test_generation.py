@@ -1,12 +1,14 @@
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import tokenizers
 import torch
 import transformers
-from checkpoints import TEMPLATE, TOKENS, edit_json
+from checkpoints import TEMPLATE, TOKENS, edit_json, edit_tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,8 +23,8 @@ def model(tiny_llama):
     return tw.load(tiny_llama, device="cpu")
 
 
-def scripted(tokens, decode, stops=()):
-    return Reply(write_reply((token for token in tokens), decode, {1}, stops, 1))
+def scripted(tokens, decode, stops=(), continued=()):
+    return Reply(write_reply((token for token in tokens), decode, {1}, stops, 1, continued))
 
 
 @settings(max_examples=200)
@@ -45,6 +47,7 @@ def test_sentencepiece_spaces_and_byte_fallback_stream_as_they_decode():
     )
     assert "".join(scripted([3, 2, 2, 5, 6, 5, 6, 3, 4], tokenizer.decode)) == "a  éé ab"
     assert "".join(scripted([4, 5, 6, 5], tokenizer.decode)) == "bé\ufffd"
+    assert scripted([3, 4], tokenizer.decode, continued=[4, 5, 6]).finish() == tw.Completion(" ab", [3, 4], "length", 1)
 
 
 def test_an_end_token_stops_the_reply_and_is_left_out(model, folder):
@@ -183,3 +186,42 @@ def test_bad_arguments_raise_before_the_first_piece(model, prompt, options, erro
 def test_a_bad_prompt_in_a_batch_is_named(model):
     with pytest.raises(IndexError, match="prompt 1: token 999"):
         model.generate_batch(["fine", [999]])
+
+
+def test_a_stop_string_that_is_a_control_token(model):
+    options = {"temperature": 2, "seed": 4, "max_tokens": 200, "ignore_eos": True}
+    free = model.generate("hi", **options).tokens
+    reply = model.generate("hi", stop="<turn>", **options)
+    assert (reply.tokens, reply.finish_reason) == (free[: free.index(2)], "stop")
+
+
+def test_activations_past_float16_raise(folder, device):
+    def amplify(tensors):
+        tensors["model.layers.0.mlp.down_proj.weight"] *= 3e4
+        tensors["model.layers.0.mlp.up_proj.weight"] *= 30
+
+    edit_tensors(folder, amplify)
+    with np.errstate(all="ignore"), pytest.raises(FloatingPointError, match="use bfloat16"):
+        tw.load(folder, device=device, dtype="float16").generate(TOKENS[:3])
+
+
+def test_autocast_does_not_reach_a_float32_model(model, tiny_llama, triton_device, place):
+    with torch.autocast(place, torch.bfloat16):
+        logits = tw.load(tiny_llama, device=triton_device).logits(TOKENS[:4])
+    np.testing.assert_allclose(logits, model.logits(TOKENS[:4]), atol=1e-4)
+
+
+def test_a_cache_leaves_a_tenth_of_the_memory_unused_at_most(folder):
+    edit_json(folder / "config.json", max_position_embeddings=10**5)
+    model = tw.load(folder, device="cpu")
+    model.generate([5] * 1025, max_tokens=1)
+    held = sum(array.nbytes for layer in model._idle[0]._caches for array in layer)
+    assert model.weight_bytes + held < 1.11 * (model.weight_bytes + 1025 * 512)
+
+
+def test_two_threads_share_a_model(tiny_llama, webgpu):
+    for device in [webgpu, *["cuda"] * torch.cuda.is_available()]:
+        generate = partial(tw.load(tiny_llama, device=device).generate, max_tokens=10, ignore_eos=True)
+        prompts = ["one", "another", "a third", "more"]
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(generate, prompts)) == list(map(generate, prompts))

@@ -16,6 +16,8 @@ MISTAKES = [
     (lambda z: tw.linear(z(8), z(3, 8), gated=True), ValueError, "its 3 rows must be even"),
     (lambda z: tw.linear(z(8), z(3, 8), norm=z(8)), TypeError, "norm must be a tw.Norm"),
     (lambda z: tw.gated(z(8), z(8), activation="swiglu"), ValueError, "unknown activation 'swiglu'"),
+    (lambda z: tw.linear(z(8), None), TypeError, "a torch tensor or a tw.Array, got NoneType"),
+    (lambda z: tw.moe_combine(z(2, 8), z(1, 2, dtype="int32"), None), TypeError, "got NoneType; see tw.asarray"),
     (lambda z: tw.scaled(z(8), "2"), TypeError, "factor must be a number, got str"),
     (lambda z: tw.copy(z(8), z(9)), ValueError, "copy: dst must have shape (8,), got (9,)"),
     (lambda z: tw.attention(z(1, 2, 8), z(1, 2, 8), z(1, 2, 8)), ValueError, "q must have shape (batch,"),

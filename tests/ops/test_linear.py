@@ -36,6 +36,16 @@ def test_the_reference_against_torch():
     )
 
 
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_a_product_past_float16_that_the_epilogue_brings_back(device, rows, has_residual):
+    x, weight, residual = (
+        tw.asarray(torch.full(shape, value), "float16", device=device)
+        for shape, value in (((rows, 3), 300), ((1, 3), 100), ((rows, 1), 0))
+    )
+    assert (tw.to_numpy(tw.linear(x, weight, scale=0.01, residual=residual if has_residual else None)) == 900).all()
+
+
 @pytest.mark.gpu
 def test_a_weight_past_32_bit_offsets(kernel_device):
     weight = tw.zeros((2**19 + 8, 4096), "bfloat16", device=kernel_device)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -43,7 +44,7 @@ def test_array_conversions(webgpu):
         (lambda x: tw.zeros(1, "float64", device=x.device), tw.UnsupportedError, "no float64"),
         (lambda x: tw.zeros(1, device="vulkan"), tw.UnsupportedError, "'webgpu'"),
         (lambda x: tw.add(x, np.zeros(4, np.float32)), ValueError, "different devices, webgpu:0 and cpu"),
-        (lambda x: tw.record(tw.to_numpy, x), ValueError, "cannot read"),
+        (lambda x: tw.record(float, x[0]), ValueError, "cannot read"),
         (lambda x: x.reshape(3), ValueError, "cannot reshape"),
         (lambda x: x[::2], ValueError, "step must be 1"),
         (lambda x: x[4], IndexError, "out of range"),
@@ -95,6 +96,31 @@ def test_a_replay_sees_new_inputs_and_spoils_no_later_array(device):
     assert all(tw.to_numpy(each).tolist() == [7, 7] for each in bystanders)
 
 
+@dataclass
+class Box:
+    content: object
+
+
+def test_a_recording_finds_arrays_in_containers(device):
+    x = tw.asarray([1.0, 2.0], device=device)
+    with torch.inference_mode():
+        replay = tw.record(lambda nest: Box([tw.add(*nest["pair"])]), {"pair": [x, x]})
+    tw.copy(tw.asarray([5.0, 6.0], device=device), x)
+    assert tw.to_numpy(replay().content[0]).tolist() == [10, 12]
+
+
+def test_a_recording_refuses_what_a_replay_would_miss(device):
+    x, elsewhere = tw.zeros(2, device=device), tw.zeros(2, device="webgpu" if device == "cpu" else "cpu")
+    for step, cause in (
+        (lambda _: tw.add(elsewhere, elsewhere), "add: this runs on .*, but the recording is of"),
+        (lambda _: tw.asarray([1.0], device=device), "cannot upload"),
+        (tw.to_numpy, "cannot read"),
+        (lambda x: tw.record(tw.add, x, x), "cannot record"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            tw.record(step, x)
+
+
 def test_a_fault_is_raised_once_and_the_device_goes_on(kernel_device):
     table = tw.asarray(np.eye(3, dtype=np.float32), device=kernel_device)
     with pytest.raises(IndexError, match="gather_rows"):
@@ -103,10 +129,10 @@ def test_a_fault_is_raised_once_and_the_device_goes_on(kernel_device):
     assert tw.to_numpy(tw.gather_rows(table, tw.asarray([2], device=kernel_device))).tolist() == [[0, 0, 1]]
 
 
-def test_one_array_as_two_operands_or_as_source_and_destination(webgpu):
-    x = tw.asarray(np.arange(3000, dtype=np.float32), device=webgpu)
+def test_one_array_as_two_operands_or_as_source_and_destination(device):
+    x = tw.asarray(np.arange(3000, dtype=np.float32), device=device)
     tw.copy(x[:-1], x[1:])
-    assert tw.add(x, x).numpy().tolist() == [0, *range(0, 5998, 2)]
+    assert tw.to_numpy(tw.add(x, x)).tolist() == [0, *range(0, 5998, 2)]
 
 
 @pytest.mark.gpu

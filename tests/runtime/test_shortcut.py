@@ -75,3 +75,10 @@ def test_autocast_and_faults_still_apply(place):
     tw.gather_rows(table, rows + 3)
     with pytest.raises(IndexError):
         tw.synchronize()
+
+
+def test_a_lazily_negated_view(place):
+    z = torch.tensor([[1 + 2j]], device=place)
+    for _ in range(3):
+        assert tw.rms_norm(z.imag).item() > 0
+    assert tw.rms_norm(z.conj().imag).item() < 0

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, is_out_of_memory
 
 OURS = "Tilewright"
 
@@ -42,8 +42,10 @@ class Result:
     def time_ours(self, measure: Callable[[], Timing]) -> None:
         try:
             self.timings[OURS] = measure()
-        except UnsupportedError as error:
-            self.timings[OURS] = Timing(problem=str(error))
+        except (RuntimeError, MemoryError) as error:
+            if not isinstance(error, UnsupportedError) and not is_out_of_memory(error):
+                raise
+            self.timings[OURS] = Timing(problem=str(error).partition("\n")[0])
 
     def time_peer(self, name: str, measure: Callable[[], Timing]) -> None:
         try:

@@ -4,12 +4,13 @@ import io
 import os
 import sys
 import warnings
+from pathlib import Path
 
 import typer
 
 from tilewright.cli import language, tools
 from tilewright.cli.console import note
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, is_out_of_memory
 
 app = typer.Typer(
     help="Fused GPU kernels with one interface.",
@@ -21,13 +22,16 @@ app = typer.Typer(
 for command in (language.generate, language.chat, tools.devices, tools.check, tools.bench):
     app.command()(command)
 
-_MISTAKES = (ValueError, TypeError, IndexError, OSError, MemoryError, UnsupportedError)
+_MISTAKES = (ValueError, TypeError, IndexError, OSError, FloatingPointError, UnsupportedError)
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        # A reply may hold characters that the terminal's encoding lacks.
-        if isinstance(stream, io.TextIOWrapper):
+    for name in ("stdin", "stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:
+            setattr(sys, name, Path(os.devnull).open("r+"))  # noqa: SIM115 - it stands for a closed stream until exit
+        elif name != "stdin" and isinstance(stream, io.TextIOWrapper):
+            # A reply may hold characters that the terminal's encoding lacks.
             stream.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
     sys.exit(_run())
@@ -39,11 +43,11 @@ def _run() -> int:
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except Exception as error:
-        # Usage errors come from typer's private copy of click, and torch may not be imported, so both go by shape.
+        # Usage errors come from typer's private copy of click, so they go by shape.
         if hasattr(error, "format_message"):
             note(error.format_message() if len(sys.argv) < 2 else f"error: {error.format_message()}")
             return 2
-        is_mistake = isinstance(error, _MISTAKES) or type(error).__name__ == "OutOfMemoryError"
+        is_mistake = isinstance(error, _MISTAKES) or is_out_of_memory(error)
         if not is_mistake or os.environ.get("TILEWRIGHT_TRACEBACK"):
             raise
         note("error: " + next(iter(str(error).splitlines()), type(error).__name__))

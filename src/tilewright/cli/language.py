@@ -15,6 +15,7 @@ from tilewright.llm import Completion, Model, Reply, load
 from tilewright.runtime.registry import get_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CHAT_HELP = "Ctrl-C stops a reply, /reset forgets the conversation, and /exit or Ctrl-D leaves."
 _MAX_STDIN_BYTES = 64 << 20
 # A terminal would obey these, and a model can be led to write them.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -89,11 +90,13 @@ def chat(
     if not model.has_chat_template:
         raise ValueError(f"{source} has no chat template; use `tilewright generate --raw`")
     _note_device(model, device)
-    note("Ctrl-C stops a reply, /reset forgets the conversation, and /exit or Ctrl-D leaves.")
+    note(_CHAT_HELP)
     messages, has_failed = _opening(system), False
     while (line := _read_line()) not in (None, "/exit"):
         if line == "/reset":
             messages = _opening(system)
+        elif line == "/help":
+            note(_CHAT_HELP)
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
@@ -142,13 +145,13 @@ def _opening(system: str | None) -> list[dict[str, Any]]:
 
 
 def _read_prompt() -> str:
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin.isatty():
         raise ValueError('give a prompt, as in: tilewright generate "Why is the sky blue?"')
     data = sys.stdin.buffer.read(_MAX_STDIN_BYTES + 1)
     if len(data) > _MAX_STDIN_BYTES:
         raise ValueError(f"the prompt is past the limit of {_MAX_STDIN_BYTES >> 20} MiB")
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").removesuffix("\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
     except UnicodeDecodeError as error:
         raise ValueError(f"the prompt is not UTF-8 text: byte {error.start} is invalid") from None
 
@@ -158,7 +161,7 @@ def _read_line() -> str | None:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - gives input() line editing and history
     try:
-        return input("> " if is_typed else "").strip()
+        return input("> " if is_typed else "").removeprefix("\ufeff").strip()
     except EOFError:
         return None
 

@@ -67,6 +67,8 @@ class Checkpoint:
             self.path, files = folder / SINGLE_FILE, [SINGLE_FILE]
         elif is_present(folder / INDEX_FILE):
             self.path, files = folder / INDEX_FILE, shard_names(folder / INDEX_FILE)
+        elif any(folder.glob("*-of-*.safetensors")):
+            raise FileFormatError(folder / INDEX_FILE, "the file is missing, so the shards beside it cannot be used")
         elif any(path.suffix in PICKLE_SUFFIXES and "model" in path.name for path in folder.iterdir()):
             raise FileFormatError(folder, PICKLE_ADVICE)
         else:

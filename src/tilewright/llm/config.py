@@ -43,7 +43,7 @@ class Config:
     def choice(self, key: str, choices: Collection[str], what: str) -> str:
         value = self.values.get(key)
         if value is None:
-            raise self.error(f"{key} is missing, so the {what} is unknown")
+            raise self.error(f"{key} is not set, so the {what} is unknown")
         if not isinstance(value, str) or value not in choices:
             raise self.error(f"unknown {what} {reprlib.repr(value)}; Tilewright has {', '.join(sorted(choices))}")
         return value
@@ -52,9 +52,9 @@ class Config:
         """One integer, a list of them, or none."""
         value = self._get(key, [])
         found = value if isinstance(value, list) else [value]
-        if any(type(item) is not int for item in found):
+        if any(type(item) not in (int, float) or item % 1 != 0 for item in found):
             raise self._wrong(key, "an integer or a list of them")
-        return found
+        return [int(item) for item in found]
 
     def section(self, key: str) -> "Config":
         value = self._get(key, {})

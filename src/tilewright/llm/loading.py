@@ -36,8 +36,8 @@ def load(
     `dtype` is that of the weights, the activations and the cache, and defaults to the checkpoint's. `context` limits
     prompt and reply together, and defaults to the checkpoint's limit. `progress(done, total)` is told of bytes loaded.
     """
-    if dtype is not None and dtype_name(dtype) not in _DTYPES:
-        raise TypeError(f"load: dtype must be one of {', '.join(_DTYPES)}, got {dtype_name(dtype)}")
+    if dtype is not None and (dtype if isinstance(dtype, str) else dtype_name(dtype)) not in _DTYPES:
+        raise TypeError(f"load: unknown dtype {dtype!r}; use one of {', '.join(_DTYPES)}")
     if quantize is not None:
         raise UnsupportedError(f"load: no kernel takes {quantize!r} weights; the smallest dtype is bfloat16")
     if context is not None:
@@ -54,7 +54,7 @@ def load(
     family(config, survey).decoder()
     if unused := survey.unused():
         warnings.warn(f"{checkpoint.path}: {len(unused)} tensors are not used, such as {unused[0]}", stacklevel=2)
-    tokenizer = Tokenizer(folder)
+    tokenizer = Tokenizer(folder, config.values["model_type"])
     end_tokens = _end_tokens(folder, config) | tokenizer.end_tokens()
 
     stored_dtype = survey.elements.most_common(1)[0][0]
@@ -65,7 +65,7 @@ def load(
         decoder = family(config, Uploader(checkpoint, target.info.name, held, total_bytes, progress)).decoder()
     except UnsupportedError as error:
         raise UnsupportedError(f"{source} needs {format_bytes(total_bytes)} in {held}, and {error}") from None
-    return Model(decoder, tokenizer, end_tokens, target.info.name, int(context or limit))
+    return Model(decoder, tokenizer, end_tokens, target.info.name, int(context or limit), total_bytes)
 
 
 def _read_config(path: Path) -> tuple[type[Llama], Config]:

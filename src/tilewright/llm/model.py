@@ -24,12 +24,19 @@ class Model:
     """A prompt is raw text, token ids, or chat messages such as `[{"role": "user", "content": "Hi"}]`."""
 
     def __init__(
-        self, decoder: Decoder, tokenizer: Tokenizer, end_tokens: Collection[int], device: str, context: int
+        self,
+        decoder: Decoder,
+        tokenizer: Tokenizer,
+        end_tokens: Collection[int],
+        device: str,
+        context: int,
+        weight_bytes: int,
     ) -> None:
         self._decoder, self._tokenizer, self._end_tokens = decoder, tokenizer, end_tokens
         self._idle: deque[Sequence] = deque(maxlen=1)
         self.device = device
         self.context = context
+        self.weight_bytes = weight_bytes
         self.dtype = dtype_of(decoder.embedding)
         self.vocab_size: int = decoder.embedding.shape[0]
         self.has_chat_template = tokenizer.has_template
@@ -92,10 +99,13 @@ class Model:
             raise ValueError(f"generate: each stop must be a string that is not empty, got {stops!r}")
         if stops and not self._tokenizer.is_present:
             raise ValueError("generate: stop strings need a tokenizer, and this model has none")
+        prompt = prompt if isinstance(prompt, str) else _as_list(prompt)
         ids = self._prompt_ids(prompt)
         tokens = self._new_tokens(ids, min(max_tokens, self.context - len(ids)), sampling, seed)
         decode = self._tokenizer.decode if self._tokenizer.is_present else lambda _: ""
-        return Reply(write_reply(tokens, decode, () if ignore_eos else self._end_tokens, stops, len(ids)))
+        # Control tokens leave no text, so a stop string that spells one is looked for by its id.
+        ends = {*(() if ignore_eos else self._end_tokens), *self._tokenizer.control_tokens(stops)}
+        return Reply(write_reply(tokens, decode, ends, stops, len(ids), () if _is_chat(prompt) else ids))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
         """`generate` for each prompt, one after another. All are checked before any is run."""
@@ -104,11 +114,12 @@ class Model:
         checked = []
         for index, prompt in enumerate(prompts):
             try:
-                checked.append(self._prompt_ids(prompt))
+                checked.append(prompt if isinstance(prompt, str) else _as_list(prompt))
+                self._prompt_ids(checked[-1])
             except (ValueError, TypeError, IndexError) as error:
                 kind = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
                 raise kind(f"prompt {index}: {error}") from None
-        return [self.generate(ids, **options) for ids in checked]
+        return [self.generate(prompt, **options) for prompt in checked]
 
     def __repr__(self) -> str:
         layers = len(self._decoder.layers)
@@ -127,7 +138,7 @@ class Model:
         try:
             sequence = self._idle.pop()
         except IndexError:
-            sequence = Sequence(self._decoder, self.context)
+            sequence = Sequence(self._decoder, self.context, self.weight_bytes)
         try:
             yield sequence
         except GeneratorExit:
@@ -137,7 +148,7 @@ class Model:
 
     def _prompt_ids(self, prompt: Prompt) -> list[int]:
         items = self._tokenizer.encode(prompt, self.context) if isinstance(prompt, str) else _as_list(prompt)
-        if items and isinstance(items[0], Mapping):
+        if _is_chat(items):
             items = self._tokenizer.encode_chat(_checked_messages(items), self.context)
         if not items:
             raise ValueError("the prompt is empty")
@@ -155,6 +166,10 @@ class Model:
             if not 0 <= int(token) < self.vocab_size:
                 raise IndexError(f"token {token} is outside the vocabulary of {self.vocab_size}")
         return [int(token) for token in tokens]
+
+
+def _is_chat(prompt: str | list[Any]) -> bool:
+    return bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def _as_list(items: Any) -> list[Any]:

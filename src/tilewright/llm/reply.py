@@ -54,8 +54,10 @@ def write_reply(
     end_tokens: Collection[int],
     stops: Sequence[str],
     prompt_tokens: int,
+    continued: Sequence[int] = (),
 ) -> Generator[str, None, Completion]:
-    text, cutter = _GrowingText(decode), _StopCutter(stops)
+    """`continued` is the text that the reply goes on from, which decides whether it starts with a space."""
+    text, cutter = _GrowingText(decode, continued), _StopCutter(stops)
     pieces: list[str] = []
     times, ended = [time.perf_counter()], False
     with closing(tokens):
@@ -73,7 +75,7 @@ def write_reply(
         yield piece
     return Completion(
         "".join(pieces),
-        text.tokens,
+        text.new_tokens(),
         "stop" if ended or cutter.has_stopped else "length",
         prompt_tokens,
         prompt_tokens / (times[1] - times[0]) if len(times) > 1 else 0.0,
@@ -84,25 +86,30 @@ def write_reply(
 class _GrowingText:
     """A token's text depends on those before it, so each is decoded behind the last piece that was given out."""
 
-    def __init__(self, decode: Decode) -> None:
+    def __init__(self, decode: Decode, continued: Sequence[int]) -> None:
         self._decode = decode
-        self.tokens: list[int] = []
-        self._start = self._given = 0
+        tails = (continued[-count:] for count in range(1, 9))
+        self._tokens = list(next((tail for tail in tails if (text := decode(tail)) and "\ufffd" not in text), ()))
+        self._start = 0
+        self._given = self._first = len(self._tokens)
+
+    def new_tokens(self) -> list[int]:
+        return self._tokens[self._first :]
 
     def add(self, token: int) -> str:
-        self.tokens.append(token)
+        self._tokens.append(token)
         piece = self.rest()
         # The replacement character stands for bytes that the next token may complete.
         if not piece or piece.endswith("\ufffd"):
             return ""
-        self._start, self._given = self._given, len(self.tokens)
+        self._start, self._given = self._given, len(self._tokens)
         return piece
 
     def rest(self) -> str:
-        known = self._decode(self.tokens[self._start : self._given])
-        whole = self._decode(self.tokens[self._start :])
+        known = self._decode(self._tokens[self._start : self._given])
+        whole = self._decode(self._tokens[self._start :])
         # With byte fallback, one bad byte turns its whole run into replacements, the bytes given out included.
-        return whole[len(known) :] if whole.startswith(known) else self._decode(self.tokens[self._given :])
+        return whole[len(known) :] if whole.startswith(known) else self._decode(self._tokens[self._given :])
 
 
 class _StopCutter:

@@ -13,9 +13,9 @@ import numpy as np
 from tilewright.llm.layers import Cursor, Decoder, LayerCache
 from tilewright.ops.elementwise import add, copy
 from tilewright.ops.sampling import random_state, sample
-from tilewright.runtime.arrays import asarray, to_numpy, zeros
+from tilewright.runtime.arrays import asarray, record, to_numpy, zeros
 from tilewright.runtime.registry import device_of
-from tilewright.spec import Tensor, clamp, dtype_of, next_power_of_two
+from tilewright.spec import Tensor, dtype_of, itemsize, next_power_of_two
 
 _SMALLEST_CACHE = 256
 _PREFILL_TOKENS = 2048
@@ -31,10 +31,13 @@ class Sampling(NamedTuple):
 
 
 class Sequence:
-    def __init__(self, decoder: Decoder, context: int) -> None:
+    def __init__(self, decoder: Decoder, context: int, weight_bytes: int) -> None:
         self._decoder, self._context = decoder, context
         self._device = device_of(decoder.embedding)
         self._place = self._device.info.name
+        self._dtype = dtype_of(decoder.embedding)
+        token_bytes = 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim * itemsize(self._dtype)
+        self._weights_in_tokens = weight_bytes // token_bytes
         self._capacity = 0
         self._caches: list[LayerCache] = []
         self._token = zeros((1, 1), "int32", device=self._place)
@@ -42,7 +45,8 @@ class Sequence:
         self._counters = zeros(2, "int32", device=self._place)
         self._one = self._integers(1)
         self._random = random_state(0, device=self._place)
-        self._recorded: tuple[Sampling, Callable[[], None]] | None = None
+        self._recorded: tuple[Sampling, Callable[[], Tensor]] | None = None
+        self._latest_logits: Tensor = None
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         vocabulary = self._decoder.head.shape[0]
@@ -50,7 +54,8 @@ class Sequence:
         rows = max(_LOGITS_AT_ONCE // vocabulary, 1)
         for hidden in self._prefill(tokens):
             for start in range(0, len(hidden), rows):
-                piece = to_numpy(self._decoder.logits(hidden[start : start + rows]))
+                with self._device.without_autocast():
+                    piece = to_numpy(self._decoder.logits(hidden[start : start + rows]))
                 result[done : done + len(piece)] = piece
                 done += len(piece)
         return result
@@ -81,41 +86,64 @@ class Sequence:
             chunk = tokens[start : start + _PREFILL_TOKENS]
             stop = start + len(chunk)
             cursor = Cursor(self._integers(np.arange(start, stop)), self._integers([stop]))
-            yield self._decoder.hidden(self._integers([chunk]), cursor, self._caches)[0]
+            with self._device.without_autocast():
+                hidden = self._decoder.hidden(self._integers([chunk]), cursor, self._caches)
+            yield hidden[0]
 
     def _step(self, sampling: Sampling) -> None:
-        if self._recorded is not None and self._recorded[0] == sampling:
-            self._recorded[1]()
-            return
-        # The step names no `self`: a cycle would keep the device's memory until the garbage collector ran.
-        decoder, caches, token, counters, one, random = (
-            self._decoder, self._caches, self._token, self._counters, self._one, self._random,
-        )  # fmt: skip
+        with self._device.without_autocast():
+            if self._recorded is not None and self._recorded[0] == sampling:
+                self._latest_logits = self._recorded[1]()
+            else:
+                self._record_step(sampling)
 
-        def step() -> None:
-            hidden = decoder.hidden(token, Cursor(counters[:1], counters[1:]), caches)
-            copy(sample(decoder.logits(hidden), random, **sampling._asdict()), token)
+    def _record_step(self, sampling: Sampling) -> None:
+        # The step names no `self`: a cycle would keep the device's memory until the garbage collector ran.
+        decoder, caches, random, one = self._decoder, self._caches, self._random, self._one
+        first_logits: list[Tensor] = []
+
+        def step(token: Tensor, counters: Tensor) -> Tensor:
+            logits = decoder.logits(decoder.hidden(token, Cursor(counters[:1], counters[1:]), caches))
+            copy(sample(logits, random, **sampling._asdict()), token)
             copy(add(counters, one), counters)
+            if not first_logits:
+                first_logits.append(logits)
+            return logits
 
         self._recorded = None
-        self._recorded = sampling, self._device.record(step)
+        self._recorded = sampling, record(step, self._token, self._counters)
+        (self._latest_logits,) = first_logits
 
     def _choose(self, hidden: Tensor, sampling: Sampling) -> None:
-        copy(sample(self._decoder.logits(hidden), self._random, **sampling._asdict()), self._token[0])
+        with self._device.without_autocast():
+            self._latest_logits = self._decoder.logits(hidden)
+        copy(sample(self._latest_logits, self._random, **sampling._asdict()), self._token[0])
 
     def _start_read(self) -> Callable[[], int]:
         finish = self._device.start_read(self._token)
-        return lambda: int(finish()[0, 0])
+
+        def read() -> int:
+            token = int(finish()[0, 0])
+            # Logits that are all NaN give token 0, so only that token costs a look at them.
+            if token == 0 and np.isnan(to_numpy(self._latest_logits)).all():
+                advice = "its activations are past float16's range; use bfloat16"
+                cause = advice if self._dtype == "float16" else "its weights may be damaged"
+                raise FloatingPointError(f"the model's logits are NaN: {cause}")
+            return token
+
+        return read
 
     def _reserve(self, length: int, keep: int) -> None:
         """Make room for `length` tokens, a layer at a time, carrying over the first `keep`."""
         if length <= self._capacity:
             return
         self._recorded = None
-        capacity = clamp(max(next_power_of_two(length), _SMALLEST_CACHE), length, self._context)
+        # Double, but leave no more than a tenth of the model's memory unused.
+        roomy = min(next_power_of_two(length), length + 1 + (length + self._weights_in_tokens) // 10)
+        capacity = min(max(roomy, _SMALLEST_CACHE), self._context)
         shape = 1, capacity, self._decoder.kv_heads, self._decoder.head_dim
         for index in range(len(self._decoder.layers)):
-            grown = LayerCache(*(zeros(shape, dtype_of(self._decoder.embedding), device=self._place) for _ in "kv"))
+            grown = LayerCache(*(zeros(shape, self._dtype, device=self._place) for _ in "kv"))
             for old, new in zip(self._caches[index], grown, strict=True) if keep else ():
                 copy(old[0][:keep], new[0][:keep])
             self._caches[index : index + 1] = [grown]

@@ -23,7 +23,7 @@ _HUB_SECONDS = 10
 
 def find_folder(source: str | os.PathLike[str], check_config: Callable[[Path], object]) -> Path:
     """`check_config` sees a hub model's config.json before any weights are fetched."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's own raises on an unknown user
     if path.suffix == ".gguf":
         raise FileFormatError(source, "GGUF files are not supported; use the model's safetensors checkpoint")
     if path.is_dir() and source != "":
@@ -41,32 +41,33 @@ def _from_hub(name: str, check_config: Callable[[Path], object]) -> Path:
     import huggingface_hub as hub
 
     try:
-        files = {file.rfilename for file in hub.model_info(name, timeout=_HUB_SECONDS).siblings or ()}
+        listing = hub.model_info(name, timeout=_HUB_SECONDS)
     # Each release of the client has its own HTTP library, whose errors share no base with anything else.
     except Exception as error:
         config = hub.try_to_load_from_cache(name, CONFIG_FILE)
         if isinstance(config, str) and _has_weights(Path(config).parent):
             return Path(config).parent
-        raise _explained(name, error, "a partial" if isinstance(config, str) else "no") from error
+        raise _explained(name, error) from error
 
     def fetch(file: str, revision: str | None) -> Path:
         try:
             return Path(hub.hf_hub_download(name, file, revision=revision))
         except Exception as error:
-            raise _explained(name, error, "no complete") from error
+            raise _explained(name, error) from error
 
+    files, commit = {file.rfilename for file in listing.siblings or ()}, listing.sha
     if CONFIG_FILE not in files:
         raise FileFormatError(name, f"this repository has no {CONFIG_FILE}")
-    config_path = fetch(CONFIG_FILE, None)
+    config_path = fetch(CONFIG_FILE, commit)
     check_config(config_path)
-    commit = config_path.parent.name
     if not files & {SINGLE_FILE, INDEX_FILE}:
         is_pickled = any(file.endswith(PICKLE_SUFFIXES) for file in files)
         raise FileFormatError(name, PICKLE_ADVICE if is_pickled else "this repository has no safetensors weights")
     weights = [SINGLE_FILE] if SINGLE_FILE in files else shard_names(fetch(INDEX_FILE, commit))
-    # The weights come last, so a cached copy that has them has everything.
     for file in (*filter(files.__contains__, _SMALL_FILES), *weights):
         fetch(file, commit)
+    # A fetch with no revision makes this commit the cached one. It comes last, so an interrupted update spoils nothing.
+    fetch(CONFIG_FILE, None)
     return config_path.parent
 
 
@@ -76,7 +77,7 @@ def _has_weights(folder: Path) -> bool:
     return (folder / SINGLE_FILE).is_file()
 
 
-def _explained(name: str, error: Exception, cached: str) -> Exception:
+def _explained(name: str, error: Exception) -> Exception:
     from huggingface_hub import errors
 
     reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
@@ -89,4 +90,4 @@ def _explained(name: str, error: Exception, cached: str) -> Exception:
         )
     if isinstance(error, OSError) and error.errno is not None and not isinstance(error, ConnectionError):
         return OSError(f"{name} cannot be saved to the cache: {reason}")
-    return ConnectionError(f"the hub cannot be reached ({reason}), and there is {cached} cached copy of {name}")
+    return ConnectionError(f"the hub cannot be reached ({reason}), and there is no complete cached copy of {name}")

@@ -4,20 +4,31 @@ import math
 from numbers import Integral, Real
 
 from tilewright.errors import UnsupportedError
-from tilewright.runtime.registry import backend_of
+from tilewright.runtime.recording import recordings, require_recorded
+from tilewright.runtime.registry import backend_of, device_of
 from tilewright.spec import FLOATS, INTEGERS, Shape, Tensor, dtype_of
 
 
-def common_backend(op: str, first: Tensor, *others: Tensor | None) -> str:
-    """The back end that an op's operands choose. They must be arrays of one device; None is an absent operand."""
+def common_backend(op: str, first: Tensor, *others: Tensor, optional: tuple[Tensor | None, ...] = ()) -> str:
+    """The back end that an op's operands choose. They must be arrays of one device; an `optional` one may be None."""
     backend = backend_of(first)
     device = first.device
-    for other in others:
-        if other is None or (type(other) is type(first) and other.device == device):
+    for other in (*others, *[x for x in optional if x is not None]):
+        if type(other) is type(first) and other.device == device:
             continue
         if backend_of(other) != backend or _place(other) != _place(first):
             raise ValueError(f"{op}: the operands are on different devices, {_place(first)} and {_place(other)}")
+    if recordings and not is_compiling(first):
+        require_recorded(op, device_of(first))
     return backend
+
+
+def is_compiling(x: Tensor) -> bool:
+    if not hasattr(x, "is_cuda"):
+        return False
+    import torch
+
+    return torch.compiler.is_compiling()
 
 
 def _place(x: Tensor) -> str:

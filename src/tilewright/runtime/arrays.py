@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.runtime.device import Outputs
+from tilewright.runtime.recording import arrays_in, recording_on, refuse_while_recording
 from tilewright.runtime.registry import device_of, get_device, opened_devices
 from tilewright.runtime.webgpu.array import Array
 from tilewright.spec import FLOATS, INTEGERS, NUMPY_DTYPES, Tensor, as_shape, dtype_name, dtype_of
@@ -31,6 +32,7 @@ def asarray(data: Any, dtype: object = None, *, device: object = None) -> Tensor
     if name is None:
         name = host.dtype.name if host.dtype.name in NUMPY_DTYPES else "int64"
         name = "float32" if name == "float64" and target.info.backend != "reference" else name
+    refuse_while_recording("upload")
     return target.upload(_converted(host, target.holds(name)))
 
 
@@ -41,25 +43,29 @@ def zeros(shape: int | Iterable[int], dtype: object = "float32", *, device: obje
 
 def to_numpy(x: Tensor) -> np.ndarray:
     """A copy of `x` on the host. Waits for it, and raises any fault that a kernel flagged."""
+    refuse_while_recording("read an array")
     return device_of(x).start_read(x)()
 
 
 def synchronize(device: object = None) -> None:
     """Wait for `device`, or for every device in use, then raise any fault that a kernel flagged."""
+    refuse_while_recording("synchronize")
     for target in opened_devices() if device is None else [get_device(device)]:
         target.synchronize()
 
 
 def record(fn: Callable[..., Outputs], *inputs: Any) -> Callable[[], Outputs]:
-    """Run `fn(*inputs)` once. The result repeats its launches, on the same arrays, and returns its outputs.
+    """Run the launches of `fn(*inputs)` once. The result repeats them, on the same arrays, and returns its outputs.
 
     The inputs choose the device; with none it is the default one. `fn` may not upload or read back.
     """
-    owners = {device_of(x) for x in inputs if _is_array(x)}
+    owners = {device_of(x) for x in arrays_in(inputs)}
     if len(owners) > 1:
         names = " and ".join(sorted(owner.info.name for owner in owners))
         raise ValueError(f"record: the inputs are on different devices, {names}")
-    return (owners.pop() if owners else get_device()).record(lambda: fn(*inputs))
+    device = owners.pop() if owners else get_device()
+    with recording_on(device):
+        return device.record(lambda: fn(*inputs))
 
 
 def _is_array(data: object) -> bool:

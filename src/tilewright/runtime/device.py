@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -52,6 +53,10 @@ class Device(ABC):
     @abstractmethod
     def free_bytes(self) -> int | None:
         """How much more can be allocated, or None where the driver does not say."""
+
+    def without_autocast(self) -> AbstractContextManager[object]:
+        """A block in which ops keep their operands' dtypes, whatever the caller has told torch."""
+        return nullcontext()
 
     def holds(self, dtype: str) -> str:
         """The dtype in which this device stores data of `dtype`, when the user names none."""

@@ -2,12 +2,12 @@
 
 import platform
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import psutil
 
 from tilewright.runtime.device import Device, DeviceInfo, Outputs
+from tilewright.runtime.recording import arrays_in
 from tilewright.spec import NUMPY_DTYPES, Shape
 
 
@@ -42,17 +42,9 @@ def replay_by_calling(step: Callable[[], Outputs]) -> Callable[[], Outputs]:
     outputs = step()
 
     def replay() -> Outputs:
-        _overwrite(outputs, step())
+        for old, new in zip(arrays_in(outputs), arrays_in(step()), strict=True):
+            if old is not new:
+                old[...] = new
         return outputs
 
     return replay
-
-
-def _overwrite(old: Any, new: Any) -> None:
-    if isinstance(old, dict):
-        old, new = list(old.values()), list(new.values())
-    if isinstance(old, tuple | list):
-        for old_item, new_item in zip(old, new, strict=True):
-            _overwrite(old_item, new_item)
-    elif old is not new and hasattr(old, "shape"):
-        old[...] = new

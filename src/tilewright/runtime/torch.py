@@ -1,8 +1,9 @@
 """Devices whose arrays are torch tensors: CUDA and ROCm, Triton's interpreter, and any that runs the reference."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -12,6 +13,9 @@ from tilewright.runtime.device import Device, DeviceInfo, Outputs
 from tilewright.runtime.faults import fault_error
 from tilewright.runtime.host import HostDevice, replay_by_calling
 from tilewright.spec import NUMPY_DTYPES, Shape
+
+# torch allows one capture at a time in a process.
+_capturing = threading.Lock()
 
 
 class TorchDevice(Device):
@@ -26,6 +30,10 @@ class TorchDevice(Device):
         """A word of host memory that kernels write and the host reads without waiting."""
         with torch.inference_mode(False):
             return torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=self.place.type == "cuda")
+
+    def is_fault_flag(self, x: object) -> bool:
+        """Does not create the flag, which could not be pinned during a capture."""
+        return x is not None and x is vars(self).get("fault_flag")
 
     @functools.cached_property
     def _fault_word(self) -> np.ndarray:
@@ -76,7 +84,10 @@ class TorchDevice(Device):
         self.raise_fault()
 
     def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
-        return replay_by_calling(step)
+        return torch.inference_mode(torch.is_inference_mode_enabled())(replay_by_calling(step))
+
+    def without_autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.place.type, enabled=False)
 
     def free_bytes(self) -> int | None:
         return HostDevice().free_bytes() if self.place.type == "cpu" else None
@@ -109,7 +120,7 @@ class CudaDevice(TorchDevice):
         self.raise_fault()
 
     def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
-        with torch.cuda.device(self.place):
+        with _capturing, torch.cuda.device(self.place):
             if torch.cuda.is_current_stream_capturing():
                 raise ValueError("tw.record cannot be called inside a recording")
             # The one real run, which also compiles the kernels. Capture launches nothing.

@@ -34,7 +34,7 @@ def attention(
     (pool, page_size, kv_heads, dim). Returns the output, or with `return_lse` also the natural log of each
     softmax's sum, as float32 (batch, q_len, heads). docs/ops.md has the rest.
     """
-    backend = common_backend("attention", q, k, v, sinks, kv_start, kv_len, block_table)
+    backend = common_backend("attention", q, k, v, optional=(sinks, kv_start, kv_len, block_table))
     q, k, v = autocast(q, k, v)
     contract.check_arrays(q, k, v, sinks, kv_start, kv_len, block_table)
     options = contract.check_options(q, causal, window, softcap, scale, splits)

@@ -1,6 +1,8 @@
 """`copy`, `add` and `scaled` in plain array code."""
 
 from tilewright.ops.elementwise import contract
+from tilewright.ops.operands import is_compiling
+from tilewright.ops.overlap import overlaps
 from tilewright.ops.plain import cast, widened
 from tilewright.spec import Tensor, dtype_of
 
@@ -13,7 +15,7 @@ def copy(src: Tensor, dst: Tensor) -> Tensor:
         dst[...] = cast(src, dtype_of(dst))
         return dst
     # NumPy copes with views that overlap. torch refuses contiguous ones, and would race on the rest.
-    return dst.copy_(src if src.is_contiguous() and dst.is_contiguous() else src.clone())
+    return dst.copy_(src.clone() if is_compiling(src) or overlaps(src, dst) else src)
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def linear(
     With `gated`, the weight stacks gate over up, and the result is `activation(gate) * up`, half as wide.
     The result has `out_dtype`, or else x's dtype.
     """
-    backend = common_backend("linear", x, weight, bias, residual, norm_weight("linear", "norm", norm))
+    backend = common_backend("linear", x, weight, optional=(bias, residual, norm_weight("linear", "norm", norm)))
     x, weight, dtype = contract.check(x, weight, bias, norm, activation, gated, scale, residual, out_dtype)
     return _kernels(backend).multiply(x, weight, bias, norm, activation, bool(gated), float(scale), residual, dtype)
 

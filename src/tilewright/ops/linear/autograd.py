@@ -46,7 +46,17 @@ def multiply(
 
     if norm is not None:
         x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
-    y = _product(x, weight, bias, dtype)
+    is_activated = gated or activation is not None
+    if (
+        residual is not None
+        and bias is None
+        and not is_activated
+        and x.dtype == weight.dtype == residual.dtype == dtype
+    ):
+        return _product_onto(residual, x, weight, scale)
+    # bfloat16 has float32's range, so a product may be stored in it on its way to a gate, which halves the traffic.
+    is_last_rounding = residual is None and scale == 1 and (not is_activated or dtype == torch.bfloat16)
+    y = _product(x, weight, bias, dtype if is_last_rounding else torch.float32)
     if gated:
         y = apply_gate(*y.tensor_split(2, dim=-1), activation)
     elif activation is not None:
@@ -54,6 +64,14 @@ def multiply(
     if residual is not None:
         return torch.add(residual, y, alpha=scale).to(dtype)
     return (y if scale == 1 else y * scale).to(dtype)
+
+
+def _product_onto(residual: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, scale: float) -> torch.Tensor:
+    """`residual + scale * x @ weight.T`, rounded once."""
+    rows = math.prod(x.shape[:-1])
+    with torch.autocast(x.device.type, enabled=False):
+        y = torch.addmm(residual.reshape(rows, len(weight)), x.reshape(rows, x.shape[-1]), weight.T, alpha=scale)
+    return y.reshape(residual.shape)
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:

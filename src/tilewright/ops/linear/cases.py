@@ -44,6 +44,7 @@ def _pair(
 
 
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "transposed")
+_ONLY_A_RESIDUAL = {"bias": None, "activation": None, "scale": 0.22}
 _GPU_MATVEC = {"webgpu.matvec.threads": 64, "webgpu.matvec.unroll": 2, "triton.matvec.lines": 4}
 
 CASES = [
@@ -59,6 +60,11 @@ CASES = [
     *_pair("a gate with no activation", 8, 32, gated=True, changes={"activation": None}),
     *_pair("a scale", 8, 32, "bfloat16", changes={"scale": 0.22}),
     *_pair("a scale alone", 8, 32, fused=False, changes={"scale": -3}),
+    *(
+        case
+        for dtype in KERNEL_FLOATS
+        for case in _pair(f"a residual alone, {dtype}", 24, 40, dtype, changes=_ONLY_A_RESIDUAL)
+    ),
     *_pair("no depth", 8, 0),
     *_pair("no outputs", 0, 8),
     *_pair("a weight that spans bindings", 50, 136, "bfloat16", force={"webgpu.device.binding_bytes": 4096}),

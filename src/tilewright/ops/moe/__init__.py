@@ -19,7 +19,7 @@ def moe_route(
     `score` is "softmax" or "sigmoid". `bias` is added to the scores for the choice only. Ties go to the lower index,
     and NaN ranks last. With `renormalize`, a token's weights sum to 1.
     """
-    backend = common_backend("moe_route", logits, bias)
+    backend = common_backend("moe_route", logits, optional=(bias,))
     contract.check_route(logits, top_k, score, bias)
     return _kernels("moe_route", backend, logits.shape[-1]).route(logits, bias, int(top_k), score, bool(renormalize))
 
@@ -68,7 +68,7 @@ def moe(
     `e` is `experts[t, k]`, and -1 drops the route. `gate_up` is `(experts, 2 * inner, hidden)`, gate first, and `down`
     is `(experts, hidden, inner)`. The result has residual's dtype, or without one, x's.
     """
-    backend = common_backend("moe", x, gate_up, down, experts, weights, residual)
+    backend = common_backend("moe", x, gate_up, down, experts, weights, optional=(residual,))
     contract.check_layer(x, gate_up, down, experts, weights, activation, residual, scale)
     x, gate_up, down = autocast(x, gate_up, down)
     kernels = _kernels("moe", backend, down.shape[0])

@@ -26,7 +26,7 @@ def rms_norm(
 
     Without `weight` the gain is 1. Returns `y` in x's dtype, or with `return_sum`, `(y, z)` with `z` in residual's.
     """
-    backend = common_backend("rms_norm", x, weight, residual, post_residual)
+    backend = common_backend("rms_norm", x, optional=(weight, residual, post_residual))
     options = contract.check(x, weight, residual, post_residual, eps, weight_offset, scale, return_sum)
     outputs = _kernels(backend).normalize(x, weight, residual, post_residual, *options)
     return (outputs[0], outputs[1]) if return_sum else outputs[0]

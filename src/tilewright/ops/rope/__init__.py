@@ -42,7 +42,7 @@ def write_kv(
 
     There is no derivative. WebGPU takes a `dim` of up to 2048.
     """
-    backend = common_backend("write_kv", k, v, k_cache, v_cache, positions, block_table)
+    backend = common_backend("write_kv", k, v, k_cache, v_cache, positions, optional=(block_table,))
     contract.check_write(k, v, k_cache, v_cache, positions, block_table)
     _kernels(backend).write(k, v, k_cache, v_cache, positions, block_table)
 
@@ -67,7 +67,9 @@ def rope_and_cache(
     token too. Nothing is rounded between the steps. The rules and limits of `write_kv` hold, distinct slots included.
     """
     weights = norm_weight("rope_and_cache", "q_norm", q_norm), norm_weight("rope_and_cache", "k_norm", k_norm)
-    backend = common_backend("rope_and_cache", qkv, positions, inv_freq, k_cache, v_cache, block_table, *weights)
+    backend = common_backend(
+        "rope_and_cache", qkv, positions, inv_freq, k_cache, v_cache, optional=(block_table, *weights)
+    )
     contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, q_norm, k_norm, scale, block_table)
     return _kernels(backend).rotate_and_write(
         qkv, positions, inv_freq, k_cache, v_cache, block_table, q_norm, k_norm, bool(interleaved), float(scale)

@@ -34,7 +34,7 @@ def scatter_add_rows(
     A -1 in `idx` or `row_map` skips the row. Any other value out of range skips it too, and raises IndexError.
     `dst` may share no memory with an input. On Triton there is no derivative.
     """
-    backend = common_backend("scatter_add_rows", src, idx, dst, row_map)
+    backend = common_backend("scatter_add_rows", src, idx, dst, optional=(row_map,))
     contract.check_add(src, idx, dst, row_map)
     _kernels(backend).scatter_add(src, idx, dst, row_map, bool(atomic))
     return dst

@@ -40,7 +40,7 @@ def sample(
     `softmax(logits / temperature)` after `top_k`, `top_p` and `min_p`, in that order, and advances `state` in place.
     A filter keeps the largest logit, and keeps or drops equal logits together. NaN ranks below -inf.
     """
-    backend = common_backend("sample", logits, state)
+    backend = common_backend("sample", logits, optional=(state,))
     options = contract.check(logits, state, temperature, top_k, top_p, min_p)
     kernels = _kernels(backend)
     return kernels.draw(logits, state, *options) if options.temperature > 0 else kernels.greedy(logits)

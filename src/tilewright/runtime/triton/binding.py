@@ -31,20 +31,20 @@ def bind(
         definition.register_fake(fake)
     if backward is not None:
         definition.register_autograd(backward, setup_context=save)
-    eager = None if save is None or backward is None else _eager_function(name, run, save, backward)
+    eager = _eager_function(name, run, save, backward)
     registered = getattr(torch.ops.tilewright, name).default
     mutated = [index for index, argument in enumerate(registered._schema.arguments) if argument.name in mutates]
 
     def call(*args: Any) -> Any:
-        needs_grad, is_plain = False, True
+        needs_grad, is_plain, is_compiling = False, True, torch.compiler.is_compiling()
         for arg in args:
             if isinstance(arg, torch.Tensor):
                 needs_grad = needs_grad or arg.requires_grad
-                is_plain = is_plain and type(arg) in PLAIN_TENSORS
+                is_plain = is_plain and type(arg) in PLAIN_TENSORS and (is_compiling or not arg.is_neg())
         needs_grad = needs_grad and torch.is_grad_enabled()
         if needs_grad and mutates:
             raise UnsupportedError(f"{name} writes in place and has no derivative; call it under torch.no_grad()")
-        if torch.compiler.is_compiling():
+        if is_compiling:
             return registered(*args)
         # torch would give a registered op zero tangents, and say nothing.
         if forward_ad._current_level >= 0:
@@ -52,7 +52,7 @@ def bind(
         if not is_plain or is_traced():
             return registered(*args)
         if needs_grad:
-            return (eager or registered)(*args)
+            return eager(*args)
         for index in mutated:
             torch.autograd.graph.increment_version(args[index])
         return run(*args)
@@ -61,17 +61,20 @@ def bind(
 
 
 def _eager_function(
-    name: str, run: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
+    name: str, run: Callable[..., Any], save: Callable[..., None] | None, backward: Callable[..., Any] | None
 ) -> Callable[..., Any]:
     """The same derivative as an `autograd.Function`, which takes a list of outputs only as a tuple."""
     returns_list = get_origin(run.__annotations__["return"]) is list
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = run(*args)
-        save(ctx, args, output)
+        if save is not None:
+            save(ctx, args, output)
         return tuple(output) if returns_list else output
 
     def gradients(ctx: Any, *grads: Any) -> Any:
+        if backward is None:
+            raise UnsupportedError(f"{name} has no derivative on Triton; the ops of tw.reference have every derivative")
         return backward(ctx, list(grads)) if returns_list else backward(ctx, *grads)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}

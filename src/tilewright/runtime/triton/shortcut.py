@@ -15,6 +15,7 @@ import torch
 from torch.autograd import forward_ad
 
 from tilewright.runtime import outputs, rules
+from tilewright.runtime.recording import recordings
 from tilewright.runtime.registry import interpreting
 from tilewright.runtime.torch import torch_device
 from tilewright.runtime.triton import launch
@@ -36,6 +37,7 @@ def call(op: Callable[..., Any], first: torch.Tensor, args: tuple[Any, ...], opt
     if (
         (device != torch._C._cuda_getDevice() if first.is_cuda else not (first.is_cpu and interpreting()))
         or rules.forced_settings
+        or recordings
         or outputs.is_redirected()
         or launch.is_intercepted()
         or torch._C._is_any_autocast_enabled()
@@ -67,7 +69,7 @@ def _describe(values: tuple[Any, ...], key: list[object], tensors: list[torch.Te
     for value in values:
         kind = type(value)
         if kind in PLAIN_TENSORS:
-            if value.requires_grad and torch.is_grad_enabled():
+            if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
                 return False
             key += value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
             tensors.append(value)
@@ -124,7 +126,7 @@ class _Watcher(outputs.Watcher):
         for run, arguments in self._launches:
             indices = []
             for argument in arguments:
-                if argument is owner.fault_flag:
+                if owner.is_fault_flag(argument):
                     checks_faults = True
                     argument = argument.data_ptr() if tensors[0].is_cuda else argument
                 elif isinstance(argument, torch.Tensor):

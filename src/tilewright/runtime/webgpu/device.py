@@ -14,6 +14,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.runtime.device import Device, Outputs
 from tilewright.runtime.faults import fault_error
 from tilewright.runtime.host import HostDevice
+from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.webgpu import native, shader
 from tilewright.runtime.webgpu.adapters import adapters, describe
@@ -122,24 +123,21 @@ class WebGPUDevice(Device):
         )
 
     def upload(self, host: np.ndarray) -> Array:
-        self._refuse_while_recording("upload")
         with self._lock:
             array = self.empty(host.shape, host.dtype.name)
             self._transfers.write(array, host)
         return array
 
     def start_read(self, x: Array) -> Callable[[], np.ndarray]:
-        self._refuse_while_recording("read an array")
+        refuse_while_recording("read an array")
         with self._lock:
             return self._transfers.start_read(x)
 
     def synchronize(self) -> None:
-        self._refuse_while_recording("synchronize")
         with self._lock:
             self._transfers.check_fault()
 
     def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
-        self._refuse_while_recording("record")
         recording = self._thread.recording = _Recording(RecordingPool(self.pool))
         try:
             outputs = step()
@@ -147,7 +145,7 @@ class WebGPUDevice(Device):
             self._thread.recording = None
 
         def replay() -> Outputs:
-            self._refuse_while_recording("replay")
+            refuse_while_recording("replay")
             with self._lock:
                 self._waiting += recording.dispatches
                 if len(self._waiting) >= _LAUNCHES_PER_SUBMIT:
@@ -225,10 +223,6 @@ class WebGPUDevice(Device):
         # The driver frees a buffer only when no bind group and no queued work refers to it.
         self._bind_groups.clear()
         self.wait()
-
-    def _refuse_while_recording(self, action: str) -> None:
-        if self._thread.recording is not None:
-            raise ValueError(f"a recorded function cannot {action}: a replay repeats only its launches")
 
 
 opened: dict[int, WebGPUDevice] = {}

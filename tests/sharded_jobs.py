@@ -1,0 +1,228 @@
+"""What each rank runs for tests/nn/test_sharded.py, and the one-process training that it is compared with.
+
+`python sharded_jobs.py FOLDER` imports torch once, and forks 2, then 3, then 4 gloo ranks. A rank's results go
+to FOLDER/<ranks>-<rank>.pt.
+"""
+
+import contextlib
+import copy
+import datetime
+import multiprocessing
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.nn.parallel import DistributedDataParallel
+
+import tilewright as tw
+
+WORLDS = (2, 3, 4)
+# Five rows leave the last of four ranks with none. Twelve sequences divide among any of the worlds.
+ROWS, NGRAM_ROWS, DIM, SEQUENCES = 5, 23, 6, 12
+SAMPLE = Path(__file__).parent / "nn" / "samples" / "checkpoint_v1"
+
+
+class Model(torch.nn.Module):
+    def __init__(self, group=None, seed=0):
+        super().__init__()
+        # Filled from the top down, so that no parent has seen a table when it is adopted.
+        self.body = torch.nn.ModuleDict({"inner": torch.nn.ModuleDict()})
+        self.body.inner["ids"] = tw.nn.ShardedEmbedding(ROWS, DIM, group=group, padding_idx=3)
+        self.body.inner["ngrams"] = tw.nn.NGramEmbedding(NGRAM_ROWS, DIM, signs=5, seed=seed, group=group)
+        self.head = torch.nn.Linear(DIM, 2)
+
+    def forward(self, tokens):
+        return self.head(self.body.inner.ids(tokens) + self.body.inner.ngrams(tokens))
+
+
+def build(group=None, torch_seed=0, **options):
+    torch.manual_seed(torch_seed)
+    model = Model(group, **options)
+    return model, [
+        tw.optim.SparseAdamW([model.body.inner.ids], lr=0.1, eps=1e-3, weight_decay=0.1),
+        tw.optim.RowwiseAdam([model.body.inner.ngrams], lr=0.1, weight_decay=0.1),
+        torch.optim.Adam(model.head.parameters(), lr=0.05),
+    ]
+
+
+def train(model, optimizers, steps, rank=0, ranks=1):
+    """Two backward passes a step. On odd steps rank 0 has no ids. Returns the gradients' norms."""
+    norms = []
+    for step in steps:
+        batch = torch.randint(-1, ROWS, (2, SEQUENCES, 4), generator=torch.Generator().manual_seed(step))
+        batch = batch.to(next(model.parameters()).device)
+        model.zero_grad()
+        for index, tokens in enumerate(batch):
+            shares = (tokens[:0], *tokens.chunk(ranks - 1)) if step % 2 and ranks > 1 else tokens.chunk(ranks)
+            with model.no_sync() if ranks > 1 and index == 0 else contextlib.nullcontext():
+                ((model(shares[rank]) - 1).square().sum() * ranks / SEQUENCES).backward()
+        norms.append(tw.optim.clip_grad_norm_(model.parameters(), 1.0))
+        for optimizer in optimizers:
+            optimizer.step()
+    return torch.stack(norms)
+
+
+def whole(state):
+    """`state`, with each DTensor gathered."""
+    if isinstance(state, dict):
+        return {key: whole(value) for key, value in state.items()}
+    return state.full_tensor() if hasattr(state, "full_tensor") else state.clone()
+
+
+def snapshot(model, optimizers):
+    return whole({"model": model.state_dict()} | dict(enumerate(each.state_dict()["state"] for each in optimizers)))
+
+
+def refusal(call):
+    try:
+        call()
+    except BaseException as error:
+        return f"{type(error).__name__}: {error}"
+    return "no error"
+
+
+def training(folder, rank, ranks):
+    model, optimizers = build(dist.group.WORLD)
+    wrapped = DistributedDataParallel(model)
+    norms = train(wrapped, optimizers, range(3), rank, ranks)
+    tw.nn.save_checkpoint(folder / f"ours-{ranks}", wrapped, optimizers, extra={"step": 3, "rank": rank})
+    state = snapshot(model, optimizers)
+    dcp.save({"model": model, "0": optimizers[0], "1": optimizers[1]}, checkpoint_id=folder / f"torch-{ranks}")
+    return {"norms": norms, "state": state, "local_rows": len(model.body.inner.ids.weight)}
+
+
+def resuming(folder, rank, ranks):
+    model, optimizers = build(dist.group.WORLD, torch_seed=1)
+    wrapped = DistributedDataParallel(model)
+    extra = tw.nn.load_checkpoint(folder / f"ours-{ranks - 1}", wrapped, optimizers)
+    train(wrapped, optimizers, range(extra["step"], 5), rank, ranks)
+    return snapshot(model, optimizers)
+
+
+def loading_with_torch(folder, rank, ranks):
+    model, optimizers = build(dist.group.WORLD, torch_seed=1)
+    dcp.load({"model": model, "0": optimizers[0], "1": optimizers[1]}, checkpoint_id=folder / f"torch-{ranks - 1}")
+    return snapshot(model, optimizers[:2])
+
+
+def lazy_optimizer(folder, rank, ranks):
+    """torch's SparseAdam has no state until it steps, so the loader must make that."""
+    tables = [tw.nn.ShardedEmbedding(NGRAM_ROWS, DIM) for _ in range(2)]
+    optimizers = [torch.optim.SparseAdam(table.parameters()) for table in tables]
+    tables[0](torch.arange(rank, NGRAM_ROWS, 2)).square().sum().backward()
+    optimizers[0].step()
+    tw.nn.save_checkpoint(folder / "lazy", tables[0], optimizers[0])
+    tw.nn.load_checkpoint(folder / "lazy", tables[1], optimizers[1])
+    return [optimizer.state[table.weight] for table, optimizer in zip(tables, optimizers, strict=True)]
+
+
+def initial_rows(folder, rank, ranks):
+    torch.manual_seed(0)
+    table = tw.nn.ShardedEmbedding(9, 1 << 20)
+    return table.first_row, table.weight.detach()[:, ::100_000].clone(), torch.rand(())
+
+
+def many_duplicates(folder, rank, ranks):
+    table, sent, send = tw.nn.ShardedEmbedding(ROWS, DIM, dtype=torch.bfloat16), [], dist.all_to_all_single
+
+    def counted(received, rows, *args, **options):
+        sent.append(len(rows))
+        return send(received, rows, *args, **options)
+
+    dist.all_to_all_single = counted
+    try:
+        output = table(torch.tensor([4] * 1000 + [-1], dtype=torch.int32))
+        output.backward(torch.tensor([1.0] * 1000 + [torch.nan], dtype=torch.bfloat16)[:, None].expand(-1, DIM))
+    finally:
+        dist.all_to_all_single = send
+    return {"sent": sent, "grad": table.weight.grad.to_dense(), "skipped": output[-1].detach()}
+
+
+def mistakes(folder, rank, ranks):
+    torch.manual_seed(0)
+    table, good, is_last = tw.nn.ShardedEmbedding(ROWS, DIM), torch.tensor([[0, 4]]), rank == ranks - 1
+    model, optimizers = build(dist.group.WORLD)
+    seeded = tw.nn.NGramEmbedding(9, DIM, signs=2, seed=rank, group=dist.group.WORLD)
+    unsharded = torch.nn.Sequential(tw.nn.NGramEmbedding(9, DIM, signs=2), torch.nn.Linear(DIM, 1))
+    calls = {
+        "too large": lambda: table(torch.tensor([1, ROWS]) if is_last else good),
+        "negative": lambda: table(torch.tensor([-2, 1]) if is_last else good),
+        "negative token": lambda: model.body.inner.ngrams(torch.tensor([[1, -7]]) if is_last else good),
+        "float ids": lambda: table(torch.tensor([]) if is_last else good),
+        "unequal seeds": lambda: seeded(good),
+        "unsharded in DDP": lambda: DistributedDataParallel(unsharded),
+        "SparseEmbedding in DDP": lambda: DistributedDataParallel(
+            torch.nn.Sequential(tw.nn.SparseEmbedding(9, DIM), torch.nn.Linear(DIM, 1))
+        ),
+        "alone in DDP": lambda: DistributedDataParallel(table),
+        "a bare shard": lambda: table.load_state_dict({"weight": table.weight.detach()}),
+        "one rank's path": lambda: tw.nn.load_checkpoint(folder / "none" if is_last else SAMPLE, model, optimizers),
+        "bad extra": lambda: tw.nn.save_checkpoint(folder / "bad", model, extra=Path()),
+    }
+    before = snapshot(model, optimizers)
+    messages = {name: refusal(call) for name, call in calls.items()}
+    return {"messages": messages, "rows": table(good).detach(), "states": (before, snapshot(model, optimizers))}
+
+
+def copies(folder, rank, ranks):
+    """The norm of a gradient of ones, through a copy, a table born on the meta device, and a compiled one."""
+    table = tw.nn.ShardedEmbedding(ROWS, DIM)
+    table.load_state_dict({"weight": torch.arange(float(ROWS * DIM)).view(ROWS, DIM)})
+    emptied = tw.nn.ShardedEmbedding(ROWS, DIM, device="meta").to_empty(device="cpu")
+    emptied.load_state_dict(table.state_dict())
+    results = []
+    for each in (copy.deepcopy(table), emptied, torch.compile(table, backend="eager")):
+        output = each(torch.arange(ROWS))
+        output.sum().backward()
+        results.append((output.detach(), tw.optim.clip_grad_norm_(each.parameters(), 1.0)))
+    return results
+
+
+def subgroups(folder, rank, ranks):
+    group = [dist.new_group(members) for members in ([0, 2], [1, 3])][rank % 2]
+    model, optimizers = build(group)
+    refused = refusal(lambda: DistributedDataParallel(model))
+    train(DistributedDataParallel(model, process_group=group), optimizers, range(3), rank // 2, 2)
+    tw.nn.save_checkpoint(folder / f"half-{rank % 2}", model, optimizers, group=group)
+    model, optimizers = build(group, torch_seed=1)
+    tw.nn.load_checkpoint(folder / f"half-{rank % 2}", model, optimizers, group=group)
+    return {"refused": refused, "state": snapshot(model, optimizers)}
+
+
+JOBS = {
+    2: (training, initial_rows, many_duplicates, mistakes, copies),
+    3: (training, initial_rows, many_duplicates, mistakes, resuming, loading_with_torch, lazy_optimizer),
+    4: (training, initial_rows, many_duplicates, mistakes, resuming, loading_with_torch, subgroups),
+}
+
+
+def run_rank(folder, rank, ranks):
+    store = dist.FileStore(str(folder / f"store-{ranks}"), ranks)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=datetime.timedelta(seconds=90))
+    results = {}
+    try:
+        for job in JOBS[ranks]:
+            results[job.__name__] = job(folder, rank, ranks)
+        dist.barrier()
+    except BaseException:
+        # The ranks are out of step now, so no later job could be trusted.
+        results["failure"] = traceback.format_exc()
+    torch.save(results, folder / f"{ranks}-{rank}.pt")
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    for ranks in WORLDS:
+        fork = multiprocessing.get_context("fork")
+        processes = [fork.Process(target=run_rank, args=(folder, rank, ranks)) for rank in range(ranks)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
