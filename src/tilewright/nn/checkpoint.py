@@ -1,0 +1,191 @@
+"""Saves a model and its optimizers from any number of ranks, and loads them on any other.
+
+Everything stored is a tensor: `model.<key>`, `optimizers.<index>.state.<parameter>.<name>`, and `manifest`, which
+holds the bytes that `torch.save` gives for all the rest.
+"""
+
+import copy
+import io
+import os
+import pickle
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from tilewright.errors import FileFormatError
+from tilewright.nn.ngram import NGramEmbedding
+from tilewright.nn.ngram_hash import KEY_PREFIX
+from tilewright.nn.ranks import Ranks
+from tilewright.nn.sharded_state import shards_by_key
+from tilewright.nn.table import Table
+
+if TYPE_CHECKING:
+    from tilewright.nn.checkpoint_files import Stored
+
+VERSION = 1
+Optimizers = torch.optim.Optimizer | Iterable[torch.optim.Optimizer]
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    model: torch.nn.Module,
+    optimizers: Optimizers = (),
+    *,
+    extra: Any = None,
+    group: dist.ProcessGroup | None = None,
+) -> None:
+    """Write the folder `path`. The checkpoint that was there stays whole until the new one is.
+
+    Every rank of `group` calls this. `extra` is plain data and tensors, such as a step and a scheduler's state_dict,
+    and the first rank's is kept.
+    """
+    # Importing torch.distributed.checkpoint takes longer than all the rest of tw.nn.
+    from tilewright.nn.checkpoint_files import write
+
+    ranks = Ranks(group)
+    tensors: dict[str, torch.Tensor] = {}
+
+    def without_tensors(prefix: str, state: dict[str, Any]) -> dict[str, Any]:
+        tensors.update({prefix + key: value for key, value in state.items() if isinstance(value, torch.Tensor)})
+        return {key: value for key, value in state.items() if not isinstance(value, torch.Tensor)}
+
+    with ranks.failing_together():
+        model, listed = _prepared(model, optimizers)
+        for table in model.modules():
+            if isinstance(table, Table) and table.group is not None and not ranks.include(table.group):
+                raise ValueError("save_checkpoint: group must include every rank that holds a part of a table")
+        manifest = {"version": VERSION, "extra": extra, "model": without_tensors("model.", model.state_dict())}
+        manifest["optimizers"] = []
+        for index, optimizer in enumerate(listed):
+            saved = optimizer.state_dict()
+            states = {key: without_tensors(_state_prefix(index, key), each) for key, each in saved["state"].items()}
+            manifest["optimizers"].append((type(optimizer).__name__, saved | {"state": states}))
+        if ranks.is_first:
+            tensors["manifest"] = _encoded(manifest)
+    write(Path(path), tensors, ranks)
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    model: torch.nn.Module,
+    optimizers: Optimizers = (),
+    *,
+    group: dist.ProcessGroup | None = None,
+) -> Any:
+    """Fill `model` and `optimizers` from what `save_checkpoint` wrote, and return its `extra`.
+
+    Every rank of `group` calls this. With no optimizers it loads the model alone. A checkpoint that does not fit
+    raises FileFormatError before anything is overwritten, and none can make this run code.
+    """
+    from tilewright.nn.checkpoint_files import Stored
+
+    with Ranks(group).failing_together():
+        model, listed = _prepared(model, optimizers)
+        stored = Stored(Path(path))
+        manifest = _manifest(stored)
+        model_state = _model_targets(stored, model, manifest["model"])
+        targets = {f"model.{key}": value for key, value in model_state.items() if key not in manifest["model"]}
+        kinds, saved_kinds = [type(each).__name__ for each in listed], [kind for kind, _ in manifest["optimizers"]]
+        if listed and kinds != saved_kinds:
+            raise FileFormatError(path, f"it has the optimizers {saved_kinds}, not {kinds}")
+        for index, optimizer in enumerate(listed):
+            targets |= _optimizer_targets(stored, index, optimizer, manifest["optimizers"][index][1])
+        stored.require_shapes(targets)
+    # A second block, so that no rank overwrites anything unless all found the checkpoint fit.
+    with Ranks(group).failing_together():
+        stored.read_into(targets)
+        model.load_state_dict(model_state)
+        for optimizer, (_, saved) in zip(listed, manifest["optimizers"], strict=False):
+            optimizer.load_state_dict(saved)
+    return manifest["extra"]
+
+
+def _prepared(model: torch.nn.Module, optimizers: Optimizers) -> tuple[torch.nn.Module, list[torch.optim.Optimizer]]:
+    """The model less the wrappers of DDP and torch.compile, which would put their names in every key."""
+    while isinstance(model, torch.nn.parallel.DistributedDataParallel) or "_orig_mod" in dict(model.named_children()):
+        model = next(model.children())
+    listed = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else list(optimizers)
+    tables = {table.weight: table for table in model.modules() if isinstance(table, Table)}
+    for optimizer in listed:
+        for weight in (weight for each in optimizer.param_groups for weight in each["params"]):
+            if weight in tables:
+                tables[weight].register_optimizer(optimizer)
+            elif hasattr(weight, "shard_group"):
+                raise ValueError(f"{type(optimizer).__name__} trains a sharded table that is no part of the model")
+    return model, listed
+
+
+def _state_prefix(index: int, key: object) -> str:
+    return f"optimizers.{index}.state.{key}."
+
+
+def _encoded(manifest: dict[str, Any]) -> torch.Tensor:
+    buffer = io.BytesIO()
+    try:
+        torch.save(manifest, buffer)
+        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError) as error:
+        raise TypeError(
+            "save_checkpoint: extra and the state dicts may hold only what torch.load(weights_only=True) reads: "
+            "tensors, Python's numbers and strings, and lists, tuples and dicts of those"
+        ) from error
+    return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+
+
+def _manifest(stored: "Stored") -> dict[str, Any]:
+    data = stored.read("manifest").numpy().tobytes()
+    try:
+        manifest = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        version = manifest["version"]
+    # A damaged pickle can raise nearly anything.
+    except Exception:
+        raise FileFormatError(stored.folder, "its manifest is damaged, or holds more than plain data") from None
+    if version != VERSION:
+        raise FileFormatError(stored.folder, f"it has format version {version}, and this release reads {VERSION}")
+    return manifest
+
+
+def _model_targets(stored: "Stored", model: torch.nn.Module, plain: dict[str, Any]) -> dict[str, Any]:
+    """The state_dict to load, once its tensors, which are the model's own, have been filled."""
+    for name, module in model.named_modules():
+        prefix = f"model.{name}." if name else "model."
+        if isinstance(module, NGramEmbedding) and prefix + "weight" in stored.keys(prefix):
+            records = {key: stored.read(key) for key in stored.keys(prefix + KEY_PREFIX)}
+            if objection := module.objection_to(records, prefix):
+                raise FileFormatError(stored.folder, objection)
+    state = model.state_dict()
+    saved = {key.removeprefix("model.") for key in stored.keys("model.")} | plain.keys()
+    for keys, cause in ((state.keys() - saved, "it lacks"), (saved - state.keys(), "the model has no place for")):
+        if keys:
+            raise FileFormatError(stored.folder, f"{cause} {', '.join(sorted(keys))}")
+    state.update(plain)
+    return state
+
+
+def _optimizer_targets(
+    stored: "Stored", index: int, optimizer: torch.optim.Optimizer, saved: dict[str, Any]
+) -> dict[str, torch.Tensor]:
+    """Put tensors to be filled into `saved`, and return them. They are the optimizer's own, where it has any yet."""
+    current = optimizer.state_dict()
+    own_groups = copy.deepcopy(current["param_groups"])
+    try:
+        # A rehearsal with its own state, so that the optimizer can object while nothing is lost yet.
+        optimizer.load_state_dict(current | {"param_groups": saved["param_groups"]})
+    except ValueError as error:
+        raise FileFormatError(stored.folder, str(error)) from None
+    optimizer.load_state_dict(current | {"param_groups": own_groups})
+
+    shards, targets = shards_by_key(optimizer, saved), {}
+    for key, state in saved["state"].items():
+        prefix = _state_prefix(index, key)
+        for full_name in stored.keys(prefix):
+            name, like = full_name.removeprefix(prefix), stored.like(full_name)
+            target = current["state"].get(key, {}).get(name)
+            if target is None and key in shards and like.ndim:
+                weight, layout = shards[key]
+                target = layout.as_whole(weight.new_empty((len(weight), *like.shape[1:]), dtype=like.dtype))
+            state[name] = targets[full_name] = torch.empty_like(like, device="cpu") if target is None else target
+    return targets

@@ -1,0 +1,205 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import sharded_jobs as jobs
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import tilewright as tw
+
+each_world = pytest.mark.parametrize("ranks", jobs.WORLDS)
+
+
+@pytest.fixture(autouse=True)
+def _reference(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.fixture(scope="module")
+def job_folder(tmp_path_factory):
+    """Where the ranks left their results. They run once, also when xdist spreads this file over its workers."""
+    import fcntl
+
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "sharded"
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            folder.mkdir()
+            environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+            environment |= {
+                "CUDA_VISIBLE_DEVICES": "",
+                "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+            }
+            subprocess.run([sys.executable, jobs.__file__, folder], env=environment, check=True, timeout=900)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(job_folder):
+    def of(job, ranks):
+        found = [torch.load(job_folder / f"{ranks}-{rank}.pt", weights_only=True) for rank in range(ranks)]
+        assert all(job in each for each in found), "\n".join(each.get("failure", "") for each in found)
+        return [each[job] for each in found]
+
+    return of
+
+
+def one_process(steps):
+    model, optimizers = jobs.build()
+    norms = jobs.train(model, optimizers, range(steps))
+    return jobs.snapshot(model, optimizers), norms
+
+
+def test_with_no_process_group_it_is_torchs_embedding():
+    table = tw.nn.ShardedEmbedding(7, 3, padding_idx=-2)
+    assert (table.group, table.first_row, table.num_rows) == (None, 0, 7)
+    assert not table.weight[5].any()
+    dense = torch.nn.Embedding(7, 3, padding_idx=-2)
+    table.load_state_dict(dense.state_dict())
+    ids, grad = torch.tensor([[5, 6, 6], [0, 5, 6]]), torch.randn(2, 3, 3)
+    for each in (table, dense):
+        each(ids).backward(grad)
+    assert torch.equal(table(ids), dense(ids))
+    assert_close(table.weight.grad.to_dense(), dense.weight.grad)
+    with pytest.raises(IndexError):
+        table(torch.tensor([7]))
+    with pytest.raises(ValueError, match="ShardedEmbedding: padding_idx"):
+        tw.nn.ShardedEmbedding(7, 3, padding_idx=7)
+
+
+@each_world
+def test_ranks_inside_ddp_end_as_one_process_does(results, ranks):
+    state, norms = one_process(3)
+    found = results("training", ranks)
+    assert [each["local_rows"] for each in found] == {2: [3, 2], 3: [2, 2, 1], 4: [2, 2, 1, 0]}[ranks]
+    assert (norms > 1).all()
+    for each in found:
+        assert_close(each["norms"], norms)
+        assert_close(each["state"], state)
+
+
+def test_subgroups_train_and_save_apart(results):
+    for each in results("subgroups", 4):
+        assert "UnsupportedError: ShardedEmbedding 'body.inner.ids' is held by ranks" in each["refused"]
+        assert_close(each["state"], one_process(3)[0])
+
+
+@each_world
+def test_a_seed_gives_one_table_on_any_number_of_ranks(results, ranks):
+    _, expected, next_draw = jobs.initial_rows(None, 0, 1)
+    assert len(expected.unique(dim=0)) == 9
+    for first_row, rows, draw in results("initial_rows", ranks):
+        assert torch.equal(rows, expected[first_row : first_row + len(rows)])
+        assert draw == next_draw
+
+
+@each_world
+def test_duplicates_travel_once_and_add_up_in_float32(results, ranks):
+    found = results("many_duplicates", ranks)
+    expected = torch.zeros(jobs.ROWS, jobs.DIM, dtype=torch.bfloat16)
+    expected[4] = 1000
+    assert torch.equal(torch.cat([each["grad"] for each in found]), expected)
+    for rank, each in enumerate(found):
+        is_owner = rank == min(ranks - 1, 2)
+        assert each["sent"] == [ranks, 1, ranks * is_owner, 1]
+        assert not each["skipped"].any()
+
+
+@each_world
+def test_one_ranks_mistake_raises_on_all_and_the_job_goes_on(results, ranks):
+    torch.manual_seed(0)
+    rows, last = tw.nn.ShardedEmbedding(jobs.ROWS, jobs.DIM).weight[[0, 4]], ranks - 1
+    for rank, found in enumerate(results("mistakes", ranks)):
+        expected = {
+            "too large": f"IndexError: ShardedEmbedding: rank {last} has an id",
+            "negative": f"IndexError: ShardedEmbedding: rank {last} has an id",
+            "negative token": f"IndexError: NGramEmbedding: rank {last} has an id",
+            "float ids": "ids must be int32" if rank == last else f"ValueError: ShardedEmbedding: rank {last} refused",
+            "unequal seeds": "the ranks' tables differ",
+            "unsharded in DDP": "copies of it would drift apart",
+            "SparseEmbedding in DDP": "use ShardedEmbedding",
+            "alone in DDP": "use the model as it is",
+            "a bare shard": "in the checkpoint and (5, 6) here",
+            "one rank's path": "there is no checkpoint here",
+            "bad extra": "TypeError: save_checkpoint: extra",
+        }
+        for name, message in found["messages"].items():
+            assert expected[name] in message, name
+        assert torch.equal(found["rows"][0], rows)
+        assert_close(*found["states"], rtol=0, atol=0)
+
+
+def test_copied_emptied_and_compiled_tables_stay_sharded(results):
+    size = jobs.ROWS * jobs.DIM
+    for found in results("copies", 2):
+        for output, norm in found:
+            assert output.flatten().tolist() == list(range(size))
+            assert norm == pytest.approx(size**0.5)
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_training_resumes_on_more_ranks(results, ranks):
+    for state in results("resuming", ranks):
+        assert_close(state, one_process(5)[0])
+
+
+@each_world
+def test_a_checkpoint_opens_in_one_process(results, job_folder, ranks):
+    model, optimizers = jobs.build(torch_seed=1)
+    assert tw.nn.load_checkpoint(job_folder / f"ours-{ranks}", model, optimizers) == {"step": 3, "rank": 0}
+    assert_close(jobs.snapshot(model, optimizers), results("training", ranks)[0]["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_torchs_own_save_and_load_change_the_number_of_ranks(results, ranks):
+    saved = results("training", ranks - 1)[0]["state"]
+    del saved[2]
+    for state in results("loading_with_torch", ranks):
+        assert_close(state, saved, rtol=0, atol=0)
+
+
+def test_an_optimizer_with_no_state_yet_gets_its_shards(results):
+    for saved, loaded in results("lazy_optimizer", 3):
+        assert saved["exp_avg"].any()
+        assert_close(loaded, saved, rtol=0, atol=0)
+
+
+@pytest.fixture
+def one_rank(place, tmp_path, monkeypatch):
+    """A group of this process alone: NCCL on a GPU, else gloo under Triton's interpreter."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    store = dist.FileStore(str(tmp_path / "store"), 1)
+    dist.init_process_group("nccl" if place == "cuda" else "gloo", store=store, rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def expected():
+    return one_process(2)[0]
+
+
+def test_the_exchange_runs_on_the_kernels(expected, one_rank, place, tmp_path, monkeypatch):
+    if place == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    (model, optimizers), (loaded, loaded_optimizers) = jobs.build(one_rank), jobs.build(one_rank, torch_seed=1)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model.to(place))
+    jobs.train(wrapped, optimizers, range(2))
+    tw.nn.save_checkpoint(tmp_path / "saved", wrapped, optimizers)
+    tw.nn.load_checkpoint(tmp_path / "saved", loaded.to(place), loaded_optimizers)
+    assert_close(jobs.snapshot(loaded, loaded_optimizers), expected, check_device=False, rtol=1e-4, atol=1e-5)
+
+    table = model.body.inner.ids
+    with pytest.raises(IndexError, match="rank 0 has an id"):
+        table(torch.tensor([jobs.ROWS], device=place))
+    for ids in ([], [-1]):
+        table.zero_grad()
+        output = table(torch.tensor(ids, dtype=torch.int64, device=place))
+        output.sum().backward()
+        assert not output.any()
+        assert table.weight.grad._nnz() == 0

@@ -1,0 +1,190 @@
+import io
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import sharded_jobs as jobs
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.testing import assert_close
+
+import tilewright as tw
+from tilewright.nn import checkpoint
+from tilewright.nn.checkpoint_files import write
+from tilewright.nn.ranks import Ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+@pytest.fixture(autouse=True)
+def _reference(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return shutil.copytree(jobs.SAMPLE, tmp_path / "saved")
+
+
+def assert_refused(folder, message, model=None, optimizers=None):
+    if model is None:
+        model, optimizers = jobs.build(torch_seed=1)
+    before = [jobs.whole(model.state_dict()), [repr(each.state_dict()) for each in optimizers]]
+    with pytest.raises(tw.FileFormatError, match=message) as caught:
+        tw.nn.load_checkpoint(folder, model, optimizers)
+    assert str(folder) in str(caught.value)
+    assert_close(dict(model.state_dict()), before[0], rtol=0, atol=0)
+    assert [repr(each.state_dict()) for each in optimizers] == before[1]
+
+
+def test_opens_the_sample_of_version_1():
+    """Two ranks saved it after three steps, with their tables and optimizer state, gathered, as `extra`."""
+    model, optimizers = jobs.build(torch_seed=1)
+    extra = tw.nn.load_checkpoint(jobs.SAMPLE, model, optimizers)
+    assert_close(jobs.snapshot(model, optimizers), extra, rtol=0, atol=0)
+
+
+def test_resume_is_exact_and_keeps_only_the_last_save(saved):
+    (saved / "notes.txt").touch()
+    model, optimizers = jobs.build()
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizers[1], [1, 9])
+    jobs.train(model, optimizers, range(2))
+    schedule.step()
+    tw.nn.save_checkpoint(saved, torch.compile(model), optimizers, extra=schedule.state_dict())
+    assert sorted(each.name[:5] for each in saved.iterdir()) == [".meta", "data-", "notes"]
+    assert os.fsencode(saved) not in (saved / ".metadata").read_bytes()
+    resumed = jobs.build(torch_seed=1)
+    assert tw.nn.load_checkpoint(saved, *resumed) == schedule.state_dict()
+    for each in ((model, optimizers), resumed):
+        jobs.train(*each, range(2, 4))
+    assert_close(jobs.snapshot(*resumed), jobs.snapshot(model, optimizers), rtol=0, atol=0)
+
+
+def test_the_model_loads_alone_and_by_torchs_loader():
+    (ours, _), (theirs, _) = jobs.build(torch_seed=1), jobs.build(torch_seed=2)
+    expected = tw.nn.load_checkpoint(jobs.SAMPLE, ours)["model"]
+    dcp.load({"model": theirs}, checkpoint_id=jobs.SAMPLE)
+    for model in (ours, theirs):
+        assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
+
+
+def test_torchs_loader_refuses_another_hash_before_it_writes():
+    model, _ = jobs.build(torch_seed=1, seed=4)
+    before = jobs.whole(model.state_dict())
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key .*hash_v1_seed4_signs5_orders2_3"):
+        dcp.load({"model": model}, checkpoint_id=jobs.SAMPLE)
+    assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+
+
+def test_what_does_not_fit_is_refused_by_name():
+    assert_refused(jobs.SAMPLE, "ngrams.weight .* seed is 0 in the checkpoint and 4 here", *jobs.build(seed=4))
+    model, optimizers = jobs.build()
+    assert_refused(jobs.SAMPLE, r"the optimizers \['SparseAdamW', 'RowwiseAdam', 'Adam'\]", model, optimizers[::-1])
+    assert_refused(jobs.SAMPLE, "parameter group", model, [*optimizers[:2], torch.optim.Adam([model.head.bias])])
+    model.body.inner["ids"] = tw.nn.ShardedEmbedding(6, jobs.DIM)
+    assert_refused(jobs.SAMPLE, r"ids.weight has shape \(5, 6\) in the checkpoint and \(6, 6\) here", model, [])
+    del model.head
+    assert_refused(jobs.SAMPLE, "no place for head.bias, head.weight", model, [])
+    model.tail = torch.nn.PReLU()
+    assert_refused(jobs.SAMPLE, "it lacks tail.weight", model, [])
+    with pytest.raises(ValueError, match="meta device"):
+        tw.nn.load_checkpoint(jobs.SAMPLE, jobs.Model().to("meta"))
+
+
+@pytest.mark.parametrize("module", ["tilewright.nn.checkpoint", "tilewright.optim.stored"])
+def test_a_newer_version_is_refused(tmp_path, monkeypatch, module):
+    with monkeypatch.context() as newer:
+        newer.setattr(f"{module}.VERSION", 2)
+        tw.nn.save_checkpoint(tmp_path, *jobs.build())
+    assert_refused(tmp_path, "format version 2")
+
+
+def test_damaged_files_are_refused(saved):
+    data, index = next(saved.glob("data-*/__1_0.distcp")), saved / ".metadata"
+    data.write_bytes(data.read_bytes()[:-1])
+    assert_refused(saved, "__1_0.distcp: is cut short")
+    data.unlink()
+    assert_refused(saved, "__1_0.distcp: is missing")
+    index.write_bytes(index.read_bytes()[:100])
+    assert_refused(saved, "metadata: cannot be read")
+    index.unlink()
+    assert_refused(saved, "there is no checkpoint here")
+
+
+class Trap:
+    """Unpickling it makes a folder."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize(
+    ("part", "message"), [("index", "names posix.mkdir"), ("item", "no tensor manifest"), ("manifest", "plain data")]
+)
+def test_no_part_of_a_checkpoint_can_run_code(saved, tmp_path, part, message):
+    trap, buffer = Trap(tmp_path / "sprung"), io.BytesIO()
+    torch.save({"version": checkpoint.VERSION, "extra": trap}, buffer)
+    if part == "index":
+        (saved / ".metadata").write_bytes(pickle.dumps(trap))
+    else:
+        write(
+            saved, {"manifest": trap if part == "item" else torch.tensor(list(buffer.getvalue())).byte()}, Ranks(None)
+        )
+    assert_refused(saved, message)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_failed_save_raises_an_ordinary_error(saved):
+    with pytest.raises(OSError, match="could not be written"):
+        tw.nn.save_checkpoint(saved / ".metadata", jobs.Model())
+
+
+# For each n, a forked child saves over a copy of the sample, and is killed at its n-th sync or rename.
+KILLED_SAVES = """
+import itertools, os, shutil, signal, sys
+import sharded_jobs as jobs, tilewright as tw
+
+def fatal(call):
+    return lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == last else call(*args)
+
+state = jobs.build(torch_seed=1)
+for last in itertools.count():
+    folder = shutil.copytree(jobs.SAMPLE, f"{sys.argv[1]}/{last}")
+    if not (child := os.fork()):
+        calls = itertools.count()
+        os.fsync, os.rename, os.replace = map(fatal, (os.fsync, os.rename, os.replace))
+        tw.nn.save_checkpoint(folder, *state, extra=jobs.snapshot(*state) | {"is_new": True})
+        os._exit(0)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    print(code, flush=True)
+    if code != -signal.SIGKILL:
+        break
+"""
+
+
+def test_a_save_killed_at_any_point_leaves_a_whole_checkpoint(tmp_path):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    command, tests = [sys.executable, "-c", KILLED_SAVES, tmp_path], Path(jobs.__file__).parent
+    run = subprocess.run(command, cwd=tests, env=environment, capture_output=True, text=True, timeout=300)
+    codes = [int(code) for code in run.stdout.split()]
+    assert codes == [-signal.SIGKILL] * (len(codes) - 1) + [0], run.stderr
+    are_new = []
+    for index in range(len(codes)):
+        state = jobs.build(torch_seed=2)
+        extra = tw.nn.load_checkpoint(tmp_path / str(index), *state)
+        are_new.append(extra.pop("is_new", False))
+        assert_close(jobs.snapshot(*state), extra, rtol=0, atol=0)
+    assert are_new == [False] * (len(codes) - 2) + [True, True]
+    assert len(codes) > 4
+    # The next save clears away what the killed one left.
+    assert len(list((tmp_path / "0").glob("data-*"))) == 2
+    tw.nn.save_checkpoint(tmp_path / "0", *state)
+    assert len(list((tmp_path / "0").glob("data-*"))) == 1
