@@ -6,13 +6,16 @@ With a folder, each kernel's assembly is written there.
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+import tilewright as tw
 from tilewright.check.runner import Call
 from tilewright.ops import catalog
 from tilewright.runtime.registry import get_device
@@ -38,13 +41,31 @@ def compile_launch(kernel, args, constants, gpu):
     return triton.compile(ASTSource(kernel, signature, constexprs, attributes), target=gpu, options=options.__dict__)
 
 
-def launches_of(case, target):
+def run_case(case):
+    Call(case, get_device("interpreter"), case.gradients).results(catalog.find_op(case.op))
+
+
+def run_table_step(method, dtype, width, lr):
+    """The optimizers have no cases, because they are not ops."""
+    table = tw.nn.SparseEmbedding(8, width, dtype=dtype)
+    table(torch.zeros(2048, dtype=torch.int64)).backward(torch.zeros(2048, width, dtype=dtype))
+    tw.optim.clip_grad_norm_(table.weight, 1.0)
+    getattr(tw.optim, method)([table], lr).step()
+
+
+def subjects():
+    """The name of each thing to compile, and a function that launches its kernels."""
+    yield from ((str(case), partial(run_case, case)) for case in catalog.cases() if case.compiled)
+    for step in ("SparseAdamW", torch.bfloat16, 768, 0.1), ("RowwiseAdam", torch.float16, 4100, torch.tensor(0.1)):
+        yield f"table step[{step[0]}]", partial(run_table_step, *step)
+
+
+def launches_of(run, target):
     launches = []
     settings = {f"triton.target.{field}": value for field, value in target._asdict().items()}
     with intercepted(lambda *launch: launches.append(launch)), forced(settings):
-        device = get_device("interpreter")
-        assert target_of(device.place) == target
-        Call(case, device, case.gradients).results(catalog.find_op(case.op))
+        assert target_of(get_device("interpreter").place) == target
+        run()
     return launches
 
 
@@ -55,12 +76,12 @@ def main(target_name, only="", folder=None):
         __import__(f"tilewright.ops.{path.parent.name}.{path.stem}")
     triton.knobs.runtime.interpret = False
     os.environ["TRITON_INTERPRET"] = "1"
-    for case in catalog.cases():
-        if case.compiled and only in str(case):
-            for kernel, args, constants in launches_of(case, target):
+    for name, run in subjects():
+        if only in name:
+            for kernel, args, constants in launches_of(run, target):
                 binary = compile_launch(kernel, args, constants, gpu)
                 shared = binary.metadata.shared
-                print(f"{kernel.__name__} {shared} bytes shared, {case}")
+                print(f"{kernel.__name__} {shared} bytes shared, {name}")
                 assert shared <= target.shared_bytes, f"{target_name} has {target.shared_bytes} bytes of shared memory"
                 if folder:
                     for kind in {"ttgir", "ptx", "cubin", "amdgcn"} & binary.asm.keys():

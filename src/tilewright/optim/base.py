@@ -23,8 +23,8 @@ class _Placement(NamedTuple):
 class TableOptimizer(torch.optim.Optimizer, ABC):
     """`tables` lists modules whose `.weight` gets a sparse gradient, or groups: `{"params": modules, "lr": ...}`.
 
-    A shard's module also has `.first_row` and `.num_rows`. The state is allocated at once. A state tensor has one
-    entry for each row on axis 0, or has no axes and is the same on every shard.
+    The state is allocated at once. A state tensor has one entry for each row on axis 0, or has no axes and is the same
+    on every shard. A shard's module has `.first_row` and `.num_rows`, and `.register_optimizer` to hook `state_dict`.
     """
 
     method: ClassVar[contract.Method]
@@ -51,6 +51,8 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
             self._placements.append(_Placement(getattr(table, "first_row", 0), getattr(table, "num_rows", len(weight))))
             # Not at the first step, which may be captured: its graph would clear the state on every replay.
             self.state[weight] = {"step": weight.new_zeros((), dtype=torch.int64), **self._new_state(weight)}
+            if hasattr(table, "register_optimizer"):
+                table.register_optimizer(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the rows that each table's gradient lists. A table with no gradient is left out."""
@@ -130,7 +132,7 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
 
     def _settings(self, index: int, group: dict[str, Any], weight: torch.Tensor) -> contract.Update:
         lr = group["lr"]
-        if not isinstance(lr, torch.Tensor) or lr.is_cpu:
+        if not isinstance(lr, torch.Tensor) or (lr.is_cpu and not weight.is_cpu):
             lr = float(lr)
         elif lr.device != weight.device:
             raise ValueError(f"{self.method}: lr is on {lr.device}, but table {index} is on {weight.device}")
