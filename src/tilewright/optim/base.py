@@ -48,7 +48,8 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         self._check_settings(self.defaults | param_group)
         super().add_param_group(param_group | {"params": weights})
         for table, weight in zip(tables, weights, strict=True):
-            self._placements.append(_Placement(getattr(table, "first_row", 0), getattr(table, "num_rows", len(weight))))
+            first_row, num_rows = getattr(table, "first_row", 0), getattr(table, "num_rows", len(weight))
+            self._placements.append(_Placement(int(first_row), int(num_rows)))
             # Not at the first step, which may be captured: its graph would clear the state on every replay.
             self.state[weight] = {"step": weight.new_zeros((), dtype=torch.int64), **self._new_state(weight)}
             if hasattr(table, "register_optimizer"):

@@ -1,0 +1,58 @@
+import math
+
+import pytest
+import torch
+from table_steps import backward, batch, table_of
+
+import tilewright as tw
+
+
+@pytest.mark.parametrize("max_norm", [0.5, 1e3, math.inf])
+def test_matches_torch_on_the_dense_gradients(home, max_norm):
+    table, scattered = table_of(4, 5, home), torch.nn.Parameter(torch.zeros(3, 2, device=home))
+    dense, unused = (torch.nn.Parameter(torch.zeros(7, device=home)) for _ in range(2))
+    for seed in range(2):
+        backward(table, *batch(seed, 4, 5))
+    dense.grad = torch.arange(7.0, device=home)
+    places = [[0, 2, 0, 1], [1, 0, 1, 0]]
+    scattered.grad = torch.sparse_coo_tensor(places, [1.0, 2, 3, 4], (3, 2), check_invariants=True).to(home)
+    used = table.weight, scattered, dense
+    twins = [torch.nn.Parameter(torch.zeros_like(each)) for each in used]
+    for twin, each in zip(twins, used, strict=True):
+        twin.grad = each.grad.to_dense().clone()
+
+    norm = tw.optim.clip_grad_norm_(iter([*used, unused]), max_norm)
+    torch.testing.assert_close(norm, torch.nn.utils.clip_grad_norm_(twins, max_norm))
+    torch.testing.assert_close([each.grad.to_dense() for each in used], [twin.grad for twin in twins])
+
+
+def test_duplicates_merge_first_and_squares_are_float32(home):
+    table = table_of(3, 1, home, torch.float16)
+    dense = torch.nn.Parameter(torch.zeros(1, dtype=torch.float16, device=home))
+    dense.grad = torch.full_like(dense, 60000.0)
+    backward(table, [0, 0, 1, 1, -1], [[5.0], [-5.0], [40000.0], [40000.0], [math.nan]])
+    assert tw.optim.clip_grad_norm_([table.weight, dense], math.inf).item() == pytest.approx(1e5)
+
+
+def test_the_incoming_gradient_is_not_scaled(home):
+    table, incoming = table_of(3, 2, home), torch.ones(2, 2, device=home)
+    table(torch.tensor([0, 1], device=home)).backward(incoming)
+    assert tw.optim.clip_grad_norm_(table.weight, 1.0) == 2
+    assert (incoming == 1).all()
+
+
+def test_no_gradients(home):
+    table = table_of(3, 2, home)
+    assert tw.optim.clip_grad_norm_([], 1.0) == tw.optim.clip_grad_norm_(table.weight, 1.0) == 0
+    backward(table, torch.zeros(0, dtype=torch.int64), 1.0)
+    assert tw.optim.clip_grad_norm_(table.weight, 1.0) == 0
+
+
+def test_only_shards_are_summed_over_ranks(monkeypatch):
+    """Another rank adds 9, to the shard that has no gradient here."""
+    group, calls = object(), []
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda x, group: calls.append(group) or x.add_(9))
+    shard, replica = (torch.nn.Parameter(torch.zeros(1)) for _ in range(2))
+    shard.shard_group, replica.grad = group, torch.tensor([4.0])
+    assert tw.optim.clip_grad_norm_([shard, replica], 1.0) == 5
+    assert calls == [group]
