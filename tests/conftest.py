@@ -1,5 +1,6 @@
 """Chooses the devices under test. A missing back end fails; only a test that needs a real GPU may skip."""
 
+import importlib
 import os
 import shutil
 
@@ -12,6 +13,8 @@ from tilewright.runtime.registry import opened_devices
 HAS_CUDA = torch.cuda.is_available()
 if not HAS_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"
+# Triton reads that setting as it is imported, and some tests unset it for a while.
+importlib.import_module("triton.language")
 os.environ.pop("TILEWRIGHT_DEVICE", None)
 torch.set_num_threads(1)
 

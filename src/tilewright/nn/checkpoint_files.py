@@ -105,14 +105,16 @@ class _Writer(dcp.FileSystemWriter):
         """Runs on one rank, once all have written and synced their data."""
         data, folder = self._data, self._data.parent
         super().finish(metadata, results)
-        for name in {place.relative_path for place in metadata.storage_data.values()}:
+        # Some releases of torch fill in a copy of `metadata`, and leave this one without its places.
+        places = {written.index: written.storage_data for rank in results for written in rank}
+        for name in {place.relative_path for place in places.values()}:
             if not (data / name).is_file():
                 raise FileNotFoundError(f"{data / name} is missing: every rank must see the same folder")
-        for place in metadata.storage_data.values():
+        for place in places.values():
             place.relative_path = f"{data.name}/{place.relative_path}"
         with (data / _INDEX).open("wb") as file:
             # `storage_meta` is only the path of this save, which a checkpoint that is shared should not give away.
-            pickle.dump(dataclasses.replace(metadata, storage_meta=None), file)
+            pickle.dump(dataclasses.replace(metadata, storage_data=places, storage_meta=None), file)
             file.flush()
             os.fsync(file.fileno())
         _sync_folder(data)

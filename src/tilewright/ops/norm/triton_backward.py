@@ -14,6 +14,7 @@ import triton.language as tl
 from tilewright.ops.norm.triton_forward import load_sum
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
@@ -121,6 +122,25 @@ def rms_norm_backward(
         tl.store(dw_shares + program * WIDTH + lanes, tl.sum(dw, axis=0, keep_dims=True), mask=lanes < WIDTH)
 
 
+@triton.jit(do_not_specialize=["share_count"])
+def rms_norm_sum_shares(
+    shares: tl.tensor,
+    dw: tl.tensor,
+    share_count: tl.tensor,
+    WIDTH: tl.constexpr,
+    SHARES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((SHARES, COLUMNS), tl.float32)
+    wait_for_inputs(CHAINED)
+    for first in range(0, share_count, SHARES):
+        rows = first + tl.arange(0, SHARES).to(tl.int64)[:, None]
+        total += load_float(shares + rows * WIDTH + columns[None, :], (rows < share_count) & (columns[None, :] < WIDTH))
+    store_float(dw + columns, tl.sum(total, axis=0), columns < WIDTH)
+
+
 def backward(
     x: torch.Tensor,
     residual: torch.Tensor | None,
@@ -155,4 +175,16 @@ def backward(
             WIDTH=width, BLOCK=block, ROWS=rows, num_warps=warps,
         )  # fmt: skip
     outputs = [dz] if dz_twin is None else [dz, dz_twin]
-    return outputs if shares is None or weight is None else [*outputs, shares.sum(0).to(weight.dtype)]
+    return outputs if shares is None or weight is None else [*outputs, _summed(shares, weight.dtype)]
+
+
+def _summed(shares: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    count, width = shares.shape
+    dw = new_output(shares, (width,), dtype)
+    # About a program for each processor, with many shares in flight at once.
+    columns = clamp(next_power_of_two(width // target_of(shares.device).processors), 16, 1024)
+    launch(
+        rms_norm_sum_shares, ceil_div(width, columns), shares, dw, count,
+        WIDTH=width, SHARES=8192 // columns, COLUMNS=columns, num_warps=8, **chained(shares.device),
+    )  # fmt: skip
+    return dw

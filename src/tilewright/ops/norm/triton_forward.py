@@ -16,7 +16,7 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
-from tilewright.spec import ceil_div, clamp, next_power_of_two
+from tilewright.spec import ceil_div, next_power_of_two
 
 
 class Plan(NamedTuple):
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 def plan(width: int) -> Plan:
     block = min(next_power_of_two(width), 16384)
     rows = max(1024 // block, 1)
-    return Plan(block, rows, warps=clamp(block * rows // 512, 4, 16))
+    return Plan(block, rows, warps=4 if block <= 4096 else 16)
 
 
 @triton.jit

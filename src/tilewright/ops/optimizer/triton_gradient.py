@@ -3,14 +3,13 @@
 Values move as integers: a skipped id's are never loaded, and no arithmetic can lose the sign of a zero.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 
 from tilewright.errors import UnsupportedError
 from tilewright.ops.optimizer.contract import ROW_FAULT
+from tilewright.ops.rows.triton_gather import Plan, tile_for
 from tilewright.ops.rows.triton_segments import Segments, segments_of
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -23,19 +22,7 @@ _PARTS, _IDS_AT_ONCE = 128, 512
 _SIZES = ["count", "table_rows", "padding_idx", "id_step"]
 
 
-class Plan(NamedTuple):
-    block: int
-    rows: int
-    warps: int
-
-
-@launch_rule("triton.table_entries")
-def entries_plan(width: int, itemsize: int) -> Plan:
-    tile = 8192 // itemsize
-    # A block that divides the width leaves no lane idle.
-    divisor = width & -width
-    block = min(divisor if divisor * itemsize >= 512 else next_power_of_two(width), tile)
-    return Plan(block, rows=min(tile // block, 512), warps=4)
+entries_plan = launch_rule("triton.table_entries")(tile_for)
 
 
 @launch_rule("triton.table_blanks")

@@ -18,12 +18,18 @@ from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import rounded
-from tilewright.spec import ceil_div
+from tilewright.spec import ceil_div, next_power_of_two
 
 _POSITIONS = 256
 
 copy_plan = launch_rule("triton.scatter_copy")(tile_for)
-atomic_plan = launch_rule("triton.scatter_atomic")(tile_for)
+
+
+@launch_rule("triton.scatter_atomic")
+def atomic_plan(width: int) -> Plan:
+    """A tile's rows are compared pairwise, so they are few."""
+    block = min(next_power_of_two(width), 128)
+    return Plan(block, rows=min(2048 // block, 32), warps=2)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -52,6 +58,23 @@ def elect_kernel(
         # A word only grows, so a stale read costs a needless atomic and no more.
         is_later = (rows >= 0) & (tl.load(winners + rows, mask=rows >= 0, other=0) < positions)
         tl.atomic_max(winners + rows, positions.to(tl.int32), mask=is_later, sem="relaxed")
+
+
+@triton.jit
+def _with_hottest_merged(values: tl.tensor, rows: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Atomics on one address take turns, so the row that a tile names most often is summed first, and sent once."""
+    ROWS: tl.constexpr = rows.shape[0]
+    lanes = tl.arange(0, ROWS)[:, None]
+    is_same = (rows == tl.reshape(rows, (1, ROWS))) & (rows >= 0)
+    # A row's count, then its lane, then the row itself, in one word: a single maximum finds all three.
+    counts = tl.sum(is_same.to(tl.int32), axis=1, keep_dims=True)
+    best = tl.max(((counts * ROWS + lanes).to(tl.int64) << 48) + tl.maximum(rows, 0))
+    values, is_sent = values.to(tl.float32), lanes >= 0
+    if (best >> 48) >= 2 * ROWS:
+        is_hot = rows == (best & ((1 << 48) - 1))
+        values = tl.where(is_hot, tl.sum(tl.where(is_hot, values, 0.0), axis=0, keep_dims=True), values)
+        is_sent = ~is_hot | (lanes == (best >> 48) % ROWS)
+    return rounded(values, dtype), is_sent
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -89,9 +112,8 @@ def scatter_kernel(
     values = tl.load(src + positions * SRC_STRIDE + columns, mask=mask)
     target = dst + rows * DST_STRIDE + columns.to(tl.int64) * DST_STEP
     if ADD:
-        if src.dtype != dst.dtype:
-            values = rounded(values.to(tl.float32), dst.dtype.element_ty)
-        tl.atomic_add(target, values, mask=mask, sem="relaxed")
+        values, is_sent = _with_hottest_merged(values, rows, dst.dtype.element_ty)
+        tl.atomic_add(target, values, mask=mask & is_sent, sem="relaxed")
     else:
         tl.store(target, values, mask=mask)
 
@@ -103,7 +125,7 @@ def has_atomics(dst: torch.Tensor) -> bool:
 
 
 def add_atomically(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, row_map: torch.Tensor | None) -> None:
-    tile = atomic_plan(dst.shape[1], dst.element_size())
+    tile = atomic_plan(dst.shape[1])
     _scatter(indices_of(idx, dst.shape[0], row_map), src, dst, None, tile, ADD_FAULT, add=True)
 
 
