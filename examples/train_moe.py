@@ -6,6 +6,7 @@ Tokens come from clusters of unequal size, and each cluster has a function of it
 """
 
 import argparse
+from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
@@ -68,11 +69,15 @@ def plot(runs: dict[float, tuple[torch.Tensor, torch.Tensor]], path: str) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--out", default="train_moe.png")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")
+    if not Path(options.out).parent.is_dir():
+        parser.error(f"--out: there is no folder {Path(options.out).parent}")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device: torch finds no CUDA device")
     with torch.device(options.device):
         runs = {weight: train(options.steps, weight) for weight in BALANCE_WEIGHTS}
     for weight, (errors, shares) in runs.items():

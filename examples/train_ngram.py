@@ -104,11 +104,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, metavar="FILE", help="a UTF-8 text file")
     parser.add_argument("--steps", type=int, default=500)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--out", default="train_ngram.png")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")
+    if not Path(options.out).parent.is_dir():
+        parser.error(f"--out: there is no folder {Path(options.out).parent}")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device: torch finds no CUDA device")
     with torch.device(options.device):
         try:
             data = split(options.text.read_text("utf-8") if options.text else "\n".join(topics.values()))

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 import tilewright as tw
@@ -185,15 +186,39 @@ def subgroups(folder, rank, ranks):
     group = [dist.new_group(members) for members in ([0, 2], [1, 3])][rank % 2]
     model, optimizers = build(group)
     refused = refusal(lambda: DistributedDataParallel(model))
+    unsaved = refusal(lambda: tw.nn.save_checkpoint(folder / "all", model))
     train(DistributedDataParallel(model, process_group=group), optimizers, range(3), rank // 2, 2)
     tw.nn.save_checkpoint(folder / f"half-{rank % 2}", model, optimizers, group=group)
     model, optimizers = build(group, torch_seed=1)
     tw.nn.load_checkpoint(folder / f"half-{rank % 2}", model, optimizers, group=group)
-    return {"refused": refused, "state": snapshot(model, optimizers)}
+    return {"refused": refused, "unsaved": unsaved, "state": snapshot(model, optimizers)}
+
+
+def overflowing(folder, rank, ranks):
+    """The first step's gradient overflows, on the one rank that owns the row."""
+    results = []
+    for scaler in (torch.amp.GradScaler("cpu"), ShardedGradScaler("cpu")):
+        table = tw.nn.ShardedEmbedding(ROWS, DIM)
+        optimizer = tw.optim.RowwiseAdagrad([table])
+
+        def steps(table=table, optimizer=optimizer, scaler=scaler):
+            for factor in (1e38, 1.0):
+                optimizer.zero_grad()
+                scaler.scale(table(torch.tensor([1])).sum() * factor).backward()
+                scaler.step(optimizer)
+                scaler.update()
+
+        results.append((refusal(steps), int(optimizer.state[table.weight]["step"]), scaler.get_scale()))
+    return results
+
+
+def copied_optimizer(folder, rank, ranks):
+    _, optimizers = copy.deepcopy(build(dist.group.WORLD))
+    return optimizers[1].state_dict()["state"][0]["exp_avg_sq"].shape[0]
 
 
 JOBS = {
-    2: (training, initial_rows, many_duplicates, mistakes, copies),
+    2: (training, initial_rows, many_duplicates, mistakes, copies, overflowing, copied_optimizer),
     3: (training, initial_rows, many_duplicates, mistakes, resuming, loading_with_torch, lazy_optimizer),
     4: (training, initial_rows, many_duplicates, mistakes, resuming, loading_with_torch, subgroups),
 }

@@ -85,7 +85,18 @@ def test_ranks_inside_ddp_end_as_one_process_does(results, ranks):
 def test_subgroups_train_and_save_apart(results):
     for each in results("subgroups", 4):
         assert "UnsupportedError: ShardedEmbedding 'body.inner.ids' is held by ranks" in each["refused"]
+        assert "so group must be those ranks, and not [0, 1, 2, 3]" in each["unsaved"]
         assert_close(each["state"], one_process(3)[0])
+
+
+def test_a_step_skipped_on_one_rank_raises_and_the_sharded_scaler_skips_on_all(results):
+    for plain, sharded in results("overflowing", 2):
+        assert "the ranks have taken [0, 1] optimizer steps" in plain[0]
+        assert sharded == ("no error", 1, 2.0**15)
+
+
+def test_a_copied_optimizer_still_gives_the_whole_state(results):
+    assert results("copied_optimizer", 2) == [jobs.NGRAM_ROWS] * 2
 
 
 @each_world

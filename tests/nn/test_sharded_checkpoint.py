@@ -1,3 +1,4 @@
+import hashlib
 import io
 import os
 import pickle
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import sharded_jobs as jobs
 import torch
@@ -86,6 +88,8 @@ def test_what_does_not_fit_is_refused_by_name():
     model, optimizers = jobs.build()
     assert_refused(jobs.SAMPLE, r"the optimizers \['SparseAdamW', 'RowwiseAdam', 'Adam'\]", model, optimizers[::-1])
     assert_refused(jobs.SAMPLE, "parameter group", model, [*optimizers[:2], torch.optim.Adam([model.head.bias])])
+    swapped = torch.optim.Adam([model.head.bias, model.head.weight])
+    assert_refused(jobs.SAMPLE, r"its Adam trains \['head.weight', 'head.bias'\]", model, [*optimizers[:2], swapped])
     model.body.inner["ids"] = tw.nn.ShardedEmbedding(6, jobs.DIM)
     assert_refused(jobs.SAMPLE, r"ids.weight has shape \(5, 6\) in the checkpoint and \(6, 6\) here", model, [])
     del model.head
@@ -110,10 +114,20 @@ def test_damaged_files_are_refused(saved):
     assert_refused(saved, "__1_0.distcp: is cut short")
     data.unlink()
     assert_refused(saved, "__1_0.distcp: is missing")
+    index.write_bytes(index.read_bytes().replace(b"state.0.step", b"state.0.stop"))
+    assert_refused(saved, "metadata: cannot be read: it is damaged")
     index.write_bytes(index.read_bytes()[:100])
     assert_refused(saved, "metadata: cannot be read")
     index.unlink()
     assert_refused(saved, "there is no checkpoint here")
+
+
+def test_a_rate_from_numpy_or_just_below_zero_comes_back(tmp_path):
+    (model, optimizers), resumed = jobs.build(), jobs.build()
+    optimizers[0].param_groups[0]["lr"] = np.float64(-1e-20)
+    tw.nn.save_checkpoint(tmp_path, model, optimizers)
+    tw.nn.load_checkpoint(tmp_path, *resumed)
+    assert resumed[1][0].param_groups[0]["lr"] == -1e-20
 
 
 class Trap:
@@ -133,7 +147,7 @@ def test_no_part_of_a_checkpoint_can_run_code(saved, tmp_path, part, message):
     trap, buffer = Trap(tmp_path / "sprung"), io.BytesIO()
     torch.save({"version": checkpoint.VERSION, "extra": trap}, buffer)
     if part == "index":
-        (saved / ".metadata").write_bytes(pickle.dumps(trap))
+        (saved / ".metadata").write_bytes(pickle.dumps(trap) + hashlib.sha256(pickle.dumps(trap)).digest())
     else:
         write(
             saved, {"manifest": trap if part == "item" else torch.tensor(list(buffer.getvalue())).byte()}, Ranks(None)

@@ -76,7 +76,7 @@ def test_a_decode_recorded_at_129_keys_is_right_until_the_cache_is_full(kernel_d
 
 def test_backward_raises_on_triton(place):
     q = torch.randn(1, 2, 1, 16, device=place, requires_grad=True)
-    with pytest.raises(tw.UnsupportedError, match="attention has no derivative on Triton"):
+    with pytest.raises(tw.UnsupportedError, match="attention has no derivative"):
         tw.attention(q, q, q).sum().backward()
 
 

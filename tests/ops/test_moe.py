@@ -286,7 +286,7 @@ def test_each_gradient_alone_is_the_same(place):
 def test_a_second_derivative_raises(place):
     x, *rest = layer_inputs(place=place)
     (dx,) = torch.autograd.grad(tw.moe(x.requires_grad_(), *rest).square().sum(), x, create_graph=True)
-    with pytest.raises(tw.UnsupportedError, match="no derivative on Triton"):
+    with pytest.raises(tw.UnsupportedError, match="has no derivative"):
         dx.sum().backward()
 
 

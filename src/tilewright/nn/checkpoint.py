@@ -12,13 +12,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from tilewright.errors import FileFormatError
+from tilewright.nn.embedding import SparseEmbedding
 from tilewright.nn.ngram import NGramEmbedding
 from tilewright.nn.ngram_hash import KEY_PREFIX
-from tilewright.nn.ranks import Ranks
+from tilewright.nn.ranks import Ranks, owners_of
 from tilewright.nn.sharded_state import shards_by_key
 from tilewright.nn.table import Table
 
@@ -54,11 +56,9 @@ def save_checkpoint(
 
     with ranks.failing_together():
         model, listed = _prepared(model, optimizers)
-        for table in model.modules():
-            if isinstance(table, Table) and table.group is not None and not ranks.include(table.group):
-                raise ValueError("save_checkpoint: group must include every rank that holds a part of a table")
+        _require_one_copy(model, ranks)
         manifest = {"version": VERSION, "extra": extra, "model": without_tensors("model.", model.state_dict())}
-        manifest["optimizers"] = []
+        manifest["optimizers"], manifest["trained"] = [], [_trained_names(model, each) for each in listed]
         for index, optimizer in enumerate(listed):
             saved = optimizer.state_dict()
             states = {key: without_tensors(_state_prefix(index, key), each) for key, each in saved["state"].items()}
@@ -93,10 +93,16 @@ def load_checkpoint(
             raise FileFormatError(path, f"it has the optimizers {saved_kinds}, not {kinds}")
         for index, optimizer in enumerate(listed):
             targets |= _optimizer_targets(stored, index, optimizer, manifest["optimizers"][index][1])
+            names, saved_names = _trained_names(model, optimizer), manifest["trained"][index]
+            if names != saved_names:
+                raise FileFormatError(path, f"its {kinds[index]} trains {saved_names}, and this one {names}")
         stored.require_shapes(targets)
     # A second block, so that no rank overwrites anything unless all found the checkpoint fit.
     with Ranks(group).failing_together():
-        stored.read_into(targets)
+        try:
+            stored.read_into(targets)
+        except FileFormatError as error:
+            raise FileFormatError(path, f"{error.cause}; the model and optimizers are partly overwritten") from error
         model.load_state_dict(model_state)
         for optimizer, (_, saved) in zip(listed, manifest["optimizers"], strict=False):
             optimizer.load_state_dict(saved)
@@ -118,6 +124,33 @@ def _prepared(model: torch.nn.Module, optimizers: Optimizers) -> tuple[torch.nn.
     return model, listed
 
 
+def _require_one_copy(model: torch.nn.Module, ranks: Ranks) -> None:
+    """torch takes whatever two ranks save under one key for copies, and keeps only one."""
+    for name, table in () if ranks.is_alone else model.named_modules():
+        if isinstance(table, Table | SparseEmbedding):
+            group = getattr(table, "group", None)
+            if (group is not None or table.weight.requires_grad) and owners_of(group) != ranks.members():
+                raise ValueError(
+                    f"save_checkpoint: table {name!r} is held by ranks {owners_of(group)}, "
+                    f"so group must be those ranks, and not {ranks.members()}"
+                )
+
+
+def _trained_names(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[str | None]:
+    """An optimizer's state goes by position, so these say whose it is."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return [names.get(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _with_python_numbers(value: Any) -> Any:
+    """A schedule that calls NumPy leaves its scalars in the optimizer, and `weights_only` refuses those."""
+    if type(value) is dict:
+        return {key: _with_python_numbers(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_python_numbers, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def _state_prefix(index: int, key: object) -> str:
     return f"optimizers.{index}.state.{key}."
 
@@ -125,7 +158,7 @@ def _state_prefix(index: int, key: object) -> str:
 def _encoded(manifest: dict[str, Any]) -> torch.Tensor:
     buffer = io.BytesIO()
     try:
-        torch.save(manifest, buffer)
+        torch.save(_with_python_numbers(manifest), buffer)
         torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
     except (pickle.PickleError, AttributeError) as error:
         raise TypeError(

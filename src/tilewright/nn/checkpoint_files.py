@@ -1,9 +1,12 @@
 """A folder in torch.distributed.checkpoint's format, replaced by one rename and read without running any of its code.
 
-`.metadata` is the index. Each save puts its data in a new subfolder, and renames its index into place last.
+`.metadata` is the index, followed by its SHA-256, which torch's own reader ignores. Each save puts its data in a new
+subfolder, and renames its index into place last.
 """
 
 import dataclasses
+import hashlib
+import io
 import os
 import pickle
 import re
@@ -78,7 +81,7 @@ class Stored:
 
     def read_into(self, targets: dict[str, torch.Tensor]) -> None:
         self.require_shapes(targets)
-        with _plain_errors(lambda cause: FileFormatError(self.folder, f"its data cannot be read: {cause}")):
+        with _plain_errors(lambda _: FileFormatError(self.folder, "its data is damaged, or cannot be read")):
             dcp.load(targets, storage_reader=self._reader, no_dist=True)
 
 
@@ -114,7 +117,8 @@ class _Writer(dcp.FileSystemWriter):
             place.relative_path = f"{data.name}/{place.relative_path}"
         with (data / _INDEX).open("wb") as file:
             # `storage_meta` is only the path of this save, which a checkpoint that is shared should not give away.
-            pickle.dump(dataclasses.replace(metadata, storage_data=places, storage_meta=None), file)
+            index = pickle.dumps(dataclasses.replace(metadata, storage_data=places, storage_meta=None))
+            file.write(index + hashlib.sha256(index).digest())
             file.flush()
             os.fsync(file.fileno())
         _sync_folder(data)
@@ -148,8 +152,10 @@ class _Reader(dcp.FileSystemReader):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         try:
-            with (folder / _INDEX).open("rb") as file:
-                self.index: Metadata = _IndexUnpickler(file).load()
+            signed = (folder / _INDEX).read_bytes()
+            if hashlib.sha256(signed[:-32]).digest() != signed[-32:]:
+                raise ValueError("it is damaged, or save_checkpoint did not write it")
+            self.index: Metadata = _IndexUnpickler(io.BytesIO(signed)).load()
             ends: dict[str, int] = {}
             for place in self.index.storage_data.values():
                 ends[place.relative_path] = max(place.offset + place.length, ends.get(place.relative_path, 0))

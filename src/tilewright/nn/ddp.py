@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tilewright.errors import UnsupportedError
 from tilewright.nn.embedding import SparseEmbedding
+from tilewright.nn.ranks import owners_of
 from tilewright.nn.table import Table
 
 
@@ -18,13 +19,14 @@ def _exempt_tables(parent: torch.nn.Module, name: str, model: torch.nn.Module | 
     if not isinstance(parent, DistributedDataParallel) or name != "module" or model is None:
         return
     tables = [(path, each) for path, each in model.named_modules() if isinstance(each, Table | SparseEmbedding)]
+    tables = [(path, each) for path, each in tables if f"{path}.weight" not in parent.parameters_to_ignore]
     if not tables:
         return
     replicas = sorted(dist.get_process_group_ranks(parent.process_group))
     exempt: set[torch.Tensor] = set()
     for path, table in tables:
-        group = table.group if isinstance(table, Table) else None
-        owners = [dist.get_rank()] if group is None else sorted(dist.get_process_group_ranks(group))
+        group = getattr(table, "group", None)
+        owners = owners_of(group)
         if owners != replicas and table.weight.requires_grad:
             raise UnsupportedError(
                 f"{type(table).__name__} {path!r} is held by ranks {owners}, but DistributedDataParallel runs on "

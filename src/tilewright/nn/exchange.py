@@ -28,7 +28,7 @@ class Route(NamedTuple):
     asked_counts: list[int]
 
 
-def plan(name: str, ids: torch.Tensor, layout: Layout, fingerprint: int) -> Route:
+def plan(name: str, ids: torch.Tensor, layout: Layout, fingerprint: int, steps: int) -> Route:
     """Send the distinct `ids` to their owners. Ranks whose `fingerprint`s differ do not hold parts of one table."""
     ordered, order = ids.reshape(-1).long().sort()
     is_bad = (ordered < -1) | (ordered >= layout.rows)
@@ -39,11 +39,18 @@ def plan(name: str, ids: torch.Tensor, layout: Layout, fingerprint: int) -> Rout
     counts = firsts_before[torch.searchsorted(ordered, bounds)].diff()
 
     state = is_bad.any() * _BAD_ID
-    sent_counts, asked_counts, states, fingerprints = _swap_headers(counts, state, fingerprint, layout)
+    sent_counts, asked_counts, states, fingerprints, step_counts = _swap_headers(
+        counts, state, (fingerprint, steps), layout
+    )
     if _BAD_ARGUMENT in states:
         raise ValueError(f"{name}: rank {states.index(_BAD_ARGUMENT)} refused its arguments; its error says why")
     if len(set(fingerprints)) > 1:
         raise ValueError(f"{name}: the ranks' tables differ in shape, dtype or settings, or are called in other orders")
+    if len(set(step_counts)) > 1:
+        raise ValueError(
+            f"{name}: the ranks have taken {step_counts} optimizer steps; torch.amp.GradScaler skips a step on one "
+            "rank alone, so use torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler"
+        )
     if _BAD_ID in states:
         raise IndexError(f"{name}: rank {states.index(_BAD_ID)} has an id that is out of range and is not -1")
 
@@ -56,7 +63,7 @@ def plan(name: str, ids: torch.Tensor, layout: Layout, fingerprint: int) -> Rout
 def withdraw(layout: Layout, device: torch.device) -> None:
     """Stands in for `plan` on a rank that is about to raise, and makes the others raise too."""
     counts = torch.zeros(layout.ranks, dtype=torch.int64, device=device)
-    _swap_headers(counts, counts.new_full((), _BAD_ARGUMENT), 0, layout)
+    _swap_headers(counts, counts.new_full((), _BAD_ARGUMENT), (0, 0), layout)
 
 
 class Delivery(torch.autograd.Function):
@@ -92,9 +99,9 @@ def _return_gradients(grad: torch.Tensor, route: Route) -> torch.Tensor:
     return merged.div_(route.layout.ranks)
 
 
-def _swap_headers(counts: torch.Tensor, state: torch.Tensor, fingerprint: int, layout: Layout) -> list[list[int]]:
-    """Four lists with an entry for each rank: ids sent to it, ids asked by it, its state and its fingerprint."""
-    header = torch.stack([counts, state.expand_as(counts), torch.full_like(counts, fingerprint)], dim=1)
+def _swap_headers(counts: torch.Tensor, state: torch.Tensor, facts: tuple[int, int], layout: Layout) -> list[list[int]]:
+    """Lists with an entry for each rank: ids sent to it, ids asked by it, its state, and each of its facts."""
+    header = torch.stack([counts, state.expand_as(counts), *(torch.full_like(counts, fact) for fact in facts)], dim=1)
     one_each = [1] * len(counts)
     return torch.cat([counts[None], _all_to_all(header, one_each, one_each, layout).T]).tolist()
 

@@ -7,6 +7,11 @@ from typing import Any
 import torch.distributed as dist
 
 
+def owners_of(group: dist.ProcessGroup | None) -> list[int]:
+    """The ranks that hold a table. With no group, this one alone."""
+    return [dist.get_rank()] if group is None else sorted(dist.get_process_group_ranks(group))
+
+
 class Ranks:
     """Those of `group`. None is the default group, or this process alone if there is none."""
 
@@ -15,10 +20,8 @@ class Ranks:
         self.is_alone = not (dist.is_available() and dist.is_initialized())
         self.is_first = self.is_alone or dist.get_rank(group) == 0
 
-    def include(self, other: dist.ProcessGroup) -> bool:
-        return self.group is None or {*dist.get_process_group_ranks(other)} <= {
-            *dist.get_process_group_ranks(self.group)
-        }
+    def members(self) -> list[int]:
+        return owners_of(self.group or dist.group.WORLD)
 
     def gathered(self, value: Any) -> list[Any]:
         if self.is_alone:

@@ -1,4 +1,4 @@
-"""Makes an optimizer's state_dict say that a shard's per-row state is part of a whole.
+"""Makes an optimizer's state_dict say that a shard's per-row state is part of a whole, and counts its steps.
 
 torch.distributed.checkpoint takes a plain tensor to be the same on every rank, and would keep one rank's alone.
 """
@@ -19,7 +19,17 @@ def register(optimizer: torch.optim.Optimizer, weight: torch.Tensor, layout: Lay
         _shards[optimizer] = {}
         optimizer.register_state_dict_post_hook(_as_whole)
         optimizer.register_load_state_dict_pre_hook(_own_rows)
+        optimizer.register_step_post_hook(_count_step)
     _shards[optimizer][weight] = layout
+
+
+def steps_taken(weight: torch.Tensor) -> int:
+    return getattr(weight, "shard_steps", 0)
+
+
+def _count_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for weight in _shards[optimizer]:
+        weight.shard_steps = steps_taken(weight) + 1  # type: ignore[attr-defined]
 
 
 def shards_by_key(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[Any, tuple[torch.Tensor, Layout]]:

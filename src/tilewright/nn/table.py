@@ -83,7 +83,8 @@ class Table(torch.nn.Module):
     @torch._disable_dynamo
     def _sharded_lookup(self, ids: torch.Tensor, settings: object) -> torch.Tensor:
         identity = self.num_rows, self.weight.shape[1], self.weight.dtype, self.padding_idx, settings
-        route = exchange.plan(type(self).__name__, ids, self.layout, zlib.crc32(repr(identity).encode()))
+        fingerprint, steps = zlib.crc32(repr(identity).encode()), sharded_state.steps_taken(self.weight)
+        route = exchange.plan(type(self).__name__, ids, self.layout, fingerprint, steps)
         return exchange.Delivery.apply(lookup(self.weight, route.asked, self._local_padding()), route)
 
     def _local_padding(self) -> int | None:

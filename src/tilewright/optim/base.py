@@ -18,6 +18,7 @@ class _Placement(NamedTuple):
 
     first_row: int
     num_rows: int
+    shard: Any  # the module, if it must be told of its optimizers
 
 
 class TableOptimizer(torch.optim.Optimizer, ABC):
@@ -49,11 +50,11 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         super().add_param_group(param_group | {"params": weights})
         for table, weight in zip(tables, weights, strict=True):
             first_row, num_rows = getattr(table, "first_row", 0), getattr(table, "num_rows", len(weight))
-            self._placements.append(_Placement(int(first_row), int(num_rows)))
+            shard = table if hasattr(table, "register_optimizer") else None
+            self._placements.append(_Placement(int(first_row), int(num_rows), shard))
             # Not at the first step, which may be captured: its graph would clear the state on every replay.
             self.state[weight] = {"step": weight.new_zeros((), dtype=torch.int64), **self._new_state(weight)}
-            if hasattr(table, "register_optimizer"):
-                table.register_optimizer(self)
+        self._register()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the rows that each table's gradient lists. A table with no gradient is left out."""
@@ -77,7 +78,8 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         states = [self._state_of(weight) for _, weight in self._tables()]
         loaded = stored.checked_states(saved, self.method, self.param_groups, self._shapes(), states)
         for group in saved["param_groups"]:
-            self._check_settings(group)
+            # A schedule may have left the rate a hair below zero.
+            self._check_settings(group | {"lr": abs(group["lr"])})
         with torch.no_grad():
             for state, source in zip(states, loaded, strict=True):
                 for name, tensor in state.items():
@@ -89,6 +91,15 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_placements": self._placements}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register()
+
+    def _register(self) -> None:
+        for placement in self._placements:
+            if placement.shard is not None:
+                placement.shard.register_optimizer(self)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -137,9 +148,10 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
             lr = float(lr)
         elif lr.device != weight.device:
             raise ValueError(f"{self.method}: lr is on {lr.device}, but table {index} is on {weight.device}")
-        beta1, beta2 = group.get("betas", (0.0, group.get("beta2", 0.0)))
+        own = {key: group[key] for key in ("betas", "beta2", "weight_decay") if key in self.defaults}
+        beta1, beta2 = own.get("betas", (0.0, own.get("beta2", 0.0)))
         return contract.Update(
-            self.method, lr, float(group["eps"]), float(beta1), float(beta2), float(group.get("weight_decay", 0.0)),
+            self.method, lr, float(group["eps"]), float(beta1), float(beta2), float(own.get("weight_decay", 0.0)),
             contract.noise_key(int(group["seed"]), index), self._placements[index].first_row,
         )  # fmt: skip
 
@@ -152,6 +164,8 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         return weight
 
     def _check_settings(self, group: dict[str, Any]) -> None:
+        if foreign := sorted({"betas", "beta2", "weight_decay"} & group.keys() - self.defaults.keys()):
+            raise ValueError(f"{self.method} has no setting {foreign[0]!r}")
         lr = group["lr"]
         if not isinstance(lr, torch.Tensor):
             require_number(self.method, "lr", lr, least=0)

@@ -74,7 +74,9 @@ def _eager_function(
 
     def gradients(ctx: Any, *grads: Any) -> Any:
         if backward is None:
-            raise UnsupportedError(f"{name} has no derivative on Triton; the ops of tw.reference have every derivative")
+            raise UnsupportedError(
+                f"{name} has no derivative of its own; the ops of tw.reference have every derivative"
+            )
         return backward(ctx, list(grads)) if returns_list else backward(ctx, *grads)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
