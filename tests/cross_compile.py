@@ -76,9 +76,14 @@ def main(target_name, only="", folder=None):
         __import__(f"tilewright.ops.{path.parent.name}.{path.stem}")
     triton.knobs.runtime.interpret = False
     os.environ["TRITON_INTERPRET"] = "1"
+    done = set()
     for name, run in subjects():
         if only in name:
             for kernel, args, constants in launches_of(run, target):
+                # Only pipelined kernels come near the limit, so of the others one variant will do, by default.
+                if kernel.__name__ in done and "num_stages" not in constants and not only:
+                    continue
+                done.add(kernel.__name__)
                 binary = compile_launch(kernel, args, constants, gpu)
                 shared = binary.metadata.shared
                 print(f"{kernel.__name__} {shared} bytes shared, {name}")

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import mock_hub
 import pytest
@@ -18,11 +19,17 @@ QUESTION = [{"role": "user", "content": "Why?"}]
 def start(*arguments, **environment):
     command = [sys.executable, "-m", "tilewright", *map(str, arguments)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen(command, env=os.environ | {"TILEWRIGHT_DEVICE": "cpu"} | environment, **pipes)
+    # A shell's background job ignores Ctrl-C, and hands that on.
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    environment = os.environ | {"TILEWRIGHT_DEVICE": "cpu"} | environment
+    return subprocess.Popen(command, env=environment, preexec_fn=hear_ctrl_c, **pipes)
 
 
 def finish(process, typed=""):
-    out, err = process.communicate(typed.encode(), timeout=300)
+    try:
+        out, err = process.communicate(typed.encode(), timeout=120)
+    finally:
+        process.kill()
     return process.returncode, out.decode(), err.decode()
 
 
