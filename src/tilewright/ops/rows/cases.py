@@ -142,7 +142,7 @@ CASES = _GATHERS + _SCATTERS
 def _lookup(count: int, rows: int, width: int) -> Workload:
     return Workload(
         "gather_rows",
-        f"{count} of {rows}×{width}",
+        f"gather, {count} of {rows}×{width}",
         {"table": normal((rows, width), "bfloat16"), "idx": integers((count,), 0, rows)},
         moved_bytes=count * (width * 2 * 2 + 4),
         peers={"eager": peers.embedding},
@@ -155,7 +155,7 @@ _COUNT, _ROWS, _WIDTH = 98304, 393216, 768
 def _timed_scatter(op: str, name: str, idx: Data, rows_moved: int, rivals: dict[str, Any], **options: bool) -> Workload:
     return Workload(
         op,
-        f"{_COUNT}×{_WIDTH} into {_ROWS}, {name}",
+        f"{op.removesuffix('_rows').replace('_', '-')}, {_COUNT}×{_WIDTH} into {_ROWS}, {name}",
         {"src": normal((_COUNT, _WIDTH), "float16"), "idx": idx, "dst": normal((_ROWS, _WIDTH), "float16"), **options},
         moved_bytes=rows_moved * _WIDTH * 2 + _COUNT * 8,
         peers=rivals,
