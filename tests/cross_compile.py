@@ -69,6 +69,15 @@ def launches_of(run, target):
     return launches
 
 
+def variant_of(kernel, args, constants):
+    """What sets a launch's shared memory. Only pipelined kernels come near the limit."""
+    if "num_stages" not in constants:
+        return kernel.__name__
+    tiles = [constants.get(name) for name in ("ROWS", "COLUMNS", "STEP", "KEYS", "CHANNELS", "TILES", "num_stages")]
+    floats = [x.element_size() for x in args if hasattr(x, "is_floating_point") and x.is_floating_point()]
+    return kernel.__name__, *tiles, *floats
+
+
 def main(target_name, only="", folder=None):
     gpu, target = TARGETS[target_name]
     # Kernels are defined for real compilation. Only then are CPU tensors sent to them.
@@ -80,10 +89,10 @@ def main(target_name, only="", folder=None):
     for name, run in subjects():
         if only in name:
             for kernel, args, constants in launches_of(run, target):
-                # Only pipelined kernels come near the limit, so of the others one variant will do, by default.
-                if kernel.__name__ in done and "num_stages" not in constants and not only:
+                variant = variant_of(kernel, args, constants)
+                if variant in done and not only:
                     continue
-                done.add(kernel.__name__)
+                done.add(variant)
                 binary = compile_launch(kernel, args, constants, gpu)
                 shared = binary.metadata.shared
                 print(f"{kernel.__name__} {shared} bytes shared, {name}")

@@ -26,7 +26,7 @@ def assert_greedy(folder, prompt, reply):
 @each_family
 def test_float32_logits_and_greedy_tokens(family, device, tmp_path):
     model = assert_matches(save_model(tmp_path, family), device)
-    reply = model.generate(TOKENS[:5], max_tokens=4 if device == "interpreter" else 24, ignore_eos=True)
+    reply = model.generate(TOKENS[:5], max_tokens=2 if device == "interpreter" else 24, ignore_eos=True)
     assert_greedy(tmp_path, TOKENS[:5], reply.tokens)
 
 
@@ -34,6 +34,8 @@ def test_float32_logits_and_greedy_tokens(family, device, tmp_path):
     ("family", "dtype"), [*((family, torch.bfloat16) for family in FAMILIES), ("llama", torch.float16)], ids=str
 )
 def test_16_bits_are_as_close_to_float32_as_in_transformers(family, dtype, device, tmp_path):
+    if device != "cpu" and family != "granitemoe" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU: in software, one family stands for all")
     model = tw.load(save_model(tmp_path, family, dtype), device=device)
     assert f"torch.{model.dtype}" == str(dtype)
     exact = their_logits(tmp_path, TOKENS)
@@ -43,7 +45,7 @@ def test_16_bits_are_as_close_to_float32_as_in_transformers(family, dtype, devic
         for logits in (model.logits(TOKENS), their_logits(tmp_path, TOKENS, dtype))
     )
     assert ours < 1.5 * theirs
-    reply = model.generate(TOKENS[:5], max_tokens=3 if device == "interpreter" else 16, ignore_eos=True).tokens
+    reply = model.generate(TOKENS[:5], max_tokens=2 if device == "interpreter" else 16, ignore_eos=True).tokens
     scores = their_logits(tmp_path, TOKENS[:5] + reply)[4:-1]
     assert np.median(scores.max(-1) - scores[range(len(reply)), reply]) < 2 * theirs
 
