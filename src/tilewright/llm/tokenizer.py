@@ -89,7 +89,7 @@ class Tokenizer:
     def _control_pattern(self) -> re.Pattern[str]:
         added = self._core.get_added_tokens_decoder().values()
         names = sorted((token.content for token in added if token.special and len(token.content) > 1), key=len)
-        return re.compile(f"({'|'.join(map(re.escape, reversed(names))) or '(?!)'})")
+        return re.compile("|".join(map(re.escape, reversed(names))) or "(?!)")
 
     def _marked(self, value: Any) -> Any:
         """`value` with marks inside each control token that its strings spell."""

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from tilewright.nn.shards import Layout
-from tilewright.ops.rows import gather_rows, scatter_add_rows
+from tilewright.ops.optimizer.autograd import writable_rows
+from tilewright.ops.rows import scatter_add_rows
 
 _GOOD, _BAD_ID, _BAD_ARGUMENT = range(3)
 
@@ -72,9 +73,7 @@ class Delivery(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, route: Route) -> torch.Tensor:
         ctx.route = route
-        found = gather_rows(_all_to_all(rows, route.asked_counts, route.sent_counts, route.layout), route.slots)
-        # autograd forbids writing into a view that a custom function made.
-        return found if found._base is None else found.clone()
+        return writable_rows(_all_to_all(rows, route.asked_counts, route.sent_counts, route.layout), route.slots)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -98,7 +98,7 @@ class Llama:
 
     def _head(self, embedding: Tensor) -> Tensor:
         # As in transformers, a stored head that differs from the embedding overrides the flag.
-        is_redundant = not self.weights.has(_HEAD) or self.weights.repeats(_HEAD, _EMBEDDING)
-        if self.config.flag("tie_word_embeddings") and is_redundant:
+        is_tied = self.config.flag("tie_word_embeddings")
+        if is_tied and (not self.weights.has(_HEAD) or self.weights.repeats(_HEAD, _EMBEDDING)):
             return embedding
         return self.weights.tensor(_HEAD, (self.config.count("vocab_size"), self.width))

@@ -43,9 +43,9 @@ class _Lookup(torch.autograd.Function):
         return accumulation.deposit(ctx.anchor, entries), None, None, None
 
 
-def _run_rows(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def writable_rows(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """`gather_rows`, never as a view: autograd forbids writing into one that a custom function made."""
     found = gather_rows(weight, ids)
-    # autograd forbids writing into a view that a custom function made.
     return found if found._base is None else found.clone()
 
 
@@ -61,7 +61,7 @@ def _fake_entries(ids: torch.Tensor, gradients: torch.Tensor, *_: int) -> tuple[
 
 
 # Both hide the reference too from torch.compile, because its shapes depend on the ids.
-_rows = bind("table_rows", _run_rows, fake=lambda weight, ids: weight.new_empty((*ids.shape, weight.shape[1])))
+_rows = bind("table_rows", writable_rows, fake=lambda weight, ids: weight.new_empty((*ids.shape, weight.shape[1])))
 _entries = bind("table_gradient", _run_entries, fake=_fake_entries)
 
 # Dynamo refuses sparse tensors and autograd's nodes. It sees this op whole, and the stage after it traces through.

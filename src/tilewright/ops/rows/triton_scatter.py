@@ -120,8 +120,8 @@ def scatter_kernel(
 
 def has_atomics(dst: torch.Tensor) -> bool:
     """Before Hopper a bfloat16 atomic is a compare-and-swap loop, and the interpreter has none."""
-    name = target_of(dst.device).name
-    return dst.dtype != torch.bfloat16 or name.startswith("gfx") or (name.startswith("sm_") and int(name[3:]) >= 90)
+    target = target_of(dst.device)
+    return dst.dtype != torch.bfloat16 or target.name.startswith("gfx") or target.capability >= 90
 
 
 def add_atomically(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, row_map: torch.Tensor | None) -> None:

@@ -76,7 +76,7 @@ def tile_for(width: int) -> Tile:
 
 def with_registers(device: torch.device, registers: int) -> dict[str, int]:
     """The launch option that allows a thread this many. Left alone, ptxas saves a few by loading a row at a time."""
-    return {"maxnreg": registers} if registers and target_of(device).name.startswith("sm_") else {}
+    return {"maxnreg": registers} if registers and target_of(device).capability else {}
 
 
 carry_tile = launch_rule("triton.carries")(tile_for)

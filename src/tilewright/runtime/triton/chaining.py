@@ -20,7 +20,7 @@ class Plan(NamedTuple):
 
 @launch_rule("triton.chaining")
 def _plan(target: Target) -> Plan:
-    return Plan(enabled=target.name.startswith("sm_") and int(target.name[3:]) >= 90)
+    return Plan(enabled=target.capability >= 90)
 
 
 def chained(device: torch.device) -> dict[str, bool]:

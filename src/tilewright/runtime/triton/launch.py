@@ -20,6 +20,11 @@ class Target(NamedTuple):
     shared_bytes: int
 
     @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, such as 90, or 0 for any other target."""
+        return int(self.name[3:]) if self.name.startswith("sm_") else 0
+
+    @property
     def is_hopper(self) -> bool:
         return self.name == "sm_90"
 
