@@ -32,6 +32,7 @@ hypothesis.settings.load_profile("seeded")
 _ON_GPU = [pytest.mark.gpu] if HAS_CUDA else []
 TRITON = pytest.param("cuda" if HAS_CUDA else "interpreter", marks=_ON_GPU)
 WEBGPU = pytest.param("webgpu", marks=_ON_GPU)
+VULKAN = pytest.param("vulkan", marks=_ON_GPU)
 
 
 @pytest.fixture(params=["cpu", WEBGPU, TRITON])
@@ -46,6 +47,16 @@ def kernel_device(request):
 
 @pytest.fixture(params=[WEBGPU])
 def webgpu(request):
+    return request.param
+
+
+@pytest.fixture(params=[VULKAN])
+def vulkan(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", WEBGPU, VULKAN, TRITON])
+def field_device(request):
     return request.param
 
 
