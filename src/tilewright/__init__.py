@@ -5,21 +5,24 @@ from types import ModuleType
 
 from tilewright import reference
 from tilewright.errors import FileFormatError, UnsupportedError
+from tilewright.fields import Field
 from tilewright.llm import Completion, Model, Reply, load
 from tilewright.ops.activation import gated
-from tilewright.ops.attention import attention, merge_attention, merge_partials
+from tilewright.ops.attention import attention, attention_packed, merge_attention, merge_partials
+from tilewright.ops.cross_entropy import linear_cross_entropy
 from tilewright.ops.elementwise import add, copy, scaled
 from tilewright.ops.linear import linear
+from tilewright.ops.mlp import mlp, mlp_backward
 from tilewright.ops.moe import grouped_linear, moe, moe_combine, moe_dispatch, moe_route
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope import rope, rope_and_cache, write_kv
 from tilewright.ops.rows import gather_rows, scatter_add_rows, scatter_copy_rows
 from tilewright.ops.sampling import random_state, sample
+from tilewright.runtime.array import Array
 from tilewright.runtime.arrays import asarray, record, synchronize, to_numpy, zeros
 from tilewright.runtime.device import DeviceInfo
 from tilewright.runtime.registry import backend_of, devices
-from tilewright.runtime.webgpu.array import Array
 
 __version__ = "0.1.0"
 
@@ -27,6 +30,7 @@ __all__ = [
     "Array",
     "Completion",
     "DeviceInfo",
+    "Field",
     "FileFormatError",
     "Model",
     "Norm",
@@ -35,6 +39,7 @@ __all__ = [
     "add",
     "asarray",
     "attention",
+    "attention_packed",
     "backend_of",
     "copy",
     "devices",
@@ -42,9 +47,12 @@ __all__ = [
     "gather_rows",
     "grouped_linear",
     "linear",
+    "linear_cross_entropy",
     "load",
     "merge_attention",
     "merge_partials",
+    "mlp",
+    "mlp_backward",
     "moe",
     "moe_combine",
     "moe_dispatch",
@@ -66,7 +74,7 @@ __all__ = [
 ]
 
 # These import torch, so they load on first use.
-_TORCH_MODULES = ("nn", "optim")
+_TORCH_MODULES = ("hf", "nn", "optim", "tcnn")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,8 +1,9 @@
 """Times each workload beside its peers and the device's measured limits. docs/performance.md gives the method."""
 
 from collections.abc import Collection, Iterator
+from types import ModuleType
 
-from tilewright.bench import decode, ops, table
+from tilewright.bench import decode, field, ops, table, training
 from tilewright.bench.results import Limits, Result
 from tilewright.bench.timing import cuda_twin, measure_limits
 from tilewright.errors import UnsupportedError
@@ -11,20 +12,23 @@ from tilewright.runtime.registry import get_device
 
 __all__ = ["Bench", "Limits", "Result"]
 
+# Workloads that are more than one op. Each module has a NAME, JOBS that have names, and `measure`, as `ops` has.
+_SUITES: list[ModuleType] = [table, field, training, decode]
+
 
 class Bench:
     """The workloads of the ops in `names`, or all. Iterating runs them.
 
-    "decode" names the whole models, and "table" an embedding table's training step.
+    "decode" names the whole models. "table", "field" and "training" name a training step of an embedding table, a
+    neural field and a transformers model.
     """
 
     def __init__(self, names: Collection[str], device: str | None, *, match: str = "", peers: bool = True) -> None:
-        workloads = catalog.workloads()
-        catalog.require_known(names, [*(workload.op for workload in workloads), decode.NAME, table.NAME])
-        self._workloads = [each for each in workloads if (not names or each.op in names) and match in each.name]
-        self._models = [each for each in decode.MODELS if (not names or decode.NAME in names) and match in each.name]
-        self._steps = [each for each in table.STEPS if (not names or table.NAME in names) and match in each.name]
-        if not len(self):
+        known = [(workload.op, ops.measure, workload) for workload in catalog.workloads()]
+        known += [(suite.NAME, suite.measure, job) for suite in _SUITES for job in suite.JOBS]
+        catalog.require_known(names, [name for name, *_ in known])
+        self._jobs = [(run, job) for name, run, job in known if (not names or name in names) and match in job.name]
+        if not self._jobs:
             raise ValueError(f"no workload has {match!r} in its name")
         self.device = get_device(device)
         if self.device.info.name == "interpreter":
@@ -33,12 +37,8 @@ class Bench:
         self.limits = measure_limits(self.device)
 
     def __len__(self) -> int:
-        return len(self._workloads) + len(self._steps) + len(self._models)
+        return len(self._jobs)
 
     def __iter__(self) -> Iterator[Result]:
-        for workload in self._workloads:
-            yield ops.measure(workload, self.device, self._peer_device, self.limits)
-        for step in self._steps:
-            yield table.measure(step, self.device, self._peer_device, self.limits)
-        for model in self._models:
-            yield decode.measure(model, self.device, self._peer_device, self.limits)
+        for run, job in self._jobs:
+            yield run(job, self.device, self._peer_device, self.limits)

@@ -18,9 +18,10 @@ from tilewright.llm import load
 from tilewright.runtime.device import Device
 from tilewright.spec import Tensor
 
-__all__ = ["MODELS", "NAME", "measure"]
+__all__ = ["JOBS", "NAME", "measure"]
 
 NAME = "decode"
+JOBS = MODELS
 _PROMPT = np.random.default_rng(0).integers(10, 30000, 128).tolist()
 _NEW_TOKENS = 128
 

@@ -12,7 +12,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.runtime.device import Device
 from tilewright.spec import format_bytes
 
-__all__ = ["NAME", "STEPS", "measure"]
+__all__ = ["NAME", "JOBS", "measure"]
 
 NAME = "table"
 _PEER = "Embedding + SparseAdam"
@@ -45,7 +45,7 @@ class Step(NamedTuple):
         return 2 * self.batch * 2 * self.width + len(np.unique(ids)) * (2 * self.width + 2 * self.row_bytes)
 
 
-STEPS = [Step(method, rows) for method in ("SparseAdamW", "RowwiseAdam") for rows in (4_000_000, 400_000)]
+JOBS = [Step(method, rows) for method in ("SparseAdamW", "RowwiseAdam") for rows in (4_000_000, 400_000)]
 
 
 def measure(step: Step, device: Device, peer_device: Device | None, limits: Limits) -> Result:

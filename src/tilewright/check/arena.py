@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.check.compare import require_same_bits
 from tilewright.ops.case import Layout
+from tilewright.runtime.array import Array
 from tilewright.runtime.arrays import to_numpy
 from tilewright.runtime.device import Device
 from tilewright.spec import INTEGERS, NUMPY_DTYPES, Shape, Tensor
@@ -28,7 +29,7 @@ class Arena:
         self._blocks: list[_Block] = []
 
     def place(self, label: str, values: np.ndarray, layout: Layout, *, writable: bool) -> Tensor:
-        if self._device.info.backend == "webgpu" and layout != "shifted":
+        if self._device.info.backend in ("webgpu", "vulkan") and layout != "shifted":
             layout = "contiguous"
         strides = _strides(values.shape, layout)
         start = _GUARD + (layout == "shifted")
@@ -41,7 +42,7 @@ class Arena:
         self._blocks.append(_Block(label, whole, before, must_stay))
         if isinstance(whole, np.ndarray):
             return _strided(whole, start, values.shape, strides)
-        if self._device.info.backend == "webgpu":
+        if isinstance(whole, Array):
             return whole[start : start + values.size].reshape(values.shape)
         # Detached, so that autograd takes it for a tensor of its own and not for a view.
         return whole.as_strided(values.shape, strides, start).detach()

@@ -34,8 +34,10 @@ def check(ops: _Ops = None, device: DeviceOption = None) -> None:
     """Compare this device's kernels with the reference in float64."""
     cases = catalog.cases()
     catalog.require_known(ops or (), [case.op for case in cases])
-    cases = [case for case in cases if not ops or case.op in ops]
     info = registry.get_device(device).info
+    cases = [case for case in cases if (not ops or case.op in ops) and info.backend in case.backends]
+    if lacking := sorted(set(ops or ()) - {case.op for case in cases}):
+        raise UnsupportedError(f"{info.name} has no {lacking[0]}")
     note(f"Checking {info.name} ({info.description})")
     totals, passed = Counter(case.op for case in cases), Counter[str]()
     with progress_bar() as bar:

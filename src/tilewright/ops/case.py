@@ -14,6 +14,7 @@ import numpy as np
 from tilewright.spec import NUMPY_DTYPES, Shape
 
 KERNEL_FLOATS = ("float32", "float16", "bfloat16")
+EVERY_BACKEND = ("reference", "triton", "webgpu", "vulkan")
 
 # How a torch or NumPy input lies in memory. A tw.Array is contiguous, so there only "shifted" differs.
 #   shifted: starts at an odd element     padded: rows are slices of wider rows     strided: every other element
@@ -74,7 +75,7 @@ class Case:
     op: str
     name: str
     arguments: Mapping[str, Any]
-    # Launch settings, as "triton.<rule>.<field>" or "webgpu.<rule>.<field>". Each back end takes its own.
+    # Launch settings, as "<back end>.<rule>.<field>". Each back end takes its own.
     force: Mapping[str, object] = field(default_factory=dict)
     # Also compare gradients, on torch.
     gradients: bool = False
@@ -84,6 +85,12 @@ class Case:
     compiled: bool = False
     # An index is out of range: expect IndexError, and no memory touched outside the arrays.
     faults: bool = False
+    # The back ends that have the op.
+    backends: tuple[str, ...] = ("reference", "triton", "webgpu")
+    # Those on which the tests run it only with a GPU.
+    slow: tuple[str, ...] = ()
+    # How the labels start of results that are summed in any order, and so may differ between two runs.
+    unordered: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.op}[{self.name}]"

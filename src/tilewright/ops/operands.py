@@ -8,6 +8,12 @@ from tilewright.runtime.recording import recordings, require_recorded
 from tilewright.runtime.registry import backend_of, device_of
 from tilewright.spec import FLOATS, INTEGERS, Shape, Tensor, dtype_of
 
+# The "vulkan" device is there for its matrix units, so it has only what a neural field needs.
+VULKAN_OPS = (
+    "mlp", "mlp_backward", "linear", "copy", "add", "scaled",
+    "encode", "encode_backward", "field_loss", "loss_scale_for", "adam_step",
+)  # fmt: skip
+
 
 def common_backend(op: str, first: Tensor, *others: Tensor, optional: tuple[Tensor | None, ...] = ()) -> str:
     """The back end that an op's operands choose. They must be arrays of one device; an `optional` one may be None."""
@@ -18,6 +24,8 @@ def common_backend(op: str, first: Tensor, *others: Tensor, optional: tuple[Tens
             continue
         if backend_of(other) != backend or _place(other) != _place(first):
             raise ValueError(f"{op}: the operands are on different devices, {_place(first)} and {_place(other)}")
+    if backend == "vulkan" and op not in VULKAN_OPS:
+        raise UnsupportedError(f"{op}: the 'vulkan' device runs mlp, linear and Field; 'webgpu' has the other ops")
     if recordings and not is_compiling(first):
         require_recorded(op, device_of(first))
     return backend

@@ -1,6 +1,6 @@
 """Refuses an in-place op whose result would depend on the order in which threads run."""
 
-from tilewright.runtime.registry import backend_of
+from tilewright.runtime.array import Array
 from tilewright.spec import Tensor
 
 
@@ -20,7 +20,7 @@ def require_separate(op: str, written: dict[str, Tensor], read: dict[str, Tensor
 def overlaps(a: Tensor, b: Tensor) -> bool:
     if 0 in a.shape or 0 in b.shape:
         return False
-    if backend_of(a) == "webgpu":
+    if isinstance(a, Array):
         return a.allocation is b.allocation and a.offset < b.offset + b.size and b.offset < a.offset + a.size
     first, second = sorted((_Extent(a), _Extent(b)), key=lambda extent: extent.start)
     if second.start >= first.start + first.span():
@@ -54,6 +54,6 @@ def _byte_strides(x: Tensor) -> list[int]:
 
 
 def _repeats_elements(x: Tensor) -> bool:
-    if backend_of(x) == "webgpu" or 0 in x.shape:
+    if isinstance(x, Array) or 0 in x.shape:
         return False
     return any(stride == 0 and size > 1 for stride, size in zip(_byte_strides(x), x.shape, strict=True))

@@ -1,5 +1,6 @@
 """What references share, so that one text runs on NumPy arrays and on torch tensors, with autograd."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import array_api_compat.numpy
@@ -35,6 +36,15 @@ def widened(*operands: Tensor | None) -> list[Tensor]:
     """The operands in their working dtype. None stays None."""
     dtype = working_dtype(*operands)
     return [None if x is None else cast(x, dtype) for x in operands]
+
+
+def full_precision(x: Tensor) -> AbstractContextManager[object]:
+    """A block in which torch's autocast leaves products in their operands' dtype."""
+    if not hasattr(x, "is_cuda") or x.is_meta:
+        return nullcontext()
+    import torch
+
+    return torch.autocast(x.device.type, enabled=False)
 
 
 def arange(count: int, like: Tensor) -> Tensor:

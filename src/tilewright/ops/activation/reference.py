@@ -47,7 +47,41 @@ def activate(x: Tensor, activation: str | None) -> Tensor:
             return 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
         case "quick_gelu":
             return x * sigmoid(1.702 * x)
+        case "softplus10":
+            return activate(10 * x, "softplus") / 10
+        case "squareplus10":
+            return 0.5 * (x + xp.sqrt(x * x + 0.04))
     return x
+
+
+def slope(x: Tensor, activation: str | None) -> Tensor:
+    """The derivative of `activate`."""
+    xp = namespace(x)
+    match activation:
+        case "relu" | "leaky_relu":
+            return xp.where(x <= 0, xp.full_like(x, 0 if activation == "relu" else 0.01), xp.ones_like(x))
+        case "sigmoid":
+            return sigmoid(x) * sigmoid(-x)
+        case "tanh":
+            return 4 * slope(2 * x, "sigmoid")
+        case "exp":
+            return xp.exp(x)
+        case "sine":
+            return xp.cos(x)
+        case "softplus" | "softplus10":
+            return sigmoid(x if activation == "softplus" else 10 * x)
+        case "silu" | "quick_gelu":
+            inner = x if activation == "silu" else 1.702 * x
+            return sigmoid(inner) * (1 + inner * sigmoid(-inner))
+        case "gelu":
+            return 0.5 * (1 + _erf(x * math.sqrt(0.5))) + x * xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+        case "gelu_tanh":
+            gain = 2 * math.sqrt(2 / math.pi)
+            inner = gain * (x + 0.044715 * x * x * x)
+            return sigmoid(inner) * (1 + x * gain * (1 + 3 * 0.044715 * x * x) * sigmoid(-inner))
+        case "squareplus10":
+            return 0.5 * (1 + x / xp.sqrt(x * x + 0.04))
+    return xp.ones_like(x)
 
 
 def sigmoid(x: Tensor) -> Tensor:

@@ -16,6 +16,13 @@ def _normal_cdf(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    # log(1 + t) loses a small t's digits, where its series does not.
+    t = tl.exp(-tl.abs(x))
+    return tl.where(x <= 0, 0.0, x) + tl.where(t < 0.02, t * (1 - t * (0.5 - t * (1 / 3 - 0.25 * t))), tl.log(1 + t))
+
+
+@triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     y = x
     if ACTIVATION == "relu":
@@ -31,9 +38,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "sine":
         y = tl.sin(x)
     elif ACTIVATION == "softplus":
-        # log(1 + t) loses a small t's digits, where its series does not.
-        t = tl.exp(-tl.abs(x))
-        y = tl.where(x <= 0, 0.0, x) + tl.where(t < 0.02, t * (1 - t * (0.5 - t * (1 / 3 - 0.25 * t))), tl.log(1 + t))
+        y = _softplus(x)
     elif ACTIVATION == "silu":
         y = x * tl.sigmoid(x)
     elif ACTIVATION == "gelu":
@@ -42,6 +47,10 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         y = x * tl.sigmoid(x * (_GELU_A + _GELU_B * x * x))
     elif ACTIVATION == "quick_gelu":
         y = x * tl.sigmoid(1.702 * x)
+    elif ACTIVATION == "softplus10":
+        y = 0.1 * _softplus(10 * x)
+    elif ACTIVATION == "squareplus10":
+        y = 0.5 * (x + tl.sqrt(x * x + 0.04))
     return y
 
 
@@ -76,4 +85,8 @@ def slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         d = _swish_slope(x, x * (_GELU_A + _GELU_B * x * x), _GELU_A + 3 * _GELU_B * x * x)
     elif ACTIVATION == "quick_gelu":
         d = _swish_slope(x, 1.702 * x, 1.702)
+    elif ACTIVATION == "softplus10":
+        d = tl.sigmoid(10 * x)
+    elif ACTIVATION == "squareplus10":
+        d = 0.5 + 0.5 * x / tl.sqrt(x * x + 0.04)
     return d

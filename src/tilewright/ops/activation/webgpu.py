@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from tilewright.runtime.array import Array
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.webgpu.array import Array
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div
 

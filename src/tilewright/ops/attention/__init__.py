@@ -74,3 +74,5 @@ def _kernels(backend: str) -> ModuleType:
 
         return webgpu
     return reference
+
+attention_packed = None  # placeholder

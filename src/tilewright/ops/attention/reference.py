@@ -153,3 +153,5 @@ def merge(accs: Tensor, maxes: Tensor, sums: Tensor | None) -> tuple[Tensor, Ten
     used = (maxes != -math.inf) & (sums != 0)
     weights, lse = _softmax(xp.where(used, maxes, -math.inf), xp.where(used, sums, 0.0), axis=0)
     return cast(xp.sum(weights[..., None] * xp.where(used[..., None], accs, 0.0), axis=0), dtype), lse
+
+attention_packed = None  # placeholder

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from tilewright.ops.linear.contract import result_shape
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.webgpu import normalize
+from tilewright.runtime.array import Array
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.webgpu.array import Array
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from tilewright.errors import UnsupportedError
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope.contract import SLOT_FAULTS, Cache, norm_weights, query_heads
+from tilewright.runtime.array import Array
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.webgpu.array import Array
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div
 

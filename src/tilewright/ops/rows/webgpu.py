@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.ops.rows.contract import ADD_FAULT, COPY_FAULT, GATHER_FAULT, require_countable, require_own_memory
+from tilewright.runtime.array import Array
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.webgpu.array import Array
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div
 

@@ -11,16 +11,16 @@ import numpy as np
 import wgpu
 
 from tilewright.errors import UnsupportedError
+from tilewright.runtime.array import Array
 from tilewright.runtime.device import Device, Outputs
 from tilewright.runtime.faults import fault_error
 from tilewright.runtime.host import HostDevice
+from tilewright.runtime.memory import Allocation, DevicePool, RecordingPool
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.webgpu import native, shader
 from tilewright.runtime.webgpu.adapters import adapters, describe
-from tilewright.runtime.webgpu.array import Array
 from tilewright.runtime.webgpu.launch import Operand, launch
-from tilewright.runtime.webgpu.memory import Allocation, DevicePool, RecordingPool
 from tilewright.runtime.webgpu.transfer import Transfers
 from tilewright.spec import NUMPY_DTYPES, Shape, ceil_div, format_bytes
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.runtime.array import Array
 from tilewright.runtime.faults import Fault
-from tilewright.runtime.webgpu.array import Array
 from tilewright.runtime.webgpu.shader import Binding, Variant
 from tilewright.spec import NUMPY_DTYPES, ceil_div, format_bytes
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import wgpu
 
+from tilewright.runtime.array import Array
+from tilewright.runtime.memory import Pool
 from tilewright.runtime.webgpu import native
-from tilewright.runtime.webgpu.array import Array
-from tilewright.runtime.webgpu.memory import Pool
 
 if TYPE_CHECKING:
     from tilewright.runtime.webgpu.device import WebGPUDevice

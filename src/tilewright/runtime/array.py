@@ -1,16 +1,13 @@
-"""`tw.Array`: a contiguous array on a WebGPU device."""
+"""`tw.Array`: a contiguous array on a WebGPU or Vulkan device."""
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tilewright.runtime.webgpu.memory import Allocation
+from tilewright.runtime.memory import Allocation
 from tilewright.spec import NUMPY_DTYPES, Shape, dtype_name
-
-if TYPE_CHECKING:
-    from tilewright.runtime.webgpu.device import WebGPUDevice
 
 
 class Array:
@@ -18,10 +15,8 @@ class Array:
 
     __slots__ = ("allocation", "dtype", "offset", "owner", "shape")
 
-    def __init__(
-        self, owner: "WebGPUDevice", allocation: Allocation, offset: int, shape: Shape, dtype: np.dtype[Any]
-    ) -> None:
-        self.owner = owner
+    def __init__(self, owner: Any, allocation: Allocation, offset: int, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.owner = owner  # a WebGPUDevice or a VulkanDevice
         self.allocation = allocation
         self.offset = offset  # in elements
         self.shape = shape

@@ -1,0 +1,2 @@
+NAME = "field"
+JOBS = []  # placeholder

@@ -1,0 +1,2 @@
+NAME = "training"
+JOBS = []  # placeholder

@@ -1,0 +1,2 @@
+__all__ = ["Field"]
+Field = None  # placeholder

@@ -1,0 +1,2 @@
+__all__ = ["linear_cross_entropy"]
+linear_cross_entropy = None  # placeholder

@@ -1,0 +1,72 @@
+"""A whole multilayer perceptron in one launch, and its gradients from recomputed activations."""
+
+from collections.abc import Sequence
+from types import ModuleType
+
+from tilewright.ops.mlp import contract, reference
+from tilewright.ops.mlp.contract import Biases, Gradients, Layers
+from tilewright.ops.operands import common_backend
+from tilewright.spec import Tensor
+
+__all__ = ["mlp", "mlp_backward"]
+
+
+def mlp(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Biases = None,
+    *,
+    activation: str | None = "relu",
+    output_activation: str | None = None,
+    out_dtype: object = None,
+) -> Tensor:
+    """Applies each weight of shape (out, in), its bias, and `activation`, or after the last `output_activation`.
+
+    Products take their operands in x's dtype, which is also the result's, unless `out_dtype` is given.
+    """
+    layers = contract.layers("mlp", weights, biases, activation, output_activation)
+    backend = common_backend("mlp", x, *layers.weights, optional=layers.biases)
+    x, dtype = contract.check_forward(x, layers, out_dtype)
+    return _kernels(backend).forward(x, layers, dtype)
+
+
+def mlp_backward(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Biases,
+    grad_out: Tensor,
+    *,
+    activation: str | None = "relu",
+    output_activation: str | None = None,
+    dst: Gradients | None = None,
+    input_gradient: bool = True,
+    loss_scale: Tensor | None = None,
+) -> tuple[Tensor | None, list[Tensor], list[Tensor | None] | None]:
+    """The gradients of `mlp`, as `(dx, dweights, dbiases)`. The last two are float32, and are added into any `dst`.
+
+    Without `input_gradient`, dx is None. `loss_scale`, one float32 on the device, keeps small gradients from vanishing
+    in 16 bits: it multiplies `grad_out` on the way in and divides each result on the way out, and dx is then float32.
+    """
+    layers: Layers = contract.layers("mlp_backward", weights, biases, activation, output_activation)
+    sums = contract.sums_of(dst, layers)
+    others = (*layers.biases, loss_scale, *(() if sums is None else (*sums[0], *sums[1])))
+    backend = common_backend("mlp_backward", x, grad_out, *layers.weights, optional=others)
+    contract.check_backward(x, layers, grad_out, sums, loss_scale)
+    dx, dweights, dbiases = _kernels(backend).backward(x, layers, grad_out, sums, bool(input_gradient), loss_scale)
+    return dx, list(dweights), None if biases is None else list(dbiases)
+
+
+def _kernels(backend: str) -> ModuleType:
+    if backend == "triton":
+        import tilewright.ops.mlp.autograd as autograd
+
+        return autograd
+    if backend == "webgpu":
+        import tilewright.ops.mlp.webgpu as webgpu
+
+        return webgpu
+    if backend == "vulkan":
+        import tilewright.ops.mlp.vulkan as vulkan
+
+        return vulkan
+    return reference

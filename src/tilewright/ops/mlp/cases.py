@@ -1,0 +1,117 @@
+"""The perceptron's cases and workloads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from tilewright.ops.activation.contract import ACTIVATIONS
+from tilewright.ops.case import EVERY_BACKEND, Case, Data, Layout, Workload, given, normal
+from tilewright.ops.mlp import mlp, mlp_backward, peers
+from tilewright.spec import Tensor
+
+# Rows are summed in any order.
+_UNORDERED = ("output 1", "output 2", "dst", "the gradient of weights", "the gradient of biases")
+
+
+def _weights(sizes: Sequence[int], dtype: str, layout: Layout = "contiguous") -> list[Data]:
+    return [normal((outputs, inputs), dtype, inputs**-0.5, layout) for inputs, outputs in pairwise(sizes)]
+
+
+def _pair(
+    name: str,
+    rows: tuple[int, ...],
+    sizes: Sequence[int],
+    dtype: str = "float16",
+    *,
+    weight_dtype: str | None = None,
+    biased: bool = True,
+    layout: Layout = "contiguous",
+    options: dict[str, Any] | None = None,
+    backward: dict[str, Any] | None = None,
+    **case: Any,
+) -> list[Case]:
+    """One network through both ops."""
+    arguments = {
+        "x": normal((*rows, sizes[0]), dtype, layout=layout),
+        "weights": _weights(sizes, weight_dtype or dtype, layout),
+        "biases": [normal((size,), weight_dtype or dtype, 0.3, layout) for size in sizes[1:]] if biased else None,
+        **(options or {}),
+    }
+    forward = Case("mlp", name, arguments, precision=dtype, backends=EVERY_BACKEND, unordered=_UNORDERED, **case)
+    arguments = arguments | {"grad_out": normal((*rows, sizes[-1]), dtype, layout=layout)} | (backward or {})
+    return [replace(forward, gradients=True), replace(forward, op="mlp_backward", arguments=arguments, compiled=False)]
+
+
+def _each_activation() -> list[Case]:
+    """Two a network, since each variant is compiled."""
+    return [
+        case
+        for hidden, last in zip(ACTIVATIONS[::2], ACTIVATIONS[1::2], strict=True)
+        for case in _pair(
+            f"{hidden} then {last}", (21,), (3, 7, 2), options={"activation": hidden, "output_activation": last}
+        )
+    ]
+
+
+_SMOOTH = {"activation": "tanh"}
+_SUMS = [normal((9, 5)), normal((3, 9))], [normal((9,)), normal((3,))]
+_ON_GPU = ("triton", "webgpu", "vulkan")
+_SPOILT = normal((5, 3), "float16").with_value((2, 1), float("nan"))
+
+CASES = [
+    *_each_activation(),
+    *_pair("no multiple of a tile", (3, 47), (19, 37, 21, 5), compiled=True),
+    *_pair("one layer", (9,), (5, 3), biased=False),
+    *_pair("float32", (70,), (5, 20, 3), "float32", options=_SMOOTH),
+    *_pair("bfloat16", (70,), (5, 20, 3), "bfloat16", options=_SMOOTH),
+    *_pair("float32 weights", (300,), (5, 9, 3), weight_dtype="float32", backward={"dst": _SUMS}),
+    *_pair(
+        "a loss scale", (33,), (5, 9, 3), weight_dtype="float32",
+        backward={"grad_out": normal((33, 3), scale=1e-9), "loss_scale": given([2.0**32], "float32")},
+    )[1:],
+    *_pair("no input gradient", (33,), (5, 9, 3), backward={"input_gradient": False})[1:],
+    *_pair("a float32 result", (33,), (5, 9, 3), options={"out_dtype": "float32"})[:1],
+    *_pair("shifted", (33,), (8, 8, 8), layout="shifted"),
+    *(
+        case
+        for layout in ("transposed", "padded", "expanded")
+        for case in _pair(layout, (33,), (5, 9, 3), layout=layout, options=_SMOOTH, slow=("webgpu", "vulkan"))[:1]
+    ),
+    *_pair("no rows", (0,), (5, 9, 3)),
+    *_pair("one vector", (), (5, 9, 3)),
+    *(
+        replace(case, arguments={**case.arguments, "x": _SPOILT}, gradients=False)
+        for case in _pair("NaN in one row", (5,), (3, 7, 2))[:1]
+    ),
+    *_pair("too wide to fuse", (40,), (6, 130, 9, 3), options=_SMOOTH),
+    *_pair("eleven layers", (20,), (4, *[6] * 10, 2), options=_SMOOTH, slow=("webgpu", "vulkan")),
+    *_pair("width 64", (1000,), (32, 64, 64, 64, 16), biased=False, slow=_ON_GPU),
+    *_pair("width 128", (1000,), (32, 128, 128, 128, 16), biased=False, slow=_ON_GPU),
+    *_pair("width 128, nine layers", (300,), (100, *[128] * 8, 128), options=_SMOOTH, slow=_ON_GPU),
+    *_pair("width 128, float32", (300,), (128, 128, 128, 3), "float32", options=_SMOOTH, slow=_ON_GPU),
+    *_pair("more tiles than processors", (70001,), (32, 64, 64, 3), options=_SMOOTH, slow=_ON_GPU),
+    *_pair("width 300", (500,), (140, 300, 300, 131), options=_SMOOTH, slow=_ON_GPU),
+]  # fmt: skip
+
+
+def _with_gradients(x: Tensor, weights: list[Tensor], grad_out: Tensor) -> object:
+    return mlp(x, weights), mlp_backward(x, weights, None, grad_out, input_gradient=False)
+
+
+def _workloads(width: int, rows: int = 1 << 20) -> list[Workload]:
+    sizes = (32, width, width, width, 16)
+    name = f"MLP {'-'.join(map(str, sizes))}, {rows:,} rows"
+    arguments = {"x": normal((rows, sizes[0]), "float16"), "weights": _weights(sizes, "float16")}
+    moved, flops = 2 * rows * (sizes[0] + sizes[-1]), 2 * rows * sum(a * b for a, b in pairwise(sizes))
+    torch = {"torch": peers.layer_by_layer}
+    return [
+        Workload("mlp", name, arguments, moved, flops, torch),
+        Workload(
+            "mlp", f"{name}, with weight gradients", arguments | {"grad_out": normal((rows, sizes[-1]), "float16")},
+            2 * moved, 3 * flops, torch, call=_with_gradients,
+        ),
+    ]  # fmt: skip
+
+
+WORKLOADS = [*_workloads(64), *_workloads(128)]
