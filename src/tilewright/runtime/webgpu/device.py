@@ -28,6 +28,7 @@ from tilewright.spec import NUMPY_DTYPES, Shape, ceil_div, format_bytes
 MAX_ELEMENTS = 2**32 - 2**24
 _LAUNCHES_PER_SUBMIT = 128
 _CACHED_BIND_GROUPS = 8192
+_FLOAT_ATOMICS = "shader-float32-atomic"
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 
 
@@ -35,6 +36,7 @@ class Traits(NamedTuple):
     """What a launch rule may know about an adapter."""
 
     subgroups: bool
+    float_atomics: bool
     binding_bytes: int  # a power of two
     binding_count: int
     grid_limit: int
@@ -49,6 +51,7 @@ def _traits(index: int) -> Traits:
     largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31)
     return Traits(
         subgroups="subgroup" in adapter.features,
+        float_atomics=_FLOAT_ATOMICS in adapter.features,
         binding_bytes=1 << (largest.bit_length() - 1),
         binding_count=limits["max-storage-buffers-per-shader-stage"],
         grid_limit=limits["max-compute-workgroups-per-dimension"],
@@ -71,7 +74,7 @@ class _ThreadState(threading.local):
 class WebGPUDevice(Device):
     def __init__(self, index: int) -> None:
         adapter = adapters()[index]
-        features = [name for name in ("immediates", "subgroup") if name in adapter.features]
+        features = [name for name in ("immediates", "subgroup", _FLOAT_ATOMICS) if name in adapter.features]
         self.gpu = adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
         self.info = describe(index)
         self.traits = functools.partial(_traits, index)

@@ -20,7 +20,7 @@ class Operand(NamedTuple):
 
     `lanes` is 1, 4 or 8. Each access starts at a multiple of `lanes` within a row of `row` elements; where `row`
     is a multiple too, it is one wide load or store. With `raw`, values are their bits, as u32. An `atomic`
-    operand is a written int32 array of one lane, whose elements several threads may access at once.
+    operand is a written int32 or float32 array of one lane, whose elements several threads may access at once.
     """
 
     array: Array | None
@@ -82,6 +82,7 @@ def launch(
         tuple(constants.items()),
         tuple((name, _wgsl_type(value)) for name, value in values.items()),
         traits.subgroups,
+        traits.float_atomics,
         fault.code if fault else 0,
     )
     device.dispatch(variant, buffers, list(values.values()), grid, [array.allocation for array in arrays.values()])

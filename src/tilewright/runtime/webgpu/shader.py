@@ -42,6 +42,7 @@ class Variant(NamedTuple):
     constants: tuple[tuple[str, object], ...]
     params: tuple[tuple[str, str], ...]
     subgroups: bool
+    float_atomics: bool
     fault: int
 
 

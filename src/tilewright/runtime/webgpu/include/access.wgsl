@@ -6,13 +6,14 @@ every float dtype, an i32 for int32, or the bits in a u32 for a raw operand.
   x_store(i, value)                    if x is written and its lanes are 1
   x_load4(i, count), x_store4(...)     if its lanes are 4 or 8: a vec4
   x_load8(i, count), x_store8(...)     if its lanes are 8: a Floats8, or two vec4 for integers
-  x_raise(i, value)                    if x is atomic: the maximum of the element and a u32, neither negative
+  x_raise(i, value)                    if x is an atomic int32: the maximum of the element and a u32, neither negative
+  x_add(i, value)                      if x is an atomic float32, which has no x_store
 
 `count` is how many elements remain in the row, at least 1. Lanes past it load as 0 and are not stored. An aligned
 operand moves whole units of 8 or 16 bytes; any other moves words, and its 16-bit stores are atomic, because a
 neighbour may own the other half. An aligned 16-bit operand with 8 lanes has no x_store4.
 #}
-#macro accessors(binding, slot)
+#macro accessors(binding, slot, float_atomics)
 #set x = binding.name
 #set is_half = binding.dtype in ("float16", "bfloat16")
 #set type = "u32" if binding.raw else "i32" if binding.dtype == "int32" else "f32"
@@ -21,12 +22,13 @@ neighbour may own the other half. An aligned 16-bit operand with 8 lanes has no 
 #set unit = "u32" if words == 1 else "vec%du" % words
 #set per_unit = words * (2 if is_half else 1)
 #set is_atomic = binding.atomic or (binding.writable and is_half and words == 1)
+#set cell = "f32" if binding.atomic and type == "f32" and float_atomics else "u32"
 #set eight = "Floats8" if type == "f32" else "array<vec4<%s>, 2>" % type
 #set segment_units = binding.segment_bytes // (4 * words)
 
 #for segment in range(binding.segments)
 @group(0) @binding({{ slot + segment }})
-var<storage, {{ "read_write" if binding.writable else "read" }}> {{ x }}_{{ segment }}: array<{{ "atomic<u32>" if is_atomic else unit }}>;
+var<storage, {{ "read_write" if binding.writable else "read" }}> {{ x }}_{{ segment }}: array<{{ "atomic<%s>" % cell if is_atomic else unit }}>;
 #endfor
 
 #macro in_its_segment()
@@ -43,7 +45,7 @@ var<storage, {{ "read_write" if binding.writable else "read" }}> {{ x }}_{{ segm
 
 fn {{ x }}_unit(at: u32) -> {{ unit }} {
 #call(place) in_its_segment()
-    return {{ "atomicLoad(&%s)" % place if is_atomic else place }};
+    return {{ "bitcast<u32>(atomicLoad(&%s))" % place if is_atomic else place }};
 #endcall
 }
 
@@ -94,7 +96,23 @@ fn {{ x }}_load8(index: u32, count: u32) -> {{ eight }} {
 #endif
 
 #if binding.writable
-#if binding.atomic
+#if binding.atomic and type == "f32"
+fn {{ x }}_add(index: u32, value: f32) {
+    let at = params.{{ x }}_base + index;
+#call(place) in_its_segment()
+#if cell == "f32"
+    atomicAdd(&{{ place }}, value);
+#else
+    var seen = atomicLoad(&{{ place }});
+    loop {
+        let swap = atomicCompareExchangeWeak(&{{ place }}, seen, bitcast<u32>(bitcast<f32>(seen) + value));
+        if swap.exchanged { break; }
+        seen = swap.old_value;
+    }
+#endif
+#endcall
+}
+#elif binding.atomic
 fn {{ x }}_store(index: u32, value: {{ type }}) {
     let at = params.{{ x }}_base + index;
 #call(place) in_its_segment()
