@@ -1,5 +1,6 @@
 """Chooses the devices under test. A missing back end fails; only a test that needs a real GPU may skip."""
 
+import gc
 import importlib
 import os
 import shutil
@@ -15,8 +16,12 @@ if not HAS_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"
 # Triton reads that setting as it is imported, and some tests unset it for a while.
 importlib.import_module("triton.language")
+if not HAS_CUDA:
+    importlib.import_module("quick_interpreter").install()
 os.environ.pop("TILEWRIGHT_DEVICE", None)
 torch.set_num_threads(1)
+# Imports and interpreted kernels make millions of small objects, and by default every 700 start a search for cycles.
+gc.set_threshold(50_000)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -69,6 +74,15 @@ def triton_device(request):
 def place(triton_device):
     """Where torch puts a tensor that should run the Triton kernels."""
     return "cuda" if triton_device == "cuda" else "cpu"
+
+
+def pytest_collection_finish():
+    """What has been imported stays, so searches for cycles may leave it out."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

@@ -16,15 +16,17 @@ SLOW = {
     },
 }  # fmt: skip
 HAS_CUDA = torch.cuda.is_available()
-DEVICES = {"reference": "cpu", "webgpu": "webgpu", "triton": "cuda" if HAS_CUDA else "interpreter"}
+DEVICES = {"reference": "cpu", "webgpu": "webgpu", "vulkan": "vulkan", "triton": "cuda" if HAS_CUDA else "interpreter"}
 
 
 def runs():
     for case in catalog.cases():
-        for backend, device in DEVICES.items():
+        for backend in case.backends:
+            device = DEVICES[backend]
             # Such a case is there for the other back end's settings.
             is_foreign = case.force and not any(key.startswith(backend) for key in case.force) and not case.gradients
-            needs_gpu = backend != "reference" and (HAS_CUDA or is_foreign or str(case) in SLOW[backend])
+            is_slow = backend in case.slow or str(case) in SLOW.get(backend, ())
+            needs_gpu = backend != "reference" and (HAS_CUDA or is_foreign or is_slow)
             yield pytest.param(case, device, id=f"{device}-{case}", marks=[pytest.mark.gpu] if needs_gpu else [])
 
 
