@@ -1,1 +1,54 @@
-__all__: list[str] = []
+"""The two ends of a field's training step: the loss with its gradient, and Adam. Formulas are tiny-cuda-nn's."""
+
+from types import ModuleType
+
+from tilewright.ops.operands import common_backend
+from tilewright.ops.training import contract, reference
+from tilewright.ops.training.contract import Adam, AdamState
+from tilewright.spec import Tensor
+
+__all__ = ["adam_step", "field_loss", "loss_scale_for"]
+
+
+def field_loss(prediction: Tensor, target: Tensor, kind: str) -> tuple[Tensor, Tensor, Tensor]:
+    """`(loss, grad, loss_scale)`, all float32: the mean of `contract.LOSSES[kind]`, its gradient, and that one's scale.
+
+    The gradient is not scaled, and holds a relative loss's divisor constant. With no elements the loss is 0.
+    """
+    backend = common_backend("field_loss", prediction, target)
+    contract.check_loss(prediction, target, kind)
+    loss, grad, loss_scale = _kernels(backend).loss(prediction, target, kind)
+    return loss, grad, loss_scale
+
+
+def loss_scale_for(grad: Tensor) -> Tensor:
+    """The power of two, of shape (1,), that brings the largest finite |grad| into [32, 64). 1 if that is 0."""
+    backend = common_backend("loss_scale_for", grad)
+    contract.check_scale(grad)
+    return _kernels(backend).scale_for(grad)
+
+
+def adam_step(state: AdamState, matrix_count: int, settings: Adam) -> None:
+    """One step of Adam in place, which leaves every gradient 0.
+
+    The first `matrix_count` entries are the network's. A later entry whose gradient is 0 is left alone, as is any
+    entry whose gradient is not finite, so each has a step count of its own.
+    """
+    contract.check_adam(state, matrix_count, settings)
+    _kernels(common_backend("adam_step", *state)).adam(state, int(matrix_count), settings)
+
+
+def _kernels(backend: str) -> ModuleType:
+    if backend == "triton":
+        import tilewright.ops.training.autograd as autograd
+
+        return autograd
+    if backend == "webgpu":
+        import tilewright.ops.training.webgpu as webgpu
+
+        return webgpu
+    if backend == "vulkan":
+        import tilewright.ops.training.vulkan as vulkan
+
+        return vulkan
+    return reference
