@@ -32,7 +32,7 @@ def adam_step(state: AdamState, matrix_count: int, settings: Adam) -> None:
     """One step of Adam in place, which leaves every gradient 0.
 
     The first `matrix_count` entries are the network's. A later entry whose gradient is 0 is left alone, as is any
-    entry whose gradient is not finite, so each has a step count of its own.
+    entry whose gradient is NaN or too large to square, so each has a step count of its own.
     """
     contract.check_adam(state, matrix_count, settings)
     _kernels(common_backend("adam_step", *state)).adam(state, int(matrix_count), settings)

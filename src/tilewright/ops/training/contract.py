@@ -32,6 +32,8 @@ SCALED_BITS = 6
 LARGEST_SCALE_BITS = 126
 # Step counts stop here, long after the bias correction has reached 1.
 LAST_STEP = 1 << 30
+# The square of a gradient this large would make its second moment infinite for good.
+GRADIENT_LIMIT = 2.0**63
 
 
 class AdamState(NamedTuple):

@@ -60,7 +60,7 @@ def adam(state: AdamState, matrix_count: int, settings: Adam) -> None:
     wanted = state.gradients != 0
     wanted[:matrix_count] = True
     at = xp.nonzero(wanted[start:stop])[0] + start
-    at = at[xp.isfinite(state.gradients[at])]
+    at = at[xp.abs(state.gradients[at]) < contract.GRADIENT_LIMIT]
     weight, gradient, first, second, step = (array[at] for array in state)
     in_matrix = cast(at < matrix_count, dtype_of(weight))
 
