@@ -1,1 +1,52 @@
-__all__: list[str] = []
+"""Turns points into features: hash and dense grids, waves, spherical harmonics, and any of them side by side."""
+
+from types import ModuleType
+
+from tilewright.ops.encoding import contract, reference
+from tilewright.ops.encoding.parts import Encoding
+from tilewright.ops.operands import common_backend
+from tilewright.spec import Tensor
+
+__all__ = ["encode", "encode_backward"]
+
+
+def encode(x: Tensor, table: Tensor | None, encoding: Encoding, *, out_dtype: object = None) -> Tensor:
+    """The features of each point of x, of shape (..., in). `table` holds the grids' tables, one after another.
+
+    The result has `out_dtype`, or else the table's dtype, or else x's. Autocast changes nothing, as it would move
+    the points. A point with a NaN gets NaN from each grid that reads it, and adds nothing to that grid's gradient.
+    """
+    backend = common_backend("encode", x, optional=(table,))
+    dtype = contract.check_forward(x, table, encoding, out_dtype)
+    return _kernels(backend).forward(x, table, encoding, dtype)
+
+
+def encode_backward(
+    x: Tensor,
+    table: Tensor | None,
+    grad_out: Tensor,
+    encoding: Encoding,
+    *,
+    dst: Tensor | None = None,
+    input_gradient: bool = True,
+) -> Tensor | None:
+    """The gradient of x, or None without `input_gradient`. That of the table is added into any `dst`, in float32."""
+    backend = common_backend("encode_backward", x, grad_out, optional=(table, dst))
+    contract.check_backward(x, table, grad_out, encoding, dst)
+    return _kernels(backend).backward(x, table, grad_out, encoding, dst, bool(input_gradient))
+
+
+def _kernels(backend: str) -> ModuleType:
+    if backend == "triton":
+        import tilewright.ops.encoding.autograd as autograd
+
+        return autograd
+    if backend == "webgpu":
+        import tilewright.ops.encoding.webgpu as webgpu
+
+        return webgpu
+    if backend == "vulkan":
+        import tilewright.ops.encoding.vulkan as vulkan
+
+        return vulkan
+    return reference
