@@ -42,7 +42,7 @@ def test_array_conversions(webgpu):
         (lambda x: tw.asarray(["text"], device=x.device), TypeError, "real numbers"),
         (lambda x: tw.zeros(2**33, device=x.device), tw.UnsupportedError, "limit of"),
         (lambda x: tw.zeros(1, "float64", device=x.device), tw.UnsupportedError, "no float64"),
-        (lambda x: tw.zeros(1, device="vulkan"), tw.UnsupportedError, "'webgpu'"),
+        (lambda x: tw.zeros(1, device="vulkan:99"), tw.UnsupportedError, "vulkan:99"),
         (lambda x: tw.add(x, np.zeros(4, np.float32)), ValueError, "different devices, webgpu:0 and cpu"),
         (lambda x: tw.record(float, x[0]), ValueError, "cannot read"),
         (lambda x: x.reshape(3), ValueError, "cannot reshape"),

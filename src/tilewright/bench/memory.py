@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 
 from tilewright.runtime.device import Device
+from tilewright.runtime.queued import QueuedDevice
 
 Made = TypeVar("Made")
 
@@ -33,8 +34,8 @@ def with_host_peak(make: Callable[[], Made]) -> tuple[Made, int]:
 
 def watch_device(device: Device) -> Callable[[], int]:
     """A function that gives the most that the GPU's allocator has held since now, idle blocks included."""
-    if device.info.backend == "webgpu":
-        pool: Any = device.pool  # type: ignore[attr-defined]
+    if isinstance(device, QueuedDevice):
+        pool = device.pool
         pool.forget_peak()
         held = pool.held_bytes
         return lambda: pool.most_held_bytes - held

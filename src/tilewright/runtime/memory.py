@@ -55,12 +55,13 @@ class DevicePool(Pool):
     def release_idle(self, keep_bytes: int = 0) -> None:
         """Give idle buffers back to the driver, largest first, until no more than `keep_bytes` are held."""
         self._collect()
-        before = self.held_bytes
+        released = []
         for size in sorted(self._idle, reverse=True):
             while self._idle[size] and self.held_bytes > keep_bytes:
-                self._idle[size].popleft()
+                released.append(self._idle[size].popleft())
                 self.held_bytes -= size
-        if self.held_bytes < before:
+        if released:
+            # They live until this returns: nothing else keeps a Vulkan buffer for the work that uses it.
             self._on_release()
 
     def _grow(self, size: int) -> Any:

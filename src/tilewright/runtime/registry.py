@@ -18,8 +18,8 @@ _INSTALL_TORCH = "pip install 'tilewright[torch]'"
 
 
 def devices() -> list[DeviceInfo]:
-    """Every usable device, best first: CUDA, hardware WebGPU adapters, the CPU, then those meant for tests."""
-    adapters = _webgpu_adapters()
+    """Every usable device, best first: CUDA, hardware WebGPU and Vulkan adapters, the CPU, then those for tests."""
+    adapters = [*_webgpu_adapters(), *_vulkan_adapters()]
     return [
         *_cuda_devices(),
         *(adapter for adapter in adapters if adapter.is_gpu),
@@ -45,7 +45,7 @@ def get_device(name: object = None) -> Device:
         return _open_cuda(index)
     if kind == "webgpu":
         return _open_webgpu(index or 0)
-    raise UnsupportedError("no op has a kernel for the 'vulkan' device; 'webgpu' runs on Vulkan drivers")
+    return _open_vulkan(index or 0)
 
 
 def device_of(x: Tensor) -> Device:
@@ -74,8 +74,9 @@ def backend_of(x: Tensor) -> str:
 def opened_devices() -> list[Device]:
     """The devices that may have work in flight. Opens none."""
     found: list[Device] = []
-    if webgpu := sys.modules.get("tilewright.runtime.webgpu.device"):
-        found += webgpu.opened.values()
+    for backend in ("webgpu", "vulkan"):
+        if module := sys.modules.get(f"tilewright.runtime.{backend}.device"):
+            found += module.opened.values()
     if torch := sys.modules.get("torch"):
         from tilewright.runtime.torch import torch_device
 
@@ -122,6 +123,14 @@ def _webgpu_adapters() -> list[DeviceInfo]:
     return [describe(index) for index in range(len(adapters()))]
 
 
+def _vulkan_adapters() -> list[DeviceInfo]:
+    if find_spec("slangpy") is None:
+        return []
+    from tilewright.runtime.vulkan.adapters import adapters, describe
+
+    return [describe(index) for index, adapter in enumerate(adapters()) if adapter.tiles]
+
+
 def _open_cuda(index: int | None) -> Device:
     if not _has_triton():
         raise UnsupportedError(f"the 'cuda' device needs torch and Triton: {_INSTALL_TORCH}")
@@ -140,6 +149,23 @@ def _open_webgpu(index: int) -> Device:
 
     if index >= len(adapters()):
         raise UnsupportedError(f"no Vulkan, Metal or D3D12 driver gives 'webgpu:{index}'; this machine has {_names()}")
+    return open_device(index)
+
+
+def _open_vulkan(index: int) -> Device:
+    if find_spec("slangpy") is None:
+        raise UnsupportedError("the 'vulkan' device needs slangpy: pip install 'tilewright[vulkan]'")
+    from tilewright.runtime.vulkan.adapters import adapters
+
+    if index >= len(adapters()):
+        raise UnsupportedError(f"no Vulkan driver gives 'vulkan:{index}'; this machine has {_names()}")
+    if not adapters()[index].tiles:
+        raise UnsupportedError(
+            f"{adapters()[index].name} has no float16 cooperative matrices, which the 'vulkan' device needs; "
+            "'webgpu' runs without them"
+        )
+    from tilewright.runtime.vulkan.device import open_device
+
     return open_device(index)
 
 

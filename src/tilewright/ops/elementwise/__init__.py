@@ -31,9 +31,9 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 
 
 def _kernels(backend: str) -> ModuleType:
-    if backend == "webgpu":
-        import tilewright.ops.elementwise.webgpu as webgpu
+    if backend in ("webgpu", "vulkan"):
+        import tilewright.ops.elementwise.shaders as shaders
 
-        return webgpu
+        return shaders
     # With nothing to fuse, torch's own kernels are the right ones on CUDA too.
     return reference

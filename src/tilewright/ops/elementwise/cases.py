@@ -1,10 +1,11 @@
 """Cases for `copy`, `add` and `scaled`."""
 
+from dataclasses import replace
 from itertools import product
 
-from tilewright.ops.case import KERNEL_FLOATS, Case, integers, normal
+from tilewright.ops.case import EVERY_BACKEND, KERNEL_FLOATS, Case, integers, normal
 
-CASES = [
+_CASES = [
     *(
         Case("copy", f"{source} to {target}", {"src": normal((3, 347), source), "dst": normal((3, 347), target)})
         for source, target in product(KERNEL_FLOATS, repeat=2)
@@ -24,3 +25,4 @@ CASES = [
     *(Case("scaled", dtype, {"x": normal((3, 347), dtype), "factor": 0.22}, gradients=True) for dtype in KERNEL_FLOATS),
     Case("scaled", "nothing", {"x": normal((0, 4)), "factor": 2}),
 ]
+CASES = [replace(case, backends=EVERY_BACKEND) for case in _CASES]

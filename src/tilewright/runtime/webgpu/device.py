@@ -1,32 +1,25 @@
 """A WebGPU device: its pool, its caches, and the launches that wait to be submitted together."""
 
 import functools
-import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
 
-from tilewright.errors import UnsupportedError
 from tilewright.runtime.array import Array
-from tilewright.runtime.device import Device, Outputs
 from tilewright.runtime.faults import fault_error
-from tilewright.runtime.host import HostDevice
-from tilewright.runtime.memory import Allocation, DevicePool, RecordingPool
+from tilewright.runtime.memory import Allocation
+from tilewright.runtime.queued import QueuedDevice
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.webgpu import native, shader
 from tilewright.runtime.webgpu.adapters import adapters, describe
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.runtime.webgpu.transfer import Transfers
-from tilewright.spec import NUMPY_DTYPES, Shape, ceil_div, format_bytes
+from tilewright.spec import ceil_div
 
-# Shaders index with u32, and step a little past an array's end before they stop.
-MAX_ELEMENTS = 2**32 - 2**24
-_LAUNCHES_PER_SUBMIT = 128
 _CACHED_BIND_GROUPS = 8192
 _FLOAT_ATOMICS = "shader-float32-atomic"
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
@@ -60,61 +53,26 @@ def _traits(index: int) -> Traits:
     )
 
 
-@dataclass
-class _Recording:
-    pool: RecordingPool
-    dispatches: list[native.Dispatch] = field(default_factory=list)
-    inputs: set[Allocation] = field(default_factory=set)
+class WebGPUDevice(QueuedDevice):
+    api = "WebGPU"
+    shader_suffix = ".wgsl"
+    launch = staticmethod(launch)
+    launches_per_submit = 128
 
-
-class _ThreadState(threading.local):
-    recording: _Recording | None = None
-
-
-class WebGPUDevice(Device):
     def __init__(self, index: int) -> None:
+        super().__init__()
         adapter = adapters()[index]
         features = [name for name in ("immediates", "subgroup", _FLOAT_ATOMICS) if name in adapter.features]
         self.gpu = adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
         self.info = describe(index)
         self.traits = functools.partial(_traits, index)
-        self.pool = DevicePool(self._create_buffer, self._forget_released_buffers)
         self.fault_flag = self.gpu.create_buffer(size=16, usage=_STORAGE)
         self._fault_cleared_after = 0
         self._transfers = Transfers(self)
         self._pipelines: dict[shader.Variant, shader.Pipeline] = {}
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
-        self._waiting: list[native.Dispatch] = []
-        self._lock = threading.RLock()
-        self._thread = _ThreadState()
-
-    def holds(self, dtype: str) -> str:
-        if dtype == "float64":
-            raise UnsupportedError("WebGPU has no float64; use float32, or the 'cpu' device")
-        return "int32" if dtype == "int64" else dtype
-
-    def empty(self, shape: Shape, dtype: str) -> Array:
-        count, element = math.prod(shape), NUMPY_DTYPES[dtype]
-        if count > MAX_ELEMENTS:
-            raise UnsupportedError(f"an array of shape {shape} is past WebGPU's limit of {MAX_ELEMENTS:,} elements")
-        pool = self.pool if self._thread.recording is None else self._thread.recording.pool
-        with self._lock:
-            try:
-                allocation = Allocation(pool, count * element.itemsize, self.traits().binding_bytes)
-            except MemoryError:
-                raise UnsupportedError(
-                    f"{self.info.name} is out of memory: {format_bytes(self.pool.held_bytes)} is in use, "
-                    f"and an array of shape {shape} needs {format_bytes(count * element.itemsize)}"
-                ) from None
-        return Array(self, allocation, 0, shape, element)
-
-    def zeros(self, shape: Shape, dtype: str) -> Array:
-        array = self.empty(shape, dtype)
-        self.convert(None, array)
-        return array
 
     def convert(self, source: Array | None, target: Array) -> None:
-        """Copy `source` into `target`, in target's dtype. With no source, fill it with zeros."""
         count, raw = target.size, source is None or source.dtype == target.dtype
         launch(
             shader.INCLUDE / "convert.wgsl",
@@ -140,30 +98,6 @@ class WebGPUDevice(Device):
         with self._lock:
             self._transfers.check_fault()
 
-    def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
-        recording = self._thread.recording = _Recording(RecordingPool(self.pool))
-        try:
-            outputs = step()
-        finally:
-            self._thread.recording = None
-
-        def replay() -> Outputs:
-            refuse_while_recording("replay")
-            with self._lock:
-                self._waiting += recording.dispatches
-                if len(self._waiting) >= _LAUNCHES_PER_SUBMIT:
-                    self.flush()
-            return outputs
-
-        return replay
-
-    def free_bytes(self) -> int | None:
-        # wgpu reports no memory budget, but a software adapter's memory is the host's.
-        if self.info.is_gpu:
-            return None
-        with self._lock:
-            return HostDevice().free_bytes() + self.pool.held_bytes - self.pool.used_bytes()
-
     def dispatch(
         self,
         variant: shader.Variant,
@@ -178,21 +112,12 @@ class WebGPUDevice(Device):
                 built = self._pipelines[variant] = shader.build(self.gpu, variant)
             bind_group = self._bind_group(built.layout, buffers)
             dispatch = native.Dispatch(built.pipeline, bind_group, built.immediates.pack(*values), grid)
-            if recording := self._thread.recording:
-                recording.dispatches.append(dispatch)
-                recording.inputs.update(each for each in allocations if each.pool is not recording.pool)
-            self._waiting.append(dispatch)
-            if len(self._waiting) >= _LAUNCHES_PER_SUBMIT:
-                self.flush()
+            self._add_dispatch(dispatch, allocations)
 
     def submit(self, transfers: Sequence[native.Transfer] = ()) -> int:
         with self._lock:
             dispatches, self._waiting = self._waiting, []
             return native.submit(self.gpu, dispatches, transfers)
-
-    def flush(self) -> None:
-        if self._waiting:
-            self.submit()
 
     def wait(self) -> None:
         native.wait(self.gpu, self.submit())
@@ -214,6 +139,9 @@ class WebGPUDevice(Device):
             self._bind_groups[key] = self.gpu.create_bind_group(layout=layout, entries=entries)
         return self._bind_groups[key]
 
+    def _segment_bytes(self, size: int) -> int:
+        return self.traits().binding_bytes
+
     def _create_buffer(self, size: int) -> Any:
         try:
             return self.gpu.create_buffer(size=size, usage=_STORAGE)
@@ -222,7 +150,7 @@ class WebGPUDevice(Device):
                 raise MemoryError from error
             raise
 
-    def _forget_released_buffers(self) -> None:
+    def _before_freeing(self) -> None:
         # The driver frees a buffer only when no bind group and no queued work refers to it.
         self._bind_groups.clear()
         self.wait()

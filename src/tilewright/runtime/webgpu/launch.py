@@ -2,35 +2,18 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.array import Array
 from tilewright.runtime.faults import Fault
+from tilewright.runtime.launching import DTYPE_NAMES, Operand, Operands, fold
 from tilewright.runtime.webgpu.shader import Binding, Variant
-from tilewright.spec import NUMPY_DTYPES, ceil_div, format_bytes
+from tilewright.spec import ceil_div, format_bytes
 
-_DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
-
-
-class Operand(NamedTuple):
-    """An array, and how a kernel accesses it. A bare array is accessed an element at a time.
-
-    `lanes` is 1, 4 or 8. Each access starts at a multiple of `lanes` within a row of `row` elements; where `row`
-    is a multiple too, it is one wide load or store. With `raw`, values are their bits, as u32. An `atomic`
-    operand is a written int32 or float32 array of one lane, whose elements several threads may access at once.
-    """
-
-    array: Array | None
-    lanes: int = 1
-    row: int = 1
-    raw: bool = False
-    atomic: bool = False
-
-
-Operands = Mapping[str, Operand | Array | None]
+__all__ = ["Operand", "Operands", "launch"]
 
 
 def launch(
@@ -58,7 +41,7 @@ def launch(
     traits = device.traits()
     # wgpu refuses a buffer that one dispatch binds both read-only and writable.
     written = [array.allocation for name, array in arrays.items() if name in writes]
-    grid = _fold(groups, traits.grid_limit)
+    grid = fold(groups, traits.grid_limit)
     values: dict[str, Any] = {"groups": groups, "grid_x": grid[0], "grid_y": grid[1], **(params or {})}
     bindings, buffers = [], []
     for name, array in arrays.items():
@@ -66,7 +49,7 @@ def launch(
         spanned, values[f"{name}_base"] = _segments(array)
         aligned = lanes > 1 and row % lanes == 0 and array.offset % lanes == 0
         segment_bytes = array.allocation.segment_bytes if len(spanned) > 1 else 0
-        dtype, writable = _DTYPE_NAMES[array.dtype], array.allocation in written
+        dtype, writable = DTYPE_NAMES[array.dtype], array.allocation in written
         bindings.append(Binding(name, dtype, lanes, aligned, raw, atomic, writable, len(spanned), segment_bytes))
         buffers += spanned
     buffers += [device.fault_flag] if fault else []
@@ -93,15 +76,6 @@ def _segments(array: Array) -> tuple[list[Any], int]:
     per_segment = array.allocation.segment_bytes // array.dtype.itemsize
     first, base = divmod(array.offset, per_segment)
     return array.allocation.buffers[first : first + max(ceil_div(base + array.size, per_segment), 1)], base
-
-
-def _fold(groups: int, limit: int) -> tuple[int, int, int]:
-    """A grid of at least `groups` workgroups, with few to spare and no axis past `limit`."""
-    planes = ceil_div(groups, limit * limit)
-    lines = ceil_div(groups, limit * planes)
-    if planes > limit:
-        raise UnsupportedError(f"this launch needs {groups} workgroups, and the device's limit is {limit**3}")
-    return ceil_div(groups, lines * planes), lines, planes
 
 
 def _wgsl_type(value: object) -> str:

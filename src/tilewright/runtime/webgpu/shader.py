@@ -4,18 +4,16 @@ Shader files are preprocessed by Jinja, with `#if`, `#for`, `#include` and `{{ v
 each operand (None if it is absent) and SUBGROUPS. `include/frame.wgsl` documents what the prelude defines.
 """
 
-import functools
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import wgpu
 
+from tilewright.runtime.templates import preprocess
 from tilewright.runtime.webgpu import native
 
 INCLUDE = Path(__file__).with_name("include")
-_PACKAGE = Path(__file__).parents[2]
 _STRUCT_CODES = {"u32": "I", "i32": "i", "f32": "f"}
 
 
@@ -52,17 +50,6 @@ class Pipeline(NamedTuple):
     immediates: struct.Struct
 
 
-@functools.cache
-def _environment(folder: Path) -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=jinja2.FileSystemLoader([folder, INCLUDE, _PACKAGE]),
-        line_statement_prefix="#",
-        undefined=jinja2.StrictUndefined,
-        keep_trailing_newline=True,
-        auto_reload=False,
-    )
-
-
 def render(variant: Variant) -> str:
     names = {
         **dict.fromkeys(variant.absent),
@@ -70,8 +57,7 @@ def render(variant: Variant) -> str:
         **dict(variant.constants),
         "SUBGROUPS": variant.subgroups,
     }
-    frame = _environment(INCLUDE).get_template("frame.wgsl").render(variant=variant)
-    return frame + _environment(variant.path.parent).get_template(variant.path.name).render(names)
+    return preprocess(INCLUDE / "frame.wgsl", INCLUDE, {"variant": variant}) + preprocess(variant.path, INCLUDE, names)
 
 
 def build(device: Any, variant: Variant) -> Pipeline:

@@ -1,15 +1,15 @@
-"""Launches the shaders of `copy`, `add` and `scaled`."""
+"""Launches the shaders of `copy`, `add` and `scaled`, on WebGPU and on Vulkan."""
 
 from pathlib import Path
 
 from tilewright.ops.overlap import overlaps
 from tilewright.runtime.array import Array
+from tilewright.runtime.launching import Operand, launch_on
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div
 
-_ADD = Path(__file__).with_name("add.wgsl")
-_SCALE = Path(__file__).with_name("scale.wgsl")
+_ADD = Path(__file__).with_name("add")
+_SCALE = Path(__file__).with_name("scale")
 _THREADS = 256
 
 
@@ -22,7 +22,8 @@ def add(a: Array, b: Array) -> Array:
     total = new_output(a, a.shape)
     period = max(b.size, 1)
     chunks = ceil_div(period, 4)
-    launch(
+    launch_on(
+        a,
         _ADD,
         ceil_div(a.size // period * chunks, _THREADS),
         reads={"a": Operand(a, 4, period), "b": Operand(b, 4, period)},
@@ -35,7 +36,8 @@ def add(a: Array, b: Array) -> Array:
 
 def scaled(x: Array, factor: float) -> Array:
     y = new_output(x, x.shape)
-    launch(
+    launch_on(
+        x,
         _SCALE,
         ceil_div(x.size, 4 * _THREADS),
         reads={"x": Operand(x, 4, x.size)},

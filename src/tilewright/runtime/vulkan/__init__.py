@@ -1,0 +1,1 @@
+"""The Vulkan back end: Slang shaders with cooperative matrices, through slangpy."""

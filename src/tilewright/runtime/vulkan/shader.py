@@ -1,0 +1,99 @@
+"""Turns a .slang file into a pipeline: a generated prelude with the entry point, then the file, which defines `run`.
+
+Shader files are preprocessed by Jinja. They see each constant, each operand (None if it is absent) and TRAITS.
+`include/frame.slang` documents what the prelude defines.
+"""
+
+import hashlib
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import slangpy
+
+from tilewright.runtime.templates import preprocess
+
+INCLUDE = Path(__file__).with_name("include")
+_STRUCT_CODES = {"uint64_t": "Q", "uint": "I", "int": "i", "float": "f"}
+
+
+class Traits(NamedTuple):
+    """What a launch rule and a shader may know about an adapter."""
+
+    matrix: tuple[int, int, int]  # the (m, n, k) of one cooperative product
+    tile: int  # the side of the smallest square that whole matrices of each role cover
+    lanes: int
+    shared_bytes: int
+    processors: int
+    float_atomics: bool
+    grid_limit: int
+    push_bytes: int
+    is_gpu: bool
+
+
+class Binding(NamedTuple):
+    """What a shader is compiled against for one operand."""
+
+    name: str
+    dtype: str
+    lanes: int
+    aligned: bool
+    raw: bool
+    atomic: bool
+    writable: bool
+
+
+class Variant(NamedTuple):
+    """Everything that changes a shader's text."""
+
+    path: Path
+    bindings: tuple[Binding, ...]
+    absent: tuple[str, ...]
+    constants: tuple[tuple[str, object], ...]
+    params: tuple[tuple[str, str], ...]
+    traits: Traits
+
+    @property
+    def layout(self) -> struct.Struct:
+        return struct.Struct("<" + "".join(_STRUCT_CODES[kind] for _, kind in self.params))
+
+    @property
+    def is_pushed(self) -> bool:
+        """Whether the params fit in push constants. If not, they travel in a uniform buffer."""
+        return self.layout.size <= self.traits.push_bytes
+
+
+class Pipeline(NamedTuple):
+    pipeline: Any
+    root: Any
+    params: Any  # a cursor into `root`
+    layout: struct.Struct
+
+
+def render(variant: Variant) -> str:
+    names = {
+        **dict.fromkeys(variant.absent),
+        **{binding.name: binding for binding in variant.bindings},
+        **dict(variant.constants),
+        "TRAITS": variant.traits,
+    }
+    return preprocess(INCLUDE / "frame.slang", INCLUDE, {"variant": variant}) + preprocess(
+        variant.path, INCLUDE, names | {"OPERANDS": names}
+    )
+
+
+def link(session: Any, variant: Variant) -> Any:
+    source = render(variant)
+    module = session.load_module_from_source(
+        f"{variant.path.stem}_{hashlib.sha256(source.encode()).hexdigest()}", source
+    )
+    return session.link_program([module], [module.entry_point("main")])
+
+
+def build(device: Any, variant: Variant) -> Pipeline:
+    program = link(device.slang_session, variant)
+    pipeline = device.create_compute_pipeline(program)
+    root = device.create_root_shader_object(program)
+    cursor = slangpy.ShaderCursor(root)
+    params = cursor.find_entry_point(0)["pushed"] if variant.is_pushed else cursor["params"].dereference()
+    return Pipeline(pipeline, root, params, variant.layout)
