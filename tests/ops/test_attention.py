@@ -74,12 +74,6 @@ def test_a_decode_recorded_at_129_keys_is_right_until_the_cache_is_full(kernel_d
         np.testing.assert_allclose(tw.to_numpy(replay()), expected, atol=2e-6)
 
 
-def test_backward_raises_on_triton(place):
-    q = torch.randn(1, 2, 1, 16, device=place, requires_grad=True)
-    with pytest.raises(tw.UnsupportedError, match="attention has no derivative"):
-        tw.attention(q, q, q).sum().backward()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("q_len", "kv", "dim"), [(1, 32768, 128), (1, 32768, 256), (2000, 2000, 128), (999, 3000, 256)]

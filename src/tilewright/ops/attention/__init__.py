@@ -7,7 +7,7 @@ from tilewright.ops.operands import autocast, common_backend
 from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
-__all__ = ["attention", "merge_attention", "merge_partials"]
+__all__ = ["attention", "attention_packed", "merge_attention", "merge_partials"]
 
 
 @quick
@@ -32,13 +32,45 @@ def attention(
     The valid keys are `kv_start <= j < kv_len`, and query i stands at `p = kv_len - q_len + i`. `causal` keeps
     `j <= p`, and `window` also `j > p - window`. With `block_table` of (batch, pages), k and v are
     (pool, page_size, kv_heads, dim). Returns the output, or with `return_lse` also the natural log of each
-    softmax's sum, as float32 (batch, q_len, heads). docs/ops.md has the rest.
+    softmax's sum, as float32 (batch, q_len, heads). docs/attention.md has the rest.
     """
     backend = common_backend("attention", q, k, v, optional=(sinks, kv_start, kv_len, block_table))
     q, k, v = autocast(q, k, v)
     contract.check_arrays(q, k, v, sinks, kv_start, kv_len, block_table)
-    options = contract.check_options(q, causal, window, softcap, scale, splits)
-    out, lse = _kernels(backend).attend(q, k, v, sinks, kv_start, kv_len, block_table, *options)
+    options = contract.check_options("attention", q, causal, window, softcap, scale)
+    out, lse = _kernels(backend).attend(
+        q, k, v, sinks, kv_start, kv_len, block_table, *options, contract.check_splits(splits)
+    )
+    return (out, lse) if return_lse else out
+
+
+@quick
+def attention_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    kv_offsets: Tensor,
+    max_q_len: int,
+    max_kv_len: int,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor:
+    """`attention` for sequences laid end to end: q is (queries, heads, dim), and k and v are (keys, kv_heads, dim).
+
+    Sequence i has the queries `q_offsets[i]:q_offsets[i + 1]`, and its keys likewise. It may be empty, and `max_q_len`
+    and `max_kv_len` may be loose. Rows of no sequence give 0, with `lse = -inf` and gradient 0.
+    """
+    backend = common_backend("attention_packed", q, k, v, q_offsets, kv_offsets, optional=(sinks,))
+    q, k, v = autocast(q, k, v)
+    packing = contract.check_packed(q, k, v, sinks, contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len))
+    options = contract.check_options("attention_packed", q, causal, window, softcap, scale)
+    out, lse = _kernels(backend).attend_packed(q, k, v, sinks, *packing, *options)
     return (out, lse) if return_lse else out
 
 
@@ -74,5 +106,3 @@ def _kernels(backend: str) -> ModuleType:
 
         return webgpu
     return reference
-
-attention_packed = None  # placeholder

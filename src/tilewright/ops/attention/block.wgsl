@@ -7,6 +7,10 @@ struct Block {
     kv_head: u32,
     split: u32,
     first_row: u32,
+    q_first: u32,
+    q_len: u32,
+    kv_first: u32,
+    is_sequence: bool,
     kv_start: i32,
     kv_len: i32,
     start: i32,
@@ -18,7 +22,7 @@ const ABSENT = 0xffffffffu;
 
 fn query_of(row: u32) -> u32 {
     // Spare rows repeat the last query, and are not stored.
-    return min((block.first_row + row) / GROUP, params.q_len - 1u);
+    return min((block.first_row + row) / GROUP, block.q_len - 1u);
 }
 
 fn head_of(row: u32) -> u32 {
@@ -27,13 +31,13 @@ fn head_of(row: u32) -> u32 {
 
 // The index of a row's vector in q.
 fn vector_of(row: u32) -> u32 {
-    return (block.item * params.q_len + query_of(row)) * KV_HEADS * GROUP + head_of(row);
+    return (block.item * params.q_len + block.q_first + query_of(row)) * KV_HEADS * GROUP + head_of(row);
 }
 
 // A row keeps the keys from x up to, but not including, y.
 fn seen_by(row: u32) -> vec2i {
 #if CAUSAL
-    let stop = block.kv_len - i32(params.q_len - query_of(row)) + 1;
+    let stop = block.kv_len - i32(block.q_len - query_of(row)) + 1;
     return vec2i(max(block.kv_start, max(stop, 0) - i32(params.window)), stop);
 #else
     return vec2i(block.kv_start, block.kv_len);
@@ -57,21 +61,34 @@ fn checked_length(length: i32) -> i32 {
     return length;
 }
 
-// Heads vary fastest, as in memory. The last rows see the most keys, so they start first.
-fn locate_block(group: u32) {
-    let row_block = group / KV_HEADS / params.splits;
-    block.kv_head = group % KV_HEADS;
-    block.split = group / KV_HEADS % params.splits;
+#if q_offsets
+#include "packed.wgsl"
+#else
+fn locate_rows(row_block: u32) -> bool {
     block.first_row = (params.row_blocks - 1u - row_block % params.row_blocks) * ROWS;
     block.item = row_block / params.row_blocks;
+    block.q_len = params.q_len;
+    block.is_sequence = true;
     block.kv_start = checked_length({{ "kv_start_load(block.item)" if kv_start else "0" }});
     block.kv_len = checked_length({{ "kv_len_load(block.item)" if kv_len else "i32(params.capacity)" }});
+    return true;
+}
+#endif
+
+// Heads vary fastest, as in memory. The last rows see the most keys, so they start first. False if there are no rows.
+fn locate_block(group: u32) -> bool {
+    if !locate_rows(group / KV_HEADS / params.splits) {
+        return false;
+    }
+    block.kv_head = group % KV_HEADS;
+    block.split = group / KV_HEADS % params.splits;
     let start = seen_by(0u).x;
     let stop = seen_by(ROWS - 1u).y;
     let tiles = (u32(max(stop - start, 0)) + KEYS - 1u) / KEYS;
     let share = (tiles + params.splits - 1u) / params.splits * KEYS;
     block.start = start + i32(block.split * share);
     block.stop = min(stop, block.start + i32(share));
+    return true;
 }
 
 // Where a key's channels start in k and in v, or ABSENT.
@@ -89,7 +106,7 @@ fn key_offset(key: i32) -> u32 {
     }
     let slot = u32(page) * PAGE + u32(key) % PAGE;
 #else
-    let slot = block.item * params.capacity + u32(key);
+    let slot = block.item * params.capacity + block.kv_first + u32(key);
 #endif
     return (slot * KV_HEADS + block.kv_head) * DIM;
 }
@@ -119,7 +136,7 @@ fn weighted(weight: f32, values: vec4f) -> vec4f {
 
 // Stores four channels of a row, from its running maximum, its sum of weights and its weighted values.
 fn finish_row(row: u32, channel: u32, row_top: f32, row_total: f32, acc: vec4f) {
-    if block.first_row + row >= params.q_len * GROUP || channel >= DIM {
+    if block.first_row + row >= block.q_len * GROUP || channel >= DIM {
         return;
     }
     var top = row_top;
@@ -127,7 +144,7 @@ fn finish_row(row: u32, channel: u32, row_top: f32, row_total: f32, acc: vec4f) 
     var result = acc;
 #if sinks
     let sink = sinks_load(head_of(row));
-    if block.split == 0u && bitcast<u32>(sink) != NEGATIVE_INFINITY_BITS {
+    if block.split == 0u && block.is_sequence && bitcast<u32>(sink) != NEGATIVE_INFINITY_BITS {
         top = max(row_top, sink);
         total = total * exp(row_top - top) + exp(sink - top);
         result *= exp(row_top - top);

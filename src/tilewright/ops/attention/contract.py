@@ -1,5 +1,7 @@
 """What attention and its merges accept."""
 
+from typing import NamedTuple
+
 from tilewright.errors import UnsupportedError
 from tilewright.ops.operands import (
     require_axes,
@@ -17,6 +19,16 @@ MAX_DIM = 512
 # Positions are int32 in the kernels, with room to add a window or a tile.
 MAX_LENGTH = 2**30
 OUT_OF_RANGE = Fault("attention: a kv_start, a kv_len or a page of the block table is out of range")
+BAD_OFFSETS = Fault(
+    "attention_packed: the offsets fall or are out of range, or a sequence is longer than max_q_len or max_kv_len"
+)
+
+
+class Packing(NamedTuple):
+    q_offsets: Tensor
+    kv_offsets: Tensor
+    max_q_len: int
+    max_kv_len: int
 
 
 def check_arrays(
@@ -28,19 +40,12 @@ def check_arrays(
     kv_len: Tensor | None,
     block_table: Tensor | None,
 ) -> None:
-    require_floats("attention", q=q, k=k, v=v, sinks=sinks)
-    require_same_dtype("attention", q=q, k=k, v=v)
     require_indices("attention", kv_start=kv_start, kv_len=kv_len, block_table=block_table)
     require_axes("attention", "batch, q_len, heads, dim", q=q)
     require_axes("attention", f"{'batch, kv' if block_table is None else 'pool, page_size'}, kv_heads, dim", k=k)
-    batch, q_len, heads, dim = q.shape
+    batch, _, _, dim = q.shape
     require_shape("attention", (batch if block_table is None else k.shape[0], *k.shape[1:3], dim), k=k, v=v)
-    require_shape("attention", (heads,), sinks=sinks)
     require_shape("attention", (batch,), kv_start=kv_start, kv_len=kv_len)
-    if k.shape[2] == 0 or heads % k.shape[2]:
-        raise ValueError(f"attention: the {heads} query heads must be a multiple of the {k.shape[2]} KV heads")
-    if not 1 <= dim <= MAX_DIM:
-        raise ValueError(f"attention: the head size must be from 1 to {MAX_DIM}, got {dim}")
     if block_table is not None:
         require_axes("attention", "batch, pages", block_table=block_table)
         require_shape("attention", (batch, block_table.shape[1]), block_table=block_table)
@@ -48,30 +53,65 @@ def check_arrays(
             raise ValueError("attention: block_table needs kv_len, to say how much of its pages is filled")
         if k.shape[1] == 0:
             raise ValueError("attention: a page must hold at least one key")
-    if max(q_len * heads, capacity(k, block_table)) > MAX_LENGTH:
-        raise UnsupportedError(f"attention: the limit is {MAX_LENGTH:,} keys, and as many queries times heads")
+    _check_heads("attention", q, k, v, sinks, capacity(k, block_table))
+
+
+def check_packed(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, packing: Packing) -> Packing:
+    """Returns the packing with bounds that are no looser than the arrays' lengths."""
+    op, (q_offsets, kv_offsets, max_q_len, max_kv_len) = "attention_packed", packing
+    require_indices(op, q_offsets=q_offsets, kv_offsets=kv_offsets)
+    require_axes(op, "queries, heads, dim", q=q)
+    require_axes(op, "keys, kv_heads, dim", k=k)
+    require_shape(op, (*k.shape[:2], q.shape[2]), k=k, v=v)
+    require_axes(op, "sequences + 1", q_offsets=q_offsets)
+    require_shape(op, q_offsets.shape, kv_offsets=kv_offsets)
+    if q_offsets.shape[0] == 0:
+        raise ValueError(f"{op}: the offsets need one entry for each sequence, plus one, but are empty")
+    if q_offsets.shape[0] > MAX_LENGTH:
+        raise UnsupportedError(f"{op}: the limit is {MAX_LENGTH:,} offsets")
+    require_count(op, "max_q_len", max_q_len, least=0)
+    require_count(op, "max_kv_len", max_kv_len, least=0)
+    _check_heads(op, q, k, v, sinks, k.shape[0])
+    return Packing(q_offsets, kv_offsets, min(int(max_q_len), q.shape[0]), min(int(max_kv_len), k.shape[0]))
+
+
+def _check_heads(op: str, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, keys: int) -> None:
+    (queries, heads, dim), kv_heads = q.shape[-3:], k.shape[-2]
+    require_floats(op, q=q, k=k, v=v, sinks=sinks)
+    require_same_dtype(op, q=q, k=k, v=v)
+    require_shape(op, (heads,), sinks=sinks)
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"{op}: the {heads} query heads must be a multiple of the {kv_heads} KV heads")
+    if not 1 <= dim <= MAX_DIM:
+        raise ValueError(f"{op}: the head size must be from 1 to {MAX_DIM}, got {dim}")
+    if max(queries * heads, keys) > MAX_LENGTH:
+        raise UnsupportedError(f"{op}: the limit is {MAX_LENGTH:,} keys, and as many queries times heads")
 
 
 def check_options(
-    q: Tensor, causal: bool, window: int | None, softcap: float | None, scale: float | None, splits: int | None
-) -> tuple[bool, int | None, float | None, float, int | None]:
+    op: str, q: Tensor, causal: bool, window: int | None, softcap: float | None, scale: float | None
+) -> tuple[bool, int | None, float | None, float]:
     """Returns the options as the plain types that back ends take."""
     if window is not None:
-        require_count("attention", "window", window, least=1)
+        require_count(op, "window", window, least=1)
         if not causal:
-            raise ValueError("attention: window needs causal=True")
+            raise ValueError(f"{op}: window needs causal=True")
         window = min(int(window), MAX_LENGTH)
     if softcap is not None:
-        require_number("attention", "softcap", softcap)
+        require_number(op, "softcap", softcap)
         if softcap <= 0:
-            raise ValueError(f"attention: softcap must be positive, or None for no cap, got {softcap}")
+            raise ValueError(f"{op}: softcap must be positive, or None for no cap, got {softcap}")
         softcap = float(softcap)
     if scale is not None:
-        require_number("attention", "scale", scale)
-    if splits is not None:
-        require_count("attention", "splits", splits, least=1)
-        splits = min(int(splits), MAX_LENGTH)
-    return bool(causal), window, softcap, q.shape[-1] ** -0.5 if scale is None else float(scale), splits
+        require_number(op, "scale", scale)
+    return bool(causal), window, softcap, q.shape[-1] ** -0.5 if scale is None else float(scale)
+
+
+def check_splits(splits: int | None) -> int | None:
+    if splits is None:
+        return None
+    require_count("attention", "splits", splits, least=1)
+    return min(int(splits), MAX_LENGTH)
 
 
 def check_merge(op: str, **operands: Tensor) -> None:
@@ -87,7 +127,11 @@ def capacity(k: Tensor, block_table: Tensor | None) -> int:
     return k.shape[1] * (1 if block_table is None else block_table.shape[1])
 
 
-def reach(q: Tensor, k: Tensor, block_table: Tensor | None, window: int | None) -> int:
+def longest(q: Tensor, k: Tensor, block_table: Tensor | None, packing: Packing | None) -> tuple[int, int]:
+    """The most queries and the most keys that a sequence can have."""
+    return (q.shape[1], capacity(k, block_table)) if packing is None else (packing.max_q_len, packing.max_kv_len)
+
+
+def reach(queries: int, keys: int, window: int | None) -> int:
     """The most keys that a sequence's queries can see between them."""
-    keys = capacity(k, block_table)
-    return keys if window is None else min(keys, window + q.shape[1] - 1)
+    return keys if window is None else min(keys, window + queries - 1)

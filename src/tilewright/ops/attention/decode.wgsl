@@ -26,7 +26,9 @@ fn products_with(offset: u32) -> vec4f {
 }
 
 fn run(group: u32, thread: u32) {
-    locate_block(group);
+    if !locate_block(group) {
+        return;
+    }
     for (var slot = thread; slot < 4u * CHUNKS; slot += THREADS) {
         let channel = slot % CHUNKS * 8u;
         if channel < DIM {

@@ -77,7 +77,9 @@ fn weight_slot(key: u32, quad: u32) -> u32 {
 }
 
 fn run(group: u32, thread: u32) {
-    locate_block(group);
+    if !locate_block(group) {
+        return;
+    }
     let row_quad = thread / 16u;
     let column = thread % 16u;
 #for quad in range(QUADS)

@@ -1,13 +1,14 @@
 """Attention and its merges in plain array code. Queries go in blocks, so a long prompt builds no L×L matrix."""
 
 import math
+from itertools import pairwise
 
 from tilewright.ops.attention import contract
 from tilewright.ops.operands import autocast
 from tilewright.ops.plain import arange, cast, namespace, widened, working_dtype
 from tilewright.spec import Tensor, dtype_of
 
-__all__ = ["attention", "merge_attention", "merge_partials"]
+__all__ = ["attention", "attention_packed", "merge_attention", "merge_partials"]
 
 _SCORES_AT_ONCE = 1 << 22
 
@@ -30,8 +31,31 @@ def attention(
 ) -> Tensor:
     q, k, v = autocast(q, k, v)
     contract.check_arrays(q, k, v, sinks, kv_start, kv_len, block_table)
-    options = contract.check_options(q, causal, window, softcap, scale, splits)
-    out, lse = attend(q, k, v, sinks, kv_start, kv_len, block_table, *options)
+    options = contract.check_options("attention", q, causal, window, softcap, scale)
+    out, lse = attend(q, k, v, sinks, kv_start, kv_len, block_table, *options, contract.check_splits(splits))
+    return (out, lse) if return_lse else out
+
+
+def attention_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    kv_offsets: Tensor,
+    max_q_len: int,
+    max_kv_len: int,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor:
+    q, k, v = autocast(q, k, v)
+    packing = contract.check_packed(q, k, v, sinks, contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len))
+    options = contract.check_options("attention_packed", q, causal, window, softcap, scale)
+    out, lse = attend_packed(q, k, v, sinks, *packing, *options)
     return (out, lse) if return_lse else out
 
 
@@ -91,6 +115,42 @@ def attend(
     return cast(xp.reshape(xp.concat(outs), q.shape), dtype_of(q)), xp.reshape(xp.concat(lses), q.shape[:3])
 
 
+def attend_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    q_offsets: Tensor,
+    kv_offsets: Tensor,
+    max_q_len: int,
+    max_kv_len: int,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    q_bounds, kv_bounds = q_offsets.tolist(), kv_offsets.tolist()
+    for bounds, total, longest in ((q_bounds, q.shape[0], max_q_len), (kv_bounds, k.shape[0], max_kv_len)):
+        fits = all(0 <= end - first <= longest for first, end in pairwise(bounds))
+        contract.BAD_OFFSETS.raise_if(not fits or bounds[0] < 0 or bounds[-1] > total)
+
+    def results(queries: slice, keys: slice, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        operands = q[None, queries], k[None, keys], v[None, keys]
+        return attend(*operands, sinks, None, None, None, causal, window, softcap, scale, None)
+
+    parts = [
+        results(slice(q_bounds[0]), slice(0), None),
+        *(
+            results(slice(*queries), slice(*keys), sinks)
+            for queries, keys in zip(pairwise(q_bounds), pairwise(kv_bounds), strict=True)
+            if queries[0] < queries[1]
+        ),
+        results(slice(q_bounds[-1], None), slice(0), None),
+    ]
+    out, lse = (namespace(q).concat(pieces, axis=1)[0] for pieces in zip(*parts, strict=True))
+    return out, lse
+
+
 def _sequence(
     k: Tensor, v: Tensor, block_table: Tensor | None, item: int, start: int, stop: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -113,7 +173,7 @@ def _attend_block(
     xp = namespace(q)
     (queries, heads, dim), kv_heads = q.shape, k.shape[1]
     grouped = xp.permute_dims(xp.reshape(q, (queries, kv_heads, heads // kv_heads, dim)), (1, 2, 0, 3))
-    scores = scale * (grouped @ xp.permute_dims(k, (1, 2, 0))[:, None])
+    scores = scale * _products(grouped, xp.permute_dims(k, (1, 2, 0))[:, None])
     if softcap is not None:
         scores = softcap * xp.tanh(scores / softcap)
     scores = xp.where(keep, scores, -math.inf)
@@ -126,10 +186,21 @@ def _attend_block(
     # 0 × NaN is NaN, so a value that is not finite is taken out, and then spoils only the rows that keep it.
     v = xp.permute_dims(v, (1, 0, 2))[:, None]
     finite = xp.isfinite(v)
-    out = weights[..., :-1] @ xp.where(finite, v, 0.0)
+    out = xp.where(keep, weights[..., :-1], 0.0) @ xp.where(finite, v, 0.0)
     spoiled = xp.any(keep & ~xp.all(finite, axis=-1)[:, :, None, :], axis=-1, keepdims=True)
     out = xp.permute_dims(xp.where(spoiled, math.nan, out), (2, 0, 1, 3))
     return xp.reshape(out, q.shape), xp.reshape(xp.permute_dims(lse, (2, 0, 1)), (queries, heads))
+
+
+def _products(q: Tensor, k: Tensor) -> Tensor:
+    """q @ k. Under autograd, a vector that is not finite stays out of the gradients of those that mask it."""
+    if not any(getattr(x, "requires_grad", False) for x in (q, k)):
+        return q @ k
+    xp = namespace(q)
+    q_is_finite = xp.all(xp.isfinite(q), axis=-1, keepdims=True)
+    k_is_finite = xp.all(xp.isfinite(k), axis=-2, keepdims=True)
+    clean = xp.where(q_is_finite, q, 0.0) @ xp.where(k_is_finite, k, 0.0)
+    return xp.where(q_is_finite & k_is_finite, clean, q.detach() @ k.detach())
 
 
 def _softmax(logits: Tensor, counts: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -153,5 +224,3 @@ def merge(accs: Tensor, maxes: Tensor, sums: Tensor | None) -> tuple[Tensor, Ten
     used = (maxes != -math.inf) & (sums != 0)
     weights, lse = _softmax(xp.where(used, maxes, -math.inf), xp.where(used, sums, 0.0), axis=0)
     return cast(xp.sum(weights[..., None] * xp.where(used[..., None], accs, 0.0), axis=0), dtype), lse
-
-attention_packed = None  # placeholder

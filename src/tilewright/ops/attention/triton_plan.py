@@ -1,4 +1,4 @@
-"""Tile sizes for the attention kernel."""
+"""Tile sizes for attention's kernels."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ class Plan(NamedTuple):
     has_inner: bool  # a second loop, with no mask
     descriptors: bool
     programs_per_processor: int
+    edges: bool = False
+    paged_stages: int = 5
+    cohort_heads: int = 1
 
 
 @launch_rule("triton.attention")
@@ -42,4 +45,66 @@ def plan(packed_rows: int, channels: int, itemsize: int, target: Target) -> Plan
             best = best._replace(keys=best.keys // 2)
         else:
             return best._replace(stages=1)
+    return best
+
+
+class GradientPlan(NamedTuple):
+    owned: int  # rows or keys whose gradients a program sums
+    step: int  # keys or queries that it takes at a time
+    channels: int
+    warps: int
+    stages: int
+    has_inner: bool  # a pipelined loop, for whole tiles
+    descriptors: bool
+    cohort_heads: int = 32  # KV heads, over several items, whose longest blocks start together
+    apart: bool = False  # dk and dv take a launch each
+
+
+class SharePlan(NamedTuple):
+    shares: int
+
+
+@launch_rule("triton.attention_dq")
+def query_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
+    if target.is_hopper and itemsize == 2 and channels <= 256:
+        owned, step, warps, stages = {256: (128, 32, 8, 3), 128: (64, 64, 4, 2)}.get(channels, (64, 64, 4, 3))
+        return GradientPlan(owned, step, channels, warps, stages, has_inner=True, descriptors=True)
+    return _portable_plan(channels, itemsize, target)
+
+
+@launch_rule("triton.attention_dk")
+def key_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
+    if target.is_hopper and itemsize == 2 and channels <= 256:
+        owned, step, warps, stages = {256: (128, 32, 8, 3), 128: (64, 64, 4, 2)}.get(channels, (64, 64, 4, 3))
+        return GradientPlan(owned, step, channels, warps, stages, True, descriptors=True, apart=channels == 256)
+    return _portable_plan(channels, itemsize, target)
+
+
+@launch_rule("triton.attention_dv")
+def value_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
+    """For dv alone, which holds no values, and so has room for longer steps."""
+    return key_plan(channels, itemsize, target)._replace(step=64, stages=2)
+
+
+@launch_rule("triton.attention_shares")
+def share_plan(programs: int, group: int, target: Target) -> SharePlan:
+    """With too few blocks of keys to fill the device, each query head gets programs of its own."""
+    return SharePlan(group if programs < 2 * target.processors else 1)
+
+
+def _portable_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
+    has_inner = itemsize == 2 and channels <= 256
+    if has_inner:
+        best = GradientPlan(64, 64 if channels <= 64 else 32, channels, 4 if channels <= 128 else 8, 2, True, False)
+    else:
+        best = GradientPlan(32, 32, channels, 4 if channels <= 64 else 8, 1, False, False)
+
+    # Two owned tiles, two stages or copies of the other two, and room to pass the weights between products.
+    while (2 * best.owned + 4 * best.step) * best.channels * itemsize + 8192 > target.shared_bytes:
+        if best.step > 16:
+            best = best._replace(step=best.step // 2)
+        elif best.owned > 16:
+            best = best._replace(owned=best.owned // 2)
+        else:
+            best = best._replace(channels=best.channels // 2, has_inner=False, stages=1)
     return best

@@ -44,10 +44,11 @@ def attend(
     softcap: float | None,
     scale: float,
     splits: int | None,
+    packing: contract.Packing | None = None,
 ) -> tuple[Array, Array]:
     (batch, q_len, heads, dim), kv_heads = q.shape, k.shape[2]
-    group = heads // kv_heads
-    settings = plan(q_len * group <= 16, dim, q.owner.traits())
+    group, (most_queries, most_keys) = heads // kv_heads, contract.longest(q, k, block_table, packing)
+    settings = plan(most_queries * group <= 16, dim, q.owner.traits())
     is_decode = settings.shader == "decode.wgsl"
     keys, lanes, chunks = (
         settings.threads if is_decode else 64,
@@ -55,8 +56,15 @@ def attend(
         next_power_of_two(ceil_div(dim, 8)),
     )
     row_blocks = ceil_div(q_len * group, settings.rows)
+    fault = None if kv_start is None and kv_len is None else contract.OUT_OF_RANGE
+    offsets, bounds = {"q_offsets": None, "kv_offsets": None}, {}
+    if packing is not None:
+        offsets = {"q_offsets": packing.q_offsets, "kv_offsets": packing.kv_offsets}
+        bounds = {"sequences": packing.q_offsets.shape[0] - 1, "max_q_len": most_queries, "max_kv_len": most_keys}
+        row_blocks, fault = q_len * group // settings.rows + bounds["sequences"] + 2, contract.BAD_OFFSETS
     groups = batch * kv_heads * row_blocks
-    splits = count_splits(splits, groups, ceil_div(contract.reach(q, k, block_table, window), keys), settings.room)
+    tiles = ceil_div(contract.reach(most_queries, most_keys, window), keys)
+    splits = count_splits(splits, groups, tiles, settings.room)
 
     parts = () if splits == 1 else (splits,)
     out = new_output(q, (*parts, *q.shape), "float32" if parts else None)
@@ -65,7 +73,8 @@ def attend(
         _FOLDER / settings.shader,
         groups * splits,
         reads={name: Operand(x, lanes, dim) for name, x in (("q", q), ("k", k), ("v", v))}
-        | {"sinks": sinks, "kv_start": kv_start, "kv_len": kv_len, "table": block_table},
+        | {"sinks": sinks, "kv_start": kv_start, "kv_len": kv_len, "table": block_table}
+        | offsets,
         writes={"out": Operand(out, 4, dim), "lse": Operand(lse, raw=True)},
         constants={
             "THREADS": settings.threads,
@@ -90,10 +99,33 @@ def attend(
             "window": window or contract.MAX_LENGTH,
             "scale": scale,
             "softcap": softcap or 0.0,
+            **bounds,
         },
-        fault=None if kv_start is None and kv_len is None else contract.OUT_OF_RANGE,
+        fault=fault,
     )
     return (out, lse) if splits == 1 else merge(out, lse, None, q.dtype)
+
+
+def attend_packed(
+    q: Array,
+    k: Array,
+    v: Array,
+    sinks: Array | None,
+    q_offsets: Array,
+    kv_offsets: Array,
+    max_q_len: int,
+    max_kv_len: int,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    scale: float,
+) -> tuple[Array, Array]:
+    packing = contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len)
+    items = [x.reshape(1, *x.shape) for x in (q, k, v)]
+    out, lse = attend(
+        items[0], items[1], items[2], sinks, None, None, None, causal, window, softcap, scale, None, packing
+    )
+    return out.reshape(q.shape), lse.reshape(q.shape[:2])
 
 
 def merge(accs: Array, maxes: Array, sums: Array | None, dtype: object = None) -> tuple[Array, Array]:

@@ -1,0 +1,99 @@
+"""Launches attention's backward pass: the queries' kernel, then the keys'.
+
+Each recomputes the weights, which makes seven products where one kernel with atomic sums would need five. In return
+the bits repeat, and the only scratch is two numbers for each row.
+"""
+
+from typing import Any
+
+import torch
+
+from tilewright.ops.attention import contract, triton_plan
+from tilewright.ops.attention.triton_key_gradients import key_gradients
+from tilewright.ops.attention.triton_query_gradients import query_gradients
+from tilewright.ops.attention.triton_schedule import schedule
+from tilewright.ops.attention.triton_tiles import LOG2_E, as_operand, descriptors_of
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.triton.launch import fault_flag, launch, target_of
+from tilewright.runtime.triton.layout import with_adjacent_channels
+from tilewright.runtime.triton.numerics import dot_precision
+from tilewright.spec import ceil_div, next_power_of_two
+
+
+def backward(
+    dout: torch.Tensor,
+    dlse: torch.Tensor,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    sinks: torch.Tensor | None,
+    kv_start: torch.Tensor | None,
+    kv_len: torch.Tensor | None,
+    q_offsets: torch.Tensor | None,
+    kv_offsets: torch.Tensor | None,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    scale: float,
+    max_q_len: int,
+    max_kv_len: int,
+) -> list[torch.Tensor]:
+    """The gradients of q, k and v, and of the sinks if they are given. With offsets, the tensors have no batch axis."""
+    shapes, packing = (q.shape, k.shape, v.shape), None
+    if q_offsets is not None:
+        packing = contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len)
+        q, k, v, dout = q[None], k[None], v[None], dout[None]
+    q, k, v, dout = map(with_adjacent_channels, (q, k, v, dout))
+    (batch, tokens, heads, dim), (capacity, kv_heads) = q.shape, k.shape[1:3]
+    group, target = heads // kv_heads, target_of(q.device)
+    traits = max(next_power_of_two(dim), 16), q.element_size(), target
+
+    row_lses, row_deltas = (new_output(q, (batch, heads, tokens), torch.float32) for _ in range(2))
+    ranges = [None if x is None else x.contiguous() for x in (kv_start, kv_len)]
+    common = (
+        *map(as_operand, (q, k, v, dout)), row_lses, row_deltas,
+        *ranges, None if kv_start is None and kv_len is None else fault_flag(q),
+        batch, tokens, capacity, window, scale, softcap,
+    )  # fmt: skip
+
+    def constants(tiles: triton_plan.GradientPlan) -> dict[str, Any]:
+        return {
+            "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "CAUSAL": causal, "PRECISION": dot_precision(q.dtype),
+            "CHANNELS": tiles.channels, "HAS_INNER": tiles.has_inner, "COHORT": max(tiles.cohort_heads // kv_heads, 1),
+            "num_warps": tiles.warps, "num_stages": tiles.stages,
+        }  # fmt: skip
+
+    dq, tiles = new_output(q, shapes[0]), triton_plan.query_plan(*traits)
+    table, blocks = schedule(q, k, packing, tiles.owned)
+    launch(
+        query_gradients, blocks * kv_heads * ceil_div(dim, tiles.channels),
+        dq, out.contiguous(), lse.contiguous(), dlse.contiguous(),
+        *descriptors_of(tiles.descriptors, tiles.step, tiles.channels, k, v), table, *common,
+        ROWS=tiles.owned, KEYS=tiles.step, **constants(tiles),
+    )  # fmt: skip
+    if heads == 0:
+        return [dq, k.new_zeros(shapes[1]), v.new_zeros(shapes[2]), *([] if sinks is None else [sinks.new_zeros(0)])]
+
+    tiles = triton_plan.key_plan(*traits)
+    shares = triton_plan.share_plan(batch * kv_heads * ceil_div(capacity, tiles.owned), group, target).shares
+    shape = shapes[1] if shares == 1 else (*shapes[1][:-1], shares, dim)
+    dk, dv = (new_output(q, shape, None if shares == 1 else torch.float32) for _ in range(2))
+    passes = [(tiles, dk, None), (triton_plan.value_plan(*traits), None, dv)] if tiles.apart else [(tiles, dk, dv)]
+    for tiles, *results in passes:
+        table, blocks = schedule(q, k, packing, tiles.owned, by_keys=True)
+        launch(
+            key_gradients, blocks * kv_heads * shares * ceil_div(dim, tiles.channels),
+            q, *results, *descriptors_of(tiles.descriptors, tiles.step, tiles.channels, q, dout), table, *common,
+            ROWS=tiles.step, KEYS=tiles.owned, SHARES=shares, STAGES=tiles.stages, **constants(tiles),
+        )  # fmt: skip
+    if shares > 1:
+        dk, dv = dk.sum(-2).to(q.dtype), dv.sum(-2).to(q.dtype)
+    return [dq, dk, dv] if sinks is None else [dq, dk, dv, _sink_gradients(sinks, row_lses, row_deltas)]
+
+
+def _sink_gradients(sinks: torch.Tensor, row_lses: torch.Tensor, row_deltas: torch.Tensor) -> torch.Tensor:
+    """A sink is a key whose value is 0, so its score's gradient is -p delta."""
+    weights = torch.exp2(sinks.float()[:, None] * LOG2_E.value - row_lses)
+    return torch.where(row_lses == -torch.inf, 0.0, -weights * row_deltas).sum((0, 2)).to(sinks.dtype)

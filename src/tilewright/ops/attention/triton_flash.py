@@ -1,0 +1,245 @@
+"""out = softmax(scale * q·k) v, by the online softmax, with scores in base 2.
+
+The query heads that share a KV head are packed into the rows of one tile, so decoding reads each key once. A program
+owns one block of those rows, and one split of the keys that they can see; lengths are read on the device, so the
+splits stay even however little of a cache is filled. Key tiles that every row sees whole take no mask, and on Hopper
+come through the tensor memory accelerator. Channels are adjacent.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.attention import contract
+from tilewright.ops.attention.triton_schedule import count_turns, locate
+from tilewright.ops.attention.triton_tiles import (
+    LOG2_E,
+    addresses,
+    capped,
+    has_nan,
+    load_whole,
+    query_rows,
+    seen_keys,
+    whole_tiles,
+    within,
+)
+from tilewright.runtime.triton.chaining import wait_for_inputs
+from tilewright.runtime.triton.numerics import dot, rounded, store_float
+
+_LN_2 = tl.constexpr(0.6931471805599453)
+# The running maximum starts finite, so that a masked score minus it is -inf and never NaN.
+_LOWEST = tl.constexpr(-3.0e38)
+_FAULT = tl.constexpr(contract.OUT_OF_RANGE.code)
+
+
+@triton.jit
+def _accumulate(
+    state: tl.tuple, powers: tl.tensor, new_top: tl.tensor, values: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tuple:
+    acc, top, total = state
+    shrink = tl.exp2(top - new_top)
+    acc = dot(rounded(powers, values.dtype), values, acc * shrink[:, None], PRECISION)
+    return acc, new_top, total * shrink + tl.sum(powers, axis=1)
+
+
+@triton.jit
+def _inner_tiles(
+    state: tl.tuple,
+    queries: tl.tensor,
+    sources: tl.tuple,
+    place: tl.tuple,
+    ranges: tl.tuple,
+    scale: float,
+    softcap: tl.tensor,
+    DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    EDGES: tl.constexpr,
+) -> tl.tuple:
+    k, v, k_tiles, v_tiles = sources
+    item, kv_first, kv_head = place
+    bounds, span, shared = ranges
+    CHANNELS: tl.constexpr = queries.shape[1]
+    acc, top, total = state
+    for first in range(span[0], span[1], KEYS):
+        keys = load_whole(k, k_tiles, (item, kv_first + first, kv_head), KEYS, DIM, CHANNELS)
+        scores, factor = capped(dot(queries, keys.T, None, PRECISION), scale, softcap)
+        if EDGES:  # noqa: SIM102 - the outer test is made at compile time
+            if (first < shared[0]) | (first + KEYS > shared[1]):
+                scores = tl.where(within(first + tl.arange(0, KEYS), bounds), scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, axis=1) * factor)
+        powers = tl.exp2(scores * factor - new_top[:, None])
+        values = load_whole(v, v_tiles, (item, kv_first + first, kv_head), KEYS, DIM, CHANNELS)
+        acc, top, total = _accumulate((acc, top, total), powers, new_top, values, PRECISION)
+    return acc, top, total
+
+
+@triton.jit
+def _masked_tiles(
+    state: tl.tuple,
+    queries: tl.tensor,
+    source: tl.tuple,
+    paging: tl.tuple,
+    bounds: tl.tuple,
+    span: tl.tuple,
+    scale: float,
+    softcap: tl.tensor,
+    DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    STAGES: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> tl.tuple:
+    """The keys from `start` to `stop`, less the gap that is done already. Each row keeps those within its `bounds`."""
+    k, v, k_stride, v_stride = source
+    table, table_row, pool, k_page_stride, v_page_stride, flag = paging
+    start, stop, gap_start, gap_size = span
+    channels = tl.arange(0, queries.shape[1])[None, :]
+    acc, top, total = state
+    bad_pages = tl.zeros((KEYS,), tl.int1)
+    for step in tl.range(start, stop - gap_size, KEYS, num_stages=STAGES):
+        indices = tl.where(step < gap_start, step, step + gap_size) + tl.arange(0, KEYS)
+        present = indices < stop
+        k_rows, v_rows = indices.to(tl.int64) * k_stride, indices.to(tl.int64) * v_stride
+        if table is not None:
+            pages = tl.load(table + table_row + indices // PAGE, mask=present, other=-1).to(tl.int64)
+            bad_pages |= (pages < -1) | (pages >= pool)
+            present = (pages >= 0) & (pages < pool)
+            slots = (indices % PAGE).to(tl.int64)
+            k_rows, v_rows = pages * k_page_stride + slots * k_stride, pages * v_page_stride + slots * v_stride
+        mask = present[:, None] & (channels < DIM)
+        keys = tl.load(k + k_rows[:, None] + channels, mask=mask, other=0.0)
+        values = tl.load(v + v_rows[:, None] + channels, mask=mask, other=0.0)
+        scores, factor = capped(dot(queries, keys.T, None, PRECISION), scale, softcap)
+        keep = present[None, :] & within(indices, bounds)
+        scores = tl.where(keep, scores * factor, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, axis=1))
+        if CAREFUL:
+            finite = tl.abs(values.to(tl.float32)) < float("inf")
+            spoils = tl.min(finite.to(tl.int32), axis=1) == 0
+            acc += tl.where(tl.max((keep & spoils[None, :]).to(tl.int32), axis=1) > 0, float("nan"), 0.0)[:, None]
+            values = tl.where(finite, values, tl.zeros_like(values))
+        acc, top, total = _accumulate((acc, top, total), tl.exp2(scores - new_top[:, None]), new_top, values, PRECISION)
+    if table is not None:
+        tl.store(flag, _FAULT, mask=tl.max(bad_pages.to(tl.int32)) > 0)
+    return acc, top, total
+
+
+@triton.jit(do_not_specialize=["batch", "tokens", "capacity", "pool", "table_stride", "window", "splits"])
+def flash_attention(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    k_tiles: tl.tensor_descriptor,
+    v_tiles: tl.tensor_descriptor,
+    sinks: tl.tensor,
+    kv_start: tl.tensor,
+    kv_len: tl.tensor,
+    table: tl.tensor,
+    schedule: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    flag: tl.tensor,
+    q_item_stride: tl.tensor,
+    q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_item_stride: tl.tensor,
+    k_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_item_stride: tl.tensor,
+    v_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    pool: tl.tensor,
+    table_stride: tl.tensor,
+    window: tl.tensor,
+    splits: tl.tensor,
+    scale: float,
+    softcap: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    NEGATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    HAS_INNER: tl.constexpr,
+    MASKED_STAGES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    EDGES: tl.constexpr,
+    COHORT: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    wait_for_inputs(CHAINED)
+    for turn in tl.range(count_turns(schedule, KV_HEADS * splits), num_stages=1, disable_licm=True):
+        # Heads vary fastest, as in memory.
+        program = tl.program_id(0) + turn * tl.num_programs(0)
+        kv_head, split = program % KV_HEADS, program // KV_HEADS % splits
+        item, rank, q_first, q_len, kv_first, start, length, is_sequence = locate(
+            program // KV_HEADS // splits, schedule, (kv_start, kv_len, flag), (batch, tokens, capacity),
+            tl.cdiv(tokens * GROUP, ROWS), COHORT,
+        )  # fmt: skip
+        query, head, in_rows, ends = query_rows(rank, q_len, kv_head, GROUP, ROWS)
+        channels = tl.arange(0, CHANNELS)[None, :]
+        q_rows = addresses((q, q_item_stride, q_stride, q_head_stride), item, q_first + query, head)
+        queries = tl.load(q_rows[:, None] + channels, mask=channels < DIM, other=0.0)
+        if NEGATED:
+            queries = rounded(-queries.to(tl.float32), queries.dtype)
+
+        bounds, span, shared = seen_keys(query, ends, q_len, start, length, window, CAUSAL)
+        share = tl.cdiv(tl.cdiv(tl.maximum(span[1] - span[0], 0), KEYS), splits) * KEYS
+        start = span[0] + split * share
+        stop = tl.minimum(span[1], start + share)
+
+        top = tl.full((ROWS,), _LOWEST, tl.float32)
+        total = tl.zeros((ROWS,), tl.float32)
+        if sinks is not None:
+            sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
+            sink = tl.where((split == 0) & (is_sequence != 0), sink, -float("inf"))
+            top = tl.maximum(top, sink)
+            total = tl.exp2(sink - top)
+        fresh = tl.zeros((ROWS, CHANNELS), tl.float32), top, total
+        keys, values = (k, k_item_stride, k_stride, k_head_stride), (v, v_item_stride, v_stride, v_head_stride)
+        # With pages, the item picks a row of the table, and a page takes the item's place in k and v.
+        owner = item if table is None else tl.zeros_like(item)
+        source = (
+            addresses(keys, owner, kv_first, kv_head),
+            addresses(values, owner, kv_first, kv_head),
+            k_stride,
+            v_stride,
+        )
+        paging = table, item.to(tl.int64) * table_stride, pool, k_item_stride, v_item_stride, flag
+
+        state, inner_start, inner_size = fresh, start, 0
+        if HAS_INNER:
+            if EDGES:
+                inner_size = whole_tiles(start, stop, length, KEYS) * KEYS
+            else:
+                inner_start = start + tl.cdiv(tl.maximum(shared[0] - start, 0), KEYS) * KEYS
+                inner_size = tl.maximum(tl.minimum(shared[1], stop) - inner_start, 0) // KEYS * KEYS
+            state = _inner_tiles(
+                state, queries, (keys, values, k_tiles, v_tiles), (item, kv_first, kv_head),
+                (bounds, (inner_start, inner_start + inner_size), shared), scale, softcap, DIM, KEYS, PRECISION, EDGES,
+            )  # fmt: skip
+        acc, top, total = _masked_tiles(
+            state, queries, source, paging, bounds, (start, stop, inner_start, inner_size),
+            scale, softcap, DIM, KEYS, PAGE, PRECISION, MASKED_STAGES, False,
+        )  # fmt: skip
+        # A NaN value that one row keeps reaches the rows that mask it, as 0 × NaN. That is rare, so only then
+        # is the block done again, with such values taken out.
+        if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
+            if has_nan(acc):
+                acc, top, total = _masked_tiles(
+                    fresh, queries, source, paging, bounds, (start, stop, start, 0),
+                    scale, softcap, DIM, 16, PAGE, PRECISION, 1, True,
+                )  # fmt: skip
+
+        at = ((split.to(tl.int64) * batch + item) * tokens + q_first + query) * (KV_HEADS * GROUP) + head
+        divisor = tl.where(total == 0, 1.0, total)
+        results = acc * (1 / divisor)[:, None]
+        store_float(out + at[:, None] * DIM + channels, results, in_rows[:, None] & (channels < DIM))
+        tl.store(lse + at, tl.where(total == 0, -float("inf"), (top + tl.log2(divisor)) * _LN_2), mask=in_rows)

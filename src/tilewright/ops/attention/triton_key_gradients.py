@@ -1,0 +1,164 @@
+"""dv = Σ p dout and dk = scale * Σ ds q, over the queries and the heads that see a key.
+
+A program owns a block of keys, so no sum is shared and results repeat. Its scores are transposed, keys by queries,
+which keeps the left operand of each second product in registers. It reads the rows' deltas and lse that the queries'
+kernel left, and has the same two loops and slices. Where both sums would not fit in registers, `dk` or `dv` is None,
+and a second launch does the other. Where there are few blocks, a KV head's query heads are split into SHARES.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.attention.triton_schedule import count_turns, locate
+from tilewright.ops.attention.triton_tiles import (
+    addresses,
+    capped,
+    finite_part,
+    has_nan,
+    load_rows,
+    load_whole,
+    products,
+    score_gradients,
+    whole_tiles,
+    within,
+)
+from tilewright.runtime.triton.numerics import dot, rounded, store_float
+
+
+@triton.jit
+def _seeing_queries(
+    first_key: tl.tensor,
+    q_len: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    window: tl.tensor,
+    CAUSAL: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Which keys some query sees, and three ranges of queries: those of each key, of some key, and of every key."""
+    key, shift = first_key + tl.arange(0, KEYS), length - q_len
+    if window is not None:
+        start = tl.maximum(start, shift - window + 1)
+    first, last = tl.maximum(first_key, start), tl.minimum(first_key + KEYS, length) - 1
+    lows, highs = tl.zeros_like(key), tl.zeros_like(key) + q_len
+    some_start, some_stop = tl.zeros_like(q_len), q_len
+    shared_start, shared_stop = some_start, some_stop
+    if CAUSAL:
+        lows, some_start, shared_start = key - shift, tl.maximum(first - shift, 0), last - shift
+        if window is not None:
+            highs = tl.minimum(lows + window, q_len)
+            some_stop, shared_stop = tl.minimum(shared_start + window, q_len), first - shift + window
+    some_stop = tl.where(first <= last, some_stop, some_start)
+    return (key >= first) & (key <= last), (lows, highs), (some_start, some_stop), (shared_start, shared_stop)
+
+
+@triton.jit(do_not_specialize=["batch", "tokens", "capacity", "window"])
+def key_gradients(
+    like: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    q_tiles: tl.tensor_descriptor,
+    dout_tiles: tl.tensor_descriptor,
+    schedule: tl.tensor,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    dout: tl.tuple,
+    row_lses: tl.tensor,
+    row_deltas: tl.tensor,
+    kv_start: tl.tensor,
+    kv_len: tl.tensor,
+    flag: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    window: tl.tensor,
+    scale: float,
+    softcap: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    HAS_INNER: tl.constexpr,
+    COHORT: tl.constexpr,
+    SHARES: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    SLICES: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
+    HEADS: tl.constexpr = GROUP // SHARES
+    DTYPE: tl.constexpr = like.dtype.element_ty
+    for turn in tl.range(count_turns(schedule, KV_HEADS * SHARES * SLICES), num_stages=1, disable_licm=True):
+        program = tl.program_id(0) + turn * tl.num_programs(0)
+        first_channel, share = program % SLICES * CHANNELS, program // SLICES % (KV_HEADS * SHARES)
+        item, rank, q_first, q_len, kv_first, start, length, _is_sequence = locate(
+            program // (SLICES * KV_HEADS * SHARES), schedule, (kv_start, kv_len, flag), (batch, tokens, capacity),
+            tl.cdiv(capacity, KEYS), COHORT,
+        )  # fmt: skip
+        key = rank * KEYS + tl.arange(0, KEYS)
+        is_seen, bounds, span, shared = _seeing_queries(rank * KEYS, q_len, start, length, window, CAUSAL, KEYS)
+        k_rows = addresses(k, item, kv_first + key, share // SHARES), is_seen
+        v_rows = addresses(v, item, kv_first + key, share // SHARES), is_seen
+        keys, values = load_rows(k_rows, first_channel, DIM, CHANNELS), load_rows(v_rows, first_channel, DIM, CHANNELS)
+        first_row = item.to(tl.int64) * (KV_HEADS * GROUP) * tokens + q_first
+
+        dkeys, dvalues = tl.zeros((KEYS, CHANNELS), tl.float32), tl.zeros((KEYS, CHANNELS), tl.float32)
+        done = span[0]
+        if HAS_INNER:
+            tiles = whole_tiles(span[0], span[1], q_len, ROWS)
+            done += tiles * ROWS
+            for step in tl.range(tiles * HEADS, num_stages=STAGES):
+                first, head = span[0] + step // HEADS * ROWS, share * HEADS + step % HEADS
+                by_head = first_row + head.to(tl.int64) * tokens + first + tl.arange(0, ROWS)
+                queries = load_whole(q, q_tiles, (item, q_first + first, head), ROWS, DIM, CHANNELS)
+                douts = load_whole(dout, dout_tiles, (item, q_first + first, head), ROWS, DIM, CHANNELS)
+                scores, factor = capped(dot(keys, queries.T, None, PRECISION), scale, softcap)
+                weights = tl.exp2(scores * factor - tl.load(row_lses + by_head)[None, :])
+                if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
+                    if (first < shared[0]) | (first + ROWS > shared[1]):
+                        weights = tl.where(within(first + tl.arange(0, ROWS), bounds), weights, 0.0)
+                if dk is not None:
+                    dweights = dot(values, douts.T, None, PRECISION)
+                if dv is not None:
+                    dvalues = dot(rounded(weights, DTYPE), douts, dvalues, PRECISION)
+                if dk is not None:
+                    deltas = tl.load(row_deltas + by_head)[None, :]
+                    dscores = score_gradients(weights, dweights, deltas, scores, softcap)
+                    dkeys = dot(rounded(dscores, DTYPE), queries, dkeys, PRECISION)
+            if CAUSAL:
+                is_spoilt = has_nan(tl.where(is_seen[:, None], dkeys + dvalues, 0.0))
+                dkeys, dvalues = tl.where(is_spoilt, 0.0, dkeys), tl.where(is_spoilt, 0.0, dvalues)
+                done = tl.where(is_spoilt, span[0], done)
+
+        STEP: tl.constexpr = min(ROWS, 32)
+        for rest in tl.range(tl.cdiv(span[1] - done, STEP) * HEADS, num_stages=1, disable_licm=True):
+            query, head = done + rest // HEADS * STEP + tl.arange(0, STEP), share * HEADS + rest % HEADS
+            by_head, present = first_row + head.to(tl.int64) * tokens + query, query < span[1]
+            q_rows = addresses(q, item, q_first + query, head), present
+            dout_rows = addresses(dout, item, q_first + query, head), present
+            queries = load_rows(q_rows, first_channel, DIM, CHANNELS)
+            douts = load_rows(dout_rows, first_channel, DIM, CHANNELS)
+            lses = tl.load(row_lses + by_head, mask=present, other=0.0)[None, :]
+            deltas = tl.load(row_deltas + by_head, mask=present, other=0.0)[None, :]
+            scores = products((keys, queries), (k_rows, q_rows), first_channel, DIM, PRECISION)
+            scores, factor = capped(scores, scale, softcap)
+            weights, keep = tl.exp2(scores * factor - lses), within(query, bounds)
+            if dk is not None:
+                dweights = products((values, douts), (v_rows, dout_rows), first_channel, DIM, PRECISION)
+                dscores = tl.where(keep, score_gradients(weights, dweights, deltas, scores, softcap), 0.0)
+                dkeys = dot(rounded(dscores, DTYPE), finite_part(queries), dkeys, PRECISION)
+            if dv is not None:
+                # A dout that is not finite is taken out, and reaches the keys that it should through its delta.
+                weights = tl.where(keep, weights + 0.0 * deltas, 0.0)
+                dvalues = dot(rounded(weights, DTYPE), finite_part(douts), dvalues, PRECISION)
+
+        channels = first_channel + tl.arange(0, CHANNELS)[None, :]
+        at = ((item.to(tl.int64) * capacity + kv_first + key) * (KV_HEADS * SHARES) + share)[:, None] * DIM + channels
+        is_owned = (key < (capacity if schedule is None else length))[:, None] & (channels < DIM)
+        if dk is not None:
+            store_float(dk + at, tl.where(is_seen[:, None], dkeys * scale, 0.0), is_owned)
+        if dv is not None:
+            store_float(dv + at, tl.where(is_seen[:, None], dvalues, 0.0), is_owned)

@@ -1,0 +1,130 @@
+"""dq = scale * Σ ds k over the keys, where ds = p (dout·v - delta), p = e^(s - lse) and delta = dout·out - dlse.
+
+A program owns a block of rows, as in the forward pass, and recomputes their weights, so no sum is shared and results
+repeat. It also leaves each row's delta and base-2 lse, head by head, for the keys' kernel. One pipelined loop takes the
+whole tiles, and masks only those on an edge. A careful loop takes the rest, or everything if a NaN turned up, since
+that may have come through a mask as 0 × NaN. A head too wide for shared memory is owned in slices of channels.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.attention.triton_schedule import count_turns, locate
+from tilewright.ops.attention.triton_tiles import (
+    LOG2_E,
+    addresses,
+    capped,
+    finite_part,
+    has_nan,
+    load_rows,
+    load_whole,
+    products,
+    query_rows,
+    score_gradients,
+    seen_keys,
+    whole_tiles,
+    within,
+)
+from tilewright.runtime.triton.numerics import dot, rounded, store_float
+
+
+@triton.jit(do_not_specialize=["batch", "tokens", "capacity", "window"])
+def query_gradients(
+    dq: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    dlse: tl.tensor,
+    k_tiles: tl.tensor_descriptor,
+    v_tiles: tl.tensor_descriptor,
+    schedule: tl.tensor,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    dout: tl.tuple,
+    row_lses: tl.tensor,
+    row_deltas: tl.tensor,
+    kv_start: tl.tensor,
+    kv_len: tl.tensor,
+    flag: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    window: tl.tensor,
+    scale: float,
+    softcap: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    HAS_INNER: tl.constexpr,
+    COHORT: tl.constexpr,
+) -> None:
+    SLICES: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
+    for turn in tl.range(count_turns(schedule, KV_HEADS * SLICES), num_stages=1, disable_licm=True):
+        program = tl.program_id(0) + turn * tl.num_programs(0)
+        first_channel, kv_head = program % SLICES * CHANNELS, program // SLICES % KV_HEADS
+        item, rank, q_first, q_len, kv_first, start, length, _is_sequence = locate(
+            program // (SLICES * KV_HEADS), schedule, (kv_start, kv_len, flag), (batch, tokens, capacity),
+            tl.cdiv(tokens * GROUP, ROWS), COHORT,
+        )  # fmt: skip
+        query, head, in_rows, ends = query_rows(rank, q_len, kv_head, GROUP, ROWS)
+        bounds, span, shared = seen_keys(query, ends, q_len, start, length, window, CAUSAL)
+        token, has_keys = q_first + query, bounds[0] < bounds[1]
+        at = (item.to(tl.int64) * tokens + token) * (KV_HEADS * GROUP) + head
+        q_rows, dout_rows = (addresses(q, item, token, head), has_keys), (addresses(dout, item, token, head), has_keys)
+        queries = load_rows(q_rows, first_channel, DIM, CHANNELS)
+        douts = load_rows(dout_rows, first_channel, DIM, CHANNELS)
+
+        lses, deltas = tl.load(lse + at) * LOG2_E, -tl.load(dlse + at)
+        for part in tl.static_range(SLICES):
+            incoming = douts if SLICES == 1 else load_rows(dout_rows, part * CHANNELS, DIM, CHANNELS)
+            outs = load_rows((out + at * DIM, has_keys), part * CHANNELS, DIM, CHANNELS)
+            deltas += tl.sum(outs.to(tl.float32) * incoming.to(tl.float32), axis=1)
+        deltas = tl.where(lses == -float("inf"), 0.0, deltas)
+        by_head = (item.to(tl.int64) * (KV_HEADS * GROUP) + head) * tokens + token
+        if first_channel == 0:
+            tl.store(row_lses + by_head, lses, mask=in_rows)
+            tl.store(row_deltas + by_head, deltas, mask=in_rows)
+
+        acc = tl.zeros((ROWS, CHANNELS), tl.float32)
+        done = span[0]
+        if HAS_INNER:
+            done += whole_tiles(span[0], span[1], length, KEYS) * KEYS
+            for first in range(span[0], done, KEYS):
+                keys = load_whole(k, k_tiles, (item, kv_first + first, kv_head), KEYS, DIM, CHANNELS)
+                values = load_whole(v, v_tiles, (item, kv_first + first, kv_head), KEYS, DIM, CHANNELS)
+                scores, factor = capped(dot(queries, keys.T, None, PRECISION), scale, softcap)
+                weights = tl.exp2(scores * factor - lses[:, None])
+                if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
+                    if (first < shared[0]) | (first + KEYS > shared[1]):
+                        weights = tl.where(within(first + tl.arange(0, KEYS), bounds), weights, 0.0)
+                dweights = dot(douts, values.T, None, PRECISION)
+                dscores = score_gradients(weights, dweights, deltas[:, None], scores, softcap)
+                acc = dot(rounded(dscores, keys.dtype), keys, acc, PRECISION)
+            if CAUSAL:
+                is_spoilt = has_nan(acc)
+                acc, done = tl.where(is_spoilt, 0.0, acc), tl.where(is_spoilt, span[0], done)
+
+        STEP: tl.constexpr = min(KEYS, 32)
+        for rest in tl.range(done, span[1], STEP, num_stages=1, disable_licm=True):
+            indices = rest + tl.arange(0, STEP)
+            k_rows = addresses(k, item, kv_first + indices, kv_head), indices < span[1]
+            v_rows = addresses(v, item, kv_first + indices, kv_head), indices < span[1]
+            keys, values = (
+                load_rows(k_rows, first_channel, DIM, CHANNELS),
+                load_rows(v_rows, first_channel, DIM, CHANNELS),
+            )
+            scores = products((queries, keys), (q_rows, k_rows), first_channel, DIM, PRECISION)
+            scores, factor = capped(scores, scale, softcap)
+            dweights = products((douts, values), (dout_rows, v_rows), first_channel, DIM, PRECISION)
+            weights = tl.exp2(scores * factor - lses[:, None])
+            dscores = score_gradients(weights, dweights, deltas[:, None], scores, softcap)
+            dscores = tl.where(within(indices, bounds), dscores, 0.0)
+            acc = dot(rounded(dscores, keys.dtype), finite_part(keys), acc, PRECISION)
+
+        channels = first_channel + tl.arange(0, CHANNELS)[None, :]
+        store_float(dq + at[:, None] * DIM + channels, acc * scale, in_rows[:, None] & (channels < DIM))

@@ -1,0 +1,158 @@
+"""What attention's forward and backward kernels share: scores, masks and the loading of tiles.
+
+An *operand* is a tensor's address with its strides for item, token and head. *Rows* are a vector of addresses, each of
+adjacent channels, with a mask of those that may be read.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilewright.runtime.triton.numerics import dot, tanh
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def capped(scores: tl.tensor, scale: float, softcap: tl.tensor) -> tl.tuple:
+    """Scores, and the factor that takes them to base 2."""
+    factor = scale * LOG2_E
+    if softcap is not None:
+        scores, factor = tanh(scores * (scale / softcap)), softcap * LOG2_E
+    return scores, factor
+
+
+@triton.jit
+def query_rows(
+    rank: tl.tensor, q_len: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tuple:
+    """Each row's query and head, whether it exists, and the block's first and last query.
+
+    The last rows see the most keys, so they have rank 0. Spare rows repeat the last query.
+    """
+    first_row = (tl.cdiv(q_len * GROUP, ROWS) - 1 - rank) * ROWS
+    rows = first_row + tl.arange(0, ROWS)
+    ends = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, q_len - 1)
+    return tl.minimum(rows // GROUP, q_len - 1), kv_head * GROUP + rows % GROUP, rows < q_len * GROUP, ends
+
+
+@triton.jit
+def seen_keys(
+    query: tl.tensor,
+    ends: tl.tuple,
+    q_len: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    window: tl.tensor,
+    CAUSAL: tl.constexpr,
+) -> tl.tuple:
+    """Three ranges of keys, each without its end: those of each row, those of some row, and those of every row."""
+    stop = length
+    lows, highs = tl.zeros_like(query) + start, tl.zeros_like(query) + stop
+    shared_start, shared_stop = start, stop
+    if CAUSAL:
+        highs = length - q_len + query + 1
+        shared_stop, stop = length - q_len + ends[0] + 1, length - q_len + ends[1] + 1
+        if window is not None:
+            lows = tl.maximum(lows, highs - window)
+            start, shared_start = tl.maximum(start, shared_stop - window), tl.maximum(start, stop - window)
+    return (lows, highs), (start, stop), (shared_start, shared_stop)
+
+
+@triton.jit
+def within(indices: tl.tensor, bounds: tl.tuple) -> tl.tensor:
+    """Whether each row's range holds each index."""
+    return (indices[None, :] >= bounds[0][:, None]) & (indices[None, :] < bounds[1][:, None])
+
+
+@triton.jit
+def whole_tiles(start: tl.tensor, stop: tl.tensor, limit: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    """The count of tiles from `start` that reach `stop`, less a last one that would pass `limit`."""
+    return tl.maximum(tl.minimum(tl.cdiv(stop - start, STEP), (limit - start) // STEP), 0)
+
+
+@triton.jit
+def addresses(operand: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    x, item_stride, stride, head_stride = operand
+    return x + item.to(tl.int64) * item_stride + head.to(tl.int64) * head_stride + token.to(tl.int64) * stride
+
+
+@triton.jit
+def load_rows(rows: tl.tuple, first_channel: tl.tensor, DIM: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tensor:
+    channels = first_channel + tl.arange(0, CHANNELS)[None, :]
+    return tl.load(rows[0][:, None] + channels, mask=rows[1][:, None] & (channels < DIM), other=0.0)
+
+
+@triton.jit
+def load_whole(
+    operand: tl.tuple,
+    descriptor: tl.tensor_descriptor,
+    place: tl.tuple,
+    STEP: tl.constexpr,
+    DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """STEP tokens that all exist, from `place`: an item, a token and a head."""
+    item, token, head = place
+    if descriptor is not None:
+        tile = descriptor.load([item, token, head, 0]).reshape(STEP, CHANNELS)
+    else:
+        channels = tl.arange(0, CHANNELS)[None, :]
+        lanes = tl.arange(0, STEP).to(tl.int64)[:, None] * operand[2] + channels
+        tile = tl.load(addresses(operand, item, token, head) + lanes, mask=channels < DIM, other=0.0)
+    return tile
+
+
+@triton.jit
+def products(
+    tiles: tl.tuple, rows: tl.tuple, first_channel: tl.tensor, DIM: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """a·b for all pairs of two sets of `rows`. The `tiles` hold a slice of their channels, and the rest is loaded."""
+    CHANNELS: tl.constexpr = tiles[0].shape[1]
+    SLICES: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
+    total = dot(tiles[0], tiles[1].T, None, PRECISION)
+    if SLICES > 1:
+        for step in tl.range(1, SLICES, num_stages=1):
+            other = (first_channel // CHANNELS + step) % SLICES * CHANNELS
+            a, b = load_rows(rows[0], other, DIM, CHANNELS), load_rows(rows[1], other, DIM, CHANNELS)
+            total += dot(a, b.T, None, PRECISION)
+    return total
+
+
+@triton.jit
+def score_gradients(
+    weights: tl.tensor, dweights: tl.tensor, deltas: tl.tensor, scores: tl.tensor, softcap: tl.tensor
+) -> tl.tensor:
+    """Back through the softmax and the cap. `scores` is from `capped`."""
+    dscores = weights * (dweights - deltas)
+    if softcap is not None:
+        dscores *= 1 - scores * scores
+    return dscores
+
+
+@triton.jit
+def finite_part(tile: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(tile.to(tl.float32)) < float("inf"), tile, tl.zeros_like(tile))
+
+
+@triton.jit
+def has_nan(tile: tl.tensor) -> tl.tensor:
+    return tl.max((tile != tile).to(tl.int32)) > 0
+
+
+def as_operand(x: torch.Tensor) -> tuple[object, ...]:
+    return x, *x.stride()[:3]
+
+
+def descriptors_of(wanted: bool, step: int, channels: int, *tensors: torch.Tensor) -> list[TensorDescriptor | None]:
+    """For `load_whole`: one for each tensor, or None for each unless the tensor memory accelerator can read all."""
+    if wanted and all(map(_can_describe, tensors)):
+        return [TensorDescriptor.from_tensor(x, [1, step, 1, channels]) for x in tensors]
+    return [None] * len(tensors)
+
+
+def _can_describe(x: torch.Tensor) -> bool:
+    byte_strides = [stride * x.element_size() for stride in x.stride()[:3]]
+    is_aligned = x.data_ptr() % 16 == 0 and all(stride > 0 and stride % 16 == 0 for stride in byte_strides)
+    return is_aligned and x.stride(3) == 1 and x.numel() > 0
