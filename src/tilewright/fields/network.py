@@ -1,0 +1,146 @@
+"""An encoding followed by a perceptron, on one flat vector of parameters in tiny-cuda-nn's layout.
+
+The vector holds each (out, in) matrix by rows, then the grids' tables. There are no biases. The encoding's width and
+the last matrix's rows are padded to multiples of 16; those spare rows are stored and never computed.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from tilewright.fields.encodings import MAX_WIDTH, build_encoding
+from tilewright.fields.schema import Component
+from tilewright.ops.elementwise import scaled
+from tilewright.ops.encoding import encode, encode_backward
+from tilewright.ops.encoding.levels import MAX_PARAMETERS, table_size
+from tilewright.ops.encoding.parts import Encoding, width_of
+from tilewright.ops.mlp import mlp, mlp_backward
+from tilewright.ops.operands import require_count
+from tilewright.spec import Tensor, ceil_div
+
+MAX_HIDDEN_LAYERS = 32
+TABLE_BOUND = 1e-4
+_ALIGNMENT = 16
+_ACTIVATIONS = {
+    "None": None, "ReLU": "relu", "LeakyReLU": "leaky_relu", "SiLU": "silu", "Exponential": "exp", "Sine": "sine",
+    "Sigmoid": "sigmoid", "Squareplus": "squareplus10", "Softplus": "softplus10", "Tanh": "tanh",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Network:
+    in_dims: int
+    out_dims: int
+    encoding: Encoding
+    shapes: tuple[tuple[int, int], ...]  # as stored
+    activation: str | None
+    output_activation: str | None
+    matrix_count: int
+    parameter_count: int
+
+    def initial_parameters(self, seed: int) -> np.ndarray:
+        """Uniform: within Xavier's bound, or SIREN's for sines, and within 1e-4 in the tables."""
+        parameters = symmetric_uniform(self.parameter_count, seed)
+        start = 0
+        for rows, columns in self.shapes:
+            bound = math.sqrt(6 / (rows + columns))
+            if self.activation == "sine":
+                bound = math.sqrt(6 / columns) if start else 30 / columns
+            parameters[start : start + rows * columns] *= bound
+            start += rows * columns
+        parameters[start:] *= TABLE_BOUND
+        return parameters
+
+    def split(self, vector: Tensor) -> "Views":
+        matrices, start = [], 0
+        for index, (rows, columns) in enumerate(self.shapes):
+            used = self.out_dims if index == len(self.shapes) - 1 else rows
+            matrices.append(vector[start : start + used * columns].reshape(used, columns))
+            start += rows * columns
+        return Views(matrices, vector[start:] if start < self.parameter_count else None)
+
+    def features(self, x: Tensor, parameters: "Views", dtype: str) -> Tensor:
+        """`dtype` is also that of the products which take them."""
+        return encode(x, parameters.table, self.encoding, out_dtype=dtype)
+
+    def outputs(self, features: Tensor, parameters: "Views", dtype: str) -> Tensor:
+        activations = {"activation": self.activation, "output_activation": self.output_activation}
+        return mlp(features, parameters.matrices, out_dtype=dtype, **activations)
+
+    def backward(
+        self,
+        x: Tensor,
+        features: Tensor,
+        parameters: "Views",
+        grad_out: Tensor,
+        loss_scale: Tensor,
+        *,
+        dst: "Views | None",
+        input_gradient: bool,
+    ) -> Tensor | None:
+        """Adds the parameters' gradients into any `dst`, and returns that of x if it is asked for."""
+        table_dst = None if dst is None else dst.table
+        reaches_encoding = input_gradient or table_dst is not None
+        if self.output_activation == "exp":
+            # Its slope is the output itself, so the scaled gradient needs room to grow in float16.
+            loss_scale = scaled(loss_scale, 1 / 256)
+        grad_features, _, _ = mlp_backward(
+            features,
+            parameters.matrices,
+            None,
+            grad_out,
+            activation=self.activation,
+            output_activation=self.output_activation,
+            dst=None if dst is None else (dst.matrices, None),
+            input_gradient=reaches_encoding,
+            loss_scale=loss_scale,
+        )
+        if not reaches_encoding:
+            return None
+        return encode_backward(
+            x, parameters.table, grad_features, self.encoding, dst=table_dst, input_gradient=input_gradient
+        )
+
+
+@dataclass(frozen=True)
+class Views:
+    """The parts of a vector that has the parameters' layout."""
+
+    matrices: list[Tensor]
+    table: Tensor | None
+
+
+def build_network(in_dims: int, out_dims: int, encoding_config: object, network_config: object) -> Network:
+    """Checks every size, and allocates nothing."""
+    encoding = build_encoding(in_dims, encoding_config, _ALIGNMENT)
+    component = Component("network", network_config)
+    component.require_off("feedback_alignment")
+    for key, sizes in (("n_input_dims", (in_dims, width_of(encoding))), ("n_output_dims", (out_dims,))):
+        if component.has(key) and component[key] not in sizes:
+            raise ValueError(f"network: {key} is {component[key]}, but the argument says {sizes[0]}; remove that key")
+    hidden = [component.count("n_neurons", 1, MAX_WIDTH)] * component.count("n_hidden_layers", 0, MAX_HIDDEN_LAYERS)
+    widths = [width_of(encoding), *hidden, ceil_div(out_dims, _ALIGNMENT) * _ALIGNMENT]
+    shapes = tuple((rows, columns) for columns, rows in pairwise(widths))
+    activation, last = (component.choice(key, _ACTIVATIONS) for key in ("activation", "output_activation"))
+    matrix_count = sum(rows * columns for rows, columns in shapes)
+    count = matrix_count + table_size(encoding)
+    if count > MAX_PARAMETERS:
+        raise ValueError(f"this configuration has {count:,} parameters; the limit is {MAX_PARAMETERS:,}")
+    return Network(in_dims, out_dims, encoding, shapes, activation, last, matrix_count, count)
+
+
+def check_dims(owner: str, **counts: int) -> None:
+    for name, count in counts.items():
+        require_count(owner, name, count, least=1)
+        if count > MAX_WIDTH:
+            raise ValueError(f"{owner}: {name} must be at most {MAX_WIDTH:,}, got {count:,}")
+
+
+def symmetric_uniform(count: int, seed: int) -> np.ndarray:
+    """float32 in [-1, 1). It is drawn on the host, so that a seed means the same on every device."""
+    values = np.random.default_rng(seed).random(count, np.float32)
+    values *= 2
+    values -= 1
+    return values

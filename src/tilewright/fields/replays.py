@@ -1,0 +1,50 @@
+"""Repeats a step on new batches from a recording of it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tilewright.ops.elementwise import copy, scaled
+from tilewright.runtime.arrays import record
+from tilewright.runtime.device import Device
+from tilewright.spec import Tensor
+
+KEPT_SIZES = 4
+
+
+class _Recording(NamedTuple):
+    x: Tensor
+    target: Tensor
+    replay: Callable[[], Tensor]
+
+
+class Replays:
+    """Calls `step(x, target)`, which returns a loss.
+
+    Recording takes longer than a step, and holds the step's memory. So a batch size is recorded only when it comes
+    again, and only the latest few sizes are remembered.
+    """
+
+    def __init__(self, step: Callable[[Tensor, Tensor], Tensor], device: Device) -> None:
+        self._step, self._device = step, device
+        self._latest: dict[int, _Recording | None] = {}
+
+    def __call__(self, x: Tensor, target: Tensor) -> Tensor:
+        count = x.shape[0]
+        if count not in self._latest:
+            if len(self._latest) == KEPT_SIZES:
+                del self._latest[next(iter(self._latest))]
+            self._latest[count] = None
+            return self._step(x, target)
+        recording = self._latest[count] = self._latest.pop(count)
+        if recording is None:
+            inputs = [copy(array, self._device.zeros(tuple(array.shape), "float32")) for array in (x, target)]
+            loss = self._device.zeros((), "float32")
+            # Recording runs the step once, but on CUDA the array that it returns is not the one that this run filled.
+            step = self._step
+            self._latest[count] = _Recording(*inputs, record(lambda *batch: copy(step(*batch), loss), *inputs))
+        else:
+            copy(x, recording.x)
+            copy(target, recording.target)
+            loss = recording.replay()
+        # A copy, since the next replay writes there again.
+        return scaled(loss, 1.0)

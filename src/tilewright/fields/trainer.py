@@ -1,0 +1,75 @@
+"""A field's arrays, and the launches that train them. Points here are float32, of shape (count, in_dims)."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tilewright.errors import UnsupportedError
+from tilewright.fields.config import Config
+from tilewright.fields.network import Views
+from tilewright.ops.elementwise import add, copy, scaled
+from tilewright.ops.training import adam_step, field_loss, loss_scale_for
+from tilewright.ops.training.contract import Adam, AdamState
+from tilewright.runtime.device import Device
+from tilewright.spec import Tensor, format_bytes
+
+
+def array_dtypes(config: Config) -> dict[str, str]:
+    """The arrays that a field holds, each with an entry for every parameter."""
+    dtypes = dict.fromkeys(AdamState._fields, "float32") | {"steps": "int32"}
+    return dtypes if config.optimizer.average_decay is None else dtypes | {"average": "float32"}
+
+
+def require_room(config: Config, device: Device) -> None:
+    count = config.network.parameter_count
+    needed, free = 4 * count * len(array_dtypes(config)), device.free_bytes()
+    if free is not None and needed > free:
+        raise UnsupportedError(
+            f"a field of {count:,} parameters takes {format_bytes(needed)} with its optimizer, and "
+            f"{device.info.name} has {format_bytes(free)} free; lower log2_hashmap_size"
+        )
+
+
+class Trainer:
+    def __init__(self, config: Config, device: Device, start: Mapping[str, np.ndarray]) -> None:
+        """An array that `start` lacks is zero."""
+        self.config, self.device, self.network = config, device, config.network
+        shape = (self.network.parameter_count,)
+        self.arrays = {
+            name: device.upload(start[name]) if name in start else device.zeros(shape, dtype)
+            for name, dtype in array_dtypes(config).items()
+        }
+        self._state = AdamState(*(self.arrays[name] for name in AdamState._fields))
+        self.parameters = self.network.split(self._state.parameters)
+        self._gradients = self.network.split(self._state.gradients)
+        # float16 is for matrix units and bandwidth. NumPy only emulates it.
+        self.dtype = "float32" if device.info.backend == "reference" else "float16"
+
+    def add_loss_gradients(self, x: Tensor, target: Tensor) -> Tensor:
+        """Returns the loss."""
+        features = self.network.features(x, self.parameters, self.dtype)
+        prediction = self.network.outputs(features, self.parameters, "float32")
+        loss, grad, scale = field_loss(prediction, target, self.config.loss)
+        self.network.backward(x, features, self.parameters, grad, scale, dst=self._gradients, input_gradient=False)
+        return loss
+
+    def add_gradients(self, x: Tensor, grad_out: Tensor) -> Tensor:
+        """Returns the gradient of x."""
+        features = self.network.features(x, self.parameters, self.dtype)
+        scale = loss_scale_for(grad_out)
+        return self.network.backward(
+            x, features, self.parameters, grad_out, scale, dst=self._gradients, input_gradient=True
+        )
+
+    def update(self, settings: Adam) -> None:
+        adam_step(self._state, self.network.matrix_count, settings)
+        if (decay := self.config.optimizer.average_decay) is not None:
+            average = self.arrays["average"]
+            copy(add(scaled(average, decay), scaled(self._state.parameters, 1 - decay)), average)
+
+    def averaged(self, steps_done: int) -> Views:
+        """The average starts from zero. Its correction waits until here, so that a recorded update needs no count."""
+        decay = self.config.optimizer.average_decay
+        if decay is None or steps_done == 0:
+            return self.parameters
+        return self.network.split(scaled(self.arrays["average"], 1 / (1 - decay**steps_done)))

@@ -1,0 +1,108 @@
+"""The three modules of tinycudann, with its arguments, attributes and `params`."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewright.fields.encodings import build_encoding
+from tilewright.fields.network import TABLE_BOUND, build_network, check_dims, symmetric_uniform
+from tilewright.ops.encoding import encode
+from tilewright.ops.encoding.levels import table_size
+from tilewright.ops.encoding.parts import width_of
+from tilewright.ops.operands import require_count
+from tilewright.tcnn.autograd import NetworkFunction
+
+
+class Module(torch.nn.Module):
+    """Maps (..., n_input_dims) to (..., n_output_dims) of `dtype`. It starts on CUDA if there is one."""
+
+    def __init__(self, n_input_dims: int, n_output_dims: int, seed: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        require_count(type(self).__name__, "seed", seed, least=0)
+        self.n_input_dims, self.n_output_dims, self.seed, self.dtype = n_input_dims, n_output_dims, seed, dtype
+        # Programs read and set these. The scale in use is chosen for each batch, and there is one set of kernels.
+        self.loss_scale = 128.0 if dtype == torch.float16 else 1.0
+        self.jit_fusion = False
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        name, place = type(self).__name__, self.params.device
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"{name}: x must be a torch tensor, got {type(x).__name__}")
+        if x.ndim == 0 or x.shape[-1] != self.n_input_dims:
+            raise ValueError(f"{name}: x must have shape (..., {self.n_input_dims}), got {tuple(x.shape)}")
+        if x.device != place:
+            warnings.warn(f"{name}: x is on {x.device}, and is copied to {place} on every call", stacklevel=4)
+        points = x.to(place, torch.float32).reshape(math.prod(x.shape[:-1]), self.n_input_dims)
+        return self._values(points, self.params.float()).reshape(*x.shape[:-1], self.n_output_dims)
+
+    def extra_repr(self) -> str:
+        names = ("n_input_dims", "n_output_dims", "seed", "dtype", "encoding_config", "network_config")
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names if hasattr(self, name))
+
+    def _start_from(self, values: np.ndarray) -> None:
+        self.params = torch.nn.Parameter(torch.from_numpy(values).to("cuda" if torch.cuda.is_available() else "cpu"))
+
+    def _values(self, points: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class _Perceptron(Module):
+    def __init__(self, in_dims: int, out_dims: int, encoding: object, network: Mapping[str, Any], seed: int) -> None:
+        check_dims(type(self).__name__, n_input_dims=in_dims, n_output_dims=out_dims)
+        super().__init__(int(in_dims), int(out_dims), seed, torch.float16)
+        self.network_config = network
+        self._network = build_network(self.n_input_dims, self.n_output_dims, encoding, network)
+        self._start_from(self._network.initial_parameters(seed))
+
+    def _values(self, points: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
+        return NetworkFunction.apply(points, params, self._network)
+
+
+class NetworkWithInputEncoding(_Perceptron):
+    """An encoding, then a perceptron. `params` holds the matrices, then the tables."""
+
+    def __init__(
+        self,
+        n_input_dims: int,
+        n_output_dims: int,
+        encoding_config: Mapping[str, Any],
+        network_config: Mapping[str, Any],
+        seed: int = 1337,
+    ) -> None:
+        super().__init__(n_input_dims, n_output_dims, encoding_config, network_config, seed)
+        self.encoding_config = encoding_config
+
+
+class Network(_Perceptron):
+    """A perceptron with no biases. Its input is padded with ones to a multiple of 16 columns."""
+
+    def __init__(
+        self, n_input_dims: int, n_output_dims: int, network_config: Mapping[str, Any], seed: int = 1337
+    ) -> None:
+        super().__init__(n_input_dims, n_output_dims, {"otype": "Identity"}, network_config, seed)
+
+
+class Encoding(Module):
+    """An encoding alone, whose configuration decides `n_output_dims`. `dtype` is float16 unless it is float32."""
+
+    def __init__(
+        self, n_input_dims: int, encoding_config: Mapping[str, Any], seed: int = 1337, dtype: torch.dtype | None = None
+    ) -> None:
+        check_dims("Encoding", n_input_dims=n_input_dims)
+        if dtype not in (None, torch.float16, torch.float32):
+            raise ValueError(f"Encoding: dtype must be torch.float16, torch.float32 or None, got {dtype!r}")
+        parts = build_encoding(int(n_input_dims), encoding_config)
+        super().__init__(int(n_input_dims), width_of(parts), seed, dtype or torch.float16)
+        self.encoding_config, self._parts = encoding_config, parts
+        self._start_from(symmetric_uniform(table_size(parts), seed) * np.float32(TABLE_BOUND))
+
+    def _values(self, points: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
+        if params.numel():
+            return encode(points, params, self._parts, out_dtype=self.dtype)
+        features = encode(points, None, self._parts, out_dtype=self.dtype)
+        # Empty parameters get a gradient too, as in tinycudann. DistributedDataParallel waits for it.
+        return features + params.sum() if params.requires_grad and torch.is_grad_enabled() else features
