@@ -1,2 +1,44 @@
+"""A language model's last layer and its loss, without the matrix of logits."""
+
+from types import ModuleType
+
+from tilewright.errors import UnsupportedError
+from tilewright.ops.cross_entropy import contract, reference
+from tilewright.ops.operands import common_backend
+from tilewright.spec import Tensor
+
 __all__ = ["linear_cross_entropy"]
-linear_cross_entropy = None  # placeholder
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    reduction: str = "mean",
+) -> Tensor:
+    """The loss of `labels` under `z = logit_scale * (x @ weight.T + bias)`, then `softcap * tanh(z / softcap)`.
+
+    `x` is `(..., width)`, `weight` is `(vocabulary, width)` and `labels` is `(...)`. A row whose label is
+    `ignore_index` or -1 is not read, and has loss 0. "mean" divides by the count of the other rows, and is 0 if there
+    are none. The result is float32. Logits exist for one chunk of rows at a time.
+    """
+    backend = common_backend(contract.OP, x, weight, labels, optional=(bias,))
+    options = contract.check(x, weight, labels, bias, ignore_index, softcap, logit_scale, reduction)
+    return _kernels(backend).loss(x, weight, bias, labels, *options)
+
+
+def _kernels(backend: str) -> ModuleType:
+    if backend == "triton":
+        import tilewright.ops.cross_entropy.autograd as autograd
+
+        return autograd
+    if backend == "reference":
+        return reference
+    raise UnsupportedError(
+        f"{contract.OP} has no {backend} kernel; it takes torch tensors, and NumPy arrays such as tw.to_numpy gives"
+    )

@@ -1,0 +1,129 @@
+"""z = cap(scale * (product + bias));  loss = log Σ e^z - z[label];  slope = (softmax(z) - onehot(label)) * cap'
+
+A program owns one row of a chunk. It reads the row once for its maximum and sum, and again to write the slopes. The
+second pass runs backwards, so it starts on what is still in the cache. A row that is not counted is not read.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.cross_entropy.contract import BAD_LABEL
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.numerics import load_float, store_float, tanh
+from tilewright.spec import clamp, next_power_of_two
+
+# Slopes are stored times this. They are at most 1, and most of a large vocabulary's are subnormal in float16.
+SLOPE_GAIN = 2.0**15
+
+
+class Plan(NamedTuple):
+    block: int
+    warps: int
+
+
+@launch_rule("triton.cross_entropy")
+def plan(vocabulary: int) -> Plan:
+    block = min(next_power_of_two(vocabulary), 8192)
+    return Plan(block, warps=clamp(block // 512, 1, 16))
+
+
+@triton.jit
+def _logits(layer: tl.tuple, columns: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """z, and the derivative of its cap."""
+    products, bias, scale, softcap = layer
+    z = load_float(products + columns, mask)
+    if bias is not None:
+        z += load_float(bias + columns, mask)
+    z *= scale
+    through_cap = 1.0
+    if softcap is not None:
+        unit = tanh(z / softcap)
+        z, through_cap = unit * softcap, 1.0 - unit * unit
+    return tl.where(mask, z, float("-inf")), through_cap
+
+
+@triton.jit(do_not_specialize=["ignore_index"])
+def cross_entropy_rows(
+    products: tl.tensor,
+    bias: tl.tensor,
+    labels: tl.tensor,
+    row_weights: tl.tensor,
+    losses: tl.tensor,
+    slopes: tl.tensor,
+    fault: tl.tensor,
+    row_stride: tl.tensor,
+    ignore_index: tl.tensor,
+    scale: float,
+    softcap: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GAIN: tl.constexpr,
+    FAULT: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, BLOCK)
+    label = tl.load(labels + row)
+    is_named = (label != ignore_index) & (label != -1)
+    in_range = (label >= 0) & (label < VOCABULARY)
+    tl.store(fault, FAULT, mask=is_named & (in_range == 0))
+    layer = products + row * row_stride, bias, scale, softcap
+    BLOCKS: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
+
+    if is_named & in_range:
+        target = label.to(tl.int32)
+        # Finite, so that a block of -inf gives no NaN.
+        peak = tl.full((), -3e38, tl.float32)
+        sums = tl.zeros((BLOCK,), tl.float32)
+        for block in range(BLOCKS):
+            columns = block * BLOCK + lanes
+            z, _ = _logits(layer, columns, columns < VOCABULARY)
+            higher = tl.maximum(peak, tl.max(z))
+            sums = sums * tl.exp(peak - higher) + tl.exp(z - higher)
+            peak = higher
+        total = tl.sum(sums)
+        chosen, _unused = _logits(layer, target, in_range)
+        tl.store(losses + row, tl.log(total) + (peak - chosen))
+
+        if slopes is not None:
+            gain = GAIN if row_weights is None else GAIN * tl.load(row_weights + row)
+            inverse = 1.0 / total
+            # The slopes may overwrite the products, and with them the label's logit.
+            tl.debug_barrier()
+            for block in range(BLOCKS):
+                columns = (BLOCKS - 1 - block) * BLOCK + lanes
+                z, through_cap = _logits(layer, columns, columns < VOCABULARY)
+                slope = tl.exp(z - peak) * inverse - tl.where(columns == target, 1.0, 0.0)
+                store_float(slopes + row * row_stride + columns, slope * through_cap * gain, columns < VOCABULARY)
+    else:
+        tl.store(losses + row, 0.0)
+        if slopes is not None:
+            for block in range(BLOCKS):
+                columns = block * BLOCK + lanes
+                store_float(slopes + row * row_stride + columns, tl.zeros((BLOCK,), tl.float32), columns < VOCABULARY)
+
+
+def softmax_rows(
+    products: torch.Tensor,
+    bias: torch.Tensor | None,
+    labels: torch.Tensor,
+    row_weights: torch.Tensor | None,
+    losses: torch.Tensor,
+    slopes: torch.Tensor | None,
+    fault: torch.Tensor,
+    ignore_index: int,
+    softcap: float | None,
+    logit_scale: float,
+) -> None:
+    """Fills `losses` and `slopes`. The latter has the strides of `products`, and may be the same tensor."""
+    rows, vocabulary = products.shape
+    block, warps = plan(vocabulary)
+    launch(
+        cross_entropy_rows, rows,
+        products, bias, labels, row_weights, losses, slopes, fault,
+        products.stride(0), ignore_index, logit_scale, softcap,
+        VOCABULARY=vocabulary, BLOCK=block, GAIN=SLOPE_GAIN, FAULT=BAD_LABEL.code, num_warps=warps,
+    )  # fmt: skip
