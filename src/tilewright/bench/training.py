@@ -1,2 +1,111 @@
+"""Times one training step of a transformers model: the forward pass, the loss and the backward pass."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+from tilewright.bench.models import MODELS
+from tilewright.bench.results import Limits, Result, Timing
+from tilewright.bench.timing import wall_seconds
+from tilewright.errors import UnsupportedError
+from tilewright.runtime.device import Device
+
+__all__ = ["JOBS", "NAME", "measure"]
+
 NAME = "training"
-JOBS = []  # placeholder
+Contender = Callable[[Any], AbstractContextManager[object]]
+
+
+class Step(NamedTuple):
+    """A dense bfloat16 model with tied embeddings, and every weight trained."""
+
+    model: str
+    config: Mapping[str, Any]
+    batch: int = 4
+    length: int = 2048
+
+    @property
+    def name(self) -> str:
+        return f"training step, {self.model}, {self.batch} × {self.length:,} tokens"
+
+    @property
+    def flops(self) -> int:
+        """Three products for each weight, and seven halves of one for causal attention."""
+        width, layers = self.config["hidden_size"], self.config["num_hidden_layers"]
+        kv_width = width // self.config["num_attention_heads"] * self.config["num_key_value_heads"]
+        weights = width * (
+            self.config["vocab_size"] + layers * (2 * (width + kv_width) + 3 * self.config["intermediate_size"])
+        )
+        return int(self.batch * self.length * (6 * weights + 7 * layers * self.length * width))
+
+
+JOBS = [Step("Llama 1B", next(model.config for model in MODELS if model.name.endswith("Llama 1B")))]
+
+
+def measure(step: Step, device: Device, peer_device: Device | None, limits: Limits) -> Result:
+    result = Result(NAME, step.name, limits.floor_seconds(0, step.flops), step.flops)
+    result.time_ours(partial(_time, step, device, _ours))
+    if peer_device is device:
+        result.time_peer("transformers", partial(_time, step, device, nullcontext))
+        result.time_peer("Liger", partial(_time, step, device, _liger))
+    return result
+
+
+def _time(step: Step, device: Device, contender: Contender) -> Timing:
+    """By the wall clock, on a model of the contender's own. The peak counts the weights and their gradients."""
+    if device.info.backend != "triton":
+        raise UnsupportedError("a training step needs CUDA")
+    import torch
+
+    # The last contender's model may still be held by a reference cycle.
+    gc.collect()
+    torch.cuda.empty_cache()
+    place = device.info.name
+    before = torch.cuda.memory_allocated(place)
+    model = _random_model(step, place)
+    tokens = torch.randint(step.config["vocab_size"], (step.batch, step.length), device=place)
+
+    def call() -> None:
+        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        model.zero_grad()
+
+    with contender(model):
+        call()
+        torch.cuda.reset_peak_memory_stats(place)
+        seconds = wall_seconds(lambda: (call(), call(), call()), device) / 3
+    return Timing(seconds, peak_bytes=torch.cuda.max_memory_allocated(place) - before)
+
+
+def _random_model(step: Step, place: str) -> Any:
+    import torch
+
+    try:
+        import transformers
+    except ModuleNotFoundError:
+        raise UnsupportedError("a training step needs transformers: pip install 'tilewright[hf]'") from None
+
+    config = transformers.AutoConfig.for_model(**step.config, tie_word_embeddings=True)
+    with torch.device(place):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+
+
+def _ours(model: Any) -> AbstractContextManager[object]:
+    import tilewright.hf as hf
+
+    return nullcontext(hf.patch(model))
+
+
+@contextmanager
+def _liger(model: Any) -> Iterator[None]:
+    """Liger also replaces names in transformers' own module. They are put back, for whatever runs next."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from transformers.models.llama import modeling_llama
+
+    names = dict(vars(modeling_llama))
+    try:
+        apply_liger_kernel_to_llama(model=model)
+        yield
+    finally:
+        vars(modeling_llama).update(names)

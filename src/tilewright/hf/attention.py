@@ -1,0 +1,103 @@
+"""The attention interface's function, and the stock code for the calls that the kernels cannot serve."""
+
+import sys
+from typing import Any
+
+import torch
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from tilewright.errors import UnsupportedError
+from tilewright.hf.masks import Mask
+from tilewright.hf.stock import warn_of_stock
+from tilewright.ops.attention import attention, attention_packed
+from tilewright.ops.attention.contract import MAX_DIM
+
+Attended = tuple[torch.Tensor, torch.Tensor | None]
+
+
+def attend(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Mask | torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> Attended:
+    """Takes (batch, heads, length, dim). Returns (batch, length, heads, dim), and the weights if they are asked for."""
+    mask, positions = attention_mask, kwargs.get("position_ids")
+    batch, _, q_length, dim = query.shape
+    if isinstance(mask, Mask) and mask.may_hide_packing and positions is not None and positions.ndim == 2:
+        mask.pack_at_restarts(positions, batch)
+    if reason := _obstacle(module, mask, dropout, dim, value.shape[-1], kwargs):
+        warn_of_stock("attention", reason)
+        return _stock(module, query, key, value, mask, dropout, scaling, kwargs)
+
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    options = {"softcap": kwargs.get("softcap"), "scale": scaling, "sinks": kwargs.get("s_aux")}
+    if not isinstance(mask, Mask):
+        if not _is_causal(module, kwargs):
+            return attention(q, k, v, **options), None
+        if q_length > 1:
+            # To transformers, no mask with several queries means that the cache was empty.
+            k, v = k[:, :q_length], v[:, :q_length]
+        return attention(q, k, v, causal=True, window=kwargs.get("sliding_window"), **options), None
+    options |= {"causal": True, "window": mask.window}
+    if mask.offsets is None:
+        return attention(q, k, v, kv_start=mask.kv_start, kv_len=mask.kv_len, **options), None
+    packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    out = attention_packed(*packed, mask.offsets, mask.offsets, q_length, q_length, **options)
+    return out.unflatten(0, (batch, q_length)), None
+
+
+def _is_causal(module: Any, kwargs: dict[str, Any]) -> bool:
+    return getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+
+
+def _wants_weights(module: Any, kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False))
+
+
+def _obstacle(
+    module: Any, mask: object, dropout: float, dim: int, value_dim: int, kwargs: dict[str, Any]
+) -> str | None:
+    if _wants_weights(module, kwargs):
+        return "output_attentions needs the weights, which the kernels never store"
+    if dropout:
+        return "the kernels have no attention dropout"
+    if mask is not None and not isinstance(mask, Mask):
+        return "the kernels take a causal mask, with padding only at the ends of each row, and this is another"
+    if kwargs.get("position_bias") is not None:
+        return "the kernels take no position bias"
+    if dim != value_dim or dim > MAX_DIM:
+        return f"the kernels take keys and values of one head size, up to {MAX_DIM}"
+    return None
+
+
+def _stock(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: Mask | torch.Tensor | None,
+    dropout: float,
+    scaling: float | None,
+    kwargs: dict[str, Any],
+) -> Attended:
+    sizes = query.shape[2], key.shape[2], query.device
+    if isinstance(mask, Mask):
+        mask = mask.dense(*sizes)
+    kwargs = kwargs | {"dropout": dropout, "scaling": scaling}
+    if not (_wants_weights(module, kwargs) or kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None):
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+
+    # SDPA has no weights, cap or sinks. A model that has them has an eager function, which adds its mask.
+    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    if eager is None:
+        raise UnsupportedError(f'this call of {type(module).__name__} needs attn_implementation="eager"')
+    if mask is None and sizes[0] > 1 and _is_causal(module, kwargs):
+        mask = query.new_ones((1, 1, *sizes[:2]), dtype=torch.bool).tril()
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
+    return eager(module, query, key, value, mask, **kwargs)

@@ -1,0 +1,81 @@
+"""The forward method of a model with a language-model head, which in training fuses that head with the loss."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from tilewright.hf.families import Family
+from tilewright.hf.stock import has_hooks, warn_of_stock
+from tilewright.ops.cross_entropy import linear_cross_entropy
+
+
+def head_forward(model: Any, family: Family, labels_at: int, *args: Any, **kwargs: Any) -> Any:
+    labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
+    if labels is None or not model.training:
+        return type(model).forward(model, *args, **kwargs)
+    if reason := loss_obstacle(model):
+        warn_of_stock("the loss", reason)
+        return type(model).forward(model, *args, **kwargs)
+
+    return_dict = kwargs.pop("return_dict", None)
+    output = type(model).forward(_WithoutLogits(model, family), *args, return_dict=True, **kwargs)
+    fields = {name: value for name, value in output.items() if name != "logits"}
+    if model.config.return_dict if return_dict is None else return_dict:
+        return type(output)(**fields)
+    loss, *rest = [fields.get(name) for name in output]
+    return loss, *rest
+
+
+def loss_obstacle(model: Any) -> str | None:
+    head = model.lm_head
+    if type(head) is not nn.Linear or type(head.weight) not in (nn.Parameter, torch.Tensor):
+        return "lm_head is not a plain Linear: it is adapted, quantised or sharded"
+    if has_hooks(head):
+        return "lm_head has hooks, which expect the logits"
+    if model.loss_function is not ForCausalLMLoss:
+        return "the model has a loss function of its own"
+    return None
+
+
+class _WithoutLogits:
+    """Stands in for the model in one call of its stock forward method, which goes on to add any router loss."""
+
+    def __init__(self, model: Any, family: Family) -> None:
+        self._model, self._family = model, family
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def lm_head(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        self._hidden_states = hidden_states
+        return hidden_states.new_empty(0)
+
+    def loss_function(
+        self,
+        logits: torch.Tensor,
+        labels: torch.Tensor,
+        vocab_size: int,
+        num_items_in_batch: torch.Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: torch.Tensor | None = None,
+        **_: Any,
+    ) -> torch.Tensor:
+        head, config, x = self._model.lm_head, self._model.config, self._hidden_states
+        if shift_labels is None:
+            shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        loss = linear_cross_entropy(
+            x.flatten(0, -2),
+            head.weight,
+            shift_labels.flatten().to(x.device),
+            bias=head.bias,
+            ignore_index=ignore_index,
+            # Gemma 3 with images has no cap, whatever its text_config says.
+            softcap=getattr(config, "final_logit_softcapping", None) if self._family.caps_logits else None,
+            logit_scale=1 / config.logits_scaling if self._family.divides_logits else 1.0,
+            reduction="mean" if num_items_in_batch is None else "sum",
+        )
+        if isinstance(num_items_in_batch, torch.Tensor):
+            num_items_in_batch = num_items_in_batch.to(loss.device)
+        return loss if num_items_in_batch is None else loss / num_items_in_batch

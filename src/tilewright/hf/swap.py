@@ -1,0 +1,60 @@
+"""Sets a forward method on one module, and takes it off again."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from tilewright.hf.families import Part
+
+_OURS = "_tilewright_forward"
+
+
+def swap_obstacle(part: Part) -> str | None:
+    module = part.module
+    if type(module).forward is not part.stock.forward:
+        return f"{type(module).__name__} has a forward method of its own"
+    current = vars(module).get(_slot(module))
+    if current is None or _OURS in vars(module) or getattr(current, "__func__", None) is part.stock.forward:
+        return None
+    return "other code has replaced its forward method"
+
+
+def swap(part: Part, forward: Callable[..., Any], *arguments: object) -> None:
+    attributes = vars(part.module)
+    if _OURS not in attributes:
+        # A bound method would come back from a pickle as the class's own.
+        attributes[_OURS] = attributes[_slot(part.module)] = partial(forward)
+        # Trainer and generate read from the signature which inputs a model takes.
+        attributes[_OURS].__signature__ = signature_of(part)
+    _aim(attributes[_OURS], forward, part.module, part.family, *arguments)
+
+
+def unswap(module: nn.Module) -> None:
+    attributes = vars(module)
+    if (method := attributes.get(_OURS)) is None:
+        return
+    # Other code may have wrapped it since, as accelerate does for mixed precision. Then it stays, and passes calls on.
+    _aim(method, _stock_forward, module)
+    if attributes.get("forward") is method:
+        del attributes["forward"], attributes[_OURS]
+
+
+def signature_of(part: Part) -> inspect.Signature:
+    _self, *parameters = inspect.signature(part.stock.forward).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+
+def _slot(module: nn.Module) -> str:
+    """With a device map, accelerate owns `forward`, and calls the one that it has put aside."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def _aim(method: Any, function: Callable[..., Any], *arguments: object) -> None:
+    method.__setstate__((function, arguments, {}, vars(method)))
+
+
+def _stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)

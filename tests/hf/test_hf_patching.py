@@ -1,0 +1,163 @@
+"""What `patch` leaves alone, and `register` on models that it does not know."""
+
+import copy
+import inspect
+import json
+import pickle
+
+import accelerate.hooks
+import pytest
+import torch
+import transformers
+from hf_models import assert_close, assert_same_bits, config_of, randomised, step, tiny, tokens, twins
+from transformers.integrations.moe import ExpertsInterface
+from transformers.models.llama import modeling_llama
+
+import tilewright as tw
+
+pytestmark = [pytest.mark.filterwarnings("error:tilewright hands"), pytest.mark.usefixtures("on_reference")]
+
+
+def is_fused(model):
+    return model(tokens(), labels=tokens()).logits is None
+
+
+def test_no_class_and_no_other_model_changes():
+    model = tiny()
+    other = randomised(type(model)(model.config))
+    assert other.config is model.config
+    expected, types = step(other, input_ids=tokens()), [type(module) for module in model.modules()]
+    names, methods = dict(vars(modeling_llama)), [each.forward for each in types]
+    signature = list(inspect.signature(model.forward).parameters)
+    tw.hf.patch(model)
+    assert (model.config._attn_implementation, other.config._attn_implementation) == ("tilewright", "sdpa")
+    assert [type(module) for module in model.modules()] == types
+    assert (vars(modeling_llama), [each.forward for each in types]) == (names, methods)
+    assert list(inspect.signature(model.forward).parameters) == signature
+    assert_same_bits(step(other, input_ids=tokens()), expected)
+
+
+def test_patching_twice_and_unpatching_twice():
+    model = tiny("mixtral")
+    first, once = tw.hf.patch(model), step(model, input_ids=tokens())
+    assert tw.hf.patch(model) == first
+    assert_same_bits(step(model, input_ids=tokens()), once)
+    for _ in range(2):
+        tw.hf.unpatch(model)
+        assert_same_bits(step(model, input_ids=tokens()), step(tiny("mixtral"), input_ids=tokens()))
+
+
+def test_a_config_changed_while_patched_keeps_the_change():
+    model, _ = twins()
+    model.resize_token_embeddings(60, mean_resizing=False)
+    tw.hf.unpatch(model)
+    assert (model.config.vocab_size, model.config._attn_implementation) == (60, "sdpa")
+
+
+def test_another_attention_may_be_chosen_afterwards():
+    patched, stock = twins("mistral")
+    patched.set_attn_implementation("eager")
+    assert_close(step(patched, input_ids=tokens()), step(stock, input_ids=tokens()))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+def test_a_copy_is_patched_and_has_its_own_weights(duplicate, monkeypatch):
+    model, stock = twins()
+    for interface in transformers.AttentionInterface, transformers.AttentionMaskInterface:
+        monkeypatch.delitem(interface._global_mapping, "tilewright")
+    twin = duplicate(model)
+    for parameter in model.parameters():
+        parameter.detach().zero_()
+    assert is_fused(twin)
+    assert_close(step(twin, input_ids=tokens()), step(stock, input_ids=tokens()))
+    tw.hf.unpatch(twin)
+    assert is_fused(model)
+    assert_same_bits(step(twin, input_ids=tokens()), step(stock, input_ids=tokens()))
+
+
+def test_save_pretrained_writes_a_stock_checkpoint(tmp_path):
+    for name, model in zip(("patched", "stock"), twins("mixtral"), strict=True):
+        model.save_pretrained(tmp_path / name)
+    assert json.loads((tmp_path / "patched/config.json").read_text())["architectures"] == ["MixtralForCausalLM"]
+    for path in (tmp_path / "stock").iterdir():
+        assert (tmp_path / "patched" / path.name).read_bytes() == path.read_bytes()
+
+
+def test_an_unknown_architecture_is_left_as_it_is():
+    model = tiny("phi")
+    attributes = [dict(vars(module)) for module in model.modules()]
+    report = tw.hf.patch(model)
+    assert not report.swapped
+    assert "skipped model: unknown architecture PhiForCausalLM" in str(report)
+    assert [vars(module) for module in model.modules()] == attributes
+    assert model.config._attn_implementation == "sdpa"
+    with pytest.raises(TypeError, match="must be a torch module, got str"):
+        tw.hf.patch("llama")
+
+
+def test_the_report_says_what_was_skipped_and_why():
+    class Doubled(modeling_llama.LlamaRMSNorm):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    patched, stock = tiny(hidden_act="mish"), tiny(hidden_act="mish")
+    for model in patched, stock:
+        model.model.norm = Doubled(32)
+        model.model.layers[1].input_layernorm.forward = lambda x: x
+    report = tw.hf.patch(patched)
+    assert report.skipped["model.norm"] == "Doubled has a forward method of its own"
+    assert report.skipped["model.layers.1.input_layernorm"] == "other code has replaced its forward method"
+    assert "skipped model.layers.*.mlp (2): the kernels have no MishActivation" in str(report)
+    assert "swapped loss: tw.linear_cross_entropy" in str(report)
+    assert_close(step(patched, input_ids=tokens()), step(stock, input_ids=tokens()))
+
+
+def test_a_model_with_another_head():
+    patched, stock = (randomised(transformers.LlamaForSequenceClassification(config_of("llama"))) for _ in range(2))
+    assert tw.hf.patch(patched).skipped == {"loss": "the model has no language-model head"}
+    inputs = {"input_ids": tokens(), "labels": torch.tensor([0, 1])}
+    assert_close(step(patched, **inputs), step(stock, **inputs))
+
+
+def test_a_model_whose_weights_accelerate_offloads():
+    model, expected = tiny().eval(), tiny()(tokens()).logits
+    accelerate.cpu_offload(model, torch.device("cpu"))
+    assert list(tw.hf.patch(model).skipped) == ["loss"]
+    assert_close(model(tokens()).logits, expected)
+    tw.hf.unpatch(model)
+    assert_same_bits(model(tokens()).logits, expected)
+
+
+def chosen(family, **changes):
+    tw.hf.register()
+    experts = {"experts_implementation": "tilewright"} if "num_local_experts" in changes else {}
+    config = config_of(family, **changes)
+    return randomised(
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="tilewright", **experts)
+    )
+
+
+@pytest.mark.parametrize(("family", "changes"), [("phi", {}), ("mixtral", {"num_local_experts": 3})])
+def test_register(family, changes):
+    inputs = {"input_ids": tokens(), "attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7])}
+    assert_close(step(chosen(family, **changes), **inputs), step(tiny(family, **changes), **inputs))
+
+
+def test_sinks_run_on_our_attention_and_biased_experts_on_the_stock_code():
+    changes = {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 4}
+    stock = tiny("gpt_oss", attn_implementation="eager", **changes)
+    with pytest.warns(UserWarning, match="the experts .* no bias"):
+        assert_close(step(chosen("gpt_oss", **changes), input_ids=tokens()), step(stock, input_ids=tokens()))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_dropped_route_and_transposed_experts(transposed):
+    tw.hf.register()
+    experts = tiny("mixtral").model.layers[0].mlp.experts
+    x, weights = torch.randn(2, 32), torch.tensor([[0.4, 0.6], [0.3, 0.7]])
+    expected = experts(x, torch.tensor([[0, 1], [2, 1]]), weights * torch.tensor([[1, 0], [1, 1]]))
+    if transposed:
+        experts.is_transposed = True
+        for weight in experts.gate_up_proj, experts.down_proj:
+            weight.data = weight.data.mT.contiguous()
+    assert_close(ExpertsInterface()["tilewright"](experts, x, torch.tensor([[0, 3], [2, 1]]), weights), expected)
