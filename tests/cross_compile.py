@@ -1,17 +1,23 @@
 """Compiles the Triton kernels of cases for GPUs that are not here, and checks their shared memory.
 
-Run it as a program, without TRITON_INTERPRET: python tests/cross_compile.py TARGET [CASE_NAME_PART] [FOLDER]
-With a folder, each kernel's assembly is written there.
+Run it as a program, without TRITON_INTERPRET: python tests/cross_compile.py TARGET[,TARGET] [CASE_NAME_PART] [FOLDER]
+With a name part or a folder, every launch is compiled in full, and the folder gets each kernel's assembly.
+With neither, some variants are compiled only as far as their shared memory: see `worth_building`.
 """
 
+import gc
+import math
 import os
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
+from triton._C.libtriton import nvidia
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
@@ -39,6 +45,31 @@ def compile_launch(kernel, args, constants, gpu):
     bound, specialization, options = binder(*args, **constants)
     options, signature, constexprs, attributes = kernel._pack_args(backend, constants, bound, specialization, options)
     return triton.compile(ASTSource(kernel, signature, constexprs, attributes), target=gpu, options=options.__dict__)
+
+
+class Allocated(Exception):
+    """Ends a compilation, and carries the bytes of shared memory."""
+
+
+def shared_bytes_on_nvidia(launch, gpu):
+    """Stops once shared memory is laid out. The rest, from lowering to ptxas, is four fifths of the time."""
+    make_llir, allocate = CUDABackend.make_llir, nvidia.passes.ttgpuir.add_allocate_shared_memory_nv
+
+    def lower_in_part(backend, module, *settings):
+        def allocate_and_stop(passes, *versions):
+            allocate(passes, *versions)
+            passes.run(module, "allocate")
+            raise Allocated(module.get_int_attr("ttg.shared"))
+
+        with mock.patch.object(nvidia.passes.ttgpuir, "add_allocate_shared_memory_nv", allocate_and_stop):
+            return make_llir(backend, module, *settings)
+
+    try:
+        with mock.patch.object(CUDABackend, "make_llir", lower_in_part):
+            # This returns only if the binary is in Triton's cache.
+            return compile_launch(*launch, gpu).metadata.shared
+    except Allocated as stopped:
+        return stopped.args[0]
 
 
 def run_case(case):
@@ -78,31 +109,64 @@ def variant_of(kernel, args, constants):
     return kernel.__name__, *tiles, *floats
 
 
-def main(target_name, only="", folder=None):
+def named_launches(target, only):
+    """Each launch of the chosen subjects, or, if all are chosen, the first of each variant."""
+    found = [(name, launch) for name, run in subjects() if only in name for launch in launches_of(run, target)]
+    firsts = {}
+    for name, launch in found:
+        firsts.setdefault(variant_of(*launch), (name, launch))
+    return found if only else list(firsts.values())
+
+
+def effort(launch):
+    """Orders the variants of one kernel by how long they compile: float32 products are unrolled, and tiles grow."""
+    sizes = variant_of(*launch)[1:] if "num_stages" in launch[2] else ()
+    return math.prod(size for size in sizes if isinstance(size, int))
+
+
+def worth_building(target_name, launches):
+    """The launches to take all the way to a binary. No test runs on AMD, so there it is all of them."""
+    if target_name == "gfx942":
+        return launches
+    if target_name == "sm_89":
+        # These kernels get sm_80's instructions. What differs is the room for their tiles.
+        return []
+    return list({launch[0].__name__: launch for launch in sorted(launches, key=effort, reverse=True)}.values())
+
+
+def write_assembly(binary, folder):
+    for kind in {"ttgir", "ptx", "cubin", "amdgcn"} & binary.asm.keys():
+        code = binary.asm[kind]
+        Path(folder, f"{binary.name}.{kind}").write_bytes(code if kind == "cubin" else code.encode())
+
+
+def check_target(target_name, only, folder):
     gpu, target = TARGETS[target_name]
+    found = named_launches(target, only)
+    launches = [launch for _, launch in found]
+    built = launches if only or folder else worth_building(target_name, launches)
+    for name, launch in found:
+        if any(launch is each for each in built):
+            binary = compile_launch(*launch, gpu)
+            shared = binary.metadata.shared
+            if folder:
+                write_assembly(binary, folder)
+        else:
+            shared = shared_bytes_on_nvidia(launch, gpu)
+        print(f"{launch[0].__name__} {shared} bytes shared on {target_name}, {name}")
+        assert shared <= target.shared_bytes, f"{target_name} has {target.shared_bytes} bytes of shared memory"
+
+
+def main(target_names, only="", folder=None):
+    gc.set_threshold(50_000)
     # Kernels are defined for real compilation. Only then are CPU tensors sent to them.
     for path in sorted(Path(catalog.__file__).parent.glob("*/triton*.py")):
         __import__(f"tilewright.ops.{path.parent.name}.{path.stem}")
     triton.knobs.runtime.interpret = False
+    triton.knobs.compilation.disable_line_info = not folder
     os.environ["TRITON_INTERPRET"] = "1"
-    done = set()
-    for name, run in subjects():
-        if only in name:
-            for kernel, args, constants in launches_of(run, target):
-                variant = variant_of(kernel, args, constants)
-                if variant in done and not only:
-                    continue
-                done.add(variant)
-                binary = compile_launch(kernel, args, constants, gpu)
-                shared = binary.metadata.shared
-                print(f"{kernel.__name__} {shared} bytes shared, {name}")
-                assert shared <= target.shared_bytes, f"{target_name} has {target.shared_bytes} bytes of shared memory"
-                if folder:
-                    for kind in {"ttgir", "ptx", "cubin", "amdgcn"} & binary.asm.keys():
-                        code = binary.asm[kind]
-                        Path(folder, f"{kernel.__name__}.{kind}").write_bytes(
-                            code if kind == "cubin" else code.encode()
-                        )
+    for target_name in target_names.split(","):
+        check_target(target_name, only, folder)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import tilewright
 
 SCRIPT = Path(__file__).parents[1] / "cross_compile.py"
+TARGETS = ("sm_80", "sm_89", "sm_90", "gfx942")
 
 
 def launched_kernels():
@@ -18,9 +17,10 @@ def launched_kernels():
     return {call.args[0].id for call in calls if getattr(call.func, "id", None) == "launch"}
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "gfx942"])
-def test_every_kernel_compiles_and_fits(target):
+def test_every_kernel_compiles_and_fits():
+    """One process serves all targets, since starting one takes as long as twenty small kernels."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    run = subprocess.run([sys.executable, SCRIPT, target], env=environment, capture_output=True, text=True)
+    run = subprocess.run([sys.executable, SCRIPT, ",".join(TARGETS)], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-500:] + run.stderr[-4000:]
-    assert {line.split()[0] for line in run.stdout.splitlines()} == launched_kernels()
+    for target in TARGETS:
+        assert {line.split()[0] for line in run.stdout.splitlines() if f" on {target}," in line} == launched_kernels()
