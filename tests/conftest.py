@@ -19,6 +19,8 @@ importlib.import_module("triton.language")
 if not HAS_CUDA:
     importlib.import_module("quick_interpreter").install()
 os.environ.pop("TILEWRIGHT_DEVICE", None)
+# Most shaders here run once, on a few numbers. Unoptimised, Mesa's software driver compiles them a quarter sooner.
+os.environ.setdefault("GALLIVM_PERF", "nopt")
 torch.set_num_threads(1)
 # Imports and interpreted kernels make millions of small objects, and by default every 700 start a search for cycles.
 gc.set_threshold(50_000)
@@ -26,7 +28,8 @@ gc.set_threshold(50_000)
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
-    max_examples=20,
+    # In software, most examples compile a shader of their own.
+    max_examples=20 if HAS_CUDA else 10,
     deadline=None,
     database=None,
     suppress_health_check=list(hypothesis.HealthCheck),
@@ -76,6 +79,11 @@ def place(triton_device):
     return "cuda" if triton_device == "cuda" else "cpu"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no worker is left waiting for it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_cross_compile.py")
+
+
 def pytest_collection_finish():
     """What has been imported stays, so searches for cycles may leave it out."""
     gc.freeze()
@@ -111,5 +119,5 @@ def _return_gpu_memory():
     if HAS_CUDA and torch.cuda.memory_reserved() > 1 << 30:
         torch.cuda.empty_cache()
     for device in opened_devices() if HAS_CUDA else ():
-        if device.info.backend == "webgpu":
+        if device.info.backend in ("webgpu", "vulkan"):
             device.pool.release_idle(keep_bytes=1 << 30)

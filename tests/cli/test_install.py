@@ -27,17 +27,19 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
     for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "All"]):
         run("git", *step, cwd=clone)
     run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, clone)
-    run(sys.executable, "-m", "venv", programs.parent)
-    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
+    run(sys.executable, "-m", "venv", "--without-pip", programs.parent)
+    pip = sys.executable, "-m", "pip", "--python", programs / "python"
+    ours = "PYTHONPATH", "TRITON_INTERPRET", "GALLIVM_PERF"
+    environment = {name: value for name, value in os.environ.items() if name not in ours}
     outside = {"env": environment, "cwd": programs}
     ask = programs / "tilewright", "generate", "Why is the sky blue?", "--max-tokens", "12"
 
-    run(programs / "pip", "install", *tmp_path.glob("*.whl"), **outside)
-    assert "torch" not in run(programs / "pip", "freeze", **outside).stdout
+    run(*pip, "install", "--no-compile", *tmp_path.glob("*.whl"), **outside)
+    assert "torch" not in run(*pip, "freeze", **outside).stdout
     answer = run(*ask, **outside)
     assert "sky" in answer.stdout
     assert ("No GPU was found" in answer.stderr) == ("\ncpu: " in answer.stderr)
 
-    run(programs / "pip", "install", "--force-reinstall", "--no-deps", f"git+{clone.as_uri()}", **outside)
+    run(*pip, "install", "--no-compile", "--force-reinstall", "--no-deps", f"git+{clone.as_uri()}", **outside)
     result = json.loads(run(*ask, "--device", "webgpu", "--json", **outside).stdout)
     assert "sky" in result["text"] and result["device"] == "webgpu:0"

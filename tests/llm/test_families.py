@@ -25,6 +25,8 @@ def assert_greedy(folder, prompt, reply):
 
 @each_family
 def test_float32_logits_and_greedy_tokens(family, device, tmp_path):
+    if device == "webgpu" and family in ("olmoe", "qwen3_moe") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU: in software, the other families and the ops' cases cover these shaders")
     model = assert_matches(save_model(tmp_path, family), device)
     reply = model.generate(TOKENS[:5], max_tokens=2 if device == "interpreter" else 24, ignore_eos=True)
     assert_greedy(tmp_path, TOKENS[:5], reply.tokens)
