@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ops.attention import peers
-from tilewright.ops.case import KERNEL_FLOATS, Case, Data, Layout, Workload, given, normal
+from tilewright.ops.attention.workloads import WORKLOADS
+from tilewright.ops.case import KERNEL_FLOATS, Case, Data, Layout, given, normal
+
+__all__ = ["CASES", "WORKLOADS"]
 
 _NAN, _INF = float("nan"), float("inf")
 _SINKS = given([0.5, 6.0, -_INF, -2.0], "float32")
@@ -219,27 +221,4 @@ CASES = [
         },
         gradients=True,
     ),
-]
-
-
-def _workload(batch: int, q_len: int, kv: int, heads: int, kv_heads: int, dim: int) -> Workload:
-    arrays = _arrays(q_len, kv, dim, "bfloat16", batch=batch, heads=heads, kv_heads=kv_heads)
-    is_prefill = q_len > 1
-    kind = f"causal prefill, {q_len} tokens" if is_prefill else f"decode attention, {batch}×{kv} keys"
-    return Workload(
-        "attention",
-        f"{kind}, {heads}/{kv_heads} heads of {dim}",
-        arrays | {"causal": is_prefill},
-        moved_bytes=4 * batch * dim * (kv * kv_heads + q_len * heads),
-        flops=(2 if is_prefill else 4) * batch * q_len * kv * heads * dim,
-        peers={"SDPA flash": peers.sdpa("FLASH_ATTENTION"), "cuDNN": peers.sdpa("CUDNN_ATTENTION")},
-    )
-
-
-WORKLOADS = [
-    _workload(1, 1, 32768, 32, 8, 128),
-    _workload(1, 1, 32768, 8, 4, 256),
-    _workload(32, 1, 4096, 32, 8, 128),
-    _workload(1, 8192, 8192, 32, 8, 128),
-    _workload(1, 8192, 8192, 16, 8, 256),
 ]

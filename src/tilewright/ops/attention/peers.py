@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.ops.attention import attention
 from tilewright.spec import Tensor
 
 
@@ -22,3 +23,23 @@ def sdpa(backend: str) -> Callable[..., Callable[[], Any]]:
         return run
 
     return prepare
+
+
+def flex(q: Tensor, k: Tensor, v: Tensor, window: int, **_: Any) -> Callable[[], Any]:
+    """Compiled FlexAttention, with a causal window whose block mask is made beforehand."""
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def keeps(_item: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key > query - window)
+
+    mask = create_block_mask(keeps, None, None, q.shape[1], k.shape[1], device=q.device)
+    q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=True)
+
+
+def contiguous(q: Tensor, k: Tensor, v: Tensor, block_table: Tensor, kv_len: Tensor) -> Callable[[], Any]:
+    """Our own attention, on the same keys gathered out of their pages beforehand."""
+    k, v = (x[block_table].flatten(1, 2) for x in (k, v))
+    return lambda: attention(q, k, v, kv_len=kv_len)

@@ -16,6 +16,7 @@ from tilewright.ops.attention.triton_tiles import (
     addresses,
     capped,
     has_nan,
+    held,
     load_whole,
     query_rows,
     seen_keys,
@@ -172,6 +173,7 @@ def flash_attention(
     PRECISION: tl.constexpr,
     EDGES: tl.constexpr,
     COHORT: tl.constexpr,
+    HELD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     wait_for_inputs(CHAINED)
@@ -189,6 +191,7 @@ def flash_attention(
         queries = tl.load(q_rows[:, None] + channels, mask=channels < DIM, other=0.0)
         if NEGATED:
             queries = rounded(-queries.to(tl.float32), queries.dtype)
+        queries = held(queries, HELD)
 
         bounds, span, shared = seen_keys(query, ends, q_len, start, length, window, CAUSAL)
         share = tl.cdiv(tl.cdiv(tl.maximum(span[1] - span[0], 0), KEYS), splits) * KEYS

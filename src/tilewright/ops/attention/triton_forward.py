@@ -94,7 +94,7 @@ def _attend(
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE=page_size, CAUSAL=causal, NEGATED=scale < 0,
         ROWS=settings.rows, KEYS=settings.keys, CHANNELS=channels, HAS_INNER=has_inner,
         MASKED_STAGES=1 if has_inner else masked_stages, PRECISION=dot_precision(q.dtype),
-        EDGES=settings.edges and causal, COHORT=max(settings.cohort_heads // kv_heads, 1),
+        HELD=settings.held, EDGES=settings.edges and causal, COHORT=max(settings.cohort_heads // kv_heads, 1),
         num_warps=settings.warps, num_stages=settings.stages, **chained(q.device),
     )  # fmt: skip
     return (out, lse) if splits == 1 else triton_merge.merge_into(q.dtype, out, lse, None)

@@ -15,6 +15,7 @@ from tilewright.ops.attention.triton_tiles import (
     capped,
     finite_part,
     has_nan,
+    held,
     load_rows,
     load_whole,
     products,
@@ -85,6 +86,7 @@ def key_gradients(
     CHANNELS: tl.constexpr,
     HAS_INNER: tl.constexpr,
     COHORT: tl.constexpr,
+    HELD: tl.constexpr,
     SHARES: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -103,6 +105,7 @@ def key_gradients(
         k_rows = addresses(k, item, kv_first + key, share // SHARES), is_seen
         v_rows = addresses(v, item, kv_first + key, share // SHARES), is_seen
         keys, values = load_rows(k_rows, first_channel, DIM, CHANNELS), load_rows(v_rows, first_channel, DIM, CHANNELS)
+        keys, values = held(keys, HELD > 0), held(values, HELD > 1)
         first_row = item.to(tl.int64) * (KV_HEADS * GROUP) * tokens + q_first
 
         dkeys, dvalues = tl.zeros((KEYS, CHANNELS), tl.float32), tl.zeros((KEYS, CHANNELS), tl.float32)

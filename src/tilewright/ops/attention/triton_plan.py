@@ -14,6 +14,7 @@ class Plan(NamedTuple):
     has_inner: bool  # a second loop, with no mask
     descriptors: bool
     programs_per_processor: int
+    held: bool = False
     edges: bool = False
     paged_stages: int = 5
     cohort_heads: int = 1
@@ -57,6 +58,8 @@ class GradientPlan(NamedTuple):
     has_inner: bool  # a pipelined loop, for whole tiles
     descriptors: bool
     cohort_heads: int = 32  # KV heads, over several items, whose longest blocks start together
+    held: int = 0  # how many of the two owned tiles stay in registers
+    staged: bool = True
     apart: bool = False  # dk and dv take a launch each
 
 

@@ -16,6 +16,7 @@ from tilewright.ops.attention.triton_tiles import (
     capped,
     finite_part,
     has_nan,
+    held,
     load_rows,
     load_whole,
     products,
@@ -62,6 +63,7 @@ def query_gradients(
     CHANNELS: tl.constexpr,
     HAS_INNER: tl.constexpr,
     COHORT: tl.constexpr,
+    HELD: tl.constexpr,
 ) -> None:
     SLICES: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
     for turn in tl.range(count_turns(schedule, KV_HEADS * SLICES), num_stages=1, disable_licm=True):
@@ -90,6 +92,7 @@ def query_gradients(
             tl.store(row_lses + by_head, lses, mask=in_rows)
             tl.store(row_deltas + by_head, deltas, mask=in_rows)
 
+        queries, douts = held(queries, HELD > 0), held(douts, HELD > 1)
         acc = tl.zeros((ROWS, CHANNELS), tl.float32)
         done = span[0]
         if HAS_INNER:

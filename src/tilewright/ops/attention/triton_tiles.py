@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewright.runtime.triton.numerics import dot, tanh
+from tilewright.runtime.triton.numerics import dot, rounded, tanh
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -82,6 +82,15 @@ def addresses(operand: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.ten
 def load_rows(rows: tl.tuple, first_channel: tl.tensor, DIM: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tensor:
     channels = first_channel + tl.arange(0, CHANNELS)[None, :]
     return tl.load(rows[0][:, None] + channels, mask=rows[1][:, None] & (channels < DIM), other=0.0)
+
+
+@triton.jit
+def held(tile: tl.tensor, IN_REGISTERS: tl.constexpr) -> tl.tensor:
+    """On Hopper, Triton keeps a left operand in registers only if it came from a product, so this adds one of zeros."""
+    if IN_REGISTERS:
+        left, right = tl.zeros((tile.shape[0], 16), tile.dtype), tl.zeros((16, tile.shape[1]), tile.dtype)
+        tile = rounded(dot(left, right, tile.to(tl.float32), "ieee"), tile.dtype)
+    return tile
 
 
 @triton.jit
