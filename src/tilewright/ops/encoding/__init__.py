@@ -41,12 +41,8 @@ def _kernels(backend: str) -> ModuleType:
         import tilewright.ops.encoding.autograd as autograd
 
         return autograd
-    if backend == "webgpu":
-        import tilewright.ops.encoding.webgpu as webgpu
+    if backend in ("webgpu", "vulkan"):
+        import tilewright.ops.encoding.shaders as shaders
 
-        return webgpu
-    if backend == "vulkan":
-        import tilewright.ops.encoding.vulkan as vulkan
-
-        return vulkan
+        return shaders
     return reference

@@ -4,6 +4,7 @@ Features l² + l + m and l² + l - m are P(l, m) times the real and the imaginar
 P(m, m) = sectoral(m)  and  P(l, m) = rise(l, m) * z * P(l - 1, m) - fall(l, m) * P(l - 2, m).
 """
 
+import functools
 import math
 
 
@@ -18,3 +19,14 @@ def rise(band: int, order: int) -> float:
 
 def fall(band: int, order: int) -> float:
     return rise(band, order) / rise(band - 1, order) if band > order + 1 else 0.0
+
+
+@functools.cache
+def recurrences(degree: int) -> dict[str, tuple[float, ...]]:
+    """The constants for a kernel. Those of band l start at l (l - 1) / 2 in RISES and FALLS."""
+    steps = [(band, order) for band in range(max(degree, 2)) for order in range(band)]
+    return {
+        "SECTORALS": tuple(map(sectoral, range(degree))),
+        "RISES": tuple(rise(*step) for step in steps),
+        "FALLS": tuple(fall(*step) for step in steps),
+    }

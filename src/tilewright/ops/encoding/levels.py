@@ -13,7 +13,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from tilewright.ops.encoding.parts import Encoding, Grid, Part
+from tilewright.ops.encoding.parts import Encoding, Grid, Padding, Part
+from tilewright.spec import clamp, next_power_of_two
 
 Result = TypeVar("Result")
 
@@ -21,6 +22,7 @@ MAX_PARAMETERS = 1 << 30
 # From here on a float32 position has no fraction.
 FINEST = 1 << 23
 FARTHEST = float(1 << 30)
+_CACHED_BYTES = 16 << 20
 PRIMES = {
     "coherent_prime": (1, 2654435761, 805459861, 3674653429),
     "prime": (1958374283, 2654435761, 805459861, 3674653429),
@@ -36,6 +38,11 @@ class Level(NamedTuple):
     size: int
     hashed: bool
     multipliers: tuple[int, ...]
+
+    @property
+    def stride(self) -> int:
+        """For kernels: the multipliers are the powers of this, or all 0 if it is 0, or the primes if it is -1."""
+        return -1 if self.hashed else self.resolution * self.multipliers[0]
 
 
 class Placed(NamedTuple):
@@ -98,6 +105,20 @@ def placed(encoding: Encoding) -> tuple[Placed, ...]:
 def table_size(encoding: Encoding) -> int:
     """How many parameters the grids have. Raises ValueError past MAX_PARAMETERS, or for a level finer than FINEST."""
     return placed(encoding)[-1].stop if encoding else 0
+
+
+@remembered
+def reads_each_column_once(encoding: Encoding, in_dims: int) -> bool:
+    """If so, each part can write its share of the points' gradient, and need not add it."""
+    spans = [range(part.first, part.first + part.dims) for part in encoding if not isinstance(part, Padding)]
+    return sorted(column for span in spans for column in span) == list(range(in_dims))
+
+
+def levels_in_cache(grid: Grid) -> int:
+    """How many levels a kernel should take at once: few enough to stay in L2, and enough to fill a sector."""
+    level_bytes = 4 * grid.features * max(level.size for level in levels_of(grid))
+    group = clamp(next_power_of_two(_CACHED_BYTES // level_bytes), 8 // grid.features, 16)
+    return min(group, next_power_of_two(grid.levels))
 
 
 def _scale(grid: Grid, index: int) -> float:

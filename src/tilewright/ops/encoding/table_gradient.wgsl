@@ -1,0 +1,36 @@
+// dst[entry(corner)] += weight(corner) * grad[point, level]
+//
+// Adjacent threads take the features of a cell's two sides along x, so their atomics mostly share one 32-byte sector.
+// All points see one GROUP of levels, which fits in L2, before the next.
+#include "cells.wgsl"
+#from "grid_functions.wgsl" import grid_functions with context
+{{ grid_functions("grid", PIECE, false) }}
+#set grid = PIECE.part
+
+const FEATURES = {{ grid.features }}u;
+const TILE = POINTS * STEPS;
+
+fn run(group: u32, thread: u32) {
+    let tiles = (params.count + TILE - 1u) / TILE;
+    let feature = thread % FEATURES;
+    let side = thread / FEATURES % SIDES;
+    let index = group / tiles * GROUP + thread / (FEATURES * SIDES) % GROUP;
+    if index >= {{ grid.levels }}u {
+        return;
+    }
+    let level = grid_level(index);
+    let first = group % tiles * TILE;
+    let end = min(first + TILE, params.count);
+    for (var point = first + thread / (FEATURES * SIDES * GROUP); point < end; point += POINTS) {
+        let share = grad_load(point * WIDTH + {{ PIECE.column }}u + index * FEATURES + feature);
+        let cell = grid_cell(point, level);
+        if !is_nan(cell.spoilt) {
+#for corner in range(0, 2 ** grid.dims if SIDES == 2 else 1, 2)
+            dst_add(
+                {{ PIECE.start }}u + entry_of(cell, {{ corner }}u | side) * FEATURES + feature,
+                share * weight_of(cell, {{ corner }}u | side),
+            );
+#endfor
+        }
+    }
+}

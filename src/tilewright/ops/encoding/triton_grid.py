@@ -1,0 +1,144 @@
+"""features[point, level] = Σ weight(corner) * table[entry(corner)], and its gradients for the table and the point.
+
+Time goes with the count of 32-byte sectors touched. A program takes a tile of triton_cells.py, with a group of levels
+small enough to stay in L2. The table's gradient is added by relaxed atomics, a vector to an entry where the GPU has
+those. That of the point is summed over every level within one program, so it repeats.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.encoding.levels import levels_in_cache, levels_of
+from tilewright.ops.encoding.parts import Grid
+from tilewright.ops.encoding.triton_cells import layout_of, locate, tile, weight_of
+from tilewright.ops.encoding.triton_rows import Rows, store_gradient
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.spec import ceil_div, next_power_of_two
+
+
+class Plan(NamedTuple):
+    group: int  # levels to a program
+    rows: int  # of the tile, to a thread
+    warps: int
+    copies: int = 0
+    coarse: int = 0
+
+
+def _plan(grid: Grid) -> Plan:
+    return Plan(levels_in_cache(grid), 4, 4)
+
+
+gather_plan = launch_rule("triton.grid")(_plan)
+scatter_plan = launch_rule("triton.grid_scatter")(_plan)
+
+
+@triton.jit(do_not_specialize=["count"])
+def grid_forward(
+    x: tl.tensor, table: tl.tensor, out: tl.tensor, count: tl.tensor, x_stride: tl.tensor, WIDTH: tl.constexpr,
+    SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
+    INTERPOLATION: tl.constexpr, FEATURES: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, SIDES: tl.constexpr,
+) -> None:  # fmt: skip
+    points, levels, sides = tile(count, POINTS, GROUP, SIDES)
+    live, features = (points < count) & (levels < len(SCALES)), tl.arange(0, FEATURES)[None, :]
+    entries, uppers, _, lost = locate(x + points * x_stride, live, levels, sides,
+                                      SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
+    mixed = tl.where(lost, float("nan"), tl.zeros(features.shape, tl.float32))
+    for corner in tl.static_range(len(entries)):
+        values = tl.load(table + (entries[corner] * FEATURES + features)).to(tl.float32)
+        mixed += values * weight_of(corner, sides, uppers, -1)
+    pairs = tl.reshape(mixed, (POINTS * GROUP, SIDES, FEATURES))
+    mixed = tl.reshape(tl.broadcast_to(tl.sum(pairs, 1, keep_dims=True), pairs.shape), mixed.shape)
+    store_float(out + points * WIDTH + (levels * FEATURES + features), mixed, live & (sides == 0))
+
+
+@triton.jit(do_not_specialize=["count"])
+def grid_table_gradient(
+    x: tl.tensor, grad: tl.tensor, dst: tl.tensor, spare: tl.tensor, count: tl.tensor, x_stride: tl.tensor,
+    grad_stride: tl.tensor,
+    SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
+    INTERPOLATION: tl.constexpr, FEATURES: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, SIDES: tl.constexpr,
+    COPIES: tl.constexpr, COARSE: tl.constexpr,
+) -> None:  # fmt: skip
+    points, levels, sides = tile(count, POINTS, GROUP, SIDES)
+    live, features = (points < count) & (levels < len(SCALES)), tl.arange(0, FEATURES)[None, :]
+    entries, uppers, _, lost = locate(x + points * x_stride, live, levels, sides,
+                                      SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
+    grads = load_float(grad + points * grad_stride + (levels * FEATURES + features), live)
+    if spare is not None:
+        dst = tl.where(entries[0] < COARSE, spare + tl.program_id(0) % COPIES * (COARSE * FEATURES), dst)
+    for corner in tl.static_range(len(entries)):
+        shares = grads * weight_of(corner, sides, uppers, -1)
+        tl.atomic_add(dst + (entries[corner] * FEATURES + features), shares, mask=live & ~lost, sem="relaxed")
+
+
+@triton.jit
+def add_copies(spare: tl.tensor, dst: tl.tensor, COPIES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    shares = load_float(spare + tl.arange(0, COPIES)[:, None] * SIZE + at[None, :], at[None, :] < SIZE)
+    tl.atomic_add(dst + at, tl.sum(shares, 0), mask=at < SIZE, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["count"])
+def grid_input_gradient(
+    x: tl.tensor, table: tl.tensor, grad: tl.tensor, dx: tl.tensor, count: tl.tensor, x_stride: tl.tensor,
+    grad_stride: tl.tensor, dx_stride: tl.tensor,
+    SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
+    INTERPOLATION: tl.constexpr, FEATURES: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, SIDES: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:  # fmt: skip
+    points, levels, sides = tile(count, POINTS, GROUP, SIDES)
+    live, features = (points < count) & (levels < len(SCALES)), tl.arange(0, FEATURES)[None, :]
+    entries, uppers, rates, lost = locate(x + points * x_stride, live, levels, sides,
+                                          SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
+    grads = load_float(grad + points * grad_stride + (levels * FEATURES + features), live)
+    pulls = ()
+    for corner in tl.static_range(len(entries)):
+        values = load_float(table + (entries[corner] * FEATURES + features), live)
+        pulls += (tl.sum(values * grads, 1, keep_dims=True),)
+    rows = tl.program_id(0).to(tl.int64) * POINTS + tl.arange(0, POINTS)
+    for axis in tl.static_range(len(PRIMES)):
+        slope = tl.where(lost, float("nan"), 0.0)
+        for corner in tl.static_range(len(entries)):
+            slope += pulls[corner] * weight_of(corner, sides, uppers, axis)
+        total = tl.sum(tl.reshape(slope * rates[axis], (POINTS, GROUP * SIDES)), 1)
+        store_gradient(dx + rows * dx_stride + axis, total, rows < count, ADD)
+
+
+def features(grid: Grid, x: Rows, table: torch.Tensor, out: Rows) -> None:
+    programs, constants = _tiling(grid, gather_plan(grid), x.count)
+    launch(grid_forward, programs, x.data, table, out.data, x.count, x.stride, WIDTH=out.stride, **constants)
+
+
+def add_table_gradient(grid: Grid, x: Rows, grad: Rows, dst: torch.Tensor) -> None:
+    plan = scatter_plan(grid)
+    programs, constants = _tiling(grid, plan, x.count)
+    coarse = sum(level.size for level in levels_of(grid)[: plan.coarse])
+    spare = new_output(dst, (plan.copies, coarse * grid.features)).zero_() if coarse else None
+    launch(
+        grid_table_gradient, programs, x.data, grad.data, dst, spare, x.count, x.stride, grad.stride,
+        **constants, COPIES=plan.copies, COARSE=coarse,
+    )  # fmt: skip
+    if spare is not None:
+        size = spare.shape[1]
+        launch(add_copies, ceil_div(size, 128), spare, dst, COPIES=plan.copies, SIZE=size, BLOCK=128)
+
+
+def input_gradient(grid: Grid, x: Rows, table: torch.Tensor, grad: Rows, dx: Rows, add: bool) -> None:
+    programs, constants = _tiling(grid, gather_plan(grid)._replace(group=next_power_of_two(grid.levels)), x.count)
+    launch(
+        grid_input_gradient, programs, x.data, table, grad.data, dx.data, x.count, x.stride, grad.stride, dx.stride,
+        **constants, ADD=add,
+    )  # fmt: skip
+
+
+def _tiling(grid: Grid, plan: Plan, count: int) -> tuple[int, dict[str, Any]]:
+    sides = 1 if grid.interpolation == "nearest" else 2
+    points = max(plan.rows * 32 * plan.warps // (plan.group * sides), 1)
+    shape = {"POINTS": points, "GROUP": plan.group, "SIDES": sides, "num_warps": plan.warps}
+    return ceil_div(count, points) * ceil_div(grid.levels, plan.group), layout_of(grid) | shape
