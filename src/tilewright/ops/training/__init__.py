@@ -43,12 +43,8 @@ def _kernels(backend: str) -> ModuleType:
         import tilewright.ops.training.autograd as autograd
 
         return autograd
-    if backend == "webgpu":
-        import tilewright.ops.training.webgpu as webgpu
+    if backend in ("webgpu", "vulkan"):
+        import tilewright.ops.training.shaders as shaders
 
-        return webgpu
-    if backend == "vulkan":
-        import tilewright.ops.training.vulkan as vulkan
-
-        return vulkan
+        return shaders
     return reference

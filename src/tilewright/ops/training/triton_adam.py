@@ -2,7 +2,7 @@
 
 A thread takes four adjacent entries. It reads their gradients, and touches the rest of their state only if one of them
 is to change, so a table that few samples reached costs little. Masks cover whole fours, which keeps accesses 16 bytes
-wide; only the last program masks single entries. 1 − βᵗ comes from a series in t · ln β, where subtraction would cancel.
+wide, unless the count is RAGGED. 1 − βᵗ comes from a series in t · ln β, where subtraction would cancel.
 """
 
 from typing import NamedTuple
@@ -38,13 +38,36 @@ def _one_minus_exp(x: tl.tensor) -> tl.tensor:
     return tl.where(x > -0.25, series, 1.0 - tl.exp(x))
 
 
-@triton.jit
-def _update(arrays: tl.tuple, at: tl.tensor, present: tl.tensor, ranges: tl.tuple, coefficients: tl.tuple) -> None:
-    parameters, gradients, first_moments, second_moments, steps = arrays
-    matrix_count, start, stop = ranges
-    matrix_rate, table_rate, blend1, blend2, log_beta1, log_beta2, epsilon, l2_reg, relative, absolute, bound = (
-        coefficients
-    )
+@triton.jit(do_not_specialize=["count", "matrix_count", "start", "stop"])
+def adam_update(
+    parameters: tl.tensor,
+    gradients: tl.tensor,
+    first_moments: tl.tensor,
+    second_moments: tl.tensor,
+    steps: tl.tensor,
+    count: tl.tensor,
+    matrix_count: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    matrix_rate: float,
+    table_rate: float,
+    blend1: float,
+    blend2: float,
+    log_beta1: float,
+    log_beta2: float,
+    epsilon: float,
+    l2_reg: float,
+    relative: float,
+    absolute: float,
+    bound: float,
+    FOURS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    wait_for_inputs(CHAINED)
+    fours = 4 * (tl.program_id(0).to(tl.int64) * FOURS + tl.arange(0, FOURS)[:, None])
+    at = fours + tl.arange(0, 4)[None, :]
+    present = (at if RAGGED else fours) < count
     gradient = tl.load(gradients + at, mask=present, other=0.0)
     in_matrix = at < matrix_count
     live = (gradient != 0) | in_matrix
@@ -74,43 +97,6 @@ def _update(arrays: tl.tuple, at: tl.tensor, present: tl.tensor, ranges: tl.tupl
     tl.store(gradients + at, 0.0, mask=touched)
 
 
-@triton.jit(do_not_specialize=["count", "matrix_count", "start", "stop"])
-def adam_update(
-    parameters: tl.tensor,
-    gradients: tl.tensor,
-    first_moments: tl.tensor,
-    second_moments: tl.tensor,
-    steps: tl.tensor,
-    count: tl.tensor,
-    matrix_count: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    matrix_rate: float,
-    table_rate: float,
-    blend1: float,
-    blend2: float,
-    log_beta1: float,
-    log_beta2: float,
-    epsilon: float,
-    l2_reg: float,
-    relative: float,
-    absolute: float,
-    bound: float,
-    FOURS: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    wait_for_inputs(CHAINED)
-    arrays = parameters, gradients, first_moments, second_moments, steps
-    ranges = matrix_count, start, stop
-    numbers = matrix_rate, table_rate, blend1, blend2, log_beta1, log_beta2, epsilon, l2_reg, relative, absolute, bound
-    base = tl.program_id(0).to(tl.int64) * (4 * FOURS)
-    at = base + 4 * tl.arange(0, FOURS)[:, None] + tl.arange(0, 4)[None, :]
-    if base + 4 * FOURS <= count:
-        _update(arrays, at, tl.full((FOURS, 1), True, tl.int1), ranges, numbers)
-    else:
-        _update(arrays, at, at < count, ranges, numbers)
-
-
 def adam(
     parameters: torch.Tensor,
     gradients: torch.Tensor,
@@ -127,7 +113,7 @@ def adam(
     count, (fours, warps) = parameters.numel(), plan()
     launch(
         adam_update, ceil_div(count, 4 * fours), *packed, count, *ranges, *coefficients,
-        FOURS=fours, num_warps=warps, **chained(parameters.device),
+        FOURS=fours, RAGGED=count % 4 != 0, num_warps=warps, **chained(parameters.device),
     )  # fmt: skip
     for array, updated in zip(state, packed, strict=True):
         if updated is not array:

@@ -1,4 +1,4 @@
-"""Launches the shaders of the loss and of Adam."""
+"""Launches the shaders of the loss and of Adam, on WebGPU and on Vulkan."""
 
 from pathlib import Path
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from tilewright.ops.training import contract
 from tilewright.runtime.array import Array
+from tilewright.runtime.launching import Operand, launch_on
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div
 
 _FOLDER = Path(__file__).parent
@@ -29,8 +29,9 @@ def adam(state: contract.AdamState, matrix_count: int, settings: contract.Adam) 
     contract.require_own_memory(state)
     count = state.parameters.size
     start, stop = contract.trained_range(count, matrix_count, settings)
-    launch(
-        _FOLDER / "adam.wgsl",
+    launch_on(
+        state.parameters,
+        _FOLDER / "adam",
         ceil_div(count, 4 * _THREADS),
         reads={},
         writes={name: Operand(array, 4, count) for name, array in state._asdict().items()},
@@ -45,16 +46,18 @@ def _reduce(values: Array, target: Array | None, form: contract.Loss, mean: Arra
     groups = min(ceil_div(count, 4 * _THREADS), _MOST_SHARES)
     shares = Operand(new_output(values, (max(groups, 1), 2), "int32"), raw=True)
     scale = new_output(values, (1,), "float32")
-    launch(
-        _FOLDER / "loss.wgsl",
+    launch_on(
+        values,
+        _FOLDER / "loss",
         groups,
         reads={"values": Operand(values, 4, count), "wanted": Operand(target, 4, count)},
         writes={"grad": Operand(grad, 4, count), "shares": shares},
         constants={"THREADS": _THREADS},
-        params={"count": count, "inverse_count": 1.0 / max(count, 1), **form._asdict()},
+        params={"count": count, "inverse_count": 1.0 / max(count, 1), **form._asdict(), "squared": int(form.squared)},
     )
-    launch(
-        _FOLDER / "fold.wgsl",
+    launch_on(
+        values,
+        _FOLDER / "fold",
         1,
         reads={"shares": shares},
         writes={"mean": mean, "scale": scale},
