@@ -8,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from tilewright.cli import language, tools
+from tilewright.cli import fitting, language, tools
 from tilewright.cli.console import note
 from tilewright.errors import UnsupportedError, is_out_of_memory
 
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (language.generate, language.chat, tools.devices, tools.check, tools.bench):
+for command in (language.generate, language.chat, fitting.fit, tools.devices, tools.check, tools.bench):
     app.command()(command)
 
 _MISTAKES = (ValueError, TypeError, IndexError, OSError, FloatingPointError, UnsupportedError)

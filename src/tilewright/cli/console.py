@@ -1,11 +1,14 @@
 """What the commands share: their options, and how they speak to the user."""
 
+import os
 import sys
 from typing import Annotated
 
 import rich.console
 import rich.progress
 import typer
+
+from tilewright.runtime.registry import get_device
 
 DeviceOption = Annotated[
     str | None, typer.Option("--device", help="A name from `tilewright devices`. [default: the best one]")
@@ -15,6 +18,11 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def note_slow_device(asked: str | None) -> None:
+    if asked is None and not os.environ.get("TILEWRIGHT_DEVICE") and not get_device().info.is_gpu:
+        note("No GPU was found, so this runs on the CPU, with the slow reference code.")
 
 
 def progress_bar(*, in_bytes: bool = False) -> rich.progress.Progress:

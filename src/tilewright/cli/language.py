@@ -10,9 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright.cli.console import DeviceOption, JsonOption, note, progress_bar
+from tilewright.cli.console import DeviceOption, JsonOption, note, note_slow_device, progress_bar
 from tilewright.llm import Completion, Model, Reply, load
-from tilewright.runtime.registry import get_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CHAT_HELP = "Ctrl-C stops a reply, /reset forgets the conversation, and /exit or Ctrl-D leaves."
@@ -64,7 +63,7 @@ def generate(
         max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed,
         stop=stop or (),
     )  # fmt: skip
-    _note_device(model, device)
+    note_slow_device(device)
     completion = reply.finish() if as_json else _show(reply)
     if as_json:
         print(json.dumps({**vars(completion), "device": model.device}))
@@ -89,7 +88,7 @@ def chat(
     model = _load(source, device, dtype, context)
     if not model.has_chat_template:
         raise ValueError(f"{source} has no chat template; use `tilewright generate --raw`")
-    _note_device(model, device)
+    note_slow_device(device)
     note(_CHAT_HELP)
     messages, has_failed = _opening(system), False
     while (line := _read_line()) not in (None, "/exit"):
@@ -133,11 +132,6 @@ def _load(source: str, device: str | None, dtype: str | None, context: int | Non
     finally:
         if bar.live.is_started:
             bar.stop()
-
-
-def _note_device(model: Model, asked: str | None) -> None:
-    if asked is None and not os.environ.get("TILEWRIGHT_DEVICE") and not get_device(model.device).info.is_gpu:
-        note("No GPU was found, so this runs on the CPU, with the slow reference code.")
 
 
 def _opening(system: str | None) -> list[dict[str, Any]]:

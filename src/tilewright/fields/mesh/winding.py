@@ -1,0 +1,128 @@
+"""How many times a surface wraps a point: 1 inside and 0 outside, or -1 inside one that is inside out."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.fields.mesh.pairs import area_vectors, by_corner, cross, dot, expand, pairs_of
+
+# Moves a ray off the edges that a round point, such as a cube's centre, would meet exactly.
+_NUDGE = np.array([[math.pi * 1e-10], [math.e * 1e-10], [0.0]])
+_LEAF_TRIANGLES = 3
+_DEPTH = 16
+# A cluster counts as one patch from this many of its radii away.
+_FAR = 2.0
+
+
+class Crossings:
+    """For a closed surface in [0, 1]³, exactly: the signed count of the triangles above a point, found in a grid."""
+
+    def __init__(self, triangles: np.ndarray) -> None:
+        triangles = triangles[area_vectors(triangles)[:, 2] != 0]
+        self._corners = by_corner(triangles)
+        low, high = self._corners[:, :2].min(axis=0), self._corners[:, :2].max(axis=0)
+        self._side = 2048
+        while True:
+            first = self._cells(low)
+            spans = self._cells(high) - first + 1
+            if self._side == 1 or spans.prod(axis=0).sum() <= 12 * len(triangles):
+                break
+            self._side //= 2
+        members, at = expand(np.zeros(len(triangles), np.int64), spans.prod(axis=0))
+        x, y = first[:, members] + np.divmod(at, spans[1, members])
+        cells = x * self._side + y
+        self._members = members[np.argsort(cells)]
+        self._counts = np.bincount(cells, minlength=self._side**2)
+        self._starts = np.cumsum(self._counts) - self._counts
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        origins = np.ascontiguousarray(points.T + _NUDGE)
+        x, y = self._cells(origins[:2])
+        cells = x * self._side + y
+        total = np.zeros(len(points))
+        for point, entry in pairs_of(np.arange(len(points)), self._starts[cells], self._counts[cells]):
+            a, b, c = self._corners.take(self._members[entry], axis=2) - origins.take(point, axis=1)
+            u, v, w = (p[0] * q[1] - p[1] * q[0] for p, q in ((b, c), (c, a), (a, b)))
+            height = u * a[2] + v * b[2] + w * c[2]
+            leaves, enters = (u > 0) & (v > 0) & (w > 0) & (height > 0), (u < 0) & (v < 0) & (w < 0) & (height < 0)
+            total += np.bincount(point[leaves], minlength=len(points))
+            total -= np.bincount(point[enters], minlength=len(points))
+        return total
+
+    def _cells(self, places: np.ndarray) -> np.ndarray:
+        return np.clip(places * self._side, 0, self._side - 1).astype(np.int64)
+
+
+class _Level(NamedTuple):
+    """The clusters at one depth of an octree. `starts` and `counts` are of a leaf's triangles, or else of children."""
+
+    centres: np.ndarray
+    area_vectors: np.ndarray
+    far_squared: np.ndarray
+    is_leaf: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+
+
+class SolidAngles:
+    """For any surface in [0, 1]³, to a few hundredths: the share of all directions in which a point sees its back.
+
+    This falls smoothly from 1 to 0 across a hole. Near triangles are summed exactly, and far clusters as flat patches.
+    """
+
+    def __init__(self, triangles: np.ndarray) -> None:
+        cells = np.clip(triangles.mean(axis=1) * (1 << _DEPTH), 0, (1 << _DEPTH) - 1).astype(np.int64)
+        codes = sum((cells >> bit & 1) @ [1, 2, 4] << 3 * bit for bit in range(_DEPTH))
+        order = np.argsort(codes)
+        triangles, codes = triangles[order], np.take(codes, order)
+        self._corners = corners = by_corner(triangles, np.float32)
+        vectors, centroids = area_vectors(triangles).T, triangles.mean(axis=1).T
+        areas = np.sqrt(dot(vectors, vectors)) + 1e-30
+        self._levels: list[_Level] = []
+        starts = np.zeros(1, np.int64)
+        for depth in range(_DEPTH + 1):
+            counts = np.diff(starts, append=len(codes))
+            centres = np.add.reduceat(centroids * areas, starts, axis=1) / np.add.reduceat(areas, starts)
+            reach = np.square(corners - np.repeat(centres.astype(np.float32), counts, axis=1)).sum(axis=1).max(axis=0)
+            is_leaf = (counts <= _LEAF_TRIANGLES) | (depth == _DEPTH)
+            children = np.flatnonzero(np.diff(codes >> 3 * max(_DEPTH - depth - 1, 0), prepend=-1))
+            first_child = np.searchsorted(children, starts)
+            self._levels.append(_Level(
+                centres.astype(np.float32), np.add.reduceat(vectors, starts, axis=1).astype(np.float32),
+                _FAR**2 * np.maximum.reduceat(reach, starts), is_leaf, np.where(is_leaf, starts, first_child),
+                np.where(is_leaf, counts, np.diff(first_child, append=len(children))),
+            ))  # fmt: skip
+            if is_leaf.all():
+                break
+            starts = children
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        angles = np.zeros(len(points))
+        origins = np.ascontiguousarray(points.T, np.float32)
+        self._add(angles, origins, 0, np.arange(len(points)), np.zeros(len(points), np.int64))
+        return angles / (4 * math.pi)
+
+    def _add(self, angles: np.ndarray, origins: np.ndarray, depth: int, point: np.ndarray, node: np.ndarray) -> None:
+        level = self._levels[depth]
+        offsets = level.centres.take(node, axis=1) - origins.take(point, axis=1)
+        squared = dot(offsets, offsets) + np.float32(1e-20)
+        is_far = squared > level.far_squared[node]
+        patches = dot(offsets, level.area_vectors.take(node, axis=1)) * is_far / (squared * np.sqrt(squared))
+        angles += np.bincount(point, patches, len(angles))
+        near = np.flatnonzero(~is_far)
+        point, node = point[near], node[near]
+        is_leaf = level.is_leaf[node]
+        leaves, branches = node[is_leaf], node[~is_leaf]
+        for at, triangle in pairs_of(point[is_leaf], level.starts[leaves], level.counts[leaves]):
+            corners = self._corners.take(triangle, axis=2) - origins.take(at, axis=1)
+            angles += np.bincount(at, solid_angles(*corners), len(angles))
+        for at, child in pairs_of(point[~is_leaf], level.starts[branches], level.counts[branches]):
+            self._add(angles, origins, depth + 1, at, child)
+
+
+def solid_angles(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """Of triangles as seen from the origin, by Van Oosterom and Strackee's formula."""
+    to_a, to_b, to_c = (np.sqrt(dot(corner, corner)) for corner in (a, b, c))
+    below = to_a * to_b * to_c + dot(a, b) * to_c + dot(b, c) * to_a + dot(c, a) * to_b
+    return 2 * np.arctan2(dot(a, cross(b, c)), below)
