@@ -1,5 +1,6 @@
 """Refuses an in-place op whose result would depend on the order in which threads run."""
 
+from tilewright.ops.operands import is_compiling
 from tilewright.runtime.array import Array
 from tilewright.spec import Tensor
 
@@ -7,8 +8,10 @@ from tilewright.spec import Tensor
 def require_separate(op: str, written: dict[str, Tensor], read: dict[str, Tensor | None]) -> None:
     """No written array may share an element with itself, with another, or with one that is read.
 
-    This reads addresses, so call it in the back end's launcher, which torch.compile does not trace.
+    This reads addresses, which torch.compile cannot trace, so call it in the back end's launcher.
     """
+    if any(is_compiling(target) for target in written.values()):
+        return
     for name, target in written.items():
         if _repeats_elements(target):
             raise ValueError(f"{op}: {name} is written, so it cannot be an expanded view")

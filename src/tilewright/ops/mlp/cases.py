@@ -12,6 +12,9 @@ from tilewright.spec import Tensor
 
 # Rows are summed in any order.
 _UNORDERED = ("output 1", "output 2", "dst", "the gradient of weights", "the gradient of biases")
+# A software driver takes seconds to compile each network.
+_SHADERS = ("webgpu", "vulkan")
+_KERNELS = ("triton", *_SHADERS)
 
 
 def _weights(sizes: Sequence[int], dtype: str, layout: Layout = "contiguous") -> list[Data]:
@@ -49,50 +52,50 @@ def _each_activation() -> list[Case]:
         case
         for hidden, last in zip(ACTIVATIONS[::2], ACTIVATIONS[1::2], strict=True)
         for case in _pair(
-            f"{hidden} then {last}", (21,), (3, 7, 2), options={"activation": hidden, "output_activation": last}
+            f"{hidden} then {last}", (21,), (3, 7, 2),
+            options={"activation": hidden, "output_activation": last}, slow=_SHADERS,
         )
-    ]
+    ]  # fmt: skip
 
 
 _SMOOTH = {"activation": "tanh"}
+_SMALL = (5, 9, 3)
 _SUMS = [normal((9, 5)), normal((3, 9))], [normal((9,)), normal((3,))]
-_ON_GPU = ("triton", "webgpu", "vulkan")
-_SPOILT = normal((5, 3), "float16").with_value((2, 1), float("nan"))
+_TINY = {"grad_out": normal((33, 3), scale=1e-9), "loss_scale": given([2.0**32], "float32")}
+_SPOILT = normal((5, 5), "float16").with_value((2, 1), float("nan"))
 
 CASES = [
     *_each_activation(),
-    *_pair("no multiple of a tile", (3, 47), (19, 37, 21, 5), compiled=True),
-    *_pair("one layer", (9,), (5, 3), biased=False),
-    *_pair("float32", (70,), (5, 20, 3), "float32", options=_SMOOTH),
-    *_pair("bfloat16", (70,), (5, 20, 3), "bfloat16", options=_SMOOTH),
-    *_pair("float32 weights", (300,), (5, 9, 3), weight_dtype="float32", backward={"dst": _SUMS}),
-    *_pair(
-        "a loss scale", (33,), (5, 9, 3), weight_dtype="float32",
-        backward={"grad_out": normal((33, 3), scale=1e-9), "loss_scale": given([2.0**32], "float32")},
-    )[1:],
-    *_pair("no input gradient", (33,), (5, 9, 3), backward={"input_gradient": False})[1:],
-    *_pair("a float32 result", (33,), (5, 9, 3), options={"out_dtype": "float32"})[:1],
-    *_pair("shifted", (33,), (8, 8, 8), layout="shifted"),
+    *_pair("no multiple of a tile", (3, 47), (19, 37, 21, 5), compiled=True, slow=("webgpu",)),
+    *_pair("one layer", (9,), (5, 3), biased=False, slow=_SHADERS),
+    *_pair("float32", (70,), (5, 20, 3), "float32", options=_SMOOTH, slow=_SHADERS),
+    *_pair("bfloat16", (70,), (5, 20, 3), "bfloat16", options=_SMOOTH, slow=_SHADERS),
+    *_pair("float32 weights", (300,), _SMALL, weight_dtype="float32", backward={"dst": _SUMS}),
+    *_pair("a loss scale", (33,), _SMALL, weight_dtype="float32", backward=_TINY, slow=("webgpu",))[1:],
+    *_pair("no input gradient", (33,), _SMALL, backward={"input_gradient": False}, slow=_SHADERS)[1:],
+    *_pair("a float32 result", (33,), _SMALL, options={"out_dtype": "float32"}, slow=_SHADERS)[:1],
+    *_pair("shifted", (33,), (8, 8, 8), layout="shifted", slow=_SHADERS),
     *(
-        case
+        _pair(layout, (33,), _SMALL, layout=layout, options=_SMOOTH, slow=_SHADERS)[0]
         for layout in ("transposed", "padded", "expanded")
-        for case in _pair(layout, (33,), (5, 9, 3), layout=layout, options=_SMOOTH, slow=("webgpu", "vulkan"))[:1]
     ),
-    *_pair("no rows", (0,), (5, 9, 3)),
-    *_pair("one vector", (), (5, 9, 3)),
+    *_pair("no rows", (0,), _SMALL),
+    *_pair("one vector", (), _SMALL),
     *(
         replace(case, arguments={**case.arguments, "x": _SPOILT}, gradients=False)
-        for case in _pair("NaN in one row", (5,), (3, 7, 2))[:1]
+        for case in _pair("NaN in one row", (5,), _SMALL)[:1]
     ),
-    *_pair("too wide to fuse", (40,), (6, 130, 9, 3), options=_SMOOTH),
-    *_pair("eleven layers", (20,), (4, *[6] * 10, 2), options=_SMOOTH, slow=("webgpu", "vulkan")),
-    *_pair("width 64", (1000,), (32, 64, 64, 64, 16), biased=False, slow=_ON_GPU),
-    *_pair("width 128", (1000,), (32, 128, 128, 128, 16), biased=False, slow=_ON_GPU),
-    *_pair("width 128, nine layers", (300,), (100, *[128] * 8, 128), options=_SMOOTH, slow=_ON_GPU),
-    *_pair("width 128, float32", (300,), (128, 128, 128, 3), "float32", options=_SMOOTH, slow=_ON_GPU),
-    *_pair("more tiles than processors", (70001,), (32, 64, 64, 3), options=_SMOOTH, slow=_ON_GPU),
-    *_pair("width 300", (500,), (140, 300, 300, 131), options=_SMOOTH, slow=_ON_GPU),
-]  # fmt: skip
+    *_pair("one wide layer", (40,), (8, 132), options={"output_activation": "silu"}),
+    *_pair("too wide to fuse", (40,), (6, 130, 9, 3), options=_SMOOTH, slow=_SHADERS),
+    *_pair("too wide, with a loss scale", (33,), (6, 130, 3), options=_SMOOTH, backward=_TINY, slow=_SHADERS)[1:],
+    *_pair("eleven layers", (20,), (4, *[6] * 10, 2), options=_SMOOTH, slow=_SHADERS),
+    *_pair("width 64", (1000,), (32, 64, 64, 64, 16), biased=False, slow=_KERNELS),
+    *_pair("width 128", (70,), (32, 128, 128, 128, 16), biased=False, slow=_SHADERS),
+    *_pair("width 128, nine layers", (300,), (100, *[128] * 8, 128), options=_SMOOTH, slow=_KERNELS),
+    *_pair("width 128, float32", (300,), (128, 128, 128, 3), "float32", options=_SMOOTH, slow=_KERNELS),
+    *_pair("more tiles than processors", (70001,), (32, 64, 64, 3), options=_SMOOTH, slow=_KERNELS),
+    *_pair("width 300", (1100,), (140, 300, 300, 131), options=_SMOOTH, slow=_KERNELS),
+]
 
 
 def _with_gradients(x: Tensor, weights: list[Tensor], grad_out: Tensor) -> object:

@@ -93,7 +93,6 @@ def dx_dtype(x: Tensor, loss_scale: Tensor | None) -> str:
 
 
 def require_own_memory(sums: Sums, x: Tensor, network: Layers, grad_out: Tensor) -> None:
-    """For launchers, which torch.compile does not trace."""
     written = {
         f"dst[{side}][{index}]": total
         for side, totals in enumerate(sums)

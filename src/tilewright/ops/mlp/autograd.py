@@ -1,0 +1,97 @@
+"""Binds the perceptron's Triton kernels to torch. Only x and the parameters are saved.
+
+Kernels give the first derivatives. Higher ones differentiate the reference's backward pass.
+"""
+
+from typing import Any
+
+import torch
+
+from tilewright.ops.mlp import contract, reference, triton_runs
+from tilewright.ops.mlp.contract import Layers, Sums
+from tilewright.ops.mlp.triton_runs import flattened, unflattened
+from tilewright.ops.operands import refuse_float64
+from tilewright.runtime.triton.binding import bind
+
+
+def forward(x: torch.Tensor, layers: Layers, out_dtype: str) -> torch.Tensor:
+    parameters = flattened(layers)
+    refuse_float64("mlp", x, parameters)
+    return _forward(x, parameters, *_settings(layers), getattr(torch, out_dtype))
+
+
+def backward(
+    x: torch.Tensor,
+    layers: Layers,
+    grad_out: torch.Tensor,
+    sums: Sums | None,
+    input_gradient: bool,
+    loss_scale: torch.Tensor | None,
+) -> tuple[torch.Tensor | None, tuple[torch.Tensor, ...], tuple[torch.Tensor | None, ...]]:
+    parameters, settings = flattened(layers), _settings(layers)
+    refuse_float64("mlp_backward", x, parameters, grad_out, loss_scale)
+    if sums is not None:
+        contract.require_own_memory(sums, x, layers, grad_out)
+    dx, flat = _backward(x, parameters, grad_out, loss_scale, *settings, input_gradient)
+    found = unflattened(flat if sums is None else flat.detach(), *settings[:2])
+    if sums is not None:
+        totals, terms = ([each for side in nest for each in side if each is not None] for nest in (sums, found))
+        torch._foreach_add_(totals, terms)
+    return dx if input_gradient else None, *(sums or found)
+
+
+def _settings(layers: Layers) -> tuple[list[int], list[bool], str | None, str | None]:
+    biased = [bias is not None for bias in layers.biases]
+    return list(layers.sizes), biased, layers.activation, layers.output_activation
+
+
+def _fake_forward(x: torch.Tensor, parameters: torch.Tensor, sizes: list[int], *rest: Any) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], sizes[-1]), dtype=rest[-1])
+
+
+def _fake_backward(
+    x: torch.Tensor, parameters: torch.Tensor, grad_out: torch.Tensor, loss_scale: torch.Tensor | None, *rest: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    dx = x.new_empty(x.shape, dtype=getattr(torch, contract.dx_dtype(x, loss_scale))) if rest[-1] else x.new_empty(0)
+    return dx, parameters.new_empty(parameters.shape, dtype=torch.float32)
+
+
+def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.settings = inputs[2:-1]
+
+
+def _first_derivatives(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    needs_dx = ctx.needs_input_grad[0]
+    dx, dparameters = _backward(*ctx.saved_tensors, grad_out, None, *ctx.settings, needs_dx)
+    return dx if needs_dx else None, dparameters, *[None] * 5
+
+
+def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.settings = inputs[4:]
+    ctx.set_materialize_grads(False)
+
+
+def _higher_derivatives(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    *saved, loss_scale = ctx.saved_tensors
+    sizes, biased, activation, output_activation, input_gradient = ctx.settings
+    goes_on = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh names for them: grad_out may itself depend on x, and autograd follows that path by itself.
+        x, parameters, grad_out = (t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in saved)
+        layers = Layers(*unflattened(parameters, sizes, biased), activation, output_activation)
+        dx, *sums = reference.backward(x, layers, grad_out, None, input_gradient, loss_scale)
+        results = dx, flattened(layers._replace(weights=sums[0], biases=sums[1]))
+        used = [pair for pair in zip(results, grads, strict=True) if pair[0] is not None and pair[1] is not None]
+        found = torch.autograd.grad(
+            [result for result, _ in used], (x, parameters, grad_out), [grad for _, grad in used],
+            create_graph=goes_on, materialize_grads=True,
+        ) if used else (None,) * 3  # fmt: skip
+    return *found, *[None] * 6
+
+
+_backward = bind(
+    "mlp_backward", triton_runs.backward, fake=_fake_backward, save=_save_backward, backward=_higher_derivatives
+)
+_forward = bind("mlp", triton_runs.forward, fake=_fake_forward, save=_save_forward, backward=_first_derivatives)

@@ -1,0 +1,48 @@
+"""Takes a network that one launch cannot as runs of layers, each as long as a back end allows."""
+
+from collections.abc import Callable
+
+from tilewright.ops.mlp.contract import Layers, Sums
+from tilewright.spec import Tensor, dtype_of
+
+# Whether one launch can take these layers. One layer is always a run, so the two below must take any.
+Fits = Callable[[Layers], bool]
+Forward = Callable[[Tensor, Layers, str], Tensor]
+# (x, layers, grad_out, sums, input_gradient, loss_scale) -> dx, after adding into the sums.
+Backward = Callable[[Tensor, Layers, Tensor, Sums, bool, Tensor | None], Tensor | None]
+
+
+def forward(x: Tensor, layers: Layers, out_dtype: str, fits: Fits, run: Forward) -> Tensor:
+    for start, stop in _runs(layers, fits):
+        x = run(x, layers.part(start, stop), out_dtype if stop == len(layers.weights) else dtype_of(x))
+    return x
+
+
+def backward(
+    x: Tensor,
+    layers: Layers,
+    grad_out: Tensor,
+    sums: Sums,
+    input_gradient: bool,
+    loss_scale: Tensor | None,
+    fits: Fits,
+    run_forward: Forward,
+    run_backward: Backward,
+) -> Tensor | None:
+    """Recomputes each run's input, and holds it only until that run is done."""
+    runs, inputs = _runs(layers, fits), [x]
+    for start, stop in runs[:-1]:
+        inputs.append(run_forward(inputs[-1], layers.part(start, stop), dtype_of(x)))
+    for start, stop in reversed(runs):
+        part, totals = layers.part(start, stop), (sums[0][start:stop], sums[1][start:stop])
+        grad_out = run_backward(inputs.pop(), part, grad_out, totals, input_gradient or start > 0, loss_scale)
+    return grad_out
+
+
+def _runs(layers: Layers, fits: Fits) -> list[tuple[int, int]]:
+    runs, start, count = [], 0, len(layers.weights)
+    while start < count:
+        stop = next((stop for stop in range(count, start + 1, -1) if fits(layers.part(start, stop))), start + 1)
+        runs.append((start, stop))
+        start = stop
+    return runs
