@@ -43,4 +43,8 @@ def _kernels(backend: str) -> ModuleType:
         import tilewright.ops.linear.webgpu as webgpu
 
         return webgpu
+    if backend == "vulkan":
+        import tilewright.ops.linear.vulkan as vulkan
+
+        return vulkan
     return reference

@@ -1,9 +1,10 @@
 """linear's cases and workloads. Each shape runs with one row, for the mat-vec, and with many, for the tiles."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from tilewright.ops.case import KERNEL_FLOATS, Case, Layout, Workload, normal
+from tilewright.ops.case import EVERY_BACKEND, KERNEL_FLOATS, Case, Layout, Workload, normal
 from tilewright.ops.linear import peers
 from tilewright.ops.norm.contract import Norm
 
@@ -47,7 +48,7 @@ _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "transposed")
 _ONLY_A_RESIDUAL = {"bias": None, "activation": None, "scale": 0.22}
 _GPU_MATVEC = {"webgpu.matvec.threads": 64, "webgpu.matvec.unroll": 2, "triton.matvec.lines": 4}
 
-CASES = [
+_CASES = [
     *(case for dtype in KERNEL_FLOATS for case in _pair(f"gated, {dtype}", 72, 640, dtype, gated=True, compiled=True)),
     *_pair("plain", 136, 64, "bfloat16", fused=False),
     *_pair("fused, odd sizes", 133, 77, "float16"),
@@ -91,6 +92,11 @@ CASES = [
         )
         for tall in (64, 128)
     ),
+]
+# Vulkan has one kernel for any count of rows, and a software driver takes seconds to compile each variant of it.
+_IN_SOFTWARE = ("gated, odd sizes, 37 rows", "plain, 37 rows", "no outputs, 37 rows", "no rows")
+CASES = [
+    replace(case, backends=EVERY_BACKEND, slow=() if case.name in _IN_SOFTWARE else ("vulkan",)) for case in _CASES
 ]
 
 

@@ -19,6 +19,8 @@ _INSTANCE, _CORE_1_1, _PROPERTIES_2, _MATRIX, _NV_PROCESSORS = 1, 50, 1000059001
 _OTHER, _INTEGRATED, _DISCRETE, _VIRTUAL, _CPU = range(5)
 _FLOAT16, _FLOAT32 = 0, 1
 _SUBGROUP = 3
+# Kernels move tiles in units of 8 values.
+_SIDES = {8, 16, 32}
 _RANKING = (_DISCRETE, _INTEGRATED, _VIRTUAL, _OTHER, _CPU)
 # Every struct that is read here starts with its type and a pointer to the next. Offsets count from there.
 _HEADER = struct.Struct("IP")
@@ -96,7 +98,7 @@ def _tiles(loader: Any, instance: ctypes.c_void_p, handle: ctypes.c_void_p) -> t
     listed = _listed(functools.partial(query, handle), _HEADER.pack(_MATRIX, 0).ljust(_MATRIX_BYTES, b"\0"))
     entries = (struct.unpack_from("9I", entry, _HEADER.size) for entry in listed)
     wanted = (_FLOAT16, _FLOAT16, _FLOAT32, _FLOAT32, False, _SUBGROUP)
-    return tuple(entry[:3] for entry in entries if entry[3:] == wanted)
+    return tuple(entry[:3] for entry in entries if entry[3:] == wanted and set(entry[:3]) <= _SIDES)
 
 
 def _struct(kind: int, following: Any = None) -> Any:

@@ -21,6 +21,7 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.vulkan import shader
 from tilewright.runtime.vulkan.adapters import adapters, describe
 from tilewright.runtime.vulkan.launch import Operand, launch
+from tilewright.runtime.vulkan.traits import Traits
 from tilewright.spec import ceil_div, format_bytes
 
 _USAGE = slangpy.BufferUsage
@@ -172,11 +173,11 @@ class VulkanDevice(QueuedDevice):
             "reports, so the kernel gave no result; use the 'webgpu' device"
         )
 
-    def _own_traits(self) -> shader.Traits:
+    def _own_traits(self) -> Traits:
         adapter, limits = self._adapter, self.gpu.info.limits
         # The smallest square, in the fewest products.
         matrix = min(adapter.tiles, key=lambda shape: (max(shape), -shape[0] * shape[1] * shape[2]))
-        return shader.Traits(
+        return Traits(
             matrix=matrix,
             tile=max(matrix),
             lanes=adapter.lanes,

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.runtime.launching import DTYPE_NAMES, Operand, Operands, fold
 from tilewright.runtime.vulkan.shader import Binding, Variant
 
-__all__ = ["Operand", "launch"]
+__all__ = ["Operand", "Operands", "launch"]
 
 
 def launch(

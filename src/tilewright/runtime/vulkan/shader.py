@@ -12,23 +12,10 @@ from typing import Any, NamedTuple
 import slangpy
 
 from tilewright.runtime.templates import preprocess
+from tilewright.runtime.vulkan.traits import Traits
 
 INCLUDE = Path(__file__).with_name("include")
 _STRUCT_CODES = {"uint64_t": "Q", "uint": "I", "int": "i", "float": "f"}
-
-
-class Traits(NamedTuple):
-    """What a launch rule and a shader may know about an adapter."""
-
-    matrix: tuple[int, int, int]  # the (m, n, k) of one cooperative product
-    tile: int  # the side of the smallest square that whole matrices of each role cover
-    lanes: int
-    shared_bytes: int
-    processors: int
-    float_atomics: bool
-    grid_limit: int
-    push_bytes: int
-    is_gpu: bool
 
 
 class Binding(NamedTuple):

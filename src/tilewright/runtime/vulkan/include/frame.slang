@@ -35,6 +35,7 @@ void main(uint3 id: SV_GroupID, uint thread: SV_GroupIndex{{ ", uniform Params p
 #endif
     // Vulkan otherwise leaves the rounding to float16 open, and lets a driver assume that no value is NaN or infinite.
     spirv_asm {
+        OpExtension "SPV_KHR_float_controls";
         OpCapability RoundingModeRTE;
         OpCapability SignedZeroInfNanPreserve;
         OpExecutionMode __entryPoint RoundingModeRTE 16;
