@@ -258,3 +258,12 @@ def test_the_astronaut_reaches_35_db_within_1000_steps(device, tmp_path):
         psnr = -10 * np.log10(np.mean((tw.to_numpy(each(centres)) - image) ** 2))
         print(f"astronaut, trained on {device} and evaluated on {each.device}: {psnr:.1f} dB")
         assert psnr >= 35
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda", "webgpu", "vulkan"])
+def test_the_wide_default_network_learns_as_on_the_cpu(device):
+    field, twin = (tw.Field(2, 3, {"loss": {"otype": "L2"}}, device=each) for each in (device, "cpu"))
+    losses = [[float(each.step(*batch(1000, seed))) for each in (field, twin)] for seed in range(10)]
+    assert losses[-1][0] < 0.8 * losses[0][0]
+    np.testing.assert_allclose(*np.transpose(losses), rtol=0.03)

@@ -37,11 +37,10 @@ class Replays:
             return self._step(x, target)
         recording = self._latest[count] = self._latest.pop(count)
         if recording is None:
-            inputs = [copy(array, self._device.zeros(tuple(array.shape), "float32")) for array in (x, target)]
-            loss = self._device.zeros((), "float32")
+            x, target = (copy(array, self._device.zeros(tuple(array.shape), "float32")) for array in (x, target))
             # Recording runs the step once, but on CUDA the array that it returns is not the one that this run filled.
-            step = self._step
-            self._latest[count] = _Recording(*inputs, record(lambda *batch: copy(step(*batch), loss), *inputs))
+            loss, step = self._device.zeros((), "float32"), self._step
+            self._latest[count] = _Recording(x, target, record(lambda *batch: copy(step(*batch), loss), x, target))
         else:
             copy(x, recording.x)
             copy(target, recording.target)
