@@ -4,6 +4,7 @@ from types import ModuleType
 
 from tilewright.ops.encoding import contract, reference
 from tilewright.ops.encoding.parts import Encoding
+from tilewright.ops.encoding.tracing import pinned
 from tilewright.ops.operands import common_backend
 from tilewright.spec import Tensor
 
@@ -17,6 +18,7 @@ def encode(x: Tensor, table: Tensor | None, encoding: Encoding, *, out_dtype: ob
     the points. A point with a NaN gets NaN from each grid that reads it, and adds nothing to that grid's gradient.
     """
     backend = common_backend("encode", x, optional=(table,))
+    encoding = pinned(encoding)
     dtype = contract.check_forward(x, table, encoding, out_dtype)
     return _kernels(backend).forward(x, table, encoding, dtype)
 
@@ -32,6 +34,7 @@ def encode_backward(
 ) -> Tensor | None:
     """The gradient of x, or None without `input_gradient`. That of the table is added into any `dst`, in float32."""
     backend = common_backend("encode_backward", x, grad_out, optional=(table, dst))
+    encoding = pinned(encoding)
     contract.check_backward(x, table, grad_out, encoding, dst)
     return _kernels(backend).backward(x, table, grad_out, encoding, dst, bool(input_gradient))
 

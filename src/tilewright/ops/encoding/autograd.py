@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from tilewright.ops.encoding import reference, triton_parts
-from tilewright.ops.encoding.levels import remembered
 from tilewright.ops.encoding.parts import Encoding, width_of
+from tilewright.ops.encoding.tracing import remembered
 from tilewright.runtime.triton.binding import bind
 from tilewright.spec import dtype_of
 

@@ -1,7 +1,8 @@
 """What `encode` and `encode_backward` accept."""
 
-from tilewright.ops.encoding.levels import FINEST, PRIMES, remembered, table_size
+from tilewright.ops.encoding.levels import FINEST, PRIMES, table_size
 from tilewright.ops.encoding.parts import Encoding, Grid, Harmonics, Identity, Padding, Part, Waves, width_of
+from tilewright.ops.encoding.tracing import remembered
 from tilewright.ops.operands import require_axes, require_count, require_floats, require_number, require_shape
 from tilewright.ops.overlap import require_separate
 from tilewright.spec import FLOATS, Tensor, dtype_name, dtype_of

@@ -7,16 +7,12 @@ The clamp also keeps a compiler from fusing the product with the sum, so every d
 tiny-cuda-nn fuses them, which moves a position below FINEST by one unit in its last place at most.
 """
 
-import functools
 import math
-import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from tilewright.ops.encoding.parts import Encoding, Grid, Padding, Part
+from tilewright.ops.encoding.tracing import remembered
 from tilewright.spec import clamp, next_power_of_two
-
-Result = TypeVar("Result")
 
 MAX_PARAMETERS = 1 << 30
 # From here on a float32 position has no fraction.
@@ -52,18 +48,6 @@ class Placed(NamedTuple):
     column: int
     start: int
     stop: int
-
-
-def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
-    """A cache that torch.compile, which warns of caches, does not see."""
-    cached = functools.lru_cache(maxsize=256)(function)
-
-    @functools.wraps(function)
-    def call(*args: Any) -> Result:
-        torch = sys.modules.get("torch")
-        return function(*args) if torch is not None and torch.compiler.is_compiling() else cached(*args)
-
-    return call
 
 
 @remembered

@@ -6,21 +6,17 @@ import torch
 
 from tilewright.ops.encoding import contract, triton_fixed, triton_grid
 from tilewright.ops.encoding.levels import placed, reads_each_column_once, table_size
-from tilewright.ops.encoding.parts import Encoding, Grid, Harmonics, Identity, Padding, Part, Waves, width_of
+from tilewright.ops.encoding.parts import Encoding, Grid, Padding, width_of
+from tilewright.ops.encoding.tracing import KINDS, fields_of
 from tilewright.ops.encoding.triton_rows import Rows
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
 
-_KINDS = {kind.__name__: kind for kind in (Grid, Waves, Harmonics, Identity, Padding)}
+_KINDS = {kind.__name__: kind for kind in KINDS}
 
 
 def as_text(encoding: Encoding) -> str:
-    return ";".join([_part_as_text(part) for part in encoding])
-
-
-def _part_as_text(part: Part) -> str:
-    kind = type(part)
-    return ",".join([kind.__name__, *[str(getattr(part, name)) for name in kind.__match_args__]])
+    return ";".join([",".join([type(part).__name__, *map(str, fields_of(part))]) for part in encoding])
 
 
 @functools.lru_cache(maxsize=256)
