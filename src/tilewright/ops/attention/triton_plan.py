@@ -63,6 +63,10 @@ class GradientPlan(NamedTuple):
     apart: bool = False  # dk and dv take a launch each
 
 
+class GridPlan(NamedTuple):
+    programs: int  # for each head
+
+
 class SharePlan(NamedTuple):
     shares: int
 
@@ -93,6 +97,12 @@ def value_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
 def share_plan(programs: int, group: int, target: Target) -> SharePlan:
     """With too few blocks of keys to fill the device, each query head gets programs of its own."""
     return SharePlan(group if programs < 2 * target.processors else 1)
+
+
+@launch_rule("triton.attention_schedule")
+def grid_plan(whole_blocks: int, most_partial_blocks: int) -> GridPlan:
+    """For a packed batch. Of a great many sequences, most are likely to be empty, and so get no program."""
+    return GridPlan(whole_blocks + min(most_partial_blocks, max(whole_blocks // 2, 32)))
 
 
 def _portable_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.attention import contract
+from tilewright.ops.attention.triton_plan import grid_plan
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.spec import ceil_div
@@ -153,7 +154,7 @@ def schedule(
     if packing is None:
         return Schedule(None, q.shape[0] * whole)
     sequences = packing.q_offsets.shape[0] - 1
-    # Each segment may end in a part of a block. Most of a great many are likely to be empty, and get no program.
+    # Each segment may end in a part of a block.
     parts = min(sequences + 2, rows)
     table = new_output(q, (1 + (whole + parts) * _FIELDS.value,), torch.int32)
     launch(
@@ -162,4 +163,4 @@ def schedule(
         sequences, q.shape[1], k.shape[1], packing.max_q_len, packing.max_kv_len,
         rows_per_query, int(by_keys), block_rows, num_warps=8,
     )  # fmt: skip
-    return Schedule(table, whole + min(parts, max(whole // 2, 32)))
+    return Schedule(table, grid_plan(whole, parts).programs)
