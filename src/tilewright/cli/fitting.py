@@ -1,6 +1,7 @@
 """`fit`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -66,7 +67,7 @@ def fit(
 
 
 def _sections(config: str, outputs: dict[str, Path | None]) -> dict[str, Any]:
-    if "{" not in config:
+    if "{" not in config or os.path.isfile(config):  # noqa: PTH113 - Path raises for a name that is too long
         fitting.require_outputs(Path(config), outputs, "--config")
         return read_config(Path(config))
     try:

@@ -22,6 +22,8 @@ MAX_BATCH = 1 << 22
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
+# A run that overflows ends in one message of our own.
+@np.errstate(over="ignore", invalid="ignore")
 def fit(
     source: Path,
     *,

@@ -1,5 +1,6 @@
 """Reads the vertices and faces of a PLY file: text or binary, with faces of any mix of sizes."""
 
+import codecs
 import re
 import struct
 from itertools import chain
@@ -37,8 +38,10 @@ _Columns = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 def read(data: bytes) -> Polygons:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        data = data.decode("utf-16").encode()
     end = re.search(rb"end_header[ \t]*(\r\n?|\n|\Z)", data[: 1 << 20])
-    if end is None or not data.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"ply"):
+    if end is None or not data.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"ply"):
         raise ValueError('this is not a PLY file: it has no header from "ply" to "end_header"')
     order, elements = _header(data[: end.start()])
     body = data[end.end() :]
