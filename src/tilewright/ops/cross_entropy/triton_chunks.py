@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.cross_entropy.contract import OP, is_counted
-from tilewright.ops.cross_entropy.triton_softmax import SLOPE_GAIN, softmax_rows
+from tilewright.ops.cross_entropy.triton_softmax import SLOPE_GAIN, padded_width, softmax_rows
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -106,8 +106,7 @@ def _sweep(
         return [each.zero_() for each in results]
 
     rows, wide = plan(count, vocabulary)
-    # cuBLAS's fast kernels need aligned rows, whatever the vocabulary.
-    padded = min(rows, count), 64 * ceil_div(vocabulary, 64)
+    padded = min(rows, count), padded_width(vocabulary)
     all_products = new_output(x, padded, torch.float32 if wide else dtype)
     all_slopes = new_output(x, padded, dtype) if any(wanted) and dtype != all_products.dtype else all_products
     x, weight, labels = x.reshape(count, width), weight.to(dtype), labels.contiguous().view(-1)

@@ -14,7 +14,7 @@ from tilewright.ops.cross_entropy.contract import BAD_LABEL
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import load_float, store_float, tanh
-from tilewright.spec import clamp, next_power_of_two
+from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 # Slopes are stored times this. They are at most 1, and most of a large vocabulary's are subnormal in float16.
 SLOPE_GAIN = 2.0**15
@@ -31,11 +31,17 @@ def plan(vocabulary: int) -> Plan:
     return Plan(block, warps=clamp(block // 512, 1, 16))
 
 
+def padded_width(vocabulary: int) -> int:
+    """Wide loads, and cuBLAS's fast kernels, need whole aligned rows."""
+    return 64 * ceil_div(vocabulary, 64)
+
+
 @triton.jit
-def _logits(layer: tl.tuple, columns: tl.tensor, mask: tl.tensor) -> tl.tuple:
+def _logits(layer: tl.tuple, columns: tl.tensor, VOCABULARY: tl.constexpr, PADDED: tl.constexpr) -> tl.tuple:
     """z, and the derivative of its cap."""
     products, bias, scale, softcap = layer
-    z = load_float(products + columns, mask)
+    mask = columns < VOCABULARY
+    z = load_float(products + columns, columns < PADDED)
     if bias is not None:
         z += load_float(bias + columns, mask)
     z *= scale
@@ -55,11 +61,11 @@ def cross_entropy_rows(
     losses: tl.tensor,
     slopes: tl.tensor,
     fault: tl.tensor,
-    row_stride: tl.tensor,
     ignore_index: tl.tensor,
     scale: float,
     softcap: tl.tensor,
     VOCABULARY: tl.constexpr,
+    PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
     GAIN: tl.constexpr,
     FAULT: tl.constexpr,
@@ -70,7 +76,7 @@ def cross_entropy_rows(
     is_named = (label != ignore_index) & (label != -1)
     in_range = (label >= 0) & (label < VOCABULARY)
     tl.store(fault, FAULT, mask=is_named & (in_range == 0))
-    layer = products + row * row_stride, bias, scale, softcap
+    layer = products + row * PADDED, bias, scale, softcap
     BLOCKS: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
 
     if is_named & in_range:
@@ -80,12 +86,12 @@ def cross_entropy_rows(
         sums = tl.zeros((BLOCK,), tl.float32)
         for block in range(BLOCKS):
             columns = block * BLOCK + lanes
-            z, _ = _logits(layer, columns, columns < VOCABULARY)
+            z, _ = _logits(layer, columns, VOCABULARY, PADDED)
             higher = tl.maximum(peak, tl.max(z))
             sums = sums * tl.exp(peak - higher) + tl.exp(z - higher)
             peak = higher
         total = tl.sum(sums)
-        chosen, _unused = _logits(layer, target, in_range)
+        chosen, _unused = _logits(layer, target, VOCABULARY, PADDED)
         tl.store(losses + row, tl.log(total) + (peak - chosen))
 
         if slopes is not None:
@@ -95,15 +101,15 @@ def cross_entropy_rows(
             tl.debug_barrier()
             for block in range(BLOCKS):
                 columns = (BLOCKS - 1 - block) * BLOCK + lanes
-                z, through_cap = _logits(layer, columns, columns < VOCABULARY)
+                z, through_cap = _logits(layer, columns, VOCABULARY, PADDED)
                 slope = tl.exp(z - peak) * inverse - tl.where(columns == target, 1.0, 0.0)
-                store_float(slopes + row * row_stride + columns, slope * through_cap * gain, columns < VOCABULARY)
+                store_float(slopes + row * PADDED + columns, slope * through_cap * gain, columns < PADDED)
     else:
         tl.store(losses + row, 0.0)
         if slopes is not None:
             for block in range(BLOCKS):
                 columns = block * BLOCK + lanes
-                store_float(slopes + row * row_stride + columns, tl.zeros((BLOCK,), tl.float32), columns < VOCABULARY)
+                store_float(slopes + row * PADDED + columns, tl.zeros((BLOCK,), tl.float32), columns < PADDED)
 
 
 def softmax_rows(
@@ -118,12 +124,12 @@ def softmax_rows(
     softcap: float | None,
     logit_scale: float,
 ) -> None:
-    """Fills `losses` and `slopes`. The latter has the strides of `products`, and may be the same tensor."""
+    """Fills `losses` and `slopes`. The rows of `products` and `slopes` are `padded_width` apart."""
     rows, vocabulary = products.shape
     block, warps = plan(vocabulary)
     launch(
         cross_entropy_rows, rows,
-        products, bias, labels, row_weights, losses, slopes, fault,
-        products.stride(0), ignore_index, logit_scale, softcap,
-        VOCABULARY=vocabulary, BLOCK=block, GAIN=SLOPE_GAIN, FAULT=BAD_LABEL.code, num_warps=warps,
+        products, bias, labels, row_weights, losses, slopes, fault, ignore_index, logit_scale, softcap,
+        VOCABULARY=vocabulary, PADDED=padded_width(vocabulary), BLOCK=block, GAIN=SLOPE_GAIN, FAULT=BAD_LABEL.code,
+        num_warps=warps,
     )  # fmt: skip
