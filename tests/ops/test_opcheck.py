@@ -1,0 +1,108 @@
+"""Every op under torch.ops.tilewright passes torch.library.opcheck, on a call caught from a real use of it."""
+
+import functools
+import importlib
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import tilewright as tw
+from tilewright.check.runner import Call
+from tilewright.ops import catalog
+from tilewright.ops.case import map_data
+from tilewright.runtime.registry import get_device
+from tilewright.runtime.triton.launch import intercepted
+
+for path in sorted(Path(catalog.__file__).parent.glob("*/autograd.py")):
+    importlib.import_module(f"tilewright.ops.{path.parent.name}.autograd")
+OPS = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tilewright::"))
+
+
+class Calls(TorchDispatchMode):
+    """Keeps a copy of the arguments of each op's first call."""
+
+    def __init__(self):
+        super().__init__()
+        self.arguments = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "tilewright" and op.name() not in self.arguments:
+            # The ops of a backward pass have no derivative themselves.
+            is_forward = torch._C._current_graph_task_id() == -1
+            needs_gradient = [is_forward and getattr(x, "requires_grad", False) for x in args]
+            self.arguments[op.name()] = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), args), needs_gradient
+        return op(*args, **kwargs or {})
+
+
+def run_case(case, device):
+    returned = catalog.find_op(case.op)(**Call(case, get_device(device), case.gradients).arguments)
+    outputs = [x for x in (returned if isinstance(returned, tuple) else [returned]) if getattr(x, "requires_grad", 0)]
+    if outputs:
+        torch.autograd.backward(outputs, [torch.randn_like(x) for x in outputs])
+
+
+def run_table(device):
+    """A table's ops have no cases."""
+    place = get_device(device).place
+    tw.nn.SparseEmbedding(8, 4, device=place)(torch.tensor([1, 5, 1], device=place)).sum().backward()
+
+
+def sizes_of(case):
+    sizes = []
+    map_data(lambda data: sizes.append(math.prod(data.shape)), case.arguments)
+    return sizes
+
+
+def given_names(case):
+    return [name for name, value in case.arguments.items() if value is not None]
+
+
+def uses():
+    """The smallest case for each op and set of arguments. Those with gradients come first."""
+    cases = [case for case in catalog.cases() if "triton" in case.backends and not case.faults]
+    cases = sorted((case for case in cases if min(sizes_of(case)) > 1), key=lambda case: sum(sizes_of(case)))
+    smallest = {(case.op, case.gradients, *given_names(case)): case for case in reversed(cases)}.values()
+    cases = sorted(smallest, key=lambda case: (not case.gradients, sum(sizes_of(case))))
+    return [run_table, *(functools.partial(run_case, case) for case in cases)]
+
+
+def calls_of(use, device):
+    with Calls() as calls:
+        use(device)
+    return calls.arguments
+
+
+@pytest.fixture(scope="module")
+def use_of():
+    """For each op, the first use that calls it. The search launches no kernel."""
+    found = {}
+    with pytest.MonkeyPatch.context() as patch, intercepted(lambda *_: None):
+        patch.setenv("TRITON_INTERPRET", "1")
+        for use in uses():
+            found = dict.fromkeys(calls_of(use, "interpreter"), use) | found
+    return found
+
+
+def opcheck(op, args):
+    """The last check runs the op four times more. On a CPU, test_torch_framework.py compiles each op instead."""
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    torch.library.opcheck(op.default, tuple(args), test_utils=checks if torch.cuda.is_available() else checks[:-1])
+
+
+def test_the_tables_lookup(place):
+    """It is made of other ops, so no call of it can be caught."""
+    opcheck(
+        torch.ops.tilewright.table_lookup, (torch.randn(8, 4, device=place), torch.tensor([1, 5], device=place), -1)
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if name != "tilewright::table_lookup"])
+def test_opcheck(name, use_of, triton_device):
+    assert name in use_of, "no case calls this op"
+    args, needs_gradient = calls_of(use_of[name], triton_device)[name]
+    args = [x.requires_grad_() if needs else x for x, needs in zip(args, needs_gradient, strict=True)]
+    opcheck(getattr(torch.ops.tilewright, name.partition("::")[2]), args)
