@@ -119,7 +119,7 @@ def test_half_precision_is_as_near_to_float32_as_stock_is(family, precision, whe
     changes = {"num_experts_per_tok": 3} if "moe" in family else {}
     inputs = {"input_ids": tokens(where, length=24)}
     exact, errors = step(tiny(family, where, **changes), **inputs), []
-    for model in twins(family, where, **changes):
+    for model in twins(family, where, attn_implementation="eager", **changes):
         with torch.autocast(where, torch.bfloat16, enabled=precision == "autocast"):
             results = step(model.bfloat16() if precision == "bfloat16" else model, **inputs)
         errors.append(sum((results[name] - exact[name]).norm() / exact[name].norm() for name in exact))

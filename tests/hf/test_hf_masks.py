@@ -101,7 +101,9 @@ def test_output_attentions_goes_to_the_stock_code(on_reference):
     assert_close(weights, stock(**inputs).attentions)
 
 
-@pytest.mark.parametrize("kind", [*(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("plain", "padded")), "packed"])
+@pytest.mark.parametrize(
+    "kind", [*(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("plain", "padded")), "packed"]
+)
 def test_compiles_whole(kind, place, fresh_compiler):
     patched, stock = twins("llama", place, num_hidden_layers=1)
     inputs = padded(PADDINGS["left"], place) if kind == "padded" else {"input_ids": tokens(place)}
