@@ -137,6 +137,8 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, text, cause):
         ({"encodings": {}}, ValueError, "'encodings'.*did you mean 'encoding'.*network, loss, optimizer"),
         ({"encoding": {"otype": "HashGird"}}, ValueError, "'HashGird'.*did you mean 'HashGrid'.*Frequency"),
         ({"encoding": {"otype": "Grid", "n_level": 4}}, ValueError, "'n_level'.*mean 'n_levels'.*base_resolution"),
+        ({"encoding": {"otype": "Grid", "scale": 1.5}}, ValueError, "'scale'.*per_level_scale"),
+        ({"optimizer": {"otype": "Ema", "learning_rate": 1}}, ValueError, "Ema key 'learning_rate'.*nested"),
         ({"encoding": {"type": "Hash"}}, ValueError, '"otype" is missing'),
         ({"encoding": composite({"otype": "OneBlob", "bins": 4})}, ValueError, r"encoding.nested\[0\]: .*'bins'"),
         ({"encoding": composite({}, {})}, ValueError, "only one part may leave out"),

@@ -85,10 +85,12 @@ class Field:
         """The values at x, of shape (..., out_dims). Under Ema, `averaged=False` takes the weights being trained."""
         points, leading = self._points("Field", x, keep_graph=True)
         parameters = self._weights(averaged)
-        # Autograd has no loss scale, so what it tracks stays in float32.
-        dtype = "float32" if derivatives.is_tracked(points) else self._trainer.dtype
         with self._device.without_autocast():
-            values = self._network.outputs(self._network.features(points, parameters, dtype), parameters, "float32")
+            if derivatives.is_tracked(points):
+                values = self._network.tracked_outputs(points, parameters)
+            else:
+                features = self._network.features(points, parameters, self._trainer.dtype)
+                values = self._network.outputs(features, parameters, "float32")
         return values.reshape(*leading, self.out_dims)
 
     def gradient(self, x: Any, *, averaged: bool = True) -> Tensor:

@@ -16,7 +16,7 @@ from tilewright.ops.elementwise import scaled
 from tilewright.ops.encoding import encode, encode_backward
 from tilewright.ops.encoding.levels import MAX_PARAMETERS, table_size
 from tilewright.ops.encoding.parts import Encoding, width_of
-from tilewright.ops.mlp import mlp, mlp_backward
+from tilewright.ops.mlp import mlp, mlp_backward, reference
 from tilewright.ops.operands import require_count
 from tilewright.spec import Tensor, ceil_div
 
@@ -66,8 +66,16 @@ class Network:
         return encode(x, parameters.table, self.encoding, out_dtype=dtype)
 
     def outputs(self, features: Tensor, parameters: "Views", dtype: str) -> Tensor:
-        activations = {"activation": self.activation, "output_activation": self.output_activation}
-        return mlp(features, parameters.matrices, out_dtype=dtype, **activations)
+        hidden, last = self.activation, self.output_activation
+        return mlp(features, parameters.matrices, activation=hidden, output_activation=last, out_dtype=dtype)
+
+    def tracked_outputs(self, x: Tensor, parameters: "Views") -> Tensor:
+        """For autograd to differentiate to any order. It has no loss scale, so this is in float32.
+
+        The products are torch's own: higher derivatives need the activations that a fused kernel does not keep.
+        """
+        features, hidden, last = self.features(x, parameters, "float32"), self.activation, self.output_activation
+        return reference.mlp(features, parameters.matrices, activation=hidden, output_activation=last)
 
     def backward(
         self,

@@ -90,21 +90,21 @@ class Component:
         if not isinstance(values, Mapping):
             raise TypeError(f'{where} must be an object such as {{"otype": "{KINDS[kind].default}"}}, got {values!r}')
         default, otypes, lacking = KINDS[kind]
-        every_key = {"otype"}.union(*otypes.values())
         asked = values.get("otype", default)
         if spelling_of(asked, lacking):
             raise UnsupportedError(f"{where}: the otype {asked!r} is not implemented; choose from {', '.join(otypes)}")
         if (otype := spelling_of(asked, otypes)) is None:
             raise unknown(where, "otype", asked, otypes)
         keys = ["otype", *otypes[otype]]
-        for key in values:
-            if key not in every_key:
-                raise unknown(where, f"{otype} key", key, keys)
         if strays := [key for key in values if key not in keys]:
+            # Published encodings often keep the keys of an otype that they once had. A grid's "scale" is a slip.
+            others = set().union(*otypes.values()) if kind == "encoding" else set()
+            for key in strays:
+                if key not in others or any(known.endswith(f"_{key}") for known in keys):
+                    raise unknown(where, f"{otype} key", key, keys)
             listed = ", ".join(map(repr, strays))
             if "otype" not in values:
                 raise ValueError(f'{where}: "otype" is missing, and the default, {otype}, has no use for {listed}')
-            # Published configurations often keep the keys of an otype that they once had.
             warnings.warn(f"{where}: {otype} has no use for {listed}; its keys are {', '.join(keys)}", stacklevel=2)
         self.otype = otype
         self._values = {**otypes[otype], **values}

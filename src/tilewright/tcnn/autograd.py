@@ -43,8 +43,7 @@ def _differentiable(
 ) -> list[torch.Tensor | None]:
     # Through views, so that only this call counts where x itself was computed from the parameters.
     inputs = [x.view_as(x), params.view_as(params)]
-    parameters = network.split(inputs[1])
-    y = network.outputs(network.features(inputs[0], parameters, "float32"), parameters, "float32")
+    y = network.tracked_outputs(inputs[0], network.split(inputs[1]))
     wanted = [each for each in inputs if each.requires_grad]
     found = iter(torch.autograd.grad(y, wanted, grad_out.float(), create_graph=True, materialize_grads=True))
     return [next(found) if each.requires_grad else None for each in inputs]
