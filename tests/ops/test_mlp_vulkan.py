@@ -59,7 +59,7 @@ def launched(vulkan, monkeypatch):
 
 @pytest.fixture(scope="module")
 def opcodes(tmp_path_factory):
-    """Compiles a variant with Slang's own library: slangpy would hand it to the driver, which may not take its tiles."""
+    """Compiles with Slang's own library: slangpy would hand a variant to the driver, which may not take its tiles."""
     import slangpy
 
     slang = ctypes.CDLL(str(next(Path(slangpy.__file__).parent.glob("*slang-compiler*"))))

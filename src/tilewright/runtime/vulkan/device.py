@@ -70,7 +70,7 @@ class VulkanDevice(QueuedDevice):
         )
 
     def upload(self, host: np.ndarray) -> Array:
-        data = np.require(host, requirements="CW").reshape(-1).view(np.uint8)
+        data = np.require(host, requirements=("C", "W")).reshape(-1).view(np.uint8)
         with self._lock:
             array = self.empty(host.shape, host.dtype.name)
             for buffer, offset, size in array.allocation.pieces(0, data.size, _PIECE_BYTES):
