@@ -132,6 +132,7 @@ def test_float32_is_refused_for_a_small_mesh_far_away():
         ("cut short", "stl", TEXTS["stl"][:-30]),
         ("cut short", "stl", BINARY_STL[:-1]),
         ("cut short", "glb", glb_with()[:-4]),
+        ("its faces lack vertex_indices", "ply", TEXTS["ply"].replace("vertex_indices", "corners")),
         ("not a PLY file", "ply", "hello"),
         ("links are not followed", "glb", glb_with(buffers=[{"uri": "other.bin", "byteLength": 4}])),
         ("needs KHR_draco", "glb", glb_with(extensionsRequired=["KHR_draco_mesh_compression"])),

@@ -78,10 +78,27 @@ def test_a_cube_with_a_triangle_missing_keeps_its_inside(missing):
     np.testing.assert_array_equal(solid.contains(POINTS[clear]), expected[clear] < 0)
 
 
+def test_a_large_hole_follows_the_winding_number():
+    ball = trimesh.creation.icosphere(2).triangles
+    bowl = ball[ball[..., 2].mean(axis=1) + 0.6 * ball[..., 0].mean(axis=1) ** 2 < 0.6]
+    solid = Solid(bowl)
+    corners = by_corner(bowl)[..., None] - (solid.origin + solid.size * POINTS).T[:, None]
+    exact = solid_angles(*corners).sum(axis=0) / (4 * np.pi)
+    clear = np.abs(exact - 0.5) > 0.07
+    np.testing.assert_array_equal(solid.contains(POINTS[clear]), exact[clear] > 0.5)
+
+
 def test_a_cube_whose_triangles_do_not_meet():
     solid = Solid(0.99 * box() + 0.01 * box().mean(axis=1, keepdims=True))
     assert solid.open_edges == 36
     assert np.mean(solid.contains(POINTS) == (to_box(solid.origin + solid.size * POINTS) < 0)) > 0.995
+
+
+def test_long_thin_triangles_are_all_found():
+    cylinder = trimesh.creation.cylinder(0.4, 0.5, sections=2000)
+    x, y, z = (POINTS - 0.5).T
+    expected = (np.hypot(x, y) < 0.4) & (np.abs(z) < 0.25)
+    np.testing.assert_array_equal(Crossings(cylinder.triangles + 0.5)(POINTS), expected)
 
 
 def test_both_winding_numbers_agree_with_the_sum_over_every_triangle():
@@ -99,6 +116,7 @@ def test_both_winding_numbers_agree_with_the_sum_over_every_triangle():
         (np.ones((2, 3, 3)), "none of its faces has an area"),
         (box()[:1], "encloses no volume"),
         (box()[box()[..., 2].max(axis=1) == 0], "encloses no volume"),
+        (np.array([[[0, 0, 0], [1, 0, 0], [1, 1e-9, 0]]]), "encloses no volume"),
         (box() * 1e200, "past the limit"),
     ],
 )

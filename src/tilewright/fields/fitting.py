@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.errors import FileFormatError
 from tilewright.fields.field import Field
 from tilewright.fields.files import replacing
 from tilewright.fields.fitting_task import Progress, Task, not_finite
@@ -82,6 +83,8 @@ def require_outputs(source: Path, outputs: Mapping[str, Path | None], role: str 
 
 
 def _task_for(source: Path, out: Path | None, resolution: int | None, on_gpu: bool) -> Task:
+    if source.exists() and not source.is_file():
+        raise FileFormatError(source, "this is a folder" if source.is_dir() else "this is not a plain file")
     # These bring in scipy, scikit-image and pillow, which no other command should wait for.
     if source.suffix.lower() in MESH_SUFFIXES:
         from tilewright.fields.mesh.task import MeshTask

@@ -64,7 +64,10 @@ def read(data: bytes) -> Polygons:
     if vertex and not {"x", "y", "z"} <= vertex.keys():
         raise ValueError("its vertices lack x, y or z")
     vertices = np.stack([vertex[axis][0] if vertex else nothing for axis in "xyz"], axis=1)
-    return Polygons(vertices, *face.get("vertex_indices", face.get("vertex_index", (nothing, nothing))))
+    corners = face.get("vertex_indices", face.get("vertex_index")) if face else (nothing, nothing)
+    if corners is None:
+        raise ValueError("its faces lack vertex_indices")
+    return Polygons(vertices, *corners)
 
 
 def _header(header: bytes) -> tuple[str, list[_Element]]:

@@ -10,8 +10,8 @@ from tilewright.fields.mesh.pairs import area_vectors
 _WELD_BITS = 20
 
 
-def repaired(triangles: np.ndarray) -> tuple[np.ndarray, int]:
-    """The triangles that have an area, and how many edges border a hole. Coordinates are in [0, 1]."""
+def repaired(triangles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The triangles that have an area, and lids that would close their holes. Coordinates are in [0, 1]."""
     corners = triangles.reshape(-1, 3)
     cells = np.rint(np.clip(corners, 0, 1) * (1 << _WELD_BITS)).astype(np.int64)
     _, firsts, faces = np.unique(cells @ (2 << _WELD_BITS) ** np.arange(3), return_index=True, return_inverse=True)
@@ -20,8 +20,19 @@ def repaired(triangles: np.ndarray) -> tuple[np.ndarray, int]:
     # A face of three points in a line stays until now, since it may be what closes the surface.
     areas = np.linalg.norm(area_vectors(vertices[faces]), axis=1)
     faces = np.where(_flipped(faces, areas)[:, None], faces[:, ::-1], faces)
+    return vertices[faces[areas > 0]], _lids(vertices, faces)
+
+
+def _lids(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    """For each edge of a hole, a triangle to the middle of that hole."""
     edges, directions = _edges(faces)
-    return vertices[faces[areas > 0]], np.count_nonzero(np.bincount(edges, directions))
+    _, sides = np.unique(edges, return_index=True)
+    surplus = np.bincount(edges, directions).astype(np.int64) * directions[sides]
+    ends = np.stack([np.roll(faces, -1, axis=1).ravel()[sides], faces.ravel()[sides]], axis=1)
+    ends = np.repeat(np.where(surplus[:, None] < 0, ends[:, ::-1], ends), np.abs(surplus), axis=0)
+    holes = _components(ends[:, 0], ends[:, 1], len(vertices))[ends[:, 0]]
+    middles = np.stack([np.bincount(holes, axis)[holes] for axis in vertices[ends[:, 0]].T], axis=1)
+    return np.concatenate([vertices[ends], (middles / np.bincount(holes)[holes, None])[:, None]], axis=1)
 
 
 def _without_repeats(faces: np.ndarray, vertex_count: int) -> np.ndarray:

@@ -24,11 +24,12 @@ class Solid:
 
     def __init__(self, triangles: np.ndarray) -> None:
         self.origin, self.size = _frame(triangles)
-        triangles, self.open_edges = repaired((triangles - self.origin) / self.size)
+        triangles, lids = repaired((triangles - self.origin) / self.size)
+        self.open_edges = len(lids)
         pieces, parents = _cut_up(triangles)
         if not len(pieces):
             raise _no_volume()
-        self._winding = SolidAngles(pieces) if self.open_edges else Crossings(pieces)
+        self._winding = _winding_of(triangles, pieces, lids)
         vectors, centroids = area_vectors(pieces), pieces.mean(axis=1)
         areas = np.linalg.norm(vectors, axis=1) + 1e-300
         skin = _SKIN * vectors / areas[:, None]
@@ -66,6 +67,16 @@ class Solid:
         candidates = (guesses, *self._parents[nearest.T])
         squared = np.min([_squared_distances(*self._corners.take(each, axis=2) - origins) for each in candidates], 0)
         return np.where(self._contains(points), -1, 1) * np.sqrt(squared)
+
+
+def _winding_of(triangles: np.ndarray, pieces: np.ndarray, lids: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Solid angles are slow. So where the holes are the smaller part, this closes them, and takes their share away."""
+    if not len(lids):
+        return Crossings(triangles)
+    if len(lids) >= len(pieces) or len(lid_pieces := _cut_up(lids)[0]) >= len(pieces):
+        return SolidAngles(pieces)
+    closed, holes = Crossings(np.concatenate([triangles, lids])), SolidAngles(lid_pieces)
+    return lambda points: closed(points) - holes(points)
 
 
 def _no_volume() -> ValueError:
@@ -106,7 +117,7 @@ def _edge_lengths(triangles: np.ndarray) -> np.ndarray:
 def _squared_distances(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     """From the origin to each triangle: to its plane if the origin is over it, and otherwise to an edge."""
     normal = cross(b - a, c - a)
-    to_edges, is_over = [], True
+    to_edges, is_over = [], np.ones(a.shape[1], bool)
     for tail, head in ((a, b), (b, c), (c, a)):
         edge = head - tail
         closest = tail + edge * np.clip(-dot(tail, edge) / dot(edge, edge), 0, 1)

@@ -15,6 +15,7 @@ from tilewright.fields.mesh import files
 from tilewright.fields.mesh.pairs import in_parallel
 from tilewright.fields.mesh.solid import Solid
 from tilewright.fields.mesh.winding import Crossings
+from tilewright.spec import ceil_div
 
 # The surface is extracted, and scored, in the solid's box with this much to spare.
 _MARGIN = 0.03
@@ -37,7 +38,7 @@ class MeshTask:
             cause = f"{solid.open_edges:,} edges border a hole"
             warnings.warn(f"{source} is open: {cause}, so its inside is judged by winding numbers", stacklevel=1)
         self._low, self._high = solid.low - _MARGIN, solid.high + _MARGIN
-        # An open mesh's signs take several times as long.
+        # An open mesh's signs can take several times as long.
         self._pool = 1 << (18 if not on_gpu else 20 if solid.open_edges else 21)
         self._tests = np.random.default_rng(0).uniform(self._low, self._high, (self._pool // 8, 3))
         self._probe_inside = solid.contains(self._tests[:PROBE_POINTS])
@@ -47,19 +48,19 @@ class MeshTask:
     def samples(
         self, batch: int, steps: int, rng: np.random.Generator, progress: Progress
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Of each eight, two are on the surface, four near it, one in its box, and one anywhere in the cube."""
-        count = max(min(self._pool, batch * steps), batch)
-        eighth = -(-count // 8)
-        on_surface, _ = self._solid.surface_points(2 * eighth, rng)
-        near, guesses = self._solid.surface_points(4 * eighth, rng)
+        """Of each eight, six are near the surface, one is in its box, and one anywhere in the cube.
+
+        None is on the surface: under MAPE, targets of 0 hold the whole field near 0 for hundreds of steps.
+        """
+        eighth = ceil_div(max(min(self._pool, batch * steps), batch), 8)
+        near, guesses = self._solid.surface_points(6 * eighth, rng)
         spread = _NEAREST * (_FARTHEST / _NEAREST) ** rng.random((len(near), 1))
         near = np.clip(near + spread * rng.standard_normal(near.shape), 0, 1)
-        off_surface = np.concatenate([near, rng.uniform(self._low, self._high, (eighth, 3)), rng.random((eighth, 3))])
-        guesses = np.resize(guesses, len(off_surface))
-        distances = self._solid.signed_distances(off_surface, guesses, partial(progress, "Measuring distances"))
-        order = rng.permutation(8 * eighth)
-        points = np.concatenate([on_surface, off_surface], dtype=np.float32)
-        return points[order], np.concatenate([np.zeros(len(on_surface)), distances], dtype=np.float32)[order, None]
+        points = np.concatenate([near, rng.uniform(self._low, self._high, (eighth, 3)), rng.random((eighth, 3))])
+        measured = partial(progress, "Measuring distances")
+        distances = self._solid.signed_distances(points, np.resize(guesses, len(points)), measured)
+        order = rng.permutation(len(points))
+        return points.astype(np.float32)[order], distances.astype(np.float32)[order, None]
 
     def live_figure(self, field: Field) -> str:
         return f"IoU {iou(values_at(field, self._tests[:PROBE_POINTS])[:, 0] < 0, self._probe_inside):.3f}"
@@ -92,4 +93,4 @@ class MeshTask:
 
 
 def iou(first: np.ndarray, second: np.ndarray) -> float:
-    return float(np.count_nonzero(first & second) / max(np.count_nonzero(first | second), 1))
+    return int((first & second).sum()) / max(int((first | second).sum()), 1)

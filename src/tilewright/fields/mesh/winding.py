@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.fields.mesh.pairs import area_vectors, by_corner, cross, dot, expand, pairs_of
+from tilewright.spec import clamp
 
 # Moves a ray off the edges that a round point, such as a cube's centre, would meet exactly.
 _NUDGE = np.array([[math.pi * 1e-10], [math.e * 1e-10], [0.0]])
+_MOST_ENTRIES = 6_000_000
 _LEAF_TRIANGLES = 3
 _DEPTH = 16
 # A cluster counts as one patch from this many of its radii away.
@@ -19,19 +21,14 @@ class Crossings:
     """For a closed surface in [0, 1]³, exactly: the signed count of the triangles above a point, found in a grid."""
 
     def __init__(self, triangles: np.ndarray) -> None:
-        triangles = triangles[area_vectors(triangles)[:, 2] != 0]
-        self._corners = by_corner(triangles)
-        low, high = self._corners[:, :2].min(axis=0), self._corners[:, :2].max(axis=0)
-        self._side = 2048
-        while True:
-            first = self._cells(low)
-            spans = self._cells(high) - first + 1
-            if self._side == 1 or spans.prod(axis=0).sum() <= 12 * len(triangles):
-                break
-            self._side //= 2
-        members, at = expand(np.zeros(len(triangles), np.int64), spans.prod(axis=0))
-        x, y = first[:, members] + np.divmod(at, spans[1, members])
-        cells = x * self._side + y
+        shadows = np.abs(area_vectors(triangles)[:, 2])
+        self._corners = by_corner(triangles[shadows > 0])
+        count, extent = self._corners.shape[2], np.ptp(self._corners[:, :2], axis=0).sum()
+        # Cells about as large as a triangle, unless long ones would then cross too many.
+        finest = min(1.5 * math.sqrt(count / (shadows.sum() + 1e-12)), (_MOST_ENTRIES + 4 * count) / (extent + 1e-12))
+        self._side = clamp(int(finest), 1, 2048)
+        parts = [self._covered(np.arange(at, min(at + 4096, count))) for at in range(0, max(count, 1), 4096)]
+        members, cells = np.concatenate(parts, axis=1)
         self._members = members[np.argsort(cells)]
         self._counts = np.bincount(cells, minlength=self._side**2)
         self._starts = np.cumsum(self._counts) - self._counts
@@ -49,6 +46,25 @@ class Crossings:
             total += np.bincount(point[leaves], minlength=len(points))
             total -= np.bincount(point[enters], minlength=len(points))
         return total
+
+    def _covered(self, triangles: np.ndarray) -> np.ndarray:
+        """Each triangle beside each cell that it touches. Its box would hold far too many, if it is long and thin."""
+        corners = self._corners[:, :2, triangles]
+        first, last = self._cells(corners[:, 0].min(axis=0)), self._cells(corners[:, 0].max(axis=0))
+        owners, columns = expand(first, last - first + 1)
+        corners = corners.take(owners, axis=2)
+        left = np.where(columns > first[owners], columns / self._side, -np.inf)
+        right = np.where(columns < last[owners], (columns + 1) / self._side, np.inf)
+        low, high = np.full(len(owners), np.inf), np.full(len(owners), -np.inf)
+        for (x0, y0), (x1, y1) in zip(corners, np.roll(corners, 1, axis=0), strict=True):
+            is_met = (np.maximum(x0, x1) >= left) & (np.minimum(x0, x1) <= right)
+            slope = (y1 - y0) / np.where(x1 == x0, 1, x1 - x0)
+            for x, y in ((x0, y0), (x1, y1)):
+                end = y + slope * (np.clip(x, left, right) - x)
+                low, high = np.where(is_met, np.minimum(low, end), low), np.where(is_met, np.maximum(high, end), high)
+        bottom = self._cells(low)
+        strips, rows = expand(bottom, np.maximum(self._cells(high) - bottom + 1, 0))
+        return np.stack([triangles[owners[strips]], columns[strips] * self._side + rows], dtype=np.int32)
 
     def _cells(self, places: np.ndarray) -> np.ndarray:
         return np.clip(places * self._side, 0, self._side - 1).astype(np.int64)

@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 
 @launch_rule("triton.adam")
 def plan() -> Plan:
-    return Plan(fours=256, warps=8)
+    return Plan(fours=128, warps=4)
 
 
 @triton.jit
