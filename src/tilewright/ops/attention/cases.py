@@ -53,6 +53,11 @@ def _for_both_kernels(q_len: int) -> Iterator[Case]:
     paged = pair | {"k": pool, "v": pool, "kv_len": given([100, 120])}
     table = given([[3, 1, 4, 1, 5, 8], [7, -1, 0, 2, 6, 99]])
     yield case("pages", paged, {"compiled": q_len < 8}, block_table=table, causal=True, window=90, softcap=9.0)
+    for page in (1, 7, 128):
+        pool = normal((4, page, 2, 32), "float16")
+        filled = plain | {"k": pool, "v": pool, "kv_start": given([2]), "kv_len": given([3 * page + 1])}
+        pages = {"block_table": given([[2, 0, 3, 1]], "int64")}
+        yield case(f"pages of {page}", filled | pages, {"slow": ("webgpu", *["triton"] * (q_len > 8))}, splits=2)
     yield case("a page past the pool", paged, {"faults": True}, block_table=table.with_value((1, 2), 9))
     yield case("kv_len past the cache", pair, {"faults": True}, kv_len=given([200, 201]))
     yield case("a negative kv_start", pair, {"faults": True}, kv_start=given([0, -2]))

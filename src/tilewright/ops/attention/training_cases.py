@@ -15,6 +15,7 @@ _ONE_SHARE = {"triton.attention_shares.shares": 1}
 _COHORTS = {"triton.attention_dq.cohort_heads": 2, "triton.attention_dk.cohort_heads": 3}
 _HOPPER_PATHS = {
     **{f"triton.attention{kernel}.descriptors": True for kernel in ("", "_dq", "_dk")},
+    **{f"triton.attention{kernel}.held": 1 for kernel in ("", "_dq", "_dk")},
     **_ONE_SHARE,
     "triton.attention_dk.apart": True,
 }
@@ -63,7 +64,8 @@ def backward_cases() -> Iterator[Case]:
 def _packed(
     q_offsets: list[int], kv_offsets: list[int], totals: tuple[int, int] | None = None, **shape: Any
 ) -> dict[str, Any]:
-    arrays = qkv(*(totals or (q_offsets[-1], kv_offsets[-1])), **({"heads": 2, "kv_heads": 1} | shape))
+    queries, keys = totals or (q_offsets[-1], kv_offsets[-1])
+    arrays = qkv(queries, keys, heads=shape.pop("heads", 2), kv_heads=1, **shape)
     arrays = {name: normal(x.shape[1:], x.dtype, layout=x.layout) for name, x in arrays.items()}
     bounds = {"max_q_len": 10**12, "max_kv_len": 10**12}
     return arrays | {"q_offsets": given(q_offsets), "kv_offsets": given(kv_offsets)} | bounds
@@ -93,7 +95,7 @@ def packed_cases() -> Iterator[Case]:
     yield case("strided inputs", strided)
     yield case("no sequences", _packed([0], [0], (3, 3)))
     yield case("no rows", _packed([0, 0], [0, 0]))
-    for name, changes in {
+    mistakes: dict[str, dict[str, Any]] = {
         "query offsets that fall": {"q_offsets": given([0, 6, 4, 8])},
         "key offsets that fall": {"kv_offsets": given([0, 8, 2, 2])},
         "a negative offset": {"kv_offsets": given([-1, 2, 4, 8])},
@@ -102,5 +104,6 @@ def packed_cases() -> Iterator[Case]:
         "offsets whose difference wraps": {"q_offsets": given([0, 2**31 - 1, -(2**31), 8])},
         "a sequence past max_q_len": {"max_q_len": 3},
         "a sequence past max_kv_len": {"max_kv_len": 3},
-    }.items():
+    }
+    for name, changes in mistakes.items():
         yield case(name, _packed([0, 2, 4, 8], [0, 2, 4, 8]) | changes, {"faults": True, "gradients": False})

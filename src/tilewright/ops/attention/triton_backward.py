@@ -62,7 +62,7 @@ def backward(
         return {
             "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "CAUSAL": causal, "PRECISION": dot_precision(q.dtype),
             "CHANNELS": tiles.channels, "HAS_INNER": tiles.has_inner, "COHORT": max(tiles.cohort_heads // kv_heads, 1),
-            "HELD": tiles.held, "num_warps": tiles.warps, "num_stages": tiles.stages,
+            "HELD": tiles.held, **triton_plan.compiler_options(tiles, softcap),
         }  # fmt: skip
 
     dq, tiles = new_output(q, shapes[0]), triton_plan.query_plan(*traits)
@@ -86,8 +86,7 @@ def backward(
         launch(
             key_gradients, blocks * kv_heads * shares * ceil_div(dim, tiles.channels),
             q, *results, *descriptors_of(tiles.descriptors, tiles.step, tiles.channels, q, dout), table, *common,
-            ROWS=tiles.step, KEYS=tiles.owned, SHARES=shares,
-            STAGES=tiles.stages if tiles.staged else None, **constants(tiles),
+            ROWS=tiles.step, KEYS=tiles.owned, SHARES=shares, STAGES=tiles.stages, **constants(tiles),
         )  # fmt: skip
     if shares > 1:
         dk, dv = dk.sum(-2).to(q.dtype), dv.sum(-2).to(q.dtype)

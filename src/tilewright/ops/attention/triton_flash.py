@@ -2,8 +2,8 @@
 
 The query heads that share a KV head are packed into the rows of one tile, so decoding reads each key once. A program
 owns one block of those rows, and one split of the keys that they can see; lengths are read on the device, so the
-splits stay even however little of a cache is filled. Key tiles that every row sees whole take no mask, and on Hopper
-come through the tensor memory accelerator. Channels are adjacent.
+splits stay even however little of a cache is filled. For prefill, one pipelined loop takes the whole tiles, on Hopper
+through the tensor memory accelerator, and masks only those on an edge. Channels are adjacent.
 """
 
 import triton
@@ -54,7 +54,7 @@ def _inner_tiles(
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
-    EDGES: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> tl.tuple:
     k, v, k_tiles, v_tiles = sources
     item, kv_first, kv_head = place
@@ -64,7 +64,7 @@ def _inner_tiles(
     for first in range(span[0], span[1], KEYS):
         keys = load_whole(k, k_tiles, (item, kv_first + first, kv_head), KEYS, DIM, CHANNELS)
         scores, factor = capped(dot(queries, keys.T, None, PRECISION), scale, softcap)
-        if EDGES:  # noqa: SIM102 - the outer test is made at compile time
+        if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
             if (first < shared[0]) | (first + KEYS > shared[1]):
                 scores = tl.where(within(first + tl.arange(0, KEYS), bounds), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, axis=1) * factor)
@@ -72,6 +72,12 @@ def _inner_tiles(
         values = load_whole(v, v_tiles, (item, kv_first + first, kv_head), KEYS, DIM, CHANNELS)
         acc, top, total = _accumulate((acc, top, total), powers, new_top, values, PRECISION)
     return acc, top, total
+
+
+@triton.jit
+def _spread(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    """Each value, TIMES in a row."""
+    return tl.broadcast_to(values[:, None], (values.shape[0], TIMES)).reshape(values.shape[0] * TIMES)
 
 
 @triton.jit
@@ -91,26 +97,36 @@ def _masked_tiles(
     STAGES: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> tl.tuple:
-    """The keys from `start` to `stop`, less the gap that is done already. Each row keeps those within its `bounds`."""
+    """Tiles from `start` to `stop`, which read no key before `lowest`. Each row keeps those within its `bounds`."""
     k, v, k_stride, v_stride = source
     table, table_row, pool, k_page_stride, v_page_stride, flag = paging
-    start, stop, gap_start, gap_size = span
+    start, stop, lowest = span
     channels = tl.arange(0, queries.shape[1])[None, :]
     acc, top, total = state
-    bad_pages = tl.zeros((KEYS,), tl.int1)
-    for step in tl.range(start, stop - gap_size, KEYS, num_stages=STAGES):
-        indices = tl.where(step < gap_start, step, step + gap_size) + tl.arange(0, KEYS)
+    # A run of keys lies in one page, so its page is looked up, checked and turned into an address once.
+    RUN: tl.constexpr = KEYS if table is None else min(PAGE & -PAGE, KEYS)
+    lanes = tl.arange(0, KEYS)
+    k += (lanes % RUN).to(tl.int64)[:, None] * k_stride + channels
+    v += (lanes % RUN).to(tl.int64)[:, None] * v_stride + channels
+    bad_pages = tl.zeros((KEYS // RUN,), tl.int1)
+    for first in tl.range(start, stop, KEYS, num_stages=STAGES):
+        indices = first + lanes
         present = indices < stop
-        k_rows, v_rows = indices.to(tl.int64) * k_stride, indices.to(tl.int64) * v_stride
-        if table is not None:
-            pages = tl.load(table + table_row + indices // PAGE, mask=present, other=-1).to(tl.int64)
+        if table is None:
+            k_rows, v_rows = tl.cast(first, tl.int64) * k_stride, tl.cast(first, tl.int64) * v_stride
+        else:
+            runs = first // RUN + tl.arange(0, KEYS // RUN)
+            pages = tl.load(table + table_row + runs // (PAGE // RUN), mask=runs * RUN < stop, other=-1)
             bad_pages |= (pages < -1) | (pages >= pool)
-            present = (pages >= 0) & (pages < pool)
-            slots = (indices % PAGE).to(tl.int64)
-            k_rows, v_rows = pages * k_page_stride + slots * k_stride, pages * v_page_stride + slots * v_stride
+            pages = _spread(tl.where(pages < pool, pages, -1), RUN)
+            present &= (indices >= lowest) & (pages >= 0)
+            pages = pages.to(tl.int64)[:, None]
+            k_rows, v_rows = pages * k_page_stride, pages * v_page_stride
+            if PAGE > RUN:
+                slots = _spread(runs % (PAGE // RUN) * RUN, RUN).to(tl.int64)[:, None]
+                k_rows, v_rows = k_rows + slots * k_stride, v_rows + slots * v_stride
         mask = present[:, None] & (channels < DIM)
-        keys = tl.load(k + k_rows[:, None] + channels, mask=mask, other=0.0)
-        values = tl.load(v + v_rows[:, None] + channels, mask=mask, other=0.0)
+        keys, values = tl.load(k + k_rows, mask=mask, other=0.0), tl.load(v + v_rows, mask=mask, other=0.0)
         scores, factor = capped(dot(queries, keys.T, None, PRECISION), scale, softcap)
         keep = present[None, :] & within(indices, bounds)
         scores = tl.where(keep, scores * factor, -float("inf"))
@@ -171,7 +187,6 @@ def flash_attention(
     HAS_INNER: tl.constexpr,
     MASKED_STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
-    EDGES: tl.constexpr,
     COHORT: tl.constexpr,
     HELD: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -194,8 +209,11 @@ def flash_attention(
         queries = held(queries, HELD)
 
         bounds, span, shared = seen_keys(query, ends, q_len, start, length, window, CAUSAL)
-        share = tl.cdiv(tl.cdiv(tl.maximum(span[1] - span[0], 0), KEYS), splits) * KEYS
-        start = span[0] + split * share
+        start = span[0]
+        if table is not None:
+            start -= tl.where(start < span[1], start % min(PAGE & -PAGE, KEYS), 0)
+        share = tl.cdiv(tl.cdiv(tl.maximum(span[1] - start, 0), KEYS), splits) * KEYS
+        start += split * share
         stop = tl.minimum(span[1], start + share)
 
         top = tl.full((ROWS,), _LOWEST, tl.float32)
@@ -217,19 +235,15 @@ def flash_attention(
         )
         paging = table, item.to(tl.int64) * table_stride, pool, k_item_stride, v_item_stride, flag
 
-        state, inner_start, inner_size = fresh, start, 0
+        state, done = fresh, start
         if HAS_INNER:
-            if EDGES:
-                inner_size = whole_tiles(start, stop, length, KEYS) * KEYS
-            else:
-                inner_start = start + tl.cdiv(tl.maximum(shared[0] - start, 0), KEYS) * KEYS
-                inner_size = tl.maximum(tl.minimum(shared[1], stop) - inner_start, 0) // KEYS * KEYS
+            done += whole_tiles(start, stop, length, KEYS) * KEYS
             state = _inner_tiles(
                 state, queries, (keys, values, k_tiles, v_tiles), (item, kv_first, kv_head),
-                (bounds, (inner_start, inner_start + inner_size), shared), scale, softcap, DIM, KEYS, PRECISION, EDGES,
+                (bounds, (start, done), shared), scale, softcap, DIM, KEYS, PRECISION, CAUSAL,
             )  # fmt: skip
         acc, top, total = _masked_tiles(
-            state, queries, source, paging, bounds, (start, stop, inner_start, inner_size),
+            state, queries, source, paging, bounds, (done, stop, span[0]),
             scale, softcap, DIM, KEYS, PAGE, PRECISION, MASKED_STAGES, False,
         )  # fmt: skip
         # A NaN value that one row keeps reaches the rows that mask it, as 0 × NaN. That is rare, so only then
@@ -237,7 +251,7 @@ def flash_attention(
         if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
             if has_nan(acc):
                 acc, top, total = _masked_tiles(
-                    fresh, queries, source, paging, bounds, (start, stop, start, 0),
+                    fresh, queries, source, paging, bounds, (start, stop, span[0]),
                     scale, softcap, DIM, 16, PAGE, PRECISION, 1, True,
                 )  # fmt: skip
 

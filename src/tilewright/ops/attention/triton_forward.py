@@ -5,7 +5,7 @@ import torch
 from tilewright.ops.attention import contract, triton_merge
 from tilewright.ops.attention.splitting import count_splits
 from tilewright.ops.attention.triton_flash import flash_attention
-from tilewright.ops.attention.triton_plan import plan
+from tilewright.ops.attention.triton_plan import compiler_options, plan
 from tilewright.ops.attention.triton_schedule import schedule
 from tilewright.ops.attention.triton_tiles import descriptors_of
 from tilewright.ops.operands import refuse_float64
@@ -82,7 +82,7 @@ def _attend(
     # A lone query sees every key, unless a window hides some.
     causal = causal and (most_queries > 1 or window is not None)
     # A page's number is loaded some stages before its keys, so as many keys in flight take more stages.
-    masked_stages = settings.stages if block_table is None else min(settings.paged_stages, 2 * settings.stages - 1)
+    masked_stages = settings.stages if block_table is None else 2 * settings.stages - 1
     pages, page_size = (0, 0) if block_table is None else (block_table.shape[1], k.shape[1])
     launch(
         flash_attention, blocks * kv_heads * splits,
@@ -94,7 +94,7 @@ def _attend(
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE=page_size, CAUSAL=causal, NEGATED=scale < 0,
         ROWS=settings.rows, KEYS=settings.keys, CHANNELS=channels, HAS_INNER=has_inner,
         MASKED_STAGES=1 if has_inner else masked_stages, PRECISION=dot_precision(q.dtype),
-        HELD=settings.held, EDGES=settings.edges and causal, COHORT=max(settings.cohort_heads // kv_heads, 1),
-        num_warps=settings.warps, num_stages=settings.stages, **chained(q.device),
+        HELD=settings.held, COHORT=max(settings.cohort_heads // kv_heads, 1),
+        **compiler_options(settings, softcap), **chained(q.device),
     )  # fmt: skip
     return (out, lse) if splits == 1 else triton_merge.merge_into(q.dtype, out, lse, None)

@@ -11,12 +11,11 @@ class Plan(NamedTuple):
     keys: int
     warps: int
     stages: int
-    has_inner: bool  # a second loop, with no mask
+    has_inner: bool  # a pipelined loop, for whole tiles
     descriptors: bool
     programs_per_processor: int
-    held: bool = False
-    edges: bool = False
-    paged_stages: int = 5
+    held: bool = False  # the queries stay in registers
+    registers: int | None = None
     cohort_heads: int = 1
 
 
@@ -32,7 +31,9 @@ def plan(packed_rows: int, channels: int, itemsize: int, target: Target) -> Plan
         best = Plan(32, 32, 4 if channels <= 64 else 8, 2, has_inner=False, descriptors=False, programs_per_processor=1)
     elif target.is_hopper and channels <= 128:
         # Two such programs fit on a processor, and one's softmax hides behind the other's products.
-        best = Plan(64, 64, 4, 3, has_inner=True, descriptors=True, programs_per_processor=2)
+        best = Plan(64, 64, 4, 3, has_inner=True, descriptors=True, programs_per_processor=2, held=channels >= 64)
+        if channels == 64:
+            best = best._replace(registers=128)
     else:
         best = Plan(128, 64, 8, 3, has_inner=True, descriptors=target.is_hopper, programs_per_processor=1)
 
@@ -55,11 +56,11 @@ class GradientPlan(NamedTuple):
     channels: int
     warps: int
     stages: int
-    has_inner: bool  # a pipelined loop, for whole tiles
-    descriptors: bool
+    has_inner: bool = True  # a pipelined loop, for whole tiles
+    descriptors: bool = True
     cohort_heads: int = 32  # KV heads, over several items, whose longest blocks start together
     held: int = 0  # how many of the two owned tiles stay in registers
-    staged: bool = True
+    registers: int | None = None  # a limit, which lets one more program fit on a processor
     apart: bool = False  # dk and dv take a launch each
 
 
@@ -73,24 +74,31 @@ class SharePlan(NamedTuple):
 
 @launch_rule("triton.attention_dq")
 def query_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
-    if target.is_hopper and itemsize == 2 and channels <= 256:
-        owned, step, warps, stages = {256: (128, 32, 8, 3), 128: (64, 64, 4, 2)}.get(channels, (64, 64, 4, 3))
-        return GradientPlan(owned, step, channels, warps, stages, has_inner=True, descriptors=True)
-    return _portable_plan(channels, itemsize, target)
+    if not target.is_hopper or itemsize == 4 or channels > 256:
+        return _portable_plan(channels, itemsize, target)
+    if channels == 256:
+        return GradientPlan(128, 32, channels, warps=8, stages=3, held=1)
+    if channels == 128:
+        return GradientPlan(64, 64, channels, warps=4, stages=3, held=2)
+    return GradientPlan(64, 64, channels, warps=4, stages=3, registers=168)
 
 
 @launch_rule("triton.attention_dk")
 def key_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
-    if target.is_hopper and itemsize == 2 and channels <= 256:
-        owned, step, warps, stages = {256: (128, 32, 8, 3), 128: (64, 64, 4, 2)}.get(channels, (64, 64, 4, 3))
-        return GradientPlan(owned, step, channels, warps, stages, True, descriptors=True, apart=channels == 256)
-    return _portable_plan(channels, itemsize, target)
+    if not target.is_hopper or itemsize == 4 or channels > 256:
+        return _portable_plan(channels, itemsize, target)
+    if channels == 256:
+        return GradientPlan(128, 32, channels, warps=8, stages=3, held=1, apart=True)
+    if channels == 128:
+        return GradientPlan(64, 64, channels, warps=4, stages=2)
+    return GradientPlan(64, 64, channels, warps=4, stages=3, registers=168)
 
 
 @launch_rule("triton.attention_dv")
 def value_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
-    """For dv alone, which holds no values, and so has room for longer steps."""
-    return key_plan(channels, itemsize, target)._replace(step=64, stages=2)
+    """For dv alone, which holds no values, and so has room for another stage."""
+    best = key_plan(channels, itemsize, target)
+    return best._replace(stages=best.stages + 1)
 
 
 @launch_rule("triton.attention_shares")
@@ -106,11 +114,11 @@ def grid_plan(whole_blocks: int, most_partial_blocks: int) -> GridPlan:
 
 
 def _portable_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
-    has_inner = itemsize == 2 and channels <= 256
-    if has_inner:
-        best = GradientPlan(64, 64 if channels <= 64 else 32, channels, 4 if channels <= 128 else 8, 2, True, False)
+    if itemsize == 2 and channels <= 256:
+        step, warps = 64 if channels <= 64 else 32, 4 if channels <= 128 else 8
+        best = GradientPlan(64, step, channels, warps, stages=2, descriptors=False)
     else:
-        best = GradientPlan(32, 32, channels, 4 if channels <= 64 else 8, 1, False, False)
+        best = GradientPlan(32, 32, channels, 4 if channels <= 64 else 8, stages=1, has_inner=False, descriptors=False)
 
     # Two owned tiles, two stages or copies of the other two, and room to pass the weights between products.
     while (2 * best.owned + 4 * best.step) * best.channels * itemsize + 8192 > target.shared_bytes:
@@ -121,3 +129,9 @@ def _portable_plan(channels: int, itemsize: int, target: Target) -> GradientPlan
         else:
             best = best._replace(channels=best.channels // 2, has_inner=False, stages=1)
     return best
+
+
+def compiler_options(tiles: Plan | GradientPlan, softcap: float | None) -> dict[str, int]:
+    """A soft cap needs more registers than a limit would leave."""
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+    return options if tiles.registers is None or softcap is not None else options | {"maxnreg": tiles.registers}
