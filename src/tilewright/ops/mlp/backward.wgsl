@@ -14,7 +14,7 @@ fn product(start: mat4x4f, line: u32, depth: u32, quad: u32, at: u32, width: u32
     var total = start;
     for (var k = 0u; k < depth; k += UNROLL) {
 #for step in range(UNROLL)
-        total = plus_outer(total, samples[(line + k + {{ step }}u) * LINE + quad], packed_load4(at + (k + {{ step }}u) * width, 4u));
+        total = plus_outer(total, samples[(line + k + {{ step }}u) * LINE + quad], packed_four(packed_quad(at) + (k + {{ step }}u) * (width / 4u)));
 #endfor
     }
     return total;

@@ -11,28 +11,28 @@ fn run(group: u32, thread: u32) {
 #for place in PLACES
 #set is_last = loop.last
 #set blocks = QUADS * place.out_tile // 4
-#set down = 2 if blocks > 2 * THREADS else 1
+#set down = 4 if blocks > 4 * THREADS else 2 if blocks > 2 * THREADS else 1
 #set across = 2 if blocks > THREADS else 1
 #set row_groups = QUADS // down
 #set column_groups = place.out_tile // (4 * across)
     {
         // Neighbouring threads write neighbouring words: of y at the end, and of workgroup memory before that.
         let quad = {{ "thread / %du" % column_groups if is_last else "thread %% %du" % row_groups }};
-        let column = {{ "thread %% %du" % column_groups if is_last else "thread / %du" % row_groups }} * {{ 4 * across }}u;
+        let column = {{ "thread %% %du" % column_groups if is_last else "thread / %du" % row_groups }} * 4u;
         let has_work = thread < {{ row_groups * column_groups }}u;
 #for i in range(down)
 #for j in range(across)
-        var z{{ i }}{{ j }} = bias_block({{ place.bias_at + 4 * j }}u + column % {{ place.out_tile }}u);
+        var z{{ i }}{{ j }} = bias_block({{ place.bias_at + 4 * j * column_groups }}u + column % {{ 4 * column_groups }}u);
 #endfor
 #endfor
         if has_work {
             for (var k = 0u; k < {{ place.in_tile }}u; k += UNROLL) {
                 let line = k * LINE + quad;
-                let at = {{ place.at }}u + k * {{ place.out_tile }}u + column;
+                let at = packed_quad({{ place.at }}u + column) + k * {{ place.out_tile // 4 }}u;
 #for step in range(UNROLL)
 #for i in range(down)
 #for j in range(across)
-                z{{ i }}{{ j }} = plus_outer(z{{ i }}{{ j }}, samples[line + {{ step * (QUADS + 1) + i * row_groups }}u], packed_load4(at + {{ step * place.out_tile + 4 * j }}u, 4u));
+                z{{ i }}{{ j }} = plus_outer(z{{ i }}{{ j }}, samples[line + {{ step * (QUADS + 1) + i * row_groups }}u], packed_four(at + {{ step * place.out_tile // 4 + j * column_groups }}u));
 #endfor
 #endfor
 #endfor
@@ -45,9 +45,9 @@ fn run(group: u32, thread: u32) {
 #for i in range(down)
 #for j in range(across)
 #if is_last
-            store_block(first_row + 4u * (quad + {{ i * row_groups }}u), column + {{ 4 * j }}u, {{ each_feature("activate_last", "z%d%d" % (i, j)) }});
+            store_block(first_row + 4u * (quad + {{ i * row_groups }}u), column + {{ 4 * j * column_groups }}u, {{ each_feature("activate_last", "z%d%d" % (i, j)) }});
 #else
-            put_block(column + {{ 4 * j }}u, quad + {{ i * row_groups }}u, {{ each_feature("activate", "z%d%d" % (i, j)) }});
+            put_block(column + {{ 4 * j * column_groups }}u, quad + {{ i * row_groups }}u, {{ each_feature("activate", "z%d%d" % (i, j)) }});
 #endif
 #endfor
 #endfor

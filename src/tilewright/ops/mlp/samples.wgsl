@@ -32,6 +32,15 @@ fn load_samples(first_row: u32, thread: u32) {
     workgroupBarrier();
 }
 
+// Counted in fours, a constant step folds into the load instruction.
+fn packed_quad(index: u32) -> u32 {
+    return (params.packed_base + index) / 4u;
+}
+
+fn packed_four(quad: u32) -> vec4f {
+    return bitcast<vec4f>(packed_unit(quad));
+}
+
 fn bias_block(at: u32) -> mat4x4f {
     let bias = packed_load4(at, 4u);
     return mat4x4f(vec4f(bias.x), vec4f(bias.y), vec4f(bias.z), vec4f(bias.w));

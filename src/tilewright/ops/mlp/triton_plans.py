@@ -1,4 +1,4 @@
-"""Where each layer lies in the flat parameters, and the tile sizes of the perceptron's kernels."""
+"""Where each layer lies in the flat parameters, what one launch can take, and the kernels' tile sizes."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,12 +9,15 @@ import torch
 from tilewright.ops.mlp.contract import FUSED_WIDTH, Layers
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, target_of
+from tilewright.runtime.triton.numerics import dot_precision
 from tilewright.spec import next_power_of_two
 
-_MOST_ROW_BYTES = 1280
+# Of one sample's inputs to all layers, which the backward pass keeps in registers.
+_MOST_ROW_BYTES = 1536
+_SUMS_A_THREAD = 152
 
 
-# Not a tuple, which Triton would take apart.
+# These two are compiled in. They are not tuples, which Triton would take apart.
 @dataclass(frozen=True)
 class Place:
     inputs: int
@@ -30,78 +33,99 @@ class Network:
     places: tuple[Place, ...]
     activation: str | None
     output_activation: str | None
+    precision: str
+    uses_ptx: bool
+
+
+class Shape(NamedTuple):
+    """What sets a launch."""
+
+    tiles: tuple[int, ...]
+    operand_bytes: int
+    target: Target
 
     @property
-    def tiles(self) -> tuple[int, ...]:
-        return (self.places[0].in_tile, *[place.out_tile for place in self.places])
+    def weights(self) -> list[int]:
+        return [inputs * outputs for inputs, outputs in pairwise(self.tiles)]
 
 
-class ForwardPlan(NamedTuple):
+class Plan(NamedTuple):
     rows: int
     warps: int
     stages: int
-    resident: bool
+    resident: bool  # the weights are loaded once, before the loop
     programs_per_processor: int
 
 
-class BackwardPlan(NamedTuple):
-    rows: int
-    warps: int
-    stages: int
-    resident: bool
-    programs_per_processor: int
-    turned: bool
-    passes: tuple[tuple[int, int], ...]
-
-
-def network_of(layers: Layers) -> Network:
+def network_of(layers: Layers, x: torch.Tensor) -> Network:
     places, at = [], 0
     for (inputs, outputs), bias in zip(pairwise(layers.sizes), layers.biases, strict=True):
         bias_at = at + inputs * outputs
-        places.append(Place(inputs, outputs, tile_of(inputs), tile_of(outputs), at, -1 if bias is None else bias_at))
+        places.append(Place(inputs, outputs, _tile(inputs), _tile(outputs), at, -1 if bias is None else bias_at))
         at = bias_at + (bias is not None) * outputs
-    return Network(tuple(places), layers.activation, layers.output_activation)
+    uses_ptx = x.element_size() == 2 and target_of(x.device).capability >= 90
+    return Network(tuple(places), layers.activation, layers.output_activation, _precision(x), uses_ptx)
 
 
-def fits_forward(layers: Layers) -> bool:
-    return max(layers.sizes) <= FUSED_WIDTH
+def shape_of(layers: Layers, x: torch.Tensor) -> Shape:
+    operand_bytes = 6 if _precision(x) == "bf16x6" else x.element_size()
+    return Shape(tuple(map(_tile, layers.sizes)), operand_bytes, target_of(x.device))
+
+
+def fits_forward(layers: Layers, x: torch.Tensor) -> bool:
+    shape = shape_of(layers, x)
+    held = max(shape.weights) + 64 * max(shape.tiles)
+    return max(shape.tiles) <= FUSED_WIDTH and shape.operand_bytes * held <= shape.target.shared_bytes
 
 
 def fits_backward(layers: Layers, x: torch.Tensor) -> bool:
-    """Every layer's inputs stay in registers, and pass through shared memory."""
-    row_bytes = x.element_size() * sum(map(tile_of, layers.sizes))
-    return fits_forward(layers) and row_bytes <= min(_MOST_ROW_BYTES, target_of(x.device).shared_bytes // 128)
-
-
-def tile_of(width: int) -> int:
-    return max(next_power_of_two(width), 16)
+    """Every weight, and a tile of every layer's inputs, may be in shared memory at once, beside some scratch."""
+    shape = shape_of(layers, x)
+    held = sum(shape.weights) + backward_plan(shape).rows * sum(shape.tiles)
+    return (
+        fits_forward(layers, x)
+        and shape.operand_bytes * sum(shape.tiles) <= _MOST_ROW_BYTES
+        and 1.3 * shape.operand_bytes * held <= shape.target.shared_bytes
+    )
 
 
 @launch_rule("triton.mlp")
-def forward_plan(tiles: tuple[int, ...], itemsize: int, target: Target) -> ForwardPlan:
-    if _is_resident(tiles, itemsize, target):
-        return ForwardPlan(128, 4, 3, True, 4 if max(tiles) <= 64 else 2)
-    return ForwardPlan(128 if itemsize == 2 else 32, 4 if itemsize == 2 else 8, 1, False, 16)
+def forward_plan(shape: Shape) -> Plan:
+    is_narrow = max(shape.tiles) <= 64
+    if not _is_resident(shape):
+        return Plan(64, 4, 1, False, 16) if is_narrow or shape.operand_bytes > 2 else Plan(128, 8, 1, False, 16)
+    if shape.operand_bytes > 2:
+        return Plan(64, 4, 2, True, 2)
+    return Plan(128, 4, 3, True, 4) if is_narrow else Plan(128, 8, 3, True, 2)
 
 
 @launch_rule("triton.mlp_backward")
-def backward_plan(tiles: tuple[int, ...], itemsize: int, target: Target) -> BackwardPlan:
-    resident = _is_resident(tiles, itemsize, target)
-    warps = 4 if max(tiles) <= 64 and itemsize == 2 else 8
-    rows = 64 if itemsize == 2 else 32
-    return BackwardPlan(rows, warps, 2 if resident else 1, resident, 8 // warps, True, _passes(tiles, 96 * 32 * warps))
+def backward_plan(shape: Shape) -> Plan:
+    resident, warps = _is_resident(shape), 4 if max(shape.tiles) <= 64 else 8
+    return Plan(64 if shape.operand_bytes == 2 else 32, warps, 3 if resident else 1, resident, 8 // warps)
 
 
-def _passes(tiles: tuple[int, ...], most_sums: int) -> tuple[tuple[int, int], ...]:
+def passes(shape: Shape, warps: int) -> list[tuple[int, int]]:
+    """The layers whose gradients each launch sums: as many as the registers hold."""
     starts, held = [0], 0
-    for index, (inputs, outputs) in enumerate(pairwise(tiles)):
-        held += inputs * outputs
-        if held > most_sums and index > 0:
+    for index, count in enumerate(shape.weights):
+        held += count
+        if held > _SUMS_A_THREAD * 32 * warps and index > 0:
             starts.append(index)
-            held = inputs * outputs
-    return tuple(pairwise([*starts, len(tiles) - 1]))
+            held = count
+    return list(pairwise([*starts, len(shape.weights)]))
 
 
-def _is_resident(tiles: tuple[int, ...], itemsize: int, target: Target) -> bool:
-    weight_bytes = itemsize * sum(inputs * outputs for inputs, outputs in pairwise(tiles))
-    return target.is_hopper and itemsize == 2 and weight_bytes <= target.shared_bytes // 2
+def _tile(width: int) -> int:
+    return max(next_power_of_two(width), 16)
+
+
+def _precision(x: torch.Tensor) -> str:
+    """NVIDIA's matrix units take no float32, so there each operand is split in three, which keeps all its 24 bits."""
+    precision = dot_precision(x.dtype)
+    return "bf16x6" if x.element_size() == 4 and precision == "ieee" and target_of(x.device).capability else precision
+
+
+def _is_resident(shape: Shape) -> bool:
+    """Hopper multiplies straight from shared memory. Elsewhere, weights loaded once would fill the registers."""
+    return shape.target.is_hopper and shape.operand_bytes * sum(shape.weights) <= shape.target.shared_bytes // 2

@@ -39,7 +39,7 @@ def forward(
     out_dtype: torch.dtype,
 ) -> torch.Tensor:
     layers = Layers(*unflattened(parameters.detach(), sizes, biased), activation, output_activation)
-    return layered.forward(x.detach(), layers, dtype_name(out_dtype), plans.fits_forward, _forward_run)
+    return layered.forward(x.detach(), layers, dtype_name(out_dtype), partial(plans.fits_forward, x=x), _forward_run)
 
 
 def backward(
@@ -64,10 +64,9 @@ def backward(
 
 
 def _forward_run(x: torch.Tensor, layers: Layers, out_dtype: str) -> torch.Tensor:
-    if not plans.fits_forward(layers):
-        return _wide_layer(x, layers, layers.output_activation, out_dtype)
-    # The layers are views of one vector, so the first weight's address is that of them all.
-    return triton_forward.forward(x, layers.weights[0], plans.network_of(layers), getattr(torch, out_dtype))
+    if plans.fits_forward(layers, x):
+        return triton_forward.forward(x, layers, getattr(torch, out_dtype))
+    return _wide_layer(x, layers, layers.output_activation, out_dtype)
 
 
 def _backward_run(
@@ -79,11 +78,11 @@ def _backward_run(
     loss_scale: torch.Tensor | None,
 ) -> torch.Tensor | None:
     dx_dtype = getattr(torch, contract.dx_dtype(x, loss_scale))
-    if not plans.fits_forward(layers):
+    if not plans.fits_backward(layers, x):
         upstream = _wide_backward(x, layers, grad_out, sums, input_gradient, loss_scale)
         return None if upstream is None else upstream.to(dx_dtype)
     dx = new_output(x, x.shape, dx_dtype) if input_gradient else None
-    triton_backward.backward(x, layers.weights[0], plans.network_of(layers), grad_out, loss_scale, dx, sums[0][0])
+    triton_backward.backward(x, layers, grad_out, loss_scale, dx, sums[0][0])
     return dx
 
 
