@@ -1,5 +1,6 @@
 """`tilewright fit`, from a file to its results."""
 
+import errno
 import json
 import os
 import pty
@@ -139,6 +140,14 @@ def test_a_mistake_is_named_before_training(fit, photo, monkeypatch, arguments, 
     assert_mistake(fit("photo.png", *arguments), cause)
 
 
+def test_a_folder_that_takes_no_file_is_found_before_the_input_is_read(fit, monkeypatch):
+    def refuse(**_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr("tempfile.TemporaryFile", refuse)
+    assert_mistake(fit("missing.png", "--out", "a.png"), "Read-only file system")
+
+
 @pytest.mark.parametrize(
     ("name", "contents", "cause"),
     [
@@ -178,6 +187,8 @@ def test_a_terminal_shows_the_live_figure_and_ctrl_c_leaves_an_earlier_output(ph
         while b"Training, PSNR" not in shown:
             shown += os.read(screen, 4096)
         process.send_signal(signal.SIGINT)
+        while b"Stopped" not in shown:
+            shown += os.read(screen, 4096)
         assert process.wait(60) == 130
     finally:
         process.kill()

@@ -53,10 +53,14 @@ def fit(
                     note("Nothing will be written: --out keeps the result, and --field the field.")
             bar.update(task, description=doing, completed=done, total=total)
 
-        result = fitting.fit(
-            source, out=out, field_path=field, steps=steps, batch=batch, config=sections, resolution=resolution,
-            seed=seed, device=device, progress=show,
-        )  # fmt: skip
+        try:
+            result = fitting.fit(
+                source, out=out, field_path=field, steps=steps, batch=batch, config=sections, resolution=resolution,
+                seed=seed, device=device, progress=show,
+            )  # fmt: skip
+        except KeyboardInterrupt:
+            note("Stopped; earlier outputs are whole.")
+            raise
     if as_json:
         print(json.dumps(result))
         return

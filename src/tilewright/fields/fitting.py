@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -77,8 +78,12 @@ def require_outputs(source: Path, outputs: Mapping[str, Path | None], role: str 
             raise FileNotFoundError(f"{flag}: there is no folder {final.parent}")
         if os.path.lexists(final) and not final.is_file():
             raise ValueError(f"{flag} {path} is {'a folder' if final.is_dir() else 'not a plain file'}")
-        if not os.access(final.parent, os.W_OK | os.X_OK) or (final.exists() and not os.access(final, os.W_OK)):
-            raise PermissionError(f"{flag}: {path} cannot be written: permission denied")
+        if final.exists() and not os.access(final, os.W_OK):
+            raise PermissionError(f"{flag} {path} is read-only")
+        try:
+            tempfile.TemporaryFile(dir=final.parent).close()
+        except OSError as error:
+            raise OSError(f"{flag}: no file can be made in {final.parent}: {error.strerror}") from None
         taken[flag] = path
 
 
