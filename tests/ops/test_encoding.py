@@ -193,19 +193,23 @@ def test_a_recording_follows_its_inputs(field_device):
 
 
 def derivatives(function, encoding, place):
-    """The gradients of an eikonal loss plus a Laplacian's square, which take second and third derivatives."""
+    """The gradients of an eikonal loss and of one on curvature, which take second and third derivatives."""
     x, table, mixer = leaves(inputs(encoding, 3, 5), place)
     field = (function(x, table if len(table) else None, encoding).tanh() * mixer).sum()
     (normals,) = torch.autograd.grad(field, x, create_graph=True)
-    (bends,) = torch.autograd.grad(normals[:, 0].sum(), x, create_graph=True)
-    loss = (normals.norm(dim=1) - 1).square().mean() + 1e-3 * bends[:, 0].square().mean()
+    (bends,) = torch.autograd.grad(normals[:, 1].sum(), x, create_graph=True)
+    loss = (normals.norm(dim=1) - 1).square().mean() + 1e-3 * bends[:, 1].square().mean()
     return torch.autograd.grad(loss, (x, table, mixer), materialize_grads=True)
 
 
-@pytest.mark.parametrize("encoding", [(SMOOTH, Waves(1, 2)), (Identity(3, 2.0),)], ids=["grid", "identity"])
+@pytest.mark.parametrize(
+    "encoding",
+    [(Waves(1, 2), SMOOTH), (Padding(1), replace(PLANE, first=1)), (Identity(3, 2.0),)],
+    ids=["smooth", "linear", "identity"],
+)
 def test_higher_derivatives_are_true_ones(encoding, place):
     expected = derivatives(reference.encode, encoding, place)
-    assert expected[0].abs().min() > 0
+    assert expected[0][:, 1:].abs().min() > 0
     torch.testing.assert_close(derivatives(encode, encoding, place), expected, rtol=1e-3, atol=1e-3)
 
 

@@ -1,11 +1,15 @@
-"""Binds the encodings' Triton kernels to torch. Kernels give first derivatives, and the reference higher ones."""
+"""Binds the encodings' Triton kernels to torch.
 
+Kernels give first derivatives, and a grid's second ones for a loss on dx. The reference gives all the others.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tilewright.ops.encoding import reference, triton_parts
-from tilewright.ops.encoding.parts import Encoding, width_of
+from tilewright.ops.encoding.parts import Encoding, Grid, Padding, width_of
 from tilewright.ops.encoding.tracing import remembered
 from tilewright.runtime.triton.binding import bind
 from tilewright.spec import dtype_of
@@ -39,6 +43,10 @@ def _fake_gradients(x: torch.Tensor, table: torch.Tensor, *rest: Any) -> list[to
     return [like.new_empty(like.shape) for like, wanted in zip((x, table), rest[-2:], strict=True) if wanted]
 
 
+def _fake_curvature(*args: Any) -> list[torch.Tensor]:
+    return [x.new_empty(x.shape, dtype=torch.float32) for x, need in zip(args[:3], args[-1], strict=True) if need]
+
+
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     x, table, ctx.text, _ = inputs
     ctx.save_for_backward(x, table)
@@ -58,19 +66,35 @@ def _save_with_gradient(ctx: Any, inputs: tuple[Any, ...], output: object) -> No
 
 
 def _higher_derivatives(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
+    operands, needs = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
+    encoding, given = triton_parts.from_text(ctx.text), iter(grads)
+    direction, table_direction = (next(given) if wanted else None for wanted in ctx.wanted)
+    has_grid = any(isinstance(part, Grid) for part in encoding)
+    if torch.is_grad_enabled() or direction is None or table_direction is not None or not has_grid:
+        results = _by_reference(operands, encoding, (direction, table_direction), needs)
+    else:
+        results = _grid_curvature(*operands, direction, ctx.text, needs)
+        rest = tuple(Padding(part.width) if isinstance(part, Grid) else part for part in encoding)
+        if not all(isinstance(part, Padding) for part in rest):
+            others = _by_reference(operands, rest, (direction, None), needs)
+            results = [result + other for result, other in zip(results, others, strict=True)]
+    found = iter(results)
+    return *[next(found).to(x.dtype) if need else None for x, need in zip(operands, needs, strict=True)], *[None] * 3
+
+
+def _by_reference(
+    saved: Sequence[torch.Tensor], encoding: Encoding, directions: Sequence[torch.Tensor | None], needs: list[bool]
+) -> list[torch.Tensor]:
+    """The gradients of `directions · (dx, dtable)`, for those of x, table and grad_out that `needs`."""
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, so that each derivative is a partial one even where grad_out was computed from x.
-        x, table, grad_out = operands = [_variable(saved) for saved in ctx.saved_tensors]
-        sources = [source for source, wanted in zip((x, table), ctx.wanted, strict=True) if wanted]
-        used = [(source, grad) for source, grad in zip(sources, grads, strict=True) if grad is not None]
-        features = reference.forward(x, table, triton_parts.from_text(ctx.text), dtype_of(grad_out))
+        x, table, grad_out = operands = [_variable(each) for each in saved]
+        used = [(source, grad) for source, grad in zip((x, table), directions, strict=True) if grad is not None]
+        features = reference.forward(x, table, encoding, dtype_of(grad_out))
         firsts = _pull_back([(features, grad_out)], [source for source, _ in used], True)
-        needs = ctx.needs_input_grad[:3]
-        needed = [operand for operand, need in zip(operands, needs, strict=True) if need]
         pairs = [(first, grad) for first, (_, grad) in zip(firsts, used, strict=True)]
-        results = iter(_pull_back(pairs, needed, keeps_graph))
-    return *[next(results) if need else None for need in needs], None, None, None
+        return _pull_back(pairs, [operand for operand, need in zip(operands, needs, strict=True) if need], keeps_graph)
 
 
 def _variable(x: torch.Tensor | None) -> Any:
@@ -97,3 +121,4 @@ _gradients = bind(
     backward=_higher_derivatives,
 )
 _accumulate = bind("encode_accumulate", triton_parts.accumulate, mutates=("dst",))
+_grid_curvature = bind("encode_curvature", triton_parts.grid_curvature, fake=_fake_curvature)

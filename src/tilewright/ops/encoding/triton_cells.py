@@ -58,12 +58,12 @@ def locate(
     SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
     INTERPOLATION: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Each corner's entry; for each axis, the upper side's weight and its derivative; whether the point has a NaN."""
+    """Each corner's entry; each axis's upper weight, with its first and second derivatives; whether x has a NaN."""
     scale = looked_up(levels, SCALES, tl.float32, 0, len(SCALES))
     stride = looked_up(levels, STRIDES, tl.int32, 0, len(SCALES))
     hashed, step = stride < 0, (stride > 0).to(tl.uint32)
     lost = tl.zeros(levels.shape, tl.int1)
-    uppers, rates = (), ()
+    uppers, rates, bends = (), (), ()
     for axis in tl.static_range(len(PRIMES)):
         x = load_float(point + axis, live)
         lost |= x != x
@@ -73,12 +73,15 @@ def locate(
         position = tl.minimum(tl.maximum(scaled, -_FARTHEST), _FARTHEST) + 0.5
         cell = tl.floor(position)
         upper, rate = position - cell, tl.where(tl.abs(scaled) <= _FARTHEST, scale, 0.0)
+        bend = tl.zeros_like(rate)
         if INTERPOLATION == "smoothstep":
+            bend = rate * rate * (6 - 12 * upper)
             upper, rate = upper * upper * (3 - 2 * upper), rate * 6 * upper * (1 - upper)
         elif INTERPOLATION == "nearest":
             upper, rate = tl.zeros_like(upper), tl.zeros_like(rate)
         uppers += (upper,)
         rates += (rate,)
+        bends += (bend,)
 
         multiplier = tl.where(hashed, tl.full(step.shape, PRIMES[axis], tl.uint32), step)
         step *= stride.to(tl.uint32)
@@ -100,17 +103,41 @@ def locate(
         # The quotient is at most 1 short, and a remainder below `size` wraps to a larger number.
         rest = keys[corner] - tl.umulhi(keys[corner], reciprocal) * size
         entries += (start + tl.minimum(rest, rest - size).to(tl.int32),)
-    return entries, uppers, rates, lost
+    return entries, uppers, rates, bends, lost
 
 
 @triton.jit
 def weight_of(CORNER: tl.constexpr, sides: tl.tensor, uppers: tl.tuple, SKIPPED: tl.constexpr) -> tl.tensor:
-    """A corner's weight. In place of its factor, a SKIPPED axis gives the sign of that factor's derivative."""
+    """A corner's weight. In place of its factor, an axis with its bit in SKIPPED gives that derivative's sign."""
     weight = tl.full(sides.shape, 1.0, tl.float32)
     for axis in tl.static_range(len(uppers)):
         is_upper = (((2 * CORNER + sides) >> axis) & 1) == 1
-        if axis == SKIPPED:
+        if (SKIPPED >> axis) & 1:
             weight = tl.where(is_upper, weight, -weight)
         else:
             weight *= tl.where(is_upper, uppers[axis], 1 - uppers[axis])
     return weight
+
+
+@triton.jit
+def headings_of(direction: tl.tensor, offsets: tl.tensor, live: tl.tensor, DIMS: tl.constexpr) -> tl.tuple:
+    headings = ()
+    if direction is not None:
+        for axis in tl.static_range(DIMS):
+            headings += (load_float(direction + offsets + axis, live),)
+    return headings
+
+
+@triton.jit
+def share_of(
+    CORNER: tl.constexpr, sides: tl.tensor, uppers: tl.tuple, rates: tl.tuple, headings: tl.tuple, SKIPPED: tl.constexpr
+) -> tl.tensor:
+    """`weight_of`, or with any `headings` its derivative along them."""
+    if len(headings) == 0:
+        share = weight_of(CORNER, sides, uppers, SKIPPED)
+    else:
+        share = tl.zeros(sides.shape, tl.float32)
+        for axis in tl.static_range(len(headings)):
+            if ((SKIPPED >> axis) & 1) == 0:
+                share += headings[axis] * rates[axis] * weight_of(CORNER, sides, uppers, SKIPPED | (1 << axis))
+    return share

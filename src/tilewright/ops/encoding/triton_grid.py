@@ -3,6 +3,8 @@
 Time goes with the count of 32-byte sectors touched. A program takes a tile of triton_cells.py, with a group of levels
 small enough to stay in L2. The table's gradient is added by relaxed atomics, a vector to an entry where the GPU has
 those. That of the point is summed over every level within one program, so it repeats.
+
+Given a `direction`, laid out like x, each kernel gives its result's derivative along that, for second derivatives.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ import triton.language as tl
 
 from tilewright.ops.encoding.levels import levels_in_cache, levels_of
 from tilewright.ops.encoding.parts import Grid
-from tilewright.ops.encoding.triton_cells import layout_of, locate, tile, weight_of
+from tilewright.ops.encoding.triton_cells import headings_of, layout_of, locate, share_of, tile, weight_of
 from tilewright.ops.encoding.triton_rows import Rows, store_gradient
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -40,18 +42,20 @@ scatter_plan = launch_rule("triton.grid_scatter")(_plan)
 
 @triton.jit(do_not_specialize=["count"])
 def grid_forward(
-    x: tl.tensor, table: tl.tensor, out: tl.tensor, count: tl.tensor, x_stride: tl.tensor, WIDTH: tl.constexpr,
+    x: tl.tensor, direction: tl.tensor, table: tl.tensor, out: tl.tensor, count: tl.tensor, x_stride: tl.tensor,
+    WIDTH: tl.constexpr,
     SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
     INTERPOLATION: tl.constexpr, FEATURES: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, SIDES: tl.constexpr,
 ) -> None:  # fmt: skip
     points, levels, sides = tile(count, POINTS, GROUP, SIDES)
     live, features = (points < count) & (levels < len(SCALES)), tl.arange(0, FEATURES)[None, :]
-    entries, uppers, _, lost = locate(x + points * x_stride, live, levels, sides,
-                                      SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
+    entries, uppers, rates, _, lost = locate(x + points * x_stride, live, levels, sides,
+                                             SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
+    headings = headings_of(direction, points * x_stride, live, len(PRIMES))
     mixed = tl.where(lost, float("nan"), tl.zeros(features.shape, tl.float32))
     for corner in tl.static_range(len(entries)):
         values = tl.load(table + (entries[corner] * FEATURES + features)).to(tl.float32)
-        mixed += values * weight_of(corner, sides, uppers, -1)
+        mixed += values * share_of(corner, sides, uppers, rates, headings, 0)
     pairs = tl.reshape(mixed, (POINTS * GROUP, SIDES, FEATURES))
     mixed = tl.reshape(tl.broadcast_to(tl.sum(pairs, 1, keep_dims=True), pairs.shape), mixed.shape)
     store_float(out + points * WIDTH + (levels * FEATURES + features), mixed, live & (sides == 0))
@@ -59,21 +63,22 @@ def grid_forward(
 
 @triton.jit(do_not_specialize=["count"])
 def grid_table_gradient(
-    x: tl.tensor, grad: tl.tensor, dst: tl.tensor, spare: tl.tensor, count: tl.tensor, x_stride: tl.tensor,
-    grad_stride: tl.tensor,
+    x: tl.tensor, direction: tl.tensor, grad: tl.tensor, dst: tl.tensor, spare: tl.tensor, count: tl.tensor,
+    x_stride: tl.tensor, grad_stride: tl.tensor,
     SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
     INTERPOLATION: tl.constexpr, FEATURES: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, SIDES: tl.constexpr,
     COPIES: tl.constexpr, COARSE: tl.constexpr,
 ) -> None:  # fmt: skip
     points, levels, sides = tile(count, POINTS, GROUP, SIDES)
     live, features = (points < count) & (levels < len(SCALES)), tl.arange(0, FEATURES)[None, :]
-    entries, uppers, _, lost = locate(x + points * x_stride, live, levels, sides,
-                                      SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
+    entries, uppers, rates, _, lost = locate(x + points * x_stride, live, levels, sides,
+                                             SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
+    headings = headings_of(direction, points * x_stride, live, len(PRIMES))
     grads = load_float(grad + points * grad_stride + (levels * FEATURES + features), live)
     if spare is not None:
         dst = tl.where(entries[0] < COARSE, spare + tl.program_id(0) % COPIES * (COARSE * FEATURES), dst)
     for corner in tl.static_range(len(entries)):
-        shares = grads * weight_of(corner, sides, uppers, -1)
+        shares = grads * share_of(corner, sides, uppers, rates, headings, 0)
         tl.atomic_add(dst + (entries[corner] * FEATURES + features), shares, mask=live & ~lost, sem="relaxed")
 
 
@@ -86,16 +91,17 @@ def add_copies(spare: tl.tensor, dst: tl.tensor, COPIES: tl.constexpr, SIZE: tl.
 
 @triton.jit(do_not_specialize=["count"])
 def grid_input_gradient(
-    x: tl.tensor, table: tl.tensor, grad: tl.tensor, dx: tl.tensor, count: tl.tensor, x_stride: tl.tensor,
-    grad_stride: tl.tensor, dx_stride: tl.tensor,
+    x: tl.tensor, direction: tl.tensor, table: tl.tensor, grad: tl.tensor, dx: tl.tensor, count: tl.tensor,
+    x_stride: tl.tensor, grad_stride: tl.tensor, dx_stride: tl.tensor,
     SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
     INTERPOLATION: tl.constexpr, FEATURES: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, SIDES: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     points, levels, sides = tile(count, POINTS, GROUP, SIDES)
     live, features = (points < count) & (levels < len(SCALES)), tl.arange(0, FEATURES)[None, :]
-    entries, uppers, rates, lost = locate(x + points * x_stride, live, levels, sides,
-                                          SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
+    entries, uppers, rates, bends, lost = locate(x + points * x_stride, live, levels, sides,
+                                                 SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
+    headings = headings_of(direction, points * x_stride, live, len(PRIMES))
     grads = load_float(grad + points * grad_stride + (levels * FEATURES + features), live)
     pulls = ()
     for corner in tl.static_range(len(entries)):
@@ -105,35 +111,52 @@ def grid_input_gradient(
     for axis in tl.static_range(len(PRIMES)):
         slope = tl.where(lost, float("nan"), 0.0)
         for corner in tl.static_range(len(entries)):
-            slope += pulls[corner] * weight_of(corner, sides, uppers, axis)
-        total = tl.sum(tl.reshape(slope * rates[axis], (POINTS, GROUP * SIDES)), 1)
+            slope += pulls[corner] * share_of(corner, sides, uppers, rates, headings, 1 << axis)
+        slope *= rates[axis]
+        if direction is not None and INTERPOLATION == "smoothstep":
+            for corner in tl.static_range(len(entries)):
+                slope += pulls[corner] * weight_of(corner, sides, uppers, 1 << axis) * (bends[axis] * headings[axis])
+        total = tl.sum(tl.reshape(slope, (POINTS, GROUP * SIDES)), 1)
         store_gradient(dx + rows * dx_stride + axis, total, rows < count, ADD)
 
 
-def features(grid: Grid, x: Rows, table: torch.Tensor, out: Rows) -> None:
+def features(grid: Grid, x: Rows, direction: Rows | None, table: torch.Tensor, out: Rows) -> None:
     programs, constants = _tiling(grid, gather_plan(grid), x.count)
-    launch(grid_forward, programs, x.data, table, out.data, x.count, x.stride, WIDTH=out.stride, **constants)
+    launch(
+        grid_forward,
+        programs,
+        x.data,
+        direction and direction.data,
+        table,
+        out.data,
+        x.count,
+        x.stride,
+        WIDTH=out.stride,
+        **constants,
+    )
 
 
-def add_table_gradient(grid: Grid, x: Rows, grad: Rows, dst: torch.Tensor) -> None:
+def add_table_gradient(grid: Grid, x: Rows, direction: Rows | None, grad: Rows, dst: torch.Tensor) -> None:
     plan = scatter_plan(grid)
     programs, constants = _tiling(grid, plan, x.count)
     coarse = sum(level.size for level in levels_of(grid)[: plan.coarse])
     spare = new_output(dst, (plan.copies, coarse * grid.features)).zero_() if coarse else None
     launch(
-        grid_table_gradient, programs, x.data, grad.data, dst, spare, x.count, x.stride, grad.stride,
-        **constants, COPIES=plan.copies, COARSE=coarse,
+        grid_table_gradient, programs, x.data, direction and direction.data, grad.data, dst, spare,
+        x.count, x.stride, grad.stride, **constants, COPIES=plan.copies, COARSE=coarse,
     )  # fmt: skip
     if spare is not None:
         size = spare.shape[1]
         launch(add_copies, ceil_div(size, 128), spare, dst, COPIES=plan.copies, SIZE=size, BLOCK=128)
 
 
-def input_gradient(grid: Grid, x: Rows, table: torch.Tensor, grad: Rows, dx: Rows, add: bool) -> None:
+def input_gradient(
+    grid: Grid, x: Rows, direction: Rows | None, table: torch.Tensor, grad: Rows, dx: Rows, add: bool
+) -> None:
     programs, constants = _tiling(grid, gather_plan(grid)._replace(group=next_power_of_two(grid.levels)), x.count)
     launch(
-        grid_input_gradient, programs, x.data, table, grad.data, dx.data, x.count, x.stride, grad.stride, dx.stride,
-        **constants, ADD=add,
+        grid_input_gradient, programs, x.data, direction and direction.data, table, grad.data, dx.data,
+        x.count, x.stride, grad.stride, dx.stride, **constants, ADD=add,
     )  # fmt: skip
 
 

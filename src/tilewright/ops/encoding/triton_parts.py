@@ -38,7 +38,7 @@ def forward(x: torch.Tensor, table: torch.Tensor | None, text: str, out_dtype: t
     for part, column, start, stop in placed(encoding):
         own = points if isinstance(part, Padding) else points.from_column(part.first)
         if isinstance(part, Grid):
-            triton_grid.features(part, own, _span(table, start, stop), features.from_column(column))
+            triton_grid.features(part, own, None, _span(table, start, stop), features.from_column(column))
         elif part.width:
             triton_fixed.run(part, features.from_column(column), own)
     return out
@@ -69,6 +69,29 @@ def accumulate(
         dst.copy_(total)
 
 
+def grid_curvature(
+    x: torch.Tensor, table: torch.Tensor, grad_out: torch.Tensor, direction: torch.Tensor, text: str, needs: list[bool]
+) -> list[torch.Tensor]:
+    """The gradients of `direction · dx` through the grids, in float32, for those of x, table, grad_out that `needs`."""
+    totals = [
+        new_output(like, like.shape, torch.float32).zero_() if need else None
+        for like, need in zip((x, table, grad_out), needs, strict=True)
+    ]
+    dx, dtable, dgrad = totals
+    for part, column, start, stop in placed(from_text(text)) if x.numel() else ():
+        if not isinstance(part, Grid):
+            continue
+        own, heading = (Rows.of(each.contiguous()).from_column(part.first) for each in (x, direction))
+        values, grad = _span(table, start, stop), Rows.of(grad_out).from_column(column)
+        if dx is not None:
+            triton_grid.input_gradient(part, own, heading, values, grad, Rows.of(dx).from_column(part.first), True)
+        if dtable is not None:
+            triton_grid.add_table_gradient(part, own, heading, grad, _span(dtable, start, stop))
+        if dgrad is not None:
+            triton_grid.features(part, own, heading, values, Rows.of(dgrad).from_column(column))
+    return [total for total in totals if total is not None]
+
+
 def _add_table_gradient(x: torch.Tensor, grad_out: torch.Tensor, dst: torch.Tensor, encoding: Encoding) -> None:
     if not grad_out.numel():
         return
@@ -76,7 +99,7 @@ def _add_table_gradient(x: torch.Tensor, grad_out: torch.Tensor, dst: torch.Tens
     for part, column, start, stop in placed(encoding):
         if isinstance(part, Grid):
             own, grad = points.from_column(part.first), grads.from_column(column)
-            triton_grid.add_table_gradient(part, own, grad, _span(dst, start, stop))
+            triton_grid.add_table_gradient(part, own, None, grad, _span(dst, start, stop))
 
 
 def _input_gradient(
@@ -91,7 +114,7 @@ def _input_gradient(
                 continue
             own, grad, total = points.from_column(part.first), grads.from_column(column), sums.from_column(part.first)
             if isinstance(part, Grid):
-                triton_grid.input_gradient(part, own, _span(table, start, stop), grad, total, add)
+                triton_grid.input_gradient(part, own, None, _span(table, start, stop), grad, total, add)
             else:
                 triton_fixed.run(part, grad, own, total, add)
     return dx.to(x.dtype)
