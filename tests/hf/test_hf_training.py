@@ -127,3 +127,18 @@ def test_a_hook_on_the_head_gets_its_logits(on_reference):
         model.lm_head.register_forward_hook(lambda _module, _inputs, logits: 2 * logits)
     with pytest.warns(UserWarning, match="lm_head has hooks"):
         assert_close(step(patched, input_ids=tokens()), step(stock, input_ids=tokens()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_step_with_no_mask_never_waits_for_the_device(use_cache):
+    patched, stock = twins("llama", "cuda")
+    inputs = {"input_ids": tokens("cuda"), "use_cache": use_cache}
+    expected = step(stock, **inputs)
+    step(patched, **inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = step(patched, **inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_close(actual, expected)

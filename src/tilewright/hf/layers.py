@@ -8,7 +8,8 @@ import torch
 from tilewright.hf.attention import Attended, attend
 from tilewright.hf.families import Family
 from tilewright.hf.interfaces import NAME
-from tilewright.hf.stock import activation_of, has_hooks, is_recording
+from tilewright.hf.masks import Unpadded
+from tilewright.hf.stock import activation_of, has_hooks
 from tilewright.ops.activation import gated
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.operands import autocast
@@ -18,11 +19,11 @@ _PLACING_INPUTS = ("attention_mask", "position_ids", "cache", "past_key_values")
 
 
 def decoder_forward(module: Any, _family: Family, *args: Any, **kwargs: Any) -> Any:
-    """A graph cannot look whether positions are packed, so transformers assumes it. A mask of ones says otherwise."""
-    if is_recording() and len(args) < 2 and all(kwargs.get(name) is None for name in _PLACING_INPUTS):
+    """Keeps transformers from searching its own positions for packing, which waits for the device."""
+    if len(args) < 2 and all(kwargs.get(name) is None for name in _PLACING_INPUTS):
         inputs = next((x for x in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None)
         if inputs is not None and module.config._attn_implementation == NAME:
-            kwargs["attention_mask"] = inputs.new_ones(inputs.shape[:2], dtype=torch.bool)
+            kwargs["attention_mask"] = Unpadded(inputs.shape[:2])
     return type(module).forward(module, *args, **kwargs)
 
 

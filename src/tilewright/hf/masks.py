@@ -18,6 +18,15 @@ _NOT_CAUSAL = "tilewright: in a compiled graph, a mask over packed sequences mus
 _PACKED_WITH_CACHE = "tilewright: in a compiled graph, packed sequences need use_cache=False"
 
 
+class Unpadded:
+    """Passed as `attention_mask`, it says that there is neither padding nor packing, so nothing need look for them."""
+
+    ndim = 0
+
+    def __init__(self, shape: torch.Size) -> None:
+        self.shape = shape
+
+
 class Mask:
     """Causal attention over the keys `kv_start <= j < kv_len`, or within each sequence that `starts` marks."""
 
@@ -65,6 +74,8 @@ def describe_mask(**request: Any) -> Mask | torch.Tensor | None:
     """The mask interface's function."""
     if isinstance(request.get("attention_mask"), Mask):
         return request["attention_mask"]
+    if isinstance(request.get("attention_mask"), Unpadded):
+        request |= {"attention_mask": None, "may_be_packed": False}
     if "allow_is_bidirectional_skip" in request:
         return masking_utils.sdpa_mask(**request)
     config, window = request.get("config"), request.get("local_size")
@@ -97,6 +108,7 @@ def _as_causal(
     kv_offset: int = 0,
     attention_mask: torch.Tensor | None = None,
     allow_is_causal_skip: bool = True,
+    may_be_packed: bool = True,
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> Mask | None:
@@ -110,7 +122,7 @@ def _as_causal(
         return _padded(window, kv_len, padding[:, kv_offset : kv_offset + kv_length].bool(), end, q_length)
 
     mask = Mask(window, kv_len, None)
-    if kv_len is not None or q_length != kv_length or q_length < 2:
+    if not may_be_packed or kv_len is not None or q_length != kv_length or q_length < 2:
         return mask
     if allow_is_causal_skip or mask_function is masking_utils.causal_mask_function:
         mask.may_hide_packing = True
