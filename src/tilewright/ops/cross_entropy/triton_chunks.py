@@ -1,12 +1,12 @@
 """For each chunk of rows:  products = x Wᵀ;  losses and slopes from them;  dx = slopes W;  dW += slopesᵀ x
 
-The products are cuBLAS's. A summed loss has one incoming gradient, a scalar, so its gradients are made along with it
-and only scaled in the backward pass: three products, as with the whole matrix. Until then they stay in float32, so
-adding chunks loses no digits, and a loss scale can still rescue what float16 would flush to zero. Unreduced losses
-take a fourth product, because their backward pass needs the logits again.
+The products are cuBLAS's, with float32 results. A summed loss has one incoming gradient, a scalar, so its gradients are
+made along with it and only scaled in the backward pass: three products, as with the whole matrix. Until then they stay
+in float32, so adding chunks loses no digits, and a loss scale can still rescue what float16 would flush to zero.
+Unreduced losses take a fourth product, because their backward pass needs the logits again.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -26,7 +26,6 @@ _BLOCK = 2048
 
 class Plan(NamedTuple):
     rows: int
-    wide: bool
 
 
 @launch_rule("triton.cross_entropy_chunks")
@@ -34,7 +33,7 @@ def plan(count: int, vocabulary: int) -> Plan:
     # Each chunk reads and writes all of dW, which takes as long as the product of a thousand rows.
     most = clamp(2**29 // vocabulary, 128, 2048)
     chunks = max(ceil_div(count, most), min(ceil_div(count * vocabulary, 2**22), 4), 1)
-    return Plan(rows=128 * max(ceil_div(count, 128 * chunks), 1), wide=True)
+    return Plan(rows=128 * max(ceil_div(count, 128 * chunks), 1))
 
 
 def forward(
@@ -105,10 +104,10 @@ def _sweep(
     if count == 0:
         return [each.zero_() for each in results]
 
-    rows, wide = plan(count, vocabulary)
+    rows = plan(count, vocabulary).rows
     padded = min(rows, count), padded_width(vocabulary)
-    all_products = new_output(x, padded, torch.float32 if wide else dtype)
-    all_slopes = new_output(x, padded, dtype) if any(wanted) and dtype != all_products.dtype else all_products
+    all_products = new_output(x, padded, torch.float32)
+    all_slopes = new_output(x, padded, dtype) if any(wanted) and dtype != torch.float32 else all_products
     x, weight, labels = x.reshape(count, width), weight.to(dtype), labels.contiguous().view(-1)
     bias = None if bias is None else bias.contiguous()
     skipped = None if dw is None else ~is_counted(labels, ignore_index)[:, None]
@@ -134,13 +133,12 @@ def _sweep(
 
 
 def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, *, add: bool = False) -> None:
-    options = {}
-    if a.dtype != out.dtype:
-        # torch widens a product's output only on a GPU.
-        if a.is_cuda and a.shape[1]:
-            options["out_dtype"] = out.dtype
-        else:
-            a, b = a.to(out.dtype), b.to(out.dtype)
+    options: dict[str, Any] = {}
+    # torch widens a product's result only on a GPU.
+    if a.dtype != out.dtype and a.is_cuda and a.shape[1]:
+        options["out_dtype"] = out.dtype
+    else:
+        a, b = a.to(out.dtype), b.to(out.dtype)
     if add:
         torch.addmm(out, a, b, out=out, **options)
     else:
