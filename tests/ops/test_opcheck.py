@@ -2,18 +2,17 @@
 
 import functools
 import importlib
-import math
 from pathlib import Path
 
 import pytest
 import torch
+from case_sizes import sizes_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import tilewright as tw
 from tilewright.check.runner import Call
 from tilewright.ops import catalog
-from tilewright.ops.case import map_data
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.triton.launch import intercepted
 
@@ -49,12 +48,6 @@ def run_table(device):
     """A table's ops have no cases."""
     place = get_device(device).place
     tw.nn.SparseEmbedding(8, 4, device=place)(torch.tensor([1, 5, 1], device=place)).sum().backward()
-
-
-def sizes_of(case):
-    sizes = []
-    map_data(lambda data: sizes.append(math.prod(data.shape)), case.arguments)
-    return sizes
 
 
 def given_names(case):

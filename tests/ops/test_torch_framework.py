@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from case_sizes import sizes_of
 
 import tilewright as tw
 from tilewright.check.runner import Call
@@ -20,8 +21,12 @@ def as_tuple(result):
     return () if result is None else result if isinstance(result, tuple) else (result,)
 
 
+def is_written(name):
+    return name in ("dst", "state") or name.endswith("_cache")
+
+
 def results_of(op, arguments):
-    written = [x for name, x in arguments.items() if name == "state" or name.endswith("_cache")]
+    written = [x for name, x in arguments.items() if is_written(name) and x is not None]
     return [*as_tuple(op(**arguments)), *written]
 
 
@@ -57,6 +62,27 @@ def test_inference_mode(case, triton_device):
     expected = results_of(op, arguments_of(case, triton_device))
     with torch.inference_mode():
         assert_same_bits(results_of(op, arguments_of(case, triton_device)), expected)
+
+
+def in_place_cases():
+    """The smallest for each op that writes an argument."""
+    cases = [
+        case
+        for case in catalog.cases()
+        if any(is_written(name) and value is not None for name, value in case.arguments.items())
+        and "triton" in case.backends
+        and not (case.faults or case.unordered or case.arguments.get("atomic"))
+        and min(sizes_of(case)) > 1
+    ]
+    return list({case.op: case for case in sorted(cases, key=lambda case: -sum(sizes_of(case)))}.values())
+
+
+@pytest.mark.parametrize("case", in_place_cases(), ids=lambda case: case.op)
+def test_the_first_call_of_an_in_place_op_is_as_the_tenth(case, triton_device):
+    """A kernel that tunes itself at its first call would write its operand many times."""
+    op = catalog.find_op(case.op)
+    first, *_, tenth = (results_of(op, arguments_of(case, triton_device)) for _ in range(10))
+    assert_same_bits(first, tenth)
 
 
 @each_op
