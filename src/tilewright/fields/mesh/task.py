@@ -38,8 +38,7 @@ class MeshTask:
             cause = f"{solid.open_edges:,} edges border a hole"
             warnings.warn(f"{source} is open: {cause}, so its inside is judged by winding numbers", stacklevel=1)
         self._low, self._high = solid.low - _MARGIN, solid.high + _MARGIN
-        # An open mesh's signs can take several times as long.
-        self._pool = 1 << (18 if not on_gpu else 20 if solid.open_edges else 21)
+        self._pool = 1 << (20 if on_gpu else 18)
         self._tests = np.random.default_rng(0).uniform(self._low, self._high, (self._pool // 8, 3))
         self._probe_inside = solid.contains(self._tests[:PROBE_POINTS])
         self.encoding = hash_grid(max(self._resolution, 256), 16, 19) if on_gpu else hash_grid(128, 6, 16)
