@@ -1,5 +1,6 @@
 """Every op under torch.ops.tilewright passes torch.library.opcheck, on a call caught from a real use of it."""
 
+import contextlib
 import functools
 import importlib
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import torch
 from case_sizes import sizes_of
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tilewright as tw
 from tilewright.check.runner import Call
@@ -38,10 +39,20 @@ class Calls(TorchDispatchMode):
 
 
 def run_case(case, device):
-    returned = catalog.find_op(case.op)(**Call(case, get_device(device), case.gradients).arguments)
-    outputs = [x for x in (returned if isinstance(returned, tuple) else [returned]) if getattr(x, "requires_grad", 0)]
+    arguments = Call(case, get_device(device), case.gradients).arguments
+    outputs = differentiable(catalog.find_op(case.op)(**arguments))
     if outputs:
-        torch.autograd.backward(outputs, [torch.randn_like(x) for x in outputs])
+        incoming = [torch.randn_like(x) for x in outputs]
+        gradients = torch.autograd.grad(
+            outputs, differentiable(arguments), incoming, create_graph=True, allow_unused=True
+        )
+        # Some ops serve only a second derivative. Most families refuse to give one.
+        with contextlib.suppress(RuntimeError):
+            (differentiable(gradients) or outputs)[0].sum().backward()
+
+
+def differentiable(values):
+    return [x for x in tree_leaves(values) if getattr(x, "requires_grad", False)]
 
 
 def run_table(device):
@@ -58,7 +69,7 @@ def uses():
     """The smallest case for each op and set of arguments. Those with gradients come first."""
     cases = [case for case in catalog.cases() if "triton" in case.backends and not case.faults]
     cases = sorted((case for case in cases if min(sizes_of(case)) > 1), key=lambda case: sum(sizes_of(case)))
-    smallest = {(case.op, case.gradients, *given_names(case)): case for case in reversed(cases)}.values()
+    smallest = {(case.op, case.gradients, case.compiled, *given_names(case)): case for case in reversed(cases)}.values()
     cases = sorted(smallest, key=lambda case: (not case.gradients, sum(sizes_of(case))))
     return [run_table, *(functools.partial(run_case, case) for case in cases)]
 

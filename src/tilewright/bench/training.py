@@ -15,6 +15,8 @@ from tilewright.runtime.device import Device
 __all__ = ["JOBS", "NAME", "measure"]
 
 NAME = "training"
+# Timed together, so that the host may run ahead of the device as it does in training.
+_STEPS = 3
 Contender = Callable[[Any], AbstractContextManager[object]]
 
 
@@ -67,14 +69,15 @@ def _time(step: Step, device: Device, contender: Contender) -> Timing:
     model = _random_model(step, place)
     tokens = torch.randint(step.config["vocab_size"], (step.batch, step.length), device=place)
 
-    def call() -> None:
-        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
-        model.zero_grad()
+    def run(steps: int) -> None:
+        for _ in range(steps):
+            model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+            model.zero_grad()
 
     with contender(model):
-        call()
+        run(1)
         torch.cuda.reset_peak_memory_stats(place)
-        seconds = wall_seconds(lambda: (call(), call(), call()), device) / 3
+        seconds = wall_seconds(partial(run, _STEPS), device) / _STEPS
     return Timing(seconds, peak_bytes=torch.cuda.max_memory_allocated(place) - before)
 
 

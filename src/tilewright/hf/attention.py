@@ -35,7 +35,7 @@ def attend(
         return _stock(module, query, key, value, mask, dropout, scaling, kwargs)
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options = {"softcap": kwargs.get("softcap"), "scale": scaling, "sinks": kwargs.get("s_aux")}
+    options: dict[str, Any] = {"softcap": kwargs.get("softcap"), "scale": scaling, "sinks": kwargs.get("s_aux")}
     if not isinstance(mask, Mask):
         if not _is_causal(module, kwargs):
             return attention(q, k, v, **options), None

@@ -1,6 +1,6 @@
 """The architectures that `patch` knows, and how they differ."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -39,7 +39,7 @@ class Part(NamedTuple):
     """A module of a known family."""
 
     name: str
-    module: nn.Module
+    module: Any
     family: Family
     # The class of transformers that it is, or derives from.
     stock: type[nn.Module]

@@ -92,7 +92,7 @@ def describe_mask(**request: Any) -> Mask | torch.Tensor | None:
     # An overlay may change nothing, as that of Gemma 3's images does in a batch of text.
     for window in (None, model_window) if has_overlay and not is_recording() else ():
         mask = _as_causal(window, **request | {"mask_function": masking_utils.causal_mask_function})
-        if mask is not None and bool((mask.dense(*dense.shape[2:], dense.device) == dense).all()):
+        if mask is not None and bool((mask.dense(dense.shape[2], dense.shape[3], dense.device) == dense).all()):
             return mask
     return dense
 

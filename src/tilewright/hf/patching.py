@@ -1,5 +1,8 @@
 """`patch` and `unpatch`."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -13,7 +16,7 @@ from tilewright.hf.stock import activation_of
 from tilewright.hf.swap import signature_of, swap, swap_obstacle, unswap
 
 # By a class's name, less its family's: the forward method, and what the report calls it.
-_SWAPS = {
+_SWAPS: dict[str, tuple[Callable[..., Any], str]] = {
     "RMSNorm": (layers.norm_forward, "tw.rms_norm"),
     "MLP": (layers.gate_forward, "tw.gated"),
     "RotaryEmbedding": (layers.rotary_forward, "frequencies for tw.rope"),

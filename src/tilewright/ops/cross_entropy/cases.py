@@ -23,7 +23,7 @@ def _layer(
 def _every_option(dtype: str, reduction: str, layout: Layout = "contiguous") -> dict[str, Any]:
     labels = given([[4, -100, 76], [0, -1, 33]], "int64", layout)
     options = {"labels": labels, "softcap": 3.0, "logit_scale": 0.7, "reduction": reduction}
-    return _layer((2, 3), 77, dtype, layout, bias=normal((77,), dtype, layout=layout), **options)
+    return _layer((2, 3), 77, dtype, layout, bias=normal((77,), dtype, layout=layout)) | options
 
 
 def _case(name: str, arguments: dict[str, Any], **settings: Any) -> Case:
@@ -48,7 +48,7 @@ CASES = [
     _case("a single vector", _layer((), 9)),
     _case("a float32 weight", _layer((3,), 40, "bfloat16", weight=normal((40, 24)))),
     _case("ignore_index is a token", _layer((3,), 9, labels=given([2, 0, 2]), ignore_index=2)),
-    _case("NaN in a skipped row", _layer((3,), 9, **_SKIPPED_NAN)),
+    _case("NaN in a skipped row", _layer((3,), 9) | _SKIPPED_NAN),
     _case("every row skipped", _layer((2,), 9, labels=given([-100, -1]))),
     _case("logits past float16's range", _layer((3,), 40, "float16", x=normal((3, 24), "float16", 15000.0))),
     _case(
