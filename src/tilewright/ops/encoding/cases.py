@@ -13,6 +13,7 @@ from tilewright.spec import Shape, Tensor
 _UNORDERED = ("dst", "the gradient of table")
 _SHADERS = ("webgpu", "vulkan")
 _ON_GPU = ("triton", *_SHADERS)
+_COPIES = {f"{backend}.grid_scatter.copied": 2 for backend in _ON_GPU}
 _LARGE: dict[str, Any] = {"backends": _ON_GPU, "slow": _ON_GPU}
 
 # Two levels of each are dense, and the rest hashed.
@@ -80,11 +81,12 @@ CASES = [
         for layout in ("transposed", "padded", "strided", "expanded")
         for case in _pair(layout, _points((9, 2), layout=layout), _PLANE, slow=_SHADERS)
     ),
-    *_pair("no input gradient", _points((33, 2)), _PLANE, input_gradient=False)[1:],
+    *_pair("copies of two levels, no dx", _points((300, 2)), _PLANE, input_gradient=False, force=_COPIES)[1:],
     *_pair("no points", _points((0, 2)), _PLANE, gradients=True),
     *_pair("one point", _points((2,)), _PLANE),
     *_pair("only padding", _points((5, 2)), (Padding(3), Padding(0)), slow=_SHADERS),
-    *_pair("an image field", _points((20011, 2)), _IMAGE, out_dtype="float16", **_LARGE),
+    *_pair("a crowd of points", _points((1 << 15, 5)), _TWO_GRIDS, gradients=True, compiled=True, **_LARGE),
+    *_pair("an image field", _points((40011, 2)), _IMAGE, out_dtype="float16", **_LARGE),
     *_pair("a distance field", _points((5003, 3), reach=0.1), _SDF, out_dtype="float16", **_LARGE),
     *_pair("40 levels", _points((300, 3)), (Grid(3, 40, 8, 10, 2, 1.1, hash="reversed_prime"),), slow=_ON_GPU),
     *_pair("many waves", _points((300, 2)), (Waves(2, 32), Waves(2, 256, "one_blob")), slow=_ON_GPU),

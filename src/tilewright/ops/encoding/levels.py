@@ -12,13 +12,11 @@ from typing import NamedTuple
 
 from tilewright.ops.encoding.parts import Encoding, Grid, Padding, Part
 from tilewright.ops.encoding.tracing import remembered
-from tilewright.spec import clamp, next_power_of_two
 
 MAX_PARAMETERS = 1 << 30
 # From here on a float32 position has no fraction.
 FINEST = 1 << 23
 FARTHEST = float(1 << 30)
-_CACHED_BYTES = 16 << 20
 PRIMES = {
     "coherent_prime": (1, 2654435761, 805459861, 3674653429),
     "prime": (1958374283, 2654435761, 805459861, 3674653429),
@@ -96,13 +94,6 @@ def reads_each_column_once(encoding: Encoding, in_dims: int) -> bool:
     """If so, each part can write its share of the points' gradient, and need not add it."""
     spans = [range(part.first, part.first + part.dims) for part in encoding if not isinstance(part, Padding)]
     return sorted(column for span in spans for column in span) == list(range(in_dims))
-
-
-def levels_in_cache(grid: Grid) -> int:
-    """How many levels a kernel should take at once: few enough to stay in L2, and enough to fill a sector."""
-    level_bytes = 4 * grid.features * max(level.size for level in levels_of(grid))
-    group = clamp(next_power_of_two(_CACHED_BYTES // level_bytes), 8 // grid.features, 16)
-    return min(group, next_power_of_two(grid.levels))
 
 
 def _scale(grid: Grid, index: int) -> float:

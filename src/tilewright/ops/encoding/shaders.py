@@ -7,33 +7,16 @@ from typing import NamedTuple
 
 from tilewright.ops.encoding import contract
 from tilewright.ops.encoding.harmonics import recurrences
-from tilewright.ops.encoding.levels import FARTHEST, PRIMES, Level, levels_in_cache, levels_of, placed
+from tilewright.ops.encoding.levels import FARTHEST, PRIMES, Level, levels_of, placed
 from tilewright.ops.encoding.parts import Encoding, Grid, Harmonics, Part, Waves, width_of
+from tilewright.ops.encoding.plans import Plan, copied_entries, gather_plan, scatter_plan
 from tilewright.runtime.array import Array
-from tilewright.runtime.launching import Operand, launch_on
+from tilewright.runtime.launching import Operand, Operands, launch_on
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.rules import launch_rule
 from tilewright.spec import ceil_div
 
 _FOLDER = Path(__file__).parent
 _THREADS = 128
-
-
-class Plan(NamedTuple):
-    group: int  # levels to a workgroup
-    steps: int  # points to a thread
-    threads: int
-
-
-def _plan(grid: Grid) -> Plan:
-    return Plan(levels_in_cache(grid), 4, 128)
-
-
-_PLANS = {
-    (backend, rule): launch_rule(f"{backend}.{rule}")(_plan)
-    for backend in ("webgpu", "vulkan")
-    for rule in ("grid", "grid_scatter")
-}
 
 
 class Piece(NamedTuple):
@@ -70,9 +53,7 @@ def forward(x: Array, table: Array | None, encoding: Encoding, out_dtype: str) -
         constants = {"PIECE": piece, "IN_DIMS": x.shape[-1], "WIDTH": width}
         row = math.gcd(width, piece.column, part.width)
         if isinstance(part, Grid):
-            plan = _PLANS[x.owner.info.backend, "grid"](part)
-            # A workgroup stores whole chunks of four features.
-            groups, tiling = _tiling(part, plan._replace(group=max(plan.group, 4 // part.features)), count, 1)
+            groups, tiling = _tiling(part, gather_plan(x.owner.info.backend, part), count, 1)
             shader, reads = "grid", {"x": x, "table": _table_operand(table, encoding)}
         else:
             groups, tiling = ceil_div(count * ceil_div(part.width, 4), _THREADS), {"THREADS": _THREADS}
@@ -93,34 +74,49 @@ def backward(
     x: Array, table: Array | None, grad_out: Array, encoding: Encoding, dst: Array | None, input_gradient: bool
 ) -> Array | None:
     count, pieces = math.prod(x.shape[:-1]), _pieces(encoding)
-    shape = {"IN_DIMS": x.shape[-1], "WIDTH": grad_out.shape[-1]}
     if dst is not None:
         contract.require_own_memory(dst, x, table, grad_out)
         for piece in pieces:
-            if isinstance(grid := piece.part, Grid):
-                groups, tiling = _tiling(grid, _PLANS[x.owner.info.backend, "grid_scatter"](grid), count, grid.features)
-                launch_on(
-                    x,
-                    _FOLDER / "table_gradient",
-                    groups,
-                    reads={"x": x, "grad": grad_out},
-                    writes={"dst": Operand(dst, atomic=True)},
-                    constants={"PIECE": piece} | shape | tiling,
-                    params={"count": count},
-                )
+            if isinstance(piece.part, Grid) and count:
+                _add_table_gradient(x, grad_out, dst, piece.part, piece)
     if not input_gradient:
         return None
-    dx = new_output(x, x.shape)
+    dx, readers = new_output(x, x.shape), tuple(piece for piece in pieces if piece.kind != "padding")
     launch_on(
         x,
         _FOLDER / "input_gradient",
         ceil_div(x.size, _THREADS),
         reads={"x": x, "table": _table_operand(table, encoding), "grad": grad_out},
         writes={"dx": dx},
-        constants={"THREADS": _THREADS, "PIECES": tuple(piece for piece in pieces if piece.kind != "padding")} | shape,
+        constants={"THREADS": _THREADS, "PIECES": readers, "IN_DIMS": x.shape[-1], "WIDTH": grad_out.shape[-1]},
         params={"count": count},
     )
     return dx
+
+
+def _add_table_gradient(x: Array, grad_out: Array, dst: Array, grid: Grid, piece: Piece) -> None:
+    count = math.prod(x.shape[:-1])
+    plan = scatter_plan(x.owner.info.backend, grid, count)
+    groups, tiling = _tiling(grid, plan, count, grid.features)
+    size = copied_entries(grid, plan) * grid.features
+    spare = new_output(dst, (plan.copies, size)) if size else None
+
+    def visit_copies(reads: Operands, writes: Operands) -> None:
+        constants, params = {"THREADS": _THREADS, "COPIES": plan.copies}, {"size": size, "start": piece.start}
+        blocks = ceil_div(size, _THREADS)
+        launch_on(x, _FOLDER / "copies", blocks, reads=reads, writes=writes, constants=constants, params=params)
+
+    visit_copies({}, {"spare": spare, "dst": None})
+    launch_on(
+        x,
+        _FOLDER / "table_gradient",
+        groups,
+        reads={"x": x, "grad": grad_out},
+        writes={"dst": Operand(dst, atomic=True), "spare": Operand(spare, atomic=True)},
+        constants={"PIECE": piece, "IN_DIMS": x.shape[-1], "WIDTH": grad_out.shape[-1], "COPIES": plan.copies} | tiling,
+        params={"count": count, "copied": size},
+    )
+    visit_copies({"spare": spare}, {"dst": dst})
 
 
 def _table_operand(table: Array | None, encoding: Encoding) -> Operand:

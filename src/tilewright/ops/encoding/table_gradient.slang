@@ -1,7 +1,8 @@
 // dst[entry(corner)] += weight(corner) * grad[point, level]
 //
 // Adjacent threads take the features of a cell's two sides along x, so their atomics mostly share one 32-byte sector.
-// All points see one GROUP of levels, which fits in L2, before the next.
+// All points see one GROUP of levels, which fits in L2, before the next. The first `copied` values, which many points
+// share, go to one of the COPIES rows of `spare`.
 #include "cells.slang"
 #from "grid_functions.slang" import grid_functions with context
 {{ grid_functions("grid", PIECE, false) }}
@@ -10,6 +11,16 @@
 static const uint FEATURES = {{ grid.features }};
 static const uint CORNERS = {{ 2 ** grid.dims if SIDES == 2 else 1 }};
 static const uint TILE = POINTS * STEPS;
+
+[ForceInline] void add(uint group, uint at, float value) {
+#if spare
+    if (at < params.copied) {
+        spare_add(group % COPIES * params.copied + at, value);
+        return;
+    }
+#endif
+    dst_add({{ PIECE.start }} + at, value);
+}
 
 void run(uint group, uint thread) {
     let tiles = (params.count + TILE - 1) / TILE;
@@ -25,7 +36,7 @@ void run(uint group, uint thread) {
         let cell = grid_cell(point, level);
         if (is_nan(cell.spoilt)) continue;
         [ForceUnroll] for (uint corner = 0; corner < CORNERS; corner += 2) {
-            dst_add({{ PIECE.start }} + cell.entry(corner | side) * FEATURES + feature, share * cell.weight(corner | side));
+            add(group, cell.entry(corner | side) * FEATURES + feature, share * cell.weight(corner | side));
         }
     }
 }

@@ -1,7 +1,8 @@
 // dst[entry(corner)] += weight(corner) * grad[point, level]
 //
 // Adjacent threads take the features of a cell's two sides along x, so their atomics mostly share one 32-byte sector.
-// All points see one GROUP of levels, which fits in L2, before the next.
+// All points see one GROUP of levels, which fits in L2, before the next. The first `copied` values, which many points
+// share, go to one of the COPIES rows of `spare`.
 #include "cells.wgsl"
 #from "grid_functions.wgsl" import grid_functions with context
 {{ grid_functions("grid", PIECE, false) }}
@@ -9,6 +10,16 @@
 
 const FEATURES = {{ grid.features }}u;
 const TILE = POINTS * STEPS;
+
+fn add(group: u32, at: u32, value: f32) {
+#if spare
+    if at < params.copied {
+        spare_add(group % COPIES * params.copied + at, value);
+        return;
+    }
+#endif
+    dst_add({{ PIECE.start }}u + at, value);
+}
 
 fn run(group: u32, thread: u32) {
     let tiles = (params.count + TILE - 1u) / TILE;
@@ -26,10 +37,7 @@ fn run(group: u32, thread: u32) {
         let cell = grid_cell(point, level);
         if !is_nan(cell.spoilt) {
 #for corner in range(0, 2 ** grid.dims if SIDES == 2 else 1, 2)
-            dst_add(
-                {{ PIECE.start }}u + entry_of(cell, {{ corner }}u | side) * FEATURES + feature,
-                share * weight_of(cell, {{ corner }}u | side),
-            );
+            add(group, entry_of(cell, {{ corner }}u | side) * FEATURES + feature, share * weight_of(cell, {{ corner }}u | side));
 #endfor
         }
     }

@@ -2,42 +2,26 @@
 
 Time goes with the count of 32-byte sectors touched. A program takes a tile of triton_cells.py, with a group of levels
 small enough to stay in L2. The table's gradient is added by relaxed atomics, a vector to an entry where the GPU has
-those. That of the point is summed over every level within one program, so it repeats.
+those. The first COPIED entries, which many points share, go to one of several copies in `spare`. The point's gradient
+is summed over every level within one program, so it repeats.
 
 Given a `direction`, laid out like x, each kernel gives its result's derivative along that, for second derivatives.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.encoding.levels import levels_in_cache, levels_of
 from tilewright.ops.encoding.parts import Grid
+from tilewright.ops.encoding.plans import Plan, copied_entries, gather_plan, scatter_plan
 from tilewright.ops.encoding.triton_cells import headings_of, layout_of, locate, share_of, tile, weight_of
 from tilewright.ops.encoding.triton_rows import Rows, store_gradient
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.spec import ceil_div, next_power_of_two
-
-
-class Plan(NamedTuple):
-    group: int  # levels to a program
-    rows: int  # of the tile, to a thread
-    warps: int
-    copies: int = 0
-    coarse: int = 0
-
-
-def _plan(grid: Grid) -> Plan:
-    return Plan(levels_in_cache(grid), 4, 4)
-
-
-gather_plan = launch_rule("triton.grid")(_plan)
-scatter_plan = launch_rule("triton.grid_scatter")(_plan)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -67,7 +51,7 @@ def grid_table_gradient(
     x_stride: tl.tensor, grad_stride: tl.tensor,
     SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
     INTERPOLATION: tl.constexpr, FEATURES: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, SIDES: tl.constexpr,
-    COPIES: tl.constexpr, COARSE: tl.constexpr,
+    COPIES: tl.constexpr, COPIED: tl.constexpr,
 ) -> None:  # fmt: skip
     points, levels, sides = tile(count, POINTS, GROUP, SIDES)
     live, features = (points < count) & (levels < len(SCALES)), tl.arange(0, FEATURES)[None, :]
@@ -76,7 +60,7 @@ def grid_table_gradient(
     headings = headings_of(direction, points * x_stride, live, len(PRIMES))
     grads = load_float(grad + points * grad_stride + (levels * FEATURES + features), live)
     if spare is not None:
-        dst = tl.where(entries[0] < COARSE, spare + tl.program_id(0) % COPIES * (COARSE * FEATURES), dst)
+        dst = tl.where(entries[0] < COPIED, spare + tl.program_id(0) % COPIES * (COPIED * FEATURES), dst)
     for corner in tl.static_range(len(entries)):
         shares = grads * share_of(corner, sides, uppers, rates, headings, 0)
         tl.atomic_add(dst + (entries[corner] * FEATURES + features), shares, mask=live & ~lost, sem="relaxed")
@@ -121,7 +105,7 @@ def grid_input_gradient(
 
 
 def features(grid: Grid, x: Rows, direction: Rows | None, table: torch.Tensor, out: Rows) -> None:
-    programs, constants = _tiling(grid, gather_plan(grid), x.count)
+    programs, constants = _tiling(grid, gather_plan("triton", grid), x.count)
     launch(
         grid_forward,
         programs,
@@ -137,13 +121,13 @@ def features(grid: Grid, x: Rows, direction: Rows | None, table: torch.Tensor, o
 
 
 def add_table_gradient(grid: Grid, x: Rows, direction: Rows | None, grad: Rows, dst: torch.Tensor) -> None:
-    plan = scatter_plan(grid)
+    plan = scatter_plan("triton", grid, x.count)
     programs, constants = _tiling(grid, plan, x.count)
-    coarse = sum(level.size for level in levels_of(grid)[: plan.coarse])
-    spare = new_output(dst, (plan.copies, coarse * grid.features)).zero_() if coarse else None
+    copied = copied_entries(grid, plan)
+    spare = new_output(dst, (plan.copies, copied * grid.features)).zero_() if copied else None
     launch(
         grid_table_gradient, programs, x.data, direction and direction.data, grad.data, dst, spare,
-        x.count, x.stride, grad.stride, **constants, COPIES=plan.copies, COARSE=coarse,
+        x.count, x.stride, grad.stride, **constants, COPIES=plan.copies, COPIED=copied,
     )  # fmt: skip
     if spare is not None:
         size = spare.shape[1]
@@ -153,7 +137,9 @@ def add_table_gradient(grid: Grid, x: Rows, direction: Rows | None, grad: Rows, 
 def input_gradient(
     grid: Grid, x: Rows, direction: Rows | None, table: torch.Tensor, grad: Rows, dx: Rows, add: bool
 ) -> None:
-    programs, constants = _tiling(grid, gather_plan(grid)._replace(group=next_power_of_two(grid.levels)), x.count)
+    programs, constants = _tiling(
+        grid, gather_plan("triton", grid)._replace(group=next_power_of_two(grid.levels)), x.count
+    )
     launch(
         grid_input_gradient, programs, x.data, direction and direction.data, table, grad.data, dx.data,
         x.count, x.stride, grad.stride, dx.stride, **constants, ADD=add,
@@ -162,6 +148,6 @@ def input_gradient(
 
 def _tiling(grid: Grid, plan: Plan, count: int) -> tuple[int, dict[str, Any]]:
     sides = 1 if grid.interpolation == "nearest" else 2
-    points = max(plan.rows * 32 * plan.warps // (plan.group * sides), 1)
-    shape = {"POINTS": points, "GROUP": plan.group, "SIDES": sides, "num_warps": plan.warps}
+    points = max(plan.steps * plan.threads // (plan.group * sides), 1)
+    shape = {"POINTS": points, "GROUP": plan.group, "SIDES": sides, "num_warps": plan.threads // 32}
     return ceil_div(count, points) * ceil_div(grid.levels, plan.group), layout_of(grid) | shape
