@@ -166,9 +166,7 @@ def test_another_subgroup_size_than_the_reported_one_raises(vulkan, tmp_path):
     y = tw.zeros(1, device=vulkan)
     lanes = y.owner.traits().lanes
     with forced({"vulkan.device.lanes": 2 * lanes}):
-        launch(
-            shader, 1, reads={}, writes={"y": y}, constants={"THREADS": 2 * lanes, "STAGE_UNITS": 1, "FRAGMENTS": False}
-        )
+        launch(shader, 1, reads={}, writes={"y": y}, constants={"THREADS": 2 * lanes, "STAGE_UNITS": 1})
     with pytest.raises(tw.UnsupportedError, match=f"subgroups of {lanes} lanes"):
         tw.synchronize(vulkan)
     assert float(y) == 0

@@ -5,7 +5,8 @@
 {{ helpers() }}
 {{ tile_accessors(y) }}
 {{ tile_accessors(residual) if residual }}
-{{ elementwise("activated", VALUES[ACTIVATION] ~ (" * b" if GATED else "") ~ " * params.scale", ("a", "b") if GATED else ("a",)) }}
+#set formula = VALUES[ACTIVATION] ~ (" * b" if GATED else "") ~ " * params.scale"
+{{ elementwise("activated", formula, ("a", "b") if GATED else ("a",)) }}
 {{ elementwise("added", "a + b", ("a", "b")) }}
 
 [ForceInline] void finish(Sums sums, {{ "Sums up, " if GATED }}uint row, uint column) {

@@ -20,7 +20,8 @@ static const uint BLOCK_COLUMNS = BLOCK_LINES / {{ 2 if GATED else 1 }};
 #set count = "params.rows" if name == "left" else "params.columns"
 static const uint {{ NAME }}_UNITS = {{ (lines if transposed else STEP) // 8 }};
 static const uint {{ NAME }}_STRIDE = {{ NAME }}_UNITS | 1;
-static const uint {{ NAME }}_START = {{ 0 if name == "left" else "(LEFT_TRANSPOSED ? STEP : BLOCK_ROWS) * LEFT_STRIDE" }};
+static const uint {{ NAME }}_START =
+    {{ 0 if name == "left" else "(LEFT_TRANSPOSED ? STEP : BLOCK_ROWS) * LEFT_STRIDE" }};
 
 [ForceInline] uint4 {{ name }}_unit(uint unit, uint first_line, uint first_depth) {
     let outer = unit / {{ NAME }}_UNITS;
@@ -67,7 +68,9 @@ static const uint {{ NAME }}_START = {{ 0 if name == "left" else "(LEFT_TRANSPOS
 #for name, operand, transposed, lines in factors
     {{ over("turn", -(-lines * STEP // 8 // THREADS)) }} {
         let unit = turn * THREADS + thread;
-        if ({{ "unit < %d" % (lines * STEP // 8) if lines * STEP // 8 % THREADS else "true" }}) {{ caller(name, name | upper) | trim }}
+        if ({{ "unit < %d" % (lines * STEP // 8) if lines * STEP // 8 % THREADS else "true" }}) {
+            {{ caller(name, name | upper) | trim }}
+        }
     }
 #endfor
 #endmacro
@@ -95,7 +98,8 @@ void run(uint group, uint thread) {
     {{ fetch("start") }}
     for (uint depth = start; depth < stop; depth += STEP) {
 #call(name, NAME) each_unit()
-        stage[{{ NAME }}_START + unit / {{ NAME }}_UNITS * {{ NAME }}_STRIDE + unit % {{ NAME }}_UNITS] = next_{{ name }}[turn];
+        let at = {{ NAME }}_START + unit / {{ NAME }}_UNITS * {{ NAME }}_STRIDE + unit % {{ NAME }}_UNITS;
+        stage[at] = next_{{ name }}[turn];
 #endcall
         GroupMemoryBarrierWithGroupSync();
         {{ fetch("depth + STEP") }}

@@ -111,7 +111,6 @@ def launch_product(
             "LEFT_TRANSPOSED": left.transposed,
             "RIGHT_TRANSPOSED": right.transposed,
             "GATED": gated,
-            "FRAGMENTS": False,
             **(constants or {}),
         },
         params={

@@ -3,11 +3,12 @@
 //
 // A workgroup takes blocks of ROW_TILES tiles of rows in turn. It keeps a block's inputs to every layer side by side
 // in workgroup memory, in SLOTS, and each delta overwrites the activations that it belongs to. Its subgroups divide
-// each product between them, as a Share of vulkan_plans.py says. So each owns a part of every weight gradient, keeps
-// it in registers through all the blocks, and adds it to memory once.
+// each product between them. So each owns a part of every weight gradient, keeps it in registers through all the
+// blocks, and adds it to memory once. The next block is fetched while this one is worked on.
 //
 // Rows past the last have a delta of 0, and add nothing.
 #from "tiles.slang" import elementwise, over, product, tile_accessors with context
+#from "shares.slang" import column_of, each_tile, in_share, row_of, zeros with context
 #from "ops/activation/formulas.slang" import SLOPES
 #include "network.slang"
 #set last = LAYERS | length - 1
@@ -37,30 +38,6 @@ static float inverse_scale;
     let values = grad_out_load8(row * {{ final.outputs }} + unit * 8, {{ final.outputs }} - unit * 8);
     return pack_halves({ values[0] * scale, values[1] * scale });
 }
-
-{# The caller's code, in the subgroups that have a part of this product. It starts at the tile (top, left). #}
-#macro in_share(share)
-    if ({{ "true" if share.takers * TRAITS.lanes == THREADS else "subgroup < %d" % share.takers }}) {
-        let top = subgroup / {{ share.across }} * {{ share.tall }};
-        let left = subgroup % {{ share.across }} * {{ share.wide }};
-{{ caller() }}
-    }
-#endmacro
-
-{# A part may overhang the product's edge. There it reads the last tile again, and its result is dropped. #}
-{% macro row_of(share) %}{{ "min(top + i, %d)" % (share.rows - 1) if share.rows % share.tall else "(top + i)" }}{% endmacro %}
-{% macro column_of(share) %}{{ "min(left + j, %d)" % (share.columns - 1) if share.columns % share.wide else "(left + j)" }}{% endmacro %}
-
-#macro each_tile(share)
-    {{ over("i", share.tall) }} {{ over("j", share.wide) }}
-    if ({{ "top + i < %d" % share.rows if share.rows % share.tall else "true" }}
-        && {{ "left + j < %d" % share.columns if share.columns % share.wide else "true" }})
-#endmacro
-
-#macro zeros(name, share)
-    Sums {{ name }}[{{ share.tall }}][{{ share.wide }}];
-    {{ over("i", share.tall) }} {{ over("j", share.wide) }} {{ name }}[i][j] = filled_sums(0);
-#endmacro
 
 {# Defines `sums`: this subgroup's part of a layer's sums, before its activation. #}
 #macro layer_sums(index)
@@ -101,19 +78,19 @@ void run(uint group, uint thread) {
 #for name, function, slot, units in streams
     uint4 {{ name }}[{{ turns(units) }}];
 #endfor
-    {{ fetch("group * ROWS") if PREFETCH }}
+    {{ fetch("group * ROWS") }}
 
     for (uint first = group * ROWS; first < params.rows; first += params.groups * ROWS) {
-        {{ fetch("first") if not PREFETCH }}
         GroupMemoryBarrierWithGroupSync();
 #for name, function, slot, units in streams
         {{ over("turn", turns(units) | int) }} {
             let unit = turn * THREADS + thread;
-            if (unit < ROWS * {{ units }}) stage[{{ slot }} + unit / {{ units }} * STRIDE + unit % {{ units }}] = {{ name }}[turn];
+            let at = {{ slot }} + unit / {{ units }} * STRIDE + unit % {{ units }};
+            if (unit < ROWS * {{ units }}) stage[at] = {{ name }}[turn];
         }
 #endfor
         GroupMemoryBarrierWithGroupSync();
-        {{ fetch("first + params.groups * ROWS") if PREFETCH }}
+        {{ fetch("first + params.groups * ROWS") }}
 
 #for index in range(last + (final.activation is not none))
 #set share = ROW_SHARES[index + 1]
@@ -123,7 +100,8 @@ void run(uint group, uint thread) {
 #if index < last
             let result = activated{{ index }}(sums[i][j], left + j);
 #else
-            let incoming = grad_out_load_tile(first + (top + i) * TILE, (left + j) * TILE, params.rows, {{ final.outputs }});
+            let incoming = grad_out_load_tile(
+                first + (top + i) * TILE, (left + j) * TILE, params.rows, {{ final.outputs }});
             let result = through{{ index }}(sums[i][j], with_scale(incoming));
 #endif
             stage_sums(result, in_slot({{ SLOTS[index + 1] }}, top + i, left + j), STRIDE);
@@ -134,8 +112,9 @@ void run(uint group, uint thread) {
 
 #for index in range(last, -1, -1)
 #set layer = LAYERS[index]
+#set inputs = "staged_right(in_slot(%d, k, %s), STRIDE)" % (SLOTS[index], column_of(WEIGHT_SHARES[index]))
 #for name, share, right in (
-    ("dweight", WEIGHT_SHARES[index], "staged_right(in_slot(%d, k, %s), STRIDE)" % (SLOTS[index], column_of(WEIGHT_SHARES[index]))),
+    ("dweight", WEIGHT_SHARES[index], inputs),
     ("dbias", BIAS_SHARES[index], "filled_right(1.0h)")) if name == "dweight" or layer.first_bias is not none
 #call in_share(share)
         {{ product(name ~ index, share.tall, share.wide, ROW_TILES,
@@ -154,12 +133,14 @@ void run(uint group, uint thread) {
             "transposed%d(%s, k)" % (index, column_of(share))) }}
 #if index == 0
         {{ each_tile(share) }} {
-            dx_store_tile(without_scale(delta[i][j]), first + (top + i) * TILE, (left + j) * TILE, params.rows, {{ layer.inputs }});
+            let result = without_scale(delta[i][j]);
+            dx_store_tile(result, first + (top + i) * TILE, (left + j) * TILE, params.rows, {{ layer.inputs }});
         }
 #elif below in ("relu", "leaky_relu")
         // These keep the sign of their sums, which is all that their slopes need.
         {{ each_tile(share) }} {
-            delta[i][j] = through{{ index - 1 }}(staged_sums(in_slot({{ SLOTS[index] }}, top + i, left + j), STRIDE), delta[i][j]);
+            let results = staged_sums(in_slot({{ SLOTS[index] }}, top + i, left + j), STRIDE);
+            delta[i][j] = through{{ index - 1 }}(results, delta[i][j]);
         }
 #elif below is not none
         {{ layer_sums(index - 1) }}
@@ -186,7 +167,8 @@ void run(uint group, uint thread) {
 #call in_share(share)
         {{ each_tile(share) }} {
             let total = without_scale({{ name }}{{ index }}[i][j]);
-            {{ name }}{{ index }}_add_tile(total, (top + i) * TILE, (left + j) * TILE, {{ layer.outputs }}, {{ columns }});
+            {{ name }}{{ index }}_add_tile(
+                total, (top + i) * TILE, (left + j) * TILE, {{ layer.outputs }}, {{ columns }});
         }
 #endcall
 #endfor

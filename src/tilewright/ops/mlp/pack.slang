@@ -19,12 +19,16 @@ void run(uint group, uint thread) {
             let input = in_tile * TILE + unit % TILE_UNITS * 8;
             stage[unit] = uint4(0);
             if (output < {{ layer.outputs }} && input < {{ layer.inputs }}) {
-                stage[unit] = weight{{ loop.index0 }}_load_halves(output * {{ layer.inputs }} + input, {{ layer.inputs }} - input);
+                let index = output * {{ layer.inputs }} + input;
+                stage[unit] = weight{{ loop.index0 }}_load_halves(index, {{ layer.inputs }} - input);
             }
         }
 #if layer.first_bias is not none
-        for (uint output = out_tile * TILE + thread; in_tile == 0 && output < (out_tile + 1) * TILE; output += THREADS) {
-            packed_store({{ layer.first_bias }} + output, output < {{ layer.outputs }} ? bias{{ loop.index0 }}_load(output) : 0.0);
+        for (uint lane = thread; in_tile == 0 && lane < TILE; lane += THREADS) {
+            let output = out_tile * TILE + lane;
+            var bias = 0.0;
+            if (output < {{ layer.outputs }}) bias = bias{{ loop.index0 }}_load(output);
+            packed_store({{ layer.first_bias }} + output, bias);
         }
 #endif
     }

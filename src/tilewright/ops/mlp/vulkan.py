@@ -54,7 +54,7 @@ def _forward_run(x: Array, layers: Layers, out_dtype: str) -> Array:
     launch(
         _FORWARD,
         ceil_div(rows, group_rows),
-        reads={"x": _rows_of(x), "packed": pack(layers, network, transposed=False, fragments=plan.fragments)},
+        reads={"x": _rows_of(x), "packed": pack(layers, network, transposed=False)},
         writes={"y": _rows_of(y)},
         constants={
             "THREADS": plan.subgroups * traits.lanes,
@@ -62,7 +62,6 @@ def _forward_run(x: Array, layers: Layers, out_dtype: str) -> Array:
             "ROW_TILES": plan.row_tiles,
             "STRIDE": stride,
             "STAGE_UNITS": group_rows * stride,
-            "FRAGMENTS": plan.fragments,
         },
         params={"rows": rows},
     )
@@ -88,7 +87,7 @@ def _backward_run(
         for name, side in zip(("dweight", "dbias"), sums, strict=True)
         for index, total in enumerate(side)
     }
-    packed = pack(layers, network, transposed=True, fragments=plan.fragments)
+    packed = pack(layers, network, transposed=True)
     launch(
         _BACKWARD,
         min(ceil_div(rows, block_rows), plan.groups_per_processor * traits.processors),
@@ -104,8 +103,6 @@ def _backward_run(
             "ROW_SHARES": tuple(plans.share(plan.row_tiles, width, plan.subgroups) for width in widths),
             "WEIGHT_SHARES": tuple(plans.share(each.out_tiles, each.in_tiles, plan.subgroups) for each in network),
             "BIAS_SHARES": tuple(plans.share(each.out_tiles, 1, plan.subgroups) for each in network),
-            "PREFETCH": plan.prefetch,
-            "FRAGMENTS": plan.fragments,
         },
         params={"rows": rows},
     )

@@ -31,7 +31,7 @@ def describe(layers: Layers, tile: int) -> tuple[Layer, ...]:
     return _described(layers.sizes, biased, tuple(map(layers.activation_of, range(len(biased)))), tile)
 
 
-def pack(layers: Layers, network: tuple[Layer, ...], *, transposed: bool, fragments: bool) -> Array:
+def pack(layers: Layers, network: tuple[Layer, ...], *, transposed: bool) -> Array:
     """The weights' tiles, then room for their transposes, then the biases."""
     first = layers.weights[0]
     traits = first.owner.traits()
@@ -43,14 +43,8 @@ def pack(layers: Layers, network: tuple[Layer, ...], *, transposed: bool, fragme
         **{f"weight{index}": Operand(weight, 8, weight.shape[1]) for index, weight in enumerate(layers.weights)},
         **{f"bias{index}": bias for index, bias in enumerate(layers.biases)},
     }
-    constants = {"THREADS": traits.lanes, "STAGE_UNITS": traits.tile**2 // 8, "FRAGMENTS": fragments}
-    launch(
-        _PACK,
-        tiles,
-        reads=reads,
-        writes={"packed": packed},
-        constants=constants | {"LAYERS": network, "TRANSPOSED": transposed},
-    )
+    constants = {"THREADS": traits.lanes, "STAGE_UNITS": traits.tile**2 // 8, "LAYERS": network}
+    launch(_PACK, tiles, reads=reads, writes={"packed": packed}, constants=constants | {"TRANSPOSED": transposed})
     return packed
 
 

@@ -8,7 +8,7 @@ from tilewright.ops.mlp.contract import FUSED_WIDTH
 from tilewright.ops.mlp.vulkan_packing import Layer
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.vulkan.traits import Traits
-from tilewright.spec import ceil_div, clamp
+from tilewright.spec import ceil_div
 
 # Each layer has code of its own, so this bounds the time to compile.
 _MOST_LAYERS = 32
@@ -19,15 +19,12 @@ _MOST_SUMS, _SUMS_PER_THREAD = 40 * 1024, 96
 class ForwardPlan(NamedTuple):
     subgroups: int
     row_tiles: int  # of one subgroup
-    fragments: bool
 
 
 class BackwardPlan(NamedTuple):
     subgroups: int
     row_tiles: int  # of one block
     groups_per_processor: int
-    prefetch: bool
-    fragments: bool
 
 
 class Share(NamedTuple):
@@ -66,15 +63,16 @@ def backward_slots(network: tuple[Layer, ...], traits: Traits) -> tuple[int, ...
 def forward_plan(network: tuple[Layer, ...], traits: Traits) -> ForwardPlan:
     room = _row_tiles_that_fit(forward_stride(network, traits), traits)
     row_tiles = min(2, room)
-    return ForwardPlan(min(4, room // row_tiles), row_tiles, False)
+    return ForwardPlan(min(4, room // row_tiles), row_tiles)
 
 
 @launch_rule("vulkan.mlp_backward")
 def backward_plan(network: tuple[Layer, ...], traits: Traits) -> BackwardPlan:
     sums_per_lane = _gradient_tiles(network) * traits.tile**2 // traits.lanes
-    subgroups = next((count for count in (4, 8) if sums_per_lane <= count * _SUMS_PER_THREAD), 16)
     row_tiles = min(_row_tiles_that_fit(backward_slots(network, traits)[-1], traits), 4)
-    return BackwardPlan(subgroups, row_tiles, clamp(12 // subgroups, 1, 3), traits.is_gpu, False)
+    # Eight subgroups to a processor: more would spill their sums, or spend longer adding them to memory.
+    subgroups = 4 if sums_per_lane <= 4 * _SUMS_PER_THREAD else 8
+    return BackwardPlan(subgroups, row_tiles, 8 // subgroups)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,5 +5,6 @@
 {{ elementwise("without_scale", "a / loss_scale_load(0)" if loss_scale else "a") }}
 
 [ForceInline] void finish(Sums sums, uint row, uint column) {
-    result_{{ "add" if result.atomic else "store" }}_tile(without_scale(sums), row, column, params.rows, params.columns);
+    let tile = without_scale(sums);
+    result_{{ "add" if result.atomic else "store" }}_tile(tile, row, column, params.rows, params.columns);
 }

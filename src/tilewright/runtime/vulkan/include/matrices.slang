@@ -27,8 +27,8 @@ groupshared float places[TILE * TILE];
 #for name, scalar, rows, columns, use in (
     ("Left", "half", m, k, "A"), ("Right", "half", k, n, "B"),
     ("Sums", "float", m, n, "Accumulator"), ("Rounded", "half", m, n, "Accumulator"))
-typealias {{ name }}Part =
-    linalg.CoopMat<{{ scalar }}, MemoryScope.Subgroup, {{ rows }}, {{ columns }}, linalg.CoopMatMatrixUse.Matrix{{ use }}>;
+typealias {{ name }}Part = linalg.CoopMat<
+    {{ scalar }}, MemoryScope.Subgroup, {{ rows }}, {{ columns }}, linalg.CoopMatMatrixUse.Matrix{{ use }}>;
 #if name != "Rounded"
 
 struct {{ name }} {
@@ -50,7 +50,8 @@ struct {{ name }} {
     {{ name }} tile;
 #call(part, row, column) each_part(rows, columns)
 #set line, along = (column, row) if suffix else (row, column)
-#set loaded = "Load<%s>(stage, at + %d * stride + %d, stride)" % ("BY_COLUMNS" if suffix else "BY_ROWS", line, along // 8)
+#set order = "BY_COLUMNS" if suffix else "BY_ROWS"
+#set loaded = "Load<%s>(stage, at + %d * stride + %d, stride)" % (order, line, along // 8)
     tile.{{ part }} = {{ "SumsPart(RoundedPart.%s)" % loaded if name == "Sums" else "%sPart.%s" % (name, loaded) }};
 #endcall
     return tile;
@@ -100,33 +101,42 @@ struct {{ name }} {
 }
 #endfor
 
-// A Right as TILE² consecutive float16, in the order in which the units read it.
+// A packed Right is TILE² consecutive float16. Where each lane holds eight of them, they lie lane by lane, so that
+// a tile is one 16-byte load. Only the driver knows whether it does, and it drops the branch that is not taken.
+#set by_lane = m == n == k == tile and tile * tile == 8 * TRAITS.lanes
 [ForceInline] Right load_packed(half* first) {
-    Right tile;
-#if FRAGMENTS
-    let unit = loadAligned<16>((uint4*)first + WaveGetLaneIndex());
-    tile.part_0_0 = RightPart(0.0h);
-    [ForceUnroll] for (int i = 0; i < 4; i++) {
-        let pair = bit_cast<half2>(unit[i]);
-        tile.part_0_0[2 * i] = pair.x;
-        tile.part_0_0[2 * i + 1] = pair.y;
+    var tile = filled_right(0.0h);
+#if by_lane
+    if (RightPart.GetLength() == 8) {
+        let unit = loadAligned<16>((uint4*)first + WaveGetLaneIndex());
+        [ForceUnroll] for (int i = 0; i < 4; i++) {
+            let pair = bit_cast<half2>(unit[i]);
+            tile.part_0_0[2 * i] = pair.x;
+            tile.part_0_0[2 * i + 1] = pair.y;
+        }
+        return tile;
     }
-#else
+#endif
 #call(part, row, column) each_part(k, n)
     tile.{{ part }} = RightPart.Load<BY_COLUMNS>(first, {{ column * tile + row }}, TILE);
 #endcall
-#endif
     return tile;
 }
 
 [ForceInline] void store_packed(Right tile, half* first) {
-#if FRAGMENTS
-    [ForceUnroll] for (int i = 0; i < 8; i++) first[WaveGetLaneIndex() * 8 + i] = tile.part_0_0[i];
-#else
+#if by_lane
+    if (RightPart.GetLength() == 8) {
+        uint4 unit;
+        [ForceUnroll] for (int i = 0; i < 4; i++) {
+            unit[i] = bit_cast<uint>(half2(tile.part_0_0[2 * i], tile.part_0_0[2 * i + 1]));
+        }
+        storeAligned<16>((uint4*)first + WaveGetLaneIndex(), unit);
+        return;
+    }
+#endif
 #call(part, row, column) each_part(k, n)
     tile.{{ part }}.Store<BY_COLUMNS>(first, {{ column * tile + row }}, TILE);
 #endcall
-#endif
 }
 
 uint subgroup_index() {

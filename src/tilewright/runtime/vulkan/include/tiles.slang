@@ -2,9 +2,10 @@
 Macros over the tiles of matrices.slang. Import them `with context`.
 #}
 
-{# A loop over an array of tiles. A GPU keeps them in registers only if it is unrolled; a CPU driver compiles it slowly then. #}
+{# A loop over tiles. A GPU keeps them in registers only if it is unrolled, which a CPU driver is slow to compile. #}
 #macro over(index, count)
-{{ "[unroll]" if TRAITS.is_gpu or count == 1 else "[loop]" }} for (uint {{ index }} = 0; {{ index }} < {{ count }}; {{ index }}++)
+{{ "[unroll]" if TRAITS.is_gpu or count == 1 else "[loop]" }}
+for (uint {{ index }} = 0; {{ index }} < {{ count }}; {{ index }}++)
 #endmacro
 
 {# The caller's statement for each element of a Sums that this lane holds. `tile{{ element }}` is that element. #}
@@ -20,7 +21,7 @@ Macros over the tiles of matrices.slang. Import them `with context`.
 
 {# Defines `Sums name(Sums a)`, or with a second argument `b`: the formula, of floats, for each element. #}
 #macro elementwise(name, formula, arguments=("a",))
-[ForceInline] Sums {{ name }}({% for argument in arguments %}Sums {{ argument }}_tile{{ ", " if not loop.last }}{% endfor %}) {
+[ForceInline] Sums {{ name }}(Sums a_tile{{ ", Sums b_tile" if "b" in arguments }}) {
     var result = a_tile;
 #call(element) each_element()
 #for argument in arguments
@@ -32,7 +33,7 @@ Macros over the tiles of matrices.slang. Import them `with context`.
 }
 #endmacro
 
-{# sums[i][j] += left × right for i < tall, j < wide and k < depth. `left` is an expression in i and k, `right` in j and k. #}
+{# sums[i][j] += left × right for i < tall, j < wide and k < depth. `left` is code in i and k, `right` in j and k. #}
 #macro product(sums, tall, wide, depth, left, right)
     {{ over("k", depth) }} {
         Left lefts[{{ tall }}];
@@ -62,7 +63,8 @@ A tile that lies inside an aligned operand of 8 lanes moves whole; any other goe
 ) {
 #if whole and verb != "add"
     if (row + TILE <= rows && column + TILE <= columns) {
-        return {{ verb }}_sums({{ "tile, " if verb == "store" }}({{ whole }}*){{ x }}_at(row * columns + column), columns);
+        let corner = ({{ whole }}*){{ x }}_at(row * columns + column);
+        return {{ verb }}_sums({{ "tile, " if verb == "store" }}corner, columns);
     }
 #endif
 #if verb == "load"
