@@ -50,10 +50,10 @@ def backward(
     group, target = heads // kv_heads, target_of(q.device)
     traits = max(next_power_of_two(dim), 16), q.element_size(), target
 
-    row_lses, row_deltas = (new_output(q, (batch, heads, tokens), torch.float32) for _ in range(2))
+    row_stats = new_output(q, (batch, heads, tokens, 2), torch.float32)
     ranges = [None if x is None else x.contiguous() for x in (kv_start, kv_len)]
     common = (
-        *map(as_operand, (q, k, v, dout)), row_lses, row_deltas,
+        *map(as_operand, (q, k, v, dout)), row_stats,
         *ranges, None if kv_start is None and kv_len is None else fault_flag(q),
         batch, tokens, capacity, window, scale, softcap,
     )  # fmt: skip
@@ -76,7 +76,7 @@ def backward(
     if heads == 0:
         return [dq, k.new_zeros(shapes[1]), v.new_zeros(shapes[2]), *([] if sinks is None else [sinks.new_zeros(0)])]
 
-    tiles = triton_plan.key_plan(*traits)
+    tiles = triton_plan.key_plan(*traits, softcap is not None)
     shares = triton_plan.share_plan(batch * kv_heads * ceil_div(capacity, tiles.owned), group, target).shares
     shape = shapes[1] if shares == 1 else (*shapes[1][:-1], shares, dim)
     dk, dv = (new_output(q, shape, None if shares == 1 else torch.float32) for _ in range(2))
@@ -90,7 +90,7 @@ def backward(
         )  # fmt: skip
     if shares > 1:
         dk, dv = dk.sum(-2).to(q.dtype), dv.sum(-2).to(q.dtype)
-    return [dq, dk, dv] if sinks is None else [dq, dk, dv, _sink_gradients(sinks, row_lses, row_deltas)]
+    return [dq, dk, dv] if sinks is None else [dq, dk, dv, _sink_gradients(sinks, *row_stats.unbind(-1))]
 
 
 def _sink_gradients(sinks: torch.Tensor, row_lses: torch.Tensor, row_deltas: torch.Tensor) -> torch.Tensor:

@@ -187,7 +187,6 @@ def flash_attention(
     HAS_INNER: tl.constexpr,
     MASKED_STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
-    COHORT: tl.constexpr,
     HELD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -198,7 +197,7 @@ def flash_attention(
         kv_head, split = program % KV_HEADS, program // KV_HEADS % splits
         item, rank, q_first, q_len, kv_first, start, length, is_sequence = locate(
             program // KV_HEADS // splits, schedule, (kv_start, kv_len, flag), (batch, tokens, capacity),
-            tl.cdiv(tokens * GROUP, ROWS), COHORT,
+            tl.cdiv(tokens * GROUP, ROWS), COHORT=1,
         )  # fmt: skip
         query, head, in_rows, ends = query_rows(rank, q_len, kv_head, GROUP, ROWS)
         channels = tl.arange(0, CHANNELS)[None, :]

@@ -94,7 +94,6 @@ def _attend(
         KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE=page_size, CAUSAL=causal, NEGATED=scale < 0,
         ROWS=settings.rows, KEYS=settings.keys, CHANNELS=channels, HAS_INNER=has_inner,
         MASKED_STAGES=1 if has_inner else masked_stages, PRECISION=dot_precision(q.dtype),
-        HELD=settings.held, COHORT=max(settings.cohort_heads // kv_heads, 1),
-        **compiler_options(settings, softcap), **chained(q.device),
+        HELD=settings.held, **compiler_options(settings, softcap), **chained(q.device),
     )  # fmt: skip
     return (out, lse) if splits == 1 else triton_merge.merge_into(q.dtype, out, lse, None)

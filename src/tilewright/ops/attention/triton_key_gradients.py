@@ -20,7 +20,6 @@ from tilewright.ops.attention.triton_tiles import (
     load_whole,
     products,
     score_gradients,
-    whole_tiles,
     within,
 )
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
@@ -55,7 +54,7 @@ def _seeing_queries(
 
 @triton.jit(do_not_specialize=["batch", "tokens", "capacity", "window"])
 def key_gradients(
-    like: tl.tensor,
+    like: tl.tensor,  # gives the dtype, and the launch its device
     dk: tl.tensor,
     dv: tl.tensor,
     q_tiles: tl.tensor_descriptor,
@@ -65,8 +64,7 @@ def key_gradients(
     k: tl.tuple,
     v: tl.tuple,
     dout: tl.tuple,
-    row_lses: tl.tensor,
-    row_deltas: tl.tensor,
+    row_stats: tl.tensor,
     kv_start: tl.tensor,
     kv_len: tl.tensor,
     flag: tl.tensor,
@@ -111,25 +109,29 @@ def key_gradients(
         dkeys, dvalues = tl.zeros((KEYS, CHANNELS), tl.float32), tl.zeros((KEYS, CHANNELS), tl.float32)
         done = span[0]
         if HAS_INNER:
-            tiles = whole_tiles(span[0], span[1], q_len, ROWS)
+            tiles = tl.where(q_len - span[0] >= ROWS, tl.cdiv(span[1] - span[0], ROWS), 0)
             done += tiles * ROWS
             for step in tl.range(tiles * HEADS, num_stages=STAGES):
-                first, head = span[0] + step // HEADS * ROWS, share * HEADS + step % HEADS
-                by_head = first_row + head.to(tl.int64) * tokens + first + tl.arange(0, ROWS)
+                # A tile that would pass the last query moves back, and masks those that are done already.
+                first_new, head = span[0] + step // HEADS * ROWS, share * HEADS + step % HEADS
+                first = tl.minimum(first_new, q_len - ROWS)
+                row = first_row + head.to(tl.int64) * tokens + first
                 queries = load_whole(q, q_tiles, (item, q_first + first, head), ROWS, DIM, CHANNELS)
                 douts = load_whole(dout, dout_tiles, (item, q_first + first, head), ROWS, DIM, CHANNELS)
                 scores, factor = capped(dot(keys, queries.T, None, PRECISION), scale, softcap)
-                weights = tl.exp2(scores * factor - tl.load(row_lses + by_head)[None, :])
-                if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
-                    if (first < shared[0]) | (first + ROWS > shared[1]):
-                        weights = tl.where(within(first + tl.arange(0, ROWS), bounds), weights, 0.0)
+                # One load for both: as two, each thread would copy every number that it needs.
+                stats = tl.load(row_stats + 2 * row + tl.arange(0, 2 * ROWS))
+                tile_lses, tile_deltas = tl.split(stats.reshape(ROWS, 2))
+                weights = tl.exp2(scores * factor - tile_lses[None, :])
+                if (first < tl.maximum(shared[0], first_new)) | (first + ROWS > shared[1]):
+                    keep = within(first + tl.arange(0, ROWS), (tl.maximum(bounds[0], first_new), bounds[1]))
+                    weights = tl.where(keep, weights, 0.0)
                 if dk is not None:
                     dweights = dot(values, douts.T, None, PRECISION)
                 if dv is not None:
                     dvalues = dot(rounded(weights, DTYPE), douts, dvalues, PRECISION)
                 if dk is not None:
-                    deltas = tl.load(row_deltas + by_head)[None, :]
-                    dscores = score_gradients(weights, dweights, deltas, scores, softcap)
+                    dscores = score_gradients(weights, dweights, tile_deltas[None, :], scores, softcap)
                     dkeys = dot(rounded(dscores, DTYPE), queries, dkeys, PRECISION)
             if CAUSAL:
                 is_spoilt = has_nan(tl.where(is_seen[:, None], dkeys + dvalues, 0.0))
@@ -144,18 +146,18 @@ def key_gradients(
             dout_rows = addresses(dout, item, q_first + query, head), present
             queries = load_rows(q_rows, first_channel, DIM, CHANNELS)
             douts = load_rows(dout_rows, first_channel, DIM, CHANNELS)
-            lses = tl.load(row_lses + by_head, mask=present, other=0.0)[None, :]
-            deltas = tl.load(row_deltas + by_head, mask=present, other=0.0)[None, :]
+            lses = tl.load(row_stats + 2 * by_head, mask=present, other=0.0)[None, :]
+            deltas = tl.load(row_stats + 2 * by_head + 1, mask=present, other=0.0)[None, :]
             scores = products((keys, queries), (k_rows, q_rows), first_channel, DIM, PRECISION)
             scores, factor = capped(scores, scale, softcap)
-            weights, keep = tl.exp2(scores * factor - lses), within(query, bounds)
+            weights, kept = tl.exp2(scores * factor - lses), within(query, bounds)
             if dk is not None:
                 dweights = products((values, douts), (v_rows, dout_rows), first_channel, DIM, PRECISION)
-                dscores = tl.where(keep, score_gradients(weights, dweights, deltas, scores, softcap), 0.0)
+                dscores = tl.where(kept, score_gradients(weights, dweights, deltas, scores, softcap), 0.0)
                 dkeys = dot(rounded(dscores, DTYPE), finite_part(queries), dkeys, PRECISION)
             if dv is not None:
                 # A dout that is not finite is taken out, and reaches the keys that it should through its delta.
-                weights = tl.where(keep, weights + 0.0 * deltas, 0.0)
+                weights = tl.where(kept, weights + 0.0 * deltas, 0.0)
                 dvalues = dot(rounded(weights, DTYPE), finite_part(douts), dvalues, PRECISION)
 
         channels = first_channel + tl.arange(0, CHANNELS)[None, :]

@@ -15,8 +15,7 @@ class Plan(NamedTuple):
     descriptors: bool
     programs_per_processor: int
     held: bool = False  # the queries stay in registers
-    registers: int | None = None
-    cohort_heads: int = 1
+    registers: int | None = None  # a limit, which lets one more program fit on a processor
 
 
 @launch_rule("triton.attention")
@@ -60,7 +59,7 @@ class GradientPlan(NamedTuple):
     descriptors: bool = True
     cohort_heads: int = 32  # KV heads, over several items, whose longest blocks start together
     held: int = 0  # how many of the two owned tiles stay in registers
-    registers: int | None = None  # a limit, which lets one more program fit on a processor
+    registers: int | None = None
     apart: bool = False  # dk and dv take a launch each
 
 
@@ -84,20 +83,19 @@ def query_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
 
 
 @launch_rule("triton.attention_dk")
-def key_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
+def key_plan(channels: int, itemsize: int, target: Target, is_capped: bool) -> GradientPlan:
     if not target.is_hopper or itemsize == 4 or channels > 256:
         return _portable_plan(channels, itemsize, target)
     if channels == 256:
-        return GradientPlan(128, 32, channels, warps=8, stages=3, held=1, apart=True)
-    if channels == 128:
-        return GradientPlan(64, 64, channels, warps=4, stages=2)
-    return GradientPlan(64, 64, channels, warps=4, stages=3, registers=168)
+        return GradientPlan(128, 32, channels, warps=8, stages=3, held=0 if is_capped else 1, apart=True)
+    # As many stages as leave room for two programs on a processor.
+    return GradientPlan(64, 64, channels, warps=4, stages=2 if channels == 128 else 3)
 
 
 @launch_rule("triton.attention_dv")
 def value_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
     """For dv alone, which holds no values, and so has room for another stage."""
-    best = key_plan(channels, itemsize, target)
+    best = key_plan(channels, itemsize, target, False)
     return best._replace(stages=best.stages + 1)
 
 

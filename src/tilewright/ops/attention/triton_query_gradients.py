@@ -1,7 +1,7 @@
 """dq = scale * Σ ds k over the keys, where ds = p (dout·v - delta), p = e^(s - lse) and delta = dout·out - dlse.
 
 A program owns a block of rows, as in the forward pass, and recomputes their weights, so no sum is shared and results
-repeat. It also leaves each row's delta and base-2 lse, head by head, for the keys' kernel. One pipelined loop takes the
+repeat. It also leaves each row's base-2 lse and delta, head by head, for the keys' kernel. One pipelined loop takes the
 whole tiles, and masks only those on an edge. A careful loop takes the rest, or everything if a NaN turned up, since
 that may have come through a mask as 0 × NaN. A head too wide for shared memory is owned in slices of channels.
 """
@@ -42,8 +42,7 @@ def query_gradients(
     k: tl.tuple,
     v: tl.tuple,
     dout: tl.tuple,
-    row_lses: tl.tensor,
-    row_deltas: tl.tensor,
+    row_stats: tl.tensor,
     kv_start: tl.tensor,
     kv_len: tl.tensor,
     flag: tl.tensor,
@@ -89,8 +88,8 @@ def query_gradients(
         deltas = tl.where(lses == -float("inf"), 0.0, deltas)
         by_head = (item.to(tl.int64) * (KV_HEADS * GROUP) + head) * tokens + token
         if first_channel == 0:
-            tl.store(row_lses + by_head, lses, mask=in_rows)
-            tl.store(row_deltas + by_head, deltas, mask=in_rows)
+            tl.store(row_stats + 2 * by_head, lses, mask=in_rows)
+            tl.store(row_stats + 2 * by_head + 1, deltas, mask=in_rows)
 
         queries, douts = held(queries, HELD > 0), held(douts, HELD > 1)
         acc = tl.zeros((ROWS, CHANNELS), tl.float32)
