@@ -75,6 +75,13 @@ def test_a_copy_is_patched_and_has_its_own_weights(duplicate, monkeypatch):
     assert_same_bits(step(twin, input_ids=tokens()), step(stock, input_ids=tokens()))
 
 
+def test_a_data_parallel_replica_uses_its_own_weight():
+    norm, x = twins()[0].model.norm, torch.randn(3, 32)
+    replica = norm._replicate_for_data_parallel()
+    replica.weight = 2 * norm.weight
+    assert_close(replica(x), 2 * norm(x))
+
+
 def test_save_pretrained_writes_a_stock_checkpoint(tmp_path):
     for name, model in zip(("patched", "stock"), twins("mixtral"), strict=True):
         model.save_pretrained(tmp_path / name)

@@ -10,6 +10,7 @@ from torch import nn
 from tilewright.hf.families import Part
 
 _OURS = "_tilewright_forward"
+_REPLICATE = "_replicate_for_data_parallel"
 
 
 def swap_obstacle(part: Part) -> str | None:
@@ -29,6 +30,7 @@ def swap(part: Part, forward: Callable[..., Any], *arguments: object) -> None:
         attributes[_OURS] = attributes[_slot(part.module)] = partial(forward)
         # Trainer and generate read from the signature which inputs a model takes.
         attributes[_OURS].__signature__ = signature_of(part)
+        attributes[_REPLICATE] = partial(_replicate, part.module)
     _aim(attributes[_OURS], forward, part.module, part.family, *arguments)
 
 
@@ -39,7 +41,7 @@ def unswap(module: nn.Module) -> None:
     # Other code may have wrapped it since, as accelerate does for mixed precision. Then it stays, and passes calls on.
     _aim(method, _stock_forward, module)
     if attributes.get("forward") is method:
-        del attributes["forward"], attributes[_OURS]
+        del attributes["forward"], attributes[_OURS], attributes[_REPLICATE]
 
 
 def signature_of(part: Part) -> inspect.Signature:
@@ -54,6 +56,14 @@ def _slot(module: nn.Module) -> str:
 
 def _aim(method: Any, function: Callable[..., Any], *arguments: object) -> None:
     method.__setstate__((function, arguments, {}, vars(method)))
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """DataParallel copies a module's attributes, and the copy's method would run on the first device's weights."""
+    replica, method = type(module)._replicate_for_data_parallel(module), vars(module)[_OURS]
+    if vars(replica).get("forward") is method:
+        replica.forward = partial(method.func, replica, *method.args[1:])
+    return replica
 
 
 def _stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
