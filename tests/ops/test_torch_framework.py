@@ -3,6 +3,7 @@
 import pytest
 import torch
 from case_sizes import sizes_of
+from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
 from tilewright.check.runner import Call
@@ -48,7 +49,7 @@ def test_compiles_whole_and_gives_the_same_bits(case, triton_device):
         arguments = arguments_of(case, triton_device, case.gradients)
         results = results_of(function, arguments)
         if case.gradients:
-            leaves = [x for x in arguments.values() if isinstance(x, torch.Tensor) and x.requires_grad]
+            leaves = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.requires_grad]
             results += torch.autograd.grad(sum(x.sum() for x in results if x.requires_grad), leaves)
         runs.append(results)
     outputs = len(as_tuple(op(**arguments_of(case, triton_device))))
@@ -90,9 +91,9 @@ def test_a_cpu_tensor_runs_the_reference(case, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     arguments, twin = (arguments_of(case, "interpreter") for _ in range(2))
     monkeypatch.delenv("TRITON_INTERPRET")
-    assert {tw.backend_of(x) for x in arguments.values() if isinstance(x, torch.Tensor)} == {"reference"}
-    expected = results_of(getattr(tw.reference, case.op), twin)
-    assert_same_bits(results_of(getattr(tw, case.op), arguments), expected)
+    assert {tw.backend_of(x) for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)} == {"reference"}
+    expected = results_of(catalog.find_op(case.op, reference=True), twin)
+    assert_same_bits(results_of(catalog.find_op(case.op), arguments), expected)
 
 
 @pytest.mark.gpu
