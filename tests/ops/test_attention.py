@@ -1,4 +1,5 @@
 import math
+import re
 
 import numpy as np
 import pytest
@@ -33,6 +34,26 @@ def test_conventions(device):
     assert np.exp(attend(device, [0, 0], range(5), range(5), causal=True)[1]) == pytest.approx([4, 5])
     out, lse = attend(device, [1], [2200, 2250], [0, 1], softcap=50.0)
     assert [*out, *lse] == pytest.approx([0.5, 50 + math.log(2)])
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "cause"),
+    [
+        ({"q": np.zeros((1, 4, 2, 8), "float32")}, ValueError, "q must have shape (queries, heads, dim)"),
+        ({"q_offsets": np.zeros(2, "float32")}, TypeError, "q_offsets must be int32 or int64"),
+        ({"kv_offsets": np.zeros(3, "int32")}, ValueError, "kv_offsets must have shape (2,), got (3,)"),
+        (dict.fromkeys(("q_offsets", "kv_offsets"), np.zeros(0, "int32")), ValueError, "the offsets need one entry"),
+        ({"max_q_len": 4.0}, TypeError, "max_q_len must be an integer"),
+        ({"window": 2}, ValueError, "window needs causal=True"),
+    ],
+)
+def test_a_packed_call_s_mistake(device, changes, error, cause):
+    arrays = dict.fromkeys("qkv", np.zeros((4, 2, 8), "float32"))
+    offsets = dict.fromkeys(("q_offsets", "kv_offsets"), np.array([0, 4], "int32"))
+    arguments = arrays | offsets | {"max_q_len": 4, "max_kv_len": 4} | changes
+    placed = {name: tw.asarray(x, device=device) for name, x in arguments.items() if isinstance(x, np.ndarray)}
+    with pytest.raises(error, match=re.escape(f"attention_packed: {cause}")):
+        tw.attention_packed(**arguments | placed)
 
 
 def test_two_empty_parts_merge_to_nothing(device):

@@ -113,7 +113,7 @@ def grid_plan(whole_blocks: int, most_partial_blocks: int) -> GridPlan:
 
 def _portable_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
     if itemsize == 2 and channels <= 256:
-        step, warps = 64 if channels <= 64 else 32, 4 if channels <= 128 else 8
+        step, warps = 64 if channels <= 32 else 32, 4 if channels <= 128 else 8
         best = GradientPlan(64, step, channels, warps, stages=2, descriptors=False)
     else:
         best = GradientPlan(32, 32, channels, 4 if channels <= 64 else 8, stages=1, has_inner=False, descriptors=False)
