@@ -58,7 +58,7 @@ def results_on(device, encoding, x, table, grad):
     ],
 )
 def test_parameter_counts(grid, count):
-    """The first four are those of tiny-cuda-nn's image sample and of Instant NGP's usual settings."""
+    """The first four are usual settings of tiny-cuda-nn, whose stored tables load only at exactly their size."""
     assert table_size((grid,)) == count
 
 

@@ -43,10 +43,10 @@ def _pair(
     """One encoding through both ops."""
     size = table_size(encoding)
     flat: Layout = "contiguous" if x.layout == "expanded" else x.layout
-    given = {"x": x, "table": normal((size,), dtype, layout=flat) if size else None, "encoding": encoding}
-    forward = Case(
-        "encode", name, given | {"out_dtype": out_dtype}, unordered=_UNORDERED, **{"backends": EVERY_BACKEND} | case
-    )
+    table = normal((size,), dtype, layout=flat) if size else None
+    given: dict[str, Any] = {"x": x, "table": table, "encoding": encoding}
+    case.setdefault("backends", EVERY_BACKEND)
+    forward = Case("encode", name, given | {"out_dtype": out_dtype}, unordered=_UNORDERED, **case)
     given |= {
         "grad_out": normal((*x.shape[:-1], width_of(encoding)), dtype, layout=x.layout),
         "dst": normal((size,), layout=flat) if size else None,

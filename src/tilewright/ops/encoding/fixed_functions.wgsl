@@ -31,7 +31,8 @@ fn {{ name }}(point: u32, index: u32) -> vec4f {
         before = legendre;
         legendre = next;
     }
-    let own = select(vec3f(around.x, around_slope.x, -around_slope.y), vec3f(around.y, around_slope.yx), index < centre);
+    let real = vec3f(around.x, around_slope.x, -around_slope.y);
+    let own = select(real, vec3f(around.y, around_slope.yx), index < centre);
     return vec4f(legendre.x * own.x, 2.0 * legendre.x * own.yz, 2.0 * legendre.y * own.x);
 #else
 #set each = part.width // part.dims

@@ -28,7 +28,8 @@ fn run(group: u32, thread: u32) {
 #for first in range(0, grid.features, 4)
         var sum{{ first }} = vec4f(cell.spoilt);
 #for corner in range(0, 2 ** grid.dims if SIDES == 2 else 1, 2)
-        sum{{ first }} += weight_of(cell, {{ corner }}u | side) * grid_values(entry_of(cell, {{ corner }}u | side), {{ first }}u);
+        sum{{ first }} += weight_of(cell, {{ corner }}u | side)
+            * grid_values(entry_of(cell, {{ corner }}u | side), {{ first }}u);
 #endfor
 #endfor
 #for feature in range(grid.features)

@@ -7,7 +7,9 @@ gives up to four features. Include cells.slang, and import this `with context`.
 [ForceInline] Level {{ name }}_level(uint index) {
     var found = Level(0.0, 0u, 1u, 0);
 #for level in piece.levels
-    if (index == {{ loop.index0 }}) found = Level({{ level.scale }}, {{ level.start }}u, {{ level.size }}u, {{ level.stride }});
+    if (index == {{ loop.index0 }}) {
+        found = Level({{ level.scale }}, {{ level.start }}u, {{ level.size }}u, {{ level.stride }});
+    }
 #endfor
     return found;
 }

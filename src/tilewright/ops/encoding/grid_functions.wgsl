@@ -7,7 +7,9 @@ gives up to four features. Include cells.wgsl, and import this `with context`.
 fn {{ name }}_level(index: u32) -> Level {
     var found = Level(0.0, 0u, 1u, 0);
 #for level in piece.levels
-    if index == {{ loop.index0 }}u { found = Level({{ level.scale }}, {{ level.start }}u, {{ level.size }}u, {{ level.stride }}); }
+    if index == {{ loop.index0 }}u {
+        found = Level({{ level.scale }}, {{ level.start }}u, {{ level.size }}u, {{ level.stride }});
+    }
 #endfor
     return found;
 }

@@ -51,7 +51,9 @@ void run(uint group, uint thread) {
 #for piece in PIECES
         // A column before the part's first wraps, to an axis past its last.
         let axis{{ loop.index0 }} = at % IN_DIMS - {{ piece.part.first }}u;
-        if (axis{{ loop.index0 }} < {{ piece.part.dims }}) total += part{{ loop.index0 }}_pull(at / IN_DIMS, axis{{ loop.index0 }});
+        if (axis{{ loop.index0 }} < {{ piece.part.dims }}) {
+            total += part{{ loop.index0 }}_pull(at / IN_DIMS, axis{{ loop.index0 }});
+        }
 #endfor
         dx_store(at, total);
     }

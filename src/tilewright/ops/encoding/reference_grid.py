@@ -63,7 +63,7 @@ def _locate(x: Tensor, grid: Grid) -> _Cells:
     scaled = xp.stack([xp.where(lost[:, 0], 0.0, x[:, axis]) for axis in range(grid.dims)])[:, None, :]
     # An infinite point on a level of one vertex would give NaN.
     scaled = xp.where(scales == 0, 0.0, scaled) * scales
-    position = xp.clip(scaled, -FARTHEST, FARTHEST) + 0.5
+    position = scaled.clip(-FARTHEST, FARTHEST) + 0.5
     corner = xp.floor(position)
     fraction = position - corner
     is_nearest, is_smooth = grid.interpolation == "nearest", grid.interpolation == "smoothstep"

@@ -37,7 +37,8 @@ fn run(group: u32, thread: u32) {
         let cell = grid_cell(point, level);
         if !is_nan(cell.spoilt) {
 #for corner in range(0, 2 ** grid.dims if SIDES == 2 else 1, 2)
-            add(group, entry_of(cell, {{ corner }}u | side) * FEATURES + feature, share * weight_of(cell, {{ corner }}u | side));
+            add(group, entry_of(cell, {{ corner }}u | side) * FEATURES + feature,
+                share * weight_of(cell, {{ corner }}u | side));
 #endfor
         }
     }

@@ -38,7 +38,8 @@ def pinned(encoding: Encoding) -> Encoding:
         return encoding
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-    return tuple(
-        type(part)(*[value if isinstance(value, str) else guard_scalar(value) for value in fields_of(part)])
-        for part in encoding
-    )
+    parts = []
+    for part in encoding:
+        values: list[Any] = [value if isinstance(value, str) else guard_scalar(value) for value in fields_of(part)]
+        parts.append(type(part)(*values))
+    return tuple(parts)

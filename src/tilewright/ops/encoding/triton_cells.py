@@ -4,6 +4,9 @@ A tile has a column for each feature, and a row for each point, level and side a
 sides, whose entries mostly share a 32-byte sector and one request. A thread takes its side's corners in turn.
 """
 
+# Tuples grow in unrolled loops, and Triton takes no annotation for them.
+# mypy: disable-error-code="assignment"
+
 import functools
 from typing import Any
 

@@ -129,12 +129,12 @@ def run(
 ) -> None:
     points = None if isinstance(part, Padding) else x.data
     dx_data, dx_stride = (None, 0) if dx is None else (dx.data, dx.stride)
-    arguments = features.data, points, dx_data, x.count, features.stride, x.stride, dx_stride
+    arguments = features.data, points, dx_data, x.length, features.stride, x.stride, dx_stride
     if isinstance(part, Harmonics):
         block = next_power_of_two(part.width)
         items = min(_TILE // block, 128)
         constants = recurrences(part.degree)
-        launch(harmonics_kernel, ceil_div(x.count, items), *arguments, **constants, BLOCK=block, ITEMS=items, ADD=add)
+        launch(harmonics_kernel, ceil_div(x.length, items), *arguments, **constants, BLOCK=block, ITEMS=items, ADD=add)
         return
     if isinstance(part, Waves):
         shape, dims, scale, offset = str(part.shape), part.dims, 0.0, 0.0
@@ -145,6 +145,6 @@ def run(
     each = part.width // dims
     block = next_power_of_two(each)
     launch(
-        columns_kernel, ceil_div(x.count * dims, _TILE // block), *arguments, float(scale), float(offset),
+        columns_kernel, ceil_div(x.length * dims, _TILE // block), *arguments, float(scale), float(offset),
         SHAPE=shape, DIMS=dims, EACH=each, BLOCK=block, ITEMS=_TILE // block, ADD=add,
     )  # fmt: skip

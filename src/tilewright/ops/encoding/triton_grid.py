@@ -87,7 +87,7 @@ def grid_input_gradient(
                                                  SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
     headings = headings_of(direction, points * x_stride, live, len(PRIMES))
     grads = load_float(grad + points * grad_stride + (levels * FEATURES + features), live)
-    pulls = ()
+    pulls = ()  # type: tuple[Any, ...]
     for corner in tl.static_range(len(entries)):
         values = load_float(table + (entries[corner] * FEATURES + features), live)
         pulls += (tl.sum(values * grads, 1, keep_dims=True),)
@@ -105,7 +105,7 @@ def grid_input_gradient(
 
 
 def features(grid: Grid, x: Rows, direction: Rows | None, table: torch.Tensor, out: Rows) -> None:
-    programs, constants = _tiling(grid, gather_plan("triton", grid), x.count)
+    programs, constants = _tiling(grid, gather_plan("triton", grid), x.length)
     launch(
         grid_forward,
         programs,
@@ -113,7 +113,7 @@ def features(grid: Grid, x: Rows, direction: Rows | None, table: torch.Tensor, o
         direction and direction.data,
         table,
         out.data,
-        x.count,
+        x.length,
         x.stride,
         WIDTH=out.stride,
         **constants,
@@ -121,13 +121,13 @@ def features(grid: Grid, x: Rows, direction: Rows | None, table: torch.Tensor, o
 
 
 def add_table_gradient(grid: Grid, x: Rows, direction: Rows | None, grad: Rows, dst: torch.Tensor) -> None:
-    plan = scatter_plan("triton", grid, x.count)
-    programs, constants = _tiling(grid, plan, x.count)
+    plan = scatter_plan("triton", grid, x.length)
+    programs, constants = _tiling(grid, plan, x.length)
     copied = copied_entries(grid, plan)
     spare = new_output(dst, (plan.copies, copied * grid.features)).zero_() if copied else None
     launch(
         grid_table_gradient, programs, x.data, direction and direction.data, grad.data, dst, spare,
-        x.count, x.stride, grad.stride, **constants, COPIES=plan.copies, COPIED=copied,
+        x.length, x.stride, grad.stride, **constants, COPIES=plan.copies, COPIED=copied,
     )  # fmt: skip
     if spare is not None:
         size = spare.shape[1]
@@ -138,11 +138,11 @@ def input_gradient(
     grid: Grid, x: Rows, direction: Rows | None, table: torch.Tensor, grad: Rows, dx: Rows, add: bool
 ) -> None:
     programs, constants = _tiling(
-        grid, gather_plan("triton", grid)._replace(group=next_power_of_two(grid.levels)), x.count
+        grid, gather_plan("triton", grid)._replace(group=next_power_of_two(grid.levels)), x.length
     )
     launch(
         grid_input_gradient, programs, x.data, direction and direction.data, table, grad.data, dx.data,
-        x.count, x.stride, grad.stride, dx.stride, **constants, ADD=add,
+        x.length, x.stride, grad.stride, dx.stride, **constants, ADD=add,
     )  # fmt: skip
 
 

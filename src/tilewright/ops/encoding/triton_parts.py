@@ -1,6 +1,7 @@
 """Launches each part of an encoding on its own columns. A registered op takes the encoding as text."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from tilewright.ops.encoding.triton_rows import Rows
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
 
-_KINDS = {kind.__name__: kind for kind in KINDS}
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in KINDS}
 
 
 def as_text(encoding: Encoding) -> str:

@@ -12,7 +12,7 @@ from tilewright.runtime.triton.numerics import load_float, store_float
 
 class Rows(NamedTuple):
     data: torch.Tensor
-    count: int
+    length: int
     stride: int
 
     @staticmethod
@@ -21,7 +21,7 @@ class Rows(NamedTuple):
         return Rows(data, x.shape[:-1].numel(), stride)
 
     def from_column(self, column: int) -> "Rows":
-        return Rows(self.data[..., column:], self.count, self.stride) if column else self
+        return Rows(self.data[..., column:], self.length, self.stride) if column else self
 
 
 @triton.jit
