@@ -34,19 +34,19 @@ def copied_entries(grid: Grid, plan: Plan) -> int:
 
 
 def _gather(grid: Grid) -> Plan:
-    return Plan(_levels_in_cache(grid, most=8))
+    return Plan(_levels_in_cache(grid))
 
 
 def _scatter(grid: Grid, is_crowded: bool) -> Plan:
     small = sum((level.start + level.size) * grid.features <= _COPIED_VALUES for level in levels_of(grid))
-    return Plan(_levels_in_cache(grid, most=16), copied=small if is_crowded else 0)
+    return Plan(_levels_in_cache(grid), copied=small if is_crowded else 0)
 
 
-def _levels_in_cache(grid: Grid, most: int) -> int:
+def _levels_in_cache(grid: Grid) -> int:
     """Few enough to stay in L2, but with four features at least, which shaders store at once."""
     level_bytes = 4 * grid.features * max(level.size for level in levels_of(grid))
     fitting = min(next_power_of_two(_CACHED_BYTES // level_bytes), next_power_of_two(grid.levels))
-    return clamp(fitting, 4 // grid.features, most)
+    return clamp(fitting, 4 // grid.features, 8)
 
 
 _BACKENDS = ("triton", "webgpu", "vulkan")
