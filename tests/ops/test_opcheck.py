@@ -17,8 +17,10 @@ from tilewright.ops import catalog
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.triton.launch import intercepted
 
-for path in sorted(Path(catalog.__file__).parent.glob("*/autograd.py")):
-    importlib.import_module(f"tilewright.ops.{path.parent.name}.autograd")
+# Kernels too: one that was first imported during the search below would stay interpreted, on a GPU as well.
+for pattern in "*/triton*.py", "*/autograd.py":
+    for path in sorted(Path(catalog.__file__).parent.glob(pattern)):
+        importlib.import_module(f"tilewright.ops.{path.parent.name}.{path.stem}")
 OPS = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tilewright::"))
 
 
