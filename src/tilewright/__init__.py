@@ -16,6 +16,8 @@ from tilewright.ops.mlp import mlp, mlp_backward
 from tilewright.ops.moe import grouped_linear, moe, moe_combine, moe_dispatch, moe_route
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
+from tilewright.ops.quantized import quantize
+from tilewright.ops.quantized.weight import Quantized
 from tilewright.ops.rope import rope, rope_and_cache, write_kv
 from tilewright.ops.rows import gather_rows, scatter_add_rows, scatter_copy_rows
 from tilewright.ops.sampling import random_state, sample
@@ -34,6 +36,7 @@ __all__ = [
     "FileFormatError",
     "Model",
     "Norm",
+    "Quantized",
     "Reply",
     "UnsupportedError",
     "add",
@@ -57,6 +60,7 @@ __all__ = [
     "moe_combine",
     "moe_dispatch",
     "moe_route",
+    "quantize",
     "random_state",
     "record",
     "reference",

@@ -11,7 +11,7 @@ from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope import rope_and_cache
 from tilewright.ops.rows import gather_rows
-from tilewright.spec import Tensor
+from tilewright.spec import Tensor, dtype_of
 
 
 class Projection(NamedTuple):
@@ -25,10 +25,11 @@ class Rotary(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """Each is (1, capacity, kv_heads, dim)."""
+    """Each is (batch, capacity, kv_heads, dim), or with a `block_table` (pool, page_size, kv_heads, dim)."""
 
     keys: Tensor
     values: Tensor
+    block_table: Tensor | None = None
 
 
 class Cursor(NamedTuple):
@@ -53,7 +54,10 @@ class FusedQKV:
     def queries(self, x: Tensor, norm: Norm, positions: Tensor, cache: LayerCache) -> Tensor:
         qkv = linear(x, *self.projection, norm=norm)
         inv_freq, scale = self.rotary
-        return rope_and_cache(qkv, positions, inv_freq, *cache, q_norm=self.q_norm, k_norm=self.k_norm, scale=scale)
+        return rope_and_cache(
+            qkv, positions, inv_freq, cache.keys, cache.values,
+            q_norm=self.q_norm, k_norm=self.k_norm, scale=scale, block_table=cache.block_table,
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,10 @@ class Attention:
 
     def __call__(self, x: Tensor, cursor: Cursor, cache: LayerCache) -> Tensor:
         q = self.qkv.queries(x, self.norm, cursor.positions, cache)
-        mixed = attention(q, *cache, causal=True, window=self.window, scale=self.score_scale, kv_len=cursor.kv_len)
+        mixed = attention(
+            q, cache.keys, cache.values,
+            causal=True, window=self.window, scale=self.score_scale, kv_len=cursor.kv_len, block_table=cache.block_table,
+        )  # fmt: skip
         return linear(mixed.reshape(*x.shape[:2], -1), *self.out, scale=self.out_scale, residual=x)
 
 
@@ -114,6 +121,15 @@ class Decoder:
     head_dim: int
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+
+    @property
+    def dtype(self) -> str:
+        """That of the activations and the cache."""
+        return dtype_of(self.embedding)
+
+    @property
+    def windows(self) -> list[int | None]:
+        return [attend.window for attend, _ in self.layers]
 
     def hidden(self, tokens: Tensor, cursor: Cursor, caches: list[LayerCache]) -> Tensor:
         """The residual stream, (1, length, width), after the last layer, for `tokens` of shape (1, length)."""

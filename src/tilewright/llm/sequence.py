@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.llm.layers import Cursor, Decoder, LayerCache
 from tilewright.ops.elementwise import add, copy
+from tilewright.ops.quantized.weight import stored
 from tilewright.ops.sampling import random_state, sample
 from tilewright.runtime.arrays import asarray, record, to_numpy, zeros
 from tilewright.runtime.registry import device_of
@@ -33,7 +34,7 @@ class Sampling(NamedTuple):
 class Sequence:
     def __init__(self, decoder: Decoder, context: int, weight_bytes: int) -> None:
         self._decoder, self._context = decoder, context
-        self._device = device_of(decoder.embedding)
+        self._device = device_of(stored(decoder.embedding))
         self._place = self._device.info.name
         self._dtype = dtype_of(decoder.embedding)
         token_bytes = 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim * itemsize(self._dtype)
@@ -144,7 +145,7 @@ class Sequence:
         shape = 1, capacity, self._decoder.kv_heads, self._decoder.head_dim
         for index in range(len(self._decoder.layers)):
             grown = LayerCache(*(zeros(shape, self._dtype, device=self._place) for _ in "kv"))
-            for old, new in zip(self._caches[index], grown, strict=True) if keep else ():
+            for old, new in zip(self._caches[index][:2], grown[:2], strict=True) if keep else ():
                 copy(old[0][:keep], new[0][:keep])
             self._caches[index : index + 1] = [grown]
         self._capacity = capacity

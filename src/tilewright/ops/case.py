@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tilewright.ops.quantized.weight import Quantized
 from tilewright.spec import NUMPY_DTYPES, Shape
 
 KERNEL_FLOATS = ("float32", "float16", "bfloat16")
@@ -114,11 +115,13 @@ class Workload:
 
 
 def map_data(convert: Callable[[Data], Any], value: Any) -> Any:
-    """`value` with every `Data` in it converted. Looks inside mappings, lists and tuples."""
+    """`value` with every `Data` in it converted. Looks inside mappings, lists, tuples and quantised weights."""
     if isinstance(value, Data):
         return convert(value)
     if isinstance(value, Mapping):
         return {name: map_data(convert, item) for name, item in value.items()}
+    if isinstance(value, Quantized):
+        return replace(value, parts=map_data(convert, value.parts))
     if isinstance(value, list | tuple):
         items = [map_data(convert, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -110,4 +110,5 @@ def autocast(*operands: Tensor) -> tuple[Tensor, ...]:
     if not torch.is_autocast_enabled(kind):
         return operands
     dtype = torch.get_autocast_dtype(kind)
-    return tuple(x.to(dtype) if dtype_of(x) in FLOATS and x.dtype.itemsize < 8 else x for x in operands)
+    narrows = [hasattr(x, "is_cuda") and dtype_of(x) in FLOATS and x.dtype.itemsize < 8 for x in operands]
+    return tuple(x.to(dtype) if narrow else x for x, narrow in zip(operands, narrows, strict=True))

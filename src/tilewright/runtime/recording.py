@@ -39,7 +39,7 @@ def require_recorded(op: str, device: Device) -> None:
 
 def arrays_in(value: Any) -> list[Tensor]:
     """The arrays in any nest of lists, tuples, mappings and dataclasses, in order."""
-    if hasattr(value, "shape") and hasattr(value, "device") and hasattr(value, "dtype"):
+    if hasattr(value, "shape") and hasattr(value, "device") and hasattr(value, "dtype") and not is_dataclass(value):
         return [value]
     if isinstance(value, Mapping):
         value = list(value.values())

@@ -26,7 +26,7 @@ class _WideNormedQKV:
         q, k, v = (linear(x, *projection, norm=norm) for projection in self.projections)
         q, k = (rms_norm(y, own.weight, eps=own.eps) for y, own in ((q, self.q_norm), (k, self.k_norm)))
         q, k = (rope(y.reshape(in_heads), positions, self.rotary.inv_freq, scale=self.rotary.scale) for y in (q, k))
-        write_kv(k, v.reshape(in_heads), *cache, positions)
+        write_kv(k, v.reshape(in_heads), cache.keys, cache.values, positions, block_table=cache.block_table)
         return q
 
 

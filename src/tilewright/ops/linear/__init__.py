@@ -2,9 +2,11 @@
 
 from types import ModuleType
 
+from tilewright.ops import quantized
 from tilewright.ops.linear import contract, reference
 from tilewright.ops.norm.contract import Norm, norm_weight
 from tilewright.ops.operands import common_backend
+from tilewright.ops.quantized.weight import is_packed, stored
 from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
@@ -29,9 +31,12 @@ def linear(
     With `gated`, the weight stacks gate over up, and the result is `activation(gate) * up`, half as wide.
     The result has `out_dtype`, or else x's dtype.
     """
-    backend = common_backend("linear", x, weight, optional=(bias, residual, norm_weight("linear", "norm", norm)))
+    backend = common_backend(
+        "linear", x, stored(weight), optional=(bias, residual, norm_weight("linear", "norm", norm))
+    )
     x, weight, dtype = contract.check(x, weight, bias, norm, activation, gated, scale, residual, out_dtype)
-    return _kernels(backend).multiply(x, weight, bias, norm, activation, bool(gated), float(scale), residual, dtype)
+    kernels = quantized.kernels(backend) if is_packed(backend, weight) else _kernels(backend)
+    return kernels.multiply(x, weight, bias, norm, activation, bool(gated), float(scale), residual, dtype)
 
 
 def _kernels(backend: str) -> ModuleType:

@@ -7,6 +7,7 @@ from tilewright.ops.linear import contract
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
 from tilewright.ops.plain import cast, namespace, widened
+from tilewright.ops.quantized.reference import dense
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["linear"]
@@ -41,6 +42,7 @@ def multiply(
     residual: Tensor | None,
     out_dtype: str,
 ) -> Tensor:
+    weight = dense(weight)
     x, _, bias, gain, residual = widened(x, weight[:0], bias, None if norm is None else norm.weight, residual)
     if norm is not None:
         x = normalized(x, gain, norm.eps, norm.weight_offset)

@@ -2,8 +2,10 @@
 
 from types import ModuleType
 
+from tilewright.ops import quantized
 from tilewright.ops.moe import contract, reference
 from tilewright.ops.operands import autocast, common_backend
+from tilewright.ops.quantized.weight import is_packed, stored
 from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
@@ -37,10 +39,10 @@ def moe_dispatch(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Ten
 
 def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """`x[r] @ weight[e].T` for each row `r` in `offsets[e]:offsets[e + 1]`, in x's dtype. Other rows give 0."""
-    backend = common_backend("grouped_linear", x, weight, offsets)
+    backend = common_backend("grouped_linear", x, stored(weight), offsets)
     contract.check_grouped(x, weight, offsets)
     x, weight = autocast(x, weight)
-    return _kernels("grouped_linear", backend, weight.shape[0]).multiply_groups(x, weight, offsets)
+    return _kernels("grouped_linear", backend, weight.shape[0], weight).multiply_groups(x, weight, offsets)
 
 
 @quick
@@ -68,17 +70,19 @@ def moe(
     `e` is `experts[t, k]`, and -1 drops the route. `gate_up` is `(experts, 2 * inner, hidden)`, gate first, and `down`
     is `(experts, hidden, inner)`. The result has residual's dtype, or without one, x's.
     """
-    backend = common_backend("moe", x, gate_up, down, experts, weights, optional=(residual,))
+    backend = common_backend("moe", x, stored(gate_up), stored(down), experts, weights, optional=(residual,))
     contract.check_layer(x, gate_up, down, experts, weights, activation, residual, scale)
     x, gate_up, down = autocast(x, gate_up, down)
-    kernels = _kernels("moe", backend, down.shape[0])
+    kernels = _kernels("moe", backend, down.shape[0], gate_up, down)
     return kernels.mix(x, gate_up, down, experts, weights, residual, activation, float(scale))
 
 
-def _kernels(op: str, backend: str, num_experts: int = 0) -> ModuleType:
+def _kernels(op: str, backend: str, num_experts: int = 0, *weights: Tensor) -> ModuleType:
     if backend == "reference":
         return reference
     contract.require_kernel_limit(op, num_experts)
+    if is_packed(backend, *weights):
+        return quantized.kernels(backend)
     if backend == "triton":
         import tilewright.ops.moe.autograd as autograd
 

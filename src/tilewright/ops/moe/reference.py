@@ -8,6 +8,7 @@ from tilewright.ops.linear.reference import product
 from tilewright.ops.moe import contract
 from tilewright.ops.operands import autocast
 from tilewright.ops.plain import arange, cast, namespace, widened, working_dtype
+from tilewright.ops.quantized.reference import dense
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["grouped_linear", "moe", "moe_combine", "moe_dispatch", "moe_route"]
@@ -95,7 +96,7 @@ def dispatch(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def multiply_groups(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    xp = namespace(x)
+    xp, weight = namespace(x), dense(weight)
     dtype, bounds, row_count = working_dtype(x, weight), offsets.tolist(), x.shape[0]
     contract.BAD_OFFSETS.raise_if(any(start > end for start, end in pairwise([0, *bounds, row_count])))
     # Indexing the stack instead would cost autograd a whole stack of zeros for each expert.

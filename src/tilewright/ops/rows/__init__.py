@@ -2,7 +2,9 @@
 
 from types import ModuleType
 
+from tilewright.ops import quantized
 from tilewright.ops.operands import common_backend
+from tilewright.ops.quantized.weight import is_packed, stored
 from tilewright.ops.quick import quick
 from tilewright.ops.rows import contract, reference
 from tilewright.spec import Tensor
@@ -17,9 +19,9 @@ def gather_rows(table: Tensor, idx: Tensor) -> Tensor:
     Index -1 gives zeros. Any other index out of range raises IndexError: at once in the reference, and from a
     later call after a kernel, which gives zeros for that row. On Triton there is no derivative, and backward raises.
     """
-    backend = common_backend("gather_rows", table, idx)
+    backend = common_backend("gather_rows", stored(table), idx)
     contract.check_gather(table, idx)
-    return _kernels(backend).gather(table, idx)
+    return (quantized.kernels(backend) if is_packed(backend, table) else _kernels(backend)).gather(table, idx)
 
 
 def scatter_add_rows(

@@ -1,6 +1,7 @@
 """The row ops in plain array code."""
 
 from tilewright.ops.plain import arange, cast, namespace, working_dtype
+from tilewright.ops.quantized.weight import Quantized
 from tilewright.ops.rows import contract
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor, dtype_of
@@ -28,6 +29,7 @@ def scatter_copy_rows(src: Tensor, idx: Tensor, dst: Tensor, *, unique: bool = F
 
 
 def gather(table: Tensor, idx: Tensor) -> Tensor:
+    table = table.dequantize() if isinstance(table, Quantized) else table
     xp = namespace(table)
     rows, width = table.shape
     wanted = xp.reshape(idx, (-1,))
