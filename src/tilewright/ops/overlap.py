@@ -1,5 +1,7 @@
 """Refuses an in-place op whose result would depend on the order in which threads run."""
 
+from typing import Any
+
 from tilewright.ops.operands import is_compiling
 from tilewright.runtime.array import Array
 from tilewright.spec import Tensor
@@ -12,21 +14,28 @@ def require_separate(op: str, written: dict[str, Tensor], read: dict[str, Tensor
     """
     if any(is_compiling(target) for target in written.values()):
         return
+    extents = {name: _extent(x) for name, x in (written | read).items() if x is not None and 0 not in x.shape}
     for name, target in written.items():
         if _repeats_elements(target):
             raise ValueError(f"{op}: {name} is written, so it cannot be an expanded view")
-        for other_name, other in (written | read).items():
-            if other_name != name and other is not None and overlaps(target, other):
+        for other_name, other in extents.items():
+            if other_name != name and name in extents and _meet(extents[name], other):
                 raise ValueError(f"{op}: {name} is written, so it cannot share memory with {other_name}")
 
 
 def overlaps(a: Tensor, b: Tensor) -> bool:
-    if 0 in a.shape or 0 in b.shape:
-        return False
+    return 0 not in a.shape and 0 not in b.shape and _meet(_extent(a), _extent(b))
+
+
+def _extent(x: Tensor) -> "Array | _Extent":
+    return x if isinstance(x, Array) else _Extent(x)
+
+
+def _meet(a: Any, b: Any) -> bool:
     if isinstance(a, Array):
         return a.allocation is b.allocation and a.offset < b.offset + b.size and b.offset < a.offset + a.size
-    first, second = sorted((_Extent(a), _Extent(b)), key=lambda extent: extent.start)
-    if second.start >= first.start + first.span():
+    first, second = (a, b) if a.start <= b.start else (b, a)
+    if second.start >= first.stop:
         return False
     # Views such as the two halves of each row interleave: within some stride's period, their ranges are disjoint.
     for period in {stride for stride, _ in first.axes + second.axes}:
@@ -45,6 +54,7 @@ class _Extent:
         self.start = x.data_ptr() if hasattr(x, "data_ptr") else x.ctypes.data
         self.start += sum(stride * (size - 1) for stride, size in axes if stride < 0)
         self.axes = [(abs(stride), size) for stride, size in axes if size > 1 and stride]
+        self.stop = self.start + self.span()
 
     def span(self, period: int | None = None) -> int:
         """From first byte to last, leaving out the axes that move by whole periods."""

@@ -92,8 +92,21 @@ CASES = [
     *_pair("width 64", (1000,), (32, 64, 64, 64, 16), biased=False, slow=_KERNELS),
     *_pair("width 128", (70,), (32, 128, 128, 128, 16), biased=False, slow=_SHADERS),
     *_pair("width 128, nine layers", (300,), (100, *[128] * 8, 128), options=_SMOOTH, slow=_KERNELS),
+    *_pair("128 at both ends", (300,), (128,) * 4, options=_SMOOTH, weight_dtype="float32", slow=_KERNELS),
+    *_pair("width 128, five hidden layers", (33,), (32, *[128] * 5, 3), backward=_TINY, slow=_KERNELS)[1:],
     *_pair("width 128, float32", (300,), (128, 128, 128, 3), "float32", options=_SMOOTH, slow=_KERNELS),
     *_pair("more tiles than processors", (70001,), (32, 64, 64, 3), options=_SMOOTH, slow=_KERNELS),
+    # Unless their shared memory is pinned, older assemblers get these wrong on Hopper.
+    *_pair(
+        "many descriptors",
+        (1000,),
+        (2, 48, 48, 32),
+        weight_dtype="float32",
+        biased=False,
+        slow=_KERNELS,
+        backward={"grad_out": normal((1000, 32)), "loss_scale": given([8.0], "float32")},
+    )[1:],
+    *_pair("many descriptors, float32", (1000,), (64,) * 4, "float32", biased=False, slow=_KERNELS),
     *_pair("width 300", (1100,), (140, 300, 300, 131), options=_SMOOTH, slow=_KERNELS),
 ]
 

@@ -11,7 +11,7 @@ fn run(group: u32, thread: u32) {
 #for place in PLACES
 #set is_last = loop.last
 #set blocks = QUADS * place.out_tile // 4
-#set down = 4 if blocks > 4 * THREADS else 2 if blocks > 2 * THREADS else 1
+#set down = 2 if blocks > 2 * THREADS else 1
 #set across = 2 if blocks > THREADS else 1
 #set row_groups = QUADS // down
 #set column_groups = place.out_tile // (4 * across)

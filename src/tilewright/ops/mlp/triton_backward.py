@@ -29,6 +29,7 @@ from tilewright.ops.mlp.triton_tiles import (
 )
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
+from tilewright.runtime.triton.pinning import pinned
 from tilewright.spec import ceil_div
 
 
@@ -65,6 +66,7 @@ def _add_to_memory(
         tl.atomic_add(totals + bias_offsets, dbias * factor, mask=bias_mask, sem="relaxed")
 
 
+@pinned
 @triton.jit(do_not_specialize=["row_count"])
 def mlp_backward(
     x: tl.tensor,

@@ -26,9 +26,11 @@ from tilewright.ops.mlp.triton_tiles import (
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import dot, store_float
+from tilewright.runtime.triton.pinning import pinned
 from tilewright.spec import ceil_div
 
 
+@pinned
 @triton.jit(do_not_specialize=["row_count"])
 def mlp_forward(
     x: tl.tensor,

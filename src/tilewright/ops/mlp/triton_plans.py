@@ -74,35 +74,35 @@ def shape_of(layers: Layers, x: torch.Tensor) -> Shape:
 
 def fits_forward(layers: Layers, x: torch.Tensor) -> bool:
     shape = shape_of(layers, x)
-    held = max(shape.weights) + 64 * max(shape.tiles)
-    return max(shape.tiles) <= FUSED_WIDTH and shape.operand_bytes * held <= shape.target.shared_bytes
+    return max(shape.tiles) <= FUSED_WIDTH and _forward_bytes(shape, forward_plan(shape)) <= shape.target.shared_bytes
 
 
 def fits_backward(layers: Layers, x: torch.Tensor) -> bool:
-    """Every weight, and a tile of every layer's inputs, may be in shared memory at once, beside some scratch."""
     shape = shape_of(layers, x)
-    held = sum(shape.weights) + backward_plan(shape).rows * sum(shape.tiles)
     return (
         fits_forward(layers, x)
         and shape.operand_bytes * sum(shape.tiles) <= _MOST_ROW_BYTES
-        and 1.3 * shape.operand_bytes * held <= shape.target.shared_bytes
+        and _backward_bytes(shape, backward_plan(shape)) <= shape.target.shared_bytes
     )
 
 
 @launch_rule("triton.mlp")
 def forward_plan(shape: Shape) -> Plan:
-    is_narrow = max(shape.tiles) <= 64
-    if not _is_resident(shape):
-        return Plan(64, 4, 1, False, 16) if is_narrow or shape.operand_bytes > 2 else Plan(128, 8, 1, False, 16)
-    if shape.operand_bytes > 2:
-        return Plan(64, 4, 2, True, 2)
-    return Plan(128, 4, 3, True, 4) if is_narrow else Plan(128, 8, 3, True, 2)
+    is_narrow, is_half = max(shape.tiles) <= 64, shape.operand_bytes == 2
+    resident = Plan(128, 4, 3, True, 4) if is_narrow else Plan(128, 8, 3, True, 2)
+    resident = resident if is_half else Plan(64, 4, 2, True, 2)
+    # Hopper multiplies straight from shared memory. Elsewhere, weights loaded once would fill the registers.
+    if shape.target.is_hopper and _forward_bytes(shape, resident) <= shape.target.shared_bytes:
+        return resident
+    return Plan(64, 4, 1, False, 16) if is_narrow or not is_half else Plan(128, 8, 1, False, 16)
 
 
 @launch_rule("triton.mlp_backward")
 def backward_plan(shape: Shape) -> Plan:
-    resident, warps = _is_resident(shape), 4 if max(shape.tiles) <= 64 else 8
-    return Plan(64 if shape.operand_bytes == 2 else 32, warps, 3 if resident else 1, resident, 8 // warps)
+    warps, resident = 4 if max(shape.tiles) <= 64 else 8, shape.target.is_hopper
+    plan = Plan(64 if shape.operand_bytes == 2 else 32, warps, 3 if resident else 1, resident, 8 // warps)
+    smaller = plan._replace(rows=32, stages=min(plan.stages, 2))
+    return plan if _backward_bytes(shape, plan) <= shape.target.shared_bytes else smaller
 
 
 def passes(shape: Shape, warps: int) -> list[tuple[int, int]]:
@@ -126,6 +126,16 @@ def _precision(x: torch.Tensor) -> str:
     return "bf16x6" if x.element_size() == 4 and precision == "ieee" and target_of(x.device).capability else precision
 
 
-def _is_resident(shape: Shape) -> bool:
-    """Hopper multiplies straight from shared memory. Elsewhere, weights loaded once would fill the registers."""
-    return shape.target.is_hopper and shape.operand_bytes * sum(shape.weights) <= shape.target.shared_bytes // 2
+def _forward_bytes(shape: Shape, plan: Plan) -> int:
+    """A bound on shared memory: the weights, the samples in flight, and room to rearrange a tile."""
+    if not plan.resident:
+        return shape.operand_bytes * (max(shape.weights) + plan.rows * max(shape.tiles))
+    held = sum(shape.weights) + plan.stages * plan.rows * shape.tiles[0]
+    return shape.operand_bytes * held + 4 * plan.rows * max(shape.tiles)
+
+
+def _backward_bytes(shape: Shape, plan: Plan) -> int:
+    """The weights, each layer's inputs, two deltas, the samples and float32 gradients in flight, and room for dx."""
+    inputs, *hidden, outputs = shape.tiles
+    held = sum(shape.weights) + plan.rows * (sum(hidden) + 2 * max(shape.tiles) + plan.stages * inputs)
+    return shape.operand_bytes * held + 4 * plan.rows * (plan.stages * outputs + inputs)

@@ -71,7 +71,7 @@ def fits_backward(layers: Layers, traits: "Traits") -> bool:
 @launch_rule("webgpu.mlp")
 def forward_plan(tiles: tuple[int, ...], traits: "Traits") -> Plan:
     quads = min(_quads(max(tiles), traits), 8)
-    return Plan(quads, max(quads * max(tiles[1:]) // 16, quads), 8 if traits.is_gpu else 1)
+    return Plan(quads, max(quads * max(tiles[1:]) // 16, quads), 4 if traits.is_gpu else 1)
 
 
 @launch_rule("webgpu.mlp_backward")

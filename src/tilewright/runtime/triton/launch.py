@@ -10,6 +10,7 @@ import torch
 from tilewright.runtime.outputs import watcher
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.torch import torch_device
+from tilewright.runtime.triton.pinning import pinning_options
 
 
 class Target(NamedTuple):
@@ -81,7 +82,8 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     known = None if values is None else _compiled.get(tuple(key))
     if values is None or known is None:
         # Triton is changing its default to separate multiplies and adds.
-        binary = kernel[(programs,)](*args, **constants, enable_fp_fusion=True)
+        options = constants | {"enable_fp_fusion": True}
+        binary = kernel[(programs,)](*args, **options, **pinning_options(kernel, args, options))
         if values is not None and binary is not None:
             header = binary.function, binary.packed_metadata, None, None, None
             constexprs = tuple(constants.get(name) for name in kernel.arg_names[len(args) :])

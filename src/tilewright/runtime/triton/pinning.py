@@ -1,0 +1,48 @@
+"""Keeps a kernel with many matrix products clear of a fault in the assembler that older Tritons use for Hopper.
+
+Before CUDA 13.1, ptxas computes the descriptors of shared-memory operands ahead of a loop, and where they outnumber
+its uniform registers it can leave one undefined: the kernel reads the wrong memory. With the address of shared memory
+written in as a number, each descriptor is a constant, and needs no register.
+"""
+
+import hashlib
+import re
+from typing import Any, TypeVar
+
+import triton
+from triton.runtime.cache import get_cache_manager
+
+Kernel = TypeVar("Kernel")
+
+_FIXED_IN_PTX = (9, 1)
+# Hopper keeps the first kilobyte for the system. The kernel stops with an error if that is ever not so.
+_PINNED = (
+    r"{ .reg .b32 start; .reg .pred moved; mov.b32 start, global_smem; setp.ne.u32 moved, start, 1024; @moved trap; }"
+    r" \1 1024;"
+)
+_marked: set[int] = set()
+
+
+def pinned(kernel: Kernel) -> Kernel:
+    """Marks a kernel. Each of its variants is then compiled twice."""
+    _marked.add(id(kernel))
+    return kernel
+
+
+def pinning_options(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, str]:
+    if id(kernel) not in _marked:
+        return {}
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.store_binary_only = False
+        binary = kernel.warmup(*args, grid=(1,), **options)
+    return override_for(binary.asm["ptx"]) if "ptx" in binary.asm else {}
+
+
+def override_for(ptx: str) -> dict[str, str]:
+    """The options that make Triton assemble a mended copy of `ptx`, if it needs one."""
+    version = re.search(r"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)
+    if "wgmma" not in ptx or version is None or tuple(map(int, version.groups())) >= _FIXED_IN_PTX:
+        return {}
+    mended = re.sub(r"(mov\.[bu]32\s+%r\d+,)\s+global_smem;", _PINNED, ptx)
+    cache = get_cache_manager(hashlib.sha256(mended.encode()).hexdigest())
+    return {"ir_override": cache.get_file("pinned.ptx") or cache.put(mended, "pinned.ptx", binary=False)}
