@@ -18,6 +18,9 @@ class Config:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         return Config(self.path, {**defaults, **self.values})
 
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        return Config(self.path, {**self.values, **values})
+
     def is_set(self, key: str) -> bool:
         return self.values.get(key) is not None
 
@@ -28,11 +31,23 @@ class Config:
             raise self._wrong(key, "a positive integer")
         return int(value)
 
+    def optional_count(self, key: str) -> int | None:
+        return self.count(key) if self.is_set(key) else None
+
     def number(self, key: str, unset: float | None = None, *, may_be_zero: bool = False) -> float:
         value = self._get(key, unset)
-        if type(value) not in (int, float) or not (1e-30 < value < 1e30 or (may_be_zero and value == 0)):
+        if not _is_positive(value) and not (may_be_zero and type(value) in (int, float) and value == 0):
             raise self._wrong(key, "a positive number")
         return float(value)
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.is_set(key) else None
+
+    def numbers(self, key: str) -> list[float]:
+        value = self.values.get(key)
+        if not isinstance(value, list) or not all(map(_is_positive, value)):
+            raise self._wrong(key, "a list of positive numbers")
+        return [float(item) for item in value]
 
     def flag(self, key: str, unset: bool = False) -> bool:
         value = self._get(key, unset)
@@ -71,3 +86,7 @@ class Config:
     def _wrong(self, key: str, expected: str) -> FileFormatError:
         found = f"is {reprlib.repr(self.values[key])}" if self.is_set(key) else "is missing"
         return self.error(f"{key} must be {expected}, and {found}")
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 1e-30 < value < 1e30

@@ -1,16 +1,18 @@
 """The parts of a decoder, in public ops. Each layer takes the residual stream and returns it, added to."""
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tilewright.ops.attention import attention
-from tilewright.ops.elementwise import scaled
+from tilewright.ops.elementwise import copy, scaled
 from tilewright.ops.linear import linear
 from tilewright.ops.moe import moe, moe_route
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope import rope_and_cache
 from tilewright.ops.rows import gather_rows
+from tilewright.runtime.registry import device_of
 from tilewright.spec import Tensor, dtype_of
 
 
@@ -39,6 +41,34 @@ class Cursor(NamedTuple):
     kv_len: Tensor
 
 
+def _converted(x: Tensor, dtype: str) -> Tensor:
+    return x if dtype_of(x) == dtype else copy(x, device_of(x).empty(tuple(x.shape), dtype))
+
+
+def _normed(x: Tensor, norm: Norm, **options: Any) -> Tensor:
+    return rms_norm(x, norm.weight, eps=norm.eps, weight_offset=norm.weight_offset, **options)
+
+
+def _suits(x: Tensor, dtype: str) -> bool:
+    """Whether x is fast in a product with weights of `dtype`. Matrix units need both narrow; one row needs none."""
+    return dtype_of(x) == dtype or math.prod(x.shape[:-1]) == 1
+
+
+def _read_stream(x: Tensor, norm: Norm, projection: Projection, **options: Any) -> Tensor:
+    """A projection of the normalised stream, in the weights' dtype even if the stream's is wider."""
+    dtype = dtype_of(projection.weight)
+    if _suits(x, dtype):
+        return linear(x, *projection, norm=norm, **{"out_dtype": dtype} | options)
+    return linear(_converted(_normed(x, norm), dtype), *projection, **options)
+
+
+def _add_to_stream(x: Tensor, inner: Tensor, projection: Projection, norm: Norm | None, scale: float = 1.0) -> Tensor:
+    """x plus a projection of `inner`, which `norm` normalises first."""
+    if norm is None:
+        return linear(inner, *projection, scale=scale, residual=x)
+    return _normed(linear(inner, *projection, scale=scale, out_dtype=dtype_of(x)), norm, post_residual=x)
+
+
 class QKV(Protocol):
     def queries(self, x: Tensor, norm: Norm, positions: Tensor, cache: LayerCache) -> Tensor:
         """The rotated queries. Also writes the keys and values to the cache."""
@@ -52,7 +82,7 @@ class FusedQKV:
     k_norm: Norm | None = None
 
     def queries(self, x: Tensor, norm: Norm, positions: Tensor, cache: LayerCache) -> Tensor:
-        qkv = linear(x, *self.projection, norm=norm)
+        qkv = _read_stream(x, norm, self.projection)
         inv_freq, scale = self.rotary
         return rope_and_cache(
             qkv, positions, inv_freq, cache.keys, cache.values,
@@ -68,14 +98,16 @@ class Attention:
     window: int | None = None
     score_scale: float | None = None
     out_scale: float = 1.0
+    softcap: float | None = None
+    out_norm: Norm | None = None
 
     def __call__(self, x: Tensor, cursor: Cursor, cache: LayerCache) -> Tensor:
         q = self.qkv.queries(x, self.norm, cursor.positions, cache)
         mixed = attention(
-            q, cache.keys, cache.values,
-            causal=True, window=self.window, scale=self.score_scale, kv_len=cursor.kv_len, block_table=cache.block_table,
+            q, cache.keys, cache.values, causal=True, window=self.window, softcap=self.softcap, scale=self.score_scale,
+            kv_len=cursor.kv_len, block_table=cache.block_table,
         )  # fmt: skip
-        return linear(mixed.reshape(*x.shape[:2], -1), *self.out, scale=self.out_scale, residual=x)
+        return _add_to_stream(x, mixed.reshape(*x.shape[:2], -1), self.out, self.out_norm, self.out_scale)
 
 
 @dataclass(frozen=True)
@@ -84,10 +116,11 @@ class GatedMLP:
     gate_up: Projection
     down: Projection
     activation: str
+    out_norm: Norm | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        inner = linear(x, *self.gate_up, norm=self.norm, activation=self.activation, gated=True)
-        return linear(inner, *self.down, residual=x)
+        inner = _read_stream(x, self.norm, self.gate_up, activation=self.activation, gated=True)
+        return _add_to_stream(x, inner, self.down, self.out_norm)
 
 
 @dataclass(frozen=True)
@@ -102,7 +135,7 @@ class Experts:
     out_scale: float = 1.0
 
     def __call__(self, x: Tensor) -> Tensor:
-        normed = rms_norm(x, self.norm.weight, eps=self.norm.eps)
+        normed = _normed(x, self.norm)
         logits = linear(normed, self.router, out_dtype="float32")
         weights, experts = moe_route(logits, self.top_k, renormalize=self.renormalize)
         return moe(
@@ -121,6 +154,8 @@ class Decoder:
     head_dim: int
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    stream_dtype: str | None = None  # where the residual stream is wider than the activations
 
     @property
     def dtype(self) -> str:
@@ -132,8 +167,8 @@ class Decoder:
         return [attend.window for attend, _ in self.layers]
 
     def hidden(self, tokens: Tensor, cursor: Cursor, caches: list[LayerCache]) -> Tensor:
-        """The residual stream, (1, length, width), after the last layer, for `tokens` of shape (1, length)."""
-        x = gather_rows(self.embedding, tokens)
+        """The residual stream, (batch, length, width), after the last layer, for `tokens` of (batch, length)."""
+        x = _converted(gather_rows(self.embedding, tokens), self.stream_dtype or self.dtype)
         if self.embedding_scale != 1:
             x = scaled(x, self.embedding_scale)
         for (attend, feed_forward), cache in zip(self.layers, caches, strict=True):
@@ -141,4 +176,11 @@ class Decoder:
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, self.head, norm=self.norm, scale=self.logit_scale, out_dtype="float32")
+        cap = self.logit_softcap
+        if cap is None:
+            head = Projection(self.head, None)
+            return _read_stream(hidden, self.norm, head, scale=self.logit_scale, out_dtype="float32")
+        # cap * tanh(z / cap), with the division made before the product.
+        x = _normed(hidden, self.norm, scale=self.logit_scale / cap)
+        x = x if _suits(x, self.dtype) else _converted(x, self.dtype)
+        return linear(x, self.head, activation="tanh", scale=cap, out_dtype="float32")

@@ -24,6 +24,13 @@ def frequencies(config: Config, head_dim: int) -> Scaled:
     return scaled.astype(np.float32), scale
 
 
+def check_rotary(config: Config) -> None:
+    """Refuses settings that no head size could make right."""
+    rope = _settings(config)
+    pairs = len(rope.numbers("factors")) if rope.values["rope_type"] == "factors" else 1
+    frequencies(config, head_dim=2 * pairs)
+
+
 def longest_context(config: Config) -> int:
     """YaRN is often switched on by adding its settings alone, which leaves the stated limit at the old length."""
     rope, stated = _settings(config), config.count("max_position_embeddings")
@@ -36,7 +43,7 @@ def _settings(config: Config) -> Config:
     """`rope_parameters`, or the older `rope_scaling`, with what older files keep beside it."""
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
-        raise config.error(f"rotary settings for each type of layer ({nested[0]}) are not supported")
+        raise config.error(f"rotary settings for each type of layer ({nested[0]}) do not suit this architecture")
     return rope.with_defaults(
         {
             **config.with_defaults(
@@ -49,6 +56,14 @@ def _settings(config: Config) -> Config:
 
 def _linear(rope: Config, inv_freq: np.ndarray) -> Scaled:
     return inv_freq / rope.number("factor"), 1.0
+
+
+def _factors(rope: Config, inv_freq: np.ndarray) -> Scaled:
+    """A divisor for each pair, which is how GGUF stores llama3's scaling."""
+    factors = rope.numbers("factors")
+    if len(factors) != len(inv_freq):
+        raise rope.error(f"there are {len(factors)} rotary frequency factors, and a head has {len(inv_freq)} pairs")
+    return inv_freq / np.array(factors), 1.0
 
 
 def _llama3(rope: Config, inv_freq: np.ndarray) -> Scaled:
@@ -85,6 +100,7 @@ def _yarn_factor(rope: Config) -> float:
 
 _SCALINGS: dict[str, Callable[[Config, np.ndarray], Scaled]] = {
     "default": lambda _, inv_freq: (inv_freq, 1.0),
+    "factors": _factors,
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,

@@ -37,4 +37,4 @@ def _stacks(weights: Weights, block: str, count: int, width: int, inner: int) ->
     gate, up, down = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
     gates_and_ups = [(f"{expert}.{name}.weight", (inner, width)) for expert in experts for name in (gate, up)]
     downs = [(f"{expert}.{down}.weight", (width, inner)) for expert in experts]
-    return weights.joined(gates_and_ups, gate_up_shape), weights.joined(downs, down_shape)
+    return weights.joined(gates_and_ups, gate_up_shape, gated=True), weights.joined(downs, down_shape)

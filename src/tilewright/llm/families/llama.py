@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from tilewright.llm.config import Config
 from tilewright.llm.layers import QKV, Attention, Decoder, Experts, FusedQKV, GatedMLP, Projection, Rotary
@@ -11,7 +11,9 @@ from tilewright.llm.weights import Weights
 from tilewright.ops.norm.contract import Norm
 from tilewright.spec import Tensor
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+Role = Literal["qkv", "out", "gate_up", "down"]
+
+SLIDING, FULL = "sliding_attention", "full_attention"
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -21,6 +23,10 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
 }
+
+
+def layer_index(layer: str) -> int:
+    return int(layer.rpartition(".")[2])
 
 
 class Llama:
@@ -38,6 +44,16 @@ class Llama:
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e4,
     }
+    # The starts of the names of tensors that text does not need.
+    IGNORED: ClassVar[tuple[str, ...]] = ()
+    # The names that writers give the decoder and the head.
+    ROOTS: ClassVar[tuple[str, ...]] = ("model",)
+    HEADS: ClassVar[tuple[str, ...]] = ("lm_head.weight",)
+
+    @classmethod
+    def settings(cls, config: Config) -> Config:
+        """`config` in the form that the family reads, with its defaults."""
+        return config.with_defaults(cls.DEFAULTS)
 
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config, self.weights = config, weights
@@ -49,56 +65,83 @@ class Llama:
             raise config.error(f"{self.kv_heads} key-value heads do not divide {self.heads} attention heads")
 
     def decoder(self) -> Decoder:
-        embedding = self.weights.tensor(_EMBEDDING, (self.config.count("vocab_size"), self.width))
-        names = (f"model.layers.{index}" for index in range(self.config.count("num_hidden_layers")))
+        table = self.weights.first_of(*(f"{root}.embed_tokens.weight" for root in self.ROOTS))
+        root = table.removesuffix(".embed_tokens.weight")
+        embedding = self.weights.tensor(table, (self.config.count("vocab_size"), self.width))
+        names = (f"{root}.layers.{index}" for index in range(self.config.count("num_hidden_layers")))
         layers = [(self.attention(layer), self.feed_forward(layer)) for layer in names]
-        return Decoder(embedding, layers, self.norm("model.norm"), self._head(embedding), self.kv_heads, self.head_dim)
+        norm, head = self.norm(f"{root}.norm"), self._head(table, embedding)
+        return Decoder(embedding, layers, norm, head, self.kv_heads, self.head_dim)
 
     def attention(self, layer: str) -> Attention:
-        qkv = self.qkv(f"{layer}.self_attn")
-        out = self.projection({f"{layer}.self_attn.o_proj": self.width}, self.heads * self.head_dim, "attention_bias")
-        return Attention(self.norm(f"{layer}.input_layernorm"), qkv, out, self.window())
+        qkv = self.qkv(layer)
+        out = self.projection({f"{layer}.self_attn.o_proj": self.width}, self.heads * self.head_dim, "out")
+        return Attention(self.norm(f"{layer}.input_layernorm"), qkv, out, self.window(layer))
 
-    def qkv(self, prefix: str) -> QKV:
-        return FusedQKV(self.qkv_projection(prefix, "qkv"), self.rotary)
+    def qkv(self, layer: str) -> QKV:
+        return FusedQKV(self.qkv_projection(layer, "qkv"), self.rotary)
 
-    def window(self) -> int | None:
+    def window(self, layer: str) -> int | None:
         return None
 
+    def has_bias(self, role: Role) -> bool:
+        return self.config.flag("mlp_bias" if role in ("gate_up", "down") else "attention_bias")
+
+    def is_sliding(self, layer: str, unlisted: bool) -> bool:
+        """What `layer_types` says, or `unlisted` in a file from before that key."""
+        types, count = self.config.values.get("layer_types"), self.config.count("num_hidden_layers")
+        if types is None:
+            return unlisted
+        if not isinstance(types, list) or len(types) != count:
+            raise self.config.error(f"layer_types must list the type of each of the {count} layers")
+        listed = self.config.with_values({"layer_types": types[layer_index(layer)]})
+        return listed.choice("layer_types", (SLIDING, FULL), "layer type") == SLIDING
+
+    def head_norms(self, layer: str) -> tuple[Norm, Norm]:
+        """Those of each head of the queries and of the keys."""
+        q_norm, k_norm = (self.norm(f"{layer}.self_attn.{letter}_norm", self.head_dim) for letter in "qk")
+        return q_norm, k_norm
+
     def feed_forward(self, layer: str) -> GatedMLP | Experts:
+        return self.mlp(layer, "post_attention_layernorm")
+
+    def mlp(self, layer: str, norm_name: str) -> GatedMLP:
         inner = self.config.count("intermediate_size")
-        gate_up = self.projection(
-            {f"{layer}.mlp.{name}_proj": inner for name in ("gate", "up")}, self.width, "mlp_bias"
-        )
-        down = self.projection({f"{layer}.mlp.down_proj": self.width}, inner, "mlp_bias")
-        return GatedMLP(self.norm(f"{layer}.post_attention_layernorm"), gate_up, down, self.activation)
+        gate_up = self.projection({f"{layer}.mlp.{name}_proj": inner for name in ("gate", "up")}, self.width, "gate_up")
+        down = self.projection({f"{layer}.mlp.down_proj": self.width}, inner, "down")
+        return GatedMLP(self.norm(f"{layer}.{norm_name}"), gate_up, down, self.activation)
 
     @cached_property
     def rotary(self) -> Rotary:
-        inv_freq, scale = frequencies(self.config, self.head_dim)
+        return self.rotary_for(self.config)
+
+    def rotary_for(self, config: Config) -> Rotary:
+        inv_freq, scale = frequencies(config, self.head_dim)
         return Rotary(self.weights.constant(inv_freq), scale)
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         weight = self.weights.tensor(f"{name}.weight", (width or self.width,))
         return Norm(weight, self.config.number("rms_norm_eps", may_be_zero=True))
 
-    def qkv_projection(self, prefix: str, letters: str) -> Projection:
-        heads = {f"{prefix}.{letter}_proj": self.heads if letter == "q" else self.kv_heads for letter in letters}
-        return self.projection({name: n * self.head_dim for name, n in heads.items()}, self.width, "attention_bias")
+    def qkv_projection(self, layer: str, letters: str) -> Projection:
+        heads = {letter: self.heads if letter == "q" else self.kv_heads for letter in letters}
+        outputs = {f"{layer}.self_attn.{letter}_proj": count * self.head_dim for letter, count in heads.items()}
+        return self.projection(outputs, self.width, "qkv")
 
-    def projection(self, outputs: Mapping[str, int], inputs: int, bias_flag: str) -> Projection:
+    def projection(self, outputs: Mapping[str, int], inputs: int, role: Role) -> Projection:
         """The linear layers in `outputs`, stacked so that one product computes them all."""
         total = sum(outputs.values())
-        weight = self.weights.joined([(f"{name}.weight", (n, inputs)) for name, n in outputs.items()], (total, inputs))
-        if not self.config.flag(bias_flag):
+        parts = [(f"{name}.weight", (n, inputs)) for name, n in outputs.items()]
+        weight = self.weights.joined(parts, (total, inputs), gated=role == "gate_up")
+        if not self.has_bias(role):
             return Projection(weight, None)
         return Projection(
             weight, self.weights.joined([(f"{name}.bias", (n,)) for name, n in outputs.items()], (total,))
         )
 
-    def _head(self, embedding: Tensor) -> Tensor:
+    def _head(self, table: str, embedding: Tensor) -> Tensor:
         # As in transformers, a stored head that differs from the embedding overrides the flag.
-        is_tied = self.config.flag("tie_word_embeddings")
-        if is_tied and (not self.weights.has(_HEAD) or self.weights.repeats(_HEAD, _EMBEDDING)):
+        head, is_tied = self.weights.first_of(*self.HEADS), self.config.flag("tie_word_embeddings")
+        if is_tied and (not self.weights.has(head) or self.weights.repeats(head, table)):
             return embedding
-        return self.weights.tensor(_HEAD, (self.config.count("vocab_size"), self.width))
+        return self.weights.tensor(head, (self.config.count("vocab_size"), self.width))

@@ -19,8 +19,8 @@ class Mixtral(Llama):
         "num_experts_per_tok": 2,
     }
 
-    def window(self) -> int | None:
-        return self.config.count("sliding_window") if self.config.is_set("sliding_window") else None
+    def window(self, layer: str) -> int | None:
+        return self.config.optional_count("sliding_window")
 
     def feed_forward(self, layer: str) -> Experts:
         return read_experts(self, layer, inner_key="intermediate_size", renormalize=True, default_count=8)

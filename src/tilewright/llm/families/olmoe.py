@@ -43,14 +43,14 @@ class OLMoE(Llama):
         "num_experts_per_tok": 8,
     }
 
-    def qkv(self, prefix: str) -> QKV:
+    def qkv(self, layer: str) -> QKV:
         if self.config.is_set("clip_qkv"):
             raise self.config.error("clip_qkv is set, and Tilewright cannot clip queries, keys and values")
         return _WideNormedQKV(
-            [self.qkv_projection(prefix, letter) for letter in "qkv"],
+            [self.qkv_projection(layer, letter) for letter in "qkv"],
             self.rotary,
-            self.norm(f"{prefix}.q_norm", self.heads * self.head_dim),
-            self.norm(f"{prefix}.k_norm", self.kv_heads * self.head_dim),
+            self.norm(f"{layer}.self_attn.q_norm", self.heads * self.head_dim),
+            self.norm(f"{layer}.self_attn.k_norm", self.kv_heads * self.head_dim),
         )
 
     def feed_forward(self, layer: str) -> Experts:

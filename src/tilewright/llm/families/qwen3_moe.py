@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from tilewright.llm.families.experts import read_experts
-from tilewright.llm.families.llama import Llama
+from tilewright.llm.families.llama import Llama, layer_index
 from tilewright.llm.layers import QKV, Experts, FusedQKV, GatedMLP
 
 
@@ -22,17 +22,14 @@ class Qwen3MoE(Llama):
         "num_experts_per_tok": 8,
     }
 
-    def qkv(self, prefix: str) -> QKV:
-        projection = self.qkv_projection(prefix, "qkv")
-        q_norm, k_norm = (self.norm(f"{prefix}.{letter}_norm", self.head_dim) for letter in "qk")
-        return FusedQKV(projection, self.rotary, q_norm, k_norm)
+    def qkv(self, layer: str) -> QKV:
+        return FusedQKV(self.qkv_projection(layer, "qkv"), self.rotary, *self.head_norms(layer))
 
-    def window(self) -> int | None:
-        is_windowed = self.config.flag("use_sliding_window") and self.config.is_set("sliding_window")
-        return self.config.count("sliding_window") if is_windowed else None
+    def window(self, layer: str) -> int | None:
+        return self.config.optional_count("sliding_window") if self.config.flag("use_sliding_window") else None
 
     def feed_forward(self, layer: str) -> GatedMLP | Experts:
-        index = int(layer.rpartition(".")[2])
+        index = layer_index(layer)
         if index in self.config.integers("mlp_only_layers") or (index + 1) % self.config.count(
             "decoder_sparse_step", 1
         ):
