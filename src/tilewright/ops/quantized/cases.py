@@ -1,10 +1,12 @@
 """Cases for each op that takes a quantised weight."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from tilewright.ops.case import Case, Data
+from tilewright.ops.case import Case, Data, Layout, Workload, given, integers, normal
+from tilewright.ops.norm.contract import Norm
 from tilewright.ops.quantized.formats import FORMATS, GROUP
 from tilewright.ops.quantized.packing import Fields, pack
 from tilewright.ops.quantized.weight import Quantized, Rows
@@ -30,4 +32,154 @@ def random_weight(name: str, shape: Shape, dtype: str = "bfloat16") -> Quantized
     return Quantized((random_rows(name, math.prod(shape[:-1]), shape[-1]),), shape, dtype)
 
 
-CASES: list[Case] = []
+def _joined(width: int, dtype: str = "bfloat16", **rows: int) -> Quantized:
+    parts = tuple(random_rows(name, count, width) for name, count in rows.items())
+    return Quantized(parts, (sum(rows.values()), width), dtype)
+
+
+def _linear(
+    name: str,
+    rows: int,
+    weight: Quantized,
+    dtype: str = "bfloat16",
+    *,
+    fused: bool = False,
+    gated: bool = False,
+    layout: Layout = "contiguous",
+    changes: dict[str, Any] | None = None,
+    **settings: Any,
+) -> Case:
+    lines, depth = weight.shape
+    arguments = {"x": normal((1, rows, depth), dtype, layout=layout), "weight": weight}
+    if fused or gated:
+        arguments |= {
+            "bias": normal((lines,), dtype, layout=layout),
+            "norm": Norm(normal((depth,), dtype, 0.3, layout), 1e-5, 1.0),
+            "activation": "silu",
+            "gated": gated,
+            "scale": 0.7,
+            "residual": normal((1, rows, lines // 2 if gated else lines), dtype, layout=layout),
+        }
+    return Case("linear", f"quantised, {name}, {rows} rows", arguments | (changes or {}), precision=dtype, **settings)
+
+
+_ON_A_GPU = ("triton", "webgpu")
+_EVERY_FORMAT = _joined(512, "float32", **{name: 3 + index for index, name in enumerate(FORMATS)})
+_QKV = _joined(768, q4_k=20, q6_k=7)
+_SLABS = {"triton.quantized_linear.tiled_rows": 0, "triton.quantized_linear.slab_rows": 8}
+
+_LINEARS = [
+    _linear("every format", 1, _EVERY_FORMAT, "float32"),
+    _linear("every format", 19, _EVERY_FORMAT, "float32", slow=("webgpu",)),
+    *(_linear("every format, fused", rows, _EVERY_FORMAT, fused=True, slow=_ON_A_GPU) for rows in (2, 19, 300)),
+    *(_linear("two formats, fused", rows, _QKV, fused=True) for rows in (1, 37)),
+    *(
+        _linear("gated q4_k", rows, random_weight("q4_k", (44, 1280)), gated=True, compiled=False)
+        for rows in (1, 37)
+    ),
+    *(
+        _linear("an odd count of groups", rows, random_weight("q5_0", (38, 96)), "float16", gated=True, layout=layout)
+        for rows, layout in ((2, "shifted"), (9, "padded"))
+    ),
+    *(
+        _linear(f"gated {name}, deep", rows, random_weight(name, (260, depth)), gated=True, slow=_ON_A_GPU)
+        for name, depth in (("q8_0", 1184), ("q6_k", 14336))
+        for rows in (1, 70)
+    ),
+    _linear("one group", 1, random_weight("q4_0", (1, 32)), changes={"out_dtype": "float32"}),
+    _linear("a large x", 1, _QKV, changes={"x": normal((1, 768), "bfloat16", 1e9)}, slow=("webgpu",)),
+    _linear("a small x", 1, _QKV, changes={"x": normal((1, 768), "bfloat16", 1e-15)}, slow=("webgpu",)),
+    _linear("no rows", 0, _QKV, fused=True),
+    _linear("no outputs", 1, random_weight("q8_0", (0, 32))),
+    _linear("in slabs", 5, _QKV, fused=True, force=_SLABS),
+    _linear("gated, in slabs", 5, random_weight("q8_0", (22, 64)), gated=True, force=_SLABS),
+    _linear("a gradient", 3, _QKV, fused=True, gradients=True, backends=("triton",)),
+]  # fmt: skip
+
+
+def _gather(name: str, table: Quantized, idx: Data, **settings: Any) -> Case:
+    return Case("gather_rows", f"quantised, {name}", {"table": table, "idx": idx}, **settings)
+
+
+_TABLE = random_weight("q6_k", (9, 768))
+_GATHERS = [
+    _gather("every format", _EVERY_FORMAT, given(np.arange(_EVERY_FORMAT.shape[0] - 1, -2, -1))),
+    _gather("q6_k", _TABLE, integers((3, 7), -1, 9), compiled=False),
+    _gather("strided int64 indices", random_weight("q5_1", (9, 96), "float16"), integers((9,), -1, 9, "int64", "strided")),
+    _gather("no indices", _TABLE, integers((2, 0), 0, 9)),
+    *(_gather(f"index {bad}", _TABLE, given([0, bad, 8]), faults=True) for bad in (9, -2)),
+]  # fmt: skip
+
+
+def _grouped(name: str, weight: Quantized, offsets: list[int], dtype: str = "bfloat16", **settings: Any) -> Case:
+    arguments = {"x": normal((45, weight.shape[-1]), dtype), "weight": weight, "offsets": given(offsets)}
+    return Case("grouped_linear", f"quantised, {name}", arguments, precision=dtype, **settings)
+
+
+_STACK = random_weight("q4_k", (3, 20, 256))
+_GROUPS = [
+    _grouped("q4_k", _STACK, [2, 39, 39, 42], compiled=False),
+    _grouped("q5_1", random_weight("q5_1", (2, 70, 96)), [0, 1, 45], "float32", slow=_ON_A_GPU),
+    _grouped("offsets that decrease", _STACK, [0, 9, 8, 45], faults=True),
+]
+
+
+def _moe(
+    name: str,
+    tokens: int,
+    formats: tuple[str | None, str | None],
+    hidden: int = 256,
+    inner: int = 96,
+    changes: dict[str, Any] | None = None,
+    **settings: Any,
+) -> Case:
+    """A format of None is a dense stack."""
+    gate_up, down = (
+        random_weight(format, shape) if format else normal(shape, "bfloat16", shape[-1] ** -0.5)
+        for format, shape in zip(formats, ((4, 2 * inner, hidden), (4, hidden, inner)), strict=True)
+    )
+    arguments = {
+        "x": normal((tokens, hidden), "bfloat16"),
+        "gate_up": gate_up,
+        "down": down,
+        "experts": integers((tokens, 3), 0, 4).with_value(np.s_[:1, 1], -1),
+        "weights": normal((tokens, 3)),
+        "residual": normal((tokens, hidden), "bfloat16"),
+        "scale": 0.7,
+    }
+    return Case(
+        "moe", f"quantised, {name}, {tokens} tokens", arguments | (changes or {}), precision="bfloat16", **settings
+    )
+
+
+_LAYERS = [
+    *(_moe("two formats", tokens, ("q4_k", "q5_0"), compiled=False and tokens == 1) for tokens in (1, 11)),
+    *(_moe("q8_0 and q6_k", tokens, ("q8_0", "q6_k"), 160, 512, slow=_ON_A_GPU) for tokens in (2, 90)),
+    *(_moe("no residual", tokens, ("q4_0", "q5_1"), 64, 32, {"residual": None}, slow=_ON_A_GPU) for tokens in (2, 11)),
+    _moe("a dense down", 1, ("q5_k", None), inner=20),
+    _moe("a dense down", 11, ("q5_k", None), inner=20, slow=_ON_A_GPU),
+    _moe("a dense gate_up", 1, (None, "q8_0"), 40, 32, slow=("webgpu",)),
+    _moe("a dense gate_up", 11, (None, "q8_0"), 40, 32, slow=("webgpu",)),
+    _moe("no tokens", 0, ("q4_k", "q5_0")),
+    _moe("expert 4", 1, ("q4_k", "q5_0"), changes={"experts": given([[0, 4, 1]])}, faults=True),
+]  # fmt: skip
+
+CASES = [*_LINEARS, *_GATHERS, *_GROUPS, *_LAYERS]
+
+
+def _workload(name: str, rows: int, outputs: int, depth: int) -> Workload:
+    format = FORMATS[name]
+    return Workload(
+        "linear",
+        f"linear, {name}, {rows}×{depth} → {outputs}",
+        {"x": normal((rows, depth), "bfloat16"), "weight": random_weight(name, (outputs, depth))},
+        moved_bytes=outputs * depth // format.block * format.file_bytes + 2 * rows * (outputs + depth),
+        flops=2 * rows * outputs * depth,
+    )
+
+
+WORKLOADS = [
+    *(_workload(name, 1, 28672, 4096) for name in ("q4_k", "q6_k", "q8_0")),
+    _workload("q4_k", 1, 4096, 14336),
+    *(_workload("q4_k", rows, 28672, 4096) for rows in (32, 2048)),
+]
