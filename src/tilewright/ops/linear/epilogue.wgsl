@@ -1,4 +1,4 @@
-// What follows the product, in order: bias, activation, the gate, scale, residual. Both of linear's shaders end here.
+// What follows the product, in order: bias, activation, the gate, scale, residual. All of linear's shaders end here.
 #include "ops/activation/functions.wgsl"
 
 // The weight row that makes output `column`: a gate's, or with `is_up` its partner's. Past the edge it is the last

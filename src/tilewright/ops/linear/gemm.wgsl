@@ -1,6 +1,8 @@
 // y = epilogue(x · weightᵀ), for many rows. A workgroup makes one tile; a gated tile is 64 gates and their partners.
 #include "tile.wgsl"
 #include "epilogue.wgsl"
+#from "ops/quantized/matrix.wgsl" import matrix
+{{ matrix("weight", PARTS, DEPTH) }}
 
 var<private> first_row: u32;
 var<private> first_column: u32;
@@ -11,7 +13,7 @@ fn tile_left(row: u32, k: u32) -> vec4f {
 
 fn tile_right(column: u32, k: u32) -> vec4f {
     let row = weight_row(first_column + column % TILE_OUTPUTS, column >= TILE_OUTPUTS);
-    return weight_load4(row * DEPTH + k, DEPTH - k);
+    return weight_at4(row, k);
 }
 
 fn tile_finish(row: u32, column: u32, low: vec4f, high: vec4f) {

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from tilewright.ops.linear.contract import result_shape
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.webgpu import normalize
+from tilewright.ops.quantized.formats import GROUP
+from tilewright.ops.quantized.webgpu_operands import Part, Weight, bind
 from tilewright.runtime.array import Array
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -14,6 +16,7 @@ from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _MATVEC = Path(__file__).with_name("matvec.wgsl")
+_PACKED_MATVEC = Path(__file__).parents[1] / "quantized" / "matvec.wgsl"
 _GEMM = Path(__file__).with_name("gemm.wgsl")
 _MATVEC_ROWS = 8
 
@@ -22,6 +25,14 @@ class MatvecPlan(NamedTuple):
     threads: int
     quads: int  # 1 or 2, of four weight rows; a gate always takes 2
     unroll: int
+
+
+class PackedMatvecPlan(NamedTuple):
+    threads: int  # a multiple of 8
+    quads: int  # of four weight rows; even
+    batch: int  # quads that are loaded together; it divides `quads`
+    ahead: bool
+    magic: int
 
 
 class GemmPlan(NamedTuple):
@@ -39,6 +50,13 @@ def matvec_plan(weight_rows: int, depth: int, is_gpu: bool) -> MatvecPlan:
     return MatvecPlan(threads=clamp(next_power_of_two(depth) // 16, 32, 128), quads=1, unroll=2)
 
 
+@launch_rule("webgpu.packed_matvec")
+def packed_matvec_plan(weight_rows: int, depth: int, is_gpu: bool) -> PackedMatvecPlan:
+    if not is_gpu:
+        return PackedMatvecPlan(threads=8, quads=8, batch=1, ahead=False, magic=0)
+    return PackedMatvecPlan(clamp(32 * ceil_div(depth // GROUP, 32), 32, 128), 4, 1, True, 0)
+
+
 @launch_rule("webgpu.gemm")
 def gemm_plan(rows: int, weight_rows: int) -> GemmPlan:
     """The tallest tile that the rows fill, and that still leaves a large GPU enough workgroups."""
@@ -46,9 +64,29 @@ def gemm_plan(rows: int, weight_rows: int) -> GemmPlan:
     return GemmPlan(tile_rows=next(fitting, 32))
 
 
+def _split_matvec(weight_rows: int, depth: int, parts: tuple[Part, ...], gated: bool, is_gpu: bool) -> dict[str, int]:
+    """The constants that say how a mat-vec's work is shared out."""
+    if not parts:
+        threads, quads, unroll = matvec_plan(weight_rows, depth, is_gpu)
+        quads, group_outputs = (2, 4) if gated else (quads, 4 * quads)
+        return {"THREADS": threads, "QUADS": quads, "GROUP_OUTPUTS": group_outputs, "UNROLL": unroll}
+    threads, quads, batch, ahead, magic = packed_matvec_plan(weight_rows, depth, is_gpu)
+    group_outputs = quads * (2 if gated else 4)
+    straddles = any(gated or part.first_row % group_outputs for part in parts[1:])
+    return {
+        "THREADS": threads,
+        "QUADS": quads,
+        "GROUP_OUTPUTS": group_outputs,
+        "BATCH": batch,
+        "STRADDLES": straddles,
+        "AHEAD": ahead,
+        "MAGIC": magic,
+    }
+
+
 def multiply(
     x: Array,
-    weight: Array,
+    weight: Weight,
     bias: Array | None,
     norm: Norm | None,
     activation: str | None,
@@ -62,18 +100,17 @@ def multiply(
     gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
     epilogue = {"bias": Operand(bias, 4, outputs), "residual": Operand(residual, 4, outputs)}
     writes = {"y": Operand(y, 4, outputs)}
-    constants = {"DEPTH": depth, "OUTPUTS": outputs, "GATED": gated, "ACTIVATION": activation}
+    constants: dict[str, object] = {"DEPTH": depth, "OUTPUTS": outputs, "GATED": gated, "ACTIVATION": activation}
     if rows <= _MATVEC_ROWS:
-        threads, quads, unroll = matvec_plan(weight.shape[0], depth, x.owner.traits().is_gpu)
-        quads, group_outputs = (2, 4) if gated else (quads, 4 * quads)
-        constants |= {"QUADS": quads, "GROUP_OUTPUTS": group_outputs, "UNROLL": unroll, "NORMED": norm is not None}
+        matrix, parts = bind("weight", weight, 8)
+        split = _split_matvec(weight.shape[0], depth, parts, gated, x.owner.traits().is_gpu)
         launch(
-            _MATVEC,
-            rows * ceil_div(outputs, group_outputs),
-            reads={name: Operand(a, 8, depth) for name, a in (("x", x), ("weight", weight), ("gain", gain))} | epilogue,
+            _PACKED_MATVEC if parts else _MATVEC,
+            rows * ceil_div(outputs, split["GROUP_OUTPUTS"]),
+            reads={"x": Operand(x, 8, depth), **matrix, "gain": Operand(gain, 8, depth)} | epilogue,
             writes=writes,
-            constants=constants | {"THREADS": threads},
-            params={"rows": rows, "eps": eps, "weight_offset": offset, "scale": scale},
+            constants=constants | split | {"NORMED": norm is not None, "PARTS": parts},
+            params={"rows": rows, "eps": eps, "weight_offset": offset, "scale": scale, "one": 0x3F800000},
         )
         return y
 
@@ -81,10 +118,11 @@ def multiply(
         x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
     tile_rows, tile_outputs = gemm_plan(rows, weight.shape[0]).tile_rows, 64 if gated else 128
     row_tiles = ceil_div(rows, tile_rows)
+    matrix, constants["PARTS"] = bind("weight", weight, 4)
     launch(
         _GEMM,
         row_tiles * ceil_div(outputs, tile_outputs),
-        reads={"x": Operand(x, 4, depth), "weight": Operand(weight, 4, depth)} | epilogue,
+        reads={"x": Operand(x, 4, depth), **matrix} | epilogue,
         writes=writes,
         constants=constants | {"THREADS": 2 * tile_rows, "TILE_ROWS": tile_rows, "TILE_OUTPUTS": tile_outputs},
         params={"rows": rows, "row_tiles": row_tiles, "scale": scale},

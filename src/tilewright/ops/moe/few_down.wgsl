@@ -4,9 +4,14 @@
 // reads 16 bytes of four rows of `down` at a time. The sum is in a fixed order. The first launch has checked the experts.
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("sum4", "vec4f", "sum") }}
+#if PARTS
+#from "ops/quantized/dot.wgsl" import group_dot
+{{ group_dot("down", PARTS) }}
+#endif
 
 const QUADS = (HIDDEN + 3u) / 4u;
-const CHUNKS = (INNER + 7u) / 8u;
+const CHUNK = {{ 32 if PARTS else 8 }}u;
+const CHUNKS = (INNER + CHUNK - 1u) / CHUNK;
 
 fn run(group: u32, thread: u32) {
     let token = group / QUADS;
@@ -14,13 +19,23 @@ fn run(group: u32, thread: u32) {
     var sums = vec4f();
     for (var chunk = thread; chunk < TOP_K * CHUNKS; chunk += THREADS) {
         let route = token * TOP_K + chunk / CHUNKS;
-        let column = chunk % CHUNKS * 8u;
+        let column = chunk % CHUNKS * CHUNK;
         let expert = u32(experts_load(route));
         if expert < EXPERTS {
-            let inputs = gated_load8(route * INNER + column, INNER - column);
+            let at = route * INNER + column;
+#if PARTS
+            let inputs = as_inputs(gated_load8(at, 8u), gated_load8(at + 8u, 8u), gated_load8(at + 16u, 8u), gated_load8(at + 24u, 8u));
+#else
+            let inputs = gated_load8(at, INNER - column);
+#endif
             sums += weights_load(route) * vec4f(
 #for line in range(4)
-                dot8(inputs, down_load8((expert * HIDDEN + min(first + {{ line }}u, HIDDEN - 1u)) * INNER + column, INNER - column)),
+#set down_row = "expert * HIDDEN + min(first + %du, HIDDEN - 1u)" % line
+#if PARTS
+                down_dot({{ down_row }}, column / 32u, inputs),
+#else
+                dot8(inputs, down_load8(({{ down_row }}) * INNER + column, INNER - column)),
+#endif
 #endfor
             );
         }

@@ -4,6 +4,8 @@
 // sorted copy of x is never made. If GATED, the weight stacks gate over up, and out = activation(gate) * up.
 #include "ops/linear/tile.wgsl"
 #include "ops/activation/functions.wgsl"
+#from "ops/quantized/matrix.wgsl" import matrix
+{{ matrix("weight", PARTS, DEPTH) }}
 
 var<private> first_row: u32;
 var<private> row_count: u32;
@@ -18,7 +20,7 @@ fn tile_left(row: u32, k: u32) -> vec4f {
 
 fn tile_right(column: u32, k: u32) -> vec4f {
     let output = min(first_column + column % TILE_OUTPUTS, OUTPUTS - 1u);
-    return weight_load4((first_weight_row + output + select(0u, OUTPUTS, column >= TILE_OUTPUTS)) * DEPTH + k, DEPTH - k);
+    return weight_at4(first_weight_row + output + select(0u, OUTPUTS, column >= TILE_OUTPUTS), k);
 }
 
 fn store_results(row: u32, column: u32, results: vec4f) {

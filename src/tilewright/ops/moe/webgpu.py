@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.ops.moe.contract import BAD_EXPERT, BAD_OFFSETS, BAD_SLOT
+from tilewright.ops.quantized.webgpu_operands import Weight, bind
 from tilewright.runtime.array import Array
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -58,13 +59,16 @@ def combine_plan(top_k: int) -> Unrolled:
 
 
 @launch_rule("webgpu.moe_few_gate_up")
-def few_gate_up_plan(hidden: int, is_gpu: bool) -> Unrolled:
-    return Unrolled(clamp(next_power_of_two(hidden) // 16, 32, 128), 2) if is_gpu else Unrolled(_PROCESSOR_THREADS, 1)
+def few_gate_up_plan(hidden: int, is_packed: bool, is_gpu: bool) -> Unrolled:
+    if not is_gpu:
+        return Unrolled(_PROCESSOR_THREADS, 1)
+    return Unrolled(clamp(next_power_of_two(hidden) // (64 if is_packed else 16), 32, 128), 2)
 
 
 @launch_rule("webgpu.moe_few_down")
-def few_down_plan(depth: int, is_gpu: bool) -> Threads:
-    return Threads(clamp(next_power_of_two(depth) // 16, 32, 256) if is_gpu else _PROCESSOR_THREADS)
+def few_down_plan(depth: int, is_packed: bool, is_gpu: bool) -> Threads:
+    threads = clamp(next_power_of_two(depth) // (64 if is_packed else 16), 32, 256)
+    return Threads(threads if is_gpu else _PROCESSOR_THREADS)
 
 
 @launch_rule("webgpu.moe")
@@ -126,7 +130,7 @@ def _cut_tiles(offsets: Array, row_count: int) -> _Tiles:
 
 
 def _multiply(
-    x: Array, weight: Array, tiles: _Tiles, tokens: Array | None = None, activation: str | None = None
+    x: Array, weight: Weight, tiles: _Tiles, tokens: Array | None = None, activation: str | None = None
 ) -> Array:
     """With `tokens`, this is the layer's first product: gathered and gated."""
     gated = tokens is not None
@@ -134,19 +138,19 @@ def _multiply(
     outputs, tile_outputs = (weight_rows // 2, 64) if gated else (weight_rows, 128)
     out, column_tiles = new_output(x, (tiles.row_count, outputs)), ceil_div(outputs, tile_outputs)
     sizes = {"DEPTH": depth, "OUTPUTS": outputs, "TILE_OUTPUTS": tile_outputs, "COLUMN_TILES": column_tiles}
-    inputs = {"x": Operand(x, 4, depth), "weight": Operand(weight, 4, depth)}
+    matrix, parts = bind("weight", weight, 4)
     launch(
         _GROUPED,
         len(tiles.table) * column_tiles,
-        reads=inputs | {"tokens": Operand(tokens), "table": Operand(tiles.table, 4, 4)},
+        reads={"x": Operand(x, 4, depth), **matrix, "tokens": Operand(tokens), "table": Operand(tiles.table, 4, 4)},
         writes={"out": Operand(out, 4, outputs)},
         constants={"THREADS": 2 * tiles.height, "TILE_ROWS": tiles.height, "GATED": gated, "ACTIVATION": activation}
-        | sizes,
+        | {"PARTS": parts, **sizes},
     )
     return out
 
 
-def multiply_groups(x: Array, weight: Array, offsets: Array) -> Array:
+def multiply_groups(x: Array, weight: Weight, offsets: Array) -> Array:
     return _multiply(x, weight, _cut_tiles(offsets, len(x)))
 
 
@@ -170,17 +174,18 @@ def combine(rows: Array, slots: Array, weights: Array, residual: Array | None = 
 
 def mix(
     x: Array,
-    gate_up: Array,
-    down: Array,
+    gate_up: Weight,
+    down: Weight,
     experts: Array,
     weights: Array,
     residual: Array | None,
     activation: str | None,
     scale: float,
 ) -> Array:
-    if math.prod(x.shape[:-1]) <= layer_plan(len(down), experts.shape[-1]).few_tokens and down.size and experts.size:
+    num_experts, has_work = down.shape[0], math.prod(down.shape) and experts.size
+    if math.prod(x.shape[:-1]) <= layer_plan(num_experts, experts.shape[-1]).few_tokens and has_work:
         return _mix_few(x, gate_up, down, experts, weights, residual, activation, scale)
-    slots, tokens, offsets = dispatch(experts, len(down))
+    slots, tokens, offsets = dispatch(experts, num_experts)
     tiles = _cut_tiles(offsets, len(tokens))
     rows = _multiply(_multiply(x, gate_up, tiles, tokens, activation), down, tiles)
     return combine(rows, slots, weights, residual, scale)
@@ -188,8 +193,8 @@ def mix(
 
 def _mix_few(
     x: Array,
-    gate_up: Array,
-    down: Array,
+    gate_up: Weight,
+    down: Weight,
     experts: Array,
     weights: Array,
     residual: Array | None,
@@ -199,23 +204,25 @@ def _mix_few(
     (num_experts, hidden, inner), top_k, is_gpu = down.shape, experts.shape[-1], x.owner.traits().is_gpu
     sizes = {"EXPERTS": num_experts, "HIDDEN": hidden, "INNER": inner, "TOP_K": top_k}
     gated = new_output(x, (experts.size, inner))
-    threads, unroll = few_gate_up_plan(hidden, is_gpu)
+    matrix, parts = bind("gate_up", gate_up, 8)
+    threads, unroll = few_gate_up_plan(hidden, bool(parts), is_gpu)
     launch(
         _FEW_GATE_UP,
         experts.size * ceil_div(inner, 4),
-        reads={"x": Operand(x, 8, hidden), "gate_up": Operand(gate_up, 8, hidden), "experts": experts},
+        reads={"x": Operand(x, 8, hidden), **matrix, "experts": experts},
         writes={"gated": Operand(gated, 4, inner)},
-        constants={"THREADS": threads, "UNROLL": unroll, "ACTIVATION": activation, **sizes},
+        constants={"THREADS": threads, "UNROLL": unroll, "ACTIVATION": activation, "PARTS": parts, **sizes},
         fault=BAD_EXPERT,
     )
     out = new_output(x if residual is None else residual, x.shape)
-    inputs = {"gated": Operand(gated, 8, inner), "down": Operand(down, 8, inner)}
+    matrix, parts = bind("down", down, 8)
+    inputs = {"gated": Operand(gated, 8, inner), **matrix}
     launch(
         _FEW_DOWN,
         experts.size // top_k * ceil_div(hidden, 4),
         reads={"experts": experts, "weights": weights, "residual": Operand(residual, 4, hidden), **inputs},
         writes={"out": Operand(out, 4, hidden)},
-        constants={"THREADS": few_down_plan(top_k * inner, is_gpu).threads, **sizes},
+        constants={"THREADS": few_down_plan(top_k * inner, bool(parts), is_gpu).threads, "PARTS": parts, **sizes},
         params={"scale": scale},
     )
     return out

@@ -1,8 +1,11 @@
 """Launches the row ops' shaders."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.ops.quantized.webgpu_operands import Weight, bind
+from tilewright.ops.quantized.weight import stored
 from tilewright.ops.rows.contract import ADD_FAULT, COPY_FAULT, GATHER_FAULT, require_countable, require_own_memory
 from tilewright.runtime.array import Array
 from tilewright.runtime.outputs import new_output
@@ -41,20 +44,27 @@ def segment_plan() -> SegmentPlan:
     return SegmentPlan(block=256, chunk=32)
 
 
-def gather(table: Array, idx: Array) -> Array:
-    table_rows, width = table.shape
-    gathered = new_output(table, (*idx.shape, width))
-    threads, lanes = plan(width, table.dtype.itemsize)
+def gather(table: Weight, idx: Array) -> Array:
+    return read_rows(table, idx, table.dtype)
+
+
+def read_rows(table: Weight, idx: Array | None, dtype: object) -> Array:
+    """The rows that `idx` names, or all. Only a packed table may change its dtype."""
+    *leading, width = table.shape
+    shape = leading if idx is None else idx.shape
+    gathered = new_output(stored(table), (*shape, width), dtype)
+    threads, lanes = plan(width, stored(table).dtype.itemsize)
+    reads, parts = bind("table", table, lanes)
     # Rows of no width still have their indices checked.
-    chunks = max(ceil_div(width, lanes), 1)
+    count, chunks = math.prod(shape), max(ceil_div(width, lanes), 1)
     launch(
         _GATHER,
-        ceil_div(idx.size * chunks, threads),
-        reads={"table": Operand(table, lanes, width, raw=True), "idx": idx},
-        writes={"gathered": Operand(gathered, lanes, width, raw=True)},
-        constants={"THREADS": threads, "WIDTH": width, "LANES": lanes, "CHUNKS": chunks},
-        params={"count": idx.size, "table_rows": table_rows},
-        fault=GATHER_FAULT,
+        ceil_div(count * chunks, threads),
+        reads={name: operand._replace(raw=True) for name, operand in reads.items()} | {"idx": idx},
+        writes={"gathered": Operand(gathered, lanes, width, raw=not parts)},
+        constants={"THREADS": threads, "WIDTH": width, "LANES": lanes, "CHUNKS": chunks, "PARTS": parts},
+        params={"count": count, "table_rows": math.prod(leading)},
+        fault=None if idx is None else GATHER_FAULT,
     )
     return gathered
 

@@ -1,0 +1,69 @@
+"""What only WebGPU does with a packed weight: several bindings, views, a GPU's plans, and subnormal float16."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.check import run_case
+from tilewright.ops.case import Case, integers, map_data, normal
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.quantized.cases import random_rows, random_weight
+from tilewright.ops.quantized.formats import FORMATS
+from tilewright.ops.quantized.packing import Fields, decode, pack
+from tilewright.ops.quantized.weight import Quantized, Rows
+
+# Rows straddle the ends of these bindings.
+SMALL_BINDINGS = {"webgpu.device.binding_bytes": 4096}
+
+
+def normed_product(weight, force, rows=1):
+    depth = weight.shape[1]
+    arguments = {"x": normal((rows, depth), "bfloat16"), "weight": weight, "norm": Norm(normal((depth,), "bfloat16"))}
+    return Case("linear", "packed", arguments, force=force)
+
+
+@pytest.mark.parametrize("rows", [1, pytest.param(9, marks=pytest.mark.gpu)])
+def test_a_weight_spans_bindings(webgpu, rows):
+    run_case(normed_product(random_weight("q6_k", (30, 256)), SMALL_BINDINGS, rows), webgpu)
+
+
+def test_a_table_spans_bindings(webgpu):
+    arguments = {"table": random_weight("q5_k", (50, 256)), "idx": integers((60,), -1, 50)}
+    run_case(Case("gather_rows", "packed", arguments, force=SMALL_BINDINGS), webgpu)
+
+
+def test_experts_span_bindings(webgpu):
+    arguments = {
+        "x": normal((1, 64), "bfloat16"),
+        "gate_up": random_weight("q4_0", (2, 64, 64)),
+        "down": random_weight("q8_0", (2, 64, 32)),
+        "experts": integers((1, 2), 1, 2),
+        "weights": normal((1, 2)),
+    }
+    run_case(Case("moe", "packed", arguments, force=SMALL_BINDINGS, precision="bfloat16"), webgpu)
+
+
+def test_parts_that_end_with_a_workgroup(webgpu):
+    weight = Quantized((random_rows("q4_0", 32, 1312), random_rows("q8_0", 19, 1312)), (51, 1312), "bfloat16")
+    plan = {"threads": 32, "quads": 4, "batch": 2}
+    run_case(normed_product(weight, {f"webgpu.packed_matvec.{field}": plan[field] for field in plan}, 2), webgpu)
+
+
+@pytest.mark.parametrize("skipped_words", [1, 4])
+def test_words_may_be_a_view(webgpu, skipped_words):
+    rng = np.random.default_rng(0)
+    words, format = map_data(lambda data: data.values(rng), random_rows("q8_0", 5, 64))
+    flat = tw.asarray(np.concatenate([np.full(skipped_words, -1, np.int32), words.ravel()]), device=webgpu)
+    weight = Quantized((Rows(flat[skipped_words:].reshape(words.shape), format),), (5, 64), "float32")
+    x = rng.standard_normal(64, np.float32)
+    y = tw.linear(tw.asarray(x, device=webgpu), weight)
+    np.testing.assert_allclose(y.numpy(), decode(words, format, 64) @ x, atol=1e-5)
+
+
+def test_subnormal_scales_are_kept(webgpu):
+    rng, format = np.random.default_rng(0), FORMATS["q6_k"]
+    scales = np.array([[1], [3], [1023], [1024]], np.uint16).view(np.float16)
+    fields = Fields(rng.integers(0, 64, (4, 256), np.uint8), rng.integers(0, 256, (4, 16), np.uint8), scales)
+    words = pack(fields, format)
+    weight = Quantized((Rows(tw.asarray(words, device=webgpu), format),), (2, 2, 256), "float32")
+    np.testing.assert_array_equal(weight.dequantize().numpy(), decode(words, format, 256).reshape(2, 2, 256))
