@@ -107,6 +107,15 @@ CASES = [
         backward={"grad_out": normal((1000, 32)), "loss_scale": given([8.0], "float32")},
     )[1:],
     *_pair("many descriptors, float32", (1000,), (64,) * 4, "float32", biased=False, slow=_KERNELS),
+    *_pair(
+        "more shared memory than estimated",
+        (300,),
+        (32, 100, 100, 100, 32),
+        weight_dtype="float32",
+        slow=_KERNELS,
+        options=_SMOOTH,
+        backward={"grad_out": normal((300, 32)), "loss_scale": given([8.0], "float32")},
+    )[1:],
     *_pair("width 300", (1100,), (140, 300, 300, 131), options=_SMOOTH, slow=_KERNELS),
 ]
 

@@ -127,7 +127,7 @@ def _precision(x: torch.Tensor) -> str:
 
 
 def _forward_bytes(shape: Shape, plan: Plan) -> int:
-    """A bound on shared memory: the weights, the samples in flight, and room to rearrange a tile."""
+    """An estimate of shared memory: the weights, the samples in flight, and room to rearrange a tile."""
     if not plan.resident:
         return shape.operand_bytes * (max(shape.weights) + plan.rows * max(shape.tiles))
     held = sum(shape.weights) + plan.stages * plan.rows * shape.tiles[0]

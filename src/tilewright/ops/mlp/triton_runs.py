@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
+from triton.runtime.errors import OutOfResources
 
 from tilewright.ops.activation import triton_gate
 from tilewright.ops.linear.autograd import multiply
@@ -12,7 +14,7 @@ from tilewright.ops.mlp import contract, layered, triton_backward, triton_forwar
 from tilewright.ops.mlp import triton_plans as plans
 from tilewright.ops.mlp.contract import Layers, Sums
 from tilewright.runtime.outputs import new_output
-from tilewright.spec import dtype_name
+from tilewright.spec import ceil_div, dtype_name
 
 
 def flattened(layers: Layers) -> torch.Tensor:
@@ -65,8 +67,11 @@ def backward(
 
 def _forward_run(x: torch.Tensor, layers: Layers, out_dtype: str) -> torch.Tensor:
     if plans.fits_forward(layers, x):
-        return triton_forward.forward(x, layers, getattr(torch, out_dtype))
-    return _wide_layer(x, layers, layers.output_activation, out_dtype)
+        with suppress(OutOfResources):
+            return triton_forward.forward(x, layers, getattr(torch, out_dtype))
+    if len(layers.weights) == 1:
+        return _wide_layer(x, layers, layers.output_activation, out_dtype)
+    return layered.forward(x, layers, out_dtype, _halves_of(layers), _forward_run)
 
 
 def _backward_run(
@@ -77,13 +82,24 @@ def _backward_run(
     input_gradient: bool,
     loss_scale: torch.Tensor | None,
 ) -> torch.Tensor | None:
-    dx_dtype = getattr(torch, contract.dx_dtype(x, loss_scale))
-    if not plans.fits_backward(layers, x):
-        upstream = _wide_backward(x, layers, grad_out, sums, input_gradient, loss_scale)
-        return None if upstream is None else upstream.to(dx_dtype)
-    dx = new_output(x, x.shape, dx_dtype) if input_gradient else None
-    triton_backward.backward(x, layers, grad_out, loss_scale, dx, sums[0][0])
-    return dx
+    if plans.fits_backward(layers, x):
+        dx = new_output(x, x.shape, getattr(torch, contract.dx_dtype(x, loss_scale))) if input_gradient else None
+        try:
+            triton_backward.backward(x, layers, grad_out, loss_scale, dx, sums[0][0])
+            return dx
+        except OutOfResources:
+            # An earlier pass may have run. The sums were zeros before it.
+            torch._foreach_zero_([total for side in sums for total in side if total is not None])
+    if len(layers.weights) == 1:
+        return _wide_backward(x, layers, grad_out, sums, input_gradient, loss_scale)
+    return layered.backward(
+        x, layers, grad_out, sums, input_gradient, loss_scale, _halves_of(layers), _forward_run, _backward_run
+    )
+
+
+def _halves_of(layers: Layers) -> layered.Fits:
+    """The plans only estimate shared memory. Where the compiler asks for more than there is, the run is halved."""
+    return lambda part: len(part.weights) <= ceil_div(len(layers.weights), 2)
 
 
 def _wide_layer(x: torch.Tensor, layer: Layers, activation: str | None, out_dtype: str) -> torch.Tensor:
