@@ -1,32 +1,16 @@
-"""Renders a checkpoint's chat template, in Jinja's sandbox, with the names that transformers gives it."""
+"""A checkpoint's chat template. It is a stranger's program, so it runs in a sandbox, within bounds."""
 
-import functools
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
+from typing import Any
 
 from tilewright.errors import FileFormatError
 from tilewright.llm.files import is_present, read_optional_json, read_text
+from tilewright.llm.template_process import Bounds, render_within
+from tilewright.spec import format_bytes
 
-
-class _Refusal(Exception):
-    """The template's own objection to a conversation."""
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks a reply for training. It changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+_LONGEST_SOURCE = 1_000_000
 
 
 class ChatTemplate:
@@ -34,25 +18,42 @@ class ChatTemplate:
         self._path, self._source = path, source
 
     def render(self, messages: Sequence[Mapping[str, Any]], special_tokens: Mapping[str, str]) -> str:
-        try:
-            return self._compiled.render(
-                **special_tokens, messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
-        except _Refusal as refusal:
-            raise ValueError(f"the model's chat template refuses these messages: {refusal}") from None
-        # A template is a program, and can raise anything.
-        except Exception as error:
-            raise FileFormatError(self._path, f"the chat template failed: {error or type(error).__name__}") from None
+        if len(self._source) > _LONGEST_SOURCE:
+            raise FileFormatError(self._path, f"the chat template has over {_LONGEST_SOURCE:,} characters")
+        names = {
+            **special_tokens,
+            "messages": messages,
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+        }
+        names_json = json.dumps(names, default=_plain)
+        bounds = _bounds(len(names_json))
+        outcome, detail = render_within(self._source, names_json, bounds)
+        if outcome == "refused":
+            raise ValueError(f"the model's chat template refuses these messages: {detail}")
+        if outcome == "passed":
+            cause = {
+                "seconds": f"ran for over {bounds.seconds:.0f} seconds",
+                "memory": f"needed over {format_bytes(bounds.memory)} of memory",
+                "characters": f"wrote over {bounds.characters:,} characters",
+            }[detail]
+            raise FileFormatError(self._path, f"the chat template was stopped: it {cause}")
+        if outcome == "failed":
+            raise FileFormatError(self._path, f"the chat template failed: {detail}")
+        return detail
 
-    @functools.cached_property
-    def _compiled(self) -> jinja2.Template:
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-        )
-        # Jinja's own tojson escapes for HTML.
-        sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
-        return sandbox.from_string(self._source)
+
+def _bounds(given: int) -> Bounds:
+    """They grow with the conversation's `given` characters, so that its length alone never passes one."""
+    return Bounds(seconds=2 + given / 500_000, memory=(128 << 20) + 64 * given, characters=1_000_000 + 8 * given)
+
+
+def _plain(value: object) -> object:
+    """A value of a message that JSON has no form for."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, bytes) else str(value)
 
 
 def find_template(folder: Path) -> ChatTemplate | None:
@@ -68,7 +69,3 @@ def find_template(folder: Path) -> ChatTemplate | None:
         if source:
             return ChatTemplate(path, source)
     return None
-
-
-def _refuse(message: str) -> NoReturn:
-    raise _Refusal(message)
