@@ -33,8 +33,14 @@ _SIZES = {
 }
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.22}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 4}
 FAMILIES = {
     "llama": {},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0},
+    "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
+    "mistral": {"sliding_window": 4},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
     "granitemoe": _EXPERTS | _MULTIPLIERS | {"logits_scaling": 6.0, "tie_word_embeddings": True},
     "mixtral": _EXPERTS | {"sliding_window": 4},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": False},
@@ -51,11 +57,32 @@ FAMILIES = {
 
 def save_model(folder, family="llama", dtype=torch.float32, saving=None, **changes):
     config = transformers.AutoConfig.for_model(family, **_SIZES | FAMILIES[family] | changes)
+    return _save_random(folder, config, dtype, saving)
+
+
+def save_multimodal_gemma(folder, **changes):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=_SIZES | FAMILIES["gemma3_text"] | changes,
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    return _save_random(folder, config, torch.float32, None)
+
+
+def _save_random(folder, config, dtype, saving):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
+    # Gemma adds 1 to its norms' weights.
+    gain = float(not config.model_type.startswith("gemma"))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(float("norm" in name), 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-1] ** -0.5)
+            parameter.normal_(
+                gain * ("norm" in name), 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-1] ** -0.5
+            )
+        if not gain:
+            # Gemma scales its embedding up, and at full size a tied head would only ever repeat the last token.
+            model.get_input_embeddings().weight *= 0.3
     model.to(dtype).save_pretrained(folder, **(saving or {}))
     return folder
 
@@ -86,7 +113,10 @@ def edit_tensors(folder, edit):
 
 
 def their_model(source, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, experts_implementation="eager")
+    # Only eager attention applies a soft cap.
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def their_logits(source, tokens, dtype=torch.float32):

@@ -1,16 +1,25 @@
 """Tiny random checkpoints against transformers."""
 
+import json
+import warnings
+
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from checkpoints import FAMILIES, TOKENS, edit_json, save_model, their_logits
+from checkpoints import FAMILIES, TOKENS, edit_json, edit_tensors, save_model, save_multimodal_gemma, their_logits
 
 import tilewright as tw
 from tilewright.llm import sequence
+from tilewright.llm.families.llama import FULL, SLIDING
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
-MOE_FAMILIES = [family for family in FAMILIES if family != "llama"]
+MOE_FAMILIES = [family for family, settings in FAMILIES.items() if "num_experts_per_tok" in settings]
+# In software, these families and the ops' cases stand for the rest.
+IN_SOFTWARE = {
+    "webgpu": ("llama", "granitemoe", "mixtral", "gemma3_text"),
+    "interpreter": ("llama", "gemma3_text", *MOE_FAMILIES),
+}
 
 
 def assert_matches(folder, device="cpu", tokens=TOKENS):
@@ -25,7 +34,7 @@ def assert_greedy(folder, prompt, reply):
 
 @each_family
 def test_float32_logits_and_greedy_tokens(family, device, tmp_path):
-    if device == "webgpu" and family in ("olmoe", "qwen3_moe") and not torch.cuda.is_available():
+    if family not in IN_SOFTWARE.get(device, FAMILIES) and not torch.cuda.is_available():
         pytest.skip("needs a GPU: in software, the other families and the ops' cases cover these shaders")
     model = assert_matches(save_model(tmp_path, family), device)
     reply = model.generate(TOKENS[:5], max_tokens=2 if device == "interpreter" else 24, ignore_eos=True)
@@ -33,7 +42,9 @@ def test_float32_logits_and_greedy_tokens(family, device, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"), [*((family, torch.bfloat16) for family in FAMILIES), ("llama", torch.float16)], ids=str
+    ("family", "dtype"),
+    [*((family, torch.bfloat16) for family in FAMILIES), ("llama", torch.float16), ("gemma2", torch.float16)],
+    ids=str,
 )
 def test_16_bits_are_as_close_to_float32_as_in_transformers(family, dtype, device, tmp_path):
     if device != "cpu" and family != "granitemoe" and not torch.cuda.is_available():
@@ -65,6 +76,12 @@ def test_stacked_experts_in_shards(family, tmp_path):
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4, "hidden_act": "gelu_pytorch_tanh"}),
         ("llama", {"head_dim": 24, "num_key_value_heads": 1, "rms_norm_eps": 0.1}),
+        ("gemma2", {"head_dim": 256, "query_pre_attn_scalar": 144, "num_hidden_layers": 3, "attention_bias": True}),
+        ("gemma2", {"layer_types": [FULL, SLIDING], "attn_logit_softcapping": None, "tie_word_embeddings": False}),
+        ("gemma3_text", {"final_logit_softcapping": 4.0, "attn_logit_softcapping": 1.0, "head_dim": 256}),
+        ("mistral", {"sliding_window": None, "head_dim": 24}),
+        ("qwen2", {"tie_word_embeddings": True, "sliding_window": 4, "max_window_layers": 0}),
+        ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
         ("olmoe", {"norm_topk_prob": True, "attention_bias": True}),
         ("qwen3_moe", {"norm_topk_prob": False, "use_sliding_window": True, "sliding_window": 5}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [], "num_hidden_layers": 3}),
@@ -79,6 +96,8 @@ def test_options(family, changes, tmp_path):
 def test_keys_that_are_left_out_take_transformers_defaults(family, tmp_path):
     save_model(tmp_path, family)
     optional = ["rms_norm_eps", "rope_parameters", "hidden_act", "max_position_embeddings", "norm_topk_prob"]
+    optional += ["hidden_activation", "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"]
+    optional += ["layer_types", "max_window_layers", "use_sliding_window"]
     edit_json(tmp_path / "config.json", *optional, "sliding_window", "logits_scaling", "attention_multiplier")
     assert_matches(tmp_path)
 
@@ -104,6 +123,113 @@ def test_rotary_settings(scaling, is_legacy, folder):
     else:
         edit_json(folder / "config.json", rope_parameters=scaling | {"rope_theta": 500.0})
     assert_matches(folder)
+
+
+def test_a_factor_for_each_frequency(folder):
+    linear = {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}
+    edit_json(folder / "config.json", rope_parameters=linear)
+    expected = their_logits(folder, TOKENS)
+    factors = (3 * 100 ** -(np.arange(8) / 8)).tolist()
+    edit_json(folder / "config.json", rope_parameters={"rope_type": "factors", "factors": factors, "rope_theta": 1e4})
+    np.testing.assert_allclose(tw.load(folder, device="cpu").logits(TOKENS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_gemma_3_scales_only_its_global_layers(is_legacy, tmp_path):
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    tables = {FULL: scaling | {"rope_theta": 900.0}, SLIDING: {"rope_type": "default", "rope_theta": 30.0}}
+    expected = their_logits(save_model(tmp_path, "gemma3_text", rope_parameters=tables), TOKENS)
+    if is_legacy:
+        older = {"rope_scaling": scaling, "rope_theta": 900, "rope_local_base_freq": 30, "sliding_window_pattern": 2}
+        edit_json(tmp_path / "config.json", "rope_parameters", "layer_types", "_sliding_window_pattern", **older)
+    np.testing.assert_allclose(assert_matches(tmp_path).logits(TOKENS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "windows"),
+    [
+        ("gemma2", {}, [4, None, 4]),
+        ("gemma3_text", {"sliding_window_pattern": 3}, [4, 4, None]),
+        ("mistral", {"layer_types": [FULL, SLIDING, FULL], "head_dim": 16}, [None, 4, None]),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, [None, 4, 4]),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 0}, [4, 4, 4]),
+        ("qwen2", {"use_sliding_window": False, "max_window_layers": 0}, [None, None, None]),
+        ("qwen3", {"use_sliding_window": True, "layer_types": [SLIDING, FULL, FULL]}, [4, None, None]),
+    ],
+    ids=str,
+)
+def test_which_layers_have_a_window(family, settings, windows, tmp_path):
+    save_model(tmp_path, family, num_hidden_layers=3)
+    edit_json(tmp_path / "config.json", "layer_types", sliding_window=4, **settings)
+    assert assert_matches(tmp_path)._decoder.windows == windows
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("gemma3_text", {"rope_parameters": {SLIDING: {"rope_type": "longrope"}}}, "unknown rotary type 'longrope'"),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "dynamic"}}, "unknown rotary type 'dynamic'"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "cannot generate"),
+        ("gemma2", {"layer_types": [FULL]}, "each of the 2 layers"),
+        ("gemma2", {"layer_types": [FULL, "chunked_attention"]}, "unknown layer type 'chunked_attention'"),
+        ("gemma2", {"final_logit_softcapping": 0}, "final_logit_softcapping must be a positive number"),
+        ("qwen2", {"rope_parameters": {FULL: {"rope_type": "default"}}}, "each type of layer"),
+        ("qwen2", {"rope_scaling": {"rope_type": "factors", "factors": [1, 2]}}, "2 rotary frequency factors.*8 pairs"),
+        ("qwen2", {"rope_scaling": {"rope_type": "factors", "factors": [0] * 8}}, "a list of positive numbers"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_settings_that_are_refused(family, settings, cause, tmp_path):
+    edit_json(save_model(tmp_path, family) / "config.json", **settings)
+    with pytest.raises(tw.FileFormatError, match=f"config.json: .*{cause}"):
+        tw.load(tmp_path, device="cpu")
+
+
+def test_a_multimodal_gemma_with_a_sparse_text_config_under_each_prefix(tmp_path):
+    defaults = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
+    save_multimodal_gemma(tmp_path, **defaults)
+    kept = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "sliding_window", "model_type"]
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    older = {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    edit_json(tmp_path / "config.json", text_config={key: text[key] for key in kept} | older)
+    expected = their_logits(tmp_path, TOKENS)
+
+    saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    root = next(name for name in saved if name.endswith("embed_tokens.weight")).removesuffix("embed_tokens.weight")
+    for prefix, tower in (
+        (root, ""),
+        ("language_model.model.", ""),
+        ("model.language_model.", "model."),
+        ("model.language_model.model.", "model."),
+    ):
+        tensors = {
+            name.replace(root, prefix) if name.startswith(root) else tower + name.removeprefix("model."): x.clone()
+            for name, x in saved.items()
+        }
+        safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*not used")
+            model = tw.load(tmp_path, device="cpu")
+        np.testing.assert_allclose(model.logits(TOKENS), expected, atol=1e-4)
+        assert model.context == 131072
+
+
+@pytest.mark.parametrize("large", ["post_feedforward_layernorm", "down_proj", "embed_tokens"])
+def test_a_gemma_whose_stream_passes_float16s_range(large, device, tmp_path):
+    if device != "cpu" and large != "post_feedforward_layernorm" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU: in software, one source of large values stands for all")
+
+    def enlarge(tensors):
+        for name, x in tensors.items():
+            if large in name:
+                x *= 60000 / x.abs().max()
+
+    edit_tensors(save_model(tmp_path, "gemma3_text", tie_word_embeddings=False), enlarge)
+    assert not np.allclose(their_logits(tmp_path, TOKENS, torch.float16), their_logits(tmp_path, TOKENS), atol=1)
+    model = tw.load(tmp_path, device=device, dtype="float16")
+    np.testing.assert_allclose(model.logits(TOKENS), their_logits(tmp_path, TOKENS), atol=0.05)
+    reply = model.generate(TOKENS, max_tokens=2, ignore_eos=True).tokens
+    assert_greedy(tmp_path, TOKENS, reply)
 
 
 def test_a_stored_head_overrides_the_tied_flag_only_if_it_differs(folder):
@@ -137,10 +263,13 @@ def test_chunked_prefill_and_a_cache_that_grows(tiny_llama, device, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "gemma3_text"])
 @pytest.mark.parametrize("gpu", ["cuda", "webgpu"])
 def test_a_long_reply_at_a_real_width(family, gpu, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16, "num_key_value_heads": 8}
+    if family == "gemma3_text":
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "sliding_window": 128}
+        sizes |= {"query_pre_attn_scalar": 256, "tie_word_embeddings": False}
     model = assert_matches(save_model(tmp_path, family, max_position_embeddings=2048, **sizes), gpu, TOKENS * 10)
     reply = model.generate(TOKENS * 10, max_tokens=400, ignore_eos=True).tokens
     scores = their_logits(tmp_path, TOKENS * 10 + reply)[209:-1]
