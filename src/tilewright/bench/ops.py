@@ -1,5 +1,6 @@
 """Times one op's workload."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -72,6 +73,8 @@ def _peak_bytes(call: Call, device: Device) -> int:
     import torch
 
     place = device.info.name
+    # Garbage that was freed during the call would hide as much of its peak.
+    gc.collect()
     torch.cuda.reset_peak_memory_stats(place)
     before = torch.cuda.memory_allocated(place)
     call()
