@@ -10,7 +10,7 @@ import torch
 from checkpoints import TOKENS, edit_json, edit_tensors, save_model
 
 import tilewright as tw
-from tilewright.llm import checkpoint
+from tilewright.llm import checkpoint, stored
 from tilewright.runtime.host import HostDevice
 
 WEIGHTS, UP = "model.safetensors", "model.layers.1.mlp.up_proj.weight"
@@ -128,12 +128,12 @@ def test_text_files_from_windows(tiny_llama, folder, encoding):
 
 
 def test_mixed_dtypes_in_odd_pieces(tiny_llama, folder, device, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_PIECE_ELEMENTS", 4999)
+    monkeypatch.setattr(stored, "_PIECE_ELEMENTS", 4999)
     edit_tensors(folder, lambda tensors: tensors.update({UP: tensors[UP].double()}))
     pieced = tw.load(folder / "config.json", device=device, dtype=torch.bfloat16)._decoder
-    stored = safetensors.torch.load_file(tiny_llama / WEIGHTS)
+    saved = safetensors.torch.load_file(tiny_llama / WEIGHTS)
     for array, name in ((pieced.head, "lm_head.weight"), (pieced.layers[1][1].gate_up.weight[48:], UP)):
-        np.testing.assert_array_equal(tw.to_numpy(array), tw.to_numpy(stored[name].bfloat16()))
+        np.testing.assert_array_equal(tw.to_numpy(array), tw.to_numpy(saved[name].bfloat16()))
 
 
 def test_loading_changes_no_file(folder):

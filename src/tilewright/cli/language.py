@@ -19,8 +19,9 @@ _MAX_STDIN_BYTES = 64 << 20
 # A terminal would obey these, and a model can be led to write them.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
-_Model = Annotated[str, typer.Option("--model", help="A hub name or a folder.")]
+_Model = Annotated[str, typer.Option("--model", help="A folder, a GGUF file, or on the hub, owner/repo[/file.gguf].")]
 _Dtype = Annotated[str | None, typer.Option(help="float32, float16 or bfloat16. [default: the checkpoint's]")]
+_Quantize = Annotated[str | None, typer.Option(help="Pack the weights as they load: q8_0, q4_0 or q4_k.")]
 _Context = Annotated[int | None, typer.Option(min=1, help="The most tokens in prompt and reply together.")]
 _MaxTokens = Annotated[int, typer.Option(min=0, help="The most tokens in a reply.")]
 _Temperature = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]
@@ -45,7 +46,9 @@ def generate(
     system: _System = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")] = False,
     dtype: _Dtype = None,
-    context: _Context = None,
+    quantize: _Quantize = None,
+    context: _Quantize = Annotated[str | None, typer.Option(help="Pack the weights as they load: q8_0, q4_0 or q4_k.")]
+_Context = None,
     as_json: JsonOption = False,
 ) -> None:
     """Answer one prompt."""
@@ -54,7 +57,7 @@ def generate(
     text = _read_prompt() if prompt is None or prompt == "-" else prompt
     if not text:
         raise ValueError("the prompt is empty")
-    model = _load(source, device, dtype, context)
+    model = _load(source, device, dtype, quantize, context)
     if not raw and not model.has_chat_template and system is None:
         note(f"{source} has no chat template, so the prompt is continued as it is.")
         raw = True
@@ -82,10 +85,12 @@ def chat(
     seed: _Seed = None,
     system: _System = None,
     dtype: _Dtype = None,
-    context: _Context = None,
+    quantize: _Quantize = None,
+    context: _Quantize = Annotated[str | None, typer.Option(help="Pack the weights as they load: q8_0, q4_0 or q4_k.")]
+_Context = None,
 ) -> None:
     """Hold a conversation, a line at a time."""
-    model = _load(source, device, dtype, context)
+    model = _load(source, device, dtype, quantize, context)
     if not model.has_chat_template:
         raise ValueError(f"{source} has no chat template; use `tilewright generate --raw`")
     note_slow_device(device)
@@ -115,7 +120,7 @@ def chat(
     raise typer.Exit(int(has_failed))
 
 
-def _load(source: str, device: str | None, dtype: str | None, context: int | None) -> Model:
+def _load(source: str, device: str | None, dtype: str | None, quantize: str | None, context: int | None) -> Model:
     # Its retries would bury the one line that names the cause.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
@@ -128,10 +133,13 @@ def _load(source: str, device: str | None, dtype: str | None, context: int | Non
         bar.update(task, completed=done, total=total)
 
     try:
-        return load(source, device=device, dtype=dtype, context=context, progress=advance)
+        model = load(source, device=device, dtype=dtype, quantize=quantize, context=context, progress=advance)
     finally:
         if bar.live.is_started:
             bar.stop()
+    if quantize and model.device == "cpu":
+        note("On the CPU, --quantize rounds the weights but saves no memory.")
+    return model
 
 
 def _opening(system: str | None) -> list[dict[str, Any]]:

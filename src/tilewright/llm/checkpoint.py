@@ -1,64 +1,21 @@
-"""The tensors of a folder of safetensors files, read a piece at a time.
+"""The tensors of a folder of safetensors files. The safetensors package validates each file."""
 
-The safetensors package validates each file. It reads through a memory map, whose pages would count against the
-process until the whole model was in, so the bytes are read here.
-"""
-
-import math
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 import safetensors
 
 from tilewright.errors import FileFormatError
 from tilewright.llm.files import is_present, parse_json, read_json, require_content
-from tilewright.spec import NUMPY_DTYPES, Shape
+from tilewright.llm.stored import ENCODINGS, FLOAT_CODES, Encoding, Stored
+from tilewright.spec import Shape
 
+CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 PICKLE_ADVICE = "the weights are pickles, which can run code, so they are not opened; convert them to safetensors"
 
-_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MAX_HEADER_BYTES = 100_000_000
-_PIECE_ELEMENTS = 8 << 20
-
-
-class Stored(NamedTuple):
-    path: Path
-    name: str
-    code: str  # the dtype, as safetensors names it
-    shape: Shape
-    start: int
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def dtype(self) -> str:
-        if self.code not in _DTYPES:
-            raise FileFormatError(self.path, f"{self.name} is stored as {self.code}; supported: {', '.join(_DTYPES)}")
-        return _DTYPES[self.code]
-
-    def pieces(self) -> Iterator[np.ndarray]:
-        """The elements in order. Each piece is overwritten by the next."""
-        buffer = np.empty(min(self.size, _PIECE_ELEMENTS), NUMPY_DTYPES[self.dtype])
-        with self.path.open("rb") as file:
-            file.seek(self.start)
-            for done in range(0, self.size, _PIECE_ELEMENTS):
-                piece = buffer[: self.size - done]
-                if file.readinto(piece.view(np.uint8).data) != piece.nbytes:
-                    raise FileFormatError(self.path, f"the file was cut short while {self.name} was being read")
-                yield piece
-
-    def equals(self, other: "Stored") -> bool:
-        return (self.code, self.shape) == (other.code, other.shape) and all(
-            np.array_equal(ours.view(np.uint8), theirs.view(np.uint8))
-            for ours, theirs in zip(self.pieces(), other.pieces(), strict=True)
-        )
 
 
 class Checkpoint:
@@ -81,6 +38,9 @@ class Checkpoint:
         stored = self.tensors[name]
         if stored.shape != shape:
             raise FileFormatError(stored.path, f"{name} has shape {stored.shape}, but config.json implies {shape}")
+        if not stored.encoding.dtype:
+            supported = ", ".join(FLOAT_CODES)
+            raise FileFormatError(stored.path, f"{name} is stored as {stored.encoding.code}; supported: {supported}")
         return stored
 
 
@@ -112,6 +72,11 @@ def _read_header(path: Path) -> list[Stored]:
     except (safetensors.SafetensorError, LookupError, TypeError) as error:
         raise FileFormatError(path, f"the header is damaged: {error}") from None
     return [
-        Stored(path, name, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+        Stored(path, name, _encoding(entry["dtype"]), tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
         for name, entry in entries.items()
     ]
+
+
+def _encoding(code: str) -> Encoding:
+    """Any other dtype is refused only if the model asks for that tensor."""
+    return ENCODINGS.get(code, Encoding(code, 1, 1))

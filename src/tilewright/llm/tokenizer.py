@@ -5,15 +5,12 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from tilewright.errors import FileFormatError
-from tilewright.llm.files import is_present, read_optional_json
-from tilewright.llm.template import find_template
-from tilewright.llm.tokenizer_file import read_tokenizer
+from tilewright.llm.template import ChatTemplate
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -24,16 +21,14 @@ _MARK = f"\ufdd0{secrets.randbits(64)}\ufdd0"
 
 
 class Tokenizer:
-    """A folder with no tokenizer.json gives one that refuses text, and decodes to none."""
+    """`core` is the `tokenizers` package's, or else the error for a model that takes no text, and decodes to none.
 
-    def __init__(self, folder: Path, model_type: str) -> None:
-        self._path = folder / "tokenizer.json"
-        settings = read_optional_json(folder / "special_tokens_map.json")
-        settings |= {key: x for key, x in read_optional_json(folder / "tokenizer_config.json").items() if x is not None}
-        self._loaded = read_tokenizer(self._path, settings, model_type) if is_present(self._path) else None
-        self._template = find_template(folder)
-        named = {key: x.get("content") if isinstance(x, dict) else x for key, x in settings.items()}
-        self._named_tokens = {key: x for key, x in named.items() if key.endswith("_token") and isinstance(x, str)}
+    `named_tokens` are the template's variables, such as `bos_token`.
+    """
+
+    def __init__(self, core: Any, template: ChatTemplate | None, named_tokens: Mapping[str, str]) -> None:
+        self._loaded, self._absence = (None, core) if isinstance(core, FileFormatError) else (core, None)
+        self._template, self._named_tokens = template, named_tokens
 
     @property
     def has_template(self) -> bool:
@@ -68,11 +63,8 @@ class Tokenizer:
 
     @property
     def _core(self) -> Any:
-        if self._loaded is None:
-            cause = "the file is missing, so this model takes and gives only token ids"
-            if self._path.with_suffix(".model").exists():
-                cause += "; transformers' save_pretrained makes it from the tokenizer.model beside it"
-            raise FileFormatError(self._path, cause)
+        if self._absence:
+            raise FileFormatError(self._absence.path, self._absence.cause)
         return self._loaded
 
     @functools.cached_property

@@ -7,12 +7,31 @@ from typing import Any
 import tokenizers
 
 from tilewright.errors import FileFormatError
-from tilewright.llm.files import read_text
+from tilewright.llm.files import is_present, read_optional_json, read_text
+from tilewright.llm.template import find_template
+from tilewright.llm.tokenizer import Tokenizer
 
 _TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
 
-def read_tokenizer(path: Path, settings: Mapping[str, Any], model_type: str) -> Any:
+def read_tokenizer(folder: Path, model_type: str) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    settings = read_optional_json(folder / "special_tokens_map.json")
+    settings |= {key: x for key, x in read_optional_json(folder / "tokenizer_config.json").items() if x is not None}
+    core = _read_core(path, settings, model_type) if is_present(path) else _absence(path)
+    named = {key: x.get("content") if isinstance(x, dict) else x for key, x in settings.items()}
+    named_tokens = {key: x for key, x in named.items() if key.endswith("_token") and isinstance(x, str)}
+    return Tokenizer(core, find_template(folder), named_tokens)
+
+
+def _absence(path: Path) -> FileFormatError:
+    cause = "the file is missing, so this model takes and gives only token ids"
+    if path.with_suffix(".model").exists():
+        cause += "; transformers' save_pretrained makes it from the tokenizer.model beside it"
+    return FileFormatError(path, cause)
+
+
+def _read_core(path: Path, settings: Mapping[str, Any], model_type: str) -> Any:
     text = read_text(path)
     try:
         tokenizer = tokenizers.Tokenizer.from_str(text)

@@ -1,28 +1,39 @@
 """Hands a family its weights. A model is built twice: on `Weights`, to check and size it, then on `Uploader`."""
 
-import math
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from tilewright.errors import FileFormatError
-from tilewright.llm.checkpoint import Checkpoint, Stored
-from tilewright.ops.elementwise import copy
-from tilewright.runtime.arrays import asarray, zeros
-from tilewright.spec import Shape, Tensor, itemsize
+from tilewright.llm.storage import Request
+from tilewright.llm.stored import Stored
+from tilewright.spec import Shape, Tensor
 
 Part = tuple[str, Shape]
 Progress = Callable[[int, int], None]
+
+_ROUTERS = (".gate.weight", ".router.weight", ".router.layer.weight")
+
+
+class Tensors(Protocol):
+    """A checkpoint's tensors, under the names that transformers gives them."""
+
+    path: Path
+
+    @property
+    def tensors(self) -> Mapping[str, Stored]: ...
+
+    def find(self, name: str, shape: Shape) -> Stored: ...
 
 
 class Weights:
     """Checks each tensor's name, shape and dtype, and returns None in its place."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Tensors) -> None:
         self._checkpoint = checkpoint
         self._unused = set(checkpoint.tensors)
-        self.elements: Counter[str] = Counter()
+        self.requests: list[Request] = []
 
     def has(self, name: str) -> bool:
         return name in self._checkpoint.tensors
@@ -37,57 +48,26 @@ class Weights:
         tensors = self._checkpoint.tensors
         return tensors[name].equals(tensors[original])
 
-    def unused(self) -> list[str]:
+    def unused(self, ignored: tuple[str, ...] = ()) -> list[str]:
+        """The file's names for the tensors that nothing asked for, less those under an `ignored` prefix."""
         # Old checkpoints store the rotary frequencies, which follow from the configuration.
-        return sorted(name for name in self._unused if not name.endswith("rotary_emb.inv_freq"))
+        names = (name for name in self._unused if not name.startswith(ignored) and not name.endswith("emb.inv_freq"))
+        return sorted({self._checkpoint.tensors[name].name for name in names})
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
         return self.joined([(name, shape)], shape)
 
-    def joined(self, parts: Iterable[Part], shape: Shape) -> Tensor:
-        """One array of `shape`, filled with the parts end to end."""
-        found = [self._checkpoint.find(*part) for part in parts]
-        for stored in found:
-            self._unused.discard(stored.name)
-            self.elements[stored.dtype] += stored.size
-        return self._place(found, shape)
+    def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:
+        """One array of `shape`, filled with the parts end to end. A matrix, or a stack of them, may be `Quantized`."""
+        found = {name: self._checkpoint.find(name, part_shape) for name, part_shape in parts}
+        self._unused.difference_update(found)
+        is_matrix = len(shape) > 1 and not any(name.endswith(_ROUTERS) for name in found)
+        return self._place(Request(list(found.values()), shape, is_matrix, len(shape) == 2 and not gated))
 
     def constant(self, values: np.ndarray) -> Tensor:
         """A computed array, which keeps its own dtype."""
         return None
 
-    def _place(self, parts: list[Stored], shape: Shape) -> Tensor:
+    def _place(self, request: Request) -> Tensor:
+        self.requests.append(request)
         return None
-
-
-class Uploader(Weights):
-    """Fills device arrays in pieces, so that the host never holds a whole tensor."""
-
-    def __init__(
-        self, checkpoint: Checkpoint, device: str, dtype: str, total_bytes: int, progress: Progress | None
-    ) -> None:
-        super().__init__(checkpoint)
-        self._device, self._dtype, self._progress = device, dtype, progress
-        self._done_bytes, self._total_bytes = 0, total_bytes
-
-    def constant(self, values: np.ndarray) -> Tensor:
-        return asarray(values, device=self._device)
-
-    def _place(self, parts: list[Stored], shape: Shape) -> Tensor:
-        flat, filled = zeros(math.prod(shape), self._dtype, device=self._device), 0
-        for stored in parts:
-            for piece in stored.pieces():
-                self._require_range(stored, piece)
-                uploaded = asarray(piece, "float32" if stored.dtype == "float64" else None, device=self._device)
-                copy(uploaded, flat[filled : filled + piece.size])
-                filled += piece.size
-                self._done_bytes += piece.size * itemsize(self._dtype)
-                if self._progress:
-                    self._progress(self._done_bytes, self._total_bytes)
-        return flat.reshape(shape)
-
-    def _require_range(self, stored: Stored, piece: np.ndarray) -> None:
-        if self._dtype == "float16" != stored.dtype:
-            largest = float(np.abs(piece.astype(np.float32)).max())
-            if largest > float(np.finfo(np.float16).max):
-                raise FileFormatError(stored.path, f"{stored.name} holds {largest:g}, past float16; use bfloat16")

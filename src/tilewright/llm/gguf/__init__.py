@@ -1,0 +1,1 @@
+"""GGUF files, presented as the transformers checkpoints that they were converted from."""

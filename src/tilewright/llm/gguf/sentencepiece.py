@@ -1,0 +1,49 @@
+"""SentencePiece's BPE, which joins whichever two neighbours make the piece with the best score."""
+
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, normalizers
+
+from tilewright.llm.config import Config
+from tilewright.llm.gguf.tokens import NORMAL, UNKNOWN, USER_DEFINED, read_list
+
+_SPACE = "▁"
+_LONGEST_PIECE = 512  # SentencePiece's own limit
+
+
+def sentencepiece_tokenizer(keys: Config, ids: dict[str, int], types: list[int]) -> tuple[Any, bool]:
+    """The tokenizer, and whether it adds a start token when the file does not say."""
+    scores = read_list(keys, "scores", int | float, len(types), unset=0)
+    pieces = {token: scores[id_] for token, id_ in ids.items() if types[id_] in (NORMAL, USER_DEFINED)}
+    if (longest := max(map(len, pieces), default=0)) > _LONGEST_PIECE:
+        raise keys.error(f"a token has a length of {longest}, past the limit of {_LONGEST_PIECE}")
+    # A file that was made from tokenizer.json has no scores, and its ids are in the order of its merges.
+    if len({scores[id_] for id_ in ids.values() if types[id_] == NORMAL}) == 1:
+        pieces = {token: -ids[token] for token in pieces}
+    unknown = next((token for token, id_ in ids.items() if types[id_] == UNKNOWN), None)
+    core = tokenizers.Tokenizer(models.BPE(ids, _merges(pieces), unk_token=unknown, fuse_unk=True, byte_fallback=True))
+
+    going_in = [normalizers.Replace(" ", _SPACE)]
+    coming_out = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if keys.flag("tokenizer.ggml.add_space_prefix", True):
+        going_in.append(normalizers.Prepend(_SPACE))
+        coming_out.append(decoders.Strip(" ", left=1))
+    core.normalizer, core.decoder = normalizers.Sequence(going_in), decoders.Sequence(coming_out)
+    return core, True
+
+
+def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
+    """Every way to make each piece from two others, best first.
+
+    SentencePiece breaks ties from the left. Putting the longer left half first does the same to a run of spaces.
+    """
+    pairs = [
+        (piece[:cut], piece[cut:])
+        for piece in scores
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+    order = np.lexsort(([-len(left) for left, _ in pairs], [-scores[left + right] for left, right in pairs]))
+    return [pairs[index] for index in order.tolist()]
