@@ -205,3 +205,14 @@ def test_a_state_elsewhere_or_expanded_is_refused(place):
         tw.sample(logits, tw.random_state(0, device="cpu"), temperature=1)
     with pytest.raises(ValueError, match="cannot be an expanded view"):
         tw.sample(logits, torch.zeros(1, dtype=torch.int32, device=place).expand(4), temperature=1)
+
+
+def test_a_row_with_its_own_state_draws_what_it_would_alone():
+    logits = np.random.default_rng(0).standard_normal((3, 200), np.float32)
+    alone = [tw.random_state(seed, device="cpu") for seed in (1, 2, 2)]
+    states = np.stack(alone)
+    for _ in range(3):
+        expected = [int(tw.sample(row, state, temperature=2)) for row, state in zip(logits, alone, strict=True)]
+        assert tw.sample(logits, states, temperature=2).tolist() == expected
+    with pytest.raises(ValueError, match=r"state must have shape \(3, 4\), got \(2, 4\)"):
+        tw.sample(logits, states[:2], temperature=2)

@@ -39,6 +39,8 @@ def sample(
     Temperature 0 takes the largest logit, ties to the lower index, and leaves `state` alone. Any other draws from
     `softmax(logits / temperature)` after `top_k`, `top_p` and `min_p`, in that order, and advances `state` in place.
     A filter keeps the largest logit, and keeps or drops equal logits together. NaN ranks below -inf.
+
+    For logits of `(rows, vocab)`, `state` may be `(rows, 4)`. Each row then draws what it would alone with its state.
     """
     backend = common_backend("sample", logits, optional=(state,))
     options = contract.check(logits, state, temperature, top_k, top_p, min_p)

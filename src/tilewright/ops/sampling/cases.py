@@ -54,6 +54,8 @@ CASES = [
     *(_draw(f"temperature {value}", _LOGITS, {"temperature": value}) for value in (0.0, 1e-300, 1e300)),
     _draw("a counter that carries", _LOGITS, {}, given([1, 2, -1, 2**31 - 1])),
     _draw("a strided state", _LOGITS, {}, integers((4,), 0, 99, layout="strided")),
+    _draw("a state for each row", _LOGITS, {}, integers((3, 4), -(2**31), 2**31)),
+    _draw("transposed states", _LOGITS, {}, integers((3, 4), 0, 99, layout="transposed")),
     *_both("one token", normal((2, 1), "bfloat16")),
     *(_greedy(f"{layout} logits", normal((2, 2, 40), "float16", 1.0, layout)) for layout in _LAYOUTS),
     _draw("padded logits", normal((2, 200), "bfloat16", 1.0, "padded"), {"top_p": 0.5}),

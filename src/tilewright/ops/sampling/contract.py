@@ -47,17 +47,19 @@ def check(logits: Tensor, state: Tensor | None, temperature: float, top_k: int, 
     require_number("sample", "top_p", top_p, least=0, most=1)
     require_number("sample", "min_p", min_p, least=0, most=1)
     if state is not None:
-        _check_state(state)
+        _check_state(state, logits)
     elif temperature > 0:
         raise ValueError("sample: a temperature above 0 needs a state; make one with tw.random_state")
     return Options(float(temperature), int(top_k) if top_k < vocab else 0, float(top_p), float(min_p))
 
 
-def _check_state(state: Tensor) -> None:
+def _check_state(state: Tensor, logits: Tensor) -> None:
     if dtype_of(state) != "int32":
         raise TypeError(f"sample: state must be the int32 array of tw.random_state, got {dtype_of(state)}")
-    require_shape("sample", STATE_SHAPE, state=state)
-    if 0 in (state.stride() if hasattr(state, "is_cuda") else getattr(state, "strides", ())):
+    rows = logits.shape[:1] if state.ndim == logits.ndim == 2 else ()
+    require_shape("sample", (*rows, *STATE_SHAPE), state=state)
+    strides = state.stride() if hasattr(state, "is_cuda") else getattr(state, "strides", ())
+    if 0 not in state.shape and any(step == 0 and size > 1 for step, size in zip(strides, state.shape, strict=False)):
         raise ValueError("sample: state is written, so it cannot be an expanded view")
 
 

@@ -27,8 +27,10 @@ fn gumbel(stream: vec2u, column: u32) -> f32 {
 
 fn run(group: u32, thread: u32) {
     let row = group / PARTS;
-    let seeded = absorb(vec2u(state_load(0u), state_load(1u)), 0u);
-    let stream = absorb(absorb(absorb(seeded, state_load(2u)), state_load(3u)), row);
+    let at = row * params.state_stride;
+    let seeded = absorb(vec2u(state_load(at), state_load(at + 1u)), 0u);
+    let counted = absorb(absorb(seeded, state_load(at + 2u)), state_load(at + 3u));
+    let stream = absorb(counted, select(0u, row, params.state_stride == 0u));
     let top = top_key(row, thread);
     let threshold = min(max(threshold_by_count(row, thread), threshold_by_mass(row, thread)), top);
 

@@ -14,10 +14,11 @@ fn run(group: u32, thread: u32) {
         }
     }
 #if state
-    if group == 0u && thread == 0u {
-        let low = state_load(2u) + 1u;
-        state_store(2u, low);
-        state_store(3u, state_load(3u) + u32(low == 0u));
+    if group < params.states && thread == 0u {
+        let at = 4u * group;
+        let low = state_load(at + 2u) + 1u;
+        state_store(at + 2u, low);
+        state_store(at + 3u, state_load(at + 3u) + u32(low == 0u));
     }
 #endif
 }

@@ -42,9 +42,9 @@ def draw(logits: Tensor, state: Tensor, temperature: float, top_k: int, top_p: f
     gaps = filtered_gaps(logits, temperature, top_k, top_p, min_p)
     words = cast(state, "int64") & _WORD
     tokens = _largest(gaps + _gumbel(_random_bits(words, *gaps.shape), dtype_of(gaps)), logits)
-    low = words[2:3] + 1
-    state[2:3] = cast(low, "int32")
-    state[3:4] = cast(words[3:4] + (low >> 32), "int32")
+    low = words[..., 2:3] + 1
+    state[..., 2:3] = cast(low, "int32")
+    state[..., 3:4] = cast(words[..., 3:4] + (low >> 32), "int32")
     return tokens
 
 
@@ -98,9 +98,11 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def _random_bits(words: Tensor, rows: int, vocab: int) -> Tensor:
-    a, b = words[0:1], words[1:2]
+    a, b = words[..., 0:1], words[..., 1:2]
+    # A row with a state of its own is that state's first.
+    row = arange(rows, words)[:, None] if words.ndim == 1 else 0
     # The key is stirred alone first, or the next seed would repeat this one's stream a step ahead.
-    for word in (0, words[2:3], words[3:4], arange(rows, words)[:, None]):
+    for word in (0, words[..., 2:3], words[..., 3:4], row):
         a = _mix(a + word + INCREMENT)
         b = _mix(b ^ a)
         a = a + b

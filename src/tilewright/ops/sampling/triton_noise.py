@@ -40,7 +40,7 @@ def stream_of(state: tl.tensor, state_step: tl.tensor, row: tl.tensor) -> tuple[
 
 @triton.jit
 def advance(state: tl.tensor, state_step: tl.tensor) -> None:
-    """Add 1 to the counter. One program may call this, in a launch where no other reads the state."""
+    """Add 1 to the counter. One program may call this for a state, in a launch where no other reads the state."""
     low = _word(state, state_step, 2) + 1
     high = _word(state, state_step, 3) + (low == 0).to(tl.uint32)
     tl.store(state + tl.full([], 2, tl.int64) * state_step, low.to(tl.int32, bitcast=True))

@@ -155,7 +155,7 @@ def tally_kernel(
         tl.store(first + PARTS * DIGITS + digits, pivots.to(tl.float32, bitcast=True))
 
 
-@triton.jit(do_not_specialize=["state_step"])
+@triton.jit(do_not_specialize=["state_stride", "state_step"])
 def draw_kernel(
     logits: tl.tensor,
     peaks: tl.tensor,
@@ -164,6 +164,7 @@ def draw_kernel(
     state: tl.tensor,
     winners: tl.tensor,
     row_stride: tl.tensor,
+    state_stride: tl.tensor,
     state_step: tl.tensor,
     inverse_temperature: tl.tensor,
     top_k: tl.tensor,
@@ -179,7 +180,7 @@ def draw_kernel(
 ) -> None:
     row, part = _place(PARTS)
     wait_for_inputs(CHAINED)
-    a, b = stream_of(state, state_step, row)
+    a, b = stream_of(state + row * state_stride, state_step, tl.where(state_stride == 0, row, 0))
     top = candidate_key(best_candidate(peaks, row, PARTS, PART_SLOTS))
     by_count = _threshold(counts, row, top_k, False, PARTS, PART_SLOTS, DIGITS)
     by_mass = _threshold(masses, row, top_p, True, PARTS, PART_SLOTS, DIGITS)
@@ -196,12 +197,13 @@ def draw_kernel(
     tl.store(winners + row * PARTS + part, tl.max(best))
 
 
-@triton.jit(do_not_specialize=["rows", "state_step"])
+@triton.jit(do_not_specialize=["rows", "state_stride", "state_step"])
 def pick_kernel(
     tokens: tl.tensor,
     winners: tl.tensor,
     state: tl.tensor,
     rows: tl.tensor,
+    state_stride: tl.tensor,
     state_step: tl.tensor,
     PARTS: tl.constexpr,
     PART_SLOTS: tl.constexpr,
@@ -212,8 +214,13 @@ def pick_kernel(
     if row < rows:
         tl.store(tokens + row, candidate_column(best_candidate(winners, row, PARTS, PART_SLOTS)))
     if state is not None:  # noqa: SIM102, because this test is made when compiling and the next when running
-        if row == 0:
-            advance(state, state_step)
+        if (row == 0) | (state_stride != 0):
+            advance(state + row * state_stride, state_step)
+
+
+def _state_strides(state: torch.Tensor | None) -> tuple[int, int]:
+    """From one row's state to the next, which is 0 if they share one, and from word to word."""
+    return (0, 0) if state is None else (state.stride(0) if state.ndim == 2 else 0, state.stride(-1))
 
 
 class _Rows:
@@ -254,10 +261,10 @@ class _Rows:
 
     def pick(self, winners: torch.Tensor, state: torch.Tensor | None) -> torch.Tensor:
         tokens = new_output(self.logits, self.shape, torch.int32)
-        # With no rows, the state still advances.
-        programs, state_step = (self.count, 0) if state is None else (max(self.count, 1), state.stride(0))
+        # With no rows, a shared state still advances.
+        programs = max(self.count, int(state is not None and state.ndim == 1))
         launch(
-            pick_kernel, programs, tokens, winners, state, self.count, state_step,
+            pick_kernel, programs, tokens, winners, state, self.count, *_state_strides(state),
             PARTS=self.parts, PART_SLOTS=self.part_slots, num_warps=1, **self.chained,
         )  # fmt: skip
         return tokens
@@ -279,7 +286,7 @@ def draw(
     winners = new_output(logits, peaks.shape, torch.int64)
     launch(
         draw_kernel, rows.programs,
-        rows.logits, peaks, counts, masses, state, winners, rows.stride, state.stride(0), *values,
+        rows.logits, peaks, counts, masses, state, winners, rows.stride, *_state_strides(state), *values,
         contract.least_gap(min_p), DIGITS=1 << rows.digit_bits, PART_SLOTS=rows.part_slots, **rows.constants,
     )  # fmt: skip
     return rows.pick(winners, state)

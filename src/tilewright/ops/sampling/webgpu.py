@@ -74,14 +74,15 @@ class _Rows:
 
     def pick(self, winners: Array, state: Array | None) -> Array:
         tokens = new_output(self.logits, self.logits.shape[:-1], "int32")
+        states = 0 if state is None else math.prod(state.shape[:-1])
         launch(
             _PICK,
-            # With no rows, the state still advances.
-            max(self.count, state is not None),
+            # With no rows, a shared state still advances.
+            max(self.count, states),
             reads=_words(winners=winners),
             writes={"tokens": tokens, **_words(state=state)},
             constants={"THREADS": 32, "PARTS": self.parts},
-            params={"rows": self.count},
+            params={"rows": self.count, "states": states},
         )
         return tokens
 
@@ -104,6 +105,6 @@ def draw(logits: Array, state: Array, temperature: float, top_k: int, top_p: flo
         reads=rows.reads | _words(peaks=peaks, counts=counts, masses=masses, state=state),
         writes=_words(winners=winners),
         constants={**rows.filter_constants, **_HASH},
-        params={**params, "least_gap": contract.least_gap(min_p)},
+        params={**params, "least_gap": contract.least_gap(min_p), "state_stride": 4 if state.ndim == 2 else 0},
     )
     return rows.pick(winners, state)
