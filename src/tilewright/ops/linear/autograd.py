@@ -1,4 +1,4 @@
-"""`linear` on torch: our mat-vec for a few rows, and otherwise torch's matmul between our norm and our gate."""
+"""`linear` on torch: our own kernels for up to 64 rows, and otherwise torch's matmul between our norm and our gate."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tilewright.ops.activation.autograd import apply_gate
-from tilewright.ops.linear import triton_matvec
+from tilewright.ops.linear import triton_few_rows, triton_matvec
 from tilewright.ops.linear.contract import result_shape
 from tilewright.ops.norm.autograd import normalize
 from tilewright.ops.norm.contract import Norm
@@ -15,14 +15,17 @@ from tilewright.runtime.triton.binding import bind, needs_gradient
 
 # The mat-vec reads the weight once per row, from cache after the first. Past this, matrix units win.
 _MATVEC_ROWS = 2
+# Up to here a product is short, and bound by its weight, so fusing and chaining it counts for more than its tiles.
+_FEW_ROWS = 64
 
 
-def _fake_matvec(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
+def _fake_product(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
     *_, gated, _scale, out_dtype = rest
     return x.new_empty(result_shape(x, weight, gated), dtype=out_dtype)
 
 
-_matvec = bind("matvec", triton_matvec.forward, fake=_fake_matvec)
+_matvec = bind("matvec", triton_matvec.forward, fake=_fake_product)
+_few_rows = bind("few_rows", triton_few_rows.forward, fake=_fake_product)
 
 
 def multiply(
@@ -39,13 +42,16 @@ def multiply(
     gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
     refuse_float64("linear", x, weight, bias, gain, residual)
     dtype = getattr(torch, out_dtype)
-    is_small = 0 < math.prod(x.shape[:-1]) <= _MATVEC_ROWS and weight.numel() > 0 and weight.stride(1) == 1
-    if is_small and not needs_gradient(x, weight, bias, gain, residual):
+    rows = math.prod(x.shape[:-1])
+    is_streamable = weight.numel() > 0 and weight.stride(1) == 1 and not needs_gradient(x, weight, bias, gain, residual)
+    if is_streamable and 0 < rows <= _MATVEC_ROWS:
         norm_eps = None if norm is None else eps
         return _matvec(x, weight, bias, gain, residual, norm_eps, offset, activation, gated, scale, dtype)
 
     if norm is not None:
         x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
+    if is_streamable and 0 < rows <= _FEW_ROWS and x.dtype == weight.dtype != torch.float32:
+        return _few_rows(x, weight, bias, residual, activation, gated, scale, dtype)
     is_activated = gated or activation is not None
     if (
         residual is not None

@@ -44,8 +44,19 @@ def _pair(
         yield Case("linear", f"{name}, {rows} rows", arguments, gradients=rows > 1, precision=dtype, **settings)
 
 
+def _few_rows(
+    name: str, arguments: dict[str, Any], splits: int, changes: dict[str, Any] | None = None, **settings: Any
+) -> Case:
+    """With no gradient, which would send it to torch's matmul."""
+    force = {"triton.few_rows.splits": splits}
+    precision = arguments["x"].dtype
+    name, arguments = f"a few rows, {name}", arguments | (changes or {})
+    return Case("linear", name, arguments, backends=("triton",), force=force, precision=precision, **settings)
+
+
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "transposed")
 _ONLY_A_RESIDUAL = {"bias": None, "activation": None, "scale": 0.22}
+_WIDE_RESULT = {"out_dtype": "float32"}
 _GPU_MATVEC = {"webgpu.matvec.threads": 64, "webgpu.matvec.unroll": 2, "triton.matvec.lines": 4}
 
 _CASES = [
@@ -55,7 +66,7 @@ _CASES = [
     *_pair("gated, odd sizes", 67, 21, "bfloat16", gated=True),
     *_pair("one by one", 1, 1),
     *(case for layout in _LAYOUTS for case in _pair(layout, 24, 40, "float16", layout=layout)),
-    *_pair("float32 result", 40, 96, "bfloat16", fused=False, changes={"out_dtype": "float32"}),
+    *_pair("float32 result", 40, 96, "bfloat16", fused=False, changes=_WIDE_RESULT),
     *_pair("narrow weight", 40, 96, fused=False, changes={"weight": normal((40, 96), "bfloat16", 0.1)}),
     *_pair("a norm with no weight", 8, 32, changes={"norm": Norm(None)}),
     *_pair("a gate with no activation", 8, 32, gated=True, changes={"activation": None}),
@@ -98,6 +109,13 @@ _IN_SOFTWARE = ("gated, odd sizes, 37 rows", "plain, 37 rows", "no outputs, 37 r
 CASES = [
     replace(case, backends=EVERY_BACKEND, slow=() if case.name in _IN_SOFTWARE else ("vulkan",)) for case in _CASES
 ]
+CASES += [
+    _few_rows("gated", _arguments(32, 72, 256, "bfloat16", fused=True, gated=True), 1, compiled=True),
+    _few_rows("split", _arguments(3, 72, 512, "bfloat16", fused=True, gated=False), 2, compiled=True),
+    _few_rows("split, gated, odd sizes", _arguments(37, 67, 301, "float16", fused=True, gated=True), 4, {"scale": 0.2}),
+    _few_rows("padded", _arguments(5, 24, 40, "float16", fused=True, gated=False, layout="padded"), 1, {"norm": None}),
+    _few_rows("float32 result", _arguments(64, 40, 96, "bfloat16", fused=False, gated=False), 1, _WIDE_RESULT),
+]
 
 
 def _workload(rows: int, outputs: int, depth: int) -> Workload:
@@ -111,4 +129,7 @@ def _workload(rows: int, outputs: int, depth: int) -> Workload:
     )
 
 
-WORKLOADS = [_workload(1, 16384, 2048), _workload(1, 2048, 8192), _workload(2048, 8192, 2048)]
+WORKLOADS = [
+    *(_workload(rows, *shape) for rows in (1, 32) for shape in ((16384, 2048), (2048, 8192))),
+    _workload(2048, 8192, 2048),
+]
