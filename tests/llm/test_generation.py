@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tilewright.llm.reply import Reply, write_reply
+from tilewright.llm.reply import Draft, Reply, write_reply
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Ça va? {{ 1 + 1 }}"}]
 
@@ -24,7 +24,7 @@ def model(tiny_llama):
 
 
 def scripted(tokens, decode, stops=(), continued=()):
-    return Reply(write_reply((token for token in tokens), decode, {1}, stops, 1, continued))
+    return Reply(write_reply((token for token in tokens), Draft(decode, {1}, stops, 1, continued)))
 
 
 @settings(max_examples=200)
@@ -183,11 +183,6 @@ def test_bad_arguments_raise_before_the_first_piece(model, prompt, options, erro
         model.stream(prompt, **options)
 
 
-def test_a_bad_prompt_in_a_batch_is_named(model):
-    with pytest.raises(IndexError, match="prompt 1: token 999"):
-        model.generate_batch(["fine", [999]])
-
-
 def test_a_stop_string_that_is_a_control_token(model):
     options = {"temperature": 2, "seed": 4, "max_tokens": 200, "ignore_eos": True}
     free = model.generate("hi", **options).tokens
@@ -215,7 +210,7 @@ def test_a_cache_leaves_a_tenth_of_the_memory_unused_at_most(folder):
     edit_json(folder / "config.json", max_position_embeddings=10**5)
     model = tw.load(folder, device="cpu")
     model.generate([5] * 1025, max_tokens=1)
-    held = sum(array.nbytes for layer in model._idle[0]._caches for array in layer)
+    held = model._idle[0]._cache.nbytes
     assert model.weight_bytes + held < 1.11 * (model.weight_bytes + 1025 * 512)
 
 

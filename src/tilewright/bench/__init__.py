@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from types import ModuleType
 
-from tilewright.bench import decode, field, ops, table, training
+from tilewright.bench import batch, decode, field, ops, table, training
 from tilewright.bench.results import Limits, Result
 from tilewright.bench.timing import cuda_twin, measure_limits
 from tilewright.errors import UnsupportedError
@@ -13,14 +13,14 @@ from tilewright.runtime.registry import get_device
 __all__ = ["Bench", "Limits", "Result"]
 
 # Workloads that are more than one op. Each module has a NAME, JOBS that have names, and `measure`, as `ops` has.
-_SUITES: list[ModuleType] = [table, field, training, decode]
+_SUITES: list[ModuleType] = [table, field, training, decode, batch]
 
 
 class Bench:
     """The workloads of the ops in `names`, or all. Iterating runs them.
 
-    "decode" names the whole models. "table", "field" and "training" name a training step of an embedding table, a
-    neural field and a transformers model.
+    "decode" names the whole models, and "batch" one that decodes many prompts at once. "table", "field" and "training"
+    name a training step of an embedding table, a neural field and a transformers model.
     """
 
     def __init__(self, names: Collection[str], device: str | None, *, match: str = "", peers: bool = True) -> None:

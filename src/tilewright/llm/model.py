@@ -1,23 +1,36 @@
 """The model that `tw.load` returns."""
 
 from collections import deque
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tilewright.llm.batch import Batch, Request
 from tilewright.llm.layers import Decoder
-from tilewright.llm.reply import Completion, Reply, write_reply
-from tilewright.llm.sequence import Sampling, Sequence
+from tilewright.llm.reply import Completion, Draft, Reply, write_reply
+from tilewright.llm.sequence import Sequence
+from tilewright.llm.stepping import Runner, Sampling
 from tilewright.llm.tokenizer import Messages, Tokenizer
 from tilewright.ops.operands import require_count
 from tilewright.ops.sampling import random_state, sample
 from tilewright.runtime.arrays import to_numpy
-from tilewright.spec import dtype_of
 
 Prompt = str | Iterable[int] | Messages
+Worker = TypeVar("Worker", Sequence, Batch)
+
+# A batch's pages and recordings are kept for the next, if they are within this or a quarter of the weights.
+_KEPT_PAGE_BYTES = 256 << 20
+
+
+class _Options(NamedTuple):
+    max_tokens: int
+    sampling: Sampling
+    seed: int | None
+    stops: list[str]
+    end_tokens: set[int]
 
 
 class Model:
@@ -33,11 +46,13 @@ class Model:
         weight_bytes: int,
     ) -> None:
         self._decoder, self._tokenizer, self._end_tokens = decoder, tokenizer, end_tokens
+        self._runner = Runner(decoder)
         self._idle: deque[Sequence] = deque(maxlen=1)
+        self._idle_batch: deque[Batch] = deque(maxlen=1)
         self.device = device
         self.context = context
         self.weight_bytes = weight_bytes
-        self.dtype = dtype_of(decoder.embedding)
+        self.dtype = decoder.dtype
         self.vocab_size: int = decoder.embedding.shape[0]
         self.has_chat_template = tokenizer.has_template
 
@@ -90,8 +105,50 @@ class Model:
         ignore_eos: bool = False,
     ) -> Reply:
         """As `generate`, but an iterator over the text as it comes. Bad arguments raise now, not at the first piece."""
+        options = self._options(max_tokens, Sampling(temperature, top_k, top_p, min_p), seed, stop, ignore_eos)
+        request = self._request(0, prompt, options)
+        return Reply(write_reply(self._new_tokens(request, options.sampling), request.draft))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+        ignore_eos: bool = False,
+        batch_size: int = 32,
+    ) -> list[Completion]:
+        """What `generate` gives each prompt, with up to `batch_size` decoded at a time. All are checked first."""
+        if isinstance(prompts, str):
+            raise TypeError("generate_batch takes a list of prompts, got one string")
+        require_count("generate_batch", "batch_size", batch_size, least=1)
+        options = self._options(max_tokens, Sampling(temperature, top_k, top_p, min_p), seed, stop, ignore_eos)
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                requests.append(self._request(index, prompt, options))
+            except (ValueError, TypeError, IndexError) as error:
+                kind = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
+                raise kind(f"prompt {index}: {error}") from None
+        with _borrowed(self._idle_batch, lambda: Batch(self._runner, self.weight_bytes)) as batch:
+            batch.generate(requests, options.sampling, batch_size)
+        if batch.cache.nbytes > max(self.weight_bytes // 4, _KEPT_PAGE_BYTES):
+            self._idle_batch.clear()
+        return [request.draft.finish() for request in requests]
+
+    def __repr__(self) -> str:
+        layers = len(self._decoder.layers)
+        return f"Model(layers={layers}, dtype={self.dtype!r}, device={self.device!r}, context={self.context})"
+
+    def _options(
+        self, max_tokens: int, sampling: Sampling, seed: int | None, stop: str | Iterable[str], ignore_eos: bool
+    ) -> _Options:
         require_count("generate", "max_tokens", max_tokens, least=0)
-        sampling = Sampling(temperature, top_k, top_p, min_p)
         # An empty call, for the op's own checks.
         sample(np.zeros((0, 1), np.float32), random_state(seed, device="cpu"), **sampling._asdict())
         stops = [stop] if isinstance(stop, str) else list(stop or ())
@@ -99,52 +156,27 @@ class Model:
             raise ValueError(f"generate: each stop must be a string that is not empty, got {stops!r}")
         if stops and not self._tokenizer.is_present:
             raise ValueError("generate: stop strings need a tokenizer, and this model has none")
-        prompt = prompt if isinstance(prompt, str) else _as_list(prompt)
-        ids = self._prompt_ids(prompt)
-        tokens = self._new_tokens(ids, min(max_tokens, self.context - len(ids)), sampling, seed)
-        decode = self._tokenizer.decode if self._tokenizer.is_present else lambda _: ""
         # Control tokens leave no text, so a stop string that spells one is looked for by its id.
         ends = {*(() if ignore_eos else self._end_tokens), *self._tokenizer.control_tokens(stops)}
-        return Reply(write_reply(tokens, decode, ends, stops, len(ids), () if _is_chat(prompt) else ids))
+        return _Options(max_tokens, sampling, seed, stops, ends)
 
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
-        """`generate` for each prompt, one after another. All are checked before any is run."""
-        if isinstance(prompts, str):
-            raise TypeError("generate_batch takes a list of prompts, got one string")
-        checked = []
-        for index, prompt in enumerate(prompts):
-            try:
-                checked.append(prompt if isinstance(prompt, str) else _as_list(prompt))
-                self._prompt_ids(checked[-1])
-            except (ValueError, TypeError, IndexError) as error:
-                kind = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
-                raise kind(f"prompt {index}: {error}") from None
-        return [self.generate(prompt, **options) for prompt in checked]
+    def _request(self, number: int, prompt: Prompt, options: _Options) -> Request:
+        prompt = prompt if isinstance(prompt, str) else _as_list(prompt)
+        ids = self._prompt_ids(prompt)
+        decode = self._tokenizer.decode if self._tokenizer.is_present else lambda _: ""
+        draft = Draft(decode, options.end_tokens, options.stops, len(ids), () if _is_chat(prompt) else ids)
+        count = min(options.max_tokens, self.context - len(ids))
+        return Request(number, ids, count, random_state(options.seed, device="cpu"), draft)
 
-    def __repr__(self) -> str:
-        layers = len(self._decoder.layers)
-        return f"Model(layers={layers}, dtype={self.dtype!r}, device={self.device!r}, context={self.context})"
-
-    def _new_tokens(
-        self, ids: list[int], count: int, sampling: Sampling, seed: int | None
-    ) -> Generator[int, None, None]:
-        if count:
+    def _new_tokens(self, request: Request, sampling: Sampling) -> Generator[int, None, None]:
+        if request.count:
             with self._sequence() as sequence:
-                yield from sequence.generate(ids, count, sampling, seed)
+                reused = sequence.reusable(request.prompt)
+                request.draft.begin(reused)
+                yield from sequence.generate(request.prompt, reused, request.count, sampling, request.random)
 
-    @contextmanager
-    def _sequence(self) -> Iterator[Sequence]:
-        """Replies that overlap each get a cache. One that fails may leave its own half changed, so it is dropped."""
-        try:
-            sequence = self._idle.pop()
-        except IndexError:
-            sequence = Sequence(self._decoder, self.context, self.weight_bytes)
-        try:
-            yield sequence
-        except GeneratorExit:
-            self._idle.append(sequence)
-            raise
-        self._idle.append(sequence)
+    def _sequence(self) -> AbstractContextManager[Sequence]:
+        return _borrowed(self._idle, lambda: Sequence(self._runner, self.context, self.weight_bytes))
 
     def _prompt_ids(self, prompt: Prompt) -> list[int]:
         items = self._tokenizer.encode(prompt, self.context) if isinstance(prompt, str) else _as_list(prompt)
@@ -166,6 +198,21 @@ class Model:
             if not 0 <= int(token) < self.vocab_size:
                 raise IndexError(f"token {token} is outside the vocabulary of {self.vocab_size}")
         return [int(token) for token in tokens]
+
+
+@contextmanager
+def _borrowed(idle: deque[Worker], make: Callable[[], Worker]) -> Iterator[Worker]:
+    """Calls that overlap each get a cache. One that fails may leave its own half changed, so it is dropped."""
+    try:
+        worker = idle.pop()
+    except IndexError:
+        worker = make()
+    try:
+        yield worker
+    except GeneratorExit:
+        idle.append(worker)
+        raise
+    idle.append(worker)
 
 
 def _is_chat(prompt: str | list[Any]) -> bool:

@@ -19,6 +19,8 @@ class Completion:
     prefill_tokens_per_s: float = field(default=0.0, compare=False)
     # 0 if the reply ended on its first token, which the prefill gives.
     decode_tokens_per_s: float = field(default=0.0, compare=False)
+    # The prompt's first tokens that were still in the cache. The prefill's rate leaves them out.
+    cached_tokens: int = field(default=0, compare=False)
 
 
 class Reply(Iterator[str]):
@@ -48,39 +50,83 @@ class Reply(Iterator[str]):
         self._pieces.close()
 
 
-def write_reply(
-    tokens: Generator[int, None, None],
-    decode: Decode,
-    end_tokens: Collection[int],
-    stops: Sequence[str],
-    prompt_tokens: int,
-    continued: Sequence[int] = (),
-) -> Generator[str, None, Completion]:
-    """`continued` is the text that the reply goes on from, which decides whether it starts with a space."""
-    text, cutter = _GrowingText(decode, continued), _StopCutter(stops)
-    pieces: list[str] = []
-    times, ended = [time.perf_counter()], False
+class Draft:
+    """A reply that is being written. Tokens are decoded only for a stop string, or when the text is asked for.
+
+    `continued` is the text that the reply goes on from, which decides whether it starts with a space.
+    """
+
+    def __init__(
+        self,
+        decode: Decode,
+        end_tokens: Collection[int],
+        stops: Sequence[str],
+        prompt_tokens: int,
+        continued: Sequence[int] = (),
+    ) -> None:
+        self._end_tokens, self._stops, self._prompt_tokens = end_tokens, stops, prompt_tokens
+        self._text, self._cutter = _GrowingText(decode, continued), _StopCutter(stops)
+        self._pieces: list[str] = []
+        self._decoded = self._taken = self._cached_tokens = 0
+        self._times: list[float] = []
+        self.tokens: list[int] = []
+        self.has_stopped = False
+
+    def begin(self, cached_tokens: int = 0) -> None:
+        """The prefill starts now."""
+        self._times, self._cached_tokens = [time.perf_counter()], cached_tokens
+
+    def add(self, token: int) -> None:
+        self._times.append(time.perf_counter())
+        if token in self._end_tokens:
+            self.has_stopped = True
+            return
+        self.tokens.append(token)
+        if self._stops:
+            self._decode_each()
+
+    def new_text(self) -> str:
+        """What has become certain since the last call."""
+        self._decode_each()
+        taken, self._taken = self._taken, len(self._pieces)
+        return "".join(self._pieces[taken:])
+
+    def finish(self) -> Completion:
+        whole = None if self._decoded else self._text.at_once(self.tokens)
+        if whole is None:
+            self._decode_each()
+        if not self._cutter.has_stopped:
+            self._pieces.append(self._cutter.feed(self._text.rest()) + self._cutter.held if whole is None else whole)
+        self._decoded, times = len(self.tokens), self._times
+        return Completion(
+            "".join(self._pieces),
+            self.tokens,
+            "stop" if self.has_stopped or self._cutter.has_stopped else "length",
+            self._prompt_tokens,
+            (self._prompt_tokens - self._cached_tokens) / (times[1] - times[0]) if len(times) > 1 else 0.0,
+            (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0.0,
+            self._cached_tokens,
+        )
+
+    def _decode_each(self) -> None:
+        for token in self.tokens[self._decoded :]:
+            self._pieces.append(self._cutter.feed(self._text.add(token)))
+        self._decoded = len(self.tokens)
+        self.has_stopped |= self._cutter.has_stopped
+
+
+def write_reply(tokens: Generator[int, None, None], draft: Draft) -> Generator[str, None, Completion]:
     with closing(tokens):
         for token in tokens:
-            times.append(time.perf_counter())
-            if ended := token in end_tokens:
-                break
-            if piece := cutter.feed(text.add(token)):
-                pieces.append(piece)
+            draft.add(token)
+            if piece := draft.new_text():
                 yield piece
-            if cutter.has_stopped:
+            if draft.has_stopped:
                 break
-    if not cutter.has_stopped and (piece := cutter.feed(text.rest()) + cutter.held):
-        pieces.append(piece)
+    completion = draft.finish()
+    if piece := draft.new_text():
         yield piece
-    return Completion(
-        "".join(pieces),
-        text.new_tokens(),
-        "stop" if ended or cutter.has_stopped else "length",
-        prompt_tokens,
-        prompt_tokens / (times[1] - times[0]) if len(times) > 1 else 0.0,
-        (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0.0,
-    )
+    return completion
 
 
 class _GrowingText:
@@ -91,10 +137,12 @@ class _GrowingText:
         tails = (continued[-count:] for count in range(1, 9))
         self._tokens = list(next((tail for tail in tails if (text := decode(tail)) and "\ufffd" not in text), ()))
         self._start = 0
-        self._given = self._first = len(self._tokens)
+        self._given = len(self._tokens)
 
-    def new_tokens(self) -> list[int]:
-        return self._tokens[self._first :]
+    def at_once(self, tokens: list[int]) -> str | None:
+        """The text of a whole reply, or None if it has bad bytes, which read differently a token at a time."""
+        known, whole = self._decode(self._tokens), self._decode(self._tokens + tokens)
+        return whole[len(known) :] if whole.startswith(known) and "\ufffd" not in whole else None
 
     def add(self, token: int) -> str:
         self._tokens.append(token)

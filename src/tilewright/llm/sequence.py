@@ -1,154 +1,92 @@
-"""One sequence on a device: its growing cache, its prefill, and its recorded decode step.
-
-The last token, its position and the random state live on the device, so a step needs nothing from the host. Steps are
-queued ahead of the token that is being read back, which keeps the GPU busy meanwhile.
-"""
+"""One sequence on a device. It remembers the tokens in its cache, so that the next turn of a chat reads only its own."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
-from tilewright.llm.layers import Cursor, Decoder, LayerCache
-from tilewright.ops.elementwise import add, copy
-from tilewright.ops.quantized.weight import stored
-from tilewright.ops.sampling import random_state, sample
-from tilewright.runtime.arrays import asarray, record, to_numpy, zeros
-from tilewright.runtime.registry import device_of
-from tilewright.spec import Tensor, dtype_of, itemsize, next_power_of_two
+from tilewright.llm.ring_cache import RingCache
+from tilewright.llm.stepping import Caches, Runner, Sampling, Stepper, after_draws
+from tilewright.runtime.arrays import to_numpy
+from tilewright.spec import Tensor, next_power_of_two
 
 _SMALLEST_CACHE = 256
 _PREFILL_TOKENS = 2048
 _LOGITS_AT_ONCE = 16 << 20
-_STEPS_AHEAD = 2
-
-
-class Sampling(NamedTuple):
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
+# A shorter prefix saves little, and unrelated prompts share one: a reply's rounding should not depend on those.
+_LEAST_REUSE = 32
 
 
 class Sequence:
-    def __init__(self, decoder: Decoder, context: int, weight_bytes: int) -> None:
-        self._decoder, self._context = decoder, context
-        self._device = device_of(stored(decoder.embedding))
-        self._place = self._device.info.name
-        self._dtype = dtype_of(decoder.embedding)
-        token_bytes = 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim * itemsize(self._dtype)
-        self._weights_in_tokens = weight_bytes // token_bytes
-        self._capacity = 0
-        self._caches: list[LayerCache] = []
-        self._token = zeros((1, 1), "int32", device=self._place)
-        # The position of that token, and that plus one.
-        self._counters = zeros(2, "int32", device=self._place)
-        self._one = self._integers(1)
-        self._random = random_state(0, device=self._place)
-        self._recorded: tuple[Sampling, Callable[[], Tensor]] | None = None
-        self._latest_logits: Tensor = None
+    def __init__(self, runner: Runner, context: int, weight_bytes: int) -> None:
+        self._runner, self._context = runner, context
+        self._weights_in_tokens = weight_bytes // (len(runner.decoder.windows) * runner.slot_bytes)
+        self._cache = RingCache(runner, context)
+        self._stepper = Stepper(runner, rows=1)
+        # The tokens that were written to the cache, how many were the prompt, and how many of those were there before.
+        self._tokens: list[int] = []
+        self._prompt_length = self._reused = 0
 
     def logits(self, tokens: list[int]) -> np.ndarray:
-        vocabulary = self._decoder.head.shape[0]
+        self._tokens, self._prompt_length = [], 0
+        vocabulary = self._runner.decoder.head.shape[0]
         result, done = np.empty((len(tokens), vocabulary), np.float32), 0
         rows = max(_LOGITS_AT_ONCE // vocabulary, 1)
-        for hidden in self._prefill(tokens):
+        for hidden in self._prefill(tokens, 0):
             for start in range(0, len(hidden), rows):
-                with self._device.without_autocast():
-                    piece = to_numpy(self._decoder.logits(hidden[start : start + rows]))
+                piece = to_numpy(self._runner.logits(hidden[start : start + rows]))
                 result[done : done + len(piece)] = piece
                 done += len(piece)
         return result
 
-    def generate(self, prompt: list[int], count: int, sampling: Sampling, seed: int | None) -> Iterator[int]:
-        """`count` new tokens, at least one."""
-        copy(random_state(seed, device=self._place), self._random)
-        (hidden,) = deque(self._prefill(prompt), maxlen=1)
-        self._choose(hidden[-1:], sampling)
-        copy(self._integers([len(prompt), len(prompt) + 1]), self._counters)
+    def reusable(self, prompt: list[int]) -> int:
+        """How many of the prompt's first tokens need no prefill."""
+        if prompt == self._tokens[: self._prompt_length]:
+            # The same work as last time rounds the same way, and so gives the same reply.
+            count = self._reused
+        else:
+            # The last token is always read, for its logits.
+            most = min(len(prompt) - 1, len(self._tokens))
+            count = next((at for at in range(most) if prompt[at] != self._tokens[at]), most)
+        return count if count >= _LEAST_REUSE and self._cache.can_resume(count) else 0
+
+    def generate(
+        self, prompt: list[int], reused: int, count: int, sampling: Sampling, seeded: np.ndarray
+    ) -> Iterator[int]:
+        """`count` new tokens, at least one. `reused` is from `reusable`, and `seeded` is a fresh random state."""
+        random = seeded[None]
+        (hidden,) = deque(self._prefill(prompt, reused), maxlen=1)
+        self._tokens, self._prompt_length, self._reused = list(prompt), len(prompt), reused
+        (token,) = self._runner.choose(hidden[-1:], random, sampling)
+        del hidden
+        self._stepper.load([token], [len(prompt)], after_draws(random, 1))
         # The first token is not kept waiting while the step is compiled and recorded.
-        yield self._start_read()()
+        yield token
 
-        reads: deque[Callable[[], int]] = deque()
-        for position in range(len(prompt), len(prompt) + count - 1):
-            self._reserve(position + 1, keep=position)
-            self._step(sampling)
-            reads.append(self._start_read())
-            if len(reads) > (_STEPS_AHEAD if self._device.info.is_gpu else 0):
-                yield reads.popleft()()
-        while reads:
-            yield reads.popleft()()
+        steps = map(self._caches_for_step, range(len(prompt), len(prompt) + count - 1))
+        for (successor,) in self._stepper.run(sampling, steps):
+            self._tokens.append(token)
+            token = successor
+            yield token
 
-    def _prefill(self, tokens: list[int]) -> Iterator[Tensor]:
-        """The last layer's output, (length, width), for one chunk after another."""
-        self._reserve(len(tokens), keep=0)
-        for start in range(0, len(tokens), _PREFILL_TOKENS):
-            chunk = tokens[start : start + _PREFILL_TOKENS]
-            stop = start + len(chunk)
-            cursor = Cursor(self._integers(np.arange(start, stop)), self._integers([stop]))
-            with self._device.without_autocast():
-                hidden = self._decoder.hidden(self._integers([chunk]), cursor, self._caches)
-            yield hidden[0]
+    def _prefill(self, tokens: list[int], first: int) -> Iterator[Tensor]:
+        """The last layer's output, (length, width), for one chunk after another, from token `first`."""
+        if not first:
+            self._cache.restart()
+        self._reserve(len(tokens), keep=first)
+        size = min(_PREFILL_TOKENS, self._cache.longest_chunk(len(tokens))) or 1
+        for start in range(first, len(tokens), size):
+            stop = min(start + size, len(tokens))
+            yield self._runner.prefill([tokens[start:stop]], [stop], self._cache.writing(stop))[0]
 
-    def _step(self, sampling: Sampling) -> None:
-        with self._device.without_autocast():
-            if self._recorded is not None and self._recorded[0] == sampling:
-                self._latest_logits = self._recorded[1]()
-            else:
-                self._record_step(sampling)
-
-    def _record_step(self, sampling: Sampling) -> None:
-        # The step names no `self`: a cycle would keep the device's memory until the garbage collector ran.
-        decoder, caches, random, one = self._decoder, self._caches, self._random, self._one
-        first_logits: list[Tensor] = []
-
-        def step(token: Tensor, counters: Tensor) -> Tensor:
-            logits = decoder.logits(decoder.hidden(token, Cursor(counters[:1], counters[1:]), caches))
-            copy(sample(logits, random, **sampling._asdict()), token)
-            copy(add(counters, one), counters)
-            if not first_logits:
-                first_logits.append(logits)
-            return logits
-
-        self._recorded = None
-        self._recorded = sampling, record(step, self._token, self._counters)
-        (self._latest_logits,) = first_logits
-
-    def _choose(self, hidden: Tensor, sampling: Sampling) -> None:
-        with self._device.without_autocast():
-            self._latest_logits = self._decoder.logits(hidden)
-        copy(sample(self._latest_logits, self._random, **sampling._asdict()), self._token[0])
-
-    def _start_read(self) -> Callable[[], int]:
-        finish = self._device.start_read(self._token)
-
-        def read() -> int:
-            token = int(finish()[0, 0])
-            # Logits that are all NaN give token 0, so only that token costs a look at them.
-            if token == 0 and np.isnan(to_numpy(self._latest_logits)).all():
-                advice = "its activations are past float16's range; use bfloat16"
-                cause = advice if self._dtype == "float16" else "its weights may be damaged"
-                raise FloatingPointError(f"the model's logits are NaN: {cause}")
-            return token
-
-        return read
+    def _caches_for_step(self, position: int) -> Caches:
+        self._reserve(position + 1, keep=position)
+        return self._cache.writing(position + 1)
 
     def _reserve(self, length: int, keep: int) -> None:
-        """Make room for `length` tokens, a layer at a time, carrying over the first `keep`."""
-        if length <= self._capacity:
+        if self._cache.has_room(length):
             return
-        self._recorded = None
+        self._stepper.forget()
         # Double, but leave no more than a tenth of the model's memory unused.
         roomy = min(next_power_of_two(length), length + 1 + (length + self._weights_in_tokens) // 10)
-        capacity = min(max(roomy, _SMALLEST_CACHE), self._context)
-        shape = 1, capacity, self._decoder.kv_heads, self._decoder.head_dim
-        for index in range(len(self._decoder.layers)):
-            grown = LayerCache(*(zeros(shape, self._dtype, device=self._place) for _ in "kv"))
-            for old, new in zip(self._caches[index][:2], grown[:2], strict=True) if keep else ():
-                copy(old[0][:keep], new[0][:keep])
-            self._caches[index : index + 1] = [grown]
-        self._capacity = capacity
-
-    def _integers(self, values: object) -> Tensor:
-        return asarray(values, "int32", device=self._place)
+        self._cache.grow(min(max(roomy, _SMALLEST_CACHE), self._context), keep)

@@ -1,0 +1,143 @@
+"""Many sequences at once. Each step decodes all that are running, and one that ends gives its place to one that waits.
+
+Decoding goes in stretches. Before each, the host hands out pages and sets the rows; within it, steps only replay.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import repeat, takewhile
+
+import numpy as np
+
+from tilewright.llm.paged_cache import PagedCache, Span
+from tilewright.llm.reply import Draft
+from tilewright.llm.stepping import Runner, Sampling, Stepper, after_draws
+from tilewright.ops.rows import gather_rows
+from tilewright.spec import next_power_of_two
+
+_PREFILL_TOKENS = 2048
+_STRETCH = 64
+# Growing the cache means recording the step again, so it makes room for this many steps more.
+_FORESIGHT = 192
+# For a device that does not say how much memory is free, the cache may take the weights' size, or this.
+_LEAST_BUDGET = 1 << 30
+
+
+@dataclass(eq=False)
+class Request:
+    number: int
+    prompt: list[int]
+    count: int  # the most new tokens
+    random: np.ndarray
+    draft: Draft
+
+    @property
+    def left(self) -> int:
+        return 0 if self.draft.has_stopped else self.count - len(self.draft.tokens)
+
+    @property
+    def position(self) -> int:
+        """Of the newest token, which is not yet in the cache."""
+        return len(self.prompt) + len(self.draft.tokens) - 1
+
+
+class Batch:
+    def __init__(self, runner: Runner, weight_bytes: int) -> None:
+        self._runner, self._weight_bytes = runner, weight_bytes
+        self.cache = PagedCache(runner)
+        self._steppers: dict[int, Stepper] = {}
+
+    def generate(self, requests: list[Request], sampling: Sampling, size: int) -> None:
+        """Fill each request's draft, with at most `size` running at a time."""
+        free = self._runner.device.free_bytes()
+        # The rest is for the pools' spare pages, their growth and the activations.
+        budget = max(self._weight_bytes, _LEAST_BUDGET) if free is None else (free + self.cache.nbytes) * 2 // 3
+        waiting = deque(request for request in requests if request.count)
+        running: list[Request] = []
+        while waiting or running:
+            if newcomers := self._admit(waiting, running, size, budget):
+                self._start(newcomers, sampling)
+                running += newcomers
+            else:
+                self._decode(running, sampling, is_awaited=bool(waiting))
+            for request in running:
+                if not request.left:
+                    self.cache.release(request.number)
+            running = [request for request in running if request.left]
+
+    def _admit(self, waiting: deque[Request], running: list[Request], size: int, budget: int) -> list[Request]:
+        """In order, as many as could all reach their longest within the budget. One alone is always tried."""
+
+        def most_bytes(request: Request) -> int:
+            return self.cache.bytes_for(len(request.prompt) + request.count, _STRETCH)
+
+        newcomers: list[Request] = []
+        budget -= sum(map(most_bytes, running)) if waiting else 0
+        while waiting and len(running) + len(newcomers) < size:
+            budget -= most_bytes(waiting[0])
+            if budget < 0 and (running or newcomers):
+                break
+            newcomers.append(waiting.popleft())
+        return newcomers
+
+    def _start(self, requests: list[Request], sampling: Sampling) -> None:
+        for request in requests:
+            request.draft.begin()
+        firsts = [
+            pair for group in _groups(requests) for pair in zip(group, self._prefill(group, sampling), strict=True)
+        ]
+        for request, token in firsts:
+            request.draft.add(token)
+
+    def _prefill(self, group: list[Request], sampling: Sampling) -> list[int]:
+        """Each one's first new token. A prompt of several chunks is alone in its group."""
+        for start in range(0, len(group[0].prompt), _PREFILL_TOKENS):
+            chunks = [request.prompt[start : start + _PREFILL_TOKENS] for request in group]
+            spans = [Span(each.number, start, start + len(chunk)) for each, chunk in zip(group, chunks, strict=True)]
+            self._cover(spans)
+            hidden = self._runner.prefill(chunks, [span.stop for span in spans], self.cache.caches(spans))
+        self.cache.trim([span._replace(start=span.stop) for span in spans])
+        rows, length, width = hidden.shape
+        last = gather_rows(hidden.reshape(-1, width), self._runner.integers(np.arange(1, rows + 1) * length - 1))
+        return self._runner.choose(last, np.stack([request.random for request in group]), sampling)
+
+    def _decode(self, running: list[Request], sampling: Sampling, is_awaited: bool) -> None:
+        """One stretch. It is cut short when a reply ends, unless its row may as well run idle."""
+        # On a GPU each count of rows takes a recording, and a spare row costs little.
+        is_gpu = self._runner.device.info.is_gpu
+        rows = next_power_of_two(len(running)) if is_gpu else len(running)
+        count = min(_STRETCH, *(request.left for request in running))
+        spans = [Span(request.number, request.position, request.position + count) for request in running]
+        self._cover(spans, soon=sum(min(request.left - count, _FORESIGHT) for request in running))
+        if rows not in self._steppers:
+            self._steppers[rows] = Stepper(self._runner, rows)
+        stepper, drafts = self._steppers[rows], [request.draft for request in running]
+        random = after_draws(np.stack([each.random for each in running]), [len(draft.tokens) for draft in drafts])
+        stepper.load([draft.tokens[-1] for draft in drafts], [span.start for span in spans], random)
+
+        is_over = all if is_gpu and not is_awaited else any
+        steps = repeat(self.cache.lasting_caches(spans, rows), count)
+        wanted = takewhile(lambda _: not is_over(draft.has_stopped for draft in drafts), steps)
+        for tokens in stepper.run(sampling, wanted):
+            for draft, token in zip(drafts, tokens, strict=True):
+                if not draft.has_stopped:
+                    draft.add(token)
+
+    def _cover(self, spans: list[Span], soon: int = 0) -> None:
+        if not self.cache.trim(spans):
+            for stepper in self._steppers.values():
+                stepper.forget()
+        self.cache.cover(spans, soon)
+
+
+def _groups(requests: list[Request]) -> Iterator[list[Request]]:
+    """Prompts to prefill together, the longest first: a chunk's worth, of which less than half is padding."""
+    group: list[Request] = []
+    for request in sorted(requests, key=lambda each: -len(each.prompt)):
+        longest = len(group[0].prompt) if group else 0
+        if (len(group) + 1) * longest > _PREFILL_TOKENS or 2 * len(request.prompt) < longest:
+            yield group
+            group = []
+        group.append(request)
+    yield group

@@ -1,0 +1,75 @@
+"""One sequence's keys and values. A layer's slots are adjacent, and those of a windowed layer stop growing at a ring.
+
+Position p is in slot p % ring. Until a sequence wraps that is slot p, so the ops get no table, and run at their fastest.
+"""
+
+import numpy as np
+
+from tilewright.llm.layers import LayerCache
+from tilewright.llm.stepping import Caches, Runner
+from tilewright.ops.elementwise import copy
+from tilewright.spec import Tensor, ceil_div
+
+_PAGE = 64
+# A ring's room beyond its window. A chunk of the prefill must fit in it, and a sequence can go back as far.
+_SPARE = 512
+
+
+class RingCache:
+    def __init__(self, runner: Runner, context: int) -> None:
+        self._runner, self._context = runner, context
+        self._windows = [window or context for window in runner.decoder.windows]
+        self._rings = [min(ceil_div(window + _SPARE, _PAGE) * _PAGE, context) for window in self._windows]
+        self._sizes = sorted(set(self._rings))
+        self._slots: list[tuple[Tensor, ...]] = [() for _ in self._rings]
+        # By the count of ring sizes that have wrapped.
+        self._views: dict[int, Caches] = {}
+        self._capacity = 0
+        # The end of the furthest write since the sequence began, whether or not its token was wanted.
+        self._written = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for pair in self._slots for array in pair)
+
+    def has_room(self, length: int) -> bool:
+        return min(length, self._sizes[-1]) <= self._capacity
+
+    def longest_chunk(self, length: int) -> int:
+        """How many tokens may be written at once, on the way to `length`."""
+        return _SPARE if length > self._sizes[0] else length
+
+    def can_resume(self, position: int) -> bool:
+        """Whether every key that a token at `position` sees is still there."""
+        pairs = zip(self._windows, self._rings, strict=True)
+        return all(max(position - window + 1, 0) >= self._written - ring for window, ring in pairs)
+
+    def restart(self) -> None:
+        self._written = 0
+
+    def grow(self, capacity: int, keep: int) -> None:
+        """Make room for `capacity` tokens, a layer at a time, carrying over the first `keep`."""
+        self._views.clear()
+        for index, ring in enumerate(self._rings):
+            if self._capacity < ring:
+                grown = tuple(self._runner.new_slots(1, min(capacity, ring)) for _ in "kv")
+                for old, new in zip(self._slots[index], grown, strict=True) if keep else ():
+                    copy(old[0][:keep], new[0][:keep])
+                self._slots[index] = grown
+        self._capacity = capacity
+
+    def writing(self, stop: int) -> Caches:
+        """The layers' caches, for tokens that end at `stop`. It is the same list until they grow or a ring wraps."""
+        self._written = max(self._written, stop)
+        wrapped = sum(stop > ring for ring in self._sizes)
+        if wrapped not in self._views:
+            pages = np.arange(ceil_div(self._context, _PAGE))[None]
+            tables = {ring: self._runner.integers(pages % (ring // _PAGE)) for ring in self._sizes[:wrapped]}
+            self._views[wrapped] = [_layer(self._slots[at], tables.get(ring)) for at, ring in enumerate(self._rings)]
+        return self._views[wrapped]
+
+
+def _layer(slots: tuple[Tensor, ...], table: Tensor | None) -> LayerCache:
+    keys, values = slots
+    shape = keys.shape if table is None else (-1, _PAGE, *keys.shape[2:])
+    return LayerCache(keys.reshape(shape), values.reshape(shape), table)
