@@ -1,6 +1,6 @@
 """One sequence's keys and values. A layer's slots are adjacent, and those of a windowed layer stop growing at a ring.
 
-Position p is in slot p % ring. Until a sequence wraps that is slot p, so the ops get no table, and run at their fastest.
+Position p is in slot p % ring. Until a sequence wraps that is slot p, so the ops need no table, which is faster.
 """
 
 import numpy as np

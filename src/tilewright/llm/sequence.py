@@ -1,4 +1,4 @@
-"""One sequence on a device. It remembers the tokens in its cache, so that the next turn of a chat reads only its own."""
+"""One sequence on a device. It remembers the tokens in its cache, so that a turn of a chat reads only its own."""
 
 from collections import deque
 from collections.abc import Iterator
