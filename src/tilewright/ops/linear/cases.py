@@ -111,7 +111,7 @@ CASES = [
 ]
 CASES += [
     _few_rows("gated", _arguments(32, 72, 256, "bfloat16", fused=True, gated=True), 1, compiled=True),
-    _few_rows("split", _arguments(3, 72, 512, "bfloat16", fused=True, gated=False), 2, compiled=True),
+    _few_rows("split", _arguments(3, 72, 1024, "bfloat16", fused=True, gated=False), 2, compiled=True),
     _few_rows("split, gated, odd sizes", _arguments(37, 67, 301, "float16", fused=True, gated=True), 4, {"scale": 0.2}),
     _few_rows("padded", _arguments(5, 24, 40, "float16", fused=True, gated=False, layout="padded"), 1, {"norm": None}),
     _few_rows("float32 result", _arguments(64, 40, 96, "bfloat16", fused=False, gated=False), 1, _WIDE_RESULT),

@@ -13,6 +13,7 @@ import triton.language as tl
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
@@ -58,6 +59,7 @@ def rms_norm_forward(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes = tl.arange(0, BLOCK)[None, :]
@@ -65,6 +67,7 @@ def rms_norm_forward(
     x += rows * x_stride
     if residual is not None:
         residual += rows * residual_stride
+    wait_for_inputs(CHAINED)
 
     z = load_sum(x, residual, lanes, in_rows & (lanes < WIDTH))
     squares = z * z
@@ -112,6 +115,6 @@ def forward(
             rms_norm_forward, ceil_div(count // width, rows),
             x, None if weight is None else weight.contiguous(), residual, post_residual, y, z,
             count // width, x_stride, residual_stride, post_stride, eps, weight_offset, scale,
-            WIDTH=width, BLOCK=block, ROWS=rows, num_warps=warps,
+            WIDTH=width, BLOCK=block, ROWS=rows, num_warps=warps, **chained(x.device),
         )  # fmt: skip
     return [y] if z is None else [y, z]
