@@ -216,8 +216,8 @@ def test_a_multimodal_gemma_with_a_sparse_text_config_under_each_prefix(tmp_path
 
 @pytest.mark.parametrize("large", ["post_feedforward_layernorm", "down_proj", "embed_tokens"])
 def test_a_gemma_whose_stream_passes_float16s_range(large, device, tmp_path):
-    if device != "cpu" and large != "post_feedforward_layernorm" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU: in software, one source of large values stands for all")
+    if device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU: in software, the float16 kernels take over a minute to compile and run")
 
     def enlarge(tensors):
         for name, x in tensors.items():

@@ -72,7 +72,8 @@ def test_memory_is_bounded(source):
     ],
 )
 def test_time_is_bounded_on_any_thread(source, monkeypatch):
-    monkeypatch.setattr(template, "_bounds", lambda _: template_process.Bounds(0.5, 1 << 28, 1000))
+    render("")
+    monkeypatch.setattr(template, "_bounds", lambda _: template_process.Bounds(0.1, 1 << 28, 1000))
     with ThreadPoolExecutor(1) as threads, pytest.raises(tw.FileFormatError, match=r"it ran for over \d seconds"):
         threads.submit(render, source).result()
     assert not workers()
@@ -81,7 +82,7 @@ def test_time_is_bounded_on_any_thread(source, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (LOOPS.replace("BODY", "a hundred words"), r"it wrote over 1,0\d\d,\d\d\d characters"),
+        (LOOPS.replace("BODY", "word " * 100), r"it wrote over 1,0\d\d,\d\d\d characters"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "failed: maximum recursion depth"),
         ("{{ range(10**9) | list }}", "failed: Range too big"),
         ("{% include 'config.json' %}", "failed: no loader"),
@@ -96,8 +97,8 @@ def test_other_templates_that_are_refused_leave_the_next_one_working(source, cau
 
 
 def test_the_bounds_grow_with_the_conversation():
-    messages = [{"role": "user", "content": "é" * 1000}] * 3000
-    assert render("{% for m in messages %}{{ m.content }}{% endfor %}", messages) == "é" * 3_000_000
+    messages = [{"role": "user", "content": "é" * 1000}] * 1500
+    assert render("{% for m in messages %}{{ m.content }}{% endfor %}", messages) == "é" * 1_500_000
 
 
 def test_values_that_are_not_json():

@@ -1,4 +1,4 @@
-"""Real models' shapes, written as checkpoints of random weights."""
+"""Real models' shapes, and checkpoints of random weights in those shapes."""
 
 import json
 import math
@@ -10,23 +10,37 @@ import numpy as np
 import safetensors.numpy
 
 from tilewright.ops.case import normal
+from tilewright.ops.quantized.encoding import fitting_format
+from tilewright.ops.quantized.formats import Format
 from tilewright.spec import NUMPY_DTYPES, Shape
 
 
 class RandomModel(NamedTuple):
-    """A bfloat16 model with tied embeddings."""
+    """A bfloat16 model, with tied embeddings unless its `config` says otherwise."""
 
     name: str
     config: Mapping[str, Any]
+    quantize: str | None = None
+    is_written: bool = True  # or else made on the device, since a file would take minutes
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"tie_word_embeddings": True, **self.config}
 
     def shapes(self) -> dict[str, Shape]:
         width, inner = self.config["hidden_size"], self.config["intermediate_size"]
+        head_dim, table = self._head_dim(), (self.config["vocab_size"], width)
+        q_width = self.config["num_attention_heads"] * head_dim
         layer: dict[str, Shape] = {
             "input_layernorm": (width,),
             "post_attention_layernorm": (width,),
-            **{f"self_attn.{letter}_proj": (width, width) for letter in "qo"},
+            "self_attn.q_proj": (q_width, width),
+            "self_attn.o_proj": (width, q_width),
             **{f"self_attn.{letter}_proj": (self._kv_width(), width) for letter in "kv"},
         }
+        if self.config["model_type"] == "gemma3_text":
+            layer |= {f"{side}_feedforward_layernorm": (width,) for side in ("pre", "post")}
+            layer |= {f"self_attn.{letter}_norm": (head_dim,) for letter in "qk"}
         if experts := self.config.get("num_local_experts"):
             layer["block_sparse_moe.router.layer"] = experts, width
             layer["block_sparse_moe.input_linear"] = experts, 2 * inner, width
@@ -35,16 +49,26 @@ class RandomModel(NamedTuple):
             layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
         indices = range(self.config["num_hidden_layers"])
         return {
-            "model.embed_tokens.weight": (self.config["vocab_size"], width),
+            "model.embed_tokens.weight": table,
+            **({} if self.settings["tie_word_embeddings"] else {"lm_head.weight": table}),
             "model.norm.weight": (width,),
             **{f"model.layers.{index}.{name}.weight": shape for index in indices for name, shape in layer.items()},
         }
 
     def bytes_per_token(self) -> int:
-        """The weights that one decode step reads: all, less the experts that it does not choose."""
-        chosen = self.config.get("num_experts_per_tok", 0)
-        read = ((chosen, *shape[1:]) if len(shape) == 3 else shape for shape in self.shapes().values())
-        return 2 * sum(map(math.prod, read))
+        """The weights that one decode step reads: all, less an untied embedding and the experts not chosen."""
+        chosen, shapes = self.config.get("num_experts_per_tok", 0), self.shapes()
+        if "lm_head.weight" in shapes:
+            del shapes["model.embed_tokens.weight"]
+        return sum(self.file_bytes((chosen, *shape[1:]) if len(shape) == 3 else shape) for shape in shapes.values())
+
+    def format(self, shape: Shape) -> Format | None:
+        return fitting_format(self.quantize, shape[-1]) if self.quantize and len(shape) > 1 else None
+
+    def file_bytes(self, shape: Shape) -> int:
+        """Of one tensor, as a GGUF would hold it if it is quantised."""
+        format = self.format(shape)
+        return math.prod(shape) // format.block * format.file_bytes if format else 2 * math.prod(shape)
 
     def cache_bytes(self, tokens: int) -> int:
         return 4 * tokens * self.config["num_hidden_layers"] * self._kv_width()
@@ -61,27 +85,51 @@ class RandomModel(NamedTuple):
             for index, (name, shape) in enumerate(shapes.items())
         }
         safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-        (folder / "config.json").write_text(json.dumps({**self.config, "tie_word_embeddings": True}))
+        (folder / "config.json").write_text(json.dumps(self.settings))
 
     def _kv_width(self) -> int:
-        return int(
-            self.config["hidden_size"] // self.config["num_attention_heads"] * self.config["num_key_value_heads"]
-        )
+        return int(self.config["num_key_value_heads"] * self._head_dim())
+
+    def _head_dim(self) -> int:
+        return int(self.config.get("head_dim", self.config["hidden_size"] // self.config["num_attention_heads"]))
 
 
+_LLAMA_1B = {
+    "model_type": "llama",
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "rope_theta": 5e5,
+}
+_LLAMA_8B = {
+    **_LLAMA_1B,
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "tie_word_embeddings": False,
+}
 MODELS = [
+    RandomModel("decode, Llama 1B", _LLAMA_1B),
+    RandomModel("decode, Llama 1B in Q4_K", _LLAMA_1B, quantize="q4_k"),
+    RandomModel("decode, Llama 8B in bfloat16", _LLAMA_8B, is_written=False),
+    RandomModel("decode, Llama 8B in Q4_K", _LLAMA_8B, quantize="q4_k", is_written=False),
     RandomModel(
-        "decode, Llama 1B",
+        "decode, Gemma 3 1B",
         {
-            "model_type": "llama",
-            "num_hidden_layers": 16,
-            "hidden_size": 2048,
-            "intermediate_size": 8192,
-            "num_attention_heads": 32,
-            "num_key_value_heads": 8,
-            "vocab_size": 128256,
-            "max_position_embeddings": 131072,
-            "rope_theta": 5e5,
+            "model_type": "gemma3_text",
+            "num_hidden_layers": 26,
+            "hidden_size": 1152,
+            "intermediate_size": 6912,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 1,
+            "head_dim": 256,
+            "sliding_window": 512,
+            "vocab_size": 262144,
+            "max_position_embeddings": 32768,
         },
     ),
     RandomModel(

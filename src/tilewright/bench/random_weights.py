@@ -1,0 +1,77 @@
+"""Builds a large model through its family's own code, from random weights that are copied into place on the device."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from tilewright.bench.models import RandomModel
+from tilewright.errors import FileFormatError
+from tilewright.llm import Model
+from tilewright.llm.config import Config
+from tilewright.llm.families import find_family
+from tilewright.llm.rotary import longest_context
+from tilewright.llm.tokenizer import Tokenizer
+from tilewright.llm.weights import Part, Weights
+from tilewright.ops.case import normal
+from tilewright.ops.elementwise import copy
+from tilewright.ops.quantized.cases import random_rows
+from tilewright.ops.quantized.formats import Format
+from tilewright.ops.quantized.weight import Quantized, Rows
+from tilewright.runtime.arrays import asarray, zeros
+from tilewright.spec import Shape, Tensor, dtype_of
+
+_DRAWN_ROWS = 127
+_STOCK_REPEATS = 16
+
+
+class _RandomWeights(Weights):
+    """Each matrix has memory of its own, filled from a small stock of rows. Their values do not affect the time."""
+
+    def __init__(self, model: RandomModel, device: str) -> None:
+        self._model, self._device, self._names = model, device, set(model.shapes())
+        self._stocks: dict[tuple[Format | None, int], Tensor] = {}
+        self._starts = itertools.cycle(range(_DRAWN_ROWS))
+        self.held_bytes = 0
+
+    def has(self, name: str) -> bool:
+        return name in self._names
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        return asarray(values, device=self._device)
+
+    def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:
+        if len(shape) == 1:
+            weight = asarray(np.ones(shape, np.float32), "bfloat16", device=self._device)
+        elif format := self._model.format(shape):
+            weight = Quantized((Rows(self._rows(shape, format), format),), shape, "bfloat16")
+        else:
+            weight = self._rows(shape, None).reshape(shape)
+        self.held_bytes += weight.nbytes
+        return weight
+
+    def _rows(self, shape: Shape, format: Format | None) -> Tensor:
+        stock, count = self._stock(format, shape[-1])[next(self._starts) :], math.prod(shape[:-1])
+        rows = zeros((count, stock.shape[1]), dtype_of(stock), device=self._device)
+        for start in range(0, count, stock.shape[0]):
+            copy(stock[: count - start], rows[start : start + stock.shape[0]])
+        return rows
+
+    def _stock(self, format: Format | None, width: int) -> Tensor:
+        if (format, width) not in self._stocks:
+            shape = _DRAWN_ROWS, width
+            data = random_rows(format.name, *shape).words if format else normal(shape, "bfloat16", 0.02)
+            repeated = np.tile(data.values(np.random.default_rng(0)), (_STOCK_REPEATS, 1))
+            self._stocks[format, width] = asarray(repeated, device=self._device)
+        return self._stocks[format, width]
+
+
+def build(model: RandomModel, device: str) -> Model:
+    path = Path(model.name)
+    family, config = find_family(Config(path, model.settings))
+    weights = _RandomWeights(model, device)
+    decoder = family(config, weights).decoder()
+    tokenizer = Tokenizer(FileFormatError(path, "random weights have no tokenizer"), None, {})
+    return Model(decoder, tokenizer, (), device, longest_context(config), weights.held_bytes)
