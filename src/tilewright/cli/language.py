@@ -47,8 +47,7 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")] = False,
     dtype: _Dtype = None,
     quantize: _Quantize = None,
-    context: _Quantize = Annotated[str | None, typer.Option(help="Pack the weights as they load: q8_0, q4_0 or q4_k.")]
-_Context = None,
+    context: _Context = None,
     as_json: JsonOption = False,
 ) -> None:
     """Answer one prompt."""
@@ -86,8 +85,7 @@ def chat(
     system: _System = None,
     dtype: _Dtype = None,
     quantize: _Quantize = None,
-    context: _Quantize = Annotated[str | None, typer.Option(help="Pack the weights as they load: q8_0, q4_0 or q4_k.")]
-_Context = None,
+    context: _Context = None,
 ) -> None:
     """Hold a conversation, a line at a time."""
     model = _load(source, device, dtype, quantize, context)
