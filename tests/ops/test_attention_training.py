@@ -71,6 +71,27 @@ def test_attention_in_parts_trains_as_the_whole_does(place, merge):
     assert_near(gradients(merged, (q, k, v, sinks)), gradients(whole, (q, k, v, sinks)), 1e-5)
 
 
+@pytest.mark.parametrize("merge", ["merge_attention", "merge_partials"])
+def test_a_part_that_outweighs_the_rest_keeps_the_digits_of_its_gradient(place, merge):
+    generator = torch.Generator().manual_seed(0)
+    accs, dout = torch.randn(3, 3, 64, generator=generator), torch.randn(3, 64, generator=generator)
+    results = []
+    for ops, where, dtype in (tw, place, torch.float32), (tw.reference, "cpu", torch.float64):
+        maxes = (12 * torch.eye(3)).to(where, dtype).requires_grad_()
+        sums = [torch.full_like(maxes, 1.5)] * (merge == "merge_partials")
+        out, _ = getattr(ops, merge)(accs.to(maxes), maxes, *sums)
+        results.append([x.cpu() for x in torch.autograd.grad(out, maxes, dout.to(out))])
+    assert_near(*results, 1e-5)
+
+
+def test_a_lone_key_s_gradients_in_float32(place):
+    """dout·v and dout·out cancel. They are summed in different orders, so a few ULP of their terms are left."""
+    q, k, v = operands(place, (1, 4), (1, 1), dim=64, dtype=torch.float32)
+    dq, dk, dv = gradients(tw.attention(q, k, v), (q, k, v))
+    assert max(dq.abs().max(), dk.abs().max()) < 1e-5
+    assert_near([dv], gradients(tw.reference.attention(q, k, v), (v,)), 1e-6)
+
+
 @pytest.mark.parametrize("attend", [tw.attention, tw.reference.attention], ids=["kernels", "reference"])
 @pytest.mark.parametrize("spoilt", ["q", "k", "v"])
 def test_nan_stays_behind_the_mask_in_backward(place, attend, spoilt):

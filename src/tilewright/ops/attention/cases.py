@@ -94,6 +94,7 @@ CASES = [
     *(case for dtype in KERNEL_FLOATS for case in _merges(dtype, normal((5, 2, 3, 72), dtype), compiled=True)),
     *_merges("many parts", normal((301, 2, 17)), gradients=False),
     *_merges("many rows", normal((3, 1100, 8), "float16"), compiled=True),
+    # The reference's error sets the tolerance, and over one row's two gradients that is a matter of luck.
     *_merges("one wide vector", normal((2, 1300)), given([4.0, 5.0], "float32"), gradients=False),
     *_merges("wide rows", normal((2, 3, 2100), "float16")),
     *_merges("no parts", normal((0, 3, 8))),

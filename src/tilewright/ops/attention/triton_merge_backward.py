@@ -1,7 +1,8 @@
 """With w = e^(max - lse) and rest = dlse - dout·out:  dacc = w dout;  dsum = w rest;  dmax = w (dout·acc + sum rest).
 
 A program owns ROWS rows, and passes twice over their parts: the first pass finds lse and dout·out again, since the
-rounded results of the forward pass would lose digits. Operands are contiguous.
+rounded results of the forward pass would lose digits. For a part that outweighs the rest, the terms of dmax cancel.
+But a row's dmax sum to dlse, so the heaviest part gets what the others leave. Operands are contiguous.
 """
 
 import torch
@@ -54,28 +55,35 @@ def merge_gradients(
     in_rows, douts, stride = rows < row_count, dout + rows * DIM, row_count.to(tl.int64)
     top = tl.full((ROWS, 1), -3.0e38, tl.float32)
     total, projected = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    heaviest, most = tl.full((ROWS, 1), -1, tl.int64), tl.zeros((ROWS, 1), tl.float32)
     for part in range(part_count):
         at = part * stride + rows
         used, logits, counts, projections = _load_part((accs, maxes, sums), douts, at, in_rows, DIM, CHANNELS)
         new_top = tl.maximum(top, logits)
         weights, shrink = tl.exp(logits - new_top), tl.exp(top - new_top)
         total, projected = total * shrink + weights * counts, projected * shrink + weights * projections
-        top = new_top
+        heaviest = tl.where(weights * counts > most * shrink, at, heaviest)
+        top, most = new_top, tl.maximum(most * shrink, weights * counts)
     total = tl.where(total == 0, 1.0, total)
     incoming, projected = load_float(dlse + rows, in_rows), projected / total
 
+    others = tl.zeros((ROWS, 1), tl.float32)
     for part in range(part_count):
         at = part * stride + rows
         used, logits, counts, projections = _load_part((accs, maxes, sums), douts, at, in_rows, DIM, CHANNELS)
         weights = tl.where(used, tl.exp(logits - top) / total, 0.0)
         dlogits = weights * (projections - counts * projected + counts * incoming)
-        store_float(dmaxes + at, tl.where(used, dlogits, 0.0), in_rows)
+        dlogits = tl.where(used & (at != heaviest), dlogits, 0.0)
+        store_float(dmaxes + at, dlogits, in_rows & (at != heaviest))
+        others += dlogits
         if sums is not None:
             store_float(dsums + at, tl.where(used, weights * (incoming - projected), 0.0), in_rows)
         for first in range(0, DIM, CHANNELS):
             channels = first + tl.arange(0, CHANNELS)[None, :]
             dvectors = weights * load_float(douts + channels, used & (channels < DIM))
             store_float(daccs + at * DIM + channels, dvectors, in_rows & (channels < DIM))
+    # The last term keeps a NaN that a lone part holds.
+    store_float(dmaxes + heaviest, incoming - others + 0.0 * projected, heaviest >= 0)
 
 
 def backward(
