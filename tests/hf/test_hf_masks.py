@@ -2,7 +2,11 @@
 
 import pytest
 import torch
-from hf_models import assert_close, step, tokens, twins
+import transformers
+from hf_models import assert_close, step, tiny, tokens, twins
+
+import tilewright as tw
+from tilewright.hf.masks import Mask
 
 pytestmark = pytest.mark.filterwarnings("error:tilewright hands")
 
@@ -32,6 +36,68 @@ def test_packed_sequences_see_only_themselves(use_cache, where):
     inputs = {"input_ids": tokens(where), "position_ids": torch.tensor(PACKED, device=where)}
     assert_close(step(patched, **inputs, use_cache=use_cache), step(stock, **inputs, use_cache=False))
     assert_close(patched(**inputs, use_cache=use_cache).logits[:1, 2:], stock(tokens(where)[:1, 2:]).logits)
+
+
+def flattened(where, **options):
+    rows = [{"input_ids": row[:length]} for row, length in zip(tokens(batch=3), (3, 7, 1), strict=True)]
+    batch = transformers.DataCollatorWithFlattening(**options)(rows)
+    return {name: x.to(where) if isinstance(x, torch.Tensor) else x for name, x in batch.items()}
+
+
+@pytest.mark.parametrize("marks", ["offsets", "offsets, with a mask of ones", "positions from 2"])
+def test_every_way_to_mark_packed_sequences(marks, where):
+    patched, stock = twins("qwen2", where)
+    inputs = flattened(where, return_flash_attn_kwargs=True, return_position_ids="mask" in marks)
+    if "mask" in marks:
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    elif "positions" in marks:
+        inputs = flattened(where)
+        inputs["position_ids"] += 2
+    assert_close(step(patched, **inputs), step(stock, **flattened(where), use_cache=False))
+
+
+def test_offsets_with_padding_or_a_filled_cache_are_refused(on_reference):
+    patched, _ = twins()
+    offsets, cache = torch.tensor([0, 3, 7, 14]), patched(tokens(), use_cache=True).past_key_values
+    for inputs in padded(PADDINGS["left"], "cpu"), {"input_ids": tokens(), "past_key_values": cache}:
+        with pytest.raises(tw.UnsupportedError, match="cu_seq_lens_q needs"):
+            patched(**inputs, cu_seq_lens_q=offsets)
+
+
+def test_positions_that_pass_zero_are_one_sequence(on_reference):
+    assert_close(*(model(tokens(), position_ids=torch.arange(-3, 4)[None]).logits for model in twins()))
+
+
+@pytest.mark.parametrize("fused_loss", [False, True])
+@pytest.mark.parametrize("given", ["labels", "shift_labels"])
+def test_labels_on_right_padding_go_to_the_stock_code(given, fused_loss, on_reference):
+    patched, stock = tiny(), tiny()
+    tw.hf.patch(patched, fused_loss=fused_loss)
+    inputs = padded(PADDINGS["right"], "cpu")
+    with pytest.warns(UserWarning, match="outputs at right padding"):
+        assert_close(*(step(model, **inputs | {given: tokens()}) for model in (patched, stock)))
+    # The first pad is predicted from the last token.
+    inputs["labels"][0, 4] = 9
+    assert_close(step(patched, **inputs), step(stock, **inputs))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generating_from_right_padding_goes_to_the_stock_code(cache, on_reference):
+    settings = {"max_new_tokens": 1, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    settings |= {"attention_mask": torch.tensor(PADDINGS["right"]), "cache_implementation": cache}
+    with pytest.warns(UserWarning, match="outputs at right padding"):
+        assert_close(*(model.eval().generate(tokens(), **settings).logits for model in twins()))
+
+
+def test_a_mask_of_the_wrong_length(on_reference):
+    with pytest.raises(ValueError, match="covers 7 tokens, and there are 5"):
+        twins()[0](tokens(length=5), torch.tensor(PADDINGS["left"]), use_cache=False)
+
+
+def test_a_mask_follows_a_layer_to_its_device():
+    mask = Mask(None, torch.tensor([7, 7]), torch.tensor(PADDINGS["left"]).bool())
+    moved = mask.on(torch.device("meta"))
+    assert [x.is_meta for x in (moved.kv_start, moved.kv_len, moved.padding, mask.padding)] == [True] * 3 + [False]
 
 
 def test_packing_and_padding_on_the_kernels(place):
@@ -79,6 +145,9 @@ def test_attention_that_is_not_causal(on_reference):
     expected = stock(tokens(), is_causal=False).logits
     assert not torch.allclose(expected, stock(tokens()).logits, atol=0.1)
     assert_close(patched(tokens(), is_causal=False).logits, expected)
+    for layer in patched.model.layers:
+        layer.self_attn.is_causal = False
+    assert_close(patched(tokens()).logits, expected)
 
 
 def test_dropout_goes_to_the_stock_code_in_training_only(on_reference):

@@ -119,9 +119,39 @@ def test_the_report_says_what_was_skipped_and_why():
     assert_close(step(patched, input_ids=tokens()), step(stock, input_ids=tokens()))
 
 
+@pytest.mark.parametrize("name", ["lm_head", "model.layers.0.mlp.act_fn", "model.layers.1.mlp.experts.act_fn"])
+def test_a_replaced_forward_method_is_not_fused_away(name, recwarn):
+    patched, stock = twins("qwen3_moe")
+    for module in patched.get_submodule(name), stock.get_submodule(name):
+        module.forward = lambda x, before=module.forward: 2 * before(x)
+    assert_close(step(patched, input_ids=tokens()), step(stock, input_ids=tokens()))
+
+
+def test_a_hook_on_gemmas_query_norm_sees_the_stock_layout():
+    seen = []
+    for model in twins("gemma3_text"):
+        model.model.layers[0].self_attn.q_norm.register_forward_hook(lambda *call: seen.append(call[2]))
+        model(tokens())
+    assert_close(*seen)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_layers_that_are_copies_with_configs_of_their_own(order):
+    model, inputs = tiny(), {"input_ids": tokens(), "attention_mask": torch.tensor([[0] + [1] * 6, [1] * 7])}
+    expected = step(model, **inputs)
+    if order == "before":
+        tw.hf.patch(model)
+    model.model.layers = torch.nn.ModuleList(map(copy.deepcopy, model.model.layers))
+    if order == "after":
+        tw.hf.patch(model)
+    assert_close(step(model, **inputs), expected)
+    tw.hf.unpatch(model)
+    assert_same_bits(step(model, **inputs), expected)
+
+
 def test_a_model_with_another_head():
     patched, stock = (randomised(transformers.LlamaForSequenceClassification(config_of("llama"))) for _ in range(2))
-    assert tw.hf.patch(patched).skipped == {"loss": "the model has no language-model head"}
+    assert tw.hf.patch(patched).skipped == {"loss": "the model has no known language-model head"}
     inputs = {"input_ids": tokens(), "labels": torch.tensor([0, 1])}
     assert_close(step(patched, **inputs), step(stock, **inputs))
 
@@ -155,6 +185,18 @@ def test_sinks_run_on_our_attention_and_biased_experts_on_the_stock_code():
     stock = tiny("gpt_oss", attn_implementation="eager", **changes)
     with pytest.warns(UserWarning, match="the experts .* no bias"):
         assert_close(step(chosen("gpt_oss", **changes), input_ids=tokens()), step(stock, input_ids=tokens()))
+
+
+def test_options_that_the_kernels_lack_are_never_dropped(monkeypatch):
+    tw.hf.register()
+    attend, x = transformers.AttentionInterface()["tilewright"], torch.ones(1, 1, 3, 16)
+    module = tiny().model.layers[0].self_attn
+    for name in "indices", "block_indices":
+        with pytest.raises(tw.UnsupportedError, match="selects its keys"):
+            attend(module, x, x, x, None, **{name: torch.zeros(1, 3, 1)})
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", lambda *_, sinks, **__: (sinks, None))
+    with pytest.warns(UserWarning, match="sinks that differ by token"):
+        assert attend(module, x, x, x, None, sinks=x)[0] is x
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -26,10 +26,12 @@ def attend(
     **kwargs: Any,
 ) -> Attended:
     """Takes (batch, heads, length, dim). Returns (batch, length, heads, dim), and the weights if they are asked for."""
-    mask, positions = attention_mask, kwargs.get("position_ids")
-    batch, _, q_length, dim = query.shape
-    if isinstance(mask, Mask) and mask.may_hide_packing and positions is not None and positions.ndim == 2:
-        mask.pack_at_restarts(positions, batch)
+    if kwargs.get("indices") is not None or kwargs.get("block_indices") is not None:
+        # Such a model turns its choice of keys into a mask only for the implementations that it knows.
+        raise UnsupportedError(f'{type(module).__name__} selects its keys, and needs attn_implementation="sdpa"')
+    mask, (batch, _, q_length, dim) = attention_mask, query.shape
+    if isinstance(mask, Mask):
+        mask = _for_this_call(mask, module, query, key.shape[2], kwargs)
     if reason := _obstacle(module, mask, dropout, dim, value.shape[-1], kwargs):
         warn_of_stock("attention", reason)
         return _stock(module, query, key, value, mask, dropout, scaling, kwargs)
@@ -51,6 +53,21 @@ def attend(
     return out.unflatten(0, (batch, q_length)), None
 
 
+def _for_this_call(mask: Mask, module: Any, query: torch.Tensor, kv_length: int, kwargs: dict[str, Any]) -> Mask | None:
+    """Adds what transformers tells the attention function, and not the mask function."""
+    if mask.padding is not None and mask.padding.shape[1] != kv_length:
+        raise ValueError(f"tilewright: attention_mask covers {mask.padding.shape[1]} tokens, and there are {kv_length}")
+    offsets, positions = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
+    if offsets is not None and mask.offsets is None:
+        mask = mask.packed_at(offsets, query.shape[2], kv_length)
+    elif mask.may_hide_packing and positions is not None and positions.ndim == 2:
+        mask.pack_at_restarts(positions, query.shape[0])
+    # Users make an encoder of a decoder by clearing `is_causal`, which counts wherever there is no mask.
+    if not _is_causal(module, kwargs) and mask.is_skipped_by_sdpa(kv_length):
+        return None
+    return mask.on(query.device)
+
+
 def _is_causal(module: Any, kwargs: dict[str, Any]) -> bool:
     return getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
 
@@ -68,8 +85,10 @@ def _obstacle(
         return "the kernels have no attention dropout"
     if mask is not None and not isinstance(mask, Mask):
         return "the kernels take a causal mask, with padding only at the ends of each row, and this is another"
-    if kwargs.get("position_bias") is not None:
-        return "the kernels take no position bias"
+    if isinstance(mask, Mask) and mask.must_hide_right_padding:
+        return "outputs at right padding are used; give padding the label -100, and pad on the left to generate"
+    if kwargs.get("position_bias") is not None or kwargs.get("sinks") is not None:
+        return "the kernels take no position bias, and no sinks that differ by token"
     if dim != value_dim or dim > MAX_DIM:
         return f"the kernels take keys and values of one head size, up to {MAX_DIM}"
     return None
@@ -85,11 +104,13 @@ def _stock(
     scaling: float | None,
     kwargs: dict[str, Any],
 ) -> Attended:
-    sizes = query.shape[2], key.shape[2], query.device
+    sizes = query.shape[2], key.shape[2]
     if isinstance(mask, Mask):
-        mask = mask.dense(*sizes)
+        mask = mask.dense(query.shape[0], *sizes, query.device)
     kwargs = kwargs | {"dropout": dropout, "scaling": scaling}
-    if not (_wants_weights(module, kwargs) or kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None):
+    if not (
+        _wants_weights(module, kwargs) or any(kwargs.get(name) is not None for name in ("softcap", "s_aux", "sinks"))
+    ):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
 
     # SDPA has no weights, cap or sinks. A model that has them has an eager function, which adds its mask.
@@ -97,7 +118,7 @@ def _stock(
     if eager is None:
         raise UnsupportedError(f'this call of {type(module).__name__} needs attn_implementation="eager"')
     if mask is None and sizes[0] > 1 and _is_causal(module, kwargs):
-        mask = query.new_ones((1, 1, *sizes[:2]), dtype=torch.bool).tril()
+        mask = query.new_ones((1, 1, *sizes), dtype=torch.bool).tril()
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
     return eager(module, query, key, value, mask, **kwargs)

@@ -37,19 +37,26 @@ def restore(model: nn.Module) -> None:
     record = vars(model).pop(_RECORD, None)
     if record is None:
         return
+    chosen = {id(config) for config, _, _ in record.choices}
+    # A layer that was copied meanwhile took a copy of its config, with our choice in it.
+    later = [config for key, config in _configs(model).items() if key not in chosen]
     for config, attribute, before in record.choices:
-        if getattr(config, attribute) == NAME:
-            setattr(config, attribute, before)
+        for each in config, *(other for other in later if type(other) is type(config)):
+            if getattr(each, attribute) == NAME:
+                setattr(each, attribute, before)
     # A config that was changed meanwhile, as by resizing the vocabulary, must stay the model's own.
     if all(vars(own) == vars(shared) for own, shared in record.copies):
         _replace(model, {id(own): shared for own, shared in record.copies})
 
 
+def _configs(model: nn.Module) -> dict[int, Any]:
+    return {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}
+
+
 def _own_configs(model: nn.Module) -> _Record:
     record, memo = _Record(), dict[int, Any]()
-    shared = {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}
     # One memo keeps a text config the same object in its model and in the config around it.
-    record.copies = [(copy.deepcopy(config, memo), config) for config in shared.values()]
+    record.copies = [(copy.deepcopy(config, memo), config) for config in _configs(model).values()]
     _replace(model, {id(config): own for own, config in record.copies})
     return record
 

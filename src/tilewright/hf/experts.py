@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.integrations.moe import _default_apply_gate
 
-from tilewright.hf.stock import activation_of, warn_of_stock
+from tilewright.hf.stock import activation_of, is_altered, warn_of_stock
 from tilewright.ops.moe import moe
 from tilewright.ops.moe.contract import MAX_KERNEL_EXPERTS
 
@@ -32,6 +32,8 @@ def experts_obstacle(module: Any) -> str | None:
         return "the kernels' experts compute activation(gate) * up, with gate stacked over up"
     if activation_of(module) is None:
         return f"the kernels have no {type(module.act_fn).__name__}"
+    if is_altered(module.act_fn):
+        return "their activation has hooks or a replaced forward method, which expect to be called"
     if module.num_experts > MAX_KERNEL_EXPERTS:
         return f"the kernels take up to {MAX_KERNEL_EXPERTS} experts"
     return None

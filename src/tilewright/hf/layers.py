@@ -9,7 +9,7 @@ from tilewright.hf.attention import Attended, attend
 from tilewright.hf.families import Family
 from tilewright.hf.interfaces import NAME
 from tilewright.hf.masks import Unpadded
-from tilewright.hf.stock import activation_of, has_hooks
+from tilewright.hf.stock import activation_of, has_hooks, is_altered
 from tilewright.ops.activation import gated
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.operands import autocast
@@ -37,7 +37,7 @@ def norm_forward(module: Any, family: Family, hidden_states: torch.Tensor) -> to
 
 def gate_forward(module: Any, _family: Family, x: torch.Tensor) -> torch.Tensor:
     activation = activation_of(module)
-    if activation is None or has_hooks(module.act_fn):
+    if activation is None or is_altered(module.act_fn):
         return type(module).forward(module, x)
     (x,) = autocast(x)
     return module.down_proj(gated(module.gate_proj(x), module.up_proj(x), activation=activation))
@@ -84,7 +84,9 @@ def attention_forward(
 ) -> Attended:
     """transformers rotates through a global function, so using our kernel takes the whole method."""
     rotation = position_embeddings
-    if args or not isinstance(rotation, Rotation) or module.config._attn_implementation != NAME:
+    # Gemma puts the heads before the length ahead of its norms, and their hooks would see that.
+    shows_layout = family.has_gemma_norm and family.qk_norm and any(map(has_hooks, (module.q_norm, module.k_norm)))
+    if args or shows_layout or not isinstance(rotation, Rotation) or module.config._attn_implementation != NAME:
         tables = rotation.tables if isinstance(rotation, Rotation) else rotation
         return type(module).forward(module, hidden_states, tables, attention_mask, *args, **kwargs)
 

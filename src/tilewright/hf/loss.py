@@ -6,14 +6,26 @@ import torch
 from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from tilewright.hf import right_padding
 from tilewright.hf.families import Family
-from tilewright.hf.stock import has_hooks, warn_of_stock
+from tilewright.hf.masks import hide_right_padding
+from tilewright.hf.stock import is_altered, warn_of_stock
 from tilewright.ops.cross_entropy import linear_cross_entropy
 
 
-def head_forward(model: Any, family: Family, labels_at: int, *args: Any, **kwargs: Any) -> Any:
-    labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
-    if labels is None or not model.training:
+def head_forward(model: Any, family: Family, names: tuple[str, ...], fuses: bool, *args: Any, **kwargs: Any) -> Any:
+    """`names` are those of the stock method's parameters."""
+    inputs = dict(zip(names, args, strict=False)) | kwargs
+    fuses = fuses and model.training and inputs.get("labels") is not None
+    hide_right_padding(inputs.get("attention_mask"))
+    if right_padding.is_read_by(inputs):
+        with right_padding.being_read():
+            return _run(model, family, fuses, args, kwargs)
+    return _run(model, family, fuses, args, kwargs)
+
+
+def _run(model: Any, family: Family, fuses: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not fuses:
         return type(model).forward(model, *args, **kwargs)
     if reason := loss_obstacle(model):
         warn_of_stock("the loss", reason)
@@ -32,8 +44,8 @@ def loss_obstacle(model: Any) -> str | None:
     head = model.lm_head
     if type(head) is not nn.Linear or type(head.weight) not in (nn.Parameter, torch.Tensor):
         return "lm_head is not a plain Linear: it is adapted, quantised or sharded"
-    if has_hooks(head):
-        return "lm_head has hooks, which expect the logits"
+    if is_altered(head) or hasattr(head, "_hf_hook"):
+        return "lm_head has hooks or a replaced forward method, which expect to be called"
     if model.loss_function is not ForCausalLMLoss:
         return "the model has a loss function of its own"
     return None

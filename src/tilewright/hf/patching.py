@@ -42,14 +42,14 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> PatchReport:
     for part in parts:
         if part.role in _SWAPS:
             _swap_layer(part, report)
-        elif hasattr(part.module, "rotary_emb") and not swap_obstacle(part):
+        elif _is_decoder(part) and not swap_obstacle(part):
             swap(part, layers.decoder_forward)
     for owner in owners:
         _choose_implementations(owner, report)
-    report.skipped["loss"] = "the model has no language-model head" if fused_loss else "fused_loss is False"
+    report.skipped["loss"] = "the model has no known language-model head" if fused_loss else "fused_loss is False"
     for part in parts:
-        if fused_loss and part.role in _HEADS:
-            _swap_head(part, report)
+        if part.role in _HEADS:
+            _swap_head(part, fused_loss, report)
     for name, module in model.named_modules():
         if isinstance(module, PreTrainedModel) and not known_parts(module):
             report.skipped[name] = f"unknown architecture {type(module).__name__}"
@@ -75,6 +75,10 @@ def _outermost_models(module: nn.Module) -> list[nn.Module]:
     return [model for child in module.children() for model in _outermost_models(child)]
 
 
+def _is_decoder(part: Part) -> bool:
+    return hasattr(part.module, "rotary_emb")
+
+
 def _swap_layer(part: Part, report: PatchReport) -> None:
     reason = swap_obstacle(part)
     if part.role == "MLP" and activation_of(part.module) is None:
@@ -96,6 +100,9 @@ def _choose_implementations(model: nn.Module, report: PatchReport) -> None:
             report.swapped["attention"] = "tw.attention and tw.attention_packed"
             if part.module.attention_dropout:
                 report.skipped["attention in training"] = "the kernels have no attention dropout"
+        elif _is_decoder(part) and not part.module.config.output_attentions:
+            # It makes the mask, and layers that were copied, as by PEFT, no longer share its config.
+            configs.choose(model, part.module, "attn")
         elif part.role == "Experts":
             if reason := swap_obstacle(part) or experts_obstacle(part.module):
                 report.skipped["experts"] = reason
@@ -104,10 +111,14 @@ def _choose_implementations(model: nn.Module, report: PatchReport) -> None:
             report.swapped["experts"] = "tw.moe"
 
 
-def _swap_head(part: Part, report: PatchReport) -> None:
-    if reason := swap_obstacle(part) or loss_obstacle(part.module):
+def _swap_head(part: Part, fused_loss: bool, report: PatchReport) -> None:
+    """Even with the stock loss it is swapped, since it alone sees which outputs the labels use."""
+    reason = swap_obstacle(part)
+    if not reason:
+        reason = loss_obstacle(part.module)
+        swap(part, head_forward, tuple(signature_of(part).parameters), fused_loss and not reason)
+    if fused_loss and reason:
         report.skipped["loss"] = reason
-    else:
-        swap(part, head_forward, list(signature_of(part).parameters).index("labels"))
+    elif fused_loss:
         report.skipped.pop("loss", None)
         report.swapped["loss"] = "tw.linear_cross_entropy"

@@ -22,9 +22,21 @@ def activation_of(module: nn.Module) -> str | None:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether someone would miss the call, if a fused kernel did this module's work."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return any(len(each) for each in hooks) or hasattr(module, "_hf_hook")
+    return any(len(each) for each in hooks)
+
+
+def forward_slot(module: nn.Module) -> str:
+    """With a device map, accelerate owns `forward`, and calls the one that it has put aside."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether a call may do more than its class says, so that no fused kernel can do its work."""
+    slot = forward_slot(module)
+    if slot in module.__dict__ and getattr(module.__dict__[slot], "__func__", None) is not type(module).forward:
+        return True
+    return has_hooks(module)
 
 
 def is_recording() -> bool:

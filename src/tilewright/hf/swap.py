@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from tilewright.hf.families import Part
+from tilewright.hf.stock import forward_slot
 
 _OURS = "_tilewright_forward"
 _REPLICATE = "_replicate_for_data_parallel"
@@ -17,7 +18,7 @@ def swap_obstacle(part: Part) -> str | None:
     module = part.module
     if type(module).forward is not part.stock.forward:
         return f"{type(module).__name__} has a forward method of its own"
-    current = vars(module).get(_slot(module))
+    current = vars(module).get(forward_slot(module))
     if current is None or _OURS in vars(module) or getattr(current, "__func__", None) is part.stock.forward:
         return None
     return "other code has replaced its forward method"
@@ -27,7 +28,7 @@ def swap(part: Part, forward: Callable[..., Any], *arguments: object) -> None:
     attributes = vars(part.module)
     if _OURS not in attributes:
         # A bound method would come back from a pickle as the class's own.
-        attributes[_OURS] = attributes[_slot(part.module)] = partial(forward)
+        attributes[_OURS] = attributes[forward_slot(part.module)] = partial(forward)
         # Trainer and generate read from the signature which inputs a model takes.
         attributes[_OURS].__signature__ = signature_of(part)
         attributes[_REPLICATE] = partial(_replicate, part.module)
@@ -47,11 +48,6 @@ def unswap(module: nn.Module) -> None:
 def signature_of(part: Part) -> inspect.Signature:
     _self, *parameters = inspect.signature(part.stock.forward).parameters.values()
     return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-
-
-def _slot(module: nn.Module) -> str:
-    """With a device map, accelerate owns `forward`, and calls the one that it has put aside."""
-    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 
 def _aim(method: Any, function: Callable[..., Any], *arguments: object) -> None:
