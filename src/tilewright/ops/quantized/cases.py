@@ -66,17 +66,13 @@ def _linear(
 _ON_A_GPU = ("triton", "webgpu")
 _EVERY_FORMAT = _joined(512, "float32", **{name: 3 + index for index, name in enumerate(FORMATS)})
 _QKV = _joined(768, q4_k=20, q6_k=7)
-_SLABS = {"triton.quantized_linear.tiled_rows": 0, "triton.quantized_linear.slab_rows": 8}
 
 _LINEARS = [
     _linear("every format", 1, _EVERY_FORMAT, "float32"),
     _linear("every format", 19, _EVERY_FORMAT, "float32", slow=("webgpu",)),
     *(_linear("every format, fused", rows, _EVERY_FORMAT, fused=True, slow=_ON_A_GPU) for rows in (2, 19, 300)),
     *(_linear("two formats, fused", rows, _QKV, fused=True) for rows in (1, 37)),
-    *(
-        _linear("gated q4_k", rows, random_weight("q4_k", (44, 1280)), gated=True, compiled=False)
-        for rows in (1, 37)
-    ),
+    *(_linear("gated q4_k", rows, random_weight("q4_k", (44, 1280)), gated=True, compiled=True) for rows in (1, 37)),
     *(
         _linear("an odd count of groups", rows, random_weight("q5_0", (38, 96)), "float16", gated=True, layout=layout)
         for rows, layout in ((2, "shifted"), (9, "padded"))
@@ -91,10 +87,8 @@ _LINEARS = [
     _linear("a small x", 1, _QKV, changes={"x": normal((1, 768), "bfloat16", 1e-15)}, slow=("webgpu",)),
     _linear("no rows", 0, _QKV, fused=True),
     _linear("no outputs", 1, random_weight("q8_0", (0, 32))),
-    _linear("in slabs", 5, _QKV, fused=True, force=_SLABS),
-    _linear("gated, in slabs", 5, random_weight("q8_0", (22, 64)), gated=True, force=_SLABS),
     _linear("a gradient", 3, _QKV, fused=True, gradients=True, backends=("triton",)),
-]  # fmt: skip
+]
 
 
 def _gather(name: str, table: Quantized, idx: Data, **settings: Any) -> Case:
@@ -104,11 +98,13 @@ def _gather(name: str, table: Quantized, idx: Data, **settings: Any) -> Case:
 _TABLE = random_weight("q6_k", (9, 768))
 _GATHERS = [
     _gather("every format", _EVERY_FORMAT, given(np.arange(_EVERY_FORMAT.shape[0] - 1, -2, -1))),
-    _gather("q6_k", _TABLE, integers((3, 7), -1, 9), compiled=False),
-    _gather("strided int64 indices", random_weight("q5_1", (9, 96), "float16"), integers((9,), -1, 9, "int64", "strided")),
+    _gather("q6_k", _TABLE, integers((3, 7), -1, 9), compiled=True),
+    _gather(
+        "strided int64 indices", random_weight("q5_1", (9, 96), "float16"), integers((9,), -1, 9, "int64", "strided")
+    ),
     _gather("no indices", _TABLE, integers((2, 0), 0, 9)),
     *(_gather(f"index {bad}", _TABLE, given([0, bad, 8]), faults=True) for bad in (9, -2)),
-]  # fmt: skip
+]
 
 
 def _grouped(name: str, weight: Quantized, offsets: list[int], dtype: str = "bfloat16", **settings: Any) -> Case:
@@ -118,7 +114,7 @@ def _grouped(name: str, weight: Quantized, offsets: list[int], dtype: str = "bfl
 
 _STACK = random_weight("q4_k", (3, 20, 256))
 _GROUPS = [
-    _grouped("q4_k", _STACK, [2, 39, 39, 42], compiled=False),
+    _grouped("q4_k", _STACK, [2, 39, 39, 42], compiled=True),
     _grouped("q5_1", random_weight("q5_1", (2, 70, 96)), [0, 1, 45], "float32", slow=_ON_A_GPU),
     _grouped("offsets that decrease", _STACK, [0, 9, 8, 45], faults=True),
 ]
@@ -153,7 +149,7 @@ def _moe(
 
 
 _LAYERS = [
-    *(_moe("two formats", tokens, ("q4_k", "q5_0"), compiled=False and tokens == 1) for tokens in (1, 11)),
+    *(_moe("two formats", tokens, ("q4_k", "q5_0"), compiled=tokens == 1) for tokens in (1, 11)),
     *(_moe("q8_0 and q6_k", tokens, ("q8_0", "q6_k"), 160, 512, slow=_ON_A_GPU) for tokens in (2, 90)),
     *(_moe("no residual", tokens, ("q4_0", "q5_1"), 64, 32, {"residual": None}, slow=_ON_A_GPU) for tokens in (2, 11)),
     _moe("a dense down", 1, ("q5_k", None), inner=20),
@@ -162,7 +158,7 @@ _LAYERS = [
     _moe("a dense gate_up", 11, (None, "q8_0"), 40, 32, slow=("webgpu",)),
     _moe("no tokens", 0, ("q4_k", "q5_0")),
     _moe("expert 4", 1, ("q4_k", "q5_0"), changes={"experts": given([[0, 4, 1]])}, faults=True),
-]  # fmt: skip
+]
 
 CASES = [*_LINEARS, *_GATHERS, *_GROUPS, *_LAYERS]
 

@@ -1,0 +1,128 @@
+"""Reads the rows of `formats.py`, for every kernel and format.
+
+A tile is some groups by some rows, and a thread holds whole groups, so a group's scales are read once, and its low
+bits in 16-byte loads. A weight is `slope * code - offset`, and each half of a group has its own slope and offset.
+
+Converting an integer to a float is slow. But the bits of any integer n below 2^24, read as a float32, are exactly
+n * 2^-149, so a code is masked where it lies and used as it is.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.quantized.formats import GROUP, Format
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A format at one width, as a kernel's constant."""
+
+    groups: int
+    bits: int
+    zero: int
+    has_floor: bool
+    has_steps: bool
+    high: int
+    steps: int
+    scales: int
+    row_words: int
+
+
+def layout_of(format: Format, width: int) -> Layout:
+    return Layout(width // GROUP, format.bits, format.zero, format.has_floor, format.has_steps, *format.planes(width))
+
+
+@triton.jit
+def _load_words(starts: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return tl.load(starts[:, :, None] + tl.arange(0, COUNT)[None, None, :])
+
+
+@triton.jit
+def load_tile(rows: tl.tensor, groups: tl.tensor, LAYOUT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The words of a tile, from a pointer to each row. Groups past a row's end repeat its last one."""
+    # This also hides that the groups are adjacent, so that Triton does not give a thread several groups' scales.
+    rows, groups = rows[None, :], tl.minimum(groups, LAYOUT.groups - 1)[:, None]
+    low = _load_words(rows + groups * (8 if LAYOUT.bits == 8 else 4), 4)
+    blocks = groups >> 3 if LAYOUT.has_steps else groups
+    scales = tl.load(rows + LAYOUT.scales + (blocks if LAYOUT.has_floor else blocks >> 1))
+    # A plane that the format lacks is never looked at.
+    high, steps = scales, scales
+    if LAYOUT.bits == 8:
+        high = _load_words(rows + groups * 8 + 4, 4)
+    elif LAYOUT.bits > 4:
+        high = _load_words(rows + LAYOUT.high + groups * (LAYOUT.bits - 4), LAYOUT.bits - 4)
+    if LAYOUT.has_steps:
+        steps = tl.load(rows + LAYOUT.steps + (groups >> 1))
+    return low, high, steps, scales
+
+
+@triton.jit
+def _low_half(words: tl.tensor) -> tl.tensor:
+    return words.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def decode_half(
+    tile: tl.tuple, groups: tl.tensor, HALF: tl.constexpr, LAYOUT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One half of each group: its four quads, with a code in each byte, then its slope and its offset."""
+    low, high, steps, scales = tile
+    groups, quad = tl.minimum(groups, LAYOUT.groups - 1)[:, None], tl.arange(0, 4)[None, None, :]
+    if LAYOUT.bits == 8:
+        quads = high if HALF else low
+    elif LAYOUT.bits == 4:
+        quads = low & (-0x0F0F0F10 if HALF else 0x0F0F0F0F)
+    else:
+        quads = (low >> 4 * HALF) & 0x0F0F0F0F
+    if LAYOUT.bits == 5:
+        quads |= (high >> 4 * HALF << 4 - quad) & 0x10101010
+    if LAYOUT.bits == 6:
+        tops = tl.split(high)[HALF][:, :, None]
+        quads |= tl.where(quad < 3, tops << tl.maximum(4 - 2 * quad, 0), tops >> 2) & 0x30303030
+
+    steps >>= (groups & 1) * 16
+    if LAYOUT.has_floor:
+        slope, offset = _low_half(scales), _low_half(scales >> 16)
+        if LAYOUT.has_steps:
+            slope *= (steps & 255).to(tl.float32)
+            offset *= (steps >> 8 & 255).to(tl.float32)
+    else:
+        slope = _low_half(scales >> ((groups >> 3 if LAYOUT.has_steps else groups) & 1) * 16)
+        if LAYOUT.has_steps:
+            slope *= (steps >> 8 * HALF).to(tl.int8).to(tl.float32)
+        offset = slope * LAYOUT.zero
+    return quads, slope, offset
+
+
+@triton.jit
+def tiny_code(quads: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """The code in one byte of each quad, times 2^(place - 149)."""
+    bits = quads >> 8 & 255 << 16 if BYTE == 3 else quads & 255 << 8 * BYTE
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.constexpr_function
+def place(index: int, bits: int) -> int:
+    """The bit at which `tiny_code` leaves a group's code number `index`. Upper nibbles are not moved down."""
+    return 8 * min(index % 4, 2) + 4 * (bits == 4 and index >= 16)
+
+
+@triton.jit
+def _half_values(tile: tl.tuple, groups: tl.tensor, HALF: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    quads, slope, offset = decode_half(tile, groups, HALF, LAYOUT)
+    # 2^149 is no float32, so the slope takes a share of it.
+    slope, offset = (slope * 2.0**49)[:, :, None], offset[:, :, None]
+    values = ()
+    for byte in tl.static_range(4):
+        values += (tiny_code(quads, byte) * 2.0 ** (100 - place(16 * HALF + byte, LAYOUT.bits)) * slope - offset,)
+    return tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
+
+
+@triton.jit
+def load_values(rows: tl.tensor, groups: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """A tile's exact weights, `(rows, 32 * groups)` in float32."""
+    tile = load_tile(rows, groups, LAYOUT)
+    halves = tl.join(_half_values(tile, groups, 0, LAYOUT), _half_values(tile, groups, 1, LAYOUT))
+    return tl.reshape(tl.permute(halves, (1, 0, 5, 2, 3, 4)), (rows.shape[0], 32 * groups.shape[0]))

@@ -1,0 +1,290 @@
+"""y = epilogue(norm(x) · weightᵀ) for a few rows of x, each with the one weight or with an expert's.
+
+  Σ x * weight = Σ over half groups of slope * Σ x * code - offset * Σ x
+
+The time goes in instructions as much as in reading. A program takes one row of x. Each thread keeps one group of it
+in registers, and passes down the weight's lines, a few at a time, with a mask and a multiply-add for each weight.
+After pass p, lane p of each warp keeps the warp's sums, so warps meet only at the end.
+
+Codes are multiplied as denormals, and x is raised by 2^75 to meet them. So sums have all of float32's digits while
+x, times the norm's weight, is between 2^-51 and 2^53 in size. Smaller values lose digits, and larger give NaN or inf.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.moe.contract import BAD_EXPERT
+from tilewright.ops.quantized.formats import GROUP
+from tilewright.ops.quantized.triton_decode import decode_half, layout_of, load_tile, place, tiny_code
+from tilewright.ops.quantized.triton_epilogue import Epilogue, finish, row_of
+from tilewright.ops.quantized.weight import Rows
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.chaining import chained, wait_for_inputs
+from tilewright.runtime.triton.launch import Target, fault_flag, launch, target_of
+from tilewright.runtime.triton.layout import as_rows
+from tilewright.runtime.triton.numerics import load_float
+from tilewright.spec import ceil_div, clamp, next_power_of_two
+
+_BAD_EXPERT = tl.constexpr(BAD_EXPERT.code)
+_RAISE = tl.constexpr(75)
+
+
+class Routes(NamedTuple):
+    """Result r is of `x[r // per_row]` and expert `experts[r]`. `slots[r]` is set to r, or to -1 if there is none."""
+
+    experts: torch.Tensor | None
+    slots: torch.Tensor | None
+    num_experts: int
+    per_row: int
+
+
+_NO_ROUTES = Routes(None, None, 1, 1)
+
+
+class Plan(NamedTuple):
+    groups: int  # that a program holds at once
+    lines: int  # in a pass
+    warps: int
+    passes: int
+    prefetch: int  # passes
+    ahead: int
+    registers: int
+
+
+@launch_rule("triton.quantized_matvec")
+def plan(lines: int, depth: int, bits: int, target: Target) -> Plan:
+    groups = min(next_power_of_two(depth // GROUP), 128)
+    if target.name == "interpreter":
+        return Plan(min(groups, 32), 32, 1, 2, 0, 0, 0)
+    per_pass = 4 * 128 // groups
+    passes = clamp(ceil_div(lines, per_pass * 4 * target.processors), 1, min(groups, 32))
+    return Plan(groups, per_pass, 4, passes, 2, 1, 0)
+
+
+@triton.jit
+def _unbind(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The slices of the last axis, which has 4 or 8."""
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2)))
+    if x.shape[2] == 4:
+        evens, odds = tl.split(even), tl.split(odd)
+    else:
+        evens, odds = _unbind(even), _unbind(odd)
+    slices = ()
+    for index in tl.static_range(x.shape[2] // 2):
+        slices += (evens[index], odds[index])
+    return slices
+
+
+@triton.jit
+def _load_inputs(
+    x: tl.tensor, gain: tl.tensor, weight_offset: tl.tensor, groups: tl.tensor, LAYOUT: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Each group's 32 inputs, raised to meet `tiny_code`; the sum of each half of them; and the sum of x²."""
+    RUN: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
+    in_depth = (groups < LAYOUT.groups)[:, None, None]
+    inputs, sums = (), ()
+    squares = tl.zeros((groups.shape[0], 1), tl.float32)
+    for half in tl.static_range(2):
+        total = tl.zeros_like(squares)
+        for start in tl.static_range(16 * half, 16 * half + 16, RUN):
+            columns = groups[:, None, None] * 32 + start + tl.arange(0, RUN)[None, None, :]
+            run = load_float(x + columns, in_depth)
+            squares += tl.sum(run * run, axis=2)
+            if gain is not None:
+                run *= load_float(gain + columns, in_depth) + weight_offset
+            total += tl.sum(run, axis=2)
+            values = _unbind(run)
+            for index in tl.static_range(RUN):
+                inputs += (values[index] * 2.0 ** (_RAISE - place(start + index, LAYOUT.bits)),)
+        sums += (total,)
+    return inputs, sums, squares
+
+
+@triton.jit
+def _group_sums(
+    tile: tl.tuple,
+    inputs: tl.tuple,
+    input_sums: tl.tuple,
+    groups: tl.tensor,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:
+    """Σ x * weight over each group of each line, times 2^(_RAISE - 149)."""
+    HALVES_DIFFER: tl.constexpr = LAYOUT.has_steps and not LAYOUT.has_floor
+    LOWER: tl.constexpr = 2.0 ** (_RAISE - 149)
+    for half in tl.static_range(2):
+        words, slope, offset = decode_half(tile, groups, half, LAYOUT)
+        quads = _unbind(words)
+        for index in tl.static_range(16):
+            term = tiny_code(quads[index // 4], index % 4) * inputs[16 * half + index]
+            if index == 0 and (half == 0 or HALVES_DIFFER):
+                total = term
+            else:
+                total += term
+        if half == 0:
+            first_half = slope * total - offset * (input_sums[0] * LOWER)
+    if HALVES_DIFFER:
+        result = first_half + slope * total - offset * (input_sums[1] * LOWER)
+    else:
+        result = slope * total - offset * ((input_sums[0] + input_sums[1]) * LOWER)
+    return result
+
+
+@triton.jit
+def _pass_rows(
+    words: tl.tensor,
+    line: tl.tensor,
+    PASS: tl.constexpr,
+    LINES: tl.constexpr,
+    GATED: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:
+    if LINES % PASS == 0:
+        # The rows are then at constant distances from one address.
+        rows = words + (line >> 1 if GATED else line).to(tl.int64) * LAYOUT.row_words
+        rows += row_of(tl.arange(0, PASS), LINES, GATED).to(tl.int64) * LAYOUT.row_words
+    else:
+        lines = tl.minimum(line + tl.arange(0, PASS), LINES - 1)
+        rows = words + row_of(lines, LINES, GATED).to(tl.int64) * LAYOUT.row_words
+    return rows
+
+
+@triton.jit
+def _prefetch(
+    words: tl.tensor, line: tl.tensor, end: tl.tensor, LINES: tl.constexpr, GATED: tl.constexpr, LAYOUT: tl.constexpr
+) -> None:
+    """Asks Hopper's copy engine to bring lines into L2. That is only a hint, so it need not wait for the inputs."""
+    PAIR: tl.constexpr = 2 if GATED else 1
+    for side in tl.static_range(PAIR):
+        start = words + (line // PAIR + side * (LINES // 2)).to(tl.int64) * LAYOUT.row_words
+        tl.inline_asm_elementwise(
+            """{
+            .reg .pred asks;
+            mov.u32 $0, %tid.x;
+            setp.eq.u32 asks, $0, 0;
+            setp.gt.and.s32 asks, $2, 0, asks;
+            @asks cp.async.bulk.prefetch.L2.global [$1], $2;
+            }""",
+            "=&r,l,r",
+            [start.to(tl.int64) & -16, (end - line) * (4 * LAYOUT.row_words // PAIR)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit(do_not_specialize=["row_count", "passes", "prefetch", "first"])
+def quantized_matvec(
+    x: tl.tensor,
+    words: tl.tensor,
+    gain: tl.tensor,
+    experts: tl.tensor,
+    slots: tl.tensor,
+    fault: tl.tensor,
+    row_count: tl.tensor,
+    x_stride: tl.tensor,
+    passes: tl.tensor,
+    prefetch: tl.tensor,
+    eps: float,
+    weight_offset: float,
+    y: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    y_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    first: tl.tensor,
+    scale: float,
+    LINES: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    NORMED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PASS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    LANES: tl.constexpr = min(GROUPS, 32)
+    # Rows of x vary fastest, so that they share the weight in cache.
+    row = (tl.program_id(0) % row_count).to(tl.int64)
+    first_line = tl.program_id(0) // row_count * passes * PASS
+    end_line = tl.minimum(first_line + passes * PASS, LINES)
+    if CHAINED and experts is None:
+        _prefetch(words, first_line, tl.minimum(first_line + prefetch * PASS, end_line), LINES, GATED, LAYOUT)
+    if AHEAD == 2:
+        tile = load_tile(_pass_rows(words, first_line, PASS, LINES, GATED, LAYOUT), tl.arange(0, GROUPS), LAYOUT)
+    wait_for_inputs(CHAINED)
+    if experts is not None:
+        expert = tl.load(experts + row).to(tl.int64)
+        tl.store(fault, _BAD_EXPERT, mask=(expert < -1) | (expert >= EXPERTS))
+        is_dropped = (expert < 0) | (expert >= EXPERTS)
+        tl.store(slots + row, tl.where(is_dropped, -1, row).to(tl.int32))
+        if is_dropped:
+            return
+        words += expert * LINES * LAYOUT.row_words
+
+    lane = tl.arange(0, LANES)[None, :, None]
+    kept = tl.zeros((GROUPS // LANES, LANES, PASS), tl.float32)
+    squares = tl.zeros((GROUPS, 1), tl.float32)
+    for start in tl.range(0, LAYOUT.groups, GROUPS, num_stages=1):
+        groups = start + tl.arange(0, GROUPS)
+        if AHEAD == 1:
+            tile = load_tile(_pass_rows(words, first_line, PASS, LINES, GATED, LAYOUT), groups, LAYOUT)
+        inputs, input_sums, more_squares = _load_inputs(
+            x + row // TOP_K * x_stride, gain, weight_offset, groups, LAYOUT
+        )
+        squares += more_squares
+        for index in tl.range(tl.cdiv(end_line - first_line, PASS), num_stages=1):
+            line = first_line + index * PASS
+            if CHAINED and (prefetch > 0) & (start == 0):
+                later = line + prefetch * PASS
+                _prefetch(words, later, tl.minimum(later + PASS, end_line), LINES, GATED, LAYOUT)
+            if AHEAD:
+                current = tile
+                is_last = line + PASS >= end_line
+                following = tl.where(
+                    is_last, first_line if AHEAD == 2 and LAYOUT.groups > GROUPS else line, line + PASS
+                )
+                next_groups = groups + tl.where(is_last, GROUPS, 0) if AHEAD == 2 and LAYOUT.groups > GROUPS else groups
+                tile = load_tile(_pass_rows(words, following, PASS, LINES, GATED, LAYOUT), next_groups, LAYOUT)
+            else:
+                current = load_tile(_pass_rows(words, line, PASS, LINES, GATED, LAYOUT), groups, LAYOUT)
+            sums = tl.reshape(_group_sums(current, inputs, input_sums, groups, LAYOUT), kept.shape)
+            kept = tl.where(lane == index, kept + tl.sum(sums, axis=1, keep_dims=True), kept)
+
+    totals = tl.reshape(tl.sum(kept, axis=0), (1, LANES * PASS)) * 2.0 ** (149 - _RAISE)
+    if NORMED:
+        totals *= tl.rsqrt(tl.sum(squares) / (32 * LAYOUT.groups) + eps)
+    rows = row + tl.zeros((1,), tl.int64)
+    epilogue = y, y_stride, residual_stride, first, scale
+    finish(totals, rows, rows >= 0, first_line, end_line, epilogue, bias, residual, LINES, GATED, ACTIVATION)
+
+
+def multiply(
+    x: torch.Tensor,
+    weight: Rows,
+    epilogue: Epilogue,
+    routes: Routes = _NO_ROUTES,
+    *,
+    gain: torch.Tensor | None = None,
+    eps: float | None = None,
+    weight_offset: float = 0.0,
+) -> None:
+    """There is a norm if `eps` is given."""
+    depth, lines = x.shape[-1], len(weight.words) // routes.num_experts
+    row_count = x.numel() // depth * routes.per_row
+    tiling = plan(lines * row_count, depth, weight.format.bits, target_of(x.device))
+    x, x_stride = as_rows(x)
+    launch(
+        quantized_matvec, row_count * ceil_div(lines, tiling.lines * tiling.passes),
+        x, weight.words, None if gain is None else gain.contiguous(),
+        routes.experts, routes.slots, None if routes.experts is None else fault_flag(x),
+        row_count, x_stride, tiling.passes, tiling.prefetch, eps or 0.0, weight_offset, *epilogue.arguments(),
+        **epilogue.constants(lines), LAYOUT=layout_of(weight.format, depth), NORMED=eps is not None,
+        EXPERTS=routes.num_experts, TOP_K=routes.per_row, GROUPS=tiling.groups, PASS=tiling.lines, AHEAD=tiling.ahead,
+        num_warps=tiling.warps, **chained(x.device), **({"maxnreg": tiling.registers} if tiling.registers else {}),
+    )  # fmt: skip
