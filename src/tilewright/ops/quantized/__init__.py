@@ -48,7 +48,7 @@ def dequantize(weight: Quantized, dtype: object = None) -> Tensor:
 
 
 def kernels(backend: str) -> ModuleType:
-    """Each has `expand`. Those with kernels add the dense families' `multiply`, `gather`, `multiply_groups` and `mix`."""
+    """Each has `expand`. Those with kernels add the dense ops' `multiply`, `gather`, `multiply_groups` and `mix`."""
     if backend == "triton":
         import tilewright.ops.quantized.autograd as autograd
 

@@ -66,17 +66,17 @@ def _linear(
 _ON_A_GPU = ("triton", "webgpu")
 _EVERY_FORMAT = _joined(512, "float32", **{name: 3 + index for index, name in enumerate(FORMATS)})
 _QKV = _joined(768, q4_k=20, q6_k=7)
+_ODD = random_weight("q5_0", (38, 96))
 
 _LINEARS = [
     _linear("every format", 1, _EVERY_FORMAT, "float32"),
     _linear("every format", 19, _EVERY_FORMAT, "float32", slow=("webgpu",)),
     *(_linear("every format, fused", rows, _EVERY_FORMAT, fused=True, slow=_ON_A_GPU) for rows in (2, 19, 300)),
-    *(_linear("two formats, fused", rows, _QKV, fused=True) for rows in (1, 37)),
+    _linear("two formats, fused", 1, _QKV, fused=True),
+    _linear("two formats, fused", 37, _QKV, fused=True, slow=("webgpu",)),
     *(_linear("gated q4_k", rows, random_weight("q4_k", (44, 1280)), gated=True, compiled=True) for rows in (1, 37)),
-    *(
-        _linear("an odd count of groups", rows, random_weight("q5_0", (38, 96)), "float16", gated=True, layout=layout)
-        for rows, layout in ((2, "shifted"), (9, "padded"))
-    ),
+    _linear("an odd count of groups", 2, _ODD, "float16", gated=True, layout="shifted"),
+    _linear("an odd count of groups", 9, _ODD, "float16", gated=True, layout="padded", slow=("webgpu",)),
     *(
         _linear(f"gated {name}, deep", rows, random_weight(name, (260, depth)), gated=True, slow=_ON_A_GPU)
         for name, depth in (("q8_0", 1184), ("q6_k", 14336))

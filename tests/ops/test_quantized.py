@@ -1,0 +1,163 @@
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright.ops.quantized import encoding
+from tilewright.ops.quantized.blocks import from_blocks
+from tilewright.ops.quantized.cases import random_rows
+from tilewright.ops.quantized.formats import FORMATS
+from tilewright.ops.quantized.weight import Rows
+from tilewright.spec import dtype_of
+
+ASKED = ("q8_0", "q4_0", "q4_k")
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual.astype(np.float64) - expected) / np.linalg.norm(expected.astype(np.float64))
+
+
+def gguf_type(name):
+    return gguf.GGMLQuantizationType[name.upper()]
+
+
+def test_any_blocks_decode_to_the_bits_that_the_gguf_package_gives(device):
+    parts, expected = [], []
+    for format in FORMATS.values():
+        # With bit 6 of both its bytes clear, a float16 is finite.
+        data = np.random.default_rng(1).integers(0, 256, (2, 512 // format.block, format.file_bytes), np.uint8)
+        scale_bytes = np.s_[-2:] if format.name == "q6_k" else np.s_[: 2 + 2 * format.has_floor]
+        data[..., scale_bytes] &= 0xBF
+        parts.append(Rows(tw.asarray(from_blocks(data.reshape(2, -1), format), device=device), format))
+        expected.append(gguf.dequantize(data.reshape(2, -1), gguf_type(format.name)))
+    weight = tw.Quantized(tuple(parts), (2 * len(parts), 512), "float32")
+    np.testing.assert_array_equal(tw.to_numpy(weight.dequantize()), np.concatenate(expected))
+
+
+@pytest.mark.parametrize(("name", "width"), [("q8_0", 96), ("q4_0", 96), ("q5_0", 96)])
+def test_error_is_no_more_than_the_gguf_packages(name, width):
+    weight = 0.02 * normal(200, width)
+    ours = tw.quantize(weight, "q4_k" if name == "q5_0" else name)
+    theirs = gguf.dequantize(gguf.quantize(weight, gguf_type(name)), gguf_type(name))
+    assert ours.format == name
+    assert relative_error(ours.dequantize(), weight) <= 1.002 * relative_error(theirs, weight)
+
+
+def test_q4_k_error_is_no_more_than_llama_cpps():
+    """Its `quantize_row_q4_K_ref` gives 0.07137 on these values."""
+    weight = 0.02 * normal(256, 4096)
+    packed = tw.quantize(weight, "q4_k")
+    assert (packed.format, packed.shape, packed.nbytes) == ("q4_k", (256, 4096), 256 * 16 * 148)
+    assert relative_error(packed.dequantize(), weight) <= 0.07137
+
+
+@pytest.mark.parametrize("name", ASKED)
+@pytest.mark.parametrize(
+    "weight",
+    [np.abs(normal(2, 256)) + 1, -np.abs(normal(2, 256)) - 1, np.full((2, 256), -3.0), 1e-5 * normal(2, 256)],
+    ids=["positive", "negative", "constant", "subnormal scales"],
+)
+def test_awkward_values(name, weight):
+    assert relative_error(tw.quantize(weight, name).dequantize(), weight) < (0.01 if name == "q8_0" else 0.1)
+
+
+@pytest.mark.parametrize("name", ASKED)
+def test_zeros_stay_zeros(name):
+    weight = normal(2, 256)
+    weight[0] = weight[1, 32:64] = 0
+    decoded = tw.quantize(weight, name).dequantize()
+    assert not decoded[weight == 0].any()
+    assert np.isfinite(decoded).all()
+
+
+def test_a_stack_in_pieces_stays_on_its_device_with_its_dtype(device, monkeypatch):
+    stack = tw.asarray(normal(2, 5, 64), "bfloat16", device=device)
+    expected = [tw.quantize(matrix, "q8_0").dequantize() for matrix in tw.to_numpy(stack)]
+    monkeypatch.setattr("tilewright.ops.quantized._WEIGHTS_READ_AT_ONCE", 3 * 64)
+    monkeypatch.setattr(encoding, "_WEIGHTS_AT_ONCE", 2 * 64)
+    packed = tw.quantize(stack, "q8_0")
+    assert (packed.device, packed.shape, dtype_of(packed)) == (stack.device, (2, 5, 64), "bfloat16")
+    np.testing.assert_array_equal(tw.to_numpy(packed.dequantize()), np.stack(expected))
+
+
+def test_a_transposed_parameter():
+    weight = torch.nn.Parameter(torch.from_numpy(normal(64, 3))).T
+    expected = tw.quantize(normal(64, 3).T.copy(), "q4_0").dequantize()
+    np.testing.assert_array_equal(tw.quantize(weight, "q4_0").dequantize(), expected)
+
+
+def with_last(value):
+    return np.append(normal(511), np.float32(value)).reshape(2, 256)
+
+
+@pytest.mark.parametrize(
+    ("weight", "name", "error", "message"),
+    [
+        (normal(2, 32), "q3_k", ValueError, "unknown format 'q3_k'; choose from q8_0, q4_0, q4_k"),
+        (normal(2, 32), ["q4_k"], ValueError, "unknown format"),
+        (normal(2, 48), "q4_k", ValueError, "no format fits a width of 48"),
+        (normal(2, 0), "q8_0", ValueError, "no format fits a width of 0"),
+        (normal(32), "q8_0", ValueError, r"\(out, in\) or \(experts, out, in\), got \(32,\)"),
+        (np.ones((2, 32), np.int32), "q8_0", TypeError, "got int32"),
+        ([[0.0] * 32], "q8_0", TypeError, "got list"),
+        (tw.quantize(normal(2, 32), "q4_0"), "q8_0", TypeError, "is q4_0 already"),
+        *((with_last(value), name, ValueError, "NaN or an infinity") for name in ASKED for value in (np.nan, -np.inf)),
+        *((with_last(value), name, ValueError, "too large for " + name) for name in ASKED for value in (1e8, -3e38)),
+    ],
+)
+def test_bad_input_is_refused(weight, name, error, message):
+    with pytest.raises(error, match=message):
+        tw.quantize(weight, name)
+
+
+def test_an_empty_table_checks_its_indices(triton_device):
+    table = tw.quantize(tw.zeros((0, 32), device=triton_device), "q8_0")
+    assert not tw.gather_rows(table, tw.asarray([-1], device=triton_device)).any()
+    with pytest.raises(IndexError):
+        tw.to_numpy(tw.gather_rows(table, tw.asarray([0], device=triton_device)))
+
+
+def test_the_experts_have_the_gradients_of_their_dense_twins(place):
+    stacks = [tw.quantize(torch.from_numpy(normal(2, rows, 32)).to(place), "q8_0") for rows in (64, 32)]
+    experts, offsets = torch.tensor([[1], [0]], device=place), torch.tensor([0, 1, 2], device=place)
+
+    def gradients(gate_up, down):
+        x, weights = (torch.from_numpy(normal(2, size)).to(place).requires_grad_() for size in (32, 1))
+        y = tw.moe(x, gate_up, down, experts, weights) + tw.grouped_linear(x, down, offsets)
+        return torch.autograd.grad(y.sum(), (x, weights))
+
+    torch.testing.assert_close(gradients(*stacks), gradients(*(stack.dequantize() for stack in stacks)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["q4_k", "q8_0"])
+def test_a_recorded_step_follows_its_routes(name):
+    shapes = (8, 1536, 2048), (8, 2048, 768)
+    stacks = [tw.quantize(tw.asarray(0.03 * normal(*shape), "bfloat16", device="cuda"), name) for shape in shapes]
+    x, weights = tw.asarray(normal(1, 2048), "bfloat16", device="cuda"), tw.asarray(normal(1, 2), device="cuda")
+    experts = tw.asarray([[0, 1]], device="cuda")
+    step = tw.record(lambda x: tw.moe(x, *stacks, experts, weights), x)
+    experts.copy_(torch.tensor([[7, 3]]))
+    expected = tw.reference.moe(x.float(), *stacks, experts, weights)
+    assert relative_error(tw.to_numpy(step()), tw.to_numpy(expected)) < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 2, 16, 32, 64, 130, 1100])
+@pytest.mark.parametrize(
+    ("name", "lines", "depth"), [("q4_k", 28672, 4096), ("q6_k", 4096, 14336), ("q5_0", 13824, 1152)]
+)
+def test_a_real_layers_shapes(name, lines, depth, rows):
+    """They reach the launch rules that small cases do not."""
+    words, format = random_rows(name, 509, depth)
+    words = tw.asarray(words.values(np.random.default_rng(0)), device="cuda").repeat(lines // 509 + 1, 1)[:lines]
+    weight = tw.Quantized((Rows(words, format),), (lines, depth), "bfloat16")
+    x, bias = (tw.asarray(normal(*shape), "bfloat16", device="cuda") for shape in ((rows, depth), (lines,)))
+    options = {"gated": lines > depth, "activation": "silu", "out_dtype": "float32"}
+    expected = tw.reference.linear(x, weight.dequantize("float32"), bias, **options)
+    assert (tw.linear(x, weight, bias, **options) - expected).abs().max() < 0.01 * expected.abs().max()
