@@ -36,7 +36,9 @@ def assert_greedy(folder, prompt, reply):
 def test_float32_logits_and_greedy_tokens(family, device, tmp_path):
     if family not in IN_SOFTWARE.get(device, FAMILIES) and not torch.cuda.is_available():
         pytest.skip("needs a GPU: in software, the other families and the ops' cases cover these shaders")
-    model = assert_matches(save_model(tmp_path, family), device)
+    # With a tied head, a random Gemma soon repeats one token whatever its cache holds.
+    untied = {"tie_word_embeddings": False} if family.startswith("gemma") else {}
+    model = assert_matches(save_model(tmp_path, family, **untied), device)
     reply = model.generate(TOKENS[:5], max_tokens=2 if device == "interpreter" else 24, ignore_eos=True)
     assert_greedy(tmp_path, TOKENS[:5], reply.tokens)
 

@@ -58,7 +58,8 @@ def _read_stream(x: Tensor, norm: Norm, projection: Projection, **options: Any) 
     """A projection of the normalised stream, in the weights' dtype even if the stream's is wider."""
     dtype = dtype_of(projection.weight)
     if _suits(x, dtype):
-        return linear(x, *projection, norm=norm, **{"out_dtype": dtype} | options)
+        options.setdefault("out_dtype", dtype)
+        return linear(x, *projection, norm=norm, **options)
     return linear(_converted(_normed(x, norm), dtype), *projection, **options)
 
 
