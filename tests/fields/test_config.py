@@ -11,6 +11,7 @@ from tilewright.fields.config import build_config
 from tilewright.fields.config_file import MAX_BYTES
 from tilewright.fields.encodings import build_encoding
 from tilewright.fields.optimizer import Decay
+from tilewright.ops.encoding.levels import levels_of
 from tilewright.ops.encoding.parts import Grid, Harmonics, Identity, Padding, Waves
 from tilewright.ops.training.contract import Adam
 
@@ -204,3 +205,9 @@ def test_a_field_that_would_not_fit_is_refused(monkeypatch):
     monkeypatch.setattr("tilewright.runtime.host.HostDevice.free_bytes", lambda self: 10**6)
     with pytest.raises(tw.UnsupportedError, match=r"cpu has 1\.0 MB free"):
         tw.Field(3, 1, device="cpu")
+
+
+@pytest.mark.parametrize(("levels", "finest"), [(12, 257), (16, 256)])
+def test_a_dense_grids_default_scale_rounds_as_in_float32(levels, finest):
+    (grid,) = build_encoding(2, {"otype": "DenseGrid", "n_levels": levels})
+    assert levels_of(grid)[-1].resolution == finest

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tilewright.fields.schema import Component
 from tilewright.ops.encoding.contract import MAX_BINS, MAX_DEGREE, MAX_FREQUENCIES, MAX_LEVELS, check_encoding
-from tilewright.ops.encoding.levels import FINEST
+from tilewright.ops.encoding.levels import FINEST, dense_scale
 from tilewright.ops.encoding.parts import Encoding, Grid, Harmonics, Identity, Padding, Part, Waves, width_of
 
 MAX_WIDTH = 4096
@@ -91,8 +91,7 @@ def _grid(component: Component, dims: int, first: int) -> Grid:
     if component.has("per_level_scale"):
         scale = component.number("per_level_scale", 0)
     else:
-        # A dense grid ends at a resolution of 256.
-        scale = (256 / base) ** (1 / (levels - 1)) if storage == "dense" and levels > 1 else 2.0
+        scale = dense_scale(base, levels) if storage == "dense" and levels > 1 else 2.0
     interpolation = component.choice("interpolation", _INTERPOLATIONS)
     hashing = component.choice("hash", _HASHES, lacking=("Rng", "BaseConvert"))
     log2_size = component.count("log2_hashmap_size", 0, 30)

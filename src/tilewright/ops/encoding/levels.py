@@ -96,6 +96,11 @@ def reads_each_column_once(encoding: Encoding, in_dims: int) -> bool:
     return sorted(column for span in spans for column in span) == list(range(in_dims))
 
 
+def dense_scale(base_resolution: int, levels: int) -> float:
+    """The default that ends a dense grid at 256, or at 257 where tiny-cuda-nn's rounding does."""
+    return _float32(math.exp(_float32(_float32(math.log(_float32(256 / base_resolution))) / (levels - 1))))
+
+
 def _scale(grid: Grid, index: int) -> float:
     """Each step rounds as in tiny-cuda-nn, since the last bit can decide a resolution and so the whole layout."""
     octaves = _float32(index * _float32(math.log2(_float32(grid.scale))))
