@@ -1,6 +1,7 @@
 """A field's file: exact resumption, the version 1 sample, and every kind of damage."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,13 @@ def test_a_path_that_is_no_file_is_named(tmp_path):
             tw.Field.load(path, "cpu")
     with pytest.raises(FileNotFoundError, match="absent/field"):
         tw.Field.load(SAMPLE, "cpu").save(tmp_path / "absent" / "field")
+
+
+def test_saving_does_not_replace_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a plain file"):
+        tw.Field.load(SAMPLE, "cpu").save(pipe)
+    assert pipe.is_fifo()
 
 
 def test_saving_replaces_a_file_whole_or_not_at_all(tmp_path, monkeypatch):

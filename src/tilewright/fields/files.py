@@ -1,5 +1,6 @@
 """Opening a user's file with a plain message, and replacing one without ever leaving half of it."""
 
+import errno
 import os
 import uuid
 from collections.abc import Iterator
@@ -29,6 +30,10 @@ def read_start(path: Path, count: int) -> bytes:
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft to write, which becomes `path` if the block ends well."""
     final = path.resolve()
+    if final.exists() and not final.is_file():
+        # The rename would destroy a pipe or a device.
+        cause = errno.EISDIR if final.is_dir() else errno.EINVAL
+        raise OSError(cause, "This is not a plain file", str(path))
     draft = final.with_name(f".{uuid.uuid4().hex}{final.suffix}")
     try:
         draft.touch()
