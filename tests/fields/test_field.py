@@ -14,6 +14,7 @@ import tilewright.tcnn as tcnn
 from tilewright.bench import field as field_bench
 from tilewright.bench.results import OURS, Limits
 from tilewright.fields import replays
+from tilewright.fields.config import build_config
 from tilewright.runtime.registry import get_device
 
 ADAM = {"otype": "Adam", "learning_rate": 1e-2, "epsilon": 1e-5}
@@ -159,6 +160,11 @@ def test_the_rate_decays_and_the_average_is_what_is_evaluated(field_device):
         assert_near(field(x, averaged=averaged), twin(x), 3e-3)
 
 
+def test_the_default_rate_halves_four_times_and_then_stays():
+    factor = build_config(2, 3, None).optimizer.rate_factor
+    assert [factor(done) for done in (199, 200, 799, 800, 10**6)] == [1, 1 / 2, 1 / 8, 1 / 16, 1 / 16]
+
+
 def test_only_the_latest_repeated_batch_sizes_keep_a_recording(monkeypatch):
     made = []
 
@@ -216,6 +222,10 @@ def test_torch_follows_points_to_any_order_and_steps_ignore_it(triton_device, pl
     expected = [twin.step(points, np.ones((2, 3))) for _ in losses]
     assert not any(loss.requires_grad for loss in losses)
     assert_near(torch.stack(losses), np.stack(expected))
+    stale = field(x).sum()
+    field.step(x, target)
+    with pytest.raises(RuntimeError, match="modified"):
+        stale.backward()
 
 
 def test_misuse_is_named_and_changes_nothing(webgpu):
@@ -261,8 +271,7 @@ def test_the_astronaut_reaches_35_db_within_1000_steps(device, tmp_path):
         if field.steps % 100 == 0:
             curve[field.steps] = psnr(field)
     print(f"astronaut on {device}, dB by step: {curve}")
-    # Not the last figure alone: at a constant rate, any one step may fall in a spike of Adam's.
-    assert np.median(list(curve.values())) >= 35
+    assert curve[1000] >= max(35, max(curve.values()) - 5)
     field.save(tmp_path / "astronaut")
     elsewhere = tw.Field.load(tmp_path / "astronaut", "webgpu" if device == "cuda" else "cuda")
     assert psnr(elsewhere) == pytest.approx(curve[1000], abs=1)

@@ -36,11 +36,14 @@ def default_config(in_dims: int) -> dict[str, Any]:
     grid = {"n_levels": 16, "n_features_per_level": 2, "base_resolution": 16, "per_level_scale": 1.38}
     # The table learns at 1e-2. Matrices at that rate make a nearly converged loss spike sooner, and higher.
     rates = {"learning_rate": 1e-3, "non_matrix_learning_rate_factor": 10}
+    adam = {"otype": "Adam", **rates, "beta2": 0.99, "epsilon": 1e-15, "l2_reg": 1e-6}
+    # A constant rate throws a close fit back by some 20 dB. The decay ends, so that a long run goes on learning.
+    decay = {"decay_base": 0.5, "decay_start": 200, "decay_interval": 200, "decay_end": 800}
     return {
         "encoding": {"otype": "HashGrid", **grid, "log2_hashmap_size": 17 if in_dims <= 2 else 19},
         "network": {"otype": "FullyFusedMLP", "activation": "ReLU", "n_neurons": 64, "n_hidden_layers": 2},
         "loss": {"otype": "L2"},
-        "optimizer": {"otype": "Adam", **rates, "beta2": 0.99, "epsilon": 1e-15, "l2_reg": 1e-6},
+        "optimizer": {"otype": "ExponentialDecay", **decay, "nested": adam},
     }
 
 

@@ -7,7 +7,7 @@ from tilewright.fields.trainer import Trainer
 from tilewright.ops.elementwise import add
 from tilewright.ops.plain import namespace
 from tilewright.runtime.array import Array
-from tilewright.runtime.arrays import asarray, to_numpy
+from tilewright.runtime.arrays import asarray
 from tilewright.spec import Tensor
 
 
@@ -18,6 +18,14 @@ def is_tracked(x: Tensor) -> bool:
     import torch
 
     return torch.is_grad_enabled()
+
+
+def mark_changed(parameters: Tensor) -> None:
+    """torch does not see a replay write, and would differentiate an earlier result with the new weights."""
+    if hasattr(parameters, "is_cuda"):
+        import torch
+
+        torch.autograd.graph.increment_version(parameters)
 
 
 def by_backward(trainer: Trainer, parameters: Views, x: Tensor) -> Tensor:
@@ -33,8 +41,9 @@ def by_backward(trainer: Trainer, parameters: Views, x: Tensor) -> Tensor:
     if len(rows) == 1:
         return rows[0]
     if isinstance(x, Array):
-        # No op interleaves these arrays, so the host does.
-        return asarray(np.stack([to_numpy(row) for row in rows], axis=1), device=place)
+        from tilewright.ops.encoding.shaders import side_by_side
+
+        return side_by_side(rows)
     return namespace(x).stack(rows, axis=1)
 
 

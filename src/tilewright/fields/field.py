@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -109,11 +108,10 @@ class Field:
         points, targets, _ = self._batch("Field.step", x, target=target)
         if points.shape[0] == 0:
             return self._device.zeros((), "float32")
+        self._trainer.schedule(self._steps)
         loss = self._replays(points, targets)
-        if self._trainer.config.optimizer.decay is None:
-            self._steps += 1
-        else:
-            self.update()
+        self._steps += 1
+        derivatives.mark_changed(self.parameters)
         return loss
 
     def backward(self, x: Any, grad_out: Any) -> Tensor:
@@ -128,7 +126,8 @@ class Field:
     def update(self) -> None:
         """Applies the gradients that have added up, and clears them."""
         refuse_while_recording("update a Field, which counts its steps on the host")
-        self._trainer.update(self._trainer.config.optimizer.settings_after(self._steps))
+        self._trainer.schedule(self._steps)
+        self._trainer.update()
         self._steps += 1
 
     def __repr__(self) -> str:
@@ -146,7 +145,7 @@ class Field:
         refuse_while_recording("make a Field")
         self._device, self._network, self._steps = device, snapshot.config.network, snapshot.steps
         self._trainer = Trainer(snapshot.config, device, snapshot.arrays)
-        self._replays = Replays(partial(_recordable_step, self._trainer), device)
+        self._replays = Replays(self._trainer.step, device)
         self._average: tuple[int, Views] | None = None
 
     def _snapshot(self) -> Snapshot:
@@ -192,13 +191,3 @@ class Field:
         if is_array and data.requires_grad:
             raise ValueError(f"{op}: torch cannot follow {name} to {self.device} and back; pass {name}.detach()")
         return asarray(data if is_array else np.asarray(data), "float32", device=self.device)
-
-
-def _recordable_step(trainer: Trainer, x: Tensor, target: Tensor) -> Tensor:
-    """A rate that decays cannot be recorded, so that update is left to the caller."""
-    optimizer = trainer.config.optimizer
-    with trainer.device.without_autocast():
-        loss = trainer.add_loss_gradients(x, target)
-    if optimizer.decay is None:
-        trainer.update(optimizer.adam)
-    return loss

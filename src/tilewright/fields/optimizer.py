@@ -27,10 +27,8 @@ class Optimizer(NamedTuple):
     decay: Decay | None
     average_decay: float | None
 
-    def settings_after(self, steps_done: int) -> Adam:
-        if self.decay is None:
-            return self.adam
-        return self.adam._replace(learning_rate=self.adam.learning_rate * self.decay.factor(steps_done))
+    def rate_factor(self, steps_done: int) -> float:
+        return 1.0 if self.decay is None else self.decay.factor(steps_done)
 
 
 def build_optimizer(config: object) -> Optimizer:

@@ -9,7 +9,7 @@ from tilewright.fields.config import Config
 from tilewright.fields.network import Views
 from tilewright.ops.elementwise import add, copy, scaled
 from tilewright.ops.training import adam_step, field_loss, loss_scale_for
-from tilewright.ops.training.contract import Adam, AdamState
+from tilewright.ops.training.contract import AdamState
 from tilewright.runtime.device import Device
 from tilewright.spec import Tensor, format_bytes
 
@@ -42,16 +42,10 @@ class Trainer:
         self._state = AdamState(*(self.arrays[name] for name in AdamState._fields))
         self.parameters = self.network.split(self._state.parameters)
         self._gradients = self.network.split(self._state.gradients)
+        self._one, self._rate_factor = (device.upload(np.ones(1, np.float32)) for _ in range(2))
+        self._scheduled = 1.0
         # float16 is for matrix units and bandwidth. NumPy only emulates it.
         self.dtype = "float32" if device.info.backend == "reference" else "float16"
-
-    def add_loss_gradients(self, x: Tensor, target: Tensor) -> Tensor:
-        """Returns the loss."""
-        features = self.network.features(x, self.parameters, self.dtype)
-        prediction = self.network.outputs(features, self.parameters, "float32")
-        loss, grad, scale = field_loss(prediction, target, self.config.loss)
-        self.network.backward(x, features, self.parameters, grad, scale, dst=self._gradients, input_gradient=False)
-        return loss
 
     def add_gradients(self, x: Tensor, grad_out: Tensor) -> Tensor:
         """Returns the gradient of x."""
@@ -61,8 +55,21 @@ class Trainer:
             x, features, self.parameters, grad_out, scale, dst=self._gradients, input_gradient=True
         )
 
-    def update(self, settings: Adam) -> None:
-        adam_step(self._state, self.network.matrix_count, settings)
+    def schedule(self, steps_done: int) -> None:
+        """Sets the rate of the next updates, recorded ones too. By launches, since an upload may wait for the GPU."""
+        if (factor := self.config.optimizer.rate_factor(steps_done)) != self._scheduled:
+            copy(scaled(self._one, factor), self._rate_factor)
+            self._scheduled = factor
+
+    def step(self, x: Tensor, target: Tensor) -> Tensor:
+        """Returns the loss."""
+        with self.device.without_autocast():
+            loss = self._add_loss_gradients(x, target)
+        self.update()
+        return loss
+
+    def update(self) -> None:
+        adam_step(self._state, self.network.matrix_count, self.config.optimizer.adam, self._rate_factor)
         if (decay := self.config.optimizer.average_decay) is not None:
             average = self.arrays["average"]
             copy(add(scaled(average, decay), scaled(self._state.parameters, 1 - decay)), average)
@@ -73,3 +80,10 @@ class Trainer:
         if decay is None or steps_done == 0:
             return self.parameters
         return self.network.split(scaled(self.arrays["average"], 1 / (1 - decay**steps_done)))
+
+    def _add_loss_gradients(self, x: Tensor, target: Tensor) -> Tensor:
+        features = self.network.features(x, self.parameters, self.dtype)
+        prediction = self.network.outputs(features, self.parameters, "float32")
+        loss, grad, scale = field_loss(prediction, target, self.config.loss)
+        self.network.backward(x, features, self.parameters, grad, scale, dst=self._gradients, input_gradient=False)
+        return loss

@@ -94,6 +94,23 @@ def backward(
     return dx
 
 
+def side_by_side(gradients: list[Array]) -> Array:
+    """Stacks float32 gradients of the points, each (count, in), into (count, len(gradients), in)."""
+    count, dims = gradients[0].shape
+    stacked = new_output(gradients[0], (count, len(gradients), dims))
+    for index, gradient in enumerate(gradients):
+        launch_on(
+            gradient,
+            _FOLDER / "columns",
+            ceil_div(gradient.size, _THREADS),
+            reads={"narrow": gradient},
+            writes={"wide": stacked},
+            constants={"THREADS": _THREADS},
+            params={"size": gradient.size, "dims": dims, "width": len(gradients) * dims, "column": index * dims},
+        )
+    return stacked
+
+
 def _add_table_gradient(x: Array, grad_out: Array, dst: Array, grid: Grid, piece: Piece) -> None:
     count = math.prod(x.shape[:-1])
     plan = scatter_plan(x.owner.info.backend, grid, count)

@@ -9,6 +9,7 @@ from tilewright.ops.training.contract import LAST_STEP, LOSSES, Adam, AdamState
 
 _ON_GPU = ("triton", "webgpu", "vulkan")
 _NAN, _INF = float("nan"), float("inf")
+_HALF = given([0.5], "float32")
 
 
 def _loss(name: str, prediction: Data, target: Data, kind: str = "l2", **case: Any) -> Case:
@@ -32,7 +33,7 @@ def _state(count: int, layout: Layout = "contiguous", *, size: float = 1.0, most
 
 
 def _adam(name: str, state: AdamState, matrix_count: int, settings: Adam, **case: Any) -> Case:
-    arguments = {"state": state, "matrix_count": matrix_count, "settings": settings}
+    arguments = {"state": state, "matrix_count": matrix_count, "settings": settings, "rate_factor": _HALF}
     return Case("adam_step", name, arguments, backends=EVERY_BACKEND, **case)
 
 
@@ -88,7 +89,7 @@ WORKLOADS = [
     Workload(
         "adam_step",
         f"Adam, {_ENTRIES:,} entries",
-        {"state": _state(_ENTRIES), "matrix_count": _ENTRIES, "settings": Adam()},
+        {"state": _state(_ENTRIES), "matrix_count": _ENTRIES, "settings": Adam(), "rate_factor": _HALF},
         40 * _ENTRIES,
     )
 ]

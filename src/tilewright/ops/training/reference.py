@@ -22,9 +22,9 @@ def loss_scale_for(grad: Tensor) -> Tensor:
     return scale_for(grad)
 
 
-def adam_step(state: AdamState, matrix_count: int, settings: Adam) -> None:
-    contract.check_adam(state, matrix_count, settings)
-    adam(state, int(matrix_count), settings)
+def adam_step(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor) -> None:
+    contract.check_adam(state, matrix_count, settings, rate_factor)
+    adam(state, int(matrix_count), settings, rate_factor)
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -53,8 +53,8 @@ def scale_for(grad: Tensor) -> Tensor:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def adam(state: AdamState, matrix_count: int, settings: Adam) -> None:
-    contract.require_own_memory(state)
+def adam(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor) -> None:
+    contract.require_own_memory(state, rate_factor)
     xp, k = namespace(state.parameters), contract.coefficients(settings)
     start, stop = contract.trained_range(state.parameters.shape[0], matrix_count, settings)
     wanted = state.gradients != 0
@@ -69,7 +69,7 @@ def adam(state: AdamState, matrix_count: int, settings: Adam) -> None:
     second = second + k.blend2 * (gradient * gradient - second)
     step = xp.clip(step + 1, max=contract.LAST_STEP)
     time = cast(step, dtype_of(weight))
-    rate = in_matrix * k.matrix_rate + (1 - in_matrix) * k.table_rate
+    rate = (in_matrix * k.matrix_rate + (1 - in_matrix) * k.table_rate) * cast(rate_factor, dtype_of(weight))
     rate = rate * xp.sqrt(-xp.expm1(time * k.log_beta2)) / -xp.expm1(time * k.log_beta1)
     decay = k.relative_decay * weight + k.absolute_decay * xp.sign(weight)
     weight = weight - rate * (decay + first / (xp.sqrt(second) + k.epsilon))

@@ -25,15 +25,15 @@ def scale_for(grad: Array) -> Array:
     return _reduce(grad, None, contract.LOSSES["l1"], None, None)
 
 
-def adam(state: contract.AdamState, matrix_count: int, settings: contract.Adam) -> None:
-    contract.require_own_memory(state)
+def adam(state: contract.AdamState, matrix_count: int, settings: contract.Adam, rate_factor: Array) -> None:
+    contract.require_own_memory(state, rate_factor)
     count = state.parameters.size
     start, stop = contract.trained_range(count, matrix_count, settings)
     launch_on(
         state.parameters,
         _FOLDER / "adam",
         ceil_div(count, 4 * _THREADS),
-        reads={},
+        reads={"rate_factor": rate_factor},
         writes={name: Operand(array, 4, count) for name, array in state._asdict().items()},
         constants={"THREADS": _THREADS, "GRADIENT_LIMIT_BITS": _GRADIENT_LIMIT_BITS, "LAST_STEP": contract.LAST_STEP},
         params={"count": count, "matrix_count": matrix_count, "start": start, "stop": stop}

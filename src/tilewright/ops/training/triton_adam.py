@@ -45,6 +45,7 @@ def adam_update(
     first_moments: tl.tensor,
     second_moments: tl.tensor,
     steps: tl.tensor,
+    rate_factor: tl.tensor,
     count: tl.tensor,
     matrix_count: tl.tensor,
     start: tl.tensor,
@@ -83,7 +84,7 @@ def adam_update(
     new_second = second + blend2 * (gradient * gradient - second)
     new_step = tl.minimum(step + 1, _LAST_STEP)
     time = new_step.to(tl.float32)
-    rate = tl.where(in_matrix, matrix_rate, table_rate)
+    rate = tl.where(in_matrix, matrix_rate, table_rate) * tl.load(rate_factor).to(tl.float32)
     rate *= tl.sqrt(_one_minus_exp(time * log_beta2)) / _one_minus_exp(time * log_beta1)
     decay = relative * weight + tl.where(weight > 0, absolute, tl.where(weight < 0, -absolute, 0.0))
     moved = weight - rate * (decay + new_first / (tl.sqrt(new_second) + epsilon))
@@ -103,16 +104,17 @@ def adam(
     first_moments: torch.Tensor,
     second_moments: torch.Tensor,
     steps: torch.Tensor,
+    rate_factor: torch.Tensor,
     ranges: list[int],
     coefficients: list[float],
 ) -> None:
     refuse_float64("adam_step", parameters)
     state = contract.AdamState(parameters, gradients, first_moments, second_moments, steps)
-    contract.require_own_memory(state)
+    contract.require_own_memory(state, rate_factor)
     packed = [array.contiguous() for array in state]
     count, (fours, warps) = parameters.numel(), plan()
     launch(
-        adam_update, ceil_div(count, 4 * fours), *packed, count, *ranges, *coefficients,
+        adam_update, ceil_div(count, 4 * fours), *packed, rate_factor, count, *ranges, *coefficients,
         FOURS=fours, RAGGED=count % 4 != 0, num_warps=warps, **chained(parameters.device),
     )  # fmt: skip
     for array, updated in zip(state, packed, strict=True):
