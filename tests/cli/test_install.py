@@ -43,3 +43,11 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
     run(*pip, "install", "--no-compile", "--force-reinstall", "--no-deps", f"git+{clone.as_uri()}", **outside)
     result = json.loads(run(*ask, "--device", "webgpu", "--json", **outside).stdout)
     assert "sky" in result["text"] and result["device"] == "webgpu:0"
+
+    (tmp_path / "ramp.pgm").write_bytes(b"P5 8 8 255\n" + bytes(range(0, 256, 4)))
+    (tmp_path / "solid.obj").write_text("v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n")
+    fit = programs / "tilewright", "fit", "--device", "cpu", "--json", "--steps", "60", "--batch", "256"
+    picture = run(*fit, tmp_path / "ramp.pgm", "--out", tmp_path / "fitted.png", **outside)
+    assert json.loads(picture.stdout)["psnr"] > 25
+    mesh = run(*fit, tmp_path / "solid.obj", "--out", tmp_path / "fitted.ply", "--resolution", "16", **outside)
+    assert json.loads(mesh.stdout)["iou"] > 0.3
