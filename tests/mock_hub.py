@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 NAME = "tests/tiny"
 
@@ -20,11 +21,11 @@ class MockHub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, name = self.server, self.path.removeprefix(f"/{NAME}/resolve/").partition("/")[2]
+        hub, name = self.server, unquote(self.path).removeprefix(f"/{NAME}/resolve/").partition("/")[2]
         if hub.is_down:
             return
         if self.path.startswith(f"/api/models/{NAME}"):
-            files = [{"rfilename": path.name} for path in hub.folder.iterdir()]
+            files = [{"rfilename": path.relative_to(hub.folder).as_posix()} for path in hub.folder.rglob("*.*")]
             body = json.dumps({"id": NAME, "sha": hub.commit, "siblings": files}).encode()
         elif (hub.folder / name).is_file():
             body = (hub.folder / name).read_bytes()

@@ -27,7 +27,7 @@ _CONTROL_NAMES = (*_END_NAMES, "<start_of_turn>", "<|im_start|>")
 def read_vocabulary(keys: Config) -> tuple[Tokenizer, set[int]]:
     """The tokenizer, and the tokens that end a reply."""
     ends = {id_ for role in ("eos", "eot", "eom") for id_ in keys.integers(f"tokenizer.ggml.{role}_token_id")}
-    if keys.values.get("tokenizer.ggml.model") in (None, "none", "no_vocab"):
+    if "tokenizer.ggml.tokens" not in keys.values or keys.values.get("tokenizer.ggml.model") in ("none", "no_vocab"):
         absence = keys.error("the file has no tokenizer, so this model takes and gives only token ids")
         return Tokenizer(absence, None, {}), ends
     kind = keys.choice("tokenizer.ggml.model", _BUILDERS, "tokenizer")

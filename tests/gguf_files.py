@@ -1,0 +1,192 @@
+"""Writes a transformers folder as a GGUF, with the gguf package and by the conventions of llama.cpp's converter."""
+
+import json
+import re
+import zlib
+
+import gguf
+import numpy as np
+import safetensors.torch
+import transformers
+from gguf import GGMLQuantizationType as Type
+from gguf import TokenType
+
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
+
+_LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_STRETCH = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+# No key holds Gemma's query scale or Gemma 3's pattern of windows, so these are as in the published models.
+_GEMMA = {"query_pre_attn_scalar": 32}
+_GEMMA3 = _GEMMA | {"num_hidden_layers": 7, "sliding_window_pattern": 6}
+_LINEAR = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
+# Arguments for checkpoints.save_model.
+TWINS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3": ("llama", {"rope_parameters": _LLAMA3 | _STRETCH, "tie_word_embeddings": True, "head_dim": 32}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral_windowed": ("mistral", {}),
+    "mixtral": ("mixtral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {}),
+    "qwen2_yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn"} | _STRETCH}),
+    "qwen3": ("qwen3", {}),
+    "qwen3_moe": ("qwen3_moe", {"mlp_only_layers": []}),
+    "gemma2": ("gemma2", _GEMMA),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma3_linear": ("gemma3_text", _GEMMA3 | {"rope_scaling": _LINEAR, "rope_local_base_freq": 300.0}),
+    "olmoe": ("olmoe", {"num_key_value_heads": 4}),
+    "granitemoe": ("granitemoe", {}),
+}
+
+_KEYS = {
+    "max_position_embeddings": ("context_length", int),
+    "hidden_size": ("embedding_length", int),
+    "num_hidden_layers": ("block_count", int),
+    "intermediate_size": ("feed_forward_length", int),
+    "moe_intermediate_size": ("expert_feed_forward_length", int),
+    "num_attention_heads": ("attention.head_count", int),
+    "num_key_value_heads": ("attention.head_count_kv", int),
+    "rms_norm_eps": ("attention.layer_norm_rms_epsilon", float),
+    "sliding_window": ("attention.sliding_window", int),
+    "num_experts": ("expert_count", int),
+    "num_local_experts": ("expert_count", int),
+    "num_experts_per_tok": ("expert_used_count", int),
+    "attn_logit_softcapping": ("attn_logit_softcapping", float),
+    "final_logit_softcapping": ("final_logit_softcapping", float),
+    "attention_multiplier": ("attention.scale", float),
+    "embedding_multiplier": ("embedding_scale", float),
+    "residual_multiplier": ("residual_scale", float),
+    "logits_scaling": ("logit_scale", float),
+}
+# The package cannot encode these. For each, where a block has its scale, and then its floor, as a multiple of it.
+_RANDOM_BLOCKS = {
+    Type.Q2_K: {80: 1, 82: 1.5},
+    Type.Q3_K: {108: 1},
+    Type.Q4_K: {0: 1, 2: 7.5},
+    Type.Q5_K: {0: 1, 2: 15.5},
+    Type.Q6_K: {208: 1},
+    Type.IQ4_XS: {0: 1},
+}
+
+
+def convert(folder, path, *, types=lambda _: "F32", decoded=False, keys=None, edit=None, pre="gpt-2", **options):
+    """`types` names each matrix's type, and `decoded` writes what that decodes to. A key of None is left out."""
+    config = transformers.AutoConfig.from_pretrained(folder).to_dict()
+    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    tensors = _tensors(folder, config, architecture)
+    if edit:
+        edit(tensors)
+    values = {f"{architecture}.{key}": value for key, value in _settings(config).items()}
+    values |= vocabulary(folder, pre, config["vocab_size"]) if (folder / "tokenizer.json").exists() else {}
+
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in (values | (keys or {})).items():
+        if key == "general.alignment":
+            writer.add_custom_alignment(value)
+        elif type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, array in tensors.items():
+        kind = Type[types(name)] if array.ndim > 1 and "gate_inp" not in name else Type.F32
+        data = _random_blocks(name, array, kind) if kind in _RANDOM_BLOCKS else gguf.quantize(array, kind)
+        if decoded:
+            data, kind = gguf.dequantize(data, kind), Type.F32
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def vocabulary(folder, pre, size):
+    layout = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    is_sentencepiece = layout["model"].get("byte_fallback")
+    tokens, types = [f"[PAD{id_}]" for id_ in range(size)], [TokenType.UNUSED] * size
+    for token, id_ in layout["model"]["vocab"].items():
+        is_byte = is_sentencepiece and re.fullmatch("<0x..>", token)
+        tokens[id_], types[id_] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for added in layout["added_tokens"]:
+        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        tokens[added["id"]] = added["content"] if added["special"] else added["content"].replace("▁", " ")
+        types[added["id"]] = TokenType.UNKNOWN if added["content"] == "<unk>" else kind
+    values = {
+        "tokens": tokens,
+        "token_type": list(map(int, types)),
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "add_bos_token": bool(tokenizer("").input_ids),
+    }
+    if is_sentencepiece:
+        has_prefix = "Prepend" in str(layout["normalizer"])
+        values |= {"model": "llama", "scores": [-float(id_) for id_ in range(size)], "add_space_prefix": has_prefix}
+    else:
+        merges = [each if isinstance(each, str) else " ".join(each) for each in layout["model"]["merges"]]
+        # The package writes no empty list, so a vocabulary of bytes gets a merge that no text reaches.
+        if not merges:
+            first = types.index(TokenType.UNUSED)
+            tokens[first], values["token_type"][first], merges = "ÿÿ", int(TokenType.NORMAL), ["ÿ ÿ"]
+        values |= {"model": "gpt2", "pre": pre, "merges": merges}
+    named = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
+    return named | {"tokenizer.chat_template": tokenizer.chat_template}
+
+
+def _settings(config):
+    values = {key: kind(config[theirs]) for theirs, (key, kind) in _KEYS.items() if config.get(theirs)}
+    if head_dim := config.get("head_dim"):
+        values |= {"attention.key_length": head_dim, "attention.value_length": head_dim}
+    rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
+    values["rope.freq_base"] = float(rope["rope_theta"])
+    if (local := config["rope_parameters"].get("sliding_attention")) and local["rope_theta"] != 1e4:
+        values["rope.freq_base_swa"] = float(local["rope_theta"])
+    if rope["rope_type"] in ("linear", "yarn"):
+        values["rope.scaling.type"], values["rope.scaling.factor"] = rope["rope_type"], float(rope["factor"])
+        values["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    return values
+
+
+def _tensors(folder, config, architecture):
+    saved = safetensors.torch.load_file(folder / "model.safetensors")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper().replace("EMOE", "E_MOE")], 64)
+    heads = {"q": config["num_attention_heads"], "k": config["num_key_value_heads"]}
+    tensors = {}
+    for name, array in _stacked({name: tensor.float().numpy() for name, tensor in saved.items()}).items():
+        if architecture in ("llama", "granitemoe") and (found := re.search(r"\.([qk])_proj", name)):
+            array = array.reshape(heads[found[1]], 2, -1, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+        if architecture.startswith("gemma") and name.endswith("norm.weight"):
+            array = array + 1
+        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = np.ascontiguousarray(array)
+    if config["rope_parameters"].get("rope_type") == "llama3":
+        scaled = transformers.AutoModel.from_pretrained(folder).rotary_emb.inv_freq.numpy()
+        plain = config["rope_parameters"]["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled))
+        tensors["rope_freqs.weight"] = (plain / scaled).astype(np.float32)
+    return tensors
+
+
+def _stacked(saved):
+    """Each layer's experts become three stacks."""
+    roles, tensors, experts = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}, {}, {}
+    for name, array in saved.items():
+        stack = ".".join(name.split(".")[:3]) + ".mlp.experts.{}.weight"
+        if found := re.search(r"experts\.(\d+)\.(\w+)", name):
+            experts.setdefault(stack.format(roles.get(found[2], found[2])), {})[int(found[1])] = array
+        elif "input_linear" in name:
+            tensors[stack.format("gate_proj")], tensors[stack.format("up_proj")] = np.split(array, 2, axis=1)
+        else:
+            tensors[stack.format("down_proj") if "output_linear" in name else name] = array
+    return tensors | {name: np.stack([each[at] for at in range(len(each))]) for name, each in experts.items()}
+
+
+def _random_blocks(name, array, kind):
+    """Of about the size of `array`'s values."""
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(zlib.crc32(name.encode())).integers(0, 256, (array.size // block, block_bytes), "u1")
+
+    def set_scale(scale):
+        for start, multiple in _RANDOM_BLOCKS[kind].items():
+            blocks[:, start : start + 2] = np.array([scale * multiple], np.float16).view(np.uint8)
+
+    set_scale(1)
+    set_scale(array.std() / gguf.dequantize(blocks, kind).std())
+    return blocks.reshape(*array.shape[:-1], -1)

@@ -1,0 +1,119 @@
+"""Each family's GGUF against its safetensors twin, and the files that one model may come in."""
+
+import shutil
+
+import numpy as np
+import pytest
+from checkpoints import TOKENS, save_model, their_logits
+from gguf_files import TWINS, convert
+
+import tilewright as tw
+from tilewright.llm import stored
+from tilewright.llm.gguf.parts import read_parts
+from tilewright.llm.gguf.settings import read_settings
+
+QUESTION = [{"role": "user", "content": "Why?"}]
+
+
+def logits(source, **options):
+    return tw.load(source, device="cpu", **options).logits(TOKENS)
+
+
+@pytest.mark.parametrize("twin", TWINS)
+def test_the_logits_of_the_safetensors_twin(twin, tmp_path, monkeypatch):
+    family, changes = TWINS[twin]
+    folder = save_model(tmp_path, family, **changes)
+    # Pieces then end inside a matrix, where a head's rows must still stay together.
+    monkeypatch.setattr(stored, "_PIECE_ELEMENTS", 1500)
+    np.testing.assert_allclose(logits(convert(folder, tmp_path / "m.gguf")), their_logits(folder, TOKENS), atol=2e-4)
+
+
+@pytest.mark.parametrize(("family", "depth"), [("gemma2", 46), ("gemma3_text", 62)])
+def test_gemma_27b_is_known_by_its_depth_and_scales_queries_by_its_width(family, depth, tmp_path):
+    keys, metadata, tensors = read_parts(convert(save_model(tmp_path, family), tmp_path / "m.gguf"))
+    name = metadata["general.architecture"]
+    deep = tensors | dict.fromkeys(f"blk.{index}.attn_norm.weight" for index in range(depth))
+    scalars = [
+        read_settings(keys.with_values({f"{name}.block_count": count}), metadata, deep)[1].number(
+            "query_pre_attn_scalar"
+        )
+        for count in (depth - 1, depth)
+    ]
+    assert scalars == [32, 64 / 4]
+
+
+@pytest.mark.parametrize("pattern", [2, [True, False]])
+def test_a_window_pattern_and_a_query_scale_that_the_file_states(pattern, tmp_path):
+    folder = save_model(tmp_path, "gemma3_text")
+    keys = {"gemma3.attention.sliding_window_pattern": pattern, "gemma3.attention.scale": 20**-0.5}
+    np.testing.assert_allclose(logits(convert(folder, tmp_path / "m.gguf", keys=keys)), logits(folder), atol=1e-4)
+
+
+def one_by_one(tensors):
+    for name in [name for name in tensors if "_exps" in name]:
+        tensors.update({name.replace("_exps", f".{at}"): expert for at, expert in enumerate(tensors.pop(name))})
+
+
+def fused(tensors):
+    for block in ("blk.0", "blk.1"):
+        qkv = [tensors.pop(f"{block}.attn_{letter}.weight") for letter in "qkv"]
+        gate_up = [tensors.pop(f"{block}.ffn_{role}_exps.weight") for role in ("gate", "up")]
+        tensors[f"{block}.attn_qkv.weight"] = np.concatenate(qkv)
+        tensors[f"{block}.ffn_gate_up_exps.weight"] = np.concatenate(gate_up, axis=1)
+
+
+@pytest.mark.parametrize("edit", [one_by_one, fused])
+def test_older_and_newer_layouts(edit, tmp_path):
+    folder = save_model(tmp_path, "mixtral")
+    np.testing.assert_allclose(logits(convert(folder, tmp_path / "m.gguf", edit=edit)), logits(folder), atol=1e-5)
+
+
+@pytest.mark.parametrize(("code", "dtype"), [("F16", "float16"), ("BF16", "bfloat16")])
+def test_the_dtype_is_the_files(code, dtype, tiny_llama, tmp_path):
+    path = convert(tiny_llama, tmp_path / "m.gguf", types=lambda _: code, keys={"general.alignment": 256})
+    assert tw.load(path, device="cpu").dtype == dtype
+    np.testing.assert_array_equal(logits(path), logits(tiny_llama, dtype=dtype))
+
+
+@pytest.mark.parametrize("small_first_shard", [False, True])
+def test_split_files_load_from_any_part_or_their_folder(small_first_shard, tiny_llama, tmp_path):
+    convert(tiny_llama, tmp_path / "m.gguf", split_max_tensors=8, small_first_shard=small_first_shard)
+    parts = sorted(tmp_path.iterdir())
+    assert len(parts) == 3 + small_first_shard
+    for source in (*parts, tmp_path):
+        np.testing.assert_allclose(logits(source), logits(tiny_llama), atol=1e-5)
+
+    def assert_refused(cause):
+        with pytest.raises(tw.FileFormatError, match=cause):
+            logits(parts[0])
+
+    parts[1].rename(tmp_path / "renamed.gguf")
+    assert_refused(f"{parts[1].name}: the file is missing")
+    with pytest.raises(tw.FileFormatError, match=r"this is part 2 of \d, and is named as part 1 of 1"):
+        logits(tmp_path / "renamed.gguf")
+    shutil.copy(parts[2], parts[1])
+    assert_refused(r"this is part 3 of \d, and is named as part 2")
+
+
+def test_a_folder_must_hold_one_model_and_a_file_may_have_any_name(tiny_llama, tmp_path):
+    path, expected = convert(tiny_llama, tmp_path / "m Q8.GGUF"), tw.load(tiny_llama, device="cpu")
+    shutil.copy(tiny_llama / "config.json", tmp_path)
+    for other in ("mmproj-f16.gguf", "._m.gguf"):
+        (tmp_path / other).write_bytes(b"not a model")
+    for source in (tmp_path, shutil.copy(path, tmp_path / "sha256-0123")):
+        assert tw.load(source, device="cpu").generate(QUESTION, max_tokens=4) == expected.generate(
+            QUESTION, max_tokens=4
+        )
+    shutil.copy(path, tmp_path / "other.gguf")
+    with pytest.raises(tw.FileFormatError, match=r"there are 2 GGUF models; name one.*m Q8.GGUF, other.gguf"):
+        logits(tmp_path)
+    for missing in ("absent.gguf", str(tmp_path / "absent.gguf")):
+        with pytest.raises(FileNotFoundError, match="neither a file nor a hub name"):
+            logits(missing)
+
+
+def test_a_file_with_no_tokenizer_takes_ids(tmp_path):
+    model = tw.load(convert(save_model(tmp_path), tmp_path / "m.gguf"), device="cpu")
+    assert len(model.generate(TOKENS, max_tokens=2).tokens) == 2
+    with pytest.raises(tw.FileFormatError, match="has no tokenizer"):
+        model.tokenize("hi")

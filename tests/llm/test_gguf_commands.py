@@ -1,0 +1,69 @@
+"""GGUF files from the command line, and from a hub on a local port."""
+
+import os
+import subprocess
+import sys
+
+import mock_hub
+import pytest
+from gguf_files import convert
+
+import tilewright as tw
+
+QUESTION = [{"role": "user", "content": "Why?"}]
+# The hub's client reads its address as it is imported, so these loads need a process of their own.
+LOAD_EACH = """
+import sys, tilewright as tw
+for source in sys.argv[1:]:
+    try:
+        print(tw.load(source).generate([5, 6], max_tokens=3).tokens)
+    except (OSError, tw.FileFormatError) as error:
+        print(error)
+"""
+
+
+def python(*arguments, typed=""):
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | {"TILEWRIGHT_DEVICE": "cpu"}
+    return subprocess.run(command, env=environment, input=typed.encode(), capture_output=True, timeout=120, check=True)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    (tmp_path / "repository").mkdir()
+    server = mock_hub.MockHub(tmp_path / "repository")
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    for name, value in {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "home", "NO_PROXY": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, str(value))
+    yield server
+    server.shutdown()
+
+
+def test_chat_with_a_gguf_that_is_quantised_as_it_loads(tiny_llama, tmp_path):
+    path = convert(tiny_llama, tmp_path / "m.gguf")
+    result = python("-m", "tilewright", "chat", "--model", path, "--quantize", "q4_0", "--max-tokens", 12, typed="Why?")
+    rounded, exact = (
+        tw.load(tiny_llama, device="cpu", quantize=each).generate(QUESTION, max_tokens=12).text
+        for each in ("q4_0", None)
+    )
+    assert result.stdout.decode() == rounded + "\n" != exact + "\n"
+    assert b"saves no memory" in result.stderr
+
+
+def test_only_the_named_model_is_fetched_and_then_needs_no_network(hub, tiny_llama):
+    (hub.folder / "split").mkdir()
+    convert(tiny_llama, hub.folder / "split" / "m.gguf", split_max_tensors=12)
+    convert(tiny_llama, hub.folder / "other.gguf")
+    parts = [f"split/m-0000{number}-of-00002.gguf" for number in (1, 2)]
+    reply = str(tw.load(tiny_llama, device="cpu").generate([5, 6], max_tokens=3).tokens)
+
+    def load_each(*files):
+        return python("-c", LOAD_EACH, *(mock_hub.NAME + file for file in files)).stdout.decode().splitlines()
+
+    split, absent, unnamed = load_each(f"/{parts[1]}", "/absent.gguf", "")
+    assert split == reply and [name for name in hub.sent if name.endswith(".gguf")] == parts
+    assert absent == f"tests/tiny has no file absent.gguf; its GGUF models: other.gguf, {parts[0]}"
+    assert "there are 2 GGUF models; name one, as in tests/tiny/other.gguf" in unnamed
+
+    hub.is_down = True
+    split, unnamed, other = load_each(f"/{parts[0]}", "", "/other.gguf")
+    assert split == unnamed == reply and "no complete cached copy" in other

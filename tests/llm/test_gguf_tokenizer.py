@@ -1,0 +1,104 @@
+"""A GGUF's tokenizer against the tokenizer.json that it was converted from."""
+
+import re
+import shutil
+
+import pytest
+import transformers
+from checkpoints import save_model
+from gguf import TokenType
+from gguf_files import convert, vocabulary
+from gguf_vocabularies import DECOMPOSED, KINDS, SIZE, TEXTS, UNSEEN, save_vocabulary
+
+import tilewright as tw
+from tilewright.llm.config import Config
+from tilewright.llm.gguf.vocabulary import read_vocabulary
+
+CHAT = [{"role": "user", "content": "café  🙂"}, {"role": "assistant", "content": " 123"}]
+BYTES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("weights"), vocab_size=SIZE, num_hidden_layers=1)
+
+
+def sentencepiece(pieces, types=(), **keys):
+    """`pieces` gives each one's score."""
+    fixed = [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL, *[TokenType.BYTE] * 256]
+    keys = {
+        "model": "llama",
+        "tokens": [*BYTES, *pieces],
+        "scores": [0.0] * len(BYTES) + list(pieces.values()),
+        "token_type": fixed + [dict(types).get(piece, TokenType.NORMAL) for piece in pieces],
+        "add_space_prefix": False,
+        "add_bos_token": False,
+    } | keys
+    tokenizer, ends = read_vocabulary(Config("m.gguf", {f"tokenizer.ggml.{key}": x for key, x in keys.items()}))
+    return tokenizer, lambda text: [keys["tokens"][id_] for id_ in tokenizer.encode(text)], ends
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_same_ids_and_text(kind, weights, tmp_path):
+    folder = shutil.copytree(weights, tmp_path / "model")
+    theirs = save_vocabulary(folder, kind)
+    ours = tw.load(convert(folder, tmp_path / "m.gguf", pre=kind), device="cpu")
+    for text in (*TEXTS, *UNSEEN, DECOMPOSED, "".join(TEXTS)[::-1]):
+        ids = theirs.encode(text).ids
+        assert ours.tokenize(text) == ids
+        assert ours.detokenize([*ids, SIZE - 1]) == theirs.decode(ids)
+
+    start, turn = map(theirs.token_to_id, ("<s>", "<turn>"))
+    prompt = ours._prompt_ids(CHAT)
+    assert prompt == transformers.PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
+        CHAT, add_generation_prompt=True, return_dict=False
+    )
+    assert prompt.count(start) == 1
+    assert ours._prompt_ids([{"role": "user", "content": "<turn>"}]).count(turn) == 2
+
+
+def test_scores_choose_the_merges_and_ties_go_to_the_left():
+    letters = {"a": -9.0, "b": -9.0, "c": -9.0, "▁": -9.0}
+    assert sentencepiece(letters | {"ab": -2.0, "bc": -1.0})[1]("abc") == ["a", "bc"]
+    assert sentencepiece(letters | {"ab": -1.0, "bc": -2.0})[1]("abc") == ["ab", "c"]
+    # Llama 2 gives every run of spaces one score.
+    assert sentencepiece(letters | {"▁" * count: -1e9 for count in (2, 4, 3)})[1](" " * 6) == ["▁▁▁▁", "▁▁"]
+    # With no scores at all, the ids give the order.
+    assert sentencepiece(dict.fromkeys([*letters, "bc", "ab"], -1000.0))[1]("abc") == ["a", "bc"]
+
+
+def test_gemmas_runs_of_spaces_and_turn_markers():
+    pieces = {"a": -1.0, "▁": -2.0, "  ": 0.0, "   ": 0.0, "<end_of_turn>": 0.0}
+    tokenizer, cut, ends = sentencepiece(pieces, dict.fromkeys(("  ", "   "), TokenType.USER_DEFINED), eot_token_id=5)
+    assert cut("a    a<end_of_turn>") == ["a", "   ", "▁", "a", "<end_of_turn>"]
+    assert tokenizer.decode(tokenizer.encode("a    a<end_of_turn>")) == "a    a"
+    assert ends | tokenizer.end_tokens() == {2, 5, len(BYTES) + 4}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"pre": "chatglm-bpe"}, "unknown pre-tokenizer 'chatglm-bpe'"),
+        ({"model": "bert"}, "unknown tokenizer 'bert'"),
+        ({"tokens": [1, 2]}, "tokenizer.ggml.tokens must be a list of strings"),
+        ({"tokens": ["a"] * 300}, "the token 'a' appears twice"),
+        ({"tokens": ["a"] * 301}, "the count of tokens is 301, and token_embd.weight has 300 rows"),
+        ({"token_type": [1] * 299}, "token_type has a count of 299, and there are 300 tokens"),
+        ({"merges": None}, "tokenizer.ggml.merges is missing"),
+        ({"merges": ["a b"]}, "the merge 'a b' does not join two tokens"),
+        ({"eos_token_id": 300}, "eos_token_id is 300, and there are 300 tokens"),
+        ({"bos_token_id": None}, "bos_token_id is missing"),
+    ],
+)
+def test_bad_vocabularies(changes, cause, tiny_llama, tmp_path):
+    path = convert(tiny_llama, tmp_path / "m.gguf", keys={f"tokenizer.ggml.{key}": x for key, x in changes.items()})
+    with pytest.raises(tw.FileFormatError, match=re.escape(cause)):
+        tw.load(path, device="cpu")
+
+
+def test_a_file_from_before_pre_tokenizers_had_names(tiny_llama):
+    keys = vocabulary(tiny_llama, "gpt-2", 300)
+    del keys["tokenizer.ggml.pre"]
+    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
+        tokenizer, _ = read_vocabulary(Config("m.gguf", keys))
+    assert tokenizer.decode(tokenizer.encode(TEXTS[3])) == TEXTS[3]
