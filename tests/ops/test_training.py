@@ -26,7 +26,7 @@ def fresh_state(parameters, device):
 
 def step(state, gradient, device, matrix_count, settings):
     tw.copy(tw.asarray(gradient, "float32", device=device), state.gradients)
-    adam_step(state, matrix_count, settings, tw.asarray([1.0], device=device))
+    adam_step(state, matrix_count, settings)
     assert not tw.to_numpy(state.gradients).any()
 
 
@@ -65,7 +65,7 @@ def test_an_entrys_first_step_is_the_learning_rate_whenever_it_comes(field_devic
 def test_one_array_in_two_roles_is_refused(field_device):
     state = fresh_state(np.ones(4), field_device)
     with pytest.raises(ValueError, match="share memory"):
-        adam_step(state._replace(second_moments=state.first_moments), 4, Adam(), tw.zeros(1, device=field_device))
+        adam_step(state._replace(second_moments=state.first_moments), 4, Adam())
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_one_array_in_two_roles_is_refused(field_device):
 )
 def test_bad_adam_arguments_are_named(change, matrix_count, settings, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
-        adam_step(fresh_state(np.ones(4), "cpu")._replace(**change), matrix_count, settings, np.ones(1))
+        adam_step(fresh_state(np.ones(4), "cpu")._replace(**change), matrix_count, settings)
 
 
 def test_bad_loss_arguments_are_named():

@@ -42,7 +42,7 @@ class Trainer:
         self._state = AdamState(*(self.arrays[name] for name in AdamState._fields))
         self.parameters = self.network.split(self._state.parameters)
         self._gradients = self.network.split(self._state.gradients)
-        self._one, self._rate_factor = (device.upload(np.ones(1, np.float32)) for _ in range(2))
+        self._one, self._rate_factor = (device.upload(np.ones((), np.float32)) for _ in range(2))
         self._scheduled = 1.0
         # float16 is for matrix units and bandwidth. NumPy only emulates it.
         self.dtype = "float32" if device.info.backend == "reference" else "float16"
@@ -69,8 +69,10 @@ class Trainer:
         return loss
 
     def update(self) -> None:
-        adam_step(self._state, self.network.matrix_count, self.config.optimizer.adam, self._rate_factor)
-        if (decay := self.config.optimizer.average_decay) is not None:
+        optimizer = self.config.optimizer
+        factor = None if optimizer.decay is None else self._rate_factor
+        adam_step(self._state, self.network.matrix_count, optimizer.adam, factor)
+        if (decay := optimizer.average_decay) is not None:
             average = self.arrays["average"]
             copy(add(scaled(average, decay), scaled(self._state.parameters, 1 - decay)), average)
 

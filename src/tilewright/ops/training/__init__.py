@@ -28,15 +28,16 @@ def loss_scale_for(grad: Tensor) -> Tensor:
     return _kernels(backend).scale_for(grad)
 
 
-def adam_step(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor) -> None:
+def adam_step(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor | None = None) -> None:
     """One step of Adam in place, which leaves every gradient 0.
 
     The first `matrix_count` entries are the network's. A later entry whose gradient is 0 is left alone, as is any
     entry whose gradient is NaN or too large to square, so each has a step count of its own.
-    `rate_factor`, of shape (1,), multiplies the rate. It is an array so that a recorded step can follow a schedule.
+    Any `rate_factor`, a scalar, multiplies the rate. It is an array so that a recorded step can follow a schedule.
     """
     contract.check_adam(state, matrix_count, settings, rate_factor)
-    _kernels(common_backend("adam_step", *state, rate_factor)).adam(state, int(matrix_count), settings, rate_factor)
+    backend = common_backend("adam_step", *state, optional=(rate_factor,))
+    _kernels(backend).adam(state, int(matrix_count), settings, rate_factor)
 
 
 def _kernels(backend: str) -> ModuleType:

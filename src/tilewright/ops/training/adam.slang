@@ -30,7 +30,8 @@ void run(uint group, uint thread) {
     let new_step = min(taken + 1, int(LAST_STEP));
     let time = float4(new_step);
     let correction = sqrt(one_minus_exp(time * params.log_beta2)) / one_minus_exp(time * params.log_beta1);
-    let rate = select(in_matrix, float4(params.matrix_rate), float4(params.table_rate)) * rate_factor_load(0) * correction;
+    let factor = {{ "rate_factor_load(0)" if rate_factor else "1.0" }};
+    let rate = select(in_matrix, float4(params.matrix_rate), float4(params.table_rate)) * factor * correction;
     let decay = params.relative_decay * weight + params.absolute_decay * float4(sign(weight));
     var moved = weight - rate * (decay + new_first / (sqrt(new_second) + params.epsilon));
     if (params.bound != 0) moved = clamp(moved, -params.bound, params.bound);

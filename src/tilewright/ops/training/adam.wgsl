@@ -37,7 +37,8 @@ fn run(group: u32, thread: u32) {
     let new_step = min(taken + 1, vec4i(i32(LAST_STEP)));
     let time = vec4f(new_step);
     let correction = sqrt(one_minus_exp(time * params.log_beta2)) / one_minus_exp(time * params.log_beta1);
-    let rate = select(vec4f(params.table_rate), vec4f(params.matrix_rate), in_matrix) * rate_factor_load(0u) * correction;
+    let factor = {{ "rate_factor_load(0u)" if rate_factor else "1.0" }};
+    let rate = select(vec4f(params.table_rate), vec4f(params.matrix_rate), in_matrix) * factor * correction;
     let decay = params.relative_decay * weight + params.absolute_decay * sign(weight);
     var moved = weight - rate * (decay + new_first / (sqrt(new_second) + params.epsilon));
     if params.bound != 0.0 {

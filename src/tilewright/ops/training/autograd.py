@@ -10,7 +10,9 @@ def _fake_loss(prediction: torch.Tensor, *_: object) -> list[torch.Tensor]:
     return [prediction.new_empty(shape, dtype=torch.float32) for shape in ((), prediction.shape, (1,))]
 
 
-def adam(state: contract.AdamState, matrix_count: int, settings: contract.Adam, rate_factor: torch.Tensor) -> None:
+def adam(
+    state: contract.AdamState, matrix_count: int, settings: contract.Adam, rate_factor: torch.Tensor | None
+) -> None:
     trained = contract.trained_range(state.parameters.shape[0], matrix_count, settings)
     _adam(*state, rate_factor, [matrix_count, *trained], list(contract.coefficients(settings)))
 

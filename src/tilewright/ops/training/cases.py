@@ -9,7 +9,6 @@ from tilewright.ops.training.contract import LAST_STEP, LOSSES, Adam, AdamState
 
 _ON_GPU = ("triton", "webgpu", "vulkan")
 _NAN, _INF = float("nan"), float("inf")
-_HALF = given([0.5], "float32")
 
 
 def _loss(name: str, prediction: Data, target: Data, kind: str = "l2", **case: Any) -> Case:
@@ -32,8 +31,10 @@ def _state(count: int, layout: Layout = "contiguous", *, size: float = 1.0, most
     )
 
 
-def _adam(name: str, state: AdamState, matrix_count: int, settings: Adam, **case: Any) -> Case:
-    arguments = {"state": state, "matrix_count": matrix_count, "settings": settings, "rate_factor": _HALF}
+def _adam(
+    name: str, state: AdamState, matrix_count: int, settings: Adam, factor: Data | None = None, **case: Any
+) -> Case:
+    arguments = {"state": state, "matrix_count": matrix_count, "settings": settings, "rate_factor": factor}
     return Case("adam_step", name, arguments, backends=EVERY_BACKEND, **case)
 
 
@@ -65,7 +66,7 @@ CASES = [
     _scale("too small to scale fully", given([0.0, 2e-38, 0.0], "float32")),
     _scale("not finite", given([_NAN, 3.0, -_INF], "float32")),
     _scale("no rows", normal((0, 3))),
-    _adam("several blocks", _with_gaps(_state(2200)), 50, _QUICK, compiled=True),
+    _adam("several blocks", _with_gaps(_state(2200)), 50, _QUICK, given(0.5, "float32"), compiled=True),
     _adam("every term", _with_gaps(_state(1103)), 50, _EVERY_TERM),
     _adam("shifted", _with_gaps(_state(100, "shifted")), 50, _QUICK),
     _adam("strided", _with_gaps(_state(100, "strided")), 50, _QUICK),
@@ -89,7 +90,7 @@ WORKLOADS = [
     Workload(
         "adam_step",
         f"Adam, {_ENTRIES:,} entries",
-        {"state": _state(_ENTRIES), "matrix_count": _ENTRIES, "settings": Adam(), "rate_factor": _HALF},
+        {"state": _state(_ENTRIES), "matrix_count": _ENTRIES, "settings": Adam()},
         40 * _ENTRIES,
     )
 ]

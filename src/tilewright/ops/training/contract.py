@@ -118,7 +118,7 @@ def check_settings(op: str, settings: Adam) -> None:
             raise ValueError(f"{op}: {name} must be below 1, got {value}")
 
 
-def check_adam(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor) -> None:
+def check_adam(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor | None) -> None:
     op = "adam_step"
     if not isinstance(state, AdamState):
         raise TypeError(f"{op}: state must be an AdamState, got {type(state).__name__}")
@@ -133,9 +133,9 @@ def check_adam(state: AdamState, matrix_count: int, settings: Adam, rate_factor:
         raise ValueError(f"{op}: matrix_count is {matrix_count}, but there are {state.parameters.shape[0]} entries")
     check_settings(op, settings)
     require_floats(op, rate_factor=rate_factor)
-    require_shape(op, (1,), rate_factor=rate_factor)
+    require_shape(op, (), rate_factor=rate_factor)
 
 
-def require_own_memory(state: AdamState, rate_factor: Tensor) -> None:
+def require_own_memory(state: AdamState, rate_factor: Tensor | None) -> None:
     """For launchers, which torch.compile does not trace."""
     require_separate("adam_step", state._asdict(), {"rate_factor": rate_factor})

@@ -22,7 +22,7 @@ def loss_scale_for(grad: Tensor) -> Tensor:
     return scale_for(grad)
 
 
-def adam_step(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor) -> None:
+def adam_step(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor | None = None) -> None:
     contract.check_adam(state, matrix_count, settings, rate_factor)
     adam(state, int(matrix_count), settings, rate_factor)
 
@@ -53,7 +53,7 @@ def scale_for(grad: Tensor) -> Tensor:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def adam(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor) -> None:
+def adam(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor | None) -> None:
     contract.require_own_memory(state, rate_factor)
     xp, k = namespace(state.parameters), contract.coefficients(settings)
     start, stop = contract.trained_range(state.parameters.shape[0], matrix_count, settings)
@@ -69,7 +69,9 @@ def adam(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tenso
     second = second + k.blend2 * (gradient * gradient - second)
     step = xp.clip(step + 1, max=contract.LAST_STEP)
     time = cast(step, dtype_of(weight))
-    rate = (in_matrix * k.matrix_rate + (1 - in_matrix) * k.table_rate) * cast(rate_factor, dtype_of(weight))
+    rate = in_matrix * k.matrix_rate + (1 - in_matrix) * k.table_rate
+    if rate_factor is not None:
+        rate = rate * cast(rate_factor, dtype_of(weight))
     rate = rate * xp.sqrt(-xp.expm1(time * k.log_beta2)) / -xp.expm1(time * k.log_beta1)
     decay = k.relative_decay * weight + k.absolute_decay * xp.sign(weight)
     weight = weight - rate * (decay + first / (xp.sqrt(second) + k.epsilon))

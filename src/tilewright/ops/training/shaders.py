@@ -25,7 +25,7 @@ def scale_for(grad: Array) -> Array:
     return _reduce(grad, None, contract.LOSSES["l1"], None, None)
 
 
-def adam(state: contract.AdamState, matrix_count: int, settings: contract.Adam, rate_factor: Array) -> None:
+def adam(state: contract.AdamState, matrix_count: int, settings: contract.Adam, rate_factor: Array | None) -> None:
     contract.require_own_memory(state, rate_factor)
     count = state.parameters.size
     start, stop = contract.trained_range(count, matrix_count, settings)

@@ -84,7 +84,9 @@ def adam_update(
     new_second = second + blend2 * (gradient * gradient - second)
     new_step = tl.minimum(step + 1, _LAST_STEP)
     time = new_step.to(tl.float32)
-    rate = tl.where(in_matrix, matrix_rate, table_rate) * tl.load(rate_factor).to(tl.float32)
+    rate = tl.where(in_matrix, matrix_rate, table_rate)
+    if rate_factor is not None:
+        rate *= tl.load(rate_factor).to(tl.float32)
     rate *= tl.sqrt(_one_minus_exp(time * log_beta2)) / _one_minus_exp(time * log_beta1)
     decay = relative * weight + tl.where(weight > 0, absolute, tl.where(weight < 0, -absolute, 0.0))
     moved = weight - rate * (decay + new_first / (tl.sqrt(new_second) + epsilon))
@@ -104,7 +106,7 @@ def adam(
     first_moments: torch.Tensor,
     second_moments: torch.Tensor,
     steps: torch.Tensor,
-    rate_factor: torch.Tensor,
+    rate_factor: torch.Tensor | None,
     ranges: list[int],
     coefficients: list[float],
 ) -> None:
