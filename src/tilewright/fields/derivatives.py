@@ -34,7 +34,7 @@ def by_backward(trainer: Trainer, parameters: Views, x: Tensor) -> Tensor:
     features = network.features(x, parameters, trainer.dtype)
     unscaled = asarray([1.0], device=place)
     zeros = trainer.device.zeros((x.shape[0], network.out_dims), "float32")
-    rows = [
+    rows: list[Tensor] = [
         network.backward(x, features, parameters, add(zeros, one_hot), unscaled, dst=None, input_gradient=True)
         for one_hot in asarray(np.eye(network.out_dims, dtype=np.float32), device=place)
     ]
