@@ -219,7 +219,7 @@ def merge(accs: Tensor, maxes: Tensor, sums: Tensor | None) -> tuple[Tensor, Ten
     xp, dtype = namespace(accs), dtype_of(accs)
     accs, maxes, sums = widened(accs, maxes, sums)
     if accs.shape[0] == 0:
-        return cast(xp.sum(accs, axis=0), dtype), xp.asarray(xp.sum(maxes, axis=0) - math.inf)
+        return cast(xp.sum(accs, axis=0), dtype), cast(xp.sum(maxes, axis=0) - math.inf, dtype_of(maxes))
     sums = xp.ones_like(maxes) if sums is None else sums
     used = (maxes != -math.inf) & (sums != 0)
     weights, lse = _softmax(xp.where(used, maxes, -math.inf), xp.where(used, sums, 0.0), axis=0)
