@@ -36,10 +36,12 @@ class Plan(NamedTuple):
 
 @launch_rule("triton.few_rows")
 def plan(outputs: int, depth: int, gated: bool, target: Target) -> Plan:
-    lines, step = 64, 128
+    # Hopper's widest matrix instruction needs 64 lines; with fewer, a product takes up to twice as long.
+    lines = 64
     splits = clamp(target.processors // ceil_div(outputs, lines), 1, ceil_div(depth, 512))
+    step, stages = (64, 5) if splits == 1 else (128, min(ceil_div(depth, 128 * splits), 6))
     stage_bytes = 2 * step * (lines * (1 + gated) + _ROWS)
-    return Plan(lines, step, splits, warps=4, stages=clamp(target.shared_bytes // stage_bytes, 1, 4))
+    return Plan(lines, step, splits, warps=4, stages=clamp(target.shared_bytes // stage_bytes, 1, stages))
 
 
 @triton.jit
