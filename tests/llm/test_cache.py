@@ -42,6 +42,7 @@ def test_steps_past_a_window_and_a_second_turn_after_the_ring_has_wrapped(gemma,
     assert checked_reply(model, gemma, history + TOKENS[10:], 10).cached_tokens == len(history) - 1
 
 
+@pytest.mark.gpu
 def test_a_ring_on_the_kernels(tmp_path, small_rings, kernel_device):
     folder = save_model(tmp_path, "mistral", num_hidden_layers=1)
     model = tw.load(folder, device=kernel_device)
