@@ -10,8 +10,15 @@ from tilewright.check.runner import Call
 from tilewright.ops import catalog
 from tilewright.runtime.registry import get_device
 
-CASES = list({case.op: case for case in reversed(catalog.cases()) if case.compiled}.values())
-each_op = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+
+def kernels_of(case):
+    """A quantised weight takes an op to other kernels."""
+    is_quantised = any(isinstance(value, tw.Quantized) for value in case.arguments.values())
+    return case.op + " quantised" * is_quantised
+
+
+CASES = list({kernels_of(case): case for case in reversed(catalog.cases()) if case.compiled}.values())
+each_op = pytest.mark.parametrize("case", CASES, ids=kernels_of)
 
 
 def arguments_of(case, device, gradients=False):
