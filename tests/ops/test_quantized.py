@@ -161,3 +161,18 @@ def test_a_real_layers_shapes(name, lines, depth, rows):
     options = {"gated": lines > depth, "activation": "silu", "out_dtype": "float32"}
     expected = tw.reference.linear(x, weight.dequantize("float32"), bias, **options)
     assert (tw.linear(x, weight, bias, **options) - expected).abs().max() < 0.01 * expected.abs().max()
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_long_prompt_takes_the_weight_in_slabs(gated, triton_device, monkeypatch):
+    for name, value in {"_TILED_ROWS": 2, "_SLAB_BYTES": 6 * 32 * 4, "_SLAB_ALIGNMENT": 2}.items():
+        monkeypatch.setattr(f"tilewright.ops.quantized.autograd.{name}", value)
+    sizes = {"q8_0": 14} if gated else {"q8_0": 5, "q4_0": 9}
+    parts = [tw.quantize(tw.asarray(normal(rows, 32), device=triton_device), name) for name, rows in sizes.items()]
+    weight = tw.Quantized(tuple(each.parts[0] for each in parts), (14, 32), "float32")
+    x, bias, residual = (
+        tw.asarray(normal(*shape, seed=1), device=triton_device) for shape in ((3, 32), (14,), (3, 7 if gated else 14))
+    )
+    options = {"gated": gated, "activation": "silu", "scale": 0.5, "residual": residual}
+    expected = tw.reference.linear(x, weight, bias, **options)
+    torch.testing.assert_close(tw.linear(x, weight, bias, **options), expected, rtol=1e-5, atol=1e-4)

@@ -1,7 +1,10 @@
 """Weights that stay packed on the device. `linear`, `gather_rows` and the experts send such a weight here."""
 
 import math
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import ModuleType
 
 import numpy as np
@@ -16,6 +19,7 @@ from tilewright.spec import FLOATS, Tensor, dtype_name, dtype_of
 __all__: list[str] = []
 
 _WEIGHTS_READ_AT_ONCE = 1 << 23
+_THREADS = min(os.cpu_count() or 1, 8)
 
 
 def quantize(weight: Tensor, format: str) -> Quantized:
@@ -26,9 +30,11 @@ def quantize(weight: Tensor, format: str) -> Quantized:
     fitting = contract.check_quantize(weight, format)
     words = np.empty((math.prod(weight.shape[:-1]), fitting.planes(weight.shape[-1]).row_words), np.int32)
     done = 0
-    for rows in _read_in_pieces(weight):
-        words[done : done + len(rows)] = encode(rows, fitting)
-        done += len(rows)
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for rows in _read_in_pieces(weight):
+            for encoded in threads.map(partial(encode, format=fitting), np.array_split(rows, _THREADS)):
+                words[done : done + len(encoded)] = encoded
+                done += len(encoded)
     dtype = "float32" if dtype_of(weight) == "float64" else dtype_of(weight)
     return Quantized((Rows(device_of(weight).upload(words), fitting),), tuple(weight.shape), dtype)
 

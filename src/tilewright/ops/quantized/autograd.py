@@ -14,10 +14,14 @@ from tilewright.ops.norm.autograd import normalize
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.operands import refuse_float64
 from tilewright.ops.quantized import triton_ops
-from tilewright.ops.quantized.weight import Quantized, stored
+from tilewright.ops.quantized.weight import Quantized, Rows, stored
 from tilewright.ops.rows import autograd as dense_rows
 from tilewright.runtime.triton.binding import bind, needs_gradient
-from tilewright.spec import Tensor, dtype_of
+from tilewright.spec import Tensor, ceil_div, dtype_of
+
+# Past this, decoding the weight once for torch's matmul beats decoding it for each tile of x.
+_TILED_ROWS = 384
+_SLAB_BYTES, _SLAB_ALIGNMENT = 64 << 20, 128
 
 
 def _fake_linear(x: torch.Tensor, words: list[torch.Tensor], *rest: Any) -> torch.Tensor:
@@ -87,10 +91,54 @@ def multiply(
     if needs_gradient(x, bias, gain, residual):
         dense = _dense_for(x, weight)
         return dense_linear.multiply(x, dense, bias, norm, activation, gated, scale, residual, out_dtype)
-    if eps is not None and math.prod(x.shape[:-1]) > triton_ops.MATVEC_ROWS:
+    rows = math.prod(x.shape[:-1])
+    if eps is not None and rows > triton_ops.MATVEC_ROWS:
         x, gain, eps = normalize(x, gain, None, None, eps, offset, 1.0, False)[0], None, None
+    if rows > _TILED_ROWS and weight.shape[0]:
+        return _multiply_slabs(x, weight, bias, activation, gated, scale, residual, out_dtype)
     dtype = getattr(torch, out_dtype)
     return _linear(x, _words(weight), weight.format, bias, gain, residual, eps, offset, activation, gated, scale, dtype)
+
+
+def _multiply_slabs(
+    x: torch.Tensor,
+    weight: Quantized,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    gated: bool,
+    scale: float,
+    residual: torch.Tensor | None,
+    out_dtype: str,
+) -> torch.Tensor:
+    """Expands a bounded slab of the weight at a time, for the dense op."""
+    sides, depth = 2 if gated else 1, weight.shape[1]
+    outputs = weight.shape[0] // sides
+    slabs = ceil_div(weight.shape[0] * depth * x.element_size(), _SLAB_BYTES)
+    step = ceil_div(outputs, slabs * _SLAB_ALIGNMENT) * _SLAB_ALIGNMENT
+    y = None if step >= outputs else x.new_empty((*x.shape[:-1], outputs), dtype=getattr(torch, out_dtype))
+    for start in range(0, outputs, step):
+        stop = min(start + step, outputs)
+        spans = [(side * outputs + start, side * outputs + stop) for side in range(sides)]
+        parts = tuple(part for span in spans for part in _rows_between(weight, *span))
+        slab = Quantized(parts, (sides * (stop - start), depth), weight.dtype)
+        own_bias = None if bias is None else torch.cat([bias[first:end] for first, end in spans])
+        own_residual = None if residual is None else residual[..., start:stop]
+        piece = dense_linear.multiply(
+            x, _dense_for(x, slab), own_bias, None, activation, gated, scale, own_residual, out_dtype
+        )
+        if y is None:
+            return piece
+        y[..., start:stop] = piece
+    assert y is not None
+    return y
+
+
+def _rows_between(weight: Quantized, start: int, stop: int) -> list[Rows]:
+    found, first = [], 0
+    for words, format in weight.parts:
+        found.append(Rows(words[max(start - first, 0) : max(stop - first, 0)], format))
+        first += words.shape[0]
+    return found
 
 
 def multiply_groups(x: torch.Tensor, weight: Quantized, offsets: torch.Tensor) -> torch.Tensor:

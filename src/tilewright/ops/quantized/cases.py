@@ -64,14 +64,15 @@ def _linear(
 
 
 _ON_A_GPU = ("triton", "webgpu")
-_EVERY_FORMAT = _joined(512, "float32", **{name: 3 + index for index, name in enumerate(FORMATS)})
+_SIZES = {name: 3 + index for index, name in enumerate(FORMATS)}
+_EVERY_FORMAT = _joined(512, "float32", **_SIZES)
 _QKV = _joined(768, q4_k=20, q6_k=7)
 _ODD = random_weight("q5_0", (38, 96))
 
 _LINEARS = [
     _linear("every format", 1, _EVERY_FORMAT, "float32"),
-    _linear("every format", 19, _EVERY_FORMAT, "float32", slow=("webgpu",)),
-    *(_linear("every format, fused", rows, _EVERY_FORMAT, fused=True, slow=_ON_A_GPU) for rows in (2, 19, 300)),
+    _linear("every format", 33, _joined(256, "float32", **_SIZES), "float32", slow=("webgpu",)),
+    *(_linear("every format, fused", rows, _EVERY_FORMAT, fused=True, slow=_ON_A_GPU) for rows in (2, 19)),
     _linear("two formats, fused", 1, _QKV, fused=True),
     _linear("two formats, fused", 37, _QKV, fused=True, slow=("webgpu",)),
     *(_linear("gated q4_k", rows, random_weight("q4_k", (44, 1280)), gated=True, compiled=True) for rows in (1, 37)),
@@ -85,6 +86,8 @@ _LINEARS = [
     _linear("one group", 1, random_weight("q4_0", (1, 32)), changes={"out_dtype": "float32"}),
     _linear("a large x", 1, _QKV, changes={"x": normal((1, 768), "bfloat16", 1e9)}, slow=("webgpu",)),
     _linear("a small x", 1, _QKV, changes={"x": normal((1, 768), "bfloat16", 1e-15)}, slow=("webgpu",)),
+    _linear("split along the depth", 5, _QKV, fused=True, force={"triton.quantized_tiles.splits": 4}),
+    _linear("two formats, fused", 400, _joined(64, q4_0=5, q5_1=3), fused=True, slow=("webgpu",)),
     _linear("no rows", 0, _QKV, fused=True),
     _linear("no outputs", 1, random_weight("q8_0", (0, 32))),
     _linear("a gradient", 3, _QKV, fused=True, gradients=True, backends=("triton",)),

@@ -3,9 +3,6 @@
 Arrays here are `(32, groups)`, a group down each column, so that NumPy sums and broadcasts along its fast axis.
 """
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from tilewright.ops.quantized.formats import FORMATS, GROUP, Format
@@ -14,8 +11,8 @@ from tilewright.ops.quantized.packing import Fields, pack
 # Each format that can be asked for, then what llama.cpp puts in its place where its block does not divide a row.
 CHOICES = {"q8_0": ("q8_0",), "q4_0": ("q4_0",), "q4_k": ("q4_k", "q5_0")}
 
-_WEIGHTS_AT_ONCE = 1 << 17
-_MOST_THREADS = 8
+# Callers encode on several threads. With less, those spend their time passing the interpreter's lock around.
+_WEIGHTS_AT_ONCE = 1 << 19
 _LARGEST_STEP = 63
 # The grids that a Q4_K group tries: the codes, before rounding, on which its least and greatest values fall.
 _GRIDS = ((0.0, 15.0), (-0.4, 15.0), (0.0, 15.4), (-0.45, 15.45), (0.25, 14.75))
@@ -37,13 +34,9 @@ def encode(rows: np.ndarray, format: Format) -> np.ndarray:
     count, width = rows.shape
     words = np.empty((count, format.planes(width).row_words), np.int32)
     step = max(_WEIGHTS_AT_ONCE // width, 1)
-
-    def fill(start: int) -> None:
-        with np.errstate(over="ignore", invalid="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
+        for start in range(0, count, step):
             words[start : start + step] = pack(_fields(rows[start : start + step], format), format)
-
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        list(pool.map(fill, range(0, count, step)))
     return words
 
 
@@ -88,9 +81,10 @@ def _best_lines(values: np.ndarray, low: np.ndarray, high: np.ndarray, format: F
     centred, inverse_span = values - means, _inverse(high - low)
     slopes, mean_codes = (high - low) / top, (means - low) * inverse_span * top
     best = np.zeros_like(means)
+    codes = np.empty_like(values)
     for first, last in _GRIDS:
         inverse = (last - first) * inverse_span
-        codes = _codes(values, inverse, first - low * inverse, format)
+        _codes(values, inverse, first - low * inverse, format, out=codes)
         mean_code = codes.mean(axis=0)
         covariance = np.einsum("ij,ij->j", codes, centred)
         slope = covariance * _inverse(np.einsum("ij,ij->j", codes, codes) - GROUP * mean_code**2)
@@ -116,8 +110,10 @@ def _as_scale(sizes: np.ndarray) -> np.ndarray:
     return np.where(np.abs(sizes) < np.finfo(np.float16).tiny, outwards, sizes).astype(np.float16)
 
 
-def _codes(values: np.ndarray, factor: np.ndarray, offset: np.ndarray | int, format: Format) -> np.ndarray:
-    codes = values * factor
+def _codes(
+    values: np.ndarray, factor: np.ndarray, offset: np.ndarray | int, format: Format, out: np.ndarray | None = None
+) -> np.ndarray:
+    codes = np.multiply(values, factor, out=out)
     codes += offset
     return np.rint(codes, out=codes).clip(0, 2**format.bits - 1, out=codes)
 

@@ -1,7 +1,8 @@
 """Reads the rows of `formats.py`, for every kernel and format.
 
-A tile is some groups by some rows, and a thread holds whole groups, so a group's scales are read once, and its low
-bits in 16-byte loads. A weight is `slope * code - offset`, and each half of a group has its own slope and offset.
+A tile is a flat list of groups, each given by its row and its number there. A thread holds whole groups, so a group's
+scales are read once, and its low bits in 16-byte loads. Triton deals a flat list to threads in order, whereas its
+versions deal two axes differently. A weight is `slope * code - offset`, with a slope and offset for each half group.
 
 Converting an integer to a float is slow. But the bits of any integer n below 2^24, read as a float32, are exactly
 n * 2^-149, so a code is masked where it lies and used as it is.
@@ -13,6 +14,9 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.quantized.formats import GROUP, Format
+
+# A slope may be nearly 2^23, so it has room for only the rest of the 2^149.
+LOWERED = tl.constexpr(45)
 
 
 @dataclass(frozen=True)
@@ -36,14 +40,14 @@ def layout_of(format: Format, width: int) -> Layout:
 
 @triton.jit
 def _load_words(starts: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    return tl.load(starts[:, :, None] + tl.arange(0, COUNT)[None, None, :])
+    return tl.load(starts[:, None] + tl.arange(0, COUNT)[None, :])
 
 
 @triton.jit
 def load_tile(rows: tl.tensor, groups: tl.tensor, LAYOUT: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The words of a tile, from a pointer to each row. Groups past a row's end repeat its last one."""
+    """The words of a tile, from a pointer to each group's row. Groups past a row's end repeat its last one."""
     # This also hides that the groups are adjacent, so that Triton does not give a thread several groups' scales.
-    rows, groups = rows[None, :], tl.minimum(groups, LAYOUT.groups - 1)[:, None]
+    groups = tl.minimum(groups, LAYOUT.groups - 1)
     low = _load_words(rows + groups * (8 if LAYOUT.bits == 8 else 4), 4)
     blocks = groups >> 3 if LAYOUT.has_steps else groups
     scales = tl.load(rows + LAYOUT.scales + (blocks if LAYOUT.has_floor else blocks >> 1))
@@ -69,7 +73,7 @@ def decode_half(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One half of each group: its four quads, with a code in each byte, then its slope and its offset."""
     low, high, steps, scales = tile
-    groups, quad = tl.minimum(groups, LAYOUT.groups - 1)[:, None], tl.arange(0, 4)[None, None, :]
+    groups, quad = tl.minimum(groups, LAYOUT.groups - 1), tl.arange(0, 4)[None, :]
     if LAYOUT.bits == 8:
         quads = high if HALF else low
     elif LAYOUT.bits == 4:
@@ -79,7 +83,7 @@ def decode_half(
     if LAYOUT.bits == 5:
         quads |= (high >> 4 * HALF << 4 - quad) & 0x10101010
     if LAYOUT.bits == 6:
-        tops = tl.split(high)[HALF][:, :, None]
+        tops = tl.split(high)[HALF][:, None]
         quads |= tl.where(quad < 3, tops << tl.maximum(4 - 2 * quad, 0), tops >> 2) & 0x30303030
 
     steps >>= (groups & 1) * 16
@@ -112,17 +116,17 @@ def place(index: int, bits: int) -> int:
 @triton.jit
 def _half_values(tile: tl.tuple, groups: tl.tensor, HALF: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
     quads, slope, offset = decode_half(tile, groups, HALF, LAYOUT)
-    # 2^149 is no float32, so the slope takes a share of it.
-    slope, offset = (slope * 2.0**49)[:, :, None], offset[:, :, None]
+    slope, offset = slope[:, None], offset[:, None] * 2.0**-LOWERED
     values = ()
     for byte in tl.static_range(4):
-        values += (tiny_code(quads, byte) * 2.0 ** (100 - place(16 * HALF + byte, LAYOUT.bits)) * slope - offset,)
+        raised = slope * 2.0 ** (149 - LOWERED - place(16 * HALF + byte, LAYOUT.bits))
+        values += (tiny_code(quads, byte) * raised - offset,)
     return tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
 
 
 @triton.jit
 def load_values(rows: tl.tensor, groups: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """A tile's exact weights, `(rows, 32 * groups)` in float32."""
+    """A tile's exact weights times 2^-LOWERED, `(groups, 32)` in float32."""
     tile = load_tile(rows, groups, LAYOUT)
     halves = tl.join(_half_values(tile, groups, 0, LAYOUT), _half_values(tile, groups, 1, LAYOUT))
-    return tl.reshape(tl.permute(halves, (1, 0, 5, 2, 3, 4)), (rows.shape[0], 32 * groups.shape[0]))
+    return tl.reshape(tl.permute(halves, (0, 4, 1, 2, 3)), (groups.shape[0], 32))

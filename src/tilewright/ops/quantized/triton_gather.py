@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.quantized.formats import GROUP
-from tilewright.ops.quantized.triton_decode import layout_of, load_values
+from tilewright.ops.quantized.triton_decode import LOWERED, layout_of, load_values
 from tilewright.ops.quantized.weight import Rows
 from tilewright.ops.rows.contract import GATHER_FAULT
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
-from tilewright.runtime.triton.launch import fault_flag, launch
+from tilewright.runtime.triton.launch import Target, fault_flag, launch, target_of
 from tilewright.runtime.triton.numerics import store_float
 from tilewright.spec import ceil_div, next_power_of_two
 
@@ -30,9 +30,10 @@ class Plan(NamedTuple):
 
 
 @launch_rule("triton.quantized_gather")
-def plan(width: int) -> Plan:
+def plan(width: int, target: Target) -> Plan:
     groups = min(next_power_of_two(width // GROUP), 32)
-    return Plan(128 // groups, groups)
+    # The interpreter's time goes by the count of programs.
+    return Plan(64 if target.name == "interpreter" else 128 // groups, groups)
 
 
 @triton.jit(do_not_specialize=["count", "first", "end", "table_rows"])
@@ -52,8 +53,10 @@ def quantized_gather(
 ) -> None:
     WIDTH: tl.constexpr = 32 * LAYOUT.groups
     BLOCKS: tl.constexpr = (LAYOUT.groups + GROUPS - 1) // GROUPS
-    rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    first_group, exists = tl.program_id(0) % BLOCKS * GROUPS, rows < count
+    cells = tl.arange(0, ROWS * GROUPS)
+    rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + cells // GROUPS
+    groups = tl.program_id(0) % BLOCKS * GROUPS + cells % GROUPS
+    exists = (rows < count) & (groups < LAYOUT.groups)
     wait_for_inputs(CHAINED)
     if idx is None:
         rows += first
@@ -64,15 +67,16 @@ def quantized_gather(
     is_held = (wanted >= first) & (wanted < end)
     is_written = exists & (is_held | ((wanted < 0) | (wanted >= table_rows)) & (first + tl.zeros_like(rows) == 0))
     sources = words + tl.where(is_held, wanted - first, 0) * LAYOUT.row_words
-    values = tl.where(is_held[:, None], load_values(sources, first_group + tl.arange(0, GROUPS), LAYOUT), 0.0)
-    columns = 32 * first_group + tl.arange(0, 32 * GROUPS)[None, :]
-    store_float(gathered + rows[:, None] * WIDTH + columns, values, is_written[:, None] & (columns < WIDTH))
+    values = load_values(sources, groups, LAYOUT)
+    values = tl.where(is_held[:, None], values * 2.0**LOWERED, 0.0)
+    columns = 32 * groups[:, None] + tl.arange(0, 32)[None, :]
+    store_float(gathered + rows[:, None] * WIDTH + columns, values, is_written[:, None])
 
 
 def decode_rows(parts: list[Rows], idx: torch.Tensor | None, gathered: torch.Tensor) -> None:
     """Each part has at least one row."""
     width, first = gathered.shape[-1], 0
-    rows, groups = plan(width)
+    rows, groups = plan(width, target_of(gathered.device))
     table_rows = sum(len(part.words) for part in parts)
     for words, format in parts:
         count = len(words) if idx is None else math.prod(idx.shape)

@@ -26,10 +26,12 @@ from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, fault_flag, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float
-from tilewright.spec import ceil_div, clamp, next_power_of_two
+from tilewright.spec import ceil_div, next_power_of_two
 
 _BAD_EXPERT = tl.constexpr(BAD_EXPERT.code)
 _RAISE = tl.constexpr(75)
+_PASSES_AHEAD = tl.constexpr(2)
+_THREADS_PER_PROCESSOR, _REGISTERS_PER_PROCESSOR = 512, 65536
 
 
 class Routes(NamedTuple):
@@ -49,31 +51,38 @@ class Plan(NamedTuple):
     lines: int  # in a pass
     warps: int
     passes: int
-    prefetch: int  # passes
-    ahead: int
-    registers: int
 
 
 @launch_rule("triton.quantized_matvec")
 def plan(lines: int, depth: int, bits: int, target: Target) -> Plan:
-    groups = min(next_power_of_two(depth // GROUP), 128)
+    """Deals the lines evenly to one wave of programs."""
     if target.name == "interpreter":
-        return Plan(min(groups, 32), 32, 1, 2, 0, 0, 0)
-    per_pass = 4 * 128 // groups
-    passes = clamp(ceil_div(lines, per_pass * 4 * target.processors), 1, min(groups, 32))
-    return Plan(groups, per_pass, 4, passes, 2, 1, 0)
+        return Plan(min(next_power_of_two(depth // GROUP), 32), lines=128, warps=1, passes=min(depth // GROUP, 2))
+
+    def lines_per_thread(groups: int) -> int:
+        return ceil_div(lines * groups, _THREADS_PER_PROCESSOR * target.processors)
+
+    # Fewer groups leave fewer threads idle at a row's end, but each turn loads x again, which costs about four lines.
+    widest = min(next_power_of_two(depth // GROUP), _THREADS_PER_PROCESSOR)
+    choices = [groups for groups in (widest, 256, 128, 64, 32) if groups <= widest]
+    groups = min(choices, key=lambda groups: ceil_div(depth, GROUP * groups) * (lines_per_thread(groups) + 4))
+    threads, share = max(groups, 128), lines_per_thread(groups)
+    at_once = 4 if bits == 4 and share > 32 else 2
+    passes = ceil_div(share, at_once)
+    waves = ceil_div(passes, min(groups, 32))
+    return Plan(groups, at_once * threads // groups, threads // 32, ceil_div(passes, waves))
 
 
 @triton.jit
 def _unbind(x: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The slices of the last axis, which has 4 or 8."""
-    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2)))
-    if x.shape[2] == 4:
+    """The columns, of which there are 4 or 8."""
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    if x.shape[1] == 4:
         evens, odds = tl.split(even), tl.split(odd)
     else:
         evens, odds = _unbind(even), _unbind(odd)
     slices = ()
-    for index in tl.static_range(x.shape[2] // 2):
+    for index in tl.static_range(x.shape[1] // 2):
         slices += (evens[index], odds[index])
     return slices
 
@@ -84,23 +93,29 @@ def _load_inputs(
 ) -> tuple[tl.tensor, ...]:
     """Each group's 32 inputs, raised to meet `tiny_code`; the sum of each half of them; and the sum of x²."""
     RUN: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
-    in_depth = (groups < LAYOUT.groups)[:, None, None]
+    in_depth = (groups < LAYOUT.groups)[:, None]
     inputs, sums = (), ()
-    squares = tl.zeros((groups.shape[0], 1), tl.float32)
+    squares = tl.zeros(groups.shape, tl.float32)
     for half in tl.static_range(2):
         total = tl.zeros_like(squares)
         for start in tl.static_range(16 * half, 16 * half + 16, RUN):
-            columns = groups[:, None, None] * 32 + start + tl.arange(0, RUN)[None, None, :]
+            columns = groups[:, None] * 32 + start + tl.arange(0, RUN)[None, :]
             run = load_float(x + columns, in_depth)
-            squares += tl.sum(run * run, axis=2)
+            squares += tl.sum(run * run, axis=1)
             if gain is not None:
                 run *= load_float(gain + columns, in_depth) + weight_offset
-            total += tl.sum(run, axis=2)
+            total += tl.sum(run, axis=1)
             values = _unbind(run)
             for index in tl.static_range(RUN):
                 inputs += (values[index] * 2.0 ** (_RAISE - place(start + index, LAYOUT.bits)),)
         sums += (total,)
     return inputs, sums, squares
+
+
+@triton.jit
+def _for_each_line(values: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """One value for each group of x, repeated to the length of `tile`."""
+    return tl.reshape(tl.broadcast_to(values[None, :], (tile.shape[0] // values.shape[0], values.shape[0])), tile.shape)
 
 
 @triton.jit
@@ -118,17 +133,17 @@ def _group_sums(
         words, slope, offset = decode_half(tile, groups, half, LAYOUT)
         quads = _unbind(words)
         for index in tl.static_range(16):
-            term = tiny_code(quads[index // 4], index % 4) * inputs[16 * half + index]
+            term = tiny_code(quads[index // 4], index % 4) * _for_each_line(inputs[16 * half + index], groups)
             if index == 0 and (half == 0 or HALVES_DIFFER):
                 total = term
             else:
                 total += term
         if half == 0:
-            first_half = slope * total - offset * (input_sums[0] * LOWER)
+            first_half = slope * total - offset * _for_each_line(input_sums[0] * LOWER, groups)
     if HALVES_DIFFER:
-        result = first_half + slope * total - offset * (input_sums[1] * LOWER)
+        result = first_half + slope * total - offset * _for_each_line(input_sums[1] * LOWER, groups)
     else:
-        result = slope * total - offset * ((input_sums[0] + input_sums[1]) * LOWER)
+        result = slope * total - offset * _for_each_line((input_sums[0] + input_sums[1]) * LOWER, groups)
     return result
 
 
@@ -136,6 +151,7 @@ def _group_sums(
 def _pass_rows(
     words: tl.tensor,
     line: tl.tensor,
+    offsets: tl.tensor,
     PASS: tl.constexpr,
     LINES: tl.constexpr,
     GATED: tl.constexpr,
@@ -144,9 +160,9 @@ def _pass_rows(
     if LINES % PASS == 0:
         # The rows are then at constant distances from one address.
         rows = words + (line >> 1 if GATED else line).to(tl.int64) * LAYOUT.row_words
-        rows += row_of(tl.arange(0, PASS), LINES, GATED).to(tl.int64) * LAYOUT.row_words
+        rows += row_of(offsets, LINES, GATED).to(tl.int64) * LAYOUT.row_words
     else:
-        lines = tl.minimum(line + tl.arange(0, PASS), LINES - 1)
+        lines = tl.minimum(line + offsets, LINES - 1)
         rows = words + row_of(lines, LINES, GATED).to(tl.int64) * LAYOUT.row_words
     return rows
 
@@ -175,7 +191,7 @@ def _prefetch(
         )
 
 
-@triton.jit(do_not_specialize=["row_count", "passes", "prefetch", "first"])
+@triton.jit(do_not_specialize=["row_count", "passes", "first"])
 def quantized_matvec(
     x: tl.tensor,
     words: tl.tensor,
@@ -186,7 +202,6 @@ def quantized_matvec(
     row_count: tl.tensor,
     x_stride: tl.tensor,
     passes: tl.tensor,
-    prefetch: tl.tensor,
     eps: float,
     weight_offset: float,
     y: tl.tensor,
@@ -205,7 +220,6 @@ def quantized_matvec(
     TOP_K: tl.constexpr,
     GROUPS: tl.constexpr,
     PASS: tl.constexpr,
-    AHEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     LANES: tl.constexpr = min(GROUPS, 32)
@@ -214,9 +228,7 @@ def quantized_matvec(
     first_line = tl.program_id(0) // row_count * passes * PASS
     end_line = tl.minimum(first_line + passes * PASS, LINES)
     if CHAINED and experts is None:
-        _prefetch(words, first_line, tl.minimum(first_line + prefetch * PASS, end_line), LINES, GATED, LAYOUT)
-    if AHEAD == 2:
-        tile = load_tile(_pass_rows(words, first_line, PASS, LINES, GATED, LAYOUT), tl.arange(0, GROUPS), LAYOUT)
+        _prefetch(words, first_line, tl.minimum(first_line + _PASSES_AHEAD * PASS, end_line), LINES, GATED, LAYOUT)
     wait_for_inputs(CHAINED)
     if experts is not None:
         expert = tl.load(experts + row).to(tl.int64)
@@ -227,36 +239,27 @@ def quantized_matvec(
             return
         words += expert * LINES * LAYOUT.row_words
 
-    lane = tl.arange(0, LANES)[None, :, None]
-    kept = tl.zeros((GROUPS // LANES, LANES, PASS), tl.float32)
-    squares = tl.zeros((GROUPS, 1), tl.float32)
+    offsets, lane = tl.arange(0, PASS * GROUPS) // GROUPS, tl.arange(0, LANES)[None, None, :]
+    kept = tl.zeros((PASS, GROUPS // LANES, LANES), tl.float32)
+    squares = tl.zeros((GROUPS,), tl.float32)
     for start in tl.range(0, LAYOUT.groups, GROUPS, num_stages=1):
-        groups = start + tl.arange(0, GROUPS)
-        if AHEAD == 1:
-            tile = load_tile(_pass_rows(words, first_line, PASS, LINES, GATED, LAYOUT), groups, LAYOUT)
+        groups = start + tl.arange(0, PASS * GROUPS) % GROUPS
+        following = load_tile(_pass_rows(words, first_line, offsets, PASS, LINES, GATED, LAYOUT), groups, LAYOUT)
         inputs, input_sums, more_squares = _load_inputs(
-            x + row // TOP_K * x_stride, gain, weight_offset, groups, LAYOUT
+            x + row // TOP_K * x_stride, gain, weight_offset, start + tl.arange(0, GROUPS), LAYOUT
         )
         squares += more_squares
         for index in tl.range(tl.cdiv(end_line - first_line, PASS), num_stages=1):
             line = first_line + index * PASS
-            if CHAINED and (prefetch > 0) & (start == 0):
-                later = line + prefetch * PASS
+            if CHAINED and LAYOUT.groups <= GROUPS:
+                later = line + _PASSES_AHEAD * PASS
                 _prefetch(words, later, tl.minimum(later + PASS, end_line), LINES, GATED, LAYOUT)
-            if AHEAD:
-                current = tile
-                is_last = line + PASS >= end_line
-                following = tl.where(
-                    is_last, first_line if AHEAD == 2 and LAYOUT.groups > GROUPS else line, line + PASS
-                )
-                next_groups = groups + tl.where(is_last, GROUPS, 0) if AHEAD == 2 and LAYOUT.groups > GROUPS else groups
-                tile = load_tile(_pass_rows(words, following, PASS, LINES, GATED, LAYOUT), next_groups, LAYOUT)
-            else:
-                current = load_tile(_pass_rows(words, line, PASS, LINES, GATED, LAYOUT), groups, LAYOUT)
-            sums = tl.reshape(_group_sums(current, inputs, input_sums, groups, LAYOUT), kept.shape)
-            kept = tl.where(lane == index, kept + tl.sum(sums, axis=1, keep_dims=True), kept)
+            tile, next_line = following, tl.where(line + PASS < end_line, line + PASS, line)
+            following = load_tile(_pass_rows(words, next_line, offsets, PASS, LINES, GATED, LAYOUT), groups, LAYOUT)
+            sums = tl.reshape(_group_sums(tile, inputs, input_sums, groups, LAYOUT), kept.shape)
+            kept = tl.where(lane == index, kept + tl.sum(sums, axis=2, keep_dims=True), kept)
 
-    totals = tl.reshape(tl.sum(kept, axis=0), (1, LANES * PASS)) * 2.0 ** (149 - _RAISE)
+    totals = tl.reshape(tl.trans(tl.sum(kept, axis=1)), (1, LANES * PASS)) * 2.0 ** (149 - _RAISE)
     if NORMED:
         totals *= tl.rsqrt(tl.sum(squares) / (32 * LAYOUT.groups) + eps)
     rows = row + tl.zeros((1,), tl.int64)
@@ -277,14 +280,16 @@ def multiply(
     """There is a norm if `eps` is given."""
     depth, lines = x.shape[-1], len(weight.words) // routes.num_experts
     row_count = x.numel() // depth * routes.per_row
-    tiling = plan(lines * row_count, depth, weight.format.bits, target_of(x.device))
+    target = target_of(x.device)
+    tiling = plan(lines * row_count, depth, weight.format.bits, target)
+    registers = {"maxnreg": _REGISTERS_PER_PROCESSOR // _THREADS_PER_PROCESSOR} if target.capability else {}
     x, x_stride = as_rows(x)
     launch(
         quantized_matvec, row_count * ceil_div(lines, tiling.lines * tiling.passes),
         x, weight.words, None if gain is None else gain.contiguous(),
         routes.experts, routes.slots, None if routes.experts is None else fault_flag(x),
-        row_count, x_stride, tiling.passes, tiling.prefetch, eps or 0.0, weight_offset, *epilogue.arguments(),
+        row_count, x_stride, tiling.passes, eps or 0.0, weight_offset, *epilogue.arguments(),
         **epilogue.constants(lines), LAYOUT=layout_of(weight.format, depth), NORMED=eps is not None,
-        EXPERTS=routes.num_experts, TOP_K=routes.per_row, GROUPS=tiling.groups, PASS=tiling.lines, AHEAD=tiling.ahead,
-        num_warps=tiling.warps, **chained(x.device), **({"maxnreg": tiling.registers} if tiling.registers else {}),
+        EXPERTS=routes.num_experts, TOP_K=routes.per_row, GROUPS=tiling.groups, PASS=tiling.lines,
+        num_warps=tiling.warps, **chained(x.device), **registers,
     )  # fmt: skip
