@@ -44,7 +44,9 @@ def tokens():
         folder = save_model(options.scratch / kind, vocab_size=SIZE)
         save_vocabulary(folder, kind if kind in KINDS else "gpt-2")
         path = convert(folder, folder / "m.gguf", pre=kind)
-        yield kind, *same_ids(tw.load(path, device="cpu"), path, SAMPLE)
+        # llama.cpp only approximates Tekken's pattern, and cuts words at combining marks.
+        text = SAMPLE.replace("नमस्ते", "") if kind == "tekken" else SAMPLE
+        yield kind, *same_ids(tw.load(path, device="cpu"), path, text)
 
 
 def twins():
@@ -63,8 +65,8 @@ def twins():
 
 def smollm():
     folder = Path(snapshot_download(SMOLLM, allow_patterns=["*.safetensors", "*.json"], ignore_patterns="*/*"))
-    floats, path = convert(folder, options.scratch / "f16.gguf", types=lambda _: "F16", pre="smollm"), "q4_k_m.gguf"
-    path = options.scratch / path
+    floats = convert(folder, options.scratch / "f16.gguf", types=lambda _: "F16", pre="smollm")
+    path = options.scratch / "q4_k_m.gguf"
     llama("quantize", floats, path, "Q4_K_M", 1)
     model, text = tw.load(path, device=options.device, dtype=options.dtype), PROSE.read_text()
     yield "SmolLM2's tokenizer", *same_ids(model, path, text + SAMPLE.replace("\x7f", ""))

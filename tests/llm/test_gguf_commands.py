@@ -10,7 +10,7 @@ from gguf_files import convert
 
 import tilewright as tw
 
-QUESTION = [{"role": "user", "content": "Why?"}]
+QUESTION = [{"role": "user", "content": "Why is the sky blue today?"}]
 # The hub's client reads its address as it is imported, so these loads need a process of their own.
 LOAD_EACH = """
 import sys, tilewright as tw
@@ -40,13 +40,14 @@ def hub(tmp_path, monkeypatch):
 
 def test_chat_with_a_gguf_that_is_quantised_as_it_loads(tiny_llama, tmp_path):
     path = convert(tiny_llama, tmp_path / "m.gguf")
-    result = python("-m", "tilewright", "chat", "--model", path, "--quantize", "q4_0", "--max-tokens", 12, typed="Why?")
+    typed = QUESTION[0]["content"] + "\nWhy?"
+    result = python("-m", "tilewright", "chat", "--model", path, "--quantize", "q4_0", "--max-tokens", 12, typed=typed)
     rounded, exact = (
         tw.load(tiny_llama, device="cpu", quantize=each).generate(QUESTION, max_tokens=12).text
         for each in ("q4_0", None)
     )
-    assert result.stdout.decode() == rounded + "\n" != exact + "\n"
-    assert b"saves no memory" in result.stderr
+    assert result.stdout.decode().startswith(rounded + "\n") and rounded != exact
+    assert b"saves no memory" in result.stderr and result.stderr.count(b" cached) at ") == 1
 
 
 def test_only_the_named_model_is_fetched_and_then_needs_no_network(hub, tiny_llama):

@@ -180,8 +180,10 @@ def _show(reply: Reply) -> Completion:
 def _statistics(model: Model, completion: Completion) -> str:
     is_full = completion.prompt_tokens + len(completion.tokens) >= model.context
     cut = "; the context is full" if is_full else "; cut at --max-tokens"
+    cached = f" (+{completion.cached_tokens} cached)" if completion.cached_tokens else ""
     return (
-        f"{model.device}: prompt {completion.prompt_tokens} tokens at {completion.prefill_tokens_per_s:.1f} tok/s, "
+        f"{model.device}: prompt {completion.prompt_tokens - completion.cached_tokens} tokens{cached} "
+        f"at {completion.prefill_tokens_per_s:.1f} tok/s, "
         f"reply {len(completion.tokens)} tokens at {completion.decode_tokens_per_s:.1f} tok/s"
         f"{cut if completion.finish_reason == 'length' else ''}"
     )

@@ -27,7 +27,8 @@ class Tokenizer:
     """
 
     def __init__(self, core: Any, template: ChatTemplate | None, named_tokens: Mapping[str, str]) -> None:
-        self._loaded, self._absence = (None, core) if isinstance(core, FileFormatError) else (core, None)
+        self._absence = core if isinstance(core, FileFormatError) else None
+        self._loaded: Any = None if self._absence else core
         self._template, self._named_tokens = template, named_tokens
 
     @property

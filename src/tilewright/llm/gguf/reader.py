@@ -65,7 +65,7 @@ class Reader:
     def value(self) -> Any:
         kind, count = self._kind_and_count()
         if kind == _STRING:
-            return self.string() if count is None else [self.string() for _ in range(count)]
+            return self.string() if count is None else self._strings(count)
         if count is None:
             return self._number(_NUMBERS[kind])
         return np.frombuffer(self.take(count * _NUMBERS[kind].size), _NUMBERS[kind].format).tolist()
@@ -88,6 +88,21 @@ class Reader:
             raise self.error(f"{self.subject} has the unknown value type {kind}, or a length before it is false")
         least_bytes = _NUMBERS.get(kind, _UINT64).size
         return kind, self.count("items", least_bytes, MAX_ITEMS) if is_array else None
+
+    def _strings(self, count: int) -> list[str]:
+        """`skip_value` has been over their lengths."""
+        data, unpack, at, strings = self._data, _UINT64.unpack_from, self.at, []
+        try:
+            for _ in range(count):
+                start = at + 8
+                at = start + unpack(data, at)[0]
+                if at - start > MAX_STRING_BYTES:
+                    raise self.error(f"an item of {self.subject} has a length past the limit of {MAX_STRING_BYTES:,}")
+                strings.append(data[start:at].decode())
+        except UnicodeDecodeError:
+            raise self.error(f"item {len(strings)} of {self.subject} is not valid UTF-8 text") from None
+        self.at = at
+        return strings
 
     def _skip_strings(self, count: int) -> None:
         self._strings_passed += count

@@ -16,7 +16,7 @@ _LONGEST_PIECE = 512  # SentencePiece's own limit
 def sentencepiece_tokenizer(keys: Config, ids: dict[str, int], types: list[int]) -> tuple[Any, bool]:
     """The tokenizer, and whether it adds a start token when the file does not say."""
     scores = read_list(keys, "scores", int | float, len(types), unset=0)
-    pieces = {token: scores[id_] for token, id_ in ids.items() if types[id_] in (NORMAL, USER_DEFINED)}
+    pieces = {token: float(scores[id_]) for token, id_ in ids.items() if token and types[id_] in (NORMAL, USER_DEFINED)}
     if (longest := max(map(len, pieces), default=0)) > _LONGEST_PIECE:
         raise keys.error(f"a token has a length of {longest}, past the limit of {_LONGEST_PIECE}")
     # A file that was made from tokenizer.json has no scores, and its ids are in the order of its merges.
@@ -25,7 +25,7 @@ def sentencepiece_tokenizer(keys: Config, ids: dict[str, int], types: list[int])
     unknown = next((token for token, id_ in ids.items() if types[id_] == UNKNOWN), None)
     core = tokenizers.Tokenizer(models.BPE(ids, _merges(pieces), unk_token=unknown, fuse_unk=True, byte_fallback=True))
 
-    going_in = [normalizers.Replace(" ", _SPACE)]
+    going_in: list[Any] = [normalizers.Replace(" ", _SPACE)]
     coming_out = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if keys.flag("tokenizer.ggml.add_space_prefix", True):
         going_in.append(normalizers.Prepend(_SPACE))
@@ -39,11 +39,19 @@ def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
 
     SentencePiece breaks ties from the left. Putting the longer left half first does the same to a run of spaces.
     """
-    pairs = [
-        (piece[:cut], piece[cut:])
-        for piece in scores
-        for cut in range(1, len(piece))
-        if piece[:cut] in scores and piece[cut:] in scores
-    ]
-    order = np.lexsort(([-len(left) for left, _ in pairs], [-scores[left + right] for left, right in pairs]))
+    pairs: list[tuple[str, str]] = []
+    pair_scores, left_lengths = [], []
+    # In sorted order, the pieces that one starts with are a stack, and only its endings need looking up.
+    starts: list[str] = []
+    for piece in sorted(scores):
+        while starts and not piece.startswith(starts[-1]):
+            starts.pop()
+        score = scores[piece]
+        for left in starts:
+            if (right := piece[len(left) :]) in scores:
+                pairs.append((left, right))
+                pair_scores.append(score)
+                left_lengths.append(len(left))
+        starts.append(piece)
+    order = np.lexsort((np.negative(left_lengths), np.negative(pair_scores)))
     return [pairs[index] for index in order.tolist()]
