@@ -15,7 +15,8 @@ from unittest import mock
 
 import torch
 import triton
-from triton._C.libtriton import nvidia
+from triton._C.libtriton import amd, nvidia
+from triton.backends.amd.compiler import HIPBackend
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource, make_backend
@@ -47,13 +48,20 @@ def compile_launch(kernel, args, constants, gpu):
     return triton.compile(ASTSource(kernel, signature, constexprs, attributes), target=gpu, options=options.__dict__)
 
 
+_ALLOCATORS = {
+    "cuda": (CUDABackend, nvidia.passes.ttgpuir, "add_allocate_shared_memory_nv"),
+    "hip": (HIPBackend, amd.passes.ttgpuir, "add_allocate_shared_memory"),
+}
+
+
 class Allocated(Exception):
     """Ends a compilation, and carries the bytes of shared memory."""
 
 
-def shared_bytes_on_nvidia(launch, gpu):
-    """Stops once shared memory is laid out. The rest, from lowering to ptxas, is four fifths of the time."""
-    make_llir, allocate = CUDABackend.make_llir, nvidia.passes.ttgpuir.add_allocate_shared_memory_nv
+def shared_bytes(launch, gpu):
+    """Stops once shared memory is laid out. The rest, from lowering to assembly, is four fifths of the time."""
+    compiler, owner, name = _ALLOCATORS[gpu.backend]
+    make_llir, allocate = compiler.make_llir, getattr(owner, name)
 
     def lower_in_part(backend, module, *settings):
         def allocate_and_stop(passes, *versions):
@@ -61,11 +69,11 @@ def shared_bytes_on_nvidia(launch, gpu):
             passes.run(module, "allocate")
             raise Allocated(module.get_int_attr("ttg.shared"))
 
-        with mock.patch.object(nvidia.passes.ttgpuir, "add_allocate_shared_memory_nv", allocate_and_stop):
-            return make_llir(backend, module, *settings)
+        with mock.patch.object(owner, name, allocate_and_stop):
+            return make_llir(*([backend] if gpu.backend == "cuda" else []), module, *settings)
 
     try:
-        with mock.patch.object(CUDABackend, "make_llir", lower_in_part):
+        with mock.patch.object(compiler, "make_llir", lower_in_part):
             # This returns only if the binary is in Triton's cache.
             return compile_launch(*launch, gpu).metadata.shared
     except Allocated as stopped:
@@ -125,9 +133,7 @@ def effort(launch):
 
 
 def worth_building(target_name, launches):
-    """The launches to take all the way to a binary. No test runs on AMD, so there it is all of them."""
-    if target_name == "gfx942":
-        return launches
+    """The launches to take all the way to a binary."""
     if target_name == "sm_89":
         # These kernels get sm_80's instructions. What differs is the room for their tiles.
         return []
@@ -152,7 +158,7 @@ def check_target(target_name, only, folder):
             if folder:
                 write_assembly(binary, folder)
         else:
-            shared = shared_bytes_on_nvidia(launch, gpu)
+            shared = shared_bytes(launch, gpu)
         print(f"{launch[0].__name__} {shared} bytes shared on {target_name}, {name}")
         assert shared <= target.shared_bytes, f"{target_name} has {target.shared_bytes} bytes of shared memory"
 
