@@ -53,10 +53,8 @@ def quantized_gather(
 ) -> None:
     WIDTH: tl.constexpr = 32 * LAYOUT.groups
     BLOCKS: tl.constexpr = (LAYOUT.groups + GROUPS - 1) // GROUPS
-    cells = tl.arange(0, ROWS * GROUPS)
-    rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + cells // GROUPS
-    groups = tl.program_id(0) % BLOCKS * GROUPS + cells % GROUPS
-    exists = (rows < count) & (groups < LAYOUT.groups)
+    rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    first_group, exists = tl.program_id(0) % BLOCKS * GROUPS, rows < count
     wait_for_inputs(CHAINED)
     if idx is None:
         rows += first
@@ -66,11 +64,12 @@ def quantized_gather(
         tl.store(fault + tl.zeros_like(rows), _GATHER_FAULT, mask=(wanted < -1) | (wanted >= table_rows))
     is_held = (wanted >= first) & (wanted < end)
     is_written = exists & (is_held | ((wanted < 0) | (wanted >= table_rows)) & (first + tl.zeros_like(rows) == 0))
-    sources = words + tl.where(is_held, wanted - first, 0) * LAYOUT.row_words
-    values = load_values(sources, groups, LAYOUT)
+    sources = tl.ravel(tl.broadcast_to(tl.where(is_held, wanted - first, 0)[:, None], (ROWS, GROUPS)))
+    groups = first_group + tl.arange(0, ROWS * GROUPS) % GROUPS
+    values = tl.reshape(load_values(words + sources * LAYOUT.row_words, groups, LAYOUT), (ROWS, 32 * GROUPS))
     values = tl.where(is_held[:, None], values * 2.0**LOWERED, 0.0)
-    columns = 32 * groups[:, None] + tl.arange(0, 32)[None, :]
-    store_float(gathered + rows[:, None] * WIDTH + columns, values, is_written[:, None])
+    columns = 32 * first_group + tl.arange(0, 32 * GROUPS)[None, :]
+    store_float(gathered + rows[:, None] * WIDTH + columns, values, is_written[:, None] & (columns < WIDTH))
 
 
 def decode_rows(parts: list[Rows], idx: torch.Tensor | None, gathered: torch.Tensor) -> None:

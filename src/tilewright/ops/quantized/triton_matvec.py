@@ -1,13 +1,8 @@
 """y = epilogue(norm(x) · weightᵀ) for a few rows of x, each with the one weight or with an expert's.
 
-  Σ x * weight = Σ over half groups of slope * Σ x * code - offset * Σ x
-
 The time goes in instructions as much as in reading. A program takes one row of x. Each thread keeps one group of it
-in registers, and passes down the weight's lines, a few at a time, with a mask and a multiply-add for each weight.
+in registers, and passes down the weight's lines, a few at a time, loading the next few meanwhile.
 After pass p, lane p of each warp keeps the warp's sums, so warps meet only at the end.
-
-Codes are multiplied as denormals, and x is raised by 2^75 to meet them. So sums have all of float32's digits while
-x, times the norm's weight, is between 2^-51 and 2^53 in size. Smaller values lose digits, and larger give NaN or inf.
 """
 
 from typing import NamedTuple
@@ -18,18 +13,17 @@ import triton.language as tl
 
 from tilewright.ops.moe.contract import BAD_EXPERT
 from tilewright.ops.quantized.formats import GROUP
-from tilewright.ops.quantized.triton_decode import decode_half, layout_of, load_tile, place, tiny_code
+from tilewright.ops.quantized.triton_decode import layout_of, load_tile
 from tilewright.ops.quantized.triton_epilogue import Epilogue, finish, row_of
+from tilewright.ops.quantized.triton_sums import RAISED, group_sums, load_inputs
 from tilewright.ops.quantized.weight import Rows
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, fault_flag, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
-from tilewright.runtime.triton.numerics import load_float
 from tilewright.spec import ceil_div, next_power_of_two
 
 _BAD_EXPERT = tl.constexpr(BAD_EXPERT.code)
-_RAISE = tl.constexpr(75)
 _PASSES_AHEAD = tl.constexpr(2)
 _THREADS_PER_PROCESSOR, _REGISTERS_PER_PROCESSOR = 512, 65536
 
@@ -71,80 +65,6 @@ def plan(lines: int, depth: int, bits: int, target: Target) -> Plan:
     passes = ceil_div(share, at_once)
     waves = ceil_div(passes, min(groups, 32))
     return Plan(groups, at_once * threads // groups, threads // 32, ceil_div(passes, waves))
-
-
-@triton.jit
-def _unbind(x: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The columns, of which there are 4 or 8."""
-    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    if x.shape[1] == 4:
-        evens, odds = tl.split(even), tl.split(odd)
-    else:
-        evens, odds = _unbind(even), _unbind(odd)
-    slices = ()
-    for index in tl.static_range(x.shape[1] // 2):
-        slices += (evens[index], odds[index])
-    return slices
-
-
-@triton.jit
-def _load_inputs(
-    x: tl.tensor, gain: tl.tensor, weight_offset: tl.tensor, groups: tl.tensor, LAYOUT: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Each group's 32 inputs, raised to meet `tiny_code`; the sum of each half of them; and the sum of x²."""
-    RUN: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
-    in_depth = (groups < LAYOUT.groups)[:, None]
-    inputs, sums = (), ()
-    squares = tl.zeros(groups.shape, tl.float32)
-    for half in tl.static_range(2):
-        total = tl.zeros_like(squares)
-        for start in tl.static_range(16 * half, 16 * half + 16, RUN):
-            columns = groups[:, None] * 32 + start + tl.arange(0, RUN)[None, :]
-            run = load_float(x + columns, in_depth)
-            squares += tl.sum(run * run, axis=1)
-            if gain is not None:
-                run *= load_float(gain + columns, in_depth) + weight_offset
-            total += tl.sum(run, axis=1)
-            values = _unbind(run)
-            for index in tl.static_range(RUN):
-                inputs += (values[index] * 2.0 ** (_RAISE - place(start + index, LAYOUT.bits)),)
-        sums += (total,)
-    return inputs, sums, squares
-
-
-@triton.jit
-def _for_each_line(values: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """One value for each group of x, repeated to the length of `tile`."""
-    return tl.reshape(tl.broadcast_to(values[None, :], (tile.shape[0] // values.shape[0], values.shape[0])), tile.shape)
-
-
-@triton.jit
-def _group_sums(
-    tile: tl.tuple,
-    inputs: tl.tuple,
-    input_sums: tl.tuple,
-    groups: tl.tensor,
-    LAYOUT: tl.constexpr,
-) -> tl.tensor:
-    """Σ x * weight over each group of each line, times 2^(_RAISE - 149)."""
-    HALVES_DIFFER: tl.constexpr = LAYOUT.has_steps and not LAYOUT.has_floor
-    LOWER: tl.constexpr = 2.0 ** (_RAISE - 149)
-    for half in tl.static_range(2):
-        words, slope, offset = decode_half(tile, groups, half, LAYOUT)
-        quads = _unbind(words)
-        for index in tl.static_range(16):
-            term = tiny_code(quads[index // 4], index % 4) * _for_each_line(inputs[16 * half + index], groups)
-            if index == 0 and (half == 0 or HALVES_DIFFER):
-                total = term
-            else:
-                total += term
-        if half == 0:
-            first_half = slope * total - offset * _for_each_line(input_sums[0] * LOWER, groups)
-    if HALVES_DIFFER:
-        result = first_half + slope * total - offset * _for_each_line(input_sums[1] * LOWER, groups)
-    else:
-        result = slope * total - offset * _for_each_line((input_sums[0] + input_sums[1]) * LOWER, groups)
-    return result
 
 
 @triton.jit
@@ -245,7 +165,7 @@ def quantized_matvec(
     for start in tl.range(0, LAYOUT.groups, GROUPS, num_stages=1):
         groups = start + tl.arange(0, PASS * GROUPS) % GROUPS
         following = load_tile(_pass_rows(words, first_line, offsets, PASS, LINES, GATED, LAYOUT), groups, LAYOUT)
-        inputs, input_sums, more_squares = _load_inputs(
+        inputs, input_sums, more_squares = load_inputs(
             x + row // TOP_K * x_stride, gain, weight_offset, start + tl.arange(0, GROUPS), LAYOUT
         )
         squares += more_squares
@@ -256,10 +176,10 @@ def quantized_matvec(
                 _prefetch(words, later, tl.minimum(later + PASS, end_line), LINES, GATED, LAYOUT)
             tile, next_line = following, tl.where(line + PASS < end_line, line + PASS, line)
             following = load_tile(_pass_rows(words, next_line, offsets, PASS, LINES, GATED, LAYOUT), groups, LAYOUT)
-            sums = tl.reshape(_group_sums(tile, inputs, input_sums, groups, LAYOUT), kept.shape)
+            sums = tl.reshape(group_sums(tile, inputs, input_sums, groups, LAYOUT), kept.shape)
             kept = tl.where(lane == index, kept + tl.sum(sums, axis=2, keep_dims=True), kept)
 
-    totals = tl.reshape(tl.trans(tl.sum(kept, axis=1)), (1, LANES * PASS)) * 2.0 ** (149 - _RAISE)
+    totals = tl.reshape(tl.trans(tl.sum(kept, axis=1)), (1, LANES * PASS)) * 2.0 ** (149 - RAISED)
     if NORMED:
         totals *= tl.rsqrt(tl.sum(squares) / (32 * LAYOUT.groups) + eps)
     rows = row + tl.zeros((1,), tl.int64)
