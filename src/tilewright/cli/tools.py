@@ -61,7 +61,7 @@ def bench(
     as_json: JsonOption = False,
     plot: Annotated[Path | None, typer.Option(metavar="PNG", help="Also draw a chart.")] = None,
 ) -> None:
-    """Time ops, or whole models with `decode`, beside their peers and the device's limits."""
+    """Time ops, or decode, batch, training, table or field, beside their peers and the device's limits."""
     if plot is not None:
         _require_chart(plot)
     workloads = Bench(ops or (), device, match=match, peers=peers)
