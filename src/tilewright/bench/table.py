@@ -12,7 +12,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.runtime.device import Device
 from tilewright.spec import format_bytes
 
-__all__ = ["NAME", "JOBS", "measure"]
+__all__ = ["JOBS", "NAME", "measure"]
 
 NAME = "table"
 _PEER = "Embedding + SparseAdam"
