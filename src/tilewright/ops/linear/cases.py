@@ -110,6 +110,14 @@ CASES = [
     replace(case, backends=EVERY_BACKEND, slow=() if case.name in _IN_SOFTWARE else ("vulkan",)) for case in _CASES
 ]
 CASES += [
+    Case(
+        "linear",
+        "a few rows that share their loads",
+        _arguments(5, 7, 77, "bfloat16", fused=True, gated=False),
+        force={"webgpu.matvec.x_rows": 3},
+        precision="bfloat16",
+        backends=("webgpu",),
+    ),
     _few_rows("gated", _arguments(32, 72, 256, "bfloat16", fused=True, gated=True), 1, compiled=True),
     _few_rows("split", _arguments(3, 72, 1024, "bfloat16", fused=True, gated=False), 2, compiled=True),
     _few_rows("split, gated, odd sizes", _arguments(37, 67, 301, "float16", fused=True, gated=True), 4, {"scale": 0.2}),

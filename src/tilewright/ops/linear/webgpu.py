@@ -9,6 +9,7 @@ from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.webgpu import normalize
 from tilewright.ops.quantized.formats import GROUP
 from tilewright.ops.quantized.webgpu_operands import Part, Weight, bind
+from tilewright.ops.quantized.weight import Quantized
 from tilewright.runtime.array import Array
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -19,20 +20,22 @@ _MATVEC = Path(__file__).with_name("matvec.wgsl")
 _PACKED_MATVEC = Path(__file__).parents[1] / "quantized" / "matvec.wgsl"
 _GEMM = Path(__file__).with_name("gemm.wgsl")
 _MATVEC_ROWS = 8
+_PACKED_MATVEC_ROWS = 32  # on a GPU, which so few tiles would leave mostly idle
+_DENSE_MATVEC_ROWS = 64
 
 
 class MatvecPlan(NamedTuple):
     threads: int
     quads: int  # 1 or 2, of four weight rows; a gate always takes 2
     unroll: int
+    x_rows: int = 1  # that share each load of the weight; at most `threads`
 
 
 class PackedMatvecPlan(NamedTuple):
     threads: int  # a multiple of 8
     quads: int  # of four weight rows; even
     batch: int  # quads that are loaded together; it divides `quads`
-    ahead: bool
-    magic: int
+    ahead: bool  # a batch is loaded while the one before it is multiplied, and the first before x
 
 
 class GemmPlan(NamedTuple):
@@ -40,10 +43,13 @@ class GemmPlan(NamedTuple):
 
 
 @launch_rule("webgpu.matvec")
-def matvec_plan(weight_rows: int, depth: int, is_gpu: bool) -> MatvecPlan:
+def matvec_plan(rows: int, weight_rows: int, depth: int, is_gpu: bool) -> MatvecPlan:
     if not is_gpu:
         # A processor gains nothing from more threads than its vectors have lanes, and pays for each barrier.
         return MatvecPlan(threads=8, quads=2, unroll=1)
+    if rows > 2:
+        # Sharing a load among 8 rows was no faster on an H200, and more threads were slower.
+        return MatvecPlan(threads=32, quads=2, unroll=1, x_rows=4)
     if weight_rows >= 8192:
         # There are workgroups enough to fill the GPU, so small ones are best: they have the least to reduce.
         return MatvecPlan(threads=32, quads=2, unroll=1)
@@ -53,8 +59,17 @@ def matvec_plan(weight_rows: int, depth: int, is_gpu: bool) -> MatvecPlan:
 @launch_rule("webgpu.packed_matvec")
 def packed_matvec_plan(weight_rows: int, depth: int, is_gpu: bool) -> PackedMatvecPlan:
     if not is_gpu:
-        return PackedMatvecPlan(threads=8, quads=8, batch=1, ahead=False, magic=0)
-    return PackedMatvecPlan(clamp(32 * ceil_div(depth // GROUP, 32), 32, 128), 4, 1, True, 0)
+        return PackedMatvecPlan(threads=8, quads=8, batch=1, ahead=False)
+    # A thread for each group of a row, in equal passes of at most 256.
+    warps = max(ceil_div(depth // GROUP, 32), 1)
+    threads = 32 * ceil_div(warps, ceil_div(warps, 8))
+    if threads > 128:
+        return PackedMatvecPlan(threads, quads=2, batch=2, ahead=True)
+    if weight_rows >= 8192:
+        return PackedMatvecPlan(threads, quads=4, batch=1, ahead=False)
+    if threads == 128:
+        return PackedMatvecPlan(threads, quads=4, batch=2, ahead=False)
+    return PackedMatvecPlan(threads, quads=2, batch=1, ahead=True)
 
 
 @launch_rule("webgpu.gemm")
@@ -64,13 +79,15 @@ def gemm_plan(rows: int, weight_rows: int) -> GemmPlan:
     return GemmPlan(tile_rows=next(fitting, 32))
 
 
-def _split_matvec(weight_rows: int, depth: int, parts: tuple[Part, ...], gated: bool, is_gpu: bool) -> dict[str, int]:
+def _split_matvec(
+    rows: int, weight_rows: int, depth: int, parts: tuple[Part, ...], gated: bool, is_gpu: bool
+) -> dict[str, int]:
     """The constants that say how a mat-vec's work is shared out."""
     if not parts:
-        threads, quads, unroll = matvec_plan(weight_rows, depth, is_gpu)
+        threads, quads, unroll, x_rows = matvec_plan(rows, weight_rows, depth, is_gpu)
         quads, group_outputs = (2, 4) if gated else (quads, 4 * quads)
-        return {"THREADS": threads, "QUADS": quads, "GROUP_OUTPUTS": group_outputs, "UNROLL": unroll}
-    threads, quads, batch, ahead, magic = packed_matvec_plan(weight_rows, depth, is_gpu)
+        return {"THREADS": threads, "QUADS": quads, "GROUP_OUTPUTS": group_outputs, "UNROLL": unroll, "X_ROWS": x_rows}
+    threads, quads, batch, ahead = packed_matvec_plan(weight_rows, depth, is_gpu)
     group_outputs = quads * (2 if gated else 4)
     straddles = any(gated or part.first_row % group_outputs for part in parts[1:])
     return {
@@ -80,7 +97,6 @@ def _split_matvec(weight_rows: int, depth: int, parts: tuple[Part, ...], gated: 
         "BATCH": batch,
         "STRADDLES": straddles,
         "AHEAD": ahead,
-        "MAGIC": magic,
     }
 
 
@@ -101,16 +117,18 @@ def multiply(
     epilogue = {"bias": Operand(bias, 4, outputs), "residual": Operand(residual, 4, outputs)}
     writes = {"y": Operand(y, 4, outputs)}
     constants: dict[str, object] = {"DEPTH": depth, "OUTPUTS": outputs, "GATED": gated, "ACTIVATION": activation}
-    if rows <= _MATVEC_ROWS:
+    is_gpu = x.owner.traits().is_gpu
+    gpu_rows = _PACKED_MATVEC_ROWS if isinstance(weight, Quantized) else _DENSE_MATVEC_ROWS
+    if rows <= (gpu_rows if is_gpu else _MATVEC_ROWS):
         matrix, parts = bind("weight", weight, 8)
-        split = _split_matvec(weight.shape[0], depth, parts, gated, x.owner.traits().is_gpu)
+        split = _split_matvec(rows, weight.shape[0], depth, parts, gated, is_gpu)
         launch(
             _PACKED_MATVEC if parts else _MATVEC,
-            rows * ceil_div(outputs, split["GROUP_OUTPUTS"]),
+            ceil_div(rows, split.get("X_ROWS", 1)) * ceil_div(outputs, split["GROUP_OUTPUTS"]),
             reads={"x": Operand(x, 8, depth), **matrix, "gain": Operand(gain, 8, depth)} | epilogue,
             writes=writes,
             constants=constants | split | {"NORMED": norm is not None, "PARTS": parts},
-            params={"rows": rows, "eps": eps, "weight_offset": offset, "scale": scale, "one": 0x3F800000},
+            params={"rows": rows, "eps": eps, "weight_offset": offset, "scale": scale},
         )
         return y
 
