@@ -20,8 +20,8 @@ from tilewright.runtime.triton.binding import bind, needs_gradient
 from tilewright.spec import Tensor, ceil_div, dtype_of
 
 # Past this, decoding the weight once for torch's matmul beats decoding it for each tile of x.
-_TILED_ROWS = 384
-_SLAB_BYTES, _SLAB_ALIGNMENT = 64 << 20, 128
+_TILED_ROWS = 256
+_SLAB_BYTES, _SLAB_ALIGNMENT = 32 << 20, 128
 
 
 def _fake_linear(x: torch.Tensor, words: list[torch.Tensor], *rest: Any) -> torch.Tensor:

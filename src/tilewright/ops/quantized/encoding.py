@@ -12,7 +12,7 @@ from tilewright.ops.quantized.packing import Fields, pack
 CHOICES = {"q8_0": ("q8_0",), "q4_0": ("q4_0",), "q4_k": ("q4_k", "q5_0")}
 
 # Callers encode on several threads. With less, those spend their time passing the interpreter's lock around.
-_WEIGHTS_AT_ONCE = 1 << 19
+_WEIGHTS_AT_ONCE = 1 << 20
 _LARGEST_STEP = 63
 # The grids that a Q4_K group tries: the codes, before rounding, on which its least and greatest values fall.
 _GRIDS = ((0.0, 15.0), (-0.4, 15.0), (0.0, 15.4), (-0.45, 15.45), (0.25, 14.75))

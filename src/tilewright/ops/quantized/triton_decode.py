@@ -117,7 +117,7 @@ def place(index: int, bits: int) -> int:
 def _half_values(tile: tl.tuple, groups: tl.tensor, HALF: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
     quads, slope, offset = decode_half(tile, groups, HALF, LAYOUT)
     slope, offset = slope[:, None], offset[:, None] * 2.0**-LOWERED
-    values = ()
+    values: tl.tuple = ()
     for byte in tl.static_range(4):
         raised = slope * 2.0 ** (149 - LOWERED - place(16 * HALF + byte, LAYOUT.bits))
         values += (tiny_code(quads, byte) * raised - offset,)

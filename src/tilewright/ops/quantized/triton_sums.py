@@ -23,7 +23,7 @@ def _unbind(x: tl.tensor) -> tuple[tl.tensor, ...]:
         evens, odds = tl.split(even), tl.split(odd)
     else:
         evens, odds = _unbind(even), _unbind(odd)
-    slices = ()
+    slices: tl.tuple = ()
     for index in tl.static_range(x.shape[1] // 2):
         slices += (evens[index], odds[index])
     return slices
@@ -36,7 +36,8 @@ def load_inputs(
     """Each group's 32 inputs, raised to meet `tiny_code`; the sum of each half of them; and the sum of x²."""
     RUN: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
     in_depth = (groups < LAYOUT.groups)[:, None]
-    inputs, sums = (), ()
+    inputs: tl.tuple = ()
+    sums: tl.tuple = ()
     squares = tl.zeros(groups.shape, tl.float32)
     for half in tl.static_range(2):
         total = tl.zeros_like(squares)

@@ -38,7 +38,6 @@ class Plan(NamedTuple):
     warps: int
     stages: int
     splits: int
-    dealt: bool = False
 
 
 @launch_rule("triton.quantized_tiles")
@@ -103,7 +102,6 @@ def quantized_tiles(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WARPS: tl.constexpr,
-    DEALT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     COLUMN_TILES: tl.constexpr = (LINES + COLUMNS - 1) // COLUMNS
@@ -133,8 +131,8 @@ def quantized_tiles(
     RAISE_FIRST: tl.constexpr = LOWERED if x.dtype.element_ty == tl.float16 else 0
     sums = tl.zeros((COLUMNS, ROWS), tl.float32)
     for step in range(first_step, end_step):
-        columns = step * _STEP + (tl.arange(0, _STEP) if DEALT else _dealt_columns())[None, :]
-        if LAYOUT.groups % 4 == 0 or DEALT:
+        columns = step * _STEP + _dealt_columns()[None, :]
+        if LAYOUT.groups % 4 == 0:
             inputs = tl.load(x_rows[:, None] + columns)
         else:
             inputs = tl.load(x_rows[:, None] + columns, mask=columns < DEPTH, other=0.0)
@@ -206,16 +204,13 @@ def multiply(
     share = ceil_div(steps, tiling.splits if groups is None else 1)
     splits = ceil_div(steps, share)
     parts = None if splits == 1 else new_output(x, (row_count, splits, lines), torch.float32)
-    if tiling.dealt:
-        x = torch.nn.functional.pad(x, (0, -depth % 128)) if depth % 128 else x
-        x = x.reshape(-1, steps, 4, 16, 2).transpose(2, 3).reshape(-1, 128 * steps)
     x, x_stride = as_rows(x)
     arguments, constants = epilogue.arguments(), epilogue.constants(lines) | chained(x.device)
     launch(
         quantized_tiles, row_tiles * ceil_div(lines, tiling.columns) * splits,
         x, weight.words, table, routes, parts, row_count, x_stride, splits, share, *arguments,
         **constants, LAYOUT=layout_of(weight.format, depth), TOP_K=top_k, PRECISION=dot_precision(x.dtype),
-        ROWS=tiling.rows, COLUMNS=tiling.columns, WARPS=tiling.warps, DEALT=tiling.dealt,
+        ROWS=tiling.rows, COLUMNS=tiling.columns, WARPS=tiling.warps,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if parts is not None:
