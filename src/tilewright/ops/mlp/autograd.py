@@ -83,7 +83,9 @@ def _higher_derivatives(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Te
         layers = Layers(*unflattened(parameters, sizes, biased), activation, output_activation)
         dx, *sums = reference.backward(x, layers, grad_out, None, input_gradient, loss_scale)
         results = dx, flattened(layers._replace(weights=sums[0], biases=sums[1]))
-        used = [pair for pair in zip(results, grads, strict=True) if pair[0] is not None and pair[1] is not None]
+        used: list[Any] = [
+            pair for pair in zip(results, grads, strict=True) if pair[0] is not None and pair[1] is not None
+        ]
         found = torch.autograd.grad(
             [result for result, _ in used], (x, parameters, grad_out), [grad for _, grad in used],
             create_graph=goes_on, materialize_grads=True,
