@@ -45,7 +45,7 @@ def test_experts_span_bindings(webgpu):
 
 def test_parts_that_end_with_a_workgroup(webgpu):
     weight = Quantized((random_rows("q4_0", 32, 1312), random_rows("q8_0", 19, 1312)), (51, 1312), "bfloat16")
-    plan = {"threads": 32, "quads": 4, "batch": 2}
+    plan = {"threads": 32, "quads": 4, "batch": 2, "ahead": True}
     run_case(normed_product(weight, {f"webgpu.packed_matvec.{field}": plan[field] for field in plan}, 2), webgpu)
 
 

@@ -8,7 +8,7 @@ The inner loop of a packed mat-vec: one group of 32 weights times its inputs. `g
 
 It is bound by instructions, and converting an integer is slow. So two codes are masked where they lie and unpacked
 as subnormal float16, which gives exactly code * 2^-24, or 16 times that for an upper nibble. The scale applies to the
-group's sum, and the floor or zero point to the sum of its inputs. A 4-bit weight takes 2.6 instructions.
+group's sum, and the floor or zero point to the sum of its inputs.
 #}
 #from "ops/quantized/matrix.wgsl" import factors, in_its_part
 
@@ -26,13 +26,11 @@ group's sum, and the floor or zero point to the sum of its inputs. A 4-bit weigh
 #endif
 #endmacro
 
-#macro group_dot(name, parts, magic=0)
-#set PLACE = [15, 19, 11, 15, 19, 11, 15, 19]
+#macro group_dot(name, parts)
 struct Inputs {
     low: mat4x4f,
     high: mat4x4f,
     sums: vec2f,
-    offset: f32,
 }
 
 struct Packed {
@@ -45,8 +43,7 @@ fn as_inputs(a: Floats8, b: Floats8, c: Floats8, d: Floats8) -> Inputs {
     let low = a[0] + a[1] + b[0] + b[1];
     let high = c[0] + c[1] + d[0] + d[1];
     let sums = vec2f(low.x + low.y + low.z + low.w, high.x + high.y + high.z + high.w);
-    let offset = dot(low, vec4f(256.0, 4096.0, 16.0, 256.0)) + dot(high, vec4f(16.0, 256.0, 4096.0, 16.0));
-    return Inputs(mat4x4f(a[0], a[1], b[0], b[1]), mat4x4f(c[0], c[1], d[0], d[1]), sums, offset);
+    return Inputs(mat4x4f(a[0], a[1], b[0], b[1]), mat4x4f(c[0], c[1], d[0], d[1]), sums);
 }
 
 #for part in parts
@@ -71,16 +68,6 @@ fn {{ part.name }}_fetch(row: u32, group: u32) -> Packed {
 }
 
 fn {{ part.name }}_product(packed: Packed, group: u32, inputs: Inputs) -> f32 {
-#if magic and format.bits == 4
-    var total = {{ "0.0" if magic == 2 else "-inputs.offset" }};
-#for word in range(4)
-#for nibble in range(8)
-    total = fma(bitcast<f32>(((packed.low[{{ word }}] {{ "<< 15u" if nibble < 2 else "<< 3u" if nibble < 5 else ">> 9u" }}) & {{ 15 * 2 ** PLACE[nibble] }}u) | (params.one + {{ (23 - PLACE[nibble]) * 2 ** 23 }}u)){{ " - %d.0" % 2 ** (23 - PLACE[nibble]) if magic == 2 }}, inputs.{{ "high" if nibble % 2 else "low" }}[{{ word }}][{{ nibble // 2 }}], total);
-#endfor
-#endfor
-    let factors = {{ part.name }}_factors(packed.factor_words, group);
-    return factors.x * total - {{ "factors.y" if format.has_floor else "8.0 * factors.x" }} * (inputs.sums.x + inputs.sums.y);
-#else
     var low = 0.0;
     var high = 0.0;
 #for quad in range(8)
@@ -99,7 +86,6 @@ fn {{ part.name }}_product(packed: Packed, group: u32, inputs: Inputs) -> f32 {
     return factors.x * (halves.x + halves.y) - factors.y * (inputs.sums.x + inputs.sums.y);
 #else
     return dot(factors, halves - {{ format.zero }}.0 * inputs.sums);
-#endif
 #endif
 }
 #endfor

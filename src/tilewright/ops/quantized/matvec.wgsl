@@ -4,7 +4,7 @@
 // them down those rows, BATCH quads at a time, so that loading and norming x cost little for each weight. Its sums go
 // straight to workgroup memory, where adding them up takes far fewer instructions than shuffles would.
 #from "dot.wgsl" import group_dot
-{{ group_dot("weight", PARTS, MAGIC) }}
+{{ group_dot("weight", PARTS) }}
 #include "ops/linear/epilogue.wgsl"
 
 // The squares of x are summed as one more quad.
