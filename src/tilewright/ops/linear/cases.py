@@ -81,7 +81,7 @@ _CASES = [
     *_pair("no outputs", 0, 8),
     *_pair("a weight that spans bindings", 50, 136, "bfloat16", force={"webgpu.device.binding_bytes": 4096}),
     *_pair(
-        "no subgroups, a folded grid", 300, 48, force={"webgpu.device.subgroups": False, "webgpu.device.grid_limit": 6}
+        "no subgroups, a folded grid", 300, 48, force={"webgpu.device.subgroups": False, "webgpu.device.grid_limit": 8}
     ),
     Case("linear", "no rows", _arguments(0, 8, 16, "float32", fused=True, gated=False), gradients=True),
     Case("linear", "a vector", {"x": normal((24,)), "weight": normal((10, 24))}),

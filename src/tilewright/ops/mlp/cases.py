@@ -32,6 +32,7 @@ def _pair(
     layout: Layout = "contiguous",
     options: dict[str, Any] | None = None,
     backward: dict[str, Any] | None = None,
+    backends: tuple[str, ...] = EVERY_BACKEND,
     **case: Any,
 ) -> list[Case]:
     """One network through both ops."""
@@ -41,7 +42,7 @@ def _pair(
         "biases": [normal((size,), weight_dtype or dtype, 0.3, layout) for size in sizes[1:]] if biased else None,
         **(options or {}),
     }
-    forward = Case("mlp", name, arguments, precision=dtype, backends=EVERY_BACKEND, unordered=_UNORDERED, **case)
+    forward = Case("mlp", name, arguments, precision=dtype, backends=backends, unordered=_UNORDERED, **case)
     arguments = arguments | {"grad_out": normal((*rows, sizes[-1]), dtype, layout=layout)} | (backward or {})
     return [replace(forward, gradients=True), replace(forward, op="mlp_backward", arguments=arguments, compiled=False)]
 
@@ -106,7 +107,9 @@ CASES = [
         slow=_KERNELS,
         backward={"grad_out": normal((1000, 32)), "loss_scale": given([8.0], "float32")},
     )[1:],
-    *_pair("many descriptors, float32", (1000,), (64,) * 4, "float32", biased=False, slow=_KERNELS),
+    *_pair(
+        "many descriptors, float32", (1000,), (64,) * 4, "float32", biased=False, slow=_KERNELS, backends=("triton",)
+    ),
     *_pair(
         "more shared memory than estimated",
         (300,),

@@ -44,5 +44,7 @@ def override_for(ptx: str) -> dict[str, str]:
     if "wgmma" not in ptx or version is None or tuple(map(int, version.groups())) >= _FIXED_IN_PTX:
         return {}
     mended = re.sub(r"(mov\.[bu]32\s+%r\d+,)\s+global_smem;", _PINNED, ptx)
+    # torch.compile gives Triton another assembler, so text from the cache may be too new for the present one.
+    mended = mended.replace(version[0], ".version 8.7", 1)
     cache = get_cache_manager(hashlib.sha256(mended.encode()).hexdigest())
     return {"ir_override": cache.get_file("pinned.ptx") or cache.put(mended, "pinned.ptx", binary=False)}
