@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -140,3 +141,17 @@ def test_running_out_of_memory_is_named_and_survived():
     with pytest.raises(tw.UnsupportedError, match="out of memory"):
         tw.zeros(1 << 40, device="cuda")
     assert tw.to_numpy(tw.zeros(2, device="cuda")).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_memory_from_a_garbage_cycle_is_used_again(is_recorded, webgpu):
+    x = tw.zeros(1, device=webgpu)
+    gc.collect()
+    x.owner.pool.release_idle()
+    before = x.owner.pool.used_bytes()
+    cycle = [tw.record(lambda like: like.new_empty((777,)), x) if is_recorded else x.new_empty((777,))]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert x.owner.pool.used_bytes() == before
+    assert not tw.to_numpy(tw.zeros(777, device=webgpu)).any()

@@ -40,6 +40,8 @@ class DevicePool(Pool):
     def __init__(self, create: Callable[[int], Any], on_release: Callable[[], None]) -> None:
         super().__init__(self._grow)
         self._create_buffer, self._on_release = create, on_release
+        # Were an array in a garbage cycle the only holder, its buffers would be finalised and then come back here.
+        self._held: dict[int, Any] = {}
         self.held_bytes = 0
         self.most_held_bytes = 0
         self._most_used_bytes = 0
@@ -58,7 +60,7 @@ class DevicePool(Pool):
         released = []
         for size in sorted(self._idle, reverse=True):
             while self._idle[size] and self.held_bytes > keep_bytes:
-                released.append(self._idle[size].popleft())
+                released.append(self._held.pop(id(self._idle[size].popleft())))
                 self.held_bytes -= size
         if released:
             # They live until this returns: nothing else keeps a Vulkan buffer for the work that uses it.
@@ -72,6 +74,7 @@ class DevicePool(Pool):
         except MemoryError:
             self.release_idle()
             buffer = self._create_buffer(size)
+        self._held[id(buffer)] = buffer
         self.held_bytes += size
         self.most_held_bytes = max(self.most_held_bytes, self.held_bytes)
         self._most_used_bytes = peak
@@ -89,6 +92,8 @@ class RecordingPool(Pool):
         self._collect()
         for buffers in self._idle.values():
             self._parent.returned.extend(buffers)
+        # In a garbage cycle, its arrays may be finalised after it.
+        self.returned = self._parent.returned
 
 
 class Allocation:
