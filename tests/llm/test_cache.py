@@ -1,5 +1,7 @@
 """Rings, and the reuse of a cache from one prompt to the next."""
 
+import gc
+
 import numpy as np
 import pytest
 from checkpoints import TOKENS, VOCABULARY, save_model, their_logits
@@ -126,3 +128,17 @@ def test_a_repeated_call_rounds_the_same_way(gemma, gpu):
     for prompt in LONG[:500], LONG[:560]:
         first, second = (model.generate(prompt, max_tokens=200, ignore_eos=True) for _ in range(2))
         assert first == second
+
+
+def test_a_reply_abandoned_in_a_garbage_cycle_leaves_a_sound_cache(tiny_llama, webgpu):
+    model = tw.load(tiny_llama, device=webgpu)
+    expected = model.generate([5, 6, 7], max_tokens=4, ignore_eos=True).tokens
+    cycle = [model.stream([5, 6, 7], max_tokens=40, ignore_eos=True)]
+    next(cycle[0])
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    # These would be given the cache's memory, had the collector freed it.
+    others = [tw.asarray(np.full(2**power, 7), "int32", device=webgpu) for power in range(6, 17) for _ in range(12)]
+    assert model.generate([5, 6, 7], max_tokens=4, ignore_eos=True).tokens == expected
+    assert all((tw.to_numpy(other) == 7).all() for other in others)

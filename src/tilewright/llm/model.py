@@ -200,6 +200,10 @@ class Model:
         return [int(token) for token in tokens]
 
 
+# A reply may be abandoned in a garbage cycle. Were it the only holder, the cache that it gives back would be freed.
+_lent: set[Sequence | Batch] = set()
+
+
 @contextmanager
 def _borrowed(idle: deque[Worker], make: Callable[[], Worker]) -> Iterator[Worker]:
     """Calls that overlap each get a cache. One that fails may leave its own half changed, so it is dropped."""
@@ -207,11 +211,14 @@ def _borrowed(idle: deque[Worker], make: Callable[[], Worker]) -> Iterator[Worke
         worker = idle.pop()
     except IndexError:
         worker = make()
+    _lent.add(worker)
     try:
         yield worker
     except GeneratorExit:
         idle.append(worker)
         raise
+    finally:
+        _lent.remove(worker)
     idle.append(worker)
 
 
