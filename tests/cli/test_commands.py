@@ -147,7 +147,7 @@ def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):
 def test_devices_and_check():
     assert [line.split()[0] for line in run("devices")[1].splitlines()] == [info.name for info in tw.devices()]
     assert run("check", "scaled", "--device", "webgpu")[:2] == (0, "scaled            4 of 4 passed\n")
-    assert_mistake(run("check", "softmax"), "unknown op 'softmax'; choose from add,")
+    assert_mistake(run("check", "softmax"), "unknown op 'softmax'; choose from adam_step, add,")
 
 
 def test_bench_reports_and_plots(tmp_path):
