@@ -5,15 +5,17 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import Device, Outputs
 from tilewright.runtime.host import HostDevice
+from tilewright.runtime.launching import Operand
 from tilewright.runtime.memory import Allocation, DevicePool, RecordingPool
 from tilewright.runtime.recording import refuse_while_recording
-from tilewright.spec import NUMPY_DTYPES, Shape, format_bytes
+from tilewright.spec import NUMPY_DTYPES, Shape, ceil_div, format_bytes
 
 # Shaders index with 32 bits, and step a little past an array's end before they stop.
 MAX_ELEMENTS = 2**32 - 2**24
@@ -33,6 +35,7 @@ class _ThreadState(threading.local):
 class QueuedDevice(Device):
     api: str
     shader_suffix: str
+    convert_shader: Path
     launch: Callable[..., None]
     launches_per_submit: int
 
@@ -41,10 +44,6 @@ class QueuedDevice(Device):
         self._waiting: list[Any] = []
         self._lock = threading.RLock()
         self._thread = _ThreadState()
-
-    @abstractmethod
-    def convert(self, source: Array | None, target: Array) -> None:
-        """Copy `source` into `target`, in target's dtype. With no source, fill it with zeros."""
 
     @abstractmethod
     def submit(self) -> int:
@@ -87,6 +86,18 @@ class QueuedDevice(Device):
         array = self.empty(shape, dtype)
         self.convert(None, array)
         return array
+
+    def convert(self, source: Array | None, target: Array) -> None:
+        """Copy `source` into `target`, in target's dtype. With no source, fill it with zeros."""
+        count, raw = target.size, source is None or source.dtype == target.dtype
+        self.launch(
+            self.convert_shader,
+            ceil_div(count, 4 * 256),
+            reads={"source": Operand(source, 4, count, raw)},
+            writes={"dst": Operand(target, 4, count, raw)},
+            constants={"THREADS": 256},
+            params={"count": count},
+        )
 
     def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         recording = self._thread.recording = _Recording(RecordingPool(self.pool))

@@ -20,9 +20,9 @@ from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.vulkan import shader
 from tilewright.runtime.vulkan.adapters import adapters, describe
-from tilewright.runtime.vulkan.launch import Operand, launch
+from tilewright.runtime.vulkan.launch import launch
 from tilewright.runtime.vulkan.traits import Traits
-from tilewright.spec import ceil_div, format_bytes
+from tilewright.spec import format_bytes
 
 _USAGE = slangpy.BufferUsage
 _STORAGE = _USAGE.shader_resource | _USAGE.unordered_access | _USAGE.copy_source | _USAGE.copy_destination
@@ -43,6 +43,7 @@ class _Dispatch(NamedTuple):
 class VulkanDevice(QueuedDevice):
     api = "Vulkan"
     shader_suffix = ".slang"
+    convert_shader = shader.INCLUDE / "convert.slang"
     launch = staticmethod(launch)
     launches_per_submit = 32
 
@@ -57,17 +58,6 @@ class VulkanDevice(QueuedDevice):
         self._pipelines: dict[shader.Variant, shader.Pipeline] = {}
         self._in_flight: deque[int] = deque()
         self._small_staging = Pool(self._new_staging)
-
-    def convert(self, source: Array | None, target: Array) -> None:
-        count, raw = target.size, source is None or source.dtype == target.dtype
-        launch(
-            shader.INCLUDE / "convert.slang",
-            ceil_div(count, 4 * 256),
-            reads={"source": Operand(source, 4, count, raw)},
-            writes={"dst": Operand(target, 4, count, raw)},
-            constants={"THREADS": 256},
-            params={"count": count},
-        )
 
     def upload(self, host: np.ndarray) -> Array:
         data = np.require(host, requirements=("C", "W")).reshape(-1).view(np.uint8)

@@ -16,9 +16,8 @@ from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.webgpu import native, shader
 from tilewright.runtime.webgpu.adapters import adapters, describe
-from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.runtime.webgpu.launch import launch
 from tilewright.runtime.webgpu.transfer import Transfers
-from tilewright.spec import ceil_div
 
 _CACHED_BIND_GROUPS = 8192
 _FLOAT_ATOMICS = "shader-float32-atomic"
@@ -56,6 +55,7 @@ def _traits(index: int) -> Traits:
 class WebGPUDevice(QueuedDevice):
     api = "WebGPU"
     shader_suffix = ".wgsl"
+    convert_shader = shader.INCLUDE / "convert.wgsl"
     launch = staticmethod(launch)
     launches_per_submit = 128
 
@@ -71,17 +71,6 @@ class WebGPUDevice(QueuedDevice):
         self._transfers = Transfers(self)
         self._pipelines: dict[shader.Variant, shader.Pipeline] = {}
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
-
-    def convert(self, source: Array | None, target: Array) -> None:
-        count, raw = target.size, source is None or source.dtype == target.dtype
-        launch(
-            shader.INCLUDE / "convert.wgsl",
-            ceil_div(count, 4 * 256),
-            reads={"source": Operand(source, 4, count, raw)},
-            writes={"dst": Operand(target, 4, count, raw)},
-            constants={"THREADS": 256},
-            params={"count": count},
-        )
 
     def upload(self, host: np.ndarray) -> Array:
         with self._lock:
