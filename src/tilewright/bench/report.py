@@ -21,6 +21,7 @@ def describe(result: Result) -> str:
     lines += [f"  {name:<24}{_describe_timing(result, name, timing)}" for name, timing in result.timings.items()]
     if result.memory:
         lines.append("  " + ", ".join(f"{name} {size / 1e6:,.0f} MB" for name, size in result.memory.items()))
+    lines += [f"  {name}: {text}" for name, text in result.notes.items()]
     return "\n".join(lines)
 
 
@@ -42,7 +43,9 @@ def _describe_timing(result: Result, name: str, timing: Timing) -> str:
 
 
 def _figure(result: Result, seconds: float) -> str:
-    return f"{1 / seconds:,.1f} tok/s" if result.op == decode.NAME else f"{seconds * 1e6:,.1f} µs"
+    if tokens := result.tokens or int(result.op == decode.NAME):
+        return f"{tokens / seconds:,.1f} tok/s"
+    return f"{seconds:,.2f} s" if seconds >= 0.5 else f"{seconds * 1e6:,.1f} µs"
 
 
 def plot(results: Sequence[Result], title: str, path: Path) -> None:

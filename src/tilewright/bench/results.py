@@ -38,6 +38,9 @@ class Result:
     flops: int = 0
     timings: dict[str, Timing] = field(default_factory=dict)
     memory: dict[str, int] = field(default_factory=dict)
+    # How many tokens one timed call handles. If any, the figure is shown as a rate.
+    tokens: int = 0
+    notes: dict[str, str] = field(default_factory=dict)
 
     def time_ours(self, measure: Callable[[], Timing]) -> None:
         try:
