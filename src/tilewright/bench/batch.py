@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.bench import decode
-from tilewright.bench.models import MODELS, RandomModel
+from tilewright.bench.models import LLAMA_1B, RandomModel
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.llm import Model, load
 from tilewright.runtime.device import Device
@@ -26,7 +26,7 @@ class Job(NamedTuple):
 
 
 NAME = "batch"
-JOBS = [Job("batch of 32, Llama 1B", next(model for model in MODELS if model.name.endswith("Llama 1B")), prompts=32)]
+JOBS = [Job("batch of 32, Llama 1B", LLAMA_1B, prompts=32)]
 
 
 def measure(job: Job, device: Device, peer_device: Device | None, limits: Limits) -> Result:

@@ -14,9 +14,8 @@ import numpy as np
 
 from tilewright.bench.memory import watch_device, with_host_peak
 from tilewright.bench.models import MODELS, RandomModel
-from tilewright.bench.random_weights import build
+from tilewright.bench.random_weights import build_on_gpu
 from tilewright.bench.results import Limits, Result, Timing
-from tilewright.errors import UnsupportedError
 from tilewright.llm import Model, load
 from tilewright.runtime.device import Device
 from tilewright.spec import Tensor
@@ -30,9 +29,11 @@ _NEW_TOKENS = 128
 
 
 def measure(model: RandomModel, device: Device, peer_device: Device | None, limits: Limits) -> Result:
+    if model.long_context:
+        return _measure_long(model, model.long_context, device, limits)
     result = Result(NAME, model.name, limits.floor_seconds(model.bytes_per_token(), 0))
     if not model.is_written:
-        result.time_ours(partial(_ours, model, partial(_build, model, device), device, result.memory))
+        result.time_ours(partial(_ours, model, partial(build_on_gpu, model, device), device, result.memory))
         return result
     with tempfile.TemporaryDirectory() as folder:
         model.write(Path(folder))
@@ -44,26 +45,50 @@ def measure(model: RandomModel, device: Device, peer_device: Device | None, limi
     return result
 
 
-def _build(shape: RandomModel, device: Device) -> Model:
-    if not device.info.is_gpu:
-        raise UnsupportedError("a model of this size is timed only on a GPU")
-    return build(shape, device.info.name)
+def _measure_long(model: RandomModel, context: int, device: Device, limits: Limits) -> Result:
+    """Beside the same model after a short prompt, whose rate is scaled by the bytes that a token reads in each case."""
+    short_bytes, long_bytes = (
+        model.bytes_per_token() + model.cache_bytes(tokens + _NEW_TOKENS // 2) for tokens in (len(_PROMPT), context)
+    )
+    result = Result(NAME, model.name, limits.floor_seconds(long_bytes, 0))
+
+    def ours() -> Timing:
+        gc.collect()
+        device_peak = watch_device(device) if device.info.is_gpu else int
+        built = build_on_gpu(model, device)
+        short_rate = _rate(built, [_PROMPT] * 6)
+        # The prompts differ in their last token, so all but the first find the rest in the cache.
+        text = np.random.default_rng(0).integers(10, 30000, context - 1).tolist()
+        rate = _rate(built, [[*text, last] for last in range(4)])
+        predicted = short_rate * short_bytes / long_bytes
+        result.notes[f"at {len(_PROMPT)} tokens of context"] = f"{short_rate:,.1f} tok/s"
+        result.notes["its bytes predict"] = f"{predicted:,.1f} tok/s, of which this is {rate / predicted:.0%}"
+        result.memory["weights and cache"] = model.weight_bytes() + model.cache_bytes(context + _NEW_TOKENS)
+        result.memory["device peak"] = device_peak()
+        return Timing(1 / rate)
+
+    result.time_ours(ours)
+    return result
+
+
+def _rate(model: Model, prompts: list[list[int]]) -> float:
+    """The median in tokens a second, less the first prompt, which warms up."""
+    replies = [model.generate(prompt, max_tokens=_NEW_TOKENS, ignore_eos=True) for prompt in prompts]
+    return statistics.median(reply.decode_tokens_per_s for reply in replies[1:])
 
 
 def _ours(shape: RandomModel, make: Callable[[], Model], device: Device, memory: dict[str, int]) -> Timing:
     gc.collect()
     device_peak = watch_device(device) if device.info.is_gpu else None
     model, host_peak = with_host_peak(make)
-    runs = 6 if device.info.is_gpu else 2
-    rates = [model.generate(_PROMPT, max_tokens=_NEW_TOKENS, ignore_eos=True).decode_tokens_per_s for _ in range(runs)]
+    rate = _rate(model, [_PROMPT] * (6 if device.info.is_gpu else 2))
     if device_peak is not None:
-        sizes = [shape.file_bytes(each) for each in shape.shapes().values()]
-        memory["weights and cache"] = sum(sizes) + shape.cache_bytes(len(_PROMPT) + _NEW_TOKENS)
+        memory["weights and cache"] = shape.weight_bytes() + shape.cache_bytes(len(_PROMPT) + _NEW_TOKENS)
         memory["device peak"] = device_peak()
         if shape.is_written:
             memory["largest tensor"] = max(2 * math.prod(each) for each in shape.shapes().values())
             memory["host growth on load"] = host_peak
-    return Timing(1 / statistics.median(rates[1:]))
+    return Timing(1 / rate)
 
 
 def _transformers(folder: str, device: Device, kind: str) -> Timing:

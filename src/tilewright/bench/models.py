@@ -22,6 +22,7 @@ class RandomModel(NamedTuple):
     config: Mapping[str, Any]
     quantize: str | None = None
     is_written: bool = True  # or else made on the device, since a file would take minutes
+    long_context: int | None = None  # the prompt's tokens, where decode is timed after a long one
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -55,12 +56,23 @@ class RandomModel(NamedTuple):
             **{f"model.layers.{index}.{name}.weight": shape for index in indices for name, shape in layer.items()},
         }
 
+    def weight_bytes(self) -> int:
+        return sum(map(self.file_bytes, self.shapes().values()))
+
     def bytes_per_token(self) -> int:
         """The weights that one decode step reads: all, less an untied embedding and the experts not chosen."""
         chosen, shapes = self.config.get("num_experts_per_tok", 0), self.shapes()
         if "lm_head.weight" in shapes:
             del shapes["model.embed_tokens.weight"]
         return sum(self.file_bytes((chosen, *shape[1:]) if len(shape) == 3 else shape) for shape in shapes.values())
+
+    def prefill_flops(self, tokens: int) -> int:
+        """Of a dense model: each layer's matrices and causal attention for every token, and the head for the last."""
+        matrices = (shape for name, shape in self.shapes().items() if ".layers." in name and len(shape) == 2)
+        q_width = self.config["num_attention_heads"] * self._head_dim()
+        attention = self.config["num_hidden_layers"] * q_width * tokens * (tokens + 1)
+        head = self.config["vocab_size"] * self.config["hidden_size"]
+        return int(2 * (tokens * sum(map(math.prod, matrices)) + attention + head))
 
     def format(self, shape: Shape) -> Format | None:
         return fitting_format(self.quantize, shape[-1]) if self.quantize and len(shape) > 1 else None
@@ -112,8 +124,10 @@ _LLAMA_8B = {
     "intermediate_size": 14336,
     "tie_word_embeddings": False,
 }
+LLAMA_1B = RandomModel("decode, Llama 1B", _LLAMA_1B)
 MODELS = [
-    RandomModel("decode, Llama 1B", _LLAMA_1B),
+    LLAMA_1B,
+    RandomModel("decode, Llama 1B at 32,768 tokens of context", _LLAMA_1B, is_written=False, long_context=32768),
     RandomModel("decode, Llama 1B in Q4_K", _LLAMA_1B, quantize="q4_k"),
     RandomModel("decode, Llama 8B in bfloat16", _LLAMA_8B, is_written=False),
     RandomModel("decode, Llama 8B in Q4_K", _LLAMA_8B, quantize="q4_k", is_written=False),

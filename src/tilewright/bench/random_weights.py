@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tilewright.bench.models import RandomModel
-from tilewright.errors import FileFormatError
+from tilewright.errors import FileFormatError, UnsupportedError
 from tilewright.llm import Model
 from tilewright.llm.config import Config
 from tilewright.llm.families import find_family
@@ -21,6 +22,7 @@ from tilewright.ops.quantized.cases import random_rows
 from tilewright.ops.quantized.formats import Format
 from tilewright.ops.quantized.weight import Quantized, Rows
 from tilewright.runtime.arrays import asarray, zeros
+from tilewright.runtime.device import Device
 from tilewright.spec import Shape, Tensor, dtype_of
 
 _DRAWN_ROWS = 127
@@ -66,6 +68,23 @@ class _RandomWeights(Weights):
             repeated = np.tile(data.values(np.random.default_rng(0)), (_STOCK_REPEATS, 1))
             self._stocks[format, width] = asarray(repeated, device=self._device)
         return self._stocks[format, width]
+
+
+def build_on_gpu(model: RandomModel, device: Device) -> Model:
+    if not device.info.is_gpu:
+        raise UnsupportedError("a model of this size is timed only on a GPU")
+    return build(model, device.info.name)
+
+
+def build_transformers(settings: Mapping[str, Any], device: str) -> Any:
+    """The peer's model of the same shape, in bfloat16."""
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    with torch.device(device):
+        config = transformers.AutoConfig.for_model(**settings)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 def build(model: RandomModel, device: str) -> Model:

@@ -1,0 +1,74 @@
+"""Times a prompt: by the wall clock, from the call of `generate` to its first token, with nothing in the cache."""
+
+import itertools
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.bench.models import LLAMA_1B, RandomModel
+from tilewright.bench.random_weights import build_on_gpu, build_transformers
+from tilewright.bench.results import Limits, Result, Timing
+from tilewright.bench.timing import wall_seconds
+from tilewright.runtime.device import Device
+
+__all__ = ["JOBS", "NAME", "measure"]
+
+
+class Job(NamedTuple):
+    name: str
+    model: RandomModel
+    tokens: int
+
+
+NAME = "prefill"
+JOBS = [Job(f"prefill, Llama 1B, {tokens:,} tokens", LLAMA_1B, tokens) for tokens in (2048, 128)]
+# Enough for each contender to compile and record whatever it does.
+_WARM_UPS = 3
+
+
+def measure(job: Job, device: Device, peer_device: Device | None, limits: Limits) -> Result:
+    flops = job.model.prefill_flops(job.tokens)
+    result = Result(NAME, job.name, limits.floor_seconds(job.model.bytes_per_token(), flops), flops, tokens=job.tokens)
+    prompts = np.random.default_rng(0).integers(10, job.model.config["vocab_size"], (2, job.tokens))
+    result.time_ours(partial(_ours, job.model, prompts, device))
+    if peer_device is not None:
+        for kind in ("eager", "compiled"):
+            result.time_peer(f"transformers, {kind}", partial(_transformers, job.model, prompts[:1], peer_device, kind))
+    return result
+
+
+def _ours(shape: RandomModel, prompts: np.ndarray, device: Device) -> Timing:
+    model, in_turn = build_on_gpu(shape, device), itertools.cycle(prompts.tolist())
+
+    def first_token() -> None:
+        if model.generate(next(in_turn), max_tokens=1, ignore_eos=True).cached_tokens:
+            raise AssertionError("a prompt was read from the cache, so its time is not that of a prefill")
+
+    for _ in range(_WARM_UPS):
+        first_token()
+    return Timing(wall_seconds(first_token, device))
+
+
+def _transformers(shape: RandomModel, prompt: np.ndarray, device: Device, kind: str) -> Timing:
+    """The forward pass that its `generate` starts with, less the rest of that method, which would only add time."""
+    import torch
+
+    model: Any = build_transformers(shape.settings, device.info.name).eval()
+    tokens = torch.tensor(prompt, device=model.device)
+
+    def forward(tokens: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        output = model(input_ids=tokens, use_cache=True, logits_to_keep=1)
+        cache = [array for layer in output.past_key_values.layers for array in (layer.keys, layer.values)]
+        return output.logits[0, -1].argmax(), cache
+
+    # This mode replays a CUDA graph, so the host's speed does not count against the peer.
+    run = torch.compile(forward, mode="reduce-overhead", dynamic=False) if kind == "compiled" else forward
+
+    def first_token() -> None:
+        with torch.no_grad():
+            run(tokens)[0].item()
+
+    for _ in range(_WARM_UPS):
+        first_token()
+    return Timing(wall_seconds(first_token, device))
