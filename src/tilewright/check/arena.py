@@ -12,7 +12,7 @@ from tilewright.runtime.arrays import to_numpy
 from tilewright.runtime.device import Device
 from tilewright.spec import INTEGERS, NUMPY_DTYPES, Shape, Tensor
 
-_GUARD = 64
+GUARD = 64
 _BAD_INDEX = 0x5A5A5A5A
 
 
@@ -24,17 +24,18 @@ class _Block(NamedTuple):
 
 
 class Arena:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, guard: int) -> None:
+        """`guard` elements of poison lie on each side of an array."""
+        self._device, self._guard = device, guard
         self._blocks: list[_Block] = []
 
     def place(self, label: str, values: np.ndarray, layout: Layout, *, writable: bool) -> Tensor:
         if self._device.info.backend in ("webgpu", "vulkan") and layout != "shifted":
             layout = "contiguous"
         strides = _strides(values.shape, layout)
-        start = _GUARD + (layout == "shifted")
+        start = self._guard + (layout == "shifted")
         span = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
-        before = self._poison((start + max(span, 0) + _GUARD,), values.dtype.name)
+        before = self._poison((start + max(span, 0) + self._guard,), values.dtype.name)
         _strided(before, start, values.shape, strides)[...] = values
         must_stay = np.ones(before.shape, bool)
         _strided(must_stay, start, values.shape, strides)[...] = not writable

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.check.arena import Arena
+from tilewright.check.arena import GUARD, Arena
 from tilewright.check.compare import CheckError, coarsest, require_close, require_same_bits
 from tilewright.ops.case import Case, Data, Layout, map_data, normal
 from tilewright.ops.catalog import find_op
@@ -26,8 +26,7 @@ def run_case(case: Case, device_name: str | None = None) -> None:
     device = get_device(device_name)
     backend = device.info.backend
     with_gradients = case.gradients and backend == "triton"
-    with forced({key: value for key, value in case.force.items() if key.startswith(f"{backend}.")}):
-        first, second = (Call(case, device, with_gradients).results(find_op(case.op)) for _ in range(2))
+    first, second = (run_once(case, device) for _ in range(2))
     if case.faults:
         return
     for label in first:
@@ -51,13 +50,22 @@ def run_case(case: Case, device_name: str | None = None) -> None:
         require_close(label, first[label], plain[label], exact[label], precision)
 
 
+def run_once(case: Case, device: Device, guard: int = GUARD) -> Results:
+    """With no guard, each array ends where its allocation does, which is what a memory checker needs."""
+    backend = device.info.backend
+    with forced({key: value for key, value in case.force.items() if key.startswith(f"{backend}.")}):
+        return Call(case, device, case.gradients and backend == "triton", guard=guard).results(find_op(case.op))
+
+
 class Call:
     """One call of a case's op, on fresh arrays. With `like`, the floats are that call's, widened to float64."""
 
-    def __init__(self, case: Case, device: Device, with_gradients: bool, like: "Call | None" = None) -> None:
+    def __init__(
+        self, case: Case, device: Device, with_gradients: bool, like: "Call | None" = None, guard: int = GUARD
+    ) -> None:
         self._case, self._device, self._with_gradients, self._like = case, device, with_gradients, like
         self._rng = np.random.default_rng(zlib.crc32(str(case).encode()))
-        self._arena = Arena(device)
+        self._arena = Arena(device, guard)
         self._leaves: dict[str, Tensor] = {}
         self.output_dtypes: list[str] = []
         self.arguments = {name: self._argument(name, value) for name, value in case.arguments.items()}
