@@ -4,9 +4,11 @@ import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from tilewright.bench.models import MODELS
+from tilewright.bench.models import LLAMA_1B
+from tilewright.bench.random_weights import build_transformers
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.bench.timing import wall_seconds
 from tilewright.errors import UnsupportedError
@@ -43,7 +45,7 @@ class Step(NamedTuple):
         return int(self.batch * self.length * (6 * weights + 7 * layers * self.length * width))
 
 
-JOBS = [Step("Llama 1B", next(model.config for model in MODELS if model.name.endswith("Llama 1B")))]
+JOBS = [Step("Llama 1B", LLAMA_1B.settings)]
 
 
 def measure(step: Step, device: Device, peer_device: Device | None, limits: Limits) -> Result:
@@ -59,6 +61,8 @@ def _time(step: Step, device: Device, contender: Contender) -> Timing:
     """By the wall clock, on a model of the contender's own. The peak counts the weights and their gradients."""
     if device.info.backend != "triton":
         raise UnsupportedError("a training step needs CUDA")
+    if find_spec("transformers") is None:
+        raise UnsupportedError("a training step needs transformers: pip install 'tilewright[hf]'")
     import torch
 
     # The last contender's model may still be held by a reference cycle.
@@ -66,7 +70,7 @@ def _time(step: Step, device: Device, contender: Contender) -> Timing:
     torch.cuda.empty_cache()
     place = device.info.name
     before = torch.cuda.memory_allocated(place)
-    model = _random_model(step, place)
+    model = build_transformers(step.config, place).train()
     tokens = torch.randint(step.config["vocab_size"], (step.batch, step.length), device=place)
 
     def run(steps: int) -> None:
@@ -79,19 +83,6 @@ def _time(step: Step, device: Device, contender: Contender) -> Timing:
         torch.cuda.reset_peak_memory_stats(place)
         seconds = wall_seconds(partial(run, _STEPS), device) / _STEPS
     return Timing(seconds, peak_bytes=torch.cuda.max_memory_allocated(place) - before)
-
-
-def _random_model(step: Step, place: str) -> Any:
-    import torch
-
-    try:
-        import transformers
-    except ModuleNotFoundError:
-        raise UnsupportedError("a training step needs transformers: pip install 'tilewright[hf]'") from None
-
-    config = transformers.AutoConfig.for_model(**step.config, tie_word_embeddings=True)
-    with torch.device(place):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
 
 
 def _ours(model: Any) -> AbstractContextManager[object]:

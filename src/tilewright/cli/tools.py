@@ -1,4 +1,4 @@
-"""`devices`, `check` and `bench`."""
+"""`devices`, `check` and `bench`. Each imports what it needs, so that the others start quickly."""
 
 import json
 from collections import Counter
@@ -9,11 +9,8 @@ from typing import Annotated
 
 import typer
 
-from tilewright.bench import Bench, report
-from tilewright.check import run_case
 from tilewright.cli.console import DeviceOption, JsonOption, note, progress_bar
 from tilewright.errors import UnsupportedError
-from tilewright.ops import catalog
 from tilewright.runtime import registry
 
 _Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="[default: all]")]
@@ -32,6 +29,9 @@ def devices(as_json: JsonOption = False) -> None:
 
 def check(ops: _Ops = None, device: DeviceOption = None) -> None:
     """Compare this device's kernels with the reference in float64."""
+    from tilewright.check import run_case
+    from tilewright.ops import catalog
+
     cases = catalog.cases()
     catalog.require_known(ops or (), [case.op for case in cases])
     info = registry.get_device(device).info
@@ -61,7 +61,12 @@ def bench(
     as_json: JsonOption = False,
     plot: Annotated[Path | None, typer.Option(metavar="PNG", help="Also draw a chart.")] = None,
 ) -> None:
-    """Time ops, or decode, batch, training, table or field, beside their peers and the device's limits."""
+    """Time ops beside their peers and the device's limits.
+
+    OP may also be decode, prefill, batch, startup, training, table, field, sweep or soak.
+    """
+    from tilewright.bench import Bench, report
+
     if plot is not None:
         _require_chart(plot)
     workloads = Bench(ops or (), device, match=match, peers=peers)
