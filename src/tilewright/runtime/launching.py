@@ -1,14 +1,16 @@
-"""What WebGPU and Vulkan launches share: how operands are described, and how workgroups are laid on a grid."""
+"""What WebGPU and Vulkan launches share: how operands and shaders are described, and the grid of workgroups."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.array import Array
 from tilewright.spec import NUMPY_DTYPES, ceil_div
 
-DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 
 
 class Operand(NamedTuple):
@@ -27,6 +29,71 @@ class Operand(NamedTuple):
 
 
 Operands = Mapping[str, Operand | Array | None]
+Params = Mapping[str, int | float | np.int32]
+
+
+class Binding(NamedTuple):
+    """What a shader is compiled against for one operand. Only WebGPU spreads an array over segments."""
+
+    name: str
+    dtype: str
+    lanes: int
+    aligned: bool
+    raw: bool
+    atomic: bool
+    writable: bool
+    segments: int
+    segment_bytes: int
+
+
+class Variant(NamedTuple):
+    """Everything that changes a shader's text. `traits` is what the back end tells its shaders of the device."""
+
+    path: Path
+    bindings: tuple[Binding, ...]
+    absent: tuple[str, ...]
+    constants: tuple[tuple[str, object], ...]
+    params: tuple[tuple[str, str], ...]
+    traits: Any
+    fault: int = 0
+
+    @property
+    def float_atomics(self) -> bool:
+        return self.traits.float_atomics
+
+    def names(self) -> dict[str, object]:
+        """What the shader's file sees: each constant, and each operand, which is None if it is absent."""
+        return {**dict.fromkeys(self.absent), **{each.name: each for each in self.bindings}, **dict(self.constants)}
+
+
+class Call:
+    """A launch's arguments, sorted out. `scalars` are the params, after those that place a workgroup in the grid."""
+
+    def __init__(self, groups: int, reads: Operands, writes: Operands, params: Params | None) -> None:
+        self._operands = {
+            name: operand if isinstance(operand, Operand) else Operand(operand)
+            for name, operand in (*reads.items(), *writes.items())
+        }
+        self.arrays = {name: each.array for name, each in self._operands.items() if each.array is not None}
+        self.absent = tuple(name for name in self._operands if name not in self.arrays)
+        self.allocations = [array.allocation for array in self.arrays.values()]
+        self.device = next(iter(self.arrays.values())).owner
+        self.traits = self.device.traits()
+        self.grid = grid = fold(groups, self.traits.grid_limit)
+        self.scalars: dict[str, Any] = {"groups": groups, "grid_x": grid[0], "grid_y": grid[1], **(params or {})}
+
+    def binding(self, name: str, writable: bool, segments: int = 1) -> Binding:
+        array, (_, lanes, row, raw, atomic) = self.arrays[name], self._operands[name]
+        aligned = lanes > 1 and row % lanes == 0 and array.offset % lanes == 0
+        segment_bytes = array.allocation.segment_bytes if segments > 1 else 0
+        return Binding(name, _DTYPE_NAMES[array.dtype], lanes, aligned, raw, atomic, writable, segments, segment_bytes)
+
+    def scalar_types(self, unsigned: str, signed: str, real: str) -> tuple[tuple[str, str], ...]:
+        """Each scalar's name, and its type in the shader's language: an int is unsigned, and a `np.int32` signed."""
+        return tuple(
+            (name, real if isinstance(value, float) else signed if isinstance(value, np.int32) else unsigned)
+            for name, value in self.scalars.items()
+        )
 
 
 def launch_on(like: Array, shader: Path, groups: int, **arguments: Any) -> None:

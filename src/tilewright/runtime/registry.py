@@ -1,5 +1,6 @@
 """Finds devices, and turns a name or an array into the device that it means."""
 
+import ctypes
 import os
 import re
 import sys
@@ -15,6 +16,8 @@ from tilewright.spec import Tensor
 
 _HOST = HostDevice()
 _INSTALL_TORCH = "pip install 'tilewright[torch]'"
+# On Linux itself, and under WSL.
+_ROCM_DEVICES = ("/dev/kfd", "/dev/dxg")
 
 
 def devices() -> list[DeviceInfo]:
@@ -99,9 +102,20 @@ def _names() -> str:
 
 
 def _best_name() -> str:
-    if _cuda_devices():
+    if _may_have_cuda() and _cuda_devices():
         return "cuda"
     return next((adapter.name for adapter in _webgpu_adapters() if adapter.is_gpu), "cpu")
+
+
+def _may_have_cuda() -> bool:
+    """False where there is surely no driver, which is known seconds sooner than torch could be imported to ask."""
+    if "torch" in sys.modules or sys.platform != "linux" or any(map(os.path.exists, _ROCM_DEVICES)):
+        return True
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def _has_triton() -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright.runtime.device import DeviceInfo
+from tilewright.runtime.once import once
 
 _LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
 _VERSION_1_2 = 1 << 22 | 2 << 12
@@ -38,7 +39,7 @@ class Adapter(NamedTuple):
     processors: int | None
 
 
-@functools.cache
+@once
 def adapters() -> list[Adapter]:
     """Those with cooperative matrices come first."""
     try:

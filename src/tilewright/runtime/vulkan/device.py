@@ -2,11 +2,9 @@
 
 import atexit
 import functools
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +12,8 @@ import slangpy
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.array import Array
+from tilewright.runtime.disk_cache import cache_folder
+from tilewright.runtime.launching import Variant
 from tilewright.runtime.memory import Allocation, Pool
 from tilewright.runtime.queued import QueuedDevice
 from tilewright.runtime.recording import refuse_while_recording
@@ -55,7 +55,7 @@ class VulkanDevice(QueuedDevice):
         self.traits = launch_rule("vulkan.device")(self._own_traits)
         # Set by a matrix kernel that finds itself run with another subgroup size than it was compiled for.
         self.lanes_flag = self.gpu.create_buffer(usage=_STORAGE, data=np.zeros(_FLAG_BYTES, np.uint8))
-        self._pipelines: dict[shader.Variant, shader.Pipeline] = {}
+        self._pipelines: dict[Variant, shader.Pipeline] = {}
         self._in_flight: deque[int] = deque()
         self._small_staging = Pool(self._new_staging)
 
@@ -87,7 +87,7 @@ class VulkanDevice(QueuedDevice):
         self._start_piece(self.lanes_flag, 0, 4)()
 
     def dispatch(
-        self, variant: shader.Variant, values: list[Any], grid: tuple[int, int, int], allocations: list[Allocation]
+        self, variant: Variant, values: list[Any], grid: tuple[int, int, int], allocations: list[Allocation]
     ) -> None:
         with self._lock:
             built = self._pipelines.get(variant)
@@ -212,7 +212,7 @@ def _connect(index: int) -> Any:
         enable_rhi_validation=False,
     )
     try:
-        gpu = connect(shader_cache_path=_cache_folder(adapter.identity))
+        gpu = connect(shader_cache_path=cache_folder("vulkan") / adapter.identity.hex())
     except RuntimeError:
         # A cache that is damaged, or cannot be written, costs only time.
         try:
@@ -223,11 +223,6 @@ def _connect(index: int) -> Any:
     if missing := [feature.name for feature in needed if not gpu.has_feature(feature)]:
         raise UnsupportedError(f"slangpy finds no {' or '.join(missing)} on {adapter.name}; use the 'webgpu' device")
     return gpu
-
-
-def _cache_folder(identity: bytes) -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(root, "tilewright", "vulkan", identity.hex()).absolute()
 
 
 opened: dict[int, VulkanDevice] = {}

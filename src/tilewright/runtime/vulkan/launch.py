@@ -2,12 +2,8 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from tilewright.runtime.launching import DTYPE_NAMES, Operand, Operands, fold
-from tilewright.runtime.vulkan.shader import Binding, Variant
+from tilewright.runtime.launching import Call, Operand, Operands, Params, Variant
 
 __all__ = ["Operand", "Operands", "launch"]
 
@@ -19,7 +15,7 @@ def launch(
     reads: Operands,
     writes: Operands,
     constants: Mapping[str, object],
-    params: Mapping[str, int | float | np.int32] | None = None,
+    params: Params | None = None,
 ) -> None:
     """Queue `groups` workgroups of `constants["THREADS"]` threads. They see all that earlier launches wrote.
 
@@ -27,33 +23,19 @@ def launch(
     """
     if groups == 0:
         return
-    given = {
-        name: operand if isinstance(operand, Operand) else Operand(operand)
-        for name, operand in (*reads.items(), *writes.items())
+    call = Call(groups, reads, writes, params)
+    addresses = {
+        f"{name}_address": array.allocation.buffers[0].device_address + array.offset * array.dtype.itemsize
+        for name, array in call.arrays.items()
     }
-    arrays = {name: operand.array for name, operand in given.items() if operand.array is not None}
-    device = next(iter(arrays.values())).owner
-    traits = device.traits()
-    grid = fold(groups, traits.grid_limit)
-    bindings, addresses = [], {}
-    for name, array in arrays.items():
-        _, lanes, row, raw, atomic = given[name]
-        aligned = lanes > 1 and row % lanes == 0 and array.offset % lanes == 0
-        bindings.append(Binding(name, DTYPE_NAMES[array.dtype], lanes, aligned, raw, atomic, name in writes))
-        addresses[f"{name}_address"] = array.allocation.buffers[0].device_address + array.offset * array.dtype.itemsize
-    # Addresses come first, so that no field needs padding.
-    addresses["lanes_flag"] = device.lanes_flag.device_address
-    scalars: dict[str, Any] = {"groups": groups, "grid_x": grid[0], "grid_y": grid[1], **(params or {})}
+    addresses["lanes_flag"] = call.device.lanes_flag.device_address
     variant = Variant(
         shader,
-        tuple(bindings),
-        tuple(name for name in given if name not in arrays),
+        tuple(call.binding(name, name in writes) for name in call.arrays),
+        call.absent,
         tuple(constants.items()),
-        (*((name, "uint64_t") for name in addresses), *((name, _slang_type(value)) for name, value in scalars.items())),
-        traits,
+        # Addresses come first, so that no field needs padding.
+        (*((name, "uint64_t") for name in addresses), *call.scalar_types("uint", "int", "float")),
+        call.traits,
     )
-    device.dispatch(variant, [*addresses.values(), *scalars.values()], grid, [x.allocation for x in arrays.values()])
-
-
-def _slang_type(value: object) -> str:
-    return "float" if isinstance(value, float) else "int" if isinstance(value, np.int32) else "uint"
+    call.device.dispatch(variant, [*addresses.values(), *call.scalars.values()], call.grid, call.allocations)

@@ -11,43 +11,11 @@ from typing import Any, NamedTuple
 
 import slangpy
 
+from tilewright.runtime.launching import Variant
 from tilewright.runtime.templates import preprocess
-from tilewright.runtime.vulkan.traits import Traits
 
 INCLUDE = Path(__file__).with_name("include")
 _STRUCT_CODES = {"uint64_t": "Q", "uint": "I", "int": "i", "float": "f"}
-
-
-class Binding(NamedTuple):
-    """What a shader is compiled against for one operand."""
-
-    name: str
-    dtype: str
-    lanes: int
-    aligned: bool
-    raw: bool
-    atomic: bool
-    writable: bool
-
-
-class Variant(NamedTuple):
-    """Everything that changes a shader's text."""
-
-    path: Path
-    bindings: tuple[Binding, ...]
-    absent: tuple[str, ...]
-    constants: tuple[tuple[str, object], ...]
-    params: tuple[tuple[str, str], ...]
-    traits: Traits
-
-    @property
-    def layout(self) -> struct.Struct:
-        return struct.Struct("<" + "".join(_STRUCT_CODES[kind] for _, kind in self.params))
-
-    @property
-    def is_pushed(self) -> bool:
-        """Whether the params fit in push constants. If not, they travel in a uniform buffer."""
-        return self.layout.size <= self.traits.push_bytes
 
 
 class Pipeline(NamedTuple):
@@ -58,15 +26,9 @@ class Pipeline(NamedTuple):
 
 
 def render(variant: Variant) -> str:
-    names = {
-        **dict.fromkeys(variant.absent),
-        **{binding.name: binding for binding in variant.bindings},
-        **dict(variant.constants),
-        "TRAITS": variant.traits,
-    }
-    return preprocess(INCLUDE / "frame.slang", INCLUDE, {"variant": variant}) + preprocess(
-        variant.path, INCLUDE, names | {"OPERANDS": names}
-    )
+    names = variant.names() | {"TRAITS": variant.traits}
+    frame = preprocess(INCLUDE / "frame.slang", INCLUDE, {"variant": variant, "is_pushed": _is_pushed(variant)})
+    return frame + preprocess(variant.path, INCLUDE, names | {"OPERANDS": names})
 
 
 def link(session: Any, variant: Variant) -> Any:
@@ -82,5 +44,14 @@ def build(device: Any, variant: Variant) -> Pipeline:
     pipeline = device.create_compute_pipeline(program)
     root = device.create_root_shader_object(program)
     cursor = slangpy.ShaderCursor(root)
-    params = cursor.find_entry_point(0)["pushed"] if variant.is_pushed else cursor["params"].dereference()
-    return Pipeline(pipeline, root, params, variant.layout)
+    params = cursor.find_entry_point(0)["pushed"] if _is_pushed(variant) else cursor["params"].dereference()
+    return Pipeline(pipeline, root, params, _layout(variant))
+
+
+def _layout(variant: Variant) -> struct.Struct:
+    return struct.Struct("<" + "".join(_STRUCT_CODES[kind] for _, kind in variant.params))
+
+
+def _is_pushed(variant: Variant) -> bool:
+    """Whether the params fit in push constants. If not, they travel in a uniform buffer."""
+    return _layout(variant).size <= variant.traits.push_bytes

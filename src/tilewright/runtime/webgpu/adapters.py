@@ -1,16 +1,16 @@
 """The WebGPU adapters of this machine, best first."""
 
-import functools
 from typing import Any
 
 from tilewright.runtime.device import DeviceInfo
+from tilewright.runtime.once import once
 from tilewright.runtime.webgpu import native
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _APIS = ("Vulkan", "Metal", "D3D12")
 
 
-@functools.cache
+@once
 def adapters() -> list[Any]:
     # OpenGL adapters are the same GPUs again, with fewer features.
     usable = [

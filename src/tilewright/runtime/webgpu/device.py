@@ -10,6 +10,7 @@ import wgpu
 
 from tilewright.runtime.array import Array
 from tilewright.runtime.faults import fault_error
+from tilewright.runtime.launching import Variant
 from tilewright.runtime.memory import Allocation
 from tilewright.runtime.queued import QueuedDevice
 from tilewright.runtime.recording import refuse_while_recording
@@ -69,7 +70,7 @@ class WebGPUDevice(QueuedDevice):
         self.fault_flag = self.gpu.create_buffer(size=16, usage=_STORAGE)
         self._fault_cleared_after = 0
         self._transfers = Transfers(self)
-        self._pipelines: dict[shader.Variant, shader.Pipeline] = {}
+        self._pipelines: dict[Variant, shader.Pipeline] = {}
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
 
     def upload(self, host: np.ndarray) -> Array:
@@ -89,7 +90,7 @@ class WebGPUDevice(QueuedDevice):
 
     def dispatch(
         self,
-        variant: shader.Variant,
+        variant: Variant,
         buffers: list[Any],
         values: list[Any],
         grid: tuple[int, int, int],

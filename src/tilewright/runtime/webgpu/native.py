@@ -1,4 +1,4 @@
-"""Every use of wgpu's private C bindings; pyproject.toml pins the version for this file's sake.
+"""Every use of wgpu's private C bindings; pyproject.toml pins the version for the sake of this and header.py.
 
 The public API costs three times as much host time per dispatch, cannot wait for one submission while later ones
 run, and always adds a counter to each loop of a shader.
@@ -10,9 +10,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import wgpu
-from wgpu.backends.wgpu_native import extras
-from wgpu.backends.wgpu_native._api import GPUShaderModule, libf
-from wgpu.backends.wgpu_native._ffi import ffi, lib
+
+from tilewright.runtime.webgpu.header import import_backend
+
+import_backend()
+
+from wgpu.backends.wgpu_native import extras  # noqa: E402
+from wgpu.backends.wgpu_native._api import GPUShaderModule, libf  # noqa: E402
+from wgpu.backends.wgpu_native._ffi import ffi, lib  # noqa: E402
 
 
 class Dispatch(NamedTuple):

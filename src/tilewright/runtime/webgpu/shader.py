@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import wgpu
 
+from tilewright.runtime.launching import Variant
 from tilewright.runtime.templates import preprocess
 from tilewright.runtime.webgpu import native
 
@@ -17,31 +18,11 @@ INCLUDE = Path(__file__).with_name("include")
 _STRUCT_CODES = {"u32": "I", "i32": "i", "f32": "f"}
 
 
-class Binding(NamedTuple):
-    """What a shader is compiled against for one operand."""
+class Features(NamedTuple):
+    """The traits of an adapter that change a shader's text."""
 
-    name: str
-    dtype: str
-    lanes: int
-    aligned: bool
-    raw: bool
-    atomic: bool
-    writable: bool
-    segments: int
-    segment_bytes: int
-
-
-class Variant(NamedTuple):
-    """Everything that changes a shader's text."""
-
-    path: Path
-    bindings: tuple[Binding, ...]
-    absent: tuple[str, ...]
-    constants: tuple[tuple[str, object], ...]
-    params: tuple[tuple[str, str], ...]
     subgroups: bool
     float_atomics: bool
-    fault: int
 
 
 class Pipeline(NamedTuple):
@@ -51,12 +32,7 @@ class Pipeline(NamedTuple):
 
 
 def render(variant: Variant) -> str:
-    names = {
-        **dict.fromkeys(variant.absent),
-        **{binding.name: binding for binding in variant.bindings},
-        **dict(variant.constants),
-        "SUBGROUPS": variant.subgroups,
-    }
+    names = variant.names() | {"SUBGROUPS": variant.traits.subgroups}
     return preprocess(INCLUDE / "frame.wgsl", INCLUDE, {"variant": variant}) + preprocess(variant.path, INCLUDE, names)
 
 

@@ -19,7 +19,7 @@ struct Params {
     {{ type }} {{ name }};
 #endfor
 }
-{{ "static Params" if variant.is_pushed else "ConstantBuffer<Params>" }} params;
+{{ "static Params" if is_pushed else "ConstantBuffer<Params>" }} params;
 
 #include "floats.slang"
 
@@ -29,8 +29,8 @@ struct Params {
 
 [shader("compute")]
 [numthreads(THREADS, 1, 1)]
-void main(uint3 id: SV_GroupID, uint thread: SV_GroupIndex{{ ", uniform Params pushed" if variant.is_pushed }}) {
-#if variant.is_pushed
+void main(uint3 id: SV_GroupID, uint thread: SV_GroupIndex{{ ", uniform Params pushed" if is_pushed }}) {
+#if is_pushed
     params = pushed;
 #endif
     // Vulkan otherwise leaves the rounding to float16 open, and lets a driver assume that no value is NaN or infinite.
