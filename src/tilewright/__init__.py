@@ -1,87 +1,31 @@
-"""Fused GPU kernels with one interface. Importing this imports neither torch nor wgpu."""
+"""Fused GPU kernels with one interface. public.py lists it, and imports neither torch nor wgpu.
+
+The names load on first use, so that a command imports only what it needs, and does so after it can handle Ctrl-C.
+"""
 
 import importlib
-from types import ModuleType
-
-from tilewright import reference
-from tilewright.errors import FileFormatError, UnsupportedError
-from tilewright.fields import Field
-from tilewright.llm import Completion, Model, Reply, load
-from tilewright.ops.activation import gated
-from tilewright.ops.attention import attention, attention_packed, merge_attention, merge_partials
-from tilewright.ops.cross_entropy import linear_cross_entropy
-from tilewright.ops.elementwise import add, copy, scaled
-from tilewright.ops.linear import linear
-from tilewright.ops.mlp import mlp, mlp_backward
-from tilewright.ops.moe import grouped_linear, moe, moe_combine, moe_dispatch, moe_route
-from tilewright.ops.norm import rms_norm
-from tilewright.ops.norm.contract import Norm
-from tilewright.ops.quantized import quantize
-from tilewright.ops.quantized.weight import Quantized
-from tilewright.ops.rope import rope, rope_and_cache, write_kv
-from tilewright.ops.rows import gather_rows, scatter_add_rows, scatter_copy_rows
-from tilewright.ops.sampling import random_state, sample
-from tilewright.runtime.array import Array
-from tilewright.runtime.arrays import asarray, record, synchronize, to_numpy, zeros
-from tilewright.runtime.device import DeviceInfo
-from tilewright.runtime.registry import backend_of, devices
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Array",
-    "Completion",
-    "DeviceInfo",
-    "Field",
-    "FileFormatError",
-    "Model",
-    "Norm",
-    "Quantized",
-    "Reply",
-    "UnsupportedError",
-    "add",
-    "asarray",
-    "attention",
-    "attention_packed",
-    "backend_of",
-    "copy",
-    "devices",
-    "gated",
-    "gather_rows",
-    "grouped_linear",
-    "linear",
-    "linear_cross_entropy",
-    "load",
-    "merge_attention",
-    "merge_partials",
-    "mlp",
-    "mlp_backward",
-    "moe",
-    "moe_combine",
-    "moe_dispatch",
-    "moe_route",
-    "quantize",
-    "random_state",
-    "record",
-    "reference",
-    "rms_norm",
-    "rope",
-    "rope_and_cache",
-    "sample",
-    "scaled",
-    "scatter_add_rows",
-    "scatter_copy_rows",
-    "synchronize",
-    "to_numpy",
-    "write_kv",
-    "zeros",
-]
-
-# These import torch, so they load on first use.
+# These import torch.
 _TORCH_MODULES = ("hf", "nn", "optim", "tcnn")
 
+if TYPE_CHECKING:
+    from tilewright.public import *  # noqa: F403
 
-def __getattr__(name: str) -> ModuleType:
+
+def __getattr__(name: str) -> object:
+    names = __dir__()
     if name in _TORCH_MODULES:
         return importlib.import_module(f"tilewright.{name}")
-    raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+    if name not in names:
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    public = importlib.import_module("tilewright.public")
+    for name in (*public.__all__, "__all__"):
+        globals().setdefault(name, getattr(public, name))
+    return list(globals())

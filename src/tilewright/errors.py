@@ -7,6 +7,10 @@ class UnsupportedError(RuntimeError):
     """A valid request that this back end or device cannot serve. The message names the limit, or what would work."""
 
 
+class OutOfMemoryError(UnsupportedError, MemoryError):
+    """The device had no room. What the call took has been given back, and a smaller job can follow."""
+
+
 class FileFormatError(ValueError):
     """A file that cannot be used. The message names the file and the cause."""
 

@@ -1,26 +1,12 @@
 """The `tilewright` command. Results go to stdout; progress, statistics and errors go to stderr."""
 
+import gc
 import io
 import os
 import sys
 import warnings
-from pathlib import Path
 
-import typer
-
-from tilewright.cli import fitting, language, tools
-from tilewright.cli.console import note
 from tilewright.errors import UnsupportedError, is_out_of_memory
-
-app = typer.Typer(
-    help="Fused GPU kernels with one interface.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (language.generate, language.chat, fitting.fit, tools.devices, tools.check, tools.bench):
-    app.command()(command)
 
 _MISTAKES = (ValueError, TypeError, IndexError, OSError, FloatingPointError, UnsupportedError)
 
@@ -29,26 +15,59 @@ def main() -> None:
     for name in ("stdin", "stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is None:
-            setattr(sys, name, Path(os.devnull).open("r+"))  # noqa: SIM115 - it stands for a closed stream until exit
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115 - it stands for a closed stream until exit
         elif name != "stdin" and isinstance(stream, io.TextIOWrapper):
             # A reply may hold characters that the terminal's encoding lacks.
             stream.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+    # Imports make a million objects that stay, and by default every 700 start a search for cycles.
+    gc.set_threshold(100_000)
     sys.exit(_run())
 
 
 def _run() -> int:
     try:
-        return int(app(prog_name="tilewright", standalone_mode=False) or 0)
-    except (KeyboardInterrupt, typer.Abort):
+        return _run_command()
+    except KeyboardInterrupt:
         return 130
     except Exception as error:
         # Usage errors come from typer's private copy of click, so they go by shape.
         if hasattr(error, "format_message"):
             note(error.format_message() if len(sys.argv) < 2 else f"error: {error.format_message()}")
             return 2
+        if _was_interrupted(error):
+            return 130
         is_mistake = isinstance(error, _MISTAKES) or is_out_of_memory(error)
         if not is_mistake or os.environ.get("TILEWRIGHT_TRACEBACK"):
             raise
         note("error: " + next(iter(str(error).splitlines()), type(error).__name__))
         return 1
+
+
+def _run_command() -> int:
+    # Imported here, where Ctrl-C is handled.
+    import typer
+
+    from tilewright.cli.commands import build_app
+
+    try:
+        return int(build_app(sys.argv[1:])(prog_name="tilewright", standalone_mode=False) or 0)
+    except typer.Abort:
+        return 130
+
+
+def _was_interrupted(error: BaseException | None) -> bool:
+    """A compiled module that is interrupted as it loads raises ImportError, or anything else."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _was_interrupted(error.__context__))
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def __getattr__(name: str) -> object:
+    if name != "app":
+        raise AttributeError(f"module 'tilewright.cli' has no attribute {name!r}")
+    from tilewright.cli.commands import build_app
+
+    return build_app()

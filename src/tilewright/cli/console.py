@@ -2,13 +2,17 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import rich.console
-import rich.progress
 import typer
 
+from tilewright.cli import note
 from tilewright.runtime.registry import get_device
+
+if TYPE_CHECKING:
+    import rich.progress
+
+__all__ = ["DeviceOption", "JsonOption", "note", "note_slow_device", "progress_bar"]
 
 DeviceOption = Annotated[
     str | None, typer.Option("--device", help="A name from `tilewright devices`. [default: the best one]")
@@ -16,17 +20,16 @@ DeviceOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
 def note_slow_device(asked: str | None) -> None:
     if asked is None and not os.environ.get("TILEWRIGHT_DEVICE") and not get_device().info.is_gpu:
         note("No GPU was found, so this runs on the CPU, with the slow reference code.")
 
 
-def progress_bar(*, in_bytes: bool = False) -> rich.progress.Progress:
+def progress_bar(*, in_bytes: bool = False) -> "rich.progress.Progress":
     """A bar on stderr that leaves no trace, and stays away from logs and pipes."""
+    import rich.console
+    import rich.progress
+
     return rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),

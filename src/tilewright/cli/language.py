@@ -6,16 +6,20 @@ import logging
 import os
 import re
 import sys
+import time
 from typing import Annotated, Any
 
 import typer
 
 from tilewright.cli.console import DeviceOption, JsonOption, note, note_slow_device, progress_bar
+from tilewright.errors import OutOfMemoryError
 from tilewright.llm import Completion, Model, Reply, load
+from tilewright.llm.template_process import start_early
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CHAT_HELP = "Ctrl-C stops a reply, /reset forgets the conversation, and /exit or Ctrl-D leaves."
 _MAX_STDIN_BYTES = 64 << 20
+_QUIET_SECONDS = 1.0
 # A terminal would obey these, and a model can be led to write them.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -56,6 +60,8 @@ def generate(
     text = _read_prompt() if prompt is None or prompt == "-" else prompt
     if not text:
         raise ValueError("the prompt is empty")
+    if not raw:
+        start_early()
     model = _load(source, device, dtype, quantize, context)
     if not raw and not model.has_chat_template and system is None:
         note(f"{source} has no chat template, so the prompt is continued as it is.")
@@ -88,6 +94,7 @@ def chat(
     context: _Context = None,
 ) -> None:
     """Hold a conversation, a line at a time."""
+    start_early()
     model = _load(source, device, dtype, quantize, context)
     if not model.has_chat_template:
         raise ValueError(f"{source} has no chat template; use `tilewright generate --raw`")
@@ -109,7 +116,7 @@ def chat(
                 completion = _show(reply)
             except KeyboardInterrupt:
                 note("Stopped; that turn is forgotten.")
-            except ValueError as error:
+            except (ValueError, OutOfMemoryError) as error:
                 note(f"error: {error}")
                 has_failed = True
             else:
@@ -122,22 +129,32 @@ def _load(source: str, device: str | None, dtype: str | None, quantize: str | No
     # Its retries would bury the one line that names the cause.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    bar = progress_bar(in_bytes=True)
-    task = bar.add_task("Loading")
-
-    def advance(done: int, total: int) -> None:
-        # Started here, after the download's own bars have finished.
-        bar.start()
-        bar.update(task, completed=done, total=total)
-
-    try:
-        model = load(source, device=device, dtype=dtype, quantize=quantize, context=context, progress=advance)
-    finally:
-        if bar.live.is_started:
-            bar.stop()
+    with contextlib.closing(_LoadingBar()) as bar:
+        model = load(source, device=device, dtype=dtype, quantize=quantize, context=context, progress=bar.advance)
     if quantize and model.device == "cpu":
         note("On the CPU, --quantize rounds the weights but saves no memory.")
     return model
+
+
+class _LoadingBar:
+    """It appears after the download's own bars, and only for a load that is long enough to need one."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._shown_from: float | None = None
+
+    def advance(self, done: int, total: int) -> None:
+        self._shown_from = self._shown_from or time.monotonic() + _QUIET_SECONDS
+        if self._bar is None and time.monotonic() > self._shown_from:
+            self._bar = progress_bar(in_bytes=True)
+            self._bar.add_task("Loading")
+            self._bar.start()
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
 
 
 def _opening(system: str | None) -> list[dict[str, Any]]:

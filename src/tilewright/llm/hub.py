@@ -38,7 +38,8 @@ class _Repository:
 
     def keep(self, file: str) -> None:
         """Makes this commit the cached one. It comes last, so that an interrupted update spoils nothing."""
-        self._download(file, None)
+        if _cached(self.name, file) != self.fetch(file):
+            self._download(file, None)
 
     def _download(self, file: str, revision: str | None) -> Path:
         import huggingface_hub

@@ -15,7 +15,8 @@ from tilewright.llm.sequence import Sequence
 from tilewright.llm.stepping import Runner, Sampling
 from tilewright.llm.tokenizer import Messages, Tokenizer
 from tilewright.ops.operands import require_count
-from tilewright.ops.sampling import random_state, sample
+from tilewright.ops.sampling import random_state
+from tilewright.ops.sampling.contract import check as check_sampling
 from tilewright.runtime.arrays import to_numpy
 
 Prompt = str | Iterable[int] | Messages
@@ -23,6 +24,7 @@ Worker = TypeVar("Worker", Sequence, Batch)
 
 # A batch's pages and recordings are kept for the next, if they are within this or a quarter of the weights.
 _KEPT_PAGE_BYTES = 256 << 20
+_NO_LOGITS = np.zeros((0, 1), np.float32)
 
 
 class _Options(NamedTuple):
@@ -149,8 +151,7 @@ class Model:
         self, max_tokens: int, sampling: Sampling, seed: int | None, stop: str | Iterable[str], ignore_eos: bool
     ) -> _Options:
         require_count("generate", "max_tokens", max_tokens, least=0)
-        # An empty call, for the op's own checks.
-        sample(np.zeros((0, 1), np.float32), random_state(seed, device="cpu"), **sampling._asdict())
+        check_sampling(_NO_LOGITS, random_state(seed, device="cpu"), *sampling)
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         if not all(isinstance(text, str) and text for text in stops):
             raise ValueError(f"generate: each stop must be a string that is not empty, got {stops!r}")
@@ -192,6 +193,9 @@ class Model:
         return self._checked_ids(tokens)
 
     def _checked_ids(self, tokens: list[Any]) -> list[int]:
+        # The loop below would take a quarter as long as a GPU's prefill.
+        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < self.vocab_size:
+            return tokens
         for token in tokens:
             if isinstance(token, bool) or not isinstance(token, Integral):
                 raise TypeError(f"a token id must be an integer, got {type(token).__name__}")

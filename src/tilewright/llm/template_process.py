@@ -112,6 +112,11 @@ class _Pool:
             else:
                 worker.close()
 
+    def start_early(self) -> None:
+        """Let a worker start while the caller does other things. If none can, `render` will say why."""
+        with contextlib.suppress(UnsupportedError, OSError):
+            self._idle.append(self._take())
+
     def _take(self) -> _Worker:
         with contextlib.suppress(IndexError):
             while not (worker := self._idle.pop()).is_running:
@@ -124,4 +129,5 @@ class _Pool:
             self._idle.pop().close()
 
 
-render_within = _Pool().render
+_pool = _Pool()
+render_within, start_early = _pool.render, _pool.start_early
