@@ -8,6 +8,7 @@ from checkpoints import TOKENS, VOCABULARY, save_model, their_logits
 
 import tilewright as tw
 from tilewright.llm import ring_cache, sequence, stepping
+from tilewright.llm.layers import Decoder
 from tilewright.runtime.device import DeviceInfo
 from tilewright.runtime.host import HostDevice
 
@@ -142,3 +143,16 @@ def test_a_reply_abandoned_in_a_garbage_cycle_leaves_a_sound_cache(tiny_llama, w
     others = [tw.asarray(np.full(2**power, 7), "int32", device=webgpu) for power in range(6, 17) for _ in range(12)]
     assert model.generate([5, 6, 7], max_tokens=4, ignore_eos=True).tokens == expected
     assert all((tw.to_numpy(other) == 7).all() for other in others)
+
+
+def test_one_step_of_nan_is_seen_though_later_steps_have_written_over_it(tiny_llama, monkeypatch):
+    monkeypatch.setattr(HostDevice, "info", DeviceInfo("cpu", "reference", "queues as a GPU does", is_gpu=True))
+    hidden = Decoder.hidden
+
+    def overflowing(self, tokens, cursor, caches):
+        """In the last MLP, which leaves the cache sound."""
+        return hidden(self, tokens, cursor, caches) * np.float32(np.nan if cursor.kv_len[0] == 5 else 1)
+
+    monkeypatch.setattr(Decoder, "hidden", overflowing)
+    with pytest.raises(FloatingPointError, match="NaN"):
+        tw.load(tiny_llama, device="cpu").generate(TOKENS[:3], max_tokens=10, ignore_eos=True)

@@ -67,12 +67,13 @@ class Runner:
         tokens = to_numpy(sample(logits, self.integers(random), **sampling._asdict())).tolist()
         return self.checked(tokens, logits)
 
-    def checked(self, tokens: list[int], logits: Tensor) -> list[int]:
-        # Logits that are all NaN give token 0, so only that token costs a look at them.
-        if 0 in tokens and any(np.isnan(to_numpy(logits[row])).all() for row, token in enumerate(tokens) if not token):
-            advice = "its activations are past float16's range; use bfloat16"
-            cause = advice if self.decoder.dtype == "float16" else "its weights may be damaged"
-            raise FloatingPointError(f"the model's logits are NaN: {cause}")
+    def checked(self, tokens: list[int], logits: Tensor, trace: Tensor | None = None) -> list[int]:
+        """Logits that are all NaN give token 0, so only that token costs a look at them, and at a stepper's trace."""
+        for row in (row for row, token in enumerate(tokens) if not token):
+            if np.isnan(to_numpy(logits[row])).all() or not (trace is None or np.isfinite(to_numpy(trace[row])).all()):
+                advice = "its activations are past float16's range; use bfloat16"
+                cause = advice if self.decoder.dtype == "float16" else "its weights may be damaged"
+                raise FloatingPointError(f"the model's logits are NaN: {cause}")
         return tokens
 
 
@@ -86,6 +87,8 @@ class Stepper:
         self._counters = runner.integers(np.zeros((2, rows)))
         self._ones = runner.integers(np.ones(rows))
         self._random = runner.integers(np.zeros((rows, 4)))
+        # The sum of the steps' last hidden states. Later steps write over a step's logits, but a NaN stays here.
+        self._trace = self._new_trace()
         self._recorded: tuple[Sampling, Caches, Callable[[], Tensor]] | None = None
 
     def load(self, tokens: list[int], positions: list[int], random: np.ndarray) -> None:
@@ -97,6 +100,7 @@ class Stepper:
         counters[1] += 1
         for values, target in (last, self._tokens), (counters, self._counters), (states, self._random):
             copy(self._runner.integers(values), target)
+        copy(self._new_trace(), self._trace)
 
     def run(self, sampling: Sampling, steps: Iterable[Caches]) -> Iterator[list[int]]:
         """Each step's tokens. `steps` gives the caches for one step after another, as they are queued."""
@@ -109,13 +113,16 @@ class Stepper:
             del caches
             reads.append(device.start_read(self._tokens))
             if len(reads) > ahead:
-                yield self._runner.checked(reads.popleft()()[: self._used].tolist(), logits)
+                yield self._runner.checked(reads.popleft()()[: self._used].tolist(), logits, self._trace)
         while reads:
-            yield self._runner.checked(reads.popleft()()[: self._used].tolist(), logits)
+            yield self._runner.checked(reads.popleft()()[: self._used].tolist(), logits, self._trace)
 
     def forget(self) -> None:
         """Drop the recording, which holds on to its caches."""
         self._recorded = None
+
+    def _new_trace(self) -> Tensor:
+        return zeros((self._rows, 1, self._runner.decoder.embedding.shape[1]), device=self._runner.device.info.name)
 
     def _step(self, sampling: Sampling, caches: Caches) -> Tensor:
         with self._runner.device.without_autocast():
@@ -128,17 +135,18 @@ class Stepper:
         decoder, rows, random, ones = self._runner.decoder, self._rows, self._random, self._ones
         first_logits: list[Tensor] = []
 
-        def step(tokens: Tensor, counters: Tensor) -> Tensor:
+        def step(tokens: Tensor, counters: Tensor, trace: Tensor) -> Tensor:
             hidden = decoder.hidden(tokens.reshape(rows, 1), Cursor(counters[0].reshape(rows, 1), counters[1]), caches)
             logits = decoder.logits(hidden).reshape(rows, -1)
             copy(sample(logits, random, **sampling._asdict()), tokens)
             copy(add(counters, ones), counters)
+            copy(add(trace, hidden), trace)
             if not first_logits:
                 first_logits.append(logits)
             return logits
 
         self.forget()
-        self._recorded = sampling, caches, record(step, self._tokens, self._counters)
+        self._recorded = sampling, caches, record(step, self._tokens, self._counters, self._trace)
         return first_logits[0]
 
 
