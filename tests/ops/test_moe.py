@@ -3,67 +3,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from moe_layers import assert_same_bits, each_path, layer_inputs, looped_layer, on_path, upload, with_gradients
 
 import tilewright as tw
 from tilewright.check import run_case
 from tilewright.ops.case import KERNEL_FLOATS, Case, integers, normal
-from tilewright.runtime.rules import forced
-
-PATHS = {"sorted": 0, "unsorted": 99}
-each_path = pytest.mark.parametrize("path", PATHS)
-
-
-def on_path(path, x):
-    backend = tw.backend_of(x)
-    return forced({} if backend == "reference" else {f"{backend}.moe.few_tokens": PATHS[path]})
-
-
-def upload(device, *tensors):
-    return [tw.asarray(x.detach().numpy().copy(), device=device) for x in tensors]
-
-
-def layer_inputs(tokens=7, hidden=24, inner=16, num_experts=3, top_k=2, *, dtype=torch.float32, place="cpu", seed=0):
-    """x, gate_up, down, experts and weights, with some routes dropped."""
-    rng = torch.Generator().manual_seed(seed)
-    x, gate_up, down = (
-        (torch.randn(shape, generator=rng) * scale).to(place, dtype)
-        for shape, scale in (
-            ((tokens, hidden), 1.0),
-            ((num_experts, 2 * inner, hidden), hidden**-0.5),
-            ((num_experts, hidden, inner), inner**-0.5),
-        )
-    )
-    experts = torch.randint(-1, num_experts, (tokens, top_k), generator=rng, dtype=torch.int32)
-    return [x, gate_up, down, experts.to(place), torch.rand(tokens, top_k, generator=rng).to(place)]
-
-
-def looped_layer(x, gate_up, down, experts, weights):
-    outputs = []
-    for token, chosen, shares in zip(x, experts.tolist(), weights, strict=True):
-        total = torch.zeros_like(token)
-        for expert, share in zip(chosen, shares, strict=True):
-            if expert != -1:
-                gate, up = (gate_up[expert] @ token).chunk(2)
-                total = total + share * (down[expert] @ (torch.nn.functional.silu(gate) * up))
-        outputs.append(total)
-    return torch.stack(outputs)
 
 
 def layer_from_steps(x, gate_up, down, experts, weights):
     slots, tokens, offsets = tw.moe_dispatch(experts, len(down))
     gate, up = tw.grouped_linear(x[tokens.long()], gate_up, offsets).chunk(2, dim=-1)
     return tw.moe_combine(tw.grouped_linear(torch.nn.functional.silu(gate) * up, down, offsets), slots, weights)
-
-
-def with_gradients(function, inputs):
-    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
-    y = function(*inputs)
-    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y)
-    return [y, *torch.autograd.grad(y, [x for x in inputs if x.requires_grad], dy)]
-
-
-def assert_same_bits(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_the_reference_is_a_loop_over_routes():
@@ -146,99 +96,6 @@ def test_nan_in_dropped_routes_reaches_no_gradient(place):
 
 
 @each_path
-@pytest.mark.parametrize("bad", [-2, 3])
-def test_a_bad_expert_raises_and_leaves_the_device_usable(device, path, bad):
-    inputs = layer_inputs()
-    good = upload(device, *inputs)
-    expected = looped_layer(*inputs)
-    inputs[3][4, 1] = bad
-    with on_path(path, good[0]):
-        with pytest.raises(IndexError, match="an expert is out of range"):
-            tw.to_numpy(tw.moe(*upload(device, *inputs)))
-        np.testing.assert_allclose(tw.to_numpy(tw.moe(*good)), expected, atol=1e-5)
-
-
-def test_bad_slots_and_offsets_are_named(device):
-    rows, weight, weights = (tw.zeros(shape, device=device) for shape in ((4, 8), (2, 8, 8), (1, 2)))
-    with pytest.raises(IndexError, match="a slot is out of range"):
-        tw.to_numpy(tw.moe_combine(rows, tw.asarray([[0, 4]], device=device), weights))
-    with pytest.raises(IndexError, match="never decrease"):
-        tw.to_numpy(tw.grouped_linear(rows, weight, tw.asarray([0, 3, 2], device=device)))
-
-
-def test_int64_indices_are_checked_before_they_are_narrowed(place):
-    x, gate_up, down, experts, weights = layer_inputs(place=place)
-    wrapped = experts.long() + 2**32
-    for call in (
-        lambda: tw.moe(x, gate_up, down, wrapped, weights),
-        lambda: tw.moe(x[:1], gate_up, down, wrapped[:1], weights[:1]),
-        lambda: tw.moe_combine(x, wrapped, weights),
-        lambda: tw.grouped_linear(x, gate_up, torch.tensor([0, 1, 2, 2**32 + 3], device=place)),
-    ):
-        with pytest.raises(IndexError):
-            tw.to_numpy(call())
-
-
-def ints(*shape):
-    return np.zeros(shape, np.int32)
-
-
-def floats(*shape):
-    return np.zeros(shape, np.float32)
-
-
-GOOD_ARGUMENTS = {
-    "moe_route": {"logits": floats(5, 4), "top_k": 2},
-    "moe_dispatch": {"experts": ints(5, 2), "num_experts": 4},
-    "grouped_linear": {"x": floats(5, 8), "weight": floats(4, 6, 8), "offsets": ints(5)},
-    "moe_combine": {"rows": floats(10, 8), "slots": ints(5, 2), "weights": floats(5, 2)},
-    "moe": {
-        "x": floats(5, 8),
-        "gate_up": floats(4, 6, 8),
-        "down": floats(4, 8, 3),
-        "experts": ints(5, 2),
-        "weights": floats(5, 2),
-    },
-}
-
-
-@pytest.mark.parametrize(
-    ("op", "change", "error", "message"),
-    [
-        ("moe_route", {"top_k": 5}, ValueError, "top_k is 5, but there are only 4 experts"),
-        ("moe_route", {"top_k": 0}, ValueError, "top_k must be at least 1"),
-        ("moe_route", {"top_k": 2.0}, TypeError, "top_k must be an integer"),
-        ("moe_route", {"score": "relu"}, ValueError, "unknown score 'relu'"),
-        ("moe_route", {"bias": floats(5)}, ValueError, r"bias must have shape \(4,\)"),
-        ("moe_dispatch", {"experts": floats(5, 2)}, TypeError, "experts must be int32 or int64"),
-        ("moe_dispatch", {"num_experts": 0}, ValueError, "num_experts must be at least 1"),
-        ("grouped_linear", {"offsets": ints(4)}, ValueError, r"offsets must have shape \(5,\)"),
-        ("grouped_linear", {"weight": floats(4, 8, 6)}, ValueError, r"weight must have shape \(4, 8, 8\)"),
-        ("moe_combine", {"weights": floats(5, 3)}, ValueError, r"weights must have shape \(5, 2\)"),
-        ("moe_combine", {"rows": floats(10)}, ValueError, r"rows must have shape \(rows, width\)"),
-        ("moe", {"down": floats(3, 8, 3)}, ValueError, r"down must have shape \(4, 8, 3\)"),
-        ("moe", {"gate_up": floats(4, 7, 8)}, ValueError, "must be even, got 7"),
-        ("moe", {"gate_up": floats(0, 6, 8)}, ValueError, "at least one expert"),
-        ("moe", {"experts": ints(6, 2)}, ValueError, r"experts must have shape \(5, 2\)"),
-        ("moe", {"residual": floats(8)}, ValueError, r"residual must have shape \(5, 8\)"),
-        ("moe", {"activation": "swiglu"}, ValueError, "unknown activation 'swiglu'"),
-    ],
-)
-def test_a_bad_argument_is_named(device, op, change, error, message):
-    arguments = {
-        name: tw.asarray(value, device=device) if isinstance(value, np.ndarray) else value
-        for name, value in (GOOD_ARGUMENTS[op] | change).items()
-    }
-    with pytest.raises(error, match=f"{op}: .*{message}"):
-        getattr(tw, op)(**arguments)
-
-
-def test_too_many_experts_names_the_limit(kernel_device):
-    with pytest.raises(tw.UnsupportedError, match="up to 2048 experts"):
-        tw.moe_route(tw.zeros((1, 2049), device=kernel_device), 2)
-
-
-@each_path
 def test_a_replay_follows_new_routes(device, path):
     x, gate_up, down, _, _ = layer_inputs()
     logits = x[:, :3].clone()
@@ -283,13 +140,6 @@ def test_each_gradient_alone_is_the_same(place):
         assert_same_bits(alone[1], expected)
 
 
-def test_a_second_derivative_raises(place):
-    x, *rest = layer_inputs(place=place)
-    (dx,) = torch.autograd.grad(tw.moe(x.requires_grad_(), *rest).square().sum(), x, create_graph=True)
-    with pytest.raises(tw.UnsupportedError, match="has no derivative"):
-        dx.sum().backward()
-
-
 def test_one_compiled_graph_serves_any_number_of_tokens(place):
     torch.compiler.reset()
     backend = "inductor" if place == "cuda" else "aot_eager"
@@ -327,74 +177,3 @@ def test_any_shape(kernel_device, sizes, dtype, gradients):
         "weights": normal((tokens, top_k)),
     }
     run_case(Case("moe", str(sizes), arguments, gradients=gradients), kernel_device)
-
-
-def assert_near(actual, expected):
-    """Within bfloat16's rounding of the largest value."""
-    torch.testing.assert_close(actual.float(), expected.float(), rtol=0, atol=0.02 * expected.abs().max().item())
-
-
-@pytest.mark.gpu
-def test_grouped_linear_reaches_an_expert_past_32_bit_offsets():
-    torch.manual_seed(0)
-    weight = torch.zeros(64, 4096, 14336, dtype=torch.bfloat16, device="cuda")
-    weight[63].normal_(std=0.01)
-    x = torch.randn(200, 14336, dtype=torch.bfloat16, device="cuda")
-    offsets = torch.tensor([0] * 64 + [200], device="cuda")
-    y, dx, dweight = with_gradients(lambda x, weight: tw.grouped_linear(x, weight, offsets), [x, weight])
-    for actual, expected in zip(
-        (y, dx, dweight[63]), with_gradients(torch.nn.functional.linear, [x, weight[63]]), strict=True
-    ):
-        assert_near(actual, expected)
-    assert not dweight[:63].any()
-
-
-@pytest.mark.gpu
-def test_webgpu_reaches_an_expert_past_31_bit_offsets():
-    rng = torch.Generator().manual_seed(0)
-    x, matrix = (torch.randn(rows, 14336, generator=rng).half() for rows in (3, 4096))
-    weight = tw.zeros((64, 4096, 14336), "float16", device="webgpu")
-    tw.copy(*upload("webgpu", matrix), weight[63])
-    y = tw.grouped_linear(*upload("webgpu", x), weight, tw.asarray([0] * 64 + [3], device="webgpu"))
-    assert_near(torch.from_numpy(tw.to_numpy(y)), x.float() @ matrix.float().T)
-
-
-@pytest.mark.gpu
-def test_the_layer_reaches_an_expert_past_32_bit_offsets():
-    x, *last, _, weights = layer_inputs(3, 4096, 14336, 1, dtype=torch.bfloat16, place="cuda")
-    stacks = [matrix.new_zeros(64, *matrix.shape[1:]) for matrix in last]
-    for stack, matrix in zip(stacks, last, strict=True):
-        stack[63] = matrix[0]
-    experts = torch.full((3, 2), 63, device="cuda")
-    expected = looped_layer(x.float(), *(matrix.float() for matrix in last), experts - 63, weights)
-    for path in PATHS:
-        with on_path(path, x):
-            assert_near(tw.moe(x, *stacks, experts, weights), expected)
-
-
-@pytest.mark.gpu
-def test_a_full_grid_repeats_and_matches_the_reference():
-    """Large enough for every pipeline stage to be reused, and for a race to show."""
-    inputs = layer_inputs(4099, 1024, 768, 32, 8, dtype=torch.bfloat16, place="cuda")
-    first = with_gradients(tw.moe, inputs)
-    for actual, expected in zip(first, with_gradients(tw.reference.moe, inputs), strict=True):
-        assert_near(actual, expected)
-    for _ in range(5):
-        assert_same_bits(with_gradients(tw.moe, inputs), first)
-
-
-@pytest.mark.gpu
-def test_overlapped_launches_wait_for_their_inputs():
-    x, gate_up, down, _, _ = layer_inputs(1, 1024, 512, 32, dtype=torch.bfloat16, place="cuda")
-
-    def layers(x):
-        for _ in range(24):
-            weights, experts = tw.moe_route(x[:, :32], 8)
-            x = tw.moe(x, gate_up, down, experts, weights, residual=x, scale=0.2)
-        return x
-
-    with forced({"triton.chaining.enabled": False}):
-        expected = layers(x)
-    replay = tw.record(layers, x)
-    for _ in range(20):
-        assert_same_bits(replay(), expected)
