@@ -35,14 +35,21 @@ class LayerCache(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Where the new tokens stand, and how full the cache is with them in it. Both are on the device."""
+    """Where the new tokens stand, and how full the cache is with them in it. All are on the device."""
 
     positions: Tensor
     kv_len: Tensor
+    # (batch, 1): where each row's last token is among all the new ones, if no other's output is needed.
+    wanted: Tensor | None = None
 
 
 def _converted(x: Tensor, dtype: str) -> Tensor:
     return x if dtype_of(x) == dtype else copy(x, device_of(x).empty(tuple(x.shape), dtype))
+
+
+def _picked(x: Tensor, wanted: Tensor) -> Tensor:
+    """(batch, 1, ...) of x, which is (batch, length, ...)."""
+    return gather_rows(x.reshape(-1, math.prod(x.shape[2:])), wanted).reshape(-1, 1, *x.shape[2:])
 
 
 def _normed(x: Tensor, norm: Norm, **options: Any) -> Tensor:
@@ -104,6 +111,8 @@ class Attention:
 
     def __call__(self, x: Tensor, cursor: Cursor, cache: LayerCache) -> Tensor:
         q = self.qkv.queries(x, self.norm, cursor.positions, cache)
+        if cursor.wanted is not None:
+            q, x = _picked(q, cursor.wanted), _picked(x, cursor.wanted)
         mixed = attention(
             q, cache.keys, cache.values, causal=True, window=self.window, softcap=self.softcap, scale=self.score_scale,
             kv_len=cursor.kv_len, block_table=cache.block_table,
@@ -172,8 +181,10 @@ class Decoder:
         x = _converted(gather_rows(self.embedding, tokens), self.stream_dtype or self.dtype)
         if self.embedding_scale != 1:
             x = scaled(x, self.embedding_scale)
-        for (attend, feed_forward), cache in zip(self.layers, caches, strict=True):
-            x = feed_forward(attend(x, cursor, cache))
+        # Every token's keys and values are needed in every layer, so only the last can leave any out.
+        cursors = [cursor._replace(wanted=None)] * (len(self.layers) - 1) + [cursor]
+        for (attend, feed_forward), own_cursor, cache in zip(self.layers, cursors, caches, strict=True):
+            x = feed_forward(attend(x, own_cursor, cache))
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
