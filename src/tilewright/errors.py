@@ -2,6 +2,8 @@
 
 from os import PathLike
 
+_OUT_OF_MEMORY = ("error: out of memory", "]: out of memory", "BLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
+
 
 class UnsupportedError(RuntimeError):
     """A valid request that this back end or device cannot serve. The message names the limit, or what would work."""
@@ -24,5 +26,7 @@ class FileFormatError(ValueError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's error goes by its name, since torch may not be imported."""
-    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    """torch's allocator has an error of its own, but CUDA, cuBLAS, Triton and torch on a CPU have only their words."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)

@@ -19,6 +19,7 @@ from tilewright.ops.plain import cast
 from tilewright.runtime.array import Array
 from tilewright.runtime.arrays import asarray, to_numpy
 from tilewright.runtime.device import Device
+from tilewright.runtime.exhaustion import MemoryGuard
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.registry import device_of, get_device
 from tilewright.spec import Shape, Tensor, dtype_of
@@ -83,19 +84,13 @@ class Field:
     def __call__(self, x: Any, *, averaged: bool = True) -> Tensor:
         """The values at x, of shape (..., out_dims). Under Ema, `averaged=False` takes the weights being trained."""
         points, leading = self._points("Field", x, keep_graph=True)
-        parameters = self._weights(averaged)
-        with self._device.without_autocast():
-            if derivatives.is_tracked(points):
-                values = self._network.tracked_outputs(points, parameters)
-            else:
-                features = self._network.features(points, parameters, self._trainer.dtype)
-                values = self._network.outputs(features, parameters, "float32")
-        return values.reshape(*leading, self.out_dims)
+        with self._guard(points), self._device.without_autocast():
+            return self._values(points, self._weights(averaged)).reshape(*leading, self.out_dims)
 
     def gradient(self, x: Any, *, averaged: bool = True) -> Tensor:
         """The derivative of each value by each column of its point, of shape (..., out_dims, in_dims)."""
         points, leading = self._points("Field.gradient", x, keep_graph=True)
-        with self._device.without_autocast():
+        with self._guard(points), self._device.without_autocast():
             if derivatives.is_tracked(points):
                 slopes = derivatives.by_autograd(self(points, averaged=averaged), points)
             else:
@@ -108,10 +103,10 @@ class Field:
         points, targets, _ = self._batch("Field.step", x, target=target)
         if points.shape[0] == 0:
             return self._device.zeros((), "float32")
-        self._trainer.schedule(self._steps)
-        loss = self._replays(points, targets)
-        self._steps += 1
-        derivatives.mark_changed(self.parameters)
+        with self._training_guard(points):
+            self._trainer.schedule(self._steps)
+            loss = self._replays(points, targets)
+        self._count_step()
         return loss
 
     def backward(self, x: Any, grad_out: Any) -> Tensor:
@@ -120,15 +115,16 @@ class Field:
         The parameters' gradients add up until `update` or `step`.
         """
         points, grads, leading = self._batch("Field.backward", x, grad_out=grad_out)
-        with self._device.without_autocast():
+        with self._training_guard(points), self._device.without_autocast():
             return self._trainer.add_gradients(points, grads).reshape(*leading, self.in_dims)
 
     def update(self) -> None:
         """Applies the gradients that have added up, and clears them."""
         refuse_while_recording("update a Field, which counts its steps on the host")
-        self._trainer.schedule(self._steps)
-        self._trainer.update()
-        self._steps += 1
+        with self._training_guard(None):
+            self._trainer.schedule(self._steps)
+            self._trainer.update()
+        self._count_step()
 
     def __repr__(self) -> str:
         sizes = f"{self.in_dims} -> {self.out_dims}, {self._network.parameter_count:,} parameters"
@@ -144,9 +140,36 @@ class Field:
     def _start(self, snapshot: Snapshot, device: Device) -> None:
         refuse_while_recording("make a Field")
         self._device, self._network, self._steps = device, snapshot.config.network, snapshot.steps
-        self._trainer = Trainer(snapshot.config, device, snapshot.arrays)
+        size = f"a field of {self._network.parameter_count:,} parameters"
+        with MemoryGuard(device, f"{size} does not fit; lower log2_hashmap_size"):
+            self._trainer = Trainer(snapshot.config, device, snapshot.arrays)
         self._replays = Replays(self._trainer.step, device)
         self._average: tuple[int, Views] | None = None
+
+    def _values(self, points: Tensor, parameters: Views) -> Tensor:
+        if derivatives.is_tracked(points):
+            return self._network.tracked_outputs(points, parameters)
+        features = self._network.features(points, parameters, self._trainer.dtype)
+        return self._network.outputs(features, parameters, "float32")
+
+    def _count_step(self) -> None:
+        self._steps += 1
+        derivatives.mark_changed(self.parameters)
+
+    def _guard(self, points: Tensor) -> MemoryGuard:
+        return MemoryGuard(self._device, f"{len(points):,} points at once do not fit; give fewer", self._replays.forget)
+
+    def _training_guard(self, points: Tensor | None) -> MemoryGuard:
+        self._trainer.has_updated = False
+        job = "an update" if points is None else f"a batch of {len(points):,} points"
+        return MemoryGuard(self._device, f"{job} does not fit, so the gradients were cleared", self._abandon_batch)
+
+    def _abandon_batch(self) -> None:
+        """Part of its gradients may have been added, and the next update would apply them."""
+        self._replays.forget()
+        self._device.clear(self._trainer.arrays["gradients"])
+        if self._trainer.has_updated:
+            self._count_step()
 
     def _snapshot(self) -> Snapshot:
         arrays = {name: to_numpy(array) for name, array in self._trainer.arrays.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilewright.ops.elementwise import copy, scaled
+from tilewright.ops.elementwise import copy
 from tilewright.runtime.arrays import record
 from tilewright.runtime.device import Device
 from tilewright.spec import Tensor
@@ -36,6 +36,8 @@ class Replays:
             self._latest[count] = None
             return self._step(x, target)
         recording = self._latest[count] = self._latest.pop(count)
+        # The next replay writes over the loss. Its copy is allocated first, so that nothing fails after a replay.
+        result = self._device.empty((), "float32")
         if recording is None:
             x, target = (copy(array, self._device.zeros(tuple(array.shape), "float32")) for array in (x, target))
             # Recording runs the step once, but on CUDA the array that it returns is not the one that this run filled.
@@ -45,5 +47,7 @@ class Replays:
             copy(x, recording.x)
             copy(target, recording.target)
             loss = recording.replay()
-        # A copy, since the next replay writes there again.
-        return scaled(loss, 1.0)
+        return copy(loss, result)
+
+    def forget(self) -> None:
+        self._latest.clear()

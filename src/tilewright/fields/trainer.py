@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import OutOfMemoryError
 from tilewright.fields.config import Config
 from tilewright.fields.network import Views
 from tilewright.ops.elementwise import add, copy, scaled
@@ -24,7 +24,7 @@ def require_room(config: Config, device: Device) -> None:
     count = config.network.parameter_count
     needed, free = 4 * count * len(array_dtypes(config)), device.free_bytes()
     if free is not None and needed > free:
-        raise UnsupportedError(
+        raise OutOfMemoryError(
             f"a field of {count:,} parameters takes {format_bytes(needed)} with its optimizer, and "
             f"{device.info.name} has {format_bytes(free)} free; lower log2_hashmap_size"
         )
@@ -44,6 +44,8 @@ class Trainer:
         self._gradients = self.network.split(self._state.gradients)
         self._one, self._rate_factor = (device.upload(np.ones((), np.float32)) for _ in range(2))
         self._scheduled = 1.0
+        # Set once Adam is launched, for a caller that must know whether a step that failed had got so far.
+        self.has_updated = False
         # float16 is for matrix units and bandwidth. NumPy only emulates it.
         self.dtype = "float32" if device.info.backend == "reference" else "float16"
 
@@ -72,6 +74,7 @@ class Trainer:
         optimizer = self.config.optimizer
         factor = None if optimizer.decay is None else self._rate_factor
         adam_step(self._state, self.network.matrix_count, optimizer.adam, factor)
+        self.has_updated = True
         if (decay := optimizer.average_decay) is not None:
             average = self.arrays["average"]
             copy(add(scaled(average, decay), scaled(self._state.parameters, 1 - decay)), average)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import OutOfMemoryError
 from tilewright.llm.checkpoint import CONFIG_FILE, Checkpoint
 from tilewright.llm.config import Config
 from tilewright.llm.families import Llama, find_family
@@ -27,6 +27,7 @@ from tilewright.llm.uploader import THREADS, Uploader
 from tilewright.llm.weights import Progress, Tensors, Weights
 from tilewright.ops.operands import require_count
 from tilewright.ops.quantized.encoding import require_format
+from tilewright.runtime.exhaustion import MemoryGuard
 from tilewright.runtime.registry import get_device
 from tilewright.spec import dtype_name, format_bytes
 
@@ -81,13 +82,10 @@ def load(
     total_bytes = sum(map(storage.bytes_held, requests))
     need = f"{source} needs {format_bytes(total_bytes)} in {storage.description(requests)}"
     if (free := target.free_bytes()) is not None and total_bytes > free:
-        raise UnsupportedError(f"{need}, and {target.info.name} has {format_bytes(free)} free")
-    try:
-        with ThreadPoolExecutor(THREADS) as threads:
-            uploader = Uploader(tensors, target.info.name, storage, threads, _counting(progress, total_bytes))
-            decoder = family(config, uploader).decoder()
-    except UnsupportedError as error:
-        raise UnsupportedError(f"{need}, and {error}") from None
+        raise OutOfMemoryError(f"{need}, and {target.info.name} has {format_bytes(free)} free")
+    with MemoryGuard(target, need), ThreadPoolExecutor(THREADS) as threads:
+        uploader = Uploader(tensors, target.info.name, storage, threads, _counting(progress, total_bytes))
+        decoder = family(config, uploader).decoder()
     return Model(decoder, tokenizer, end_tokens, target.info.name, int(context or limit), total_bytes)
 
 

@@ -1,25 +1,24 @@
 """The model that `tw.load` returns."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from numbers import Integral
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from tilewright.llm.batch import Batch, Request
 from tilewright.llm.layers import Decoder
+from tilewright.llm.prompts import Prompt, PromptReader, as_list, is_chat
 from tilewright.llm.reply import Completion, Draft, Reply, write_reply
 from tilewright.llm.sequence import Sequence
 from tilewright.llm.stepping import Runner, Sampling
-from tilewright.llm.tokenizer import Messages, Tokenizer
+from tilewright.llm.tokenizer import Tokenizer
 from tilewright.ops.operands import require_count
 from tilewright.ops.sampling import random_state
 from tilewright.ops.sampling.contract import check as check_sampling
-from tilewright.runtime.arrays import to_numpy
+from tilewright.runtime.exhaustion import MemoryGuard
 
-Prompt = str | Iterable[int] | Messages
 Worker = TypeVar("Worker", Sequence, Batch)
 
 # A batch's pages and recordings are kept for the next, if they are within this or a quarter of the weights.
@@ -57,6 +56,7 @@ class Model:
         self.dtype = decoder.dtype
         self.vocab_size: int = decoder.embedding.shape[0]
         self.has_chat_template = tokenizer.has_template
+        self._prompts = PromptReader(tokenizer, self.vocab_size)
 
     def tokenize(self, text: str) -> list[int]:
         """Adds a start token if the tokenizer does."""
@@ -66,13 +66,13 @@ class Model:
 
     def detokenize(self, tokens: Iterable[int]) -> str:
         """Leaves out control tokens."""
-        return self._tokenizer.decode(self._checked_ids(_as_list(tokens)))
+        return self._tokenizer.decode(self._prompts.checked(as_list(tokens)))
 
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
         """The float32 scores of each token's successor, `(len(tokens), vocab)`."""
-        ids = self._fitted(_as_list(tokens))
-        with self._sequence() as sequence:
-            return sequence.logits(ids)
+        ids = self._prompts.fitted(as_list(tokens), self.context)
+        with self._guard(f"the logits of {len(ids):,} tokens do not fit; give fewer"):
+            return self._logits(ids)
 
     def generate(
         self,
@@ -137,10 +137,11 @@ class Model:
             except (ValueError, TypeError, IndexError) as error:
                 kind = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
                 raise kind(f"prompt {index}: {error}") from None
-        with _borrowed(self._idle_batch, lambda: Batch(self._runner, self.weight_bytes)) as batch:
-            batch.generate(requests, options.sampling, batch_size)
-        if batch.cache.nbytes > max(self.weight_bytes // 4, _KEPT_PAGE_BYTES):
-            self._idle_batch.clear()
+        together = min(batch_size, len(requests))
+        with self._guard(
+            f"{together:,} replies at once do not fit; lower batch_size or max_tokens, or shorten the prompts"
+        ):
+            self._fill_drafts(requests, options.sampling, batch_size)
         return [request.draft.finish() for request in requests]
 
     def __repr__(self) -> str:
@@ -162,46 +163,44 @@ class Model:
         return _Options(max_tokens, sampling, seed, stops, ends)
 
     def _request(self, number: int, prompt: Prompt, options: _Options) -> Request:
-        prompt = prompt if isinstance(prompt, str) else _as_list(prompt)
-        ids = self._prompt_ids(prompt)
+        prompt = prompt if isinstance(prompt, str) else as_list(prompt)
+        ids = self._prompts.ids(prompt, self.context)
         decode = self._tokenizer.decode if self._tokenizer.is_present else lambda _: ""
-        draft = Draft(decode, options.end_tokens, options.stops, len(ids), () if _is_chat(prompt) else ids)
+        draft = Draft(decode, options.end_tokens, options.stops, len(ids), () if is_chat(prompt) else ids)
         count = min(options.max_tokens, self.context - len(ids))
         return Request(number, ids, count, random_state(options.seed, device="cpu"), draft)
 
     def _new_tokens(self, request: Request, sampling: Sampling) -> Generator[int, None, None]:
         if request.count:
-            with self._sequence() as sequence:
-                reused = sequence.reusable(request.prompt)
-                request.draft.begin(reused)
-                yield from sequence.generate(request.prompt, reused, request.count, sampling, request.random)
+            size = f"a prompt of {len(request.prompt):,} tokens and a reply of up to {request.count:,}"
+            with self._guard(f"{size} do not fit; shorten either, or quantize the model"):
+                yield from self._continued(request, sampling)
+
+    def _continued(self, request: Request, sampling: Sampling) -> Iterator[int]:
+        with self._sequence() as sequence:
+            reused = sequence.reusable(request.prompt)
+            request.draft.begin(reused)
+            yield from sequence.generate(request.prompt, reused, request.count, sampling, request.random)
+
+    def _logits(self, ids: list[int]) -> np.ndarray:
+        with self._sequence() as sequence:
+            return sequence.logits(ids)
+
+    def _fill_drafts(self, requests: list[Request], sampling: Sampling, batch_size: int) -> None:
+        with _borrowed(self._idle_batch, lambda: Batch(self._runner, self.weight_bytes)) as batch:
+            batch.generate(requests, sampling, batch_size)
+        if batch.cache.nbytes > max(self.weight_bytes // 4, _KEPT_PAGE_BYTES):
+            self._idle_batch.clear()
+
+    def _guard(self, need: str) -> MemoryGuard:
+        return MemoryGuard(self._runner.device, need, forget=self._drop_caches)
+
+    def _drop_caches(self) -> None:
+        self._idle.clear()
+        self._idle_batch.clear()
 
     def _sequence(self) -> AbstractContextManager[Sequence]:
         return _borrowed(self._idle, lambda: Sequence(self._runner, self.context, self.weight_bytes))
-
-    def _prompt_ids(self, prompt: Prompt) -> list[int]:
-        items = self._tokenizer.encode(prompt, self.context) if isinstance(prompt, str) else _as_list(prompt)
-        if _is_chat(items):
-            items = self._tokenizer.encode_chat(_checked_messages(items), self.context)
-        if not items:
-            raise ValueError("the prompt is empty")
-        return self._fitted(items)
-
-    def _fitted(self, tokens: list[Any]) -> list[int]:
-        if len(tokens) > self.context:
-            raise ValueError(f"the prompt has {len(tokens)} tokens, and the context holds {self.context}")
-        return self._checked_ids(tokens)
-
-    def _checked_ids(self, tokens: list[Any]) -> list[int]:
-        # The loop below would take a quarter as long as a GPU's prefill.
-        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < self.vocab_size:
-            return tokens
-        for token in tokens:
-            if isinstance(token, bool) or not isinstance(token, Integral):
-                raise TypeError(f"a token id must be an integer, got {type(token).__name__}")
-            if not 0 <= int(token) < self.vocab_size:
-                raise IndexError(f"token {token} is outside the vocabulary of {self.vocab_size}")
-        return [int(token) for token in tokens]
 
 
 # A reply may be abandoned in a garbage cycle. Were it the only holder, the cache that it gives back would be freed.
@@ -224,24 +223,3 @@ def _borrowed(idle: deque[Worker], make: Callable[[], Worker]) -> Iterator[Worke
     finally:
         _lent.remove(worker)
     idle.append(worker)
-
-
-def _is_chat(prompt: str | list[Any]) -> bool:
-    return bool(prompt) and isinstance(prompt[0], Mapping)
-
-
-def _as_list(items: Any) -> list[Any]:
-    if hasattr(items, "shape"):
-        items = to_numpy(items).tolist()
-    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
-        raise TypeError(f"expected a list of token ids, or of chat messages for a prompt, got {type(items).__name__}")
-    return list(items)
-
-
-def _checked_messages(messages: list[Any]) -> Messages:
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise ValueError(f"message {index} must be a mapping with a 'role' and a 'content'")
-        if not isinstance(message.get("content"), str) and "tool_calls" not in message:
-            raise ValueError(f"message {index} must have text as its 'content'")
-    return messages

@@ -20,7 +20,7 @@ from tilewright.ops.quantized.formats import Format
 from tilewright.ops.quantized.packing import decode
 from tilewright.ops.quantized.weight import Quantized, Rows
 from tilewright.runtime.arrays import asarray, zeros
-from tilewright.spec import Shape, Tensor, itemsize
+from tilewright.spec import Shape, Tensor, dtype_of, itemsize
 
 THREADS = min(os.cpu_count() or 1, 8)
 
@@ -54,10 +54,15 @@ class Uploader(Weights):
         return Rows(self._filled(shape, "int32", jobs), format)
 
     def _filled(self, shape: Shape, dtype: str, jobs: Iterable[_Job]) -> Tensor:
-        flat, filled = zeros(math.prod(shape), dtype, device=self._device), 0
+        size, filled = math.prod(shape), 0
+        flat: Tensor = None
         for piece in self._results(jobs):
             uploaded = asarray(piece.reshape(-1), "float32" if piece.dtype == np.float64 else None, device=self._device)
-            copy(uploaded, flat[filled : filled + piece.size])
+            if piece.size == size and dtype_of(uploaded) == dtype:
+                flat = uploaded
+            else:
+                flat = zeros(size, dtype, device=self._device) if flat is None else flat
+                copy(uploaded, flat[filled : filled + piece.size])
             filled += piece.size
             self._advance(piece.size * itemsize(dtype))
         return flat.reshape(shape)

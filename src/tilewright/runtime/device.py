@@ -34,6 +34,10 @@ class Device(ABC):
     @abstractmethod
     def zeros(self, shape: Shape, dtype: str) -> Tensor: ...
 
+    def clear(self, x: Tensor) -> None:
+        """Fill `x` with zeros. This allocates nothing."""
+        x[...] = 0
+
     @abstractmethod
     def upload(self, host: np.ndarray) -> Tensor:
         """A new array with a copy of `host`."""
@@ -53,6 +57,9 @@ class Device(ABC):
     @abstractmethod
     def free_bytes(self) -> int | None:
         """How much more can be allocated, or None where the driver does not say."""
+
+    def release_idle(self) -> None:  # noqa: B027 - the host keeps nothing
+        """Give the driver back the memory that is kept for later arrays."""
 
     def without_autocast(self) -> AbstractContextManager[object]:
         """A block in which ops keep their operands' dtypes, whatever the caller has told torch."""

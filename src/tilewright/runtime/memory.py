@@ -103,8 +103,14 @@ class Allocation:
         self.pool = pool
         self.segment_bytes = segment_bytes
         self.buffers: list[Any] = []
-        for start in range(0, max(size, 1), segment_bytes):
-            self.buffers.append(pool.take(size_class(min(size - start, segment_bytes))))
+        try:
+            for start in range(0, max(size, 1), segment_bytes):
+                self.buffers.append(pool.take(size_class(min(size - start, segment_bytes))))
+        except MemoryError:
+            # Now, since the traceback holds this object.
+            pool.returned.extend(self.buffers)
+            self.buffers = []
+            raise
 
     def __del__(self) -> None:
         self.pool.returned.extend(self.buffers)

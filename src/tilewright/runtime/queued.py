@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import OutOfMemoryError, UnsupportedError
 from tilewright.runtime.array import Array
 from tilewright.runtime.device import Device, Outputs
 from tilewright.runtime.host import HostDevice
@@ -76,7 +76,9 @@ class QueuedDevice(Device):
             try:
                 allocation = Allocation(pool, size, self._segment_bytes(size))
             except MemoryError:
-                raise UnsupportedError(
+                # The driver needs room too, for its own work: the segments that did fit go back to it.
+                self.pool.release_idle()
+                raise OutOfMemoryError(
                     f"{self.info.name} is out of memory: {format_bytes(self.pool.held_bytes)} is in use, "
                     f"and an array of shape {shape} needs {format_bytes(size)}"
                 ) from None
@@ -84,8 +86,11 @@ class QueuedDevice(Device):
 
     def zeros(self, shape: Shape, dtype: str) -> Array:
         array = self.empty(shape, dtype)
-        self.convert(None, array)
+        self.clear(array)
         return array
+
+    def clear(self, x: Array) -> None:
+        self.convert(None, x)
 
     def convert(self, source: Array | None, target: Array) -> None:
         """Copy `source` into `target`, in target's dtype. With no source, fill it with zeros."""
@@ -119,6 +124,10 @@ class QueuedDevice(Device):
             return None
         with self._lock:
             return HostDevice().free_bytes() + self.pool.held_bytes - self.pool.used_bytes()
+
+    def release_idle(self) -> None:
+        with self._lock:
+            self.pool.release_idle()
 
     def flush(self) -> None:
         if self._waiting:

@@ -1,21 +1,19 @@
 """Devices whose arrays are torch tensors: CUDA and ROCm, Triton's interpreter, and any that runs the reference."""
 
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import OutOfMemoryError, is_out_of_memory
+from tilewright.runtime import graphs
 from tilewright.runtime.device import Device, DeviceInfo, Outputs
 from tilewright.runtime.faults import fault_error
 from tilewright.runtime.host import HostDevice, replay_by_calling
+from tilewright.runtime.once import once
 from tilewright.spec import NUMPY_DTYPES, Shape
-
-# torch allows one capture at a time in a process.
-_capturing = threading.Lock()
 
 
 class TorchDevice(Device):
@@ -28,8 +26,7 @@ class TorchDevice(Device):
     @functools.cached_property
     def fault_flag(self) -> torch.Tensor:
         """A word of host memory that kernels write and the host reads without waiting."""
-        with torch.inference_mode(False):
-            return torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=self.place.type == "cuda")
+        return _new_fault_flag(self.place)
 
     def is_fault_flag(self, x: object) -> bool:
         """Does not create the flag, which could not be pinned during a capture."""
@@ -66,8 +63,10 @@ class TorchDevice(Device):
             # An array made in inference mode could never be written outside it, and caches outlive such blocks.
             with torch.inference_mode(False):
                 yield
-        except torch.OutOfMemoryError:
-            raise UnsupportedError(
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemoryError(
                 f"{self.info.name} is out of memory: an array of shape {shape} does not fit"
             ) from None
 
@@ -116,18 +115,17 @@ class CudaDevice(TorchDevice):
         return finish
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self.place)
+        with graphs.capturing:
+            torch.cuda.synchronize(self.place)
         self.raise_fault()
 
     def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
-        with _capturing, torch.cuda.device(self.place):
+        with torch.cuda.device(self.place):
             if torch.cuda.is_current_stream_capturing():
                 raise ValueError("tw.record cannot be called inside a recording")
-            # The one real run, which also compiles the kernels. Capture launches nothing.
+            # The one real run, which also compiles the kernels.
             step()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=self._capture_stream, capture_error_mode="thread_local"):
-                outputs = step()
+            graph, outputs = graphs.capture(step, self.place)
 
         # `step` holds the inputs, whose memory the graph goes on using.
         def replay(_inputs: object = step) -> Outputs:
@@ -136,18 +134,25 @@ class CudaDevice(TorchDevice):
 
         return replay
 
-    @functools.cached_property
-    def _capture_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.place)
+    def release_idle(self) -> None:
+        with graphs.capturing:
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.empty_cache()
 
     def free_bytes(self) -> int:
         cached = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
         return torch.cuda.mem_get_info(self.place)[0] + cached
 
 
-@functools.cache
+@once
 def torch_device(place: torch.device) -> TorchDevice:
     return CudaDevice(place) if place.type == "cuda" else TorchDevice(place)
+
+
+@once
+def _new_fault_flag(place: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=place.type == "cuda")
 
 
 def _as_numpy(x: torch.Tensor) -> np.ndarray:

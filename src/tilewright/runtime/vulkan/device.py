@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import slangpy
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import OutOfMemoryError, UnsupportedError
 from tilewright.runtime.array import Array
 from tilewright.runtime.disk_cache import cache_folder
 from tilewright.runtime.launching import Variant
@@ -193,7 +193,7 @@ class VulkanDevice(QueuedDevice):
             return self.gpu.create_buffer(size=size, **({"usage": _STORAGE} | options))
         except RuntimeError as error:
             # slangpy gives no cause, and the size and the usage are valid.
-            raise MemoryError(f"{self.info.name} has no room for {format_bytes(size)}") from error
+            raise OutOfMemoryError(f"{self.info.name} is out of memory: {format_bytes(size)} does not fit") from error
 
     def _new_staging(self, size: int) -> Any:
         return self._create_buffer(size, usage=_USAGE.copy_destination, memory_type=slangpy.MemoryType.read_back)

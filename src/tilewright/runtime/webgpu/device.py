@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import wgpu
 
+from tilewright.errors import OutOfMemoryError
 from tilewright.runtime.array import Array
 from tilewright.runtime.faults import fault_error
 from tilewright.runtime.launching import Variant
@@ -19,10 +20,12 @@ from tilewright.runtime.webgpu import native, shader
 from tilewright.runtime.webgpu.adapters import adapters, describe
 from tilewright.runtime.webgpu.launch import launch
 from tilewright.runtime.webgpu.transfer import Transfers
+from tilewright.spec import format_bytes
 
 _CACHED_BIND_GROUPS = 8192
 _FLOAT_ATOMICS = "shader-float32-atomic"
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_STAGING = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 
 
 class Traits(NamedTuple):
@@ -69,7 +72,7 @@ class WebGPUDevice(QueuedDevice):
         self.traits = functools.partial(_traits, index)
         self.fault_flag = self.gpu.create_buffer(size=16, usage=_STORAGE)
         self._fault_cleared_after = 0
-        self._transfers = Transfers(self)
+        self._transfers = Transfers(self, functools.partial(self._create_buffer, usage=_STAGING))
         self._pipelines: dict[Variant, shader.Pipeline] = {}
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
 
@@ -132,12 +135,14 @@ class WebGPUDevice(QueuedDevice):
     def _segment_bytes(self, size: int) -> int:
         return self.traits().binding_bytes
 
-    def _create_buffer(self, size: int) -> Any:
+    def _create_buffer(self, size: int, usage: int = _STORAGE) -> Any:
         try:
-            return self.gpu.create_buffer(size=size, usage=_STORAGE)
+            return self.gpu.create_buffer(size=size, usage=usage)
         except wgpu.GPUError as error:
             if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in str(error).lower():
-                raise MemoryError from error
+                raise OutOfMemoryError(
+                    f"{self.info.name} is out of memory: {format_bytes(size)} does not fit"
+                ) from error
             raise
 
     def _before_freeing(self) -> None:

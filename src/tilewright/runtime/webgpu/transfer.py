@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import wgpu
 
 from tilewright.runtime.array import Array
 from tilewright.runtime.memory import Pool
@@ -19,9 +18,9 @@ _FLAG_BYTES = 8
 
 
 class Transfers:
-    def __init__(self, device: "WebGPUDevice") -> None:
-        self._device = device
-        self._small_staging = Pool(self._new_staging)
+    def __init__(self, device: "WebGPUDevice", new_staging: Callable[[int], Any]) -> None:
+        self._device, self._new_staging = device, new_staging
+        self._small_staging = Pool(new_staging)
         self._unflushed_bytes = 0
 
     def write(self, array: Array, host: np.ndarray) -> None:
@@ -84,6 +83,3 @@ class Transfers:
             return data
 
         return finish
-
-    def _new_staging(self, size: int) -> Any:
-        return self._device.gpu.create_buffer(size=size, usage=wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST)
