@@ -47,3 +47,15 @@ def watch_device(device: Device) -> Callable[[], int]:
     torch.cuda.reset_peak_memory_stats(place)
     reserved = torch.cuda.memory_reserved(place)
     return lambda: torch.cuda.max_memory_reserved(place) - reserved
+
+
+def held_bytes(device: Device) -> dict[str, int]:
+    """This process's resident memory, and what the device's allocator holds, idle blocks included."""
+    held = {"host": psutil.Process().memory_info().rss}
+    if isinstance(device, QueuedDevice):
+        held["device"] = device.pool.held_bytes
+    elif device.info.is_gpu:
+        import torch
+
+        held["device"] = torch.cuda.memory_reserved(device.info.name)
+    return held
