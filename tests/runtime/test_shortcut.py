@@ -1,27 +1,40 @@
 """A repeated eager call skips its checks and planning, and must give what the long way gives."""
 
+import gc
+import threading
+import weakref
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
 from tilewright.check.runner import Call
 from tilewright.ops import catalog
+from tilewright.runtime.recording import arrays_in
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.triton import shortcut
+from tilewright.runtime.triton.tracing import Trace
 
-QUICK = [case for case in catalog.cases() if hasattr(catalog.find_op(case.op), "__wrapped__") and not case.faults]
+REPEATABLE = [case for case in catalog.cases() if "triton" in case.backends and not (case.faults or case.unordered)]
 # The interpreter is slow, so it takes a sample.
-CASES = QUICK if torch.cuda.is_available() else QUICK[5::11]
+SAMPLE = [case for case in REPEATABLE if not (case.force or case.slow or case.compiled)][7::29]
+CASES = REPEATABLE if torch.cuda.is_available() else SAMPLE
 
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def shortcuts():
-    return sum(isinstance(known, shortcut._Shortcut) for known in shortcut._known.values())
+def shortcuts(op):
+    found = [signatures for key, signatures in shortcut._known.items() if key[0] is getattr(op, "__wrapped__", op)]
+    return sum(each is not None for signatures in found for _, each in signatures)
+
+
+def the_long_way():
+    return mock.patch.object(shortcut, "_describe", return_value=False)
 
 
 @pytest.fixture(autouse=True)
@@ -31,11 +44,20 @@ def forget_shortcuts():
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_third_call_on_other_values(case, triton_device):
-    op = catalog.find_op(case.op)
-    first, other = (Call(each, get_device(triton_device), False).arguments for each in (case, replace(case, name="")))
-    for _ in range(2):
-        op(**first)
-    assert_same_bits(op(**other), op.__wrapped__(**other))
+    def outcome(each):
+        arguments = Call(each, get_device(triton_device), case.gradients).arguments
+        results, inputs = arrays_in(catalog.find_op(case.op)(**arguments)), arrays_in(arguments)
+        tracked, leaves = ([x for x in side if x.requires_grad] for side in (results, inputs))
+        incoming = [x.detach().nan_to_num(0, 1, -1).sin() for x in tracked]
+        return results, inputs, torch.autograd.grad(tracked, leaves, incoming, allow_unused=True) if tracked else ()
+
+    with the_long_way():
+        expected = outcome(replace(case, name=""))
+    # A first call only notes its keys, so one that launches nothing will do.
+    with mock.patch("tilewright.runtime.triton.launch._interpret"):
+        outcome(case)
+    outcome(case)
+    assert_same_bits(outcome(replace(case, name="")), expected)
 
 
 def test_each_change_of_signature_takes_effect(place):
@@ -47,12 +69,13 @@ def test_each_change_of_signature_takes_effect(place):
         (x[0], weight[1:], {}),
         (x[:, 0], weight[:64], {}),
         (x[0, :2], weight[:64], {}),
+        (x[0, :2].view(1, 2, 64), weight[:64], {}),
         (x[0], weight[:64].half(), {}),
         (x[0], None, {"residual": x[1], "return_sum": True}),
     ]
     for rows, gain, options in calls * 3:
-        assert_same_bits(tw.rms_norm(rows, gain, **options), tw.rms_norm.__wrapped__(rows, gain, **options))
-    assert shortcuts() == len(calls)
+        torch.testing.assert_close(tw.rms_norm(rows, gain, **options), tw.reference.rms_norm(rows, gain, **options))
+    assert shortcuts(tw.rms_norm) == len(calls)
     assert tw.rms_norm(x[0], weight[:64].requires_grad_(), eps=1.0).requires_grad
     with pytest.raises(TypeError, match="scale must be a number"):
         tw.rms_norm(x[0], weight[:64], scale=True)
@@ -60,8 +83,9 @@ def test_each_change_of_signature_takes_effect(place):
 
 def test_one_tensor_given_twice_is_not_taken_for_a_rule(place):
     x, other = torch.randn(2, 3, 16, device=place)
-    for _ in range(2):
-        tw.rms_norm(x, residual=x)
+    for _ in range(3):
+        torch.testing.assert_close(tw.rms_norm(x, residual=x), tw.reference.rms_norm(x, residual=x))
+    assert shortcuts(tw.rms_norm) == 1
     torch.testing.assert_close(tw.rms_norm(x, residual=other), tw.reference.rms_norm(x, residual=other))
 
 
@@ -69,16 +93,116 @@ def test_autocast_and_faults_still_apply(place):
     table, rows = torch.randn(4, 16, device=place), torch.tensor([1], device=place)
     for _ in range(3):
         tw.linear(tw.gather_rows(table, rows), table)
-    assert shortcuts() == 2
-    with torch.autocast(place, torch.bfloat16):
-        assert tw.linear(table[:1].clone(), table).dtype == torch.bfloat16
+    assert shortcuts(tw.linear) == shortcuts(tw.gather_rows) == 1
+    for dtype in [torch.bfloat16] * 3 + [torch.float16]:
+        with torch.autocast(place, dtype):
+            assert tw.linear(table[:1].clone(), table).dtype == dtype
     tw.gather_rows(table, rows + 3)
+    rows.cpu()
     with pytest.raises(IndexError):
-        tw.synchronize()
+        tw.gather_rows(table, rows)
 
 
 def test_a_lazily_negated_view(place):
     z = torch.tensor([[1 + 2j]], device=place)
     for _ in range(3):
         assert tw.rms_norm(z.imag).item() > 0
-    assert tw.rms_norm(z.conj().imag).item() < 0
+    for _ in range(3):
+        assert tw.rms_norm(z.conj().imag).item() < 0
+
+
+def test_gradient_modes_are_told_apart(place):
+    x = torch.randn(2, 16, device=place, requires_grad=True)
+    for mode in [torch.enable_grad, torch.no_grad, torch.inference_mode] * 3:
+        with mode():
+            y = tw.rms_norm(x)
+        assert (y.requires_grad, y.is_inference()) == (mode is torch.enable_grad, mode is torch.inference_mode)
+    assert shortcuts(tw.rms_norm) == 3
+
+
+def test_a_write_is_still_counted_and_checked(place):
+    pool, idx = torch.zeros(12, 4, device=place), torch.tensor([0, 1], device=place)
+    for calls in range(1, 5):
+        dst = pool[:4]
+        assert tw.scatter_add_rows(torch.ones(2, 4, device=place), idx, dst) is dst
+        assert pool._version == pool[0, 0].item() == calls
+    assert shortcuts(tw.scatter_add_rows) == 1
+    for start in (3, 7):
+        with pytest.raises(ValueError, match="cannot share memory with src"):
+            tw.scatter_add_rows(pool[start : start + 2], idx, pool[4:8])
+
+
+def test_a_copy_between_views_that_come_to_overlap(place):
+    pool = torch.arange(64.0, device=place)
+    for _ in range(3):
+        tw.copy(pool[:16], pool[48:])
+    assert tw.copy(pool[:16], pool[4:20]).tolist() == list(range(16))
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, _: x * x[0].item(),
+        lambda x, _: x + 1 if x[0] > 0 else x - 1,
+        lambda x, _: x + x.storage_offset(),
+        lambda x, outside: x + outside(),
+        lambda x, _: torch.no_grad()(torch.exp)(x),
+    ],
+    ids=["a value", "a branch", "an offset", "a tensor from nowhere", "a change of mode"],
+)
+def test_what_no_signature_settles_spoils_a_trace(op, place):
+    x, outside = torch.ones(2, 4, device=place)
+    assert Trace([x]).follow(lambda: x.clone().zero_() + 1)[1].run(x, 0).tolist() == [1] * 4
+    assert Trace([x]).follow(lambda: op(x, lambda: outside))[1] is None
+
+
+def test_a_launch_gets_the_new_addresses():
+    """As on a GPU, where a kernel takes numbers for tensors."""
+    received, x, other = [], torch.ones(4, 8), torch.ones(4, 8)
+    trace = Trace([x])
+
+    def op():
+        args = x[1:].view(torch.int16)[:, 2:], (x, 8), TensorDescriptor.from_tensor(x[2:], [2, 8]), x.new_empty(3)
+        with trace.paused():
+            trace.launched(lambda *given: received.extend(given), ("head",), args, by_address=True)
+        return args[-1]
+
+    made = trace.follow(op)[1].run(other, address := other.data_ptr())
+    assert received.pop(3).base.data_ptr() == address + 64
+    assert received == ["head", address + 36, (address, 8), made.data_ptr()]
+
+
+def test_shortcuts_hold_no_tensor_and_are_few(place, monkeypatch):
+    monkeypatch.setattr(shortcut, "_MOST_KEYS", 4)
+    for width in range(1, 10):
+        x = torch.ones(width, device=place)
+        results = [weakref.ref(tw.scaled(x, 2.0)) for _ in range(3)] + [weakref.ref(x)]
+    del x
+    gc.collect()
+    assert not any(result() is not None for result in results)
+    assert 0 < len(shortcut._known) <= 4
+
+
+def test_a_trace_sees_only_its_own_thread(place):
+    x, outside = torch.ones(2, 4, device=place)
+
+    def op():
+        thread = threading.Thread(target=lambda: tw.copy(tw.scaled(outside, 2.0), outside))
+        thread.start()
+        thread.join()
+        return x + 1
+
+    assert Trace([x]).follow(op)[1].run(x, 0).tolist() == outside.tolist() == [2] * 4
+
+
+@pytest.mark.gpu
+def test_a_shortcut_follows_the_stream_and_can_be_captured():
+    x = torch.randn(4, 64, device="cuda")
+    for _ in range(3):
+        tw.rms_norm(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = tw.rms_norm(x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, tw.reference.rms_norm(x))

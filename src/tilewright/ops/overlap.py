@@ -4,6 +4,7 @@ from typing import Any
 
 from tilewright.ops.operands import is_compiling
 from tilewright.runtime.array import Array
+from tilewright.runtime.triton.watching import current_trace
 from tilewright.spec import Tensor
 
 
@@ -14,6 +15,7 @@ def require_separate(op: str, written: dict[str, Tensor], read: dict[str, Tensor
     """
     if any(is_compiling(target) for target in written.values()):
         return
+    _tell_trace(list(written.values()), [x for x in read.values() if x is not None])
     extents = {name: _extent(x) for name, x in (written | read).items() if x is not None and 0 not in x.shape}
     for name, target in written.items():
         if _repeats_elements(target):
@@ -24,7 +26,13 @@ def require_separate(op: str, written: dict[str, Tensor], read: dict[str, Tensor
 
 
 def overlaps(a: Tensor, b: Tensor) -> bool:
+    _tell_trace([a], [b])
     return 0 not in a.shape and 0 not in b.shape and _meet(_extent(a), _extent(b))
+
+
+def _tell_trace(written: list[Tensor], others: list[Tensor]) -> None:
+    if (trace := current_trace.get()) is not None:
+        trace.keep_apart(written, others)
 
 
 def _extent(x: Tensor) -> "Array | _Extent":

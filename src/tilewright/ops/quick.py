@@ -1,4 +1,4 @@
-"""Marks an op whose eager calls on Triton may take `runtime/triton/shortcut.py`."""
+"""Marks an op whose eager calls on Triton may skip even its contract, by `runtime/triton/shortcut.py`."""
 
 import functools
 from collections.abc import Callable
@@ -9,15 +9,14 @@ Result = TypeVar("Result")
 
 
 def quick(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For an op that writes only what it gets from `new_output`, and only through `launch`."""
+    """For an op whose first argument is an array, and that keeps no state of its own from call to call."""
 
     def call(*args: Any, **options: Any) -> Any:
-        first = args[0] if args else next(iter(options.values()), None)
-        if hasattr(first, "is_cuda"):
+        if hasattr(args[0] if args else next(iter(options.values()), None), "is_cuda"):
             import torch
 
             if not torch.compiler.is_compiling():
-                return _shortcut()(op, first, args, options)
+                return _shortcut()(op, args, options)
         return op(*args, **options)
 
     # torch.compile keeps its graphs by code object, and gives up on one that has too many.

@@ -5,11 +5,13 @@ from types import ModuleType
 from tilewright.errors import UnsupportedError
 from tilewright.ops.cross_entropy import contract, reference
 from tilewright.ops.operands import common_backend
+from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
 __all__ = ["linear_cross_entropy"]
 
 
+@quick
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,

@@ -26,6 +26,7 @@ def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = 
     return _kernels(backend).rotate(x, positions, inv_freq, bool(interleaved), float(scale))
 
 
+@quick
 def write_kv(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, *, block_table: Tensor | None = None
 ) -> None:
@@ -47,6 +48,7 @@ def write_kv(
     _kernels(backend).write(k, v, k_cache, v_cache, positions, block_table)
 
 
+@quick
 def rope_and_cache(
     qkv: Tensor,
     positions: Tensor,

@@ -24,6 +24,7 @@ def gather_rows(table: Tensor, idx: Tensor) -> Tensor:
     return (quantized.kernels(backend) if is_packed(backend, table) else _kernels(backend)).gather(table, idx)
 
 
+@quick
 def scatter_add_rows(
     src: Tensor, idx: Tensor, dst: Tensor, row_map: Tensor | None = None, *, atomic: bool = False
 ) -> Tensor:
@@ -42,6 +43,7 @@ def scatter_add_rows(
     return dst
 
 
+@quick
 def scatter_copy_rows(src: Tensor, idx: Tensor, dst: Tensor, *, unique: bool = False) -> Tensor:
     """`dst[idx[i]] = src[i]`, bit for bit and in place. Returns `dst`.
 

@@ -6,6 +6,7 @@ from types import ModuleType
 import numpy as np
 
 from tilewright.ops.operands import common_backend
+from tilewright.ops.quick import quick
 from tilewright.ops.sampling import contract, reference
 from tilewright.runtime.arrays import asarray
 from tilewright.spec import Tensor
@@ -25,6 +26,7 @@ def random_state(seed: int | None, *, device: object = None) -> Tensor:
     return asarray(np.array([low, high, 0, 0], np.uint32).view(np.int32), device=device)
 
 
+@quick
 def sample(
     logits: Tensor,
     state: Tensor | None = None,

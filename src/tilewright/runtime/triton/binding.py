@@ -7,8 +7,11 @@ import torch
 from torch.autograd import forward_ad
 
 from tilewright.errors import UnsupportedError
+from tilewright.runtime.triton import shortcut
+from tilewright.runtime.triton.shortcut import PLAIN_TENSORS, is_traced
+from tilewright.runtime.triton.watching import current_trace, every_time
 
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+__all__ = ["bind", "is_traced", "needs_gradient"]
 
 
 def bind(
@@ -24,7 +27,8 @@ def bind(
 
     `run`'s annotations give the schema, and every argument is passed by position. `fake` returns empty outputs of
     the right shapes. `save(ctx, inputs, output)` and `backward(ctx, *grads)` are those of `register_autograd`;
-    without them, backward raises. An eager call skips the dispatcher, which costs more than a small kernel.
+    without them, backward raises. An eager call skips the dispatcher, which costs more than a small kernel, and a
+    repeated one takes a shortcut. So `run` may have no effect but by torch ops, `launch` and `every_time`.
     """
     definition = torch.library.custom_op(f"tilewright::{name}", run, mutates_args=mutates)
     if fake is not None:
@@ -32,10 +36,12 @@ def bind(
     if backward is not None:
         definition.register_autograd(backward, setup_context=save)
     eager = _eager_function(name, run, save, backward)
+    # Past a layer of Python that serves torch's transforms, under which no shortcut is taken.
+    bare_apply = super(torch.autograd.Function, eager).apply
     registered = getattr(torch.ops.tilewright, name).default
     mutated = [index for index, argument in enumerate(registered._schema.arguments) if argument.name in mutates]
 
-    def call(*args: Any) -> Any:
+    def route(*args: Any) -> Any:
         needs_grad, is_plain, is_compiling = False, True, torch.compiler.is_compiling()
         for arg in args:
             if isinstance(arg, torch.Tensor):
@@ -52,22 +58,26 @@ def bind(
         if not is_plain or is_traced():
             return registered(*args)
         if needs_grad:
-            return eager(*args)
-        for index in mutated:
-            torch.autograd.graph.increment_version(args[index])
+            trace = current_trace.get()
+            return eager.apply(*args) if trace is None else trace.call_whole(eager.apply, args, bare_apply)
+        if mutated:
+            every_time(torch._C._increment_version, tuple(args[index] for index in mutated))
         return run(*args)
+
+    def call(*args: Any) -> Any:
+        return route(*args) if torch.compiler.is_compiling() else shortcut.call(route, args, {})
 
     return call
 
 
 def _eager_function(
     name: str, run: Callable[..., Any], save: Callable[..., None] | None, backward: Callable[..., Any] | None
-) -> Callable[..., Any]:
+) -> Any:
     """The same derivative as an `autograd.Function`, which takes a list of outputs only as a tuple."""
     returns_list = get_origin(run.__annotations__["return"]) is list
 
     def forward(ctx: Any, *args: Any) -> Any:
-        output = run(*args)
+        output = shortcut.call(run, args, {})
         if save is not None:
             save(ctx, args, output)
         return tuple(output) if returns_list else output
@@ -80,16 +90,7 @@ def _eager_function(
         return backward(ctx, list(grads)) if returns_list else backward(ctx, *grads)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
-    function: Any = type(f"tilewright_{name}", (torch.autograd.Function,), methods)
-    return function.apply
-
-
-def is_traced() -> bool:
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    )
+    return type(f"tilewright_{name}", (torch.autograd.Function,), methods)
 
 
 def needs_gradient(*operands: torch.Tensor | None) -> bool:

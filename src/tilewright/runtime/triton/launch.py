@@ -1,16 +1,19 @@
 """Launches Triton kernels. Every launch passes through here."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewright.runtime.outputs import watcher
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.torch import torch_device
+from tilewright.runtime.torch import TorchDevice, torch_device
 from tilewright.runtime.triton.pinning import pinning_options
+from tilewright.runtime.triton.watching import current_trace, every_time
 
 
 class Target(NamedTuple):
@@ -30,11 +33,20 @@ class Target(NamedTuple):
         return self.name == "sm_90"
 
 
-_compiled: dict[tuple[object, ...], tuple[Any, ...]] = {}
+class _Launcher(NamedTuple):
+    """`run(programs, 1, 1, stream, *header, *arguments, *constexprs)` launches a compiled kernel."""
+
+    run: Callable[..., None]
+    header: tuple[Any, ...]
+    constexprs: tuple[Any, ...]
+    binary: Any  # owns the loaded function
+
+
+_compiled: dict[tuple[object, ...], _Launcher] = {}
 _interceptor: Callable[..., None] | None = None
 _IS_NVIDIA = torch.version.hip is None
-# Stands for the current stream in what a watcher is told.
-STREAM = object()
+# The interpreter keeps its state in globals.
+_interpreter_lock = threading.Lock()
 
 
 @launch_rule("triton.target")
@@ -49,7 +61,10 @@ def target_of(device: torch.device) -> Target:
 
 def fault_flag(x: torch.Tensor) -> torch.Tensor:
     """The flag to hand to a kernel that checks indices. Raises first if an earlier kernel has set it."""
-    device = torch_device(x.device)
+    return every_time(_checked_flag, torch_device(x.device))
+
+
+def _checked_flag(device: TorchDevice) -> torch.Tensor:
     device.raise_fault()
     return device.fault_flag
 
@@ -64,38 +79,57 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         return
     if _interceptor is not None:
         _interceptor(kernel, args, constants)
-        return
-    device, watching = args[0].get_device(), watcher.get()
+    elif (trace := current_trace.get()) is None:
+        _run(kernel, programs, args, constants)
+    else:
+        with trace.paused():
+            launcher = _run(kernel, programs, args, constants)
+            if not args[0].is_cuda:
+                trace.launched(partial(_interpret, kernel, programs, constants), (), args, by_address=False)
+            elif launcher is None:
+                trace.spoil()
+            else:
+                head = programs, 1, 1, trace.stream, *launcher.header
+                trace.launched(launcher.run, head, (*args, *launcher.constexprs), by_address=True)
+
+
+def _run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> _Launcher | None:
+    """Returns what would repeat the launch on the current device, if anything."""
+    device = args[0].get_device()
     if device < 0:
-        kernel[(programs,)](*args, **constants)
-        if watching:
-            is_plain = _describe(args, []) is not None
-            watching.launched(partial(kernel[(programs,)], **constants) if is_plain else None, args)
-        return
+        _interpret(kernel, programs, constants, *args)
+        return None
     if device != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
-            launch(kernel, programs, *args, **constants)
-        return
+            _run(kernel, programs, args, constants)
+        return None
 
     key: list[object] = [id(kernel), device, *constants.items()]
     values = _describe(args, key) if _IS_NVIDIA else None
-    known = None if values is None else _compiled.get(tuple(key))
-    if values is None or known is None:
-        # Triton is changing its default to separate multiplies and adds.
-        options = constants | {"enable_fp_fusion": True}
-        binary = kernel[(programs,)](*args, **options, **pinning_options(kernel, args, options))
-        if values is not None and binary is not None:
-            header = binary.function, binary.packed_metadata, None, None, None
-            constexprs = tuple(constants.get(name) for name in kernel.arg_names[len(args) :])
-            # The binary is kept too: it owns the loaded function.
-            _compiled[tuple(key)] = binary.run, header, constexprs, binary
-        if watching:
-            watching.launched(None, args)
-        return
-    run, header, constexprs, _ = known
-    run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *header, *values, *constexprs)
-    if watching:
-        watching.launched(run, (programs, 1, 1, STREAM, *header, *args, *constexprs))
+    if values is not None and (known := _compiled.get(tuple(key))) is not None:
+        known.run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *known.header, *values, *known.constexprs)
+        return known
+    # Triton is changing its default to separate multiplies and adds.
+    options = constants | {"enable_fp_fusion": True}
+    binary = kernel[(programs,)](*args, **options, **pinning_options(kernel, args, options))
+    if values is None or binary is None:
+        return None
+    constexprs = tuple(constants.get(name) for name in kernel.arg_names[len(args) :])
+    return _compiled.setdefault(tuple(key), _launcher_of(binary, constexprs))
+
+
+def _launcher_of(binary: Any, constexprs: tuple[Any, ...]) -> _Launcher:
+    run, metadata = binary.run, (binary.packed_metadata, None, None, None)
+    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
+        # Past a layer of Python that only finds scratch. Each release orders these arguments differently.
+        header = binary.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *metadata
+        return _Launcher(run.launch, header, constexprs, binary)
+    return _Launcher(run, (binary.function, *metadata), constexprs, binary)
+
+
+def _interpret(kernel: Any, programs: int, constants: dict[str, Any], *args: Any) -> None:
+    with _interpreter_lock:
+        kernel[(programs,)](*args, **constants)
 
 
 def _describe(args: tuple[Any, ...], key: list[object]) -> list[object] | None:
@@ -111,6 +145,13 @@ def _describe(args: tuple[Any, ...], key: list[object]) -> list[object] | None:
             key.append(arg.dtype)
             arg = arg.data_ptr()
             key.append(arg & 15 == 0)
+        elif kind is tuple:
+            key += kind, len(arg)
+            if (items := _describe(arg, key)) is None:
+                return None
+            arg = tuple(items)
+        elif kind is TensorDescriptor:
+            key += kind, arg.base.dtype, tuple(arg.block_shape), arg.padding
         else:
             return None
         values.append(arg)

@@ -1,0 +1,262 @@
+"""Turns one eager call into the steps that repeat it: allocations, torch ops and launches.
+
+A torch function mode sees all that the call asks of torch. A question whose answer the call's signature settles, such
+as a shape, leaves no step. Anything else spoils the trace: a look at a tensor's values, a tensor from nowhere, or a
+change of stream or of torch's modes. A view that only a kernel uses becomes an offset from its base's address.
+"""
+
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilewright.runtime.triton.steps import Value, compiled
+from tilewright.runtime.triton.watching import current_trace
+
+# A shortcut holds its temporaries to the end. A call that needs more than this is not bound by the host.
+_MOST_TEMPORARY_BYTES = 64 << 20
+_SETTLED = frozenset((
+    "shape", "size", "stride", "ndim", "dim", "numel", "__len__", "is_contiguous", "nbytes", "layout", "is_sparse",
+    "dtype", "element_size", "itemsize", "is_floating_point", "requires_grad", "is_neg", "promote_types",
+    "device", "get_device", "is_cuda", "is_cpu", "is_meta",
+    # Only for its alignment. Code that compares addresses must call `keep_apart`.
+    "data_ptr",
+))  # fmt: skip
+_CHANGE_NOTHING_IF_THEY_RETURN_SELF = frozenset(("contiguous", "to", "float", "flatten"))
+_LEAST_ADDRESS = 1 << 40
+_guards: Any = torch._C._dynamo.guards
+
+
+class Shortcut(NamedTuple):
+    run: Callable[..., Any]  # of the operands, then their addresses
+    # Pairs of operands that must share no memory, each with its length in bytes.
+    apart: list[tuple[int, int, int, int]]
+
+    def fits(self, addresses: list[int]) -> bool:
+        for first, second, first_bytes, second_bytes in self.apart:
+            if -first_bytes < addresses[first] - addresses[second] < second_bytes:
+                return False
+        return True
+
+
+class _Known(NamedTuple):
+    """A tensor that the call has, and where it starts in the operand or new tensor that it views."""
+
+    value: Value
+    base: Value
+    offset: int
+
+
+class Trace(TorchFunctionMode):
+    """Of one call on `operands`, which are distinct objects."""
+
+    def __init__(self, operands: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._operands, self._device = operands, operands[0].get_device()
+        self._inputs = [Value() for _ in operands]
+        self._addresses = {value: Value() for value in self._inputs}
+        self._steps: list[Value] = []
+        # By id. The references are weak, so that a traced call needs no more memory than another.
+        self._known: dict[int, tuple[weakref.ref[torch.Tensor], _Known]] = {}
+        self._new_bytes: dict[Value, int] = {}
+        self._apart: set[tuple[int, int]] = set()
+        self._state, self._is_spoilt = self._ambient_state(), False
+        self.stream = self._step(torch._C._cuda_getCurrentRawStream, self._device) if self._device >= 0 else None
+        for operand, value in zip(operands, self._inputs, strict=True):
+            self._note(operand, _Known(value, value, 0))
+
+    def follow(self, call: Callable[[], Any]) -> tuple[Any, Shortcut | None]:
+        """The call's result, and a shortcut unless the trace was spoilt."""
+        with self, _as_current(self):
+            self._is_spoilt = not torch._C._is_torch_function_mode_enabled()
+            result = call()
+        self._is_spoilt |= not _is_only_tensors(result)
+        returned = self._value_of(result)
+        kept = {self._find(each).base for each in _tensors_in(result)}
+        temporary_bytes = sum(size for value, size in self._new_bytes.items() if value not in kept)
+        if self._is_spoilt or temporary_bytes > _MOST_TEMPORARY_BYTES:
+            return result, None
+        inputs = [*self._inputs, *(self._addresses[value] for value in self._inputs)]
+        lengths = [_reach(operand) for operand in self._operands]
+        apart = [(first, second, lengths[first], lengths[second]) for first, second in self._apart]
+        shortcut = Shortcut(compiled(inputs, self._steps, returned), apart)
+        return result, shortcut if shortcut.fits([x.data_ptr() for x in self._operands]) else None
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs) if kwargs else function(*args)
+        is_attribute = function.__name__ == "__get__"
+        name = getattr(function.__self__ if is_attribute else function, "__name__", "")
+        if name in _SETTLED or self._is_spoilt or current_trace.get() is not self:
+            return result
+        if name == "new_empty" and result.device == self._operands[0].device and not result.requires_grad:
+            # The allocator's entry that torch.compile's code uses: it skips the dispatcher.
+            empty = _guards._empty_strided_cuda if result.is_cuda else _guards._empty_strided_cpu
+            self._note_results(result, self._step(empty, tuple(result.shape), result.stride(), result.dtype), [])
+        elif name not in _CHANGE_NOTHING_IF_THEY_RETURN_SELF or result is not args[0]:
+            makes_tensors = any(True for _ in _tensors_in(result)) and (not is_attribute or name in ("T", "mT"))
+            writes = result is None and not is_attribute and name.endswith("_")
+            self._is_spoilt = not (makes_tensors or writes)
+            self._add_call(function, args, kwargs or {}, result, may_be_view=True)
+        return result
+
+    def call_whole(self, function: Callable[..., Any], args: tuple[Any, ...], quicker: Any = None) -> Any:
+        """Call `function` as one step, without looking inside. A shortcut calls `quicker` instead, if it is given."""
+        with self.paused():
+            result = function(*args)
+            self._is_spoilt |= not _is_only_tensors(result)
+            self._add_call(quicker or function, args, {}, result, may_be_view=False)
+        return result
+
+    def paused(self) -> Any:
+        return _as_current(None)
+
+    def spoil(self) -> None:
+        self._is_spoilt = True
+
+    def launched(self, run: Callable[..., Any], head: tuple[Any, ...], args: tuple[Any, ...], by_address: bool) -> None:
+        """`run(*head, *args)` repeats a launch. Call this while paused."""
+        self._is_spoilt |= any(type(each) is int and each >= _LEAST_ADDRESS for each in args)
+        self._effect(run, *head, *(self._value_of(each, by_address) for each in args))
+
+    def keep_apart(self, written: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) -> None:
+        """The call depends on whether a written tensor shares memory with another. Its shortcut assumes not."""
+        places = {value: at for at, value in enumerate(self._inputs)}
+        targets, sources = ([places.get(self._find(x).base) for x in each] for each in (written, others))
+        for at, target in enumerate(targets):
+            self._apart.update((target, other) for other in targets[:at] + sources if None not in (target, other))  # type: ignore[misc]
+
+    def _add_call(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, *, may_be_view: bool
+    ) -> None:
+        given, made = list(_tensors_in((args, tuple(kwargs.values())))), list(_tensors_in(result))
+        if self._is_spoilt or any(x.layout != torch.strided for x in (*given, *made)):
+            self._is_spoilt = True
+            return
+        if any(True for _ in _tensors_in(tuple(kwargs.values()))):
+            function, args = partial(_call_by_keywords, function, tuple(kwargs)), (args, *kwargs.values())
+        elif kwargs:
+            function = partial(function, **kwargs)
+        step = self._effect(function, *map(self._value_of, args))
+        if may_be_view and made and all(_viewed_by(x, given) is not None for x in made):
+            step.has_effect = any(x is other for x in made for other in given)
+        self._note_results(result, step, given)
+
+    def _note_results(self, result: Any, value: Value, given: list[torch.Tensor]) -> None:
+        if isinstance(result, tuple | list):
+            for at, each in enumerate(result):
+                self._note_results(each, self._step(operator.getitem, value, at), given)
+        elif isinstance(result, torch.Tensor) and not any(result is each for each in given):
+            if (viewed := _viewed_by(result, given)) is None:
+                self._new_bytes[value] = result.nbytes
+                self._note(result, _Known(value, value, 0))
+            else:
+                _, base, offset = self._find(viewed)
+                self._note(result, _Known(value, base, offset + _start(result) - _start(viewed)))
+
+    def _value_of(self, given: Any, by_address: bool = False) -> Any:
+        """The Value that stands for an argument, or the argument itself if it is a constant."""
+        if isinstance(given, torch.Tensor):
+            return self._address_of(given) if by_address else self._find(given).value
+        if isinstance(given, TensorDescriptor):
+            fields = vars(given) | {"base": None}
+            return self._step(_descriptor, fields, self._value_of(given.base))
+        if isinstance(given, tuple | list):
+            items = [self._value_of(each, by_address) for each in given]
+            if isinstance(given, list) or any(type(each) is Value for each in items):
+                return self._step(_pack, getattr(given, "_make", type(given)), *items)
+        self._is_spoilt |= isinstance(given, dict)
+        return given
+
+    def _address_of(self, x: torch.Tensor) -> Value:
+        _, base, offset = self._find(x)
+        if base not in self._addresses:
+            self._addresses[base] = self._step(torch.Tensor.data_ptr, base)
+        return self._step(operator.add, self._addresses[base], offset) if offset else self._addresses[base]
+
+    def _find(self, x: torch.Tensor) -> _Known:
+        entry = self._known.get(id(x))
+        if entry is not None and entry[0]() is x:
+            return entry[1]
+        self._is_spoilt = True
+        return _Known(Value(), Value(), 0)
+
+    def _note(self, x: torch.Tensor, known: _Known) -> None:
+        self._known[id(x)] = weakref.ref(x), known
+
+    def _step(self, function: Callable[..., Any], *arguments: Any) -> Value:
+        self._steps.append(Value(function, arguments))
+        return self._steps[-1]
+
+    def _effect(self, function: Callable[..., Any], *arguments: Any) -> Value:
+        self._is_spoilt |= self._ambient_state() != self._state
+        self._steps.append(Value(function, arguments, has_effect=True))
+        return self._steps[-1]
+
+    def _ambient_state(self) -> tuple[object, ...]:
+        place = torch._C._cuda_getDevice() if self._device >= 0 else None
+        stream = None if place is None else torch._C._cuda_getCurrentRawStream(place)
+        return place, stream, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtypes()
+
+
+def autocast_dtypes() -> tuple[object, ...] | None:
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu"))
+
+
+@contextmanager
+def _as_current(trace: Trace | None) -> Iterator[None]:
+    token = current_trace.set(trace)
+    try:
+        yield
+    finally:
+        current_trace.reset(token)
+
+
+def _tensors_in(nest: Any) -> Iterator[torch.Tensor]:
+    if isinstance(nest, torch.Tensor):
+        yield nest
+    elif isinstance(nest, tuple | list):
+        for each in nest:
+            yield from _tensors_in(each)
+
+
+def _is_only_tensors(nest: Any) -> bool:
+    if isinstance(nest, tuple | list):
+        return all(map(_is_only_tensors, nest))
+    return nest is None or isinstance(nest, torch.Tensor)
+
+
+def _viewed_by(x: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor | None:
+    return next((other for other in others if torch._C._is_alias_of(x, other)), None)
+
+
+def _start(x: torch.Tensor) -> int:
+    return int(x.storage_offset()) * x.element_size()
+
+
+def _reach(x: torch.Tensor) -> int:
+    """From its first byte to its last."""
+    steps = sum(stride * (size - 1) for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (steps + 1) * x.element_size() if x.numel() else 0
+
+
+def _pack(kind: Callable[[tuple[Any, ...]], Any], *items: Any) -> Any:
+    return kind(items)
+
+
+def _call_by_keywords(function: Callable[..., Any], names: tuple[str, ...], args: Any, *values: Any) -> Any:
+    return function(*args, **dict(zip(names, values, strict=True)))
+
+
+def _descriptor(fields: dict[str, Any], base: torch.Tensor) -> TensorDescriptor:
+    """Without its constructor, whose checks the traced call has passed."""
+    descriptor = object.__new__(TensorDescriptor)
+    vars(descriptor).update(fields, base=base)
+    return descriptor

@@ -1,0 +1,18 @@
+"""How code that runs inside a traced call reaches its trace. Importing this does not import torch."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from tilewright.runtime.triton.tracing import Trace
+
+Result = TypeVar("Result")
+
+current_trace: ContextVar["Trace | None"] = ContextVar("current_trace", default=None)
+
+
+def every_time(function: Callable[..., Result], *args: Any) -> Result:
+    """`function(*args)`, which a shortcut calls again too. For an effect that is neither a launch nor a torch op."""
+    trace = current_trace.get()
+    return function(*args) if trace is None else trace.call_whole(function, args)
