@@ -30,7 +30,7 @@ def short_chunks(device):
     """Settings under which a few dozen rows reach both levels of carries, and several merges."""
     if device == "webgpu":
         return {"webgpu.segments.chunk": 4, "webgpu.segments.block": 8}
-    return {} if device == "cpu" else {"triton.segments.chunk": 4}
+    return {} if device == "cpu" else {"triton.segments.chunk": 4, "triton.scatter_few.most": 0}
 
 
 def test_the_reference_is_torchs_index_add_with_its_gradient():
@@ -74,12 +74,12 @@ def test_minus_one_is_not_the_last_row(device, scatter):
 
 
 @pytest.mark.parametrize("dtype", KERNEL_FLOATS)
-@pytest.mark.parametrize("width", [128, 127])
+@pytest.mark.parametrize("width", [64, 63])
 def test_every_bit_pattern_survives_a_copy(device, dtype, width):
     halves = np.arange(2**16, dtype=np.uint16)
     words = np.stack([halves[::-1], halves], axis=1) if dtype == "float32" else halves
-    src = np.ascontiguousarray(words.view(NUMPY_DTYPES[dtype]).reshape(512, 128)[:, :width])
-    dst = tw.scatter_copy_rows(*on(device, src, np.arange(512)[::-1], np.ones_like(src)))
+    src = np.ascontiguousarray(words.view(NUMPY_DTYPES[dtype]).reshape(1024, 64)[:, :width])
+    dst = tw.scatter_copy_rows(*on(device, src, np.arange(1024)[::-1], np.ones_like(src)))
     assert tw.to_numpy(dst).tobytes() == src[::-1].tobytes()
 
 
@@ -189,8 +189,10 @@ def test_the_last_row_of_a_table_past_32_bit_offsets(place, scatter, bits):
 def test_a_table_of_more_than_2_to_the_31_rows(place):
     dst = torch.empty(2**31 + 2, 1, dtype=torch.float16, device=place)
     dst[:2], dst[-2:] = 0, 0
-    tw.scatter_add_rows(dst.new_ones(3, 1), torch.tensor([2**31 + 1, 1, 2**31 + 1], device=place), dst)
-    assert (dst[:2].tolist(), dst[-2:].tolist()) == ([[0], [1]], [[0], [2]])
+    for settings in ({}, {"triton.scatter_few.most": 0}):
+        with forced(settings):
+            tw.scatter_add_rows(dst.new_ones(3, 1), torch.tensor([2**31 + 1, 1, 2**31 + 1], device=place), dst)
+    assert (dst[:2].tolist(), dst[-2:].tolist()) == ([[0], [2]], [[0], [4]])
 
 
 @each_scatter
@@ -239,6 +241,18 @@ def test_runs_at_any_place_in_their_chunks(device, lengths):
     with forced(short_chunks(device)):
         dst = tw.scatter_add_rows(*on(device, src, idx), tw.zeros((4, 4), device=device))
     np.testing.assert_array_equal(tw.to_numpy(dst), [src[idx == row].sum(axis=0) for row in range(4)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 37, 512, 513])
+@pytest.mark.parametrize("rows", [1, 5, 400])
+def test_duplicates_on_either_side_of_the_limit_for_one_launch(count, rows):
+    generator = torch.Generator("cuda").manual_seed(0)
+    idx = torch.randint(-1, rows, (count,), device="cuda", generator=generator)
+    src = torch.randint(1000, (count, 1100), device="cuda", generator=generator).float()
+    for op in ("scatter_add_rows", "scatter_copy_rows"):
+        found, expected = (getattr(each, op)(src, idx, src.new_ones(rows, 1100)) for each in (tw, tw.reference))
+        assert torch.equal(found, expected)
 
 
 @settings(max_examples=10)

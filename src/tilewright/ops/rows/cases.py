@@ -87,7 +87,10 @@ def _both(name: str, dst: Data, idx: Data | None = None, src: Data | None = None
 
 
 _WRITABLE_LAYOUTS = [layout for layout in _LAYOUTS if layout != "expanded"]
-_SHORT_CHUNKS = {"triton.segments.chunk": 4, "webgpu.segments.chunk": 4, "webgpu.segments.block": 8}
+# Triton then takes the kernels for many indices.
+_AS_MANY = {"triton.scatter_few.most": 1}
+_SHORT_CHUNKS = _AS_MANY | {"triton.segments.chunk": 4, "webgpu.segments.chunk": 4, "webgpu.segments.block": 8}
+_SHORT_STEPS = {"triton.scatter_few.step": 4, "triton.scatter_few.block": 128}
 _ROW_MAP = given([8, -1, 0, 8, 3, 1, 2, 2, 7, 5, 0])
 _PIECES = {"triton.scatter_add.block": 64, "triton.carries.block": 128, "webgpu.scatter_add.lanes": 8}
 
@@ -102,7 +105,7 @@ _SCATTERS = [
     ),
     *_both("expanded indices", _TABLE, given([4] * 3, layout="expanded")),
     *_both("an expanded source", _TABLE, given([1, 4, 1]), normal((3, 40), "float16", layout="expanded")),
-    *_both("int64 indices", _TABLE, integers((300,), -1, 9, "int64", "strided")),
+    *_both("int64 indices", _TABLE, integers((600,), -1, 9, "int64", "strided"), compiled=True),
     *_both("a single index", _TABLE, given(8)),
     *_both("NaN in skipped rows", _TABLE, given([-1, 3, -1, 3]), normal((4, 40), "float16").with_value([0, 2], np.nan)),
     *_both("no indices", _TABLE, integers((2, 0), 0, 9)),
@@ -117,7 +120,8 @@ _SCATTERS = [
     _add("hot rows", normal((9, 64), "float16"), zipf(150, 9), force=_SHORT_CHUNKS),
     _add("hot rows in pieces", normal((3, 203), "float16"), zipf(50, 3), force=_SHORT_CHUNKS | _PIECES),
     _add("a row past a group of chunks", normal((2, 8), "float16"), zipf(1700, 2), compiled=True),
-    _add("a wide hot row", normal((2, 768), "float16"), given([1] * 33), compiled=True),
+    _add("a wide hot row", normal((2, 768), "float16"), given([1] * 33), force=_AS_MANY, compiled=True),
+    _add("few hot rows", normal((3, 203), "float16"), zipf(23, 3), force=_SHORT_STEPS),
     _add("row_map", _TABLE, integers((30,), -1, 11), row_map=_ROW_MAP, compiled=True),
     _add("a strided int64 row_map", _TABLE, row_map=integers((9,), -1, 9, "int64", "strided")),
     _add("a bad entry of row_map that is not used", _TABLE, given([0, 2]), row_map=given([1, 99, 1])),
@@ -133,10 +137,20 @@ _SCATTERS = [
     _copy("unique", normal((19, 768), "float16"), distinct(17, 19), unique=True, compiled=True),
     _copy("unique odd rows", normal((19, 3), "float16"), distinct(17, 19).with_value([2, 5], -1), unique=True),
     _copy("unique, index 9", _TABLE, given([0, 9]), unique=True, faults=True),
-    _copy("winners that span bindings", normal((700, 1), "float16"), zipf(300, 700), force=_SMALL_BINDINGS),
+    _copy("winners that span bindings", normal((700, 1), "float16"), zipf(300, 700), force=_SMALL_BINDINGS | _AS_MANY),
 ]
 
-CASES = _GATHERS + _SCATTERS
+_BOTH_WAYS = ("bfloat16", "width 7", "padded arrays", "transposed arrays", "NaN in skipped rows", "row_map", "index 9")
+
+CASES = [
+    *_GATHERS,
+    *_SCATTERS,
+    *(
+        replace(case, name=f"{case.name}, as many", force=_AS_MANY, backends=("triton",))
+        for case in _SCATTERS
+        if case.name in _BOTH_WAYS
+    ),
+]
 
 
 def _lookup(count: int, rows: int, width: int) -> Workload:

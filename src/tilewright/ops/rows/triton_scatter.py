@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tilewright.ops.rows import triton_few
 from tilewright.ops.rows.contract import ADD_FAULT, COPY_FAULT, require_own_memory
 from tilewright.ops.rows.triton_gather import Plan, tile_for
 from tilewright.ops.rows.triton_targets import SIZES, Indices, indices_of, target_rows
@@ -131,6 +132,9 @@ def add_atomically(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, row_
 
 def scatter_copy(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, unique: bool) -> None:
     require_own_memory("scatter_copy_rows", dst, src=src, idx=idx)
+    if not unique and triton_few.takes(idx, dst):
+        triton_few.scatter(src, idx, dst, None, add=False)
+        return
     indices, winners = indices_of(idx, dst.shape[0]), None
     if not unique:
         winners = new_output(dst, (dst.shape[0],), torch.int32)
