@@ -3,7 +3,6 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import array_api_compat.numpy
 import numpy as np
 
 from tilewright.spec import NUMPY_DTYPES, Tensor, dtype_of
@@ -16,7 +15,9 @@ def namespace(x: Tensor) -> Any:
 
         return torch_namespace
     if isinstance(x, np.ndarray | np.generic):
-        return array_api_compat.numpy
+        import array_api_compat.numpy as numpy_namespace
+
+        return numpy_namespace
     raise TypeError(f"the reference takes NumPy arrays and torch tensors, got {type(x).__name__}; see tw.to_numpy")
 
 
