@@ -26,22 +26,26 @@ def _empty_likes(*operands: torch.Tensor | None) -> list[torch.Tensor]:
 def _save_dense(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
     *tensors, block_table, causal, window, softcap, scale, _splits = inputs
     ctx.is_paged, ctx.options = block_table is not None, (causal, window, softcap, scale, 0, 0)
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output, *tensors, None, None)
 
 
 def _save_packed(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
     q, k, v, sinks, q_offsets, kv_offsets, max_q_len, max_kv_len, *options = inputs
     ctx.is_paged, ctx.options = False, (*options, max_q_len, max_kv_len)
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output, q, k, v, sinks, None, None, q_offsets, kv_offsets)
 
 
-def _attention_gradients(ctx: Any, dout: torch.Tensor, dlse: torch.Tensor) -> Gradients:
+def _attention_gradients(ctx: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None) -> Gradients:
     if ctx.is_paged:
         raise UnsupportedError(
             "attention has no derivative with a block_table on Triton; "
             "gather the pages first, or use attention_packed or tw.reference.attention"
         )
-    return _padded(_attend_backward(dout, dlse, *ctx.saved_tensors, *ctx.options), ctx)
+    out, *saved = ctx.saved_tensors
+    dout = torch.zeros_like(out) if dout is None else dout
+    return _padded(_attend_backward(dout, dlse, out, *saved, *ctx.options), ctx)
 
 
 def _save_merge(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:

@@ -10,19 +10,18 @@ import torch
 
 from tilewright.ops.attention import contract, triton_plan
 from tilewright.ops.attention.triton_key_gradients import key_gradients
+from tilewright.ops.attention.triton_operands import descriptors_of, operands
 from tilewright.ops.attention.triton_query_gradients import query_gradients
 from tilewright.ops.attention.triton_schedule import schedule
-from tilewright.ops.attention.triton_tiles import LOG2_E, as_operand, descriptors_of
+from tilewright.ops.attention.triton_tiles import LOG2_E
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
-from tilewright.runtime.triton.layout import with_adjacent_channels
-from tilewright.runtime.triton.numerics import dot_precision
 from tilewright.spec import ceil_div, next_power_of_two
 
 
 def backward(
     dout: torch.Tensor,
-    dlse: torch.Tensor,
+    dlse: torch.Tensor | None,
     out: torch.Tensor,
     lse: torch.Tensor,
     q: torch.Tensor,
@@ -45,51 +44,55 @@ def backward(
     if q_offsets is not None:
         packing = contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len)
         q, k, v, dout = q[None], k[None], v[None], dout[None]
-    q, k, v, dout = map(with_adjacent_channels, (q, k, v, dout))
     (batch, tokens, heads, dim), (capacity, kv_heads) = q.shape, k.shape[1:3]
     group, target = heads // kv_heads, target_of(q.device)
     traits = max(next_power_of_two(dim), 16), q.element_size(), target
+    tiles = triton_plan.query_plan(*traits)
+    (q, k, v, dout), strides, padded_dim, alignment = operands(q, k, v, dout, are_reread=tiles.has_inner)
 
     row_stats = new_output(q, (batch, heads, tokens, 2), torch.float32)
     ranges = [None if x is None else x.contiguous() for x in (kv_start, kv_len)]
     common = (
-        *map(as_operand, (q, k, v, dout)), row_stats,
+        q, k, v, dout, *strides, row_stats,
         *ranges, None if kv_start is None and kv_len is None else fault_flag(q),
         batch, tokens, capacity, window, scale, softcap,
     )  # fmt: skip
 
     def constants(tiles: triton_plan.GradientPlan) -> dict[str, Any]:
         return {
-            "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "CAUSAL": causal, "PRECISION": dot_precision(q.dtype),
+            "KV_HEADS": kv_heads, "GROUP": group, "DIM": padded_dim, "OUT_DIM": dim, "ALIGN": alignment,
+            "CAUSAL": causal, "PRECISION": triton_plan.precision(q.dtype, traits[0], target),
             "CHANNELS": tiles.channels, "HAS_INNER": tiles.has_inner, "COHORT": max(tiles.cohort_heads // kv_heads, 1),
             "HELD": tiles.held, **triton_plan.compiler_options(tiles, softcap),
         }  # fmt: skip
 
-    dq, tiles = new_output(q, shapes[0]), triton_plan.query_plan(*traits)
+    dq, dk, dv = (new_output(q, shape) for shape in shapes)
     table, blocks = schedule(q, k, packing, tiles.owned)
     launch(
         query_gradients, blocks * kv_heads * ceil_div(dim, tiles.channels),
-        dq, out.contiguous(), lse.contiguous(), dlse.contiguous(),
+        dq, out.contiguous(), lse.contiguous(), None if dlse is None else dlse.contiguous(),
         *descriptors_of(tiles.descriptors, tiles.step, tiles.channels, k, v), table, *common,
         ROWS=tiles.owned, KEYS=tiles.step, **constants(tiles),
     )  # fmt: skip
     if heads == 0:
-        return [dq, k.new_zeros(shapes[1]), v.new_zeros(shapes[2]), *([] if sinks is None else [sinks.new_zeros(0)])]
+        return [dq, dk.zero_(), dv.zero_(), *([] if sinks is None else [sinks.new_zeros(0)])]
 
     tiles = triton_plan.key_plan(*traits, softcap is not None)
     shares = triton_plan.share_plan(batch * kv_heads * ceil_div(capacity, tiles.owned), group, target).shares
-    shape = shapes[1] if shares == 1 else (*shapes[1][:-1], shares, dim)
-    dk, dv = (new_output(q, shape, None if shares == 1 else torch.float32) for _ in range(2))
+    # With one share, `row_stats` stands in for the sums, so that the kernel's types do not depend on the length.
+    share_sums = row_stats if shares == 1 else new_output(row_stats, (2, *dk.shape[:-1], shares, dim))
     passes = [(tiles, dk, None), (triton_plan.value_plan(*traits), None, dv)] if tiles.apart else [(tiles, dk, dv)]
     for tiles, *results in passes:
         table, blocks = schedule(q, k, packing, tiles.owned, by_keys=True)
         launch(
             key_gradients, blocks * kv_heads * shares * ceil_div(dim, tiles.channels),
-            q, *results, *descriptors_of(tiles.descriptors, tiles.step, tiles.channels, q, dout), table, *common,
-            ROWS=tiles.step, KEYS=tiles.owned, SHARES=shares, STAGES=tiles.stages, **constants(tiles),
+            share_sums, *results, shares,
+            *descriptors_of(tiles.descriptors, tiles.step, tiles.channels, q, dout), table, *common,
+            ROWS=tiles.step, KEYS=tiles.owned, STAGES=tiles.stages, **constants(tiles),
         )  # fmt: skip
     if shares > 1:
-        dk, dv = dk.sum(-2).to(q.dtype), dv.sum(-2).to(q.dtype)
+        for gradient, total in zip((dk, dv), share_sums.sum(-2), strict=True):
+            gradient.copy_(total)
     return [dq, dk, dv] if sinks is None else [dq, dk, dv, _sink_gradients(sinks, *row_stats.unbind(-1))]
 
 

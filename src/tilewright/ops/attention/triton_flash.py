@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.attention import contract
+from tilewright.ops.attention.triton_operands import stride_names
 from tilewright.ops.attention.triton_schedule import count_turns, locate
 from tilewright.ops.attention.triton_tiles import (
     LOG2_E,
@@ -18,6 +19,7 @@ from tilewright.ops.attention.triton_tiles import (
     has_nan,
     held,
     load_whole,
+    operand,
     query_rows,
     seen_keys,
     whole_tiles,
@@ -142,7 +144,9 @@ def _masked_tiles(
     return acc, top, total
 
 
-@triton.jit(do_not_specialize=["batch", "tokens", "capacity", "pool", "table_stride", "window", "splits"])
+@triton.jit(
+    do_not_specialize=[*stride_names(*"qkv"), "batch", "tokens", "capacity", "pool", "table_stride", "window", "splits"]
+)
 def flash_attention(
     q: tl.tensor,
     k: tl.tensor,
@@ -155,6 +159,7 @@ def flash_attention(
     table: tl.tensor,
     schedule: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,
     lse: tl.tensor,
     flag: tl.tensor,
     q_item_stride: tl.tensor,
@@ -178,6 +183,8 @@ def flash_attention(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    OUT_DIM: tl.constexpr,
+    ALIGN: tl.constexpr,
     PAGE: tl.constexpr,
     CAUSAL: tl.constexpr,
     NEGATED: tl.constexpr,
@@ -190,6 +197,9 @@ def flash_attention(
     HELD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    q = operand(q, q_item_stride, q_stride, q_head_stride, ALIGN)
+    k = operand(k, k_item_stride, k_stride, k_head_stride, ALIGN)
+    v = operand(v, v_item_stride, v_stride, v_head_stride, ALIGN)
     wait_for_inputs(CHAINED)
     for turn in tl.range(count_turns(schedule, KV_HEADS * splits), num_stages=1, disable_licm=True):
         # Heads vary fastest, as in memory.
@@ -201,7 +211,7 @@ def flash_attention(
         )  # fmt: skip
         query, head, in_rows, ends = query_rows(rank, q_len, kv_head, GROUP, ROWS)
         channels = tl.arange(0, CHANNELS)[None, :]
-        q_rows = addresses((q, q_item_stride, q_stride, q_head_stride), item, q_first + query, head)
+        q_rows = addresses(q, item, q_first + query, head)
         queries = tl.load(q_rows[:, None] + channels, mask=channels < DIM, other=0.0)
         if NEGATED:
             queries = rounded(-queries.to(tl.float32), queries.dtype)
@@ -223,22 +233,16 @@ def flash_attention(
             top = tl.maximum(top, sink)
             total = tl.exp2(sink - top)
         fresh = tl.zeros((ROWS, CHANNELS), tl.float32), top, total
-        keys, values = (k, k_item_stride, k_stride, k_head_stride), (v, v_item_stride, v_stride, v_head_stride)
         # With pages, the item picks a row of the table, and a page takes the item's place in k and v.
         owner = item if table is None else tl.zeros_like(item)
-        source = (
-            addresses(keys, owner, kv_first, kv_head),
-            addresses(values, owner, kv_first, kv_head),
-            k_stride,
-            v_stride,
-        )
-        paging = table, item.to(tl.int64) * table_stride, pool, k_item_stride, v_item_stride, flag
+        source = addresses(k, owner, kv_first, kv_head), addresses(v, owner, kv_first, kv_head), k[2], v[2]
+        paging = table, item.to(tl.int64) * table_stride, pool, k[1], v[1], flag
 
         state, done = fresh, start
         if HAS_INNER:
             done += whole_tiles(start, stop, length, KEYS) * KEYS
             state = _inner_tiles(
-                state, queries, (keys, values, k_tiles, v_tiles), (item, kv_first, kv_head),
+                state, queries, (k, v, k_tiles, v_tiles), (item, kv_first, kv_head),
                 (bounds, (start, done), shared), scale, softcap, DIM, KEYS, PRECISION, CAUSAL,
             )  # fmt: skip
         acc, top, total = _masked_tiles(
@@ -248,14 +252,18 @@ def flash_attention(
         # A NaN value that one row keeps reaches the rows that mask it, as 0 × NaN. That is rare, so only then
         # is the block done again, with such values taken out.
         if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
-            if has_nan(acc):
-                acc, top, total = _masked_tiles(
-                    fresh, queries, source, paging, bounds, (start, stop, span[0]),
-                    scale, softcap, DIM, 16, PAGE, PRECISION, 1, True,
-                )  # fmt: skip
+            if q_len > 1:  # noqa: SIM102 - `and` would search a lone query's block too
+                if has_nan(acc):
+                    acc, top, total = _masked_tiles(
+                        fresh, queries, source, paging, bounds, (start, stop, span[0]),
+                        scale, softcap, DIM, 16, PAGE, PRECISION, 1, True,
+                    )  # fmt: skip
 
         at = ((split.to(tl.int64) * batch + item) * tokens + q_first + query) * (KV_HEADS * GROUP) + head
         divisor = tl.where(total == 0, 1.0, total)
-        results = acc * (1 / divisor)[:, None]
-        store_float(out + at[:, None] * DIM + channels, results, in_rows[:, None] & (channels < DIM))
+        results, is_owned = acc * (1 / divisor)[:, None], in_rows[:, None] & (channels < OUT_DIM)
+        if splits == 1:
+            store_float(out + at[:, None] * OUT_DIM + channels, results, is_owned)
+        else:
+            tl.store(parts + at[:, None] * OUT_DIM + channels, results, mask=is_owned)
         tl.store(lse + at, tl.where(total == 0, -float("inf"), (top + tl.log2(divisor)) * _LN_2), mask=in_rows)

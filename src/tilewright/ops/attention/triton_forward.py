@@ -5,15 +5,13 @@ import torch
 from tilewright.ops.attention import contract, triton_merge
 from tilewright.ops.attention.splitting import count_splits
 from tilewright.ops.attention.triton_flash import flash_attention
-from tilewright.ops.attention.triton_plan import compiler_options, plan
+from tilewright.ops.attention.triton_operands import descriptors_of, operands
+from tilewright.ops.attention.triton_plan import compiler_options, plan, precision
 from tilewright.ops.attention.triton_schedule import schedule
-from tilewright.ops.attention.triton_tiles import descriptors_of
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.chaining import chained
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
-from tilewright.runtime.triton.layout import with_adjacent_channels
-from tilewright.runtime.triton.numerics import dot_precision
 from tilewright.spec import ceil_div, next_power_of_two
 
 
@@ -74,13 +72,13 @@ def _attend(
     tiles = ceil_div(contract.reach(most_queries, most_keys, window), settings.keys)
     splits = count_splits(splits, blocks * kv_heads, tiles, target.processors * settings.programs_per_processor)
 
-    parts = () if splits == 1 else (splits,)
-    out = new_output(q, (*parts, *shape), torch.float32 if parts else None)
-    lse = new_output(q, (*parts, *shape[:-1]), torch.float32)
-    q, k, v = with_adjacent_channels(q), with_adjacent_channels(k), with_adjacent_channels(v)
+    out, lse = new_output(q, shape), new_output(q, shape[:-1], torch.float32)
+    # With one split, `lse` stands in for the parts, so that the kernel's types do not depend on the length.
+    parts = part_lses = lse
+    if splits > 1:
+        parts, part_lses = (new_output(lse, (splits, *each)) for each in (shape, shape[:-1]))
     has_inner = settings.has_inner and block_table is None
-    # A lone query sees every key, unless a window hides some.
-    causal = causal and (most_queries > 1 or window is not None)
+    (q, k, v), strides, padded_dim, alignment = operands(q, k, v, are_reread=has_inner)
     # A page's number is loaded some stages before its keys, so as many keys in flight take more stages.
     masked_stages = settings.stages if block_table is None else 2 * settings.stages - 1
     pages, page_size = (0, 0) if block_table is None else (block_table.shape[1], k.shape[1])
@@ -88,12 +86,13 @@ def _attend(
         flash_attention, blocks * kv_heads * splits,
         q, k, v, *descriptors_of(has_inner and settings.descriptors, settings.keys, channels, k, v),
         *[None if x is None else x.contiguous() for x in vectors], table,
-        out, lse, None if kv_start is None and kv_len is None else fault_flag(q),
-        *q.stride()[:3], *k.stride()[:3], *v.stride()[:3],
+        out, parts, part_lses, None if kv_start is None and kv_len is None else fault_flag(q), *strides,
         batch, tokens, contract.capacity(k, block_table), k.shape[0], pages, window, splits, abs(scale), softcap,
-        KV_HEADS=kv_heads, GROUP=group, DIM=dim, PAGE=page_size, CAUSAL=causal, NEGATED=scale < 0,
-        ROWS=settings.rows, KEYS=settings.keys, CHANNELS=channels, HAS_INNER=has_inner,
-        MASKED_STAGES=1 if has_inner else masked_stages, PRECISION=dot_precision(q.dtype),
-        HELD=settings.held, **compiler_options(settings, softcap), **chained(q.device),
+        KV_HEADS=kv_heads, GROUP=group, DIM=padded_dim, OUT_DIM=dim, ALIGN=alignment, PAGE=page_size,
+        CAUSAL=causal, NEGATED=scale < 0, ROWS=settings.rows, KEYS=settings.keys, CHANNELS=channels,
+        HAS_INNER=has_inner, MASKED_STAGES=1 if has_inner else masked_stages, HELD=settings.held,
+        PRECISION=precision(q.dtype, channels, target), **compiler_options(settings, softcap), **chained(q.device),
     )  # fmt: skip
-    return (out, lse) if splits == 1 else triton_merge.merge_into(q.dtype, out, lse, None)
+    if splits > 1:
+        triton_merge.merge_into(out, lse, parts, part_lses, None)
+    return out, lse

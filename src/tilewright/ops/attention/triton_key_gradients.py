@@ -3,12 +3,14 @@
 A program owns a block of keys, so no sum is shared and results repeat. Its scores are transposed, keys by queries,
 which keeps the left operand of each second product in registers. It reads the rows' deltas and lse that the queries'
 kernel left, and has the same two loops and slices. Where both sums would not fit in registers, `dk` or `dv` is None,
-and a second launch does the other. Where there are few blocks, a KV head's query heads are split into SHARES.
+and a second launch does the other. Where there are few blocks, a KV head's query heads are split into shares,
+whose sums are left in float32.
 """
 
 import triton
 import triton.language as tl
 
+from tilewright.ops.attention.triton_operands import stride_names
 from tilewright.ops.attention.triton_schedule import count_turns, locate
 from tilewright.ops.attention.triton_tiles import (
     addresses,
@@ -18,6 +20,7 @@ from tilewright.ops.attention.triton_tiles import (
     held,
     load_rows,
     load_whole,
+    operand,
     products,
     score_gradients,
     within,
@@ -52,18 +55,52 @@ def _seeing_queries(
     return (key >= first) & (key <= last), (lows, highs), (some_start, some_stop), (shared_start, shared_stop)
 
 
-@triton.jit(do_not_specialize=["batch", "tokens", "capacity", "window"])
+@triton.jit
+def _place(
+    step: tl.tensor, start: tl.tensor, share: tl.tensor, shares: tl.tensor, GROUP: tl.constexpr, STEP: tl.constexpr
+) -> tl.tuple:
+    """A step's first query, and its head."""
+    is_whole = shares == 1
+    return start + tl.where(is_whole, step // GROUP, step) * STEP, tl.where(
+        is_whole, share * GROUP + step % GROUP, share
+    )
+
+
+@triton.jit
+def _store(
+    gradient: tl.tensor, share_sums: tl.tensor, shares: tl.tensor, at: tl.tensor, sums: tl.tensor, mask: tl.tensor
+) -> None:
+    if shares == 1:
+        store_float(gradient + at, sums, mask)
+    else:
+        tl.store(share_sums + at, sums, mask=mask)
+
+
+@triton.jit(do_not_specialize=[*stride_names(*"qkv", "dout"), "batch", "tokens", "capacity", "window", "shares"])
 def key_gradients(
-    like: tl.tensor,  # gives the dtype, and the launch its device
+    share_sums: tl.tensor,  # those of dk, then those of dv
     dk: tl.tensor,
     dv: tl.tensor,
+    shares: tl.tensor,  # 1 or GROUP
     q_tiles: tl.tensor_descriptor,
     dout_tiles: tl.tensor_descriptor,
     schedule: tl.tensor,
-    q: tl.tuple,
-    k: tl.tuple,
-    v: tl.tuple,
-    dout: tl.tuple,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    dout: tl.tensor,
+    q_item_stride: tl.tensor,
+    q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_item_stride: tl.tensor,
+    k_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_item_stride: tl.tensor,
+    v_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    dout_item_stride: tl.tensor,
+    dout_stride: tl.tensor,
+    dout_head_stride: tl.tensor,
     row_stats: tl.tensor,
     kv_start: tl.tensor,
     kv_len: tl.tensor,
@@ -77,6 +114,8 @@ def key_gradients(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    OUT_DIM: tl.constexpr,
+    ALIGN: tl.constexpr,
     CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -85,23 +124,25 @@ def key_gradients(
     HAS_INNER: tl.constexpr,
     COHORT: tl.constexpr,
     HELD: tl.constexpr,
-    SHARES: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     SLICES: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
-    HEADS: tl.constexpr = GROUP // SHARES
-    DTYPE: tl.constexpr = like.dtype.element_ty
-    for turn in tl.range(count_turns(schedule, KV_HEADS * SHARES * SLICES), num_stages=1, disable_licm=True):
+    DTYPE: tl.constexpr = q.dtype.element_ty
+    q = operand(q, q_item_stride, q_stride, q_head_stride, ALIGN)
+    k = operand(k, k_item_stride, k_stride, k_head_stride, ALIGN)
+    v = operand(v, v_item_stride, v_stride, v_head_stride, ALIGN)
+    dout = operand(dout, dout_item_stride, dout_stride, dout_head_stride, ALIGN)
+    for turn in tl.range(count_turns(schedule, KV_HEADS * shares * SLICES), num_stages=1, disable_licm=True):
         program = tl.program_id(0) + turn * tl.num_programs(0)
-        first_channel, share = program % SLICES * CHANNELS, program // SLICES % (KV_HEADS * SHARES)
+        first_channel, share = program % SLICES * CHANNELS, program // SLICES % (KV_HEADS * shares)
         item, rank, q_first, q_len, kv_first, start, length, _is_sequence = locate(
-            program // (SLICES * KV_HEADS * SHARES), schedule, (kv_start, kv_len, flag), (batch, tokens, capacity),
+            program // (SLICES * KV_HEADS * shares), schedule, (kv_start, kv_len, flag), (batch, tokens, capacity),
             tl.cdiv(capacity, KEYS), COHORT,
         )  # fmt: skip
         key = rank * KEYS + tl.arange(0, KEYS)
         is_seen, bounds, span, shared = _seeing_queries(rank * KEYS, q_len, start, length, window, CAUSAL, KEYS)
-        k_rows = addresses(k, item, kv_first + key, share // SHARES), is_seen
-        v_rows = addresses(v, item, kv_first + key, share // SHARES), is_seen
+        k_rows = addresses(k, item, kv_first + key, share // shares), is_seen
+        v_rows = addresses(v, item, kv_first + key, share // shares), is_seen
         keys, values = load_rows(k_rows, first_channel, DIM, CHANNELS), load_rows(v_rows, first_channel, DIM, CHANNELS)
         keys, values = held(keys, HELD > 0), held(values, HELD > 1)
         first_row = item.to(tl.int64) * (KV_HEADS * GROUP) * tokens + q_first
@@ -111,9 +152,9 @@ def key_gradients(
         if HAS_INNER:
             tiles = tl.where(q_len - span[0] >= ROWS, tl.cdiv(span[1] - span[0], ROWS), 0)
             done += tiles * ROWS
-            for step in tl.range(tiles * HEADS, num_stages=STAGES):
+            for step in tl.range(tiles * GROUP // shares, num_stages=STAGES):
                 # A tile that would pass the last query moves back, and masks those that are done already.
-                first_new, head = span[0] + step // HEADS * ROWS, share * HEADS + step % HEADS
+                first_new, head = _place(step, span[0], share, shares, GROUP, ROWS)
                 first = tl.minimum(first_new, q_len - ROWS)
                 row = first_row + head.to(tl.int64) * tokens + first
                 queries = load_whole(q, q_tiles, (item, q_first + first, head), ROWS, DIM, CHANNELS)
@@ -139,8 +180,9 @@ def key_gradients(
                 done = tl.where(is_spoilt, span[0], done)
 
         STEP: tl.constexpr = min(ROWS, 32)
-        for rest in tl.range(tl.cdiv(span[1] - done, STEP) * HEADS, num_stages=1, disable_licm=True):
-            query, head = done + rest // HEADS * STEP + tl.arange(0, STEP), share * HEADS + rest % HEADS
+        for rest in tl.range(tl.cdiv(span[1] - done, STEP) * GROUP // shares, num_stages=1, disable_licm=True):
+            first_left, head = _place(rest, done, share, shares, GROUP, STEP)
+            query = first_left + tl.arange(0, STEP)
             by_head, present = first_row + head.to(tl.int64) * tokens + query, query < span[1]
             q_rows = addresses(q, item, q_first + query, head), present
             dout_rows = addresses(dout, item, q_first + query, head), present
@@ -161,9 +203,10 @@ def key_gradients(
                 dvalues = dot(rounded(weights, DTYPE), finite_part(douts), dvalues, PRECISION)
 
         channels = first_channel + tl.arange(0, CHANNELS)[None, :]
-        at = ((item.to(tl.int64) * capacity + kv_first + key) * (KV_HEADS * SHARES) + share)[:, None] * DIM + channels
-        is_owned = (key < (capacity if schedule is None else length))[:, None] & (channels < DIM)
+        at = ((item.to(tl.int64) * capacity + kv_first + key) * (KV_HEADS * shares) + share)[:, None] * OUT_DIM
+        is_owned = (key < (capacity if schedule is None else length))[:, None] & (channels < OUT_DIM)
         if dk is not None:
-            store_float(dk + at, tl.where(is_seen[:, None], dkeys * scale, 0.0), is_owned)
+            _store(dk, share_sums, shares, at + channels, tl.where(is_seen[:, None], dkeys * scale, 0.0), is_owned)
         if dv is not None:
-            store_float(dv + at, tl.where(is_seen[:, None], dvalues, 0.0), is_owned)
+            dv_sums = share_sums + batch.to(tl.int64) * capacity * (KV_HEADS * GROUP * OUT_DIM)
+            _store(dv, dv_sums, shares, at + channels, tl.where(is_seen[:, None], dvalues, 0.0), is_owned)

@@ -1,10 +1,10 @@
 """With w = e^(max - top):  out = Σ w acc / Σ w sum;  lse = top + ln Σ w sum.  Finished parts have sum = 1.
 
 A program merges a block of channels for ROWS rows, PARTS parts at a time, rescaling as the online softmax does.
-A decode's many splits of few rows are thus all loaded at once. Operands are contiguous.
+A decode's many splits of few rows are thus all loaded at once. One kernel holds that shape of block and the one for
+many rows, so that no count of rows compiles another. Operands are contiguous.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -17,47 +17,41 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.numerics import load_float, store_float
-from tilewright.spec import ceil_div, clamp, next_power_of_two
+from tilewright.spec import ceil_div, next_power_of_two
 
 
 class Plan(NamedTuple):
-    parts: int
-    rows: int
     channels: int
-    warps: int
+    rows: int  # of a program, where there are many
+    few_rows: int  # up to this count, a program takes one row and many parts
 
 
 @launch_rule("triton.merge")
-def plan(has_many_rows: bool, dim: int) -> Plan:
-    channels = next_power_of_two(dim)
-    if has_many_rows:
-        return Plan(parts=2, rows=clamp(1024 // channels, 1, 64), channels=min(channels, 1024), warps=4)
-    return Plan(parts=32, rows=1, channels=min(channels, 64), warps=2)
+def plan(dim: int, processors: int) -> Plan:
+    channels = min(next_power_of_two(dim), 128)
+    return Plan(channels, rows=min(1024 // channels, 64), few_rows=8 * processors)
 
 
-@triton.jit(do_not_specialize=["part_count", "row_count"])
-def merge_parts(
-    accs: tl.tensor,
-    maxes: tl.tensor,
-    sums: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
+@triton.jit
+def _merge_block(
+    operands: tl.tuple,
+    results: tl.tuple,
     part_count: tl.tensor,
     row_count: tl.tensor,
     DIM: tl.constexpr,
-    BLOCKS: tl.constexpr,
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
+    accs, maxes, sums = operands
+    out, lse = results
+    BLOCKS: tl.constexpr = max((DIM + CHANNELS - 1) // CHANNELS, 1)
     block = tl.program_id(0) % BLOCKS
     rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :, None]
     channels = block * CHANNELS + tl.arange(0, CHANNELS)[None, None, :]
     top = tl.full((1, ROWS, 1), -3.0e38, tl.float32)
     total = tl.zeros((1, ROWS, 1), tl.float32)
     acc = tl.zeros((1, ROWS, CHANNELS), tl.float32)
-    wait_for_inputs(CHAINED)
     for first in range(0, part_count, PARTS):
         parts = first + tl.arange(0, PARTS).to(tl.int64)[:, None, None]
         at, used = parts * row_count + rows, (parts < part_count) & (rows < row_count)
@@ -77,20 +71,43 @@ def merge_parts(
         tl.store(lse + rows, tl.where(total == 0, -float("inf"), top + tl.log(divisor)), mask=rows < row_count)
 
 
+@triton.jit(do_not_specialize=["part_count", "row_count", "few_rows"])
+def merge_parts(
+    accs: tl.tensor,
+    maxes: tl.tensor,
+    sums: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    part_count: tl.tensor,
+    row_count: tl.tensor,
+    few_rows: tl.tensor,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    wait_for_inputs(CHAINED)
+    if row_count <= few_rows:
+        _merge_block((accs, maxes, sums), (out, lse), part_count, row_count, DIM, 32, 1, CHANNELS)
+    else:
+        _merge_block((accs, maxes, sums), (out, lse), part_count, row_count, DIM, 2, ROWS, CHANNELS)
+
+
 def merge(accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
     refuse_float64("merge_attention" if sums is None else "merge_partials", accs, maxes, sums)
-    return merge_into(accs.dtype, accs.contiguous(), maxes.contiguous(), None if sums is None else sums.contiguous())
+    out, lse = new_output(accs, accs.shape[1:]), new_output(accs, maxes.shape[1:], torch.float32)
+    merge_into(out, lse, accs.contiguous(), maxes.contiguous(), None if sums is None else sums.contiguous())
+    return out, lse
 
 
 def merge_into(
-    dtype: torch.dtype, accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    out, lse = new_output(accs, accs.shape[1:], dtype), new_output(accs, maxes.shape[1:], torch.float32)
-    row_count, dim = math.prod(lse.shape), accs.shape[-1]
-    parts, rows, channels, warps = plan(row_count > 8 * target_of(accs.device).processors, dim)
-    blocks = max(ceil_div(dim, channels), 1)
+    out: torch.Tensor, lse: torch.Tensor, accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None
+) -> None:
+    row_count, dim = lse.numel(), accs.shape[-1]
+    channels, rows, few_rows = plan(dim, target_of(accs.device).processors)
+    row_blocks = row_count if row_count <= few_rows else ceil_div(row_count, rows)
     launch(
-        merge_parts, ceil_div(row_count, rows) * blocks, accs, maxes, sums, out, lse, accs.shape[0], row_count,
-        DIM=dim, BLOCKS=blocks, PARTS=parts, ROWS=rows, CHANNELS=channels, num_warps=warps, **chained(accs.device),
+        merge_parts, row_blocks * max(ceil_div(dim, channels), 1),
+        accs, maxes, sums, out, lse, accs.shape[0], row_count, few_rows,
+        DIM=dim, ROWS=rows, CHANNELS=channels, **chained(accs.device),
     )  # fmt: skip
-    return out, lse

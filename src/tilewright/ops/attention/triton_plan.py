@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
+
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target
+from tilewright.runtime.triton.numerics import dot_precision
 
 
 class Plan(NamedTuple):
@@ -127,6 +130,12 @@ def _portable_plan(channels: int, itemsize: int, target: Target) -> GradientPlan
         else:
             best = best._replace(channels=best.channels // 2, has_inner=False, stages=1)
     return best
+
+
+def precision(dtype: torch.dtype, channels: int, target: Target) -> str:
+    """Three bfloat16 parts hold all 24 bits of a float32, and go through the matrix units."""
+    chosen = dot_precision(dtype)
+    return "bf16x6" if dtype == torch.float32 and chosen == "ieee" and target.is_hopper and channels <= 128 else chosen
 
 
 def compiler_options(tiles: Plan | GradientPlan, softcap: float | None) -> dict[str, int]:

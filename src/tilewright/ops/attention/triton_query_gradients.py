@@ -9,6 +9,7 @@ that may have come through a mask as 0 × NaN. A head too wide for shared memory
 import triton
 import triton.language as tl
 
+from tilewright.ops.attention.triton_operands import stride_names
 from tilewright.ops.attention.triton_schedule import count_turns, locate
 from tilewright.ops.attention.triton_tiles import (
     LOG2_E,
@@ -19,6 +20,7 @@ from tilewright.ops.attention.triton_tiles import (
     held,
     load_rows,
     load_whole,
+    operand,
     products,
     query_rows,
     score_gradients,
@@ -29,7 +31,7 @@ from tilewright.ops.attention.triton_tiles import (
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
 
 
-@triton.jit(do_not_specialize=["batch", "tokens", "capacity", "window"])
+@triton.jit(do_not_specialize=[*stride_names(*"qkv", "dout"), "batch", "tokens", "capacity", "window"])
 def query_gradients(
     dq: tl.tensor,
     out: tl.tensor,
@@ -38,10 +40,22 @@ def query_gradients(
     k_tiles: tl.tensor_descriptor,
     v_tiles: tl.tensor_descriptor,
     schedule: tl.tensor,
-    q: tl.tuple,
-    k: tl.tuple,
-    v: tl.tuple,
-    dout: tl.tuple,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    dout: tl.tensor,
+    q_item_stride: tl.tensor,
+    q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_item_stride: tl.tensor,
+    k_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_item_stride: tl.tensor,
+    v_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    dout_item_stride: tl.tensor,
+    dout_stride: tl.tensor,
+    dout_head_stride: tl.tensor,
     row_stats: tl.tensor,
     kv_start: tl.tensor,
     kv_len: tl.tensor,
@@ -55,6 +69,8 @@ def query_gradients(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    OUT_DIM: tl.constexpr,
+    ALIGN: tl.constexpr,
     CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -65,6 +81,10 @@ def query_gradients(
     HELD: tl.constexpr,
 ) -> None:
     SLICES: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
+    q = operand(q, q_item_stride, q_stride, q_head_stride, ALIGN)
+    k = operand(k, k_item_stride, k_stride, k_head_stride, ALIGN)
+    v = operand(v, v_item_stride, v_stride, v_head_stride, ALIGN)
+    dout = operand(dout, dout_item_stride, dout_stride, dout_head_stride, ALIGN)
     for turn in tl.range(count_turns(schedule, KV_HEADS * SLICES), num_stages=1, disable_licm=True):
         program = tl.program_id(0) + turn * tl.num_programs(0)
         first_channel, kv_head = program % SLICES * CHANNELS, program // SLICES % KV_HEADS
@@ -80,10 +100,11 @@ def query_gradients(
         queries = load_rows(q_rows, first_channel, DIM, CHANNELS)
         douts = load_rows(dout_rows, first_channel, DIM, CHANNELS)
 
-        lses, deltas = tl.load(lse + at) * LOG2_E, -tl.load(dlse + at)
+        lses = tl.load(lse + at) * LOG2_E
+        deltas = tl.zeros_like(lses) if dlse is None else -tl.load(dlse + at)
         for part in tl.static_range(SLICES):
             incoming = douts if SLICES == 1 else load_rows(dout_rows, part * CHANNELS, DIM, CHANNELS)
-            outs = load_rows((out + at * DIM, has_keys), part * CHANNELS, DIM, CHANNELS)
+            outs = load_rows((out + at * OUT_DIM, has_keys), part * CHANNELS, OUT_DIM, CHANNELS)
             deltas += tl.sum(outs.to(tl.float32) * incoming.to(tl.float32), axis=1)
         deltas = tl.where(lses == -float("inf"), 0.0, deltas)
         by_head = (item.to(tl.int64) * (KV_HEADS * GROUP) + head) * tokens + token
@@ -129,4 +150,4 @@ def query_gradients(
             acc = dot(rounded(dscores, keys.dtype), finite_part(keys), acc, PRECISION)
 
         channels = first_channel + tl.arange(0, CHANNELS)[None, :]
-        store_float(dq + at[:, None] * DIM + channels, acc * scale, in_rows[:, None] & (channels < DIM))
+        store_float(dq + at[:, None] * OUT_DIM + channels, acc * scale, in_rows[:, None] & (channels < OUT_DIM))

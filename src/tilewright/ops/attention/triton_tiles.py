@@ -1,13 +1,12 @@
 """What attention's forward and backward kernels share: scores, masks and the loading of tiles.
 
 An *operand* is a tensor's address with its strides for item, token and head. *Rows* are a vector of addresses, each of
-adjacent channels, with a mask of those that may be read.
+adjacent channels, with a mask of those that may be read. Operands have DIM channels, padding included, and results have
+OUT_DIM.
 """
 
-import torch
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.runtime.triton.numerics import dot, rounded, tanh
 
@@ -73,8 +72,16 @@ def whole_tiles(start: tl.tensor, stop: tl.tensor, limit: tl.tensor, STEP: tl.co
 
 
 @triton.jit
-def addresses(operand: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    x, item_stride, stride, head_stride = operand
+def operand(
+    x: tl.tensor, item_stride: tl.tensor, stride: tl.tensor, head_stride: tl.tensor, ALIGN: tl.constexpr
+) -> tl.tuple:
+    """The strides are multiples of ALIGN already. Rounding them shows that to the compiler, which then loads wide."""
+    return x, item_stride // ALIGN * ALIGN, stride // ALIGN * ALIGN, head_stride // ALIGN * ALIGN
+
+
+@triton.jit
+def addresses(source: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    x, item_stride, stride, head_stride = source
     return x + item.to(tl.int64) * item_stride + head.to(tl.int64) * head_stride + token.to(tl.int64) * stride
 
 
@@ -95,7 +102,7 @@ def held(tile: tl.tensor, IN_REGISTERS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_whole(
-    operand: tl.tuple,
+    source: tl.tuple,
     descriptor: tl.tensor_descriptor,
     place: tl.tuple,
     STEP: tl.constexpr,
@@ -108,8 +115,8 @@ def load_whole(
         tile = descriptor.load([item, token, head, 0]).reshape(STEP, CHANNELS)
     else:
         channels = tl.arange(0, CHANNELS)[None, :]
-        lanes = tl.arange(0, STEP).to(tl.int64)[:, None] * operand[2] + channels
-        tile = tl.load(addresses(operand, item, token, head) + lanes, mask=channels < DIM, other=0.0)
+        lanes = tl.arange(0, STEP).to(tl.int64)[:, None] * source[2] + channels
+        tile = tl.load(addresses(source, item, token, head) + lanes, mask=channels < DIM, other=0.0)
     return tile
 
 
@@ -148,20 +155,3 @@ def finite_part(tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def has_nan(tile: tl.tensor) -> tl.tensor:
     return tl.max((tile != tile).to(tl.int32)) > 0
-
-
-def as_operand(x: torch.Tensor) -> tuple[object, ...]:
-    return x, *x.stride()[:3]
-
-
-def descriptors_of(wanted: bool, step: int, channels: int, *tensors: torch.Tensor) -> list[TensorDescriptor | None]:
-    """For `load_whole`: one for each tensor, or None for each unless the tensor memory accelerator can read all."""
-    if wanted and all(map(_can_describe, tensors)):
-        return [TensorDescriptor.from_tensor(x, [1, step, 1, channels]) for x in tensors]
-    return [None] * len(tensors)
-
-
-def _can_describe(x: torch.Tensor) -> bool:
-    byte_strides = [stride * x.element_size() for stride in x.stride()[:3]]
-    is_aligned = x.data_ptr() % 16 == 0 and all(stride > 0 and stride % 16 == 0 for stride in byte_strides)
-    return is_aligned and x.stride(3) == 1 and x.numel() > 0
