@@ -14,7 +14,7 @@ from tilewright.runtime.rules import forced
 
 
 def test_importing_loads_neither_torch_nor_wgpu():
-    code = "import sys, tilewright; print({'torch', 'wgpu', 'triton'} & set(sys.modules))"
+    code = "import sys; from tilewright import *; print({'torch', 'wgpu', 'triton'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

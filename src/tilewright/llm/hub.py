@@ -1,6 +1,7 @@
 """Downloads only the files that a model needs, and falls back on a complete cached copy."""
 
 import glob
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,8 +24,11 @@ class _Repository:
     """Its files at one commit."""
 
     def __init__(self, name: str) -> None:
-        import huggingface_hub
+        import huggingface_hub.constants
 
+        # The client would say so too, after a third of a second of imports.
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
+            raise _unreachable(name, "HF_HUB_OFFLINE is set")
         try:
             listing = huggingface_hub.model_info(name, timeout=_HUB_SECONDS)
         # Each release of the client has its own HTTP library, whose errors share no base with anything else.
@@ -98,20 +102,25 @@ def _fetch_parts(repository: _Repository, file: str) -> Path:
 
 
 def _cached(name: str, file: str) -> Path | None:
-    import huggingface_hub
+    """The file at the commit that was last kept."""
+    try:
+        path = _cache_of(name) / "snapshots" / (_cache_of(name) / "refs" / "main").read_text() / file
+    except (OSError, ValueError):
+        return None
+    return path if os.path.isfile(path) else None  # noqa: PTH113 - Path raises for a name that is too long
 
-    found = huggingface_hub.try_to_load_from_cache(name, file)
-    return Path(found) if isinstance(found, str) else None
+
+def _cache_of(name: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
 
 
 def _cached_gguf(name: str, pattern: str) -> Path | None:
     """The newest complete copy, if only one model matches. Each file of a repository may be from another commit."""
-    from huggingface_hub import constants
-
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
     found = [
         path
-        for path in snapshots.glob(f"*/{pattern}")
+        for path in _cache_of(name).glob(f"snapshots/*/{pattern}")
         if model_names([path.name]) and all(path.with_name(part).is_file() for part in part_names(path.name))
     ]
     is_one_model = len(model_names(path.name for path in found)) == 1
@@ -137,4 +146,8 @@ def _explained(name: str, error: Exception) -> OSError:
         )
     if isinstance(error, OSError) and error.errno is not None and not isinstance(error, ConnectionError):
         return OSError(f"{name} cannot be saved to the cache: {reason}")
+    return _unreachable(name, reason)
+
+
+def _unreachable(name: str, reason: str) -> ConnectionError:
     return ConnectionError(f"the hub cannot be reached ({reason}), and there is no complete cached copy of {name}")

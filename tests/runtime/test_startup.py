@@ -1,0 +1,100 @@
+"""What keeps a start short: the cache on disk, and importing no more than is needed."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tilewright.bench import soak, startup
+from tilewright.bench.results import OURS
+from tilewright.runtime import templates
+from tilewright.runtime.disk_cache import cache_folder, cached
+from tilewright.runtime.registry import get_device
+
+SMALL = startup.SMOLLM2._replace(
+    config=startup.SMOLLM2.config | {"num_hidden_layers": 1, "hidden_size": 72, "vocab_size": 400}
+)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return cache_folder("kind")
+
+
+def test_a_value_is_made_once_for_each_key(cache):
+    found = [cached("kind", key, lambda made=made: made) for key, made in [(("a", "b"), b"1"), (("ab",), b"2")] * 2]
+    assert found == [b"1", b"2"] * 2 and cached("kind", ("ab",), pytest.fail) == b"2"
+    assert len(list(cache.iterdir())) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
+def test_a_damaged_entry_is_made_again(cache, damage):
+    cached("kind", ("key",), lambda: b"value")
+    (path,) = cache.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert cached("kind", ("key",), lambda: b"again") == cached("kind", ("key",), pytest.fail) == b"again"
+
+
+def test_an_entry_that_cannot_be_written_leaves_no_draft(cache):
+    cached("kind", ("key",), lambda: b"value")
+    (path,) = cache.iterdir()
+    path.unlink()
+    path.mkdir()
+    assert cached("kind", ("key",), lambda: b"again") == b"again" and list(cache.iterdir()) == [path]
+
+
+def test_an_edited_template_is_compiled_again(cache, tmp_path):
+    for text, expected in ("{{ n + 1 }}", "4"), ("{{ n - 1 }}", "2"), ("{{ n + 1 }}", "4"):
+        (tmp_path / "part.wgsl").write_text(text)
+        (tmp_path / "whole.wgsl").write_text('#include "part.wgsl"')
+        templates._environment.cache_clear()
+        assert templates.preprocess(tmp_path / "whole.wgsl", tmp_path, {"n": 3}) == expected
+
+
+def test_generate_on_webgpu_imports_only_what_it_needs(tmp_path):
+    startup.write_hub_cache(SMALL, tmp_path)
+    # Opening it here has filled the cache.
+    get_device("webgpu")
+    command = "-X", "importtime", "-m", "tilewright", "generate", "Hi", "--model", "random/weights", "--max-tokens", "0"
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1", "TILEWRIGHT_DEVICE": "webgpu"}
+    done = subprocess.run([sys.executable, *command], env=environment, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    slow = {
+        "torch",
+        "pycparser",
+        "rich",
+        "numpy.f2py",
+        "huggingface_hub.hf_api",
+        "tilewright.bench",
+        "tilewright.fields",
+    }
+    assert "wgpu" in imported and not slow & imported
+
+
+@pytest.mark.parametrize("module", ["typer", "numpy"])
+def test_ctrl_c_during_an_import(module, tmp_path):
+    (tmp_path / f"{module}.py").write_text("raise KeyboardInterrupt")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    done = subprocess.run([sys.executable, "-m", "tilewright", "chat"], env=environment, capture_output=True)
+    assert (done.returncode, done.stderr) == (130, b"")
+
+
+def test_the_benchmark_times_to_the_first_output_and_reports_a_failure():
+    seconds = startup.seconds_to_output(["-c", "import time; time.sleep(0.1); print(flush=True)"], os.environ)
+    assert seconds > 0.1
+    with pytest.raises(RuntimeError, match="failed with status 1: no model"):
+        startup.seconds_to_output(["-c", "raise SystemExit('no model')"], os.environ)
+
+
+def test_the_soak_shows_a_leak():
+    def leak(_):
+        kept = []
+        while True:
+            # So large a block is mapped afresh, whatever the allocator has to spare.
+            kept.append(b"x" * (33 << 20))
+            yield 1
+
+    result = soak.measure(soak.Soak(5, "blocks", leak), get_device("cpu"), None, None)
+    assert result.timings[OURS].seconds and result.memory["host at the end"] > result.memory["host after warm-up"] + 1e8
