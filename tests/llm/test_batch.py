@@ -30,7 +30,7 @@ def model(tiny_llama):
 def small_pages(monkeypatch):
     monkeypatch.setattr(paged_cache, "_PAGE", 2)
     monkeypatch.setattr(paged_cache, "_NARROWEST_TABLE", 1)
-    monkeypatch.setattr(batch, "_PREFILL_TOKENS", 10)
+    monkeypatch.setattr(batch, "CHUNK_TOKENS", 10)
     monkeypatch.setattr(batch, "_STRETCH", 5)
     monkeypatch.setattr(batch, "_FORESIGHT", 0)
 
@@ -118,7 +118,7 @@ def test_nothing_to_do(model):
     ],
 )
 def test_bad_input_is_named_before_any_work(model, monkeypatch, prompts, options, error, cause):
-    monkeypatch.setattr(model._runner, "prefill", lambda *_: pytest.fail("work began"))
+    monkeypatch.setattr(batch, "read_to_last", lambda *_: pytest.fail("work began"))
     with pytest.raises(error, match=cause):
         model.generate_batch(prompts, **options)
 
@@ -162,3 +162,13 @@ def test_a_bfloat16_batch_at_a_real_width(gpu, tmp_path):
     for prompt, reply in list(zip(prompts, replies, strict=True))[::7]:
         scores = their_logits(tmp_path, prompt + reply.tokens)[len(prompt) - 1 : -1]
         assert (scores.max(-1) - scores[range(70), reply.tokens]).max() < 0.3
+
+
+@pytest.mark.parametrize("family", ["llama", pytest.param("mixtral", marks=pytest.mark.gpu)])
+def test_a_quantised_batch(family, tmp_path, kernel_device):
+    """Three rows take the tiles, where one takes the mat-vec. The CPU decodes the same weights at load."""
+    folder = save_model(tmp_path, family, hidden_size=64, intermediate_size=32, num_hidden_layers=1)
+    on_kernels, on_cpu = (tw.load(folder, device=device, quantize="q8_0") for device in (kernel_device, "cpu"))
+    assert isinstance(on_kernels._decoder.head, tw.Quantized)
+    prompts = prompts_of(3, 2, 2)
+    assert on_kernels.generate_batch(prompts, max_tokens=2) == [on_cpu.generate(each, max_tokens=2) for each in prompts]

@@ -9,6 +9,7 @@ from checkpoints import TOKENS, VOCABULARY, save_model, their_logits
 import tilewright as tw
 from tilewright.llm import ring_cache, sequence, stepping
 from tilewright.llm.layers import Decoder
+from tilewright.llm.prefill import Prefiller
 from tilewright.runtime.device import DeviceInfo
 from tilewright.runtime.host import HostDevice
 
@@ -74,8 +75,8 @@ def test_steps_that_were_queued_and_discarded_count_against_the_ring(gemma, smal
 
 def test_only_the_tokens_past_the_common_prefix_are_read(tiny_llama, monkeypatch):
     model, read = tw.load(tiny_llama, device="cpu"), []
-    prefill = model._runner.prefill
-    monkeypatch.setattr(model._runner, "prefill", lambda chunks, *rest: read.extend(*chunks) or prefill(chunks, *rest))
+    prefill = Prefiller.read
+    monkeypatch.setattr(Prefiller, "read", lambda self, piece, *rest: read.extend(piece) or prefill(self, piece, *rest))
     history = LONG[:40] + model.generate(LONG[:40], max_tokens=5, ignore_eos=True).tokens
     turns = [
         (history + TOKENS, 44),

@@ -255,7 +255,7 @@ def test_each_step_past_a_window_of_4_equals_a_pass_with_no_cache(length, tmp_pa
 
 def test_chunked_prefill_and_a_cache_that_grows(tiny_llama, device, monkeypatch):
     monkeypatch.setattr(sequence, "_SMALLEST_CACHE", 2)
-    monkeypatch.setattr(sequence, "_PREFILL_TOKENS", 4)
+    monkeypatch.setattr(sequence, "CHUNK_TOKENS", 4)
     monkeypatch.setattr(sequence, "_LOGITS_AT_ONCE", 900)
     model = tw.load(tiny_llama, device=device, context=11)
     reply = model.generate(TOKENS[:6], ignore_eos=True)

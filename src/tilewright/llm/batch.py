@@ -11,12 +11,11 @@ from itertools import repeat, takewhile
 import numpy as np
 
 from tilewright.llm.paged_cache import PagedCache, Span
+from tilewright.llm.prefill import CHUNK_TOKENS, Chunk, read_to_last
 from tilewright.llm.reply import Draft
 from tilewright.llm.stepping import Runner, Sampling, Stepper, after_draws
-from tilewright.ops.rows import gather_rows
 from tilewright.spec import next_power_of_two
 
-_PREFILL_TOKENS = 2048
 _STRETCH = 64
 # Growing the cache means recording the step again, so it makes room for this many steps more.
 _FORESIGHT = 192
@@ -92,15 +91,15 @@ class Batch:
 
     def _prefill(self, group: list[Request], sampling: Sampling) -> list[int]:
         """Each one's first new token. A prompt of several chunks is alone in its group."""
-        for start in range(0, len(group[0].prompt), _PREFILL_TOKENS):
-            chunks = [request.prompt[start : start + _PREFILL_TOKENS] for request in group]
-            spans = [Span(each.number, start, start + len(chunk)) for each, chunk in zip(group, chunks, strict=True)]
+        random = self._runner.integers(np.stack([request.random for request in group]))
+        for start in range(0, len(group[0].prompt), CHUNK_TOKENS):
+            pieces = [request.prompt[start : start + CHUNK_TOKENS] for request in group]
+            spans = [Span(each.number, start, start + len(piece)) for each, piece in zip(group, pieces, strict=True)]
             self._cover(spans)
-            hidden = self._runner.prefill(chunks, [span.stop for span in spans], self.cache.caches(spans))
+            chunk = Chunk.upload(self._runner, pieces, [span.stop for span in spans])
+            last = read_to_last(self._runner, chunk, self.cache.caches(spans))
         self.cache.trim([span._replace(start=span.stop) for span in spans])
-        rows, length, width = hidden.shape
-        last = gather_rows(hidden.reshape(-1, width), self._runner.integers(np.arange(1, rows + 1) * length - 1))
-        return self._runner.choose(last, np.stack([request.random for request in group]), sampling)
+        return self._runner.choose(last, random, sampling)
 
     def _decode(self, running: list[Request], sampling: Sampling, is_awaited: bool) -> None:
         """One stretch. It is cut short when a reply ends, unless its row may as well run idle."""
@@ -136,7 +135,7 @@ def _groups(requests: list[Request]) -> Iterator[list[Request]]:
     group: list[Request] = []
     for request in sorted(requests, key=lambda each: -len(each.prompt)):
         longest = len(group[0].prompt) if group else 0
-        if (len(group) + 1) * longest > _PREFILL_TOKENS or 2 * len(request.prompt) < longest:
+        if (len(group) + 1) * longest > CHUNK_TOKENS or 2 * len(request.prompt) < longest:
             yield group
             group = []
         group.append(request)

@@ -1,17 +1,16 @@
 """One sequence on a device. It remembers the tokens in its cache, so that a turn of a chat reads only its own."""
 
-from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
 
+from tilewright.llm.prefill import CHUNK_TOKENS, Chunk, Prefiller, read_all
 from tilewright.llm.ring_cache import RingCache
 from tilewright.llm.stepping import Caches, Runner, Sampling, Stepper, after_draws
 from tilewright.runtime.arrays import to_numpy
-from tilewright.spec import Tensor, next_power_of_two
+from tilewright.spec import next_power_of_two
 
 _SMALLEST_CACHE = 256
-_PREFILL_TOKENS = 2048
 _LOGITS_AT_ONCE = 16 << 20
 # A shorter prefix saves little, and unrelated prompts share one: a reply's rounding should not depend on those.
 _LEAST_REUSE = 32
@@ -22,6 +21,7 @@ class Sequence:
         self._runner, self._context = runner, context
         self._weights_in_tokens = weight_bytes // (len(runner.decoder.windows) * runner.slot_bytes)
         self._cache = RingCache(runner, context)
+        self._prefiller = Prefiller(runner, weight_bytes)
         self._stepper = Stepper(runner, rows=1)
         # The tokens that were written to the cache, how many were the prompt, and how many of those were there before.
         self._tokens: list[int] = []
@@ -32,11 +32,12 @@ class Sequence:
         vocabulary = self._runner.decoder.head.shape[0]
         result, done = np.empty((len(tokens), vocabulary), np.float32), 0
         rows = max(_LOGITS_AT_ONCE // vocabulary, 1)
-        for hidden in self._prefill(tokens, 0):
+        for piece, stop in self._pieces(tokens, 0):
+            hidden = read_all(self._runner, Chunk.upload(self._runner, [piece], [stop]), self._cache.writing(stop))[0]
             for start in range(0, len(hidden), rows):
-                piece = to_numpy(self._runner.logits(hidden[start : start + rows]))
-                result[done : done + len(piece)] = piece
-                done += len(piece)
+                scores = to_numpy(self._runner.logits(hidden[start : start + rows]))
+                result[done : done + len(scores)] = scores
+                done += len(scores)
         return result
 
     def reusable(self, prompt: list[int]) -> int:
@@ -54,30 +55,33 @@ class Sequence:
         self, prompt: list[int], reused: int, count: int, sampling: Sampling, seeded: np.ndarray
     ) -> Iterator[int]:
         """`count` new tokens, at least one. `reused` is from `reusable`, and `seeded` is a fresh random state."""
-        random = seeded[None]
-        (hidden,) = deque(self._prefill(prompt, reused), maxlen=1)
+        random = self._runner.integers(seeded[None])
+        for piece, stop in self._pieces(prompt, reused):
+            last = self._prefiller.read(piece, stop, self._cache.writing(stop))
         self._tokens, self._prompt_length, self._reused = list(prompt), len(prompt), reused
-        (token,) = self._runner.choose(hidden[-1:], random, sampling)
-        del hidden
-        self._stepper.load([token], [len(prompt)], after_draws(random, 1))
+        (token,) = self._runner.choose(last, random, sampling)
+        del last
         # The first token is not kept waiting while the step is compiled and recorded.
         yield token
+        if count == 1:
+            return
 
+        self._stepper.load([token], [len(prompt)], after_draws(seeded[None], 1))
         steps = map(self._caches_for_step, range(len(prompt), len(prompt) + count - 1))
         for (successor,) in self._stepper.run(sampling, steps):
             self._tokens.append(token)
             token = successor
             yield token
 
-    def _prefill(self, tokens: list[int], first: int) -> Iterator[Tensor]:
-        """The last layer's output, (length, width), for one chunk after another, from token `first`."""
+    def _pieces(self, tokens: list[int], first: int) -> Iterator[tuple[list[int], int]]:
+        """Makes room for the tokens from `first` on, and gives them a chunk at a time, each with its stop."""
         if not first:
             self._cache.restart()
         self._reserve(len(tokens), keep=first)
-        size = min(_PREFILL_TOKENS, self._cache.longest_chunk(len(tokens))) or 1
+        size = min(CHUNK_TOKENS, self._cache.longest_chunk(len(tokens))) or 1
         for start in range(first, len(tokens), size):
             stop = min(start + size, len(tokens))
-            yield self._runner.prefill([tokens[start:stop]], [stop], self._cache.writing(stop))[0]
+            yield tokens[start:stop], stop
 
     def _caches_for_step(self, position: int) -> Caches:
         self._reserve(position + 1, keep=position)
@@ -86,6 +90,7 @@ class Sequence:
     def _reserve(self, length: int, keep: int) -> None:
         if self._cache.has_room(length):
             return
+        self._prefiller.forget()
         self._stepper.forget()
         # Double, but leave no more than a tenth of the model's memory unused.
         roomy = min(next_power_of_two(length), length + 1 + (length + self._weights_in_tokens) // 10)

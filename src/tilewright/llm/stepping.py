@@ -1,4 +1,4 @@
-"""Runs a decoder for one sequence or for many: the prefill, the choice of tokens, and the recorded decode step.
+"""Runs a decoder for one sequence or for many: the choice of tokens, and the recorded decode step.
 
 Each row's last token, position and random state live on the device, so a step needs nothing from the host. Steps are
 queued ahead of the tokens that are being read back, which keeps the GPU busy meanwhile.
@@ -47,24 +47,14 @@ class Runner:
         decoder = self.decoder
         return zeros((*shape, decoder.kv_heads, decoder.head_dim), decoder.dtype, device=self.device.info.name)
 
-    def prefill(self, chunks: list[list[int]], stops: list[int], caches: Caches) -> Tensor:
-        """The last layer's output, (rows, longest, width), for chunks that end at `stops`, padded on the left."""
-        tokens, positions = np.full((2, len(chunks), max(map(len, chunks))), -1, np.int32)
-        for row, (chunk, stop) in enumerate(zip(chunks, stops, strict=True)):
-            tokens[row, -len(chunk) :] = chunk
-            positions[row, -len(chunk) :] = np.arange(stop - len(chunk), stop)
-        cursor = Cursor(self.integers(positions), self.integers(stops))
-        with self.device.without_autocast():
-            return self.decoder.hidden(self.integers(tokens), cursor, caches)
-
     def logits(self, hidden: Tensor) -> Tensor:
         with self.device.without_autocast():
             return self.decoder.logits(hidden)
 
-    def choose(self, hidden: Tensor, random: np.ndarray, sampling: Sampling) -> list[int]:
-        """The first new token of each row."""
+    def choose(self, hidden: Tensor, random: Tensor, sampling: Sampling) -> list[int]:
+        """The first new token of each row. An upload waits for the device, so make `random` before `hidden`."""
         logits = self.logits(hidden)
-        tokens = to_numpy(sample(logits, self.integers(random), **sampling._asdict())).tolist()
+        tokens = to_numpy(sample(logits, random, **sampling._asdict())).tolist()
         return self.checked(tokens, logits)
 
     def checked(self, tokens: list[int], logits: Tensor, trace: Tensor | None = None) -> list[int]:
