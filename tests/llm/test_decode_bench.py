@@ -50,3 +50,8 @@ def test_a_model_made_on_the_device_holds_every_weight_and_fills_every_row(name)
 def test_8b_is_not_timed_on_a_processor():
     result = decode.measure(BY_NAME["Llama 8B in Q4_K"], get_device("cpu"), None, Limits(1e9, None))
     assert "only on a GPU" in result.timings[OURS].problem
+
+
+def test_a_prefill_counts_only_the_flops_that_it_needs():
+    # 15 layers of 249.1 GFLOP in products and 17.2 in attention, the last one's 25.9, and the head's 0.5.
+    assert round(BY_NAME["Llama 1B"].prefill_flops(2048) / 1e9) == 4021

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.bench import decode
 from tilewright.bench.models import LLAMA_1B, RandomModel
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.llm import Model, load
@@ -33,7 +32,7 @@ def measure(job: Job, device: Device, peer_device: Device | None, limits: Limits
     # A step reads the weights once, and each sequence's cache.
     cache_bytes = job.model.cache_bytes(job.prompt_tokens + job.new_tokens // 2)
     floor = limits.floor_seconds(job.model.bytes_per_token() // job.prompts + cache_bytes, 0)
-    result = Result(decode.NAME, job.name, floor)
+    result = Result(NAME, job.name, floor, tokens=1)
     prompts = np.random.default_rng(0).integers(10, job.model.config["vocab_size"], (job.prompts, job.prompt_tokens))
     runs = 6 if device.info.is_gpu else 2
     with tempfile.TemporaryDirectory() as folder:

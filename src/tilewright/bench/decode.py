@@ -31,7 +31,7 @@ _NEW_TOKENS = 128
 def measure(model: RandomModel, device: Device, peer_device: Device | None, limits: Limits) -> Result:
     if model.long_context:
         return _measure_long(model, model.long_context, device, limits)
-    result = Result(NAME, model.name, limits.floor_seconds(model.bytes_per_token(), 0))
+    result = Result(NAME, model.name, limits.floor_seconds(model.bytes_per_token(), 0), tokens=1)
     if not model.is_written:
         result.time_ours(partial(_ours, model, partial(build_on_gpu, model, device), device, result.memory))
         return result
@@ -50,7 +50,7 @@ def _measure_long(model: RandomModel, context: int, device: Device, limits: Limi
     short_bytes, long_bytes = (
         model.bytes_per_token() + model.cache_bytes(tokens + _NEW_TOKENS // 2) for tokens in (len(_PROMPT), context)
     )
-    result = Result(NAME, model.name, limits.floor_seconds(long_bytes, 0))
+    result = Result(NAME, model.name, limits.floor_seconds(long_bytes, 0), tokens=1)
 
     def ours() -> Timing:
         gc.collect()

@@ -67,12 +67,13 @@ class RandomModel(NamedTuple):
         return sum(self.file_bytes((chosen, *shape[1:]) if len(shape) == 3 else shape) for shape in shapes.values())
 
     def prefill_flops(self, tokens: int) -> int:
-        """Of a dense model: each layer's matrices and causal attention for every token, and the head for the last."""
-        matrices = (shape for name, shape in self.shapes().items() if ".layers." in name and len(shape) == 2)
+        """Of a dense model. The last layer needs one projection of every token, and the rest for the last."""
+        layers, width = self.config["num_hidden_layers"], self.config["hidden_size"]
+        weights = sum(math.prod(shape) for name, shape in self.shapes().items() if ".0." in name and len(shape) == 2)
         q_width = self.config["num_attention_heads"] * self._head_dim()
-        attention = self.config["num_hidden_layers"] * q_width * tokens * (tokens + 1)
-        head = self.config["vocab_size"] * self.config["hidden_size"]
-        return int(2 * (tokens * sum(map(math.prod, matrices)) + attention + head))
+        whole_layer = tokens * weights + q_width * tokens * (tokens + 1)
+        last_layer = weights + (tokens - 1) * (q_width + 2 * self._kv_width()) * width + 2 * q_width * tokens
+        return int(2 * ((layers - 1) * whole_layer + last_layer + self.config["vocab_size"] * width))
 
     def format(self, shape: Shape) -> Format | None:
         return fitting_format(self.quantize, shape[-1]) if self.quantize and len(shape) > 1 else None
