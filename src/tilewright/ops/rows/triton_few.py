@@ -81,7 +81,7 @@ def scatter_few_kernel(
 
 
 def takes(idx: torch.Tensor, dst: torch.Tensor) -> bool:
-    return 0 < idx.numel() <= plan(dst.shape[1]).most
+    return plan(dst.shape[1]).most >= idx.numel() > 0
 
 
 def scatter(
