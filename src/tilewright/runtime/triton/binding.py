@@ -1,6 +1,6 @@
 """Binds a function that launches kernels to torch: autograd, torch.compile and autocast."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, get_origin
 
 import torch
@@ -43,7 +43,7 @@ def bind(
 
     def route(*args: Any) -> Any:
         needs_grad, is_plain, is_compiling = False, True, torch.compiler.is_compiling()
-        for arg in args:
+        for arg in _unlisted(args):
             if isinstance(arg, torch.Tensor):
                 needs_grad = needs_grad or arg.requires_grad
                 is_plain = is_plain and type(arg) in PLAIN_TENSORS and (is_compiling or not arg.is_neg())
@@ -61,13 +61,17 @@ def bind(
             trace = current_trace.get()
             return eager.apply(*args) if trace is None else trace.call_whole(eager.apply, args, bare_apply)
         if mutated:
-            every_time(torch._C._increment_version, tuple(args[index] for index in mutated))
+            every_time(torch._C._increment_version, _unlisted([args[index] for index in mutated]))
         return run(*args)
 
     def call(*args: Any) -> Any:
         return route(*args) if torch.compiler.is_compiling() else shortcut.call(route, args, {})
 
     return call
+
+
+def _unlisted(args: Sequence[Any]) -> list[Any]:
+    return [each for arg in args for each in (arg if isinstance(arg, list) else [arg])]
 
 
 def _eager_function(
