@@ -1,5 +1,6 @@
 """Refuses an in-place op whose result would depend on the order in which threads run."""
 
+from itertools import pairwise
 from typing import Any
 
 from tilewright.ops.operands import is_compiling
@@ -16,7 +17,10 @@ def require_separate(op: str, written: dict[str, Tensor], read: dict[str, Tensor
     if any(is_compiling(target) for target in written.values()):
         return
     _tell_trace(list(written.values()), [x for x in read.values() if x is not None])
-    extents = {name: _extent(x) for name, x in (written | read).items() if x is not None and 0 not in x.shape}
+    present = {name: x for name, x in (written | read).items() if x is not None and 0 not in x.shape}
+    if _are_plainly_apart(list(present.values())):
+        return
+    extents = {name: _extent(x) for name, x in present.items()}
     for name, target in written.items():
         if _repeats_elements(target):
             raise ValueError(f"{op}: {name} is written, so it cannot be an expanded view")
@@ -33,6 +37,14 @@ def overlaps(a: Tensor, b: Tensor) -> bool:
 def _tell_trace(written: list[Tensor], others: list[Tensor]) -> None:
     if (trace := current_trace.get()) is not None:
         trace.keep_apart(written, others)
+
+
+def _are_plainly_apart(arrays: list[Tensor]) -> bool:
+    """A quick answer for contiguous torch tensors. False may only mean that it takes a closer look."""
+    if not all(hasattr(x, "is_cuda") and x.is_contiguous() for x in arrays):
+        return False
+    ranges = sorted((x.data_ptr(), x.nbytes) for x in arrays)
+    return all(start + size <= following for (start, size), (following, _) in pairwise(ranges))
 
 
 def _extent(x: Tensor) -> "Array | _Extent":

@@ -45,7 +45,8 @@ def full_precision(x: Tensor) -> AbstractContextManager[object]:
         return nullcontext()
     import torch
 
-    return torch.autocast(x.device.type, enabled=False)
+    kind = x.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 def arange(count: int, like: Tensor) -> Tensor:
