@@ -18,9 +18,8 @@ if not HAS_CUDA:
 importlib.import_module("triton.language")
 if not HAS_CUDA:
     importlib.import_module("quick_interpreter").install()
+    importlib.import_module("quick_lavapipe").install()
 os.environ.pop("TILEWRIGHT_DEVICE", None)
-# Most shaders here run once, on a few numbers. Unoptimised, Mesa's software driver compiles them a quarter sooner.
-os.environ.setdefault("GALLIVM_PERF", "nopt")
 torch.set_num_threads(1)
 # Imports and interpreted kernels make millions of small objects, and by default every 700 start a search for cycles.
 gc.set_threshold(50_000)

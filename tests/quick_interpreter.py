@@ -3,6 +3,7 @@
 import dataclasses
 import types
 
+import quick_operators
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -15,6 +16,8 @@ def _patch_the_language_once():
     def patch_once(function):
         if function.__module__ not in patched:
             patch(function)
+            if not patched:
+                quick_operators.install()
             patched.add(function.__module__)
         return nothing_to_undo
 
@@ -57,7 +60,23 @@ def _remember_types():
     interpreter._get_np_dtype = numpy_dtype_once
 
 
+def _skip_idle_conversions():
+    """Loads and stores broadcast their operands and cast them, though these mostly have the shape and dtype already."""
+    semantic = type(interpreter.interpreter_semantic)
+    broadcast, cast = semantic.broadcast_impl_value, semantic.cast
+
+    def broadcast_if_needed(self, left, right):
+        is_idle = left.type.is_block() and right.type.is_block() and left.handle.data.shape == right.handle.data.shape
+        return (left, right) if is_idle else broadcast(self, left, right)
+
+    def cast_if_needed(self, x, dtype, fp_downcast_rounding=None):
+        return x if x.dtype is dtype else cast(self, x, dtype, fp_downcast_rounding)
+
+    semantic.broadcast_impl_value, semantic.cast = broadcast_if_needed, cast_if_needed
+
+
 def install():
     _patch_the_language_once()
     _skip_unread_overflow_checks()
     _remember_types()
+    _skip_idle_conversions()
