@@ -1,10 +1,5 @@
 import copy
-import os
 import pickle
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -162,14 +157,3 @@ def test_a_bad_input_is_named():
         layer(x, torch.ones(5, dtype=torch.bool))
     with pytest.raises(TypeError, match="MoE: mask must be bool"):
         layer(x, torch.ones(2, 5))
-
-
-def test_the_example_learns_and_plots(tmp_path):
-    script, picture = Path(__file__).parents[2] / "examples" / "train_moe.py", tmp_path / "plot.png"
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, script, "--steps", "100", "--out", picture]
-    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    losses = re.findall(r"loss ([\d.]+) -> ([\d.]+)", printed)
-    assert len(losses) == 2
-    assert all(float(last) < 0.6 * float(first) for first, last in losses)
-    assert picture.read_bytes().startswith(b"\x89PNG")

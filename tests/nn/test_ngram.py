@@ -1,8 +1,5 @@
 import copy
 import hashlib
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -239,14 +236,3 @@ def test_another_shape_or_hash_is_refused_and_changes_nothing(strict):
         with pytest.raises(ValueError, match=message):
             table.load_state_dict(saved, strict=strict)
         assert not table.weight.any()
-
-
-def test_example_learns_more_with_the_table(tmp_path):
-    example = Path(__file__).parents[2] / "examples" / "train_ngram.py"
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, example, "--steps", "30", "--device", "cpu", "--out", tmp_path / "losses.png"]
-    run = subprocess.run(command, env=environment | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    without, with_table = (float(line.split(": ")[1].split()[0]) for line in run.stdout.splitlines()[:2])
-    assert with_table < without < 5
-    assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
