@@ -19,6 +19,7 @@ def logits(source, **options):
     return tw.load(source, device="cpu", **options).logits(TOKENS)
 
 
+@pytest.mark.filterwarnings("error:.*Tilewright ignores")
 @pytest.mark.parametrize("twin", TWINS)
 def test_the_logits_of_the_safetensors_twin(twin, tmp_path, monkeypatch):
     family, changes = TWINS[twin]
@@ -47,6 +48,27 @@ def test_a_window_pattern_and_a_query_scale_that_the_file_states(pattern, tmp_pa
     folder = save_model(tmp_path, "gemma3_text")
     keys = {"gemma3.attention.sliding_window_pattern": pattern, "gemma3.attention.scale": 20**-0.5}
     np.testing.assert_allclose(logits(convert(folder, tmp_path / "m.gguf", keys=keys)), logits(folder), atol=1e-4)
+
+
+def test_gemma_3s_rotary_bases_under_ollamas_names(tmp_path):
+    folder = save_model(tmp_path, "gemma3_text", rope_theta=50.0, rope_local_base_freq=300.0)
+    bases = {"freq_base": None, "freq_base_swa": None, "global.freq_base": 50.0, "local.freq_base": 300.0}
+    keys = {f"gemma3.rope.{key}": value for key, value in bases.items()}
+    keys |= {"gemma3.attention.sliding_window_pattern": 2, "gemma3.attention.scale": 20**-0.5}
+    np.testing.assert_allclose(logits(convert(folder, tmp_path / "m.gguf", keys=keys)), logits(folder), atol=1e-4)
+
+
+def test_a_setting_that_is_not_read_is_named(tiny_llama, tmp_path):
+    harmless = {"llama.vocab_size": 300, "llama.expert_used_count": 0, "llama.attention.value_length": 16}
+    keys = harmless | {"llama.logit_scale": 8.0, "llama.attention.max_alibi_bias": 8.0}
+    with pytest.warns(UserWarning, match="may be wrong, because Tilewright ignores 'llama.logit_scale' and 1 more"):
+        logits(convert(tiny_llama, tmp_path / "m.gguf", keys=keys))
+
+
+def test_a_granite_that_rotates_nothing_is_refused(tmp_path):
+    keys = {"granitemoe.rope.scaling.finetuned": False}
+    with pytest.raises(tw.FileFormatError, match="a model with no rotation"):
+        logits(convert(save_model(tmp_path, "granitemoe"), tmp_path / "m.gguf", keys=keys))
 
 
 def one_by_one(tensors):

@@ -67,6 +67,11 @@ def test_scores_choose_the_merges_and_ties_go_to_the_left():
     assert sentencepiece(dict.fromkeys([*letters, "bc", "ab"], -1000.0))[1]("abc") == ["a", "bc"]
 
 
+def test_tokens_too_long_to_find_their_merges_are_refused():
+    with pytest.raises(tw.FileFormatError, match="8,400,000 characters in all, past the limit"):
+        sentencepiece({f"{index:500}": 0.0 for index in range(16_800)})
+
+
 def test_gemmas_runs_of_spaces_and_turn_markers():
     pieces = {"a": -1.0, "▁": -2.0, "  ": 0.0, "   ": 0.0, "<end_of_turn>": 0.0}
     tokenizer, cut, ends = sentencepiece(pieces, dict.fromkeys(("  ", "   "), TokenType.USER_DEFINED), eot_token_id=5)

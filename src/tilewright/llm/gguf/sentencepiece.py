@@ -11,6 +11,8 @@ from tilewright.llm.gguf.tokens import NORMAL, UNKNOWN, USER_DEFINED, read_list
 
 _SPACE = "▁"
 _LONGEST_PIECE = 512  # SentencePiece's own limit
+# In all pieces together. Each can make a merge, so this bounds the time and the memory that those take.
+_MOST_CHARACTERS = 1 << 23
 
 
 def sentencepiece_tokenizer(keys: Config, ids: dict[str, int], types: list[int]) -> tuple[Any, bool]:
@@ -19,6 +21,8 @@ def sentencepiece_tokenizer(keys: Config, ids: dict[str, int], types: list[int])
     pieces = {token: float(scores[id_]) for token, id_ in ids.items() if token and types[id_] in (NORMAL, USER_DEFINED)}
     if (longest := max(map(len, pieces), default=0)) > _LONGEST_PIECE:
         raise keys.error(f"a token has a length of {longest}, past the limit of {_LONGEST_PIECE}")
+    if (characters := sum(map(len, pieces))) > _MOST_CHARACTERS:
+        raise keys.error(f"the tokens have {characters:,} characters in all, past the limit of {_MOST_CHARACTERS:,}")
     # A file that was made from tokenizer.json has no scores, and its ids are in the order of its merges.
     if len({scores[id_] for id_ in ids.values() if types[id_] == NORMAL}) == 1:
         pieces = {token: -ids[token] for token in pieces}

@@ -1,37 +1,24 @@
 """Turns a GGUF's keys into the config.json that they came from. What llama.cpp builds in, and no key says, is here."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tilewright.llm.config import Config
+from tilewright.llm.gguf.keys import ModelKeys
 from tilewright.llm.gguf.reader import Metadata
 from tilewright.llm.stored import Stored
+from tilewright.ops.attention.contract import MAX_DIM
 
 ROTARY_FACTORS = "rope_freqs.weight"
 
 _Values = dict[str, Any]
 
 
-class _Model(NamedTuple):
-    keys: Config
-    architecture: str
-    tensors: Mapping[str, Stored]
-
-    def has(self, key: str) -> bool:
-        return self.full(key) in self.keys.values
-
-    def full(self, key: str) -> str:
-        return f"{self.architecture}.{key}"
-
-    def count(self, key: str, unset: int | None = None) -> int:
-        return self.keys.count(self.full(key), unset)
-
-    def number(self, key: str, unset: float | None = None) -> float:
-        return self.keys.number(self.full(key), unset)
-
-    def optional(self, key: str, unset: float = 0) -> float | None:
-        """Zero turns a setting off."""
-        return self.keys.number(self.full(key), unset, may_be_zero=True) or None
+class _Model(ModelKeys):
+    def __init__(self, keys: Config, architecture: str, tensors: Mapping[str, Stored]) -> None:
+        super().__init__(keys, architecture)
+        self.tensors = tensors
 
 
 class Architecture(NamedTuple):
@@ -48,25 +35,33 @@ def read_settings(keys: Config, metadata: Metadata, tensors: Mapping[str, Stored
         raise keys.error("this is a LoRA adapter, and not a whole model")
     name = keys.choice("general.architecture", ARCHITECTURES, "architecture")
     model, architecture = _Model(keys, name, tensors), ARCHITECTURES[name]
-    if not keys.flag(model.full("attention.causal"), True):
+    if not model.flag("attention.causal", True):
         raise keys.error("attention is not causal, so this is an embedding model, which cannot generate text")
     values = _common(model, metadata.lengths.get("tokenizer.ggml.tokens", 0))
     values |= {"model_type": architecture.model_type, "rope_scaling": _rotary_scaling(model, values["head_dim"])}
-    return architecture, Config(keys.path, values | architecture.settings(model, values))
+    values |= architecture.settings(model, values)
+    if unread := model.unread():
+        more = f" and {len(unread) - 1} more" * (len(unread) > 1)
+        warnings.warn(
+            f"{keys.path}: answers may be wrong, because Tilewright ignores {unread[0]!r}{more}", stacklevel=4
+        )
+    return architecture, Config(keys.path, values)
 
 
 def _common(model: _Model, token_count: int) -> _Values:
     layers, width, heads = map(model.count, ("block_count", "embedding_length", "attention.head_count"))
     if f"blk.{layers - 1}.attn_norm.weight" not in model.tensors or layers > len(model.tensors):
-        raise model.keys.error(f"{model.full('block_count')} is {layers}, and blk.{layers - 1} has no attn_norm.weight")
+        raise model.error(f"{model.full('block_count')} is {layers}, and blk.{layers - 1} has no attn_norm.weight")
     head_dim = model.count("attention.key_length", width // heads)
+    if head_dim > MAX_DIM:
+        raise model.error(f"a head has {head_dim:,} channels, past the limit of {MAX_DIM}")
     if (rotated := model.count("rope.dimension_count", head_dim)) != head_dim or head_dim % 2:
-        raise model.keys.error(f"{rotated} of a head's {head_dim} channels are rotated; it must be all, and in pairs")
+        raise model.error(f"{rotated} of a head's {head_dim} channels are rotated; it must be all, and in pairs")
     if "token_embd.weight" not in model.tensors:
-        raise model.keys.error("the tensor token_embd.weight is missing")
+        raise model.error("the tensor token_embd.weight is missing")
     vocab_size = model.tensors["token_embd.weight"].shape[0]
     if token_count > vocab_size:
-        raise model.keys.error(f"the count of tokens is {token_count}, and token_embd.weight has {vocab_size} rows")
+        raise model.error(f"the count of tokens is {token_count}, and token_embd.weight has {vocab_size} rows")
     return {
         "vocab_size": vocab_size,
         "hidden_size": width,
@@ -86,19 +81,17 @@ def _common(model: _Model, token_count: int) -> _Values:
 
 
 def _rotary_scaling(model: _Model, head_dim: int) -> _Values | None:
-    kind = "linear"
-    if model.has("rope.scaling.type"):
-        kind = model.keys.choice(model.full("rope.scaling.type"), ("none", "linear", "yarn"), "rotary type")
+    kind = model.choice("rope.scaling.type", ("none", "linear", "yarn"), "rotary type", unset="linear")
     factor = model.optional("rope.scaling.factor") or model.optional("rope.scale_linear") or 1
     for key, neutral in (("attn_factor", 1), ("yarn_ext_factor", 1), ("yarn_log_multiplier", None)):
         if model.optional(f"rope.scaling.{key}", neutral or 0) != neutral:
-            raise model.keys.error(f"{model.full('rope.scaling.' + key)} is set, and is not supported")
+            raise model.error(f"{model.full('rope.scaling.' + key)} is set, and is not supported")
     is_scaled = kind != "none" and factor != 1
 
     # Llama 3's scaling arrives already worked out, as a divisor for each frequency.
     if stored := model.tensors.get(ROTARY_FACTORS):
         if is_scaled or stored.shape != (head_dim // 2,):
-            raise model.keys.error(f"{stored.name} must hold {head_dim // 2} factors, and be the only rotary scaling")
+            raise model.error(f"{stored.name} must hold {head_dim // 2} factors, and be the only rotary scaling")
         return {"rope_type": "factors", "factors": stored.values(range(stored.rows)).astype(float).ravel().tolist()}
     if not is_scaled:
         return None
@@ -118,7 +111,7 @@ def _rotary_scaling(model: _Model, head_dim: int) -> _Values | None:
 def _experts(model: _Model) -> _Values:
     count = model.count("expert_count")
     if count > 1 << 12:
-        raise model.keys.error(f"{model.full('expert_count')} is {count:,}, past the limit of {1 << 12:,}")
+        raise model.error(f"{model.full('expert_count')} is {count:,}, past the limit of {1 << 12:,}")
     return {"num_local_experts": count, "num_experts_per_tok": model.count("expert_used_count")}
 
 
@@ -134,7 +127,7 @@ def _qwen3_moe(model: _Model, values: _Values) -> _Values:
     layers = range(values["num_hidden_layers"])
     return {
         **_experts(model),
-        "norm_topk_prob": model.keys.flag(model.full("expert_weights_norm"), True),
+        "norm_topk_prob": model.flag("expert_weights_norm", True),
         "moe_intermediate_size": model.count("expert_feed_forward_length"),
         "mlp_only_layers": [index for index in layers if f"blk.{index}.ffn_down.weight" in model.tensors],
     }
@@ -143,12 +136,17 @@ def _qwen3_moe(model: _Model, values: _Values) -> _Values:
 def _olmoe(model: _Model, _: _Values) -> _Values:
     return {
         **_experts(model),
-        "norm_topk_prob": model.keys.flag(model.full("expert_weights_norm")),
+        "norm_topk_prob": model.flag("expert_weights_norm"),
         "clip_qkv": model.optional("attention.clamp_kqv"),
     }
 
 
 def _granite_moe(model: _Model, values: _Values) -> _Values:
+    # For Granite, llama.cpp takes this key to say whether positions are rotated at all.
+    if not model.flag("rope.scaling.finetuned", True):
+        raise model.error(
+            f"{model.full('rope.scaling.finetuned')} is false, and a model with no rotation is not supported"
+        )
     return {
         **_experts(model),
         "attention_multiplier": model.optional("attention.scale") or values["head_dim"] ** -0.5,
@@ -167,21 +165,23 @@ def _gemma2(model: _Model, values: _Values) -> _Values:
 
 
 def _gemma3(model: _Model, values: _Values) -> _Values:
+    """Ollama's converter has names of its own for the two rotary bases."""
     return {
         **_gemma(model, values, model.optional("attention.sliding_window"), period=6, layers_of_27b=62),
-        "rope_local_base_freq": model.number("rope.freq_base_swa", 1e4),
+        "rope_theta": model.number("rope.freq_base", model.number("rope.global.freq_base", 1e6)),
+        "rope_local_base_freq": model.number("rope.freq_base_swa", model.number("rope.local.freq_base", 1e4)),
         "final_logit_softcapping": model.optional("final_logit_softcapping"),
     }
 
 
 def _gemma(model: _Model, values: _Values, window: float | None, period: int, layers_of_27b: int) -> _Values:
     layers, pattern = values["num_hidden_layers"], "attention.sliding_window_pattern"
-    is_windowed = model.keys.values.get(model.full(pattern))
+    is_windowed = model.get(pattern)
     if not isinstance(is_windowed, list):
         period = model.count(pattern, period)
         is_windowed = [(index + 1) % period != 0 for index in range(layers)]
     if len(is_windowed) != layers:
-        raise model.keys.error(f"{model.full(pattern)} has {len(is_windowed)} entries, for {layers} layers")
+        raise model.error(f"{model.full(pattern)} has {len(is_windowed)} entries, for {layers} layers")
     # The converter stores no query scale. The one size that differs is known by its depth.
     scalar = values["hidden_size"] / values["num_attention_heads"] if layers == layers_of_27b else values["head_dim"]
     scale = model.optional("attention.scale")
