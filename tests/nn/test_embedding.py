@@ -16,7 +16,7 @@ def home(request, place, monkeypatch):
     if request.param == "triton":
         return place
     # Triton must be imported while it is still told to interpret.
-    import tilewright.ops.optimizer.triton_kernels  # noqa: F401
+    import tilewright.ops.optimizer.autograd  # noqa: F401
 
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     return "cpu"

@@ -58,9 +58,11 @@ def differentiable(values):
 
 
 def run_table(device):
-    """A table's ops have no cases."""
+    """A lookup has no cases, and those of an update hold scalars."""
     place = get_device(device).place
-    tw.nn.SparseEmbedding(8, 4, device=place)(torch.tensor([1, 5, 1], device=place)).sum().backward()
+    table = tw.nn.SparseEmbedding(8, 4, device=place)
+    table(torch.tensor([1, 5, 1], device=place)).sum().backward()
+    tw.optim.RowwiseAdam([table]).step()
 
 
 def given_names(case):

@@ -3,7 +3,7 @@
 import torch
 
 from tilewright.ops.operands import common_backend, require_count, require_floats, require_indices
-from tilewright.ops.optimizer.autograd import lookup
+from tilewright.ops.optimizer.lookup import lookup
 
 
 class SparseEmbedding(torch.nn.Module):

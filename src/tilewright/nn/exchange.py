@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tilewright.nn.shards import Layout
-from tilewright.ops.optimizer.autograd import writable_rows
+from tilewright.ops.optimizer.lookup import writable_rows
 from tilewright.ops.rows import scatter_add_rows
 
 _GOOD, _BAD_ID, _BAD_ARGUMENT = range(3)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tilewright.nn import exchange, sharded_state
 from tilewright.nn.shards import Layout
 from tilewright.ops.operands import require_count, require_floats
-from tilewright.ops.optimizer.autograd import lookup
+from tilewright.ops.optimizer.lookup import lookup
 
 
 class Table(torch.nn.Module):

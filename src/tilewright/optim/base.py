@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from tilewright.ops.operands import require_count, require_number
-from tilewright.ops.optimizer import contract, kernels_for
+from tilewright.ops.optimizer import contract, table_update
 from tilewright.optim import stored
 
 Tables = torch.nn.Module | Iterable[torch.nn.Module] | Iterable[dict[str, Any]]
@@ -111,8 +111,7 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
             if weight.grad is not None
         ]
         for weight, gradient, settings in work:
-            ids, values = gradient._indices()[0], gradient._values()
-            kernels_for(weight).update(weight, self._state_of(weight), ids, values, settings)
+            table_update(weight, self._state_of(weight), gradient._indices()[0], gradient._values(), settings)
 
     def _tables(self) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
         return ((group, weight) for group in self.param_groups for weight in group["params"])

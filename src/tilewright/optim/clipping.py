@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.ops.operands import require_number
-from tilewright.ops.optimizer import kernels_for
+from tilewright.ops.optimizer import table_norm
 
 
 @torch.compiler.disable
@@ -63,7 +63,7 @@ def _sparse_squared_norm(gradient: torch.Tensor) -> torch.Tensor:
     for axis in range(1, axes):
         ids = ids * gradient.shape[axis] + indices[axis]
     rows, width = math.prod(gradient.shape[:axes]), math.prod(gradient.shape[axes:])
-    return kernels_for(values).squared_norm(ids, values.reshape(len(ids), width), rows)
+    return table_norm(ids, values.reshape(len(ids), width), rows)
 
 
 def _by_kind(tensors: list[torch.Tensor]) -> dict[tuple[torch.device, torch.dtype], list[torch.Tensor]]:

@@ -1,18 +1,47 @@
-"""A row-sparse table's gradient and its update. `tw.nn` and `tw.optim` are the public face, so it exports no op."""
+"""A row-sparse table's gradient, its norm and its update. `tw.nn` and `tw.optim` are their public face."""
 
 from types import ModuleType
 
-from tilewright.ops.optimizer import reference
-from tilewright.runtime.registry import backend_of
+from tilewright.errors import UnsupportedError
+from tilewright.ops.operands import common_backend
+from tilewright.ops.optimizer import contract, reference
+from tilewright.ops.optimizer.contract import State, Update
+from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
-__all__: list[str] = []
+__all__ = ["table_entries", "table_norm", "table_update"]
 
 
-def kernels_for(x: Tensor) -> ModuleType:
-    """The module whose `gradient_entries`, `squared_norm` and `update` serve the torch tensor `x`."""
-    if backend_of(x) == "triton":
-        import tilewright.ops.optimizer.triton_kernels as kernels
+def table_entries(ids: Tensor, gradients: Tensor, rows: int, padding_idx: int) -> tuple[Tensor, Tensor]:
+    """The gradient of a lookup, as an int64 row and its values for each of the `(count,)` ids.
 
-        return kernels
+    The entry of an id that is out of range, or is `padding_idx`, is blank, and names the largest id that is neither.
+    """
+    backend = common_backend("table_entries", gradients, ids)
+    contract.check_entries("table_entries", ids, gradients)
+    return _kernels(backend).entries(ids, gradients, rows, padding_idx)
+
+
+@quick
+def table_norm(ids: Tensor, values: Tensor, rows: int) -> Tensor:
+    """The squared norm of a gradient, in which the entries of one row count as their sum."""
+    backend = common_backend("table_norm", values, ids)
+    contract.check_entries("table_norm", ids, values)
+    return _kernels(backend).squared_norm(ids, values, rows)
+
+
+def table_update(dst: Tensor, state: State, ids: Tensor, values: Tensor, settings: Update) -> None:
+    """One step of an optimizer, in place, on the rows of the table `dst` that the gradient touches."""
+    backend = common_backend("table_update", dst, ids, values)
+    contract.check_update(dst, state, ids, values, settings)
+    _kernels(backend).update(dst, state, ids, values, settings)
+
+
+def _kernels(backend: str) -> ModuleType:
+    if backend == "triton":
+        import tilewright.ops.optimizer.autograd as autograd
+
+        return autograd
+    if backend != "reference":
+        raise UnsupportedError("a table that trains is a torch tensor: use the 'cuda' device, or the CPU")
     return reference

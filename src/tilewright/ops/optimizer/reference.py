@@ -1,25 +1,39 @@
 """A table's gradient and its update in plain array code. docs/optimizers.md has the formulas."""
 
 import math
-from collections.abc import Mapping
 
 from tilewright.ops.optimizer import contract
-from tilewright.ops.optimizer.contract import COLUMN_STEP, SMALLEST_NORMAL_FLOAT16, WORD, Update, mix
+from tilewright.ops.optimizer.contract import COLUMN_STEP, SMALLEST_NORMAL_FLOAT16, WORD, State, Update, mix
 from tilewright.ops.plain import arange, cast, namespace, widened
 from tilewright.ops.rows import reference as rows_reference
 from tilewright.spec import Tensor, dtype_of
 
-__all__: list[str] = []
+__all__ = ["table_entries", "table_norm", "table_update"]
 
 
-def gradient_entries(ids: Tensor, gradients: Tensor, rows: int, padding_idx: int) -> tuple[Tensor, Tensor]:
-    """One entry for each of the `(count,)` ids. A skipped id's is blank, and names the largest id that is not."""
+def table_entries(ids: Tensor, gradients: Tensor, rows: int, padding_idx: int) -> tuple[Tensor, Tensor]:
+    contract.check_entries("table_entries", ids, gradients)
+    return entries(ids, gradients, rows, padding_idx)
+
+
+def table_norm(ids: Tensor, values: Tensor, rows: int) -> Tensor:
+    contract.check_entries("table_norm", ids, values)
+    return squared_norm(ids, values, rows)
+
+
+def table_update(dst: Tensor, state: State, ids: Tensor, values: Tensor, settings: Update) -> None:
+    contract.check_update(dst, state, ids, values, settings)
+    update(dst, state, ids, values, settings)
+
+
+def entries(ids: Tensor, gradients: Tensor, rows: int, padding_idx: int) -> tuple[Tensor, Tensor]:
     xp = namespace(gradients)
     ids = cast(ids, "int64")
     is_kept = (ids >= 0) & (ids < rows) & (ids != padding_idx)
     stand_in = xp.max(ids[is_kept]) if xp.any(is_kept) else max(padding_idx, 0)
     # Adding 0 turns -0.0 into 0.0, so that no real entry is blank.
-    return xp.where(is_kept, ids, stand_in), xp.where(is_kept[:, None], gradients + 0.0, -0.0)
+    values = xp.where(is_kept[:, None], gradients + 0.0, -0.0)
+    return xp.where(is_kept, ids, stand_in), cast(values, dtype_of(gradients))
 
 
 def merged(ids: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
@@ -35,7 +49,7 @@ def squared_norm(ids: Tensor, values: Tensor, rows: int) -> Tensor:
     return namespace(sums).sum(sums * sums)
 
 
-def update(weight: Tensor, state: Mapping[str, Tensor], ids: Tensor, values: Tensor, settings: Update) -> None:
+def update(weight: Tensor, state: State, ids: Tensor, values: Tensor, settings: Update) -> None:
     rows, gradient = merged(ids, values, weight.shape[0])
     state["step"][...] = step = int(state["step"]) + 1
     decay, change = _METHODS[settings.method](state, rows, gradient, step, settings._replace(lr=float(settings.lr)))
@@ -46,7 +60,7 @@ def update(weight: Tensor, state: Mapping[str, Tensor], ids: Tensor, values: Ten
     weight[rows] = cast(moved, dtype_of(weight))
 
 
-def _adamw(state: Mapping[str, Tensor], rows: Tensor, g: Tensor, step: int, s: Update) -> tuple[Tensor, Tensor]:
+def _adamw(state: State, rows: Tensor, g: Tensor, step: int, s: Update) -> tuple[Tensor, Tensor]:
     first, second = state["exp_avg"][rows], state["exp_avg_sq"][rows]
     first = first + (g - first) * (1 - s.beta1)
     second = second + (g * g - second) * (1 - s.beta2)
@@ -55,7 +69,7 @@ def _adamw(state: Mapping[str, Tensor], rows: Tensor, g: Tensor, step: int, s: U
     return 1 - s.lr * s.weight_decay, rate * (first / (namespace(g).sqrt(second) + s.eps))
 
 
-def _rowwise_adam(state: Mapping[str, Tensor], rows: Tensor, g: Tensor, step: int, s: Update) -> tuple[Tensor, Tensor]:
+def _rowwise_adam(state: State, rows: Tensor, g: Tensor, step: int, s: Update) -> tuple[Tensor, Tensor]:
     xp = namespace(g)
     total = float(state["log_decay"]) + float(state["log_decay_rest"])
     total += math.log(max(1 - s.lr * s.weight_decay, contract.LEAST_DECAY))
@@ -69,7 +83,7 @@ def _rowwise_adam(state: Mapping[str, Tensor], rows: Tensor, g: Tensor, step: in
     return decay[:, None], g * (s.lr / (xp.sqrt(second * (1 / (1 - s.beta2**step))) + s.eps))[:, None]
 
 
-def _adagrad(state: Mapping[str, Tensor], rows: Tensor, g: Tensor, step: int, s: Update) -> tuple[Tensor, Tensor]:
+def _adagrad(state: State, rows: Tensor, g: Tensor, step: int, s: Update) -> tuple[Tensor, Tensor]:
     xp = namespace(g)
     total = state["sum"][rows] + xp.mean(g * g, axis=1)
     state["sum"][rows] = cast(total, "float32")

@@ -132,7 +132,7 @@ def blanks_kernel(
     tl.store(real_ids + positions, tl.where(rows < 0, -2, tl.where(is_blank, -1, rows)), mask=positions < count)
 
 
-def gradient_entries(
+def entries(
     ids: torch.Tensor, gradients: torch.Tensor, rows: int, padding_idx: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     (count, width), chaining = gradients.shape, chained(gradients.device)

@@ -5,7 +5,6 @@ run in registers, so its weights and state are read and written once, with no at
 One program first counts the step and works out its scalars, so a captured graph needs nothing from the host.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -53,7 +52,6 @@ def advance_kernel(
     scalars: tl.tensor,
     log_decay: tl.tensor,
     log_decay_rest: tl.tensor,
-    stored_lr: tl.tensor,
     lr: tl.tensor,
     log_beta1: tl.tensor,
     log_beta2: tl.tensor,
@@ -63,7 +61,7 @@ def advance_kernel(
     """`scalars` gets lr / (1 - beta1^t), sqrt(1 - beta2^t) and 1 - lr * weight_decay. These cancel, hence float64."""
     wait_for_inputs(CHAINED)
     now = tl.load(step) + 1
-    rate = tl.cast(lr, tl.float64) if stored_lr is None else tl.load(stored_lr).to(tl.float64)
+    rate = tl.load(lr).to(tl.float64)
     decay = 1.0 - rate * weight_decay
     tl.store(scalars, (rate / (1.0 - tl.exp(now.to(tl.float64) * log_beta1))).to(tl.float32))
     tl.store(scalars + 1, tl.sqrt(1.0 - tl.exp(now.to(tl.float64) * log_beta2)).to(tl.float32))
@@ -200,10 +198,8 @@ def rowwise_kernel(
         store_weights(target, before.to(tl.float32) * decay - factor * g, noise, columns, is_head & (columns < WIDTH))
         for start in range(BLOCK, BLOCKS * BLOCK, BLOCK):
             further = start + columns
-            place, owned = (
-                weight + rows * ROW_STRIDE + further.to(tl.int64) * COLUMN_STRIDE,
-                is_head & (further < WIDTH),
-            )
+            place = weight + rows * ROW_STRIDE + further.to(tl.int64) * COLUMN_STRIDE
+            owned = is_head & (further < WIDTH)
             old = tl.load(place, mask=owned, other=0.0)
             more = run_sums(src, order, chunk_carries, group_carries, positions, lengths, firsts, further,
                             WIDTH, SRC_STRIDE, CHUNK, UNROLL)  # fmt: skip
@@ -211,19 +207,15 @@ def rowwise_kernel(
 
 
 def update(
-    weight: torch.Tensor,
-    state: Mapping[str, torch.Tensor],
-    ids: torch.Tensor,
-    values: torch.Tensor,
-    settings: contract.Update,
+    weight: torch.Tensor, state: contract.State, ids: torch.Tensor, values: torch.Tensor, settings: contract.Update
 ) -> None:
+    """`settings.lr` is a tensor."""
     (rows, width), chaining = weight.shape, chained(weight.device)
     segments = runs_of(ids, values, rows)
     scalars, log_beta2 = new_output(weight, (3,), torch.float32), contract.log_of(settings.beta2)
-    lr = (settings.lr, 0.0) if isinstance(settings.lr, torch.Tensor) else (None, settings.lr)
     launch(
         advance_kernel, 1, state["step"], scalars, state.get("log_decay"), state.get("log_decay_rest"),
-        *lr, contract.log_of(settings.beta1), log_beta2, settings.weight_decay, num_warps=1, **chaining,
+        settings.lr, contract.log_of(settings.beta1), log_beta2, settings.weight_decay, num_warps=1, **chaining,
     )  # fmt: skip
 
     tile = adamw_plan(width) if settings.method == "SparseAdamW" else rowwise_plan(width)
@@ -241,4 +233,3 @@ def update(
         moment = state["exp_avg_sq" if settings.method == "RowwiseAdam" else "sum"]
         history = state.get("last_step"), state.get("last_log_decay"), state.get("log_decay")
         launch(rowwise_kernel, tiles, *shared, moment, *history, log_beta2, 1 - settings.beta2, **constants)
-    torch.autograd.graph.increment_version(weight)
