@@ -4,13 +4,15 @@ from types import ModuleType
 
 from tilewright.ops.encoding import contract, reference
 from tilewright.ops.encoding.parts import Encoding
-from tilewright.ops.encoding.tracing import pinned
+from tilewright.ops.encoding.tracing import as_constants
 from tilewright.ops.operands import common_backend
+from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
 __all__ = ["encode", "encode_backward"]
 
 
+@quick
 def encode(x: Tensor, table: Tensor | None, encoding: Encoding, *, out_dtype: object = None) -> Tensor:
     """The features of each point of x, of shape (..., in). `table` holds the grids' tables, one after another.
 
@@ -18,7 +20,7 @@ def encode(x: Tensor, table: Tensor | None, encoding: Encoding, *, out_dtype: ob
     the points. A point with a NaN gets NaN from each grid that reads it, and adds nothing to that grid's gradient.
     """
     backend = common_backend("encode", x, optional=(table,))
-    encoding = pinned(encoding)
+    encoding = as_constants(encoding)
     dtype = contract.check_forward(x, table, encoding, out_dtype)
     return _kernels(backend).forward(x, table, encoding, dtype)
 
@@ -34,7 +36,7 @@ def encode_backward(
 ) -> Tensor | None:
     """The gradient of x, or None without `input_gradient`. That of the table is added into any `dst`, in float32."""
     backend = common_backend("encode_backward", x, grad_out, optional=(table, dst))
-    encoding = pinned(encoding)
+    encoding = as_constants(encoding)
     contract.check_backward(x, table, grad_out, encoding, dst)
     return _kernels(backend).backward(x, table, grad_out, encoding, dst, bool(input_gradient))
 

@@ -19,6 +19,7 @@ _LARGE: dict[str, Any] = {"backends": _ON_GPU, "slow": _ON_GPU}
 # Two levels of each are dense, and the rest hashed.
 _PLANE = (Grid(2, levels=4, log2_size=6, base_resolution=4, scale=1.9),)
 _VOLUME = (Grid(3, levels=5, log2_size=7, base_resolution=3, scale=1.5, interpolation="smoothstep"),)
+_FOUR_AXES = (Grid(4, 2, 4, 7, 3, hash="prime"),)
 _WAVES = (Waves(2, 5), Waves(2, 3, "triangle", first=1), Waves(1, 8, "one_blob", first=2))
 _COMPOSITE = (*_PLANE, Harmonics(3, first=2), Identity(2, 2.0, -1.0, first=5), Padding(5))
 _TWO_GRIDS = (Identity(1), Grid(1, 3, 1, 3, 5, storage="dense", first=3), replace(_PLANE[0], first=2), Padding(2, 0.0))
@@ -73,7 +74,7 @@ CASES = [
     *_pair("waves", _points((45, 3), reach=1.0), _WAVES, gradients=True),
     *_pair("harmonics of degree 8", _points((21, 3)), (Harmonics(8),), slow=_SHADERS),
     *_pair("two grids that share a column", _points((33, 5), "float16"), _TWO_GRIDS, "float16", gradients=True),
-    *_pair("four dimensions", _points((20, 4), reach=0.5), (Grid(4, 2, 4, 7, 3, hash="prime"),), "bfloat16"),
+    *_pair("four dimensions", _points((20, 4), "bfloat16", reach=0.5), _FOUR_AXES, "bfloat16"),
     *_pair("tiled, nearest", _points((40, 2)), (Grid(2, 3, 8, 0, 3, 2.0, "nearest", "tiled"),), gradients=True),
     *_pair("shifted", _points((33, 2), layout="shifted"), _PLANE, "float16"),
     *(

@@ -5,7 +5,7 @@ import math
 from tilewright.ops.encoding import contract, reference_fixed, reference_grid
 from tilewright.ops.encoding.levels import placed
 from tilewright.ops.encoding.parts import Encoding, Grid, Padding
-from tilewright.ops.encoding.tracing import pinned
+from tilewright.ops.encoding.tracing import as_constants
 from tilewright.ops.plain import cast, namespace, widened
 from tilewright.spec import Tensor, dtype_of
 
@@ -13,7 +13,7 @@ __all__ = ["encode", "encode_backward"]
 
 
 def encode(x: Tensor, table: Tensor | None, encoding: Encoding, *, out_dtype: object = None) -> Tensor:
-    encoding = pinned(encoding)
+    encoding = as_constants(encoding)
     return forward(x, table, encoding, contract.check_forward(x, table, encoding, out_dtype))
 
 
@@ -26,7 +26,7 @@ def encode_backward(
     dst: Tensor | None = None,
     input_gradient: bool = True,
 ) -> Tensor | None:
-    encoding = pinned(encoding)
+    encoding = as_constants(encoding)
     contract.check_backward(x, table, grad_out, encoding, dst)
     return backward(x, table, grad_out, encoding, dst, bool(input_gradient))
 

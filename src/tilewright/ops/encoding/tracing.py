@@ -32,7 +32,7 @@ def fields_of(part: Part) -> list[Any]:
     return [getattr(part, name) for name in type(part).__match_args__]
 
 
-def pinned(encoding: Encoding) -> Encoding:
+def as_constants(encoding: Encoding) -> Encoding:
     """torch.compile makes a symbol of a number that it has seen change. An encoding's numbers must stay constants."""
     if not (_is_compiling() and isinstance(encoding, tuple) and all(isinstance(part, KINDS) for part in encoding)):
         return encoding

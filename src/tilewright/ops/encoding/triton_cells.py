@@ -8,7 +8,8 @@ sides, whose entries mostly share a 32-byte sector and one request. A thread tak
 # mypy: disable-error-code="assignment"
 
 import functools
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -20,19 +21,42 @@ from tilewright.runtime.triton.numerics import load_float
 _FARTHEST = tl.constexpr(FARTHEST)
 
 
+# It is compiled in. It is not a tuple, which Triton would take apart.
+@dataclass(frozen=True)
+class Layout:
+    """A grid, as kernels see it. The first four have an entry for each level."""
+
+    scales: tuple[float, ...]
+    starts: tuple[int, ...]
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    primes: tuple[int, ...]
+    interpolation: str
+    features: int
+    sides: int
+
+
+class Cells(NamedTuple):
+    """What a program knows of its tile. The tuples have an entry for each axis, but `entries` for each corner."""
+
+    points: tl.tensor
+    columns: tl.tensor  # among a point's features
+    sides: tl.tensor
+    live: tl.tensor
+    lost: tl.tensor  # the point has a NaN
+    entries: tl.tuple
+    uppers: tl.tuple  # the weight of the upper side
+    rates: tl.tuple  # its first derivative
+    bends: tl.tuple  # its second
+    headings: tl.tuple  # empty with no direction
+
+
 @functools.lru_cache(maxsize=256)
-def layout_of(grid: Grid) -> dict[str, Any]:
-    """The constants that describe a grid to a kernel."""
-    levels = levels_of(grid)
-    return {
-        "SCALES": tuple(level.scale for level in levels),
-        "STARTS": tuple(level.start for level in levels),
-        "SIZES": tuple(level.size for level in levels),
-        "STRIDES": tuple(level.stride for level in levels),
-        "PRIMES": PRIMES[grid.hash][: grid.dims],
-        "INTERPOLATION": grid.interpolation,
-        "FEATURES": grid.features,
-    }
+def layout_of(grid: Grid) -> Layout:
+    levels = [(level.scale, level.start, level.size, level.stride) for level in levels_of(grid)]
+    scales, starts, sizes, strides = zip(*levels, strict=True)
+    primes, sides = PRIMES[grid.hash][: grid.dims], 1 if grid.interpolation == "nearest" else 2
+    return Layout(scales, starts, sizes, strides, primes, grid.interpolation, grid.features, sides)
 
 
 @triton.jit
@@ -47,27 +71,43 @@ def looked_up(
 
 
 @triton.jit
-def tile(count: tl.tensor, POINTS: tl.constexpr, GROUP: tl.constexpr, SIDES: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The point, level and side of each row of this program. All points see one group of levels before the next."""
+def cells_of(
+    x: tl.tensor,
+    direction: tl.tensor,
+    count: tl.tensor,
+    x_stride: tl.tensor,
+    GRID: tl.constexpr,
+    POINTS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> Cells:
+    """This program's tile. All points see one group of levels before the next."""
+    SIDES: tl.constexpr = GRID.sides
+    FEATURES: tl.constexpr = GRID.features
     tiles = tl.cdiv(count, POINTS)
     rows = tl.arange(0, POINTS * GROUP * SIDES)[:, None]
     points = (tl.program_id(0) % tiles).to(tl.int64) * POINTS + rows // (GROUP * SIDES)
-    return points, (tl.program_id(0) // tiles).to(tl.int32) * GROUP + rows // SIDES % GROUP, rows % SIDES
+    levels, sides = (tl.program_id(0) // tiles).to(tl.int32) * GROUP + rows // SIDES % GROUP, rows % SIDES
+    live = (points < count) & (levels < len(GRID.scales))
+    entries, uppers, rates, bends, lost = _locate(x + points * x_stride, live, levels, sides, GRID)
+    headings = ()
+    if direction is not None:
+        for axis in tl.static_range(len(GRID.primes)):
+            headings += (load_float(direction + points * x_stride + axis, live),)
+    columns = levels * FEATURES + tl.arange(0, FEATURES)[None, :]
+    return Cells(points, columns, sides, live, lost, entries, uppers, rates, bends, headings)
 
 
 @triton.jit
-def locate(
-    point: tl.tensor, live: tl.tensor, levels: tl.tensor, sides: tl.tensor,
-    SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
-    INTERPOLATION: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Each corner's entry; each axis's upper weight, with its first and second derivatives; whether x has a NaN."""
-    scale = looked_up(levels, SCALES, tl.float32, 0, len(SCALES))
-    stride = looked_up(levels, STRIDES, tl.int32, 0, len(SCALES))
+def _locate(point: tl.tensor, live: tl.tensor, levels: tl.tensor, sides: tl.tensor, GRID: tl.constexpr) -> tl.tuple:
+    LEVELS: tl.constexpr = len(GRID.scales)
+    SIDES: tl.constexpr = GRID.sides
+    INTERPOLATION: tl.constexpr = GRID.interpolation
+    scale = looked_up(levels, tl.constexpr(GRID.scales), tl.float32, 0, LEVELS)
+    stride = looked_up(levels, tl.constexpr(GRID.strides), tl.int32, 0, LEVELS)
     hashed, step = stride < 0, (stride > 0).to(tl.uint32)
     lost = tl.zeros(levels.shape, tl.int1)
     uppers, rates, bends = (), (), ()
-    for axis in tl.static_range(len(PRIMES)):
+    for axis in tl.static_range(len(GRID.primes)):
         x = load_float(point + axis, live)
         lost |= x != x
         # A NaN, from the point or from infinity times 0, stands for 0.
@@ -86,20 +126,20 @@ def locate(
         rates += (rate,)
         bends += (bend,)
 
-        multiplier = tl.where(hashed, tl.full(step.shape, PRIMES[axis], tl.uint32), step)
+        multiplier = tl.where(hashed, tl.full(step.shape, GRID.primes[axis], tl.uint32), step)
         step *= stride.to(tl.uint32)
         if axis == 0:
             keys = ((cell.to(tl.int32) + sides).to(tl.uint32) * multiplier,)
         else:
             term = cell.to(tl.int32).to(tl.uint32) * multiplier
             lower_keys, keys = keys, ()
-            for _ in tl.static_range(1 if INTERPOLATION == "nearest" else 2):
+            for _ in tl.static_range(SIDES):
                 for corner in tl.static_range(len(lower_keys)):
                     keys += (tl.where(hashed, lower_keys[corner] ^ term, lower_keys[corner] + term),)
                 term += multiplier
 
-    start = looked_up(levels, STARTS, tl.int32, 0, len(SCALES))
-    size = looked_up(levels, SIZES, tl.int32, 0, len(SCALES)).to(tl.uint32)
+    start = looked_up(levels, tl.constexpr(GRID.starts), tl.int32, 0, LEVELS)
+    size = looked_up(levels, tl.constexpr(GRID.sizes), tl.int32, 0, LEVELS).to(tl.uint32)
     reciprocal = tl.full(size.shape, 0xFFFFFFFF, tl.uint32) // size
     entries = ()
     for corner in tl.static_range(len(keys)):
@@ -110,37 +150,33 @@ def locate(
 
 
 @triton.jit
-def weight_of(CORNER: tl.constexpr, sides: tl.tensor, uppers: tl.tuple, SKIPPED: tl.constexpr) -> tl.tensor:
+def values_at(table: tl.tensor, cells: Cells, CORNER: tl.constexpr) -> tl.tensor:
+    """Pointers to the features of a corner's entry."""
+    FEATURES: tl.constexpr = cells.columns.shape[1]
+    return table + (cells.entries[CORNER] * FEATURES + tl.arange(0, FEATURES)[None, :])
+
+
+@triton.jit
+def weight_of(cells: Cells, CORNER: tl.constexpr, SKIPPED: tl.constexpr) -> tl.tensor:
     """A corner's weight. In place of its factor, an axis with its bit in SKIPPED gives that derivative's sign."""
-    weight = tl.full(sides.shape, 1.0, tl.float32)
-    for axis in tl.static_range(len(uppers)):
-        is_upper = (((2 * CORNER + sides) >> axis) & 1) == 1
+    weight = tl.full(cells.sides.shape, 1.0, tl.float32)
+    for axis in tl.static_range(len(cells.uppers)):
+        is_upper = (((2 * CORNER + cells.sides) >> axis) & 1) == 1
         if (SKIPPED >> axis) & 1:
             weight = tl.where(is_upper, weight, -weight)
         else:
-            weight *= tl.where(is_upper, uppers[axis], 1 - uppers[axis])
+            weight *= tl.where(is_upper, cells.uppers[axis], 1 - cells.uppers[axis])
     return weight
 
 
 @triton.jit
-def headings_of(direction: tl.tensor, offsets: tl.tensor, live: tl.tensor, DIMS: tl.constexpr) -> tl.tuple:
-    headings = ()
-    if direction is not None:
-        for axis in tl.static_range(DIMS):
-            headings += (load_float(direction + offsets + axis, live),)
-    return headings
-
-
-@triton.jit
-def share_of(
-    CORNER: tl.constexpr, sides: tl.tensor, uppers: tl.tuple, rates: tl.tuple, headings: tl.tuple, SKIPPED: tl.constexpr
-) -> tl.tensor:
-    """`weight_of`, or with any `headings` its derivative along them."""
-    if len(headings) == 0:
-        share = weight_of(CORNER, sides, uppers, SKIPPED)
+def share_of(cells: Cells, CORNER: tl.constexpr, SKIPPED: tl.constexpr) -> tl.tensor:
+    """`weight_of`, or with any headings its derivative along them."""
+    if len(cells.headings) == 0:
+        share = weight_of(cells, CORNER, SKIPPED)
     else:
-        share = tl.zeros(sides.shape, tl.float32)
-        for axis in tl.static_range(len(headings)):
+        share = tl.zeros(cells.sides.shape, tl.float32)
+        for axis in tl.static_range(len(cells.headings)):
             if ((SKIPPED >> axis) & 1) == 0:
-                share += headings[axis] * rates[axis] * weight_of(CORNER, sides, uppers, SKIPPED | (1 << axis))
+                share += cells.headings[axis] * cells.rates[axis] * weight_of(cells, CORNER, SKIPPED | (1 << axis))
     return share

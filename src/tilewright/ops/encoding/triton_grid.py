@@ -16,7 +16,7 @@ import triton.language as tl
 
 from tilewright.ops.encoding.parts import Grid
 from tilewright.ops.encoding.plans import Plan, copied_entries, gather_plan, scatter_plan
-from tilewright.ops.encoding.triton_cells import headings_of, layout_of, locate, share_of, tile, weight_of
+from tilewright.ops.encoding.triton_cells import cells_of, layout_of, share_of, values_at, weight_of
 from tilewright.ops.encoding.triton_rows import Rows, store_gradient
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch
@@ -27,43 +27,31 @@ from tilewright.spec import ceil_div, next_power_of_two
 @triton.jit(do_not_specialize=["count"])
 def grid_forward(
     x: tl.tensor, direction: tl.tensor, table: tl.tensor, out: tl.tensor, count: tl.tensor, x_stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
-    INTERPOLATION: tl.constexpr, FEATURES: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, SIDES: tl.constexpr,
+    WIDTH: tl.constexpr, GRID: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    points, levels, sides = tile(count, POINTS, GROUP, SIDES)
-    live, features = (points < count) & (levels < len(SCALES)), tl.arange(0, FEATURES)[None, :]
-    entries, uppers, rates, _, lost = locate(x + points * x_stride, live, levels, sides,
-                                             SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
-    headings = headings_of(direction, points * x_stride, live, len(PRIMES))
-    mixed = tl.where(lost, float("nan"), tl.zeros(features.shape, tl.float32))
-    for corner in tl.static_range(len(entries)):
-        values = tl.load(table + (entries[corner] * FEATURES + features)).to(tl.float32)
-        mixed += values * share_of(corner, sides, uppers, rates, headings, 0)
-    pairs = tl.reshape(mixed, (POINTS * GROUP, SIDES, FEATURES))
+    cells = cells_of(x, direction, count, x_stride, GRID, POINTS, GROUP)
+    mixed = tl.where(cells.lost, float("nan"), tl.zeros(cells.columns.shape, tl.float32))
+    for corner in tl.static_range(len(cells.entries)):
+        mixed += tl.load(values_at(table, cells, corner)).to(tl.float32) * share_of(cells, corner, 0)
+    SIDES: tl.constexpr = GRID.sides
+    pairs = tl.reshape(mixed, (POINTS * GROUP, SIDES, mixed.shape[1]))
     mixed = tl.reshape(tl.broadcast_to(tl.sum(pairs, 1, keep_dims=True), pairs.shape), mixed.shape)
-    store_float(out + points * WIDTH + (levels * FEATURES + features), mixed, live & (sides == 0))
+    store_float(out + cells.points * WIDTH + cells.columns, mixed, cells.live & (cells.sides == 0))
 
 
 @triton.jit(do_not_specialize=["count"])
 def grid_table_gradient(
     x: tl.tensor, direction: tl.tensor, grad: tl.tensor, dst: tl.tensor, spare: tl.tensor, count: tl.tensor,
     x_stride: tl.tensor, grad_stride: tl.tensor,
-    SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
-    INTERPOLATION: tl.constexpr, FEATURES: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, SIDES: tl.constexpr,
-    COPIES: tl.constexpr, COPIED: tl.constexpr,
+    GRID: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, COPIES: tl.constexpr, COPIED: tl.constexpr,
 ) -> None:  # fmt: skip
-    points, levels, sides = tile(count, POINTS, GROUP, SIDES)
-    live, features = (points < count) & (levels < len(SCALES)), tl.arange(0, FEATURES)[None, :]
-    entries, uppers, rates, _, lost = locate(x + points * x_stride, live, levels, sides,
-                                             SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
-    headings = headings_of(direction, points * x_stride, live, len(PRIMES))
-    grads = load_float(grad + points * grad_stride + (levels * FEATURES + features), live)
+    cells = cells_of(x, direction, count, x_stride, GRID, POINTS, GROUP)
+    grads = load_float(grad + cells.points * grad_stride + cells.columns, cells.live)
     if spare is not None:
-        dst = tl.where(entries[0] < COPIED, spare + tl.program_id(0) % COPIES * (COPIED * FEATURES), dst)
-    for corner in tl.static_range(len(entries)):
-        shares = grads * share_of(corner, sides, uppers, rates, headings, 0)
-        tl.atomic_add(dst + (entries[corner] * FEATURES + features), shares, mask=live & ~lost, sem="relaxed")
+        dst = tl.where(cells.entries[0] < COPIED, spare + tl.program_id(0) % COPIES * (COPIED * GRID.features), dst)
+    for corner in tl.static_range(len(cells.entries)):
+        shares = grads * share_of(cells, corner, 0)
+        tl.atomic_add(values_at(dst, cells, corner), shares, mask=cells.live & ~cells.lost, sem="relaxed")
 
 
 @triton.jit
@@ -77,47 +65,33 @@ def add_copies(spare: tl.tensor, dst: tl.tensor, COPIES: tl.constexpr, SIZE: tl.
 def grid_input_gradient(
     x: tl.tensor, direction: tl.tensor, table: tl.tensor, grad: tl.tensor, dx: tl.tensor, count: tl.tensor,
     x_stride: tl.tensor, grad_stride: tl.tensor, dx_stride: tl.tensor,
-    SCALES: tl.constexpr, STARTS: tl.constexpr, SIZES: tl.constexpr, STRIDES: tl.constexpr, PRIMES: tl.constexpr,
-    INTERPOLATION: tl.constexpr, FEATURES: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, SIDES: tl.constexpr,
-    ADD: tl.constexpr,
+    GRID: tl.constexpr, POINTS: tl.constexpr, GROUP: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
-    points, levels, sides = tile(count, POINTS, GROUP, SIDES)
-    live, features = (points < count) & (levels < len(SCALES)), tl.arange(0, FEATURES)[None, :]
-    entries, uppers, rates, bends, lost = locate(x + points * x_stride, live, levels, sides,
-                                                 SCALES, STARTS, SIZES, STRIDES, PRIMES, INTERPOLATION)  # fmt: skip
-    headings = headings_of(direction, points * x_stride, live, len(PRIMES))
-    grads = load_float(grad + points * grad_stride + (levels * FEATURES + features), live)
+    cells = cells_of(x, direction, count, x_stride, GRID, POINTS, GROUP)
+    grads = load_float(grad + cells.points * grad_stride + cells.columns, cells.live)
     pulls = ()  # type: tuple[Any, ...]
-    for corner in tl.static_range(len(entries)):
-        values = load_float(table + (entries[corner] * FEATURES + features), live)
-        pulls += (tl.sum(values * grads, 1, keep_dims=True),)
+    for corner in tl.static_range(len(cells.entries)):
+        pulls += (tl.sum(load_float(values_at(table, cells, corner), cells.live) * grads, 1, keep_dims=True),)
     rows = tl.program_id(0).to(tl.int64) * POINTS + tl.arange(0, POINTS)
-    for axis in tl.static_range(len(PRIMES)):
-        slope = tl.where(lost, float("nan"), 0.0)
-        for corner in tl.static_range(len(entries)):
-            slope += pulls[corner] * share_of(corner, sides, uppers, rates, headings, 1 << axis)
-        slope *= rates[axis]
-        if direction is not None and INTERPOLATION == "smoothstep":
-            for corner in tl.static_range(len(entries)):
-                slope += pulls[corner] * weight_of(corner, sides, uppers, 1 << axis) * (bends[axis] * headings[axis])
-        total = tl.sum(tl.reshape(slope, (POINTS, GROUP * SIDES)), 1)
+    for axis in tl.static_range(len(GRID.primes)):
+        slope = tl.where(cells.lost, float("nan"), 0.0)
+        for corner in tl.static_range(len(pulls)):
+            slope += pulls[corner] * share_of(cells, corner, 1 << axis)
+        slope *= cells.rates[axis]
+        if direction is not None and GRID.interpolation == "smoothstep":
+            bend = cells.bends[axis] * cells.headings[axis]
+            for corner in tl.static_range(len(pulls)):
+                slope += pulls[corner] * weight_of(cells, corner, 1 << axis) * bend
+        total = tl.sum(tl.reshape(slope, (POINTS, slope.numel // POINTS)), 1)
         store_gradient(dx + rows * dx_stride + axis, total, rows < count, ADD)
 
 
 def features(grid: Grid, x: Rows, direction: Rows | None, table: torch.Tensor, out: Rows) -> None:
     programs, constants = _tiling(grid, gather_plan("triton", grid), x.length)
     launch(
-        grid_forward,
-        programs,
-        x.data,
-        direction and direction.data,
-        table,
-        out.data,
-        x.length,
-        x.stride,
-        WIDTH=out.stride,
-        **constants,
-    )
+        grid_forward, programs, x.data, direction and direction.data, table, out.data, x.length, x.stride,
+        WIDTH=out.stride, **constants,
+    )  # fmt: skip
 
 
 def add_table_gradient(grid: Grid, x: Rows, direction: Rows | None, grad: Rows, dst: torch.Tensor) -> None:
@@ -147,7 +121,7 @@ def input_gradient(
 
 
 def _tiling(grid: Grid, plan: Plan, count: int) -> tuple[int, dict[str, Any]]:
-    sides = 1 if grid.interpolation == "nearest" else 2
-    points = max(plan.steps * plan.threads // (plan.group * sides), 1)
-    shape = {"POINTS": points, "GROUP": plan.group, "SIDES": sides, "num_warps": plan.threads // 32}
-    return ceil_div(count, points) * ceil_div(grid.levels, plan.group), layout_of(grid) | shape
+    layout = layout_of(grid)
+    points = max(plan.steps * plan.threads // (plan.group * layout.sides), 1)
+    constants = {"GRID": layout, "POINTS": points, "GROUP": plan.group, "num_warps": plan.threads // 32}
+    return ceil_div(count, points) * ceil_div(grid.levels, plan.group), constants
