@@ -16,7 +16,8 @@ from tilewright.ops.elementwise import scaled
 from tilewright.ops.encoding import encode, encode_backward
 from tilewright.ops.encoding.levels import MAX_PARAMETERS, table_size
 from tilewright.ops.encoding.parts import Encoding, width_of
-from tilewright.ops.mlp import mlp, mlp_backward, reference
+from tilewright.ops.mlp import flat, reference
+from tilewright.ops.mlp.contract import Form
 from tilewright.ops.operands import require_count
 from tilewright.spec import Tensor, ceil_div
 
@@ -53,29 +54,32 @@ class Network:
         parameters[start:] *= TABLE_BOUND
         return parameters
 
+    @property
+    def form(self) -> Form:
+        """Without the last matrix's spare rows."""
+        sizes = (*[columns for _, columns in self.shapes], self.out_dims)
+        return Form(sizes, (False,) * len(self.shapes), self.activation, self.output_activation)
+
     def split(self, vector: Tensor) -> "Views":
-        matrices, start = [], 0
-        for index, (rows, columns) in enumerate(self.shapes):
-            used = self.out_dims if index == len(self.shapes) - 1 else rows
-            matrices.append(vector[start : start + used * columns].reshape(used, columns))
-            start += rows * columns
-        return Views(matrices, vector[start:] if start < self.parameter_count else None)
+        rows, columns = self.shapes[-1]
+        matrices = vector[: self.matrix_count - (rows - self.out_dims) * columns]
+        return Views(matrices, vector[self.matrix_count :] if self.matrix_count < self.parameter_count else None)
 
     def features(self, x: Tensor, parameters: "Views", dtype: str) -> Tensor:
         """`dtype` is also that of the products which take them."""
         return encode(x, parameters.table, self.encoding, out_dtype=dtype)
 
     def outputs(self, features: Tensor, parameters: "Views", dtype: str) -> Tensor:
-        hidden, last = self.activation, self.output_activation
-        return mlp(features, parameters.matrices, activation=hidden, output_activation=last, out_dtype=dtype)
+        return flat.forward(features, parameters.matrices, self.form, dtype)
 
     def tracked_outputs(self, x: Tensor, parameters: "Views") -> Tensor:
         """For autograd to differentiate to any order. It has no loss scale, so this is in float32.
 
         The products are torch's own: higher derivatives need the activations that a fused kernel does not keep.
         """
-        features, hidden, last = self.features(x, parameters, "float32"), self.activation, self.output_activation
-        return reference.mlp(features, parameters.matrices, activation=hidden, output_activation=last)
+        return reference.forward(
+            self.features(x, parameters, "float32"), self.form.layers(parameters.matrices), "float32"
+        )
 
     def backward(
         self,
@@ -89,21 +93,13 @@ class Network:
         input_gradient: bool,
     ) -> Tensor | None:
         """Adds the parameters' gradients into any `dst`, and returns that of x if it is asked for."""
-        table_dst = None if dst is None else dst.table
+        matrices_dst, table_dst = (None, None) if dst is None else (dst.matrices, dst.table)
         reaches_encoding = input_gradient or table_dst is not None
         if self.output_activation == "exp":
             # Its slope is the output itself, so the scaled gradient needs room to grow in float16.
             loss_scale = scaled(loss_scale, 1 / 256)
-        grad_features, _, _ = mlp_backward(
-            features,
-            parameters.matrices,
-            None,
-            grad_out,
-            activation=self.activation,
-            output_activation=self.output_activation,
-            dst=None if dst is None else (dst.matrices, None),
-            input_gradient=reaches_encoding,
-            loss_scale=loss_scale,
+        grad_features = flat.backward(
+            features, parameters.matrices, self.form, grad_out, matrices_dst, reaches_encoding, loss_scale
         )
         if not reaches_encoding:
             return None
@@ -116,7 +112,7 @@ class Network:
 class Views:
     """The parts of a vector that has the parameters' layout."""
 
-    matrices: list[Tensor]
+    matrices: Tensor  # end to end
     table: Tensor | None
 
 

@@ -11,31 +11,49 @@ import torch
 
 from tilewright.fields.network import Network
 from tilewright.ops.plain import full_precision
+from tilewright.ops.quick import quick
 from tilewright.ops.training import loss_scale_for
 
 
 class NetworkFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, params: torch.Tensor, network: Network) -> torch.Tensor:
-        parameters = network.split(params.detach())
         with full_precision(x):
-            features = network.features(x.detach(), parameters, "float16")
-            ctx.network = network
-            ctx.save_for_backward(x, params, features)
-            return network.outputs(features, parameters, "float16")
+            features, y = _forward(x, params, network)
+        ctx.network = network
+        ctx.save_for_backward(x, params, features)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, params, features), network = ctx.saved_tensors, ctx.network
-        wants_x, wants_params, _ = ctx.needs_input_grad
+        x, params, features = ctx.saved_tensors
         with full_precision(x):
             if torch.is_grad_enabled():
-                return *_differentiable(network, x, params, grad_out), None
-            dparams = torch.zeros_like(params) if wants_params else None
-            dst = None if dparams is None else network.split(dparams)
-            parameters, scale = network.split(params.detach()), loss_scale_for(grad_out)
-            dx = network.backward(x.detach(), features, parameters, grad_out, scale, dst=dst, input_gradient=wants_x)
-        return dx, dparams, None
+                return *_differentiable(ctx.network, x, params, grad_out), None
+            return *_backward(x, params, features, grad_out, ctx.network, *ctx.needs_input_grad[:2]), None
+
+
+@quick
+def _forward(x: torch.Tensor, params: torch.Tensor, network: Network) -> tuple[torch.Tensor, torch.Tensor]:
+    parameters = network.split(params.detach())
+    features = network.features(x.detach(), parameters, "float16")
+    return features, network.outputs(features, parameters, "float16")
+
+
+@quick
+def _backward(
+    x: torch.Tensor,
+    params: torch.Tensor,
+    features: torch.Tensor,
+    grad_out: torch.Tensor,
+    network: Network,
+    wants_x: bool,
+    wants_params: bool,
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    dparams = torch.zeros_like(params) if wants_params else None
+    dst = None if dparams is None else network.split(dparams)
+    parameters, scale = network.split(params.detach()), loss_scale_for(grad_out)
+    return network.backward(x.detach(), features, parameters, grad_out, scale, dst=dst, input_gradient=wants_x), dparams
 
 
 def _differentiable(

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from tilewright.ops.mlp import contract, reference
-from tilewright.ops.mlp.contract import Biases, Gradients, Layers
+from tilewright.ops.mlp.contract import Biases, Gradients
 from tilewright.ops.operands import common_backend
+from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
 __all__ = ["mlp", "mlp_backward"]
 
 
+@quick
 def mlp(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -30,6 +32,7 @@ def mlp(
     return _kernels(backend).forward(x, layers, dtype)
 
 
+@quick
 def mlp_backward(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -47,7 +50,7 @@ def mlp_backward(
     Without `input_gradient`, dx is None. `loss_scale`, one float32 on the device, keeps small gradients from vanishing
     in 16 bits: it multiplies `grad_out` on the way in and divides each result on the way out, and dx is then float32.
     """
-    layers: Layers = contract.layers("mlp_backward", weights, biases, activation, output_activation)
+    layers = contract.layers("mlp_backward", weights, biases, activation, output_activation)
     sums = contract.sums_of(dst, layers)
     others = (*layers.biases, loss_scale, *(() if sums is None else (*sums[0], *sums[1])))
     backend = common_backend("mlp_backward", x, grad_out, *layers.weights, optional=others)

@@ -8,16 +8,13 @@ from typing import Any
 import torch
 
 from tilewright.ops.mlp import contract, reference, triton_runs
-from tilewright.ops.mlp.contract import Layers, Sums
-from tilewright.ops.mlp.triton_runs import flattened, unflattened
+from tilewright.ops.mlp.contract import Form, Layers, Sums
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.triton.binding import bind
 
 
 def forward(x: torch.Tensor, layers: Layers, out_dtype: str) -> torch.Tensor:
-    parameters = flattened(layers)
-    refuse_float64("mlp", x, parameters)
-    return _forward(x, parameters, *_settings(layers), getattr(torch, out_dtype))
+    return flat_forward(x, _flattened(layers.weights, layers.biases), layers.form, out_dtype)
 
 
 def backward(
@@ -28,21 +25,38 @@ def backward(
     input_gradient: bool,
     loss_scale: torch.Tensor | None,
 ) -> tuple[torch.Tensor | None, tuple[torch.Tensor, ...], tuple[torch.Tensor | None, ...]]:
-    parameters, settings = flattened(layers), _settings(layers)
-    refuse_float64("mlp_backward", x, parameters, grad_out, loss_scale)
     if sums is not None:
         contract.require_own_memory(sums, x, layers, grad_out)
-    dx, flat = _backward(x, parameters, grad_out, loss_scale, *settings, input_gradient)
-    found = unflattened(flat if sums is None else flat.detach(), *settings[:2])
+    parameters, form = _flattened(layers.weights, layers.biases), layers.form
+    dx, flat = flat_backward(x, parameters, form, grad_out, input_gradient, loss_scale)
+    found = form.layers(flat if sums is None else flat.detach())[:2]
     if sums is not None:
         totals, terms = ([each for side in nest for each in side if each is not None] for nest in (sums, found))
         torch._foreach_add_(totals, terms)
-    return dx if input_gradient else None, *(sums or found)
+    return dx, *(sums or found)
 
 
-def _settings(layers: Layers) -> tuple[list[int], list[bool], str | None, str | None]:
-    biased = [bias is not None for bias in layers.biases]
-    return list(layers.sizes), biased, layers.activation, layers.output_activation
+def flat_forward(x: torch.Tensor, parameters: torch.Tensor, form: Form, out_dtype: str) -> torch.Tensor:
+    refuse_float64("mlp", x, parameters)
+    return _forward(x, parameters, *form, getattr(torch, out_dtype))
+
+
+def flat_backward(
+    x: torch.Tensor,
+    parameters: torch.Tensor,
+    form: Form,
+    grad_out: torch.Tensor,
+    input_gradient: bool,
+    loss_scale: torch.Tensor | None,
+) -> tuple[torch.Tensor | None, torch.Tensor]:
+    refuse_float64("mlp_backward", x, parameters, grad_out, loss_scale)
+    dx, dparameters = _backward(x, parameters, grad_out, loss_scale, *form, input_gradient)
+    return dx if input_gradient else None, dparameters
+
+
+def _flattened(weights: tuple[torch.Tensor, ...], biases: tuple[torch.Tensor | None, ...]) -> torch.Tensor:
+    pairs = zip(weights, biases, strict=True)
+    return torch.cat([each.flatten() for pair in pairs for each in pair if each is not None])
 
 
 def _fake_forward(x: torch.Tensor, parameters: torch.Tensor, sizes: list[int], *rest: Any) -> torch.Tensor:
@@ -75,14 +89,13 @@ def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor
 
 def _higher_derivatives(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
     *saved, loss_scale = ctx.saved_tensors
-    sizes, biased, activation, output_activation, input_gradient = ctx.settings
+    *form, input_gradient = ctx.settings
     goes_on = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh names for them: grad_out may itself depend on x, and autograd follows that path by itself.
         x, parameters, grad_out = (t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in saved)
-        layers = Layers(*unflattened(parameters, sizes, biased), activation, output_activation)
-        dx, *sums = reference.backward(x, layers, grad_out, None, input_gradient, loss_scale)
-        results = dx, flattened(layers._replace(weights=sums[0], biases=sums[1]))
+        dx, *sums = reference.backward(x, Form(*form).layers(parameters), grad_out, None, input_gradient, loss_scale)
+        results = dx, _flattened(*sums)
         used: list[Any] = [
             pair for pair in zip(results, grads, strict=True) if pair[0] is not None and pair[1] is not None
         ]

@@ -28,12 +28,43 @@ class Layers(NamedTuple):
     def sizes(self) -> tuple[int, ...]:
         return (self.weights[0].shape[1], *[weight.shape[0] for weight in self.weights])
 
+    @property
+    def form(self) -> "Form":
+        biased = tuple([bias is not None for bias in self.biases])
+        return Form(self.sizes, biased, self.activation, self.output_activation)
+
     def activation_of(self, index: int) -> str | None:
         return self.output_activation if index == len(self.weights) - 1 else self.activation
 
     def part(self, start: int, stop: int) -> "Layers":
         """Those layers, as a network of their own."""
         return Layers(self.weights[start:stop], self.biases[start:stop], self.activation, self.activation_of(stop - 1))
+
+
+class Form(NamedTuple):
+    """A network without its numbers. In one vector, those are each layer's weight by rows, and then any bias."""
+
+    sizes: Sequence[int]
+    biased: Sequence[bool]
+    activation: str | None
+    output_activation: str | None
+
+    def cut(self, count: int) -> tuple["Form", "Form", int]:
+        """The first `count` layers, the others, and where in the vector those start."""
+        head = Form(self.sizes[: count + 1], self.biased[:count], self.activation, self.activation)
+        start = sum(head.sizes[at + 1] * (head.sizes[at] + has_bias) for at, has_bias in enumerate(head.biased))
+        return head, self._replace(sizes=self.sizes[count:], biased=self.biased[count:]), start
+
+    def layers(self, vector: Tensor) -> Layers:
+        """As views of it."""
+        weights, biases, start = [], [], 0
+        for index, has_bias in enumerate(self.biased):
+            inputs, outputs = self.sizes[index : index + 2]
+            end = start + outputs * inputs
+            weights.append(vector[start:end].reshape(outputs, inputs))
+            biases.append(vector[end : end + outputs] if has_bias else None)
+            start = end + has_bias * outputs
+        return Layers(tuple(weights), tuple(biases), self.activation, self.output_activation)
 
 
 def layers(op: str, weights: object, biases: object, activation: str | None, output_activation: str | None) -> Layers:

@@ -12,8 +12,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.activation.triton_functions import slope
-from tilewright.ops.mlp.contract import Layers
-from tilewright.ops.mlp.triton_plans import backward_plan, network_of, passes, shape_of
+from tilewright.ops.mlp.triton_plans import Network, Shape, backward_plan, passes
 from tilewright.ops.mlp.triton_tiles import (
     activated,
     as_near_rows,
@@ -132,20 +131,21 @@ def mlp_backward(
 
 def backward(
     x: torch.Tensor,
-    layers: Layers,
+    parameters: torch.Tensor,
+    network: Network,
+    shape: Shape,
     grad_out: torch.Tensor,
     loss_scale: torch.Tensor | None,
     dx: torch.Tensor | None,
     totals: torch.Tensor,
 ) -> None:
-    """Fills dx, and adds into `totals`. The layers are adjacent views of one vector, and it is laid out as they are."""
-    row_count, shape = math.prod(x.shape[:-1]), shape_of(layers, x)
-    plan = backward_plan(shape)
+    """Fills dx, and adds into `totals`, which is laid out as `parameters` is."""
+    row_count, plan = math.prod(x.shape[:-1]), backward_plan(shape)
     (x, x_stride), (grad_out, grad_stride) = as_near_rows(x), as_near_rows(grad_out)
     for first, stop in passes(shape, plan.warps):
         launch(
             mlp_backward, min(ceil_div(row_count, plan.rows), plan.programs_per_processor * shape.target.processors),
-            x, layers.weights[0], grad_out, loss_scale, None if first else dx, totals, row_count, x_stride, grad_stride,
-            NET=network_of(layers, x), FIRST=first, STOP=stop, ROWS=plan.rows, RESIDENT=plan.resident,
+            x, parameters, grad_out, loss_scale, None if first else dx, totals, row_count, x_stride, grad_stride,
+            NET=network, FIRST=first, STOP=stop, ROWS=plan.rows, RESIDENT=plan.resident,
             num_warps=plan.warps, num_stages=plan.stages,
         )  # fmt: skip

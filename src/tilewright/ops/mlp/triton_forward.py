@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.activation.triton_functions import activate
-from tilewright.ops.mlp.contract import Layers
-from tilewright.ops.mlp.triton_plans import forward_plan, network_of, shape_of
+from tilewright.ops.mlp.triton_plans import Network, Shape, forward_plan
 from tilewright.ops.mlp.triton_tiles import (
     activated,
     as_near_rows,
@@ -60,15 +59,15 @@ def mlp_forward(
         store_float(cells, activate(z, OUTPUT_ACTIVATION), mask)
 
 
-def forward(x: torch.Tensor, layers: Layers, out_dtype: torch.dtype) -> torch.Tensor:
-    """The layers are adjacent views of one vector."""
-    y = new_output(x, (*x.shape[:-1], layers.sizes[-1]), out_dtype)
-    row_count, shape = math.prod(x.shape[:-1]), shape_of(layers, x)
-    plan = forward_plan(shape)
+def forward(
+    x: torch.Tensor, parameters: torch.Tensor, network: Network, shape: Shape, out_dtype: torch.dtype
+) -> torch.Tensor:
+    y = new_output(x, (*x.shape[:-1], network.places[-1].outputs), out_dtype)
+    row_count, plan = math.prod(x.shape[:-1]), forward_plan(shape)
     x, x_stride = as_near_rows(x)
     launch(
         mlp_forward, min(ceil_div(row_count, plan.rows), plan.programs_per_processor * shape.target.processors),
-        x, layers.weights[0], y, row_count, x_stride,
-        NET=network_of(layers, x), ROWS=plan.rows, RESIDENT=plan.resident, num_warps=plan.warps, num_stages=plan.stages,
+        x, parameters, y, row_count, x_stride,
+        NET=network, ROWS=plan.rows, RESIDENT=plan.resident, num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip
     return y

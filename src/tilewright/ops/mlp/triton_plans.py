@@ -1,12 +1,13 @@
 """Where each layer lies in the flat parameters, what one launch can take, and the kernels' tile sizes."""
 
+import functools
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
-from tilewright.ops.mlp.contract import FUSED_WIDTH, Layers
+from tilewright.ops.mlp.contract import FUSED_WIDTH, Form
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, target_of
 from tilewright.runtime.triton.numerics import dot_precision
@@ -57,30 +58,17 @@ class Plan(NamedTuple):
     programs_per_processor: int
 
 
-def network_of(layers: Layers, x: torch.Tensor) -> Network:
-    places, at = [], 0
-    for (inputs, outputs), bias in zip(pairwise(layers.sizes), layers.biases, strict=True):
-        bias_at = at + inputs * outputs
-        places.append(Place(inputs, outputs, _tile(inputs), _tile(outputs), at, -1 if bias is None else bias_at))
-        at = bias_at + (bias is not None) * outputs
-    uses_ptx = x.element_size() == 2 and target_of(x.device).capability >= 90
-    return Network(tuple(places), layers.activation, layers.output_activation, _precision(x), uses_ptx)
+def describe(form: Form, x: torch.Tensor) -> tuple[Network, Shape]:
+    return _described(form, x.element_size(), dot_precision(x.dtype), target_of(x.device))
 
 
-def shape_of(layers: Layers, x: torch.Tensor) -> Shape:
-    operand_bytes = 6 if _precision(x) == "bf16x6" else x.element_size()
-    return Shape(tuple(map(_tile, layers.sizes)), operand_bytes, target_of(x.device))
-
-
-def fits_forward(layers: Layers, x: torch.Tensor) -> bool:
-    shape = shape_of(layers, x)
+def fits_forward(shape: Shape) -> bool:
     return max(shape.tiles) <= FUSED_WIDTH and _forward_bytes(shape, forward_plan(shape)) <= shape.target.shared_bytes
 
 
-def fits_backward(layers: Layers, x: torch.Tensor) -> bool:
-    shape = shape_of(layers, x)
+def fits_backward(shape: Shape) -> bool:
     return (
-        fits_forward(layers, x)
+        fits_forward(shape)
         and shape.operand_bytes * sum(shape.tiles) <= _MOST_ROW_BYTES
         and _backward_bytes(shape, backward_plan(shape)) <= shape.target.shared_bytes
     )
@@ -105,6 +93,7 @@ def backward_plan(shape: Shape) -> Plan:
     return plan if _backward_bytes(shape, plan) <= shape.target.shared_bytes else smaller
 
 
+@functools.lru_cache(maxsize=256)
 def passes(shape: Shape, warps: int) -> list[tuple[int, int]]:
     """The layers whose gradients each launch sums: as many as the registers hold."""
     starts, held = [0], 0
@@ -116,16 +105,26 @@ def passes(shape: Shape, warps: int) -> list[tuple[int, int]]:
     return list(pairwise([*starts, len(shape.weights)]))
 
 
+@functools.lru_cache(maxsize=256)
+def _described(form: Form, item_bytes: int, precision: str, target: Target) -> tuple[Network, Shape]:
+    places, at = [], 0
+    for (inputs, outputs), has_bias in zip(pairwise(form.sizes), form.biased, strict=True):
+        bias_at = at + inputs * outputs
+        places.append(Place(inputs, outputs, _tile(inputs), _tile(outputs), at, bias_at if has_bias else -1))
+        at = bias_at + has_bias * outputs
+    # NVIDIA's matrix units take no float32, so there each operand is split in three, which keeps all its 24 bits.
+    if item_bytes == 4 and precision == "ieee" and target.capability:
+        item_bytes, precision = 6, "bf16x6"
+    uses_ptx = item_bytes == 2 and target.capability >= 90
+    network = Network(tuple(places), form.activation, form.output_activation, precision, uses_ptx)
+    return network, Shape(tuple(map(_tile, form.sizes)), item_bytes, target)
+
+
 def _tile(width: int) -> int:
     return max(next_power_of_two(width), 16)
 
 
-def _precision(x: torch.Tensor) -> str:
-    """NVIDIA's matrix units take no float32, so there each operand is split in three, which keeps all its 24 bits."""
-    precision = dot_precision(x.dtype)
-    return "bf16x6" if x.element_size() == 4 and precision == "ieee" and target_of(x.device).capability else precision
-
-
+@functools.lru_cache(maxsize=256)
 def _forward_bytes(shape: Shape, plan: Plan) -> int:
     """An estimate of shared memory: the weights, the samples in flight, and room to rearrange a tile."""
     if not plan.resident:
@@ -134,6 +133,7 @@ def _forward_bytes(shape: Shape, plan: Plan) -> int:
     return shape.operand_bytes * held + 4 * plan.rows * max(shape.tiles)
 
 
+@functools.lru_cache(maxsize=256)
 def _backward_bytes(shape: Shape, plan: Plan) -> int:
     """The weights, each layer's inputs, two deltas, the samples and float32 gradients in flight, and room for dx."""
     inputs, *hidden, outputs = shape.tiles

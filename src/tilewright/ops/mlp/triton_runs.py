@@ -1,34 +1,22 @@
-"""The perceptron on a flat vector of parameters: fused kernels for narrow layers, torch's matmul for a wide one."""
+"""The perceptron on a flat vector of parameters: fused kernels for narrow layers, torch's matmul for a wide one.
 
-import math
-from collections.abc import Sequence
+A network that one launch cannot take is cut in two. The plans only estimate shared memory, so that also happens where
+the compiler asks for more than there is.
+"""
+
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 
 import torch
 from triton.runtime.errors import OutOfResources
 
 from tilewright.ops.activation import triton_gate
 from tilewright.ops.linear.autograd import multiply
-from tilewright.ops.mlp import contract, layered, triton_backward, triton_forward
+from tilewright.ops.mlp import contract, triton_backward, triton_forward
 from tilewright.ops.mlp import triton_plans as plans
-from tilewright.ops.mlp.contract import Layers, Sums
+from tilewright.ops.mlp.contract import Form, Layers
 from tilewright.runtime.outputs import new_output
 from tilewright.spec import ceil_div, dtype_name
-
-
-def flattened(layers: Layers) -> torch.Tensor:
-    """Each layer's weight, then its bias."""
-    pairs = zip(layers.weights, layers.biases, strict=True)
-    return torch.cat([each.reshape(-1) for pair in pairs for each in pair if each is not None])
-
-
-def unflattened(flat: torch.Tensor, sizes: Sequence[int], biased: Sequence[bool]) -> Sums:
-    shapes = [(outputs, inputs) for inputs, outputs in zip(sizes[:-1], sizes[1:], strict=True)]  # noqa: RUF007
-    counts = [count for shape, has in zip(shapes, biased, strict=True) for count in (math.prod(shape), has * shape[0])]
-    pieces = flat.split(counts)
-    weights = tuple(piece.view(shape) for piece, shape in zip(pieces[::2], shapes, strict=True))
-    return weights, tuple(piece if has else None for piece, has in zip(pieces[1::2], biased, strict=True))
 
 
 def forward(
@@ -40,8 +28,8 @@ def forward(
     output_activation: str | None,
     out_dtype: torch.dtype,
 ) -> torch.Tensor:
-    layers = Layers(*unflattened(parameters.detach(), sizes, biased), activation, output_activation)
-    return layered.forward(x.detach(), layers, dtype_name(out_dtype), partial(plans.fits_forward, x=x), _forward_run)
+    form = Form(tuple(sizes), tuple(biased), activation, output_activation)
+    return _forward(x, parameters.contiguous(), form, out_dtype)
 
 
 def backward(
@@ -56,50 +44,60 @@ def backward(
     input_gradient: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """dx, which is empty without `input_gradient`, and the gradient of the parameters."""
-    layers = Layers(*unflattened(parameters.detach(), sizes, biased), activation, output_activation)
-    flat_sums = new_output(x, parameters.shape, torch.float32).zero_()
-    dx = layered.backward(
-        x.detach(), layers, grad_out.detach(), unflattened(flat_sums, sizes, biased), input_gradient, loss_scale,
-        partial(plans.fits_backward, x=x), _forward_run, _backward_run,
-    )  # fmt: skip
-    return x.new_empty(0) if dx is None else dx, flat_sums
+    form = Form(tuple(sizes), tuple(biased), activation, output_activation)
+    totals = new_output(x, parameters.shape, torch.float32).zero_()
+    dx = _backward(x, parameters.contiguous(), form, grad_out, totals, input_gradient, loss_scale)
+    return new_output(x, (0,)) if dx is None else dx, totals
 
 
-def _forward_run(x: torch.Tensor, layers: Layers, out_dtype: str) -> torch.Tensor:
-    if plans.fits_forward(layers, x):
+def _forward(x: torch.Tensor, parameters: torch.Tensor, form: Form, out_dtype: torch.dtype) -> torch.Tensor:
+    network, shape = plans.describe(form, x)
+    if plans.fits_forward(shape):
         with suppress(OutOfResources):
-            return triton_forward.forward(x, layers, getattr(torch, out_dtype))
-    if len(layers.weights) == 1:
-        return _wide_layer(x, layers, layers.output_activation, out_dtype)
-    return layered.forward(x, layers, out_dtype, _halves_of(layers), _forward_run)
+            return triton_forward.forward(x, parameters, network, shape, out_dtype)
+    if len(form.biased) == 1:
+        return _wide_layer(x, form.layers(parameters), form.output_activation, dtype_name(out_dtype))
+    head, tail, at = _cut(form, shape, plans.fits_forward)
+    x = _forward(x, parameters[:at], head, x.dtype)
+    return _forward(x, parameters[at:], tail, out_dtype)
 
 
-def _backward_run(
+def _backward(
     x: torch.Tensor,
-    layers: Layers,
+    parameters: torch.Tensor,
+    form: Form,
     grad_out: torch.Tensor,
-    sums: Sums,
+    totals: torch.Tensor,
     input_gradient: bool,
     loss_scale: torch.Tensor | None,
 ) -> torch.Tensor | None:
-    if plans.fits_backward(layers, x):
+    """`totals` starts as zeros."""
+    network, shape = plans.describe(form, x)
+    if plans.fits_backward(shape):
         dx = new_output(x, x.shape, getattr(torch, contract.dx_dtype(x, loss_scale))) if input_gradient else None
         try:
-            triton_backward.backward(x, layers, grad_out, loss_scale, dx, sums[0][0])
+            triton_backward.backward(x, parameters, network, shape, grad_out, loss_scale, dx, totals)
             return dx
         except OutOfResources:
-            # An earlier pass may have run. The sums were zeros before it.
-            torch._foreach_zero_([total for side in sums for total in side if total is not None])
-    if len(layers.weights) == 1:
-        return _wide_backward(x, layers, grad_out, sums, input_gradient, loss_scale)
-    return layered.backward(
-        x, layers, grad_out, sums, input_gradient, loss_scale, _halves_of(layers), _forward_run, _backward_run
+            # An earlier pass may have run.
+            totals.zero_()
+    if len(form.biased) == 1:
+        return _wide_backward(x, form.layers(parameters), grad_out, form.layers(totals), input_gradient, loss_scale)
+    head, tail, at = _cut(form, shape, plans.fits_backward)
+    # The tail's input is computed again, and held only until the tail is done.
+    grad_out = _backward(  # type: ignore[assignment]
+        _forward(x, parameters[:at], head, x.dtype), parameters[at:], tail, grad_out, totals[at:], True, loss_scale
     )
+    return _backward(x, parameters[:at], head, grad_out, totals[:at], input_gradient, loss_scale)
 
 
-def _halves_of(layers: Layers) -> layered.Fits:
-    """The plans only estimate shared memory. Where the compiler asks for more than there is, the run is halved."""
-    return lambda part: len(part.weights) <= ceil_div(len(layers.weights), 2)
+def _cut(form: Form, shape: plans.Shape, fits: Callable[[plans.Shape], bool]) -> tuple[Form, Form, int]:
+    """After the longest run of layers that the plans allow, or in the middle if they allowed the whole."""
+    count = len(form.biased)
+    if fits(shape):
+        return form.cut(ceil_div(count, 2))
+    lengths = (length for length in range(count - 1, 1, -1) if fits(shape._replace(tiles=shape.tiles[: length + 1])))
+    return form.cut(next(lengths, 1))
 
 
 def _wide_layer(x: torch.Tensor, layer: Layers, activation: str | None, out_dtype: str) -> torch.Tensor:
@@ -110,11 +108,11 @@ def _wide_backward(
     x: torch.Tensor,
     layer: Layers,
     grad_out: torch.Tensor,
-    sums: Sums,
+    sums: Layers,
     input_gradient: bool,
     loss_scale: torch.Tensor | None,
 ) -> torch.Tensor | None:
-    (inputs, outputs), (dweight,), (dbias,) = layer.sizes, *sums
+    (inputs, outputs), (dweight,), (dbias,) = layer.sizes, sums.weights, sums.biases
     scale = x.new_ones((), dtype=torch.float32) if loss_scale is None else loss_scale.reshape(())
     delta = grad_out
     if layer.output_activation is not None or loss_scale is not None:
