@@ -26,12 +26,12 @@ class Arrays:
     """Draws a point's inputs, and keeps those that have a gradient."""
 
     def __init__(self, dtype: str, place: torch.device, backward: bool) -> None:
-        self.dtype, self.place, self._backward = getattr(torch, dtype), place, backward
+        self.dtype, self.place, self.backward = getattr(torch, dtype), place, backward
         self.leaves: list[torch.Tensor] = []
 
     def normal(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> torch.Tensor:
         x = torch.empty(shape, dtype=dtype or self.dtype, device=self.place).normal_(std=scale)
-        self.leaves.append(x.requires_grad_(self._backward))
+        self.leaves.append(x.requires_grad_(self.backward))
         return x
 
     def weight(self, *shape: int) -> torch.Tensor:
@@ -47,10 +47,10 @@ class Arrays:
 def calls_at(pair: str, width: int, dtype: str, rows: int, place: torch.device, *, backward: bool) -> list[Call]:
     arrays = Arrays(dtype, place, backward)
     calls = globals()[pair](arrays, rows, width)
-    return [_with_backward(call, arrays.leaves) for call in calls] if backward else list(calls)
+    return [with_backward(call, arrays.leaves) for call in calls] if backward else list(calls)
 
 
-def _with_backward(call: Callable[[], Any], leaves: list[torch.Tensor]) -> Call:
+def with_backward(call: Callable[[], Any], leaves: list[torch.Tensor]) -> Call:
     def first_output() -> torch.Tensor:
         result = call()
         return result[0] if isinstance(result, tuple) else result

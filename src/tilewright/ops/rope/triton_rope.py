@@ -6,20 +6,19 @@ that it finishes soon. With many, a thread takes wide loads from several heads, 
 An input's channels are adjacent; a cache has any strides. No two tokens name the same slot.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.operands import refuse_float64
-from tilewright.ops.rope.contract import SLOT_FAULTS, Cache, query_heads
+from tilewright.ops.rope.contract import SLOT_FAULTS, Cache
 from tilewright.ops.rope.triton_head import load_heads, store_heads, transformed
-from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import fault_flag, launch
-from tilewright.runtime.triton.layout import with_adjacent_channels
+from tilewright.runtime.triton.layout import aligned, with_adjacent_channels
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _FEW_TOKENS = 32
@@ -57,10 +56,17 @@ def _find_slot(position: tl.tensor, sequence: tl.tensor, paging: tl.tuple, FAULT
     return page.to(tl.int64), slot.to(tl.int64), placed
 
 
+@triton.jit
+def _offset(outer: tl.tensor, inner: tl.tensor, head: tl.tensor, strides: tl.tuple, ALIGN: tl.constexpr) -> tl.tensor:
+    return outer * aligned(strides[0], ALIGN) + inner * aligned(strides[1], ALIGN) + head * aligned(strides[2], ALIGN)
+
+
 @triton.jit(
     do_not_specialize=[
         "token_count", "length", "position_stride", "position_step", "table_stride", "table_step",
         "pool", "page_size", "capacity",
+        *(f"{part}_{axis}_stride" for part in ("q", "k", "v") for axis in ("batch", "token", "head")),
+        *(f"{part}_{axis}_stride" for part in ("key", "value") for axis in ("page", "slot", "head")),
     ]
 )  # fmt: skip
 def rope_kernel(
@@ -80,7 +86,7 @@ def rope_kernel(
     block_table: tl.tensor, table_stride: tl.tensor, table_step: tl.tensor,
     pool: tl.tensor, page_size: tl.tensor, capacity: tl.tensor, fault: tl.tensor,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
-    HEADS: tl.constexpr, TOKENS: tl.constexpr, FAULT: tl.constexpr, CHAINED: tl.constexpr,
+    HEADS: tl.constexpr, TOKENS: tl.constexpr, ALIGN: tl.constexpr, FAULT: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = (Q_HEADS + 2 * KV_HEADS) // HEADS
     head = (tl.program_id(0) % BLOCKS * HEADS).to(tl.int64)
@@ -94,36 +100,38 @@ def rope_kernel(
 
     if head < Q_HEADS:
         if q is not None:
-            first_q = q + sequence * q_batch_stride + index * q_token_stride + head * q_head_stride
-            qs = load_heads(first_q, q_head_stride, mask, HEADS, DIM, PAIRS, INTERLEAVED)
+            first_q = q + _offset(sequence, index, head, (q_batch_stride, q_token_stride, q_head_stride), ALIGN)
+            qs = load_heads(first_q, aligned(q_head_stride, ALIGN), mask, HEADS, DIM, PAIRS, INTERLEAVED)
             qs = transformed(qs, position, rotation, (q_weight, q_eps, q_weight_offset), DIM, PAIRS, INTERLEAVED)
             store_heads(q_out + (token.to(tl.int64) * Q_HEADS + head) * DIM, DIM, 1, qs, mask, DIM, PAIRS, INTERLEAVED)
     elif k is not None:
         k_head, v_head = head - Q_HEADS, head - Q_HEADS - KV_HEADS
         paging = block_table, table_stride, table_step, pool, page_size, capacity, fault
         if k_head < KV_HEADS:
-            first_k = k + sequence * k_batch_stride + index * k_token_stride + k_head * k_head_stride
-            ks = load_heads(first_k, k_head_stride, mask, HEADS, DIM, PAIRS, INTERLEAVED)
+            first_k = k + _offset(sequence, index, k_head, (k_batch_stride, k_token_stride, k_head_stride), ALIGN)
+            ks = load_heads(first_k, aligned(k_head_stride, ALIGN), mask, HEADS, DIM, PAIRS, INTERLEAVED)
             ks = transformed(ks, position, rotation, (k_weight, k_eps, k_weight_offset), DIM, PAIRS, INTERLEAVED)
             page, slot, placed = _find_slot(position, sequence, paging, FAULT)
-            first_key = keys + page * key_page_stride + slot * key_slot_stride + k_head * key_head_stride
-            store_heads(first_key, key_head_stride, key_step, ks, placed, DIM, PAIRS, INTERLEAVED)
+            key = keys + _offset(page, slot, k_head, (key_page_stride, key_slot_stride, key_head_stride), ALIGN)
+            store_heads(key, aligned(key_head_stride, ALIGN), key_step, ks, placed, DIM, PAIRS, INTERLEAVED)
         else:
-            first_v = v + sequence * v_batch_stride + index * v_token_stride + v_head * v_head_stride
-            vs = load_heads(first_v, v_head_stride, mask, HEADS, DIM, 0, False)
+            first_v = v + _offset(sequence, index, v_head, (v_batch_stride, v_token_stride, v_head_stride), ALIGN)
+            vs = load_heads(first_v, aligned(v_head_stride, ALIGN), mask, HEADS, DIM, 0, False)
             page, slot, placed = _find_slot(position, sequence, paging, FAULT)
-            first_value = values + page * value_page_stride + slot * value_slot_stride + v_head * value_head_stride
-            store_heads(first_value, value_head_stride, value_step, vs, placed, DIM, 0, False)
+            value = values + _offset(
+                page, slot, v_head, (value_page_stride, value_slot_stride, value_head_stride), ALIGN
+            )
+            store_heads(value, aligned(value_head_stride, ALIGN), value_step, vs, placed, DIM, 0, False)
 
 
-class _Rotation(NamedTuple):
+class Rotation(NamedTuple):
     inv_freq: torch.Tensor | None = None
     interleaved: bool = False
     cos_scale: float = 1.0
     sin_scale: float = 1.0
 
 
-class _Heads(NamedTuple):
+class Heads(NamedTuple):
     """One of q, k and v, with its norm. No `eps` means no norm."""
 
     source: torch.Tensor
@@ -132,96 +140,35 @@ class _Heads(NamedTuple):
     weight_offset: float = 0.0
 
 
-def rotate(
-    x: torch.Tensor, positions: torch.Tensor, inv_freq: torch.Tensor, interleaved: bool, scale: float, reverse: bool
-) -> torch.Tensor:
-    """With `reverse`, turn the other way, which is the derivative."""
-    refuse_float64("rope", x, inv_freq)
-    y = new_output(x, x.shape)
-    if y.numel():
-        _launch("rope", positions, _Rotation(inv_freq, interleaved, scale, -scale if reverse else scale), _Heads(x), y)
-    return y
-
-
-def write(
-    k: torch.Tensor,
-    v: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    positions: torch.Tensor,
-    block_table: torch.Tensor | None,
-) -> None:
-    refuse_float64("write_kv", k, v, k_cache, v_cache)
-    cache = Cache(k_cache, v_cache, block_table)
-    cache.require_separate("write_kv", k=k, v=v, positions=positions)
-    _launch("write_kv", positions, _Rotation(), k=_Heads(k), v=_Heads(v), cache=cache)
-
-
-def rotate_and_write(
-    qkv: torch.Tensor,
-    positions: torch.Tensor,
-    inv_freq: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    block_table: torch.Tensor | None,
-    q_weight: torch.Tensor | None,
-    q_eps: float | None,
-    q_weight_offset: float,
-    k_weight: torch.Tensor | None,
-    k_eps: float | None,
-    k_weight_offset: float,
-    interleaved: bool,
-    scale: float,
-) -> torch.Tensor:
-    op, cache = "rope_and_cache", Cache(k_cache, v_cache, block_table)
-    refuse_float64(op, qkv, inv_freq, k_cache, v_cache, q_weight, k_weight)
-    weights = {"q_norm.weight": q_weight, "k_norm.weight": k_weight}
-    cache.require_separate(op, qkv=qkv, positions=positions, inv_freq=inv_freq, **weights)
-    heads, (kv_heads, dim) = query_heads(qkv, k_cache), k_cache.shape[2:]
-    q, k, v = qkv.view(*qkv.shape[:2], heads + 2 * kv_heads, dim).split_with_sizes((heads, kv_heads, kv_heads), 2)
-    q_out = new_output(qkv, q.shape)
-    _launch(
-        op, positions, _Rotation(inv_freq, interleaved, scale, scale),
-        _Heads(q, q_weight, q_eps, q_weight_offset), q_out,
-        _Heads(k, k_weight, k_eps, k_weight_offset), _Heads(v), cache,
-    )  # fmt: skip
-    return q_out
-
-
-def _launch(
+def launch_heads(
     op: str,
     positions: torch.Tensor,
-    rotation: _Rotation,
-    q: _Heads | None = None,
+    rotation: Rotation,
+    q: Heads | None = None,
     q_out: torch.Tensor | None = None,
-    k: _Heads | None = None,
-    v: _Heads | None = None,
+    k: Heads | None = None,
+    v: Heads | None = None,
     cache: Cache | None = None,
 ) -> None:
     batch, length, _, dim = next(part for part in (q, k) if part).source.shape
     q_heads, kv_heads = (part.source.shape[2] if part else 0 for part in (q, k))
     heads, tokens, warps = plan(dim, q_heads, kv_heads, batch * length <= _FEW_TOKENS)
     inv_freq, interleaved, cos_scale, sin_scale = rotation
+    sources = [None if part is None else with_adjacent_channels(part.source) for part in (q, k, v)]
+    strides = [stride for x in (*sources, *(cache or ())[:2]) if x is not None for stride in x.stride()[:3]]
     launch(
         rope_kernel, ceil_div(batch * length, tokens) * ((q_heads + 2 * kv_heads) // heads),
         positions, *(0, *positions.stride())[-2:], batch * length, length,
         None if inv_freq is None else inv_freq.contiguous(), cos_scale, sin_scale,
-        *_source_arguments(q), *_source_arguments(k), *_source_arguments(v), *_norm_arguments(q), *_norm_arguments(k),
-        q_out, *_cache_arguments(cache),
+        *(each for x in sources for each in ((None, 0, 0, 0) if x is None else (x, *x.stride()[:3]))),
+        *_norm_arguments(q), *_norm_arguments(k), q_out, *_cache_arguments(cache),
         Q_HEADS=q_heads, KV_HEADS=kv_heads, DIM=dim, PAIRS=0 if inv_freq is None else inv_freq.shape[0],
-        INTERLEAVED=interleaved, HEADS=heads, TOKENS=tokens, FAULT=SLOT_FAULTS[op].code if cache else 0,
-        num_warps=warps, **chained(positions.device),
+        INTERLEAVED=interleaved, HEADS=heads, TOKENS=tokens, ALIGN=math.gcd(8, *strides),
+        FAULT=SLOT_FAULTS[op].code if cache else 0, num_warps=warps, **chained(positions.device),
     )  # fmt: skip
 
 
-def _source_arguments(part: _Heads | None) -> tuple[object, ...]:
-    if part is None:
-        return None, 0, 0, 0
-    source = with_adjacent_channels(part.source)
-    return source, *source.stride()[:3]
-
-
-def _norm_arguments(part: _Heads | None) -> tuple[object, ...]:
+def _norm_arguments(part: Heads | None) -> tuple[object, ...]:
     if part is None:
         return None, None, 0.0
     return None if part.weight is None else part.weight.contiguous(), part.eps, part.weight_offset
