@@ -120,20 +120,6 @@ fn scores4(products: vec4f) -> vec4f {
 #endif
 }
 
-// A masked key's weight is negative. Its value must be left out, not multiplied by 0, since it may be NaN.
-fn weights4(scores: vec4f, top: vec4f) -> vec4f {
-    return select(exp(scores - top), vec4f(-1.0), scores == vec4f(LOWEST));
-}
-
-// Compares bits: a driver turns `select(w, 0, w < 0)` into a max, which would drop a NaN.
-fn unmasked(weights: vec4f) -> vec4f {
-    return select(weights, vec4f(), bitcast<vec4u>(weights) == bitcast<vec4u>(vec4f(-1.0)));
-}
-
-fn weighted(weight: f32, values: vec4f) -> vec4f {
-    return select(weight * values, vec4f(), weight < 0.0);
-}
-
 // Stores four channels of a row, from its running maximum, its sum of weights and its weighted values.
 fn finish_row(row: u32, channel: u32, row_top: f32, row_total: f32, acc: vec4f) {
     if block.first_row + row >= block.q_len * GROUP || channel >= DIM {

@@ -1,98 +1,128 @@
-// out = softmax(scale * q·k) v for four rows, where the time goes in reading the keys and values.
+// out = softmax(scale * q·k) v for ROWS rows (1 or 4), where the time goes in reading the keys and values.
 //
-// A tile has one key for each thread. First a thread scores its key against the four rows, which lie in shared
-// memory. Then the threads regroup, CHUNKS of them to a value, eight channels each, and add up their share of the
-// tile. Those shares meet only at the end.
-#from "reduce.wgsl" import workgroup_reduce with context
-{{ workgroup_reduce("max4", "vec4f", "max") }}
-{{ workgroup_reduce("sum4", "vec4f", "sum") }}
+// A team of CHUNKS threads reads a key side by side, eight channels each, and takes BATCH keys of every tile. Queries
+// and results stay in registers, and the next tile loads while this one is used. Only the parts of each score pass
+// through shared memory. Each team runs a softmax of its own, and the teams meet at the end.
 #include "block.wgsl"
+{% macro of_row(values, row) %}{{ values if ROWS == 1 else "%s[%s]" % (values, row) }}{% endmacro %}
 
-const LANES = THREADS / CHUNKS;
-var<workgroup> queries: array<Floats8, 4u * CHUNKS>;
-var<workgroup> weights: array<vec4f, THREADS>;
-var<workgroup> offsets: array<u32, THREADS>;
-var<workgroup> shares: array<vec4f, 2u * THREADS>;
+// One value for each row.
+alias Rows = {{ "f32" if ROWS == 1 else "vec4f" }};
+const TEAMS = THREADS / CHUNKS;
+// A line for each chunk, padded against bank conflicts. At the end it holds the teams' results.
+const LINE = KEYS + 1u;
+var<workgroup> parts: array<Rows, max(CHUNKS * LINE, 8u * THREADS)>;
+var<workgroup> scores: array<Rows, KEYS>;
+var<workgroup> tops: array<Rows, TEAMS>;
+var<workgroup> totals: array<Rows, TEAMS>;
 
-fn products_with(offset: u32) -> vec4f {
-    var products = vec4f();
-    for (var channel = 0u; channel < DIM; channel += 8u) {
-        let key = k_load8(offset + channel, DIM - channel);
-#for row in range(4)
-        products[{{ row }}] += dot8(key, queries[{{ row }}u * CHUNKS + channel / 8u]);
-#endfor
+// An absent key is masked, so any address will do, and the loads need no branch.
+fn readable_offset(key: i32) -> u32 {
+    let offset = key_offset(key);
+    return select(offset, 0u, offset == ABSENT);
+}
+
+fn score_of(first: i32, slot: u32) -> Rows {
+    var products = parts[slot];
+    for (var chunk = 1u; chunk < (DIM + 7u) / 8u; chunk++) {
+        products += parts[chunk * LINE + slot];
     }
-    return products;
+    let key = first + i32(slot);
+    let keeps = keeps4(0u, key) & vec4(key_offset(key) != ABSENT);
+    return select(vec4f(LOWEST), scores4(vec4f(products)), keeps){{ ".x" if ROWS == 1 }};
 }
 
 fn run(group: u32, thread: u32) {
     if !locate_block(group) {
         return;
     }
-    for (var slot = thread; slot < 4u * CHUNKS; slot += THREADS) {
-        let channel = slot % CHUNKS * 8u;
-        if channel < DIM {
-            queries[slot] = q_load8(vector_of(slot / CHUNKS) * DIM + channel, DIM - channel);
-        }
-    }
-    workgroupBarrier();
-
-    let channel = thread % CHUNKS * 8u;
-    var top = vec4f(LOWEST);
-    var total = vec4f();
-#for row in range(4)
+    let team = thread / CHUNKS;
+    let chunk = thread % CHUNKS;
+    // A spare thread repeats the first, and nothing reads its results.
+    let channel = select(0u, 8u * chunk, 8u * chunk < DIM);
+#for step in range(BATCH)
+    let slot{{ step }} = {{ step }}u * TEAMS + team;
+    var at{{ step }} = readable_offset(block.start + i32(slot{{ step }})) + channel;
+    var key{{ step }} = k_fetch8(at{{ step }}, DIM - channel);
+    var value{{ step }} = v_fetch8(at{{ step }}, DIM - channel);
+#endfor
+#for row in range(ROWS)
+    let query{{ row }} = q_load8(vector_of({{ row }}u) * DIM + channel, DIM - channel);
     var acc{{ row }} = Floats8();
 #endfor
+    var top = Rows(LOWEST);
+    var total = Rows();
+
     for (var first = block.start; first < block.stop; first += i32(KEYS)) {
-        let key = first + i32(thread);
-        let offset = key_offset(key);
-        var scores = vec4f(LOWEST);
-        if offset != ABSENT {
-            scores = select(scores, scores4(products_with(offset)), keeps4(0u, key));
+#for step in range(BATCH)
+        {
+            let key = k_decode8(key{{ step }});
+            parts[chunk * LINE + slot{{ step }}] = Rows({% for row in range(ROWS) %}add_dot8(0.0, key, query{{ row }}), {% endfor %});
         }
-        let new_top = max(top, max4(scores, thread));
-        let shrink = exp(top - new_top);
-        let own_weights = weights4(scores, new_top);
-        top = new_top;
-        total = total * shrink + unmasked(own_weights);
-        weights[thread] = own_weights;
-        // An absent key's weights are all masked, so any address will do, and the loads below need no branch.
-        offsets[thread] = select(offset, 0u, offset == ABSENT);
+#endfor
+#for step in range(BATCH)
+        at{{ step }} = readable_offset(first + i32(KEYS + slot{{ step }})) + channel;
+        key{{ step }} = k_fetch8(at{{ step }}, DIM - channel);
+#endfor
+        workgroupBarrier();
+        for (var slot = thread; slot < KEYS; slot += THREADS) {
+            scores[slot] = score_of(first, slot);
+        }
         workgroupBarrier();
 
-#for row in range(4)
-        acc{{ row }} *= shrink[{{ row }}];
+        let old_top = top;
+#for step in range(BATCH)
+        let score{{ step }} = scores[slot{{ step }}];
+        top = max(top, score{{ step }});
 #endfor
-        if channel < DIM {
-            for (var step = 0u; step < CHUNKS; step += BATCH) {
-#for ahead in range(BATCH)
-                let slot{{ ahead }} = (step + {{ ahead }}u) * LANES + thread / CHUNKS;
-                let value{{ ahead }} = v_load8(offsets[slot{{ ahead }}] + channel, DIM - channel);
+        let shrink = exp(old_top - top);
+        total *= shrink;
+#for row in range(ROWS)
+        acc{{ row }} *= {{ of_row("shrink", row) }};
 #endfor
-#for ahead in range(BATCH)
-#for row in range(4)
-                acc{{ row }} += Floats8(
-                    weighted(weights[slot{{ ahead }}][{{ row }}], value{{ ahead }}[0]),
-                    weighted(weights[slot{{ ahead }}][{{ row }}], value{{ ahead }}[1]),
-                );
-#endfor
-#endfor
+#for step in range(BATCH)
+        {
+            let value = v_decode8(value{{ step }});
+            let weights = exp(score{{ step }} - top);
+            value{{ step }} = v_fetch8(at{{ step }}, DIM - channel);
+#for row in range(ROWS)
+            // A masked key's value must be left out, not multiplied by 0, since it may be NaN.
+            if bitcast<u32>({{ of_row("score%d" % step, row) }}) != bitcast<u32>(f32(LOWEST)) {
+                let weight = vec4f({{ of_row("weights", row) }});
+                {{ of_row("total", row) }} += weight.x;
+                acc{{ row }} = Floats8(fma(weight, value[0], acc{{ row }}[0]), fma(weight, value[1], acc{{ row }}[1]));
             }
+#endfor
         }
+#endfor
     }
 
-    total = sum4(total, thread);
-#for row in range(4)
-    shares[2u * thread] = acc{{ row }}[0];
-    shares[2u * thread + 1u] = acc{{ row }}[1];
-    workgroupBarrier();
-    for (var quad = thread; quad < 2u * CHUNKS; quad += THREADS) {
-        var acc = vec4f();
-        for (var lane = 0u; lane < LANES; lane++) {
-            acc += shares[lane * 2u * CHUNKS + quad];
-        }
-        finish_row({{ row }}u, 4u * quad, top[{{ row }}], total[{{ row }}], acc);
+    if chunk == 0u {
+        tops[team] = top;
     }
     workgroupBarrier();
+    var highest = top;
+    for (var other = 0u; other < TEAMS; other++) {
+        highest = max(highest, tops[other]);
+    }
+    let shrink = exp(top - highest);
+    if chunk == 0u {
+        totals[team] = total * shrink;
+    }
+#for lane in range(8)
+    parts[{{ lane }}u * THREADS + thread] = shrink * Rows({% for row in range(ROWS) %}acc{{ row }}[{{ lane // 4 }}][{{ lane % 4 }}], {% endfor %});
 #endfor
+    workgroupBarrier();
+    for (var task = thread; task < ROWS * 2u * CHUNKS; task += THREADS) {
+        let row = task % ROWS;
+        let quad = task / ROWS;
+        var acc = vec4f();
+        var sum = 0.0;
+        for (var other = 0u; other < TEAMS; other++) {
+            let at = quad % 2u * 4u * THREADS + other * CHUNKS + quad / 2u;
+            acc += vec4f({% for lane in range(4) %}{{ of_row("parts[at + %du * THREADS]" % lane, "row") }}, {% endfor %});
+            sum += {{ of_row("totals[other]", "row") }};
+        }
+        finish_row(row, 4u * quad, {{ of_row("highest", "row") }}, sum, acc);
+    }
 }

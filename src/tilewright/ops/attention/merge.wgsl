@@ -32,13 +32,17 @@ fn run(group: u32, thread: u32) {
             state = combined(state, loaded);
         }
     }
-    states[thread] = state;
-    workgroupBarrier();
+    for (var span = THREADS / 2u; span >= QUADS; span /= 2u) {
+        if thread >= span && thread < 2u * span {
+            states[thread] = state;
+        }
+        workgroupBarrier();
+        if thread < span {
+            state = combined(state, states[thread + span]);
+        }
+    }
     if thread >= QUADS {
         return;
-    }
-    for (var lane = 1u; lane < LANES; lane++) {
-        state = combined(state, states[lane * QUADS + thread]);
     }
     let divisor = select(state.total, 1.0, state.total == 0.0);
     if channel < DIM {

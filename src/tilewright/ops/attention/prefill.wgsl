@@ -56,6 +56,20 @@ fn stage_values(first_key: i32, first_channel: u32, thread: u32) {
     }
 }
 
+// A masked key's weight is negative. Its value must be left out, not multiplied by 0, since it may be NaN.
+fn weights4(scores: vec4f, top: vec4f) -> vec4f {
+    return select(exp(scores - top), vec4f(-1.0), scores == vec4f(LOWEST));
+}
+
+// Compares bits: a driver turns `select(w, 0, w < 0)` into a max, which would drop a NaN.
+fn unmasked(weights: vec4f) -> vec4f {
+    return select(weights, vec4f(), bitcast<vec4u>(weights) == bitcast<vec4u>(vec4f(-1.0)));
+}
+
+fn weighted(weight: f32, values: vec4f) -> vec4f {
+    return select(weight * values, vec4f(), weight < 0.0);
+}
+
 // Sixteen threads share each row. This gives all of them the maximum or the sum over the sixteen.
 #macro across_row(values, combine)
 #for quad in range(QUADS)

@@ -13,22 +13,42 @@ from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _FOLDER = Path(__file__).parent
+# Up to so many elements in a head's keys, and so many rows, splitting the keys saves less than its merge costs.
+_SHORT_ELEMENTS = 512 * 128
+_SHORT_ROWS = 128
 
 
 class Plan(NamedTuple):
     shader: str
     rows: int
     threads: int
-    batch: int  # values that a decoding thread loads at once
+    batch: int  # keys that a decoding thread loads at once
     room: int  # workgroups that fill the device; WebGPU does not say, so this suits a large GPU
 
 
+class MergePlan(NamedTuple):
+    quads: int  # of channels, in a workgroup
+    lanes: int  # teams that share out the parts; a power of two
+
+
 @launch_rule("webgpu.attention")
-def plan(has_few_rows: bool, dim: int, traits: Traits) -> Plan:
-    if has_few_rows or traits.shared_bytes < 32 * 1024:
-        threads = 128 if traits.is_gpu else 64
-        return Plan("decode.wgsl", rows=4, threads=threads, batch=8, room=1024 if traits.is_gpu else 4)
-    return Plan("prefill.wgsl", rows=64 if dim <= 128 else 32, threads=128, batch=1, room=256 if traits.is_gpu else 4)
+def plan(has_few_rows: bool, is_short: bool, dim: int, traits: Traits) -> Plan:
+    is_roomy = traits.shared_bytes >= 32 * 1024
+    if is_roomy and not has_few_rows:
+        return Plan(
+            "prefill.wgsl", rows=64 if dim <= 128 else 32, threads=128, batch=1, room=256 if traits.is_gpu else 4
+        )
+    if not (is_roomy and traits.is_gpu):
+        return Plan("decode.wgsl", rows=4, threads=64, batch=2, room=1024 if traits.is_gpu else 4)
+    if is_short:
+        return Plan("decode.wgsl", rows=1, threads=256, batch=8, room=1)
+    return Plan("decode.wgsl", rows=4, threads=128, batch=4, room=512)
+
+
+@launch_rule("webgpu.merge")
+def merge_plan(has_few_parts: bool, dim: int) -> MergePlan:
+    quads = next_power_of_two(ceil_div(dim, 4))
+    return MergePlan(clamp(quads, 1, 64), lanes=1) if has_few_parts else MergePlan(clamp(quads, 1, 8), lanes=32)
 
 
 def attend(
@@ -48,13 +68,11 @@ def attend(
 ) -> tuple[Array, Array]:
     (batch, q_len, heads, dim), kv_heads = q.shape, k.shape[2]
     group, (most_queries, most_keys) = heads // kv_heads, contract.longest(q, k, block_table, packing)
-    settings = plan(most_queries * group <= 16, dim, q.owner.traits())
-    is_decode = settings.shader == "decode.wgsl"
-    keys, lanes, chunks = (
-        settings.threads if is_decode else 64,
-        8 if is_decode else 4,
-        next_power_of_two(ceil_div(dim, 8)),
-    )
+    reach = contract.reach(most_queries, most_keys, window)
+    is_short = reach * dim <= _SHORT_ELEMENTS and batch * q_len * heads <= _SHORT_ROWS
+    settings = plan(most_queries * group <= 16, is_short, dim, q.owner.traits())
+    chunks = next_power_of_two(ceil_div(dim, 8))
+    keys, lanes = (settings.threads // chunks * settings.batch, 8) if settings.shader == "decode.wgsl" else (64, 4)
     row_blocks = ceil_div(q_len * group, settings.rows)
     fault = None if kv_start is None and kv_len is None else contract.OUT_OF_RANGE
     offsets, bounds = {"q_offsets": None, "kv_offsets": None}, {}
@@ -63,8 +81,7 @@ def attend(
         bounds = {"sequences": packing.q_offsets.shape[0] - 1, "max_q_len": most_queries, "max_kv_len": most_keys}
         row_blocks, fault = q_len * group // settings.rows + bounds["sequences"] + 2, contract.BAD_OFFSETS
     groups = batch * kv_heads * row_blocks
-    tiles = ceil_div(contract.reach(most_queries, most_keys, window), keys)
-    splits = count_splits(splits, groups, tiles, settings.room)
+    splits = count_splits(splits, groups, ceil_div(reach, keys), settings.room)
 
     parts = () if splits == 1 else (splits,)
     out = new_output(q, (*parts, *q.shape), "float32" if parts else None)
@@ -81,7 +98,7 @@ def attend(
             "ROWS": settings.rows,
             "KEYS": keys,
             "CHUNKS": chunks,
-            "BATCH": min(settings.batch, chunks),
+            "BATCH": settings.batch,
             "DIM": dim,
             "KV_HEADS": kv_heads,
             "GROUP": group,
@@ -131,14 +148,14 @@ def attend_packed(
 def merge(accs: Array, maxes: Array, sums: Array | None, dtype: object = None) -> tuple[Array, Array]:
     out, lse = new_output(accs, accs.shape[1:], dtype), new_output(accs, maxes.shape[1:], "float32")
     parts, dim = accs.shape[0], accs.shape[-1]
-    quads = clamp(next_power_of_two(ceil_div(dim, 4)), 1, 64 if parts <= 2 else 16)
+    quads, lanes = merge_plan(parts <= 2, dim)
     blocks = max(ceil_div(dim, 4 * quads), 1)
     launch(
         _FOLDER / "merge.wgsl",
         lse.size * blocks,
         reads={"accs": Operand(accs, 4, dim), "maxes": maxes, "sums": sums},
         writes={"out": Operand(out, 4, dim), "lse": Operand(lse, raw=True)},
-        constants={"THREADS": quads * (1 if parts <= 2 else 16), "QUADS": quads, "BLOCKS": blocks, "DIM": dim},
+        constants={"THREADS": quads * lanes, "QUADS": quads, "BLOCKS": blocks, "DIM": dim},
         params={"parts": parts, "rows": lse.size},
     )
     return out, lse

@@ -14,7 +14,7 @@
 // One line for each k: the left rows in fours, the right columns in fours, and padding against bank conflicts.
 const LEFT_QUADS = TILE_ROWS / 4u;
 const TILE_LINE = LEFT_QUADS + 32u + 1u;
-var<workgroup> tile_slice: array<vec4f, 16u * TILE_LINE>;
+var<workgroup> tile_slice: array<array<vec4f, TILE_LINE>, 16>;
 
 fn tile_fetch(block: u32, start: u32) -> mat4x4f {
     let k = start + block % 4u * 4u;
@@ -33,7 +33,7 @@ fn tile_stage(block: u32, values: mat4x4f) {
     if block < {{ BLOCKS }}u {
         let by_depth = transpose(values);
 #for step in range(4)
-        tile_slice[(block % 4u * 4u + {{ step }}u) * TILE_LINE + block / 4u] = by_depth[{{ step }}];
+        tile_slice[block % 4u * 4u + {{ step }}u][block / 4u] = by_depth[{{ step }}];
 #endfor
     }
 }
@@ -56,11 +56,11 @@ fn multiply_tile(thread: u32) {
 #for fetch in range(FETCHES)
         fetched{{ fetch }} = tile_fetch(thread + {{ fetch }}u * THREADS, start + 16u);
 #endfor
-        for (var line = 0u; line < 16u * TILE_LINE; line += TILE_LINE) {
-            let left0 = tile_slice[line + row_quad];
-            let left1 = tile_slice[line + row_quad + LEFT_QUADS / 2u];
-            let right_low = tile_slice[line + LEFT_QUADS + column_quad];
-            let right_high = tile_slice[line + LEFT_QUADS + 16u + column_quad];
+        for (var line = 0u; line < 16u; line++) {
+            let left0 = tile_slice[line][row_quad];
+            let left1 = tile_slice[line][row_quad + LEFT_QUADS / 2u];
+            let right_low = tile_slice[line][LEFT_QUADS + column_quad];
+            let right_high = tile_slice[line][LEFT_QUADS + 16u + column_quad];
 #for row in range(8)
             low{{ row }} += left{{ row // 4 }}[{{ row % 4 }}] * right_low;
             high{{ row }} += left{{ row // 4 }}[{{ row % 4 }}] * right_high;

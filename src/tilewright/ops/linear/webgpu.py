@@ -26,9 +26,9 @@ _DENSE_MATVEC_ROWS = 64
 
 class MatvecPlan(NamedTuple):
     threads: int
-    quads: int  # 1 or 2, of four weight rows; a gate always takes 2
+    quads: int  # of four weight rows; a gate takes at least 2
     unroll: int
-    x_rows: int = 1  # that share each load of the weight; at most `threads`
+    x_rows: int = 1  # that share each load of the weight
 
 
 class PackedMatvecPlan(NamedTuple):
@@ -36,6 +36,7 @@ class PackedMatvecPlan(NamedTuple):
     quads: int  # of four weight rows; even
     batch: int  # quads that are loaded together; it divides `quads`
     ahead: bool  # a batch is loaded while the one before it is multiplied, and the first before x
+    digits: int = 0
 
 
 class GemmPlan(NamedTuple):
@@ -85,9 +86,10 @@ def _split_matvec(
     """The constants that say how a mat-vec's work is shared out."""
     if not parts:
         threads, quads, unroll, x_rows = matvec_plan(rows, weight_rows, depth, is_gpu)
-        quads, group_outputs = (2, 4) if gated else (quads, 4 * quads)
+        quads = max(quads, 2) if gated else quads
+        group_outputs = quads * (2 if gated else 4)
         return {"THREADS": threads, "QUADS": quads, "GROUP_OUTPUTS": group_outputs, "UNROLL": unroll, "X_ROWS": x_rows}
-    threads, quads, batch, ahead = packed_matvec_plan(weight_rows, depth, is_gpu)
+    threads, quads, batch, ahead, digits = packed_matvec_plan(weight_rows, depth, is_gpu)
     group_outputs = quads * (2 if gated else 4)
     straddles = any(gated or part.first_row % group_outputs for part in parts[1:])
     return {
@@ -97,6 +99,8 @@ def _split_matvec(
         "BATCH": batch,
         "STRADDLES": straddles,
         "AHEAD": ahead,
+        "DIGITS": digits,
+        "X_ROWS": 1,
     }
 
 
@@ -119,12 +123,15 @@ def multiply(
     constants: dict[str, object] = {"DEPTH": depth, "OUTPUTS": outputs, "GATED": gated, "ACTIVATION": activation}
     is_gpu = x.owner.traits().is_gpu
     gpu_rows = _PACKED_MATVEC_ROWS if isinstance(weight, Quantized) else _DENSE_MATVEC_ROWS
+    if norm is not None and rows > _MATVEC_ROWS:
+        # A mat-vec would repeat this in every workgroup, which with many rows costs more than a launch.
+        x, norm, gain = normalize(x, gain, None, None, eps, offset, 1.0, False)[0], None, None
     if rows <= (gpu_rows if is_gpu else _MATVEC_ROWS):
         matrix, parts = bind("weight", weight, 8)
         split = _split_matvec(rows, weight.shape[0], depth, parts, gated, is_gpu)
         launch(
             _PACKED_MATVEC if parts else _MATVEC,
-            ceil_div(rows, split.get("X_ROWS", 1)) * ceil_div(outputs, split["GROUP_OUTPUTS"]),
+            ceil_div(rows, split["X_ROWS"]) * ceil_div(outputs, split["GROUP_OUTPUTS"]),
             reads={"x": Operand(x, 8, depth), **matrix, "gain": Operand(gain, 8, depth)} | epilogue,
             writes=writes,
             constants=constants | split | {"NORMED": norm is not None, "PARTS": parts},
@@ -132,8 +139,6 @@ def multiply(
         )
         return y
 
-    if norm is not None:
-        x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
     tile_rows, tile_outputs = gemm_plan(rows, weight.shape[0]).tile_rows, 64 if gated else 128
     row_tiles = ceil_div(rows, tile_rows)
     matrix, constants["PARTS"] = bind("weight", weight, 4)

@@ -1,30 +1,17 @@
 // y = epilogue(norm(x) · weightᵀ), for a few rows and a packed weight.
 //
 // A workgroup takes one row of x and QUADS × 4 rows of the weight. A thread keeps 32 inputs in registers, and takes
-// them down those rows, BATCH quads at a time, so that loading and norming x cost little for each weight. Its sums go
-// straight to workgroup memory, where adding them up takes far fewer instructions than shuffles would.
+// them down those rows, BATCH quads at a time, so that loading and norming x cost little for each weight.
 #from "dot.wgsl" import group_dot
-{{ group_dot("weight", PARTS) }}
-#include "ops/linear/epilogue.wgsl"
+{{ group_dot("weight", PARTS, DIGITS) }}
+#include "ops/linear/sums.wgsl"
 
-// The squares of x are summed as one more quad.
-const SUMS = QUADS + {{ NORMED | int }}u;
-const SHARES = min(THREADS, 8u);
-var<workgroup> partials: array<array<vec4f, THREADS>, SUMS>;
-var<workgroup> shares: array<array<vec4f, SHARES>, SUMS>;
 var<private> squares: vec4f;
 
 fn eight_inputs(row: u32, k: u32) -> Floats8 {
     let values = x_load8(row * DEPTH + k, 8u);
     squares = fma(values[0], values[0], fma(values[1], values[1], squares));
     return {{ "mul8(values, gain_load8(k, 8u) + splat8(params.weight_offset))" if gain else "values" }};
-}
-
-// With a gate, even quads are gates, and odd ones their partners.
-fn line_row(column: u32, quad: u32, line: u32) -> u32 {
-    let output = column + 4u * {{ "(quad / 2u)" if GATED else "quad" }} + line;
-    let is_up = GATED && quad % 2u == 1u;
-    return {{ "weight_row(output, is_up)" if OUTPUTS % GROUP_OUTPUTS else "output + select(0u, OUTPUTS, is_up)" }};
 }
 
 {# With no part, each row finds its own. #}
@@ -64,14 +51,6 @@ fn line_row(column: u32, quad: u32, line: u32) -> u32 {
     }
 #endmacro
 
-fn total(quad: u32) -> vec4f {
-    var sum = shares[quad][0];
-    for (var share = 1u; share < SHARES; share++) {
-        sum += shares[quad][share];
-    }
-    return sum;
-}
-
 fn run(workgroup: u32, thread: u32) {
     // Rows of x vary fastest, so that they share the weight in cache.
     let row = workgroup % params.rows;
@@ -91,21 +70,5 @@ fn run(workgroup: u32, thread: u32) {
 #if NORMED
     partials[QUADS][thread] = squares;
 #endif
-    workgroupBarrier();
-    for (var task = thread; task < SUMS * SHARES; task += THREADS) {
-        var sum = vec4f();
-        for (var first = 0u; first < THREADS; first += SHARES) {
-            sum += partials[task / SHARES][first + task % SHARES];
-        }
-        shares[task / SHARES][task % SHARES] = sum;
-    }
-    workgroupBarrier();
-    if thread < GROUP_OUTPUTS / 4u {
-        let norm = {{ "inverseSqrt(dot(total(QUADS), vec4f(1.0)) / f32(max(DEPTH, 1u)) + params.eps)" if NORMED else "1.0" }};
-#if GATED
-        finish4(row, column + 4u * thread, norm * total(2u * thread), norm * total(2u * thread + 1u));
-#else
-        finish4(row, column + 4u * thread, norm * total(thread), vec4f());
-#endif
-    }
+    finish_sums(row, column, thread);
 }

@@ -6,6 +6,7 @@ every float dtype, an i32 for int32, or the bits in a u32 for a raw operand.
   x_store(i, value)                    if x is written and its lanes are 1
   x_load4(i, count), x_store4(...)     if its lanes are 4 or 8: a vec4
   x_load8(i, count), x_store8(...)     if its lanes are 8: a Floats8, or two vec4 for integers
+  x_decode8(x_fetch8(i, count))        x_load8 in two steps, so that many loads can be in flight in few registers
   x_raise(i, value)                    if x is an atomic int32: the maximum of the element and a u32, neither negative
   x_add(i, value)                      if x is an atomic float32, which has no x_store
 
@@ -82,16 +83,28 @@ fn {{ x }}_load4(index: u32, count: u32) -> vec4<{{ type }}> {
 #endif
 
 #if binding.lanes == 8
-fn {{ x }}_load8(index: u32, count: u32) -> {{ eight }} {
+#set fetched = "vec4u" if per_unit == 8 else eight
+fn {{ x }}_fetch8(index: u32, count: u32) -> {{ fetched }} {
 #if per_unit == 8
-    let unit = {{ x }}_unit((params.{{ x }}_base + index) / 8u);
-    return {{ eight }}(
-        vec4(unpack_{{ codec }}(unit.x), unpack_{{ codec }}(unit.y)),
-        vec4(unpack_{{ codec }}(unit.z), unpack_{{ codec }}(unit.w)),
-    );
+    return {{ x }}_unit((params.{{ x }}_base + index) / 8u);
 #else
     return {{ eight }}({{ x }}_load4(index, count), {{ x }}_load4(index + 4u, max(count, 4u) - 4u));
 #endif
+}
+
+fn {{ x }}_decode8(fetched: {{ fetched }}) -> {{ eight }} {
+#if per_unit == 8
+    return {{ eight }}(
+        vec4(unpack_{{ codec }}(fetched.x), unpack_{{ codec }}(fetched.y)),
+        vec4(unpack_{{ codec }}(fetched.z), unpack_{{ codec }}(fetched.w)),
+    );
+#else
+    return fetched;
+#endif
+}
+
+fn {{ x }}_load8(index: u32, count: u32) -> {{ eight }} {
+    return {{ x }}_decode8({{ x }}_fetch8(index, count));
 }
 #endif
 

@@ -15,6 +15,12 @@ fn dot8(a: Floats8, b: Floats8) -> f32 {
     return dot(a[0], b[0]) + dot(a[1], b[1]);
 }
 
+// sum + a · b, as one chain of eight instructions.
+fn add_dot8(sum: f32, a: Floats8, b: Floats8) -> f32 {
+    let half = fma(a[0].w, b[0].w, fma(a[0].z, b[0].z, fma(a[0].y, b[0].y, fma(a[0].x, b[0].x, sum))));
+    return fma(a[1].w, b[1].w, fma(a[1].z, b[1].z, fma(a[1].y, b[1].y, fma(a[1].x, b[1].x, half))));
+}
+
 fn splat8(value: f32) -> Floats8 {
     return Floats8(vec4f(value), vec4f(value));
 }

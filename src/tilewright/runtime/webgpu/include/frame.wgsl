@@ -25,7 +25,7 @@ var<immediate> params: Params;
 
 #set next = namespace(slot=0)
 #for binding in variant.bindings
-{{ accessors(binding, next.slot, variant.float_atomics) }}
+{{ accessors(binding, next.slot, variant.traits.float_atomics) }}
 #set next.slot = next.slot + binding.segments
 #endfor
 

@@ -1,0 +1,52 @@
+// How both mat-vecs end. A workgroup takes X_ROWS rows of x and QUADS × 4 rows of the weight, and each thread leaves
+// its share of their products in `partials`. Adding those up in workgroup memory takes far fewer instructions than
+// shuffles would. The norm's divisor is the same for a whole row, so it is found on the way and applied to the sums.
+#include "ops/linear/epilogue.wgsl"
+#set SUMS = X_ROWS * (QUADS + NORMED)
+#set SHARES = 8 if THREADS >= 8 * SUMS else 4 if THREADS >= 4 * SUMS else 2
+
+// A row of x has a line for each quad, and with a norm one more for its squares. SHARES threads add up each line.
+const ROW_SUMS = QUADS + {{ NORMED | int }}u;
+const SUMS = {{ SUMS }}u;
+const SHARES = {{ SHARES }}u;
+// Padded against bank conflicts.
+var<workgroup> partials: array<array<vec4f, THREADS + SHARES % 8u>, SUMS>;
+var<workgroup> shares: array<array<vec4f, SHARES>, SUMS>;
+
+// With a gate, even quads are gates, and odd ones their partners.
+fn line_row(column: u32, quad: u32, line: u32) -> u32 {
+    let output = column + 4u * {{ "(quad / 2u)" if GATED else "quad" }} + line;
+    let is_up = GATED && quad % 2u == 1u;
+    return {{ "weight_row(output, is_up)" if OUTPUTS % GROUP_OUTPUTS else "output + select(0u, OUTPUTS, is_up)" }};
+}
+
+fn total(line: u32) -> vec4f {
+    var sum = shares[line][0];
+    for (var share = 1u; share < SHARES; share++) {
+        sum += shares[line][share];
+    }
+    return sum;
+}
+
+fn finish_sums(first_row: u32, column: u32, thread: u32) {
+    workgroupBarrier();
+    for (var task = thread; task < SUMS * SHARES; task += THREADS) {
+        var sum = vec4f();
+        for (var first = 0u; first < THREADS; first += SHARES) {
+            sum += partials[task / SHARES][first + task % SHARES];
+        }
+        shares[task / SHARES][task % SHARES] = sum;
+    }
+    workgroupBarrier();
+    for (var task = thread; task < X_ROWS * GROUP_OUTPUTS / 4u; task += THREADS) {
+        let row = task / (GROUP_OUTPUTS / 4u);
+        let quad = task % (GROUP_OUTPUTS / 4u);
+        let line = row * ROW_SUMS + {{ "2u * quad" if GATED else "quad" }};
+#if NORMED
+        let norm = inverseSqrt(dot(total(row * ROW_SUMS + QUADS), vec4f(1.0)) / f32(max(DEPTH, 1u)) + params.eps);
+#else
+        let norm = 1.0;
+#endif
+        finish4(first_row + row, column + 4u * quad, norm * total(line), {{ "norm * total(line + 1u)" if GATED else "vec4f()" }});
+    }
+}
