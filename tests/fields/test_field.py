@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import skimage.data
 import torch
+from tiny_field import ADAM, TINY, batch
 
 import tilewright as tw
 import tilewright.tcnn as tcnn
@@ -17,14 +18,6 @@ from tilewright.fields import replays
 from tilewright.fields.config import build_config
 from tilewright.runtime.registry import get_device
 
-ADAM = {"otype": "Adam", "learning_rate": 1e-2, "epsilon": 1e-5}
-TINY = {
-    "encoding": {"otype": "HashGrid", "n_levels": 2, "log2_hashmap_size": 5, "base_resolution": 4},
-    "network": {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 1, "activation": "Tanh"},
-    "loss": {"otype": "L2"},
-    "optimizer": ADAM,
-}
-
 
 def tiny(device, **sections):
     """Its parameters are large enough for a wrong gradient to show."""
@@ -32,11 +25,6 @@ def tiny(device, **sections):
     start = np.random.default_rng(1).uniform(-0.5, 0.5, field.parameters.shape)
     tw.copy(tw.asarray(start, "float32", device=device), field.parameters)
     return field
-
-
-def batch(count=37, seed=0):
-    x = np.random.default_rng(seed).random((count, 2), np.float32)
-    return x, np.sin(4 * x[:, [0, 1, 0]] + [0, 1, 2]).astype(np.float32)
 
 
 def assert_near(found, expected, share=5e-3):

@@ -15,6 +15,7 @@ import pytest
 import skimage.data
 import trimesh
 from PIL import Image
+from tiny_field import TINY
 
 import tilewright as tw
 from tilewright import cli
@@ -74,11 +75,12 @@ def test_the_astronaut_reaches_35_db(fit, on):
 
 
 def test_a_kernel_device_trains_from_views_of_the_pool(fit, photo, webgpu):
-    # Small, since its shaders are compiled in software.
-    grid = {"otype": "DenseGrid", "n_levels": 1, "n_features_per_level": 4, "base_resolution": 20}
-    config = json.dumps({"encoding": grid, "network": {"n_neurons": 16, "n_hidden_layers": 1}})
-    options = "--steps", 100, "--batch", 128, "--config", config, "--json"
-    assert figures(fit(photo, "--device", webgpu, *options))["psnr"] > 18
+    def psnr(device, steps):
+        options = "--steps", steps, "--batch", 128, "--config", json.dumps(TINY), "--json"
+        return figures(fit(photo, "--device", device, *options))["psnr"]
+
+    assert psnr(webgpu, 30) == pytest.approx(psnr("cpu", 30), abs=0.02)
+    assert psnr("cpu", 30) > psnr("cpu", 10) + 1
 
 
 def test_a_mesh_comes_back_closed_facing_outwards_and_in_its_own_place(fit):

@@ -10,18 +10,6 @@ from torch.utils.checkpoint import checkpoint
 import tilewright as tw
 
 
-@pytest.fixture(params=["reference", "triton"])
-def home(request, place, monkeypatch):
-    """Where torch puts a table, once for each back end."""
-    if request.param == "triton":
-        return place
-    # Triton must be imported while it is still told to interpret.
-    import tilewright.ops.optimizer.autograd  # noqa: F401
-
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    return "cpu"
-
-
 def dense_gradient(table):
     """Summed in float32, which torch's `to_dense` would not do for a 16-bit table."""
     return table.weight.grad.cpu().float().to_dense()
@@ -31,14 +19,14 @@ def dense_gradient(table):
     ("dtype", "dim", "index"),
     [(torch.float32, 1, torch.int64), (torch.bfloat16, 768, torch.int32), (torch.float16, 37, torch.int64)],
 )
-def test_matches_torch(home, dtype, dim, index):
-    table, twin = table_of(9, dim, home, dtype, padding_idx=-2), torch.nn.Embedding(9, dim, padding_idx=-2)
+def test_matches_torch(where, dtype, dim, index):
+    table, twin = table_of(9, dim, where, dtype, padding_idx=-2), torch.nn.Embedding(9, dim, padding_idx=-2)
     twin.weight.data.copy_(table.weight)
     ids = torch.tensor([[7, 1, 1], [8, 0, 1]], dtype=index).T
     incoming = torch.randn(dim, 2, 3).to(dtype).permute(2, 1, 0)
-    found = table(ids.to(home))
+    found = table(ids.to(where))
     assert_same_bits(found.detach().cpu().float(), twin(ids).detach())
-    found.backward(incoming.to(home))
+    found.backward(incoming.to(where))
     twin(ids).backward(incoming.float())
     assert table.weight.grad.is_sparse and table.weight.grad.dtype == dtype
     torch.testing.assert_close(dense_gradient(table), twin.weight.grad)
@@ -54,9 +42,9 @@ def test_starts_as_torch_does():
         assert tw.nn.SparseEmbedding(10**10, 768, dtype=torch.bfloat16).weight.is_meta
 
 
-def test_skipped_ids_name_no_row_of_their_own(home):
-    table = table_of(6, 2, home, padding_idx=5)
-    ids = torch.tensor([-1, 5] * 400 + [2], device=home)
+def test_skipped_ids_name_no_row_of_their_own(where):
+    table = table_of(6, 2, where, padding_idx=5)
+    ids = torch.tensor([-1, 5] * 400 + [2], device=where)
     found = table(ids)
     assert (found[0] == 0).all()
     found.backward(torch.where(ids == 2, 1.0, math.nan)[:, None].expand(-1, 2))
@@ -64,8 +52,8 @@ def test_skipped_ids_name_no_row_of_their_own(home):
     assert (merged.indices().tolist(), merged.values().tolist()) == ([[2]], [[1, 1]])
 
 
-def test_torch_sparse_adam_takes_the_gradient(home):
-    table, twin = table_of(6, 3, home), torch.nn.Embedding(6, 3, sparse=True)
+def test_torch_sparse_adam_takes_the_gradient(where):
+    table, twin = table_of(6, 3, where), torch.nn.Embedding(6, 3, sparse=True)
     twin.weight.data.copy_(table.weight)
     optimizers = [torch.optim.SparseAdam(each.parameters(), lr=0.1) for each in (table, twin)]
     for seed in range(3):
@@ -78,16 +66,16 @@ def test_torch_sparse_adam_takes_the_gradient(home):
     torch.testing.assert_close(table.weight.cpu(), twin.weight)
 
 
-def test_lookups_and_passes_add_up_unrounded(home):
-    table, ids = table_of(2, 1, home, torch.bfloat16), torch.tensor([1], device=home)
+def test_lookups_and_passes_add_up_unrounded(where):
+    table, ids = table_of(2, 1, where, torch.bfloat16), torch.tensor([1], device=where)
     for _ in range(2):
         (256 * table(ids) + table(ids) + table(ids)).sum().backward()
     assert dense_gradient(table).tolist() == [[0], [516]]
 
 
-def test_graphs_that_overlap_stay_apart(home):
-    table = table_of(3, 1, home)
-    first, second = (table(torch.tensor([row], device=home)).sum() for row in (0, 1))
+def test_graphs_that_overlap_stay_apart(where):
+    table = table_of(3, 1, where)
+    first, second = (table(torch.tensor([row], device=where)).sum() for row in (0, 1))
     first.backward(retain_graph=True)
     (asked,) = torch.autograd.grad(second, table.weight, retain_graph=True)
     assert asked.to_dense().tolist() == [[0], [1], [0]]
@@ -97,30 +85,30 @@ def test_graphs_that_overlap_stay_apart(home):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(home, reentrant):
-    table, ids = table_of(3, 1, home), torch.tensor([2], device=home)
-    scale = torch.full((1,), 3.0, device=home, requires_grad=True)
+def test_activation_checkpointing(where, reentrant):
+    table, ids = table_of(3, 1, where), torch.tensor([2], device=where)
+    scale = torch.full((1,), 3.0, device=where, requires_grad=True)
     (checkpoint(lambda x: x * table(ids), scale, use_reentrant=reentrant) + table(ids)).sum().backward()
     assert dense_gradient(table).tolist() == [[0], [0], [4]]
 
 
-def test_a_weight_that_is_also_used_densely(home):
-    table = table_of(3, 1, home)
-    (table(torch.tensor([1], device=home)).sum() + table.weight.sum()).backward()
+def test_a_weight_that_is_also_used_densely(where):
+    table = table_of(3, 1, where)
+    (table(torch.tensor([1], device=where)).sum() + table.weight.sum()).backward()
     assert table.weight.grad.tolist() == [[1], [2], [1]]
 
 
-def test_the_gradient_and_the_output_have_memory_of_their_own(home):
-    table, incoming = table_of(3, 2, home), torch.ones(2, 2, device=home)
+def test_the_gradient_and_the_output_have_memory_of_their_own(where):
+    table, incoming = table_of(3, 2, where), torch.ones(2, 2, device=where)
     before = table.weight.detach().clone()
-    table(torch.tensor([0, -1], device=home)).add_(1).backward(incoming)
+    table(torch.tensor([0, -1], device=where)).add_(1).backward(incoming)
     table.weight.grad._values().mul_(5)
     assert (incoming == 1).all()
     assert_same_bits(table.weight.detach(), before)
 
 
-def test_a_table_is_freed_without_the_cycle_collector(home):
-    table = table_of(3, 2, home)
+def test_a_table_is_freed_without_the_cycle_collector(where):
+    table = table_of(3, 2, where)
     backward(table, [1], 1.0)
     weight = weakref.ref(table.weight)
     gc.disable()
@@ -131,35 +119,35 @@ def test_a_table_is_freed_without_the_cycle_collector(home):
         gc.enable()
 
 
-def test_no_gradient_is_wanted(home):
-    table, ids = table_of(3, 2, home), torch.tensor(1, device=home)
+def test_no_gradient_is_wanted(where):
+    table, ids = table_of(3, 2, where), torch.tensor(1, device=where)
     with torch.inference_mode():
         assert_same_bits(table(ids), table.weight[1])
     assert not table.requires_grad_(False)(ids).requires_grad
 
 
-def test_compiles_whole(home):
+def test_compiles_whole(where):
     torch.compiler.reset()
-    table = table_of(6, 4, home, padding_idx=2)
+    table = table_of(6, 4, where, padding_idx=2)
 
     def loss(ids):
         return (table(ids) * table(ids.flip(0))).sum()
 
-    compiled = torch.compile(loss, fullgraph=True, backend="inductor" if home == "cuda" else "aot_eager")
+    compiled = torch.compile(loss, fullgraph=True, backend="inductor" if where == "cuda" else "aot_eager")
     runs = []
     for function in loss, compiled:
         table.zero_grad()
         for ids in [1, 2, -1, 5, 1], [0, 3, 3]:
-            function(torch.tensor(ids, device=home)).backward()
+            function(torch.tensor(ids, device=where)).backward()
         runs.append(dense_gradient(table))
     assert runs[0].any()
     torch.testing.assert_close(runs[1], runs[0])
 
 
 @pytest.mark.parametrize("bad", [-2, 3])
-def test_an_id_out_of_range(home, bad):
+def test_an_id_out_of_range(where, bad):
     with pytest.raises(IndexError):
-        backward(table_of(3, 2, home), [bad], 1.0)
+        backward(table_of(3, 2, where), [bad], 1.0)
         tw.synchronize()
 
 

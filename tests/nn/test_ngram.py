@@ -11,14 +11,6 @@ from tilewright.nn.ngram_hash import HashSettings, hash_ngrams
 SAMPLE = Path(__file__).parent / "samples" / "ngram_v1.pt"
 
 
-@pytest.fixture(params=["reference", "triton"])
-def where(request, place, monkeypatch):
-    if request.param == "triton":
-        return place
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    return "cpu"
-
-
 def stream(seed, purpose, length):
     return hashlib.shake_256(f"tilewright ngram 1 seed {seed} {purpose}".encode()).digest(length)
 

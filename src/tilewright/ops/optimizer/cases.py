@@ -9,11 +9,12 @@ from tilewright.ops.optimizer.contract import Method, State, Update
 
 _ROWS = 12
 _SMALL_CHUNKS = {"triton.segments.chunk": 2}
+_LARGE: dict[str, Any] = {"backends": ("triton",), "slow": ("triton",)}
 _SKIPPED = given([4, -1, 7, 3, 4, _ROWS, 3, 0])
 
 
 def _case(op: str, name: str, arguments: dict[str, Any], **case: Any) -> Case:
-    return Case(op, name, arguments, backends=("reference", "triton"), **case)
+    return Case(op, name, arguments, **{"backends": ("reference", "triton"), **case})
 
 
 def _entries(name: str, ids: Data, width: int, dtype: str, layout: Layout = "contiguous", **case: Any) -> Case:
@@ -68,10 +69,10 @@ CASES = [
     _entries("transposed", _SKIPPED, 5, "float32", "transposed"),
     _entries("every id skipped", given([-1, 3], "int64"), 5, "float16"),
     _entries("no ids", given([]), 5, "float32"),
-    _entries("many ids", integers((70_001,), -1, _ROWS), 3, "float16", slow=("triton",)),
+    _entries("many ids", integers((70_001,), -1, _ROWS), 3, "float16", **_LARGE),
     _norm("a hot row", _gradient(9, 40, "bfloat16"), force=_SMALL_CHUNKS, compiled=True),
     _norm("no entries", _gradient(0, 5, "float32")),
-    _norm("wide rows", _gradient(2100, 1100, "float32"), slow=("triton",)),
+    _norm("wide rows", _gradient(2100, 1100, "float32"), **_LARGE),
     _norm("a row past the end", _PAST_THE_END, faults=True),
     _update("bfloat16", _ADAMW, _gradient(4, 264, "bfloat16"), compiled=True),
     _update("transposed", _ADAMW, _gradient(9, 5, "float32", "transposed"), force=_SMALL_CHUNKS),
@@ -80,7 +81,7 @@ CASES = [
     _update("no entries", _ADAM, _gradient(0, 5, "float32")),
     _update("a row past the end", _ADAGRAD, _PAST_THE_END, faults=True),
     *(
-        _update(f"a hot row of width {width}", settings, _gradient(2100, width, "bfloat16"), slow=("triton",))
+        _update(f"a hot row of width {width}", settings, _gradient(2100, width, "bfloat16"), **_LARGE)
         for settings, width in ((_ADAMW, 768), (_ADAM, 4100))
     ),
 ]
