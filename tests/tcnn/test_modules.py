@@ -100,6 +100,19 @@ def test_a_field_and_its_tiny_gradients_have_the_layout(place):
         assert_near(module.params.grad[part], params.grad[part])
 
 
+def test_repeated_calls_see_new_points_and_parameters(place):
+    """The last of them takes the shortcut, in both directions."""
+    torch.manual_seed(0)
+    module = field().to(place)
+    for _ in range(3):
+        torch.nn.init.uniform_(module.params, -0.5, 0.5)
+        x = torch.rand(5, 2, device=place)
+        (found,) = torch.autograd.grad(y := module(x), module.params, torch.ones_like(y))
+    params = module.params.detach().cpu().double().requires_grad_()
+    assert_near(y, expected := plain_field(x.cpu().double(), params))
+    assert_near(found, torch.autograd.grad(expected.sum(), params)[0])
+
+
 def eikonal_loss(function, x):
     y = function(x)
     (slope,) = torch.autograd.grad(y[:, 0], x, torch.ones_like(y[:, 0]), create_graph=True)
