@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
 
 def draw_batches(settings: argparse.Namespace) -> torch.Tensor:
-    text = settings.text.read_text() if settings.text else "\n".join(topics.values())
+    text = settings.text.read_text("utf-8") if settings.text else "\n".join(topics.values())
     tokens = torch.tensor(AutoTokenizer.from_pretrained(settings.model)(text, verbose=False).input_ids)
     if len(tokens) < settings.length:
         raise SystemExit(f"the text has {len(tokens)} tokens, fewer than --length {settings.length}")
@@ -87,6 +87,10 @@ def main() -> None:
     settings = parser.parse_args()
     if min(settings.steps, settings.batch, settings.length - 1) < 1:
         parser.error("--steps and --batch must be at least 1, and --length at least 2")
+    if not settings.out.parent.is_dir():
+        parser.error(f"--out: there is no folder {settings.out.parent}")
+    if settings.text and not settings.text.is_file():
+        parser.error(f"--text: there is no file {settings.text}")
 
     batches = draw_batches(settings)
     stock, patched = (finetune(settings.model, batches, patched=each) for each in (False, True))
