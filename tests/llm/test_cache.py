@@ -1,10 +1,11 @@
 """Rings, and the reuse of a cache from one prompt to the next."""
 
 import gc
+import tracemalloc
 
 import numpy as np
 import pytest
-from checkpoints import TOKENS, VOCABULARY, save_model, their_logits
+from checkpoints import TOKENS, VOCABULARY, edit_json, save_model, their_logits
 
 import tilewright as tw
 from tilewright.llm import ring_cache, sequence, stepping
@@ -27,6 +28,7 @@ def small_rings(monkeypatch):
     """A window of 4 gets a ring of 8."""
     monkeypatch.setattr(ring_cache, "_PAGE", 2)
     monkeypatch.setattr(ring_cache, "_SPARE", 4)
+    monkeypatch.setattr(ring_cache, "_LEAST_REACH", 2)
     monkeypatch.setattr(sequence, "_SMALLEST_CACHE", 2)
     monkeypatch.setattr(sequence, "_LEAST_REUSE", 1)
 
@@ -104,6 +106,17 @@ def test_the_prefill_rate_counts_only_what_was_read(tiny_llama, monkeypatch):
     monkeypatch.setattr("tilewright.llm.reply.time", type("Clock", (), {"perf_counter": iter([0, 2]).__next__}))
     reply = model.generate(LONG[:50], max_tokens=1)
     assert (reply.prompt_tokens, reply.cached_tokens, reply.prefill_tokens_per_s) == (50, 40, 5)
+
+
+def test_nothing_is_sized_by_a_context_that_yarn_makes_vast(folder):
+    edit_json(folder / "config.json", rope_parameters={"rope_type": "yarn", "factor": 1e29, "rope_theta": 1e4})
+    model = tw.load(folder, device="cpu")
+    tracemalloc.start()
+    try:
+        assert model.context == 2**31 - 1 and model.logits([5, 6]).shape == (2, VOCABULARY)
+        assert tracemalloc.get_traced_memory()[1] < 10e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_windowed_layer_holds_a_ring_and_not_the_context(gemma):

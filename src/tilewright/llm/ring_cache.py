@@ -8,11 +8,13 @@ import numpy as np
 from tilewright.llm.layers import LayerCache
 from tilewright.llm.stepping import Caches, Runner
 from tilewright.ops.elementwise import copy
-from tilewright.spec import Tensor, ceil_div
+from tilewright.spec import Tensor, ceil_div, next_power_of_two
 
 _PAGE = 64
 # A ring's room beyond its window. A chunk of the prefill must fit in it, and a sequence can go back as far.
 _SPARE = 512
+# A wrapped ring's table reaches this many tokens and then doubles, since a file may state any context.
+_LEAST_REACH = 1 << 17
 
 
 class RingCache:
@@ -22,8 +24,8 @@ class RingCache:
         self._rings = [min(ceil_div(window + _SPARE, _PAGE) * _PAGE, context) for window in self._windows]
         self._sizes = sorted(set(self._rings))
         self._slots: list[tuple[Tensor, ...]] = [() for _ in self._rings]
-        # By the count of ring sizes that have wrapped.
-        self._views: dict[int, Caches] = {}
+        # By the count of ring sizes that have wrapped, and how many tokens their tables reach.
+        self._views: dict[tuple[int, int], Caches] = {}
         self._capacity = 0
         # The end of the furthest write since the sequence began, whether or not its token was wanted.
         self._written = 0
@@ -59,14 +61,16 @@ class RingCache:
         self._capacity = capacity
 
     def writing(self, stop: int) -> Caches:
-        """The layers' caches, for tokens that end at `stop`. It is the same list until they grow or a ring wraps."""
+        """The layers' caches, for tokens that end at `stop`. It is the same list until it must grow or wrap."""
         self._written = max(self._written, stop)
         wrapped = sum(stop > ring for ring in self._sizes)
-        if wrapped not in self._views:
-            pages = np.arange(ceil_div(self._context, _PAGE))[None]
+        reach = min(max(next_power_of_two(stop), _LEAST_REACH), self._context) if wrapped else 0
+        if (wrapped, reach) not in self._views:
+            pages = np.arange(ceil_div(reach, _PAGE))[None]
             tables = {ring: self._runner.integers(pages % (ring // _PAGE)) for ring in self._sizes[:wrapped]}
-            self._views[wrapped] = [_layer(self._slots[at], tables.get(ring)) for at, ring in enumerate(self._rings)]
-        return self._views[wrapped]
+            pairs = zip(self._slots, self._rings, strict=True)
+            self._views[wrapped, reach] = [_layer(slots, tables.get(ring)) for slots, ring in pairs]
+        return self._views[wrapped, reach]
 
 
 def _layer(slots: tuple[Tensor, ...], table: Tensor | None) -> LayerCache:

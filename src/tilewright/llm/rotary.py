@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.llm.config import Config
+from tilewright.spec import clamp
 
 Scaled = tuple[np.ndarray, float]
 
@@ -36,7 +37,9 @@ def longest_context(config: Config) -> int:
     rope, stated = _settings(config), config.count("max_position_embeddings")
     if rope.values["rope_type"] != "yarn":
         return stated
-    return max(stated, int(_yarn_factor(rope) * rope.count("original_max_position_embeddings")))
+    stretched = int(_yarn_factor(rope) * rope.count("original_max_position_embeddings"))
+    # Positions are int32.
+    return clamp(stretched, stated, 2**31 - 1)
 
 
 def _settings(config: Config) -> Config:

@@ -45,8 +45,10 @@ class Gemma3(Gemma2):
         return config
 
     def qkv(self, layer: str) -> QKV:
+        # This comes first, since its shape checks the head's size, for which the frequencies are then allocated.
+        projection = self.qkv_projection(layer, "qkv")
         rotary = self.rotary if self.window(layer) is None else self._local_rotary
-        return FusedQKV(self.qkv_projection(layer, "qkv"), rotary, *self.head_norms(layer))
+        return FusedQKV(projection, rotary, *self.head_norms(layer))
 
     def window_period(self) -> int:
         return self.config.count("sliding_window_pattern", 6)
