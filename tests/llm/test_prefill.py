@@ -21,6 +21,12 @@ def recorded_lengths(model):
     return sorted(length for length, _ in model._idle[0]._prefiller._recordings)
 
 
+@pytest.fixture(autouse=True)
+def _one_recording(monkeypatch):
+    monkeypatch.setattr(prefill, "_WEIGHT_BYTES_PER_RECORDING", 1)
+    monkeypatch.setattr(prefill, "_MOST_RECORDINGS", 1)
+
+
 @pytest.fixture
 def as_on_cuda(monkeypatch):
     monkeypatch.setattr(prefill, "_is_bound_by_host", lambda _: True)
@@ -48,6 +54,14 @@ def test_a_recording_gives_way_only_to_a_far_commoner_length(tiny_llama, as_on_c
         model.generate(TEXT[:length], max_tokens=1)
         seen.append(recorded_lengths(model))
     assert seen == [[], [4], [4], [4], [4], [4], [8]]
+
+
+def test_a_small_model_records_only_a_long_chunk(tiny_llama, as_on_cuda, monkeypatch):
+    monkeypatch.setattr(prefill, "_WEIGHT_BYTES_PER_RECORDING", 1 << 30)
+    model = tw.load(tiny_llama, device="cpu")
+    for length in 3, 3, 3, 7, 7:
+        model.generate(TEXT[:length], max_tokens=1)
+    assert recorded_lengths(model) == [8]
 
 
 def test_recordings_do_not_outlive_their_cache(tiny_llama, as_on_cuda, monkeypatch):

@@ -23,8 +23,8 @@ CHUNK_TOKENS = 2048
 _FEW_TOKENS = 256
 # Shorter chunks would take no less time, and would compile kernels of their own.
 _SHORTEST_PADDED = 64
-# A recording holds its activations, 20 MB or more. A model may have one for each this much of its weights.
-_WEIGHT_BYTES_PER_RECORDING, _MOST_RECORDINGS = 512 << 20, 4
+# A recording holds its activations and a cuBLAS workspace, 55 MB or more, so a model has one for each this much.
+_WEIGHT_BYTES_PER_RECORDING, _MOST_RECORDINGS = 768 << 20, 4
 
 
 class Chunk(NamedTuple):
@@ -89,7 +89,7 @@ class Prefiller:
 
     def __init__(self, runner: Runner, weight_bytes: int) -> None:
         self._runner = runner
-        self._most = clamp(weight_bytes // _WEIGHT_BYTES_PER_RECORDING, 1, _MOST_RECORDINGS)
+        self._most = min(weight_bytes // _WEIGHT_BYTES_PER_RECORDING, _MOST_RECORDINGS)
         # Both by a chunk's length and the identity of its caches.
         self._uses: Counter[tuple[int, int]] = Counter()
         self._recordings: dict[tuple[int, int], _Recording] = {}
@@ -104,7 +104,8 @@ class Prefiller:
         self._uses[key] += 1
         if key in self._recordings:
             copy(chunk.numbers, self._recordings[key].chunk.numbers)
-        elif self._make_room(self._uses[key]):
+        # A long chunk's activations are held by the allocator anyway, so even a small model may record one.
+        elif (self._most or chunk.length > _FEW_TOKENS) and self._make_room(self._uses[key]):
             # The replay below writes the same slots again, with the same values.
             replay = record(lambda _: read_to_last(runner, chunk, caches), chunk.numbers)
             self._recordings[key] = _Recording(chunk, caches, replay)
@@ -119,7 +120,7 @@ class Prefiller:
 
     def _make_room(self, uses: int) -> bool:
         """Recording costs two plain calls, so it waits for a second use, and evicts only one used half as often."""
-        if len(self._recordings) < self._most:
+        if len(self._recordings) < max(self._most, 1):
             return uses > 1
         rarest = min(self._recordings, key=self._uses.__getitem__)
         if uses <= 2 * self._uses[rarest]:
