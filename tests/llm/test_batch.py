@@ -164,11 +164,19 @@ def test_a_bfloat16_batch_at_a_real_width(gpu, tmp_path):
         assert (scores.max(-1) - scores[range(70), reply.tokens]).max() < 0.3
 
 
-@pytest.mark.parametrize("family", ["llama", pytest.param("mixtral", marks=pytest.mark.gpu)])
-def test_a_quantised_batch(family, tmp_path, kernel_device):
+def assert_quantised_batch(family, folder, device):
     """Three rows take the tiles, where one takes the mat-vec. The CPU decodes the same weights at load."""
-    folder = save_model(tmp_path, family, hidden_size=64, intermediate_size=32, num_hidden_layers=1)
-    on_kernels, on_cpu = (tw.load(folder, device=device, quantize="q8_0") for device in (kernel_device, "cpu"))
+    save_model(folder, family, hidden_size=64, intermediate_size=32, num_hidden_layers=1)
+    on_kernels, on_cpu = (tw.load(folder, device=each, quantize="q8_0") for each in (device, "cpu"))
     assert isinstance(on_kernels._decoder.head, tw.Quantized)
     prompts = prompts_of(3, 2, 2)
     assert on_kernels.generate_batch(prompts, max_tokens=2) == [on_cpu.generate(each, max_tokens=2) for each in prompts]
+
+
+def test_a_quantised_batch(tmp_path, triton_device):
+    assert_quantised_batch("llama", tmp_path, triton_device)
+
+
+@pytest.mark.gpu
+def test_a_quantised_batch_with_experts(tmp_path, kernel_device):
+    assert_quantised_batch("mixtral", tmp_path, kernel_device)

@@ -64,6 +64,7 @@ def _linear(
 
 
 _ON_A_GPU = ("triton", "webgpu")
+_ONLY_ON_CUDA: dict[str, Any] = {"backends": ("triton",), "slow": ("triton",)}
 _SIZES = {name: 3 + index for index, name in enumerate(FORMATS)}
 _EVERY_FORMAT = _joined(512, "float32", **_SIZES)
 _QKV = _joined(768, q4_k=20, q6_k=7)
@@ -91,6 +92,10 @@ _LINEARS = [
     _linear("no rows", 0, _QKV, fused=True),
     _linear("no outputs", 1, random_weight("q8_0", (0, 32))),
     _linear("a gradient", 3, _QKV, fused=True, gradients=True, backends=("triton",)),
+    *(
+        _linear(f"a gradient, {dtype}", 3, _ODD, dtype, gated=True, gradients=True, **_ONLY_ON_CUDA)
+        for dtype in ("float32", "float16")
+    ),
 ]
 
 
@@ -119,6 +124,8 @@ _STACK = random_weight("q4_k", (3, 20, 256))
 _GROUPS = [
     _grouped("q4_k", _STACK, [2, 39, 39, 42], compiled=True),
     _grouped("q5_1", random_weight("q5_1", (2, 70, 96)), [0, 1, 45], "float32", slow=_ON_A_GPU),
+    _grouped("float16", _STACK, [0, 9, 9, 45], "float16", slow=_ON_A_GPU),
+    _grouped("a gradient", _STACK, [0, 9, 9, 45], gradients=True, **_ONLY_ON_CUDA),
     _grouped("offsets that decrease", _STACK, [0, 9, 8, 45], faults=True),
 ]
 
@@ -130,6 +137,7 @@ def _moe(
     hidden: int = 256,
     inner: int = 96,
     changes: dict[str, Any] | None = None,
+    dtype: str = "bfloat16",
     **settings: Any,
 ) -> Case:
     """A format of None is a dense stack."""
@@ -138,17 +146,15 @@ def _moe(
         for format, shape in zip(formats, ((4, 2 * inner, hidden), (4, hidden, inner)), strict=True)
     )
     arguments = {
-        "x": normal((tokens, hidden), "bfloat16"),
+        "x": normal((tokens, hidden), dtype),
         "gate_up": gate_up,
         "down": down,
         "experts": integers((tokens, 3), 0, 4).with_value(np.s_[:1, 1], -1),
         "weights": normal((tokens, 3)),
-        "residual": normal((tokens, hidden), "bfloat16"),
+        "residual": normal((tokens, hidden), dtype),
         "scale": 0.7,
     }
-    return Case(
-        "moe", f"quantised, {name}, {tokens} tokens", arguments | (changes or {}), precision="bfloat16", **settings
-    )
+    return Case("moe", f"quantised, {name}, {tokens} tokens", arguments | (changes or {}), precision=dtype, **settings)
 
 
 _LAYERS = [
@@ -159,6 +165,11 @@ _LAYERS = [
     _moe("a dense down", 11, ("q5_k", None), inner=20, slow=_ON_A_GPU),
     _moe("a dense gate_up", 1, (None, "q8_0"), 40, 32, slow=("webgpu",)),
     _moe("a dense gate_up", 11, (None, "q8_0"), 40, 32, slow=("webgpu",)),
+    *(
+        _moe(dtype, tokens, ("q4_k", "q5_0"), dtype=dtype, slow=_ON_A_GPU)
+        for dtype, tokens in (("float16", 1), ("float32", 11))
+    ),
+    _moe("a gradient", 11, ("q4_k", "q5_0"), gradients=True, **_ONLY_ON_CUDA),
     _moe("no tokens", 0, ("q4_k", "q5_0")),
     _moe("expert 4", 1, ("q4_k", "q5_0"), changes={"experts": given([[0, 4, 1]])}, faults=True),
 ]
