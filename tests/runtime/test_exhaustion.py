@@ -18,6 +18,8 @@ from tilewright.runtime.memory import Pool
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
 
+pytestmark = pytest.mark.filterwarnings("error:The CUDA Graph is empty")
+
 
 @contextmanager
 def full_after(count, device):

@@ -1,14 +1,15 @@
 """The model that `tw.load` returns."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.llm.batch import Batch, Request
 from tilewright.llm.layers import Decoder
+from tilewright.llm.lending import borrowed
 from tilewright.llm.prompts import Prompt, PromptReader, as_list, is_chat
 from tilewright.llm.reply import Completion, Draft, Reply, write_reply
 from tilewright.llm.sequence import Sequence
@@ -18,8 +19,6 @@ from tilewright.ops.operands import require_count
 from tilewright.ops.sampling import random_state
 from tilewright.ops.sampling.contract import check as check_sampling
 from tilewright.runtime.exhaustion import MemoryGuard
-
-Worker = TypeVar("Worker", Sequence, Batch)
 
 # A batch's pages and recordings are kept for the next, if they are within this or a quarter of the weights.
 _KEPT_PAGE_BYTES = 256 << 20
@@ -137,10 +136,8 @@ class Model:
             except (ValueError, TypeError, IndexError) as error:
                 kind = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
                 raise kind(f"prompt {index}: {error}") from None
-        together = min(batch_size, len(requests))
-        with self._guard(
-            f"{together:,} replies at once do not fit; lower batch_size or max_tokens, or shorten the prompts"
-        ):
+        size = f"{min(batch_size, len(requests)):,} replies at once"
+        with self._guard(f"{size} do not fit; lower batch_size or max_tokens, or shorten the prompts"):
             self._fill_drafts(requests, options.sampling, batch_size)
         return [request.draft.finish() for request in requests]
 
@@ -164,11 +161,14 @@ class Model:
 
     def _request(self, number: int, prompt: Prompt, options: _Options) -> Request:
         prompt = prompt if isinstance(prompt, str) else as_list(prompt)
-        ids = self._prompts.ids(prompt, self.context)
+        ids = self._prompt_ids(prompt)
         decode = self._tokenizer.decode if self._tokenizer.is_present else lambda _: ""
         draft = Draft(decode, options.end_tokens, options.stops, len(ids), () if is_chat(prompt) else ids)
         count = min(options.max_tokens, self.context - len(ids))
         return Request(number, ids, count, random_state(options.seed, device="cpu"), draft)
+
+    def _prompt_ids(self, prompt: str | list[Any]) -> list[int]:
+        return self._prompts.ids(prompt, self.context)
 
     def _new_tokens(self, request: Request, sampling: Sampling) -> Generator[int, None, None]:
         if request.count:
@@ -187,7 +187,7 @@ class Model:
             return sequence.logits(ids)
 
     def _fill_drafts(self, requests: list[Request], sampling: Sampling, batch_size: int) -> None:
-        with _borrowed(self._idle_batch, lambda: Batch(self._runner, self.weight_bytes)) as batch:
+        with borrowed(self._idle_batch, lambda: Batch(self._runner, self.weight_bytes), self._runner.device) as batch:
             batch.generate(requests, sampling, batch_size)
         if batch.cache.nbytes > max(self.weight_bytes // 4, _KEPT_PAGE_BYTES):
             self._idle_batch.clear()
@@ -200,26 +200,6 @@ class Model:
         self._idle_batch.clear()
 
     def _sequence(self) -> AbstractContextManager[Sequence]:
-        return _borrowed(self._idle, lambda: Sequence(self._runner, self.context, self.weight_bytes))
-
-
-# A reply may be abandoned in a garbage cycle. Were it the only holder, the cache that it gives back would be freed.
-_lent: set[Sequence | Batch] = set()
-
-
-@contextmanager
-def _borrowed(idle: deque[Worker], make: Callable[[], Worker]) -> Iterator[Worker]:
-    """Calls that overlap each get a cache. One that fails may leave its own half changed, so it is dropped."""
-    try:
-        worker = idle.pop()
-    except IndexError:
-        worker = make()
-    _lent.add(worker)
-    try:
-        yield worker
-    except GeneratorExit:
-        idle.append(worker)
-        raise
-    finally:
-        _lent.remove(worker)
-    idle.append(worker)
+        return borrowed(
+            self._idle, lambda: Sequence(self._runner, self.context, self.weight_bytes), self._runner.device
+        )

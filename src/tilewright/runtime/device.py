@@ -61,6 +61,10 @@ class Device(ABC):
     def release_idle(self) -> None:  # noqa: B027 - the host keeps nothing
         """Give the driver back the memory that is kept for later arrays."""
 
+    def current_stream(self) -> int:
+        """Names the queue that this thread's launches join. Only work in one queue runs in order."""
+        return 0
+
     def without_autocast(self) -> AbstractContextManager[object]:
         """A block in which ops keep their operands' dtypes, whatever the caller has told torch."""
         return nullcontext()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from tilewright.errors import is_out_of_memory
 from tilewright.runtime.device import Outputs
 from tilewright.runtime.once import once
 
@@ -19,10 +20,23 @@ def capture(step: Callable[[], Outputs], place: torch.device) -> tuple[torch.cud
     with capturing, _without_collection():
         stream, word = _capture_stream(place)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            outputs = step()
-        _forget_workspace(stream, word)
-    return graph, outputs
+        # torch.cuda.graph would not put the thread's own stream back after a capture that was spoilt.
+        with torch.cuda.stream(stream):
+            try:
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    return graph, _launch(step, word)
+            finally:
+                _forget_workspace(word)
+
+
+def _launch(step: Callable[[], Outputs], word: torch.Tensor) -> Outputs:
+    try:
+        return step()
+    except Exception as error:
+        if is_out_of_memory(error):
+            # It may have launched nothing yet, and torch would warn of an empty graph.
+            word.zero_()
+        raise
 
 
 @once
@@ -32,19 +46,18 @@ def _capture_stream(place: torch.device) -> tuple[torch.cuda.Stream, torch.Tenso
         return torch.cuda.Stream(place), torch.empty(1, device=place)
 
 
-def _forget_workspace(stream: torch.cuda.Stream, word: torch.Tensor) -> None:
+def _forget_workspace(word: torch.Tensor) -> None:
     """Make the next graph allocate a cuBLAS workspace of its own, by dropping a graph now.
 
     torch keeps one for each stream, in the memory of the first graph that needs it. Recent versions free it when any
     graph of that stream is dropped, although others may still use it (pytorch/pytorch#193402).
     """
     dropped = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        dropped.capture_begin(capture_error_mode="thread_local")
-        try:
-            word.zero_()
-        finally:
-            dropped.capture_end()
+    dropped.capture_begin(capture_error_mode="thread_local")
+    try:
+        word.zero_()
+    finally:
+        dropped.capture_end()
 
 
 @contextmanager

@@ -57,10 +57,6 @@ class Variant(NamedTuple):
     traits: Any
     fault: int = 0
 
-    @property
-    def float_atomics(self) -> bool:
-        return self.traits.float_atomics
-
     def names(self) -> dict[str, object]:
         """What the shader's file sees: each constant, and each operand, which is None if it is absent."""
         return {**dict.fromkeys(self.absent), **{each.name: each for each in self.bindings}, **dict(self.constants)}

@@ -134,6 +134,9 @@ class CudaDevice(TorchDevice):
 
         return replay
 
+    def current_stream(self) -> int:
+        return torch.cuda.current_stream(self.place).cuda_stream
+
     def release_idle(self) -> None:
         with graphs.capturing:
             if not torch.cuda.is_current_stream_capturing():
