@@ -42,13 +42,13 @@ _FIELD = Step("image", 2, 3, 15, batch=1 << 16)
 class Soak(NamedTuple):
     """`work` goes on for ever, and yields how many units it has just done."""
 
-    count: int
+    total: int
     unit: str
     work: Callable[[Device], Iterator[int]]
 
     @property
     def name(self) -> str:
-        return f"memory over {self.count:,} {self.unit}"
+        return f"memory over {self.total:,} {self.unit}"
 
 
 def _replies(device: Device) -> Iterator[int]:
@@ -76,7 +76,8 @@ def _prompt(model: Model, rng: np.random.Generator) -> list[int]:
 
 def _options(rng: np.random.Generator) -> dict[str, Any]:
     sampling = {"temperature": rng.uniform(0.5, 1.5), "top_k": int(rng.integers(2, 100)), "top_p": rng.uniform(0.5, 1)}
-    return {"max_tokens": int(rng.integers(1, _LONGEST_REPLY)), "ignore_eos": True, **rng.choice([{}, sampling])}
+    length = {"max_tokens": int(rng.integers(1, _LONGEST_REPLY)), "ignore_eos": True}
+    return length | sampling if rng.integers(2) else length
 
 
 def _field_steps(device: Device) -> Iterator[int]:
@@ -102,8 +103,8 @@ def measure(soak: Soak, device: Device, peer_device: Device | None, limits: Limi
 
 
 def _run(soak: Soak, device: Device, result: Result) -> Timing:
-    """Memory rises and falls with the size of the latest call, so each figure is the most over a fifth of the count."""
-    work, fifth = soak.work(device), soak.count // 5
+    """Memory rises and falls with the size of the latest call, so each figure is the most over a fifth of the total."""
+    work, fifth = soak.work(device), soak.total // 5
     warm = _most_held(work, fifth, device)
     start = time.perf_counter()
     fifths = [_most_held(work, fifth, device) for _ in range(5)]

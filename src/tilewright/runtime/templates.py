@@ -18,7 +18,7 @@ _SYNTAX: dict[str, Any] = {"line_statement_prefix": "#", "keep_trailing_newline"
 class _Environment(jinja2.Environment):
     """Keeps each template's bytecode, as Python does a module's. Jinja's own cache for that reads a pickle."""
 
-    def compile(self, source: Any, name: Any = None, filename: Any = None, *options: Any) -> Any:  # type: ignore[override]
+    def compile(self, source: Any, name: Any = None, filename: Any = None, *options: Any) -> Any:
         compile_now = functools.partial(super().compile, source, name, filename, *options)
         key = sys.version, jinja2.__version__, repr((_SYNTAX, name, filename, options)), source
         return marshal.loads(cached("templates", key, lambda: marshal.dumps(compile_now())))
