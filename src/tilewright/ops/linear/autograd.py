@@ -11,12 +11,15 @@ from tilewright.ops.linear.contract import result_shape
 from tilewright.ops.norm.autograd import normalize
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.operands import refuse_float64
+from tilewright.ops.plain import full_precision
 from tilewright.runtime.triton.binding import bind, needs_gradient
 
 # The mat-vec reads the weight once per row, from cache after the first. Past this, matrix units win.
 _MATVEC_ROWS = 2
 # Up to here a product is short, and bound by its weight, so fusing and chaining it counts for more than its tiles.
 _FEW_ROWS = 64
+# Triton widens and pipelines its loads only where rows start at multiples of 16. Otherwise a deep product is torch's.
+_UNALIGNED_DEPTH = 512
 
 
 def _fake_product(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -50,7 +53,7 @@ def multiply(
 
     if norm is not None:
         x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
-    if is_streamable and 0 < rows <= _FEW_ROWS and x.dtype == weight.dtype != torch.float32:
+    if is_streamable and 0 < rows <= _FEW_ROWS and _suits_few_rows(x, weight):
         return _few_rows(x, weight, bias, residual, activation, gated, scale, dtype)
     is_activated = gated or activation is not None
     if (
@@ -72,17 +75,22 @@ def multiply(
     return (y if scale == 1 else y * scale).to(dtype)
 
 
+def _suits_few_rows(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    is_aligned = weight.shape[1] % 16 == weight.stride(0) % 16 == 0
+    return x.dtype == weight.dtype != torch.float32 and (is_aligned or weight.shape[1] <= _UNALIGNED_DEPTH)
+
+
 def _product_onto(residual: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, scale: float) -> torch.Tensor:
     """`residual + scale * x @ weight.T`, rounded once."""
     rows = math.prod(x.shape[:-1])
-    with torch.autocast(x.device.type, enabled=False):
+    with full_precision(x):
         y = torch.addmm(residual.reshape(rows, len(weight)), x.reshape(rows, x.shape[-1]), weight.T, alpha=scale)
     return y.reshape(residual.shape)
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
     """`x @ weight.T + bias`, in float32 unless both operands and the result share a narrower dtype."""
-    with torch.autocast(x.device.type, enabled=False):
+    with full_precision(x):
         if x.dtype == weight.dtype == out_dtype and (bias is None or bias.dtype == x.dtype):
             return torch.nn.functional.linear(x, weight, bias)
         if x.dtype != weight.dtype or x.dtype == torch.float32 or not x.is_cuda:
