@@ -18,9 +18,13 @@ from tilewright.runtime.registry import get_device
 from tilewright.runtime.triton import shortcut
 from tilewright.runtime.triton.tracing import Trace
 
-REPEATABLE = [case for case in catalog.cases() if "triton" in case.backends and not (case.faults or case.unordered)]
+REPEATABLE = [
+    case
+    for case in catalog.cases()
+    if "triton" in case.backends and not (case.faults or case.unordered or any("triton" in key for key in case.force))
+]
 # The interpreter is slow, so it takes a sample.
-SAMPLE = [case for case in REPEATABLE if not (case.force or case.slow or case.compiled)][7::29]
+SAMPLE = [case for case in REPEATABLE if not (case.slow or case.compiled)][7::29]
 CASES = REPEATABLE if torch.cuda.is_available() else SAMPLE
 
 

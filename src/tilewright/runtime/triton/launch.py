@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.torch import TorchDevice, torch_device
 from tilewright.runtime.triton.pinning import pinning_options
-from tilewright.runtime.triton.watching import current_trace, every_time
+from tilewright.runtime.triton.watching import current_trace, every_time, interceptors
 
 
 class Target(NamedTuple):
@@ -43,7 +43,6 @@ class _Launcher(NamedTuple):
 
 
 _compiled: dict[tuple[object, ...], _Launcher] = {}
-_interceptor: Callable[..., None] | None = None
 _IS_NVIDIA = torch.version.hip is None
 # The interpreter keeps its state in globals.
 _interpreter_lock = threading.Lock()
@@ -77,8 +76,8 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     """
     if programs == 0:
         return
-    if _interceptor is not None:
-        _interceptor(kernel, args, constants)
+    if interceptors:
+        interceptors[-1](kernel, args, constants)
     elif (trace := current_trace.get()) is None:
         _run(kernel, programs, args, constants)
     else:
@@ -158,16 +157,11 @@ def _describe(args: tuple[Any, ...], key: list[object]) -> list[object] | None:
     return values
 
 
-def is_intercepted() -> bool:
-    return _interceptor is not None
-
-
 @contextmanager
 def intercepted(receiver: Callable[..., None]) -> Iterator[None]:
     """Hand each launch's kernel, arguments and constants to `receiver` instead, to compile them for another GPU."""
-    global _interceptor
-    _interceptor = receiver
+    interceptors.append(receiver)
     try:
         yield
     finally:
-        _interceptor = None
+        interceptors.pop()

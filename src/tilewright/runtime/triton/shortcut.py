@@ -15,9 +15,8 @@ from torch.autograd import forward_ad
 from tilewright.runtime import outputs, rules
 from tilewright.runtime.recording import recordings
 from tilewright.runtime.registry import interpreting
-from tilewright.runtime.triton import launch
 from tilewright.runtime.triton.tracing import Shortcut, Trace, autocast_dtypes
-from tilewright.runtime.triton.watching import current_trace
+from tilewright.runtime.triton.watching import current_trace, interceptors
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -31,7 +30,8 @@ _C: Any = torch._C
 
 def call(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """`op(*args, **options)`, for an op whose only effects are torch ops, `launch` and `every_time`."""
-    parts = [op, _C.is_grad_enabled(), autocast_dtypes(), _C._get_fp32_precision_getter("cuda", "matmul"), *options]
+    autocast = _C._is_any_autocast_enabled() and autocast_dtypes()
+    parts = [op, _C.is_grad_enabled(), autocast, _C._get_fp32_precision_getter("cuda", "matmul"), *options]
     tensors: list[torch.Tensor] = []
     addresses: list[int] = []
     if (
@@ -39,7 +39,7 @@ def call(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any])
         or recordings
         or forward_ad._current_level >= 0
         or outputs.is_redirected()
-        or launch.is_intercepted()
+        or interceptors
         or current_trace.get() is not None
         or not _describe((*args, *options.values()) if options else args, parts, tensors, addresses)
         or not tensors

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.runtime.triton.steps import Value, compiled
 from tilewright.runtime.triton.watching import current_trace
@@ -163,9 +162,9 @@ class Trace(TorchFunctionMode):
         """The Value that stands for an argument, or the argument itself if it is a constant."""
         if isinstance(given, torch.Tensor):
             return self._address_of(given) if by_address else self._find(given).value
-        if isinstance(given, TensorDescriptor):
-            fields = vars(given) | {"base": None}
-            return self._step(_descriptor, fields, self._value_of(given.base))
+        # By name, because tw.nn imports this module where there is no Triton.
+        if type(given).__name__ == "TensorDescriptor":
+            return self._step(_descriptor, type(given), vars(given) | {"base": None}, self._value_of(given.base))
         if isinstance(given, tuple | list):
             items = [self._value_of(each, by_address) for each in given]
             if isinstance(given, list) or any(type(each) is Value for each in items):
@@ -204,9 +203,7 @@ class Trace(TorchFunctionMode):
         return place, stream, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtypes()
 
 
-def autocast_dtypes() -> tuple[object, ...] | None:
-    if not torch._C._is_any_autocast_enabled():
-        return None
+def autocast_dtypes() -> tuple[object, ...]:
     return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu"))
 
 
@@ -255,8 +252,8 @@ def _call_by_keywords(function: Callable[..., Any], names: tuple[str, ...], args
     return function(*args, **dict(zip(names, values, strict=True)))
 
 
-def _descriptor(fields: dict[str, Any], base: torch.Tensor) -> TensorDescriptor:
+def _descriptor(kind: type, fields: dict[str, Any], base: torch.Tensor) -> object:
     """Without its constructor, whose checks the traced call has passed."""
-    descriptor = object.__new__(TensorDescriptor)
+    descriptor: object = object.__new__(kind)
     vars(descriptor).update(fields, base=base)
     return descriptor

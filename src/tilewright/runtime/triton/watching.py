@@ -1,4 +1,4 @@
-"""How code that runs inside a traced call reaches its trace. Importing this does not import torch."""
+"""Who is watching the launches: a call's trace, or a test. Importing this imports neither torch nor Triton."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 current_trace: ContextVar["Trace | None"] = ContextVar("current_trace", default=None)
+# The last of these, if there is any, gets each launch instead of the GPU.
+interceptors: list[Callable[..., None]] = []
 
 
 def every_time(function: Callable[..., Result], *args: Any) -> Result:
