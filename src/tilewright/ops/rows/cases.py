@@ -16,6 +16,7 @@ def _gather(name: str, table: Data, idx: Data | None = None, **settings: Any) ->
 
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "expanded")
 _TABLE = normal((9, 40), "float16")
+_LONGS = integers((9, 12), -(2**62), 2**62, "int64")
 _SMALL_BINDINGS = {"webgpu.device.binding_bytes": 2048}
 
 _GATHERS = [
@@ -26,6 +27,7 @@ _GATHERS = [
         _gather(f"{layout} inputs", normal((9, 40), "float16", 1.0, layout), integers((3, 7), -1, 9, layout=layout))
         for layout in _LAYOUTS
     ),
+    _gather("int64", _LONGS, backends=("reference", "triton")),
     _gather("int64 indices", _TABLE, integers((600,), -1, 9, "int64", "strided"), compiled=True),
     _gather("a single index", _TABLE, given(8)),
     _gather("NaN in rows that are not asked for", _TABLE.with_value([0, 8], np.nan), given([-1, 3, -1, 7])),
@@ -75,7 +77,7 @@ def _atomic(name: str, dst: Data, src_dtype: str, **settings: Any) -> Case:
     """On small whole numbers, whose sum is the same in any order."""
     src = integers((2, 7, dst.shape[1]), -8, 9, src_dtype, dst.layout)
     dst = integers(dst.shape, -8, 9, dst.dtype, dst.layout)
-    return _add(f"atomic, {name}", dst, None, src, atomic=True, **settings)
+    return _add(f"atomic, {name}", dst, None, src, atomic=True, force=_AS_MANY, **settings)
 
 
 def _copy(name: str, dst: Data, idx: Data | None = None, src: Data | None = None, **settings: Any) -> Case:
@@ -132,8 +134,9 @@ _SCATTERS = [
     _atomic("float32 into odd float16 rows", normal((9, 7), "float16", layout="shifted"), "float32", compiled=True),
     _atomic("transposed arrays", replace(_TABLE, layout="transposed"), "bfloat16"),
     _atomic("row_map", _TABLE, "float16", row_map=_ROW_MAP),
-    _add("atomic, index 9", _TABLE, given([0, 9]), atomic=True, faults=True),
+    _add("atomic, index 9", _TABLE, given([0, 9]), atomic=True, faults=True, force=_AS_MANY),
     _copy("int32", integers((9, 12), -(2**31), 2**31), None, integers((2, 7, 12), -(2**31), 2**31)),
+    _copy("int64", _LONGS, None, integers((2, 7, 12), -(2**62), 2**62, "int64"), backends=("reference", "triton")),
     _copy("unique", normal((19, 768), "float16"), distinct(17, 19), unique=True, compiled=True),
     _copy("unique odd rows", normal((19, 3), "float16"), distinct(17, 19).with_value([2, 5], -1), unique=True),
     _copy("unique, index 9", _TABLE, given([0, 9]), unique=True, faults=True),

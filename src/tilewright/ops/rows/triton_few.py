@@ -17,7 +17,7 @@ from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
-from tilewright.spec import ceil_div, clamp, next_power_of_two
+from tilewright.spec import ceil_div, next_power_of_two
 
 
 class Plan(NamedTuple):
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
 @launch_rule("triton.scatter_few")
 def plan(width: int) -> Plan:
     block = min(next_power_of_two(width), 1024)
-    return Plan(most=512, block=block, step=clamp(8192 // block, 8, 64), warps=4)
+    return Plan(most=512, block=block, step=8, warps=4)
 
 
 @triton.jit(do_not_specialize=SIZES)

@@ -119,8 +119,13 @@ def scatter_kernel(
         tl.store(target, values, mask=mask)
 
 
-def has_atomics(dst: torch.Tensor) -> bool:
-    """Before Hopper a bfloat16 atomic is a compare-and-swap loop, and the interpreter has none."""
+def has_quick_atomics(dst: torch.Tensor) -> bool:
+    """An atomic on one 16-bit number is a compare-and-swap loop, as is any on bfloat16 before Hopper.
+
+    Unaligned rows go one number at a time, which past some width takes longer than a sort.
+    """
+    if dst.element_size() == 2 and dst.shape[1] > 128 and dst.stride(0) % 2:
+        return False
     target = target_of(dst.device)
     return dst.dtype != torch.bfloat16 or target.name.startswith("gfx") or target.capability >= 90
 
