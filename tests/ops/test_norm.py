@@ -54,6 +54,14 @@ def test_a_plain_sum_as_the_loss_and_a_gradient_that_two_branches_share(place):
     assert torch.equal(incoming, before)
 
 
+@pytest.mark.parametrize("used", [0, 1], ids=["y", "the sum"])
+def test_a_loss_on_one_of_the_two_results(place, used):
+    x, residual, incoming = (torch.randn(3, 16, device=place, requires_grad=True) for _ in range(3))
+    ours = tw.rms_norm(x, residual=residual, return_sum=True)[used]
+    theirs = (torch_norm(x + residual), x + residual)[used]
+    torch.testing.assert_close(*(torch.autograd.grad(each, (x, residual), incoming) for each in (ours, theirs)))
+
+
 def test_two_leaves_do_not_share_a_gradient_buffer(place):
     x, residual = (torch.randn(3, 16, device=place, requires_grad=True) for _ in range(2))
     incoming = torch.randn(3, 16, device=place)

@@ -22,6 +22,8 @@ def _fake_backward(x: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
     x, weight, residual, post_residual, *ctx.options, return_sum = inputs
+    ctx.set_materialize_grads(False)
+    ctx.y_dtype = x.dtype
     ctx.twin_dtype = None if residual is None or residual.dtype == x.dtype else residual.dtype
     ctx.post_dtype = None if post_residual is None else post_residual.dtype
     # The sum is one tensor to keep and to read in place of two, unless it was rounded more coarsely than x.
@@ -31,11 +33,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
         ctx.save_for_backward(x, residual, weight)
 
 
-def _gradients(ctx: Any, grads: list[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
+def _gradients(ctx: Any, grads: list[Any]) -> tuple[torch.Tensor | None, ...]:
     wants_x, wants_weight, wants_residual, wants_post = ctx.needs_input_grad[:4]
     dy, dsum = grads[0], grads[1] if len(grads) > 1 else None
+    x, *saved = ctx.saved_tensors
+    if dy is None:
+        dy = x.new_zeros((), dtype=ctx.y_dtype).expand(x.shape)
     twin_dtype = ctx.twin_dtype if wants_residual else None
-    outputs = _backward(*ctx.saved_tensors, dy, dsum, twin_dtype, wants_weight, *ctx.options)
+    outputs = _backward(x, *saved, dy, dsum, twin_dtype, wants_weight, *ctx.options)
     dpost = None
     if wants_post:
         scale = ctx.options[-1]

@@ -4,6 +4,7 @@ A program owns ROWS whole rows. Where a row fits in one block it stays in regist
 A wider row is read twice, the second time mostly from cache. Elements of a row are adjacent.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
-from tilewright.runtime.triton.layout import as_rows
+from tilewright.runtime.triton.layout import aligned, as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.spec import ceil_div, next_power_of_two
 
@@ -24,6 +25,7 @@ class Plan(NamedTuple):
     block: int
     rows: int
     warps: int
+    eviction: str = ""
 
 
 @launch_rule("triton.norm")
@@ -34,14 +36,16 @@ def plan(width: int) -> Plan:
 
 
 @triton.jit
-def load_sum(x: tl.tensor, residual: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    z = load_float(x + columns, mask)
+def _load_sum(
+    x: tl.tensor, residual: tl.tensor, columns: tl.tensor, mask: tl.tensor, EVICTION: tl.constexpr
+) -> tl.tensor:
+    z = tl.load(x + columns, mask, 0.0, eviction_policy=EVICTION).to(tl.float32)
     if residual is not None:
-        z += load_float(residual + columns, mask)
+        z += tl.load(residual + columns, mask, 0.0, eviction_policy=EVICTION).to(tl.float32)
     return z
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["row_count", "x_stride", "residual_stride", "post_stride"])
 def rms_norm_forward(
     x: tl.tensor,
     weight: tl.tensor,
@@ -57,6 +61,8 @@ def rms_norm_forward(
     weight_offset: float,
     scale: float,
     WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    EVICTION: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -64,15 +70,15 @@ def rms_norm_forward(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes = tl.arange(0, BLOCK)[None, :]
     in_rows = rows < row_count
-    x += rows * x_stride
+    x += rows * aligned(x_stride, ALIGN)
     if residual is not None:
-        residual += rows * residual_stride
+        residual += rows * aligned(residual_stride, ALIGN)
     wait_for_inputs(CHAINED)
 
-    z = load_sum(x, residual, lanes, in_rows & (lanes < WIDTH))
+    z = _load_sum(x, residual, lanes, in_rows & (lanes < WIDTH), EVICTION)
     squares = z * z
     for start in range(BLOCK, WIDTH, BLOCK):
-        more = load_sum(x, residual, start + lanes, in_rows & (start + lanes < WIDTH))
+        more = _load_sum(x, residual, start + lanes, in_rows & (start + lanes < WIDTH), EVICTION)
         squares += more * more
     inverse_rms = tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / WIDTH + eps)
 
@@ -80,14 +86,14 @@ def rms_norm_forward(
         columns = start + lanes
         mask = in_rows & (columns < WIDTH)
         if WIDTH > BLOCK:
-            z = load_sum(x, residual, columns, mask)
+            z = _load_sum(x, residual, columns, mask, EVICTION)
         if z_out is not None:
             store_float(z_out + rows * WIDTH + columns, z, mask)
         result = z * inverse_rms
         if weight is not None:
             result *= load_float(weight + columns, columns < WIDTH) + weight_offset
         if post_residual is not None:
-            result += load_float(post_residual + rows * post_stride + columns, mask)
+            result += load_float(post_residual + rows * aligned(post_stride, ALIGN) + columns, mask)
         store_float(y + rows * WIDTH + columns, result * scale, mask)
 
 
@@ -107,7 +113,7 @@ def forward(
     z = new_output(x if residual is None else residual, shape) if return_sum else None
     if count:
         width = shape[-1]
-        block, rows, warps = plan(width)
+        block, rows, warps, eviction = plan(width)
         x, x_stride = as_rows(x)
         residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
         post_residual, post_stride = (None, 0) if post_residual is None else as_rows(post_residual)
@@ -115,6 +121,7 @@ def forward(
             rms_norm_forward, ceil_div(count // width, rows),
             x, None if weight is None else weight.contiguous(), residual, post_residual, y, z,
             count // width, x_stride, residual_stride, post_stride, eps, weight_offset, scale,
-            WIDTH=width, BLOCK=block, ROWS=rows, num_warps=warps, **chained(x.device),
+            WIDTH=width, ALIGN=math.gcd(8, x_stride, residual_stride, post_stride), EVICTION=eviction,
+            BLOCK=block, ROWS=rows, num_warps=warps, **chained(x.device),
         )  # fmt: skip
     return [y] if z is None else [y, z]
