@@ -36,8 +36,12 @@ _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "e
 _LOGITS = normal((3, 200), "bfloat16")
 _SPLIT = {"triton.sample.block": 64, "triton.sample.parts": 3, "webgpu.sample.threads": 32, "webgpu.sample.parts": 3}
 _NO_SUBGROUPS = {**_SPLIT, "webgpu.device.subgroups": False}
-_ODD_DIGITS = {"triton.sample.digit_bits": 5, "webgpu.sample.digit_bits": 3}
+_UNLISTED = {"triton.shortlist.enabled": False}
+_FEW_LANES = {"triton.shortlist.lanes": 32, "triton.shortlist.held": 128}
+_ODD_DIGITS = {**_UNLISTED, "triton.sample.digit_bits": 5, "webgpu.sample.digit_bits": 3}
 _TIED = normal((2, 700), "float16").with_value((slice(None), [300, 301, 650]), 9)
+_MANY_TIES = integers((2, 250), -1, 1, "bfloat16").with_value((slice(None), [5, 37]), 1)
+_MASKED = normal((2, 600), "bfloat16").with_value((slice(None), slice(3, -2)), -1e9)
 _ZEROS = given([[-1, -0.0, 0, -2], [-1, 0, -0.0, -2]], "float32")
 
 CASES = [
@@ -66,6 +70,10 @@ CASES = [
     _draw("filtered, NaN and infinities", normal((5, 45), "bfloat16").edited(_spoil), _FILTERS),
     _draw("logits that span float32", given([[-3e38, 3e38, 0, 3e38]] * 3, "float32"), {"temperature": 0.1}),
     _greedy("ties", _TIED, force=_SPLIT),
+    _draw("a shortlist of several steps", normal((2, 601), "bfloat16"), _FILTERS | {"top_k": 5}, force=_FEW_LANES),
+    _draw("ties that lengthen the shortlist", _MANY_TIES, {"top_k": 3, "top_p": 0.5}, force=_FEW_LANES),
+    _draw("fewer tokens left than top_k", _MASKED, {"top_k": 9}, force=_FEW_LANES),
+    _draw("filtered, with no shortlist", normal((5, 45), "bfloat16").edited(_spoil), _FILTERS, force=_UNLISTED),
     _greedy("zeros of both signs", _ZEROS),
     _draw("several blocks in a part", normal((1, 601), "bfloat16"), {"top_p": 0.5}, force=_SPLIT),
     _draw("digits that do not divide the key", _LOGITS, {"top_k": 3}, force=_ODD_DIGITS),

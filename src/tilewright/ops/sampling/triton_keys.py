@@ -22,10 +22,10 @@ def key_of(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_keys(row_start: tl.tensor, columns: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def load_keys(row_start: tl.tensor, columns: tl.tensor, end: tl.tensor) -> tl.tensor:
     """Columns past the end read as NaN."""
-    values = tl.load(row_start + columns, mask=columns < VOCAB, other=0.0).to(tl.float32)
-    return tl.where(columns < VOCAB, key_of(values), NAN_KEY)
+    values = tl.load(row_start + columns, mask=columns < end, other=0.0).to(tl.float32)
+    return tl.where(columns < end, key_of(values), NAN_KEY)
 
 
 @triton.jit
@@ -47,6 +47,12 @@ def gaps_of(keys: tl.tensor, top: tl.tensor, inverse_temperature: tl.tensor) -> 
     tops = top + tl.zeros_like(keys)
     gaps = tl.maximum((_finite_value(keys) - _finite_value(top)) * inverse_temperature, _LOWEST_GAP)
     return tl.where(keys == tops, 0.0, tl.where(_is_finite(keys) & _is_finite(tops), gaps, _LOWEST_GAP))
+
+
+@triton.jit
+def least_live_key(top: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
+    """A token under this key has the lowest gap, so it has no mass and is never drawn."""
+    return tl.where(_is_finite(top), key_of(_finite_value(top) + 2 * _LOWEST_GAP / inverse_temperature), top)
 
 
 @triton.jit

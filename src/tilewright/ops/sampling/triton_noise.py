@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.sampling import contract
+from tilewright.ops.sampling.triton_keys import NO_CANDIDATE, candidates_of, gaps_of, key_of
 
 _FIRST_MULTIPLIER = tl.constexpr(contract.FIRST_MULTIPLIER)
 _SECOND_MULTIPLIER = tl.constexpr(contract.SECOND_MULTIPLIER)
@@ -48,10 +49,22 @@ def advance(state: tl.tensor, state_step: tl.tensor) -> None:
 
 
 @triton.jit
-def gumbel(a: tl.tensor, b: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def _gumbel(a: tl.tensor, b: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """`-log(-log(1 - u))`. Winners have a tiny u, whose digits the series keeps."""
     bits = _mix(_mix(columns.to(tl.uint32) + a) ^ b)
     u = (bits.to(tl.float32) + 0.5) * (1.0 / 4294967296.0)
     rest = ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * (1.0 / 4294967296.0)
     series = u * (1.0 + u * (1.0 / 2.0 + u * (1.0 / 3.0 + u * (1.0 / 4.0 + u * (1.0 / 5.0 + u * (1.0 / 6.0))))))
     return -tl.log(tl.where(u < 0.0625, series, -tl.log(rest)))
+
+
+@triton.jit
+def entrants(
+    keys: tl.tensor, columns: tl.tensor, filters: tl.tuple, stream: tl.tuple, VOCAB: tl.constexpr
+) -> tl.tensor:
+    """Each token that the filters keep, as a candidate scored by its gap plus noise."""
+    top, threshold, inverse_temperature, least_gap = filters
+    gaps = gaps_of(keys, top, inverse_temperature)
+    is_kept = (columns < VOCAB) & (keys >= tl.minimum(threshold, top)) & (gaps >= least_gap)
+    scores = key_of(gaps + _gumbel(stream[0], stream[1], columns))
+    return tl.where(is_kept, candidates_of(scores, columns), NO_CANDIDATE)
