@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.cross_entropy import triton_chunks
+from tilewright.ops.cross_entropy import triton_chunks, triton_passes
 from tilewright.runtime.triton.binding import bind, needs_gradient
 
 
@@ -36,18 +36,19 @@ def _gradients(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[torch.Tensor
     if grads[0] is None:
         return (None,) * 10
     if ctx.reduction == "none":
-        wanted = list(ctx.needs_input_grad[:3])
+        wanted, incoming = list(ctx.needs_input_grad[:3]), None
         factor, *made = _backward(*ctx.saved_tensors, grads[0], ctx.dtype, wanted, *ctx.options)
     else:
-        wanted, (factor, *made) = ctx.wanted, ctx.saved_tensors
-        factor = factor * grads[0]
+        wanted, incoming, (factor, *made) = ctx.wanted, grads[0], ctx.saved_tensors
     pairs = zip(ctx.dtypes, wanted, strict=True)
-    return *[_scaled(made.pop(0), factor, dtype) if wants else None for dtype, wants in pairs], *[None] * 7
+    return *[_scaled(made.pop(0), factor, incoming, dtype) if wants else None for dtype, wants in pairs], *[None] * 7
 
 
-_scaled = bind(
-    "linear_cross_entropy_scale", triton_chunks.scaled, fake=lambda x, _, dtype: x.new_empty(x.shape, dtype=dtype)
-)
+def _fake_scaled(gradient: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return gradient.new_empty(gradient.shape, dtype=rest[-1])
+
+
+_scaled = bind("linear_cross_entropy_scale", triton_passes.scaled, fake=_fake_scaled)
 _backward = bind("linear_cross_entropy_backward", triton_chunks.backward, fake=_fake_backward)
 _forward = bind("linear_cross_entropy", triton_chunks.forward, fake=_fake_forward, save=_save, backward=_gradients)
 

@@ -9,19 +9,15 @@ Unreduced losses take a fourth product, because their backward pass needs the lo
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
 from tilewright.ops.cross_entropy.contract import OP, is_counted
+from tilewright.ops.cross_entropy.triton_passes import counted_rows, total
 from tilewright.ops.cross_entropy.triton_softmax import SLOPE_GAIN, padded_width, softmax_rows
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.launch import fault_flag, launch
-from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.launch import fault_flag
 from tilewright.spec import ceil_div, clamp
-
-_BLOCK = 2048
 
 
 class Plan(NamedTuple):
@@ -31,7 +27,7 @@ class Plan(NamedTuple):
 @launch_rule("triton.cross_entropy_chunks")
 def plan(count: int, vocabulary: int) -> Plan:
     # Each chunk reads and writes all of dW, which takes as long as the product of a thousand rows.
-    most = clamp(2**29 // vocabulary, 128, 2048)
+    most = max(clamp(2**29 // vocabulary, 128, 2048), 2**24 // padded_width(vocabulary))
     chunks = max(ceil_div(count, most), min(ceil_div(count * vocabulary, 2**22), 4), 1)
     return Plan(rows=128 * max(ceil_div(count, 128 * chunks), 1))
 
@@ -54,11 +50,9 @@ def forward(
     """
     refuse_float64(OP, x, weight, bias)
     losses, *gradients = _sweep(x, weight, bias, labels, None, dtype, wanted, ignore_index, softcap, logit_scale)
-    loss, factor = losses if reduction == "none" else losses.sum(), losses.new_full((), logit_scale / SLOPE_GAIN)
-    if reduction == "mean":
-        count = is_counted(labels, ignore_index).sum().clamp(min=1)
-        loss, factor = loss / count, factor / count
-    return [loss, factor, *gradients]
+    if reduction == "none":
+        return [losses, losses.new_full((), logit_scale / SLOPE_GAIN), *gradients]
+    return [*total(losses, labels, ignore_index, logit_scale / SLOPE_GAIN, is_mean=reduction == "mean"), *gradients]
 
 
 def backward(
@@ -110,12 +104,12 @@ def _sweep(
     all_slopes = new_output(x, padded, dtype) if any(wanted) and dtype != torch.float32 else all_products
     x, weight, labels = x.reshape(count, width), weight.to(dtype), labels.contiguous().view(-1)
     bias = None if bias is None else bias.contiguous()
-    skipped = None if dw is None else ~is_counted(labels, ignore_index)[:, None]
     if db is not None:
         db.zero_()
     for start in range(0, count, rows):
         chunk = slice(start, start + rows)
-        inputs = x[chunk].to(dtype)
+        # In dW, a skipped row's slope of 0 would not stop a NaN in its input.
+        inputs = x[chunk].to(dtype) if dw is None else counted_rows(x[chunk], labels[chunk], ignore_index, dtype)
         products, slopes = (each[: len(inputs), :vocabulary] for each in (all_products, all_slopes))
         _multiply(inputs, weight.T, products)
         softmax_rows(
@@ -124,9 +118,8 @@ def _sweep(
         )  # fmt: skip
         if dx is not None:
             _multiply(slopes, weight, dx.view(count, width)[chunk])
-        if dw is not None and skipped is not None:
-            # A slope of 0 would not stop a NaN.
-            _multiply(slopes.T, inputs.masked_fill(skipped[chunk], 0.0), dw, add=start > 0)
+        if dw is not None:
+            _multiply(slopes.T, inputs, dw, add=start > 0)
         if db is not None:
             db += slopes.sum(0, dtype=torch.float32)
     return results
@@ -143,18 +136,3 @@ def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, *, add: bool 
         torch.addmm(out, a, b, out=out, **options)
     else:
         torch.mm(a, b, out=out, **options)
-
-
-@triton.jit
-def cross_entropy_scale(
-    gradient: tl.tensor, factor: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    store_float(out + index, load_float(gradient + index, index < count) * tl.load(factor), index < count)
-
-
-def scaled(gradient: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`gradient * factor`, rounded once to `dtype`."""
-    out, count = new_output(gradient, gradient.shape, dtype), gradient.numel()
-    launch(cross_entropy_scale, ceil_div(count, _BLOCK), gradient.contiguous(), factor, out, count, BLOCK=_BLOCK)
-    return out

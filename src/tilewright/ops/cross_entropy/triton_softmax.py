@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.cross_entropy.contract import BAD_LABEL
+from tilewright.ops.cross_entropy.triton_passes import is_counted
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import load_float, store_float, tanh
@@ -73,7 +74,7 @@ def cross_entropy_rows(
     row = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, BLOCK)
     label = tl.load(labels + row)
-    is_named = (label != ignore_index) & (label != -1)
+    is_named = is_counted(label, ignore_index)
     in_range = (label >= 0) & (label < VOCABULARY)
     tl.store(fault, FAULT, mask=is_named & (in_range == 0))
     layer = products + row * PADDED, bias, scale, softcap
