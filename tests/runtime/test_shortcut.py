@@ -2,12 +2,14 @@
 
 import gc
 import threading
+import warnings
 import weakref
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
@@ -122,6 +124,15 @@ def test_gradient_modes_are_told_apart(place):
             y = tw.rms_norm(x)
         assert (y.requires_grad, y.is_inference()) == (mode is torch.enable_grad, mode is torch.inference_mode)
     assert shortcuts(tw.rms_norm) == 3
+
+
+def test_torchs_tracers_still_see_the_op(place):
+    x = torch.randn(2, 16, device=place)
+    for _ in range(3):
+        tw.rms_norm(x)
+    assert "tilewright.rms_norm" in make_fx(lambda rows: tw.rms_norm(rows))(x).code
+    with warnings.catch_warnings(action="ignore"):
+        assert "tilewright::rms_norm" in str(torch.jit.trace(lambda rows: tw.rms_norm(rows), x).graph)
 
 
 def test_a_write_is_still_counted_and_checked(place):

@@ -132,7 +132,7 @@ def rope_and_cache(arrays: Arrays, tokens: int, dim: int) -> Pair:
     return lambda: tw.rope_and_cache(qkv, positions, inv_freq, keys, values), eager
 
 
-def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: bool) -> Call:
+def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> Call:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return lambda: functional.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
 

@@ -41,6 +41,7 @@ def call(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any])
         or outputs.is_redirected()
         or interceptors
         or current_trace.get() is not None
+        or is_traced()
         or not _describe((*args, *options.values()) if options else args, parts, tensors, addresses)
         or not tensors
     ):
@@ -70,12 +71,12 @@ def _call_by_key(
         # A trace could not tell which of two places a tensor was taken from, so the repeats join the key.
         repeats, tensors = tuple(map(list(distinct).index, map(id, tensors))), list(distinct.values())
         return _call_by_key(op, args, options, (*key, repeats), tensors, [x.data_ptr() for x in tensors])
-    if is_traced() or (signatures is not None and len(signatures) >= _MOST_SIGNATURES_FOR_A_KEY):
-        return op(*args, **options)
     if signatures is None:
         result = op(*args, **options)
         _remember(key)
         return result
+    if len(signatures) >= _MOST_SIGNATURES_FOR_A_KEY:
+        return op(*args, **options)
     guard = _guard(tensors)
     result, shortcut = Trace(tensors).follow(lambda: op(*args, **options))
     signatures.append((guard, shortcut))
@@ -83,7 +84,7 @@ def _call_by_key(
 
 
 def is_traced() -> bool:
-    """Whether one of torch's tracers or transforms is at work. Guards made outside them fail inside them."""
+    """Whether one of torch's tracers or transforms is at work."""
     return bool(_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._get_tracing_state())
 
 
@@ -94,7 +95,7 @@ def _describe(values: Iterable[Any], key: list[object], tensors: list[torch.Tens
         if kind in PLAIN_TENSORS:
             try:
                 address = value.data_ptr()
-            except RuntimeError:  # It is sparse, or belongs to a transform such as vmap.
+            except RuntimeError:  # It is sparse, or has no storage.
                 return False
             key += value.numel(), address & 15
             tensors.append(value)

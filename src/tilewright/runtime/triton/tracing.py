@@ -29,7 +29,8 @@ _SETTLED = frozenset((
 ))  # fmt: skip
 _CHANGE_NOTHING_IF_THEY_RETURN_SELF = frozenset(("contiguous", "to", "float", "flatten"))
 _LEAST_ADDRESS = 1 << 40
-_guards: Any = torch._C._dynamo.guards
+_C: Any = torch._C
+_guards = _C._dynamo.guards
 
 
 class Shortcut(NamedTuple):
@@ -231,7 +232,7 @@ def _is_only_tensors(nest: Any) -> bool:
 
 
 def _viewed_by(x: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor | None:
-    return next((other for other in others if torch._C._is_alias_of(x, other)), None)
+    return next((other for other in others if _C._is_alias_of(x, other)), None)
 
 
 def _start(x: torch.Tensor) -> int:
