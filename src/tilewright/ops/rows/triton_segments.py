@@ -27,7 +27,8 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.rows.contract import ADD_FAULT
-from tilewright.ops.rows.triton_targets import SIZES, indices_of, target_rows
+from tilewright.ops.rows.triton_sort import sorted_runs
+from tilewright.ops.rows.triton_targets import indices_of
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -36,8 +37,6 @@ from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float
 from tilewright.spec import ceil_div, clamp, next_power_of_two
-
-_POSITIONS = 256  # for each program of the kernels that handle indices alone
 
 
 class Segments(NamedTuple):
@@ -162,49 +161,6 @@ def _add_rows(
     return sums
 
 
-@triton.jit(do_not_specialize=SIZES)
-def keys_kernel(
-    idx: tl.tensor,
-    row_map: tl.tensor,
-    fault: tl.tensor,
-    count: tl.tensor,
-    entries: tl.tensor,
-    table_rows: tl.tensor,
-    idx_step: tl.tensor,
-    map_step: tl.tensor,
-    keys: tl.tensor,
-    POSITIONS: tl.constexpr,
-    FAULT: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    positions = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
-    wait_for_inputs(CHAINED)
-    rows = target_rows(idx, row_map, fault, count, entries, table_rows, idx_step, map_step, positions, FAULT)
-    tl.store(keys + positions, rows.to(keys.dtype.element_ty), mask=positions < count)
-
-
-@triton.jit(do_not_specialize=["count", "halvings"])
-def spans_kernel(
-    keys: tl.tensor,
-    spans: tl.tensor,
-    count: tl.tensor,
-    halvings: tl.tensor,
-    POSITIONS: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    """How many positions remain in each one's run, itself included: negated unless it is the head, 0 if skipped."""
-    positions = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
-    wait_for_inputs(CHAINED)
-    key = tl.load(keys + positions, mask=positions < count, other=-1)
-    previous = tl.load(keys + positions - 1, mask=(positions > 0) & (positions < count), other=-1)
-    last = positions
-    for halving in range(halvings):
-        probe = last + (1 << (halvings - 1 - halving))
-        last = tl.where(tl.load(keys + probe, mask=probe < count, other=-2) == key, probe, last)
-    remaining = tl.where(key >= 0, last + 1 - positions, 0).to(tl.int32)
-    tl.store(spans + positions, tl.where(previous == key, -remaining, remaining), mask=positions < count)
-
-
 @triton.jit(do_not_specialize=["count"])
 def carries_kernel(
     source: tl.tensor,
@@ -241,13 +197,8 @@ def segments_of(
 
     Index -1 belongs to no run. Nor does a bad one, which flags `fault`.
     """
-    indices, width, chaining = indices_of(idx, rows, row_map), src.shape[-1], chained(src.device)
-    count, programs = indices.total, ceil_div(indices.total, _POSITIONS)
-    keys = new_output(src, (count,), torch.int32 if rows <= 2**31 else torch.int64)
-    launch(keys_kernel, programs, *indices, keys, POSITIONS=_POSITIONS, FAULT=fault.code, **chaining)
-    keys, order = torch.sort(keys, stable=True)
-    spans = new_output(src, (count,), torch.int32)
-    launch(spans_kernel, programs, keys, spans, count, count.bit_length(), POSITIONS=_POSITIONS, **chaining)
+    count, width, chaining = idx.numel(), src.shape[-1], chained(src.device)
+    keys, spans, order = sorted_runs(indices_of(idx, rows, row_map), fault)
 
     src, stride = as_rows(src)
     settings, tile = plan(width), carry_tile(width)
