@@ -8,15 +8,6 @@ from torch.utils.checkpoint import checkpoint
 import tilewright as tw
 
 
-@pytest.fixture(params=["reference", "triton"])
-def where(request, place, monkeypatch):
-    """A torch device for each of the two back ends that the layer has."""
-    if request.param == "triton":
-        return place
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    return "cpu"
-
-
 def build(where, **options):
     torch.manual_seed(0)
     return tw.nn.MoE(24, 16, 4, 2, device=where, **options), torch.randn(2, 5, 24, device=where)
