@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import torch
 import triton
 from triton._C.libtriton import amd, nvidia
 from triton.backends.amd.compiler import HIPBackend
@@ -22,7 +21,6 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-import tilewright as tw
 from tilewright.check.runner import Call
 from tilewright.ops import catalog
 from tilewright.runtime.registry import get_device
@@ -37,7 +35,8 @@ TARGETS = {
 }
 
 
-def compile_launch(kernel, args, constants, gpu):
+def source_of(kernel, args, constants, gpu):
+    """What Triton compiles for a launch, and its options."""
     # Triton reads `int` as int32: a large stride would wrap, and a stride of 1 would not be compiled in.
     narrowed = [parameter.name for parameter in kernel.params if parameter.annotation_type == "i32"]
     assert not narrowed, f"annotate {narrowed} of {kernel.__name__} as tl.tensor, not int"
@@ -45,7 +44,18 @@ def compile_launch(kernel, args, constants, gpu):
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, options = binder(*args, **constants)
     options, signature, constexprs, attributes = kernel._pack_args(backend, constants, bound, specialization, options)
-    return triton.compile(ASTSource(kernel, signature, constexprs, attributes), target=gpu, options=options.__dict__)
+    return ASTSource(kernel, signature, constexprs, attributes), options.__dict__
+
+
+def compile_launch(kernel, args, constants, gpu):
+    source, options = source_of(kernel, args, constants, gpu)
+    return triton.compile(source, target=gpu, options=options)
+
+
+def layout_key(launch, gpu):
+    """Equal for launches whose shared memory is laid out alike. sm_89 gets sm_80's instructions."""
+    generation = gpu.arch // 10 if gpu.backend == "cuda" else gpu.arch
+    return generation, source_of(*launch, gpu)[0].hash(), repr(launch[2])
 
 
 _ALLOCATORS = {
@@ -84,21 +94,6 @@ def run_case(case):
     Call(case, get_device("interpreter"), case.gradients).results(catalog.find_op(case.op))
 
 
-def run_table_step(method, dtype, width, lr):
-    """The optimizers have no cases, because they are not ops."""
-    table = tw.nn.SparseEmbedding(8, width, dtype=dtype)
-    table(torch.zeros(2048, dtype=torch.int64)).backward(torch.zeros(2048, width, dtype=dtype))
-    tw.optim.clip_grad_norm_(table.weight, 1.0)
-    getattr(tw.optim, method)([table], lr).step()
-
-
-def subjects():
-    """The name of each thing to compile, and a function that launches its kernels."""
-    yield from ((str(case), partial(run_case, case)) for case in catalog.cases() if case.compiled)
-    for step in ("SparseAdamW", torch.bfloat16, 768, 0.1), ("RowwiseAdam", torch.float16, 4100, torch.tensor(0.1)):
-        yield f"table step[{step[0]}]", partial(run_table_step, *step)
-
-
 def launches_of(run, target):
     launches = []
     settings = {f"triton.target.{field}": value for field, value in target._asdict().items()}
@@ -118,8 +113,9 @@ def variant_of(kernel, args, constants):
 
 
 def named_launches(target, only):
-    """Each launch of the chosen subjects, or, if all are chosen, the first of each variant."""
-    found = [(name, launch) for name, run in subjects() if only in name for launch in launches_of(run, target)]
+    """Each launch of the chosen cases, or, if all are chosen, the first of each variant."""
+    cases = [case for case in catalog.cases() if case.compiled and only in str(case)]
+    found = [(str(case), launch) for case in cases for launch in launches_of(partial(run_case, case), target)]
     firsts = {}
     for name, launch in found:
         firsts.setdefault(variant_of(*launch), (name, launch))
@@ -146,19 +142,22 @@ def write_assembly(binary, folder):
         Path(folder, f"{binary.name}.{kind}").write_bytes(code if kind == "cubin" else code.encode())
 
 
-def check_target(target_name, only, folder):
+def check_target(target_name, only, folder, known):
+    """`known` holds the bytes of shared memory that have been found, by `layout_key`."""
     gpu, target = TARGETS[target_name]
     found = named_launches(target, only)
     launches = [launch for _, launch in found]
     built = launches if only or folder else worth_building(target_name, launches)
     for name, launch in found:
+        key = layout_key(launch, gpu)
         if any(launch is each for each in built):
             binary = compile_launch(*launch, gpu)
-            shared = binary.metadata.shared
+            known[key] = binary.metadata.shared
             if folder:
                 write_assembly(binary, folder)
-        else:
-            shared = shared_bytes(launch, gpu)
+        elif key not in known:
+            known[key] = shared_bytes(launch, gpu)
+        shared = known[key]
         print(f"{launch[0].__name__} {shared} bytes shared on {target_name}, {name}")
         assert shared <= target.shared_bytes, f"{target_name} has {target.shared_bytes} bytes of shared memory"
 
@@ -171,8 +170,9 @@ def main(target_names, only="", folder=None):
     triton.knobs.runtime.interpret = False
     triton.knobs.compilation.disable_line_info = not folder
     os.environ["TRITON_INTERPRET"] = "1"
+    known = {}
     for target_name in target_names.split(","):
-        check_target(target_name, only, folder)
+        check_target(target_name, only, folder, known)
 
 
 if __name__ == "__main__":

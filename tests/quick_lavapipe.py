@@ -9,24 +9,19 @@ from unittest import mock
 
 from tilewright.runtime.webgpu.adapters import adapters
 
+_CACHE = os.environ.get("MESA_SHADER_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+# Subgroups of 4 lanes, the fewest that a shader must allow for, compile a quarter sooner than those of 8.
+NARROW = {"LP_NATIVE_VECTOR_WIDTH": "128", "MESA_SHADER_CACHE_DIR": f"{_CACHE}/mesa_128"}
+
 
 def _narrow_webgpu(manifest):
-    """Subgroups of 4 lanes, the fewest that a shader must allow for, take a third less time to compile than those of 8.
-
-    Cooperative matrices need 8, and the driver keeps its width in a global. So WebGPU loads a copy of the driver.
-    """
+    """Cooperative matrices need 8 lanes, and the driver keeps its width in a global. So WebGPU loads a copy of it."""
     description = json.loads(manifest.read_text())
-    cache = os.environ.get("MESA_SHADER_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "lvp_icd.json")
         description["ICD"]["library_path"] = shutil.copy(manifest.parent / description["ICD"]["library_path"], folder)
         copy.write_text(json.dumps(description))
-        with mock.patch.dict(
-            os.environ,
-            VK_DRIVER_FILES=str(copy),
-            LP_NATIVE_VECTOR_WIDTH="128",
-            MESA_SHADER_CACHE_DIR=f"{cache}/mesa_128",
-        ):
+        with mock.patch.dict(os.environ, NARROW, VK_DRIVER_FILES=str(copy)):
             adapters()
 
 

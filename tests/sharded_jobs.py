@@ -7,6 +7,7 @@ to FOLDER/<ranks>-<rank>.pt.
 import contextlib
 import copy
 import datetime
+import gc
 import multiprocessing
 import sys
 import traceback
@@ -240,6 +241,9 @@ def run_rank(folder, rank, ranks):
 
 def main(folder):
     torch.set_num_threads(1)
+    # The first optimizer imports half of torch, which takes seconds. Here that happens once, and not in every rank.
+    build()
+    gc.freeze()
     for ranks in WORLDS:
         fork = multiprocessing.get_context("fork")
         processes = [fork.Process(target=run_rank, args=(folder, rank, ranks)) for rank in range(ranks)]

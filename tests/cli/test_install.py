@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from quick_lavapipe import NARROW
+
+import tilewright as tw
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,7 +22,7 @@ def run(*command, **options):
 
 
 @pytest.mark.network
-def test_from_a_wheel_and_from_a_git_url(tmp_path):
+def test_from_a_wheel_and_from_a_git_url(tmp_path, tiny_llama):
     clone, programs = tmp_path / "clone", tmp_path / "venv" / "bin"
     shutil.copytree(ROOT / "src", clone / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
@@ -29,20 +32,25 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, clone)
     run(sys.executable, "-m", "venv", "--without-pip", programs.parent)
     pip = sys.executable, "-m", "pip", "--python", programs / "python"
-    ours = "PYTHONPATH", "TRITON_INTERPRET", "GALLIVM_PERF"
-    environment = {name: value for name, value in os.environ.items() if name not in ours}
+    ours = "PYTHONPATH", "TRITON_INTERPRET"
+    environment = {name: value for name, value in os.environ.items() if name not in ours} | NARROW
     outside = {"env": environment, "cwd": programs}
-    ask = programs / "tilewright", "generate", "Why is the sky blue?", "--max-tokens", "12"
+    ask = programs / "tilewright", "generate", "Why is the sky blue?", "--max-tokens"
 
-    run(*pip, "install", "--no-compile", *tmp_path.glob("*.whl"), **outside)
-    assert "torch" not in run(*pip, "freeze", **outside).stdout
-    answer = run(*ask, **outside)
+    # Where scripts/test has set uv up, it links the dependencies from its cache. pip would take half a minute.
+    uv = "uv", "pip", "install", "--python", programs / "python"
+    first = uv if "UV_DEFAULT_INDEX" in os.environ and shutil.which("uv") else (*pip, "install", "--no-compile")
+    run(*first, *tmp_path.glob("*.whl"), **outside)
+    installed = {path.name for path in programs.parent.glob("lib/*/site-packages/*")}
+    assert "numpy" in installed and "torch" not in installed
+    answer = run(*ask, "12", **outside)
     assert "sky" in answer.stdout
     assert ("No GPU was found" in answer.stderr) == ("\ncpu: " in answer.stderr)
 
     run(*pip, "install", "--no-compile", "--force-reinstall", "--no-deps", f"git+{clone.as_uri()}", **outside)
-    result = json.loads(run(*ask, "--device", "webgpu", "--json", **outside).stdout)
-    assert "sky" in result["text"] and result["device"] == "webgpu:0"
+    result = json.loads(run(*ask, "3", "--model", tiny_llama, "--device", "webgpu", "--json", **outside).stdout)
+    expected = tw.load(tiny_llama, device="cpu").generate([{"role": "user", "content": ask[2]}], max_tokens=3)
+    assert (result["tokens"], result["device"]) == (expected.tokens, "webgpu:0")
 
     (tmp_path / "ramp.pgm").write_bytes(b"P5 8 8 255\n" + bytes(range(0, 256, 4)))
     (tmp_path / "solid.obj").write_text("v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n")
