@@ -65,8 +65,10 @@ fn run(group: u32, thread: u32) {
     np.testing.assert_allclose(y.numpy(), expected, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("sizes", [(3, 7, 5, 2), (3, 130, 2)], ids=["fused", "wide"])
-def test_derivatives_of_the_second_and_third_order(sizes, place):
+@pytest.mark.parametrize(
+    ("sizes", "activation"), [((3, 7, 5, 2), "silu"), ((3, 130, 2), "silu"), ((3, 130, 2), "relu")], ids=str
+)
+def test_derivatives_of_the_second_and_third_order(sizes, activation, place):
     x, weights, biases = network(sizes, place)
 
     def derivatives(y):
@@ -77,9 +79,9 @@ def test_derivatives_of_the_second_and_third_order(sizes, place):
         leaves = (x, *weights, *biases)
         return torch.autograd.grad(eikonal, leaves, retain_graph=True), torch.autograd.grad(curvature.sum(), leaves)
 
-    expected = derivatives(by_torch(x, weights, biases, "silu"))
+    expected = derivatives(by_torch(x, weights, biases, activation))
     torch.testing.assert_close(
-        derivatives(tw.mlp(x, weights, biases, activation="silu")), expected, rtol=1e-4, atol=1e-4
+        derivatives(tw.mlp(x, weights, biases, activation=activation)), expected, rtol=1e-4, atol=1e-4
     )
 
 
@@ -121,8 +123,9 @@ def test_autocast_narrows_the_products_and_not_the_gradients(place):
     torch.testing.assert_close([weight.grad for weight in weights], list(expected), rtol=0.02, atol=0.02)
 
 
-def test_compiled_whole(place):
-    x, weights, biases = network((3, 7, 2), place)
+@pytest.mark.parametrize("width", [7, 130])
+def test_compiled_whole(width, place):
+    x, weights, biases = network((3, width, 2), place)
     y = torch.compile(tw.mlp, fullgraph=True, backend="aot_eager")(x, weights, [None, biases[1]])
     expected = by_torch(x, weights, [None, biases[1]], "relu")
     torch.testing.assert_close(y, expected)

@@ -1,4 +1,4 @@
-"""Binds the perceptron's Triton kernels to torch. Only x and the parameters are saved.
+"""Binds the perceptron's Triton kernels to torch. It saves the parameters, and the input of each run of layers.
 
 Kernels give the first derivatives. Higher ones differentiate the reference's backward pass.
 """
@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.mlp import contract, reference, triton_runs
-from tilewright.ops.mlp.contract import Form, Layers, Sums
+from tilewright.ops.mlp import contract, layered, reference, triton_runs, triton_wide
+from tilewright.ops.mlp.contract import FUSED_WIDTH, Form, Layers, Sums
 from tilewright.ops.operands import refuse_float64
-from tilewright.runtime.triton.binding import bind
+from tilewright.runtime.triton.binding import bind, needs_gradient
 
 
 def forward(x: torch.Tensor, layers: Layers, out_dtype: str) -> torch.Tensor:
-    return flat_forward(x, _flattened(layers.weights, layers.biases), layers.form, out_dtype)
+    """A wide layer is a run of its own, since computing its input again would cost more than keeping it."""
+    return layered.forward(x, layers, out_dtype, _is_narrow, _forward_run)
 
 
 def backward(
@@ -52,6 +53,18 @@ def flat_backward(
     refuse_float64("mlp_backward", x, parameters, grad_out, loss_scale)
     dx, dparameters = _backward(x, parameters, grad_out, loss_scale, *form, input_gradient)
     return dx if input_gradient else None, dparameters
+
+
+def _is_narrow(layers: Layers) -> bool:
+    return max(layers.sizes) <= FUSED_WIDTH
+
+
+def _forward_run(x: torch.Tensor, layers: Layers, out_dtype: str) -> torch.Tensor:
+    if not _is_narrow(layers):
+        refuse_float64("mlp", x, *layers.weights, *layers.biases)
+        if triton_wide.is_torchs_own(x, layers, out_dtype) or not needs_gradient(x, *layers.weights, *layers.biases):
+            return triton_wide.forward(x, layers, out_dtype)
+    return flat_forward(x, _flattened(layers.weights, layers.biases), layers.form, out_dtype)
 
 
 def _flattened(weights: tuple[torch.Tensor, ...], biases: tuple[torch.Tensor | None, ...]) -> torch.Tensor:

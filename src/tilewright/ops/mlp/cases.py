@@ -88,6 +88,11 @@ CASES = [
     ),
     *_pair("one wide layer", (40,), (8, 132), options={"output_activation": "silu"}),
     *_pair("too wide to fuse", (40,), (6, 130, 9, 3), options=_SMOOTH, slow=_SHADERS),
+    *_pair("wide ReLU layers", (2, 35), (6, 130, 131, 3), slow=_SHADERS),
+    *_pair(
+        "wide ReLU layers, float32 weights", (33,), (6, 130, 3), weight_dtype="float32", backward=_TINY, slow=_SHADERS
+    ),
+    *_pair("wide, with no rows", (0,), (6, 130, 3), slow=_SHADERS),
     *_pair("too wide, with a loss scale", (33,), (6, 130, 3), options=_SMOOTH, backward=_TINY, slow=_SHADERS)[1:],
     *_pair("eleven layers", (20,), (4, *[6] * 10, 2), options=_SMOOTH, slow=_SHADERS),
     *_pair("width 64", (1000,), (32, 64, 64, 64, 16), biased=False, slow=_KERNELS),

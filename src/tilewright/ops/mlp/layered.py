@@ -1,4 +1,4 @@
-"""For the shaders: takes a network that one launch cannot as runs of layers, each as long as a back end allows."""
+"""Takes a network that one launch cannot as runs of layers, each as long as a back end allows."""
 
 from collections.abc import Callable
 

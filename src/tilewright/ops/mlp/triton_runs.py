@@ -6,15 +6,14 @@ the compiler asks for more than there is.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 from triton.runtime.errors import OutOfResources
 
-from tilewright.ops.activation import triton_gate
-from tilewright.ops.linear.autograd import multiply
-from tilewright.ops.mlp import contract, triton_backward, triton_forward
+from tilewright.ops.mlp import contract, triton_backward, triton_forward, triton_wide
 from tilewright.ops.mlp import triton_plans as plans
-from tilewright.ops.mlp.contract import Form, Layers
+from tilewright.ops.mlp.contract import Form
 from tilewright.runtime.outputs import new_output
 from tilewright.spec import ceil_div, dtype_name
 
@@ -46,7 +45,7 @@ def backward(
     """dx, which is empty without `input_gradient`, and the gradient of the parameters."""
     form = Form(tuple(sizes), tuple(biased), activation, output_activation)
     totals = new_output(x, parameters.shape, torch.float32).zero_()
-    dx = _backward(x, parameters.contiguous(), form, grad_out, totals, input_gradient, loss_scale)
+    dx = _backward(x, parameters.contiguous(), form, None, grad_out, totals, input_gradient, loss_scale)
     return new_output(x, (0,)) if dx is None else dx, totals
 
 
@@ -56,7 +55,7 @@ def _forward(x: torch.Tensor, parameters: torch.Tensor, form: Form, out_dtype: t
         with suppress(OutOfResources):
             return triton_forward.forward(x, parameters, network, shape, out_dtype)
     if len(form.biased) == 1:
-        return _wide_layer(x, form.layers(parameters), form.output_activation, dtype_name(out_dtype))
+        return triton_wide.forward(x, form.layers(parameters), dtype_name(out_dtype))
     head, tail, at = _cut(form, shape, plans.fits_forward)
     x = _forward(x, parameters[:at], head, x.dtype)
     return _forward(x, parameters[at:], tail, out_dtype)
@@ -66,12 +65,13 @@ def _backward(
     x: torch.Tensor,
     parameters: torch.Tensor,
     form: Form,
+    y: torch.Tensor | None,
     grad_out: torch.Tensor,
     totals: torch.Tensor,
     input_gradient: bool,
     loss_scale: torch.Tensor | None,
 ) -> torch.Tensor | None:
-    """`totals` starts as zeros."""
+    """`totals` starts as zeros. `y` is the network's output, if that is at hand."""
     network, shape = plans.describe(form, x)
     if plans.fits_backward(shape):
         dx = new_output(x, x.shape, getattr(torch, contract.dx_dtype(x, loss_scale))) if input_gradient else None
@@ -82,13 +82,12 @@ def _backward(
             # An earlier pass may have run.
             totals.zero_()
     if len(form.biased) == 1:
-        return _wide_backward(x, form.layers(parameters), grad_out, form.layers(totals), input_gradient, loss_scale)
+        layer, sums = form.layers(parameters), form.layers(totals)
+        return triton_wide.backward(x, layer, y, grad_out, sums, input_gradient, loss_scale)
     head, tail, at = _cut(form, shape, plans.fits_backward)
-    # The tail's input is computed again, and held only until the tail is done.
-    grad_out = _backward(  # type: ignore[assignment]
-        _forward(x, parameters[:at], head, x.dtype), parameters[at:], tail, grad_out, totals[at:], True, loss_scale
-    )
-    return _backward(x, parameters[:at], head, grad_out, totals[:at], input_gradient, loss_scale)
+    hidden = _forward(x, parameters[:at], head, x.dtype)
+    upstream: Any = _backward(hidden, parameters[at:], tail, y, grad_out, totals[at:], True, loss_scale)
+    return _backward(x, parameters[:at], head, hidden, upstream, totals[:at], input_gradient, loss_scale)
 
 
 def _cut(form: Form, shape: plans.Shape, fits: Callable[[plans.Shape], bool]) -> tuple[Form, Form, int]:
@@ -98,35 +97,3 @@ def _cut(form: Form, shape: plans.Shape, fits: Callable[[plans.Shape], bool]) ->
         return form.cut(ceil_div(count, 2))
     lengths = (length for length in range(count - 1, 1, -1) if fits(shape._replace(tiles=shape.tiles[: length + 1])))
     return form.cut(next(lengths, 1))
-
-
-def _wide_layer(x: torch.Tensor, layer: Layers, activation: str | None, out_dtype: str) -> torch.Tensor:
-    return multiply(x, layer.weights[0].to(x.dtype), layer.biases[0], None, activation, False, 1.0, None, out_dtype)
-
-
-def _wide_backward(
-    x: torch.Tensor,
-    layer: Layers,
-    grad_out: torch.Tensor,
-    sums: Layers,
-    input_gradient: bool,
-    loss_scale: torch.Tensor | None,
-) -> torch.Tensor | None:
-    (inputs, outputs), (dweight,), (dbias,) = layer.sizes, sums.weights, sums.biases
-    scale = x.new_ones((), dtype=torch.float32) if loss_scale is None else loss_scale.reshape(())
-    delta = grad_out
-    if layer.output_activation is not None or loss_scale is not None:
-        z = _wide_layer(x, layer, None, "float32")
-        delta = triton_gate.backward(z, scale.repeat(outputs).expand(z.shape), delta, layer.output_activation)[0]
-    delta = delta.to(x.dtype).reshape(-1, outputs)
-
-    def product(left: torch.Tensor, right: torch.Tensor, dtype: str) -> torch.Tensor:
-        return multiply(left, right.T, None, None, None, False, 1.0, None, dtype)
-
-    dweight.addcdiv_(product(delta.T, x.reshape(-1, inputs), "float32"), scale)
-    if dbias is not None:
-        dbias.addcdiv_(delta.sum(0, dtype=torch.float32), scale)
-    if not input_gradient:
-        return None
-    dx = product(delta, layer.weights[0].to(x.dtype), contract.dx_dtype(x, loss_scale)).reshape(x.shape)
-    return dx if loss_scale is None else dx / scale
