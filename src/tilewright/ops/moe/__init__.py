@@ -26,6 +26,7 @@ def moe_route(
     return _kernels("moe_route", backend, logits.shape[-1]).route(logits, bias, int(top_k), score, bool(renormalize))
 
 
+@quick
 def moe_dispatch(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Sort the routes by expert, stably, into `(slots, tokens, offsets)`, all int32.
 
@@ -37,6 +38,7 @@ def moe_dispatch(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Ten
     return _kernels("moe_dispatch", backend, num_experts).dispatch(experts, int(num_experts))
 
 
+@quick
 def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """`x[r] @ weight[e].T` for each row `r` in `offsets[e]:offsets[e + 1]`, in x's dtype. Other rows give 0."""
     backend = common_backend("grouped_linear", x, stored(weight), offsets)

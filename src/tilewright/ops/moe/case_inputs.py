@@ -7,9 +7,13 @@ from tilewright.ops.case import Data, Layout, normal
 from tilewright.spec import Shape
 
 LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "expanded")
-STRIPS = {f"triton.moe_weight_gradient.{field}": 16 for field in ("rows", "columns", "step")} | {
-    "triton.moe_weight_gradient.tiles": 2
+_SIZES = {"rows": 16, "columns": 32, "step": 16}
+SMALL_GRADIENT_TILES = {f"triton.moe_weight_gradient.{field}": size for field, size in _SIZES.items()} | {
+    "triton.moe_weight_gradient.programs": 3
 }
+# Hopper's path, which the interpreter can run too.
+DESCRIBED = {f"triton.moe_streamed.{field}": size for field, size in _SIZES.items()} | SMALL_GRADIENT_TILES
+DESCRIBED |= {"triton.moe_streamed.enabled": True, "triton.moe_weight_gradient.described": True}
 NO_SUBGROUPS = {"webgpu.device.subgroups": False}
 FOLDED = {"webgpu.device.grid_limit": 5}
 SMALL_BINDINGS = {"webgpu.device.binding_bytes": 4096}

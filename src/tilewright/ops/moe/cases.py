@@ -6,11 +6,12 @@ import numpy as np
 
 from tilewright.ops.case import Case, given, integers, normal
 from tilewright.ops.moe.case_inputs import (
+    DESCRIBED,
     FOLDED,
     LAYOUTS,
     NO_SUBGROUPS,
     SMALL_BINDINGS,
-    STRIPS,
+    SMALL_GRADIENT_TILES,
     layer_arguments,
     small_tiles,
 )
@@ -57,8 +58,14 @@ _LAYER_CASES = [
         "small tiles",
         layer_arguments(integers((35, 2), -1, 2), (2, 20, 18)),
         small_tiles("gate_up", "product", "gated_gradient", "input_gradient")
-        | STRIPS
+        | SMALL_GRADIENT_TILES
         | {"triton.moe_gate_backward.block": 8},
+    ),
+    _trained(
+        "descriptors, in parts",
+        layer_arguments(integers((17, 2), -1, 2), (2, 48, 24), "bfloat16"),
+        DESCRIBED | {"triton.moe_backward.parts": 2},
+        backends=("triton",),
     ),
     Case(
         "moe",

@@ -7,11 +7,12 @@ import numpy as np
 
 from tilewright.ops.case import KERNEL_FLOATS, Case, Data, Layout, given, integers, normal
 from tilewright.ops.moe.case_inputs import (
+    DESCRIBED,
     FOLDED,
     LAYOUTS,
     NO_SUBGROUPS,
     SMALL_BINDINGS,
-    STRIPS,
+    SMALL_GRADIENT_TILES,
     permutation,
     small_tiles,
 )
@@ -110,7 +111,16 @@ _GROUPED_CASES = [
         "small tiles",
         [0, 33, 33, 90],
         (93, 24, 20),
-        force=small_tiles("product", "input_gradient") | STRIPS,
+        force=small_tiles("product", "input_gradient") | SMALL_GRADIENT_TILES,
+    ),
+    _grouped(
+        "descriptors, NaN in rows that no expert owns",
+        [3, 22, 22, 27],
+        (30, 40, 24),
+        "float16",
+        x=normal((30, 24), "float16").with_value(np.r_[:3, 27:30], np.nan),
+        force=DESCRIBED,
+        backends=("triton",),
     ),
     _grouped("NaN in rows that no expert owns", [3, 9, 15], (20, 10, 12), x=_UNOWNED_NAN),
     _grouped("no expert has rows", [0, 0, 0], (4, 8, 8)),

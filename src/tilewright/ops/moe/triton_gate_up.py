@@ -5,16 +5,19 @@ rows of gate and of up: one wide product then leaves each pair in one thread. ga
 backward pass.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 
 from tilewright.ops.activation.triton_functions import activate
 from tilewright.ops.moe import triton_plans
+from tilewright.ops.moe.triton_padding import product_operands
 from tilewright.ops.moe.triton_tiles import Groups, find_tile, source_rows, tile_product
 from tilewright.runtime.outputs import new_output
+from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch, target_of
-from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import store_float
 from tilewright.spec import ceil_div
 
@@ -41,7 +44,9 @@ def moe_gate_up_product(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     BAND: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    wait_for_inputs(CHAINED)
     expert, first, end, column_tile = find_tile(table, (2 * INNER + COLUMNS - 1) // COLUMNS, BAND)
     if first == end or expert < 0:
         return
@@ -74,16 +79,16 @@ def gated_rows(
     halves: torch.Tensor | None,
 ) -> torch.Tensor:
     """Also fills `halves`, if it is given, with gate beside up."""
+    x, gate_up = product_operands(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), gate_up, groups.typical_rows)
     _, stacked, hidden = gate_up.shape
     gated = new_output(x, (groups.row_count, stacked // 2))
     itemsize, precision = triton_plans.operand_format(x, gate_up)
-    tiling = triton_plans.gate_up(target_of(x.device), itemsize, groups.typical_rows, stacked, hidden)
+    tiling = triton_plans.gate_up(target_of(x.device), itemsize, groups.typical_rows, *gate_up.shape)
     table = groups.table(tiling.rows)
-    x, x_stride = as_rows(x)
     launch(
         moe_gate_up_product, len(table) * ceil_div(stacked, tiling.columns),
-        x, gate_up, routes, table, gated, halves, x_stride, *gate_up.stride(),
+        x, gate_up, routes, table, gated, halves, x.stride(0), *gate_up.stride(),
         HIDDEN=hidden, INNER=stacked // 2, TOP_K=top_k, ACTIVATION=activation, PRECISION=precision,
-        **tiling.constants(),
+        **tiling.constants(), **chained(x.device),
     )  # fmt: skip
     return gated

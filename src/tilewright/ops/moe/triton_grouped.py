@@ -1,7 +1,7 @@
 """out[r] = x[r] @ weight[e].T, for the expert e that owns row r
 
 A program takes one tile of one expert's rows, and one tile of columns. The weight may have any strides, so the
-gradient of x is the same kernel on its transpose. x may hold a row for each token, and be read through the routes.
+gradient of x is the same kernel on its transpose. x may hold a row for each token, and be gathered.
 An expert's last tile is often nearly empty, and then runs at a lower height.
 """
 
@@ -9,13 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.moe import triton_plans
+from tilewright.ops.moe import triton_plans, triton_streamed
+from tilewright.ops.moe.triton_padding import product_operands
 from tilewright.ops.moe.triton_tiles import Groups, find_tile, source_rows, tile_product
-from tilewright.ops.moe.triton_weight_gradient import weight_gradient
+from tilewright.ops.moe.triton_weight_gradient import fill_weight_gradient
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
+from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch, target_of
-from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import store_float
 from tilewright.spec import ceil_div
 
@@ -24,7 +25,7 @@ from tilewright.spec import ceil_div
 def moe_grouped_product(
     x: tl.tensor,
     weight: tl.tensor,
-    routes: tl.tensor,
+    tokens: tl.tensor,
     out: tl.tensor,
     table: tl.tensor,
     x_stride: tl.tensor,
@@ -33,7 +34,6 @@ def moe_grouped_product(
     weight_step: tl.tensor,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
-    TOP_K: tl.constexpr,
     ZERO_UNOWNED: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -41,7 +41,9 @@ def moe_grouped_product(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     BAND: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    wait_for_inputs(CHAINED)
     expert, first, end, column_tile = find_tile(table, (WIDTH + COLUMNS - 1) // COLUMNS, BAND)
     if first == end or (expert < 0 and not ZERO_UNOWNED):
         return
@@ -54,7 +56,7 @@ def moe_grouped_product(
         if (end - first <= SHORT_ROWS) == (short == 1):
             rows = first.to(tl.int64) + tl.arange(0, SHORT_ROWS if short else ROWS)
             in_rows, is_owned = rows < end, rows < owned_end
-            x_rows = x + source_rows(routes, rows, is_owned, TOP_K) * x_stride
+            x_rows = x + source_rows(tokens, rows, is_owned, 1) * x_stride
             total = tile_product(x_rows, is_owned, weight_rows, owned_columns, weight_step, DEPTH, STEP, PRECISION)
             store_float(out + rows[:, None] * WIDTH + columns[None, :], total, in_rows[:, None] & in_columns[None, :])
 
@@ -65,21 +67,24 @@ def multiply(
     groups: Groups,
     rule: triton_plans.Rule,
     *,
-    routes: torch.Tensor | None = None,
-    top_k: int = 1,
+    tokens: torch.Tensor | None = None,
     zero_unowned: bool = False,
 ) -> torch.Tensor:
     """Rows that no expert owns are left unwritten, unless `zero_unowned`."""
+    out = new_output(x, (groups.row_count, weight.shape[1]))
+    x, weight = product_operands(x, weight, groups.typical_rows)
     _, width, depth = weight.shape
-    out = new_output(x, (groups.row_count, width))
+    if triton_streamed.suits(x, weight, out, groups):
+        triton_streamed.multiply(x, weight, out, groups, tokens, zero_unowned)
+        return out
     itemsize, precision = triton_plans.operand_format(x, weight)
-    tiling = rule(target_of(x.device), itemsize, groups.typical_rows, width, depth)
+    tiling = rule(target_of(x.device), itemsize, groups.typical_rows, *weight.shape)
     table = groups.table(tiling.rows)
-    x, x_stride = as_rows(x)
     launch(
         moe_grouped_product, len(table) * ceil_div(width, tiling.columns),
-        x, weight, routes, out, table, x_stride, *weight.stride(),
-        WIDTH=width, DEPTH=depth, TOP_K=top_k, ZERO_UNOWNED=zero_unowned, PRECISION=precision, **tiling.constants(),
+        x, weight, tokens, out, table, x.stride(0), *weight.stride(),
+        WIDTH=width, DEPTH=depth, ZERO_UNOWNED=zero_unowned, PRECISION=precision,
+        **tiling.constants(), **chained(x.device),
     )  # fmt: skip
     return out
 
@@ -94,5 +99,8 @@ def backward(
 ) -> list[torch.Tensor]:
     """Returns the gradients that are wanted, in the order of the flags."""
     groups = Groups(offsets, len(x))
-    dx = [multiply(dy, weight.mT, groups, triton_plans.input_gradient, zero_unowned=True)] if wants_x else []
-    return [*dx, weight_gradient(dy, x, groups, weight.dtype)] if wants_weight else dx
+    gradients = [multiply(dy, weight.mT, groups, triton_plans.input_gradient, zero_unowned=True)] if wants_x else []
+    if wants_weight:
+        gradients.append(new_output(weight, weight.shape))
+        fill_weight_gradient(dy, x, groups, gradients[-1])
+    return gradients

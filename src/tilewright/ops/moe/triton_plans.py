@@ -25,12 +25,15 @@ class Tiling(NamedTuple):
         return sizes | {"BAND": self.band, "num_warps": self.warps, "num_stages": self.stages}
 
 
-Rule = Callable[[Target, int, int, int, int], Tiling]
+Rule = Callable[[Target, int, int, int, int, int], Tiling]
 
 
-def _tiling(target: Target, itemsize: int, rows: int, columns: int, depth: int) -> Tiling:
-    """For a product of about `rows` by `columns`, summed over `depth`."""
-    if itemsize == 4:
+def _tiling(target: Target, itemsize: int, rows: int, experts: int, columns: int, depth: int) -> Tiling:
+    """For each expert's product of about `rows` by `columns`, summed over `depth`."""
+    if rows <= 8 and experts * columns <= 128 * target.processors:
+        # Wider tiles would leave processors idle, and the time is that of one program's steps.
+        limits = 16, 16, 512 // itemsize
+    elif itemsize == 4:
         limits = 64, 64, 32
     elif rows < 64:
         # Bound by the weights' bytes: many narrow programs with long steps keep the most loads in flight.
@@ -55,28 +58,6 @@ gate_up = _named("triton.moe_gate_up")
 product = _named("triton.moe_product")
 gated_gradient = _named("triton.moe_gated_gradient")
 input_gradient = _named("triton.moe_input_gradient")
-
-
-class Strip(NamedTuple):
-    rows: int
-    columns: int
-    step: int
-    warps: int
-    stages: int
-    tiles: int  # per program
-
-
-@launch_rule("triton.moe_weight_gradient")
-def weight_gradient(
-    target: Target, itemsize: int, result_itemsize: int, outs: int, ins: int, rows: int, gathers_ins: bool
-) -> Strip:
-    # The gathered operand takes the tile's short side, where each thread has the fewest routes to fetch.
-    short, long = (ins, outs) if gathers_ins else (outs, ins)
-    tiling = _tiling(target, itemsize, max(short, 64), long, rows)
-    sides = (tiling.columns, tiling.rows) if gathers_ins else (tiling.rows, tiling.columns)
-    # Storing a tile from inside the loop takes shared memory beside the stages', which Hopper has for 16 bits.
-    tiles = 4 if target.is_hopper and result_itemsize == 2 else 1
-    return Strip(*sides, tiling.step, tiling.warps, tiling.stages, tiles)
 
 
 def operand_format(a: torch.Tensor, b: torch.Tensor) -> tuple[int, str]:

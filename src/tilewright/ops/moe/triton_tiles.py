@@ -35,6 +35,7 @@ def plan(block: int) -> TablePlan:
 def moe_tile_table(
     offsets: tl.tensor,
     table: tl.tensor,
+    totals: tl.tensor,
     fault: tl.tensor,
     row_count: tl.tensor,
     tile_count: tl.tensor,
@@ -53,6 +54,9 @@ def moe_tile_table(
     starts, ends = tl.where(is_bad, 0, starts).to(tl.int32), tl.where(is_bad, 0, ends).to(tl.int32)
 
     counts = tl.cdiv(ends - starts, HEIGHT)
+    if tl.program_id(0) == 0:
+        tl.store(totals, tl.sum(tl.where(experts < EXPERTS, counts, 0)))
+        tl.store(totals + 1, tl.sum(counts))
     tiles = tl.program_id(0) * TILES + tl.arange(0, TILES)
     index = tiles[:, None] - (tl.cumsum(counts) - counts)[None, :]
     owns = (index >= 0) & (index < counts[None, :])
@@ -73,19 +77,27 @@ class Groups:
         self.num_experts = offsets.shape[0] - 1
         # Coarse, so that launch rules give few variants.
         self.typical_rows = min(next_power_of_two(ceil_div(row_count, self.num_experts)), 256)
-        self._tables: dict[int, torch.Tensor] = {}
+        self._tables: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def table(self, height: int) -> torch.Tensor:
+        return self._cut(height)[0]
+
+    def tile_count(self, height: int) -> torch.Tensor:
+        """Two numbers on the device: the tiles up to the last expert's last, and all the tiles."""
+        return self._cut(height)[1]
+
+    def _cut(self, height: int) -> tuple[torch.Tensor, torch.Tensor]:
         if height not in self._tables:
             tile_count = min(self.row_count, self.row_count // height + self.num_experts + 2)
-            table = self._tables[height] = new_output(self.offsets, (tile_count, 3), torch.int32)
+            table, totals = (new_output(self.offsets, shape, torch.int32) for shape in ((tile_count, 3), (2,)))
             block = next_power_of_two(self.num_experts + 2)
             tiles, warps = plan(block)
             launch(
                 moe_tile_table, max(ceil_div(tile_count, tiles), 1),
-                self.offsets, table, fault_flag(table), self.row_count, tile_count,
+                self.offsets, table, totals, fault_flag(table), self.row_count, tile_count,
                 EXPERTS=self.num_experts, HEIGHT=height, BLOCK=block, TILES=tiles, num_warps=warps,
             )  # fmt: skip
+            self._tables[height] = table, totals
         return self._tables[height]
 
 
