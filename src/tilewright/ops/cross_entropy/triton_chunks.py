@@ -26,8 +26,9 @@ class Plan(NamedTuple):
 
 @launch_rule("triton.cross_entropy_chunks")
 def plan(count: int, vocabulary: int) -> Plan:
-    # Each chunk reads and writes all of dW, which takes as long as the product of a thousand rows.
-    most = max(clamp(2**29 // vocabulary, 128, 2048), 2**24 // padded_width(vocabulary))
+    # Each chunk reads and writes all of dW, which takes as long as the product of a thousand rows. A small
+    # vocabulary takes more rows at once, or the host could not launch as fast as the chunks run.
+    most = max(clamp(2**29 // vocabulary, 128, 2048), 2**26 // padded_width(vocabulary))
     chunks = max(ceil_div(count, most), min(ceil_div(count * vocabulary, 2**22), 4), 1)
     return Plan(rows=128 * max(ceil_div(count, 128 * chunks), 1))
 
