@@ -17,11 +17,7 @@ _SUITES: list[ModuleType] = [table, field, training, decode, prefill, batch, swe
 
 
 class Bench:
-    """The workloads of the ops in `names`, or all. Iterating runs them.
-
-    "decode" names the whole models, and "batch" one that decodes many prompts at once. "table", "field" and "training"
-    name a training step of an embedding table, a neural field and a transformers model.
-    """
+    """The workloads of the ops and suites in `names`, or all. Iterating runs them."""
 
     def __init__(self, names: Collection[str], device: str | None, *, match: str = "", peers: bool = True) -> None:
         known = [(workload.op, ops.measure, workload) for workload in catalog.workloads()]

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewright.bench import decode
 from tilewright.bench.results import OURS, Limits, Result, Timing
 from tilewright.spec import format_bytes
 
@@ -43,8 +42,8 @@ def _describe_timing(result: Result, name: str, timing: Timing) -> str:
 
 
 def _figure(result: Result, seconds: float) -> str:
-    if tokens := result.tokens or int(result.op == decode.NAME):
-        return f"{tokens / seconds:,.1f} tok/s"
+    if result.tokens:
+        return f"{result.tokens / seconds:,.1f} tok/s"
     return f"{seconds:,.2f} s" if seconds >= 0.5 else f"{seconds * 1e6:,.1f} µs"
 
 
