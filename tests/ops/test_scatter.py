@@ -46,7 +46,7 @@ def test_the_reference_is_torchs_index_add_with_its_gradient():
 @pytest.mark.parametrize("width", [8, 3])
 def test_the_last_duplicate_wins_whole(device, width):
     rng = np.random.default_rng(0)
-    src, idx = rng.standard_normal((600, width)).astype(np.float16), rng.integers(-1, 40, 600)
+    src, idx = rng.standard_normal((2100, width)).astype(np.float16), rng.integers(-1, 40, 2100)
     expected = np.zeros((41, width), np.float16)
     dst = tw.scatter_copy_rows(*on(device, src, idx, expected.copy()))
     for row, values in zip(idx[idx >= 0], src[idx >= 0], strict=True):
@@ -56,7 +56,9 @@ def test_the_last_duplicate_wins_whole(device, width):
 
 def test_a_thousand_bfloat16_ones_make_a_thousand(device):
     src, idx = tw.asarray(np.ones((1000, 8)), "bfloat16", device=device), tw.zeros(1000, "int32", device=device)
-    dst = tw.scatter_add_rows(src, idx, tw.zeros((1, 8), "bfloat16", device=device))
+    # A program for each source row would take the interpreter long.
+    with forced({"triton.scatter_few.most": 0} if device == "interpreter" else {}):
+        dst = tw.scatter_add_rows(src, idx, tw.zeros((1, 8), "bfloat16", device=device))
     assert tw.to_numpy(dst).tolist() == [[1000] * 8]
 
 
@@ -74,12 +76,12 @@ def test_minus_one_is_not_the_last_row(device, scatter):
 
 
 @pytest.mark.parametrize("dtype", KERNEL_FLOATS)
-@pytest.mark.parametrize("width", [64, 63])
+@pytest.mark.parametrize("width", [16, 15])
 def test_every_bit_pattern_survives_a_copy(device, dtype, width):
     halves = np.arange(2**16, dtype=np.uint16)
     words = np.stack([halves[::-1], halves], axis=1) if dtype == "float32" else halves
-    src = np.ascontiguousarray(words.view(NUMPY_DTYPES[dtype]).reshape(1024, 64)[:, :width])
-    dst = tw.scatter_copy_rows(*on(device, src, np.arange(1024)[::-1], np.ones_like(src)))
+    src = np.ascontiguousarray(words.view(NUMPY_DTYPES[dtype]).reshape(4096, 16)[:, :width])
+    dst = tw.scatter_copy_rows(*on(device, src, np.arange(4096)[::-1], np.ones_like(src)))
     assert tw.to_numpy(dst).tobytes() == src[::-1].tobytes()
 
 
@@ -244,7 +246,7 @@ def test_runs_at_any_place_in_their_chunks(device, lengths):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [1, 37, 512, 513])
+@pytest.mark.parametrize("count", [37, 512, 513, 2048, 2049])
 @pytest.mark.parametrize("rows", [1, 5, 400])
 def test_duplicates_on_either_side_of_the_limit_for_one_launch(count, rows):
     generator = torch.Generator("cuda").manual_seed(0)

@@ -21,7 +21,16 @@ H100 = Target("sm_90", 132, 227 * 1024)
 FIRST_SIZES = (1, 2, 3, 5, 9, 16, 17, 33, 64, 65, 129, 256, 513, 1000, 2049, 8192, 8193)
 LATER_SIZES = (4, 7, 12, 32, 48, 100, 512, 777, 4096, 20011)
 # How many classes of size an op may tell apart, where that is more than one. docs/architecture.md repeats this.
-SIZE_CLASSES = {"rope": 2, "write_kv": 2, "attention": 2, "prefill": 2, "linear": 3, "moe": 4, "grouped_linear": 4}
+SIZE_CLASSES = {
+    "scatter": 2,
+    "rope": 2,
+    "write_kv": 2,
+    "attention": 2,
+    "prefill": 2,
+    "linear": 3,
+    "moe": 4,
+    "grouped_linear": 4,
+}
 
 
 class Undrawn(sweep_pairs.Arrays):

@@ -92,7 +92,7 @@ _WRITABLE_LAYOUTS = [layout for layout in _LAYOUTS if layout != "expanded"]
 # Triton then takes the kernels for many indices.
 _AS_MANY = {"triton.scatter_few.most": 1}
 _SHORT_CHUNKS = _AS_MANY | {"triton.segments.chunk": 4, "webgpu.segments.chunk": 4, "webgpu.segments.block": 8}
-_SHORT_STEPS = {"triton.scatter_few.step": 4, "triton.scatter_few.block": 128}
+_SHORT_STEPS = {"triton.scatter_few.unroll": 4, "triton.scatter_few.fewest": 16, "triton.scatter_few.block": 128}
 _ROW_MAP = given([8, -1, 0, 8, 3, 1, 2, 2, 7, 5, 0])
 _PIECES = {"triton.scatter_add.block": 64, "triton.carries.block": 128, "webgpu.scatter_add.lanes": 8}
 
@@ -107,7 +107,7 @@ _SCATTERS = [
     ),
     *_both("expanded indices", _TABLE, given([4] * 3, layout="expanded")),
     *_both("an expanded source", _TABLE, given([1, 4, 1]), normal((3, 40), "float16", layout="expanded")),
-    *_both("int64 indices", _TABLE, integers((600,), -1, 9, "int64", "strided"), compiled=True),
+    *_both("int64 indices", _TABLE, integers((300,), -1, 9, "int64", "strided"), force=_AS_MANY, compiled=True),
     *_both("a single index", _TABLE, given(8)),
     *_both("NaN in skipped rows", _TABLE, given([-1, 3, -1, 3]), normal((4, 40), "float16").with_value([0, 2], np.nan)),
     *_both("no indices", _TABLE, integers((2, 0), 0, 9)),
@@ -121,7 +121,7 @@ _SCATTERS = [
     _add("float16 into float32", normal((9, 40)), None, normal((2, 7, 40), "float16")),
     _add("hot rows", normal((9, 64), "float16"), zipf(150, 9), force=_SHORT_CHUNKS),
     _add("hot rows in pieces", normal((3, 203), "float16"), zipf(50, 3), force=_SHORT_CHUNKS | _PIECES),
-    _add("a row past a group of chunks", normal((2, 8), "float16"), zipf(1700, 2), compiled=True),
+    _add("a row past a group of chunks", normal((2, 8), "float16"), zipf(1700, 2), force=_AS_MANY, compiled=True),
     _add("a wide hot row", normal((2, 768), "float16"), given([1] * 33), force=_AS_MANY, compiled=True),
     _add("few hot rows", normal((3, 203), "float16"), zipf(23, 3), force=_SHORT_STEPS),
     _add("row_map", _TABLE, integers((30,), -1, 11), row_map=_ROW_MAP, compiled=True),

@@ -61,10 +61,11 @@ def scatter_add(
 ) -> None:
     refuse_float64("scatter_add_rows", src, dst)
     require_own_memory("scatter_add_rows", dst, src=src, idx=idx, row_map=row_map)
-    if triton_few.takes(idx, dst):
+    atomic = atomic and triton_scatter.has_quick_atomics(dst)
+    if triton_few.takes(idx, dst, beside_atomics=atomic):
         triton_few.scatter(src, idx, dst, row_map, add=True)
         return
-    if atomic and triton_scatter.has_quick_atomics(dst):
+    if atomic:
         triton_scatter.add_atomically(src, idx, dst, row_map)
         return
     segments = segments_of(src, idx, dst.shape[0], row_map)

@@ -1,7 +1,8 @@
 """dst[idx[i]] += src[i], or = src[i], in one launch: for so few indices that each can be compared with all others.
 
 A program takes one source row and a block of columns. Of the sources that name a row, the first adds up all of them
-in order, or the last is copied. So no sort is needed, and each row of dst is written once.
+in order, or the last is copied. So no sort is needed, and each row of dst is written once. The first lists the others
+where a sort would put them, so that it can load several at a time.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,9 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.rows.contract import ADD_FAULT, COPY_FAULT
+from tilewright.ops.rows.triton_segments import add_rows
 from tilewright.ops.rows.triton_targets import SIZES, indices_of, target_rows
+from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
@@ -22,15 +25,16 @@ from tilewright.spec import ceil_div, next_power_of_two
 
 class Plan(NamedTuple):
     most: int  # indices
+    fewest: int  # up to this many take a variant that compares fewer
     block: int
-    step: int  # how many neighbouring sources are added at a time
+    unroll: int
     warps: int
 
 
 @launch_rule("triton.scatter_few")
 def plan(width: int) -> Plan:
     block = min(next_power_of_two(width), 1024)
-    return Plan(most=512, block=block, step=8, warps=4)
+    return Plan(most=2048, fewest=512, block=block, unroll=8 if block > 256 else 16, warps=4)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -45,55 +49,60 @@ def scatter_few_kernel(
     map_step: tl.tensor,
     src: tl.tensor,
     dst: tl.tensor,
-    ADD: tl.constexpr,
+    order: tl.tensor,
     WIDTH: tl.constexpr,
     SRC_STRIDE: tl.constexpr,
     DST_STRIDE: tl.constexpr,
     DST_STEP: tl.constexpr,
-    MOST: tl.constexpr,
-    STEP: tl.constexpr,
+    SLOTS: tl.constexpr,
+    UNROLL: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     FAULT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    position, everyone = tl.program_id(0) // BLOCKS, tl.arange(0, MOST)
-    columns = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)
+    """With `order`, which is scratch, this adds. Without, it copies."""
+    position, everyone = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.arange(0, SLOTS).to(tl.int64)
+    columns = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)[None, :]
     indices = idx, row_map, fault, count, entries, table_rows, idx_step, map_step
     wait_for_inputs(CHAINED)
-    values = tl.load(src + position.to(tl.int64) * SRC_STRIDE + columns, mask=columns < WIDTH)
-    row = target_rows(*indices, position.to(tl.int64), FAULT)
-    is_twin = (target_rows(*indices, everyone.to(tl.int64), FAULT) == row) & (everyone != position)
+    values = tl.load(src + position * SRC_STRIDE + columns, mask=columns < WIDTH)
+    row, rows = target_rows(*indices, position, FAULT), target_rows(*indices, everyone, FAULT)
+    is_twin = (rows == row) & (everyone != position)
     target = dst + row * DST_STRIDE + columns.to(tl.int64) * DST_STEP
     mask = (columns < WIDTH) & (row + tl.zeros_like(columns) >= 0)
-    if ADD:
+    if order is not None:
         before, total = load_float(target, mask), values.to(tl.float32)
-        twin = tl.min(tl.where(is_twin, everyone, MOST))
-        if (row >= 0) & (twin > position):
-            while twin < MOST:
-                near = (twin + tl.arange(0, STEP)).to(tl.int64)[:, None]
-                is_added = (target_rows(*indices, near, FAULT) == row) & (columns < WIDTH)[None, :]
-                total += tl.sum(load_float(src + near * SRC_STRIDE + columns[None, :], is_added), axis=0)
-                twin = tl.min(tl.where(is_twin & (everyone >= twin + STEP), everyone, MOST))
+        # An earlier twin counts for more than all later ones together.
+        twins = tl.sum(tl.where(is_twin, tl.where(everyone < position, SLOTS, 1), 0))
+        if (row >= 0) & (twins < SLOTS):
+            if twins > 0:
+                start = tl.sum(((rows >= 0) & (rows < row)).to(tl.int32))
+                tl.store(order + start + tl.cumsum(is_twin.to(tl.int32)) - 1, everyone, mask=is_twin)
+                tl.debug_barrier()
+                first = start + tl.zeros((1, 1), tl.int32)
+                total = add_rows(total, src, order, first, first + twins, columns, WIDTH, SRC_STRIDE, UNROLL)
             store_float(target, before + total, mask)
-    elif tl.max(tl.where(is_twin, everyone, -1)) < position:
+    elif tl.max((is_twin & (everyone > position)).to(tl.int32)) == 0:
         tl.store(target, values, mask=mask)
 
 
-def takes(idx: torch.Tensor, dst: torch.Tensor) -> bool:
-    return plan(dst.shape[1]).most >= idx.numel() > 0
+def takes(idx: torch.Tensor, dst: torch.Tensor, *, beside_atomics: bool = False) -> bool:
+    most, fewest, *_ = plan(dst.shape[1])
+    return 0 < idx.numel() <= (min(most, fewest) if beside_atomics else most)
 
 
 def scatter(
     src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, row_map: torch.Tensor | None, *, add: bool
 ) -> None:
-    (rows, width), (src, stride) = dst.shape, as_rows(src)
-    most, block, step, warps = plan(width)
+    (rows, width), (src, stride), count = dst.shape, as_rows(src), idx.numel()
+    most, fewest, block, unroll, warps = plan(width)
+    order = new_output(idx, (count,), torch.int64) if add else None
     # Rows of no width still have their indices checked.
     blocks = max(ceil_div(width, block), 1)
     launch(
-        scatter_few_kernel, idx.numel() * blocks, *indices_of(idx, rows, row_map), src, dst,
-        ADD=add, WIDTH=width, SRC_STRIDE=stride, DST_STRIDE=dst.stride(0), DST_STEP=dst.stride(1),
-        MOST=most, STEP=step, BLOCKS=blocks, BLOCK=block, FAULT=(ADD_FAULT if add else COPY_FAULT).code,
-        num_warps=warps, **chained(dst.device),
+        scatter_few_kernel, count * blocks, *indices_of(idx, rows, row_map), src, dst, order,
+        WIDTH=width, SRC_STRIDE=stride, DST_STRIDE=dst.stride(0), DST_STEP=dst.stride(1),
+        SLOTS=fewest if count <= fewest else most, UNROLL=unroll, BLOCKS=blocks, BLOCK=block,
+        FAULT=(ADD_FAULT if add else COPY_FAULT).code, num_warps=warps, **chained(dst.device),
     )  # fmt: skip

@@ -27,9 +27,12 @@ copy_plan = launch_rule("triton.scatter_copy")(tile_for)
 
 
 @launch_rule("triton.scatter_atomic")
-def atomic_plan(width: int) -> Plan:
+def atomic_plan(width: int, is_unaligned: bool) -> Plan:
     """A tile's rows are compared pairwise, so they are few."""
     block = min(next_power_of_two(width), 128)
+    if is_unaligned:
+        # A thread's compare-and-swap loops run one after another, so it gets few.
+        return Plan(block, rows=min(512 // block, 32), warps=4)
     return Plan(block, rows=min(2048 // block, 32), warps=2)
 
 
@@ -119,19 +122,23 @@ def scatter_kernel(
         tl.store(target, values, mask=mask)
 
 
+def _is_unaligned(dst: torch.Tensor) -> bool:
+    return dst.element_size() == 2 and dst.stride(0) % 2 == 1
+
+
 def has_quick_atomics(dst: torch.Tensor) -> bool:
     """An atomic on one 16-bit number is a compare-and-swap loop, as is any on bfloat16 before Hopper.
 
     Unaligned rows go one number at a time, which past some width takes longer than a sort.
     """
-    if dst.element_size() == 2 and dst.shape[1] > 128 and dst.stride(0) % 2:
+    if _is_unaligned(dst) and dst.shape[1] > 128:
         return False
     target = target_of(dst.device)
     return dst.dtype != torch.bfloat16 or target.name.startswith("gfx") or target.capability >= 90
 
 
 def add_atomically(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, row_map: torch.Tensor | None) -> None:
-    tile = atomic_plan(dst.shape[1])
+    tile = atomic_plan(dst.shape[1], _is_unaligned(dst))
     _scatter(indices_of(idx, dst.shape[0], row_map), src, dst, None, tile, ADD_FAULT, add=True)
 
 

@@ -118,17 +118,17 @@ def run_sums(
         ends = positions + lengths
         chunk = positions // CHUNK + 1
         own_end = tl.minimum(ends, chunk * CHUNK)
-        sums = _add_rows(sums, src, order, positions + 1, own_end, columns, WIDTH, SRC_STRIDE, UNROLL)
+        sums = add_rows(sums, src, order, positions + 1, own_end, columns, WIDTH, SRC_STRIDE, UNROLL)
         group = positions // (CHUNK * CHUNK) + 1
         chunk_end = tl.minimum((ends + CHUNK - 1) // CHUNK, group * CHUNK)
-        sums = _add_rows(sums, chunk_carries, None, chunk, chunk_end, columns, WIDTH, WIDTH, UNROLL)
+        sums = add_rows(sums, chunk_carries, None, chunk, chunk_end, columns, WIDTH, WIDTH, UNROLL)
         group_end = (ends + CHUNK * CHUNK - 1) // (CHUNK * CHUNK)
-        sums = _add_rows(sums, group_carries, None, group, group_end, columns, WIDTH, WIDTH, UNROLL)
+        sums = add_rows(sums, group_carries, None, group, group_end, columns, WIDTH, WIDTH, UNROLL)
     return sums
 
 
 @triton.jit
-def _add_rows(
+def add_rows(
     sums: tl.tensor,
     source: tl.tensor,
     order: tl.tensor,
@@ -185,8 +185,8 @@ def carries_kernel(
     wait_for_inputs(CHAINED)
     remaining = tl.maximum(-tl.load(spans + positions, mask=positions < count, other=0), 0).to(tl.int64)
     end = parts * CHUNK + tl.minimum((remaining + COVERS - 1) // COVERS, CHUNK)
-    sums = _add_rows(tl.zeros((ROWS, BLOCK), tl.float32), source, order, parts * CHUNK, end, columns,
-                     WIDTH, STRIDE, UNROLL)  # fmt: skip
+    sums = add_rows(tl.zeros((ROWS, BLOCK), tl.float32), source, order, parts * CHUNK, end, columns,
+                    WIDTH, STRIDE, UNROLL)  # fmt: skip
     tl.store(carries + parts * WIDTH + columns, sums, mask=(remaining > 0) & (columns < WIDTH))
 
 
