@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from tilewright.bench import sweep, sweep_pairs
+from tilewright.bench.sweep_inputs import Arrays
 from tilewright.runtime.recording import arrays_in
 
 
 def outcome(job, contender):
     """On the reference. A call that returns nothing of its own is judged by its inputs afterwards."""
     torch.manual_seed(0)
-    arrays = sweep_pairs.Arrays(job.dtypes[0], torch.device("cpu"), backward=False)
-    result = getattr(sweep_pairs, job.pair)(arrays, 7, min(job.widths))[contender]()
+    arrays = Arrays(job.dtypes[0], torch.device("cpu"), backward=False)
+    result = sweep_pairs.find_pair(job.pair)(arrays, 7, min(job.widths))[contender]()
     return [x.double() for x in (arrays.leaves if job.pair == "write_kv" else arrays_in(result))]
 
 

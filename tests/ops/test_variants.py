@@ -14,6 +14,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import tilewright as tw
 from tilewright.bench import sweep, sweep_pairs
+from tilewright.bench.sweep_inputs import Arrays
 from tilewright.runtime.rules import forced
 from tilewright.runtime.triton.launch import Target, intercepted, target_of
 
@@ -33,7 +34,7 @@ SIZE_CLASSES = {
 }
 
 
-class Undrawn(sweep_pairs.Arrays):
+class Undrawn(Arrays):
     def normal(self, *shape, scale=1.0, dtype=None):
         self.leaves.append(
             torch.empty(shape, dtype=dtype or self.dtype, device=self.place, requires_grad=self.backward)
@@ -93,7 +94,7 @@ def variants_at(job, width, size, place):
     with intercepted(note), forced({f"triton.target.{field}": value for field, value in H100._asdict().items()}):
         assert target_of(torch.device(place)) == H100
         arrays = Undrawn(job.dtypes[-1], torch.device(place), job.backward)
-        ours = (MORE_PAIRS.get(job.pair) or getattr(sweep_pairs, job.pair))(arrays, size, width)[0]
+        ours = (MORE_PAIRS.get(job.pair) or sweep_pairs.find_pair(job.pair))(arrays, size, width)[0]
         (sweep_pairs.with_backward(ours, arrays.leaves) if job.backward else ours)()
     return found
 

@@ -35,7 +35,7 @@ class Point(NamedTuple):
 
 
 class Job(NamedTuple):
-    pair: str  # a function of sweep_pairs.py, which says what a row and a width are
+    pair: str  # the name of a function in sweep_pairs.py, which says what a row and a width are
     widths: tuple[int, ...]
     backward: bool = False
     rows: tuple[int, ...] = (1, 7, 301, 20011)
