@@ -12,6 +12,7 @@ _HARMLESS = (
     "vocab_size", "tensor_data_layout", "attention.key_length", "attention.value_length", "expert_feed_forward_length",
     "expert_shared_feed_forward_length", "rope.scaling.original_context_length", "rope.scaling.finetuned",
     "rope.scaling.yarn_", "rope.scale_linear", "vision.", "mm.",
+    "use_parallel_residual",  # Early converters set it for Qwen 2, which has no such thing.
 )  # fmt: skip
 
 
