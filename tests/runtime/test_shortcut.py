@@ -159,11 +159,13 @@ def test_a_copy_between_views_that_come_to_overlap(place):
     [
         lambda x, _: x * x[0].item(),
         lambda x, _: x + 1 if x[0] > 0 else x - 1,
+        lambda x, _: x[x > 0],
+        lambda x, _: x[: x.sum().int()],
         lambda x, _: x + x.storage_offset(),
         lambda x, outside: x + outside(),
         lambda x, _: torch.no_grad()(torch.exp)(x),
     ],
-    ids=["a value", "a branch", "an offset", "a tensor from nowhere", "a change of mode"],
+    ids=["a value", "a branch", "a mask", "a slice", "an offset", "a tensor from nowhere", "a change of mode"],
 )
 def test_what_no_signature_settles_spoils_a_trace(op, place):
     x, outside = torch.ones(2, 4, device=place)

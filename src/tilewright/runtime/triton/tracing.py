@@ -27,6 +27,7 @@ _SETTLED = frozenset((
     # Only for its alignment. Code that compares addresses must call `keep_apart`.
     "data_ptr",
 ))  # fmt: skip
+_SHAPED_BY_VALUES = frozenset(("nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave"))
 _CHANGE_NOTHING_IF_THEY_RETURN_SELF = frozenset(("contiguous", "to", "float", "flatten"))
 _LEAST_ADDRESS = 1 << 40
 _C: Any = torch._C
@@ -101,7 +102,7 @@ class Trace(TorchFunctionMode):
         elif name not in _CHANGE_NOTHING_IF_THEY_RETURN_SELF or result is not args[0]:
             makes_tensors = any(True for _ in _tensors_in(result)) and (not is_attribute or name in ("T", "mT"))
             writes = result is None and not is_attribute and name.endswith("_")
-            self._is_spoilt = not (makes_tensors or writes)
+            self._is_spoilt = not (makes_tensors or writes) or _reads_values(name, args)
             self._add_call(function, args, kwargs or {}, result, may_be_view=True)
         return result
 
@@ -223,6 +224,15 @@ def _tensors_in(nest: Any) -> Iterator[torch.Tensor]:
     elif isinstance(nest, tuple | list):
         for each in nest:
             yield from _tensors_in(each)
+
+
+def _reads_values(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether a tensor's values decide the shape of this op's result, or where it lies."""
+    if name != "__getitem__":
+        return name in _SHAPED_BY_VALUES
+    parts = args[1] if isinstance(args[1], tuple) else args[1:]
+    indices = [(each.start, each.stop) if isinstance(each, slice) else each for each in parts]
+    return any(x.ndim == 0 or x.dtype == torch.bool for x in _tensors_in(indices))
 
 
 def _is_only_tensors(nest: Any) -> bool:
