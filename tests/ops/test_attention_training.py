@@ -115,6 +115,14 @@ def test_an_infinite_incoming_gradient_reaches_its_own_keys_only(place):
     assert spoilt == [[30], [27, 28, 29, 30], [27, 28, 29, 30]]
 
 
+def test_a_loss_on_the_lse_alone(place):
+    leaves = operands(place, (1, 5), (1, 9), dtype=torch.float32)
+    actual, expected = (
+        gradients(attend(*leaves, return_lse=True)[1], leaves[:2]) for attend in (tw.attention, tw.reference.attention)
+    )
+    assert_near(actual, expected, 1e-5)
+
+
 def test_a_plain_sum_of_one_tensor_used_three_times(place):
     (x, *_) = operands(place, (1, 9), (1, 9))
     actual, expected = (
@@ -208,6 +216,30 @@ def test_real_sizes_repeat_and_match_the_reference(dim, options):
     assert_near(first, second, 0)
     wide = [x.detach().float().requires_grad_() for x in leaves]
     assert_near(first, gradients(tw.reference.attention(*wide, **options), wide), 0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_careful_loops_at_real_sizes(dim):
+    """They are the last to use the tiles that stay in registers, which an assembler has been seen to overwrite."""
+    clean = operands("cuda", (1, 900), (1, 900), 16, 8, dim, torch.bfloat16)
+    dirty = [x.detach().clone() for x in clean]
+    dirty[2][0, 450] = math.nan
+    results = []
+    for leaves in ([x.requires_grad_() for x in dirty], clean):
+        out = tw.attention(*leaves, causal=True, window=200)
+        dq, dk, dv = gradients(out, leaves)
+        results.append([out[:, :450], out[:, 650:], dq[:, :450], dq[:, 650:], dk[:, :250], dk[:, 650:], dv[:, 650:]])
+    assert_near(*results, 0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [37, 128])
+def test_float32_keeps_its_digits_at_real_sizes(dim):
+    leaves = operands("cuda", (3, 701), (3, 903), 8, 2, dim, torch.float32)
+    wide = [x.detach().double().requires_grad_() for x in leaves]
+    out, expected = tw.attention(*leaves, causal=True), tw.reference.attention(*wide, causal=True)
+    assert_near((out, *gradients(out, leaves)), (expected, *gradients(expected, wide)), 5e-6)
 
 
 @pytest.mark.gpu

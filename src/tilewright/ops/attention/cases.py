@@ -24,7 +24,7 @@ def _for_both_kernels(q_len: int) -> Iterator[Case]:
         yield case(dtype, qkv(q_len, 300, 64, dtype), {"compiled": dtype != "float16"}, causal=True)
     for dim in (1, 24, 77, 128, 256, 512):
         arrays = qkv(q_len, 90, dim, "bfloat16", heads=2, kv_heads=1)
-        yield case(f"head size {dim}", arrays, {"compiled": dim in (128, 256)}, causal=True)
+        yield case(f"head size {dim}", arrays, {"compiled": dim in (128 if q_len < 8 else 77, 256)}, causal=True)
     yield case("not causal", pair)
     yield case("seven heads to a KV head", qkv(q_len, 70, heads=7, kv_heads=1), causal=True)
     yield case("a head to a KV head", qkv(q_len, 70, heads=3, kv_heads=3), causal=True)

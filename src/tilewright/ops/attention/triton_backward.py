@@ -47,8 +47,7 @@ def backward(
     (batch, tokens, heads, dim), (capacity, kv_heads) = q.shape, k.shape[1:3]
     group, target = heads // kv_heads, target_of(q.device)
     traits = max(next_power_of_two(dim), 16), q.element_size(), target
-    tiles = triton_plan.query_plan(*traits)
-    (q, k, v, dout), strides, padded_dim, alignment = operands(q, k, v, dout, are_reread=tiles.has_inner)
+    (q, k, v, dout), strides, padded_dim, alignment = operands(q, k, v, dout, are_reread=True)
 
     row_stats = new_output(q, (batch, heads, tokens, 2), torch.float32)
     ranges = [None if x is None else x.contiguous() for x in (kv_start, kv_len)]
@@ -67,6 +66,7 @@ def backward(
         }  # fmt: skip
 
     dq, dk, dv = (new_output(q, shape) for shape in shapes)
+    tiles = triton_plan.query_plan(*traits)
     table, blocks = schedule(q, k, packing, tiles.owned)
     launch(
         query_gradients, blocks * kv_heads * ceil_div(dim, tiles.channels),

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from tilewright.ops.attention import contract
 from tilewright.ops.attention.triton_operands import stride_names
-from tilewright.ops.attention.triton_schedule import count_turns, locate
+from tilewright.ops.attention.triton_schedule import count_turns, locate, valid_keys
 from tilewright.ops.attention.triton_tiles import (
     LOG2_E,
     addresses,
@@ -21,11 +21,11 @@ from tilewright.ops.attention.triton_tiles import (
     load_whole,
     operand,
     query_rows,
+    release_and_wait,
     seen_keys,
     whole_tiles,
     within,
 )
-from tilewright.runtime.triton.chaining import wait_for_inputs
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
 
 _LN_2 = tl.constexpr(0.6931471805599453)
@@ -195,24 +195,31 @@ def flash_attention(
     MASKED_STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     HELD: tl.constexpr,
+    COHORT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     q = operand(q, q_item_stride, q_stride, q_head_stride, ALIGN)
     k = operand(k, k_item_stride, k_stride, k_head_stride, ALIGN)
     v = operand(v, v_item_stride, v_stride, v_head_stride, ALIGN)
-    wait_for_inputs(CHAINED)
+    # With no schedule to read, the arithmetic that places a program is done before the wait.
+    if schedule is not None:
+        release_and_wait(CHAINED)
     for turn in tl.range(count_turns(schedule, KV_HEADS * splits), num_stages=1, disable_licm=True):
         # Heads vary fastest, as in memory.
         program = tl.program_id(0) + turn * tl.num_programs(0)
         kv_head, split = program % KV_HEADS, program // KV_HEADS % splits
-        item, rank, q_first, q_len, kv_first, start, length, is_sequence = locate(
-            program // KV_HEADS // splits, schedule, (kv_start, kv_len, flag), (batch, tokens, capacity),
-            tl.cdiv(tokens * GROUP, ROWS), COHORT=1,
+        item, rank, q_first, q_len, kv_first, key_count, is_sequence = locate(
+            program // KV_HEADS // splits, schedule, (batch, tokens, capacity),
+            tl.cdiv(tokens * GROUP, ROWS), COHORT,
         )  # fmt: skip
         query, head, in_rows, ends = query_rows(rank, q_len, kv_head, GROUP, ROWS)
         channels = tl.arange(0, CHANNELS)[None, :]
         q_rows = addresses(q, item, q_first + query, head)
+        if schedule is None:
+            release_and_wait(CHAINED)
+        # Asked for before the lengths, so that both arrive together.
         queries = tl.load(q_rows[:, None] + channels, mask=channels < DIM, other=0.0)
+        start, length = valid_keys(item, key_count, kv_start, kv_len, flag)
         if NEGATED:
             queries = rounded(-queries.to(tl.float32), queries.dtype)
         queries = held(queries, HELD)

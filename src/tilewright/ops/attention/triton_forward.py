@@ -6,7 +6,7 @@ from tilewright.ops.attention import contract, triton_merge
 from tilewright.ops.attention.splitting import count_splits
 from tilewright.ops.attention.triton_flash import flash_attention
 from tilewright.ops.attention.triton_operands import descriptors_of, operands
-from tilewright.ops.attention.triton_plan import compiler_options, plan, precision
+from tilewright.ops.attention.triton_plan import DECODE_ROWS, compiler_options, plan, precision
 from tilewright.ops.attention.triton_schedule import schedule
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
@@ -70,7 +70,8 @@ def _attend(
     settings = plan(min(next_power_of_two(most_queries * group), 128), channels, q.element_size(), target)
     table, blocks = schedule(q, k, packing, settings.rows)
     tiles = ceil_div(contract.reach(most_queries, most_keys, window), settings.keys)
-    splits = count_splits(splits, blocks * kv_heads, tiles, target.processors * settings.programs_per_processor)
+    room = min(target.processors * settings.programs_per_processor, blocks * kv_heads * (tiles // settings.least_tiles))
+    splits = count_splits(splits, blocks * kv_heads, tiles, room)
 
     out, lse = new_output(q, shape), new_output(q, shape[:-1], torch.float32)
     # With one split, `lse` stands in for the parts, so that the kernel's types do not depend on the length.
@@ -78,7 +79,8 @@ def _attend(
     if splits > 1:
         parts, part_lses = (new_output(lse, (splits, *each)) for each in (shape, shape[:-1]))
     has_inner = settings.has_inner and block_table is None
-    (q, k, v), strides, padded_dim, alignment = operands(q, k, v, are_reread=has_inner)
+    are_reread = settings.rows > DECODE_ROWS and block_table is None
+    (q, k, v), strides, padded_dim, alignment = operands(q, k, v, are_reread=are_reread)
     # A page's number is loaded some stages before its keys, so as many keys in flight take more stages.
     masked_stages = settings.stages if block_table is None else 2 * settings.stages - 1
     pages, page_size = (0, 0) if block_table is None else (block_table.shape[1], k.shape[1])
@@ -91,7 +93,8 @@ def _attend(
         KV_HEADS=kv_heads, GROUP=group, DIM=padded_dim, OUT_DIM=dim, ALIGN=alignment, PAGE=page_size,
         CAUSAL=causal, NEGATED=scale < 0, ROWS=settings.rows, KEYS=settings.keys, CHANNELS=channels,
         HAS_INNER=has_inner, MASKED_STAGES=1 if has_inner else masked_stages, HELD=settings.held,
-        PRECISION=precision(q.dtype, channels, target), **compiler_options(settings, softcap), **chained(q.device),
+        COHORT=max(settings.cohort_heads // kv_heads, 1), PRECISION=precision(q.dtype, channels, target),
+        **compiler_options(settings, softcap), **chained(q.device),
     )  # fmt: skip
     if splits > 1:
         triton_merge.merge_into(out, lse, parts, part_lses, None)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.attention.triton_operands import stride_names
-from tilewright.ops.attention.triton_schedule import count_turns, locate
+from tilewright.ops.attention.triton_schedule import count_turns, locate, valid_keys
 from tilewright.ops.attention.triton_tiles import (
     addresses,
     capped,
@@ -135,10 +135,11 @@ def key_gradients(
     for turn in tl.range(count_turns(schedule, KV_HEADS * shares * SLICES), num_stages=1, disable_licm=True):
         program = tl.program_id(0) + turn * tl.num_programs(0)
         first_channel, share = program % SLICES * CHANNELS, program // SLICES % (KV_HEADS * shares)
-        item, rank, q_first, q_len, kv_first, start, length, _is_sequence = locate(
-            program // (SLICES * KV_HEADS * shares), schedule, (kv_start, kv_len, flag), (batch, tokens, capacity),
+        item, rank, q_first, q_len, kv_first, key_count, _is_sequence = locate(
+            program // (SLICES * KV_HEADS * shares), schedule, (batch, tokens, capacity),
             tl.cdiv(capacity, KEYS), COHORT,
         )  # fmt: skip
+        start, length = valid_keys(item, key_count, kv_start, kv_len, flag)
         key = rank * KEYS + tl.arange(0, KEYS)
         is_seen, bounds, span, shared = _seeing_queries(rank * KEYS, q_len, start, length, window, CAUSAL, KEYS)
         k_rows = addresses(k, item, kv_first + key, share // shares), is_seen

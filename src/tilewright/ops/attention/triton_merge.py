@@ -11,10 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
+from tilewright.ops.attention.triton_tiles import release_and_wait
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
+from tilewright.runtime.triton.chaining import chained
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.spec import ceil_div, next_power_of_two
@@ -22,14 +23,16 @@ from tilewright.spec import ceil_div, next_power_of_two
 
 class Plan(NamedTuple):
     channels: int
-    rows: int  # of a program, where there are many
+    warps: int
     few_rows: int  # up to this count, a program takes one row and many parts
+    rows: int  # and past it, this many rows and parts
+    parts: int
 
 
 @launch_rule("triton.merge")
 def plan(dim: int, processors: int) -> Plan:
-    channels = min(next_power_of_two(dim), 128)
-    return Plan(channels, rows=min(1024 // channels, 64), few_rows=8 * processors)
+    channels = min(next_power_of_two(dim), 64)
+    return Plan(channels, warps=2, few_rows=8 * processors, rows=min(512 // channels, 64), parts=1)
 
 
 @triton.jit
@@ -82,15 +85,16 @@ def merge_parts(
     row_count: tl.tensor,
     few_rows: tl.tensor,
     DIM: tl.constexpr,
+    PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    wait_for_inputs(CHAINED)
+    release_and_wait(CHAINED)
     if row_count <= few_rows:
         _merge_block((accs, maxes, sums), (out, lse), part_count, row_count, DIM, 32, 1, CHANNELS)
     else:
-        _merge_block((accs, maxes, sums), (out, lse), part_count, row_count, DIM, 2, ROWS, CHANNELS)
+        _merge_block((accs, maxes, sums), (out, lse), part_count, row_count, DIM, PARTS, ROWS, CHANNELS)
 
 
 def merge(accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -104,10 +108,10 @@ def merge_into(
     out: torch.Tensor, lse: torch.Tensor, accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None
 ) -> None:
     row_count, dim = lse.numel(), accs.shape[-1]
-    channels, rows, few_rows = plan(dim, target_of(accs.device).processors)
+    channels, warps, few_rows, rows, parts = plan(dim, target_of(accs.device).processors)
     row_blocks = row_count if row_count <= few_rows else ceil_div(row_count, rows)
     launch(
         merge_parts, row_blocks * max(ceil_div(dim, channels), 1),
         accs, maxes, sums, out, lse, accs.shape[0], row_count, few_rows,
-        DIM=dim, ROWS=rows, CHANNELS=channels, **chained(accs.device),
+        DIM=dim, PARTS=parts, ROWS=rows, CHANNELS=channels, num_warps=warps, **chained(accs.device),
     )  # fmt: skip

@@ -8,6 +8,8 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target
 from tilewright.runtime.triton.numerics import dot_precision
 
+DECODE_ROWS = 16
+
 
 class Plan(NamedTuple):
     rows: int
@@ -19,16 +21,21 @@ class Plan(NamedTuple):
     programs_per_processor: int
     held: bool = False  # the queries stay in registers
     registers: int | None = None  # a limit, which lets one more program fit on a processor
+    cohort_heads: int = 32  # KV heads, over several items, whose longest blocks start together
+    least_tiles: int = 4  # of a split that was not asked for
 
 
 @launch_rule("triton.attention")
 def plan(packed_rows: int, channels: int, itemsize: int, target: Target) -> Plan:
     """`packed_rows` is queries × heads per KV head. Two sizes of tile serve them all, so lengths compile nothing."""
     row_bytes = channels * itemsize
-    if packed_rows <= 16:
+    if packed_rows <= DECODE_ROWS:
         # Wide heads leave shared memory for one program only.
         resident = 2 if row_bytes <= 256 else 1
-        best = Plan(16, 64, 4, 3, has_inner=False, descriptors=False, programs_per_processor=resident)
+        best = Plan(DECODE_ROWS, 64, 4, 3, has_inner=False, descriptors=False, programs_per_processor=resident)
+        best = best._replace(cohort_heads=1, least_tiles=1)
+    elif _splits_float32(channels, itemsize, target):
+        best = Plan(64, 32, 4, 2, has_inner=False, descriptors=False, programs_per_processor=2)
     elif itemsize == 4 or channels > 256:
         best = Plan(32, 32, 4 if channels <= 64 else 8, 2, has_inner=False, descriptors=False, programs_per_processor=1)
     elif target.is_hopper and channels <= 128:
@@ -115,6 +122,8 @@ def grid_plan(whole_blocks: int, most_partial_blocks: int) -> GridPlan:
 
 
 def _portable_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
+    if _splits_float32(channels, itemsize, target):
+        return GradientPlan(128, 32, channels, warps=8, stages=1, has_inner=False, descriptors=False)
     if itemsize == 2 and channels <= 256:
         step, warps = 64 if channels <= 32 else 32, 4 if channels <= 128 else 8
         best = GradientPlan(64, step, channels, warps, stages=2, descriptors=False)
@@ -132,10 +141,14 @@ def _portable_plan(channels: int, itemsize: int, target: Target) -> GradientPlan
     return best
 
 
+def _splits_float32(channels: int, itemsize: int, target: Target) -> bool:
+    """Three bfloat16 parts hold all its 24 bits, and go through the matrix units. They need room in shared memory."""
+    return itemsize == 4 and target.is_hopper and channels <= 128
+
+
 def precision(dtype: torch.dtype, channels: int, target: Target) -> str:
-    """Three bfloat16 parts hold all 24 bits of a float32, and go through the matrix units."""
     chosen = dot_precision(dtype)
-    return "bf16x6" if dtype == torch.float32 and chosen == "ieee" and target.is_hopper and channels <= 128 else chosen
+    return "bf16x6" if chosen == "ieee" and _splits_float32(channels, dtype.itemsize, target) else chosen
 
 
 def compiler_options(tiles: Plan | GradientPlan, softcap: float | None) -> dict[str, int]:

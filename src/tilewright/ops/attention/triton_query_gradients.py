@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.attention.triton_operands import stride_names
-from tilewright.ops.attention.triton_schedule import count_turns, locate
+from tilewright.ops.attention.triton_schedule import count_turns, locate, valid_keys
 from tilewright.ops.attention.triton_tiles import (
     LOG2_E,
     addresses,
@@ -88,10 +88,11 @@ def query_gradients(
     for turn in tl.range(count_turns(schedule, KV_HEADS * SLICES), num_stages=1, disable_licm=True):
         program = tl.program_id(0) + turn * tl.num_programs(0)
         first_channel, kv_head = program % SLICES * CHANNELS, program // SLICES % KV_HEADS
-        item, rank, q_first, q_len, kv_first, start, length, _is_sequence = locate(
-            program // (SLICES * KV_HEADS), schedule, (kv_start, kv_len, flag), (batch, tokens, capacity),
+        item, rank, q_first, q_len, kv_first, key_count, _is_sequence = locate(
+            program // (SLICES * KV_HEADS), schedule, (batch, tokens, capacity),
             tl.cdiv(tokens * GROUP, ROWS), COHORT,
         )  # fmt: skip
+        start, length = valid_keys(item, key_count, kv_start, kv_len, flag)
         query, head, in_rows, ends = query_rows(rank, q_len, kv_head, GROUP, ROWS)
         bounds, span, shared = seen_keys(query, ends, q_len, start, length, window, CAUSAL)
         token, has_keys = q_first + query, bounds[0] < bounds[1]

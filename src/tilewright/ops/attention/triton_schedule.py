@@ -13,7 +13,9 @@ import triton.language as tl
 
 from tilewright.ops.attention import contract
 from tilewright.ops.attention.triton_plan import grid_plan
+from tilewright.ops.attention.triton_tiles import release_and_wait
 from tilewright.runtime.outputs import new_output
+from tilewright.runtime.triton.chaining import chained
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.spec import ceil_div
 
@@ -53,7 +55,9 @@ def list_blocks(
     rows_per_query: tl.tensor,
     rows_per_key: tl.tensor,
     block_rows: tl.tensor,
+    CHAINED: tl.constexpr,
 ) -> None:
+    release_and_wait(CHAINED)
     queries, keys, lanes = (q_offsets, q_total), (kv_offsets, kv_total), tl.arange(0, _LANES)
     is_bad = tl.zeros((_LANES,), tl.int1)
     for first in range(0, sequences + 2, _LANES):
@@ -117,31 +121,34 @@ def _load_length(
 
 
 @triton.jit
-def locate(
-    block: tl.tensor, table: tl.tensor, ranges: tl.tuple, sizes: tl.tuple, blocks: tl.tensor, COHORT: tl.constexpr
+def valid_keys(
+    item: tl.tensor, capacity: tl.tensor, kv_start: tl.tensor, kv_len: tl.tensor, flag: tl.tensor
 ) -> tl.tuple:
-    """The block's item and its rank there, the first query and their count, the first key and the valid range from it.
+    """Their start and their end."""
+    start = _load_length(kv_start, item, tl.zeros_like(item), capacity, flag)
+    return start, _load_length(kv_len, item, capacity, capacity, flag)
+
+
+@triton.jit
+def locate(block: tl.tensor, table: tl.tensor, sizes: tl.tuple, blocks: tl.tensor, COHORT: tl.constexpr) -> tl.tuple:
+    """The block's item and its rank there, the first query and their count, and the first key and their count.
 
     The last result is 0 for rows of no sequence. A dense item has `blocks` blocks, and a cohort's items take turns,
     so that all their blocks of rank 0, which have the most work, start first.
     """
-    kv_start, kv_len, flag = ranges
-    batch, q_len, capacity = sizes
+    batch, q_len, key_count = sizes
     zero = tl.zeros_like(block)
     if table is not None:
         entry = table + 1 + block.to(tl.int64) * _FIELDS
-        item, start = zero, zero
-        rank, q_first, q_len = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-        kv_first, length, is_sequence = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
+        item, rank, q_first, q_len = zero, tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        kv_first, key_count, is_sequence = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
     else:
         item, rank = block // (blocks * COHORT) * COHORT, block % (blocks * COHORT)
         if COHORT > 1:
             members = tl.minimum(batch - item, COHORT)
             item, rank = item + rank % members, rank // members
         q_first, kv_first, is_sequence = zero, zero, zero + 1
-        start = _load_length(kv_start, item, zero, capacity, flag)
-        length = _load_length(kv_len, item, capacity, capacity, flag)
-    return item, rank, q_first, q_len, kv_first, start, length, is_sequence
+    return item, rank, q_first, q_len, kv_first, key_count, is_sequence
 
 
 def schedule(
@@ -161,6 +168,6 @@ def schedule(
         list_blocks, 1, table, new_output(q, (sequences + 2,), torch.int32),
         packing.q_offsets.contiguous(), packing.kv_offsets.contiguous(), fault_flag(q),
         sequences, q.shape[1], k.shape[1], packing.max_q_len, packing.max_kv_len,
-        rows_per_query, int(by_keys), block_rows, num_warps=8,
+        rows_per_query, int(by_keys), block_rows, num_warps=8, **chained(q.device),
     )  # fmt: skip
     return Schedule(table, grid_plan(whole, parts).programs)

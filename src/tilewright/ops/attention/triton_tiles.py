@@ -7,10 +7,21 @@ OUT_DIM.
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
+from tilewright.runtime.triton.chaining import wait_for_inputs
+from tilewright.runtime.triton.layout import aligned
 from tilewright.runtime.triton.numerics import dot, rounded, tanh
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def release_and_wait(CHAINED: tl.constexpr) -> None:
+    """As `wait_for_inputs`, but the next kernel may start before the last has ended. It still waits for both."""
+    if CHAINED:
+        cuda.gdc_launch_dependents()
+    wait_for_inputs(CHAINED)
 
 
 @triton.jit
@@ -75,8 +86,7 @@ def whole_tiles(start: tl.tensor, stop: tl.tensor, limit: tl.tensor, STEP: tl.co
 def operand(
     x: tl.tensor, item_stride: tl.tensor, stride: tl.tensor, head_stride: tl.tensor, ALIGN: tl.constexpr
 ) -> tl.tuple:
-    """The strides are multiples of ALIGN already. Rounding them shows that to the compiler, which then loads wide."""
-    return x, item_stride // ALIGN * ALIGN, stride // ALIGN * ALIGN, head_stride // ALIGN * ALIGN
+    return x, aligned(item_stride, ALIGN), aligned(stride, ALIGN), aligned(head_stride, ALIGN)
 
 
 @triton.jit
@@ -93,7 +103,11 @@ def load_rows(rows: tl.tuple, first_channel: tl.tensor, DIM: tl.constexpr, CHANN
 
 @triton.jit
 def held(tile: tl.tensor, IN_REGISTERS: tl.constexpr) -> tl.tensor:
-    """On Hopper, Triton keeps a left operand in registers only if it came from a product, so this adds one of zeros."""
+    """On Hopper, Triton keeps a left operand in registers only if it came from a product, so this adds one of zeros.
+
+    The assembler of Triton 3.6 has overwritten such a tile in a loop that was its last user. Run the GPU tests after
+    any change to the loops that use one.
+    """
     if IN_REGISTERS:
         left, right = tl.zeros((tile.shape[0], 16), tile.dtype), tl.zeros((16, tile.shape[1]), tile.dtype)
         tile = rounded(dot(left, right, tile.to(tl.float32), "ieee"), tile.dtype)

@@ -25,7 +25,6 @@ class Plan(NamedTuple):
     block: int
     rows: int
     warps: int
-    eviction: str = ""
 
 
 @launch_rule("triton.norm")
@@ -36,12 +35,11 @@ def plan(width: int) -> Plan:
 
 
 @triton.jit
-def _load_sum(
-    x: tl.tensor, residual: tl.tensor, columns: tl.tensor, mask: tl.tensor, EVICTION: tl.constexpr
-) -> tl.tensor:
-    z = tl.load(x + columns, mask, 0.0, eviction_policy=EVICTION).to(tl.float32)
+def _load_sum(x: tl.tensor, residual: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    # Nothing is reused, yet on an H200 large inputs stream faster with this hint than with none, or its opposite.
+    z = tl.load(x + columns, mask=mask, other=0.0, eviction_policy="evict_last").to(tl.float32)
     if residual is not None:
-        z += tl.load(residual + columns, mask, 0.0, eviction_policy=EVICTION).to(tl.float32)
+        z += tl.load(residual + columns, mask=mask, other=0.0, eviction_policy="evict_last").to(tl.float32)
     return z
 
 
@@ -62,7 +60,6 @@ def rms_norm_forward(
     scale: float,
     WIDTH: tl.constexpr,
     ALIGN: tl.constexpr,
-    EVICTION: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -75,10 +72,10 @@ def rms_norm_forward(
         residual += rows * aligned(residual_stride, ALIGN)
     wait_for_inputs(CHAINED)
 
-    z = _load_sum(x, residual, lanes, in_rows & (lanes < WIDTH), EVICTION)
+    z = _load_sum(x, residual, lanes, in_rows & (lanes < WIDTH))
     squares = z * z
     for start in range(BLOCK, WIDTH, BLOCK):
-        more = _load_sum(x, residual, start + lanes, in_rows & (start + lanes < WIDTH), EVICTION)
+        more = _load_sum(x, residual, start + lanes, in_rows & (start + lanes < WIDTH))
         squares += more * more
     inverse_rms = tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / WIDTH + eps)
 
@@ -86,7 +83,7 @@ def rms_norm_forward(
         columns = start + lanes
         mask = in_rows & (columns < WIDTH)
         if WIDTH > BLOCK:
-            z = _load_sum(x, residual, columns, mask, EVICTION)
+            z = _load_sum(x, residual, columns, mask)
         if z_out is not None:
             store_float(z_out + rows * WIDTH + columns, z, mask)
         result = z * inverse_rms
@@ -113,7 +110,7 @@ def forward(
     z = new_output(x if residual is None else residual, shape) if return_sum else None
     if count:
         width = shape[-1]
-        block, rows, warps, eviction = plan(width)
+        block, rows, warps = plan(width)
         x, x_stride = as_rows(x)
         residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
         post_residual, post_stride = (None, 0) if post_residual is None else as_rows(post_residual)
@@ -121,7 +118,7 @@ def forward(
             rms_norm_forward, ceil_div(count // width, rows),
             x, None if weight is None else weight.contiguous(), residual, post_residual, y, z,
             count // width, x_stride, residual_stride, post_stride, eps, weight_offset, scale,
-            WIDTH=width, ALIGN=math.gcd(8, x_stride, residual_stride, post_stride), EVICTION=eviction,
+            WIDTH=width, ALIGN=math.gcd(8, x_stride, residual_stride, post_stride),
             BLOCK=block, ROWS=rows, num_warps=warps, **chained(x.device),
         )  # fmt: skip
     return [y] if z is None else [y, z]
