@@ -69,6 +69,16 @@ def _for_both_kernels(q_len: int) -> Iterator[Case]:
     yield case("a small device", pair, {"force": small_device}, causal=True, splits=2)
 
 
+def _webgpu_decodes() -> Iterator[Case]:
+    """One query, whose rows mask alike. A GPU gives a short cache a workgroup for each row."""
+    arrays = poisoned(qkv(1, 150, 24, "float16", heads=8), np.s_[0, :3], np.s_[0, 141:])
+    for rows in (1, 4):
+        force = {"webgpu.attention.rows": rows, "webgpu.attention.threads": 32}
+        settings = {"force": force, "backends": ("webgpu",), "slow": ("webgpu",) * (rows == 4)}
+        ranges = {"kv_start": given([3]), "kv_len": given([141])}
+        yield attention_case(f"one query, {rows} rows to a workgroup", arrays, settings, causal=True, **ranges)
+
+
 def _merges(name: str, outs: Data, lses: Data | None = None, **settings: Any) -> Iterator[Case]:
     lses = lses or normal(outs.shape[:-1], scale=3.0, layout=outs.layout)
     settings = {"gradients": True} | settings
@@ -85,6 +95,7 @@ CASES = [
     *_for_both_kernels(3),
     *_for_both_kernels(70),
     attention_case("one query", qkv(1, 1000, 64, "bfloat16", batch=2, heads=8), kv_len=given([1000, 129]), causal=True),
+    *_webgpu_decodes(),
     attention_case("a square of several tiles", qkv(330, 330), causal=True, splits=1),
     attention_case(
         "descriptors", qkv(70, 400, 48, batch=2), {"force": {"triton.attention.descriptors": True}}, causal=True
