@@ -8,6 +8,7 @@ import tilewright
 
 SCRIPT = Path(__file__).parents[1] / "cross_compile.py"
 TARGETS = ("sm_80", "sm_89", "sm_90", "gfx942")
+ONLY_FOR_HOPPER = {"moe_streamed_product"}
 
 
 def launched_kernels():
@@ -23,4 +24,6 @@ def test_every_kernel_compiles_and_fits():
     run = subprocess.run([sys.executable, SCRIPT, ",".join(TARGETS)], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-500:] + run.stderr[-4000:]
     for target in TARGETS:
-        assert {line.split()[0] for line in run.stdout.splitlines() if f" on {target}," in line} == launched_kernels()
+        built = {line.split()[0] for line in run.stdout.splitlines() if f" on {target}," in line}
+        expected = launched_kernels() - (set() if target == "sm_90" else ONLY_FOR_HOPPER)
+        assert built == expected, f"every kernel needs a case with compiled=True that launches it on {target}"
