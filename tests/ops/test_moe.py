@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from moe_layers import assert_same_bits, each_path, layer_inputs, looped_layer, 
 import tilewright as tw
 from tilewright.check import run_case
 from tilewright.ops.case import KERNEL_FLOATS, Case, integers, normal
+from tilewright.ops.moe import autograd
 
 
 def layer_from_steps(x, gate_up, down, experts, weights):
@@ -128,6 +131,23 @@ def test_gradients_repeat_and_survive_a_second_backward_pass(place):
     assert all(gradient.any() for gradient in summed)
     assert_same_bits(torch.autograd.grad(y, leaves, torch.ones_like(y)), summed)
     assert_same_bits(torch.autograd.grad(routed_layer(*leaves).sum(), leaves), summed)
+
+
+def test_gate_and_up_are_freed_before_the_weights_gradients(place, monkeypatch):
+    x, gate_up, down, experts, weights = layer_inputs(place=place)
+    saved = []
+
+    def pack(tensor):
+        saved.append(weakref.ref(copy := tensor.detach().clone()))
+        return copy
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda copy: copy):
+        y = tw.moe(x, gate_up, down.requires_grad_(), experts, weights)
+    halves, last_product, were_held = saved[-1], autograd._down_gradient, []
+    assert halves().shape == (experts.numel(), gate_up.shape[1])
+    monkeypatch.setattr(autograd, "_down_gradient", lambda *args: were_held.append(halves()) or last_product(*args))
+    y.sum().backward()
+    assert were_held == [None]
 
 
 def test_each_gradient_alone_is_the_same(place):

@@ -52,9 +52,10 @@ def test_the_layer_reaches_an_expert_past_32_bit_offsets():
 
 
 @pytest.mark.gpu
-def test_a_full_grid_repeats_and_matches_the_reference():
+@pytest.mark.parametrize("sizes", [(4099, 1024, 768, 32, 8), (3001, 843, 330, 13, 2)], ids=["aligned", "odd"])
+def test_a_full_grid_repeats_and_matches_the_reference(sizes):
     """Large enough for every pipeline stage to be reused, and for a race to show."""
-    inputs = layer_inputs(4099, 1024, 768, 32, 8, dtype=torch.bfloat16, place="cuda")
+    inputs = layer_inputs(*sizes, dtype=torch.bfloat16, place="cuda")
     first = with_gradients(tw.moe, inputs)
     for actual, expected in zip(first, with_gradients(tw.reference.moe, inputs), strict=True):
         assert_near(actual, expected)

@@ -11,6 +11,10 @@ from tilewright.runtime.triton.binding import bind, needs_gradient
 Gradients = tuple[torch.Tensor | None, ...]
 
 
+def _fake_gradient(x: torch.Tensor, *_: object) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
 def _fake_gradients(operands: Sequence[torch.Tensor], wanted: Sequence[bool]) -> list[torch.Tensor]:
     return [x.new_empty(x.shape) for x, wants in zip(operands, wanted, strict=True) if wants]
 
@@ -34,9 +38,7 @@ def _route_gradients(ctx: Any, dweights: torch.Tensor, _dexperts: object) -> Gra
     return _route_backward(*ctx.saved_tensors, dweights, *ctx.options), *[None] * 4
 
 
-_route_backward = bind(
-    "moe_route_backward", triton_route.backward, fake=lambda logits, *_: logits.new_empty(logits.shape)
-)
+_route_backward = bind("moe_route_backward", triton_route.backward, fake=_fake_gradient)
 route = bind("moe_route", triton_route.forward, fake=_fake_route, save=_save_route, backward=_route_gradients)
 
 
@@ -110,14 +112,33 @@ def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, .
 def _layer_gradients(ctx: Any, dy: torch.Tensor | None, *_: object) -> Gradients:
     if dy is None:
         return (None,) * 8
-    wanted = ctx.needs_input_grad[:3]
-    gradients = _layer_backward(*ctx.saved_tensors, dy, *ctx.options, *wanted)
-    return *_spread(gradients, wanted), None, gradients[-1], dy if ctx.needs_input_grad[5] else None, None, None
+    wants_x, wants_gate_up, wants_down, _, _, wants_residual, *_ = ctx.needs_input_grad
+    x, gate_up, down, weights, slots, tokens, offsets, halves = ctx.saved_tensors
+    # dy has the dtype of the residual, which may be wider than that of the products.
+    dresidual, dy = dy if wants_residual else None, dy.to(x.dtype)
+    results = _layer_backward(
+        gate_up, down, weights, slots, tokens, offsets, halves, dy, *ctx.options, wants_x, wants_down
+    )
+    dhalves, dweights, dx, weighted = _spread(results, (True, True, wants_x, wants_down))
+    # Memory peaks in the last product. It is an op of its own, so that `halves` and `dhalves` can be freed before it.
+    del results, halves
+    if not torch.compiler.is_compiling():
+        ctx.maybe_clear_saved_tensors()
+    dgate_up = _gate_up_gradient(gate_up, dhalves, x, slots, offsets) if wants_gate_up else None
+    del dhalves
+    ddown = _down_gradient(down, weighted, dy, slots, offsets) if wants_down else None
+    return dx, dgate_up, ddown, None, dweights, dresidual, None, None
 
 
-_layer_backward = bind(
-    "moe_backward", triton_layer.backward, fake=lambda *args: _fake_gradients(args[:4], (*args[-3:], True))
-)
+def _fake_layer_backward(*inputs: Any) -> list[torch.Tensor]:
+    _, down, weights, _, _, _, halves, dy, _, _, wants_x, wants_down = inputs
+    weighted = [halves.new_empty((halves.shape[0], down.shape[2]))] if wants_down else []
+    return [*_fake_gradients((halves, weights, dy), (True, True, wants_x)), *weighted]
+
+
+_layer_backward = bind("moe_backward", triton_layer.backward, fake=_fake_layer_backward)
+_gate_up_gradient = bind("moe_gate_up_gradient", triton_layer.gate_up_gradient, fake=_fake_gradient)
+_down_gradient = bind("moe_down_gradient", triton_layer.down_gradient, fake=_fake_gradient)
 _layer = bind("moe", triton_layer.forward, fake=_fake_layer)
 _saving_layer = bind(
     "moe_saving", triton_layer.saving_forward, fake=_fake_saving_layer, save=_save_layer, backward=_layer_gradients

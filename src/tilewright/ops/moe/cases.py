@@ -62,9 +62,9 @@ _LAYER_CASES = [
         | {"triton.moe_gate_backward.block": 8},
     ),
     _trained(
-        "descriptors, in parts",
+        "descriptors",
         layer_arguments(integers((17, 2), -1, 2), (2, 48, 24), "bfloat16"),
-        DESCRIBED | {"triton.moe_backward.parts": 2},
+        DESCRIBED,
         backends=("triton",),
     ),
     Case(

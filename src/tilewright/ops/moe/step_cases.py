@@ -123,8 +123,19 @@ _GROUPED_CASES = [
         backends=("triton",),
     ),
     _grouped("NaN in rows that no expert owns", [3, 9, 15], (20, 10, 12), x=_UNOWNED_NAN),
+    _grouped(
+        "few rows, NaN in those that no expert owns",
+        [1, 1, 3, 3, 4, 4],
+        (5, 7, 21),
+        "bfloat16",
+        x=normal((5, 21), "bfloat16").with_value([0, 4], np.nan),
+        gradients=False,
+        force={"triton.moe_few_rows.block": 16, "triton.moe_few_rows.lines": 4},
+        backends=("triton",),
+        compiled=True,
+    ),
     _grouped("no expert has rows", [0, 0, 0], (4, 8, 8)),
-    _grouped("512 experts", [0] * 200 + [3] * 312 + [7], (7, 8, 8), gradients=False),
+    _grouped("512 experts", [0] * 200 + [3] * 312 + [7], (7, 8, 8), layout="transposed", gradients=False),
     _grouped("int64 offsets", given([0, 2, 9], "int64"), (9, 8, 8)),
     _grouped("float32 rows, bfloat16 weights", [0, 4, 9], (9, 16, 24), "bfloat16", x=normal((9, 24))),
     *(_grouped(f"{layout} inputs", [0, 4, 9], (9, 16, 24), "float16", layout) for layout in LAYOUTS),
@@ -135,6 +146,10 @@ _GROUPED_CASES = [
     *(
         _grouped(f"offsets {offsets}", offsets, (6, 8, 8), faults=True)
         for offsets in ([0, 4, 7], [0, 5, 3], [-1, 2, 6], [0, 2**31 - 1, 6])
+    ),
+    *(
+        _grouped(f"few rows, offsets {offsets}", offsets, (2, 8, 8), gradients=False, faults=True, backends=("triton",))
+        for offsets in ([0, 1, 3], [0, 2, 1], [-1, 1, 2])
     ),
 ]
 

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from tilewright.ops.activation.triton_functions import activate
 from tilewright.ops.moe import triton_plans
-from tilewright.ops.moe.triton_padding import product_operands
+from tilewright.ops.moe.triton_operands import product_operands, wants_turning
 from tilewright.ops.moe.triton_tiles import Groups, find_tile, source_rows, tile_product
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
@@ -37,6 +37,7 @@ def moe_gate_up_product(
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     TOP_K: tl.constexpr,
+    ALTERNATING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -51,7 +52,8 @@ def moe_gate_up_product(
     if first == end or expert < 0:
         return
     paired = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    weight_rows = gate_up + expert * expert_stride + (paired // 2 + paired % 2 * INNER).to(tl.int64) * weight_stride
+    lines = paired if ALTERNATING else paired // 2 + paired % 2 * INNER
+    weight_rows = gate_up + expert * expert_stride + lines.to(tl.int64) * weight_stride
     columns = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
     for short in tl.static_range(2 if SHORT_ROWS else 1):
         if (end - first <= SHORT_ROWS) == (short == 1):
@@ -79,6 +81,9 @@ def gated_rows(
     halves: torch.Tensor | None,
 ) -> torch.Tensor:
     """Also fills `halves`, if it is given, with gate beside up."""
+    if alternating := wants_turning(x, gate_up, groups.typical_rows):
+        # The turned copy is made in the order of a tile's columns, so that they are adjacent.
+        gate_up = torch.stack(gate_up.mT.tensor_split(2, dim=2), dim=3).flatten(2).mT
     x, gate_up = product_operands(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), gate_up, groups.typical_rows)
     _, stacked, hidden = gate_up.shape
     gated = new_output(x, (groups.row_count, stacked // 2))
@@ -88,7 +93,7 @@ def gated_rows(
     launch(
         moe_gate_up_product, len(table) * ceil_div(stacked, tiling.columns),
         x, gate_up, routes, table, gated, halves, x.stride(0), *gate_up.stride(),
-        HIDDEN=hidden, INNER=stacked // 2, TOP_K=top_k, ACTIVATION=activation, PRECISION=precision,
-        **tiling.constants(), **chained(x.device),
+        HIDDEN=hidden, INNER=stacked // 2, TOP_K=top_k, ALTERNATING=alternating, ACTIVATION=activation,
+        PRECISION=precision, **tiling.constants(), **chained(x.device),
     )  # fmt: skip
     return gated

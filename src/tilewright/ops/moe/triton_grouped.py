@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.moe import triton_plans, triton_streamed
-from tilewright.ops.moe.triton_padding import product_operands
+from tilewright.ops.moe import triton_few_rows, triton_plans, triton_streamed
+from tilewright.ops.moe.triton_operands import product_operands
 from tilewright.ops.moe.triton_tiles import Groups, find_tile, source_rows, tile_product
-from tilewright.ops.moe.triton_weight_gradient import fill_weight_gradient
+from tilewright.ops.moe.triton_weight_gradient import weight_gradient
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
@@ -91,6 +91,8 @@ def multiply(
 
 def forward(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     refuse_float64("grouped_linear", x, weight)
+    if triton_few_rows.suits(x, weight):
+        return triton_few_rows.multiply(x, weight, offsets)
     return multiply(x, weight, Groups(offsets, len(x)), triton_plans.product, zero_unowned=True)
 
 
@@ -101,6 +103,5 @@ def backward(
     groups = Groups(offsets, len(x))
     gradients = [multiply(dy, weight.mT, groups, triton_plans.input_gradient, zero_unowned=True)] if wants_x else []
     if wants_weight:
-        gradients.append(new_output(weight, weight.shape))
-        fill_weight_gradient(dy, x, groups, gradients[-1])
+        gradients.append(weight_gradient(dy, x, offsets, weight))
     return gradients

@@ -14,8 +14,9 @@ import triton.language as tl
 
 from tilewright.ops.moe import triton_plans
 from tilewright.ops.moe.triton_descriptors import can_describe, describe_rows, describe_stack, left_and_right, load_rows
-from tilewright.ops.moe.triton_padding import ALIGNMENT, padded
-from tilewright.ops.moe.triton_tiles import Groups, add_product
+from tilewright.ops.moe.triton_operands import ALIGNMENT, padded
+from tilewright.ops.moe.triton_tiles import add_product
+from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, launch, target_of
@@ -149,8 +150,9 @@ def moe_weight_gradient(
             total = tl.zeros((ROWS, COLUMNS), tl.float32)
 
 
-def fill_weight_gradient(dy: torch.Tensor, x: torch.Tensor, groups: Groups, dweight: torch.Tensor) -> None:
-    """Each expert's part of `dweight` is contiguous."""
+def weight_gradient(dy: torch.Tensor, x: torch.Tensor, offsets: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Only the shape and dtype of `weight` are used."""
+    dweight, row_count = new_output(weight, weight.shape), len(x)
     num_experts, outs, ins = dweight.shape
     dy, x = padded(dy), padded(x)
     itemsize, precision = triton_plans.operand_format(dy, x)
@@ -162,7 +164,8 @@ def fill_weight_gradient(dy: torch.Tensor, x: torch.Tensor, groups: Groups, dwei
         operands = describe_rows(dy, step, rows), None, describe_rows(x, step, columns), None, results, None
     launch(
         moe_weight_gradient, min(programs, num_experts * ceil_div(outs, rows) * ceil_div(ins, columns)),
-        groups.offsets, *operands, groups.row_count,
+        offsets.contiguous(), *operands, row_count,
         EXPERTS=num_experts, OUTS=outs, INS=ins, PRECISION=precision, BLOCK=next_power_of_two(num_experts),
         ROWS=rows, COLUMNS=columns, STEP=step, num_warps=warps, num_stages=stages, **chained(x.device),
     )  # fmt: skip
+    return dweight

@@ -1,0 +1,92 @@
+"""out[r] = x[r] @ weight[e].T, for the expert e that owns row r, where there are no more rows than experts
+
+Few rows then share an expert, so each is a matrix-vector product, and the time is that of reading the weights. A
+program finds its row's expert in the offsets, which saves the table's launch, and takes a few lines of the weight.
+The elements of a line are adjacent.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.moe.contract import BAD_OFFSETS
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.chaining import chained, wait_for_inputs
+from tilewright.runtime.triton.launch import fault_flag, launch
+from tilewright.runtime.triton.layout import as_rows
+from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.spec import ceil_div, next_power_of_two
+
+_BAD_OFFSETS = tl.constexpr(BAD_OFFSETS.code)
+
+
+class Plan(NamedTuple):
+    lines: int
+    block: int
+    warps: int
+
+
+@launch_rule("triton.moe_few_rows")
+def plan(depth: int) -> Plan:
+    block = min(next_power_of_two(depth), 2048)
+    return Plan(lines=min(8192 // block, 64), block=block, warps=4)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def moe_few_rows(
+    x: tl.tensor,
+    weight: tl.tensor,
+    offsets: tl.tensor,
+    out: tl.tensor,
+    fault: tl.tensor,
+    row_count: tl.tensor,
+    x_stride: tl.tensor,
+    expert_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BOUNDS: tl.constexpr,
+    LINES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = (WIDTH + LINES - 1) // LINES
+    row = (tl.program_id(0) // TILES).to(tl.int64)
+    lines = tl.program_id(0) % TILES * LINES + tl.arange(0, LINES)
+    wait_for_inputs(CHAINED)
+    places = tl.arange(0, BOUNDS)
+    starts = tl.load(offsets + places, mask=places <= EXPERTS, other=row_count)
+    ends = tl.load(offsets + places + 1, mask=places < EXPERTS, other=row_count)
+    expert = tl.sum((starts <= row).to(tl.int64)) - 1
+    owned_depth = tl.where((expert >= 0) & (expert < EXPERTS), DEPTH, 0)
+
+    weight_lines = weight + expert * expert_stride + tl.minimum(lines, WIDTH - 1).to(tl.int64)[:, None] * weight_stride
+    total = tl.zeros((LINES,), tl.float32)
+    for start in range(0, owned_depth, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        vector = load_float(x + row * x_stride + columns, columns < DEPTH)
+        total += tl.sum(load_float(weight_lines + columns, columns < DEPTH) * vector, axis=1)
+    store_float(out + row * WIDTH + lines, total, lines < WIDTH)
+    tl.store(fault, _BAD_OFFSETS, mask=tl.max(((starts < 0) | (starts > ends)).to(tl.int32)) > 0)
+
+
+def suits(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    return 0 < len(x) <= len(weight) and weight.numel() > 0 and weight.stride(2) == 1
+
+
+def multiply(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    row_count, (num_experts, width, depth) = len(x), weight.shape
+    out = new_output(x, (row_count, width))
+    lines, block, warps = plan(depth)
+    x, x_stride = as_rows(x)
+    launch(
+        moe_few_rows, row_count * ceil_div(width, lines),
+        x, weight, offsets.contiguous(), out, fault_flag(x), row_count, x_stride, *weight.stride()[:2],
+        EXPERTS=num_experts, WIDTH=width, DEPTH=depth, BOUNDS=next_power_of_two(num_experts + 1),
+        LINES=lines, BLOCK=block, num_warps=warps, **chained(x.device),
+    )  # fmt: skip
+    return out
