@@ -195,7 +195,6 @@ def flash_attention(
     MASKED_STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     HELD: tl.constexpr,
-    COHORT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     q = operand(q, q_item_stride, q_stride, q_head_stride, ALIGN)
@@ -210,7 +209,7 @@ def flash_attention(
         kv_head, split = program % KV_HEADS, program // KV_HEADS % splits
         item, rank, q_first, q_len, kv_first, key_count, is_sequence = locate(
             program // KV_HEADS // splits, schedule, (batch, tokens, capacity),
-            tl.cdiv(tokens * GROUP, ROWS), COHORT,
+            tl.cdiv(tokens * GROUP, ROWS), COHORT=1,
         )  # fmt: skip
         query, head, in_rows, ends = query_rows(rank, q_len, kv_head, GROUP, ROWS)
         channels = tl.arange(0, CHANNELS)[None, :]

@@ -93,8 +93,7 @@ def _attend(
         KV_HEADS=kv_heads, GROUP=group, DIM=padded_dim, OUT_DIM=dim, ALIGN=alignment, PAGE=page_size,
         CAUSAL=causal, NEGATED=scale < 0, ROWS=settings.rows, KEYS=settings.keys, CHANNELS=channels,
         HAS_INNER=has_inner, MASKED_STAGES=1 if has_inner else masked_stages, HELD=settings.held,
-        COHORT=max(settings.cohort_heads // kv_heads, 1), PRECISION=precision(q.dtype, channels, target),
-        **compiler_options(settings, softcap), **chained(q.device),
+        PRECISION=precision(q.dtype, channels, target), **compiler_options(settings, softcap), **chained(q.device),
     )  # fmt: skip
     if splits > 1:
         triton_merge.merge_into(out, lse, parts, part_lses, None)

@@ -32,7 +32,9 @@ class Plan(NamedTuple):
 @launch_rule("triton.merge")
 def plan(dim: int, processors: int) -> Plan:
     channels = min(next_power_of_two(dim), 64)
-    return Plan(channels, warps=2, few_rows=8 * processors, rows=min(512 // channels, 64), parts=1)
+    # Rows that are not aligned load element by element, and so need more loads in flight.
+    parts = 2 if dim % 8 == 0 else 4
+    return Plan(channels, warps=2, few_rows=8 * processors, rows=min(512 // channels, 64), parts=parts)
 
 
 @triton.jit

@@ -5,16 +5,31 @@ rounded results of the forward pass would lose digits. For a part that outweighs
 But a row's dmax sum to dlse, so the heaviest part gets what the others leave. Operands are contiguous.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
-_TILE = 2048
+
+class Plan(NamedTuple):
+    rows: int
+    channels: int
+    warps: int
+
+
+@launch_rule("triton.merge_backward")
+def plan(dim: int) -> Plan:
+    # Where rows are not aligned, a thread holds one element of each, and a large tile would spill their state.
+    tile, warps = (2048, 4) if dim % 8 == 0 else (256, 1)
+    channels = clamp(next_power_of_two(dim), 16, tile)
+    return Plan(tile // channels, channels, warps)
 
 
 @triton.jit
@@ -92,10 +107,9 @@ def backward(
     operands = [None if x is None else x.contiguous() for x in (dout, dlse, accs, maxes, sums)]
     gradients = [None if x is None else new_output(x, x.shape) for x in (accs, maxes, sums)]
     dim = accs.shape[-1]
-    channels = clamp(next_power_of_two(dim), 16, _TILE)
-    rows = _TILE // channels
+    rows, channels, warps = plan(dim)
     launch(
         merge_gradients, ceil_div(dlse.numel(), rows), *operands, *gradients, accs.shape[0], dlse.numel(),
-        DIM=dim, ROWS=rows, CHANNELS=channels,
+        DIM=dim, ROWS=rows, CHANNELS=channels, num_warps=warps,
     )  # fmt: skip
     return [x for x in gradients if x is not None]

@@ -21,8 +21,11 @@ class Plan(NamedTuple):
     programs_per_processor: int
     held: bool = False  # the queries stay in registers
     registers: int | None = None  # a limit, which lets one more program fit on a processor
-    cohort_heads: int = 32  # KV heads, over several items, whose longest blocks start together
-    least_tiles: int = 4  # of a split that was not asked for
+
+    @property
+    def least_tiles(self) -> int:
+        """Of a split that was not asked for. Fewer of the quickest tiles take less time than merging their rows."""
+        return 4 if self.has_inner else 1
 
 
 @launch_rule("triton.attention")
@@ -33,7 +36,6 @@ def plan(packed_rows: int, channels: int, itemsize: int, target: Target) -> Plan
         # Wide heads leave shared memory for one program only.
         resident = 2 if row_bytes <= 256 else 1
         best = Plan(DECODE_ROWS, 64, 4, 3, has_inner=False, descriptors=False, programs_per_processor=resident)
-        best = best._replace(cohort_heads=1, least_tiles=1)
     elif _splits_float32(channels, itemsize, target):
         best = Plan(64, 32, 4, 2, has_inner=False, descriptors=False, programs_per_processor=2)
     elif itemsize == 4 or channels > 256:

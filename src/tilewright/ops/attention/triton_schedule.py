@@ -13,9 +13,7 @@ import triton.language as tl
 
 from tilewright.ops.attention import contract
 from tilewright.ops.attention.triton_plan import grid_plan
-from tilewright.ops.attention.triton_tiles import release_and_wait
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.chaining import chained
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.spec import ceil_div
 
@@ -55,9 +53,7 @@ def list_blocks(
     rows_per_query: tl.tensor,
     rows_per_key: tl.tensor,
     block_rows: tl.tensor,
-    CHAINED: tl.constexpr,
 ) -> None:
-    release_and_wait(CHAINED)
     queries, keys, lanes = (q_offsets, q_total), (kv_offsets, kv_total), tl.arange(0, _LANES)
     is_bad = tl.zeros((_LANES,), tl.int1)
     for first in range(0, sequences + 2, _LANES):
@@ -168,6 +164,6 @@ def schedule(
         list_blocks, 1, table, new_output(q, (sequences + 2,), torch.int32),
         packing.q_offsets.contiguous(), packing.kv_offsets.contiguous(), fault_flag(q),
         sequences, q.shape[1], k.shape[1], packing.max_q_len, packing.max_kv_len,
-        rows_per_query, int(by_keys), block_rows, num_warps=8, **chained(q.device),
+        rows_per_query, int(by_keys), block_rows, num_warps=8,
     )  # fmt: skip
     return Schedule(table, grid_plan(whole, parts).programs)

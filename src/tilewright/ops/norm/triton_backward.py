@@ -131,11 +131,12 @@ def rms_norm_backward(
     wait_for_inputs(CHAINED)
     if WIDTH <= BLOCK:
         gain, dw = _gain(weight, weight_offset, scale, lanes, WIDTH), tl.zeros((ROWS, BLOCK), tl.float32)
-        for first_row in tl.range(program * ROWS, row_count, tl.num_programs(0) * ROWS, num_stages=STAGES):
-            rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
-            mask = (rows < row_count) & (lanes < WIDTH)
+        for done in tl.range(program * ROWS, row_count, tl.num_programs(0) * ROWS, num_stages=STAGES):
+            # From the end, since the last rows that were written are still in the cache.
+            rows = row_count - done - ROWS + tl.arange(0, ROWS).to(tl.int64)[:, None]
+            mask = (rows >= 0) & (lanes < WIDTH)
             block = _load_block(sources, rows, lanes, mask)
-            factors = _row_factors(block[0] * block[0], block[0] * (block[1] * gain), rows < row_count, eps, WIDTH)
+            factors = _row_factors(block[0] * block[0], block[0] * (block[1] * gain), rows >= 0, eps, WIDTH)
             dw += _store_dz((dz, dz_twin), rows * WIDTH + lanes, block, gain, factors, mask)
         if dw_shares is not None:
             tl.store(dw_shares + program * WIDTH + lanes, scale * tl.sum(dw, axis=0)[None, :], mask=lanes < WIDTH)
