@@ -15,6 +15,7 @@ from tiny_field import TINY, batch
 import tilewright as tw
 from tilewright.runtime import torch as torch_devices
 from tilewright.runtime.registry import get_device
+from tilewright.runtime.triton.launch import launch
 
 
 def together(job, count=2):
@@ -93,6 +94,24 @@ def test_a_device_is_opened_once(monkeypatch):
     monkeypatch.setattr(torch_devices.TorchDevice, "__init__", start_slowly)
     first, second = together(lambda _: torch_devices.torch_device(torch.device("meta", 7)))
     assert first is second
+
+
+def test_they_enter_triton_one_at_a_time(place):
+    """Its interpreter has globals, and on a GPU it loads every kernel's launcher into one module."""
+    events = []
+
+    class Kernel:
+        def __getitem__(self, _):
+            return self.run
+
+        def run(self, *_, **__):
+            events.append("in")
+            time.sleep(0.05)
+            events.append("out")
+
+    x = torch.zeros(1, device=place)
+    together(lambda _: launch(Kernel(), 1, x))
+    assert events == ["in", "out"] * 2
 
 
 @pytest.mark.gpu
