@@ -77,15 +77,16 @@ fn locate_rows(row_block: u32) -> bool {
 
 // Heads vary fastest, as in memory. The last rows see the most keys, so they start first. False if there are no rows.
 fn locate_block(group: u32) -> bool {
-    if !locate_rows(group / KV_HEADS / params.splits) {
+    let splits = {{ "params.splits" if SPLIT else "1u" }};
+    if !locate_rows(group / KV_HEADS / splits) {
         return false;
     }
     block.kv_head = group % KV_HEADS;
-    block.split = group / KV_HEADS % params.splits;
+    block.split = group / KV_HEADS % splits;
     let start = seen_by(0u).x;
     let stop = seen_by(ROWS - 1u).y;
     let tiles = (u32(max(stop - start, 0)) + KEYS - 1u) / KEYS;
-    let share = (tiles + params.splits - 1u) / params.splits * KEYS;
+    let share = (tiles + splits - 1u) / splits * KEYS;
     block.start = start + i32(block.split * share);
     block.stop = min(stop, block.start + i32(share));
     return true;

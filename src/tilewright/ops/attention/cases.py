@@ -70,13 +70,17 @@ def _for_both_kernels(q_len: int) -> Iterator[Case]:
 
 
 def _webgpu_decodes() -> Iterator[Case]:
-    """One query, whose rows mask alike. A GPU gives a short cache a workgroup for each row."""
+    """The rows of one query mask alike. A GPU takes a short cache a row at a time, and a long one four at a time."""
     arrays = poisoned(qkv(1, 150, 24, "float16", heads=8), np.s_[0, :3], np.s_[0, 141:])
     for rows in (1, 4):
         force = {"webgpu.attention.rows": rows, "webgpu.attention.threads": 32}
         settings = {"force": force, "backends": ("webgpu",), "slow": ("webgpu",) * (rows == 4)}
         ranges = {"kv_start": given([3]), "kv_len": given([141])}
         yield attention_case(f"one query, {rows} rows to a workgroup", arrays, settings, causal=True, **ranges)
+    for q_len in (1, 2):
+        arrays = poisoned(qkv(q_len, 2100, 72, "bfloat16", heads=6), np.s_[0, 2090:])
+        settings = {"backends": ("webgpu",), "slow": ("webgpu",)}
+        yield attention_case(f"a long cache, {q_len} queries", arrays, settings, causal=True, kv_len=given([2090]))
 
 
 def _merges(name: str, outs: Data, lses: Data | None = None, **settings: Any) -> Iterator[Case]:

@@ -9,9 +9,13 @@
 // One value for each row.
 alias Rows = {{ "f32" if ROWS == 1 else "vec4f" }};
 const TEAMS = THREADS / CHUNKS;
-// A line for each chunk, padded against bank conflicts. At the end it holds the teams' results.
-const LINE = KEYS + 1u;
-var<workgroup> parts: array<Rows, max(CHUNKS * LINE, 8u * THREADS)>;
+// A chunk's part of each key's score, and at the end its two quads of each team's result.
+const HALF = max(KEYS / 2u, 4u * TEAMS);
+struct Line {
+    halves: array<array<Rows, HALF>, 2>,
+    against_bank_conflicts: Rows,
+}
+var<workgroup> parts: array<Line, CHUNKS>;
 var<workgroup> scores: array<Rows, KEYS>;
 var<workgroup> tops: array<Rows, TEAMS>;
 var<workgroup> totals: array<Rows, TEAMS>;
@@ -23,13 +27,22 @@ fn readable_offset(key: i32) -> u32 {
 }
 
 fn score_of(first: i32, slot: u32) -> Rows {
-    var products = parts[slot];
+    var products = parts[0].halves[slot / HALF][slot % HALF];
     for (var chunk = 1u; chunk < (DIM + 7u) / 8u; chunk++) {
-        products += parts[chunk * LINE + slot];
+        products += parts[chunk].halves[slot / HALF][slot % HALF];
     }
     let key = first + i32(slot);
     let keeps = keeps4(0u, key) & vec4(key_offset(key) != ABSENT);
     return select(vec4f(LOWEST), scores4(vec4f(products)), keeps){{ ".x" if ROWS == 1 }};
+}
+
+// A masked key's value must be left out, not multiplied by 0, since it may be NaN. Rows of one query mask alike.
+fn add_value(acc: Floats8, weight: f32, value: Floats8, score: f32) -> Floats8 {
+    let is_masked = bitcast<u32>(score) == bitcast<u32>(f32(LOWEST));
+    return Floats8(
+        fma(vec4f(weight), select(value[0], vec4f(), is_masked), acc[0]),
+        fma(vec4f(weight), select(value[1], vec4f(), is_masked), acc[1]),
+    );
 }
 
 fn run(group: u32, thread: u32) {
@@ -50,20 +63,25 @@ fn run(group: u32, thread: u32) {
     let query{{ row }} = q_load8(vector_of({{ row }}u) * DIM + channel, DIM - channel);
     var acc{{ row }} = Floats8();
 #endfor
-    var top = Rows(LOWEST);
+    // Above a masked score, whose weight is therefore 0.
+    var top = Rows(LOWEST / 2.0);
     var total = Rows();
 
     for (var first = block.start; first < block.stop; first += i32(KEYS)) {
 #for step in range(BATCH)
         {
             let key = k_decode8(key{{ step }});
-            parts[chunk * LINE + slot{{ step }}] = Rows({% for row in range(ROWS) %}add_dot8(0.0, key, query{{ row }}), {% endfor %});
+            parts[chunk].halves[slot{{ step }} / HALF][slot{{ step }} % HALF] = Rows({% for row in range(ROWS) %}add_dot8(0.0, key, query{{ row }}), {% endfor %});
         }
 #endfor
+        let next = first + i32(KEYS);
+        // The branch also stops a compiler from moving these loads down to their use.
+        if next < block.stop {
 #for step in range(BATCH)
-        at{{ step }} = readable_offset(first + i32(KEYS + slot{{ step }})) + channel;
-        key{{ step }} = k_fetch8(at{{ step }}, DIM - channel);
+            at{{ step }} = readable_offset(next + i32(slot{{ step }})) + channel;
+            key{{ step }} = k_fetch8(at{{ step }}, DIM - channel);
 #endfor
+        }
         workgroupBarrier();
         for (var slot = thread; slot < KEYS; slot += THREADS) {
             scores[slot] = score_of(first, slot);
@@ -84,17 +102,17 @@ fn run(group: u32, thread: u32) {
         {
             let value = v_decode8(value{{ step }});
             let weights = exp(score{{ step }} - top);
-            value{{ step }} = v_fetch8(at{{ step }}, DIM - channel);
+            total += weights;
 #for row in range(ROWS)
-            // A masked key's value must be left out, not multiplied by 0, since it may be NaN.
-            if bitcast<u32>({{ of_row("score%d" % step, row) }}) != bitcast<u32>(f32(LOWEST)) {
-                let weight = vec4f({{ of_row("weights", row) }});
-                {{ of_row("total", row) }} += weight.x;
-                acc{{ row }} = Floats8(fma(weight, value[0], acc{{ row }}[0]), fma(weight, value[1], acc{{ row }}[1]));
-            }
+            acc{{ row }} = add_value(acc{{ row }}, {{ of_row("weights", row) }}, value, {{ of_row("score%d" % step, 0 if ONE_QUERY else row) }});
 #endfor
         }
 #endfor
+        if next < block.stop {
+#for step in range(BATCH)
+            value{{ step }} = v_fetch8(at{{ step }}, DIM - channel);
+#endfor
+        }
     }
 
     if chunk == 0u {
@@ -110,7 +128,7 @@ fn run(group: u32, thread: u32) {
         totals[team] = total * shrink;
     }
 #for lane in range(8)
-    parts[{{ lane }}u * THREADS + thread] = shrink * Rows({% for row in range(ROWS) %}acc{{ row }}[{{ lane // 4 }}][{{ lane % 4 }}], {% endfor %});
+    parts[chunk].halves[{{ lane // 4 }}][{{ lane % 4 }}u * TEAMS + team] = shrink * Rows({% for row in range(ROWS) %}acc{{ row }}[{{ lane // 4 }}][{{ lane % 4 }}], {% endfor %});
 #endfor
     workgroupBarrier();
     for (var task = thread; task < ROWS * 2u * CHUNKS; task += THREADS) {
@@ -119,8 +137,7 @@ fn run(group: u32, thread: u32) {
         var acc = vec4f();
         var sum = 0.0;
         for (var other = 0u; other < TEAMS; other++) {
-            let at = quad % 2u * 4u * THREADS + other * CHUNKS + quad / 2u;
-            acc += vec4f({% for lane in range(4) %}{{ of_row("parts[at + %du * THREADS]" % lane, "row") }}, {% endfor %});
+            acc += vec4f({% for lane in range(4) %}{{ of_row("parts[quad / 2u].halves[quad & 1u][%du * TEAMS + other]" % lane, "row") }}, {% endfor %});
             sum += {{ of_row("totals[other]", "row") }};
         }
         finish_row(row, 4u * quad, {{ of_row("highest", "row") }}, sum, acc);

@@ -1,10 +1,10 @@
-// out = softmax(scale * q·k) v for ROWS rows (32 or 64), in tiles of 64 keys, with 128 threads.
+// out = softmax(scale * q·k) v for 32 rows, in tiles of 64 keys, with 128 threads.
 //
-// Both products are tiled through shared memory. A thread holds QUADS × 4 rows: of the scores, for 4 keys, and of the
+// Both products are tiled through shared memory. A thread holds 4 rows: of the scores, for 4 keys, and of the
 // output, for 4 channels in every 64. One staging array serves in turn for q and k, 32 channels at a time, for the
-// rows' maxima, and for the values, which keeps the whole within 32 KiB at any head size.
+// rows' maxima, and for the values, which keeps the whole within 24 KiB at any head size.
+// Twice the rows were slower on an H200, since fewer workgroups fit at once.
 #include "block.wgsl"
-#set QUADS = ROWS // 32
 #set SPANS = (DIM + 63) // 64
 
 const ROW_QUADS = ROWS / 4u;
@@ -72,16 +72,12 @@ fn weighted(weight: f32, values: vec4f) -> vec4f {
 
 // Sixteen threads share each row. This gives all of them the maximum or the sum over the sixteen.
 #macro across_row(values, combine)
-#for quad in range(QUADS)
-    stage[(row_quad + {{ 8 * quad }}u) * 17u + column] = {{ values }}{{ quad }};
-#endfor
+    stage[row_quad * 17u + column] = {{ values }};
     workgroupBarrier();
-#for quad in range(QUADS)
-    {{ values }}{{ quad }} = stage[(row_quad + {{ 8 * quad }}u) * 17u];
+    {{ values }} = stage[row_quad * 17u];
     for (var other = 1u; other < 16u; other++) {
-        {{ values }}{{ quad }} = {{ combine % (values ~ quad, "stage[(row_quad + %du) * 17u + other]" % (8 * quad)) }};
+        {{ values }} = {{ combine % (values, "stage[row_quad * 17u + other]") }};
     }
-#endfor
     workgroupBarrier();
 #endmacro
 
@@ -96,60 +92,50 @@ fn run(group: u32, thread: u32) {
     }
     let row_quad = thread / 16u;
     let column = thread % 16u;
-#for quad in range(QUADS)
-    var top{{ quad }} = vec4f(LOWEST);
-    var total{{ quad }} = vec4f();
+    var top = vec4f(LOWEST);
+    var total = vec4f();
 #for span in range(SPANS)
-    var acc{{ quad }}_{{ span }} = mat4x4f();
-#endfor
+    var acc{{ span }} = mat4x4f();
 #endfor
 
     for (var first = block.start; first < block.stop; first += 64) {
         // scores[j] is for the key `first + column + 16 j`.
-#for quad in range(QUADS)
-        var scores{{ quad }} = mat4x4f();
-#endfor
+        var scores = mat4x4f();
         for (var channel = 0u; channel < DIM; channel += 32u) {
             stage_operands(first, channel, thread);
             workgroupBarrier();
             for (var line = 0u; line < 32u * LINE; line += LINE) {
                 let keys = stage[line + ROW_QUADS + column];
-#for quad in range(QUADS)
-                let rows{{ quad }} = stage[line + row_quad + {{ 8 * quad }}u];
-                scores{{ quad }} += mat4x4f({% for lane in range(4) %}rows{{ quad }} * keys[{{ lane }}], {% endfor %});
-#endfor
+                let rows = stage[line + row_quad];
+                scores += mat4x4f({% for lane in range(4) %}rows * keys[{{ lane }}], {% endfor %});
             }
             workgroupBarrier();
         }
 
         let is_whole = {{ "false" if table else "true" }} && first >= seen_by(ROWS - 1u).x && first + 64 <= min(seen_by(0u).y, block.stop);
-#for quad in range(QUADS)
-        var new_top{{ quad }} = top{{ quad }};
+        var new_top = top;
 #for lane in range(4)
-        scores{{ quad }}[{{ lane }}] = scores4(scores{{ quad }}[{{ lane }}]);
+        scores[{{ lane }}] = scores4(scores[{{ lane }}]);
         if !is_whole {
             let key = first + i32(column) + {{ 16 * lane }};
-            let keeps = keeps4(4u * row_quad + {{ 32 * quad }}u, key) & vec4(key_offset(key) != ABSENT);
-            scores{{ quad }}[{{ lane }}] = select(vec4f(LOWEST), scores{{ quad }}[{{ lane }}], keeps);
+            let keeps = keeps4(4u * row_quad, key) & vec4(key_offset(key) != ABSENT);
+            scores[{{ lane }}] = select(vec4f(LOWEST), scores[{{ lane }}], keeps);
         }
-        new_top{{ quad }} = max(new_top{{ quad }}, scores{{ quad }}[{{ lane }}]);
-#endfor
+        new_top = max(new_top, scores[{{ lane }}]);
 #endfor
 {{ across_row("new_top", "max(%s, %s)") }}
 
-#for quad in range(QUADS)
-        let shrink{{ quad }} = exp(top{{ quad }} - new_top{{ quad }});
-        top{{ quad }} = new_top{{ quad }};
-        total{{ quad }} *= shrink{{ quad }};
+        let shrink = exp(top - new_top);
+        top = new_top;
+        total *= shrink;
 #for lane in range(4)
         {
-            let own = weights4(scores{{ quad }}[{{ lane }}], top{{ quad }});
-            weights[weight_slot(column + {{ 16 * lane }}u, row_quad + {{ 8 * quad }}u)] = own;
-            total{{ quad }} += unmasked(own);
+            let own = weights4(scores[{{ lane }}], top);
+            weights[weight_slot(column + {{ 16 * lane }}u, row_quad)] = own;
+            total += unmasked(own);
         }
 #for span in range(SPANS)
-        acc{{ quad }}_{{ span }}[{{ lane }}] *= shrink{{ quad }}[{{ lane }}];
-#endfor
+        acc{{ span }}[{{ lane }}] *= shrink[{{ lane }}];
 #endfor
 #endfor
 
@@ -160,10 +146,8 @@ fn run(group: u32, thread: u32) {
         if {{ "is_whole" if loop.first else "!is_whole" }} {
             for (var key = 0u; key < 64u; key++) {
                 let values = stage[key * 16u + column];
-#for quad in range(QUADS)
-                let own{{ quad }} = weights[weight_slot(key, row_quad + {{ 8 * quad }}u)];
-                acc{{ quad }}_{{ span }} += mat4x4f({% for lane in range(4) %}{{ term % ("own%d[%d]" % (quad, lane)) }}, {% endfor %});
-#endfor
+                let own = weights[weight_slot(key, row_quad)];
+                acc{{ span }} += mat4x4f({% for lane in range(4) %}{{ term % ("own[%d]" % lane) }}, {% endfor %});
             }
         }
 #endfor
@@ -172,13 +156,11 @@ fn run(group: u32, thread: u32) {
     }
 
 {{ across_row("total", "%s + %s") }}
-#for quad in range(QUADS)
 #for span in range(SPANS)
     for (var lane = 0u; lane < 4u; lane++) {
-        let acc = acc{{ quad }}_{{ span }};
+        let acc = acc{{ span }};
         let row = select(select(acc[0], acc[1], lane == 1u), select(acc[2], acc[3], lane == 3u), lane >= 2u);
-        finish_row(4u * row_quad + {{ 32 * quad }}u + lane, {{ 64 * span }}u + 4u * column, top{{ quad }}[lane], total{{ quad }}[lane], row);
+        finish_row(4u * row_quad + lane, {{ 64 * span }}u + 4u * column, top[lane], total[lane], row);
     }
-#endfor
 #endfor
 }

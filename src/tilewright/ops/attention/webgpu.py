@@ -13,9 +13,8 @@ from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _FOLDER = Path(__file__).parent
-# Up to so many elements in a head's keys, and so many rows, splitting the keys saves less than its merge costs.
-_SHORT_ELEMENTS = 512 * 128
-_SHORT_ROWS = 128
+# With no more rows than this, and a short cache, each row gets workgroups of its own.
+_LONE_ROWS = 128
 
 
 class Plan(NamedTuple):
@@ -32,17 +31,18 @@ class MergePlan(NamedTuple):
 
 
 @launch_rule("webgpu.attention")
-def plan(has_few_rows: bool, is_short: bool, dim: int, traits: Traits) -> Plan:
+def plan(has_few_rows: bool, is_lone: bool, keys: int, dim: int, traits: Traits) -> Plan:
+    """`keys` is the most that a row sees, rounded up to a power of two."""
     is_roomy = traits.shared_bytes >= 32 * 1024
     if is_roomy and not has_few_rows:
-        return Plan(
-            "prefill.wgsl", rows=64 if dim <= 128 else 32, threads=128, batch=1, room=256 if traits.is_gpu else 4
-        )
+        return Plan("prefill.wgsl", rows=32, threads=128, batch=1, room=256 if traits.is_gpu else 4)
     if not (is_roomy and traits.is_gpu):
         return Plan("decode.wgsl", rows=4, threads=64, batch=2, room=1024 if traits.is_gpu else 4)
-    if is_short:
-        return Plan("decode.wgsl", rows=1, threads=256, batch=8, room=1)
-    return Plan("decode.wgsl", rows=4, threads=128, batch=4, room=512)
+    if is_lone and keys * dim <= 1024 * 128:
+        # The time goes in waiting, not in bytes. For the shortest, splitting saves less than its merge costs.
+        return Plan("decode.wgsl", rows=1, threads=256, batch=4, room=1 if keys * dim <= 256 * 128 else 256)
+    threads = 64 if dim <= 128 else 128
+    return Plan("decode.wgsl", rows=4, threads=threads, batch=8, room=32768 // threads)
 
 
 @launch_rule("webgpu.merge")
@@ -69,8 +69,8 @@ def attend(
     (batch, q_len, heads, dim), kv_heads = q.shape, k.shape[2]
     group, (most_queries, most_keys) = heads // kv_heads, contract.longest(q, k, block_table, packing)
     reach = contract.reach(most_queries, most_keys, window)
-    is_short = reach * dim <= _SHORT_ELEMENTS and batch * q_len * heads <= _SHORT_ROWS
-    settings = plan(most_queries * group <= 16, is_short, dim, q.owner.traits())
+    is_lone = batch * q_len * heads <= _LONE_ROWS
+    settings = plan(most_queries * group <= 16, is_lone, next_power_of_two(reach), dim, q.owner.traits())
     chunks = next_power_of_two(ceil_div(dim, 8))
     keys, lanes = (settings.threads // chunks * settings.batch, 8) if settings.shader == "decode.wgsl" else (64, 4)
     row_blocks = ceil_div(q_len * group, settings.rows)
@@ -103,6 +103,8 @@ def attend(
             "KV_HEADS": kv_heads,
             "GROUP": group,
             "PAGE": 0 if block_table is None else k.shape[1],
+            "ONE_QUERY": most_queries == 1 and settings.shader == "decode.wgsl",
+            "SPLIT": splits > 1,
             "CAUSAL": causal,
             "SOFTCAP": softcap is not None,
         },

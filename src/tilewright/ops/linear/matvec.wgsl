@@ -1,16 +1,15 @@
 // y = epilogue(norm(x) · weightᵀ), for a few rows, where the time goes in reading the weight.
 //
 // A workgroup takes X_ROWS rows of x and QUADS × 4 rows of the weight, which its threads read side by side, 16 bytes
-// each. The loads of UNROLL such steps are all issued before the first is used.
+// each, UNROLL steps at a time.
 #include "sums.wgsl"
 #set LINES = 4 * QUADS
 #set is_ragged = DEPTH % (8 * THREADS * UNROLL) != 0
 
 fn run(group: u32, thread: u32) {
-    // Rows of x vary fastest, so that they share the weight in cache.
-    let row_blocks = (params.rows + X_ROWS - 1u) / X_ROWS;
-    let first_row = group % row_blocks * X_ROWS;
-    let column = group / row_blocks * GROUP_OUTPUTS;
+    let corner = corner_of(group);
+    let first_row = corner.x;
+    let column = corner.y;
 #for line in range(LINES)
     let line{{ line }} = DEPTH * line_row(column, {{ line // 4 }}u, {{ line % 4 }}u);
 #endfor
@@ -41,7 +40,7 @@ fn run(group: u32, thread: u32) {
             sums{{ row }}[QUADS].x = add_dot8(sums{{ row }}[QUADS].x, inputs{{ row }}, inputs{{ row }});
 #endif
 #if gain
-            inputs{{ row }} = mul8(inputs{{ row }}, gain_decode8(gains{{ step }}) + splat8(params.weight_offset));
+            inputs{{ row }} = with_gains(inputs{{ row }}, gain_decode8(gains{{ step }}));
 #endif
 #endfor
 #for line in range(LINES)
@@ -56,7 +55,7 @@ fn run(group: u32, thread: u32) {
     }
 #for row in range(X_ROWS)
 #for quad in range(QUADS + NORMED)
-    partials[{{ row }}u * ROW_SUMS + {{ quad }}u][thread] = sums{{ row }}[{{ quad }}];
+    set_partial({{ row }}u * ROW_SUMS + {{ quad }}u, thread, sums{{ row }}[{{ quad }}]);
 #endfor
 #endfor
     finish_sums(first_row, column, thread);

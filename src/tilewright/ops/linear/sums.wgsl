@@ -1,4 +1,4 @@
-// How both mat-vecs end. A workgroup takes X_ROWS rows of x and QUADS × 4 rows of the weight, and each thread leaves
+// What both mat-vecs share. A workgroup takes X_ROWS rows of x and QUADS × 4 rows of the weight, and each thread leaves
 // its share of their products in `partials`. Adding those up in workgroup memory takes far fewer instructions than
 // shuffles would. The norm's divisor is the same for a whole row, so it is found on the way and applied to the sums.
 #include "ops/linear/epilogue.wgsl"
@@ -10,8 +10,30 @@ const ROW_SUMS = QUADS + {{ NORMED | int }}u;
 const SUMS = {{ SUMS }}u;
 const SHARES = {{ SHARES }}u;
 // Padded against bank conflicts.
-var<workgroup> partials: array<array<vec4f, THREADS + SHARES % 8u>, SUMS>;
+var<workgroup> partials: array<array<array<vec4f, SHARES>, THREADS / SHARES + u32(SHARES < 8u)>, SUMS>;
 var<workgroup> shares: array<array<vec4f, SHARES>, SUMS>;
+
+// A workgroup's first row of x and first output. Rows vary fastest, so that they share the weight in cache.
+fn corner_of(group: u32) -> vec2u {
+    if params.rows <= X_ROWS {
+        // The first loads need not wait for a division.
+        return vec2u(0u, group * GROUP_OUTPUTS);
+    }
+    let row_blocks = (params.rows + X_ROWS - 1u) / X_ROWS;
+    return vec2u(group % row_blocks * X_ROWS, group / row_blocks * GROUP_OUTPUTS);
+}
+
+fn with_gains(values: Floats8, gains: Floats8) -> Floats8 {
+    return mul8(values, gains{{ " + splat8(params.weight_offset)" if OFFSET }});
+}
+
+fn set_partial(line: u32, thread: u32, sum: vec4f) {
+    partials[line][thread / SHARES][thread % SHARES] = sum;
+}
+
+fn add_partial(line: u32, thread: u32, sum: vec4f) {
+    partials[line][thread / SHARES][thread % SHARES] += sum;
+}
 
 // With a gate, even quads are gates, and odd ones their partners.
 fn line_row(column: u32, quad: u32, line: u32) -> u32 {
@@ -31,9 +53,9 @@ fn total(line: u32) -> vec4f {
 fn finish_sums(first_row: u32, column: u32, thread: u32) {
     workgroupBarrier();
     for (var task = thread; task < SUMS * SHARES; task += THREADS) {
-        var sum = vec4f();
-        for (var first = 0u; first < THREADS; first += SHARES) {
-            sum += partials[task / SHARES][first + task % SHARES];
+        var sum = partials[task / SHARES][0][task % SHARES];
+        for (var other = 1u; other < THREADS / SHARES; other++) {
+            sum += partials[task / SHARES][other][task % SHARES];
         }
         shares[task / SHARES][task % SHARES] = sum;
     }
@@ -43,7 +65,7 @@ fn finish_sums(first_row: u32, column: u32, thread: u32) {
         let quad = task % (GROUP_OUTPUTS / 4u);
         let line = row * ROW_SUMS + {{ "2u * quad" if GATED else "quad" }};
 #if NORMED
-        let norm = inverseSqrt(dot(total(row * ROW_SUMS + QUADS), vec4f(1.0)) / f32(max(DEPTH, 1u)) + params.eps);
+        let norm = inverseSqrt(total(row * ROW_SUMS + QUADS).x / f32(max(DEPTH, 1u)) + params.eps);
 #else
         let norm = 1.0;
 #endif

@@ -36,7 +36,6 @@ class PackedMatvecPlan(NamedTuple):
     quads: int  # of four weight rows; even
     batch: int  # quads that are loaded together; it divides `quads`
     ahead: bool  # a batch is loaded while the one before it is multiplied, and the first before x
-    digits: int = 0
 
 
 class GemmPlan(NamedTuple):
@@ -52,8 +51,8 @@ def matvec_plan(rows: int, weight_rows: int, depth: int, is_gpu: bool) -> Matvec
         # Sharing a load among 8 rows was no faster on an H200, and more threads were slower.
         return MatvecPlan(threads=32, quads=2, unroll=1, x_rows=4)
     if weight_rows >= 8192:
-        # There are workgroups enough to fill the GPU, so small ones are best: they have the least to reduce.
-        return MatvecPlan(threads=32, quads=2, unroll=1)
+        # There are workgroups enough to fill the GPU, so each takes more rows, and shares its x among them.
+        return MatvecPlan(threads=32 if depth <= 2048 else 128, quads=2, unroll=1)
     return MatvecPlan(threads=clamp(next_power_of_two(depth) // 16, 32, 128), quads=1, unroll=2)
 
 
@@ -65,12 +64,8 @@ def packed_matvec_plan(weight_rows: int, depth: int, is_gpu: bool) -> PackedMatv
     warps = max(ceil_div(depth // GROUP, 32), 1)
     threads = 32 * ceil_div(warps, ceil_div(warps, 8))
     if threads > 128:
-        return PackedMatvecPlan(threads, quads=2, batch=2, ahead=True)
-    if weight_rows >= 8192:
-        return PackedMatvecPlan(threads, quads=4, batch=1, ahead=False)
-    if threads == 128:
-        return PackedMatvecPlan(threads, quads=4, batch=2, ahead=False)
-    return PackedMatvecPlan(threads, quads=2, batch=1, ahead=True)
+        return PackedMatvecPlan(threads, quads=2, batch=2, ahead=False)
+    return PackedMatvecPlan(threads, quads=4 if weight_rows > 4096 else 2, batch=1, ahead=True)
 
 
 @launch_rule("webgpu.gemm")
@@ -89,7 +84,7 @@ def _split_matvec(
         quads = max(quads, 2) if gated else quads
         group_outputs = quads * (2 if gated else 4)
         return {"THREADS": threads, "QUADS": quads, "GROUP_OUTPUTS": group_outputs, "UNROLL": unroll, "X_ROWS": x_rows}
-    threads, quads, batch, ahead, digits = packed_matvec_plan(weight_rows, depth, is_gpu)
+    threads, quads, batch, ahead = packed_matvec_plan(weight_rows, depth, is_gpu)
     group_outputs = quads * (2 if gated else 4)
     straddles = any(gated or part.first_row % group_outputs for part in parts[1:])
     return {
@@ -99,7 +94,6 @@ def _split_matvec(
         "BATCH": batch,
         "STRADDLES": straddles,
         "AHEAD": ahead,
-        "DIGITS": digits,
         "X_ROWS": 1,
     }
 
@@ -125,7 +119,8 @@ def multiply(
     gpu_rows = _PACKED_MATVEC_ROWS if isinstance(weight, Quantized) else _DENSE_MATVEC_ROWS
     if norm is not None and rows > _MATVEC_ROWS:
         # A mat-vec would repeat this in every workgroup, which with many rows costs more than a launch.
-        x, norm, gain = normalize(x, gain, None, None, eps, offset, 1.0, False)[0], None, None
+        x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
+        norm, gain, offset = None, None, 0.0
     if rows <= (gpu_rows if is_gpu else _MATVEC_ROWS):
         matrix, parts = bind("weight", weight, 8)
         split = _split_matvec(rows, weight.shape[0], depth, parts, gated, is_gpu)
@@ -134,8 +129,8 @@ def multiply(
             ceil_div(rows, split["X_ROWS"]) * ceil_div(outputs, split["GROUP_OUTPUTS"]),
             reads={"x": Operand(x, 8, depth), **matrix, "gain": Operand(gain, 8, depth)} | epilogue,
             writes=writes,
-            constants=constants | split | {"NORMED": norm is not None, "PARTS": parts},
-            params={"rows": rows, "eps": eps, "weight_offset": offset, "scale": scale},
+            constants=constants | split | {"NORMED": norm is not None, "OFFSET": offset != 0, "PARTS": parts},
+            params={"rows": rows, "depth": depth, "eps": eps, "weight_offset": offset, "scale": scale},
         )
         return y
 

@@ -26,28 +26,10 @@ group's sum, and the floor or zero point to the sum of its inputs.
 #endif
 #endmacro
 
-{# A quad's four codes, as signed bytes. #}
-#macro code_quad(bits, quad)
-#if bits == 8
-packed.{{ "low" if quad < 4 else "high" }}[{{ quad % 4 }}] ^ 0x80808080u
-#else
-((packed.low[{{ quad % 4 }}] >> {{ quad // 4 * 4 }}u) & 0x0f0f0f0fu)
-#if bits > 4
-#set shift = (quad if bits == 5 else quad % 4 * 2) - 4
-| ((packed.high[{{ 0 if bits == 5 else quad // 4 }}] {{ ">>" if shift > 0 else "<<" }} {{ shift | abs }}u) & {{ 0x10101010 * (2 ** (bits - 4) - 1) }}u)
-#endif
-#endif
-#endmacro
-
-#macro group_dot(name, parts, digits=0)
+#macro group_dot(name, parts)
 struct Inputs {
-#if digits
-    digits: array<array<u32, {{ digits }}>, 8>,
-    unit: f32,
-#else
     low: mat4x4f,
     high: mat4x4f,
-#endif
     sums: vec2f,
 }
 
@@ -61,29 +43,7 @@ fn as_inputs(a: Floats8, b: Floats8, c: Floats8, d: Floats8) -> Inputs {
     let low = a[0] + a[1] + b[0] + b[1];
     let high = c[0] + c[1] + d[0] + d[1];
     let sums = vec2f(low.x + low.y + low.z + low.w, high.x + high.y + high.z + high.w);
-#if digits
-    let peaks = max(max(max(abs(a[0]), abs(a[1])), max(abs(b[0]), abs(b[1]))), max(max(abs(c[0]), abs(c[1])), max(abs(d[0]), abs(d[1]))));
-    let unit = max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)) * {{ 1 / (32600 if digits == 2 else 4194000) }}, 0x1p-125f);
-    let inverse = vec4f(1.0 / unit);
-    var inputs = Inputs();
-    inputs.sums = sums;
-    inputs.unit = select(unit, sums.x + sums.y, is_nan(sums.x + sums.y));
-#for quad in range(8)
-    {
-        let whole = bitcast<vec4u>(fma({{ "abcd"[quad // 2] }}[{{ quad % 2 }}], inverse, vec4f(12582912.0))) - {{ 0x4b400000 - (0x80 if digits == 2 else 0x8080) }}u;
-        let even = (whole.x & 0xffffu) | (whole.z << 16u);
-        let odd = (whole.y & 0xffffu) | (whole.w << 16u);
-        inputs.digits[{{ quad }}][0] = ((even & 0x00ff00ffu) | ((odd << 8u) & 0xff00ff00u)) ^ 0x80808080u;
-        inputs.digits[{{ quad }}][1] = (((even >> 8u) & 0x00ff00ffu) | (odd & 0xff00ff00u)){{ " ^ 0x80808080u" if digits == 3 }};
-#if digits == 3
-        inputs.digits[{{ quad }}][2] = ((whole.x >> 16u) & 0xffu) | ((whole.y >> 8u) & 0xff00u) | (whole.z & 0xff0000u) | ((whole.w << 8u) & 0xff000000u);
-#endif
-    }
-#endfor
-    return inputs;
-#else
     return Inputs(mat4x4f(a[0], a[1], b[0], b[1]), mat4x4f(c[0], c[1], d[0], d[1]), sums);
-#endif
 }
 
 #for part in parts
@@ -108,33 +68,6 @@ fn {{ part.name }}_fetch(row: u32, group: u32) -> Packed {
 }
 
 fn {{ part.name }}_product(packed: Packed, group: u32, inputs: Inputs) -> f32 {
-#if digits
-#set halves = 2 if format.has_steps and not format.has_floor else 1
-#for half in range(halves)
-    var dots{{ half }} = vec3i();
-#endfor
-#for quad in range(8)
-    let codes{{ quad }} = {{ code_quad(format.bits, quad).split() | join(" ") }};
-#for digit in range(digits)
-    dots{{ quad // 4 % halves }}[{{ digit }}] += dot4I8Packed(codes{{ quad }}, inputs.digits[{{ quad }}][{{ digit }}]);
-#endfor
-#endfor
-#for half in range(halves)
-#if digits == 2
-    let sum{{ half }} = inputs.unit * f32(dots{{ half }}.y * 256 + dots{{ half }}.x);
-#else
-    let sum{{ half }} = inputs.unit * fma(f32(dots{{ half }}.z), 65536.0, f32(dots{{ half }}.y * 256 + dots{{ half }}.x));
-#endif
-#endfor
-    let factors = {{ part.name }}_factors(packed.factor_words, group);
-#if format.has_floor
-    return factors.x * sum0 - factors.y * (inputs.sums.x + inputs.sums.y);
-#elif halves == 2
-    return dot(factors, vec2f(sum0, sum1) - {{ format.zero }}.0 * inputs.sums);
-#else
-    return factors.x * (sum0{{ " - %d.0 * (inputs.sums.x + inputs.sums.y)" % format.zero if format.bits < 8 }});
-#endif
-#else
     var low = 0.0;
     var high = 0.0;
 #for quad in range(8)
@@ -153,7 +86,6 @@ fn {{ part.name }}_product(packed: Packed, group: u32, inputs: Inputs) -> f32 {
     return factors.x * (halves.x + halves.y) - factors.y * (inputs.sums.x + inputs.sums.y);
 #else
     return dot(factors, halves - {{ format.zero }}.0 * inputs.sums);
-#endif
 #endif
 }
 #endfor
