@@ -91,7 +91,9 @@ def packed_cases() -> Iterator[Case]:
     yield case("a thousand empty sequences", _packed(sparse, sparse))
     many, few_programs = list(range(5)), {"force": {"triton.attention_schedule.programs": 3}}
     yield case("more blocks than programs", _packed(many, many), few_programs)
-    strided = _packed([0, 5, 8], [0, 2, 8], dtype="float32", layout="strided") | {"q_offsets": given([0, 5, 8], layout="strided")}
+    strided = _packed([0, 5, 8], [0, 2, 8], dtype="float32", layout="strided") | {
+        "q_offsets": given([0, 5, 8], layout="strided")
+    }
     yield case("strided inputs, float32", strided)
     yield case("no sequences", _packed([0], [0], (3, 3)))
     yield case("no rows", _packed([0, 0], [0, 0]))
