@@ -88,7 +88,7 @@ def gated_rows(
     _, stacked, hidden = gate_up.shape
     gated = new_output(x, (groups.row_count, stacked // 2))
     itemsize, precision = triton_plans.operand_format(x, gate_up)
-    tiling = triton_plans.gate_up(target_of(x.device), itemsize, groups.typical_rows, *gate_up.shape)
+    tiling = triton_plans.gate_up(target_of(x.device), itemsize, groups.typical_rows, stacked, hidden)
     table = groups.table(tiling.rows)
     launch(
         moe_gate_up_product, len(table) * ceil_div(stacked, tiling.columns),

@@ -78,7 +78,7 @@ def multiply(
         triton_streamed.multiply(x, weight, out, groups, tokens, zero_unowned)
         return out
     itemsize, precision = triton_plans.operand_format(x, weight)
-    tiling = rule(target_of(x.device), itemsize, groups.typical_rows, *weight.shape)
+    tiling = rule(target_of(x.device), itemsize, groups.typical_rows, width, depth)
     table = groups.table(tiling.rows)
     launch(
         moe_grouped_product, len(table) * ceil_div(width, tiling.columns),

@@ -25,15 +25,12 @@ class Tiling(NamedTuple):
         return sizes | {"BAND": self.band, "num_warps": self.warps, "num_stages": self.stages}
 
 
-Rule = Callable[[Target, int, int, int, int, int], Tiling]
+Rule = Callable[[Target, int, int, int, int], Tiling]
 
 
-def _tiling(target: Target, itemsize: int, rows: int, experts: int, columns: int, depth: int) -> Tiling:
+def _tiling(target: Target, itemsize: int, rows: int, columns: int, depth: int) -> Tiling:
     """For each expert's product of about `rows` by `columns`, summed over `depth`."""
-    if rows <= 8 and experts * columns <= 128 * target.processors:
-        # Wider tiles would leave processors idle, and the time is that of one program's steps.
-        limits = 16, 16, 512 // itemsize
-    elif itemsize == 4:
+    if itemsize == 4:
         limits = 64, 64, 32
     elif rows < 64:
         # Bound by the weights' bytes: many narrow programs with long steps keep the most loads in flight.

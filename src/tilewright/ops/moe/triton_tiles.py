@@ -126,7 +126,7 @@ def find_tile(table: tl.tensor, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr) 
 
 @triton.jit
 def source_rows(routes: tl.tensor, rows: tl.tensor, in_rows: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
-    """Where sorted `rows` lie in an operand. With `routes`, the operand has one row for each token."""
+    """Where sorted `rows` lie in an operand. With `routes`, row r lies at routes[r] // TOP_K."""
     if routes is not None:
         rows = tl.load(routes + rows, mask=in_rows, other=0) // TOP_K
     return rows.to(tl.int64)
