@@ -44,8 +44,8 @@ class _Launcher(NamedTuple):
 
 _compiled: dict[tuple[object, ...], _Launcher] = {}
 _IS_NVIDIA = torch.version.hip is None
-# The interpreter keeps its state in globals.
-_interpreter_lock = threading.Lock()
+# The interpreter keeps its state in globals, and Triton 3.6 loads every kernel's launcher into one module.
+_triton_lock = threading.Lock()
 
 
 @launch_rule("triton.target")
@@ -110,7 +110,8 @@ def _run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str,
         return known
     # Triton is changing its default to separate multiplies and adds.
     options = constants | {"enable_fp_fusion": True}
-    binary = kernel[(programs,)](*args, **options, **pinning_options(kernel, args, options))
+    with _triton_lock:
+        binary = kernel[(programs,)](*args, **options, **pinning_options(kernel, args, options))
     if values is None or binary is None:
         return None
     constexprs = tuple(constants.get(name) for name in kernel.arg_names[len(args) :])
@@ -127,7 +128,7 @@ def _launcher_of(binary: Any, constexprs: tuple[Any, ...]) -> _Launcher:
 
 
 def _interpret(kernel: Any, programs: int, constants: dict[str, Any], *args: Any) -> None:
-    with _interpreter_lock:
+    with _triton_lock:
         kernel[(programs,)](*args, **constants)
 
 
