@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
@@ -115,6 +116,47 @@ def test_a_lazily_negated_view(place):
         assert tw.rms_norm(z.imag).item() > 0
     for _ in range(3):
         assert tw.rms_norm(z.conj().imag).item() < 0
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(place):
+    x = torch.randn(1, 16, device=place, requires_grad=True)
+    for _ in range(3):
+        assert torch.autograd.grad(tw.rms_norm(x).sgn().sum(), x)[0].tolist() == [[0] * 16]
+
+
+def test_the_two_zeros_are_told_apart(place):
+    x = torch.ones(1, device=place)
+    assert [tw.scaled(x, zero).signbit().item() for zero in (0.0, 0.0, 0.0, -0.0)] == [False, False, False, True]
+
+
+def test_a_function_mode_sees_every_call(place):
+    class HalfProducts(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result.half() if function is torch.nn.functional.linear else result
+
+    x = torch.ones(4, 4, device=place)
+    with torch.device(place):
+        for _ in range(3):
+            tw.linear(x[1:], x)
+    assert shortcuts(tw.linear) == 1
+    with HalfProducts():
+        assert tw.linear(x[1:], x).dtype == torch.float32
+
+
+def test_tf32_allowed_during_a_trace_spoils_it(place):
+    """As another thread might do. The steps would be kept under the key of full precision."""
+    x, matmul = torch.ones(4, device=place), torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+
+    def op():
+        matmul.fp32_precision = "tf32"
+        return x + 1
+
+    try:
+        assert Trace([x]).follow(op)[1] is None
+    finally:
+        matmul.fp32_precision = before
 
 
 def test_gradient_modes_are_told_apart(place):

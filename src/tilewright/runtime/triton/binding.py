@@ -46,7 +46,7 @@ def bind(
         for arg in _unlisted(args):
             if isinstance(arg, torch.Tensor):
                 needs_grad = needs_grad or arg.requires_grad
-                is_plain = is_plain and type(arg) in PLAIN_TENSORS and (is_compiling or not arg.is_neg())
+                is_plain = is_plain and type(arg) in PLAIN_TENSORS and (is_compiling or not _is_lazy(arg))
         needs_grad = needs_grad and torch.is_grad_enabled()
         if needs_grad and mutates:
             raise UnsupportedError(f"{name} writes in place and has no derivative; call it under torch.no_grad()")
@@ -68,6 +68,11 @@ def bind(
         return route(*args) if torch.compiler.is_compiling() else shortcut.call(route, args, {})
 
     return call
+
+
+def _is_lazy(x: torch.Tensor) -> bool:
+    """Whether its values are not in its memory, until the dispatcher puts them there. `sgn` gives such a gradient."""
+    return x.is_neg() or x._is_zerotensor()
 
 
 def _unlisted(args: Sequence[Any]) -> list[Any]:

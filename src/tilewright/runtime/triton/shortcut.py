@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 from tilewright.runtime import outputs, rules
 from tilewright.runtime.recording import recordings
@@ -42,6 +43,7 @@ def call(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any])
         or interceptors
         or current_trace.get() is not None
         or is_traced()
+        or (_C._len_torch_function_stack() and _is_rewritten())
         or not _describe((*args, *options.values()) if options else args, parts, tensors, addresses)
         or not tensors
     ):
@@ -88,6 +90,12 @@ def is_traced() -> bool:
     return bool(_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._get_tracing_state())
 
 
+def _is_rewritten() -> bool:
+    """Whether a function mode may change what a torch op returns. A default device does not: ops name their own."""
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return any(type(mode) not in (Trace, DeviceContext) for mode in modes)
+
+
 def _describe(values: Iterable[Any], key: list[object], tensors: list[torch.Tensor], addresses: list[int]) -> bool:
     """Extend the three lists. False if an argument is of an unknown kind."""
     for value in values:
@@ -101,7 +109,8 @@ def _describe(values: Iterable[Any], key: list[object], tensors: list[torch.Tens
             tensors.append(value)
             addresses.append(address)
         elif kind in _SCALARS:
-            key += kind, value
+            # 0.0 equals -0.0.
+            key += kind, (value or repr(value)) if kind is float else value
         elif isinstance(value, (tuple, list)):
             key += kind, len(value)
             if not _describe(value, key, tensors, addresses):

@@ -22,8 +22,8 @@ from tilewright.runtime.triton.watching import current_trace
 _MOST_TEMPORARY_BYTES = 64 << 20
 _SETTLED = frozenset((
     "shape", "size", "stride", "ndim", "dim", "numel", "__len__", "is_contiguous", "nbytes", "layout", "is_sparse",
-    "dtype", "element_size", "itemsize", "is_floating_point", "requires_grad", "is_neg", "promote_types",
-    "device", "get_device", "is_cuda", "is_cpu", "is_meta",
+    "dtype", "element_size", "itemsize", "is_floating_point", "requires_grad", "promote_types",
+    "device", "get_device", "is_cuda", "is_cpu", "is_meta", "is_neg", "_is_zerotensor",
     # Only for its alignment. Code that compares addresses must call `keep_apart`.
     "data_ptr",
 ))  # fmt: skip
@@ -202,7 +202,8 @@ class Trace(TorchFunctionMode):
     def _ambient_state(self) -> tuple[object, ...]:
         place = torch._C._cuda_getDevice() if self._device >= 0 else None
         stream = None if place is None else torch._C._cuda_getCurrentRawStream(place)
-        return place, stream, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtypes()
+        precision = torch.backends.cuda.matmul.fp32_precision
+        return place, stream, precision, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtypes()
 
 
 def autocast_dtypes() -> tuple[object, ...]:
