@@ -90,8 +90,9 @@ def shared_bytes(launch, gpu):
         return stopped.args[0]
 
 
-def run_case(case):
-    Call(case, get_device("interpreter"), case.gradients).results(catalog.find_op(case.op))
+def run_case(case, settings=None):
+    with forced(settings or {}):
+        Call(case, get_device("interpreter"), case.gradients).results(catalog.find_op(case.op))
 
 
 def launches_of(run, target):
@@ -116,6 +117,12 @@ def named_launches(target, only):
     """Each launch of the chosen cases, or, if all are chosen, the first of each variant."""
     cases = [case for case in catalog.cases() if case.compiled and only in str(case)]
     found = [(str(case), launch) for case in cases for launch in launches_of(partial(run_case, case), target)]
+    # Forced settings would hide the real tiles, so they serve only to reach kernels that small inputs do not.
+    reached = {launch[0] for _, launch in found}
+    for case in cases:
+        if settings := {key: value for key, value in case.force.items() if key.startswith("triton.")}:
+            launches = launches_of(partial(run_case, case, settings), target)
+            found += [(str(case), launch) for launch in launches if launch[0] not in reached]
     firsts = {}
     for name, launch in found:
         firsts.setdefault(variant_of(*launch), (name, launch))
