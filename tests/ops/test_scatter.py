@@ -191,8 +191,8 @@ def test_the_last_row_of_a_table_past_32_bit_offsets(place, scatter, bits):
 def test_a_table_of_more_than_2_to_the_31_rows(place):
     dst = torch.empty(2**31 + 2, 1, dtype=torch.float16, device=place)
     dst[:2], dst[-2:] = 0, 0
-    for settings in ({}, {"triton.scatter_few.most": 0}):
-        with forced(settings):
+    for force in ({}, {"triton.scatter_few.most": 0}):
+        with forced(force):
             tw.scatter_add_rows(dst.new_ones(3, 1), torch.tensor([2**31 + 1, 1, 2**31 + 1], device=place), dst)
     assert (dst[:2].tolist(), dst[-2:].tolist()) == ([[0], [2]], [[0], [4]])
 
