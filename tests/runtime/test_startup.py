@@ -45,6 +45,34 @@ def test_an_entry_that_cannot_be_written_leaves_no_draft(cache):
     assert cached("kind", ("key",), lambda: b"again") == b"again" and list(cache.iterdir()) == [path]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="it sets POSIX modes")
+@pytest.mark.parametrize("opening", ["owner", "file", "folder"])
+def test_an_entry_that_another_user_could_have_written_is_not_used(cache, opening, monkeypatch):
+    cached("kind", ("key",), lambda: b"planted")
+    (path,) = cache.iterdir()
+    if opening == "owner" and os.geteuid() == 0:
+        os.chown(path, 1234, -1)
+    elif opening == "owner":
+        monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
+    else:
+        (path if opening == "file" else cache).chmod(0o777)
+    assert cached("kind", ("key",), lambda: b"own") == b"own"
+
+
+def test_an_entry_is_used_whatever_the_umask(cache):
+    before = os.umask(0)
+    try:
+        assert cached("kind", ("key",), lambda: b"value") == cached("kind", ("key",), pytest.fail)
+    finally:
+        os.umask(before)
+
+
+def test_the_cache_is_never_under_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", ".cache")
+    assert not cache_folder("kind").is_relative_to(tmp_path)
+
+
 def test_an_edited_template_is_compiled_again(cache, tmp_path):
     for text, expected in ("{{ n + 1 }}", "4"), ("{{ n - 1 }}", "2"), ("{{ n + 1 }}", "4"):
         (tmp_path / "part.wgsl").write_text(text)
