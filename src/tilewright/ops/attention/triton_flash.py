@@ -125,10 +125,6 @@ def flash_attention(
             top = tl.maximum(top, sink)
             total = tl.exp2(sink - top)
         fresh = tl.zeros((ROWS, CHANNELS), tl.float32), top, total
-        # With pages, the item picks a row of the table, and a page takes the item's place in k and v.
-        owner = item if table is None else tl.zeros_like(item)
-        source = addresses(k, owner, kv_first, kv_head), addresses(v, owner, kv_first, kv_head), k[2], v[2]
-        paging = table, item.to(tl.int64) * table_stride, pool, k[1], v[1], flag
 
         state, done = fresh, start
         if HAS_INNER:
@@ -137,6 +133,11 @@ def flash_attention(
                 state, queries, (k, v, k_tiles, v_tiles), (item, kv_first, kv_head),
                 (bounds, (start, done), shared), scale, softcap, DIM, KEYS, PRECISION, CAUSAL,
             )  # fmt: skip
+        # Only now: held through the loop above, these addresses take the registers that its descriptors need.
+        # With pages, the item picks a row of the table, and a page takes the item's place in k and v.
+        owner = item if table is None else tl.zeros_like(item)
+        source = addresses(k, owner, kv_first, kv_head), addresses(v, owner, kv_first, kv_head), k[2], v[2]
+        paging = table, item.to(tl.int64) * table_stride, pool, k[1], v[1], flag
         acc, top, total = masked_tiles(
             state, queries, source, paging, bounds, (done, stop, span[0]),
             scale, softcap, DIM, KEYS, PAGE, PRECISION, MASKED_STAGES, False,
