@@ -63,6 +63,9 @@ def packed_matvec_plan(weight_rows: int, depth: int, is_gpu: bool) -> PackedMatv
     # A thread for each group of a row, in equal passes of at most 256.
     warps = max(ceil_div(depth // GROUP, 32), 1)
     threads = 32 * ceil_div(warps, ceil_div(warps, 8))
+    if threads > 128 and weight_rows <= 4096:
+        # Few, deep rows: the most workgroups, and the least code.
+        return PackedMatvecPlan(threads=128, quads=1, batch=1, ahead=False)
     if threads > 128:
         return PackedMatvecPlan(threads, quads=2, batch=2, ahead=False)
     return PackedMatvecPlan(threads, quads=4 if weight_rows > 4096 else 2, batch=1, ahead=True)
