@@ -1,5 +1,6 @@
 """Running out of memory is named, gives back what the job took, and leaves the process able to go on."""
 
+import copy
 import gc
 import itertools
 import weakref
@@ -14,6 +15,7 @@ from tiny_field import TINY, batch
 import tilewright as tw
 from tilewright.errors import is_out_of_memory
 from tilewright.runtime import outputs
+from tilewright.runtime.exhaustion import MemoryGuard
 from tilewright.runtime.memory import Pool
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
@@ -184,3 +186,15 @@ def test_a_capture_that_runs_out_of_memory_leaves_cuda_usable():
 )
 def test_each_library_has_its_own_words(error, expected):
     assert is_out_of_memory(error) == expected
+
+
+def test_a_handler_of_torchs_own_error_still_catches_it():
+    cpu = get_device("cpu")
+    with (
+        pytest.raises(torch.OutOfMemoryError, match="a job") as caught,
+        MemoryGuard(cpu, "a job"),
+        MemoryGuard(cpu, ""),
+    ):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    assert isinstance(caught.value, tw.OutOfMemoryError)
+    assert type(copy.copy(caught.value)) is tw.OutOfMemoryError

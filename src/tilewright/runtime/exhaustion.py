@@ -1,5 +1,6 @@
 """Turns each library's way of running out of memory into `tw.OutOfMemoryError`, and gives back what the job took."""
 
+import functools
 from collections.abc import Callable
 from types import TracebackType
 
@@ -29,6 +30,14 @@ class MemoryGuard:
         self._device.release_idle()
         # NumPy and Python raise the plain kind, whichever device the job is on.
         is_host = isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError)
-        raise OutOfMemoryError(
-            f"{'cpu' if is_host else self._device.info.name} is out of memory: {self._need}"
-        ) from None
+        kind = _also(type(error)) if type(error).__name__ == "OutOfMemoryError" else OutOfMemoryError
+        raise kind(f"{'cpu' if is_host else self._device.info.name} is out of memory: {self._need}") from None
+
+
+@functools.cache
+def _also(original: type[BaseException]) -> type[BaseException]:
+    """Ours, which a handler of the original class catches too. To another process it travels as ours alone."""
+    if issubclass(original, OutOfMemoryError):
+        return original
+    methods = {"__module__": OutOfMemoryError.__module__, "__reduce__": lambda error: (OutOfMemoryError, error.args)}
+    return type("OutOfMemoryError", (OutOfMemoryError, original), methods)
