@@ -49,6 +49,11 @@ def test_parts_that_end_with_a_workgroup(webgpu):
     run_case(normed_product(weight, {f"webgpu.packed_matvec.{field}": plan[field] for field in plan}, 2), webgpu)
 
 
+def test_a_gate_under_a_plan_of_one_quad(webgpu):
+    arguments = {"x": normal((1, 64), "bfloat16"), "weight": random_weight("q8_0", (24, 64)), "gated": True}
+    run_case(Case("linear", "one quad", arguments, force={"webgpu.packed_matvec.quads": 1}), webgpu)
+
+
 @pytest.mark.parametrize("skipped_words", [1, 4])
 def test_words_may_be_a_view(webgpu, skipped_words):
     rng = np.random.default_rng(0)

@@ -57,13 +57,13 @@ def matvec_plan(rows: int, weight_rows: int, depth: int, is_gpu: bool) -> Matvec
 
 
 @launch_rule("webgpu.packed_matvec")
-def packed_matvec_plan(weight_rows: int, depth: int, is_gpu: bool) -> PackedMatvecPlan:
+def packed_matvec_plan(weight_rows: int, depth: int, gated: bool, is_gpu: bool) -> PackedMatvecPlan:
     if not is_gpu:
         return PackedMatvecPlan(threads=8, quads=8, batch=1, ahead=False)
     # A thread for each group of a row, in equal passes of at most 256.
     warps = max(ceil_div(depth // GROUP, 32), 1)
     threads = 32 * ceil_div(warps, ceil_div(warps, 8))
-    if threads > 128 and weight_rows <= 4096:
+    if threads > 128 and weight_rows <= 4096 and not gated:
         # Few, deep rows: the most workgroups, and the least code.
         return PackedMatvecPlan(threads=128, quads=1, batch=1, ahead=False)
     if threads > 128:
@@ -82,23 +82,19 @@ def _split_matvec(
     rows: int, weight_rows: int, depth: int, parts: tuple[Part, ...], gated: bool, is_gpu: bool
 ) -> dict[str, int]:
     """The constants that say how a mat-vec's work is shared out."""
-    if not parts:
-        threads, quads, unroll, x_rows = matvec_plan(rows, weight_rows, depth, is_gpu)
-        quads = max(quads, 2) if gated else quads
-        group_outputs = quads * (2 if gated else 4)
-        return {"THREADS": threads, "QUADS": quads, "GROUP_OUTPUTS": group_outputs, "UNROLL": unroll, "X_ROWS": x_rows}
-    threads, quads, batch, ahead = packed_matvec_plan(weight_rows, depth, is_gpu)
+    plan = (
+        packed_matvec_plan(weight_rows, depth, gated, is_gpu)
+        if parts
+        else matvec_plan(rows, weight_rows, depth, is_gpu)
+    )
+    # With a gate, quads go in pairs: the gates, then their partners.
+    quads = plan.quads + plan.quads % 2 if gated else plan.quads
     group_outputs = quads * (2 if gated else 4)
+    shared = {"THREADS": plan.threads, "QUADS": quads, "GROUP_OUTPUTS": group_outputs}
+    if isinstance(plan, MatvecPlan):
+        return shared | {"UNROLL": plan.unroll, "X_ROWS": plan.x_rows}
     straddles = any(gated or part.first_row % group_outputs for part in parts[1:])
-    return {
-        "THREADS": threads,
-        "QUADS": quads,
-        "GROUP_OUTPUTS": group_outputs,
-        "BATCH": batch,
-        "STRADDLES": straddles,
-        "AHEAD": ahead,
-        "X_ROWS": 1,
-    }
+    return shared | {"BATCH": plan.batch, "STRADDLES": straddles, "AHEAD": plan.ahead, "X_ROWS": 1}
 
 
 def multiply(
