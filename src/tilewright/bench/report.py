@@ -44,7 +44,9 @@ def _describe_timing(result: Result, name: str, timing: Timing) -> str:
 def _figure(result: Result, seconds: float) -> str:
     if result.tokens:
         return f"{result.tokens / seconds:,.1f} tok/s"
-    return f"{seconds:,.2f} s" if seconds >= 0.5 else f"{seconds * 1e6:,.1f} µs"
+    if seconds >= 0.5:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:,.1f} ms" if seconds >= 0.05 else f"{seconds * 1e6:,.1f} µs"
 
 
 def plot(results: Sequence[Result], title: str, path: Path) -> None:
@@ -63,7 +65,8 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
         axes = figure.add_subplot(rows, columns, index + 1)
         colours = [_OUR_COLOUR if name == OURS else _PEER_COLOUR for name in seconds]
         bars = axes.barh(list(seconds), [1 / each for each in seconds.values()], color=colours)
-        axes.bar_label(bars, [_figure(result, each) for each in seconds.values()], padding=3, fontsize=8, zorder=4)
+        labels = [_figure(result, each) for each in seconds.values()]
+        axes.bar_label(bars, labels, padding=3, fontsize=8, zorder=4, bbox={"color": "white", "pad": 0.5})
         if result.floor_seconds:
             axes.axvline(1 / result.floor_seconds, color="#c9503c", linestyle="--", linewidth=0.8)
         fastest = min(*seconds.values(), result.floor_seconds or float("inf"))
