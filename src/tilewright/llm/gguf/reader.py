@@ -1,5 +1,6 @@
 """Reads the values of a GGUF header. No length or count is believed until the file is known to have room for it."""
 
+import itertools
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -109,12 +110,13 @@ class Reader:
         if self._strings_passed > MAX_ITEMS:
             raise self.error(f"{self.subject} takes the count of strings past the limit of {MAX_ITEMS:,}")
         # The loop over a whole vocabulary, so it keeps to local names.
-        data, unpack, at, last = self._data, _UINT64.unpack_from, self.at, -1
-        for _ in range(count):
-            if at > last:
+        data, unpack, at = self._data, _UINT64.unpack_from, self.at
+        for _ in itertools.repeat(None, count):
+            try:
+                at += 8 + unpack(data, at)[0]
+            except (struct.error, OverflowError):
                 self._require(at + 8)
-                last = len(data) - 8
-            at += 8 + unpack(data, at)[0]
+                at += 8 + unpack(data, at)[0]
         self._pass(at - self.at)
 
     def _number(self, layout: struct.Struct) -> Any:
