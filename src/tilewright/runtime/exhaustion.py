@@ -30,7 +30,8 @@ class MemoryGuard:
         self._device.release_idle()
         # NumPy and Python raise the plain kind, whichever device the job is on.
         is_host = isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError)
-        kind = _also(type(error)) if type(error).__name__ == "OutOfMemoryError" else OutOfMemoryError
+        original: type = type(error)
+        kind = _also(original) if original.__name__ == "OutOfMemoryError" else OutOfMemoryError
         raise kind(f"{'cpu' if is_host else self._device.info.name} is out of memory: {self._need}") from None
 
 
