@@ -26,21 +26,27 @@ SLOW = {
         *named(
             "attention[{}, 70 queries]",
             "float32", "head size 512", "sinks", "a page past the pool", "kv_len past the cache", "a small device",
+            "head size 256", "swapped inputs", "not causal", "seven heads to a KV head", "no keys",
         ),
         "attention[one query]",
         *named(
             "linear[{}, 37 rows]",
             "gated, float32", "gated, bfloat16", "one by one", "shifted", "a norm with no weight", "a scale",
             "a gate with no activation", "a scale alone", "a residual alone, float32", "a residual alone, float16",
-            "a residual alone, bfloat16", "no subgroups, a folded grid",
+            "a residual alone, bfloat16", "no subgroups, a folded grid", "gated, odd sizes", "padded",
+            "a weight that spans bindings",
         ),
+        "linear[tiles of 64 rows]",
+        *named("{}[float32 weights]", "mlp", "mlp_backward"),
         *named(
             "grouped_linear[{}]",
             "bfloat16", "several of the largest tiles", "float32 weights", "small tiles", "shifted inputs",
+            "float32 rows, bfloat16 weights", "padded inputs",
         ),
         *named(
             "moe[{}]",
             "one token", "low tiles", "small tiles", "float32 tokens, bfloat16 experts", "gelu_tanh", "shifted inputs",
+            "full tiles", "float32 residual", "512 experts",
         ),
         # One shader serves both ops, and each of these head sizes still runs in the other.
         *(

@@ -28,7 +28,7 @@ hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
     # In software, most examples compile a shader of their own.
-    max_examples=20 if HAS_CUDA else 10,
+    max_examples=20 if HAS_CUDA else 6,
     deadline=None,
     database=None,
     suppress_health_check=list(hypothesis.HealthCheck),

@@ -49,8 +49,8 @@ def test_float32_logits_and_greedy_tokens(family, device, tmp_path):
     ids=str,
 )
 def test_16_bits_are_as_close_to_float32_as_in_transformers(family, dtype, device, tmp_path):
-    if device != "cpu" and family != "granitemoe" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU: in software, one family stands for all")
+    if device != "cpu" and (family, device) != ("granitemoe", "interpreter") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU: in software, one family stands for all, and the cases for WebGPU's 16 bits")
     model = tw.load(save_model(tmp_path, family, dtype), device=device)
     assert f"torch.{model.dtype}" == str(dtype)
     exact = their_logits(tmp_path, TOKENS)

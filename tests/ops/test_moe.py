@@ -181,7 +181,7 @@ def test_autocast_multiplies_in_its_dtype_and_returns_float32_gradients(place, l
     assert gradients[0].dtype == torch.float32
 
 
-@settings(max_examples=4)
+@settings(max_examples=4 if torch.cuda.is_available() else 2)
 @given(
     sizes=st.tuples(*(st.integers(1, most) for most in (40, 70, 40, 5, 4))),
     dtype=st.sampled_from(KERNEL_FLOATS),

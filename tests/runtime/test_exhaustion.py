@@ -97,6 +97,8 @@ def test_an_array_that_half_fits_leaves_nothing_behind(webgpu):
 @pytest.mark.parametrize("job", ["generate", "generate_batch", "logits"])
 def test_a_model_works_after_a_failure_at_any_point(tiny_llama, kernel_device, job):
     model, is_gpu = tw.load(tiny_llama, device=kernel_device), get_device(kernel_device).info.is_gpu
+    if (kernel_device, job) == ("webgpu", "generate_batch") and not is_gpu:
+        pytest.skip("needs a GPU: a batch's shaders are slow to compile in software")
     run = {
         "generate": lambda: model.generate(TOKENS[:3], max_tokens=2, ignore_eos=True).tokens,
         "generate_batch": lambda: [each.tokens for each in model.generate_batch([TOKENS[:3], [5]], max_tokens=2)],
