@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tilewright.bench.results import OURS, Limits, Result, Timing
-from tilewright.bench.timing import COLD_BYTES, Call
+from tilewright.bench.timing import COLD_BYTES, Call, event_seconds
 from tilewright.ops.case import KERNEL_FLOATS
 from tilewright.runtime.device import Device
 from tilewright.spec import INTEGERS, Tensor, clamp
@@ -22,7 +22,6 @@ __all__ = ["JOBS", "NAME", "measure"]
 NAME = "sweep"
 _GOAL = 0.9
 _SECONDS_PER_FIGURE = 0.003
-_CYCLES_PER_SECOND = 2e9
 
 
 class Point(NamedTuple):
@@ -115,7 +114,8 @@ def time_points(job: Job, points: Iterable[Point], device: Device) -> dict[Point
             calls = calls_at(job.pair, *point, flushed.device, backward=job.backward)
             walls = _wall_seconds(calls)
             found[point] = [
-                Figures(_device_seconds(call, wall, flushed), wall) for call, wall in zip(calls, walls, strict=True)
+                Figures(_device_seconds(call, wall, flushed, device), wall)
+                for call, wall in zip(calls, walls, strict=True)
             ]
     return found
 
@@ -139,20 +139,10 @@ def _wall_seconds(calls: Sequence[Call]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def _device_seconds(call: Call, wall: float, flushed: Tensor) -> float:
+def _device_seconds(call: Call, wall: float, flushed: Tensor, device: Device) -> float:
     """As `timing.device_seconds`, from a few calls. A slow host can only add to a time, so the least counts."""
-    import torch
-
     count = clamp(int(_SECONDS_PER_FIGURE / wall), 3, 6)
-    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-    for start, end in pairs:
-        torch.cuda._sleep(int(min(1.5 * wall + 1e-4, 0.004) * _CYCLES_PER_SECOND))
-        flushed.zero_()
-        start.record()
-        call()
-        end.record()
-    torch.cuda.synchronize()
-    return float(min(start.elapsed_time(end) for start, end in pairs)) / 1e3
+    return min(event_seconds(call, count, min(1.5 * wall + 1e-4, 0.004), flushed, device))
 
 
 def summary(job: Job, found: dict[Point, list[Figures]]) -> Result:

@@ -11,7 +11,7 @@ from tilewright.ops.elementwise import copy
 from tilewright.runtime.arrays import asarray, zeros
 from tilewright.runtime.device import Device
 from tilewright.runtime.registry import devices, get_device
-from tilewright.spec import clamp
+from tilewright.spec import Tensor, clamp
 
 Call = Callable[[], object]
 
@@ -68,22 +68,31 @@ def _by_events(call: Call, device: Device) -> float:
     import torch
 
     flushed = device.empty((COLD_BYTES // 4,), "int32")
-    # The GPU spins while the host queues a call, so a slow host counts against no contender.
-    head_start = int(min(2 * host_seconds(call, device), 0.005) * _CYCLES_PER_SECOND)
+    head_start = min(2 * host_seconds(call, device), 0.005)
 
     def timed(count: int) -> float:
-        pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-        for start, end in pairs:
-            torch.cuda._sleep(head_start)
-            flushed.zero_()
-            start.record()
-            call()
-            end.record()
-        device.synchronize()
-        return float(statistics.median(start.elapsed_time(end) for start, end in pairs)) / 1e3
+        return statistics.median(event_seconds(call, count, head_start, flushed, device))
 
     with torch.cuda.device(flushed.device):
-        return timed(clamp(int(_SECONDS_PER_FIGURE / (timed(5) + head_start / _CYCLES_PER_SECOND)), 10, 300))
+        return timed(clamp(int(_SECONDS_PER_FIGURE / (timed(5) + head_start)), 10, 300))
+
+
+def event_seconds(call: Call, count: int, head_start: float, flushed: Tensor, device: Device) -> list[float]:
+    """The GPU's time for each of `count` calls, after writing `flushed` has emptied its cache.
+
+    The GPU spins for `head_start` seconds while the host queues a call, so a slow host counts against no contender.
+    """
+    import torch
+
+    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+    for start, end in pairs:
+        torch.cuda._sleep(int(head_start * _CYCLES_PER_SECOND))
+        flushed.zero_()
+        start.record()
+        call()
+        end.record()
+    device.synchronize()
+    return [start.elapsed_time(end) / 1e3 for start, end in pairs]
 
 
 def cuda_twin(device: Device) -> Device | None:
