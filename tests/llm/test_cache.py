@@ -122,7 +122,7 @@ def test_nothing_is_sized_by_a_context_that_yarn_makes_vast(folder):
 def test_a_windowed_layer_holds_a_ring_and_not_the_context(gemma):
     model = tw.load(gemma, device="cpu")
     np.testing.assert_allclose(model.logits(LONG), their_logits(gemma, LONG), atol=1e-3)
-    windowed, whole = (keys.shape[1] for keys, _ in model._idle[0]._cache._slots)
+    windowed, whole = (keys.shape[1] for keys, _ in model._idle[0]._cache._slots.layers)
     assert windowed == 576 and whole >= 1500
 
 

@@ -13,7 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
+from tilewright.llm import slots
+from tilewright.llm.paged_cache import PagedCache, Span
 from tilewright.llm.reply import Draft, Reply, write_reply
+from tilewright.llm.ring_cache import RingCache
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Ça va? {{ 1 + 1 }}"}]
 
@@ -206,12 +209,34 @@ def test_autocast_does_not_reach_a_float32_model(model, tiny_llama, triton_devic
     np.testing.assert_allclose(logits, model.logits(TOKENS[:4]), atol=1e-4)
 
 
-def test_a_cache_leaves_a_tenth_of_the_memory_unused_at_most(folder):
+def ring_of(runner):
+    return partial(RingCache(runner, 4096).grow, keep=0)
+
+
+def pages_of(runner):
+    cache = PagedCache(runner)
+    return lambda length: cache.cover([Span(0, 0, length)])
+
+
+def test_a_cache_leaves_a_sixteenth_of_the_memory_unused_at_most(folder):
     edit_json(folder / "config.json", max_position_embeddings=10**5)
     model = tw.load(folder, device="cpu")
     model.generate([5] * 1025, max_tokens=1)
     held = model._idle[0]._cache.nbytes
-    assert model.weight_bytes + held < 1.11 * (model.weight_bytes + 1025 * 512)
+    assert model.weight_bytes + held < 1.07 * (model.weight_bytes + 1025 * 512)
+
+
+@pytest.mark.parametrize("make_cache", [ring_of, pages_of])
+def test_an_outgrown_cache_goes_back_to_the_driver(make_cache, tiny_llama, webgpu, monkeypatch):
+    monkeypatch.setattr(slots, "_MOST_OUTGROWN_BYTES", 0)
+    runner = tw.load(tiny_llama, device=webgpu)._runner
+    grow_to, pool = make_cache(runner), runner.device.pool
+    grow_to(1024)
+    gc.collect()
+    pool.release_idle()
+    held = pool.held_bytes
+    grow_to(2048)
+    assert pool.held_bytes - held == 1024 * len(runner.decoder.windows) * runner.slot_bytes
 
 
 def test_two_threads_share_a_model(tiny_llama, webgpu):

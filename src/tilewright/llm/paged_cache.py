@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.llm.layers import LayerCache
+from tilewright.llm.slots import Slots
 from tilewright.llm.stepping import Caches, Runner
 from tilewright.ops.elementwise import copy
 from tilewright.spec import Tensor, ceil_div, next_power_of_two
@@ -64,13 +65,13 @@ class PagedCache:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._windows = runner, runner.decoder.windows
         self._pools = {window: _Pool(window) for window in self._windows}
-        self._slots: list[tuple[Tensor, ...]] = [() for _ in self._windows]
+        self._slots = Slots(runner)
         # By the count of rows.
         self._lasting: dict[int, tuple[_Tables, Caches]] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for pair in self._slots for array in pair)
+        return self._slots.nbytes
 
     def bytes_for(self, length: int, at_once: int) -> int:
         """The most that a sequence holds on its way to `length`, if it writes `at_once` tokens at a time."""
@@ -113,17 +114,14 @@ class PagedCache:
         return {window: self._runner.integers(pool.table(spans, (rows, width))) for window, pool in self._pools.items()}
 
     def _layers(self, tables: _Tables) -> Caches:
-        pairs = zip(self._slots, self._windows, strict=True)
+        pairs = zip(self._slots.layers, self._windows, strict=True)
         return [LayerCache(keys, values, tables[window]) for (keys, values), window in pairs]
 
     def _grow(self, pool: _Pool, size: int) -> None:
-        """A layer at a time. Pages keep their numbers."""
+        """Pages keep their numbers."""
         self._lasting.clear()
         for index, window in enumerate(self._windows):
             if window == pool.window:
-                grown = tuple(self._runner.new_slots(size, _PAGE) for _ in "kv")
-                for old, new in zip(self._slots[index], grown, strict=False):
-                    copy(old, new[: pool.size])
-                self._slots[index] = grown
+                self._slots.grow(index, size, _PAGE, keep=pool.size * _PAGE)
         pool.free += reversed(range(pool.size, size))
         pool.size = size

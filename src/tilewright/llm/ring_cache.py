@@ -6,8 +6,8 @@ Position p is in slot p % ring. Until a sequence wraps that is slot p, so the op
 import numpy as np
 
 from tilewright.llm.layers import LayerCache
+from tilewright.llm.slots import Slots
 from tilewright.llm.stepping import Caches, Runner
-from tilewright.ops.elementwise import copy
 from tilewright.spec import Tensor, ceil_div, next_power_of_two
 
 _PAGE = 64
@@ -23,7 +23,7 @@ class RingCache:
         self._windows = [window or context for window in runner.decoder.windows]
         self._rings = [min(ceil_div(window + _SPARE, _PAGE) * _PAGE, context) for window in self._windows]
         self._sizes = sorted(set(self._rings))
-        self._slots: list[tuple[Tensor, ...]] = [() for _ in self._rings]
+        self._slots = Slots(runner)
         # By the count of ring sizes that have wrapped, and how many tokens their tables reach.
         self._views: dict[tuple[int, int], Caches] = {}
         self._capacity = 0
@@ -32,7 +32,7 @@ class RingCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for pair in self._slots for array in pair)
+        return self._slots.nbytes
 
     def has_room(self, length: int) -> bool:
         return min(length, self._sizes[-1]) <= self._capacity
@@ -50,14 +50,11 @@ class RingCache:
         self._written = 0
 
     def grow(self, capacity: int, keep: int) -> None:
-        """Make room for `capacity` tokens, a layer at a time, carrying over the first `keep`."""
+        """Make room for `capacity` tokens, carrying over the first `keep`."""
         self._views.clear()
         for index, ring in enumerate(self._rings):
             if self._capacity < ring:
-                grown = tuple(self._runner.new_slots(1, min(capacity, ring)) for _ in "kv")
-                for old, new in zip(self._slots[index], grown, strict=True) if keep else ():
-                    copy(old[0][:keep], new[0][:keep])
-                self._slots[index] = grown
+                self._slots.grow(index, 1, min(capacity, ring), keep)
         self._capacity = capacity
 
     def writing(self, stop: int) -> Caches:
@@ -68,7 +65,7 @@ class RingCache:
         if (wrapped, reach) not in self._views:
             pages = np.arange(ceil_div(reach, _PAGE))[None]
             tables = {ring: self._runner.integers(pages % (ring // _PAGE)) for ring in self._sizes[:wrapped]}
-            pairs = zip(self._slots, self._rings, strict=True)
+            pairs = zip(self._slots.layers, self._rings, strict=True)
             self._views[wrapped, reach] = [_layer(slots, tables.get(ring)) for slots, ring in pairs]
         return self._views[wrapped, reach]
 

@@ -92,6 +92,6 @@ class Sequence:
             return
         self._prefiller.forget()
         self._stepper.forget()
-        # Double, but leave no more than a tenth of the model's memory unused.
-        roomy = min(next_power_of_two(length), length + 1 + (length + self._weights_in_tokens) // 10)
+        # Double, but leave no more than a sixteenth of the model's memory unused.
+        roomy = min(next_power_of_two(length), length + 1 + (length + self._weights_in_tokens) // 16)
         self._cache.grow(min(max(roomy, _SMALLEST_CACHE), self._context), keep)

@@ -42,11 +42,6 @@ class Runner:
     def integers(self, values: object) -> Tensor:
         return asarray(values, "int32", device=self.device.info.name)
 
-    def new_slots(self, *shape: int) -> Tensor:
-        """For a layer's keys, or its values."""
-        decoder = self.decoder
-        return zeros((*shape, decoder.kv_heads, decoder.head_dim), decoder.dtype, device=self.device.info.name)
-
     def logits(self, hidden: Tensor) -> Tensor:
         with self.device.without_autocast():
             return self.decoder.logits(hidden)

@@ -1,0 +1,37 @@
+"""The memory of a cache: each layer's keys and values. It grows a layer at a time, so it never needs room for two."""
+
+from tilewright.llm.stepping import Runner
+from tilewright.ops.elementwise import copy
+from tilewright.runtime.arrays import zeros
+from tilewright.spec import Tensor
+
+# An outgrown array is too small for any that follows, so an allocator would keep it idle. Freeing waits for the device.
+_MOST_OUTGROWN_BYTES = 64 << 20
+
+
+class Slots:
+    def __init__(self, runner: Runner) -> None:
+        self._decoder, self._device = runner.decoder, runner.device
+        self.layers: list[tuple[Tensor, ...]] = [() for _ in runner.decoder.windows]
+        self._outgrown_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for pair in self.layers for array in pair)
+
+    def grow(self, layer: int, runs: int, run_length: int, keep: int) -> None:
+        """Make a layer's arrays (runs, run_length, kv_heads, dim), carrying over the first `keep` slots."""
+        self._outgrown_bytes += sum(array.nbytes for array in self.layers[layer])
+        self.layers[layer] = self._grown(self.layers[layer], runs, run_length, keep)
+        if self._outgrown_bytes > _MOST_OUTGROWN_BYTES:
+            self._device.release_idle()
+            self._outgrown_bytes = 0
+
+    def _grown(self, pair: tuple[Tensor, ...], runs: int, run_length: int, keep: int) -> tuple[Tensor, ...]:
+        slot = self._decoder.kv_heads, self._decoder.head_dim
+        grown = tuple(
+            zeros((runs, run_length, *slot), self._decoder.dtype, device=self._device.info.name) for _ in "kv"
+        )
+        for old, new in zip(pair, grown, strict=True) if keep else ():
+            copy(old.reshape(-1, *slot)[:keep], new.reshape(-1, *slot)[:keep])
+        return grown
