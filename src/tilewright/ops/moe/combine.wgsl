@@ -4,6 +4,11 @@
 // loads: a route that is skipped reads row 0, and its term is then replaced. Every byte moves once.
 const CHUNKS = max((WIDTH + 7u) / 8u, 1u);
 
+// Not a product with 0, which would keep a NaN.
+fn or_zero(term: Floats8, is_kept: bool) -> Floats8 {
+    return Floats8(select(vec4f(), term[0], is_kept), select(vec4f(), term[1], is_kept));
+}
+
 fn run(group: u32, thread: u32) {
     let token = (group * THREADS + thread) / CHUNKS;
     let column = (group * THREADS + thread) % CHUNKS * 8u;
@@ -25,8 +30,7 @@ fn run(group: u32, thread: u32) {
         let row{{ step }} = rows_load8(select(0u, u32(slot{{ step }}), is_kept{{ step }}) * WIDTH + column, remaining);
 #endfor
 #for step in range(UNROLL)
-        let term{{ step }} = weights_load(route{{ step }}) * row{{ step }};
-        total += Floats8(select(vec4f(), term{{ step }}[0], is_kept{{ step }}), select(vec4f(), term{{ step }}[1], is_kept{{ step }}));
+        total += or_zero(weights_load(route{{ step }}) * row{{ step }}, is_kept{{ step }});
 #endfor
 #endif
     }

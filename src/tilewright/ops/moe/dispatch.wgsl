@@ -11,6 +11,7 @@ fn run(expert: u32, thread: u32) {
     let end = min(first + span, params.route_count);
     var own_and_lower = vec2u();
     for (var route = first; route < end; route++) {
+        // As a u32, a negative expert is past the last.
         let key = min(u32(experts_load(route)), EXPERTS);
         own_and_lower += vec2u(vec2(key == expert, key < expert));
     }

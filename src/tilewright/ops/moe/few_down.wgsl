@@ -2,6 +2,7 @@
 //
 // A workgroup takes four outputs of one token. Its threads lie along the token's routes, laid end to end, and each
 // reads 16 bytes of four rows of `down` at a time. The sum is in a fixed order. The first launch has checked the experts.
+// With PARTS, the weight is quantised, and a thread takes a whole group of 32 values at a time.
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("sum4", "vec4f", "sum") }}
 #if PARTS

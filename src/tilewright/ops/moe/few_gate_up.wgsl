@@ -2,6 +2,7 @@
 //
 // A workgroup takes one route, four rows of its expert's gate and their partners in up. Its threads read those side
 // by side, 16 bytes each. A dropped route's result is left unwritten.
+// With PARTS, the weight is quantised, and a thread takes a whole group of 32 values at a time.
 #include "ops/activation/functions.wgsl"
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("sum4", "vec4f", "sum") }}

@@ -2,6 +2,7 @@
 //
 // A workgroup makes one tile of one expert's rows, which the table names. With `tokens`, row r is x[tokens[r]], so the
 // sorted copy of x is never made. If GATED, the weight stacks gate over up, and out = activation(gate) * up.
+// tile.wgsl has the product's loop. It calls the three `tile_` functions here, to load each side and to store.
 #include "ops/linear/tile.wgsl"
 #include "ops/activation/functions.wgsl"
 #from "ops/quantized/matrix.wgsl" import matrix
@@ -48,6 +49,7 @@ fn run(group: u32, thread: u32) {
     first_row = u32(tile.y);
     row_count = u32(tile.z - tile.y);
     first_column = group % COLUMN_TILES * TILE_OUTPUTS;
+    // Rows that no expert owns, or a spare entry, which has no rows.
     if tile.x < 0 || tile.y == tile.z {
         for (var quad = thread; quad < row_count * TILE_OUTPUTS / 4u; quad += THREADS) {
             store_results(quad * 4u / TILE_OUTPUTS, quad * 4u % TILE_OUTPUTS, vec4f());

@@ -1,3 +1,4 @@
+// Two prefix sums at once over a workgroup's threads. Each thread adds up all the terms itself, so one barrier is enough.
 var<workgroup> prefix_terms: array<vec2u, THREADS>;
 
 struct Prefix {

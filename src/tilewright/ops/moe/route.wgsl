@@ -11,6 +11,7 @@
 var<workgroup> keys: array<i32, EXPERTS>;
 var<workgroup> chosen: array<f32, TOP_K>;
 
+// NaN ranks with -inf.
 fn ordered_key(merit: f32) -> i32 {
     let bits = bitcast<i32>(merit);
     let magnitude = bits & 0x7fffffff;
@@ -31,6 +32,7 @@ fn run(group: u32, thread: u32) {
     var top = LOWEST;
     var divisor = 0.0;
 #if SOFTMAX and (bias or not RENORMALIZE)
+    // Only these cases need the softmax over every expert. Without a bias, the logits rank as the scores do.
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         top = max(top, exponent(logits_load(row + expert)));
     }
@@ -54,6 +56,7 @@ fn run(group: u32, thread: u32) {
         let key = keys[expert];
         var rank = 0u;
         for (var other = 0u; other < EXPERTS; other++) {
+            // Adding 1 lets the lower index win a tie.
             rank += u32(keys[other] + i32(other < expert) > key);
         }
         if rank < TOP_K {
@@ -64,6 +67,7 @@ fn run(group: u32, thread: u32) {
     workgroupBarrier();
 
 #if RENORMALIZE
+    // The divisor over every expert cancels, and leaves one over the chosen.
     top = LOWEST;
     divisor = 0.0;
     for (var k = 0u; k < TOP_K; k++) {

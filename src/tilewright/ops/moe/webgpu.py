@@ -1,9 +1,10 @@
-"""Launches the mixture-of-experts shaders."""
+"""Launches the shaders of the layer's steps, and the layer as a run of them."""
 
 import math
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.ops.moe import webgpu_few_tokens
 from tilewright.ops.moe.contract import BAD_EXPERT, BAD_OFFSETS, BAD_SLOT
 from tilewright.ops.quantized.webgpu_operands import Weight, bind
 from tilewright.runtime.array import Array
@@ -12,12 +13,9 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
-_ROUTE, _DISPATCH, _TILE_TABLE, _GROUPED, _COMBINE, _FEW_GATE_UP, _FEW_DOWN = (
-    Path(__file__).with_name(f"{name}.wgsl")
-    for name in ("route", "dispatch", "tile_table", "grouped", "combine", "few_gate_up", "few_down")
+_ROUTE, _DISPATCH, _TILE_TABLE, _GROUPED, _COMBINE = (
+    Path(__file__).with_name(f"{name}.wgsl") for name in ("route", "dispatch", "tile_table", "grouped", "combine")
 )
-# A processor gains nothing from more threads than its vectors have lanes, and pays for each barrier.
-_PROCESSOR_THREADS = 8
 
 
 class Threads(NamedTuple):
@@ -56,19 +54,6 @@ def product_plan(typical_rows: int) -> Tiling:
 @launch_rule("webgpu.moe_combine")
 def combine_plan(top_k: int) -> Unrolled:
     return Unrolled(threads=256, unroll=clamp(top_k, 1, 8))
-
-
-@launch_rule("webgpu.moe_few_gate_up")
-def few_gate_up_plan(hidden: int, is_packed: bool, is_gpu: bool) -> Unrolled:
-    if not is_gpu:
-        return Unrolled(_PROCESSOR_THREADS, 1)
-    return Unrolled(clamp(next_power_of_two(hidden) // (64 if is_packed else 16), 32, 128), 2)
-
-
-@launch_rule("webgpu.moe_few_down")
-def few_down_plan(depth: int, is_packed: bool, is_gpu: bool) -> Threads:
-    threads = clamp(next_power_of_two(depth) // (64 if is_packed else 16), 32, 256)
-    return Threads(threads if is_gpu else _PROCESSOR_THREADS)
 
 
 @launch_rule("webgpu.moe")
@@ -115,6 +100,7 @@ class _Tiles(NamedTuple):
 def _cut_tiles(offsets: Array, row_count: int) -> _Tiles:
     num_experts = offsets.size - 1
     height = product_plan(row_count // num_experts).tile_rows
+    # Each expert may end in a part of a tile, as may the unowned rows on either side.
     tile_count = min(row_count, row_count // height + num_experts + 2)
     table = new_output(offsets, (tile_count, 4))
     launch(
@@ -135,6 +121,7 @@ def _multiply(
     """With `tokens`, this is the layer's first product: gathered and gated."""
     gated = tokens is not None
     _, weight_rows, depth = weight.shape
+    # A tile multiplies by 128 rows of the weight. Gated, they are 64 of gate and their partners in up.
     outputs, tile_outputs = (weight_rows // 2, 64) if gated else (weight_rows, 128)
     out, column_tiles = new_output(x, (tiles.row_count, outputs)), ceil_div(outputs, tile_outputs)
     sizes = {"DEPTH": depth, "OUTPUTS": outputs, "TILE_OUTPUTS": tile_outputs, "COLUMN_TILES": column_tiles}
@@ -184,45 +171,9 @@ def mix(
 ) -> Array:
     num_experts, has_work = down.shape[0], math.prod(down.shape) and experts.size
     if math.prod(x.shape[:-1]) <= layer_plan(num_experts, experts.shape[-1]).few_tokens and has_work:
-        return _mix_few(x, gate_up, down, experts, weights, residual, activation, scale)
+        return webgpu_few_tokens.mix(x, gate_up, down, experts, weights, residual, activation, scale)
     slots, tokens, offsets = dispatch(experts, num_experts)
     tiles = _cut_tiles(offsets, len(tokens))
-    rows = _multiply(_multiply(x, gate_up, tiles, tokens, activation), down, tiles)
+    rows = _multiply(x, gate_up, tiles, tokens, activation)
+    rows = _multiply(rows, down, tiles)
     return combine(rows, slots, weights, residual, scale)
-
-
-def _mix_few(
-    x: Array,
-    gate_up: Weight,
-    down: Weight,
-    experts: Array,
-    weights: Array,
-    residual: Array | None,
-    activation: str | None,
-    scale: float,
-) -> Array:
-    (num_experts, hidden, inner), top_k, is_gpu = down.shape, experts.shape[-1], x.owner.traits().is_gpu
-    sizes = {"EXPERTS": num_experts, "HIDDEN": hidden, "INNER": inner, "TOP_K": top_k}
-    gated = new_output(x, (experts.size, inner))
-    matrix, parts = bind("gate_up", gate_up, 8)
-    threads, unroll = few_gate_up_plan(hidden, bool(parts), is_gpu)
-    launch(
-        _FEW_GATE_UP,
-        experts.size * ceil_div(inner, 4),
-        reads={"x": Operand(x, 8, hidden), **matrix, "experts": experts},
-        writes={"gated": Operand(gated, 4, inner)},
-        constants={"THREADS": threads, "UNROLL": unroll, "ACTIVATION": activation, "PARTS": parts, **sizes},
-        fault=BAD_EXPERT,
-    )
-    out = new_output(x if residual is None else residual, x.shape)
-    matrix, parts = bind("down", down, 8)
-    inputs = {"gated": Operand(gated, 8, inner), **matrix}
-    launch(
-        _FEW_DOWN,
-        experts.size // top_k * ceil_div(hidden, 4),
-        reads={"experts": experts, "weights": weights, "residual": Operand(residual, 4, hidden), **inputs},
-        writes={"out": Operand(out, 4, hidden)},
-        constants={"THREADS": few_down_plan(top_k * inner, bool(parts), is_gpu).threads, "PARTS": parts, **sizes},
-        params={"scale": scale},
-    )
-    return out
