@@ -1,12 +1,14 @@
 """A repeated eager call skips its checks and planning, and must give what the long way gives."""
 
 import gc
+import math
 import threading
 import warnings
 import weakref
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -19,6 +21,8 @@ from tilewright.ops import catalog
 from tilewright.runtime.recording import arrays_in
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.triton import shortcut
+from tilewright.runtime.triton.numerics import dot_precision
+from tilewright.runtime.triton.signature import Signature
 from tilewright.runtime.triton.tracing import Trace
 
 REPEATABLE = [
@@ -29,6 +33,7 @@ REPEATABLE = [
 # The interpreter is slow, so it takes a sample.
 SAMPLE = [case for case in REPEATABLE if not (case.slow or case.compiled)][7::29]
 CASES = REPEATABLE if torch.cuda.is_available() else SAMPLE
+LONG_WAYS = []
 
 
 def assert_same_bits(actual, expected):
@@ -36,17 +41,27 @@ def assert_same_bits(actual, expected):
 
 
 def shortcuts(op):
-    found = [signatures for key, signatures in shortcut._known.items() if key[0] is getattr(op, "__wrapped__", op)]
-    return sum(each is not None for signatures in found for _, each in signatures)
+    found = [repeats for key, repeats in shortcut._known.items() if key[0] is getattr(op, "__wrapped__", op)]
+    return sum(repeat not in LONG_WAYS for repeats in found for repeat in repeats)
 
 
 def the_long_way():
-    return mock.patch.object(shortcut, "_describe", return_value=False)
+    return mock.patch.object(shortcut, "forced_settings", True)
+
+
+def trace_of(x):
+    return Trace(Signature((x,), {}))
 
 
 @pytest.fixture(autouse=True)
-def forget_shortcuts():
-    shortcut._known.clear()
+def forget_shortcuts(monkeypatch):
+    def long_way(*arguments, make=shortcut._long_way):
+        LONG_WAYS.append(make(*arguments))
+        return LONG_WAYS[-1]
+
+    monkeypatch.setattr(shortcut, "_long_way", long_way)
+    for each in shortcut._known, shortcut._latest, LONG_WAYS:
+        each.clear()
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -144,19 +159,42 @@ def test_a_function_mode_sees_every_call(place):
         assert tw.linear(x[1:], x).dtype == torch.float32
 
 
-def test_tf32_allowed_during_a_trace_spoils_it(place):
-    """As another thread might do. The steps would be kept under the key of full precision."""
-    x, matmul = torch.ones(4, device=place), torch.backends.cuda.matmul
+def test_tf32_is_heeded_from_the_next_call(place):
+    def op(x):
+        return x + 1 if dot_precision(x.dtype) == "tf32" else x - 1
+
+    x, matmul = torch.zeros(1, device=place), torch.backends.cuda.matmul
     before = matmul.fp32_precision
-
-    def op():
-        matmul.fp32_precision = "tf32"
-        return x + 1
-
     try:
-        assert Trace([x]).follow(op)[1] is None
+        for matmul.fp32_precision in ["ieee"] * 3 + ["tf32"] * 3 + ["ieee"]:
+            assert shortcut.call(op, (x,), {}).item() == (1 if matmul.fp32_precision == "tf32" else -1)
     finally:
         matmul.fp32_precision = before
+    assert shortcuts(op) == 2
+
+
+@dataclass(eq=False)
+class Holder:
+    held: object
+
+
+def test_no_two_of_these_arguments_share_a_shortcut(place):
+    x = torch.zeros(1, device=place)
+    scalars = [None, False, 0, 0.0, -0.0, True, 1, 1.0, math.nan, "1", "{0}", torch.half, np.float32(1), np.float32(2)]
+    kinds = [*scalars, (), [], {}, (1,), [1], (1, 1), ((1,),), {"a": 1}, {"b": 1}, {"a": 1, "b": 1}, {"b": 1, "a": 1}]
+    kinds += [x, x.clone(), x.view(1, 1), x.to_sparse(), torch.nn.Parameter(x, False), Holder(1)]
+    # Inside a holder, they all have the same key.
+    holders = [Holder(each) for each in kinds]
+    long_calls = []
+
+    def op(x, holder):
+        long_calls.append(holder)
+        return x + holders.index(holder)
+
+    for _ in range(3):
+        long_calls.clear()
+        assert [shortcut.call(op, (x, each), {}).item() for each in holders] == list(range(len(kinds)))
+    assert [type(each.held) for each in long_calls] == [np.float32, np.float32, torch.Tensor]
 
 
 def test_gradient_modes_are_told_apart(place):
@@ -211,14 +249,14 @@ def test_a_copy_between_views_that_come_to_overlap(place):
 )
 def test_what_no_signature_settles_spoils_a_trace(op, place):
     x, outside = torch.ones(2, 4, device=place)
-    assert Trace([x]).follow(lambda: x.clone().zero_() + 1)[1].run(x, 0).tolist() == [1] * 4
-    assert Trace([x]).follow(lambda: op(x, lambda: outside))[1] is None
+    assert trace_of(x).follow(lambda: x.clone().zero_() + 1)[1]((x,), {}).tolist() == [1] * 4
+    assert trace_of(x).follow(lambda: op(x, lambda: outside))[1] is None
 
 
 def test_a_launch_gets_the_new_addresses():
     """As on a GPU, where a kernel takes numbers for tensors."""
     received, x, other = [], torch.ones(4, 8), torch.ones(4, 8)
-    trace = Trace([x])
+    trace = trace_of(x)
 
     def op():
         args = x[1:].view(torch.int16)[:, 2:], (x, 8), TensorDescriptor.from_tensor(x[2:], [2, 8]), x.new_empty(3)
@@ -226,7 +264,7 @@ def test_a_launch_gets_the_new_addresses():
             trace.launched(lambda *given: received.extend(given), ("head",), args, by_address=True)
         return args[-1]
 
-    made = trace.follow(op)[1].run(other, address := other.data_ptr())
+    made, address = trace.follow(op)[1]((other,), {}), other.data_ptr()
     assert received.pop(3).base.data_ptr() == address + 64
     assert received == ["head", address + 36, (address, 8), made.data_ptr()]
 
@@ -251,7 +289,7 @@ def test_a_trace_sees_only_its_own_thread(place):
         thread.join()
         return x + 1
 
-    assert Trace([x]).follow(op)[1].run(x, 0).tolist() == outside.tolist() == [2] * 4
+    assert trace_of(x).follow(op)[1]((x,), {}).tolist() == outside.tolist() == [2] * 4
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ def quick(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         if hasattr(args[0] if args else next(iter(options.values()), None), "is_cuda"):
             import torch
 
-            if not torch.compiler.is_compiling():
+            if not torch.compiler.is_dynamo_compiling():
                 return _shortcut()(op, args, options)
         return op(*args, **options)
 

@@ -33,11 +33,11 @@ class TorchDevice(Device):
         return x is not None and x is vars(self).get("fault_flag")
 
     @functools.cached_property
-    def _fault_word(self) -> np.ndarray:
-        return self.fault_flag.numpy()
+    def _fault_word(self) -> memoryview:
+        return self.fault_flag.numpy().data
 
     def raise_fault(self) -> None:
-        if code := int(self._fault_word[0]):
+        if code := self._fault_word[0]:
             self._fault_word[0] = 0
             raise fault_error(code)
 

@@ -97,8 +97,14 @@ def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, o
             y = torch.nn.functional.linear(x.float(), weight.float())
         else:
             rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-            y = _WideProduct.apply(rows, weight).reshape(*x.shape[:-1], weight.shape[0])
+            # A trace cannot follow a Function, which changes the gradient mode.
+            product = _WideProduct.apply if needs_gradient(x, weight) else _wide_product
+            y = product(rows, weight).reshape(*x.shape[:-1], weight.shape[0])
         return y if bias is None else y + bias
+
+
+def _wide_product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return torch.mm(rows, weight.T, out_dtype=torch.float32)
 
 
 class _WideProduct(torch.autograd.Function):
@@ -107,7 +113,7 @@ class _WideProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(rows, weight)
-        return torch.mm(rows, weight.T, out_dtype=torch.float32)
+        return _wide_product(rows, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

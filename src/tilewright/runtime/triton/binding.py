@@ -8,7 +8,8 @@ from torch.autograd import forward_ad
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.triton import shortcut
-from tilewright.runtime.triton.shortcut import PLAIN_TENSORS, is_traced
+from tilewright.runtime.triton.shortcut import is_traced
+from tilewright.runtime.triton.signature import PLAIN_TENSORS
 from tilewright.runtime.triton.watching import current_trace, every_time
 
 __all__ = ["bind", "is_traced", "needs_gradient"]

@@ -5,7 +5,6 @@ as a shape, leaves no step. Anything else spoils the trace: a look at a tensor's
 change of stream or of torch's modes. A view that only a kernel uses becomes an offset from its base's address.
 """
 
-import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tilewright.runtime.triton.steps import Value, compiled
+from tilewright.runtime.triton.aliasing import first_byte, is_only_tensors, reach, tensors_in, viewed_by
+from tilewright.runtime.triton.program import Repeat, Value, slots
+from tilewright.runtime.triton.signature import Signature, autocast_dtypes
 from tilewright.runtime.triton.watching import current_trace
 
 # A shortcut holds its temporaries to the end. A call that needs more than this is not bound by the host.
@@ -30,20 +31,7 @@ _SETTLED = frozenset((
 _SHAPED_BY_VALUES = frozenset(("nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave"))
 _CHANGE_NOTHING_IF_THEY_RETURN_SELF = frozenset(("contiguous", "to", "float", "flatten"))
 _LEAST_ADDRESS = 1 << 40
-_C: Any = torch._C
-_guards = _C._dynamo.guards
-
-
-class Shortcut(NamedTuple):
-    run: Callable[..., Any]  # of the operands, then their addresses
-    # Pairs of operands that must share no memory, each with its length in bytes.
-    apart: list[tuple[int, int, int, int]]
-
-    def fits(self, addresses: list[int]) -> bool:
-        for first, second, first_bytes, second_bytes in self.apart:
-            if -first_bytes < addresses[first] - addresses[second] < second_bytes:
-                return False
-        return True
+_guards: Any = torch._C._dynamo.guards
 
 
 class _Known(NamedTuple):
@@ -55,39 +43,35 @@ class _Known(NamedTuple):
 
 
 class Trace(TorchFunctionMode):
-    """Of one call on `operands`, which are distinct objects."""
+    """Of the call that `signature` was made for. It adds the steps to that signature's program."""
 
-    def __init__(self, operands: list[torch.Tensor]) -> None:
+    def __init__(self, signature: Signature) -> None:
         super().__init__()
-        self._operands, self._device = operands, operands[0].get_device()
-        self._inputs = [Value() for _ in operands]
-        self._addresses = {value: Value() for value in self._inputs}
-        self._steps: list[Value] = []
+        self._program, self._operands = signature.program, dict(zip(signature.values, signature.operands, strict=True))
+        self._place, self._device = signature.operands[0].device, signature.operands[0].get_device()
+        self._addresses = dict(zip(signature.values, signature.addresses, strict=True))
         # By id. The references are weak, so that a traced call needs no more memory than another.
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], _Known]] = {}
         self._new_bytes: dict[Value, int] = {}
-        self._apart: set[tuple[int, int]] = set()
+        self._apart: set[tuple[Value, Value]] = set()
         self._state, self._is_spoilt = self._ambient_state(), False
         self.stream = self._step(torch._C._cuda_getCurrentRawStream, self._device) if self._device >= 0 else None
-        for operand, value in zip(operands, self._inputs, strict=True):
+        for value, operand in self._operands.items():
             self._note(operand, _Known(value, value, 0))
 
-    def follow(self, call: Callable[[], Any]) -> tuple[Any, Shortcut | None]:
+    def follow(self, call: Callable[[], Any]) -> tuple[Any, Repeat | None]:
         """The call's result, and a shortcut unless the trace was spoilt."""
         with self, _as_current(self):
             self._is_spoilt = not torch._C._is_torch_function_mode_enabled()
             result = call()
-        self._is_spoilt |= not _is_only_tensors(result)
+        self._is_spoilt |= not is_only_tensors(result)
         returned = self._value_of(result)
-        kept = {self._find(each).base for each in _tensors_in(result)}
+        kept = {self._find(each).base for each in tensors_in(result)}
         temporary_bytes = sum(size for value, size in self._new_bytes.items() if value not in kept)
+        self._require_apart()
         if self._is_spoilt or temporary_bytes > _MOST_TEMPORARY_BYTES:
             return result, None
-        inputs = [*self._inputs, *(self._addresses[value] for value in self._inputs)]
-        lengths = [_reach(operand) for operand in self._operands]
-        apart = [(first, second, lengths[first], lengths[second]) for first, second in self._apart]
-        shortcut = Shortcut(compiled(inputs, self._steps, returned), apart)
-        return result, shortcut if shortcut.fits([x.data_ptr() for x in self._operands]) else None
+        return result, self._program.compiled(returned)
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs) if kwargs else function(*args)
@@ -95,12 +79,12 @@ class Trace(TorchFunctionMode):
         name = getattr(function.__self__ if is_attribute else function, "__name__", "")
         if name in _SETTLED or self._is_spoilt or current_trace.get() is not self:
             return result
-        if name == "new_empty" and result.device == self._operands[0].device and not result.requires_grad:
+        if name == "new_empty" and result.device == self._place and not result.requires_grad:
             # The allocator's entry that torch.compile's code uses: it skips the dispatcher.
             empty = _guards._empty_strided_cuda if result.is_cuda else _guards._empty_strided_cpu
             self._note_results(result, self._step(empty, tuple(result.shape), result.stride(), result.dtype), [])
         elif name not in _CHANGE_NOTHING_IF_THEY_RETURN_SELF or result is not args[0]:
-            makes_tensors = any(True for _ in _tensors_in(result)) and (not is_attribute or name in ("T", "mT"))
+            makes_tensors = any(True for _ in tensors_in(result)) and (not is_attribute or name in ("T", "mT"))
             writes = result is None and not is_attribute and name.endswith("_")
             self._is_spoilt = not (makes_tensors or writes) or _reads_values(name, args)
             self._add_call(function, args, kwargs or {}, result, may_be_view=True)
@@ -110,7 +94,7 @@ class Trace(TorchFunctionMode):
         """Call `function` as one step, without looking inside. A shortcut calls `quicker` instead, if it is given."""
         with self.paused():
             result = function(*args)
-            self._is_spoilt |= not _is_only_tensors(result)
+            self._is_spoilt |= not is_only_tensors(result)
             self._add_call(quicker or function, args, {}, result, may_be_view=False)
         return result
 
@@ -127,38 +111,48 @@ class Trace(TorchFunctionMode):
 
     def keep_apart(self, written: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) -> None:
         """The call depends on whether a written tensor shares memory with another. Its shortcut assumes not."""
-        places = {value: at for at, value in enumerate(self._inputs)}
-        targets, sources = ([places.get(self._find(x).base) for x in each] for each in (written, others))
+        targets, sources = ([self._find(x).base for x in each] for each in (written, others))
         for at, target in enumerate(targets):
-            self._apart.update((target, other) for other in targets[:at] + sources if None not in (target, other))  # type: ignore[misc]
+            pairs = ((target, other) for other in targets[:at] + sources)
+            self._apart.update(pair for pair in pairs if all(each in self._operands for each in pair))
+
+    def assume(self, getter: Callable[[], Any], value: Any) -> None:
+        self._program.require("{}() == {}", getter, value)
+
+    def _require_apart(self) -> None:
+        for pair in self._apart:
+            first, second = (self._operands[each] for each in pair)
+            below, above = -reach(first), reach(second)
+            self._is_spoilt |= below < first.data_ptr() - second.data_ptr() < above
+            self._program.require("not {} < {} - {} < {}", below, *(self._addresses[each] for each in pair), above)
 
     def _add_call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, *, may_be_view: bool
     ) -> None:
-        given, made = list(_tensors_in((args, tuple(kwargs.values())))), list(_tensors_in(result))
+        given, made = list(tensors_in((args, tuple(kwargs.values())))), list(tensors_in(result))
         if self._is_spoilt or any(x.layout != torch.strided for x in (*given, *made)):
             self._is_spoilt = True
             return
-        if any(True for _ in _tensors_in(tuple(kwargs.values()))):
+        if any(True for _ in tensors_in(tuple(kwargs.values()))):
             function, args = partial(_call_by_keywords, function, tuple(kwargs)), (args, *kwargs.values())
         elif kwargs:
             function = partial(function, **kwargs)
         step = self._effect(function, *map(self._value_of, args))
-        if may_be_view and made and all(_viewed_by(x, given) is not None for x in made):
+        if may_be_view and made and all(viewed_by(x, given) is not None for x in made):
             step.has_effect = any(x is other for x in made for other in given)
         self._note_results(result, step, given)
 
     def _note_results(self, result: Any, value: Value, given: list[torch.Tensor]) -> None:
         if isinstance(result, tuple | list):
             for at, each in enumerate(result):
-                self._note_results(each, self._step(operator.getitem, value, at), given)
+                self._note_results(each, self._program.step("{}[{}]", value, at), given)
         elif isinstance(result, torch.Tensor) and not any(result is each for each in given):
-            if (viewed := _viewed_by(result, given)) is None:
+            if (viewed := viewed_by(result, given)) is None:
                 self._new_bytes[value] = result.nbytes
                 self._note(result, _Known(value, value, 0))
             else:
                 _, base, offset = self._find(viewed)
-                self._note(result, _Known(value, base, offset + _start(result) - _start(viewed)))
+                self._note(result, _Known(value, base, offset + first_byte(result) - first_byte(viewed)))
 
     def _value_of(self, given: Any, by_address: bool = False) -> Any:
         """The Value that stands for an argument, or the argument itself if it is a constant."""
@@ -170,15 +164,16 @@ class Trace(TorchFunctionMode):
         if isinstance(given, tuple | list):
             items = [self._value_of(each, by_address) for each in given]
             if isinstance(given, list) or any(type(each) is Value for each in items):
-                return self._step(_pack, getattr(given, "_make", type(given)), *items)
+                packed, kind = self._program.step(f"({slots(len(items))})", *items), type(given)
+                return packed if kind is tuple else self._step(getattr(kind, "_make", kind), packed)
         self._is_spoilt |= isinstance(given, dict)
         return given
 
     def _address_of(self, x: torch.Tensor) -> Value:
         _, base, offset = self._find(x)
         if base not in self._addresses:
-            self._addresses[base] = self._step(torch.Tensor.data_ptr, base)
-        return self._step(operator.add, self._addresses[base], offset) if offset else self._addresses[base]
+            self._addresses[base] = self._program.step("{}.data_ptr()", base)
+        return self._program.step("{} + {}", self._addresses[base], offset) if offset else self._addresses[base]
 
     def _find(self, x: torch.Tensor) -> _Known:
         entry = self._known.get(id(x))
@@ -191,23 +186,18 @@ class Trace(TorchFunctionMode):
         self._known[id(x)] = weakref.ref(x), known
 
     def _step(self, function: Callable[..., Any], *arguments: Any) -> Value:
-        self._steps.append(Value(function, arguments))
-        return self._steps[-1]
+        return self._program.call(function, *arguments)
 
     def _effect(self, function: Callable[..., Any], *arguments: Any) -> Value:
         self._is_spoilt |= self._ambient_state() != self._state
-        self._steps.append(Value(function, arguments, has_effect=True))
-        return self._steps[-1]
+        step = self._step(function, *arguments)
+        step.has_effect = True
+        return step
 
     def _ambient_state(self) -> tuple[object, ...]:
         place = torch._C._cuda_getDevice() if self._device >= 0 else None
         stream = None if place is None else torch._C._cuda_getCurrentRawStream(place)
-        precision = torch.backends.cuda.matmul.fp32_precision
-        return place, stream, precision, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtypes()
-
-
-def autocast_dtypes() -> tuple[object, ...]:
-    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu"))
+        return place, stream, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtypes()
 
 
 @contextmanager
@@ -219,45 +209,13 @@ def _as_current(trace: Trace | None) -> Iterator[None]:
         current_trace.reset(token)
 
 
-def _tensors_in(nest: Any) -> Iterator[torch.Tensor]:
-    if isinstance(nest, torch.Tensor):
-        yield nest
-    elif isinstance(nest, tuple | list):
-        for each in nest:
-            yield from _tensors_in(each)
-
-
 def _reads_values(name: str, args: tuple[Any, ...]) -> bool:
     """Whether a tensor's values decide the shape of this op's result, or where it lies."""
     if name != "__getitem__":
         return name in _SHAPED_BY_VALUES
     parts = args[1] if isinstance(args[1], tuple) else args[1:]
     indices = [(each.start, each.stop) if isinstance(each, slice) else each for each in parts]
-    return any(x.ndim == 0 or x.dtype == torch.bool for x in _tensors_in(indices))
-
-
-def _is_only_tensors(nest: Any) -> bool:
-    if isinstance(nest, tuple | list):
-        return all(map(_is_only_tensors, nest))
-    return nest is None or isinstance(nest, torch.Tensor)
-
-
-def _viewed_by(x: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor | None:
-    return next((other for other in others if _C._is_alias_of(x, other)), None)
-
-
-def _start(x: torch.Tensor) -> int:
-    return int(x.storage_offset()) * x.element_size()
-
-
-def _reach(x: torch.Tensor) -> int:
-    """From its first byte to its last."""
-    steps = sum(stride * (size - 1) for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (steps + 1) * x.element_size() if x.numel() else 0
-
-
-def _pack(kind: Callable[[tuple[Any, ...]], Any], *items: Any) -> Any:
-    return kind(items)
+    return any(x.ndim == 0 or x.dtype == torch.bool for x in tensors_in(indices))
 
 
 def _call_by_keywords(function: Callable[..., Any], names: tuple[str, ...], args: Any, *values: Any) -> Any:

@@ -18,3 +18,11 @@ def every_time(function: Callable[..., Result], *args: Any) -> Result:
     """`function(*args)`, which a shortcut calls again too. For an effect that is neither a launch nor a torch op."""
     trace = current_trace.get()
     return function(*args) if trace is None else trace.call_whole(function, args)
+
+
+def setting(getter: Callable[[], Result]) -> Result:
+    """`getter()`, for a setting that a plan depends on. A shortcut is taken only while it has the same value."""
+    value = getter()
+    if (trace := current_trace.get()) is not None:
+        trace.assume(getter, value)
+    return value

@@ -1,0 +1,108 @@
+"""The checks that a call is like an earlier one, in everything that an op's contract or plan could depend on.
+
+That is its scalars, torch's modes, which tensors are the same object, and each one's type, shape, strides, dtype,
+device, alignment and need of a gradient. Most of a tensor is checked in one step, by a guard of torch.compile's.
+"""
+
+from typing import Any
+
+import torch
+
+from tilewright.runtime.registry import interpreting
+from tilewright.runtime.triton.program import Program, Value, slots
+
+PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype))
+_C: Any = torch._C
+
+
+class Signature:
+    """Opens a program with the checks. `operands` are the call's distinct tensors, each with a value and an address."""
+
+    def __init__(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self.program = Program()
+        self.operands: list[torch.Tensor] = []
+        self.values: list[Value] = []
+        # Whether the checks cover every argument, and the kernels would run on the current device.
+        self.is_complete = True
+        self._match_items(self.program.args, args)
+        self._match_fields(self.program.options, options)
+        self._match_operands()
+        self._match_modes()
+        self.addresses = [self.program.read("{}.data_ptr()", value) for value in self.values]
+        for address, x in zip(self.addresses, self.operands, strict=True):
+            self.program.require("{} & 15 == {}", address, x.data_ptr() & 15)
+
+    def _match(self, value: Value, given: Any) -> None:
+        kind, require = type(given), self.program.require
+        if kind in PLAIN_TENSORS and _is_strided(given):
+            self._add_operand(value, given)
+        elif given is None or kind in (bool, torch.dtype):
+            require("{} is {}", value, given)
+        elif kind is float and (given == 0 or given != given):
+            # 0.0 equals -0.0, and NaN equals nothing.
+            require("type({0}) is float and repr({0}) == {1}", value, repr(given))
+        elif kind in SCALARS:
+            require("type({0}) is {1} and {0} == {2}", value, kind, given)
+        else:
+            require("type({}) is {}", value, kind)
+            if isinstance(given, tuple | list):
+                self._match_items(value, given)
+            elif kind is dict:
+                self._match_fields(value, given)
+            elif hasattr(kind, "__dataclass_fields__"):
+                self._match_fields(self.program.read("vars({})", value), vars(given))
+            else:
+                self.is_complete = False
+
+    def _match_items(self, value: Value, given: tuple[Any, ...] | list[Any]) -> None:
+        self.program.require("len({}) == {}", value, len(given))
+        for at, item in enumerate(given):
+            self._match(self.program.read("{}[{}]", value, at), item)
+
+    def _match_fields(self, value: Value, given: dict[Any, Any]) -> None:
+        self.program.require("tuple({0}) == {1}" if given else "not {0}", value, tuple(given))
+        for name, field in given.items():
+            self._match(self.program.read("{}[{}]", value, name), field)
+
+    def _add_operand(self, value: Value, x: torch.Tensor) -> None:
+        """A trace cannot tell which of two places a tensor was taken from, so a repeat must stay a repeat."""
+        for earlier, operand in zip(self.values, self.operands, strict=True):
+            if operand is x:
+                self.program.require("{} is {}", value, earlier)
+                return
+        self.operands.append(x)
+        self.values.append(value)
+
+    def _match_operands(self) -> None:
+        operands = self.operands
+        if not operands:
+            self.is_complete = False
+            return
+        sizes, strides = [list(x.shape) for x in operands], [list(x.stride()) for x in operands]
+        guard = _C._dynamo.guards.TensorGuards(*operands, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        self.program.require(f"{{}}({slots(len(operands))})", guard.check, *self.values)
+        first = operands[0]
+        if not first.is_cuda:
+            self.is_complete &= self._unchanged(interpreting) and first.is_cpu
+        elif torch.cuda.device_count() > 1:
+            self.is_complete &= self._unchanged(_C._cuda_getDevice) == first.get_device()
+
+    def _match_modes(self) -> None:
+        """The guard has inference mode."""
+        self._unchanged(_C.is_grad_enabled)
+        if self._unchanged(_C._is_any_autocast_enabled):
+            self._unchanged(autocast_dtypes)
+
+    def _unchanged(self, getter: Any) -> Any:
+        now = getter()
+        self.program.require("{}() == {}", getter, now)
+        return now
+
+
+def autocast_dtypes() -> tuple[object, ...]:
+    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu"))
+
+
+def _is_strided(x: torch.Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested and _C._has_storage(x)
