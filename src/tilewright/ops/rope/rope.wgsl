@@ -1,11 +1,17 @@
 // (a, b) -> scale * (a cos θ - b sin θ, b cos θ + a sin θ), with θ = position * inv_freq, after an optional norm.
 //
 // One shader serves all three ops. A token has Q_HEADS heads of q, which go to `q_out`, then KV_HEADS each of k and v,
-// which go to the caches. They come from `x`, or from `k` and `v`. A workgroup owns some heads of one token, TEAM
-// threads share a head, and a thread takes two runs of eight channels: eight pairs, or sixteen that pass through.
-// The workgroup computes each sine and cosine once. Every load is issued before the one barrier, and only the page
-// waits for another load. No two tokens name the same slot.
+// which go to the caches. They come from `x`, or from `k` and `v`.
+//
+// A workgroup owns some heads of one token, and a TEAM of threads shares a head. Each member takes two runs of eight
+// channels. For the first TURNING_THREADS those are eight pairs, and for the others sixteen that pass through.
+//
+// A decode step is too small to fill the GPU, so the time is that of waiting for memory. Every load is issued before
+// the one barrier, and only the page waits for another load. The workgroup computes each sine and cosine once.
+//
+// It assumes that no two tokens name the same slot.
 #include "math.wgsl"
+{# The name and the weight of each norm that is on. #}
 #set norms = [("q", q_weight)] * Q_NORM + [("k", k_weight)] * K_NORM
 
 const ALL_HEADS = Q_HEADS + 2u * KV_HEADS;
@@ -15,6 +21,7 @@ const TURNING_THREADS = (PAIRS + 7u) / 8u;
 var<workgroup> sines_cosines: array<vec2f, 8u * TURNING_THREADS>;
 #endif
 #if norms
+// Each thread's share of its head's sum of squares.
 var<workgroup> squares: array<f32, THREADS>;
 #endif
 
@@ -63,17 +70,23 @@ fn load_head(token: u32, head: u32, runs: Runs) -> array<Floats8, 2> {
 #endif
 }
 
+{# One of a thread's sixteen channels: its run, its vector of four, and its place in that. #}
+#macro channel(index)
+[{{ index // 8 }}][{{ index // 4 % 2 }}][{{ index % 4 }}]
+#endmacro
+
 #if PAIRS
 fn rotated(values: array<Floats8, 2>, member: u32) -> array<Floats8, 2> {
     var result: array<Floats8, 2>;
 #for pair in range(8)
-#set a, b = (2 * pair, 2 * pair + 1) if INTERLEAVED else (pair, pair + 8)
-#set a = "[%d][%d][%d]" % (a // 8, a // 4 % 2, a % 4)
-#set b = "[%d][%d][%d]" % (b // 8, b // 4 % 2, b % 4)
+#set a = channel(2 * pair if INTERLEAVED else pair)
+#set b = channel(2 * pair + 1 if INTERLEAVED else pair + 8)
     {
         let turn = sines_cosines[8u * member + {{ pair }}u];
-        result{{ a }} = values{{ a }} * turn.y - values{{ b }} * turn.x;
-        result{{ b }} = values{{ b }} * turn.y + values{{ a }} * turn.x;
+        let sine = turn.x;
+        let cosine = turn.y;
+        result{{ a }} = values{{ a }} * cosine - values{{ b }} * sine;
+        result{{ b }} = values{{ b }} * cosine + values{{ a }} * sine;
     }
 #endfor
     return result;
@@ -84,7 +97,7 @@ fn rotated(values: array<Floats8, 2>, member: u32) -> array<Floats8, 2> {
 const SKIPPED = 0xffffffffu;
 const OUT_OF_RANGE = 0xfffffffeu;
 
-// The token's slot, counted from the start of the cache.
+// The token's slot, counted from the start of the cache, or one of those two.
 fn find_slot(sequence: u32, position: i32) -> u32 {
     if position < 0 || u32(position) >= params.capacity {
         return select(OUT_OF_RANGE, SKIPPED, position == -1);
@@ -109,6 +122,7 @@ fn run(group: u32, thread: u32) {
     let is_k = !is_q && head < Q_HEADS + KV_HEADS;
     let runs = runs_of(member);
 
+    // Sequences may share one row of positions.
     let position = positions_load(token % params.position_count);
 #for first in range(0, PAIRS, THREADS)
     let frequency{{ first }} = inv_freq_load(min({{ first }}u + thread, PAIRS - 1u));

@@ -1,4 +1,4 @@
-"""Launches the rotary shader."""
+"""Launches the one shader of `rope`, `write_kv` and `rope_and_cache`, which differ in the heads that they give it."""
 
 import math
 from pathlib import Path
@@ -16,6 +16,7 @@ from tilewright.spec import ceil_div
 _SHADER = Path(__file__).with_name("rope.wgsl")
 # One workgroup holds a whole head in its registers.
 _MAX_DIM = 2048
+_MOST_THREADS = 256
 
 
 class Plan(NamedTuple):
@@ -24,7 +25,8 @@ class Plan(NamedTuple):
 
 @launch_rule("webgpu.rope")
 def plan(team: int, all_heads: int) -> Plan:
-    groups = ceil_div(all_heads, 256 // team)
+    """As few workgroups a token as will do, with its heads dealt out evenly."""
+    groups = ceil_div(all_heads, _MOST_THREADS // team)
     return Plan(heads=ceil_div(all_heads, groups))
 
 
@@ -84,6 +86,7 @@ def _launch(
         raise UnsupportedError(f"{op}: WebGPU's limit is {_MAX_DIM} channels in a head, got {dim}")
     inv_freq, interleaved, scale = rotation
     pairs = 0 if inv_freq is None else inv_freq.size
+    # A thread turns eight pairs, or passes sixteen channels through.
     team = ceil_div(pairs, 8) + ceil_div(dim - 2 * pairs, 16)
     (heads,) = plan(team, q_heads + 2 * kv_heads)
     groups_per_token = ceil_div(q_heads + 2 * kv_heads, heads)

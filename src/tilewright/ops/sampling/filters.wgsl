@@ -7,22 +7,15 @@
 const DIGITS = 1u << DIGIT_BITS;
 const LOWEST_GAP = {{ LOWEST_GAP }};
 
-var<workgroup> slices: array<f32, THREADS>;
+// Thread t's share of the weight at pivot t % DIGITS.
+var<workgroup> shares: array<f32, THREADS>;
 
 fn top_key(row: u32, thread: u32) -> u32 {
-    var key = 0u;
+    var key = NAN_KEY;
     for (var part = thread; part < PARTS; part += THREADS) {
         key = max(key, peaks_load(2u * (row * PARTS + part)));
     }
     return largest(key, thread);
-}
-
-fn is_finite(key: u32) -> bool {
-    return key > ZERO_KEY - INFINITY_BITS && key < ZERO_KEY + INFINITY_BITS;
-}
-
-fn value_of(key: u32) -> f32 {
-    return bitcast<f32>(select(key - ZERO_KEY, (ZERO_KEY - key) | ZERO_KEY, key < ZERO_KEY));
 }
 
 // (logit - largest logit) / temperature. Always finite.
@@ -33,6 +26,7 @@ fn gap_of(key: u32, top: u32) -> f32 {
     return select(LOWEST_GAP, 0.0, key == top);
 }
 
+// A threshold as far as its tallies settle it. With none, it keeps every token.
 #for name, tallies, goal in (("count", counts, "params.top_k"), ("mass", masses, "params.top_p * whole"))
 fn threshold_by_{{ name }}(row: u32, thread: u32) -> u32 {
 #if tallies
@@ -43,17 +37,17 @@ fn threshold_by_{{ name }}(row: u32, thread: u32) -> u32 {
         own += bitcast<f32>({{ tallies.name }}_load(first + at));
     }
     let pivot = {{ tallies.name }}_load(first + PARTS * DIGITS + digit);
-    slices[thread] = own;
+    shares[thread] = own;
     workgroupBarrier();
     var weight = 0.0;
     var whole = 0.0;
     for (var at = 0u; at < THREADS; at += DIGITS) {
-        weight += slices[at + digit];
-        whole += slices[at];
+        weight += shares[at + digit];
+        whole += shares[at];
     }
-    return largest(select(0u, pivot, digit == 0u || weight >= {{ goal }}), thread);
+    return largest(select(NAN_KEY, pivot, digit == 0u || weight >= {{ goal }}), thread);
 #else
-    return 0u;
+    return NAN_KEY;
 #endif
 }
 #endfor

@@ -1,25 +1,40 @@
 // Floats as u32 keys of the same order, in which NaN is 0 and both zeros are equal.
 //
-// A candidate is a key and a column. A row has PARTS of them, one from each workgroup that read a part of it.
+// A row has PARTS candidates, one from each workgroup that read a part of it. Each is stored as two words.
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("largest", "u32", "max") }}
 
+// x is a key, and y its column.
+alias Candidate = vec2u;
+
+const SIGN_BIT = 0x80000000u;
+const NAN_KEY = 0u;
 const ZERO_KEY = 0x80000000u;
 const INFINITY_BITS = 0x7f800000u;
-const NO_CANDIDATE = vec2u(0u, 0xffffffffu);
+const NO_CANDIDATE = Candidate(NAN_KEY, 0xffffffffu);
 
 fn key_of(value: f32) -> u32 {
     let bits = bitcast<u32>(value);
-    let magnitude = bits & 0x7fffffffu;
-    return select(select(ZERO_KEY + magnitude, ZERO_KEY - magnitude, bits >= ZERO_KEY), 0u, magnitude > INFINITY_BITS);
+    let magnitude = bits & ~SIGN_BIT;
+    let key = select(ZERO_KEY + magnitude, ZERO_KEY - magnitude, bits >= SIGN_BIT);
+    return select(key, NAN_KEY, magnitude > INFINITY_BITS);
+}
+
+fn is_finite(key: u32) -> bool {
+    return key > ZERO_KEY - INFINITY_BITS && key < ZERO_KEY + INFINITY_BITS;
+}
+
+fn value_of(key: u32) -> f32 {
+    return bitcast<f32>(select(key - ZERO_KEY, (ZERO_KEY - key) | SIGN_BIT, key < ZERO_KEY));
 }
 
 // Ties go to the lower column.
-fn better(a: vec2u, b: vec2u) -> vec2u {
+fn better(a: Candidate, b: Candidate) -> Candidate {
     return select(a, b, b.x > a.x || (b.x == a.x && b.y < a.y));
 }
 
-fn best_in_workgroup(candidate: vec2u, thread: u32) -> vec2u {
+// The least column is the largest of their complements, so one kind of reduction serves both.
+fn best_in_workgroup(candidate: Candidate, thread: u32) -> Candidate {
     let key = largest(candidate.x, thread);
-    return vec2u(key, ~largest(select(0u, ~candidate.y, candidate.x == key), thread));
+    return Candidate(key, ~largest(select(0u, ~candidate.y, candidate.x == key), thread));
 }

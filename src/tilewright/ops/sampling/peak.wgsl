@@ -5,7 +5,7 @@
 fn run(group: u32, thread: u32) {
     var best = NO_CANDIDATE;
 #call each_key()
-    best = better(best, vec2u(key, column));
+    best = better(best, Candidate(key, column));
 #endcall
     best = best_in_workgroup(best, thread);
     if thread < 2u {

@@ -6,7 +6,7 @@ fn run(group: u32, thread: u32) {
         var best = NO_CANDIDATE;
         for (var part = thread; part < PARTS; part += THREADS) {
             let at = 2u * (group * PARTS + part);
-            best = better(best, vec2u(winners_load(at), winners_load(at + 1u)));
+            best = better(best, Candidate(winners_load(at), winners_load(at + 1u)));
         }
         best = best_in_workgroup(best, thread);
         if thread == 0u {
@@ -15,6 +15,7 @@ fn run(group: u32, thread: u32) {
     }
 #if state
     if group < params.states && thread == 0u {
+        // A state's last two words are its counter, the low one first.
         let at = 4u * group;
         let low = state_load(at + 2u) + 1u;
         state_store(at + 2u, low);

@@ -31,6 +31,7 @@ def plan(vocab: int) -> Plan:
 
 
 def _words(**arrays: Array | None) -> dict[str, Operand]:
+    """Operands that a shader loads and stores as u32, with no conversion."""
     return {name: Operand(array, raw=True) for name, array in arrays.items()}
 
 
@@ -52,12 +53,13 @@ class _Rows:
         return new_output(self.logits, (self.count, self.parts, 2), "int32")
 
     def peaks(self) -> Array:
+        """The best candidate of each part."""
         peaks = self.new_candidates()
         launch(_PEAK, self.groups, reads=self.reads, writes=_words(peaks=peaks), constants=self.constants)
         return peaks
 
     def search(self, peaks: Array, counts: Array | None, params: dict[str, float], *, by_mass: bool) -> Array | None:
-        """The tallies of a threshold's last digit."""
+        """Finds a threshold a digit at a time, and returns the last tallies. Top-p's search needs top-k's `counts`."""
         tallies, digits = None, 1 << self.digit_bits
         for known_bits in range(0, contract.SIGNIFICANT_BITS[dtype_of(self.logits)], self.digit_bits):
             earlier = _words(counts=counts, masses=tallies) if by_mass else _words(counts=tallies, masses=None)
