@@ -3,6 +3,7 @@
 Kernels give the first derivatives. Higher ones differentiate the reference's backward pass.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from tilewright.ops.mlp import contract, layered, reference, triton_runs, triton_wide
 from tilewright.ops.mlp.contract import FUSED_WIDTH, Form, Layers, Sums
 from tilewright.ops.operands import refuse_float64
+from tilewright.ops.plain import full_precision
 from tilewright.runtime.triton.binding import bind, needs_gradient
 
 
@@ -69,7 +71,10 @@ def _forward_run(x: torch.Tensor, layers: Layers, out_dtype: str) -> torch.Tenso
 
 def _flattened(weights: tuple[torch.Tensor, ...], biases: tuple[torch.Tensor | None, ...]) -> torch.Tensor:
     pairs = zip(weights, biases, strict=True)
-    return torch.cat([each.flatten() for pair in pairs for each in pair if each is not None])
+    pieces = [each.flatten() for pair in pairs for each in pair if each is not None]
+    # A CPU's autocast refuses to join 16-bit arrays of the dtype that it does not use.
+    with nullcontext() if pieces[0].is_cuda else full_precision(pieces[0]):
+        return torch.cat(pieces)
 
 
 def _fake_forward(x: torch.Tensor, parameters: torch.Tensor, sizes: list[int], *rest: Any) -> torch.Tensor:
@@ -104,7 +109,7 @@ def _higher_derivatives(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Te
     *saved, loss_scale = ctx.saved_tensors
     *form, input_gradient = ctx.settings
     goes_on = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), full_precision(saved[0]):
         # Fresh names for them: grad_out may itself depend on x, and autograd follows that path by itself.
         x, parameters, grad_out = (t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in saved)
         dx, *sums = reference.backward(x, Form(*form).layers(parameters), grad_out, None, input_gradient, loss_scale)
