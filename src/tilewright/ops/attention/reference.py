@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from tilewright.ops.attention import contract
 from tilewright.ops.operands import autocast
-from tilewright.ops.plain import arange, cast, namespace, widened, working_dtype
+from tilewright.ops.plain import arange, cast, full_precision, namespace, widened, working_dtype
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["attention", "attention_packed", "merge_attention", "merge_partials"]
@@ -109,7 +109,8 @@ def attend(
             high = max(first_position + queries.shape[0], 0) if causal else length - start
             distance = (first_position + arange(queries.shape[0], q))[:, None] - (low + arange(high - low, q))
             keep = present[low:high] & ((distance >= 0) | (not causal)) & (distance < (window or math.inf))
-            out, lse = _attend_block(queries, keys[low:high], values[low:high], keep, sinks, softcap, scale)
+            with full_precision(q):
+                out, lse = _attend_block(queries, keys[low:high], values[low:high], keep, sinks, softcap, scale)
             outs.append(out)
             lses.append(lse)
     return cast(xp.reshape(xp.concat(outs), q.shape), dtype_of(q)), xp.reshape(xp.concat(lses), q.shape[:3])
