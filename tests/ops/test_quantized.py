@@ -176,3 +176,7 @@ def test_a_long_prompt_takes_the_weight_in_slabs(gated, triton_device, monkeypat
     options = {"gated": gated, "activation": "silu", "scale": 0.5, "residual": residual}
     expected = tw.reference.linear(x, weight, bias, **options)
     torch.testing.assert_close(tw.linear(x, weight, bias, **options), expected, rtol=1e-5, atol=1e-4)
+    # A CPU's autocast refuses some ops on 16-bit arrays of the dtype that it does not use.
+    with torch.autocast(x.device.type, torch.bfloat16):
+        narrow = tw.linear(x, weight, bias.half(), **options)
+    torch.testing.assert_close(narrow.float(), expected, rtol=0, atol=0.03 * expected.abs().max().item())

@@ -121,7 +121,7 @@ def _multiply_slabs(
         spans = [(side * outputs + start, side * outputs + stop) for side in range(sides)]
         parts = tuple(part for span in spans for part in _rows_between(weight, *span))
         slab = Quantized(parts, (sides * (stop - start), depth), weight.dtype)
-        own_bias = None if bias is None else torch.cat([bias[first:end] for first, end in spans])
+        own_bias = None if bias is None else bias.reshape(sides, outputs)[:, start:stop].flatten()
         own_residual = None if residual is None else residual[..., start:stop]
         piece = dense_linear.multiply(
             x, _dense_for(x, slab), own_bias, None, activation, gated, scale, own_residual, out_dtype
