@@ -17,7 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
 from tilewright.check.runner import Call
-from tilewright.ops import catalog
+from tilewright.ops import catalog, elementwise
 from tilewright.runtime.recording import arrays_in
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.triton import shortcut
@@ -33,7 +33,6 @@ REPEATABLE = [
 # The interpreter is slow, so it takes a sample.
 SAMPLE = [case for case in REPEATABLE if not (case.slow or case.compiled)][7::29]
 CASES = REPEATABLE if torch.cuda.is_available() else SAMPLE
-LONG_WAYS = []
 
 
 def assert_same_bits(actual, expected):
@@ -41,8 +40,8 @@ def assert_same_bits(actual, expected):
 
 
 def shortcuts(op):
-    found = [repeats for key, repeats in shortcut._known.items() if key[0] is getattr(op, "__wrapped__", op)]
-    return sum(repeat not in LONG_WAYS for repeats in found for repeat in repeats)
+    found = [entries for key, entries in shortcut._known.items() if key[0] is getattr(op, "__wrapped__", op)]
+    return sum(entry.is_shortcut for entries in found for entry in entries)
 
 
 def the_long_way():
@@ -54,14 +53,9 @@ def trace_of(x):
 
 
 @pytest.fixture(autouse=True)
-def forget_shortcuts(monkeypatch):
-    def long_way(*arguments, make=shortcut._long_way):
-        LONG_WAYS.append(make(*arguments))
-        return LONG_WAYS[-1]
-
-    monkeypatch.setattr(shortcut, "_long_way", long_way)
-    for each in shortcut._known, shortcut._latest, LONG_WAYS:
-        each.clear()
+def forget_shortcuts():
+    shortcut._known.clear()
+    shortcut._latest.clear()
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -178,12 +172,13 @@ class Holder:
     held: object
 
 
-def test_no_two_of_these_arguments_share_a_shortcut(place):
+def test_no_two_of_these_arguments_share_a_shortcut(place, monkeypatch):
+    monkeypatch.setattr(shortcut, "_outline", lambda _: [])
+    monkeypatch.setattr(shortcut, "_MOST_ENTRIES_FOR_A_KEY", 64)
     x = torch.zeros(1, device=place)
     scalars = [None, False, 0, 0.0, -0.0, True, 1, 1.0, math.nan, "1", "{0}", torch.half, np.float32(1), np.float32(2)]
     kinds = [*scalars, (), [], {}, (1,), [1], (1, 1), ((1,),), {"a": 1}, {"b": 1}, {"a": 1, "b": 1}, {"b": 1, "a": 1}]
     kinds += [x, x.clone(), x.view(1, 1), x.to_sparse(), torch.nn.Parameter(x, False), Holder(1)]
-    # Inside a holder, they all have the same key.
     holders = [Holder(each) for each in kinds]
     long_calls = []
 
@@ -232,6 +227,35 @@ def test_a_copy_between_views_that_come_to_overlap(place):
     for _ in range(3):
         tw.copy(pool[:16], pool[48:])
     assert tw.copy(pool[:16], pool[4:20]).tolist() == list(range(16))
+    tw.copy(pool[:16], pool[4:20])
+    with mock.patch.object(elementwise.contract, "check_copy") as check:
+        tw.copy(pool[:16], pool[48:])
+    check.assert_not_called()
+
+
+def test_a_schedule_inside_a_list_is_not_traced(place):
+    def op(x, numbers):
+        return x * numbers[0]
+
+    x = torch.ones(1, device=place)
+    assert [shortcut.call(op, (x, [float(step)]), {}).item() for step in range(40)] == list(range(40))
+    assert shortcuts(op) == 0
+
+
+def test_nothing_is_learnt_while_another_thread_compiles(place):
+    x = torch.ones(1, device=place)
+    with mock.patch("torch.compiler.is_compiling", return_value=True):
+        assert [tw.scaled(x, 2.0).item() for _ in range(3)] == [2] * 3
+    assert shortcuts(tw.scaled) == 0
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_is_an_error_and_not_a_crash(place):
+    x = torch.ones(4, 16, device=place)
+    for _ in range(3):
+        tw.rms_norm(x)
+    with pytest.raises(RuntimeError, match="Nested"):
+        tw.rms_norm(torch.nested.nested_tensor([x[:1], x[1:]]))
 
 
 @pytest.mark.parametrize(

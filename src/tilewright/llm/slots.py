@@ -1,11 +1,12 @@
-"""The memory of a cache: each layer's keys and values. It grows a layer at a time, so it never needs room for two."""
+"""The memory of a cache: each layer's keys and values. It grows a layer at a time, and so needs little spare room."""
 
 from tilewright.llm.stepping import Runner
 from tilewright.ops.elementwise import copy
 from tilewright.runtime.arrays import zeros
 from tilewright.spec import Tensor
 
-# An outgrown array is too small for any that follows, so an allocator would keep it idle. Freeing waits for the device.
+# An outgrown array is too small for any that follows, so an allocator would keep it idle. They go back to the driver
+# once there are this many bytes of them, and no sooner, because that waits for the device.
 _MOST_OUTGROWN_BYTES = 64 << 20
 
 
@@ -20,7 +21,7 @@ class Slots:
         return sum(array.nbytes for pair in self.layers for array in pair)
 
     def grow(self, layer: int, runs: int, run_length: int, keep: int) -> None:
-        """Make a layer's arrays (runs, run_length, kv_heads, dim), carrying over the first `keep` slots."""
+        """Give a layer `runs` rings or pages of `run_length` slots, carrying over the first `keep` slots."""
         self._outgrown_bytes += sum(array.nbytes for array in self.layers[layer])
         self.layers[layer] = self._grown(self.layers[layer], runs, run_length, keep)
         if self._outgrown_bytes > _MOST_OUTGROWN_BYTES:

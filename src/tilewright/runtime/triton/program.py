@@ -1,5 +1,10 @@
 """Writes a straight-line function of `(args, options)`: checks, each of which may return MISS, and then steps.
 
+    v2 = args[c0]
+    if not (c1(v2)): return MISS
+    v4 = c2(c3, v2)
+    return v4
+
 It is compiled as Python, since a loop over the steps would take as long as the launch that they lead to. The source
 holds only this package's templates and numbered names. Every constant reaches it as an object.
 """

@@ -1,12 +1,13 @@
-"""Repeats an eager call without its contract and planning, which take longer than a small kernel runs.
+"""Repeats an eager call without its argument checks and planning, which take longer than a small kernel runs.
 
-The second call with a key is traced. That gives a function which checks that a call is like it (`signature.py`), and
-then takes only its steps (`tracing.py`). Keys merely find such functions: all that makes one right is in its checks.
+Calls are filed under a rough key: the op, its scalars and its tensors' sizes. The second call with a key is traced.
+That gives a function which checks that a call is like this one (`signature.py`), and then takes only its steps
+(`tracing.py`). The key only narrows the search. Each function's own checks decide whether it applies.
 """
 
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -16,13 +17,21 @@ from tilewright.runtime import outputs
 from tilewright.runtime.recording import recordings
 from tilewright.runtime.rules import forced_settings
 from tilewright.runtime.triton.program import MISS, Repeat
-from tilewright.runtime.triton.signature import PLAIN_TENSORS, SCALARS, Signature
+from tilewright.runtime.triton.signature import PLAIN_TENSORS, SCALARS, Signature, fields_of
 from tilewright.runtime.triton.tracing import Trace
 from tilewright.runtime.triton.watching import current_trace, interceptors
 
-_MOST_KEYS, _MOST_REPEATS_FOR_A_KEY = 2048, 32
-_known: dict[tuple[object, ...], list[Repeat]] = {}
-# Each op's last. To try it costs less than to make a key.
+
+class _Entry(NamedTuple):
+    repeat: Repeat
+    # If not, it only makes the checks and calls the op, so that its like is not traced again.
+    is_shortcut: bool
+
+
+# Past the first, all keys are forgotten. Past the second, a new kind of call goes the long way.
+_MOST_KEYS, _MOST_ENTRIES_FOR_A_KEY = 2048, 16
+_known: dict[tuple[object, ...], list[_Entry]] = {}
+# The shortcut that each op took last. To try it costs less than to make a key.
 _latest: dict[object, Repeat] = {}
 _lock = threading.Lock()
 _C: Any = torch._C
@@ -45,18 +54,30 @@ def call(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any])
     if latest is not None and (result := latest(args, options)) is not MISS:
         return result
 
-    given = (*args, *options.values())
-    key = op, *[x.numel() if type(x) in PLAIN_TENSORS else x if type(x) in SCALARS else None for x in given]
-    for repeat in _known.get(key, ()):
+    key = op, *_outline((*args, *options.values()))
+    for repeat, is_shortcut in _known.get(key, ()):
         if repeat is not latest and (result := repeat(args, options)) is not MISS:
-            _latest[op] = repeat
+            if is_shortcut:
+                _latest[op] = repeat
             return result
     return _learn(op, args, options, key)
 
 
+def _outline(values: Iterable[Any]) -> list[object]:
+    return [x.numel() if type(x) in PLAIN_TENSORS else x if type(x) in SCALARS else _inside(x) for x in values]
+
+
+def _inside(nest: Any) -> tuple[object, ...]:
+    if isinstance(nest, tuple | list):
+        return tuple(_outline(nest))
+    fields = fields_of(nest)
+    return () if fields is None else tuple(_outline(fields.values()))
+
+
 def _learn(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], key: tuple[object, ...]) -> Any:
-    repeats = _known.get(key)
-    if repeats is None or len(repeats) >= _MOST_REPEATS_FOR_A_KEY:
+    entries = _known.get(key)
+    # While any thread compiles, ops take the path that torch.compile needs, which no shortcut should keep.
+    if entries is None or len(entries) >= _MOST_ENTRIES_FOR_A_KEY or torch.compiler.is_compiling():
         result = op(*args, **options)
         _remember(key)
         return result
@@ -65,14 +86,14 @@ def _learn(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any
         result, repeat = Trace(signature).follow(lambda: op(*args, **options))
     else:
         result, repeat = op(*args, **options), None
-    repeats.append(repeat or _long_way(op, Signature(args, options)))
+    if repeat is None:
+        program = Signature(args, options).program
+        entries.append(
+            _Entry(program.compiled(program.step("{}(*{}, **{})", op, program.args, program.options)), False)
+        )
+    else:
+        entries.insert(0, _Entry(repeat, True))
     return result
-
-
-def _long_way(op: Callable[..., Any], signature: Signature) -> Repeat:
-    """For a call that has no shortcut, so that its like is not traced again."""
-    program = signature.program
-    return program.compiled(program.step("{}(*{}, **{})", op, program.args, program.options))
 
 
 def is_traced() -> bool:

@@ -48,10 +48,8 @@ class Signature:
             require("type({}) is {}", value, kind)
             if isinstance(given, tuple | list):
                 self._match_items(value, given)
-            elif kind is dict:
-                self._match_fields(value, given)
-            elif hasattr(kind, "__dataclass_fields__"):
-                self._match_fields(self.program.read("vars({})", value), vars(given))
+            elif (fields := fields_of(given)) is not None:
+                self._match_fields(value if kind is dict else self.program.read("vars({})", value), fields)
             else:
                 self.is_complete = False
 
@@ -66,11 +64,16 @@ class Signature:
             self._match(self.program.read("{}[{}]", value, name), field)
 
     def _add_operand(self, value: Value, x: torch.Tensor) -> None:
-        """A trace cannot tell which of two places a tensor was taken from, so a repeat must stay a repeat."""
+        """A trace cannot tell which of two places a tensor was taken from, so one that is given twice must be again.
+
+        The guard covers the opposite case: it refuses a tensor that it is given twice.
+        """
         for earlier, operand in zip(self.values, self.operands, strict=True):
             if operand is x:
                 self.program.require("{} is {}", value, earlier)
                 return
+        # On a nested tensor, the guard would end the process.
+        self.program.require("type({0}) is {1} and not {0}.is_nested", value, type(x))
         self.operands.append(x)
         self.values.append(value)
 
@@ -84,20 +87,28 @@ class Signature:
         self.program.require(f"{{}}({slots(len(operands))})", guard.check, *self.values)
         first = operands[0]
         if not first.is_cuda:
-            self.is_complete &= self._unchanged(interpreting) and first.is_cpu
+            self.is_complete &= self._pinned(interpreting) and first.is_cpu
         elif torch.cuda.device_count() > 1:
-            self.is_complete &= self._unchanged(_C._cuda_getDevice) == first.get_device()
+            self.is_complete &= self._pinned(_C._cuda_getDevice) == first.get_device()
 
     def _match_modes(self) -> None:
-        """The guard has inference mode."""
-        self._unchanged(_C.is_grad_enabled)
-        if self._unchanged(_C._is_any_autocast_enabled):
-            self._unchanged(autocast_dtypes)
+        """Inference mode needs no check here. It changes the dispatch keys, which the guard compares."""
+        self._pinned(_C.is_grad_enabled)
+        if self._pinned(_C._is_any_autocast_enabled):
+            self._pinned(autocast_dtypes)
 
-    def _unchanged(self, getter: Any) -> Any:
+    def _pinned(self, getter: Any) -> Any:
+        """The getter's value, which a later call must share."""
         now = getter()
         self.program.require("{}() == {}", getter, now)
         return now
+
+
+def fields_of(given: Any) -> dict[Any, Any] | None:
+    """Those of a dict or a dataclass."""
+    if type(given) is dict:
+        return given
+    return vars(given) if hasattr(type(given), "__dataclass_fields__") else None
 
 
 def autocast_dtypes() -> tuple[object, ...]:
