@@ -37,10 +37,13 @@ _LOGITS = normal((3, 200), "bfloat16")
 _SPLIT = {"triton.sample.block": 64, "triton.sample.parts": 3, "webgpu.sample.threads": 32, "webgpu.sample.parts": 3}
 _NO_SUBGROUPS = {**_SPLIT, "webgpu.device.subgroups": False}
 _UNLISTED = {"triton.shortlist.enabled": False}
-_FEW_LANES = {"triton.shortlist.lanes": 32, "triton.shortlist.held": 128}
+_FEW_LANES = {f"triton.shortlist.{field}": 32 for field in ("lanes", "tile_lanes", "sifted", "held")}
+_NO_ROOM = {**_FEW_LANES, "triton.shortlist.room": 32}
+_FEW_TRIALS = {"triton.sample.block": 64, "triton.nucleus.trials": 2}
 _ODD_DIGITS = {**_UNLISTED, "triton.sample.digit_bits": 5, "webgpu.sample.digit_bits": 3}
 _TIED = normal((2, 700), "float16").with_value((slice(None), [300, 301, 650]), 9)
 _MANY_TIES = integers((2, 250), -1, 1, "bfloat16").with_value((slice(None), [5, 37]), 1)
+_ODD_ENDS = normal((3, 75), "bfloat16").with_value(([0, 1, 2], [74, 0, 74]), 9)
 _MASKED = normal((2, 600), "bfloat16").with_value((slice(None), slice(3, -2)), -1e9)
 _ZEROS = given([[-1, -0.0, 0, -2], [-1, 0, -0.0, -2]], "float32")
 
@@ -72,11 +75,14 @@ CASES = [
     _greedy("ties", _TIED, force=_SPLIT),
     _draw("a shortlist of several steps", normal((2, 601), "bfloat16"), _FILTERS | {"top_k": 5}, force=_FEW_LANES),
     _draw("ties that lengthen the shortlist", _MANY_TIES, {"top_k": 3, "top_p": 0.5}, force=_FEW_LANES),
+    _draw("ties that outgrow the shortlist", _MANY_TIES, {"top_k": 3, "top_p": 0.5}, force=_NO_ROOM),
+    _draw("more trials than launches", normal((2, 100), "float32", 0.1), {"top_p": 0.05}, force=_FEW_TRIALS),
+    _greedy("peaks at the ends of odd rows", _ODD_ENDS, force=_SPLIT),
     _draw("fewer tokens left than top_k", _MASKED, {"top_k": 9}, force=_FEW_LANES),
     _draw("filtered, with no shortlist", normal((5, 45), "bfloat16").edited(_spoil), _FILTERS, force=_UNLISTED),
     _greedy("zeros of both signs", _ZEROS),
     _draw("several blocks in a part", normal((1, 601), "bfloat16"), {"top_p": 0.5}, force=_SPLIT),
-    _draw("digits that do not divide the key", _LOGITS, {"top_k": 3}, force=_ODD_DIGITS),
+    _draw("digits that do not divide the key", _LOGITS, {"top_k": 3}, force=_ODD_DIGITS, compiled=True),
     _draw("no subgroups", normal((1, 601), "bfloat16"), {"top_p": 0.5}, force=_NO_SUBGROUPS),
     _greedy("no subgroups", _TIED, force=_NO_SUBGROUPS),
     _draw("a folded grid", normal((5, 40)), {}, force={"webgpu.device.grid_limit": 2}),

@@ -16,16 +16,20 @@ _LOWEST_GAP = tl.constexpr(contract.LOWEST_GAP)
 
 @triton.jit
 def key_of(value: tl.tensor) -> tl.tensor:
-    bits = value.to(tl.int32, bitcast=True)
+    bits = value.to(tl.float32).to(tl.int32, bitcast=True)
     magnitude = bits & 0x7FFFFFFF
     return tl.where(magnitude > _INFINITY_KEY, NAN_KEY, tl.where(bits < 0, -magnitude, magnitude))
 
 
 @triton.jit
-def load_keys(row_start: tl.tensor, columns: tl.tensor, end: tl.tensor) -> tl.tensor:
+def load_values(row_start: tl.tensor, columns: tl.tensor, end: tl.tensor) -> tl.tensor:
     """Columns past the end read as NaN."""
-    values = tl.load(row_start + columns, mask=columns < end, other=0.0).to(tl.float32)
-    return tl.where(columns < end, key_of(values), NAN_KEY)
+    return tl.load(row_start + columns, mask=columns < end, other=float("nan"))
+
+
+@triton.jit
+def load_keys(row_start: tl.tensor, columns: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return key_of(load_values(row_start, columns, end))
 
 
 @triton.jit
@@ -50,6 +54,12 @@ def gaps_of(keys: tl.tensor, top: tl.tensor, inverse_temperature: tl.tensor) -> 
 
 
 @triton.jit
+def mass_from(floor: tl.tensor, keys: tl.tensor, top: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
+    """Of the keys at or above `floor`, where the top has 1."""
+    return tl.sum(tl.where(keys >= floor, tl.exp(gaps_of(keys, top, inverse_temperature)), 0.0))
+
+
+@triton.jit
 def least_live_key(top: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
     """A token under this key has the lowest gap, so it has no mass and is never drawn."""
     return tl.where(_is_finite(top), key_of(_finite_value(top) + 2 * _LOWEST_GAP / inverse_temperature), top)
@@ -61,9 +71,9 @@ def candidates_of(keys: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def best_candidate(candidates: tl.tensor, row: tl.tensor, PARTS: tl.constexpr, PART_SLOTS: tl.constexpr) -> tl.tensor:
-    parts = tl.arange(0, PART_SLOTS)
-    return tl.max(tl.load(candidates + row * PARTS + parts, mask=parts < PARTS, other=NO_CANDIDATE))
+def best_candidate(candidates: tl.tensor, row: tl.tensor, parts: tl.tensor, PART_SLOTS: tl.constexpr) -> tl.tensor:
+    slots = tl.arange(0, PART_SLOTS)
+    return tl.max(tl.load(candidates + row * parts + slots, mask=slots < parts, other=NO_CANDIDATE))
 
 
 @triton.jit
@@ -74,3 +84,9 @@ def candidate_key(candidate: tl.tensor) -> tl.tensor:
 @triton.jit
 def candidate_column(candidate: tl.tensor) -> tl.tensor:
     return 0x7FFFFFFF - (candidate & 0x7FFFFFFF).to(tl.int32)
+
+
+@triton.jit
+def key_above(candidate: tl.tensor, row_start: tl.tensor) -> tl.tensor:
+    """The least key that outranks the logit of the candidate's token."""
+    return key_of(tl.load(row_start + candidate_column(candidate))) + 1

@@ -31,12 +31,13 @@ def _word(state: tl.tensor, state_step: tl.tensor, INDEX: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def stream_of(state: tl.tensor, state_step: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The two words that key this call's noise in one row."""
+def stream_of(state: tl.tensor, state_stride: tl.tensor, state_step: tl.tensor, row: tl.tensor) -> tl.tuple:
+    """The two words that key this call's noise in one row. A row with a state of its own is that state's first."""
+    state += row * state_stride
     a, b = _absorb(_word(state, state_step, 0), _word(state, state_step, 1), tl.full([], 0, tl.uint32))
     a, b = _absorb(a, b, _word(state, state_step, 2))
     a, b = _absorb(a, b, _word(state, state_step, 3))
-    return _absorb(a, b, row.to(tl.uint32))
+    return _absorb(a, b, tl.where(state_stride == 0, row, 0).to(tl.uint32))
 
 
 @triton.jit
@@ -59,12 +60,12 @@ def _gumbel(a: tl.tensor, b: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def entrants(
-    keys: tl.tensor, columns: tl.tensor, filters: tl.tuple, stream: tl.tuple, VOCAB: tl.constexpr
+def best_entrant(
+    keys: tl.tensor, columns: tl.tensor, floor: tl.tensor, race: tl.tuple, VOCAB: tl.constexpr
 ) -> tl.tensor:
-    """Each token that the filters keep, as a candidate scored by its gap plus noise."""
-    top, threshold, inverse_temperature, least_gap = filters
+    """Of the tokens at or above `floor` that min-p keeps, the candidate with the highest gap plus noise."""
+    top, inverse_temperature, least_gap, stream = race
     gaps = gaps_of(keys, top, inverse_temperature)
-    is_kept = (columns < VOCAB) & (keys >= tl.minimum(threshold, top)) & (gaps >= least_gap)
+    is_kept = (columns < VOCAB) & (keys >= floor) & (gaps >= least_gap)
     scores = key_of(gaps + _gumbel(stream[0], stream[1], columns))
-    return tl.where(is_kept, candidates_of(scores, columns), NO_CANDIDATE)
+    return tl.max(tl.where(is_kept, candidates_of(scores, columns), NO_CANDIDATE))

@@ -1,127 +1,147 @@
-"""The draw of `triton_parts.py` for a small top-k, in one program a row, which reads the row once.
+"""The draw under top-k, from a list of little more than k tokens, so that the row is read about once.
 
-Column c belongs to lane c mod LANES. If k lanes have a maximum of at least some floor, then so have k tokens, and no
-token under the floor is kept. So only the lanes that reach it are listed, about k of them. The thresholds are then
-found a bit at a time, on the list alone. Its first HELD logits stay in registers. Only many ties make it longer, and
-then the rest is read again for each bit.
+Column c belongs to lane c mod LANES, and a first launch finds each lane's maximum. If k lanes reach some floor, then
+so do k tokens, and no token under the floor is kept. So one program a row reads only those lanes again, and lists
+their tokens that reach it. On that list it finds top-k's threshold, a bit at a time, and holds the trials of
+`triton_nucleus.py`. The first HELD logits stay in registers. Only many ties make the list longer, and then the rest is
+read again at each step. If it outgrows its ROOM, the whole row serves as the list.
+
+A row's scratch holds the maxima, the lanes that reach the floor, and the list's columns.
 """
 
 import triton
 import triton.language as tl
 
-from tilewright.ops.sampling.triton_keys import NAN_KEY, gaps_of, least_live_key, load_keys
-from tilewright.ops.sampling.triton_noise import entrants, stream_of
+from tilewright.ops.sampling.triton_keys import NAN_KEY, NO_CANDIDATE, key_above, least_live_key, load_keys, mass_from
+from tilewright.ops.sampling.triton_noise import best_entrant, stream_of
 from tilewright.runtime.triton.chaining import wait_for_inputs
 
-_LOADS_IN_FLIGHT = tl.constexpr(4)
-
 
 @triton.jit
-def _listed_logits(
-    shortlist: tl.tuple, start: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr, HELD: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """HELD keys of the list, and their columns."""
-    row_start, lanes, length = shortlist
-    STEPS: tl.constexpr = (VOCAB + LANES - 1) // LANES
-    places = start + tl.arange(0, HELD)
-    columns = tl.load(lanes + places // STEPS, mask=places < length, other=VOCAB) + places % STEPS * LANES
-    return load_keys(row_start, columns, VOCAB), columns
-
-
-@triton.jit
-def _weights(keys: tl.tensor, mass: tl.tuple) -> tl.tensor:
-    """1 for each token, or its mass if top-k keeps it."""
-    if mass is None:
-        weights = tl.full(keys.shape, 1.0, tl.float32)
-    else:
-        top, by_count, inverse_temperature = mass
-        weights = tl.where(keys >= by_count, tl.exp(gaps_of(keys, top, inverse_temperature)), 0.0)
-    return weights
-
-
-@triton.jit
-def _weight_from(
-    pivot: tl.tensor, held: tl.tuple, rest: tl.tuple, mass: tl.tuple, VOCAB: tl.constexpr, LANES: tl.constexpr
-) -> tl.tensor:
-    """Of the tokens at or above `pivot`."""
-    keys, weights = held
-    weight = tl.sum(tl.where(keys >= pivot, weights, 0.0))
-    if rest is not None:
-        for start in range(keys.shape[0], rest[2], keys.shape[0]):
-            more, _ = _listed_logits(rest, start, VOCAB, LANES, keys.shape[0])
-            weight += tl.sum(tl.where(more >= pivot, _weights(more, mass), 0.0))
-    return weight
-
-
-@triton.jit
-def _threshold(
-    keys: tl.tensor,
-    rest: tl.tuple,
-    mass: tl.tuple,
-    goal: tl.tensor,
+def maxima_kernel(
+    logits: tl.tensor,
+    scratch: tl.tensor,
+    row_stride: tl.tensor,
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
-    KEY_BITS: tl.constexpr,
-) -> tl.tensor:
-    """The largest key at or above which there are `goal` tokens, or with `mass`, that share of the mass."""
-    held, threshold = (keys, _weights(keys, mass)), tl.full([], NAN_KEY, tl.int32)
-    if mass is not None:
-        goal *= _weight_from(threshold, held, rest, mass, VOCAB, LANES)
+    ROOM: tl.constexpr,
+    TILE_STEPS: tl.constexpr,
+    TILE_LANES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = LANES // TILE_LANES
+    row = (tl.program_id(0) // TILES).to(tl.int64)
+    lanes = tl.program_id(0) % TILES * TILE_LANES + tl.arange(0, TILE_LANES)
+    wait_for_inputs(CHAINED)
+    maxima = tl.full([TILE_STEPS, TILE_LANES], NAN_KEY, tl.int32)
+    for step in range(0, (VOCAB + LANES - 1) // LANES, TILE_STEPS):
+        columns = (step + tl.arange(0, TILE_STEPS))[:, None] * LANES + lanes[None, :]
+        maxima = tl.maximum(maxima, load_keys(logits + row * row_stride, columns, VOCAB))
+    tl.store(scratch + row * (2 * LANES + ROOM) + lanes, tl.max(maxima, axis=0))
+
+
+@triton.jit
+def _append(cells: tl.tensor, length: tl.tensor, values: tl.tensor, mask: tl.tensor, ROOM: tl.constexpr) -> tl.tensor:
+    """Returns the new length, which counts what had no room too."""
+    counts = mask.to(tl.int32)
+    places = length + tl.cumsum(counts) - 1
+    tl.store(cells + places, values, mask=mask & (places < ROOM))
+    return length + tl.sum(counts)
+
+
+@triton.jit
+def _listed(shortlist: tl.tuple, start: tl.tensor, HELD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """HELD keys of the list, and their columns."""
+    row_start, cells, stored, _, vocab = shortlist
+    places = start + tl.arange(0, HELD)
+    columns = tl.load(cells + places, mask=places < stored, other=vocab)
+    columns = tl.where(stored == 0, places, columns)
+    return load_keys(row_start, columns, vocab), columns
+
+
+@triton.jit
+def _floor_of(keys: tl.tensor, rest: tl.tuple, least: tl.tensor, most: tl.tensor, KEY_BITS: tl.constexpr) -> tl.tensor:
+    """A key that from `least` to `most` tokens reach. Where ties leave none, the largest that `least` reach."""
+    floor = tl.full([], NAN_KEY, tl.int32)
     # Keys are signed and the search starts at -2^31, so the first bit flips the sign.
-    bit = threshold.to(tl.uint32, bitcast=True)
-    for _ in range(KEY_BITS):
-        pivot = threshold ^ bit.to(tl.int32, bitcast=True)
-        threshold = tl.where(_weight_from(pivot, held, rest, mass, VOCAB, LANES) >= goal, pivot, threshold)
-        bit >>= 1
-    return threshold
+    bit = floor.to(tl.uint32, bitcast=True)
+    while bit >> (32 - KEY_BITS) != 0:
+        pivot = floor ^ bit.to(tl.int32, bitcast=True)
+        count = tl.sum((keys >= pivot).to(tl.int32))
+        if rest is not None:
+            for start in range(keys.shape[0], rest[3], keys.shape[0]):
+                count += tl.sum((_listed(rest, start, keys.shape[0])[0] >= pivot).to(tl.int32))
+        floor = tl.where(count >= least, pivot, floor)
+        bit = tl.where((count >= least) & (count <= most), 0, bit >> 1)
+    return floor
 
 
-@triton.jit(do_not_specialize=["state_stride", "state_step"])
+@triton.jit
+def _trial(floor: tl.tensor, held: tl.tuple, shortlist: tl.tuple, race: tl.tuple, VOCAB: tl.constexpr) -> tl.tuple:
+    """The best of the tokens at or above `floor`, and their mass."""
+    keys, columns = held
+    best, mass = best_entrant(keys, columns, floor, race, VOCAB), mass_from(floor, keys, race[0], race[1])
+    for start in range(keys.shape[0], shortlist[3], keys.shape[0]):
+        more_keys, more_columns = _listed(shortlist, start, keys.shape[0])
+        best = tl.maximum(best, best_entrant(more_keys, more_columns, floor, race, VOCAB))
+        mass += mass_from(floor, more_keys, race[0], race[1])
+    return best, mass
+
+
+@triton.jit(do_not_specialize=["state_stride", "state_step", "top_k"])
 def shortlist_kernel(
     logits: tl.tensor,
-    state: tl.tensor,
-    listed: tl.tensor,
+    scratch: tl.tensor,
     winners: tl.tensor,
+    state: tl.tensor,
     row_stride: tl.tensor,
     state_stride: tl.tensor,
     state_step: tl.tensor,
     inverse_temperature: tl.tensor,
     top_k: tl.tensor,
-    top_p: tl.tensor,
     least_gap: tl.tensor,
+    top_p: tl.tensor,
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
+    ROOM: tl.constexpr,
+    SIFTED: tl.constexpr,
     HELD: tl.constexpr,
     KEY_BITS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = (VOCAB + LANES - 1) // LANES
-    AT_ONCE: tl.constexpr = min(STEPS, _LOADS_IN_FLIGHT)
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
-    row_start, listed = logits + row * row_stride, listed + row * LANES
+    row_start, scratch = logits + row * row_stride, scratch + row * (2 * LANES + ROOM)
+    lane_cells, cells = scratch + LANES, scratch + 2 * LANES
     wait_for_inputs(CHAINED)
-    maxima = tl.full([LANES], NAN_KEY, tl.int32)
-    for step in range(0, STEPS, AT_ONCE):
-        for ahead in tl.static_range(AT_ONCE):
-            maxima = tl.maximum(maxima, load_keys(row_start, (step + ahead) * LANES + lanes, VOCAB))
+    stream = stream_of(state, state_stride, state_step, row)
+    maxima = tl.load(scratch + lanes)
     top = tl.max(maxima)
-    # Without the second bound, a row with fewer than k tokens left by a mask would list every lane.
-    floor = _threshold(maxima, None, None, top_k, VOCAB, LANES, KEY_BITS)
-    is_listed = (maxima >= tl.maximum(floor, least_live_key(top, inverse_temperature))).to(tl.int32)
-    tl.store(listed + tl.cumsum(is_listed) - 1, lanes, mask=is_listed != 0)
-    shortlist = row_start, listed, tl.sum(is_listed) * STEPS
+    floor = _floor_of(maxima, None, top_k, top_k + top_k // 8, KEY_BITS)
+    # Without this bound, a row with fewer than k tokens left by a mask would list them all.
+    floor = tl.maximum(floor, least_live_key(top, inverse_temperature))
+    lane_count = _append(lane_cells, 0, lanes, maxima >= floor, LANES)
     tl.debug_barrier()
 
-    keys, columns = _listed_logits(shortlist, 0, VOCAB, LANES, HELD)
-    threshold = _threshold(keys, shortlist, None, top_k, VOCAB, LANES, KEY_BITS)
-    if top_p < 1:
-        mass = top, threshold, inverse_temperature
-        threshold = tl.maximum(threshold, _threshold(keys, shortlist, mass, top_p, VOCAB, LANES, KEY_BITS))
+    length = 0
+    for first in range(tl.cdiv(lane_count * STEPS, SIFTED)):
+        # Neighbouring threads take neighbouring lanes, which share cache lines.
+        places = first * SIFTED + tl.arange(0, SIFTED)
+        steps = places // lane_count
+        columns = tl.where(steps < STEPS, steps * LANES + tl.load(lane_cells + (places - steps * lane_count)), VOCAB)
+        is_listed = (load_keys(row_start, columns, VOCAB) >= floor) & (columns < VOCAB)
+        length = _append(cells, length, columns, is_listed, ROOM)
+    tl.debug_barrier()
 
-    filters = top, threshold, inverse_temperature, least_gap
-    stream = stream_of(state + row * state_stride, state_step, tl.where(state_stride == 0, row, 0))
-    best = tl.max(entrants(keys, columns, filters, stream, VOCAB))
-    for start in range(HELD, shortlist[2], HELD):
-        keys, columns = _listed_logits(shortlist, start, VOCAB, LANES, HELD)
-        best = tl.maximum(best, tl.max(entrants(keys, columns, filters, stream, VOCAB)))
-    tl.store(winners + row, best)
+    shortlist = row_start, cells, tl.where(length > ROOM, 0, length), tl.where(length > ROOM, VOCAB, length), VOCAB
+    held, race = _listed(shortlist, 0, HELD), (top, inverse_temperature, least_gap, stream)
+    floor = _floor_of(held[0], shortlist, top_k, top_k, KEY_BITS)
+    holder, goal, is_open = tl.full([], NO_CANDIDATE, tl.int64), 0.0, tl.full([], True, tl.int1)
+    while is_open:
+        challenger, mass = _trial(floor, held, shortlist, race, VOCAB)
+        is_beaten = mass >= goal
+        # Any mass above a holder has the top's 1 in it.
+        goal = tl.where(holder == NO_CANDIDATE, tl.maximum(top_p * mass, 1.0), goal)
+        holder = tl.where(is_beaten, challenger, holder)
+        floor, is_open = key_above(holder, row_start), is_beaten & (top_p < 1)
+    tl.store(winners + row, holder)
