@@ -62,7 +62,7 @@ def _is_narrow(layers: Layers) -> bool:
 
 
 def _forward_run(x: torch.Tensor, layers: Layers, out_dtype: str) -> torch.Tensor:
-    if not _is_narrow(layers):
+    if not (_is_narrow(layers) or triton_wide.is_small(x, layers)):
         refuse_float64("mlp", x, *layers.weights, *layers.biases)
         if triton_wide.is_torchs_own(x, layers, out_dtype) or not needs_gradient(x, *layers.weights, *layers.biases):
             return triton_wide.forward(x, layers, out_dtype)
@@ -72,6 +72,8 @@ def _forward_run(x: torch.Tensor, layers: Layers, out_dtype: str) -> torch.Tenso
 def _flattened(weights: tuple[torch.Tensor, ...], biases: tuple[torch.Tensor | None, ...]) -> torch.Tensor:
     pairs = zip(weights, biases, strict=True)
     pieces = [each.flatten() for pair in pairs for each in pair if each is not None]
+    if len(pieces) == 1:
+        return pieces[0]
     # A CPU's autocast refuses to join 16-bit arrays of the dtype that it does not use.
     with nullcontext() if pieces[0].is_cuda else full_precision(pieces[0]):
         return torch.cat(pieces)

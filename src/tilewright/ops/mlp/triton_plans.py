@@ -78,7 +78,7 @@ def fits_backward(shape: Shape) -> bool:
 def forward_plan(shape: Shape) -> Plan:
     is_narrow, is_half = max(shape.tiles) <= 64, shape.operand_bytes == 2
     resident = Plan(128, 4, 3, True, 4) if is_narrow else Plan(128, 8, 3, True, 2)
-    resident = resident if is_half else Plan(64, 4, 2, True, 2)
+    resident = resident if is_half else Plan(64, 4, 1, True, 2)
     # Hopper multiplies straight from shared memory. Elsewhere, weights loaded once would fill the registers.
     if shape.target.is_hopper and _forward_bytes(shape, resident) <= shape.target.shared_bytes:
         return resident
@@ -88,7 +88,9 @@ def forward_plan(shape: Shape) -> Plan:
 @launch_rule("triton.mlp_backward")
 def backward_plan(shape: Shape) -> Plan:
     warps, resident = 4 if max(shape.tiles) <= 64 else 8, shape.target.is_hopper
-    plan = Plan(64 if shape.operand_bytes == 2 else 32, warps, 3 if resident else 1, resident, 8 // warps)
+    is_half = shape.operand_bytes == 2
+    # In float32 the products are the limit, so loading ahead only adds to the code and the registers.
+    plan = Plan(64 if is_half else 32, warps, 3 if resident and is_half else 1, resident, 8 // warps)
     smaller = plan._replace(rows=32, stages=min(plan.stages, 2))
     return plan if _backward_bytes(shape, plan) <= shape.target.shared_bytes else smaller
 

@@ -1,8 +1,9 @@
-"""One layer that is too wide for the fused kernels, on torch's matmul."""
+"""One layer that is too wide for the fused kernels: on torch's matmul, unless the product is small and unaligned."""
 
 import torch
 
 from tilewright.ops.activation import triton_gate
+from tilewright.ops.linear import triton_few_rows
 from tilewright.ops.linear.autograd import multiply
 from tilewright.ops.mlp import contract
 from tilewright.ops.mlp.contract import Layers
@@ -10,6 +11,20 @@ from tilewright.runtime.triton.binding import needs_gradient
 
 # Up to here, `multiply` has kernels of its own, which apply the activation as they store.
 _FUSED_ROWS = 64
+# Up to this many multiplications, and this depth, one of those also beats torch's unaligned matmul and an activation.
+_SMALL_PRODUCT, _SMALL_DEPTH = 1 << 26, 512
+
+
+def is_small(x: torch.Tensor, layer: Layers) -> bool:
+    """Whether `forward` launches a kernel itself, and so must be called from a bound function."""
+    (weight,), depth = layer.weights, x.shape[-1]
+    return (
+        x.dtype == weight.dtype != torch.float32
+        and depth % 8 != 0
+        and depth <= _SMALL_DEPTH
+        and _FUSED_ROWS * depth < x.numel() <= _SMALL_PRODUCT // len(weight)
+        and not needs_gradient(x, weight, *layer.biases)
+    )
 
 
 def is_torchs_own(x: torch.Tensor, layer: Layers, out_dtype: str) -> bool:
@@ -20,6 +35,9 @@ def is_torchs_own(x: torch.Tensor, layer: Layers, out_dtype: str) -> bool:
 
 def forward(x: torch.Tensor, layer: Layers, out_dtype: str) -> torch.Tensor:
     """Where `is_torchs_own`, it has derivatives of any order."""
+    if is_small(x, layer):
+        (weight,), (bias,), dtype = layer.weights, layer.biases, getattr(torch, out_dtype)
+        return triton_few_rows.forward(x, weight, bias, None, layer.output_activation, False, 1.0, dtype)
     is_short = x.numel() <= _FUSED_ROWS * x.shape[-1] and not needs_gradient(x, *layer.weights, *layer.biases)
     if layer.output_activation == "relu" and not is_short and is_torchs_own(x, layer, out_dtype):
         return _affine(x, layer, None, out_dtype).relu()
