@@ -5,7 +5,7 @@ import math
 from tilewright.ops.cross_entropy import contract
 from tilewright.ops.cross_entropy.recompute import recomputed
 from tilewright.ops.operands import autocast, is_compiling
-from tilewright.ops.plain import arange, cast, namespace, widened
+from tilewright.ops.plain import arange, cast, full_precision, namespace, widened
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["linear_cross_entropy"]
@@ -68,7 +68,8 @@ def _losses(
     x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, logit_scale: float
 ) -> Tensor:
     xp = namespace(x)
-    logits = cast(x @ weight.T, dtype_of(x))
+    with full_precision(x):
+        logits = x @ weight.T
     logits = logit_scale * (logits if bias is None else logits + bias)
     if softcap is not None:
         logits = softcap * xp.tanh(logits / softcap)

@@ -6,7 +6,7 @@ from tilewright.ops.activation.reference import activate
 from tilewright.ops.linear import contract
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
-from tilewright.ops.plain import cast, namespace, widened
+from tilewright.ops.plain import cast, full_precision, namespace, widened
 from tilewright.ops.quantized.reference import dense
 from tilewright.spec import Tensor, dtype_of
 
@@ -60,9 +60,10 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     xp, dtype = namespace(x), dtype_of(x)
     outputs, depth = weight.shape
     rows = xp.reshape(x, (math.prod(x.shape[:-1]), depth))
-    if weight.dtype == x.dtype or outputs == 0:
-        y = rows @ cast(weight, dtype).T
-    else:
-        step = max(_WIDENED_AT_ONCE // max(depth, 1), 4 * rows.shape[0], 1)
-        y = xp.concat([rows @ cast(weight[at : at + step], dtype).T for at in range(0, outputs, step)], axis=1)
+    with full_precision(x):
+        if weight.dtype == x.dtype or outputs == 0:
+            y = rows @ cast(weight, dtype).T
+        else:
+            step = max(_WIDENED_AT_ONCE // max(depth, 1), 4 * rows.shape[0], 1)
+            y = xp.concat([rows @ cast(weight[at : at + step], dtype).T for at in range(0, outputs, step)], axis=1)
     return xp.reshape(y, (*x.shape[:-1], outputs))
