@@ -10,7 +10,9 @@ import tilewright as tw
 from tilewright.check import run_case
 from tilewright.ops.case import KERNEL_FLOATS, Case, integers, normal
 from tilewright.ops.rows.cases import zipf
+from tilewright.runtime.outputs import outputs_from
 from tilewright.runtime.rules import forced
+from tilewright.runtime.triton.launch import intercepted
 from tilewright.spec import NUMPY_DTYPES
 
 SCATTERS = {
@@ -30,7 +32,8 @@ def short_chunks(device):
     """Settings under which a few dozen rows reach both levels of carries, and several merges."""
     if device == "webgpu":
         return {"webgpu.segments.chunk": 4, "webgpu.segments.block": 8}
-    return {} if device == "cpu" else {"triton.segments.chunk": 4, "triton.scatter_few.most": 0}
+    carried = {"triton.segments.chunk": 4, "triton.scatter_few.most": 0, "triton.scatter_narrow.most": 0}
+    return {} if device == "cpu" else carried
 
 
 def test_the_reference_is_torchs_index_add_with_its_gradient():
@@ -52,6 +55,30 @@ def test_the_last_duplicate_wins_whole(device, width):
     for row, values in zip(idx[idx >= 0], src[idx >= 0], strict=True):
         expected[row] = values
     np.testing.assert_array_equal(tw.to_numpy(dst), expected)
+
+
+@pytest.mark.parametrize("stale", [2, 3, 4, 2**31 - 1, -1])
+def test_an_election_ignores_what_its_scratch_held(place, stale):
+    """Position 2 is row 0's last source, 3 is another row's, and 4 is past the end."""
+    src, idx = torch.arange(4.0, device=place)[:, None], torch.tensor([0, 1, 0, 1, 0], device=place)[:4]
+    scratch = outputs_from(lambda shape, _: torch.full(shape, stale, dtype=torch.int32, device=place))
+    with forced({"triton.scatter_few.most": 0}), scratch:
+        assert tw.scatter_copy_rows(src, idx, src.new_zeros(2, 1)).tolist() == [[2], [3]]
+
+
+def test_a_strided_source_is_copied_before_the_election(place):
+    """The kernel after the election loads before it waits, so it could miss the stores of a copy made in between."""
+    src, idx, launches = torch.ones(4, 3, device=place).T, torch.tensor([0, 1, 0], device=place), []
+
+    def note(kernel, args, constants):
+        launches.append(dict(zip(kernel.arg_names, args, strict=False)) | constants)
+        src.zero_()
+
+    with forced({"triton.scatter_few.most": 0}), intercepted(note):
+        tw.scatter_copy_rows(src, idx, src.new_zeros(2, 4))
+    _, copy = launches
+    assert copy["EARLY"]
+    assert copy["src"].all()
 
 
 def test_a_thousand_bfloat16_ones_make_a_thousand(device):
@@ -246,14 +273,15 @@ def test_runs_at_any_place_in_their_chunks(device, lengths):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [37, 512, 513, 2048, 2049])
-@pytest.mark.parametrize("rows", [1, 5, 400])
-def test_duplicates_on_either_side_of_the_limit_for_one_launch(count, rows):
+@pytest.mark.parametrize("count", [37, 512, 513, 2048, 2049, 32768, 32769, 2**18, 2**18 + 1])
+@pytest.mark.parametrize("rows", [1, 5, 400, 40000])
+@pytest.mark.parametrize("width", [67, 1100])
+def test_duplicates_on_either_side_of_each_limit(count, rows, width):
     generator = torch.Generator("cuda").manual_seed(0)
     idx = torch.randint(-1, rows, (count,), device="cuda", generator=generator)
-    src = torch.randint(1000, (count, 1100), device="cuda", generator=generator).float()
+    src = torch.randint(60, (count, width), device="cuda", generator=generator).float()
     for op in ("scatter_add_rows", "scatter_copy_rows"):
-        found, expected = (getattr(each, op)(src, idx, src.new_ones(rows, 1100)) for each in (tw, tw.reference))
+        found, expected = (getattr(each, op)(src, idx, src.new_ones(rows, width)) for each in (tw, tw.reference))
         assert torch.equal(found, expected)
 
 

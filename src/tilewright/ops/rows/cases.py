@@ -58,9 +58,14 @@ def distinct(count: int, rows: int, dtype: str = "int32") -> Data:
     return Data((count,), dtype, lambda rng: rng.permutation(rows)[:count])
 
 
+def _some_of(rows: int, layout: Layout = "contiguous") -> Data:
+    """A repeat, a skip, two neighbours and both ends. Few, because Triton's interpreter runs a program for each."""
+    return given([[1, -1, 0], [1, rows - 1, 1]], layout=layout)
+
+
 def _scatter(op: str, name: str, dst: Data, idx: Data | None, src: Data | None, **settings: Any) -> Case:
-    """By default the source is like dst in dtype and layout, and 14 indices repeat and skip some rows."""
-    idx = idx or integers((2, 7), -1, dst.shape[0])
+    """By default the source is like dst in dtype and layout."""
+    idx = idx or _some_of(dst.shape[0])
     shape = (*idx.shape, dst.shape[1])
     src = src or normal(shape, dst.dtype, 1.0, dst.layout)
     options: dict[str, Any] = {
@@ -77,7 +82,9 @@ def _atomic(name: str, dst: Data, src_dtype: str, **settings: Any) -> Case:
     """On small whole numbers, whose sum is the same in any order."""
     src = integers((2, 7, dst.shape[1]), -8, 9, src_dtype, dst.layout)
     dst = integers(dst.shape, -8, 9, dst.dtype, dst.layout)
-    return _add(f"atomic, {name}", dst, None, src, atomic=True, force=_AS_MANY, **settings)
+    return _add(
+        f"atomic, {name}", dst, integers((2, 7), -1, dst.shape[0]), src, atomic=True, force=_AS_MANY, **settings
+    )
 
 
 def _copy(name: str, dst: Data, idx: Data | None = None, src: Data | None = None, **settings: Any) -> Case:
@@ -91,8 +98,12 @@ def _both(name: str, dst: Data, idx: Data | None = None, src: Data | None = None
 _WRITABLE_LAYOUTS = [layout for layout in _LAYOUTS if layout != "expanded"]
 # Triton then takes the kernels for many indices.
 _AS_MANY = {"triton.scatter_few.most": 1}
-_SHORT_CHUNKS = _AS_MANY | {"triton.segments.chunk": 4, "webgpu.segments.chunk": 4, "webgpu.segments.block": 8}
+_CARRIED = _AS_MANY | {"triton.scatter_narrow.most": 0}
+_RADIX_SORT = _CARRIED | {"triton.merge_sort.most": 0}
+_SHORT_MERGES = _AS_MANY | {"triton.merge_sort.longest": 32, "triton.merge_sort.ways": 2}
+_SHORT_CHUNKS = _CARRIED | {"triton.segments.chunk": 4, "webgpu.segments.chunk": 4, "webgpu.segments.block": 8}
 _SHORT_STEPS = {"triton.scatter_few.unroll": 4, "triton.scatter_few.fewest": 16, "triton.scatter_few.block": 128}
+_SLICED = {"triton.scatter_few.longest": 2, "triton.scatter_few.slice": 8}
 _ROW_MAP = given([8, -1, 0, 8, 3, 1, 2, 2, 7, 5, 0])
 _PIECES = {"triton.scatter_add.block": 64, "triton.carries.block": 128, "webgpu.scatter_add.lanes": 8}
 
@@ -103,7 +114,7 @@ _SCATTERS = [
     *(
         case
         for layout in _WRITABLE_LAYOUTS
-        for case in _both(f"{layout} arrays", replace(_TABLE, layout=layout), integers((2, 7), -1, 9, layout=layout))
+        for case in _both(f"{layout} arrays", replace(_TABLE, layout=layout), _some_of(9, layout))
     ),
     *_both("expanded indices", _TABLE, given([4] * 3, layout="expanded")),
     *_both("an expanded source", _TABLE, given([1, 4, 1]), normal((3, 40), "float16", layout="expanded")),
@@ -113,18 +124,20 @@ _SCATTERS = [
     *_both("no indices", _TABLE, integers((2, 0), 0, 9)),
     *_both("no columns", normal((4, 0))),
     *_both("an empty table", normal((0, 8)), given([-1, -1])),
-    *_both("a folded grid", normal((9, 640)), force={"webgpu.device.grid_limit": 3}),
-    *_both("odd rows that span bindings", normal((9, 133), "float16"), force=_SMALL_BINDINGS),
+    *_both("a folded grid", normal((9, 640)), integers((2, 7), -1, 9), force={"webgpu.device.grid_limit": 3}),
+    *_both("odd rows that span bindings", normal((9, 133), "float16"), integers((2, 7), -1, 9), force=_SMALL_BINDINGS),
     *(case for bad in (9, -2, -(2**31)) for case in _both(f"index {bad}", _TABLE, given([0, bad, 8]), faults=True)),
     *_both("a bad index with no columns", normal((4, 0)), given([4]), faults=True),
-    _add("float32 into bfloat16", normal((9, 40), "bfloat16"), None, normal((2, 7, 40))),
-    _add("float16 into float32", normal((9, 40)), None, normal((2, 7, 40), "float16")),
+    _add("float32 into bfloat16", normal((9, 40), "bfloat16"), None, normal((2, 3, 40))),
+    _add("float16 into float32", normal((9, 40)), None, normal((2, 3, 40), "float16")),
     _add("hot rows", normal((9, 64), "float16"), zipf(150, 9), force=_SHORT_CHUNKS),
     _add("hot rows in pieces", normal((3, 203), "float16"), zipf(50, 3), force=_SHORT_CHUNKS | _PIECES),
-    _add("a row past a group of chunks", normal((2, 8), "float16"), zipf(1700, 2), force=_AS_MANY, compiled=True),
+    _add("a row past a group of chunks", normal((2, 8), "float16"), zipf(1700, 2), force=_RADIX_SORT, compiled=True),
     _add("a wide hot row", normal((2, 768), "float16"), given([1] * 33), force=_AS_MANY, compiled=True),
     _add("few hot rows", normal((3, 203), "float16"), zipf(23, 3), force=_SHORT_STEPS),
-    _add("row_map", _TABLE, integers((30,), -1, 11), row_map=_ROW_MAP, compiled=True),
+    _add("narrow hot rows", normal((3, 19), "float16"), zipf(80, 3).with_value([3, 40], -1), force=_SHORT_MERGES),
+    _add("a row in slices", normal((2, 35), "bfloat16", layout="strided"), given([1] * 5 + [0]), force=_SLICED),
+    _add("row_map", _TABLE, given([0, 3, -1, 1, 6, 7, 10, 2, 9, 0]), row_map=_ROW_MAP, compiled=True),
     _add("a strided int64 row_map", _TABLE, row_map=integers((9,), -1, 9, "int64", "strided")),
     _add("a bad entry of row_map that is not used", _TABLE, given([0, 2]), row_map=given([1, 99, 1])),
     _add("an index past row_map", _TABLE, given([0, 3]), row_map=given([1, 2, 3]), faults=True),
@@ -135,8 +148,8 @@ _SCATTERS = [
     _atomic("transposed arrays", replace(_TABLE, layout="transposed"), "bfloat16"),
     _atomic("row_map", _TABLE, "float16", row_map=_ROW_MAP),
     _add("atomic, index 9", _TABLE, given([0, 9]), atomic=True, faults=True, force=_AS_MANY),
-    _copy("int32", integers((9, 12), -(2**31), 2**31), None, integers((2, 7, 12), -(2**31), 2**31)),
-    _copy("int64", _LONGS, None, integers((2, 7, 12), -(2**62), 2**62, "int64"), backends=("reference", "triton")),
+    _copy("int32", integers((9, 12), -(2**31), 2**31), None, integers((2, 3, 12), -(2**31), 2**31)),
+    _copy("int64", _LONGS, None, integers((2, 3, 12), -(2**62), 2**62, "int64"), backends=("reference", "triton")),
     _copy("unique", normal((19, 768), "float16"), distinct(17, 19), unique=True, compiled=True),
     _copy("unique odd rows", normal((19, 3), "float16"), distinct(17, 19).with_value([2, 5], -1), unique=True),
     _copy("unique, index 9", _TABLE, given([0, 9]), unique=True, faults=True),

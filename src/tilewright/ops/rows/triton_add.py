@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.operands import refuse_float64
-from tilewright.ops.rows import triton_few, triton_scatter, triton_segments
+from tilewright.ops.rows import triton_few, triton_narrow, triton_scatter, triton_segments
 from tilewright.ops.rows.contract import require_own_memory
 from tilewright.ops.rows.triton_segments import run_heads, run_sums, segments_of, tile_for, with_registers
 from tilewright.runtime.rules import launch_rule
@@ -67,6 +67,9 @@ def scatter_add(
         return
     if atomic:
         triton_scatter.add_atomically(src, idx, dst, row_map)
+        return
+    if triton_narrow.takes(idx, dst):
+        triton_narrow.scatter_add(src, idx, dst, row_map)
         return
     segments = segments_of(src, idx, dst.shape[0], row_map)
     block, rows, warps = plan(dst.shape[1])

@@ -2,7 +2,8 @@
 
 A program takes one source row and a block of columns. Of the sources that name a row, the first adds up all of them
 in order, or the last is copied. So no sort is needed, and each row of dst is written once. The first lists the others
-where a sort would put them, so that it can load several at a time.
+where a sort would put them, so that it can load several at a time. If they are many, the first few of them share
+the columns out, as in `triton_slices.py`.
 """
 
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import triton.language as tl
 
 from tilewright.ops.rows.contract import ADD_FAULT, COPY_FAULT
 from tilewright.ops.rows.triton_segments import add_rows
+from tilewright.ops.rows.triton_slices import add_slices
 from tilewright.ops.rows.triton_targets import SIZES, indices_of, target_rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -29,12 +31,17 @@ class Plan(NamedTuple):
     block: int
     unroll: int
     warps: int
+    longest: int  # a row with more sources than this is summed in slices
+    slice: int
+    depth: int
 
 
 @launch_rule("triton.scatter_few")
 def plan(width: int) -> Plan:
     block = min(next_power_of_two(width), 1024)
-    return Plan(most=2048, fewest=512, block=block, unroll=8 if block > 256 else 16, warps=4)
+    if block > 256:
+        return Plan(2048, 512, block, unroll=8, warps=4, longest=128, slice=32, depth=64)
+    return Plan(2048, 512, block, unroll=16, warps=4, longest=64, slice=min(block, 8), depth=128)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -56,6 +63,9 @@ def scatter_few_kernel(
     DST_STEP: tl.constexpr,
     SLOTS: tl.constexpr,
     UNROLL: tl.constexpr,
+    LONGEST: tl.constexpr,
+    SLICE: tl.constexpr,
+    DEPTH: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     FAULT: tl.constexpr,
@@ -63,7 +73,8 @@ def scatter_few_kernel(
 ) -> None:
     """With `order`, which is scratch, this adds. Without, it copies."""
     position, everyone = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.arange(0, SLOTS).to(tl.int64)
-    columns = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    first_column = (tl.program_id(0) % BLOCKS) * BLOCK
+    columns = first_column + tl.arange(0, BLOCK)[None, :]
     indices = idx, row_map, fault, count, entries, table_rows, idx_step, map_step
     wait_for_inputs(CHAINED)
     values = tl.load(src + position * SRC_STRIDE + columns, mask=columns < WIDTH)
@@ -75,14 +86,23 @@ def scatter_few_kernel(
         before, total = load_float(target, mask), values.to(tl.float32)
         # An earlier twin counts for more than all later ones together.
         twins = tl.sum(tl.where(is_twin, tl.where(everyone < position, SLOTS, 1), 0))
-        if (row >= 0) & (twins < SLOTS):
-            if twins > 0:
+        rank, length = twins // SLOTS, twins // SLOTS + twins % SLOTS + 1
+        if (row >= 0) & (rank < tl.where(length > LONGEST, BLOCK // SLICE, 1)):
+            start = 0
+            if length > 1:
+                # Programs that share a row all write the same list.
                 start = tl.sum(((rows >= 0) & (rows < row)).to(tl.int32))
-                tl.store(order + start + tl.cumsum(is_twin.to(tl.int32)) - 1, everyone, mask=is_twin)
+                tl.store(order + start + tl.cumsum((rows == row).to(tl.int32)) - 1, everyone, mask=rows == row)
                 tl.debug_barrier()
-                first = start + tl.zeros((1, 1), tl.int32)
-                total = add_rows(total, src, order, first, first + twins, columns, WIDTH, SRC_STRIDE, UNROLL)
-            store_float(target, before + total, mask)
+            if length > LONGEST:
+                end_column = tl.minimum(first_column + BLOCK, WIDTH)
+                add_slices(src, order + start, length, dst + row * DST_STRIDE, first_column + rank * SLICE, end_column,
+                           length, SRC_STRIDE, DST_STEP, SLICE, DEPTH)  # fmt: skip
+            else:
+                if length > 1:
+                    first = start + tl.zeros((1, 1), tl.int32)
+                    total = add_rows(total, src, order, first + 1, first + length, columns, WIDTH, SRC_STRIDE, UNROLL)
+                store_float(target, before + total, mask)
     elif tl.max((is_twin & (everyone > position)).to(tl.int32)) == 0:
         tl.store(target, values, mask=mask)
 
@@ -96,13 +116,14 @@ def scatter(
     src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, row_map: torch.Tensor | None, *, add: bool
 ) -> None:
     (rows, width), (src, stride), count = dst.shape, as_rows(src), idx.numel()
-    most, fewest, block, unroll, warps = plan(width)
+    most, fewest, block, unroll, warps, longest, columns, depth = plan(width)
     order = new_output(idx, (count,), torch.int64) if add else None
     # Rows of no width still have their indices checked.
     blocks = max(ceil_div(width, block), 1)
     launch(
         scatter_few_kernel, count * blocks, *indices_of(idx, rows, row_map), src, dst, order,
         WIDTH=width, SRC_STRIDE=stride, DST_STRIDE=dst.stride(0), DST_STEP=dst.stride(1),
-        SLOTS=fewest if count <= fewest else most, UNROLL=unroll, BLOCKS=blocks, BLOCK=block,
+        SLOTS=fewest if count <= fewest else most, UNROLL=unroll, LONGEST=longest, SLICE=columns, DEPTH=depth,
+        BLOCKS=blocks, BLOCK=block,
         FAULT=(ADD_FAULT if add else COPY_FAULT).code, num_warps=warps, **chained(dst.device),
     )  # fmt: skip

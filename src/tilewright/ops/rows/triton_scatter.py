@@ -2,6 +2,7 @@
 
 A program takes a tile of source rows and columns. A copy with duplicates first elects the last source of each row,
 in a scratch word per row of dst. Only the words that are named are touched, so the scratch is never cleared.
+The copy of narrow rows loads them ahead of its wait, so it must be launched straight after the election.
 """
 
 import torch
@@ -19,21 +20,25 @@ from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import rounded
-from tilewright.spec import ceil_div, next_power_of_two
+from tilewright.spec import ceil_div, clamp, next_power_of_two
 
-_POSITIONS = 256
+_POSITIONS = 128
+# Rows up to this size are loaded during the election, losers too: their bytes cost less than the wait.
+_EARLY_BYTES = 512
 
-copy_plan = launch_rule("triton.scatter_copy")(tile_for)
+
+@launch_rule("triton.scatter_copy")
+def copy_plan(width: int, itemsize: int) -> Plan:
+    tile = tile_for(width, itemsize)
+    # Unaligned rows move one number at a time, and each takes a thread's register and an address.
+    return tile._replace(rows=clamp(1024 // tile.block, 1, tile.rows)) if width * itemsize % 16 else tile
 
 
 @launch_rule("triton.scatter_atomic")
-def atomic_plan(width: int, is_unaligned: bool) -> Plan:
-    """A tile's rows are compared pairwise, so they are few."""
+def atomic_plan(width: int) -> Plan:
+    """A tile's rows are compared pairwise, so they are few. Each thread gets at least a pair of numbers."""
     block = min(next_power_of_two(width), 128)
-    if is_unaligned:
-        # A thread's compare-and-swap loops run one after another, so it gets few.
-        return Plan(block, rows=min(512 // block, 32), warps=4)
-    return Plan(block, rows=min(2048 // block, 32), warps=2)
+    return Plan(block, rows=min(2048 // block, 32), warps=2 if block > 2 else 1)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -47,21 +52,24 @@ def elect_kernel(
     idx_step: tl.tensor,
     map_step: tl.tensor,
     winners: tl.tensor,
-    IS_FIRST: tl.constexpr,
     POSITIONS: tl.constexpr,
     FAULT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """The first launch leaves any one of a row's sources in its word. In the second, later ones raise it."""
+    """Leaves each row's last source in its word, whatever the word held.
+
+    A source swaps itself in, and puts back what it displaced if that is a later source of the same row.
+    """
     positions = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
     wait_for_inputs(CHAINED)
+    following = tl.load(idx + (positions + 1) * idx_step, mask=positions + 1 < count, other=-1)
     rows = target_rows(idx, row_map, fault, count, entries, table_rows, idx_step, map_step, positions, FAULT)
-    if IS_FIRST:
-        tl.store(winners + rows, positions.to(tl.int32), mask=rows >= 0)
-    else:
-        # A word only grows, so a stale read costs a needless atomic and no more.
-        is_later = (rows >= 0) & (tl.load(winners + rows, mask=rows >= 0, other=0) < positions)
-        tl.atomic_max(winners + rows, positions.to(tl.int32), mask=is_later, sem="relaxed")
+    # Atomics on one word take turns. Padding names one row many times over, and only its last need stand.
+    rows = tl.where(following == rows, -1, rows)
+    displaced = tl.atomic_xchg(winners + rows, positions.to(tl.int32), mask=rows >= 0, sem="relaxed")
+    is_later = (rows >= 0) & (displaced > positions) & (displaced < count)
+    is_later &= tl.load(idx + displaced.to(tl.int64) * idx_step, mask=is_later, other=-1) == rows
+    tl.atomic_max(winners + rows, displaced, mask=is_later, sem="relaxed")
 
 
 @triton.jit
@@ -95,6 +103,7 @@ def scatter_kernel(
     dst: tl.tensor,
     winners: tl.tensor,
     ADD: tl.constexpr,
+    EARLY: tl.constexpr,
     WIDTH: tl.constexpr,
     SRC_STRIDE: tl.constexpr,
     DST_STRIDE: tl.constexpr,
@@ -107,13 +116,21 @@ def scatter_kernel(
 ) -> None:
     positions = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    wait_for_inputs(CHAINED)
+    source = src + positions * SRC_STRIDE + columns
+    if EARLY:
+        # Only the election can still be running: it let this kernel start after its own wait, and writes `winners`.
+        values = tl.load(source, mask=(positions < count) & (columns < WIDTH))
+    else:
+        wait_for_inputs(CHAINED)
     rows = target_rows(idx, row_map, fault, count, entries, table_rows, idx_step, map_step, positions, FAULT)
     moves = rows >= 0
+    if EARLY:
+        wait_for_inputs(CHAINED)
     if winners is not None:
         moves = tl.load(winners + rows, mask=moves, other=-1) == positions
     mask = moves & (columns < WIDTH)
-    values = tl.load(src + positions * SRC_STRIDE + columns, mask=mask)
+    if not EARLY:
+        values = tl.load(source, mask=mask)
     target = dst + rows * DST_STRIDE + columns.to(tl.int64) * DST_STEP
     if ADD:
         values, is_sent = _with_hottest_merged(values, rows, dst.dtype.element_ty)
@@ -122,24 +139,21 @@ def scatter_kernel(
         tl.store(target, values, mask=mask)
 
 
-def _is_unaligned(dst: torch.Tensor) -> bool:
-    return dst.element_size() == 2 and dst.stride(0) % 2 == 1
-
-
 def has_quick_atomics(dst: torch.Tensor) -> bool:
-    """An atomic on one 16-bit number is a compare-and-swap loop, as is any on bfloat16 before Hopper.
+    """An atomic on a lone 16-bit number is a compare-and-swap loop, as is any on bfloat16 before Hopper.
 
-    Unaligned rows go one number at a time, which past some width takes longer than a sort.
+    On a hot row such loops take hundreds of times as long as a sort.
     """
-    if _is_unaligned(dst) and dst.shape[1] > 128:
+    is_in_pairs = dst.stride(1) == 1 and dst.stride(0) % 2 == dst.shape[1] % 2 == dst.data_ptr() % 16 == 0
+    if dst.element_size() == 2 and not is_in_pairs:
         return False
     target = target_of(dst.device)
     return dst.dtype != torch.bfloat16 or target.name.startswith("gfx") or target.capability >= 90
 
 
 def add_atomically(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, row_map: torch.Tensor | None) -> None:
-    tile = atomic_plan(dst.shape[1], _is_unaligned(dst))
-    _scatter(indices_of(idx, dst.shape[0], row_map), src, dst, None, tile, ADD_FAULT, add=True)
+    tile = atomic_plan(dst.shape[1])
+    _scatter(indices_of(idx, dst.shape[0], row_map), *as_rows(src), dst, None, tile, ADD_FAULT, add=True)
 
 
 def scatter_copy(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, unique: bool) -> None:
@@ -147,20 +161,21 @@ def scatter_copy(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, unique
     if not unique and triton_few.takes(idx, dst):
         triton_few.scatter(src, idx, dst, None, add=False)
         return
-    indices, winners = indices_of(idx, dst.shape[0]), None
+    # Any copy of src is made here, because nothing may run between the election and a kernel that loads early.
+    indices, source, winners = indices_of(idx, dst.shape[0]), as_rows(src), None
     if not unique:
         winners = new_output(dst, (dst.shape[0],), torch.int32)
-        for is_first in (True, False):
-            launch(
-                elect_kernel, ceil_div(indices.total, _POSITIONS), *indices, winners,
-                IS_FIRST=is_first, POSITIONS=_POSITIONS, FAULT=COPY_FAULT.code, **chained(dst.device),
-            )  # fmt: skip
-    _scatter(indices, src, dst, winners, copy_plan(dst.shape[1], dst.element_size()), COPY_FAULT, add=False)
+        launch(
+            elect_kernel, ceil_div(indices.total, _POSITIONS), *indices, winners,
+            POSITIONS=_POSITIONS, FAULT=COPY_FAULT.code, **chained(dst.device),
+        )  # fmt: skip
+    _scatter(indices, *source, dst, winners, copy_plan(dst.shape[1], dst.element_size()), COPY_FAULT, add=False)
 
 
 def _scatter(
     indices: Indices,
     src: torch.Tensor,
+    stride: int,
     dst: torch.Tensor,
     winners: torch.Tensor | None,
     tile: Plan,
@@ -168,11 +183,11 @@ def _scatter(
     *,
     add: bool,
 ) -> None:
-    src, stride = as_rows(src)
     # Rows of no width still have their indices checked.
     blocks = max(ceil_div(dst.shape[1], tile.block), 1)
     launch(
         scatter_kernel, ceil_div(indices.total, tile.rows) * blocks, *indices, src, dst, winners,
-        ADD=add, WIDTH=dst.shape[1], SRC_STRIDE=stride, DST_STRIDE=dst.stride(0), DST_STEP=dst.stride(1),
+        ADD=add, EARLY=winners is not None and dst.shape[1] * dst.element_size() <= _EARLY_BYTES,
+        WIDTH=dst.shape[1], SRC_STRIDE=stride, DST_STRIDE=dst.stride(0), DST_STEP=dst.stride(1),
         BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, FAULT=fault.code, num_warps=tile.warps, **chained(dst.device),
     )  # fmt: skip

@@ -1,12 +1,14 @@
 """Sorts a scatter's indices by the row that they name, stably, and measures the runs of equal rows.
 
-The sort is torch's. Each position finds the end of its run by bisection, so a long run costs no more than a short one.
+`triton_merge.py` does both for most calls. What it cannot take goes to torch's radix sort. Each position then finds the
+end of its run by bisection, so a long run costs no more than a short one.
 """
 
 import torch
 import triton
 import triton.language as tl
 
+from tilewright.ops.rows import triton_merge
 from tilewright.ops.rows.triton_targets import SIZES, Indices, target_rows
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.outputs import new_output
@@ -62,6 +64,8 @@ def spans_kernel(
 
 def sorted_runs(indices: Indices, fault: Fault) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """For each sorted position: its row of the table or -1, its span, and the position that it came from."""
+    if triton_merge.takes(indices.total, indices.table_rows):
+        return triton_merge.sorted_runs(indices, fault)[:3]
     count, programs, chaining = indices.total, ceil_div(indices.total, _POSITIONS), chained(indices.idx.device)
     keys = new_output(indices.idx, (count,), torch.int32 if indices.table_rows <= 2**31 else torch.int64)
     launch(keys_kernel, programs, *indices, keys, POSITIONS=_POSITIONS, FAULT=fault.code, **chaining)

@@ -46,12 +46,13 @@ def target_rows(
     positions: tl.tensor,
     FAULT: tl.constexpr,
 ) -> tl.tensor:
-    """The int64 row that the index at each int64 position names, or -1. A bad one gives -1 and flags the fault."""
+    """The int64 row that the index at each int64 position names, or -1. A bad one gives -1, and flags any FAULT."""
     rows = tl.load(idx + positions * idx_step, mask=positions < count, other=-1).to(tl.int64)
     if row_map is not None:
         mapped = (rows >= 0) & (rows < entries)
         entry = tl.load(row_map + rows * map_step, mask=mapped, other=-1).to(tl.int64)
         rows = tl.where(mapped | (rows == -1), entry, -2)
     present = (rows >= 0) & (rows < table_rows)
-    tl.store(fault + tl.zeros_like(positions), FAULT, mask=~present & (rows != -1))
+    if FAULT is not None:
+        tl.store(fault + tl.zeros_like(positions), FAULT, mask=~present & (rows != -1))
     return tl.where(present, rows, -1)
