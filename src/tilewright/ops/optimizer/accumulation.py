@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tilewright.ops.plain import full_precision
 from tilewright.runtime.triton.binding import is_traced
 
 # Row numbers, `(count,)`, and their values, `(count, width)`.
@@ -65,7 +66,11 @@ def _after_earlier(weight: torch.Tensor, later: torch.Tensor | None) -> tuple[to
 
 
 def _as_sparse(parts: list[Entries], rows: int) -> torch.Tensor:
-    indices, values = parts[0] if len(parts) == 1 else (torch.cat(each) for each in zip(*parts, strict=True))
+    indices, values = parts[0]
+    if len(parts) > 1:
+        # A CPU's autocast refuses to join 16-bit arrays of the dtype that it does not use.
+        with full_precision(values):
+            indices, values = (torch.cat(each) for each in zip(*parts, strict=True))
     return (torch.ops.tilewright.sparse_copy.default if is_traced() else _sparse_view)(indices, values, rows)
 
 
