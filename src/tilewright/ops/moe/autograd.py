@@ -124,9 +124,9 @@ def _layer_gradients(ctx: Any, dy: torch.Tensor | None, *_: object) -> Gradients
     del results, halves
     if not torch.compiler.is_compiling():
         ctx.maybe_clear_saved_tensors()
-    dgate_up = _gate_up_gradient(gate_up, dhalves, x, slots, offsets) if wants_gate_up else None
+    dgate_up = _gate_up_gradient(gate_up, dhalves, x, tokens, offsets) if wants_gate_up else None
     del dhalves
-    ddown = _down_gradient(down, weighted, dy, slots, offsets) if wants_down else None
+    ddown = _down_gradient(down, weighted, dy, tokens, offsets) if wants_down else None
     return dx, dgate_up, ddown, None, dweights, dresidual, None, None
 
 

@@ -35,6 +35,26 @@ def plan(depth: int) -> Plan:
     return Plan(lines=min(8192 // block, 64), block=block, warps=4)
 
 
+@triton.jit
+def load_weights(lines: tl.tensor, columns: tl.tensor, step: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Each is read once, so it may leave the cache first."""
+    pointers = lines + columns.to(tl.int64) * step
+    return tl.load(pointers, mask=mask, other=0.0, eviction_policy="evict_first").to(tl.float32)
+
+
+@triton.jit
+def vector_product(
+    vector: tl.tensor, lines: tl.tensor, in_lines: tl.tensor, step: tl.tensor, DEPTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """matrix @ vector in float32, given a column of pointers to the matrix's lines, and their mask."""
+    total = tl.zeros((lines.shape[0],), tl.float32)
+    for start in range(0, DEPTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        matrix = load_weights(lines, columns, step, in_lines & (columns < DEPTH))
+        total += tl.sum(matrix * load_float(vector + columns, columns < DEPTH), axis=1)
+    return total
+
+
 @triton.jit(do_not_specialize=["row_count"])
 def moe_few_rows(
     x: tl.tensor,
@@ -62,15 +82,12 @@ def moe_few_rows(
     starts = tl.load(offsets + places, mask=places <= EXPERTS, other=row_count)
     ends = tl.load(offsets + places + 1, mask=places < EXPERTS, other=row_count)
     expert = tl.sum((starts <= row).to(tl.int64)) - 1
-    owned_depth = tl.where((expert >= 0) & (expert < EXPERTS), DEPTH, 0)
+    is_owned = lines < tl.where((expert >= 0) & (expert < EXPERTS), WIDTH, 0)
 
-    weight_lines = weight + expert * expert_stride + tl.minimum(lines, WIDTH - 1).to(tl.int64)[:, None] * weight_stride
-    total = tl.zeros((LINES,), tl.float32)
-    for start in range(0, owned_depth, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        vector = load_float(x + row * x_stride + columns, columns < DEPTH)
-        total += tl.sum(load_float(weight_lines + columns, columns < DEPTH) * vector, axis=1)
-    store_float(out + row * WIDTH + lines, total, lines < WIDTH)
+    weight_lines = weight + expert * expert_stride + lines.to(tl.int64)[:, None] * weight_stride
+    total = vector_product(x + row * x_stride, weight_lines, is_owned[:, None], 1, DEPTH, BLOCK)
+    # A row that no expert owns may hold NaN.
+    store_float(out + row * WIDTH + lines, tl.where(is_owned, total, 0.0), lines < WIDTH)
     tl.store(fault, _BAD_OFFSETS, mask=tl.max(((starts < 0) | (starts > ends)).to(tl.int32)) > 0)
 
 

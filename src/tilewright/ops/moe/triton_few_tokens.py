@@ -16,6 +16,7 @@ import triton.language as tl
 
 from tilewright.ops.activation.triton_functions import activate
 from tilewright.ops.moe.contract import BAD_EXPERT
+from tilewright.ops.moe.triton_few_rows import load_weights, vector_product
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.chaining import chained, wait_for_inputs
@@ -43,12 +44,6 @@ def gate_up_plan(hidden: int) -> Plan:
 def down_plan(inner: int, choices: int) -> Plan:
     block = min(next_power_of_two(inner), max(8192 // choices, 8))
     return Plan(rows=clamp(32768 // (choices * block), 1, 4 if block >= 512 else 32), block=block, warps=8)
-
-
-@triton.jit
-def _load_weights(rows: tl.tensor, columns: tl.tensor, step: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    pointers = rows + columns.to(tl.int64) * step
-    return tl.load(pointers, mask=mask, other=0.0, eviction_policy="evict_first").to(tl.float32)
 
 
 @triton.jit
@@ -80,12 +75,8 @@ def moe_few_gate_up(
     # Rows of gate and of up alternate, so that one reduction serves both.
     paired = 2 * first + tl.arange(0, 2 * ROWS)[:, None]
     weight_rows = gate_up + expert * expert_stride + (paired // 2 + paired % 2 * INNER).to(tl.int64) * weight_stride
-    total = tl.zeros((2 * ROWS,), tl.float32)
-    for start in range(0, HIDDEN, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        mask = (paired < weight_row_count) & (columns < HIDDEN)
-        matrix = _load_weights(weight_rows, columns, weight_step, mask)
-        total += tl.sum(matrix * load_float(x + route // TOP_K * x_stride + columns, columns < HIDDEN), axis=1)
+    vector = x + route // TOP_K * x_stride
+    total = vector_product(vector, weight_rows, paired < weight_row_count, weight_step, HIDDEN, BLOCK)
     gate, up = tl.split(tl.reshape(total, (ROWS, 2)))
     rows = first + tl.arange(0, ROWS)
     store_float(gated + route * INNER + rows, activate(gate, ACTIVATION) * up, rows < INNER)
@@ -133,7 +124,7 @@ def moe_few_down(
     for start in range(0, INNER, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, None, :]
         mask = is_kept & (columns < INNER)
-        matrix = _load_weights(weight_rows, columns, weight_step, mask)
+        matrix = load_weights(weight_rows, columns, weight_step, mask)
         terms = matrix * (weight * load_float(gated + routes * INNER + columns, mask))
         total += tl.sum(tl.sum(terms, axis=2), axis=0)
     store_float(out + token * HIDDEN + rows, carried + scale * total, rows < HIDDEN)

@@ -36,6 +36,7 @@ def moe_gate_up_product(
     weight_step: tl.tensor,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
+    LINES: tl.constexpr,  # of the weight, which may be padded
     TOP_K: tl.constexpr,
     ALTERNATING: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -61,7 +62,7 @@ def moe_gate_up_product(
             in_rows = rows < end
             tokens = source_rows(routes, rows, in_rows, TOP_K)
             total = tile_product(
-                x + tokens * x_stride, in_rows, weight_rows, paired < 2 * INNER, weight_step, HIDDEN, STEP, PRECISION
+                x + tokens * x_stride, in_rows, weight_rows, paired < LINES, weight_step, HIDDEN, STEP, PRECISION
             )
             gate, up = tl.split(tl.reshape(total, (total.shape[0], COLUMNS // 2, 2)))
             mask = in_rows[:, None] & (columns < INNER)
@@ -79,21 +80,22 @@ def gated_rows(
     top_k: int,
     activation: str | None,
     halves: torch.Tensor | None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Also fills `halves`, if it is given, with gate beside up."""
-    if alternating := wants_turning(x, gate_up, groups.typical_rows):
-        # The turned copy is made in the order of a tile's columns, so that they are adjacent.
-        gate_up = torch.stack(gate_up.mT.tensor_split(2, dim=2), dim=3).flatten(2).mT
-    x, gate_up = product_operands(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), gate_up, groups.typical_rows)
-    _, stacked, hidden = gate_up.shape
-    gated = new_output(x, (groups.row_count, stacked // 2))
+    x, stacked = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), gate_up.shape[1]
+    # A turned copy is made in the order of a tile's columns, so that they are adjacent.
+    alternating = wants_turning(x, gate_up, groups.typical_rows)
+    x, gate_up = product_operands(x, gate_up, groups.typical_rows, paired=alternating)
+    _, lines, hidden = gate_up.shape
+    gated = new_output(x, (groups.row_count, stacked // 2)) if out is None else out
     itemsize, precision = triton_plans.operand_format(x, gate_up)
     tiling = triton_plans.gate_up(target_of(x.device), itemsize, groups.typical_rows, stacked, hidden)
     table = groups.table(tiling.rows)
     launch(
         moe_gate_up_product, len(table) * ceil_div(stacked, tiling.columns),
         x, gate_up, routes, table, gated, halves, x.stride(0), *gate_up.stride(),
-        HIDDEN=hidden, INNER=stacked // 2, TOP_K=top_k, ALTERNATING=alternating, ACTIVATION=activation,
-        PRECISION=precision, **tiling.constants(), **chained(x.device),
+        HIDDEN=hidden, INNER=stacked // 2, LINES=lines, TOP_K=top_k, ALTERNATING=alternating,
+        ACTIVATION=activation, PRECISION=precision, **tiling.constants(), **chained(x.device),
     )  # fmt: skip
     return gated

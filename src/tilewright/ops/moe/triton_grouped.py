@@ -33,6 +33,7 @@ def moe_grouped_product(
     weight_stride: tl.tensor,
     weight_step: tl.tensor,
     WIDTH: tl.constexpr,
+    LINES: tl.constexpr,  # of the weight, which may be padded
     DEPTH: tl.constexpr,
     ZERO_UNOWNED: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -51,7 +52,7 @@ def moe_grouped_product(
     weight_rows = weight + expert * expert_stride + columns.to(tl.int64) * weight_stride
     in_columns = columns < WIDTH
     # A tile that no expert owns loads nothing.
-    owned_end, owned_columns = tl.where(expert < 0, 0, end), columns < tl.where(expert < 0, 0, WIDTH)
+    owned_end, owned_columns = tl.where(expert < 0, 0, end), columns < tl.where(expert < 0, 0, LINES)
     for short in tl.static_range(2 if SHORT_ROWS else 1):
         if (end - first <= SHORT_ROWS) == (short == 1):
             rows = first.to(tl.int64) + tl.arange(0, SHORT_ROWS if short else ROWS)
@@ -69,11 +70,13 @@ def multiply(
     *,
     tokens: torch.Tensor | None = None,
     zero_unowned: bool = False,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Rows that no expert owns are left unwritten, unless `zero_unowned`."""
-    out = new_output(x, (groups.row_count, weight.shape[1]))
+    width = weight.shape[1]
+    out = new_output(x, (groups.row_count, width)) if out is None else out
     x, weight = product_operands(x, weight, groups.typical_rows)
-    _, width, depth = weight.shape
+    _, lines, depth = weight.shape
     if triton_streamed.suits(x, weight, out, groups):
         triton_streamed.multiply(x, weight, out, groups, tokens, zero_unowned)
         return out
@@ -83,7 +86,7 @@ def multiply(
     launch(
         moe_grouped_product, len(table) * ceil_div(width, tiling.columns),
         x, weight, tokens, out, table, x.stride(0), *weight.stride(),
-        WIDTH=width, DEPTH=depth, ZERO_UNOWNED=zero_unowned, PRECISION=precision,
+        WIDTH=width, LINES=lines, DEPTH=depth, ZERO_UNOWNED=zero_unowned, PRECISION=precision,
         **tiling.constants(), **chained(x.device),
     )  # fmt: skip
     return out

@@ -11,7 +11,6 @@ from tilewright.ops.moe.triton_dispatch import dispatch
 from tilewright.ops.moe.triton_gate_backward import through_gate
 from tilewright.ops.moe.triton_gate_up import gated_rows
 from tilewright.ops.moe.triton_grouped import multiply
-from tilewright.ops.moe.triton_sorted_rows import sorted_rows
 from tilewright.ops.moe.triton_tiles import Groups
 from tilewright.ops.moe.triton_weight_gradient import weight_gradient
 from tilewright.ops.operands import refuse_float64
@@ -107,12 +106,12 @@ def backward(
 
 
 def gate_up_gradient(
-    gate_up: torch.Tensor, dhalves: torch.Tensor, x: torch.Tensor, slots: torch.Tensor, offsets: torch.Tensor
+    gate_up: torch.Tensor, dhalves: torch.Tensor, x: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor
 ) -> torch.Tensor:
-    return weight_gradient(dhalves, sorted_rows(x, slots), offsets, gate_up)
+    return weight_gradient(x, dhalves, offsets, gate_up, tokens, turned=True)
 
 
 def down_gradient(
-    down: torch.Tensor, weighted: torch.Tensor, dy: torch.Tensor, slots: torch.Tensor, offsets: torch.Tensor
+    down: torch.Tensor, weighted: torch.Tensor, dy: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor
 ) -> torch.Tensor:
-    return weight_gradient(sorted_rows(dy, slots), weighted, offsets, down)
+    return weight_gradient(dy, weighted, offsets, down, tokens)

@@ -1,8 +1,8 @@
 """Cuts each expert's rows into tiles, on the device, and holds what the tiled products share.
 
 The table lists (expert, first row, end row) for each tile, so a product's program finds its work with one load. The
-host knows only an upper bound on the number of tiles; the spare entries are empty. Rows before offsets[0] and past
-offsets[-1] are tiles of expert -1. Bad offsets give no tiles at all. There are fewer than 2^31 rows.
+host knows only an upper bound on the number of tiles; the spare entries are empty. Rows past offsets[-1] and before
+offsets[0] are tiles of expert -1, which come last. Bad offsets give no tiles at all. There are fewer than 2^31 rows.
 """
 
 from typing import NamedTuple
@@ -47,11 +47,11 @@ def moe_tile_table(
     CHAINED: tl.constexpr,
 ) -> None:
     wait_for_inputs(CHAINED)
-    experts = tl.arange(0, BLOCK) - 1
-    starts = tl.load(offsets + experts, mask=(experts >= 0) & (experts <= EXPERTS), other=0)
-    starts = tl.where(experts > EXPERTS, row_count, starts)
-    ends = tl.load(offsets + experts + 1, mask=experts < EXPERTS, other=0)
-    ends = tl.where(experts >= EXPERTS, row_count, ends)
+    # Two more runs of rows follow the experts': those past offsets[-1], and those before offsets[0].
+    experts = tl.arange(0, BLOCK)
+    starts = tl.load(offsets + experts, mask=experts <= EXPERTS, other=0)
+    ends = tl.load(offsets + tl.where(experts < EXPERTS, experts + 1, 0), mask=experts <= EXPERTS + 1, other=0)
+    ends = tl.where(experts == EXPERTS, row_count, ends)
     is_bad = tl.max((starts > ends).to(tl.int32)) > 0
     tl.store(fault, _BAD_OFFSETS, mask=is_bad)
     starts, ends = tl.where(is_bad, 0, starts).to(tl.int32), tl.where(is_bad, 0, ends).to(tl.int32)
@@ -82,11 +82,17 @@ class Groups:
         self.typical_rows = min(next_power_of_two(ceil_div(row_count, self.num_experts)), 256)
         self._tables: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
+    def part(self, first: int, end: int) -> "Groups":
+        """The same rows, of which only the experts from `first` up to `end` own any."""
+        part = Groups(self.offsets[first : end + 1], self.row_count)
+        part.typical_rows = self.typical_rows
+        return part
+
     def table(self, height: int) -> torch.Tensor:
         return self._cut(height)[0]
 
     def tile_count(self, height: int) -> torch.Tensor:
-        """Two numbers on the device: the tiles up to the last expert's last, and all the tiles."""
+        """Two numbers on the device: the experts' tiles, and all the tiles."""
         return self._cut(height)[1]
 
     def _cut(self, height: int) -> tuple[torch.Tensor, torch.Tensor]:

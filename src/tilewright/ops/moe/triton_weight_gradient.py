@@ -1,11 +1,14 @@
 """dweight[e] = Σ dy[r].T @ x[r], over the rows r of expert e
 
-The tiles of the gradient are dealt out in turn to as many programs as run at once. For each tile, a program walks all
-its expert's rows in order, so there are no atomics, and an expert with no rows gets zeros. An expert has few rows, so
-all of a program's tiles share one loop, and the next one's loads are in flight while this one is stored.
-Both operands are sorted by expert. The forward pass has reported bad offsets; here they are only kept in range.
+The tiles of the gradient are dealt out in turn to the programs. For each tile, a program walks all its expert's rows
+in order, so there are no atomics, and an expert with no rows gets zeros. An expert has few rows, so all of a program's
+tiles share one pipeline, and the next one's loads are in flight while this one is stored.
+
+One operand may hold a row for each token, and be gathered. That one goes on the left, which is a tile's narrow side;
+if it is x, the tile is stored turned. The forward pass has reported bad offsets; here they are only kept in range.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -37,135 +40,136 @@ class Plan(NamedTuple):
 
 
 @launch_rule("triton.moe_weight_gradient")
-def plan(target: Target, itemsize: int, outs: int, ins: int, is_aligned: bool) -> Plan:
+def plan(target: Target, itemsize: int, height: int, width: int, is_aligned: bool) -> Plan:
     if itemsize == 4:
-        best = Plan(64, 64, 32, 4, 3 if target.capability else 2, 4 * target.processors, described=False)
+        # These tiles are slow, so a last, part-filled turn of them would cost more than further programs do.
+        best = Plan(64, 64, 32, 4, 3 if target.capability else 2, 32 * target.processors, described=False)
     elif target.is_hopper and is_aligned:
         best = Plan(128, 256, 64, 8, 4, target.processors, described=True)
     else:
         best = Plan(128, 128, 32, 8, 4 if target.capability else 2, 2 * target.processors, described=False)
-    rows, columns = clamp(next_power_of_two(outs), 16, best.rows), clamp(next_power_of_two(ins), 32, best.columns)
+    rows, columns = clamp(next_power_of_two(height), 16, best.rows), clamp(next_power_of_two(width), 32, best.columns)
     return best._replace(rows=rows, columns=columns, warps=best.warps if rows * columns >= 128 * 128 else 4)
 
 
 @triton.jit
-def _offsets_of(offsets: tl.tensor, expert: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """An expert past the last has no rows."""
-    return tl.load(offsets + tl.minimum(expert, EXPERTS)), tl.load(offsets + tl.minimum(expert + 1, EXPERTS))
-
-
-@triton.jit
-def _in_range(first: tl.tensor, end: tl.tensor, row_count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    first = tl.minimum(tl.maximum(first, 0), row_count)
-    return first.to(tl.int32), tl.minimum(tl.maximum(end, first), row_count).to(tl.int32)
-
-
-@triton.jit
-def _load_step(
-    x: tl.tensor,
-    stride: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    column: tl.tensor,
-    WIDTH: tl.constexpr,
-    STEP: tl.constexpr,
-    COLUMNS: tl.constexpr,
+def _load_padded(
+    x: tl.tensor, rows: tl.tensor, in_rows: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    if stride is None:
-        tile = load_rows(x, start, end, column)
-    else:
-        lanes, columns = tl.arange(0, STEP)[:, None], column + tl.arange(0, COLUMNS)[None, :]
-        mask = (lanes < end - start) & (columns < (WIDTH + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT)
-        tile = tl.load(x + (start.to(tl.int64) + lanes) * stride + columns, mask=mask, other=0.0)
-    return tile
+    PADDED: tl.constexpr = (WIDTH + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+    columns, mask = column + tl.arange(0, COLUMNS)[None, :], in_rows[:, None]
+    if PADDED % COLUMNS != 0:
+        mask &= columns < PADDED
+    return tl.load(x + columns + rows.to(tl.int64)[:, None] * PADDED, mask=mask, other=0.0)
 
 
 @triton.jit
 def _store_tile(
     dweight: tl.tensor,
-    expert_stride: tl.tensor,
     expert: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     tile: tl.tensor,
-    OUTS: tl.constexpr,
-    INS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TURNED: tl.constexpr,
+    DESCRIBED: tl.constexpr,
 ) -> None:
-    if expert_stride is None:
+    if TURNED:
+        _store_tile(dweight, expert, column, row, tile.T, WIDTH, HEIGHT, False, DESCRIBED)
+    elif DESCRIBED:
         dweight.store([expert, row, column], rounded(tile, dweight.dtype).reshape(1, tile.shape[0], tile.shape[1]))
     else:
-        outs, ins = row + tl.arange(0, tile.shape[0])[:, None], column + tl.arange(0, tile.shape[1])[None, :]
-        dweight += expert.to(tl.int64) * expert_stride
-        store_float(dweight + outs.to(tl.int64) * INS + ins, tile, (outs < OUTS) & (ins < INS))
+        rows, columns = row + tl.arange(0, tile.shape[0])[:, None], column + tl.arange(0, tile.shape[1])[None, :]
+        at = (tl.cast(expert, tl.int64) * HEIGHT + rows) * WIDTH + columns
+        store_float(dweight + at, tile, (rows < HEIGHT) & (columns < WIDTH))
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def moe_weight_gradient(
     offsets: tl.tensor,
-    # Each of these three is a pointer with its stride, or a descriptor with None.
-    dy: tl.tensor,
-    dy_stride: tl.tensor,
-    x: tl.tensor,
-    x_stride: tl.tensor,
+    tokens: tl.tensor,
+    # If DESCRIBED, these three are descriptors, but for a left that is gathered.
+    left: tl.tensor,
+    right: tl.tensor,
     dweight: tl.tensor,
-    expert_stride: tl.tensor,
     row_count: tl.tensor,
     EXPERTS: tl.constexpr,
-    OUTS: tl.constexpr,
-    INS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TURNED: tl.constexpr,
+    DESCRIBED: tl.constexpr,
     PRECISION: tl.constexpr,
-    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    ACROSS: tl.constexpr = (INS + COLUMNS - 1) // COLUMNS
-    TILES: tl.constexpr = (OUTS + ROWS - 1) // ROWS * ACROSS
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    TILES: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS * ACROSS
     wait_for_inputs(CHAINED)
-    tile, programs = tl.program_id(0), tl.num_programs(0)
-    experts = tl.arange(0, BLOCK)
-    firsts, ends = _in_range(*_offsets_of(offsets, experts, EXPERTS), row_count)
-    dealt = tl.cdiv((experts + 1) * TILES - tile, programs) - tl.cdiv(experts * TILES - tile, programs)
-    steps = tl.where(experts < EXPERTS, dealt * tl.maximum(tl.cdiv(ends - firsts, STEP), 1), 0)
-
-    start, end = _in_range(*_offsets_of(offsets, tile // TILES, EXPERTS), row_count)
-    next_first, next_end = _offsets_of(offsets, (tile + programs) // TILES, EXPERTS)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for _ in range(tl.sum(steps)):
+    lanes = tl.arange(0, STEP)
+    for tile in tl.range(tl.program_id(0), EXPERTS * TILES, tl.num_programs(0), flatten=True):
         expert, row, column = tile // TILES, tile % TILES // ACROSS * ROWS, tile % ACROSS * COLUMNS
-        a = _load_step(dy, dy_stride, start, end, row, OUTS, STEP, ROWS)
-        b = _load_step(x, x_stride, start, end, column, INS, STEP, COLUMNS)
-        is_last = end - start <= STEP
-        # No branch here: Triton would then issue the loads ahead of the product, and the matrix units would wait.
-        tile += tl.where(is_last, programs, 0)
-        next_first, next_end = _in_range(next_first, next_end, row_count)
-        start, end = tl.where(is_last, next_first, start + STEP), tl.where(is_last, next_end, end)
-        next_first, next_end = _offsets_of(offsets, (tile + programs) // TILES, EXPERTS)
-        total = add_product(a.T, b, total, PRECISION)
-        if is_last:
-            left, right = left_and_right(total)
-            _store_tile(dweight, expert_stride, expert, row, column, left, OUTS, INS)
-            _store_tile(dweight, expert_stride, expert, row, column + COLUMNS // 2, right, OUTS, INS)
-            total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        first = tl.minimum(tl.maximum(tl.load(offsets + expert), 0), row_count).to(tl.int32)
+        end = tl.minimum(tl.maximum(tl.load(offsets + expert + 1), first), row_count).to(tl.int32)
+        # At least one step, and Triton must know it, or the loops stay apart.
+        stop = tl.maximum(end, first + 1)
+        tl.assume(stop > first)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(first, stop, STEP):
+            in_rows = lanes < end - start
+            if tokens is not None:
+                # Clamped: a mask would be carried through every stage, and this loop is short of time for that.
+                sources = tl.load(tokens + tl.minimum((start + lanes).to(tl.uint32), row_count - 1))
+                a = _load_padded(left, sources, in_rows, row, HEIGHT, ROWS)
+            elif DESCRIBED:
+                a = load_rows(left, start, end, row)
+            else:
+                a = _load_padded(left, start + lanes, in_rows, row, HEIGHT, ROWS)
+            if DESCRIBED:
+                b = load_rows(right, start, end, column)
+            else:
+                b = _load_padded(right, start + lanes, in_rows, column, WIDTH, COLUMNS)
+            total = add_product(a.T, b, total, PRECISION)
+        low, high = left_and_right(total)
+        _store_tile(dweight, expert, row, column, low, HEIGHT, WIDTH, TURNED, DESCRIBED)
+        _store_tile(dweight, expert, row, column + COLUMNS // 2, high, HEIGHT, WIDTH, TURNED, DESCRIBED)
 
 
-def weight_gradient(dy: torch.Tensor, x: torch.Tensor, offsets: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """Only the shape and dtype of `weight` are used."""
-    dweight, row_count = new_output(weight, weight.shape), len(x)
-    num_experts, outs, ins = dweight.shape
-    dy, x = padded(dy), padded(x)
-    itemsize, precision = triton_plans.operand_format(dy, x)
-    is_aligned = dweight.dtype == x.dtype and can_describe(dy, x, dweight)
-    rows, columns, step, warps, stages, programs, described = plan(target_of(x.device), itemsize, outs, ins, is_aligned)
-    operands: tuple[object, ...] = dy, dy.stride(0), x, x.stride(0), dweight, dweight.stride(0)
+def weight_gradient(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    offsets: torch.Tensor,
+    weight: torch.Tensor,
+    tokens: torch.Tensor | None = None,
+    *,
+    turned: bool = False,
+) -> torch.Tensor:
+    """`left` is dy and `right` is x, or if `turned`, the reverse. Only the shape and dtype of `weight` are used.
+
+    With `tokens`, which are trusted, row r of `left` is `left[tokens[r]]`.
+    """
+    dweight, (row_count, width), height = new_output(weight, weight.shape), right.shape, left.shape[-1]
+    tokens = tokens if row_count else None
+    left, right = (padded(each).contiguous() for each in (left.reshape(math.prod(left.shape[:-1]), height), right))
+    itemsize, precision = triton_plans.operand_format(left, right)
+    is_aligned = dweight.dtype == left.dtype and can_describe(left, right, dweight)
+    tiling = plan(target_of(left.device), itemsize, height, width, is_aligned)
+    rows, columns, step, warps, stages, programs, described = tiling
+    operands: tuple[object, ...] = left, right, dweight
     if described:
-        results = describe_stack(dweight, rows, columns // 2)
-        operands = describe_rows(dy, step, rows), None, describe_rows(x, step, columns), None, results, None
+        operands = (
+            describe_rows(left, step, rows) if tokens is None else left,
+            describe_rows(right, step, columns),
+            describe_stack(dweight, columns // 2, rows) if turned else describe_stack(dweight, rows, columns // 2),
+        )
     launch(
-        moe_weight_gradient, min(programs, num_experts * ceil_div(outs, rows) * ceil_div(ins, columns)),
-        offsets.contiguous(), *operands, row_count,
-        EXPERTS=num_experts, OUTS=outs, INS=ins, PRECISION=precision, BLOCK=next_power_of_two(num_experts),
-        ROWS=rows, COLUMNS=columns, STEP=step, num_warps=warps, num_stages=stages, **chained(x.device),
+        moe_weight_gradient, min(programs, len(dweight) * ceil_div(height, rows) * ceil_div(width, columns)),
+        offsets.contiguous(), tokens, *operands, row_count,
+        EXPERTS=len(dweight), HEIGHT=height, WIDTH=width, TURNED=turned, DESCRIBED=described, PRECISION=precision,
+        ROWS=rows, COLUMNS=columns, STEP=step, num_warps=warps, **chained(left.device),
+        # Triton divides the stages between the tokens' loads and those that depend on them.
+        num_stages=stages if tokens is None else 2 * stages - 1,
     )  # fmt: skip
     return dweight
