@@ -120,13 +120,21 @@ def _grouped(name: str, weight: Quantized, offsets: list[int], dtype: str = "bfl
     return Case("grouped_linear", f"quantised, {name}", arguments, precision=dtype, **settings)
 
 
+def _in_slabs(slab_bytes: int, force: dict[str, Any] | None = None) -> dict[str, Any]:
+    settings = {"triton.quantized_experts.expands": True, "triton.quantized_experts.slab_bytes": slab_bytes}
+    return {"force": settings | (force or {}), "backends": ("triton",)}
+
+
 _STACK = random_weight("q4_k", (3, 20, 256))
+_STREAMED = {"triton.moe_streamed.enabled": True}
 _GROUPS = [
     _grouped("q4_k", _STACK, [2, 39, 39, 42], compiled=True),
     _grouped("q5_1", random_weight("q5_1", (2, 70, 96)), [0, 1, 45], "float32", slow=_ON_A_GPU),
     _grouped("float16", _STACK, [0, 9, 9, 45], "float16", slow=_ON_A_GPU),
     _grouped("a gradient", _STACK, [0, 9, 9, 45], gradients=True, **_ONLY_ON_CUDA),
     _grouped("offsets that decrease", _STACK, [0, 9, 8, 45], faults=True),
+    _grouped("in slabs", random_weight("q8_0", (3, 8, 32)), [2, 9, 30, 42], **_in_slabs(1024, _STREAMED)),
+    _grouped("in slabs, offsets that decrease", _STACK, [0, 9, 8, 45], faults=True, slow=_ON_A_GPU, **_in_slabs(1)),
 ]
 
 
@@ -169,6 +177,8 @@ _LAYERS = [
         _moe(dtype, tokens, ("q4_k", "q5_0"), dtype=dtype, slow=_ON_A_GPU)
         for dtype, tokens in (("float16", 1), ("float32", 11))
     ),
+    _moe("in slabs", 5, ("q4_0", "q5_1"), 32, 32, **_in_slabs(8192)),
+    _moe("in slabs, float32", 90, ("q4_k", "q5_0"), dtype="float32", slow=_ON_A_GPU, **_in_slabs(1)),
     _moe("a gradient", 11, ("q4_k", "q5_0"), gradients=True, **_ONLY_ON_CUDA),
     _moe("no tokens", 0, ("q4_k", "q5_0")),
     _moe("expert 4", 1, ("q4_k", "q5_0"), changes={"experts": given([[0, 4, 1]])}, faults=True),

@@ -8,7 +8,7 @@ from tilewright.ops.moe import triton_gate_up, triton_grouped, triton_layer, tri
 from tilewright.ops.moe.triton_combine import sum_routes
 from tilewright.ops.moe.triton_dispatch import sort_routes
 from tilewright.ops.moe.triton_tiles import Groups
-from tilewright.ops.quantized import triton_gather, triton_matvec, triton_tiles
+from tilewright.ops.quantized import triton_experts, triton_gather, triton_matvec, triton_tiles
 from tilewright.ops.quantized.formats import FORMATS
 from tilewright.ops.quantized.triton_epilogue import Epilogue
 from tilewright.ops.quantized.triton_matvec import Routes
@@ -64,13 +64,7 @@ def gather(
 
 
 def grouped(x: torch.Tensor, words: torch.Tensor, format: str, offsets: torch.Tensor) -> torch.Tensor:
-    return _grouped(x, _rows(words, format), Groups(offsets, len(x)))
-
-
-def _grouped(x: torch.Tensor, stack: Rows, groups: Groups) -> torch.Tensor:
-    y = new_output(x, (groups.row_count, len(stack.words) // groups.num_experts))
-    triton_tiles.multiply(x, stack, Epilogue(y), groups)
-    return y
+    return triton_experts.multiply(x, _rows(words, format), Groups(offsets, len(x)), zero_unowned=True)
 
 
 def layer(
@@ -102,14 +96,11 @@ def layer(
     slots, sources, offsets = sort_routes(experts, num_experts, routes_per_source=1)
     groups = Groups(offsets, len(sources))
     if gate_up_format:
-        rows = new_output(x, (len(sources), len(gate_up) // num_experts // 2))
-        gate = Epilogue(rows, activation=activation, gated=True)
-        triton_tiles.multiply(x, _rows(gate_up, gate_up_format), gate, groups, routes=sources, top_k=top_k)
-        del gate
+        rows = triton_experts.gated_rows(x, _rows(gate_up, gate_up_format), sources, groups, top_k, activation)
     else:
         rows = triton_gate_up.gated_rows(x, gate_up, sources, groups, top_k, activation, None)
     if down_format:
-        rows = _grouped(rows, _rows(down, down_format), groups)
+        rows = triton_experts.multiply(rows, _rows(down, down_format), groups)
     else:
         rows = triton_grouped.multiply(rows, down, groups, triton_plans.product)
     return sum_routes(rows, slots, weights, residual, scale)
