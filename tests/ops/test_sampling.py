@@ -150,6 +150,15 @@ def test_a_row_past_2_to_the_31_elements(place):
     assert tw.sample(logits).tolist() == tw.sample(logits, state, temperature=1, top_k=1).tolist() == [4, 9, 21]
 
 
+@pytest.mark.gpu
+def test_the_largest_vocabulary():
+    logits = torch.zeros(2**31 - 1, dtype=torch.bfloat16, device="cuda")
+    state = torch.zeros(4, dtype=torch.int32, device="cuda")
+    for column in (2**31 - 2, 5):
+        logits[column] = 100
+        assert tw.sample(logits) == tw.sample(logits, state, temperature=1) == column
+
+
 @pytest.mark.parametrize("op", [tw.sample, tw.reference.sample], ids=["kernels", "reference"])
 def test_compiles_with_changing_options_on_logits_that_need_a_gradient(op, place):
     torch.compiler.reset()

@@ -47,7 +47,8 @@ def peak_kernel(
         head = (body - start).to(tl.int32)
         length = aligned(VOCAB - head, _VECTOR)
         ends = tl.arange(0, 2 * _VECTOR)
-        ends = tl.where(ends < head, ends, ends + length.to(tl.int64))
+        # Spare ones repeat the last column. Past it, they could also pass 2^31.
+        ends = tl.where(ends < head, ends, length + tl.minimum(ends, VOCAB - 1 - length))
         end_values = load_values(logits + start, ends, VOCAB)
     else:
         body, head, length = start, 0, VOCAB
