@@ -50,17 +50,19 @@ def _append(cells: tl.tensor, length: tl.tensor, values: tl.tensor, mask: tl.ten
 
 
 @triton.jit
-def _listed(shortlist: tl.tuple, start: tl.tensor, HELD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """HELD keys of the list, and their columns."""
+def _listed(shortlist: tl.tuple, start: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """COUNT keys of the list, and their columns."""
     row_start, cells, stored, _, vocab = shortlist
-    places = start + tl.arange(0, HELD)
+    places = start + tl.arange(0, COUNT)
     columns = tl.load(cells + places, mask=places < stored, other=vocab)
     columns = tl.where(stored == 0, places, columns)
     return load_keys(row_start, columns, vocab), columns
 
 
 @triton.jit
-def _floor_of(keys: tl.tensor, rest: tl.tuple, least: tl.tensor, most: tl.tensor, KEY_BITS: tl.constexpr) -> tl.tensor:
+def _floor_of(
+    keys: tl.tensor, rest: tl.tuple, least: tl.tensor, most: tl.tensor, KEY_BITS: tl.constexpr, REREAD: tl.constexpr
+) -> tl.tensor:
     """A key that from `least` to `most` tokens reach. Where ties leave none, the largest that `least` reach."""
     floor = tl.full([], NAN_KEY, tl.int32)
     # Keys are signed and the search starts at -2^31, so the first bit flips the sign.
@@ -69,20 +71,22 @@ def _floor_of(keys: tl.tensor, rest: tl.tuple, least: tl.tensor, most: tl.tensor
         pivot = floor ^ bit.to(tl.int32, bitcast=True)
         count = tl.sum((keys >= pivot).to(tl.int32))
         if rest is not None:
-            for start in range(keys.shape[0], rest[3], keys.shape[0]):
-                count += tl.sum((_listed(rest, start, keys.shape[0])[0] >= pivot).to(tl.int32))
+            for start in range(keys.shape[0], rest[3], REREAD):
+                count += tl.sum((_listed(rest, start, REREAD)[0] >= pivot).to(tl.int32))
         floor = tl.where(count >= least, pivot, floor)
         bit = tl.where((count >= least) & (count <= most), 0, bit >> 1)
     return floor
 
 
 @triton.jit
-def _trial(floor: tl.tensor, held: tl.tuple, shortlist: tl.tuple, race: tl.tuple, VOCAB: tl.constexpr) -> tl.tuple:
+def _trial(
+    floor: tl.tensor, held: tl.tuple, shortlist: tl.tuple, race: tl.tuple, VOCAB: tl.constexpr, REREAD: tl.constexpr
+) -> tl.tuple:
     """The best of the tokens at or above `floor`, and their mass."""
     keys, columns = held
     best, mass = best_entrant(keys, columns, floor, race, VOCAB), mass_from(floor, keys, race[0], race[1])
-    for start in range(keys.shape[0], shortlist[3], keys.shape[0]):
-        more_keys, more_columns = _listed(shortlist, start, keys.shape[0])
+    for start in range(keys.shape[0], shortlist[3], REREAD):
+        more_keys, more_columns = _listed(shortlist, start, REREAD)
         best = tl.maximum(best, best_entrant(more_keys, more_columns, floor, race, VOCAB))
         mass += mass_from(floor, more_keys, race[0], race[1])
     return best, mass
@@ -110,6 +114,8 @@ def shortlist_kernel(
     CHAINED: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = (VOCAB + LANES - 1) // LANES
+    # Logits of the list's rest that are read at once. HELD alone would take a thousand steps through a row of ties.
+    REREAD: tl.constexpr = max(HELD, min(LANES // 2, 2048))
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     row_start, scratch = logits + row * row_stride, scratch + row * (2 * LANES + ROOM)
     lane_cells, cells = scratch + LANES, scratch + 2 * LANES
@@ -117,7 +123,7 @@ def shortlist_kernel(
     stream = stream_of(state, state_stride, state_step, row)
     maxima = tl.load(scratch + lanes)
     top = tl.max(maxima)
-    floor = _floor_of(maxima, None, top_k, top_k + top_k // 8, KEY_BITS)
+    floor = _floor_of(maxima, None, top_k, top_k + top_k // 8, KEY_BITS, REREAD)
     # Without this bound, a row with fewer than k tokens left by a mask would list them all.
     floor = tl.maximum(floor, least_live_key(top, inverse_temperature))
     lane_count = _append(lane_cells, 0, lanes, maxima >= floor, LANES)
@@ -135,10 +141,10 @@ def shortlist_kernel(
 
     shortlist = row_start, cells, tl.where(length > ROOM, 0, length), tl.where(length > ROOM, VOCAB, length), VOCAB
     held, race = _listed(shortlist, 0, HELD), (top, inverse_temperature, least_gap, stream)
-    floor = _floor_of(held[0], shortlist, top_k, top_k, KEY_BITS)
+    floor = _floor_of(held[0], shortlist, top_k, top_k, KEY_BITS, REREAD)
     holder, goal, is_open = tl.full([], NO_CANDIDATE, tl.int64), 0.0, tl.full([], True, tl.int1)
     while is_open:
-        challenger, mass = _trial(floor, held, shortlist, race, VOCAB)
+        challenger, mass = _trial(floor, held, shortlist, race, VOCAB, REREAD)
         is_beaten = mass >= goal
         # Any mass above a holder has the top's 1 in it.
         goal = tl.where(holder == NO_CANDIDATE, tl.maximum(top_p * mass, 1.0), goal)
