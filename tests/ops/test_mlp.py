@@ -165,3 +165,16 @@ MISTAKES = [
 def test_mistake(mistake, error, cause, field_device):
     with pytest.raises(error, match=re.escape(cause)):
         mistake(lambda *shape, dtype="float32": tw.zeros(shape, dtype, device=field_device))
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_small_unaligned_wide_layer_follows_its_weight(place, biased):
+    """With no gradient it has a kernel of ours, and with no bias that reads the weight where it lies."""
+    _, (weight,), biases = network((6, 130), place, torch.float16)
+    x, biases = torch.linspace(-1, 1, 65 * 6).view(65, 6).to(weight), biases if biased else None
+    with torch.no_grad():
+        for _ in range(3):
+            weight.neg_()
+            expected = tw.reference.mlp(x, [weight], biases, output_activation="silu")
+            actual = tw.mlp(x, [weight], biases, output_activation="silu")
+            torch.testing.assert_close(actual, expected, atol=2e-3, rtol=2e-3)
