@@ -118,6 +118,18 @@ CASES += [
         precision="bfloat16",
         backends=("webgpu",),
     ),
+    *(
+        Case(
+            "linear",
+            f"a depth in {splits} splits",
+            _arguments(70, 67, 77, "bfloat16", fused=True, gated=gated) | {"scale": 0.5},
+            force={"webgpu.gemm.splits": splits},
+            precision="bfloat16",
+            backends=("webgpu",),
+        )
+        # The last of four is empty.
+        for splits, gated in ((2, False), (4, True))
+    ),
     Case(
         "linear",
         "two rows, batches of loads that overshoot the depth",

@@ -4,7 +4,7 @@
 //   fn tile_left(row: u32, k: u32) -> vec4f        elements k to k + 3, where k < DEPTH; zeros past an edge
 //   fn tile_right(column: u32, k: u32) -> vec4f
 //   fn tile_finish(row: u32, column: u32, low: vec4f, high: vec4f)    the four results at `column`, and at column + 64
-// and every thread calls `multiply_tile(thread)`.
+// and every thread calls `multiply_tile(thread)`, or `multiply_slab` for a part of the depth.
 //
 // A thread keeps 8 × 8 results, so four shared reads feed 64 multiplications. Operands pass through shared memory in
 // slices 16 deep, as 4 × 4 blocks transposed in registers, and the next slice loads while this one is multiplied.
@@ -38,7 +38,8 @@ fn tile_stage(block: u32, values: mat4x4f) {
     }
 }
 
-fn multiply_tile(thread: u32) {
+// `first` is a multiple of 16, and so is `stop`, unless it is DEPTH.
+fn multiply_slab(thread: u32, first: u32, stop: u32) {
     let row_quad = thread / 16u;
     let column_quad = thread % 16u;
 #for row in range(8)
@@ -46,9 +47,9 @@ fn multiply_tile(thread: u32) {
     var high{{ row }} = vec4f();
 #endfor
 #for fetch in range(FETCHES)
-    var fetched{{ fetch }} = tile_fetch(thread + {{ fetch }}u * THREADS, 0u);
+    var fetched{{ fetch }} = tile_fetch(thread + {{ fetch }}u * THREADS, first);
 #endfor
-    for (var start = 0u; start < DEPTH; start += 16u) {
+    for (var start = first; start < stop; start += 16u) {
 #for fetch in range(FETCHES)
         tile_stage(thread + {{ fetch }}u * THREADS, fetched{{ fetch }});
 #endfor
@@ -71,4 +72,8 @@ fn multiply_tile(thread: u32) {
 #for row in range(8)
     tile_finish(4u * row_quad + {{ row % 4 + row // 4 * TILE_ROWS // 2 }}u, 4u * column_quad, low{{ row }}, high{{ row }});
 #endfor
+}
+
+fn multiply_tile(thread: u32) {
+    multiply_slab(thread, 0u, DEPTH);
 }

@@ -1,10 +1,11 @@
-"""Launches linear's shaders: the mat-vec for a few rows, the tiled product for more."""
+"""Launches linear's shaders: the mat-vec for a few rows. More go to the tiled product."""
 
 import math
 from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.ops.linear.contract import result_shape
+from tilewright.ops.linear.webgpu_gemm import Epilogue, multiply_tiles
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.webgpu import normalize
 from tilewright.ops.quantized.formats import GROUP
@@ -18,7 +19,6 @@ from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _MATVEC = Path(__file__).with_name("matvec.wgsl")
 _PACKED_MATVEC = Path(__file__).parents[1] / "quantized" / "matvec.wgsl"
-_GEMM = Path(__file__).with_name("gemm.wgsl")
 _MATVEC_ROWS = 8
 _PACKED_MATVEC_ROWS = 32  # on a GPU, which so few tiles would leave mostly idle
 _DENSE_MATVEC_ROWS = 64
@@ -36,10 +36,6 @@ class PackedMatvecPlan(NamedTuple):
     quads: int  # of four weight rows; even
     batch: int  # quads that are loaded together; it divides `quads`
     ahead: bool  # a batch is loaded while the one before it is multiplied, and the first before x
-
-
-class GemmPlan(NamedTuple):
-    tile_rows: int
 
 
 @launch_rule("webgpu.matvec")
@@ -69,13 +65,6 @@ def packed_matvec_plan(weight_rows: int, depth: int, gated: bool, is_gpu: bool) 
     if threads > 128:
         return PackedMatvecPlan(threads, quads=2, batch=2, ahead=False)
     return PackedMatvecPlan(threads, quads=4 if weight_rows > 4096 else 2, batch=1, ahead=True)
-
-
-@launch_rule("webgpu.gemm")
-def gemm_plan(rows: int, weight_rows: int) -> GemmPlan:
-    """The tallest tile that the rows fill, and that still leaves a large GPU enough workgroups."""
-    fitting = (tall for tall in (128, 64) if rows >= tall and ceil_div(rows, tall) * ceil_div(weight_rows, 128) >= 128)
-    return GemmPlan(tile_rows=next(fitting, 32))
 
 
 def _split_matvec(
@@ -111,37 +100,26 @@ def multiply(
     y = new_output(x, result_shape(x, weight, gated), out_dtype)
     rows, depth, outputs = math.prod(x.shape[:-1]), x.shape[-1], y.shape[-1]
     gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
-    epilogue = {"bias": Operand(bias, 4, outputs), "residual": Operand(residual, 4, outputs)}
-    writes = {"y": Operand(y, 4, outputs)}
-    constants: dict[str, object] = {"DEPTH": depth, "OUTPUTS": outputs, "GATED": gated, "ACTIVATION": activation}
+    epilogue = Epilogue(bias, activation, gated, scale, residual)
     is_gpu = x.owner.traits().is_gpu
     gpu_rows = _PACKED_MATVEC_ROWS if isinstance(weight, Quantized) else _DENSE_MATVEC_ROWS
     if norm is not None and rows > _MATVEC_ROWS:
         # A mat-vec would repeat this in every workgroup, which with many rows costs more than a launch.
         x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
         norm, gain, offset = None, None, 0.0
-    if rows <= (gpu_rows if is_gpu else _MATVEC_ROWS):
-        matrix, parts = bind("weight", weight, 8)
-        split = _split_matvec(rows, weight.shape[0], depth, parts, gated, is_gpu)
-        launch(
-            _PACKED_MATVEC if parts else _MATVEC,
-            ceil_div(rows, split["X_ROWS"]) * ceil_div(outputs, split["GROUP_OUTPUTS"]),
-            reads={"x": Operand(x, 8, depth), **matrix, "gain": Operand(gain, 8, depth)} | epilogue,
-            writes=writes,
-            constants=constants | split | {"NORMED": norm is not None, "OFFSET": offset != 0, "PARTS": parts},
-            params={"rows": rows, "depth": depth, "eps": eps, "weight_offset": offset, "scale": scale},
-        )
+    if rows > (gpu_rows if is_gpu else _MATVEC_ROWS):
+        multiply_tiles(x, weight, epilogue, y)
         return y
 
-    tile_rows, tile_outputs = gemm_plan(rows, weight.shape[0]).tile_rows, 64 if gated else 128
-    row_tiles = ceil_div(rows, tile_rows)
-    matrix, constants["PARTS"] = bind("weight", weight, 4)
+    matrix, parts = bind("weight", weight, 8)
+    split = _split_matvec(rows, weight.shape[0], depth, parts, gated, is_gpu)
+    prologue = {"NORMED": norm is not None, "OFFSET": offset != 0}
     launch(
-        _GEMM,
-        row_tiles * ceil_div(outputs, tile_outputs),
-        reads={"x": Operand(x, 4, depth), **matrix} | epilogue,
-        writes=writes,
-        constants=constants | {"THREADS": 2 * tile_rows, "TILE_ROWS": tile_rows, "TILE_OUTPUTS": tile_outputs},
-        params={"rows": rows, "row_tiles": row_tiles, "scale": scale},
+        _PACKED_MATVEC if parts else _MATVEC,
+        ceil_div(rows, split["X_ROWS"]) * ceil_div(outputs, split["GROUP_OUTPUTS"]),
+        reads={"x": Operand(x, 8, depth), **matrix, "gain": Operand(gain, 8, depth)} | epilogue.reads(outputs),
+        writes={"y": Operand(y, 4, outputs)},
+        constants=epilogue.constants(outputs) | split | prologue | {"DEPTH": depth, "PARTS": parts},
+        params={"rows": rows, "depth": depth, "eps": eps, "weight_offset": offset, "scale": scale},
     )
     return y
