@@ -10,6 +10,7 @@ import math
 import os
 import sys
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +24,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from tilewright.check.runner import Call
 from tilewright.ops import catalog
+from tilewright.ops.attention.triton_plan import HAS_KNOWN_GLUON
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
 from tilewright.runtime.triton.launch import Target, intercepted, target_of
@@ -35,6 +37,10 @@ TARGETS = {
 }
 
 
+def is_gluon(kernel):
+    return HAS_KNOWN_GLUON and kernel.is_gluon()
+
+
 def source_of(kernel, args, constants, gpu):
     """What Triton compiles for a launch, and its options."""
     # Triton reads `int` as int32: a large stride would wrap, and a stride of 1 would not be compiled in.
@@ -44,7 +50,8 @@ def source_of(kernel, args, constants, gpu):
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, options = binder(*args, **constants)
     options, signature, constexprs, attributes = kernel._pack_args(backend, constants, bound, specialization, options)
-    return ASTSource(kernel, signature, constexprs, attributes), options.__dict__
+    kind = import_module("triton.experimental.gluon._runtime").GluonASTSource if is_gluon(kernel) else ASTSource
+    return kind(kernel, signature, constexprs, attributes), options.__dict__
 
 
 def compile_launch(kernel, args, constants, gpu):
@@ -106,7 +113,7 @@ def launches_of(run, target):
 
 def variant_of(kernel, args, constants):
     """What sets a launch's shared memory. Only pipelined kernels come near the limit."""
-    if "num_stages" not in constants:
+    if "num_stages" not in constants and not is_gluon(kernel):
         return kernel.__name__
     tiles = [constants.get(name) for name in ("ROWS", "COLUMNS", "STEP", "KEYS", "CHANNELS", "TILES", "num_stages")]
     floats = [x.element_size() for x in args if hasattr(x, "is_floating_point") and x.is_floating_point()]
@@ -172,8 +179,9 @@ def check_target(target_name, only, folder, known):
 def main(target_names, only="", folder=None):
     gc.set_threshold(50_000)
     # Kernels are defined for real compilation. Only then are CPU tensors sent to them.
-    for path in sorted(Path(catalog.__file__).parent.glob("*/triton*.py")):
-        __import__(f"tilewright.ops.{path.parent.name}.{path.stem}")
+    for language in ("triton", "gluon") if HAS_KNOWN_GLUON else ("triton",):
+        for path in sorted(Path(catalog.__file__).parent.glob(f"*/{language}*.py")):
+            import_module(f"tilewright.ops.{path.parent.name}.{path.stem}")
     triton.knobs.runtime.interpret = False
     triton.knobs.compilation.disable_line_info = not folder
     os.environ["TRITON_INTERPRET"] = "1"

@@ -1,5 +1,6 @@
 import math
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -9,8 +10,11 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.check import run_case
+from tilewright.ops.attention import triton_plan
 from tilewright.ops.case import Case, normal
 from tilewright.ops.case import given as listed
+from tilewright.runtime.rules import forced
+from tilewright.runtime.triton.launch import intercepted
 
 
 def attend(device, q, k, v, **options):
@@ -95,11 +99,21 @@ def test_a_decode_recorded_at_129_keys_is_right_until_the_cache_is_full(kernel_d
         np.testing.assert_allclose(tw.to_numpy(replay()), expected, atol=2e-6)
 
 
+def test_an_unknown_release_of_triton_keeps_the_plain_kernel(place, monkeypatch):
+    monkeypatch.setattr(triton_plan, "HAS_KNOWN_GLUON", False)
+    monkeypatch.setitem(sys.modules, "tilewright.ops.attention.gluon_prefill", None)
+    x, launched = torch.zeros(1, 40, 1, 128, dtype=torch.float16, device=place), []
+    with forced({"triton.target.name": "sm_90"}), intercepted(lambda kernel, *_: launched.append(kernel.fn.__name__)):
+        tw.attention(x, x, x)
+    assert launched == ["flash_attention"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("q_len", "kv", "dim"), [(1, 32768, 128), (1, 32768, 256), (2000, 2000, 128), (999, 3000, 256)]
 )
 def test_real_sizes(kernel_device, q_len, kv, dim):
+    torch.manual_seed(0)
     q, k, v = (torch.randn(1, n, heads, dim, device="cuda").bfloat16() for n, heads in ((q_len, 8), (kv, 2), (kv, 2)))
     expected = tw.to_numpy(tw.reference.attention(q.float(), k.float(), v.float(), causal=True, scale=0.2))
     out = tw.attention(*(tw.asarray(x, device=kernel_device) for x in (q, k, v)), causal=True, scale=0.2)

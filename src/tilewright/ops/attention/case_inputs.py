@@ -23,6 +23,16 @@ def qkv(
     return {"q": normal((batch, q_len, heads, dim), dtype, layout=layout), "k": keys, "v": keys}
 
 
+def packed(
+    q_offsets: list[int], kv_offsets: list[int], totals: tuple[int, int] | None = None, **shape: Any
+) -> dict[str, Any]:
+    queries, keys = totals or (q_offsets[-1], kv_offsets[-1])
+    arrays = qkv(queries, keys, heads=shape.pop("heads", 2), kv_heads=1, **shape)
+    arrays = {name: normal(x.shape[1:], x.dtype, layout=x.layout) for name, x in arrays.items()}
+    bounds = {"max_q_len": 10**12, "max_kv_len": 10**12}
+    return arrays | {"q_offsets": given(q_offsets), "kv_offsets": given(kv_offsets)} | bounds
+
+
 def attention_case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None, **options: Any) -> Case:
     return Case("attention", name, arrays | {"return_lse": True} | options, **(settings or {}))
 

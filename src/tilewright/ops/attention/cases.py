@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ops.attention.case_inputs import INF, NAN, SINKS, attention_case, poisoned, qkv
+from tilewright.ops.attention.team_cases import team_cases
 from tilewright.ops.attention.training_cases import backward_cases, packed_cases
 from tilewright.ops.attention.workloads import WORKLOADS
 from tilewright.ops.case import KERNEL_FLOATS, Case, Data, given, normal
@@ -21,7 +22,9 @@ def _for_both_kernels(q_len: int) -> Iterator[Case]:
 
     plain, pair = qkv(q_len, 200), qkv(q_len, 200, batch=2)
     for dtype in KERNEL_FLOATS:
-        yield case(dtype, qkv(q_len, 300, 64, dtype), {"compiled": dtype != "float16"}, causal=True)
+        # For decoding, a head of 128 in 16 bits has the same tiles, and more channels.
+        is_compiled = dtype == "float32" or (dtype == "bfloat16" and q_len > 8)
+        yield case(dtype, qkv(q_len, 300, 64, dtype), {"compiled": is_compiled}, causal=True)
     for dim in (1, 24, 77, 128, 256, 512):
         arrays = qkv(q_len, 90, dim, "bfloat16", heads=2, kv_heads=1)
         yield case(f"head size {dim}", arrays, {"compiled": dim in (128 if q_len < 8 else 77, 256)}, causal=True)
@@ -47,7 +50,7 @@ def _for_both_kernels(q_len: int) -> Iterator[Case]:
     yield case("fewer keys than queries", qkv(q_len, 2), causal=True)
     yield case("no keys", qkv(q_len, 0))
     for layout in ("shifted", "padded", "strided", "swapped", "expanded"):
-        yield case(f"{layout} inputs", qkv(q_len, 140, batch=2, layout=layout), causal=True)
+        yield case(f"{layout} inputs", qkv(q_len, 140, batch=2, layout=layout), causal=True, splits=1)
 
     pool = normal((9, 24, 2, 32), "float16").with_value(np.s_[8], NAN)
     paged = pair | {"k": pool, "v": pool, "kv_len": given([100, 120])}
@@ -96,6 +99,7 @@ _SPOILED = normal((3, 4, 8)).with_value(np.s_[1], NAN).with_value(np.s_[:, 2], N
 CASES = [
     *backward_cases(),
     *packed_cases(),
+    *team_cases(),
     *_for_both_kernels(3),
     *_for_both_kernels(70),
     attention_case("one query", qkv(1, 1000, 64, "bfloat16", batch=2, heads=8), kv_len=given([1000, 129]), causal=True),

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ops.attention.case_inputs import NAN, SINKS, attention_case, poisoned, qkv
-from tilewright.ops.case import Case, given, normal
+from tilewright.ops.attention.case_inputs import NAN, SINKS, attention_case, packed, poisoned, qkv
+from tilewright.ops.case import Case, given
 
 _GPU_ONLY = {"slow": ("triton", "webgpu")}
 # A software driver takes seconds to compile each variant of a shader.
@@ -61,42 +61,32 @@ def backward_cases() -> Iterator[Case]:
         yield case(f"{layout} inputs", arrays, None if layout in ("swapped", "expanded") else _GPU_ONLY, causal=True)
 
 
-def _packed(
-    q_offsets: list[int], kv_offsets: list[int], totals: tuple[int, int] | None = None, **shape: Any
-) -> dict[str, Any]:
-    queries, keys = totals or (q_offsets[-1], kv_offsets[-1])
-    arrays = qkv(queries, keys, heads=shape.pop("heads", 2), kv_heads=1, **shape)
-    arrays = {name: normal(x.shape[1:], x.dtype, layout=x.layout) for name, x in arrays.items()}
-    bounds = {"max_q_len": 10**12, "max_kv_len": 10**12}
-    return arrays | {"q_offsets": given(q_offsets), "kv_offsets": given(kv_offsets)} | bounds
-
-
 def packed_cases() -> Iterator[Case]:
     def case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None, /, **options: Any) -> Case:
         settings = {"gradients": True} | (settings or {})
         return Case("attention_packed", name, arrays | {"return_lse": True} | options, **settings)
 
     square, uneven = [0, 9, 9, 20], ([0, 3, 3, 67, 72], [0, 2, 7, 77, 77])
-    arrays = _packed(square, square, dim=128, dtype="bfloat16", heads=1)
+    arrays = packed(square, square, dim=128, dtype="bfloat16", heads=1)
     yield case("causal", arrays, {"compiled": True} | _NEW_SHADER, causal=True)
     tight = {"max_q_len": 64, "max_kv_len": 70, "kv_offsets": given(uneven[1], "int64")}
-    yield case("tight bounds", _packed(*uneven) | tight, _GPU_ONLY)
+    yield case("tight bounds", packed(*uneven) | tight, _GPU_ONLY)
     options = {"causal": True, "window": 9, "softcap": 2.0}
-    yield case("window and soft cap", _packed(*uneven, heads=1), {"force": _HOPPER_PATHS} | _NEW_SHADER, **options)
-    yield case("a query to a sequence", _packed([0, 1, 2], [0, 200, 201]), _GPU_ONLY, causal=True, max_q_len=1)
-    unread = poisoned(_packed([2, 5, 9], [3, 5, 20], (12, 30), heads=4), np.s_[:3], np.s_[20:])
+    yield case("window and soft cap", packed(*uneven, heads=1), {"force": _HOPPER_PATHS} | _NEW_SHADER, **options)
+    yield case("a query to a sequence", packed([0, 1, 2], [0, 200, 201]), _GPU_ONLY, causal=True, max_q_len=1)
+    unread = poisoned(packed([2, 5, 9], [3, 5, 20], (12, 30), heads=4), np.s_[:3], np.s_[20:])
     unread["q"] = unread["q"].with_value(np.s_[:2], NAN).with_value(np.s_[9:], NAN)
     yield case("NaN in rows of no sequence, with sinks", unread, causal=True, sinks=SINKS, max_q_len=4)
     sparse = [0] * 1030 + [4] * 9 + [8] * 20
-    yield case("a thousand empty sequences", _packed(sparse, sparse))
+    yield case("a thousand empty sequences", packed(sparse, sparse))
     many, few_programs = list(range(5)), {"force": {"triton.attention_schedule.programs": 3}}
-    yield case("more blocks than programs", _packed(many, many), few_programs)
-    strided = _packed([0, 5, 8], [0, 2, 8], dtype="float32", layout="strided") | {
+    yield case("more blocks than programs", packed(many, many), few_programs)
+    strided = packed([0, 5, 8], [0, 2, 8], dtype="float32", layout="strided") | {
         "q_offsets": given([0, 5, 8], layout="strided")
     }
     yield case("strided inputs, float32", strided)
-    yield case("no sequences", _packed([0], [0], (3, 3)))
-    yield case("no rows", _packed([0, 0], [0, 0]))
+    yield case("no sequences", packed([0], [0], (3, 3)))
+    yield case("no rows", packed([0, 0], [0, 0]))
     mistakes: dict[str, dict[str, Any]] = {
         "query offsets that fall": {"q_offsets": given([0, 6, 4, 8])},
         "key offsets that fall": {"kv_offsets": given([0, 8, 2, 2])},
@@ -108,4 +98,4 @@ def packed_cases() -> Iterator[Case]:
         "a sequence past max_kv_len": {"max_kv_len": 3},
     }
     for name, changes in mistakes.items():
-        yield case(name, _packed([0, 2, 4, 8], [0, 2, 4, 8]) | changes, {"faults": True, "gradients": False})
+        yield case(name, packed([0, 2, 4, 8], [0, 2, 4, 8]) | changes, {"faults": True, "gradients": False})

@@ -1,14 +1,14 @@
 """Launches attention's backward pass: the queries' kernel, then the keys'.
 
 Each recomputes the weights, which makes seven products where one kernel with atomic sums would need five. In return
-the bits repeat, and the only scratch is two numbers for each row.
+the bits repeat, and the only scratch is two numbers for each row, with the sums of any shares.
 """
 
 from typing import Any
 
 import torch
 
-from tilewright.ops.attention import contract, triton_plan
+from tilewright.ops.attention import contract, triton_plan, triton_shares
 from tilewright.ops.attention.triton_key_gradients import key_gradients
 from tilewright.ops.attention.triton_operands import descriptors_of, operands
 from tilewright.ops.attention.triton_query_gradients import query_gradients
@@ -67,32 +67,36 @@ def backward(
 
     dq, dk, dv = (new_output(q, shape) for shape in shapes)
     tiles = triton_plan.query_plan(*traits)
-    table, blocks = schedule(q, k, packing, tiles.owned)
+    most_queries, most_keys = contract.longest(q, k, None, packing)
+    table, blocks, _ = schedule(q, k, packing, tiles.owned)
+    programs = blocks * kv_heads * ceil_div(dim, tiles.channels)
+    shares = triton_plan.share_plan(programs, 1, contract.reach(most_queries, most_keys, window), tiles, target).shares
+    dq_sums = triton_shares.new_sums(dq, shares, row_stats)
     launch(
-        query_gradients, blocks * kv_heads * ceil_div(dim, tiles.channels),
-        dq, out.contiguous(), lse.contiguous(), None if dlse is None else dlse.contiguous(),
+        query_gradients, programs * shares,
+        dq_sums, dq, shares, out.contiguous(), lse.contiguous(), None if dlse is None else dlse.contiguous(),
         *descriptors_of(tiles.descriptors, tiles.step, tiles.channels, k, v), table, *common,
         ROWS=tiles.owned, KEYS=tiles.step, **constants(tiles),
     )  # fmt: skip
+    triton_shares.finish(dq, shares, dq_sums)
     if heads == 0:
         return [dq, dk.zero_(), dv.zero_(), *([] if sinks is None else [sinks.new_zeros(0)])]
 
     tiles = triton_plan.key_plan(*traits, softcap is not None)
-    shares = triton_plan.share_plan(batch * kv_heads * ceil_div(capacity, tiles.owned), group, target).shares
-    # With one share, `row_stats` stands in for the sums, so that the kernel's types do not depend on the length.
-    share_sums = row_stats if shares == 1 else new_output(row_stats, (2, *dk.shape[:-1], shares, dim))
+    programs = batch * kv_heads * ceil_div(capacity, tiles.owned)
+    shares = triton_plan.share_plan(programs, group, most_queries, tiles, target).shares
+    dk_sums, dv_sums = (triton_shares.new_sums(gradient, shares, row_stats) for gradient in (dk, dv))
     passes = [(tiles, dk, None), (triton_plan.value_plan(*traits), None, dv)] if tiles.apart else [(tiles, dk, dv)]
     for tiles, *results in passes:
-        table, blocks = schedule(q, k, packing, tiles.owned, by_keys=True)
+        table, blocks, _ = schedule(q, k, packing, tiles.owned, by_keys=True)
         launch(
             key_gradients, blocks * kv_heads * shares * ceil_div(dim, tiles.channels),
-            share_sums, *results, shares,
+            dk_sums, dv_sums, *results, shares,
             *descriptors_of(tiles.descriptors, tiles.step, tiles.channels, q, dout), table, *common,
             ROWS=tiles.step, KEYS=tiles.owned, STAGES=tiles.stages, **constants(tiles),
         )  # fmt: skip
-    if shares > 1:
-        for gradient, total in zip((dk, dv), share_sums.sum(-2), strict=True):
-            gradient.copy_(total)
+    triton_shares.finish(dk, shares, dk_sums)
+    triton_shares.finish(dv, shares, dv_sums)
     return [dq, dk, dv] if sinks is None else [dq, dk, dv, _sink_gradients(sinks, *row_stats.unbind(-1))]
 
 

@@ -9,11 +9,22 @@ through the tensor memory accelerator, and masks only those on an edge. Channels
 import triton
 import triton.language as tl
 
+from tilewright.ops.attention.triton_offsets import Offsets
 from tilewright.ops.attention.triton_operands import stride_names
-from tilewright.ops.attention.triton_schedule import count_turns, locate, valid_keys
+from tilewright.ops.attention.triton_schedule import (
+    FEW_SEGMENTS,
+    OFFSET_NAMES,
+    count_turns,
+    locate,
+    locate_packed,
+    survey,
+    valid_keys,
+)
 from tilewright.ops.attention.triton_softmax import inner_tiles, masked_tiles
 from tilewright.ops.attention.triton_tiles import (
+    LN_2,
     LOG2_E,
+    LOWEST,
     addresses,
     has_nan,
     held,
@@ -21,29 +32,33 @@ from tilewright.ops.attention.triton_tiles import (
     query_rows,
     release_and_wait,
     seen_keys,
+    split_of,
     whole_tiles,
 )
 from tilewright.runtime.triton.numerics import rounded, store_float
 
-_LN_2 = tl.constexpr(0.6931471805599453)
-# The running maximum starts finite, so that a masked score minus it is -inf and never NaN.
-_LOWEST = tl.constexpr(-3.0e38)
+_SIZES = ["batch", "tokens", "capacity", "pool", "table_stride", "window", "splits"]
 
 
-@triton.jit(
-    do_not_specialize=[*stride_names(*"qkv"), "batch", "tokens", "capacity", "pool", "table_stride", "window", "splits"]
-)
+@triton.jit(do_not_specialize=[*stride_names(*"qkv"), *OFFSET_NAMES, *_SIZES])
 def flash_attention(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     k_tiles: tl.tensor_descriptor,
     v_tiles: tl.tensor_descriptor,
+    table: tl.tensor,
+    pool: tl.tensor,
+    table_stride: tl.tensor,
     sinks: tl.tensor,
     kv_start: tl.tensor,
     kv_len: tl.tensor,
-    table: tl.tensor,
     schedule: tl.tensor,
+    q_offsets: tl.tensor,
+    kv_offsets: tl.tensor,
+    sequences: tl.tensor,
+    max_q_len: tl.tensor,
+    max_kv_len: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
     lse: tl.tensor,
@@ -60,8 +75,6 @@ def flash_attention(
     batch: tl.tensor,
     tokens: tl.tensor,
     capacity: tl.tensor,
-    pool: tl.tensor,
-    table_stride: tl.tensor,
     window: tl.tensor,
     splits: tl.tensor,
     scale: float,
@@ -87,17 +100,22 @@ def flash_attention(
     k = operand(k, k_item_stride, k_stride, k_head_stride, ALIGN)
     v = operand(v, v_item_stride, v_stride, v_head_stride, ALIGN)
     # With no schedule to read, the arithmetic that places a program is done before the wait.
+    turns = 1
     if schedule is not None:
         release_and_wait(CHAINED)
-    for turn in tl.range(count_turns(schedule, KV_HEADS * splits), num_stages=1, disable_licm=True):
+        offsets = Offsets((q_offsets, tokens, max_q_len), (kv_offsets, capacity, max_kv_len), sequences)
+        blocks, surveyed = survey(schedule, offsets, tl.arange(0, FEW_SEGMENTS), flag, (GROUP, 0, ROWS))
+        turns = count_turns(blocks * KV_HEADS * splits)
+    for turn in tl.range(turns, num_stages=1, disable_licm=True):
         # Heads vary fastest, as in memory.
         program = tl.program_id(0) + turn * tl.num_programs(0)
-        kv_head, split = program % KV_HEADS, program // KV_HEADS % splits
-        item, rank, q_first, q_len, kv_first, key_count, is_sequence = locate(
-            program // KV_HEADS // splits, schedule, (batch, tokens, capacity),
-            tl.cdiv(tokens * GROUP, ROWS), COHORT=1,
-        )  # fmt: skip
-        query, head, in_rows, ends = query_rows(rank, q_len, kv_head, GROUP, ROWS)
+        kv_head, split, block = program % KV_HEADS, program // KV_HEADS % splits, program // KV_HEADS // splits
+        if schedule is None:
+            place = locate(block, None, (batch, tokens, capacity), tl.cdiv(tokens * GROUP, ROWS), COHORT=1)
+        else:
+            place = locate_packed(block, schedule, offsets, surveyed)
+        item, rank, q_first, q_len, kv_first, key_count, is_sequence = place
+        query, head, in_rows, ends = query_rows(rank, q_len, kv_head, tl.arange(0, ROWS), GROUP, ROWS)
         channels = tl.arange(0, CHANNELS)[None, :]
         q_rows = addresses(q, item, q_first + query, head)
         if schedule is None:
@@ -113,11 +131,9 @@ def flash_attention(
         start = span[0]
         if table is not None:
             start -= tl.where(start < span[1], start % min(PAGE & -PAGE, KEYS), 0)
-        share = tl.cdiv(tl.cdiv(tl.maximum(span[1] - start, 0), KEYS), splits) * KEYS
-        start += split * share
-        stop = tl.minimum(span[1], start + share)
+        start, stop = split_of((start, span[1]), split, splits, KEYS)
 
-        top = tl.full((ROWS,), _LOWEST, tl.float32)
+        top = tl.full((ROWS,), LOWEST, tl.float32)
         total = tl.zeros((ROWS,), tl.float32)
         if sinks is not None:
             sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
@@ -159,4 +175,4 @@ def flash_attention(
             store_float(out + at[:, None] * OUT_DIM + channels, results, is_owned)
         else:
             tl.store(parts + at[:, None] * OUT_DIM + channels, results, mask=is_owned)
-        tl.store(lse + at, tl.where(total == 0, -float("inf"), (top + tl.log2(divisor)) * _LN_2), mask=in_rows)
+        tl.store(lse + at, tl.where(total == 0, -float("inf"), (top + tl.log2(divisor)) * LN_2), mask=in_rows)

@@ -3,8 +3,7 @@
 A program owns a block of keys, so no sum is shared and results repeat. Its scores are transposed, keys by queries,
 which keeps the left operand of each second product in registers. It reads the rows' deltas and lse that the queries'
 kernel left, and has the same two loops and slices. Where both sums would not fit in registers, `dk` or `dv` is None,
-and a second launch does the other. Where there are few blocks, a KV head's query heads are split into shares,
-whose sums are left in float32.
+and a second launch does the other. Where there are few blocks, several programs take turns at the steps of each.
 """
 
 import triton
@@ -12,6 +11,7 @@ import triton.language as tl
 
 from tilewright.ops.attention.triton_operands import stride_names
 from tilewright.ops.attention.triton_schedule import count_turns, locate, valid_keys
+from tilewright.ops.attention.triton_shares import store_share
 from tilewright.ops.attention.triton_tiles import (
     addresses,
     capped,
@@ -25,7 +25,7 @@ from tilewright.ops.attention.triton_tiles import (
     score_gradients,
     within,
 )
-from tilewright.runtime.triton.numerics import dot, rounded, store_float
+from tilewright.runtime.triton.numerics import dot, rounded
 
 
 @triton.jit
@@ -55,33 +55,13 @@ def _seeing_queries(
     return (key >= first) & (key <= last), (lows, highs), (some_start, some_stop), (shared_start, shared_stop)
 
 
-@triton.jit
-def _place(
-    step: tl.tensor, start: tl.tensor, share: tl.tensor, shares: tl.tensor, GROUP: tl.constexpr, STEP: tl.constexpr
-) -> tl.tuple:
-    """A step's first query, and its head."""
-    is_whole = shares == 1
-    return start + tl.where(is_whole, step // GROUP, step) * STEP, tl.where(
-        is_whole, share * GROUP + step % GROUP, share
-    )
-
-
-@triton.jit
-def _store(
-    gradient: tl.tensor, share_sums: tl.tensor, shares: tl.tensor, at: tl.tensor, sums: tl.tensor, mask: tl.tensor
-) -> None:
-    if shares == 1:
-        store_float(gradient + at, sums, mask)
-    else:
-        tl.store(share_sums + at, sums, mask=mask)
-
-
 @triton.jit(do_not_specialize=[*stride_names(*"qkv", "dout"), "batch", "tokens", "capacity", "window", "shares"])
 def key_gradients(
-    share_sums: tl.tensor,  # those of dk, then those of dv
+    dk_sums: tl.tensor,
+    dv_sums: tl.tensor,
     dk: tl.tensor,
     dv: tl.tensor,
-    shares: tl.tensor,  # 1 or GROUP
+    shares: tl.tensor,
     q_tiles: tl.tensor_descriptor,
     dout_tiles: tl.tensor_descriptor,
     schedule: tl.tensor,
@@ -132,9 +112,11 @@ def key_gradients(
     k = operand(k, k_item_stride, k_stride, k_head_stride, ALIGN)
     v = operand(v, v_item_stride, v_stride, v_head_stride, ALIGN)
     dout = operand(dout, dout_item_stride, dout_stride, dout_head_stride, ALIGN)
-    for turn in tl.range(count_turns(schedule, KV_HEADS * shares * SLICES), num_stages=1, disable_licm=True):
+    turns = 1 if schedule is None else count_turns(tl.load(schedule) * KV_HEADS * shares * SLICES)
+    for turn in tl.range(turns, num_stages=1, disable_licm=True):
         program = tl.program_id(0) + turn * tl.num_programs(0)
-        first_channel, share = program % SLICES * CHANNELS, program // SLICES % (KV_HEADS * shares)
+        first_channel, share = program % SLICES * CHANNELS, program // SLICES % shares
+        kv_head = program // SLICES // shares % KV_HEADS
         item, rank, q_first, q_len, kv_first, key_count, _is_sequence = locate(
             program // (SLICES * KV_HEADS * shares), schedule, (batch, tokens, capacity),
             tl.cdiv(capacity, KEYS), COHORT,
@@ -142,20 +124,20 @@ def key_gradients(
         start, length = valid_keys(item, key_count, kv_start, kv_len, flag)
         key = rank * KEYS + tl.arange(0, KEYS)
         is_seen, bounds, span, shared = _seeing_queries(rank * KEYS, q_len, start, length, window, CAUSAL, KEYS)
-        k_rows = addresses(k, item, kv_first + key, share // shares), is_seen
-        v_rows = addresses(v, item, kv_first + key, share // shares), is_seen
+        k_rows = addresses(k, item, kv_first + key, kv_head), is_seen
+        v_rows = addresses(v, item, kv_first + key, kv_head), is_seen
         keys, values = load_rows(k_rows, first_channel, DIM, CHANNELS), load_rows(v_rows, first_channel, DIM, CHANNELS)
         keys, values = held(keys, HELD > 0), held(values, HELD > 1)
         first_row = item.to(tl.int64) * (KV_HEADS * GROUP) * tokens + q_first
 
         dkeys, dvalues = tl.zeros((KEYS, CHANNELS), tl.float32), tl.zeros((KEYS, CHANNELS), tl.float32)
-        done = span[0]
+        # A step takes ROWS queries of one head.
+        steps, done = tl.cdiv(span[1] - span[0], ROWS) * GROUP, tl.zeros_like(share)
         if HAS_INNER:
-            tiles = tl.where(q_len - span[0] >= ROWS, tl.cdiv(span[1] - span[0], ROWS), 0)
-            done += tiles * ROWS
-            for step in tl.range(tiles * GROUP // shares, num_stages=STAGES):
+            done = tl.where(q_len - span[0] >= ROWS, steps, 0)
+            for step in tl.range(share, done, shares, num_stages=STAGES):
                 # A tile that would pass the last query moves back, and masks those that are done already.
-                first_new, head = _place(step, span[0], share, shares, GROUP, ROWS)
+                first_new, head = span[0] + step // GROUP * ROWS, kv_head * GROUP + step % GROUP
                 first = tl.minimum(first_new, q_len - ROWS)
                 row = first_row + head.to(tl.int64) * tokens + first
                 queries = load_whole(q, q_tiles, (item, q_first + first, head), ROWS, DIM, CHANNELS)
@@ -178,12 +160,13 @@ def key_gradients(
             if CAUSAL:
                 is_spoilt = has_nan(tl.where(is_seen[:, None], dkeys + dvalues, 0.0))
                 dkeys, dvalues = tl.where(is_spoilt, 0.0, dkeys), tl.where(is_spoilt, 0.0, dvalues)
-                done = tl.where(is_spoilt, span[0], done)
+                done = tl.where(is_spoilt, 0, done)
 
-        STEP: tl.constexpr = min(ROWS, 32)
-        for rest in tl.range(tl.cdiv(span[1] - done, STEP) * GROUP // shares, num_stages=1, disable_licm=True):
-            first_left, head = _place(rest, done, share, shares, GROUP, STEP)
-            query = first_left + tl.arange(0, STEP)
+        PARTS: tl.constexpr = max(ROWS // 32, 1)
+        for part in tl.range(tl.cdiv(steps - done - share, shares) * PARTS, num_stages=1, disable_licm=True):
+            rest = share + part // PARTS * shares
+            query = span[0] + rest // GROUP * ROWS + part % PARTS * (ROWS // PARTS) + tl.arange(0, ROWS // PARTS)
+            head = kv_head * GROUP + rest % GROUP
             by_head, present = first_row + head.to(tl.int64) * tokens + query, query < span[1]
             q_rows = addresses(q, item, q_first + query, head), present
             dout_rows = addresses(dout, item, q_first + query, head), present
@@ -204,10 +187,11 @@ def key_gradients(
                 dvalues = dot(rounded(weights, DTYPE), finite_part(douts), dvalues, PRECISION)
 
         channels = first_channel + tl.arange(0, CHANNELS)[None, :]
-        at = ((item.to(tl.int64) * capacity + kv_first + key) * (KV_HEADS * shares) + share)[:, None] * OUT_DIM
+        # A scalar and offsets that are constants. As 64 bits for each element, they would spill.
+        at = (((share.to(tl.int64) * batch + item) * capacity + kv_first + rank * KEYS) * KV_HEADS + kv_head) * OUT_DIM
+        lanes = tl.arange(0, KEYS).to(tl.int64)[:, None] * (KV_HEADS * OUT_DIM) + channels
         is_owned = (key < (capacity if schedule is None else length))[:, None] & (channels < OUT_DIM)
         if dk is not None:
-            _store(dk, share_sums, shares, at + channels, tl.where(is_seen[:, None], dkeys * scale, 0.0), is_owned)
+            store_share(dk + at, dk_sums + at, shares, lanes, tl.where(is_seen[:, None], dkeys * scale, 0.0), is_owned)
         if dv is not None:
-            dv_sums = share_sums + batch.to(tl.int64) * capacity * (KV_HEADS * GROUP * OUT_DIM)
-            _store(dv, dv_sums, shares, at + channels, tl.where(is_seen[:, None], dvalues, 0.0), is_owned)
+            store_share(dv + at, dv_sums + at, shares, lanes, tl.where(is_seen[:, None], dvalues, 0.0), is_owned)

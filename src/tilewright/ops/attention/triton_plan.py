@@ -3,12 +3,16 @@
 from typing import NamedTuple
 
 import torch
+import triton
 
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target
 from tilewright.runtime.triton.numerics import dot_precision
+from tilewright.spec import ceil_div, clamp
 
 DECODE_ROWS = 16
+# Gluon's interface changes from one release to the next, so other releases must not import gluon_*.py.
+HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.9."))
 
 
 class Plan(NamedTuple):
@@ -32,7 +36,10 @@ class Plan(NamedTuple):
 def plan(packed_rows: int, channels: int, itemsize: int, target: Target) -> Plan:
     """`packed_rows` is queries × heads per KV head. Two sizes of tile serve them all, so lengths compile nothing."""
     row_bytes = channels * itemsize
-    if packed_rows <= DECODE_ROWS:
+    if packed_rows <= DECODE_ROWS and _splits_float32(channels, itemsize, target):
+        # The three parts of a larger tile would spill.
+        best = Plan(DECODE_ROWS, 16 if channels == 128 else 32, 4, 3, False, False, programs_per_processor=2)
+    elif packed_rows <= DECODE_ROWS:
         # Wide heads leave shared memory for one program only.
         resident = 2 if row_bytes <= 256 else 1
         best = Plan(DECODE_ROWS, 64, 4, 3, has_inner=False, descriptors=False, programs_per_processor=resident)
@@ -59,6 +66,27 @@ def plan(packed_rows: int, channels: int, itemsize: int, target: Target) -> Plan
         else:
             return best._replace(stages=1)
     return best
+
+
+class TeamPlan(NamedTuple):
+    enabled: bool
+    keys: int
+    slots: int  # each for a tile of keys or of values
+    blocks: int  # whose queries are in shared memory at once
+    registers: int  # for a thread of a team; the copying warps get what is left
+    rows: int = 128
+    programs_per_processor: int = 1
+    least_tiles: int = 4
+    cohort_heads: int = 32
+
+
+@launch_rule("triton.attention_teams")
+def team_plan(channels: int, itemsize: int, target: Target) -> TeamPlan:
+    """For gluon_prefill.py. Narrower heads are bound by their softmax, which the plain kernel's many programs hide."""
+    enabled = HAS_KNOWN_GLUON and target.is_hopper and itemsize == 2 and channels in (128, 256)
+    if channels == 256:
+        return TeamPlan(enabled, keys=64, slots=4, blocks=1, registers=240)
+    return TeamPlan(enabled, keys=128, slots=5, blocks=1, registers=232)
 
 
 class GradientPlan(NamedTuple):
@@ -112,9 +140,13 @@ def value_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
 
 
 @launch_rule("triton.attention_shares")
-def share_plan(programs: int, group: int, target: Target) -> SharePlan:
-    """With too few blocks of keys to fill the device, each query head gets programs of its own."""
-    return SharePlan(group if programs < 2 * target.processors else 1)
+def share_plan(programs: int, group: int, length: int, tiles: GradientPlan, target: Target) -> SharePlan:
+    """With too few blocks to fill the device, each head of a group gets programs of its own, and then its `length`."""
+    if programs >= 2 * target.processors:
+        return SharePlan(1)
+    # Fewer of the quickest steps take less time than adding up their shares.
+    most = ceil_div(length, tiles.step) // (8 if tiles.has_inner else 1)
+    return SharePlan(group * clamp(target.processors // max(programs * group, 1), 1, max(most, 1)))
 
 
 @launch_rule("triton.attention_schedule")

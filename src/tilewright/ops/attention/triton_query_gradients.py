@@ -4,6 +4,7 @@ A program owns a block of rows, as in the forward pass, and recomputes their wei
 repeat. It also leaves each row's base-2 lse and delta, head by head, for the keys' kernel. One pipelined loop takes the
 whole tiles, and masks only those on an edge. A careful loop takes the rest, or everything if a NaN turned up, since
 that may have come through a mask as 0 × NaN. A head too wide for shared memory is owned in slices of channels.
+Where there are few blocks, several programs take a share each of a block's keys.
 """
 
 import triton
@@ -11,6 +12,7 @@ import triton.language as tl
 
 from tilewright.ops.attention.triton_operands import stride_names
 from tilewright.ops.attention.triton_schedule import count_turns, locate, valid_keys
+from tilewright.ops.attention.triton_shares import store_share
 from tilewright.ops.attention.triton_tiles import (
     LOG2_E,
     addresses,
@@ -25,15 +27,18 @@ from tilewright.ops.attention.triton_tiles import (
     query_rows,
     score_gradients,
     seen_keys,
+    split_of,
     whole_tiles,
     within,
 )
-from tilewright.runtime.triton.numerics import dot, rounded, store_float
+from tilewright.runtime.triton.numerics import dot, rounded
 
 
-@triton.jit(do_not_specialize=[*stride_names(*"qkv", "dout"), "batch", "tokens", "capacity", "window"])
+@triton.jit(do_not_specialize=[*stride_names(*"qkv", "dout"), "batch", "tokens", "capacity", "window", "shares"])
 def query_gradients(
+    dq_sums: tl.tensor,
     dq: tl.tensor,
+    shares: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     dlse: tl.tensor,
@@ -85,16 +90,19 @@ def query_gradients(
     k = operand(k, k_item_stride, k_stride, k_head_stride, ALIGN)
     v = operand(v, v_item_stride, v_stride, v_head_stride, ALIGN)
     dout = operand(dout, dout_item_stride, dout_stride, dout_head_stride, ALIGN)
-    for turn in tl.range(count_turns(schedule, KV_HEADS * SLICES), num_stages=1, disable_licm=True):
+    turns = 1 if schedule is None else count_turns(tl.load(schedule) * KV_HEADS * shares * SLICES)
+    for turn in tl.range(turns, num_stages=1, disable_licm=True):
         program = tl.program_id(0) + turn * tl.num_programs(0)
         first_channel, kv_head = program % SLICES * CHANNELS, program // SLICES % KV_HEADS
+        share = program // (SLICES * KV_HEADS) % shares
         item, rank, q_first, q_len, kv_first, key_count, _is_sequence = locate(
-            program // (SLICES * KV_HEADS), schedule, (batch, tokens, capacity),
+            program // (SLICES * KV_HEADS) // shares, schedule, (batch, tokens, capacity),
             tl.cdiv(tokens * GROUP, ROWS), COHORT,
         )  # fmt: skip
         start, length = valid_keys(item, key_count, kv_start, kv_len, flag)
-        query, head, in_rows, ends = query_rows(rank, q_len, kv_head, GROUP, ROWS)
+        query, head, in_rows, ends = query_rows(rank, q_len, kv_head, tl.arange(0, ROWS), GROUP, ROWS)
         bounds, span, shared = seen_keys(query, ends, q_len, start, length, window, CAUSAL)
+        span = split_of(span, share, shares, KEYS)
         token, has_keys = q_first + query, bounds[0] < bounds[1]
         at = (item.to(tl.int64) * tokens + token) * (KV_HEADS * GROUP) + head
         q_rows, dout_rows = (addresses(q, item, token, head), has_keys), (addresses(dout, item, token, head), has_keys)
@@ -109,7 +117,7 @@ def query_gradients(
             deltas += tl.sum(outs.to(tl.float32) * incoming.to(tl.float32), axis=1)
         deltas = tl.where(lses == -float("inf"), 0.0, deltas)
         by_head = (item.to(tl.int64) * (KV_HEADS * GROUP) + head) * tokens + token
-        if first_channel == 0:
+        if first_channel + share == 0:
             tl.store(row_stats + 2 * by_head, lses, mask=in_rows)
             tl.store(row_stats + 2 * by_head + 1, deltas, mask=in_rows)
 
@@ -151,4 +159,6 @@ def query_gradients(
             acc = dot(rounded(dscores, keys.dtype), finite_part(keys), acc, PRECISION)
 
         channels = first_channel + tl.arange(0, CHANNELS)[None, :]
-        store_float(dq + at[:, None] * OUT_DIM + channels, acc * scale, in_rows[:, None] & (channels < OUT_DIM))
+        at += share.to(tl.int64) * batch * tokens * (KV_HEADS * GROUP)
+        is_owned = in_rows[:, None] & (channels < OUT_DIM)
+        store_share(dq, dq_sums, shares, at[:, None] * OUT_DIM + channels, acc * scale, is_owned)

@@ -13,7 +13,9 @@ from tilewright.runtime.triton.chaining import wait_for_inputs
 from tilewright.runtime.triton.layout import aligned
 from tilewright.runtime.triton.numerics import dot, rounded, tanh
 
-LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
+# A running maximum starts finite, so that a masked score minus it is -inf and never NaN.
+LOWEST = tl.constexpr(-3.0e38)
 
 
 @triton.jit
@@ -35,14 +37,14 @@ def capped(scores: tl.tensor, scale: float, softcap: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def query_rows(
-    rank: tl.tensor, q_len: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+    rank: tl.tensor, q_len: tl.tensor, kv_head: tl.tensor, lanes: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tuple:
-    """Each row's query and head, whether it exists, and the block's first and last query.
+    """For these `lanes` of a block: each row's query and head, whether it exists, and the block's first and last query.
 
     The last rows see the most keys, so they have rank 0. Spare rows repeat the last query.
     """
     first_row = (tl.cdiv(q_len * GROUP, ROWS) - 1 - rank) * ROWS
-    rows = first_row + tl.arange(0, ROWS)
+    rows = first_row + lanes
     ends = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, q_len - 1)
     return tl.minimum(rows // GROUP, q_len - 1), kv_head * GROUP + rows % GROUP, rows < q_len * GROUP, ends
 
@@ -59,7 +61,7 @@ def seen_keys(
 ) -> tl.tuple:
     """Three ranges of keys, each without its end: those of each row, those of some row, and those of every row."""
     stop = length
-    lows, highs = tl.zeros_like(query) + start, tl.zeros_like(query) + stop
+    lows, highs = 0 * query + start, 0 * query + stop
     shared_start, shared_stop = start, stop
     if CAUSAL:
         highs = length - q_len + query + 1
@@ -68,6 +70,13 @@ def seen_keys(
             lows = tl.maximum(lows, highs - window)
             start, shared_start = tl.maximum(start, shared_stop - window), tl.maximum(start, stop - window)
     return (lows, highs), (start, stop), (shared_start, shared_stop)
+
+
+@triton.jit
+def split_of(span: tl.tuple, split: tl.tensor, splits: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
+    """One of `splits` even parts of a range, in whole steps. The last ones may end before they start."""
+    size = tl.cdiv(tl.cdiv(tl.maximum(span[1] - span[0], 0), STEP), splits) * STEP
+    return span[0] + split * size, tl.minimum(span[1], span[0] + (split + 1) * size)
 
 
 @triton.jit

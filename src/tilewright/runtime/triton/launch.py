@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.torch import TorchDevice, torch_device
@@ -150,8 +149,8 @@ def _describe(args: tuple[Any, ...], key: list[object]) -> list[object] | None:
             if (items := _describe(arg, key)) is None:
                 return None
             arg = tuple(items)
-        elif kind is TensorDescriptor:
-            key += kind, arg.base.dtype, tuple(arg.block_shape), arg.padding
+        elif kind.__name__ == "TensorDescriptor":  # Triton's, or Gluon's, which has a layout
+            key += kind, arg.base.dtype, tuple(arg.block_shape), arg.padding, getattr(arg, "layout", None)
         else:
             return None
         values.append(arg)
