@@ -154,8 +154,8 @@ def test_a_row_past_2_to_the_31_elements(place):
 def test_the_largest_vocabulary():
     logits = torch.zeros(2**31 - 1, dtype=torch.bfloat16, device="cuda")
     state = torch.zeros(4, dtype=torch.int32, device="cuda")
-    for column in (2**31 - 2, 5):
-        logits[column] = 100
+    for column, logit in ((2**31 - 2, 100), (5, 200)):
+        logits[column] = logit
         assert tw.sample(logits) == tw.sample(logits, state, temperature=1) == column
 
 

@@ -14,9 +14,9 @@ from tiny_field import TINY, batch
 
 import tilewright as tw
 from tilewright.errors import is_out_of_memory
-from tilewright.runtime import outputs
 from tilewright.runtime.exhaustion import MemoryGuard
 from tilewright.runtime.memory import Pool
+from tilewright.runtime.outputs import outputs_from
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
 
@@ -39,11 +39,12 @@ def full_after(count, device):
     def new_tensor(shape, dtype):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=owner.place)
 
+    if owner.info.backend == "triton":
+        with outputs_from(limited(new_tensor, torch.OutOfMemoryError)):
+            yield
+        return
     with pytest.MonkeyPatch.context() as patch:
-        if owner.info.backend == "triton":
-            patch.setattr(outputs, "_allocator", limited(new_tensor, torch.OutOfMemoryError))
-        else:
-            patch.setattr(type(owner.pool), "take", limited(Pool.take, MemoryError))
+        patch.setattr(type(owner.pool), "take", limited(Pool.take, MemoryError))
         yield
 
 
