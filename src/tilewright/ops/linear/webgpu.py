@@ -20,8 +20,8 @@ from tilewright.spec import ceil_div, clamp, next_power_of_two
 _MATVEC = Path(__file__).with_name("matvec.wgsl")
 _PACKED_MATVEC = Path(__file__).parents[1] / "quantized" / "matvec.wgsl"
 _MATVEC_ROWS = 8
-_PACKED_MATVEC_ROWS = 32  # on a GPU, which so few tiles would leave mostly idle
-_DENSE_MATVEC_ROWS = 64
+# On a GPU, the tiled product is no quicker up to these.
+_PACKED_MATVEC_ROWS, _DENSE_MATVEC_ROWS = 24, 64
 
 
 class MatvecPlan(NamedTuple):

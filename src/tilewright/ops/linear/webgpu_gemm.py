@@ -13,8 +13,9 @@ from tilewright.spec import ceil_div, clamp
 
 _GEMM, _JOIN = (Path(__file__).with_name(name) for name in ("gemm.wgsl", "join.wgsl"))
 _TILE_COLUMNS, _SLICE_DEPTH, _JOIN_THREADS = 128, 16, 128
-# WebGPU does not say how large a GPU is. These fill an H200, and keep the splits' sums to about 16 MB.
-_BUSY_THREADS, _LEAST_SPLIT_DEPTH = 1 << 16, 128
+# By a tile's rows. WebGPU does not say how large a GPU is: these fill an H100, and keep the splits' sums under 17 MB.
+_BUSY_THREADS = {128: 1 << 16, 64: 1 << 15, 32: 1 << 15}
+_LEAST_SPLIT_DEPTH = 128
 
 
 class Epilogue(NamedTuple):
@@ -42,7 +43,7 @@ def gemm_plan(rows: int, weight_rows: int, depth: int, is_gpu: bool) -> GemmPlan
     tall = next((tall for tall in (128, 64) if ceil_div(rows, tall) * tall <= rows * 4 // 3), 32)
     threads = 2 * tall * ceil_div(rows, tall) * ceil_div(weight_rows, _TILE_COLUMNS)
     most = max(depth // _LEAST_SPLIT_DEPTH, 1) if is_gpu else 1
-    return GemmPlan(tall, clamp(_BUSY_THREADS // max(threads, 1), 1, most))
+    return GemmPlan(tall, clamp(_BUSY_THREADS[tall] // max(threads, 1), 1, most))
 
 
 def multiply_tiles(x: Array, weight: Weight, epilogue: Epilogue, y: Array) -> None:
