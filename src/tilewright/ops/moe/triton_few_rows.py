@@ -18,7 +18,7 @@ from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
-from tilewright.spec import ceil_div, next_power_of_two
+from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _BAD_OFFSETS = tl.constexpr(BAD_OFFSETS.code)
 
@@ -30,9 +30,10 @@ class Plan(NamedTuple):
 
 
 @launch_rule("triton.moe_few_rows")
-def plan(depth: int) -> Plan:
+def plan(width: int, depth: int) -> Plan:
+    """A narrow weight gets short tiles, or a row would be the work of one or two programs."""
     block = min(next_power_of_two(depth), 2048)
-    return Plan(lines=min(8192 // block, 64), block=block, warps=4)
+    return Plan(lines=min(8192 // block, clamp(next_power_of_two(width) // 16, 8, 64)), block=block, warps=4)
 
 
 @triton.jit
@@ -98,7 +99,7 @@ def suits(x: torch.Tensor, weight: torch.Tensor) -> bool:
 def multiply(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     row_count, (num_experts, width, depth) = len(x), weight.shape
     out = new_output(x, (row_count, width))
-    lines, block, warps = plan(depth)
+    lines, block, warps = plan(width, depth)
     x, x_stride = as_rows(x)
     launch(
         moe_few_rows, row_count * ceil_div(width, lines),

@@ -40,10 +40,13 @@ class Plan(NamedTuple):
 
 
 @launch_rule("triton.moe_weight_gradient")
-def plan(target: Target, itemsize: int, height: int, width: int, is_aligned: bool) -> Plan:
+def plan(target: Target, itemsize: int, experts: int, height: int, width: int, is_aligned: bool) -> Plan:
     if itemsize == 4:
         # These tiles are slow, so a last, part-filled turn of them would cost more than further programs do.
         best = Plan(64, 64, 32, 4, 3 if target.capability else 2, 32 * target.processors, described=False)
+        if experts * ceil_div(height, 64) * ceil_div(width, 64) < target.processors:
+            # No two programs share a tile, so only smaller tiles and more warps can fill the device.
+            return best._replace(rows=32, columns=32, step=64, warps=8)
     elif target.is_hopper and is_aligned:
         best = Plan(128, 256, 64, 8, 4, target.processors, described=True)
     else:
@@ -155,7 +158,7 @@ def weight_gradient(
     left, right = (padded(each).contiguous() for each in (left.reshape(math.prod(left.shape[:-1]), height), right))
     itemsize, precision = triton_plans.operand_format(left, right)
     is_aligned = dweight.dtype == left.dtype and can_describe(left, right, dweight)
-    tiling = plan(target_of(left.device), itemsize, height, width, is_aligned)
+    tiling = plan(target_of(left.device), itemsize, len(dweight), height, width, is_aligned)
     rows, columns, step, warps, stages, programs, described = tiling
     operands: tuple[object, ...] = left, right, dweight
     if described:
