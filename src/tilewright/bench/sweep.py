@@ -142,7 +142,7 @@ def _wall_seconds(calls: Sequence[Call]) -> list[float]:
 def _device_seconds(call: Call, wall: float, flushed: Tensor, device: Device) -> float:
     """As `timing.device_seconds`, from a few calls. A slow host can only add to a time, so the least counts."""
     count = clamp(int(_SECONDS_PER_FIGURE / wall), 3, 6)
-    return min(event_seconds(call, count, min(1.5 * wall + 1e-4, 0.004), flushed, device))
+    return min(event_seconds(call, count, min(3 * wall + 2e-4, 0.012), flushed, device))
 
 
 def summary(job: Job, found: dict[Point, list[Figures]]) -> Result:
