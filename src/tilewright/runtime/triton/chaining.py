@@ -30,7 +30,7 @@ def chained(device: torch.device) -> dict[str, bool]:
 
 @triton.jit
 def wait_for_inputs(CHAINED: tl.constexpr) -> None:
-    """Every program must call this before its first load or store."""
+    """Every program must call this before it stores, or loads what an earlier kernel may still be writing."""
     if CHAINED:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
