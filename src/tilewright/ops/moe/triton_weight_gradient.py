@@ -158,8 +158,12 @@ def weight_gradient(
     left, right = (padded(each).contiguous() for each in (left.reshape(math.prod(left.shape[:-1]), height), right))
     itemsize, precision = triton_plans.operand_format(left, right)
     is_aligned = dweight.dtype == left.dtype and can_describe(left, right, dweight)
-    tiling = plan(target_of(left.device), itemsize, len(dweight), height, width, is_aligned)
+    target = target_of(left.device)
+    tiling = plan(target, itemsize, len(dweight), height, width, is_aligned)
     rows, columns, step, warps, stages, programs, described = tiling
+    if tokens is not None and target.capability:
+        # Triton divides the stages between the tokens' loads and those that depend on them. AMD has no room for more.
+        stages = 2 * stages - 1
     operands: tuple[object, ...] = left, right, dweight
     if described:
         operands = (
@@ -171,8 +175,6 @@ def weight_gradient(
         moe_weight_gradient, min(programs, len(dweight) * ceil_div(height, rows) * ceil_div(width, columns)),
         offsets.contiguous(), tokens, *operands, row_count,
         EXPERTS=len(dweight), HEIGHT=height, WIDTH=width, TURNED=turned, DESCRIBED=described, PRECISION=precision,
-        ROWS=rows, COLUMNS=columns, STEP=step, num_warps=warps, **chained(left.device),
-        # Triton divides the stages between the tokens' loads and those that depend on them.
-        num_stages=stages if tokens is None else 2 * stages - 1,
+        ROWS=rows, COLUMNS=columns, STEP=step, num_warps=warps, num_stages=stages, **chained(left.device),
     )  # fmt: skip
     return dweight
