@@ -66,10 +66,12 @@ def elect_kernel(
     rows = target_rows(idx, row_map, fault, count, entries, table_rows, idx_step, map_step, positions, FAULT)
     # Atomics on one word take turns. Padding names one row many times over, and only its last need stand.
     rows = tl.where(following == rows, -1, rows)
-    displaced = tl.atomic_xchg(winners + rows, positions.to(tl.int32), mask=rows >= 0, sem="relaxed")
+    # By way of an integer, or Triton 3.6 gives AMD a buffer exchange that it cannot assemble.
+    words = (winners.to(tl.int64) + 4 * rows).to(winners.dtype)
+    displaced = tl.atomic_xchg(words, positions.to(tl.int32), mask=rows >= 0, sem="relaxed")
     is_later = (rows >= 0) & (displaced > positions) & (displaced < count)
     is_later &= tl.load(idx + displaced.to(tl.int64) * idx_step, mask=is_later, other=-1) == rows
-    tl.atomic_max(winners + rows, displaced, mask=is_later, sem="relaxed")
+    tl.atomic_max(words, displaced, mask=is_later, sem="relaxed")
 
 
 @triton.jit
