@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.attention.triton_tiles import release_and_wait
+from tilewright.ops.attention.triton_tiles import LOWEST, release_and_wait
 from tilewright.ops.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -54,7 +54,7 @@ def _merge_block(
     block = tl.program_id(0) % BLOCKS
     rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :, None]
     channels = block * CHANNELS + tl.arange(0, CHANNELS)[None, None, :]
-    top = tl.full((1, ROWS, 1), -3.0e38, tl.float32)
+    top = tl.full((1, ROWS, 1), LOWEST, tl.float32)
     total = tl.zeros((1, ROWS, 1), tl.float32)
     acc = tl.zeros((1, ROWS, CHANNELS), tl.float32)
     for first in range(0, part_count, PARTS):

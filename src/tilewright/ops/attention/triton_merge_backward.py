@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tilewright.ops.attention.triton_tiles import LOWEST
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch
@@ -68,7 +69,7 @@ def merge_gradients(
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     in_rows, douts, stride = rows < row_count, dout + rows * DIM, row_count.to(tl.int64)
-    top = tl.full((ROWS, 1), -3.0e38, tl.float32)
+    top = tl.full((ROWS, 1), LOWEST, tl.float32)
     total, projected = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     heaviest, most = tl.full((ROWS, 1), -1, tl.int64), tl.zeros((ROWS, 1), tl.float32)
     for part in range(part_count):
