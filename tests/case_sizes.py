@@ -2,7 +2,7 @@
 
 import math
 
-from tilewright.ops.case import map_data
+from tilewright.ops._common.case import map_data
 
 
 def sizes_of(case):

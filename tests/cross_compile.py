@@ -21,10 +21,11 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
+from triton_sources import import_kernels
 
 from tilewright.check.runner import Call
-from tilewright.ops import catalog
-from tilewright.ops.attention.triton_plan import HAS_KNOWN_GLUON
+from tilewright.ops._common import catalog
+from tilewright.ops.attention.triton.config import HAS_KNOWN_GLUON
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
 from tilewright.runtime.triton.launch import Target, intercepted, target_of
@@ -179,9 +180,7 @@ def check_target(target_name, only, folder, known):
 def main(target_names, only="", folder=None):
     gc.set_threshold(50_000)
     # Kernels are defined for real compilation. Only then are CPU tensors sent to them.
-    for language in ("triton", "gluon") if HAS_KNOWN_GLUON else ("triton",):
-        for path in sorted(Path(catalog.__file__).parent.glob(f"*/{language}*.py")):
-            import_module(f"tilewright.ops.{path.parent.name}.{path.stem}")
+    import_kernels()
     triton.knobs.runtime.interpret = False
     triton.knobs.compilation.disable_line_info = not folder
     os.environ["TRITON_INTERPRET"] = "1"

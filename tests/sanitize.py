@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from tilewright.check.runner import run_once
-from tilewright.ops import catalog
+from tilewright.ops._common import catalog
 from tilewright.runtime.registry import get_device
 
 MEMCHECK = shlex.split(

@@ -17,8 +17,8 @@ from manual import ROOT
 
 import tilewright as tw
 from tilewright.check.runner import Call
-from tilewright.ops import catalog
-from tilewright.ops.case import map_data
+from tilewright.ops._common import catalog
+from tilewright.ops._common.case import map_data
 from tilewright.runtime.recording import arrays_in
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.triton.launch import intercepted

@@ -14,14 +14,14 @@ from tilewright.ops.moe import grouped_linear, moe, moe_combine, moe_dispatch, m
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.quantized import quantize
-from tilewright.ops.quantized.weight import Quantized
 from tilewright.ops.rope import rope, rope_and_cache, write_kv
 from tilewright.ops.rows import gather_rows, scatter_add_rows, scatter_copy_rows
 from tilewright.ops.sampling import random_state, sample
-from tilewright.runtime.array import Array
+from tilewright.quant.weight import Quantized
 from tilewright.runtime.arrays import asarray, record, synchronize, to_numpy, zeros
 from tilewright.runtime.device import DeviceInfo
 from tilewright.runtime.registry import backend_of, devices
+from tilewright.runtime.shader.array import Array
 
 __all__ = [
     "Array",

@@ -13,7 +13,7 @@ from manual import ROOT
 
 import tilewright as tw
 from tilewright import bench, cli
-from tilewright.ops import catalog
+from tilewright.ops._common import catalog
 
 each_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
 

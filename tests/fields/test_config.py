@@ -13,7 +13,7 @@ from tilewright.fields.encodings import build_encoding
 from tilewright.fields.optimizer import Decay
 from tilewright.ops.encoding.levels import levels_of
 from tilewright.ops.encoding.parts import Grid, Harmonics, Identity, Padding, Waves
-from tilewright.ops.training.contract import Adam
+from tilewright.ops.field_training.contract import Adam
 
 COMMENTED = """// Größe: small
 {

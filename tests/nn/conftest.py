@@ -1,7 +1,7 @@
 import pytest
 
 # Triton must be imported while it is still told to interpret, which `where` may undo.
-import tilewright.ops.optimizer.autograd  # noqa: F401
+import tilewright.ops.sparse_optimizer.triton.binding  # noqa: F401
 
 
 @pytest.fixture(params=["reference", "triton"])

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
 from tilewright.check.runner import Call
-from tilewright.ops import catalog
+from tilewright.ops._common import catalog
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.triton.launch import intercepted
 

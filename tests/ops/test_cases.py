@@ -2,7 +2,7 @@ import pytest
 from case_plan import DEVICES, HAS_CUDA, SLOW, needs_gpu
 
 from tilewright.check import run_case
-from tilewright.ops import catalog
+from tilewright.ops._common import catalog
 
 
 def runs():

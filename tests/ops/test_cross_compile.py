@@ -4,8 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import tilewright
-from tilewright.ops.attention.triton_plan import HAS_KNOWN_GLUON
+from triton_sources import kernel_files
 
 SCRIPT = Path(__file__).parents[1] / "cross_compile.py"
 TARGETS = ("sm_80", "sm_89", "sm_90", "gfx942")
@@ -14,8 +13,7 @@ ONLY_FOR_HOPPER = {"hopper_prefill", "clear_counter", "moe_streamed_product"}
 
 def launched_kernels():
     """The first argument of every call of `launch` in the files that this release of Triton uses."""
-    package, languages = Path(tilewright.__file__).parent, ("triton", "gluon") if HAS_KNOWN_GLUON else ("triton",)
-    trees = [ast.parse(path.read_text()) for each in languages for path in package.glob(f"ops/*/{each}*.py")]
+    trees = [ast.parse(path.read_text()) for path in kernel_files()]
     calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]
     return {call.args[0].id for call in calls if getattr(call.func, "id", None) == "launch"}
 

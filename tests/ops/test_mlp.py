@@ -48,7 +48,7 @@ def test_each_slope_is_the_derivative(activation):
 def test_each_slope_in_wgsl(webgpu, tmp_path):
     shader = tmp_path / "slopes.wgsl"
     shader.write_text("""
-#from "ops/activation/formulas.wgsl" import helpers, slope
+#from "ops/activation/shaders/formulas.wgsl" import helpers, slope
 {{ helpers() }}
 #for kind in KINDS
 {{ slope("slope%d_" % loop.index0, kind) }}
@@ -88,7 +88,8 @@ def test_derivatives_of_the_second_and_third_order(sizes, activation, place):
 def test_a_run_that_the_compiler_cannot_fit_is_halved(place, monkeypatch):
     from triton.runtime.errors import OutOfResources
 
-    from tilewright.ops.mlp import triton_backward, triton_forward
+    from tilewright.ops.mlp.triton import backward as triton_backward
+    from tilewright.ops.mlp.triton import forward as triton_forward
 
     def with_room_for_two_layers(launch):
         def run(*args, NET, **constants):

@@ -115,7 +115,7 @@ def test_a_fused_network_is_one_launch_and_stores_no_activation(vulkan, launched
 def test_every_activation_and_slope(vulkan, tmp_path):
     """In one shader: a software driver takes seconds to compile a network for each."""
     source = tmp_path / "formulas.slang"
-    source.write_text("""#from "ops/activation/formulas.slang" import helpers, SLOPES, VALUES
+    source.write_text("""#from "ops/activation/shaders/formulas.slang" import helpers, SLOPES, VALUES
         {{ helpers() }}
         void run(uint group, uint thread) {
             let a = x_load(group);

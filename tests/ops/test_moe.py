@@ -9,8 +9,8 @@ from moe_layers import assert_same_bits, each_path, layer_inputs, looped_layer, 
 
 import tilewright as tw
 from tilewright.check import run_case
-from tilewright.ops.case import KERNEL_FLOATS, Case, integers, normal
-from tilewright.ops.moe import autograd
+from tilewright.ops._common.case import KERNEL_FLOATS, Case, integers, normal
+from tilewright.ops.moe.triton import binding as autograd
 
 
 def layer_from_steps(x, gate_up, down, experts, weights):

@@ -2,25 +2,22 @@
 
 import contextlib
 import functools
-import importlib
-from pathlib import Path
 
 import pytest
 import torch
 from case_sizes import sizes_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from triton_sources import import_kernels
 
 import tilewright as tw
 from tilewright.check.runner import Call
-from tilewright.ops import catalog
+from tilewright.ops._common import catalog
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.triton.launch import intercepted
 
 # Kernels too: one that was first imported during the search below would stay interpreted, on a GPU as well.
-for pattern in "*/triton*.py", "*/autograd.py":
-    for path in sorted(Path(catalog.__file__).parent.glob(pattern)):
-        importlib.import_module(f"tilewright.ops.{path.parent.name}.{path.stem}")
+import_kernels()
 OPS = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tilewright::"))
 
 

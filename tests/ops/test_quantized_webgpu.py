@@ -5,12 +5,12 @@ import pytest
 
 import tilewright as tw
 from tilewright.check import run_case
-from tilewright.ops.case import Case, integers, map_data, normal
+from tilewright.ops._common.case import Case, integers, map_data, normal
 from tilewright.ops.norm.contract import Norm
-from tilewright.ops.quantized.cases import random_rows, random_weight
-from tilewright.ops.quantized.formats import FORMATS
-from tilewright.ops.quantized.packing import Fields, decode, pack
-from tilewright.ops.quantized.weight import Quantized, Rows
+from tilewright.ops.quantized.testing.cases import random_rows, random_weight
+from tilewright.quant.formats import FORMATS
+from tilewright.quant.packing import Fields, decode, pack
+from tilewright.quant.weight import Quantized, Rows
 
 # Rows straddle the ends of these bindings.
 SMALL_BINDINGS = {"webgpu.device.binding_bytes": 4096}

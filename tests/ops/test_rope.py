@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.check import run_case
-from tilewright.ops.case import KERNEL_FLOATS, Case
-from tilewright.ops.rope.cases import fused
+from tilewright.ops._common.case import KERNEL_FLOATS, Case
+from tilewright.ops.rope.testing.cases import fused
 
 POSITIONS = torch.tensor([[0, 1, 7, 8191, 131071], [5, 4, 3, 2, 100000]])
 

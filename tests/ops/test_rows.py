@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.check import run_case
-from tilewright.ops.case import KERNEL_FLOATS, Case, integers, normal
+from tilewright.ops._common.case import KERNEL_FLOATS, Case, integers, normal
 from tilewright.runtime.rules import forced
 from tilewright.spec import NUMPY_DTYPES
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.check import run_case
-from tilewright.ops.case import KERNEL_FLOATS, Case, integers, normal
-from tilewright.ops.rows.cases import zipf
+from tilewright.ops._common.case import KERNEL_FLOATS, Case, integers, normal
+from tilewright.ops.rows.testing.cases import zipf
 from tilewright.runtime.outputs import outputs_from
 from tilewright.runtime.rules import forced
 from tilewright.runtime.triton.launch import intercepted

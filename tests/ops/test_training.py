@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.ops.training import adam_step, field_loss
-from tilewright.ops.training.contract import LOSSES, Adam, AdamState
+from tilewright.ops.field_training import adam_step, field_loss
+from tilewright.ops.field_training.contract import LOSSES, Adam, AdamState
 
 FORMULAS = {
     "l1": torch.nn.functional.l1_loss,

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 # Triton must be imported while it is still told to interpret, which `home` may undo.
-import tilewright.ops.optimizer.autograd  # noqa: F401
+import tilewright.ops.sparse_optimizer.triton.binding  # noqa: F401
 
 _KERNELS = pytest.param("triton", marks=[pytest.mark.gpu] if torch.cuda.is_available() else [])
 

@@ -6,9 +6,9 @@ import pytest
 import tilewright as tw
 from tilewright.check import CheckError, run_case
 from tilewright.ops import elementwise
-from tilewright.ops.case import Case, normal
-from tilewright.runtime.array import Array
+from tilewright.ops._common.case import Case, normal
 from tilewright.runtime.outputs import new_output
+from tilewright.runtime.shader.array import Array
 
 CASE = Case("scaled", "under test", {"x": normal((8,)), "factor": 2.0})
 scaled = tw.scaled

@@ -15,10 +15,10 @@ from tiny_field import TINY, batch
 import tilewright as tw
 from tilewright.errors import is_out_of_memory
 from tilewright.runtime.exhaustion import MemoryGuard
-from tilewright.runtime.memory import Pool
 from tilewright.runtime.outputs import outputs_from
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
+from tilewright.runtime.shader.memory import Pool
 
 pytestmark = pytest.mark.filterwarnings("error:The CUDA Graph is empty")
 

@@ -17,7 +17,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
 from tilewright.check.runner import Call
-from tilewright.ops import catalog, elementwise
+from tilewright.ops import elementwise
+from tilewright.ops._common import catalog
 from tilewright.runtime.recording import arrays_in
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.triton import shortcut

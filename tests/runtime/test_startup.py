@@ -8,9 +8,9 @@ import pytest
 
 from tilewright.bench import soak, startup
 from tilewright.bench.results import OURS
-from tilewright.runtime import templates
 from tilewright.runtime.disk_cache import cache_folder, cached
 from tilewright.runtime.registry import get_device
+from tilewright.runtime.shader import templates
 
 SMALL = startup.SMOLLM2._replace(
     config=startup.SMOLLM2.config | {"num_hidden_layers": 1, "hidden_size": 72, "vocab_size": 400}

@@ -7,7 +7,7 @@ from tilewright.bench import batch, decode, field, ops, prefill, soak, startup, 
 from tilewright.bench.results import Limits, Result
 from tilewright.bench.timing import cuda_twin, measure_limits
 from tilewright.errors import UnsupportedError
-from tilewright.ops import catalog
+from tilewright.ops._common import catalog
 from tilewright.runtime.registry import get_device
 
 __all__ = ["Bench", "Limits", "Result"]

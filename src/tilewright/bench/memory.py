@@ -7,7 +7,7 @@ from typing import TypeVar
 import psutil
 
 from tilewright.runtime.device import Device
-from tilewright.runtime.queued import QueuedDevice
+from tilewright.runtime.shader.queue import QueuedDevice
 
 Made = TypeVar("Made")
 

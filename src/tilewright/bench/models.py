@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from tilewright.ops.case import normal
-from tilewright.ops.quantized.encoding import fitting_format
-from tilewright.ops.quantized.formats import Format
+from tilewright.ops._common.case import normal
+from tilewright.quant.encoding import fitting_format
+from tilewright.quant.formats import Format
 from tilewright.spec import NUMPY_DTYPES, Shape
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.bench.timing import COLD_BYTES, Call, device_seconds, host_seconds, wall_seconds
 from tilewright.errors import UnsupportedError
-from tilewright.ops.case import Data, Workload, map_data
-from tilewright.ops.catalog import find_op
+from tilewright.ops._common.case import Data, Workload, map_data
+from tilewright.ops._common.catalog import find_op
 from tilewright.runtime.arrays import asarray
 from tilewright.runtime.device import Device
 from tilewright.spec import FLOATS, Tensor, ceil_div, clamp

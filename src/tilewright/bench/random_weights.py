@@ -16,11 +16,11 @@ from tilewright.llm.families import find_family
 from tilewright.llm.rotary import longest_context
 from tilewright.llm.tokenizer import Tokenizer
 from tilewright.llm.weights import Part, Weights
-from tilewright.ops.case import normal
+from tilewright.ops._common.case import normal
 from tilewright.ops.elementwise import copy
-from tilewright.ops.quantized.cases import random_rows
-from tilewright.ops.quantized.formats import Format
-from tilewright.ops.quantized.weight import Quantized, Rows
+from tilewright.ops.quantized.testing.cases import random_rows
+from tilewright.quant.formats import Format
+from tilewright.quant.weight import Quantized, Rows
 from tilewright.runtime.arrays import asarray, zeros
 from tilewright.runtime.device import Device
 from tilewright.spec import Shape, Tensor, dtype_of

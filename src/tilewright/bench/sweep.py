@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tilewright.bench.results import OURS, Limits, Result, Timing
 from tilewright.bench.timing import COLD_BYTES, Call, event_seconds
-from tilewright.ops.case import KERNEL_FLOATS
+from tilewright.ops._common.case import KERNEL_FLOATS
 from tilewright.runtime.device import Device
 from tilewright.spec import INTEGERS, Tensor, clamp
 

@@ -15,9 +15,9 @@ from tilewright.bench import sweep_attention, sweep_experts
 from tilewright.bench.sweep_experts import gate_halves
 from tilewright.bench.sweep_inputs import Arrays, Pair
 from tilewright.bench.timing import Call
-from tilewright.ops.cross_entropy.peers import eager as eager_loss
-from tilewright.ops.mlp.peers import layer_by_layer
-from tilewright.ops.sampling.peers import nucleus
+from tilewright.ops.cross_entropy.testing.baselines import eager as eager_loss
+from tilewright.ops.mlp.testing.baselines import layer_by_layer
+from tilewright.ops.sampling.testing.baselines import nucleus
 
 _TABLE_ROWS = 32768
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.check.compare import require_same_bits
-from tilewright.ops.case import Layout
-from tilewright.runtime.array import Array
+from tilewright.ops._common.case import Layout
 from tilewright.runtime.arrays import to_numpy
 from tilewright.runtime.device import Device
+from tilewright.runtime.shader.array import Array
 from tilewright.spec import INTEGERS, NUMPY_DTYPES, Shape, Tensor
 
 GUARD = 64

@@ -8,8 +8,8 @@ import numpy as np
 
 from tilewright.check.arena import GUARD, Arena
 from tilewright.check.compare import CheckError, coarsest, require_close, require_same_bits
-from tilewright.ops.case import Case, Data, Layout, map_data, normal
-from tilewright.ops.catalog import find_op
+from tilewright.ops._common.case import Case, Data, Layout, map_data, normal
+from tilewright.ops._common.catalog import find_op
 from tilewright.runtime.arrays import to_numpy
 from tilewright.runtime.device import Device
 from tilewright.runtime.outputs import outputs_from

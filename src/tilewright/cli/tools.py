@@ -30,7 +30,7 @@ def devices(as_json: JsonOption = False) -> None:
 def check(ops: _Ops = None, device: DeviceOption = None) -> None:
     """Compare this device's kernels with the reference in float64."""
     from tilewright.check import run_case
-    from tilewright.ops import catalog
+    from tilewright.ops._common import catalog
 
     cases = catalog.cases()
     catalog.require_known(ops or (), [case.op for case in cases])

@@ -4,10 +4,10 @@ import numpy as np
 
 from tilewright.fields.network import Views
 from tilewright.fields.trainer import Trainer
+from tilewright.ops._common.array_api import namespace
 from tilewright.ops.elementwise import add
-from tilewright.ops.plain import namespace
-from tilewright.runtime.array import Array
 from tilewright.runtime.arrays import asarray
+from tilewright.runtime.shader.array import Array
 from tilewright.spec import Tensor
 
 
@@ -41,7 +41,7 @@ def by_backward(trainer: Trainer, parameters: Views, x: Tensor) -> Tensor:
     if len(rows) == 1:
         return rows[0]
     if isinstance(x, Array):
-        from tilewright.ops.encoding.shaders import side_by_side
+        from tilewright.ops.encoding.shaders.launch import side_by_side
 
         return side_by_side(rows)
     return namespace(x).stack(rows, axis=1)

@@ -14,14 +14,14 @@ from tilewright.fields.network import Views
 from tilewright.fields.replays import Replays
 from tilewright.fields.stored import Snapshot
 from tilewright.fields.trainer import Trainer, require_room
-from tilewright.ops.operands import require_count, require_floats, require_shape
-from tilewright.ops.plain import cast
-from tilewright.runtime.array import Array
+from tilewright.ops._common.array_api import cast
+from tilewright.ops._common.operands import require_count, require_floats, require_shape
 from tilewright.runtime.arrays import asarray, to_numpy
 from tilewright.runtime.device import Device
 from tilewright.runtime.exhaustion import MemoryGuard
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.registry import device_of, get_device
+from tilewright.runtime.shader.array import Array
 from tilewright.spec import Shape, Tensor, dtype_of
 
 

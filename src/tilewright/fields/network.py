@@ -12,13 +12,13 @@ import numpy as np
 
 from tilewright.fields.encodings import MAX_WIDTH, build_encoding
 from tilewright.fields.schema import Component
+from tilewright.ops._common.operands import require_count
 from tilewright.ops.elementwise import scaled
 from tilewright.ops.encoding import encode, encode_backward
 from tilewright.ops.encoding.levels import MAX_PARAMETERS, table_size
 from tilewright.ops.encoding.parts import Encoding, width_of
 from tilewright.ops.mlp import flat, reference
 from tilewright.ops.mlp.contract import Form
-from tilewright.ops.operands import require_count
 from tilewright.spec import Tensor, ceil_div
 
 MAX_HIDDEN_LAYERS = 32

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tilewright.errors import UnsupportedError
 from tilewright.fields.schema import Component
-from tilewright.ops.training.contract import Adam
+from tilewright.ops.field_training.contract import Adam
 
 _MAX_STEP = 2**32 - 1
 

@@ -8,8 +8,8 @@ from tilewright.errors import OutOfMemoryError
 from tilewright.fields.config import Config
 from tilewright.fields.network import Views
 from tilewright.ops.elementwise import add, copy, scaled
-from tilewright.ops.training import adam_step, field_loss, loss_scale_for
-from tilewright.ops.training.contract import AdamState
+from tilewright.ops.field_training import adam_step, field_loss, loss_scale_for
+from tilewright.ops.field_training.contract import AdamState
 from tilewright.runtime.device import Device
 from tilewright.spec import Tensor, format_bytes
 

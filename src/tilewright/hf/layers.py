@@ -10,9 +10,9 @@ from tilewright.hf.families import Family
 from tilewright.hf.interfaces import NAME
 from tilewright.hf.masks import Unpadded
 from tilewright.hf.stock import activation_of, has_hooks, is_altered
+from tilewright.ops._common.operands import autocast
 from tilewright.ops.activation import gated
 from tilewright.ops.norm import rms_norm
-from tilewright.ops.operands import autocast
 from tilewright.ops.rope import rope
 
 _PLACING_INPUTS = ("attention_mask", "position_ids", "cache", "past_key_values")

@@ -25,8 +25,8 @@ from tilewright.llm.tokenizer import Tokenizer
 from tilewright.llm.tokenizer_file import read_tokenizer
 from tilewright.llm.uploader import THREADS, Uploader
 from tilewright.llm.weights import Progress, Tensors, Weights
-from tilewright.ops.operands import require_count
-from tilewright.ops.quantized.encoding import require_format
+from tilewright.ops._common.operands import require_count
+from tilewright.quant.encoding import require_format
 from tilewright.runtime.exhaustion import MemoryGuard
 from tilewright.runtime.registry import get_device
 from tilewright.spec import dtype_name, format_bytes

@@ -15,7 +15,7 @@ from tilewright.llm.reply import Completion, Draft, Reply, write_reply
 from tilewright.llm.sequence import Sequence
 from tilewright.llm.stepping import Runner, Sampling
 from tilewright.llm.tokenizer import Tokenizer
-from tilewright.ops.operands import require_count
+from tilewright.ops._common.operands import require_count
 from tilewright.ops.sampling import random_state
 from tilewright.ops.sampling.contract import check as check_sampling
 from tilewright.runtime.exhaustion import MemoryGuard

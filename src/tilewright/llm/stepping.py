@@ -12,8 +12,8 @@ import numpy as np
 
 from tilewright.llm.layers import Cursor, Decoder, LayerCache
 from tilewright.ops.elementwise import add, copy
-from tilewright.ops.quantized.weight import stored
 from tilewright.ops.sampling import sample
+from tilewright.quant.weight import stored
 from tilewright.runtime.arrays import asarray, record, to_numpy, zeros
 from tilewright.runtime.registry import device_of
 from tilewright.spec import Tensor, itemsize

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.llm.stored import Stored
-from tilewright.ops.quantized.encoding import fitting_format
-from tilewright.ops.quantized.formats import Format
+from tilewright.quant.encoding import fitting_format
+from tilewright.quant.formats import Format
 from tilewright.spec import Shape, format_bytes, itemsize
 
 

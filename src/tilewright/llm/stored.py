@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.errors import FileFormatError
-from tilewright.ops.quantized.blocks import from_blocks
-from tilewright.ops.quantized.formats import FORMATS, Format
-from tilewright.ops.quantized.packing import decode
+from tilewright.quant.blocks import from_blocks
+from tilewright.quant.formats import FORMATS, Format
+from tilewright.quant.packing import decode
 from tilewright.spec import NUMPY_DTYPES, Shape, itemsize
 
 FLOAT_CODES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}

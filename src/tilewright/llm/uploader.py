@@ -15,10 +15,10 @@ from tilewright.llm.storage import Request, Storage
 from tilewright.llm.stored import Stored
 from tilewright.llm.weights import Tensors, Weights
 from tilewright.ops.elementwise import copy
-from tilewright.ops.quantized.encoding import encode
-from tilewright.ops.quantized.formats import Format
-from tilewright.ops.quantized.packing import decode
-from tilewright.ops.quantized.weight import Quantized, Rows
+from tilewright.quant.encoding import encode
+from tilewright.quant.formats import Format
+from tilewright.quant.packing import decode
+from tilewright.quant.weight import Quantized, Rows
 from tilewright.runtime.arrays import asarray, zeros
 from tilewright.spec import Shape, Tensor, dtype_of, itemsize
 

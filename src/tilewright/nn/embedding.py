@@ -2,8 +2,8 @@
 
 import torch
 
-from tilewright.ops.operands import common_backend, require_count, require_floats, require_indices
-from tilewright.ops.optimizer.lookup import lookup
+from tilewright.ops._common.operands import common_backend, require_count, require_floats, require_indices
+from tilewright.ops.sparse_optimizer.lookup import lookup
 
 
 class SparseEmbedding(torch.nn.Module):

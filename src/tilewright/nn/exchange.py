@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from tilewright.nn.shards import Layout
-from tilewright.ops.optimizer.lookup import writable_rows
 from tilewright.ops.rows import scatter_add_rows
+from tilewright.ops.sparse_optimizer.lookup import writable_rows
 
 _GOOD, _BAD_ID, _BAD_ARGUMENT = range(3)
 

@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import torch
 
+from tilewright.ops._common.operands import require_count
 from tilewright.ops.activation.contract import require_activation
 from tilewright.ops.mlp import mlp
-from tilewright.ops.operands import require_count
 
 
 class MLP(torch.nn.Module):

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import torch
 
+from tilewright.ops._common.array_api import working_dtype
+from tilewright.ops._common.operands import require_count, require_shape
 from tilewright.ops.activation.contract import require_activation
 from tilewright.ops.linear import linear
 from tilewright.ops.moe import moe, moe_dispatch, moe_route
 from tilewright.ops.moe.contract import check_choice
-from tilewright.ops.operands import require_count, require_shape
-from tilewright.ops.plain import working_dtype
 
 
 class Balance(NamedTuple):

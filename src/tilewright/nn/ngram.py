@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from tilewright.nn.ngram_hash import KEY_PREFIX, HashSettings, hash_ngrams
 from tilewright.nn.table import Table
-from tilewright.ops.operands import common_backend, require_axes, require_count, require_indices, require_shape
+from tilewright.ops._common.operands import common_backend, require_axes, require_count, require_indices, require_shape
 
 
 class NGramEmbedding(Table):

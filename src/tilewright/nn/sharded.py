@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from tilewright.nn.embedding import padding_row
 from tilewright.nn.table import Table
-from tilewright.ops.operands import common_backend, require_indices
+from tilewright.ops._common.operands import common_backend, require_indices
 
 
 class ShardedEmbedding(Table):

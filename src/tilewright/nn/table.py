@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from tilewright.nn import exchange, sharded_state
 from tilewright.nn.shards import Layout
-from tilewright.ops.operands import require_count, require_floats
-from tilewright.ops.optimizer.lookup import lookup
+from tilewright.ops._common.operands import require_count, require_floats
+from tilewright.ops.sparse_optimizer.lookup import lookup
 
 
 class Table(torch.nn.Module):

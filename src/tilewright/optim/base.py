@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from tilewright.ops.operands import require_count, require_number
-from tilewright.ops.optimizer import contract, table_update
+from tilewright.ops._common.operands import require_count, require_number
+from tilewright.ops.sparse_optimizer import contract, table_update
 from tilewright.optim import stored
 
 Tables = torch.nn.Module | Iterable[torch.nn.Module] | Iterable[dict[str, Any]]

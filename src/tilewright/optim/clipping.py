@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.operands import require_number
-from tilewright.ops.optimizer import table_norm
+from tilewright.ops._common.operands import require_number
+from tilewright.ops.sparse_optimizer import table_norm
 
 
 @torch.compiler.disable

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.runtime.array import Array
 from tilewright.runtime.device import Outputs
 from tilewright.runtime.recording import arrays_in, recording_on, refuse_while_recording
 from tilewright.runtime.registry import device_of, get_device, opened_devices
+from tilewright.runtime.shader.array import Array
 from tilewright.spec import FLOATS, INTEGERS, NUMPY_DTYPES, Tensor, as_shape, dtype_name, dtype_of
 
 

@@ -9,9 +9,9 @@ from importlib.util import find_spec
 import numpy as np
 
 from tilewright.errors import UnsupportedError
-from tilewright.runtime.array import Array
 from tilewright.runtime.device import Device, DeviceInfo
 from tilewright.runtime.host import HostDevice
+from tilewright.runtime.shader.array import Array
 from tilewright.spec import Tensor
 
 _HOST = HostDevice()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from tilewright.fields.network import Network
-from tilewright.ops.plain import full_precision
-from tilewright.ops.quick import quick
-from tilewright.ops.training import loss_scale_for
+from tilewright.ops._common.array_api import full_precision
+from tilewright.ops._common.fast_path import quick
+from tilewright.ops.field_training import loss_scale_for
 
 
 class NetworkFunction(torch.autograd.Function):

@@ -10,10 +10,10 @@ import torch
 
 from tilewright.fields.encodings import build_encoding
 from tilewright.fields.network import TABLE_BOUND, build_network, check_dims, symmetric_uniform
+from tilewright.ops._common.operands import require_count
 from tilewright.ops.encoding import encode
 from tilewright.ops.encoding.levels import table_size
 from tilewright.ops.encoding.parts import width_of
-from tilewright.ops.operands import require_count
 from tilewright.tcnn.autograd import NetworkFunction
 
 

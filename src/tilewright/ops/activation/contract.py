@@ -1,6 +1,6 @@
 """What `gated` accepts, and the names of the activations."""
 
-from tilewright.ops.operands import require_axes, require_floats, require_shape
+from tilewright.ops._common.operands import require_axes, require_floats, require_shape
 from tilewright.spec import Tensor
 
 ACTIVATIONS = (

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from tilewright.ops._common.array_api import cast, namespace, widened
 from tilewright.ops.activation import contract
-from tilewright.ops.plain import cast, namespace, widened
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["gated"]

@@ -1,10 +1,9 @@
 """Flash attention, whole or split along the keys, and the merge of its parts."""
 
-from types import ModuleType
-
-from tilewright.ops.attention import contract, reference
-from tilewright.ops.operands import autocast, common_backend
-from tilewright.ops.quick import quick
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.operands import autocast, common_backend
+from tilewright.ops.attention import contract
 from tilewright.spec import Tensor
 
 __all__ = ["attention", "attention_packed", "merge_attention", "merge_partials"]
@@ -38,7 +37,7 @@ def attention(
     q, k, v = autocast(q, k, v)
     contract.check_arrays(q, k, v, sinks, kv_start, kv_len, block_table)
     options = contract.check_options("attention", q, causal, window, softcap, scale)
-    out, lse = _kernels(backend).attend(
+    out, lse = kernels("attention", backend).attend(
         q, k, v, sinks, kv_start, kv_len, block_table, *options, contract.check_splits(splits)
     )
     return (out, lse) if return_lse else out
@@ -70,7 +69,7 @@ def attention_packed(
     q, k, v = autocast(q, k, v)
     packing = contract.check_packed(q, k, v, sinks, contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len))
     options = contract.check_options("attention_packed", q, causal, window, softcap, scale)
-    out, lse = _kernels(backend).attend_packed(q, k, v, sinks, *packing, *options)
+    out, lse = kernels("attention", backend).attend_packed(q, k, v, sinks, *packing, *options)
     return (out, lse) if return_lse else out
 
 
@@ -82,7 +81,7 @@ def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """
     backend = common_backend("merge_attention", outs, lses)
     contract.check_merge("merge_attention", outs=outs, lses=lses)
-    return _kernels(backend).merge(outs, lses, None)
+    return kernels("attention", backend).merge(outs, lses, None)
 
 
 @quick
@@ -93,16 +92,4 @@ def merge_partials(accs: Tensor, maxes: Tensor, sums: Tensor) -> tuple[Tensor, T
     """
     backend = common_backend("merge_partials", accs, maxes, sums)
     contract.check_merge("merge_partials", accs=accs, maxes=maxes, sums=sums)
-    return _kernels(backend).merge(accs, maxes, sums)
-
-
-def _kernels(backend: str) -> ModuleType:
-    if backend == "triton":
-        import tilewright.ops.attention.autograd as autograd
-
-        return autograd
-    if backend == "webgpu":
-        import tilewright.ops.attention.webgpu as webgpu
-
-        return webgpu
-    return reference
+    return kernels("attention", backend).merge(accs, maxes, sums)

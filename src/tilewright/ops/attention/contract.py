@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tilewright.errors import UnsupportedError
-from tilewright.ops.operands import (
+from tilewright.ops._common.operands import (
     require_axes,
     require_count,
     require_floats,

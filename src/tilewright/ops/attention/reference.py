@@ -3,9 +3,9 @@
 import math
 from itertools import pairwise
 
+from tilewright.ops._common.array_api import arange, cast, full_precision, namespace, widened, working_dtype
+from tilewright.ops._common.operands import autocast
 from tilewright.ops.attention import contract
-from tilewright.ops.operands import autocast
-from tilewright.ops.plain import arange, cast, full_precision, namespace, widened, working_dtype
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["attention", "attention_packed", "merge_attention", "merge_partials"]

@@ -1,11 +1,9 @@
 """A language model's last layer and its loss, without the matrix of logits."""
 
-from types import ModuleType
-
-from tilewright.errors import UnsupportedError
-from tilewright.ops.cross_entropy import contract, reference
-from tilewright.ops.operands import common_backend
-from tilewright.ops.quick import quick
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.operands import common_backend
+from tilewright.ops.cross_entropy import contract
 from tilewright.spec import Tensor
 
 __all__ = ["linear_cross_entropy"]
@@ -31,16 +29,4 @@ def linear_cross_entropy(
     """
     backend = common_backend(contract.OP, x, weight, labels, optional=(bias,))
     options = contract.check(x, weight, labels, bias, ignore_index, softcap, logit_scale, reduction)
-    return _kernels(backend).loss(x, weight, bias, labels, *options)
-
-
-def _kernels(backend: str) -> ModuleType:
-    if backend == "triton":
-        import tilewright.ops.cross_entropy.autograd as autograd
-
-        return autograd
-    if backend == "reference":
-        return reference
-    raise UnsupportedError(
-        f"{contract.OP} has no {backend} kernel; it takes torch tensors, and NumPy arrays such as tw.to_numpy gives"
-    )
+    return kernels("cross_entropy", backend).loss(x, weight, bias, labels, *options)

@@ -1,6 +1,6 @@
 """What `linear_cross_entropy` accepts."""
 
-from tilewright.ops.operands import (
+from tilewright.ops._common.operands import (
     require_axes,
     require_count,
     require_floats,

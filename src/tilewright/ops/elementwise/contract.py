@@ -1,6 +1,12 @@
 """What `copy`, `add` and `scaled` accept."""
 
-from tilewright.ops.operands import require_floats, require_indices, require_number, require_same_dtype, require_shape
+from tilewright.ops._common.operands import (
+    require_floats,
+    require_indices,
+    require_number,
+    require_same_dtype,
+    require_shape,
+)
 from tilewright.spec import INTEGERS, Tensor, dtype_of
 
 

@@ -1,9 +1,9 @@
 """`copy`, `add` and `scaled` in plain array code."""
 
+from tilewright.ops._common.array_api import cast, widened
+from tilewright.ops._common.operands import is_compiling
+from tilewright.ops._common.overlap import overlaps
 from tilewright.ops.elementwise import contract
-from tilewright.ops.operands import is_compiling
-from tilewright.ops.overlap import overlaps
-from tilewright.ops.plain import cast, widened
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["add", "copy", "scaled"]

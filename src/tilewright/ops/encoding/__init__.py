@@ -1,12 +1,11 @@
 """Turns points into features: hash and dense grids, waves, spherical harmonics, and any of them side by side."""
 
-from types import ModuleType
-
-from tilewright.ops.encoding import contract, reference
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.operands import common_backend
+from tilewright.ops.encoding import contract
 from tilewright.ops.encoding.parts import Encoding
 from tilewright.ops.encoding.tracing import as_constants
-from tilewright.ops.operands import common_backend
-from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
 __all__ = ["encode", "encode_backward"]
@@ -22,7 +21,7 @@ def encode(x: Tensor, table: Tensor | None, encoding: Encoding, *, out_dtype: ob
     backend = common_backend("encode", x, optional=(table,))
     encoding = as_constants(encoding)
     dtype = contract.check_forward(x, table, encoding, out_dtype)
-    return _kernels(backend).forward(x, table, encoding, dtype)
+    return kernels("encoding", backend).forward(x, table, encoding, dtype)
 
 
 def encode_backward(
@@ -38,16 +37,4 @@ def encode_backward(
     backend = common_backend("encode_backward", x, grad_out, optional=(table, dst))
     encoding = as_constants(encoding)
     contract.check_backward(x, table, grad_out, encoding, dst)
-    return _kernels(backend).backward(x, table, grad_out, encoding, dst, bool(input_gradient))
-
-
-def _kernels(backend: str) -> ModuleType:
-    if backend == "triton":
-        import tilewright.ops.encoding.autograd as autograd
-
-        return autograd
-    if backend in ("webgpu", "vulkan"):
-        import tilewright.ops.encoding.shaders as shaders
-
-        return shaders
-    return reference
+    return kernels("encoding", backend).backward(x, table, grad_out, encoding, dst, bool(input_gradient))

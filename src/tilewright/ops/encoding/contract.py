@@ -1,10 +1,10 @@
 """What `encode` and `encode_backward` accept."""
 
+from tilewright.ops._common.operands import require_axes, require_count, require_floats, require_number, require_shape
+from tilewright.ops._common.overlap import require_separate
 from tilewright.ops.encoding.levels import FINEST, PRIMES, table_size
 from tilewright.ops.encoding.parts import Encoding, Grid, Harmonics, Identity, Padding, Part, Waves, width_of
 from tilewright.ops.encoding.tracing import remembered
-from tilewright.ops.operands import require_axes, require_count, require_floats, require_number, require_shape
-from tilewright.ops.overlap import require_separate
 from tilewright.spec import FLOATS, Tensor, dtype_name, dtype_of
 
 MAX_LEVELS = 128

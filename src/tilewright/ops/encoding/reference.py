@@ -2,11 +2,11 @@
 
 import math
 
+from tilewright.ops._common.array_api import cast, namespace, widened
 from tilewright.ops.encoding import contract, reference_fixed, reference_grid
 from tilewright.ops.encoding.levels import placed
 from tilewright.ops.encoding.parts import Encoding, Grid, Padding
 from tilewright.ops.encoding.tracing import as_constants
-from tilewright.ops.plain import cast, namespace, widened
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["encode", "encode_backward"]

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
+from tilewright.ops._common.array_api import arange, cast, namespace
 from tilewright.ops.encoding.harmonics import fall, rise, sectoral
 from tilewright.ops.encoding.parts import Harmonics, Identity, Waves
-from tilewright.ops.plain import arange, cast, namespace
 from tilewright.spec import Tensor, dtype_of
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.ops._common.array_api import arange, cast, namespace
 from tilewright.ops.encoding.levels import FARTHEST, levels_of
 from tilewright.ops.encoding.parts import Grid
-from tilewright.ops.plain import arange, cast, namespace
 from tilewright.spec import Tensor, dtype_of
 
 

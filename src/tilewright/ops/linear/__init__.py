@@ -1,13 +1,11 @@
 """A matrix product with a norm as its prologue, and a bias, activation, gate and residual as its epilogue."""
 
-from types import ModuleType
-
-from tilewright.ops import quantized
-from tilewright.ops.linear import contract, reference
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.operands import common_backend
+from tilewright.ops.linear import contract
 from tilewright.ops.norm.contract import Norm, norm_weight
-from tilewright.ops.operands import common_backend
-from tilewright.ops.quantized.weight import is_packed, stored
-from tilewright.ops.quick import quick
+from tilewright.quant.weight import is_packed, stored
 from tilewright.spec import Tensor
 
 __all__ = ["linear"]
@@ -35,21 +33,5 @@ def linear(
         "linear", x, stored(weight), optional=(bias, residual, norm_weight("linear", "norm", norm))
     )
     x, weight, dtype = contract.check(x, weight, bias, norm, activation, gated, scale, residual, out_dtype)
-    kernels = quantized.kernels(backend) if is_packed(backend, weight) else _kernels(backend)
-    return kernels.multiply(x, weight, bias, norm, activation, bool(gated), float(scale), residual, dtype)
-
-
-def _kernels(backend: str) -> ModuleType:
-    if backend == "triton":
-        import tilewright.ops.linear.autograd as autograd
-
-        return autograd
-    if backend == "webgpu":
-        import tilewright.ops.linear.webgpu as webgpu
-
-        return webgpu
-    if backend == "vulkan":
-        import tilewright.ops.linear.vulkan as vulkan
-
-        return vulkan
-    return reference
+    module = kernels("quantized" if is_packed(backend, weight) else "linear", backend)
+    return module.multiply(x, weight, bias, norm, activation, bool(gated), float(scale), residual, dtype)

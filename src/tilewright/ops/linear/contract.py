@@ -1,8 +1,8 @@
 """What `linear` accepts."""
 
+from tilewright.ops._common.operands import autocast, require_axes, require_floats, require_number, require_shape
 from tilewright.ops.activation.contract import require_activation
 from tilewright.ops.norm.contract import Norm, check_fused
-from tilewright.ops.operands import autocast, require_axes, require_floats, require_number, require_shape
 from tilewright.spec import FLOATS, Shape, Tensor, dtype_name, dtype_of
 
 

@@ -2,11 +2,11 @@
 
 import math
 
+from tilewright.ops._common.array_api import cast, full_precision, namespace, widened
 from tilewright.ops.activation.reference import activate
 from tilewright.ops.linear import contract
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
-from tilewright.ops.plain import cast, full_precision, namespace, widened
 from tilewright.ops.quantized.reference import dense
 from tilewright.spec import Tensor, dtype_of
 

@@ -1,12 +1,12 @@
 """A whole multilayer perceptron in one launch, and its gradients from recomputed activations."""
 
 from collections.abc import Sequence
-from types import ModuleType
 
-from tilewright.ops.mlp import contract, reference
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.operands import common_backend
+from tilewright.ops.mlp import contract
 from tilewright.ops.mlp.contract import Biases, Gradients
-from tilewright.ops.operands import common_backend
-from tilewright.ops.quick import quick
 from tilewright.spec import Tensor
 
 __all__ = ["mlp", "mlp_backward"]
@@ -29,7 +29,7 @@ def mlp(
     layers = contract.layers("mlp", weights, biases, activation, output_activation)
     backend = common_backend("mlp", x, *layers.weights, optional=layers.biases)
     x, dtype = contract.check_forward(x, layers, out_dtype)
-    return _kernels(backend).forward(x, layers, dtype)
+    return kernels("mlp", backend).forward(x, layers, dtype)
 
 
 @quick
@@ -55,21 +55,6 @@ def mlp_backward(
     others = (*layers.biases, loss_scale, *(() if sums is None else (*sums[0], *sums[1])))
     backend = common_backend("mlp_backward", x, grad_out, *layers.weights, optional=others)
     contract.check_backward(x, layers, grad_out, sums, loss_scale)
-    dx, dweights, dbiases = _kernels(backend).backward(x, layers, grad_out, sums, bool(input_gradient), loss_scale)
+    module = kernels("mlp", backend)
+    dx, dweights, dbiases = module.backward(x, layers, grad_out, sums, bool(input_gradient), loss_scale)
     return dx, list(dweights), None if biases is None else list(dbiases)
-
-
-def _kernels(backend: str) -> ModuleType:
-    if backend == "triton":
-        import tilewright.ops.mlp.autograd as autograd
-
-        return autograd
-    if backend == "webgpu":
-        import tilewright.ops.mlp.webgpu as webgpu
-
-        return webgpu
-    if backend == "vulkan":
-        import tilewright.ops.mlp.vulkan as vulkan
-
-        return vulkan
-    return reference

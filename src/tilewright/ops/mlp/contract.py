@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from tilewright.ops._common.operands import autocast, require_axes, require_floats, require_shape
+from tilewright.ops._common.overlap import require_separate
 from tilewright.ops.activation.contract import require_activation
-from tilewright.ops.operands import autocast, require_axes, require_floats, require_shape
-from tilewright.ops.overlap import require_separate
 from tilewright.spec import FLOATS, Tensor, dtype_name, dtype_of
 
 Biases: TypeAlias = Sequence[Tensor | None] | None

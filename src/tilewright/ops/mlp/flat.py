@@ -12,7 +12,7 @@ from tilewright.spec import Tensor
 
 def forward(x: Tensor, parameters: Tensor, form: Form, out_dtype: str) -> Tensor:
     if backend_of(x) == "triton":
-        import tilewright.ops.mlp.autograd as autograd
+        import tilewright.ops.mlp.triton.binding as autograd
 
         return autograd.flat_forward(x, parameters, form, out_dtype)
     weights, biases, activation, output_activation = form.layers(parameters)
@@ -30,7 +30,7 @@ def backward(
 ) -> Tensor | None:
     """Adds the gradient of the parameters into any `dst`, and returns that of x if it is asked for."""
     if backend_of(x) == "triton":
-        import tilewright.ops.mlp.autograd as autograd
+        import tilewright.ops.mlp.triton.binding as autograd
 
         dx, dparameters = autograd.flat_backward(x, parameters, form, grad_out, input_gradient, loss_scale)
         if dst is not None:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from tilewright.ops._common.array_api import cast, full_precision, namespace
 from tilewright.ops.activation.reference import activate, slope
 from tilewright.ops.mlp import contract
 from tilewright.ops.mlp.contract import Biases, Gradients, Layers, Sums
-from tilewright.ops.plain import cast, full_precision, namespace
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["mlp", "mlp_backward"]

@@ -1,12 +1,10 @@
 """A mixture of experts: the whole layer, and each of its steps. No kernel back end reads a count on the host."""
 
-from types import ModuleType
-
-from tilewright.ops import quantized
-from tilewright.ops.moe import contract, reference
-from tilewright.ops.operands import autocast, common_backend
-from tilewright.ops.quantized.weight import is_packed, stored
-from tilewright.ops.quick import quick
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.operands import autocast, common_backend
+from tilewright.ops.moe import contract
+from tilewright.quant.weight import is_packed, stored
 from tilewright.spec import Tensor
 
 __all__ = ["grouped_linear", "moe", "moe_combine", "moe_dispatch", "moe_route"]
@@ -23,7 +21,8 @@ def moe_route(
     """
     backend = common_backend("moe_route", logits, optional=(bias,))
     contract.check_route(logits, top_k, score, bias)
-    return _kernels("moe_route", backend, logits.shape[-1]).route(logits, bias, int(top_k), score, bool(renormalize))
+    contract.require_kernel_limit("moe_route", backend, logits.shape[-1])
+    return kernels("moe", backend).route(logits, bias, int(top_k), score, bool(renormalize))
 
 
 @quick
@@ -35,7 +34,8 @@ def moe_dispatch(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Ten
     """
     backend = common_backend("moe_dispatch", experts)
     contract.check_dispatch(experts, num_experts)
-    return _kernels("moe_dispatch", backend, num_experts).dispatch(experts, int(num_experts))
+    contract.require_kernel_limit("moe_dispatch", backend, num_experts)
+    return kernels("moe", backend).dispatch(experts, int(num_experts))
 
 
 @quick
@@ -44,7 +44,8 @@ def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     backend = common_backend("grouped_linear", x, stored(weight), offsets)
     contract.check_grouped(x, weight, offsets)
     x, weight = autocast(x, weight)
-    return _kernels("grouped_linear", backend, weight.shape[0], weight).multiply_groups(x, weight, offsets)
+    contract.require_kernel_limit("grouped_linear", backend, weight.shape[0])
+    return kernels("quantized" if is_packed(backend, weight) else "moe", backend).multiply_groups(x, weight, offsets)
 
 
 @quick
@@ -52,7 +53,7 @@ def moe_combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     """`out[t] = Σ_k weights[t, k] * rows[slots[t, k]]`, summed in k order, in rows' dtype. Slot -1 is skipped."""
     backend = common_backend("moe_combine", rows, slots, weights)
     contract.check_combine(rows, slots, weights)
-    return _kernels("moe_combine", backend).combine(rows, slots, weights)
+    return kernels("moe", backend).combine(rows, slots, weights)
 
 
 @quick
@@ -75,20 +76,6 @@ def moe(
     backend = common_backend("moe", x, stored(gate_up), stored(down), experts, weights, optional=(residual,))
     contract.check_layer(x, gate_up, down, experts, weights, activation, residual, scale)
     x, gate_up, down = autocast(x, gate_up, down)
-    kernels = _kernels("moe", backend, down.shape[0], gate_up, down)
-    return kernels.mix(x, gate_up, down, experts, weights, residual, activation, float(scale))
-
-
-def _kernels(op: str, backend: str, num_experts: int = 0, *weights: Tensor) -> ModuleType:
-    if backend == "reference":
-        return reference
-    contract.require_kernel_limit(op, num_experts)
-    if is_packed(backend, *weights):
-        return quantized.kernels(backend)
-    if backend == "triton":
-        import tilewright.ops.moe.autograd as autograd
-
-        return autograd
-    import tilewright.ops.moe.webgpu as webgpu
-
-    return webgpu
+    contract.require_kernel_limit("moe", backend, down.shape[0])
+    module = kernels("quantized" if is_packed(backend, gate_up, down) else "moe", backend)
+    return module.mix(x, gate_up, down, experts, weights, residual, activation, float(scale))

@@ -1,8 +1,7 @@
 """What the mixture-of-experts ops accept, and the ways in which their indices can be wrong."""
 
 from tilewright.errors import UnsupportedError
-from tilewright.ops.activation.contract import require_activation
-from tilewright.ops.operands import (
+from tilewright.ops._common.operands import (
     require_axes,
     require_count,
     require_floats,
@@ -10,6 +9,7 @@ from tilewright.ops.operands import (
     require_number,
     require_shape,
 )
+from tilewright.ops.activation.contract import require_activation
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor
 
@@ -89,8 +89,8 @@ def check_layer(
     require_number("moe", "scale", scale)
 
 
-def require_kernel_limit(op: str, num_experts: int) -> None:
-    if num_experts > MAX_KERNEL_EXPERTS:
+def require_kernel_limit(op: str, backend: str, num_experts: int) -> None:
+    if backend != "reference" and num_experts > MAX_KERNEL_EXPERTS:
         raise UnsupportedError(
             f"{op}: the kernels take up to {MAX_KERNEL_EXPERTS} experts, got {num_experts}; "
             f"tw.reference.{op} has no limit"

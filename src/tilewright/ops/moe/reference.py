@@ -3,11 +3,11 @@
 import math
 from itertools import pairwise
 
+from tilewright.ops._common.array_api import arange, cast, namespace, widened, working_dtype
+from tilewright.ops._common.operands import autocast
 from tilewright.ops.activation.reference import activate, sigmoid
 from tilewright.ops.linear.reference import product
 from tilewright.ops.moe import contract
-from tilewright.ops.operands import autocast
-from tilewright.ops.plain import arange, cast, namespace, widened, working_dtype
 from tilewright.ops.quantized.reference import dense
 from tilewright.spec import Tensor, dtype_of
 

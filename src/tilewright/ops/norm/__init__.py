@@ -1,10 +1,9 @@
 """RMSNorm, fused with a residual before it, after it, or both."""
 
-from types import ModuleType
-
-from tilewright.ops.norm import contract, reference
-from tilewright.ops.operands import common_backend
-from tilewright.ops.quick import quick
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.operands import common_backend
+from tilewright.ops.norm import contract
 from tilewright.spec import Tensor
 
 __all__ = ["rms_norm"]
@@ -28,18 +27,5 @@ def rms_norm(
     """
     backend = common_backend("rms_norm", x, optional=(weight, residual, post_residual))
     options = contract.check(x, weight, residual, post_residual, eps, weight_offset, scale, return_sum)
-    outputs = _kernels(backend).normalize(x, weight, residual, post_residual, *options)
+    outputs = kernels("norm", backend).normalize(x, weight, residual, post_residual, *options)
     return (outputs[0], outputs[1]) if return_sum else outputs[0]
-
-
-def _kernels(backend: str) -> ModuleType:
-    # Literal imports, because torch.compile can trace these and not importlib.
-    if backend == "triton":
-        import tilewright.ops.norm.autograd as autograd
-
-        return autograd
-    if backend == "webgpu":
-        import tilewright.ops.norm.webgpu as webgpu
-
-        return webgpu
-    return reference

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tilewright.ops.operands import require_axes, require_floats, require_number, require_shape
+from tilewright.ops._common.operands import require_axes, require_floats, require_number, require_shape
 from tilewright.spec import Tensor
 
 

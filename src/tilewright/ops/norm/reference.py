@@ -1,7 +1,7 @@
 """RMSNorm in plain array code."""
 
+from tilewright.ops._common.array_api import cast, namespace, widened
 from tilewright.ops.norm import contract
-from tilewright.ops.plain import cast, namespace, widened
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["rms_norm"]

@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import ModuleType
 
 import numpy as np
 
-from tilewright.ops.quantized import contract, reference
-from tilewright.ops.quantized.encoding import encode
-from tilewright.ops.quantized.weight import Quantized, Rows, stored
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops.quantized import contract
+from tilewright.quant.encoding import encode
+from tilewright.quant.weight import Quantized, Rows, stored
 from tilewright.runtime.arrays import to_numpy
 from tilewright.runtime.registry import backend_of, device_of
 from tilewright.spec import FLOATS, Tensor, dtype_name, dtype_of
@@ -50,18 +50,4 @@ def dequantize(weight: Quantized, dtype: object = None) -> Tensor:
     name = weight.dtype if dtype is None else dtype_name(dtype)
     if name not in FLOATS:
         raise TypeError(f"dequantize: dtype must be a float dtype, got {name}")
-    return kernels(backend_of(stored(weight))).expand(weight, name)
-
-
-def kernels(backend: str) -> ModuleType:
-    """Each has `expand`. Those with kernels add the dense ops' `multiply`, `gather`, `multiply_groups` and `mix`."""
-    if backend == "triton":
-        import tilewright.ops.quantized.autograd as autograd
-
-        return autograd
-    if backend == "webgpu":
-        import tilewright.ops.quantized.webgpu as webgpu
-
-        return webgpu
-    contract.require_backend(backend)
-    return reference
+    return kernels("quantized", backend_of(stored(weight))).expand(weight, name)

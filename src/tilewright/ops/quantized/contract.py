@@ -1,10 +1,10 @@
 """What `quantize` accepts."""
 
 from tilewright.errors import UnsupportedError
-from tilewright.ops.operands import require_floats
-from tilewright.ops.quantized.encoding import fitting_format
-from tilewright.ops.quantized.formats import GROUP, Format
-from tilewright.ops.quantized.weight import Quantized
+from tilewright.ops._common.operands import require_floats
+from tilewright.quant.encoding import fitting_format
+from tilewright.quant.formats import GROUP, Format
+from tilewright.quant.weight import Quantized
 from tilewright.runtime.registry import backend_of
 from tilewright.spec import Tensor
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tilewright.ops.plain import cast
-from tilewright.ops.quantized.packing import decode
-from tilewright.ops.quantized.weight import Quantized, stored
+from tilewright.ops._common.array_api import cast
+from tilewright.quant.packing import decode
+from tilewright.quant.weight import Quantized, stored
 from tilewright.runtime.arrays import to_numpy
 from tilewright.runtime.registry import device_of
 from tilewright.spec import Tensor

@@ -1,11 +1,10 @@
 """Rotary position embedding, the write into a KV cache, and a decoder's fusion of the two."""
 
-from types import ModuleType
-
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.operands import common_backend
 from tilewright.ops.norm.contract import Norm, norm_weight
-from tilewright.ops.operands import common_backend
-from tilewright.ops.quick import quick
-from tilewright.ops.rope import contract, reference
+from tilewright.ops.rope import contract
 from tilewright.spec import Tensor
 
 __all__ = ["rope", "rope_and_cache", "write_kv"]
@@ -23,7 +22,7 @@ def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = 
     """
     backend = common_backend("rope", x, positions, inv_freq)
     contract.check_rope(x, positions, inv_freq, scale)
-    return _kernels(backend).rotate(x, positions, inv_freq, bool(interleaved), float(scale))
+    return kernels("rope", backend).rotate(x, positions, inv_freq, bool(interleaved), float(scale))
 
 
 @quick
@@ -45,7 +44,7 @@ def write_kv(
     """
     backend = common_backend("write_kv", k, v, k_cache, v_cache, positions, optional=(block_table,))
     contract.check_write(k, v, k_cache, v_cache, positions, block_table)
-    _kernels(backend).write(k, v, k_cache, v_cache, positions, block_table)
+    kernels("rope", backend).write(k, v, k_cache, v_cache, positions, block_table)
 
 
 @quick
@@ -73,18 +72,6 @@ def rope_and_cache(
         "rope_and_cache", qkv, positions, inv_freq, k_cache, v_cache, optional=(block_table, *weights)
     )
     contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, q_norm, k_norm, scale, block_table)
-    return _kernels(backend).rotate_and_write(
+    return kernels("rope", backend).rotate_and_write(
         qkv, positions, inv_freq, k_cache, v_cache, block_table, q_norm, k_norm, bool(interleaved), float(scale)
     )
-
-
-def _kernels(backend: str) -> ModuleType:
-    if backend == "triton":
-        import tilewright.ops.rope.autograd as autograd
-
-        return autograd
-    if backend == "webgpu":
-        import tilewright.ops.rope.webgpu as webgpu
-
-        return webgpu
-    return reference

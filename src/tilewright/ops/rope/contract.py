@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from tilewright.ops._common.operands import require_axes, require_floats, require_indices, require_number, require_shape
+from tilewright.ops._common.overlap import require_separate
 from tilewright.ops.norm.contract import Norm, check_fused
-from tilewright.ops.operands import require_axes, require_floats, require_indices, require_number, require_shape
-from tilewright.ops.overlap import require_separate
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor, dtype_of
 

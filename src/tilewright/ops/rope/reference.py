@@ -1,8 +1,8 @@
 """Rotary embedding and the cache write in plain array code."""
 
+from tilewright.ops._common.array_api import arange, cast, namespace, widened
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
-from tilewright.ops.plain import arange, cast, namespace, widened
 from tilewright.ops.rope import contract
 from tilewright.ops.rope.contract import Cache
 from tilewright.runtime.faults import Fault

@@ -1,12 +1,10 @@
 """Moving the rows of a table by index."""
 
-from types import ModuleType
-
-from tilewright.ops import quantized
-from tilewright.ops.operands import common_backend
-from tilewright.ops.quantized.weight import is_packed, stored
-from tilewright.ops.quick import quick
-from tilewright.ops.rows import contract, reference
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.operands import common_backend
+from tilewright.ops.rows import contract
+from tilewright.quant.weight import is_packed, stored
 from tilewright.spec import Tensor
 
 __all__ = ["gather_rows", "scatter_add_rows", "scatter_copy_rows"]
@@ -21,7 +19,7 @@ def gather_rows(table: Tensor, idx: Tensor) -> Tensor:
     """
     backend = common_backend("gather_rows", stored(table), idx)
     contract.check_gather(table, idx)
-    return (quantized.kernels(backend) if is_packed(backend, table) else _kernels(backend)).gather(table, idx)
+    return kernels("quantized" if is_packed(backend, table) else "rows", backend).gather(table, idx)
 
 
 @quick
@@ -39,7 +37,7 @@ def scatter_add_rows(
     """
     backend = common_backend("scatter_add_rows", src, idx, dst, optional=(row_map,))
     contract.check_add(src, idx, dst, row_map)
-    _kernels(backend).scatter_add(src, idx, dst, row_map, bool(atomic))
+    kernels("rows", backend).scatter_add(src, idx, dst, row_map, bool(atomic))
     return dst
 
 
@@ -53,17 +51,5 @@ def scatter_copy_rows(src: Tensor, idx: Tensor, dst: Tensor, *, unique: bool = F
     """
     backend = common_backend("scatter_copy_rows", src, idx, dst)
     contract.check_copy(src, idx, dst)
-    _kernels(backend).scatter_copy(src, idx, dst, bool(unique))
+    kernels("rows", backend).scatter_copy(src, idx, dst, bool(unique))
     return dst
-
-
-def _kernels(backend: str) -> ModuleType:
-    if backend == "triton":
-        import tilewright.ops.rows.autograd as autograd
-
-        return autograd
-    if backend == "webgpu":
-        import tilewright.ops.rows.webgpu as webgpu
-
-        return webgpu
-    return reference

@@ -1,8 +1,14 @@
 """What the row ops accept."""
 
 from tilewright.errors import UnsupportedError
-from tilewright.ops.operands import require_axes, require_floats, require_indices, require_same_dtype, require_shape
-from tilewright.ops.overlap import require_separate
+from tilewright.ops._common.operands import (
+    require_axes,
+    require_floats,
+    require_indices,
+    require_same_dtype,
+    require_shape,
+)
+from tilewright.ops._common.overlap import require_separate
 from tilewright.runtime.faults import Fault
 from tilewright.spec import FLOATS, INTEGERS, Tensor, dtype_of
 

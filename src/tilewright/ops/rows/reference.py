@@ -1,8 +1,8 @@
 """The row ops in plain array code."""
 
-from tilewright.ops.plain import arange, cast, namespace, working_dtype
-from tilewright.ops.quantized.weight import Quantized
+from tilewright.ops._common.array_api import arange, cast, namespace, working_dtype
 from tilewright.ops.rows import contract
+from tilewright.quant.weight import Quantized
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor, dtype_of
 

@@ -1,13 +1,13 @@
 """Choosing the next token from logits, on the device."""
 
 import secrets
-from types import ModuleType
 
 import numpy as np
 
-from tilewright.ops.operands import common_backend
-from tilewright.ops.quick import quick
-from tilewright.ops.sampling import contract, reference
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.operands import common_backend
+from tilewright.ops.sampling import contract
 from tilewright.runtime.arrays import asarray
 from tilewright.spec import Tensor
 
@@ -46,17 +46,5 @@ def sample(
     """
     backend = common_backend("sample", logits, optional=(state,))
     options = contract.check(logits, state, temperature, top_k, top_p, min_p)
-    kernels = _kernels(backend)
-    return kernels.draw(logits, state, *options) if options.temperature > 0 else kernels.greedy(logits)
-
-
-def _kernels(backend: str) -> ModuleType:
-    if backend == "triton":
-        import tilewright.ops.sampling.autograd as autograd
-
-        return autograd
-    if backend == "webgpu":
-        import tilewright.ops.sampling.webgpu as webgpu
-
-        return webgpu
-    return reference
+    module = kernels("sampling", backend)
+    return module.draw(logits, state, *options) if options.temperature > 0 else module.greedy(logits)

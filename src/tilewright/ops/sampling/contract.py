@@ -4,7 +4,7 @@ import math
 from numbers import Integral
 from typing import NamedTuple
 
-from tilewright.ops.operands import require_axes, require_count, require_floats, require_number, require_shape
+from tilewright.ops._common.operands import require_axes, require_count, require_floats, require_number, require_shape
 from tilewright.spec import Tensor, dtype_of
 
 # Two words of key, then two of counter, the low word first.

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from tilewright.ops.plain import arange, cast, namespace, widened
+from tilewright.ops._common.array_api import arange, cast, namespace, widened
 from tilewright.ops.sampling import contract
 from tilewright.ops.sampling.contract import FIRST_MULTIPLIER, INCREMENT, LOWEST_GAP, SECOND_MULTIPLIER
 from tilewright.spec import Tensor, dtype_of

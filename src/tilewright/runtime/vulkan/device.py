@@ -11,13 +11,13 @@ import numpy as np
 import slangpy
 
 from tilewright.errors import OutOfMemoryError, UnsupportedError
-from tilewright.runtime.array import Array
 from tilewright.runtime.disk_cache import cache_folder
-from tilewright.runtime.launching import Variant
-from tilewright.runtime.memory import Allocation, Pool
-from tilewright.runtime.queued import QueuedDevice
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.shader.array import Array
+from tilewright.runtime.shader.launch import Variant
+from tilewright.runtime.shader.memory import Allocation, Pool
+from tilewright.runtime.shader.queue import QueuedDevice
 from tilewright.runtime.vulkan import shader
 from tilewright.runtime.vulkan.adapters import adapters, describe
 from tilewright.runtime.vulkan.launch import launch

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from tilewright.runtime.launching import Call, Operand, Operands, Params, Variant
+from tilewright.runtime.shader.launch import Call, Operand, Operands, Params, Variant
 
 __all__ = ["Operand", "Operands", "launch"]
 

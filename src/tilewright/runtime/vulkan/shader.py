@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import slangpy
 
-from tilewright.runtime.launching import Variant
-from tilewright.runtime.templates import preprocess
+from tilewright.runtime.shader.launch import Variant
+from tilewright.runtime.shader.templates import preprocess
 
 INCLUDE = Path(__file__).with_name("include")
 _STRUCT_CODES = {"uint64_t": "Q", "uint": "I", "int": "i", "float": "f"}

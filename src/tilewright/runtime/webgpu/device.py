@@ -9,13 +9,13 @@ import numpy as np
 import wgpu
 
 from tilewright.errors import OutOfMemoryError
-from tilewright.runtime.array import Array
 from tilewright.runtime.faults import fault_error
-from tilewright.runtime.launching import Variant
-from tilewright.runtime.memory import Allocation
-from tilewright.runtime.queued import QueuedDevice
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.shader.array import Array
+from tilewright.runtime.shader.launch import Variant
+from tilewright.runtime.shader.memory import Allocation
+from tilewright.runtime.shader.queue import QueuedDevice
 from tilewright.runtime.webgpu import native, shader
 from tilewright.runtime.webgpu.adapters import adapters, describe
 from tilewright.runtime.webgpu.launch import launch

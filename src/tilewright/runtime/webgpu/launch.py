@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import UnsupportedError
-from tilewright.runtime.array import Array
 from tilewright.runtime.faults import Fault
-from tilewright.runtime.launching import Call, Operand, Operands, Params, Variant
+from tilewright.runtime.shader.array import Array
+from tilewright.runtime.shader.launch import Call, Operand, Operands, Params, Variant
 from tilewright.runtime.webgpu.shader import Features
 from tilewright.spec import ceil_div, format_bytes
 

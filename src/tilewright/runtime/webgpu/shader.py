@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import wgpu
 
-from tilewright.runtime.launching import Variant
-from tilewright.runtime.templates import preprocess
+from tilewright.runtime.shader.launch import Variant
+from tilewright.runtime.shader.templates import preprocess
 from tilewright.runtime.webgpu import native
 
 INCLUDE = Path(__file__).with_name("include")

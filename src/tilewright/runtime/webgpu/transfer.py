@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.runtime.array import Array
-from tilewright.runtime.memory import Pool
+from tilewright.runtime.shader.array import Array
+from tilewright.runtime.shader.memory import Pool
 from tilewright.runtime.webgpu import native
 
 if TYPE_CHECKING:

@@ -1,0 +1,51 @@
+"""Which module runs a family's ops on each back end. Each is imported on first use, so none needs another's imports."""
+
+import importlib
+import sys
+from types import ModuleType
+
+from tilewright.errors import UnsupportedError
+
+_TRITON = {"triton": "triton.binding"}
+_WEBGPU = {"webgpu": "shaders.webgpu"}
+_VULKAN = {"vulkan": "shaders.vulkan"}
+_SHARED_LAUNCHER = {"webgpu": "shaders.launch", "vulkan": "shaders.launch"}
+
+# Every family also runs its `reference`.
+_MODULES = {
+    "activation": _TRITON | _WEBGPU,
+    "attention": _TRITON | _WEBGPU,
+    "cross_entropy": _TRITON,
+    # With nothing to fuse, torch's own kernels are the right ones on CUDA too.
+    "elementwise": {"triton": "reference"} | _SHARED_LAUNCHER,
+    "encoding": _TRITON | _SHARED_LAUNCHER,
+    "field_training": _TRITON | _SHARED_LAUNCHER,
+    "linear": _TRITON | _WEBGPU | _VULKAN,
+    "mlp": _TRITON | _WEBGPU | _VULKAN,
+    "moe": _TRITON | _WEBGPU,
+    "norm": _TRITON | _WEBGPU,
+    "quantized": _TRITON | _WEBGPU,
+    "rope": _TRITON | _WEBGPU,
+    "rows": _TRITON | _WEBGPU,
+    "sampling": _TRITON | _WEBGPU,
+    "sparse_optimizer": _TRITON,
+}
+_THIS = sys.modules[__name__]
+
+
+def kernels(family: str, backend: str) -> ModuleType:
+    if backend != "reference" and backend not in _MODULES[family]:
+        raise UnsupportedError(
+            f"{family} has no {backend} kernel; it takes torch tensors, and NumPy arrays such as tw.to_numpy gives"
+        )
+    # torch.compile cannot trace importlib, but it does look up a module's attributes.
+    return getattr(_THIS, f"{family}_on_{backend}")
+
+
+def __getattr__(name: str) -> ModuleType:
+    family, _, backend = name.partition("_on_")
+    if family not in _MODULES:
+        raise AttributeError(name)
+    path = backend if backend == "reference" else _MODULES[family][backend]
+    module = globals()[name] = importlib.import_module(f"tilewright.ops.{family}.{path}")
+    return module

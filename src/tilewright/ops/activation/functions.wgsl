@@ -1,4 +1,0 @@
-// `activate` and `activate4` apply the activation that the constant ACTIVATION names.
-#from "ops/activation/formulas.wgsl" import activation, helpers
-{{ helpers() }}
-{{ activation("activate", ACTIVATION) }}

@@ -1,0 +1,163 @@
+"""Launches attention's shaders: one for a few rows, a tiled one for more, and the merge."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.ops.attention import contract
+from tilewright.ops.attention.splitting import count_splits
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.shader.array import Array
+from tilewright.runtime.webgpu.device import Traits
+from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.spec import ceil_div, clamp, next_power_of_two
+
+_FOLDER = Path(__file__).parent
+# With no more rows than this, and a short cache, each row gets workgroups of its own.
+_LONE_ROWS = 128
+
+
+class Plan(NamedTuple):
+    shader: str
+    rows: int
+    threads: int
+    batch: int  # keys that a decoding thread loads at once
+    room: int  # workgroups that fill the device; WebGPU does not say, so this suits a large GPU
+
+
+class MergePlan(NamedTuple):
+    quads: int  # of channels, in a workgroup
+    lanes: int  # teams that share out the parts; a power of two
+
+
+@launch_rule("webgpu.attention")
+def plan(has_few_rows: bool, is_lone: bool, keys: int, dim: int, traits: Traits) -> Plan:
+    """`keys` is the most that a row sees, rounded up to a power of two."""
+    is_roomy = traits.shared_bytes >= 32 * 1024
+    if is_roomy and not has_few_rows:
+        return Plan("prefill.wgsl", rows=32, threads=128, batch=1, room=256 if traits.is_gpu else 4)
+    if not (is_roomy and traits.is_gpu):
+        return Plan("decode.wgsl", rows=4, threads=64, batch=2, room=1024 if traits.is_gpu else 4)
+    if is_lone and keys * dim <= 1024 * 128:
+        # The time goes in waiting, not in bytes. For the shortest, splitting saves less than its merge costs.
+        return Plan("decode.wgsl", rows=1, threads=256, batch=4, room=1 if keys * dim <= 256 * 128 else 256)
+    threads = 64 if dim <= 128 else 128
+    return Plan("decode.wgsl", rows=4, threads=threads, batch=8, room=32768 // threads)
+
+
+@launch_rule("webgpu.merge")
+def merge_plan(has_few_parts: bool, dim: int) -> MergePlan:
+    quads = next_power_of_two(ceil_div(dim, 4))
+    return MergePlan(clamp(quads, 1, 64), lanes=1) if has_few_parts else MergePlan(clamp(quads, 1, 8), lanes=32)
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    sinks: Array | None,
+    kv_start: Array | None,
+    kv_len: Array | None,
+    block_table: Array | None,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    scale: float,
+    splits: int | None,
+    packing: contract.Packing | None = None,
+) -> tuple[Array, Array]:
+    (batch, q_len, heads, dim), kv_heads = q.shape, k.shape[2]
+    group, (most_queries, most_keys) = heads // kv_heads, contract.longest(q, k, block_table, packing)
+    reach = contract.reach(most_queries, most_keys, window)
+    is_lone = batch * q_len * heads <= _LONE_ROWS
+    settings = plan(most_queries * group <= 16, is_lone, next_power_of_two(reach), dim, q.owner.traits())
+    chunks = next_power_of_two(ceil_div(dim, 8))
+    keys, lanes = (settings.threads // chunks * settings.batch, 8) if settings.shader == "decode.wgsl" else (64, 4)
+    row_blocks = ceil_div(q_len * group, settings.rows)
+    fault = None if kv_start is None and kv_len is None else contract.OUT_OF_RANGE
+    offsets, bounds = {"q_offsets": None, "kv_offsets": None}, {}
+    if packing is not None:
+        offsets = {"q_offsets": packing.q_offsets, "kv_offsets": packing.kv_offsets}
+        bounds = {"sequences": packing.q_offsets.shape[0] - 1, "max_q_len": most_queries, "max_kv_len": most_keys}
+        row_blocks, fault = q_len * group // settings.rows + bounds["sequences"] + 2, contract.BAD_OFFSETS
+    groups = batch * kv_heads * row_blocks
+    splits = count_splits(splits, groups, ceil_div(reach, keys), settings.room)
+
+    parts = () if splits == 1 else (splits,)
+    out = new_output(q, (*parts, *q.shape), "float32" if parts else None)
+    lse = new_output(q, (*parts, *q.shape[:3]), "float32")
+    launch(
+        _FOLDER / settings.shader,
+        groups * splits,
+        reads={name: Operand(x, lanes, dim) for name, x in (("q", q), ("k", k), ("v", v))}
+        | {"sinks": sinks, "kv_start": kv_start, "kv_len": kv_len, "table": block_table}
+        | offsets,
+        writes={"out": Operand(out, 4, dim), "lse": Operand(lse, raw=True)},
+        constants={
+            "THREADS": settings.threads,
+            "ROWS": settings.rows,
+            "KEYS": keys,
+            "CHUNKS": chunks,
+            "BATCH": settings.batch,
+            "DIM": dim,
+            "KV_HEADS": kv_heads,
+            "GROUP": group,
+            "PAGE": 0 if block_table is None else k.shape[1],
+            "ONE_QUERY": most_queries == 1 and settings.shader == "decode.wgsl",
+            "SPLIT": splits > 1,
+            "CAUSAL": causal,
+            "SOFTCAP": softcap is not None,
+        },
+        params={
+            "q_len": q_len,
+            "vectors": batch * q_len * heads,
+            "capacity": contract.capacity(k, block_table),
+            "pool": k.shape[0],
+            "row_blocks": row_blocks,
+            "splits": splits,
+            "window": window or contract.MAX_LENGTH,
+            "scale": scale,
+            "softcap": softcap or 0.0,
+            **bounds,
+        },
+        fault=fault,
+    )
+    return (out, lse) if splits == 1 else merge(out, lse, None, q.dtype)
+
+
+def attend_packed(
+    q: Array,
+    k: Array,
+    v: Array,
+    sinks: Array | None,
+    q_offsets: Array,
+    kv_offsets: Array,
+    max_q_len: int,
+    max_kv_len: int,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    scale: float,
+) -> tuple[Array, Array]:
+    packing = contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len)
+    items = [x.reshape(1, *x.shape) for x in (q, k, v)]
+    out, lse = attend(
+        items[0], items[1], items[2], sinks, None, None, None, causal, window, softcap, scale, None, packing
+    )
+    return out.reshape(q.shape), lse.reshape(q.shape[:2])
+
+
+def merge(accs: Array, maxes: Array, sums: Array | None, dtype: object = None) -> tuple[Array, Array]:
+    out, lse = new_output(accs, accs.shape[1:], dtype), new_output(accs, maxes.shape[1:], "float32")
+    parts, dim = accs.shape[0], accs.shape[-1]
+    quads, lanes = merge_plan(parts <= 2, dim)
+    blocks = max(ceil_div(dim, 4 * quads), 1)
+    launch(
+        _FOLDER / "merge.wgsl",
+        lse.size * blocks,
+        reads={"accs": Operand(accs, 4, dim), "maxes": maxes, "sums": sums},
+        writes={"out": Operand(out, 4, dim), "lse": Operand(lse, raw=True)},
+        constants={"THREADS": quads * lanes, "QUADS": quads, "BLOCKS": blocks, "DIM": dim},
+        params={"parts": parts, "rows": lse.size},
+    )
+    return out, lse

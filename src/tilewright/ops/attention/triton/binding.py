@@ -1,0 +1,78 @@
+"""Binds attention's Triton kernels to torch. The backward ops have no derivative, so a second one raises."""
+
+from typing import Any
+
+import torch
+
+from tilewright.errors import UnsupportedError
+from tilewright.ops.attention.triton import backward as triton_backward
+from tilewright.ops.attention.triton import forward as triton_forward
+from tilewright.ops.attention.triton import merge as triton_merge
+from tilewright.ops.attention.triton import merge_backward as triton_merge_backward
+from tilewright.runtime.triton.binding import bind
+
+Gradients = tuple[torch.Tensor | None, ...]
+
+
+def _fake_attend(q: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+def _fake_merge(accs: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
+    return accs.new_empty(accs.shape[1:]), accs.new_empty(accs.shape[1:-1], dtype=torch.float32)
+
+
+def _empty_likes(*operands: torch.Tensor | None) -> list[torch.Tensor]:
+    return [x.new_empty(x.shape) for x in operands if x is not None]
+
+
+def _save_dense(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    *tensors, block_table, causal, window, softcap, scale, _splits = inputs
+    ctx.is_paged, ctx.options = block_table is not None, (causal, window, softcap, scale, 0, 0)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output, *tensors, None, None)
+
+
+def _save_packed(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    q, k, v, sinks, q_offsets, kv_offsets, max_q_len, max_kv_len, *options = inputs
+    ctx.is_paged, ctx.options = False, (*options, max_q_len, max_kv_len)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output, q, k, v, sinks, None, None, q_offsets, kv_offsets)
+
+
+def _attention_gradients(ctx: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None) -> Gradients:
+    if ctx.is_paged:
+        raise UnsupportedError(
+            "attention has no derivative with a block_table on Triton; "
+            "gather the pages first, or use attention_packed or tw.reference.attention"
+        )
+    out, *saved = ctx.saved_tensors
+    dout = torch.zeros_like(out) if dout is None else dout
+    return _padded(_attend_backward(dout, dlse, out, *saved, *ctx.options), ctx)
+
+
+def _save_merge(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _merge_gradients(ctx: Any, dout: torch.Tensor, dlse: torch.Tensor) -> Gradients:
+    return _padded(_merge_backward(dout, dlse, *ctx.saved_tensors), ctx)
+
+
+def _padded(gradients: list[torch.Tensor], ctx: Any) -> Gradients:
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+_attend_backward = bind("attention_backward", triton_backward.backward, fake=lambda *args: _empty_likes(*args[4:8]))
+_merge_backward = bind(
+    "merge_attention_backward", triton_merge_backward.backward, fake=lambda *args: _empty_likes(*args[2:])
+)
+attend = bind("attention", triton_forward.forward, fake=_fake_attend, save=_save_dense, backward=_attention_gradients)
+attend_packed = bind(
+    "attention_packed",
+    triton_forward.forward_packed,
+    fake=_fake_attend,
+    save=_save_packed,
+    backward=_attention_gradients,
+)
+merge = bind("merge_attention", triton_merge.merge, fake=_fake_merge, save=_save_merge, backward=_merge_gradients)

@@ -1,0 +1,110 @@
+"""Brings q, k, v and dout into the forms that attention's kernels load quickly.
+
+Triton compiles a kernel again when a stride stops being a multiple of 16, which a new length can cause, and loads
+element by element when it is none. So strides are hidden from it, and the kernels are told what divides them all.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilewright.ops.attention.triton.tiles import addresses, load_rows, release_and_wait
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.triton.chaining import chained
+from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.layout import with_adjacent_channels
+from tilewright.spec import ceil_div, next_power_of_two
+
+_WIDEST_LOAD = 16  # bytes
+
+
+class Operands(NamedTuple):
+    tensors: list[torch.Tensor]
+    strides: list[int]  # of each tensor's item, token and head
+    dim: int  # with any padding
+    alignment: int  # in elements; divides every stride
+
+
+def stride_names(*tensors: str) -> list[str]:
+    """A kernel's parameters for `Operands.strides`."""
+    return [f"{name}_{stride}" for name in tensors for stride in ("item_stride", "stride", "head_stride")]
+
+
+@triton.jit(do_not_specialize=[*stride_names(*"xy"), "tokens", "row_count"])
+def pad_heads(
+    x: tl.tensor,
+    y: tl.tensor,  # of x's shape, or None
+    padded_x: tl.tensor,
+    padded_y: tl.tensor,
+    x_item_stride: tl.tensor,
+    x_stride: tl.tensor,
+    x_head_stride: tl.tensor,
+    y_item_stride: tl.tensor,
+    y_stride: tl.tensor,
+    y_head_stride: tl.tensor,
+    tokens: tl.tensor,
+    row_count: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    rows, channels = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, CHANNELS)[None, :]
+    item, token, head, in_rows = rows // HEADS // tokens, rows // HEADS % tokens, rows % HEADS, rows < row_count
+    at, is_owned = rows[:, None] * PADDED + channels, in_rows[:, None] & (channels < PADDED)
+    release_and_wait(CHAINED)
+    x_rows = addresses((x, x_item_stride, x_stride, x_head_stride), item, token, head)
+    tile = load_rows((x_rows, in_rows), 0, DIM, CHANNELS)
+    if y is not None:
+        y_rows = addresses((y, y_item_stride, y_stride, y_head_stride), item, token, head)
+        tl.store(padded_y + at, load_rows((y_rows, in_rows), 0, DIM, CHANNELS), mask=is_owned)
+    tl.store(padded_x + at, tile, mask=is_owned)
+
+
+def operands(*given: torch.Tensor, are_reread: bool) -> Operands:
+    """Of q, k, v and perhaps dout. Where rows are read many times, it pays to align them and pad them with 0."""
+    tensors = [with_adjacent_channels(x) for x in given]
+    dim, widest = tensors[0].shape[3], _WIDEST_LOAD // tensors[0].element_size()
+    if are_reread:
+        dim = ceil_div(dim, widest) * widest
+        tensors[::3], tensors[1:3] = _padded(tensors[::3], dim), _padded(tensors[1:3], dim)
+    strides = [stride for x in tensors for stride in x.stride()[:3]]
+    return Operands(tensors, strides, dim, math.gcd(widest, *strides))
+
+
+def _is_aligned(x: torch.Tensor) -> bool:
+    return math.gcd(x.data_ptr(), math.gcd(*x.stride()[:3]) * x.element_size()) % _WIDEST_LOAD == 0
+
+
+def _padded(pair: list[torch.Tensor], dim: int) -> list[torch.Tensor]:
+    """One launch copies those of one or two tensors, of the same shape, that need it."""
+    batch, tokens, heads, given_dim = pair[0].shape
+    copies = [x if given_dim == dim and _is_aligned(x) else new_output(x, (batch, tokens, heads, dim)) for x in pair]
+    if moves := [(x, copy) for x, copy in zip(pair, copies, strict=True) if copy is not x]:
+        (x, padded_x), (y, padded_y) = [*moves, (None, None)][:2]
+        row_count, channels = batch * tokens * heads, next_power_of_two(dim)
+        rows = max(1024 // channels, 1)
+        launch(
+            pad_heads, ceil_div(row_count, rows), x, y, padded_x, padded_y,
+            *moves[0][0].stride()[:3], *moves[-1][0].stride()[:3], tokens, row_count,
+            HEADS=heads, DIM=given_dim, PADDED=dim, ROWS=rows, CHANNELS=channels, **chained(pair[0].device),
+        )  # fmt: skip
+    return copies
+
+
+def can_describe(*tensors: torch.Tensor) -> bool:
+    """Whether the tensor memory accelerator can read them all."""
+    return all(_is_aligned(x) and min(x.stride()) > 0 and x.stride(3) == 1 and x.numel() > 0 for x in tensors)
+
+
+def descriptors_of(wanted: bool, step: int, channels: int, *tensors: torch.Tensor) -> list[TensorDescriptor | None]:
+    """For `load_whole`: one for each tensor, or None for each."""
+    if wanted and can_describe(*tensors):
+        return [TensorDescriptor.from_tensor(x, [1, step, 1, channels]) for x in tensors]
+    return [None] * len(tensors)

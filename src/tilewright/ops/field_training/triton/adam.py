@@ -1,0 +1,124 @@
+"""m += (1 − β₁)(g − m);  v += (1 − β₂)(g² − v);  w −= rate · √(1 − β₂ᵗ) / (1 − β₁ᵗ) · (decay + m / (√v + ε))
+
+A thread takes four adjacent entries. It reads their gradients, and touches the rest of their state only if one of them
+is to change, so a table that few samples reached costs little. Masks cover whole fours, which keeps accesses 16 bytes
+wide, unless the count is RAGGED. 1 − βᵗ comes from a series in t · ln β, where subtraction would cancel.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops._common.operands import refuse_float64
+from tilewright.ops.field_training import contract
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.chaining import chained, wait_for_inputs
+from tilewright.runtime.triton.launch import launch
+from tilewright.spec import ceil_div
+
+_GRADIENT_LIMIT = tl.constexpr(contract.GRADIENT_LIMIT)
+_LAST_STEP = tl.constexpr(contract.LAST_STEP)
+
+
+class Plan(NamedTuple):
+    fours: int
+    warps: int
+
+
+@launch_rule("triton.adam")
+def plan() -> Plan:
+    return Plan(fours=128, warps=4)
+
+
+@triton.jit
+def _one_minus_exp(x: tl.tensor) -> tl.tensor:
+    series = -x * (1.0 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
+    return tl.where(x > -0.25, series, 1.0 - tl.exp(x))
+
+
+@triton.jit(do_not_specialize=["count", "matrix_count", "start", "stop"])
+def adam_update(
+    parameters: tl.tensor,
+    gradients: tl.tensor,
+    first_moments: tl.tensor,
+    second_moments: tl.tensor,
+    steps: tl.tensor,
+    rate_factor: tl.tensor,
+    count: tl.tensor,
+    matrix_count: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    matrix_rate: float,
+    table_rate: float,
+    blend1: float,
+    blend2: float,
+    log_beta1: float,
+    log_beta2: float,
+    epsilon: float,
+    l2_reg: float,
+    relative: float,
+    absolute: float,
+    bound: float,
+    FOURS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    wait_for_inputs(CHAINED)
+    fours = 4 * (tl.program_id(0).to(tl.int64) * FOURS + tl.arange(0, FOURS)[:, None])
+    at = fours + tl.arange(0, 4)[None, :]
+    present = (at if RAGGED else fours) < count
+    gradient = tl.load(gradients + at, mask=present, other=0.0)
+    in_matrix = at < matrix_count
+    live = (gradient != 0) | in_matrix
+    touched = present & (tl.max(live.to(tl.int32), axis=1, keep_dims=True) != 0)
+    changes = live & (at >= start) & (at < stop) & (tl.abs(gradient) < _GRADIENT_LIMIT)
+    weight = tl.load(parameters + at, mask=touched, other=0.0)
+    first = tl.load(first_moments + at, mask=touched, other=0.0)
+    second = tl.load(second_moments + at, mask=touched, other=0.0)
+    step = tl.load(steps + at, mask=touched, other=0)
+
+    gradient = tl.where(changes, gradient, 0.0) + tl.where(in_matrix, l2_reg * weight, 0.0)
+    new_first = first + blend1 * (gradient - first)
+    new_second = second + blend2 * (gradient * gradient - second)
+    new_step = tl.minimum(step + 1, _LAST_STEP)
+    time = new_step.to(tl.float32)
+    rate = tl.where(in_matrix, matrix_rate, table_rate)
+    if rate_factor is not None:
+        rate *= tl.load(rate_factor).to(tl.float32)
+    rate *= tl.sqrt(_one_minus_exp(time * log_beta2)) / _one_minus_exp(time * log_beta1)
+    decay = relative * weight + tl.where(weight > 0, absolute, tl.where(weight < 0, -absolute, 0.0))
+    moved = weight - rate * (decay + new_first / (tl.sqrt(new_second) + epsilon))
+    if bound != 0:
+        moved = tl.where(moved > bound, bound, tl.where(moved < -bound, -bound, moved))
+
+    tl.store(parameters + at, tl.where(changes, moved, weight), mask=touched)
+    tl.store(first_moments + at, tl.where(changes, new_first, first), mask=touched)
+    tl.store(second_moments + at, tl.where(changes, new_second, second), mask=touched)
+    tl.store(steps + at, tl.where(changes, new_step, step), mask=touched)
+    tl.store(gradients + at, 0.0, mask=touched)
+
+
+def adam(
+    parameters: torch.Tensor,
+    gradients: torch.Tensor,
+    first_moments: torch.Tensor,
+    second_moments: torch.Tensor,
+    steps: torch.Tensor,
+    rate_factor: torch.Tensor | None,
+    ranges: list[int],
+    coefficients: list[float],
+) -> None:
+    refuse_float64("adam_step", parameters)
+    state = contract.AdamState(parameters, gradients, first_moments, second_moments, steps)
+    contract.require_own_memory(state, rate_factor)
+    packed = [array.contiguous() for array in state]
+    count, (fours, warps) = parameters.numel(), plan()
+    launch(
+        adam_update, ceil_div(count, 4 * fours), *packed, rate_factor, count, *ranges, *coefficients,
+        FOURS=fours, RAGGED=count % 4 != 0, num_warps=warps, **chained(parameters.device),
+    )  # fmt: skip
+    for array, updated in zip(state, packed, strict=True):
+        if updated is not array:
+            array.copy_(updated)

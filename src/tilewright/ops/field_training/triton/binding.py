@@ -1,0 +1,24 @@
+"""Binds the loss's and Adam's Triton kernels to torch. Neither has a derivative: the loss returns its own."""
+
+import torch
+
+from tilewright.ops.field_training import contract
+from tilewright.ops.field_training.triton import adam as triton_adam
+from tilewright.ops.field_training.triton import loss as triton_loss
+from tilewright.runtime.triton.binding import bind
+
+
+def _fake_loss(prediction: torch.Tensor, *_: object) -> list[torch.Tensor]:
+    return [prediction.new_empty(shape, dtype=torch.float32) for shape in ((), prediction.shape, (1,))]
+
+
+def adam(
+    state: contract.AdamState, matrix_count: int, settings: contract.Adam, rate_factor: torch.Tensor | None
+) -> None:
+    trained = contract.trained_range(state.parameters.shape[0], matrix_count, settings)
+    _adam(*state, rate_factor, [matrix_count, *trained], list(contract.coefficients(settings)))
+
+
+loss = bind("field_loss", triton_loss.loss, fake=_fake_loss)
+scale_for = bind("loss_scale_for", triton_loss.scale_for, fake=lambda grad: grad.new_empty(1, dtype=torch.float32))
+_adam = bind("adam_step", triton_adam.adam, mutates=contract.AdamState._fields)

@@ -1,0 +1,129 @@
+"""Launches the one shader of `rope`, `write_kv` and `rope_and_cache`, which differ in the heads that they give it."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.errors import UnsupportedError
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.rope.contract import SLOT_FAULTS, Cache, norm_weights, query_heads
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.shader.array import Array
+from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.spec import ceil_div
+
+_SHADER = Path(__file__).with_name("rope.wgsl")
+# One workgroup holds a whole head in its registers.
+_MAX_DIM = 2048
+_MOST_THREADS = 256
+
+
+class Plan(NamedTuple):
+    heads: int  # per workgroup
+
+
+@launch_rule("webgpu.rope")
+def plan(team: int, all_heads: int) -> Plan:
+    """As few workgroups a token as will do, with its heads dealt out evenly."""
+    groups = ceil_div(all_heads, _MOST_THREADS // team)
+    return Plan(heads=ceil_div(all_heads, groups))
+
+
+class _Rotation(NamedTuple):
+    inv_freq: Array | None = None
+    interleaved: bool = False
+    scale: float = 1.0
+
+
+def rotate(x: Array, positions: Array, inv_freq: Array, interleaved: bool, scale: float) -> Array:
+    y = new_output(x, x.shape)
+    if y.size:
+        _launch("rope", {"x": x}, positions, _Rotation(inv_freq, interleaved, scale), y, None)
+    return y
+
+
+def write(k: Array, v: Array, k_cache: Array, v_cache: Array, positions: Array, block_table: Array | None) -> None:
+    cache = Cache(k_cache, v_cache, block_table)
+    cache.require_separate("write_kv", k=k, v=v, positions=positions)
+    _launch("write_kv", {"k": k, "v": v}, positions, _Rotation(), None, cache)
+
+
+def rotate_and_write(
+    qkv: Array,
+    positions: Array,
+    inv_freq: Array,
+    k_cache: Array,
+    v_cache: Array,
+    block_table: Array | None,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    interleaved: bool,
+    scale: float,
+) -> Array:
+    op, cache = "rope_and_cache", Cache(k_cache, v_cache, block_table)
+    cache.require_separate(op, qkv=qkv, positions=positions, inv_freq=inv_freq, **norm_weights(q_norm, k_norm))
+    q = new_output(qkv, (*qkv.shape[:2], query_heads(qkv, k_cache), k_cache.shape[3]))
+    _launch(op, {"x": qkv}, positions, _Rotation(inv_freq, interleaved, scale), q, cache, q_norm, k_norm)
+    return q
+
+
+def _launch(
+    op: str,
+    sources: dict[str, Array],
+    positions: Array,
+    rotation: _Rotation,
+    q_out: Array | None,
+    cache: Cache | None,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+) -> None:
+    source = next(iter(sources.values()))
+    batch, length = source.shape[:2]
+    q_heads = 0 if q_out is None else q_out.shape[2]
+    kv_heads, dim = cache.keys.shape[2:] if cache else (0, source.shape[3])
+    if dim > _MAX_DIM:
+        raise UnsupportedError(f"{op}: WebGPU's limit is {_MAX_DIM} channels in a head, got {dim}")
+    inv_freq, interleaved, scale = rotation
+    pairs = 0 if inv_freq is None else inv_freq.size
+    # A thread turns eight pairs, or passes sixteen channels through.
+    team = ceil_div(pairs, 8) + ceil_div(dim - 2 * pairs, 16)
+    (heads,) = plan(team, q_heads + 2 * kv_heads)
+    groups_per_token = ceil_div(q_heads + 2 * kv_heads, heads)
+    # Runs start at multiples of eight from each boundary in a head, so they are aligned if all the boundaries are.
+    boundary = math.gcd(dim, 2 * pairs if interleaved else pairs)
+
+    inputs: dict[str, Array | None] = {"x": None, **sources}
+    outputs = {"q_out": q_out}
+    params: dict[str, int | float] = {"length": length, "position_count": positions.size, "scale": scale}
+    for name, norm in (("q", q_norm), ("k", k_norm)):
+        inputs[f"{name}_weight"] = None if norm is None else norm.weight
+        if norm is not None:
+            params |= {f"{name}_eps": float(norm.eps), f"{name}_weight_offset": float(norm.weight_offset)}
+    if cache:
+        outputs |= {"k_cache": cache.keys, "v_cache": cache.values}
+        params["capacity"] = min(cache.capacity, 2**31)
+        if cache.block_table is not None:
+            pool, page_size = cache.keys.shape[:2]
+            params |= {"pool": pool, "page_size": page_size, "pages": cache.block_table.shape[1]}
+    launch(
+        _SHADER,
+        batch * length * groups_per_token,
+        reads={name: Operand(array, 8, boundary) for name, array in inputs.items()}
+        | {"positions": positions, "inv_freq": inv_freq, "block_table": cache.block_table if cache else None},
+        writes={name: Operand(array, 8, boundary) for name, array in outputs.items()},
+        constants={
+            "THREADS": heads * team,
+            "TEAM": team,
+            "GROUPS_PER_TOKEN": groups_per_token,
+            "Q_HEADS": q_heads,
+            "KV_HEADS": kv_heads,
+            "DIM": dim,
+            "PAIRS": pairs,
+            "INTERLEAVED": interleaved,
+            "Q_NORM": q_norm is not None,
+            "K_NORM": k_norm is not None,
+        },
+        params=params,
+        fault=SLOT_FAULTS[op] if cache else None,
+    )

@@ -1,0 +1,191 @@
+"""The cases and workloads of `rope`, `write_kv` and `rope_and_cache`."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilewright.ops._common.case import KERNEL_FLOATS, Case, Data, Layout, Workload, given, integers, normal
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.rope.testing import baselines
+from tilewright.spec import Shape
+
+Arguments = dict[str, Any]
+
+
+def frequencies(pairs: int, layout: Layout = "contiguous") -> Data:
+    return replace(given(500000.0 ** -(np.arange(pairs) / max(pairs, 1)), "float32", layout), differentiable=False)
+
+
+def distinct(shape: Shape, limit: int, dtype: str = "int32", layout: Layout = "contiguous") -> Data:
+    """Indices in `-1 <= index < limit`, with none repeated."""
+    return Data(shape, dtype, lambda rng: rng.choice(limit + 1, shape, replace=False) - 1, layout)
+
+
+def _rope(shape: Shape, pairs: int, dtype: str = "float32", layout: Layout = "contiguous", **changes: Any) -> Arguments:
+    return {
+        "x": normal(shape, dtype, layout=layout),
+        "positions": integers(shape[:2], -1, 131072, layout=layout),
+        "inv_freq": frequencies(pairs, layout),
+    } | changes
+
+
+def _slots(shape: Shape, dtype: str, layout: Layout, page_size: int | None) -> Arguments:
+    """Caches for k and v of `shape`, and where each token goes."""
+    batch, length, *head = shape
+    capacity = batch * length + 3
+    layout = "contiguous" if layout == "expanded" else layout
+    cache = normal((batch, capacity, *head), dtype, layout=layout)
+    arguments = {"positions": distinct((batch, length), capacity, layout=layout)}
+    if page_size is not None:
+        pages = -(-capacity // page_size)
+        cache = normal((batch * pages + 1, page_size, *head), dtype, layout=layout)
+        arguments["block_table"] = distinct((batch, pages), batch * pages + 1, layout=layout)
+    return arguments | {"k_cache": cache, "v_cache": cache}
+
+
+def _write(
+    shape: Shape, dtype: str = "float32", layout: Layout = "contiguous", page_size: int | None = None, **changes: Any
+) -> Arguments:
+    heads = normal(shape, dtype, layout=layout)
+    return {"k": heads, "v": heads} | _slots(shape, dtype, layout, page_size) | changes
+
+
+def fused(
+    shape: Shape,
+    pairs: int,
+    dtype: str = "float32",
+    layout: Layout = "contiguous",
+    page_size: int | None = None,
+    **changes: Any,
+) -> Arguments:
+    """`shape` is (batch, length, heads, kv_heads, dim)."""
+    batch, length, heads, kv_heads, dim = shape
+    weight = normal((dim,), dtype, layout=layout)
+    arguments = {
+        "qkv": normal((batch, length, (heads + 2 * kv_heads) * dim), dtype, layout=layout),
+        "inv_freq": frequencies(pairs, layout),
+        "q_norm": Norm(weight, 1e-6, 1.0),
+        "k_norm": Norm(weight, 0.25),
+    }
+    return arguments | _slots((batch, length, kv_heads, dim), dtype, layout, page_size) | changes
+
+
+def _rope_case(name: str, arguments: Arguments, **settings: Any) -> Case:
+    return Case("rope", name, arguments, gradients=True, **settings)
+
+
+def _write_case(name: str, arguments: Arguments, **settings: Any) -> Case:
+    return Case("write_kv", name, arguments, **settings)
+
+
+def _fused_case(name: str, arguments: Arguments, **settings: Any) -> Case:
+    return Case("rope_and_cache", name, arguments, **settings)
+
+
+_LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "swapped", "expanded")
+_STYLES = {"halves": False, "interleaved": True}
+_DIMS_AND_PAIRS = ((1, 0), (2, 1), (7, 3), (24, 4), (40, 8), (80, 40), (96, 12), (256, 32), (2048, 1024))
+_NO_NORMS: Arguments = {"q_norm": None, "k_norm": None}
+_SMALL = (2, 3, 2, 16)
+_SMALL_FUSED = (2, 3, 4, 2, 16)
+_RAGGED = {"triton.rope.heads": 3, "triton.rope.tokens": 4, "webgpu.rope.heads": 4}
+_SMALL_BINDINGS = {"webgpu.device.binding_bytes": 2048}
+_INT64: Arguments = {"positions": distinct((2, 3), 9, "int64"), "block_table": distinct((2, 3), 7, "int64")}
+_BAD_SLOTS: dict[str, Arguments] = {
+    **{f"position {bad}": {"positions": given([0, bad, 2])} for bad in (9, -2, 2**31 - 1)},
+    "a position past the table": {"page_size": 4, "positions": given([0, 12, 2])},
+    **{
+        f"page {bad}": {"page_size": 4, "positions": given([0, 5, 9]), "block_table": given([[0, 1, 2], [3, bad, 5]])}
+        for bad in (7, -2, 2**30)
+    },
+}
+_NO_SLOTS = normal((2, 0, 2, 16))
+
+CASES = [
+    *(_rope_case(dtype, _rope((2, 19, 4, 64), 32, dtype), compiled=dtype == "bfloat16") for dtype in KERNEL_FLOATS),
+    *(
+        _rope_case(
+            f"{style}, {pairs} pairs of {dim}",
+            _rope((1, 3, 3, dim), pairs, "float16", interleaved=interleaved, scale=1.3),
+            compiled=dim == 96 and interleaved,
+        )
+        for style, interleaved in _STYLES.items()
+        for dim, pairs in _DIMS_AND_PAIRS
+    ),
+    *(_rope_case(f"{layout} inputs", _rope(_SMALL, 8, "bfloat16", layout)) for layout in _LAYOUTS),
+    _rope_case("shared int64 positions", _rope(_SMALL, 8, positions=integers((3,), 0, 99, "int64", "strided"))),
+    _rope_case("far positions", _rope((1, 5, 1, 64), 32, positions=given([0, 131071, 2**24 + 1, 10**8, -70000]))),
+    _rope_case("ragged tiles", _rope((3, 3, 9, 16), 8), force=_RAGGED),
+    _rope_case("no tokens", _rope((2, 0, 2, 16), 8)),
+    _rope_case("no heads", _rope((2, 3, 0, 16), 8)),
+    _rope_case("no channels", _rope((2, 3, 2, 0), 0)),
+    *(_write_case(dtype, _write((2, 19, 4, 64), dtype), compiled=dtype == "bfloat16") for dtype in KERNEL_FLOATS),
+    *(_write_case(f"dim {dim}", _write((2, 3, 3, dim), "float16")) for dim in (1, 7, 24, 2048)),
+    *(_write_case(f"{layout} inputs", _write(_SMALL, "float16", layout, page_size=2)) for layout in _LAYOUTS),
+    _write_case("paged, int64", _write(_SMALL, page_size=4, **_INT64), compiled=True),
+    _write_case(
+        "mixed dtypes and layouts",
+        _write(_SMALL, v=normal(_SMALL, "float16", 1.0, "swapped"), k_cache=normal((2, 9, 2, 16), "bfloat16")),
+    ),
+    _write_case("shared positions, one skipped", _write(_SMALL, positions=given([8, -1, 0]))),
+    _write_case(
+        "NaN in a skipped token",
+        _write(_SMALL, k=normal(_SMALL).with_value((slice(None), 1), np.nan), positions=given([3, -1, 4])),
+    ),
+    _write_case(
+        "a ring, an unmapped page and a bad one unused",
+        _write(_SMALL, page_size=4, positions=given([7, 8, 9]), block_table=given([[0, 1, 0], [99, -1, 6]])),
+    ),
+    _write_case("ragged tiles", _write((3, 3, 9, 16)), force=_RAGGED),
+    _write_case("no tokens", _write((2, 0, 2, 16))),
+    _write_case("no slots", _write(_SMALL, k_cache=_NO_SLOTS, v_cache=_NO_SLOTS, positions=given([-1] * 3))),
+    *(_write_case(name, _write(_SMALL, **bad), faults=True) for name, bad in _BAD_SLOTS.items()),
+    _write_case("pages of no slots", _write(_SMALL, page_size=4, k_cache=_NO_SLOTS, v_cache=_NO_SLOTS), faults=True),
+    *(
+        _fused_case(f"prefill, {dtype}", fused((2, 17, 8, 4, 128), 64, dtype), compiled=dtype == "bfloat16")
+        for dtype in KERNEL_FLOATS
+    ),
+    _fused_case("decode, paged", fused((2, 1, 4, 2, 128), 64, "bfloat16", page_size=2), compiled=True),
+    _fused_case(
+        "decode, no norms", fused((1, 1, 9, 3, 64), 32, "float16", positions=given([2]), **_NO_NORMS), compiled=True
+    ),
+    *(
+        _fused_case(
+            f"{style}, {pairs} pairs of {dim}",
+            fused((1, 3, 2, 1, dim), pairs, "float16", interleaved=interleaved, scale=0.8),
+            compiled=dim == 40 and interleaved,
+        )
+        for style, interleaved in _STYLES.items()
+        for dim, pairs in _DIMS_AND_PAIRS
+    ),
+    *(_fused_case(f"{layout} inputs", fused(_SMALL_FUSED, 8, "bfloat16", layout, 2)) for layout in _LAYOUTS),
+    _fused_case("only a q norm, with no weight", fused(_SMALL_FUSED, 8, q_norm=Norm(None, 0.5, 1.0), k_norm=None)),
+    _fused_case("only a k norm", fused(_SMALL_FUSED, 8, "float16", q_norm=None, k_norm=Norm(normal((16,)), 0))),
+    _fused_case("float32 into 16-bit caches", fused(_SMALL_FUSED, 8, "float16", qkv=normal((2, 3, 128)))),
+    _fused_case("bfloat16 into float32 caches", fused(_SMALL_FUSED, 8, qkv=normal((2, 3, 128), "bfloat16"))),
+    _fused_case("int64 indices", fused(_SMALL_FUSED, 8, page_size=4, **_INT64)),
+    _fused_case("a skipped token", fused(_SMALL_FUSED, 8, positions=given([8, -1, 0]))),
+    _fused_case("ragged tiles", fused((3, 3, 9, 3, 16), 8), force=_RAGGED),
+    _fused_case("a folded grid", fused((1, 23, 2, 1, 16), 8), force={"webgpu.device.grid_limit": 3}),
+    _fused_case("arrays that span bindings", fused((2, 5, 4, 2, 32), 16, "float16"), force=_SMALL_BINDINGS),
+    _fused_case("odd heads that span bindings", fused((2, 5, 4, 2, 31), 15, "float16"), force=_SMALL_BINDINGS),
+    _fused_case("no sequences", fused((0, 3, 4, 2, 16), 8)),
+    *(_fused_case(name, fused(_SMALL_FUSED, 8, **bad), faults=True) for name, bad in _BAD_SLOTS.items()),
+]
+
+
+def _layer(length: int, heads: int, kv_heads: int, dim: int) -> Workload:
+    qkv = normal((1, length, (heads + 2 * kv_heads) * dim), "bfloat16")
+    cache = normal((1, max(length, 2048), kv_heads, dim), "bfloat16")
+    positions = given(np.arange(cache.shape[1])[-length:])
+    return Workload(
+        "rope_and_cache",
+        f"{length} tokens, {heads}+{kv_heads}+{kv_heads} heads of {dim}",
+        {"qkv": qkv, "positions": positions, "inv_freq": frequencies(dim // 2), "k_cache": cache, "v_cache": cache},
+        moved_bytes=length * qkv.shape[2] * 2 * 2,
+        peers={"eager": baselines.eager, "compiled": baselines.compiled},
+    )
+
+
+WORKLOADS = [_layer(1, 32, 8, 64), _layer(2048, 32, 8, 64), _layer(16384, 32, 8, 128)]

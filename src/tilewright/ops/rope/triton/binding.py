@@ -1,0 +1,60 @@
+"""Binds the rotary kernel to torch."""
+
+from typing import Any
+
+import torch
+
+from tilewright.errors import UnsupportedError
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.rope.contract import query_heads
+from tilewright.ops.rope.triton import ops as triton_ops
+from tilewright.runtime.triton.binding import bind
+
+_CACHES = ("k_cache", "v_cache")
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _, positions, inv_freq, ctx.interleaved, ctx.scale, ctx.reverse = inputs
+    ctx.save_for_backward(positions, inv_freq)
+
+
+def _gradients(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    if ctx.needs_input_grad[2]:
+        raise UnsupportedError("rope has no derivative for inv_freq on Triton; detach it, or use tw.reference.rope")
+    return _rotate(dy, *ctx.saved_tensors, ctx.interleaved, ctx.scale, not ctx.reverse), *[None] * 5
+
+
+def _fake_query(qkv: torch.Tensor, _positions: object, _inv_freq: object, k_cache: torch.Tensor, *_: Any) -> Any:
+    return qkv.new_empty((*qkv.shape[:2], query_heads(qkv, k_cache), k_cache.shape[3]))
+
+
+_rotate = bind("rope", triton_ops.rotate, fake=lambda x, *_: x.new_empty(x.shape), save=_save, backward=_gradients)
+_rotate_and_write = bind("rope_and_cache", triton_ops.rotate_and_write, fake=_fake_query, mutates=_CACHES)
+write = bind("write_kv", triton_ops.write, fake=lambda *_: None, mutates=_CACHES)
+
+
+def rotate(
+    x: torch.Tensor, positions: torch.Tensor, inv_freq: torch.Tensor, interleaved: bool, scale: float
+) -> torch.Tensor:
+    return _rotate(x, positions, inv_freq, interleaved, scale, False)
+
+
+def rotate_and_write(
+    qkv: torch.Tensor,
+    positions: torch.Tensor,
+    inv_freq: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    block_table: torch.Tensor | None,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    interleaved: bool,
+    scale: float,
+) -> torch.Tensor:
+    norms = *_flattened(q_norm), *_flattened(k_norm)
+    return _rotate_and_write(qkv, positions, inv_freq, k_cache, v_cache, block_table, *norms, interleaved, scale)
+
+
+def _flattened(norm: Norm | None) -> tuple[torch.Tensor | None, float | None, float]:
+    """A torch schema has no type for a Norm."""
+    return (None, None, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))

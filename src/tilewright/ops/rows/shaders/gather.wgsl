@@ -1,0 +1,37 @@
+// gathered[i] = table[idx[i]], or zeros where idx[i] is not a row of the table.
+//
+// A thread moves the bits of LANES adjacent elements, 16 bytes where the width allows. A row has CHUNKS such pieces.
+// A packed table is decoded on the way. With no idx, every row is taken.
+#if PARTS
+#from "ops/quantized/shaders/matrix.wgsl" import matrix
+{{ matrix("table", PARTS, WIDTH) }}
+#endif
+
+fn run(group: u32, thread: u32) {
+    let chunk = group * THREADS + thread;
+    let row = chunk / CHUNKS;
+    if row >= params.count {
+        return;
+    }
+    let column = chunk % CHUNKS * LANES;
+    let wanted = {{ "idx_load(row)" if idx else "i32(row)" }};
+    let is_present = wanted >= 0 && u32(wanted) < params.table_rows;
+#if WIDTH and PARTS
+    var values = vec4f();
+    if is_present {
+        values = table_at4(u32(wanted), column);
+    }
+    gathered_store4(row * WIDTH + column, 4u, values);
+#elif WIDTH
+    var bits = {{ "vec4u" if LANES == 4 else "array<vec4u, 2>" }}();
+    if is_present {
+        bits = table_load{{ LANES }}(u32(wanted) * WIDTH + column, WIDTH - column);
+    }
+    gathered_store{{ LANES }}(row * WIDTH + column, WIDTH - column, bits);
+#endif
+#if idx
+    if !is_present && wanted != -1 {
+        flag_fault();
+    }
+#endif
+}

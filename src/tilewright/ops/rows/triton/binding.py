@@ -1,0 +1,12 @@
+"""Binds the row ops' Triton kernels to torch."""
+
+from tilewright.ops.rows.triton import add as triton_add
+from tilewright.ops.rows.triton import gather as triton_gather
+from tilewright.ops.rows.triton import scatter as triton_scatter
+from tilewright.runtime.triton.binding import bind
+
+gather = bind(
+    "gather_rows", triton_gather.gather, fake=lambda table, idx: table.new_empty((*idx.shape, table.shape[1]))
+)
+scatter_add = bind("scatter_add_rows", triton_add.scatter_add, fake=lambda *_: None, mutates=("dst",))
+scatter_copy = bind("scatter_copy_rows", triton_scatter.scatter_copy, fake=lambda *_: None, mutates=("dst",))

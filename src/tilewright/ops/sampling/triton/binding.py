@@ -1,0 +1,29 @@
+"""Binds the sampling kernels to torch."""
+
+from typing import Any
+
+import torch
+
+from tilewright.ops.sampling.triton import sample as triton_sample
+from tilewright.runtime.triton.binding import bind
+
+
+def _fake_tokens(logits: torch.Tensor, *_: Any) -> torch.Tensor:
+    return logits.new_empty(logits.shape[:-1], dtype=torch.int32)
+
+
+_greedy = bind("sample_greedy", triton_sample.greedy, fake=_fake_tokens)
+_draw = bind("sample", triton_sample.draw, fake=_fake_tokens, mutates=("state",))
+
+
+def greedy(logits: torch.Tensor) -> torch.Tensor:
+    return _greedy(_untracked(logits))
+
+
+def draw(logits: torch.Tensor, state: torch.Tensor, *options: float) -> torch.Tensor:
+    return _draw(_untracked(logits), state, *options)
+
+
+def _untracked(logits: torch.Tensor) -> torch.Tensor:
+    """Tokens are integers, so a model's logits may come with their graph attached."""
+    return logits.detach() if logits.requires_grad else logits

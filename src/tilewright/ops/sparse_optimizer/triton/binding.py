@@ -1,0 +1,40 @@
+"""Binds the tables' Triton kernels to torch. None has a derivative."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tilewright.ops.sparse_optimizer.contract import STATE_NAMES, State, Update
+from tilewright.ops.sparse_optimizer.lookup import fake_entries
+from tilewright.ops.sparse_optimizer.triton import gradient as triton_gradient
+from tilewright.ops.sparse_optimizer.triton import norm as triton_norm
+from tilewright.ops.sparse_optimizer.triton import update as triton_update
+from tilewright.runtime.triton.binding import bind
+
+
+def update(dst: torch.Tensor, state: State, ids: torch.Tensor, values: torch.Tensor, settings: Update) -> None:
+    method, lr, *numbers, noise_key, first_row = settings
+    if not isinstance(lr, torch.Tensor):
+        # As a number, a rate that follows a schedule would make every call a new one, with no shortcut.
+        lr = dst.new_full((), lr, dtype=torch.float32)
+    _update(dst, [state[name] for name in STATE_NAMES[method]], ids, values, method, lr, numbers, noise_key, first_row)
+
+
+def _run_update(
+    dst: torch.Tensor,
+    state: Sequence[torch.Tensor],
+    ids: torch.Tensor,
+    values: torch.Tensor,
+    method: str,
+    lr: torch.Tensor,
+    numbers: Sequence[float],
+    noise_key: int,
+    first_row: int,
+) -> None:
+    settings = Update._make((method, lr, *numbers, noise_key, first_row))
+    triton_update.update(dst, dict(zip(STATE_NAMES[settings.method], state, strict=True)), ids, values, settings)
+
+
+entries = bind("table_entries", triton_gradient.entries, fake=fake_entries)
+squared_norm = bind("table_norm", triton_norm.squared_norm, fake=lambda ids, *_: ids.new_empty((), dtype=torch.float32))
+_update = bind("table_update", _run_update, mutates=("dst", "state"))

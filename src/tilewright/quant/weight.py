@@ -1,0 +1,64 @@
+"""`tw.Quantized`: a matrix, or a stack of them, that stays packed on its device."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.quant.formats import Format
+from tilewright.spec import Shape, Tensor
+
+
+class Rows(NamedTuple):
+    """Rows of one format. `words` is int32, `(rows, row_words)`, as `formats.py` lays them out."""
+
+    words: Tensor
+    format: Format
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantized:
+    """Made by `tw.quantize` and `tw.load`. `linear`, `gather_rows`, `grouped_linear` and `moe` take it as a weight.
+
+    `dtype` names the floats that it stands for. `parts` holds its rows in order: a checkpoint may give the queries,
+    keys and values of one product different formats. A stack of experts, or a gated weight, has one part.
+    """
+
+    parts: tuple[Rows, ...]
+    shape: Shape
+    dtype: str
+
+    @property
+    def format(self) -> str:
+        return "+".join(part.format.name for part in self.parts)
+
+    @property
+    def device(self) -> Any:
+        return self.parts[0].words.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.words.nbytes for part in self.parts)
+
+    def dequantize(self, dtype: object = None) -> Tensor:
+        """The values as a dense array on the same device, in `dtype` or else its own."""
+        from tilewright.ops.quantized import dequantize
+
+        return dequantize(self, dtype)
+
+    def __repr__(self) -> str:
+        return (
+            f"Quantized(shape={self.shape}, format={self.format!r}, dtype={self.dtype!r}, device={str(self.device)!r})"
+        )
+
+
+def stored(weight: Tensor) -> Tensor:
+    """An array that says where a weight is, dense or not."""
+    return weight.parts[0].words if isinstance(weight, Quantized) else weight
+
+
+def is_packed(backend: str, *weights: Tensor) -> bool:
+    """Whether a call is for the quantised kernels. The references take either kind."""
+    return backend != "reference" and any(isinstance(weight, Quantized) for weight in weights)
