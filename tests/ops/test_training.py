@@ -53,6 +53,19 @@ def test_adam_follows_torchs(field_device):
     np.testing.assert_allclose(tw.to_numpy(state.parameters), theirs.detach(), atol=2e-6)
 
 
+def test_a_table_that_skips_nothing_follows_torchs_adam_with_clipped_gradients(field_device):
+    rng = np.random.default_rng(0)
+    theirs = torch.tensor(rng.standard_normal(100), requires_grad=True)
+    state, optimizer = fresh_state(theirs.detach().numpy(), field_device), torch.optim.Adam([theirs], 0.05, eps=1e-15)
+    options = {"skip_zero_grad_non_matrix_params": False, "non_matrix_l2_reg": 0.25, "gradient_clipping_magnitude": 0.5}
+    for _ in range(6):
+        gradient = rng.standard_normal(100) * rng.integers(2, size=100)
+        theirs.grad = (torch.tensor(gradient) + 0.25 * theirs.detach()).clamp(-0.5, 0.5)
+        optimizer.step()
+        step(state, gradient, field_device, 0, Adam(0.05, epsilon=1e-15, **options))
+    np.testing.assert_allclose(tw.to_numpy(state.parameters), theirs.detach(), atol=2e-6)
+
+
 @pytest.mark.parametrize("beta2", [0.999, 0.999999])
 def test_an_entrys_first_step_is_the_learning_rate_whenever_it_comes(field_device, beta2):
     state, settings = fresh_state(np.zeros(4), field_device), Adam(0.5, beta2=beta2, epsilon=1e-15)

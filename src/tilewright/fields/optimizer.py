@@ -50,8 +50,8 @@ def build_optimizer(config: object) -> Optimizer:
 
 
 def _adam(component: Component) -> Adam:
-    component.require_off("adabound", "non_matrix_l2_reg")
-    flags = {key: component.flag(key) for key in ("optimize_matrix_params", "optimize_non_matrix_params")}
+    component.require_off("adabound")
+    flags = {key: component.flag(key) for key in Adam._fields if key.endswith("_params")}
     betas = {key: component.number(key, 0, below=1) for key in ("beta1", "beta2")}
     others = {key: component.number(key, 0) for key in Adam._fields if key not in flags and key not in betas}
     return Adam(**flags, **betas, **others)  # type: ignore[arg-type]

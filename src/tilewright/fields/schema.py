@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.ops.training.contract import Adam
 
 Choice = TypeVar("Choice")
 
@@ -33,11 +34,7 @@ _MLP = {
     "n_neurons": 128, "n_hidden_layers": 5, "activation": "ReLU", "output_activation": "None",
     "feedback_alignment": False, "n_input_dims": None, "n_output_dims": None,
 }  # fmt: skip
-_ADAM = {
-    "learning_rate": 1e-3, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8, "l2_reg": 1e-8, "relative_decay": 0.0,
-    "absolute_decay": 0.0, "clipping_magnitude": 0.0, "non_matrix_learning_rate_factor": 1.0,
-    "optimize_matrix_params": True, "optimize_non_matrix_params": True, "adabound": False, "non_matrix_l2_reg": 0.0,
-}  # fmt: skip
+_ADAM = Adam._field_defaults | {"adabound": False}
 _DECAY = {"decay_base": 0.1, "decay_start": 10_000, "decay_interval": 10_000, "decay_end": 10_000_000, "nested": {}}
 
 KINDS = {

@@ -30,8 +30,8 @@ def loss_scale_for(grad: Tensor) -> Tensor:
 def adam_step(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor | None = None) -> None:
     """One step of Adam in place, which leaves every gradient 0.
 
-    The first `matrix_count` entries are the network's. A later entry whose gradient is 0 is left alone, as is any
-    entry whose gradient is NaN or too large to square, so each has a step count of its own.
+    The first `matrix_count` entries are the network's. By default a later entry whose gradient is 0 is left alone.
+    So is any entry whose gradient is NaN or too large to square, so each has a step count of its own.
     Any `rate_factor`, a scalar, multiplies the rate. It is an array so that a recorded step can follow a schedule.
     """
     contract.check_adam(state, matrix_count, settings, rate_factor)

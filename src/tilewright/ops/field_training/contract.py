@@ -58,6 +58,9 @@ class Adam(NamedTuple):
     non_matrix_learning_rate_factor: float = 1.0
     optimize_matrix_params: bool = True
     optimize_non_matrix_params: bool = True
+    skip_zero_grad_non_matrix_params: bool = True
+    non_matrix_l2_reg: float = 0.0
+    gradient_clipping_magnitude: float = 0.0
 
 
 class Coefficients(NamedTuple):
@@ -74,6 +77,17 @@ class Coefficients(NamedTuple):
     relative_decay: float
     absolute_decay: float
     bound: float
+    table_l2_reg: float
+    gradient_bound: float
+
+
+class Ranges(NamedTuple):
+    """The entries that may change are `start <= index < stop`. From `sparse_start` on, a gradient of 0 is skipped."""
+
+    matrix_count: int
+    start: int
+    stop: int
+    sparse_start: int
 
 
 def coefficients(settings: Adam) -> Coefficients:
@@ -84,14 +98,18 @@ def coefficients(settings: Adam) -> Coefficients:
         rate, rate * settings.non_matrix_learning_rate_factor, blend1, blend2, log_beta1, log_beta2,
         max(float(settings.epsilon), 1e-30),  # an entry that has had no gradient yet must not give 0 / 0
         float(settings.l2_reg), float(settings.relative_decay), float(settings.absolute_decay),
-        float(settings.clipping_magnitude),
+        float(settings.clipping_magnitude), float(settings.non_matrix_l2_reg),
+        float(settings.gradient_clipping_magnitude),
     )  # fmt: skip
 
 
-def trained_range(count: int, matrix_count: int, settings: Adam) -> tuple[int, int]:
-    """The entries that may change are `start <= index < stop`."""
-    start = 0 if settings.optimize_matrix_params else matrix_count
-    return start, count if settings.optimize_non_matrix_params else matrix_count
+def ranges(count: int, matrix_count: int, settings: Adam) -> Ranges:
+    return Ranges(
+        matrix_count,
+        start=0 if settings.optimize_matrix_params else matrix_count,
+        stop=count if settings.optimize_non_matrix_params else matrix_count,
+        sparse_start=matrix_count if settings.skip_zero_grad_non_matrix_params else count,
+    )
 
 
 def check_loss(prediction: Tensor, target: Tensor, kind: str) -> None:
@@ -109,7 +127,7 @@ def check_settings(op: str, settings: Adam) -> None:
     if not isinstance(settings, Adam):
         raise TypeError(f"{op}: settings must be an Adam, got {type(settings).__name__}")
     for name, value in zip(Adam._fields, settings, strict=True):
-        if name.startswith("optimize"):
+        if name.endswith("_params"):
             if not isinstance(value, bool):
                 raise TypeError(f"{op}: {name} must be true or false, got {value!r}")
             continue

@@ -56,15 +56,17 @@ def scale_for(grad: Tensor) -> Tensor:
 def adam(state: AdamState, matrix_count: int, settings: Adam, rate_factor: Tensor | None) -> None:
     contract.require_own_memory(state, rate_factor)
     xp, k = namespace(state.parameters), contract.coefficients(settings)
-    start, stop = contract.trained_range(state.parameters.shape[0], matrix_count, settings)
+    _, start, stop, sparse_start = contract.ranges(state.parameters.shape[0], matrix_count, settings)
     wanted = state.gradients != 0
-    wanted[:matrix_count] = True
+    wanted[:sparse_start] = True
     at = xp.nonzero(wanted[start:stop])[0] + start
     at = at[xp.abs(state.gradients[at]) < contract.GRADIENT_LIMIT]
     weight, gradient, first, second, step = (array[at] for array in state)
     in_matrix = cast(at < matrix_count, dtype_of(weight))
 
-    gradient = gradient + in_matrix * k.l2_reg * weight
+    gradient = gradient + (in_matrix * k.l2_reg + (1 - in_matrix) * k.table_l2_reg) * weight
+    if k.gradient_bound:
+        gradient = xp.clip(gradient, -k.gradient_bound, k.gradient_bound)
     first = first + k.blend1 * (gradient - first)
     second = second + k.blend2 * (gradient * gradient - second)
     step = xp.clip(step + 1, max=contract.LAST_STEP)

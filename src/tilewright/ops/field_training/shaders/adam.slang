@@ -16,7 +16,7 @@ void run(uint group, uint thread) {
     let given = gradients_load4(at, remaining);
     let size = asuint(given) & 0x7fffffffu;
     let in_matrix = index < params.matrix_count;
-    let live = or(size != 0, in_matrix);
+    let live = or(size != 0, index < params.sparse_start);
     if (!any(live)) return;
     let changes = and(and(live, size < GRADIENT_LIMIT_BITS), and(index >= params.start, index < params.stop));
     let weight = parameters_load4(at, remaining);
@@ -24,7 +24,9 @@ void run(uint group, uint thread) {
     let second = second_moments_load4(at, remaining);
     let taken = steps_load4(at, remaining);
 
-    let gradient = select(changes, given, float4(0)) + select(in_matrix, params.l2_reg * weight, float4(0));
+    let l2_reg = select(in_matrix, float4(params.l2_reg), float4(params.table_l2_reg));
+    var gradient = select(changes, given, float4(0)) + l2_reg * weight;
+    if (params.gradient_bound != 0) gradient = clamp(gradient, -params.gradient_bound, params.gradient_bound);
     let new_first = first + params.blend1 * (gradient - first);
     let new_second = second + params.blend2 * (gradient * gradient - second);
     let new_step = min(taken + 1, int(LAST_STEP));

@@ -20,7 +20,7 @@ fn run(group: u32, thread: u32) {
     let given = gradients_load4(at, remaining);
     let size = bitcast<vec4u>(given) & vec4u(0x7fffffffu);
     let in_matrix = index < vec4u(params.matrix_count);
-    let live = (size != vec4u()) | in_matrix;
+    let live = (size != vec4u()) | (index < vec4u(params.sparse_start));
     if !any(live) {
         return;
     }
@@ -31,7 +31,11 @@ fn run(group: u32, thread: u32) {
     let second = second_moments_load4(at, remaining);
     let taken = steps_load4(at, remaining);
 
-    let gradient = select(vec4f(), given, changes) + select(vec4f(), params.l2_reg * weight, in_matrix);
+    let l2_reg = select(vec4f(params.table_l2_reg), vec4f(params.l2_reg), in_matrix);
+    var gradient = select(vec4f(), given, changes) + l2_reg * weight;
+    if params.gradient_bound != 0.0 {
+        gradient = clamp(gradient, vec4f(-params.gradient_bound), vec4f(params.gradient_bound));
+    }
     let new_first = first + params.blend1 * (gradient - first);
     let new_second = second + params.blend2 * (gradient * gradient - second);
     let new_step = min(taken + 1, vec4i(i32(LAST_STEP)));

@@ -28,7 +28,6 @@ def scale_for(grad: Array) -> Array:
 def adam(state: contract.AdamState, matrix_count: int, settings: contract.Adam, rate_factor: Array | None) -> None:
     contract.require_own_memory(state, rate_factor)
     count = state.parameters.size
-    start, stop = contract.trained_range(count, matrix_count, settings)
     launch_on(
         state.parameters,
         _FOLDER / "adam",
@@ -36,7 +35,8 @@ def adam(state: contract.AdamState, matrix_count: int, settings: contract.Adam, 
         reads={"rate_factor": rate_factor},
         writes={name: Operand(array, 4, count) for name, array in state._asdict().items()},
         constants={"THREADS": _THREADS, "GRADIENT_LIMIT_BITS": _GRADIENT_LIMIT_BITS, "LAST_STEP": contract.LAST_STEP},
-        params={"count": count, "matrix_count": matrix_count, "start": start, "stop": stop}
+        params={"count": count}
+        | contract.ranges(count, matrix_count, settings)._asdict()
         | contract.coefficients(settings)._asdict(),
     )
 

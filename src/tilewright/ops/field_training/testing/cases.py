@@ -76,6 +76,9 @@ CASES = [
     _adam("no momentum", _SMALL, 50, _QUICK._replace(beta1=0.0)),
     _adam("a frozen network", _SMALL, 50, _QUICK._replace(optimize_matrix_params=False)),
     _adam("a frozen table", _SMALL, 50, _QUICK._replace(optimize_non_matrix_params=False)),
+    _adam("clipped gradients", _SPOILT, 50, _QUICK._replace(l2_reg=0.5, gradient_clipping_magnitude=0.3)),
+    _adam("a table with L2", _SMALL, 50, _QUICK._replace(non_matrix_l2_reg=0.5)),
+    _adam("no skipping", _SMALL, 50, _QUICK._replace(skip_zero_grad_non_matrix_params=False, non_matrix_l2_reg=0.5)),
     _adam("gradients that are not finite", _SPOILT, 50, _QUICK),
     _adam("the last step", _SMALL._replace(steps=integers((100,), LAST_STEP - 1, LAST_STEP + 1)), 50, _QUICK),
     _adam(

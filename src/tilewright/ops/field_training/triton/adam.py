@@ -38,7 +38,15 @@ def _one_minus_exp(x: tl.tensor) -> tl.tensor:
     return tl.where(x > -0.25, series, 1.0 - tl.exp(x))
 
 
-@triton.jit(do_not_specialize=["count", "matrix_count", "start", "stop"])
+@triton.jit
+def _clipped(x: tl.tensor, bound: float) -> tl.tensor:
+    """A bound of 0 is no bound."""
+    if bound != 0:
+        x = tl.where(x > bound, bound, tl.where(x < -bound, -bound, x))
+    return x
+
+
+@triton.jit(do_not_specialize=["count", "matrix_count", "start", "stop", "sparse_start"])
 def adam_update(
     parameters: tl.tensor,
     gradients: tl.tensor,
@@ -50,6 +58,7 @@ def adam_update(
     matrix_count: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
+    sparse_start: tl.tensor,
     matrix_rate: float,
     table_rate: float,
     blend1: float,
@@ -61,6 +70,8 @@ def adam_update(
     relative: float,
     absolute: float,
     bound: float,
+    table_l2_reg: float,
+    gradient_bound: float,
     FOURS: tl.constexpr,
     RAGGED: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -71,7 +82,7 @@ def adam_update(
     present = (at if RAGGED else fours) < count
     gradient = tl.load(gradients + at, mask=present, other=0.0)
     in_matrix = at < matrix_count
-    live = (gradient != 0) | in_matrix
+    live = (gradient != 0) | (at < sparse_start)
     touched = present & (tl.max(live.to(tl.int32), axis=1, keep_dims=True) != 0)
     changes = live & (at >= start) & (at < stop) & (tl.abs(gradient) < _GRADIENT_LIMIT)
     weight = tl.load(parameters + at, mask=touched, other=0.0)
@@ -79,7 +90,8 @@ def adam_update(
     second = tl.load(second_moments + at, mask=touched, other=0.0)
     step = tl.load(steps + at, mask=touched, other=0)
 
-    gradient = tl.where(changes, gradient, 0.0) + tl.where(in_matrix, l2_reg * weight, 0.0)
+    gradient = tl.where(changes, gradient, 0.0) + tl.where(in_matrix, l2_reg, table_l2_reg) * weight
+    gradient = _clipped(gradient, gradient_bound)
     new_first = first + blend1 * (gradient - first)
     new_second = second + blend2 * (gradient * gradient - second)
     new_step = tl.minimum(step + 1, _LAST_STEP)
@@ -89,9 +101,7 @@ def adam_update(
         rate *= tl.load(rate_factor).to(tl.float32)
     rate *= tl.sqrt(_one_minus_exp(time * log_beta2)) / _one_minus_exp(time * log_beta1)
     decay = relative * weight + tl.where(weight > 0, absolute, tl.where(weight < 0, -absolute, 0.0))
-    moved = weight - rate * (decay + new_first / (tl.sqrt(new_second) + epsilon))
-    if bound != 0:
-        moved = tl.where(moved > bound, bound, tl.where(moved < -bound, -bound, moved))
+    moved = _clipped(weight - rate * (decay + new_first / (tl.sqrt(new_second) + epsilon)), bound)
 
     tl.store(parameters + at, tl.where(changes, moved, weight), mask=touched)
     tl.store(first_moments + at, tl.where(changes, new_first, first), mask=touched)

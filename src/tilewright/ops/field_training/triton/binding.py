@@ -15,8 +15,8 @@ def _fake_loss(prediction: torch.Tensor, *_: object) -> list[torch.Tensor]:
 def adam(
     state: contract.AdamState, matrix_count: int, settings: contract.Adam, rate_factor: torch.Tensor | None
 ) -> None:
-    trained = contract.trained_range(state.parameters.shape[0], matrix_count, settings)
-    _adam(*state, rate_factor, [matrix_count, *trained], list(contract.coefficients(settings)))
+    ranges = contract.ranges(state.parameters.shape[0], matrix_count, settings)
+    _adam(*state, rate_factor, list(ranges), list(contract.coefficients(settings)))
 
 
 loss = bind("field_loss", triton_loss.loss, fake=_fake_loss)
