@@ -32,6 +32,21 @@ def test_the_reference_against_torch():
     torch.testing.assert_close(tw.reference.attention(q, k, v, causal=True, window=3), expected.transpose(1, 2))
 
 
+@pytest.mark.parametrize("window", [2, 99])
+@pytest.mark.parametrize("scores_at_once", [1, 1000])
+def test_the_references_right_padding_against_torch(window, scores_at_once, monkeypatch):
+    monkeypatch.setattr("tilewright.ops.attention.reference._SCORES_AT_ONCE", scores_at_once)
+    q, (k, v) = torch.randn(3, 6, 2, 8, dtype=torch.float64), torch.randn(2, 3, 9, 2, 8, dtype=torch.float64)
+    q_start, kv_len = torch.tensor([0, 3, 9]), torch.tensor([9, 5, 2])
+    behind = q_start.view(3, 1, 1, 1) + torch.arange(6)[:, None] - torch.arange(9)
+    seen = (behind >= 0) & (behind < window) & (torch.arange(9) < kv_len.view(3, 1, 1, 1))
+    expected = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), seen)
+    actual = tw.reference.attention(q, k, v, causal=True, window=window, kv_len=kv_len, q_start=q_start)
+    torch.testing.assert_close(actual, expected.transpose(1, 2))
+    with pytest.raises(ValueError, match="q_start needs causal=True"):
+        tw.attention(q, k, v, q_start=q_start)
+
+
 def test_conventions(device):
     assert attend(device, [0], range(8), range(8))[1] == pytest.approx([math.log(8)])
     assert attend(device, [0] * 8, range(8), range(8), causal=True, window=4)[0][-1] == pytest.approx(5.5)
@@ -76,13 +91,15 @@ def test_merged_parts_equal_the_whole():
 @given(
     q_len=st.sampled_from([1, 2, 9, 70]),
     bounds=st.tuples(st.integers(0, 40), st.integers(0, 150)),
+    q_start=st.none() | st.integers(0, 150),
     window=st.none() | st.integers(1, 100),
     splits=st.none() | st.integers(1, 4),
 )
-def test_any_range_window_and_split(kernel_device, q_len, bounds, window, splits):
+def test_any_range_window_and_split(kernel_device, q_len, bounds, q_start, window, splits):
     keys = normal((1, 150, 1, 16), "float16")
     arguments = {"q": normal((1, q_len, 2, 16), "float16"), "k": keys, "v": keys, "return_lse": True}
     ranges = {"kv_start": listed(bounds[:1]), "kv_len": listed(bounds[1:])}
+    ranges |= {} if q_start is None else {"q_start": listed([q_start])}
     options = {"causal": True, "window": window, "splits": splits}
     run_case(Case("attention", "drawn", arguments | ranges | options), kernel_device)
 

@@ -164,9 +164,9 @@ def test_opcheck(place, name):
     out, lse = (x.detach() for x in tw.attention(q, k, v, causal=True, sinks=sinks, return_lse=True))
     bounds, constants = offsets(place, 0, 3), [x.detach() for x in (q, k, v, sinks)]
     arguments = {
-        "attention": (q, k, v, sinks, None, offsets(place, 4), None, *options, None),
+        "attention": (q, k, v, sinks, None, offsets(place, 4), None, None, *options, None),
         "attention_packed": (*operands(place, (3,), (3,)), None, bounds, bounds, 3, 3, *options),
-        "attention_backward": (out, lse, out, lse, *constants, None, None, None, None, *options, 0, 0),
+        "attention_backward": (out, lse, out, lse, *constants, None, None, None, None, None, *options, 0, 0),
         "merge_attention": (q, lse.clone().requires_grad_(), None),
         "merge_attention_backward": (out[0], lse[0], out, lse, lse.exp()),
     }
@@ -216,6 +216,17 @@ def test_real_sizes_repeat_and_match_the_reference(dim, options):
     assert_near(first, second, 0)
     wide = [x.detach().float().requires_grad_() for x in leaves]
     assert_near(first, gradients(tw.reference.attention(*wide, **options), wide), 0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "window"), [(64, None), (128, None), (256, None), (128, 300)])
+def test_right_padding_at_real_sizes(dim, window):
+    leaves = operands("cuda", (5, 1500), (5, 1500), 16, 8, dim, torch.bfloat16)
+    ranges = {"kv_start": offsets("cuda", 0, 0, 333, 0, 0), "kv_len": offsets("cuda", 1500, 1024, 777, 90, 0)}
+    options = ranges | {"q_start": offsets("cuda", 0, 0, 0, 0, 0), "causal": True, "window": window}
+    actual = gradients(tw.attention(*leaves, **options), leaves)
+    wide = [x.detach().float().requires_grad_() for x in leaves]
+    assert_near(actual, gradients(tw.reference.attention(*wide, **options), wide), 0.01)
 
 
 @pytest.mark.gpu

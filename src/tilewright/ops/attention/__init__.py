@@ -22,23 +22,24 @@ def attention(
     sinks: Tensor | None = None,
     kv_start: Tensor | None = None,
     kv_len: Tensor | None = None,
+    q_start: Tensor | None = None,
     block_table: Tensor | None = None,
     splits: int | None = None,
     return_lse: bool = False,
 ) -> Tensor:
     """softmax(scale * q·k) v, for q of (batch, q_len, heads, dim) and k, v of (batch, kv, kv_heads, dim).
 
-    The valid keys are `kv_start <= j < kv_len`, and query i stands at `p = kv_len - q_len + i`. `causal` keeps
-    `j <= p`, and `window` also `j > p - window`. With `block_table` of (batch, pages), k and v are
-    (pool, page_size, kv_heads, dim). Returns the output, or with `return_lse` also the natural log of each
-    softmax's sum, as float32 (batch, q_len, heads). docs/attention.md has the rest.
+    The valid keys are `kv_start <= j < kv_len`, and query i stands at `p = q_start + i`, where `q_start` is by
+    default `kv_len - q_len`. `causal` keeps `j <= p`, and `window` also `j > p - window`. With `block_table` of
+    (batch, pages), k and v are (pool, page_size, kv_heads, dim). Returns the output, or with `return_lse` also the
+    natural log of each softmax's sum, as float32 (batch, q_len, heads). docs/attention.md has the rest.
     """
-    backend = common_backend("attention", q, k, v, optional=(sinks, kv_start, kv_len, block_table))
+    backend = common_backend("attention", q, k, v, optional=(sinks, kv_start, kv_len, q_start, block_table))
     q, k, v = autocast(q, k, v)
-    contract.check_arrays(q, k, v, sinks, kv_start, kv_len, block_table)
+    contract.check_arrays(q, k, v, sinks, kv_start, kv_len, q_start, block_table, causal)
     options = contract.check_options("attention", q, causal, window, softcap, scale)
     out, lse = kernels("attention", backend).attend(
-        q, k, v, sinks, kv_start, kv_len, block_table, *options, contract.check_splits(splits)
+        q, k, v, sinks, kv_start, kv_len, q_start, block_table, *options, contract.check_splits(splits)
     )
     return (out, lse) if return_lse else out
 

@@ -18,7 +18,7 @@ from tilewright.spec import Tensor
 MAX_DIM = 512
 # Positions are int32 in the kernels, with room to add a window or a tile.
 MAX_LENGTH = 2**30
-OUT_OF_RANGE = Fault("attention: a kv_start, a kv_len or a page of the block table is out of range")
+OUT_OF_RANGE = Fault("attention: a kv_start, a kv_len, a q_start or a page of the block table is out of range")
 BAD_OFFSETS = Fault(
     "attention_packed: the offsets fall or are out of range, or a sequence is longer than max_q_len or max_kv_len"
 )
@@ -38,14 +38,18 @@ def check_arrays(
     sinks: Tensor | None,
     kv_start: Tensor | None,
     kv_len: Tensor | None,
+    q_start: Tensor | None,
     block_table: Tensor | None,
+    causal: bool,
 ) -> None:
-    require_indices("attention", kv_start=kv_start, kv_len=kv_len, block_table=block_table)
+    require_indices("attention", kv_start=kv_start, kv_len=kv_len, q_start=q_start, block_table=block_table)
     require_axes("attention", "batch, q_len, heads, dim", q=q)
     require_axes("attention", f"{'batch, kv' if block_table is None else 'pool, page_size'}, kv_heads, dim", k=k)
     batch, _, _, dim = q.shape
     require_shape("attention", (batch if block_table is None else k.shape[0], *k.shape[1:3], dim), k=k, v=v)
-    require_shape("attention", (batch,), kv_start=kv_start, kv_len=kv_len)
+    require_shape("attention", (batch,), kv_start=kv_start, kv_len=kv_len, q_start=q_start)
+    if q_start is not None and not causal:
+        raise ValueError("attention: q_start needs causal=True")
     if block_table is not None:
         require_axes("attention", "batch, pages", block_table=block_table)
         require_shape("attention", (batch, block_table.shape[1]), block_table=block_table)

@@ -6,7 +6,7 @@ from itertools import pairwise
 from tilewright.ops._common.array_api import arange, cast, full_precision, namespace, widened, working_dtype
 from tilewright.ops._common.operands import autocast
 from tilewright.ops.attention import contract
-from tilewright.spec import Tensor, dtype_of
+from tilewright.spec import Tensor, clamp, dtype_of
 
 __all__ = ["attention", "attention_packed", "merge_attention", "merge_partials"]
 
@@ -25,14 +25,15 @@ def attention(
     sinks: Tensor | None = None,
     kv_start: Tensor | None = None,
     kv_len: Tensor | None = None,
+    q_start: Tensor | None = None,
     block_table: Tensor | None = None,
     splits: int | None = None,
     return_lse: bool = False,
 ) -> Tensor:
     q, k, v = autocast(q, k, v)
-    contract.check_arrays(q, k, v, sinks, kv_start, kv_len, block_table)
+    contract.check_arrays(q, k, v, sinks, kv_start, kv_len, q_start, block_table, causal)
     options = contract.check_options("attention", q, causal, window, softcap, scale)
-    out, lse = attend(q, k, v, sinks, kv_start, kv_len, block_table, *options, contract.check_splits(splits))
+    out, lse = attend(q, k, v, sinks, kv_start, kv_len, q_start, block_table, *options, contract.check_splits(splits))
     return (out, lse) if return_lse else out
 
 
@@ -76,6 +77,7 @@ def attend(
     sinks: Tensor | None,
     kv_start: Tensor | None,
     kv_len: Tensor | None,
+    q_start: Tensor | None,
     block_table: Tensor | None,
     causal: bool,
     window: int | None,
@@ -94,8 +96,11 @@ def attend(
         start = 0 if kv_start is None else int(kv_start[item])
         length = capacity if kv_len is None else int(kv_len[item])
         contract.OUT_OF_RANGE.raise_if(not (0 <= start <= capacity and 0 <= length <= capacity))
+        position = length - q_len if q_start is None else int(q_start[item])
+        contract.OUT_OF_RANGE.raise_if(q_start is not None and not 0 <= position <= capacity)
+        length = min(length, position + q_len)
         if window is not None:
-            start = max(start, length - q_len - window + 1)
+            start = max(start, position - window + 1)
         start = min(start, length)
         keys, values, present = _sequence(k, v, block_table, item, start, length)
         keys, values = cast(keys, dtype), cast(values, dtype)
@@ -104,9 +109,9 @@ def attend(
         for first in range(0, q_len, step):
             queries = cast(q[item, first : first + step], dtype)
             # Counted from `start`, as the keys now are.
-            first_position = length - q_len + first - start
-            low = 0 if window is None else max(first_position - window + 1, 0)
-            high = max(first_position + queries.shape[0], 0) if causal else length - start
+            first_position = position + first - start
+            high = clamp(first_position + queries.shape[0], 0, length - start) if causal else length - start
+            low = 0 if window is None else clamp(first_position - window + 1, 0, high)
             distance = (first_position + arange(queries.shape[0], q))[:, None] - (low + arange(high - low, q))
             keep = present[low:high] & ((distance >= 0) | (not causal)) & (distance < (window or math.inf))
             with full_precision(q):
@@ -137,7 +142,7 @@ def attend_packed(
 
     def results(queries: slice, keys: slice, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         operands = q[None, queries], k[None, keys], v[None, keys]
-        return attend(*operands, sinks, None, None, None, causal, window, softcap, scale, None)
+        return attend(*operands, sinks, None, None, None, None, causal, window, softcap, scale, None)
 
     parts = [
         results(slice(q_bounds[0]), slice(0), None),

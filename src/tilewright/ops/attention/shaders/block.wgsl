@@ -13,6 +13,7 @@ struct Block {
     is_sequence: bool,
     kv_start: i32,
     kv_len: i32,
+    q_start: i32,
     start: i32,
     stop: i32,
 }
@@ -36,7 +37,10 @@ fn vector_of(row: u32) -> u32 {
 
 // A row keeps the keys from x up to, but not including, y.
 fn seen_by(row: u32) -> vec2i {
-#if CAUSAL
+#if q_start
+    let stop = block.q_start + i32(query_of(row)) + 1;
+    return vec2i(max(block.kv_start, stop - i32(params.window)), min(stop, block.kv_len));
+#elif CAUSAL
     let stop = block.kv_len - i32(block.q_len - query_of(row)) + 1;
     return vec2i(max(block.kv_start, max(stop, 0) - i32(params.window)), stop);
 #else
@@ -52,7 +56,7 @@ fn keeps4(first_row: u32, key: i32) -> vec4<bool> {
 }
 
 fn checked_length(length: i32) -> i32 {
-#if kv_start or kv_len
+#if kv_start or kv_len or q_start
     if length < 0 || length > i32(params.capacity) {
         flag_fault();
         return 0;
@@ -71,6 +75,9 @@ fn locate_rows(row_block: u32) -> bool {
     block.is_sequence = true;
     block.kv_start = checked_length({{ "kv_start_load(block.item)" if kv_start else "0" }});
     block.kv_len = checked_length({{ "kv_len_load(block.item)" if kv_len else "i32(params.capacity)" }});
+#if q_start
+    block.q_start = checked_length(q_start_load(block.item));
+#endif
     return true;
 }
 #endif

@@ -58,6 +58,7 @@ def attend(
     sinks: Array | None,
     kv_start: Array | None,
     kv_len: Array | None,
+    q_start: Array | None,
     block_table: Array | None,
     causal: bool,
     window: int | None,
@@ -74,7 +75,7 @@ def attend(
     chunks = next_power_of_two(ceil_div(dim, 8))
     keys, lanes = (settings.threads // chunks * settings.batch, 8) if settings.shader == "decode.wgsl" else (64, 4)
     row_blocks = ceil_div(q_len * group, settings.rows)
-    fault = None if kv_start is None and kv_len is None else contract.OUT_OF_RANGE
+    fault = None if kv_start is None and kv_len is None and q_start is None else contract.OUT_OF_RANGE
     offsets, bounds = {"q_offsets": None, "kv_offsets": None}, {}
     if packing is not None:
         offsets = {"q_offsets": packing.q_offsets, "kv_offsets": packing.kv_offsets}
@@ -90,7 +91,7 @@ def attend(
         _FOLDER / settings.shader,
         groups * splits,
         reads={name: Operand(x, lanes, dim) for name, x in (("q", q), ("k", k), ("v", v))}
-        | {"sinks": sinks, "kv_start": kv_start, "kv_len": kv_len, "table": block_table}
+        | {"sinks": sinks, "kv_start": kv_start, "kv_len": kv_len, "q_start": q_start, "table": block_table}
         | offsets,
         writes={"out": Operand(out, 4, dim), "lse": Operand(lse, raw=True)},
         constants={
@@ -142,7 +143,7 @@ def attend_packed(
     packing = contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len)
     items = [x.reshape(1, *x.shape) for x in (q, k, v)]
     out, lse = attend(
-        items[0], items[1], items[2], sinks, None, None, None, causal, window, softcap, scale, None, packing
+        items[0], items[1], items[2], sinks, None, None, None, None, causal, window, softcap, scale, None, packing
     )
     return out.reshape(q.shape), lse.reshape(q.shape[:2])
 

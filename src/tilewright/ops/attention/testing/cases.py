@@ -47,6 +47,13 @@ def _for_both_kernels(q_len: int) -> Iterator[Case]:
     yield case("NaN that only the last query sees", poisoned(plain, np.s_[0, -1]), causal=True, splits=1)
     yield case("NaN in one key alone", plain | {"k": plain["k"].with_value(np.s_[0, 9, 1], NAN)}, splits=2)
     yield case("no valid key", pair, kv_start=given([90, 0]), kv_len=given([40, 0]))
+    right_padded = poisoned(pair, np.s_[0, :5], np.s_[0, 131:], np.s_[1, 90:])
+    ranges = {"kv_start": given([5, 0]), "kv_len": given([131, 90]), "q_start": given([129, 100], "int64")}
+    yield case("queries past the last key", right_padded, {"compiled": q_len > 8}, causal=True, splits=1, **ranges)
+    yield case("a window that leaves the last key", right_padded, causal=True, window=12, splits=2, **ranges)
+    early = poisoned(pair, np.s_[0, q_len:], np.s_[1, 99 + q_len :])
+    yield case("queries before the last key", early, causal=True, q_start=given([0, 99]))
+    yield case("q_start past the cache", pair, {"faults": True}, causal=True, q_start=given([0, 201]))
     yield case("fewer keys than queries", qkv(q_len, 2), causal=True)
     yield case("no keys", qkv(q_len, 0))
     for layout in ("shifted", "padded", "strided", "swapped", "expanded"):

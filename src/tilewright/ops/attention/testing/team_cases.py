@@ -40,6 +40,12 @@ def _with_every_option() -> Iterator[Case]:
         behind = poisoned(pair(90, 700), np.s_[:, : 700 - 90 - window + 1])
         yield case(f"window {window}", behind, [0, 0], [700, 700], window=window)
     yield case("NaN that only the last query sees", poisoned(pair(70, 300), np.s_[0, -1]), [0, 0], [300, 300])
+    right_padded = poisoned(pair(500, 600), np.s_[0, :5], np.s_[0, 331:], np.s_[1, 500:])
+    for window, splits in (10**6, 1), (10**6, 3), (150, 1), (1, 2):
+        name, options = f"queries past the last key, window {window}, {splits} splits", {"window": window}
+        settings = _TWO_PROCESSORS | {"compiled": window == 150}
+        yield case(name, right_padded, [5, 0], [331, 600], settings, q_start=given([100, 0]), splits=splits, **options)
+    yield case("a few keys before the queries", pair(200, 200), [0, 0], [3, 0], q_start=given([0, 200]))
     yield case("no valid key", pair(6, 200), [90, 0], [40, 0])
     yield case("fewer keys than queries", pair(200, 2), [0, 0], [2, 1])
     yield case("kv_len past the cache", pair(6, 200), [0, 0], [200, 201], {"faults": True})

@@ -52,6 +52,10 @@ def backward_cases() -> Iterator[Case]:
     ranges = {"kv_start": given([5, 70]), "kv_len": given([101, 110], "int64")}
     yield case("NaN outside the range", unread, causal=True, **ranges)
     yield case("NaN behind the window", poisoned(lone(64, 120, heads=1), np.s_[0, :37]), causal=True, window=20)
+    right_padded = poisoned(qkv(140, 150, batch=2, heads=1, kv_heads=1), np.s_[0, :5], np.s_[0, 70:], np.s_[1, 140:])
+    ranges = {"kv_start": given([5, 0]), "kv_len": given([70, 150]), "q_start": given([10, 0])}
+    yield case("queries past the last key", right_padded, {"compiled": True}, causal=True, **ranges)
+    yield case("a window that leaves the last key", right_padded, causal=True, window=20, **ranges)
     yield case("no valid key", lone(4, 20), kv_start=given([9]), kv_len=given([4]))
     yield case("fewer keys than queries", lone(20, 2), causal=True)
     for name, arrays in ("keys", lone(4, 0)), ("queries", lone(0, 8)), ("heads", qkv(4, 8, heads=0)):

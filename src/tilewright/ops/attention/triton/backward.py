@@ -32,6 +32,7 @@ def backward(
     sinks: torch.Tensor | None,
     kv_start: torch.Tensor | None,
     kv_len: torch.Tensor | None,
+    q_start: torch.Tensor | None,
     q_offsets: torch.Tensor | None,
     kv_offsets: torch.Tensor | None,
     causal: bool,
@@ -52,10 +53,10 @@ def backward(
     (q, k, v, dout), strides, padded_dim, alignment = operands(q, k, v, dout, are_reread=True)
 
     row_stats = new_output(q, (batch, heads, tokens, 2), torch.float32)
-    ranges = [None if x is None else x.contiguous() for x in (kv_start, kv_len)]
+    ranges = [None if x is None else x.contiguous() for x in (kv_start, kv_len, q_start)]
     common = (
         q, k, v, dout, *strides, row_stats,
-        *ranges, None if kv_start is None and kv_len is None else fault_flag(q),
+        *ranges, None if all(x is None for x in ranges) else fault_flag(q),
         batch, tokens, capacity, window, scale, softcap,
     )  # fmt: skip
 

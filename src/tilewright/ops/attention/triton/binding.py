@@ -37,7 +37,7 @@ def _save_packed(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, 
     q, k, v, sinks, q_offsets, kv_offsets, max_q_len, max_kv_len, *options = inputs
     ctx.is_paged, ctx.options = False, (*options, max_q_len, max_kv_len)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, q, k, v, sinks, None, None, q_offsets, kv_offsets)
+    ctx.save_for_backward(*output, q, k, v, sinks, None, None, None, q_offsets, kv_offsets)
 
 
 def _attention_gradients(ctx: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None) -> Gradients:

@@ -53,6 +53,7 @@ def flash_attention(
     sinks: tl.tensor,
     kv_start: tl.tensor,
     kv_len: tl.tensor,
+    q_start: tl.tensor,
     schedule: tl.tensor,
     q_offsets: tl.tensor,
     kv_offsets: tl.tensor,
@@ -122,12 +123,12 @@ def flash_attention(
             release_and_wait(CHAINED)
         # Asked for before the lengths, so that both arrive together.
         queries = tl.load(q_rows[:, None] + channels, mask=channels < DIM, other=0.0)
-        start, length = valid_keys(item, key_count, kv_start, kv_len, flag)
+        start, length, position = valid_keys(item, q_len, key_count, kv_start, kv_len, q_start, flag)
         if NEGATED:
             queries = rounded(-queries.to(tl.float32), queries.dtype)
         queries = held(queries, HELD)
 
-        bounds, span, shared = seen_keys(query, ends, q_len, start, length, window, CAUSAL)
+        bounds, span, shared = seen_keys(query, ends, position, start, length, window, CAUSAL, q_start is not None)
         start = span[0]
         if table is not None:
             start -= tl.where(start < span[1], start % min(PAGE & -PAGE, KEYS), 0)

@@ -23,6 +23,7 @@ def forward(
     sinks: torch.Tensor | None,
     kv_start: torch.Tensor | None,
     kv_len: torch.Tensor | None,
+    q_start: torch.Tensor | None,
     block_table: torch.Tensor | None,
     causal: bool,
     window: int | None,
@@ -31,7 +32,9 @@ def forward(
     splits: int | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     refuse_float64("attention", q, sinks)
-    return _attend(q, k, v, (sinks, kv_start, kv_len, block_table), None, (causal, window, softcap, scale), splits)
+    return _attend(
+        q, k, v, (sinks, kv_start, kv_len, q_start, block_table), None, (causal, window, softcap, scale), splits
+    )
 
 
 def forward_packed(
@@ -50,7 +53,7 @@ def forward_packed(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     refuse_float64("attention_packed", q, sinks)
     packing = contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len)
-    return _attend(q, k, v, (sinks, None, None, None), packing, (causal, window, softcap, scale), None)
+    return _attend(q, k, v, (sinks, None, None, None, None), packing, (causal, window, softcap, scale), None)
 
 
 def _attend(
@@ -62,7 +65,7 @@ def _attend(
     options: tuple[bool, int | None, float | None, float],
     splits: int | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    (sinks, kv_start, kv_len, block_table), (causal, window, softcap, scale), shape = optional, options, q.shape
+    (_sinks, *ranges, block_table), (causal, window, softcap, scale), shape = optional, options, q.shape
     if packing is not None:
         q, k, v = q[None], k[None], v[None]
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
@@ -84,8 +87,8 @@ def _attend(
     parts = part_lses = lse
     if splits > 1:
         parts, part_lses = (new_output(lse, (splits, *each)) for each in (shape, shape[:-1]))
-    flag = None if kv_start is None and kv_len is None and packing is None else fault_flag(q)
-    *vectors, pages = (None if x is None else x.contiguous() for x in (sinks, kv_start, kv_len, block_table))
+    flag = None if all(x is None for x in (*ranges, packing)) else fault_flag(q)
+    *vectors, pages = (None if x is None else x.contiguous() for x in optional)
     common = (
         *vectors, table, *offset_arguments(packing), out, parts, part_lses, flag, *strides,
         batch, tokens, contract.capacity(k, block_table), window, splits, abs(scale), softcap,

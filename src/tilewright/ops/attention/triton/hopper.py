@@ -52,6 +52,7 @@ def hopper_prefill(
     sinks: gl.tensor,
     kv_start: gl.tensor,
     kv_len: gl.tensor,
+    q_start: gl.tensor,
     schedule: gl.tensor,
     q_offsets: gl.tensor,
     kv_offsets: gl.tensor,
@@ -92,7 +93,9 @@ def hopper_prefill(
     REGISTERS: gl.constexpr,
     CHAINED: gl.constexpr,
 ) -> None:
-    C: gl.constexpr = Constants(KV_HEADS, GROUP, DIM, OUT_DIM, CAUSAL, NEGATED, KEYS, CHANNELS, COHORT)
+    C: gl.constexpr = Constants(
+        KV_HEADS, GROUP, DIM, OUT_DIM, CAUSAL, NEGATED, KEYS, CHANNELS, COHORT, q_start is not None
+    )
     DTYPE: gl.constexpr = q.dtype.element_ty
     # A team still reads a block's note after it has freed the queries.
     notes = gl.allocate_shared_memory(gl.int32, [BLOCKS + 1, NOTE_SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -105,7 +108,7 @@ def hopper_prefill(
     v = operand(v, v_item_stride, v_stride, v_head_stride, 8)
     inputs, outputs = Inputs(q, k, v, sinks, window, splits, scale, softcap), (out, parts, lse, (batch, tokens), splits)
     offsets = Offsets((q_offsets, tokens, max_q_len), (kv_offsets, capacity, max_kv_len), sequences)
-    listing = schedule, offsets, claimed, (batch, tokens, capacity), kv_start, kv_len, flag
+    listing = schedule, offsets, claimed, (batch, tokens, capacity), kv_start, kv_len, q_start, flag
     release_and_wait(CHAINED)
     gl.warp_specialize(
         [

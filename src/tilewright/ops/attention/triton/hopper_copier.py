@@ -59,7 +59,7 @@ def supply(memory: gl.tuple, inputs: Inputs, sources: gl.tuple, listing: gl.tupl
     """Tiles go in the order of their use, in which keys are one tile ahead of values."""
     _notes, blocks, tiles = memory
     k_tiles, v_tiles = sources
-    schedule, offsets, claimed, sizes, kv_start, kv_len, flag = listing
+    schedule, offsets, claimed, sizes, kv_start, kv_len, q_start, flag = listing
     item_blocks = gl.cdiv(sizes[1] * C.GROUP, ROWS)
     count = sizes[0] * item_blocks
     if schedule is not None:
@@ -74,8 +74,8 @@ def supply(memory: gl.tuple, inputs: Inputs, sources: gl.tuple, listing: gl.tupl
         else:
             place = locate_packed(program // C.KV_HEADS // inputs.splits, schedule, offsets, surveyed)
         item, rank, q_first, q_len, kv_first, key_count, is_sequence = place
-        start, length = valid_keys(item, key_count, kv_start, kv_len, flag)
-        block = Block(rank, item, kv_head, split, q_first, q_len, kv_first, start, length, is_sequence)
+        start, length, position = valid_keys(item, q_len, key_count, kv_start, kv_len, q_start, flag)
+        block = Block(rank, item, kv_head, split, q_first, q_len, kv_first, start, length, is_sequence, position)
         seen = keys_of(block, rows_of(block, 0, TEAM_ROWS, C.GROUP, row_layout(C.DIM)), inputs, C)
 
         first = gl.minimum(seen.span[0], seen.last_first)
@@ -93,4 +93,4 @@ def supply(memory: gl.tuple, inputs: Inputs, sources: gl.tuple, listing: gl.tupl
         program, blocks_sent, sent = programs, blocks_sent + 1, sent + 2
         if programs > gl.num_programs(0):
             program = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
-    _announce(memory, when_free(blocks, blocks_sent), blocks_sent, Block(-1, 0, 0, 0, 0, 0, 0, 0, 0, 0))
+    _announce(memory, when_free(blocks, blocks_sent), blocks_sent, Block(-1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0))

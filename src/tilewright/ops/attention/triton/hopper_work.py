@@ -24,6 +24,7 @@ class Constants(NamedTuple):
     KEYS: gl.constexpr
     CHANNELS: gl.constexpr
     COHORT: gl.constexpr
+    HAS_Q_START: gl.constexpr
 
 
 class Inputs(NamedTuple):
@@ -50,6 +51,7 @@ class Block(NamedTuple):
     start: gl.tensor
     length: gl.tensor
     is_sequence: gl.tensor
+    position: gl.tensor
 
 
 class Keys(NamedTuple):
@@ -132,7 +134,9 @@ def rows_of(block: Block, first: gl.tensor, COUNT: gl.constexpr, GROUP: gl.const
 @gluon.jit
 def keys_of(block: Block, rows: gl.tuple, inputs: Inputs, C: gl.constexpr) -> Keys:
     query, _head, _in_rows, ends = rows
-    bounds, span, shared = seen_keys(query, ends, block.q_len, block.start, block.length, inputs.window, C.CAUSAL)
+    bounds, span, shared = seen_keys(
+        query, ends, block.position, block.start, block.length, inputs.window, C.CAUSAL, C.HAS_Q_START
+    )
     start, stop = split_of(span, block.split, inputs.splits, C.KEYS)
     tiles = gl.maximum(gl.cdiv(stop - start, C.KEYS), 1)
     return Keys(bounds, (start, stop), shared, tiles, gl.maximum(block.length - C.KEYS, span[0]))

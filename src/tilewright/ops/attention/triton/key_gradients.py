@@ -32,6 +32,7 @@ from tilewright.runtime.triton.numerics import dot, rounded
 def _seeing_queries(
     first_key: tl.tensor,
     q_len: tl.tensor,
+    position: tl.tensor,
     start: tl.tensor,
     length: tl.tensor,
     window: tl.tensor,
@@ -39,18 +40,18 @@ def _seeing_queries(
     KEYS: tl.constexpr,
 ) -> tl.tuple:
     """Which keys some query sees, and three ranges of queries: those of each key, of some key, and of every key."""
-    key, shift = first_key + tl.arange(0, KEYS), length - q_len
+    key = first_key + tl.arange(0, KEYS)
     if window is not None:
-        start = tl.maximum(start, shift - window + 1)
+        start = tl.maximum(start, position - window + 1)
     first, last = tl.maximum(first_key, start), tl.minimum(first_key + KEYS, length) - 1
     lows, highs = tl.zeros_like(key), tl.zeros_like(key) + q_len
     some_start, some_stop = tl.zeros_like(q_len), q_len
     shared_start, shared_stop = some_start, some_stop
     if CAUSAL:
-        lows, some_start, shared_start = key - shift, tl.maximum(first - shift, 0), last - shift
+        lows, some_start, shared_start = key - position, tl.maximum(first - position, 0), last - position
         if window is not None:
             highs = tl.minimum(lows + window, q_len)
-            some_stop, shared_stop = tl.minimum(shared_start + window, q_len), first - shift + window
+            some_stop, shared_stop = tl.minimum(shared_start + window, q_len), first - position + window
     some_stop = tl.where(first <= last, some_stop, some_start)
     return (key >= first) & (key <= last), (lows, highs), (some_start, some_stop), (shared_start, shared_stop)
 
@@ -84,6 +85,7 @@ def key_gradients(
     row_stats: tl.tensor,
     kv_start: tl.tensor,
     kv_len: tl.tensor,
+    q_start: tl.tensor,
     flag: tl.tensor,
     batch: tl.tensor,
     tokens: tl.tensor,
@@ -121,9 +123,14 @@ def key_gradients(
             program // (SLICES * KV_HEADS * shares), schedule, (batch, tokens, capacity),
             tl.cdiv(capacity, KEYS), COHORT,
         )  # fmt: skip
-        start, length = valid_keys(item, key_count, kv_start, kv_len, flag)
+        start, length, position = valid_keys(item, q_len, key_count, kv_start, kv_len, q_start, flag)
         key = rank * KEYS + tl.arange(0, KEYS)
-        is_seen, bounds, span, shared = _seeing_queries(rank * KEYS, q_len, start, length, window, CAUSAL, KEYS)
+        if q_start is not None:
+            # No query sees the keys after the last one's own.
+            length = tl.minimum(length, position + q_len)
+        is_seen, bounds, span, shared = _seeing_queries(
+            rank * KEYS, q_len, position, start, length, window, CAUSAL, KEYS
+        )
         k_rows = addresses(k, item, kv_first + key, kv_head), is_seen
         v_rows = addresses(v, item, kv_first + key, kv_head), is_seen
         keys, values = load_rows(k_rows, first_channel, DIM, CHANNELS), load_rows(v_rows, first_channel, DIM, CHANNELS)

@@ -64,6 +64,7 @@ def query_gradients(
     row_stats: tl.tensor,
     kv_start: tl.tensor,
     kv_len: tl.tensor,
+    q_start: tl.tensor,
     flag: tl.tensor,
     batch: tl.tensor,
     tokens: tl.tensor,
@@ -99,9 +100,9 @@ def query_gradients(
             program // (SLICES * KV_HEADS) // shares, schedule, (batch, tokens, capacity),
             tl.cdiv(tokens * GROUP, ROWS), COHORT,
         )  # fmt: skip
-        start, length = valid_keys(item, key_count, kv_start, kv_len, flag)
+        start, length, position = valid_keys(item, q_len, key_count, kv_start, kv_len, q_start, flag)
         query, head, in_rows, ends = query_rows(rank, q_len, kv_head, tl.arange(0, ROWS), GROUP, ROWS)
-        bounds, span, shared = seen_keys(query, ends, q_len, start, length, window, CAUSAL)
+        bounds, span, shared = seen_keys(query, ends, position, start, length, window, CAUSAL, q_start is not None)
         span = split_of(span, share, shares, KEYS)
         token, has_keys = q_first + query, bounds[0] < bounds[1]
         at = (item.to(tl.int64) * tokens + token) * (KV_HEADS * GROUP) + head

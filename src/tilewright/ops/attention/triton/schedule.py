@@ -58,11 +58,18 @@ def _load_length(
 
 @triton.jit
 def valid_keys(
-    item: tl.tensor, capacity: tl.tensor, kv_start: tl.tensor, kv_len: tl.tensor, flag: tl.tensor
+    item: tl.tensor,
+    q_len: tl.tensor,
+    capacity: tl.tensor,
+    kv_start: tl.tensor,
+    kv_len: tl.tensor,
+    q_start: tl.tensor,
+    flag: tl.tensor,
 ) -> tl.tuple:
-    """Their start and their end."""
+    """Their start, their end, and the position of the first query among them."""
     start = _load_length(kv_start, item, 0 * item, capacity, flag)
-    return start, _load_length(kv_len, item, capacity, capacity, flag)
+    length = _load_length(kv_len, item, capacity, capacity, flag)
+    return start, length, _load_length(q_start, item, length - q_len, capacity, flag)
 
 
 @triton.jit

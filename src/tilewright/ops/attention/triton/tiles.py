@@ -53,22 +53,29 @@ def query_rows(
 def seen_keys(
     query: tl.tensor,
     ends: tl.tuple,
-    q_len: tl.tensor,
+    position: tl.tensor,
     start: tl.tensor,
     length: tl.tensor,
     window: tl.tensor,
     CAUSAL: tl.constexpr,
+    HAS_Q_START: tl.constexpr,
 ) -> tl.tuple:
-    """Three ranges of keys, each without its end: those of each row, those of some row, and those of every row."""
+    """Three ranges of keys, each without its end: those of each row, those of some row, and those of every row.
+
+    `position` is that of query 0. Only with a `q_start` can a query stand past the last key, as in right padding.
+    """
     stop = length
     lows, highs = 0 * query + start, 0 * query + stop
     shared_start, shared_stop = start, stop
     if CAUSAL:
-        highs = length - q_len + query + 1
-        shared_stop, stop = length - q_len + ends[0] + 1, length - q_len + ends[1] + 1
+        highs = position + query + 1
+        shared_stop, stop = position + ends[0] + 1, position + ends[1] + 1
         if window is not None:
             lows = tl.maximum(lows, highs - window)
             start, shared_start = tl.maximum(start, shared_stop - window), tl.maximum(start, stop - window)
+        if HAS_Q_START:
+            highs, stop = tl.minimum(highs, length), tl.minimum(stop, length)
+            shared_stop = tl.minimum(shared_stop, length)
     return (lows, highs), (start, stop), (shared_start, shared_stop)
 
 
