@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tilewright.errors import UnsupportedError
-from tilewright.ops.training.contract import Adam
+from tilewright.ops.field_training.contract import Adam
 
 Choice = TypeVar("Choice")
 
