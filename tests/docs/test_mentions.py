@@ -57,7 +57,7 @@ def test_the_readme_lists_every_page():
 @each_page
 def test_source_files_exist(page):
     """A path may leave out its first folders."""
-    folders = ("src", "tests", "examples", "scripts")
+    folders = ("src", "tests", "examples", "scripts", "tools")
     files = [str(path) for folder in folders for path in (ROOT / folder).rglob("*")] + added_files(page)
     words = " ".join(manual.spans(page) + lines_of(page, "sh")).split()
     named = [word for word in words if re.fullmatch(r"[\w/]+\.(py|wgsl|slang)|scripts/[\w.-]+", word)]

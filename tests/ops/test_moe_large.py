@@ -73,7 +73,7 @@ def test_overlapped_launches_wait_for_their_inputs():
             x = tw.moe(x, gate_up, down, experts, weights, residual=x, scale=0.2)
         return x
 
-    with forced({"triton.chaining.enabled": False}):
+    with forced({"triton.pdl.enabled": False}):
         expected = layers(x)
     replay = tw.record(layers, x)
     for _ in range(20):

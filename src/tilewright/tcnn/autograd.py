@@ -11,7 +11,7 @@ import torch
 
 from tilewright.fields.network import Network
 from tilewright.ops._common.array_api import full_precision
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops.field_training import loss_scale_for
 
 
@@ -33,14 +33,14 @@ class NetworkFunction(torch.autograd.Function):
             return *_backward(x, params, features, grad_out, ctx.network, *ctx.needs_input_grad[:2]), None
 
 
-@quick
+@fast_path
 def _forward(x: torch.Tensor, params: torch.Tensor, network: Network) -> tuple[torch.Tensor, torch.Tensor]:
     parameters = network.split(params.detach())
     features = network.features(x.detach(), parameters, "float16")
     return features, network.outputs(features, parameters, "float16")
 
 
-@quick
+@fast_path
 def _backward(
     x: torch.Tensor,
     params: torch.Tensor,

@@ -8,7 +8,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def quick(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def fast_path(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """For an op whose first argument is an array, and that keeps no state of its own from call to call."""
 
     def call(*args: Any, **options: Any) -> Any:

@@ -1,7 +1,7 @@
 """The gate of a feed-forward layer. The activation functions here also serve the ops that fuse one."""
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.activation import contract
 from tilewright.spec import Tensor
@@ -9,7 +9,7 @@ from tilewright.spec import Tensor
 __all__ = ["gated"]
 
 
-@quick
+@fast_path
 def gated(gate: Tensor, up: Tensor, *, activation: str | None = "silu") -> Tensor:
     """`activation(gate) * up`, in gate's dtype."""
     backend = common_backend("gated", gate, up)

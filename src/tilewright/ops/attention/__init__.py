@@ -1,7 +1,7 @@
 """Flash attention, whole or split along the keys, and the merge of its parts."""
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import autocast, common_backend
 from tilewright.ops.attention import contract
 from tilewright.spec import Tensor
@@ -9,7 +9,7 @@ from tilewright.spec import Tensor
 __all__ = ["attention", "attention_packed", "merge_attention", "merge_partials"]
 
 
-@quick
+@fast_path
 def attention(
     q: Tensor,
     k: Tensor,
@@ -44,7 +44,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-@quick
+@fast_path
 def attention_packed(
     q: Tensor,
     k: Tensor,
@@ -74,7 +74,7 @@ def attention_packed(
     return (out, lse) if return_lse else out
 
 
-@quick
+@fast_path
 def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """Attention over the union of the parts' keys, from `outs` of (parts, ..., dim) and `lses` of (parts, ...).
 
@@ -85,7 +85,7 @@ def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return kernels("attention", backend).merge(outs, lses, None)
 
 
-@quick
+@fast_path
 def merge_partials(accs: Tensor, maxes: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
     """As `merge_attention`, from the online softmax's state: `acc = Σ e^(s-max) v` and `sum = Σ e^(s-max)`.
 

@@ -1,7 +1,7 @@
 """A language model's last layer and its loss, without the matrix of logits."""
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.cross_entropy import contract
 from tilewright.spec import Tensor
@@ -9,7 +9,7 @@ from tilewright.spec import Tensor
 __all__ = ["linear_cross_entropy"]
 
 
-@quick
+@fast_path
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,

@@ -1,7 +1,7 @@
 """Copying, adding and scaling whole arrays."""
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.elementwise import contract
 from tilewright.spec import Tensor
@@ -9,7 +9,7 @@ from tilewright.spec import Tensor
 __all__ = ["add", "copy", "scaled"]
 
 
-@quick
+@fast_path
 def copy(src: Tensor, dst: Tensor) -> Tensor:
     """Write `src` into `dst`, rounding if their float dtypes differ, and return `dst`."""
     backend = common_backend("copy", src, dst)
@@ -17,7 +17,7 @@ def copy(src: Tensor, dst: Tensor) -> Tensor:
     return kernels("elementwise", backend).copy(src, dst)
 
 
-@quick
+@fast_path
 def add(a: Tensor, b: Tensor) -> Tensor:
     """`a + b` in a's dtype. They have one shape, or b's is the end of a's."""
     backend = common_backend("add", a, b)
@@ -25,7 +25,7 @@ def add(a: Tensor, b: Tensor) -> Tensor:
     return kernels("elementwise", backend).add(a, b)
 
 
-@quick
+@fast_path
 def scaled(x: Tensor, factor: float) -> Tensor:
     """`x * factor` in x's dtype. The factor is not rounded to that dtype first."""
     backend = common_backend("scaled", x)

@@ -1,7 +1,7 @@
 """Turns points into features: hash and dense grids, waves, spherical harmonics, and any of them side by side."""
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.encoding import contract
 from tilewright.ops.encoding.parts import Encoding
@@ -11,7 +11,7 @@ from tilewright.spec import Tensor
 __all__ = ["encode", "encode_backward"]
 
 
-@quick
+@fast_path
 def encode(x: Tensor, table: Tensor | None, encoding: Encoding, *, out_dtype: object = None) -> Tensor:
     """The features of each point of x, of shape (..., in). `table` holds the grids' tables, one after another.
 

@@ -1,7 +1,7 @@
 """A matrix product with a norm as its prologue, and a bias, activation, gate and residual as its epilogue."""
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.linear import contract
 from tilewright.ops.norm.contract import Norm, norm_weight
@@ -11,7 +11,7 @@ from tilewright.spec import Tensor
 __all__ = ["linear"]
 
 
-@quick
+@fast_path
 def linear(
     x: Tensor,
     weight: Tensor,

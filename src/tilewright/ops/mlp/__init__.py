@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.mlp import contract
 from tilewright.ops.mlp.contract import Biases, Gradients
@@ -12,7 +12,7 @@ from tilewright.spec import Tensor
 __all__ = ["mlp", "mlp_backward"]
 
 
-@quick
+@fast_path
 def mlp(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -32,7 +32,7 @@ def mlp(
     return kernels("mlp", backend).forward(x, layers, dtype)
 
 
-@quick
+@fast_path
 def mlp_backward(
     x: Tensor,
     weights: Sequence[Tensor],

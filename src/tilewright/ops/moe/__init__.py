@@ -1,7 +1,7 @@
 """A mixture of experts: the whole layer, and each of its steps. No kernel back end reads a count on the host."""
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import autocast, common_backend
 from tilewright.ops.moe import contract
 from tilewright.quant.weight import is_packed, stored
@@ -10,7 +10,7 @@ from tilewright.spec import Tensor
 __all__ = ["grouped_linear", "moe", "moe_combine", "moe_dispatch", "moe_route"]
 
 
-@quick
+@fast_path
 def moe_route(
     logits: Tensor, top_k: int, *, score: str = "softmax", renormalize: bool = True, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -25,7 +25,7 @@ def moe_route(
     return kernels("moe", backend).route(logits, bias, int(top_k), score, bool(renormalize))
 
 
-@quick
+@fast_path
 def moe_dispatch(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Sort the routes by expert, stably, into `(slots, tokens, offsets)`, all int32.
 
@@ -38,7 +38,7 @@ def moe_dispatch(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Ten
     return kernels("moe", backend).dispatch(experts, int(num_experts))
 
 
-@quick
+@fast_path
 def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """`x[r] @ weight[e].T` for each row `r` in `offsets[e]:offsets[e + 1]`, in x's dtype. Other rows give 0."""
     backend = common_backend("grouped_linear", x, stored(weight), offsets)
@@ -48,7 +48,7 @@ def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     return kernels("quantized" if is_packed(backend, weight) else "moe", backend).multiply_groups(x, weight, offsets)
 
 
-@quick
+@fast_path
 def moe_combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     """`out[t] = Σ_k weights[t, k] * rows[slots[t, k]]`, summed in k order, in rows' dtype. Slot -1 is skipped."""
     backend = common_backend("moe_combine", rows, slots, weights)
@@ -56,7 +56,7 @@ def moe_combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     return kernels("moe", backend).combine(rows, slots, weights)
 
 
-@quick
+@fast_path
 def moe(
     x: Tensor,
     gate_up: Tensor,

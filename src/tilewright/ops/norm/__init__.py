@@ -1,7 +1,7 @@
 """RMSNorm, fused with a residual before it, after it, or both."""
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.norm import contract
 from tilewright.spec import Tensor
@@ -9,7 +9,7 @@ from tilewright.spec import Tensor
 __all__ = ["rms_norm"]
 
 
-@quick
+@fast_path
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,

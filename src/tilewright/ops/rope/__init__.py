@@ -1,7 +1,7 @@
 """Rotary position embedding, the write into a KV cache, and a decoder's fusion of the two."""
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.norm.contract import Norm, norm_weight
 from tilewright.ops.rope import contract
@@ -10,7 +10,7 @@ from tilewright.spec import Tensor
 __all__ = ["rope", "rope_and_cache", "write_kv"]
 
 
-@quick
+@fast_path
 def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = False, scale: float = 1.0) -> Tensor:
     """Rotate pair `i` of each head of `x`, `(batch, length, heads, dim)`, by `position * inv_freq[i]`.
 
@@ -25,7 +25,7 @@ def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = 
     return kernels("rope", backend).rotate(x, positions, inv_freq, bool(interleaved), float(scale))
 
 
-@quick
+@fast_path
 def write_kv(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, *, block_table: Tensor | None = None
 ) -> None:
@@ -47,7 +47,7 @@ def write_kv(
     kernels("rope", backend).write(k, v, k_cache, v_cache, positions, block_table)
 
 
-@quick
+@fast_path
 def rope_and_cache(
     qkv: Tensor,
     positions: Tensor,

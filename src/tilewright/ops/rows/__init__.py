@@ -1,7 +1,7 @@
 """Moving the rows of a table by index."""
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.rows import contract
 from tilewright.quant.weight import is_packed, stored
@@ -10,7 +10,7 @@ from tilewright.spec import Tensor
 __all__ = ["gather_rows", "scatter_add_rows", "scatter_copy_rows"]
 
 
-@quick
+@fast_path
 def gather_rows(table: Tensor, idx: Tensor) -> Tensor:
     """`table[idx]`, bit for bit: `table` is `(rows, width)`, and the result is `(*idx.shape, width)`.
 
@@ -22,7 +22,7 @@ def gather_rows(table: Tensor, idx: Tensor) -> Tensor:
     return kernels("quantized" if is_packed(backend, table) else "rows", backend).gather(table, idx)
 
 
-@quick
+@fast_path
 def scatter_add_rows(
     src: Tensor, idx: Tensor, dst: Tensor, row_map: Tensor | None = None, *, atomic: bool = False
 ) -> Tensor:
@@ -41,7 +41,7 @@ def scatter_add_rows(
     return dst
 
 
-@quick
+@fast_path
 def scatter_copy_rows(src: Tensor, idx: Tensor, dst: Tensor, *, unique: bool = False) -> Tensor:
     """`dst[idx[i]] = src[i]`, bit for bit and in place. Returns `dst`.
 

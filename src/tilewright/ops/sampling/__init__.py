@@ -5,7 +5,7 @@ import secrets
 import numpy as np
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.sampling import contract
 from tilewright.runtime.arrays import asarray
@@ -26,7 +26,7 @@ def random_state(seed: int | None, *, device: object = None) -> Tensor:
     return asarray(np.array([low, high, 0, 0], np.uint32).view(np.int32), device=device)
 
 
-@quick
+@fast_path
 def sample(
     logits: Tensor,
     state: Tensor | None = None,

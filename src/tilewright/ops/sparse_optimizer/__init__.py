@@ -1,7 +1,7 @@
 """A row-sparse table's gradient, its norm and its update. `tw.nn` and `tw.optim` are their public face."""
 
 from tilewright.ops._common.dispatch import kernels
-from tilewright.ops._common.fast_path import quick
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.sparse_optimizer import contract
 from tilewright.ops.sparse_optimizer.contract import State, Update
@@ -20,7 +20,7 @@ def table_entries(ids: Tensor, gradients: Tensor, rows: int, padding_idx: int) -
     return kernels("sparse_optimizer", backend).entries(ids, gradients, rows, padding_idx)
 
 
-@quick
+@fast_path
 def table_norm(ids: Tensor, values: Tensor, rows: int) -> Tensor:
     """The squared norm of a gradient, in which the entries of one row count as their sum."""
     backend = common_backend("table_norm", values, ids)

@@ -11,7 +11,7 @@ import triton
 
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.torch import TorchDevice, torch_device
-from tilewright.runtime.triton.pinning import pinning_options
+from tilewright.runtime.triton.ptxas import workaround_options
 from tilewright.runtime.triton.watching import current_trace, every_time, interceptors
 
 
@@ -19,7 +19,7 @@ class Target(NamedTuple):
     """What a launch rule may know about a GPU."""
 
     name: str  # "sm_90", "gfx942"
-    processors: int
+    num_sms: int
     shared_bytes: int
 
     @property
@@ -50,7 +50,7 @@ _triton_lock = threading.Lock()
 @launch_rule("triton.target")
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
-        return Target("interpreter", processors=4, shared_bytes=99 * 1024)
+        return Target("interpreter", num_sms=4, shared_bytes=99 * 1024)
     gpu: Any = torch.cuda.get_device_properties(device)
     if not _IS_NVIDIA:
         return Target(gpu.gcnArchName.split(":")[0], gpu.multi_processor_count, 64 * 1024)
@@ -110,7 +110,7 @@ def _run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str,
     # Triton is changing its default to separate multiplies and adds.
     options = constants | {"enable_fp_fusion": True}
     with _triton_lock:
-        binary = kernel[(programs,)](*args, **options, **pinning_options(kernel, args, options))
+        binary = kernel[(programs,)](*args, **options, **workaround_options(kernel, args, options))
     if values is None or binary is None:
         return None
     constexprs = tuple(constants.get(name) for name in kernel.arg_names[len(args) :])

@@ -16,7 +16,7 @@ from tilewright.runtime.once import once
 _LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
 _VERSION_1_2 = 1 << 22 | 2 << 12
 # Values of VkStructureType, VkPhysicalDeviceType, VkComponentTypeKHR and VkScopeKHR.
-_INSTANCE, _CORE_1_1, _PROPERTIES_2, _MATRIX, _NV_PROCESSORS = 1, 50, 1000059001, 1000506001, 1000154001
+_INSTANCE, _CORE_1_1, _PROPERTIES_2, _MATRIX, _NV_SMS = 1, 50, 1000059001, 1000506001, 1000154001
 _OTHER, _INTEGRATED, _DISCRETE, _VIRTUAL, _CPU = range(5)
 _FLOAT16, _FLOAT32 = 0, 1
 _SUBGROUP = 3
@@ -36,7 +36,7 @@ class Adapter(NamedTuple):
     lanes: int
     shared_bytes: int
     largest_buffer: int
-    processors: int | None
+    num_sms: int | None
 
 
 @once
@@ -71,9 +71,9 @@ def _inspect(loader: Any, instance: ctypes.c_void_p, handle: ctypes.c_void_p) ->
         functools.partial(loader.vkEnumerateDeviceExtensionProperties, handle, None), bytes(_EXTENSION_BYTES)
     )
     extensions = {entry.partition(b"\0")[0] for entry in listed}
-    counts_processors = b"VK_NV_shader_sm_builtins" in extensions
-    processors = _struct(_NV_PROCESSORS)
-    core = _struct(_CORE_1_1, processors if counts_processors else None)
+    counts_sms = b"VK_NV_shader_sm_builtins" in extensions
+    sms = _struct(_NV_SMS)
+    core = _struct(_CORE_1_1, sms if counts_sms else None)
     basics = _struct(_PROPERTIES_2, core)
     loader.vkGetPhysicalDeviceProperties2(handle, basics)
     kind, name, shared_bytes = struct.unpack_from("=16xI256s236xI", basics, _HEADER.size)
@@ -86,7 +86,7 @@ def _inspect(loader: Any, instance: ctypes.c_void_p, handle: ctypes.c_void_p) ->
         lanes,
         shared_bytes,
         largest,
-        struct.unpack_from("I", processors, _HEADER.size)[0] if counts_processors else None,
+        struct.unpack_from("I", sms, _HEADER.size)[0] if counts_sms else None,
     )
 
 

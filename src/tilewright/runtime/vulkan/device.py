@@ -30,8 +30,8 @@ _SUBMITS_IN_FLIGHT = 8
 _PIECE_BYTES = 32 << 20
 _POOLED_READ_BYTES = 4096
 _FLAG_BYTES = 16
-# Where the driver does not say. Too many costs a persistent kernel little, and too few leaves processors idle.
-_ASSUMED_PROCESSORS = 96
+# Where the driver does not say. Too many costs a persistent kernel little, and too few leaves SMs idle.
+_ASSUMED_SMS = 96
 
 
 class _Dispatch(NamedTuple):
@@ -172,7 +172,7 @@ class VulkanDevice(QueuedDevice):
             tile=max(matrix),
             lanes=adapter.lanes,
             shared_bytes=adapter.shared_bytes,
-            processors=adapter.processors or (_ASSUMED_PROCESSORS if self.info.is_gpu else 2),
+            num_sms=adapter.num_sms or (_ASSUMED_SMS if self.info.is_gpu else 2),
             float_atomics=self.gpu.has_feature(slangpy.Feature.atomic_float),
             grid_limit=min(limits.max_compute_dispatch_thread_groups.x, limits.max_compute_dispatch_thread_groups.y),
             push_bytes=limits.max_entry_point_uniform_size,

@@ -8,7 +8,7 @@ class Traits(NamedTuple):
     tile: int  # the side of the smallest square that whole matrices of each role cover
     lanes: int
     shared_bytes: int
-    processors: int
+    num_sms: int
     float_atomics: bool
     grid_limit: int
     push_bytes: int

@@ -22,7 +22,7 @@ class Plan(NamedTuple):
     stages: int
     has_inner: bool  # a pipelined loop, for whole tiles
     descriptors: bool
-    programs_per_processor: int
+    programs_per_sm: int
     held: bool = False  # the queries stay in registers
     registers: int | None = None  # a limit, which lets one more program fit on a processor
 
@@ -38,22 +38,22 @@ def plan(packed_rows: int, channels: int, itemsize: int, target: Target) -> Plan
     row_bytes = channels * itemsize
     if packed_rows <= DECODE_ROWS and _splits_float32(channels, itemsize, target):
         # The three parts of a larger tile would spill.
-        best = Plan(DECODE_ROWS, 16 if channels == 128 else 32, 4, 3, False, False, programs_per_processor=2)
+        best = Plan(DECODE_ROWS, 16 if channels == 128 else 32, 4, 3, False, False, programs_per_sm=2)
     elif packed_rows <= DECODE_ROWS:
         # Wide heads leave shared memory for one program only.
         resident = 2 if row_bytes <= 256 else 1
-        best = Plan(DECODE_ROWS, 64, 4, 3, has_inner=False, descriptors=False, programs_per_processor=resident)
+        best = Plan(DECODE_ROWS, 64, 4, 3, has_inner=False, descriptors=False, programs_per_sm=resident)
     elif _splits_float32(channels, itemsize, target):
-        best = Plan(64, 32, 4, 2, has_inner=False, descriptors=False, programs_per_processor=2)
+        best = Plan(64, 32, 4, 2, has_inner=False, descriptors=False, programs_per_sm=2)
     elif itemsize == 4 or channels > 256:
-        best = Plan(32, 32, 4 if channels <= 64 else 8, 2, has_inner=False, descriptors=False, programs_per_processor=1)
+        best = Plan(32, 32, 4 if channels <= 64 else 8, 2, has_inner=False, descriptors=False, programs_per_sm=1)
     elif target.is_hopper and channels <= 128:
         # Two such programs fit on a processor, and one's softmax hides behind the other's products.
-        best = Plan(64, 64, 4, 3, has_inner=True, descriptors=True, programs_per_processor=2, held=channels >= 64)
+        best = Plan(64, 64, 4, 3, has_inner=True, descriptors=True, programs_per_sm=2, held=channels >= 64)
         if channels == 64:
             best = best._replace(registers=128)
     else:
-        best = Plan(128, 64, 8, 3, has_inner=True, descriptors=target.is_hopper, programs_per_processor=1)
+        best = Plan(128, 64, 8, 3, has_inner=True, descriptors=target.is_hopper, programs_per_sm=1)
 
     # The queries, each stage's keys and values, and room to pass the weights between the two products.
     while (best.rows + 2 * best.stages * best.keys) * row_bytes + 2048 > target.shared_bytes:
@@ -75,7 +75,7 @@ class TeamPlan(NamedTuple):
     blocks: int  # whose queries are in shared memory at once
     registers: int  # for a thread of a team; the copying warps get what is left
     rows: int = 128
-    programs_per_processor: int = 1
+    programs_per_sm: int = 1
     least_tiles: int = 4
     cohort_heads: int = 32
 
@@ -142,11 +142,11 @@ def value_plan(channels: int, itemsize: int, target: Target) -> GradientPlan:
 @launch_rule("triton.attention_shares")
 def share_plan(programs: int, group: int, length: int, tiles: GradientPlan, target: Target) -> SharePlan:
     """With too few blocks to fill the device, each head of a group gets programs of its own, and then its `length`."""
-    if programs >= 2 * target.processors:
+    if programs >= 2 * target.num_sms:
         return SharePlan(1)
     # Fewer of the quickest steps take less time than adding up their shares.
     most = ceil_div(length, tiles.step) // (8 if tiles.has_inner else 1)
-    return SharePlan(group * clamp(target.processors // max(programs * group, 1), 1, max(most, 1)))
+    return SharePlan(group * clamp(target.num_sms // max(programs * group, 1), 1, max(most, 1)))
 
 
 @launch_rule("triton.attention_schedule")

@@ -95,7 +95,7 @@ def flash_attention(
     MASKED_STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     HELD: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     q = operand(q, q_item_stride, q_stride, q_head_stride, ALIGN)
     k = operand(k, k_item_stride, k_stride, k_head_stride, ALIGN)
@@ -103,7 +103,7 @@ def flash_attention(
     # With no schedule to read, the arithmetic that places a program is done before the wait.
     turns = 1
     if schedule is not None:
-        release_and_wait(CHAINED)
+        release_and_wait(USE_PDL)
         offsets = Offsets((q_offsets, tokens, max_q_len), (kv_offsets, capacity, max_kv_len), sequences)
         blocks, surveyed = survey(schedule, offsets, tl.arange(0, FEW_SEGMENTS), flag, (GROUP, 0, ROWS))
         turns = count_turns(blocks * KV_HEADS * splits)
@@ -120,7 +120,7 @@ def flash_attention(
         channels = tl.arange(0, CHANNELS)[None, :]
         q_rows = addresses(q, item, q_first + query, head)
         if schedule is None:
-            release_and_wait(CHAINED)
+            release_and_wait(USE_PDL)
         # Asked for before the lengths, so that both arrive together.
         queries = tl.load(q_rows[:, None] + channels, mask=channels < DIM, other=0.0)
         start, length, position = valid_keys(item, q_len, key_count, kv_start, kv_len, q_start, flag)

@@ -11,8 +11,8 @@ from tilewright.ops.attention.triton.flash import flash_attention
 from tilewright.ops.attention.triton.operands import can_describe, descriptors_of, operands
 from tilewright.ops.attention.triton.schedule import offset_arguments, schedule
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.chaining import chained
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
+from tilewright.runtime.triton.pdl import with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 
@@ -79,7 +79,7 @@ def _attend(
     settings = teams if has_teams else plain
     table, blocks, most_blocks = schedule(q, k, packing, settings.rows, surveys=True)
     tiles = ceil_div(contract.reach(most_queries, most_keys, window), settings.keys)
-    room = min(target.processors * settings.programs_per_processor, blocks * kv_heads * (tiles // settings.least_tiles))
+    room = min(target.num_sms * settings.programs_per_sm, blocks * kv_heads * (tiles // settings.least_tiles))
     splits = count_splits(splits, blocks * kv_heads, tiles, room)
 
     out, lse = new_output(q, shape), new_output(q, shape[:-1], torch.float32)
@@ -95,7 +95,7 @@ def _attend(
     )  # fmt: skip
     constants = {
         "KV_HEADS": kv_heads, "GROUP": group, "DIM": padded_dim, "OUT_DIM": dim, "CAUSAL": causal,
-        "NEGATED": scale < 0, "KEYS": settings.keys, "CHANNELS": channels, **chained(q.device),
+        "NEGATED": scale < 0, "KEYS": settings.keys, "CHANNELS": channels, **with_pdl(q.device),
     }  # fmt: skip
     if has_teams:
         from tilewright.ops.attention.triton.hopper import launch_teams

@@ -27,8 +27,8 @@ from tilewright.ops.attention.triton.operands import stride_names
 from tilewright.ops.attention.triton.schedule import OFFSET_NAMES
 from tilewright.ops.attention.triton.tiles import operand, release_and_wait
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.chaining import chained
 from tilewright.runtime.triton.launch import launch, target_of
+from tilewright.runtime.triton.pdl import with_pdl
 
 # A thread starts with its even share of a processor's registers. The copier then hands most of its own to the teams.
 _EVEN_REGISTERS = gl.constexpr(168)
@@ -36,8 +36,8 @@ _TILE_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=4)
 
 
 @triton.jit
-def clear_counter(counter: tl.tensor, CHAINED: tl.constexpr) -> None:
-    release_and_wait(CHAINED)
+def clear_counter(counter: tl.tensor, USE_PDL: tl.constexpr) -> None:
+    release_and_wait(USE_PDL)
     tl.store(counter, 0)
 
 
@@ -91,7 +91,7 @@ def hopper_prefill(
     SLOTS: gl.constexpr,
     BLOCKS: gl.constexpr,
     REGISTERS: gl.constexpr,
-    CHAINED: gl.constexpr,
+    USE_PDL: gl.constexpr,
 ) -> None:
     C: gl.constexpr = Constants(
         KV_HEADS, GROUP, DIM, OUT_DIM, CAUSAL, NEGATED, KEYS, CHANNELS, COHORT, q_start is not None
@@ -109,7 +109,7 @@ def hopper_prefill(
     inputs, outputs = Inputs(q, k, v, sinks, window, splits, scale, softcap), (out, parts, lse, (batch, tokens), splits)
     offsets = Offsets((q_offsets, tokens, max_q_len), (kv_offsets, capacity, max_kv_len), sequences)
     listing = schedule, offsets, claimed, (batch, tokens, capacity), kv_start, kv_len, q_start, flag
-    release_and_wait(CHAINED)
+    release_and_wait(USE_PDL)
     gl.warp_specialize(
         [
             (attend, (0, memory, inputs, outputs, C)),
@@ -131,12 +131,12 @@ def launch_teams(
     constants: dict[str, Any],
 ) -> None:
     """`most_blocks` counts every head and split. `common` and `constants` are what triton_flash.py takes too."""
-    claimed, processors = new_output(q, (1,), torch.int32), target_of(q.device).processors
-    if most_blocks > processors:
-        launch(clear_counter, 1, claimed, num_warps=1, **chained(q.device))
+    claimed, num_sms = new_output(q, (1,), torch.int32), target_of(q.device).num_sms
+    if most_blocks > num_sms:
+        launch(clear_counter, 1, claimed, num_warps=1, **with_pdl(q.device))
     sources = [TensorDescriptor.from_tensor(x, [1, plan.keys, 1, constants["CHANNELS"]], _TILE_LAYOUT) for x in (k, v)]
     launch(
-        hopper_prefill, min(most_blocks, processors), q, k, v, *sources, claimed, *common,
+        hopper_prefill, min(most_blocks, num_sms), q, k, v, *sources, claimed, *common,
         COHORT=max(plan.cohort_heads // k.shape[2], 1), SLOTS=plan.slots, BLOCKS=plan.blocks, REGISTERS=plan.registers,
         num_warps=4, maxnreg=_EVEN_REGISTERS.value, **constants,
     )  # fmt: skip

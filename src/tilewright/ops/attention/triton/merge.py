@@ -15,9 +15,9 @@ from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.attention.triton.tiles import LOWEST, release_and_wait
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 
@@ -30,11 +30,11 @@ class Plan(NamedTuple):
 
 
 @launch_rule("triton.merge")
-def plan(dim: int, processors: int) -> Plan:
+def plan(dim: int, num_sms: int) -> Plan:
     channels = min(next_power_of_two(dim), 64)
     # Rows that are not aligned load element by element, and so need more loads in flight.
     parts = 2 if dim % 8 == 0 else 4
-    return Plan(channels, warps=2, few_rows=8 * processors, rows=min(512 // channels, 64), parts=parts)
+    return Plan(channels, warps=2, few_rows=8 * num_sms, rows=min(512 // channels, 64), parts=parts)
 
 
 @triton.jit
@@ -90,9 +90,9 @@ def merge_parts(
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    release_and_wait(CHAINED)
+    release_and_wait(USE_PDL)
     if row_count <= few_rows:
         _merge_block((accs, maxes, sums), (out, lse), part_count, row_count, DIM, 32, 1, CHANNELS)
     else:
@@ -110,10 +110,10 @@ def merge_into(
     out: torch.Tensor, lse: torch.Tensor, accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None
 ) -> None:
     row_count, dim = lse.numel(), accs.shape[-1]
-    channels, warps, few_rows, rows, parts = plan(dim, target_of(accs.device).processors)
+    channels, warps, few_rows, rows, parts = plan(dim, target_of(accs.device).num_sms)
     row_blocks = row_count if row_count <= few_rows else ceil_div(row_count, rows)
     launch(
         merge_parts, row_blocks * max(ceil_div(dim, channels), 1),
         accs, maxes, sums, out, lse, accs.shape[0], row_count, few_rows,
-        DIM=dim, PARTS=parts, ROWS=rows, CHANNELS=channels, num_warps=warps, **chained(accs.device),
+        DIM=dim, PARTS=parts, ROWS=rows, CHANNELS=channels, num_warps=warps, **with_pdl(accs.device),
     )  # fmt: skip

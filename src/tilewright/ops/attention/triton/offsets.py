@@ -84,11 +84,11 @@ def list_blocks(
     rows_per_query: tl.tensor,
     rows_per_key: tl.tensor,
     block_rows: tl.tensor,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     offsets = Offsets((q_offsets, q_total, max_q_len), (kv_offsets, kv_total, max_kv_len), sequences)
     lanes, is_bad = tl.arange(0, _LANES), tl.zeros((_LANES,), tl.int1)
-    release_and_wait(CHAINED)
+    release_and_wait(USE_PDL)
     for first in range(0, sequences + 2, _LANES):
         is_bad |= are_bad(offsets, first + lanes)
     is_valid = report(is_bad, flag)

@@ -14,9 +14,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.ops.attention.triton.tiles import addresses, load_rows, release_and_wait
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.chaining import chained
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import with_adjacent_channels
+from tilewright.runtime.triton.pdl import with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 _WIDEST_LOAD = 16  # bytes
@@ -53,12 +53,12 @@ def pad_heads(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     rows, channels = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, CHANNELS)[None, :]
     item, token, head, in_rows = rows // HEADS // tokens, rows // HEADS % tokens, rows % HEADS, rows < row_count
     at, is_owned = rows[:, None] * PADDED + channels, in_rows[:, None] & (channels < PADDED)
-    release_and_wait(CHAINED)
+    release_and_wait(USE_PDL)
     x_rows = addresses((x, x_item_stride, x_stride, x_head_stride), item, token, head)
     tile = load_rows((x_rows, in_rows), 0, DIM, CHANNELS)
     if y is not None:
@@ -93,7 +93,7 @@ def _padded(pair: list[torch.Tensor], dim: int) -> list[torch.Tensor]:
         launch(
             pad_heads, ceil_div(row_count, rows), x, y, padded_x, padded_y,
             *moves[0][0].stride()[:3], *moves[-1][0].stride()[:3], tokens, row_count,
-            HEADS=heads, DIM=given_dim, PADDED=dim, ROWS=rows, CHANNELS=channels, **chained(pair[0].device),
+            HEADS=heads, DIM=given_dim, PADDED=dim, ROWS=rows, CHANNELS=channels, **with_pdl(pair[0].device),
         )  # fmt: skip
     return copies
 

@@ -22,8 +22,8 @@ from tilewright.ops.attention.triton.offsets import (
     report,
 )
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.chaining import chained
 from tilewright.runtime.triton.launch import fault_flag, launch
+from tilewright.runtime.triton.pdl import with_pdl
 from tilewright.spec import ceil_div
 
 _BAD_LENGTH = tl.constexpr(contract.OUT_OF_RANGE.code)
@@ -150,6 +150,6 @@ def schedule(
     if not surveys or segments > FEW_SEGMENTS.value or rows == 0:
         launch(
             list_blocks, 1, table, new_output(q, (segments,), torch.int32), fault_flag(q), *offset_arguments(packing),
-            q.shape[1], k.shape[1], rows_per_query, int(by_keys), block_rows, num_warps=8, **chained(q.device),
+            q.shape[1], k.shape[1], rows_per_query, int(by_keys), block_rows, num_warps=8, **with_pdl(q.device),
         )  # fmt: skip
     return Schedule(table, grid_plan(whole, parts).programs, whole + parts)

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
 _SHARES, _ELEMENTS = tl.constexpr(4), tl.constexpr(512)
@@ -29,11 +29,11 @@ def store_share(
 
 @triton.jit(do_not_specialize=["shares", "rows"])
 def sum_shares(
-    sums: tl.tensor, gradient: tl.tensor, shares: tl.tensor, rows: tl.tensor, DIM: tl.constexpr, CHAINED: tl.constexpr
+    sums: tl.tensor, gradient: tl.tensor, shares: tl.tensor, rows: tl.tensor, DIM: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
     at, count = tl.program_id(0).to(tl.int64) * _ELEMENTS + tl.arange(0, _ELEMENTS), rows.to(tl.int64) * DIM
     total = tl.zeros((_ELEMENTS,), tl.float32)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     for first in range(0, shares, _SHARES):
         for offset in tl.static_range(_SHARES):
             share = first + offset
@@ -50,5 +50,5 @@ def finish(gradient: torch.Tensor, shares: int, sums: torch.Tensor) -> None:
     if shares > 1:
         launch(
             sum_shares, ceil_div(gradient.numel(), _ELEMENTS.value), sums, gradient, shares,
-            gradient.shape[:-1].numel(), DIM=gradient.shape[-1], **chained(gradient.device),
+            gradient.shape[:-1].numel(), DIM=gradient.shape[-1], **with_pdl(gradient.device),
         )  # fmt: skip

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from tilewright.runtime.triton.chaining import wait_for_inputs
 from tilewright.runtime.triton.layout import aligned
 from tilewright.runtime.triton.numerics import dot, rounded, tanh
+from tilewright.runtime.triton.pdl import wait_for_inputs
 
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
 # A running maximum starts finite, so that a masked score minus it is -inf and never NaN.
@@ -19,11 +19,11 @@ LOWEST = tl.constexpr(-3.0e38)
 
 
 @triton.jit
-def release_and_wait(CHAINED: tl.constexpr) -> None:
+def release_and_wait(USE_PDL: tl.constexpr) -> None:
     """As `wait_for_inputs`, but the next kernel may start before the last has ended. It still waits for both."""
-    if CHAINED:
+    if USE_PDL:
         cuda.gdc_launch_dependents()
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
 
 
 @triton.jit

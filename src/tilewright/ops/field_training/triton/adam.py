@@ -14,8 +14,8 @@ import triton.language as tl
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.field_training import contract
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
 _GRADIENT_LIMIT = tl.constexpr(contract.GRADIENT_LIMIT)
@@ -74,9 +74,9 @@ def adam_update(
     gradient_bound: float,
     FOURS: tl.constexpr,
     RAGGED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     fours = 4 * (tl.program_id(0).to(tl.int64) * FOURS + tl.arange(0, FOURS)[:, None])
     at = fours + tl.arange(0, 4)[None, :]
     present = (at if RAGGED else fours) < count
@@ -127,7 +127,7 @@ def adam(
     count, (fours, warps) = parameters.numel(), plan()
     launch(
         adam_update, ceil_div(count, 4 * fours), *packed, rate_factor, count, *ranges, *coefficients,
-        FOURS=fours, RAGGED=count % 4 != 0, num_warps=warps, **chained(parameters.device),
+        FOURS=fours, RAGGED=count % 4 != 0, num_warps=warps, **with_pdl(parameters.device),
     )  # fmt: skip
     for array, updated in zip(state, packed, strict=True):
         if updated is not array:

@@ -12,9 +12,9 @@ import triton.language as tl
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.field_training import contract
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import load_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
 _BLOCK = 1024
@@ -42,9 +42,9 @@ def loss_shares(
     of_prediction: float,
     of_target: float,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     total = tl.zeros((BLOCK,), tl.float32)
     peak = tl.zeros((BLOCK,), tl.int32)
     for start in range(tl.program_id(0).to(tl.int64) * BLOCK, count, tl.num_programs(0) * BLOCK):
@@ -75,9 +75,9 @@ def fold_shares(
     scale: tl.tensor,
     shares: tl.tensor,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     at = tl.arange(0, BLOCK)
     if sums is not None:
         tl.store(loss, tl.sum(load_float(sums + at, at < shares)))
@@ -104,13 +104,13 @@ def _reduce(
     mean: torch.Tensor | None,
     grad: torch.Tensor | None,
 ) -> torch.Tensor:
-    count, chain = values.numel(), chained(values.device)
+    count, pdl = values.numel(), with_pdl(values.device)
     shares = min(ceil_div(count, _BLOCK), _MOST_SHARES)
     sums = None if target is None else new_output(values, (shares,), torch.float32)
     peaks, scale = new_output(values, (shares,), torch.int32), new_output(values, (1,), torch.float32)
     launch(
         loss_shares, shares, values.contiguous(), target, grad, sums, peaks, count, 1.0 / max(count, 1),
-        int(form.squared), form.floor, form.of_prediction, form.of_target, BLOCK=_BLOCK, num_warps=8, **chain,
+        int(form.squared), form.floor, form.of_prediction, form.of_target, BLOCK=_BLOCK, num_warps=8, **pdl,
     )  # fmt: skip
-    launch(fold_shares, 1, peaks, sums, mean, scale, shares, BLOCK=_MOST_SHARES, **chain)
+    launch(fold_shares, 1, peaks, sums, mean, scale, shares, BLOCK=_MOST_SHARES, **pdl)
     return scale

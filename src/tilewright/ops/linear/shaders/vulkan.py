@@ -38,7 +38,7 @@ def product_plan(rows: int, lines: int, split: bool, traits: Traits) -> ProductP
     step = max(32, traits.tile)
     for tall, wide in ((4, 4), (2, 4), (2, 2)) if traits.is_gpu and traits.tile <= 16 else ():
         down, across = rows / (2 * tall * traits.tile), lines / (2 * wide * traits.tile)
-        if min(down, across) > 0.5 and (split or down * across >= traits.processors):
+        if min(down, across) > 0.5 and (split or down * across >= traits.num_sms):
             return ProductPlan(tall, wide, step)
     return ProductPlan(1, 2, step)
 
@@ -90,7 +90,7 @@ def launch_product(
     block_rows, block_lines = 2 * tall * traits.tile, 2 * wide * traits.tile
     row_blocks, column_blocks = ceil_div(left.lines, block_rows), ceil_div(right.lines, block_lines // (1 + gated))
     blocks, steps = row_blocks * column_blocks, max(ceil_div(depth, step), 1)
-    span = ceil_div(steps, clamp(2 * traits.processors // blocks, 1, steps)) if split else steps
+    span = ceil_div(steps, clamp(2 * traits.num_sms // blocks, 1, steps)) if split else steps
     factors = {"left": left, "right": right}
     staged = [
         (step, lines) if each.transposed else (lines, step)

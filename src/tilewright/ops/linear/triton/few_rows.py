@@ -16,10 +16,10 @@ from tilewright.ops.activation.triton.functions import activate
 from tilewright.ops.linear.contract import result_shape
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import dot, load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp
 
 _ROWS = 32
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 def plan(outputs: int, depth: int, gated: bool, target: Target) -> Plan:
     # Hopper's widest matrix instruction needs 64 lines; with fewer, a product takes up to twice as long.
     lines = 64
-    splits = clamp(target.processors // ceil_div(outputs, lines), 1, ceil_div(depth, 512))
+    splits = clamp(target.num_sms // ceil_div(outputs, lines), 1, ceil_div(depth, 512))
     step, stages = (64, 5) if splits == 1 else (128, min(ceil_div(depth, 128 * splits), 6))
     stage_bytes = 2 * step * (lines * (1 + gated) + _ROWS)
     return Plan(lines, step, splits, warps=4, stages=clamp(target.shared_bytes // stage_bytes, 1, stages))
@@ -92,7 +92,7 @@ def few_rows_product(
     ROWS: tl.constexpr,
     LINES: tl.constexpr,
     STEP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     # Blocks of x vary fastest, so that they share the weight in cache.
     row_blocks = tl.cdiv(row_count, ROWS)
@@ -101,7 +101,7 @@ def few_rows_product(
     outputs = (tl.program_id(0) // row_blocks // SPLITS * LINES + tl.arange(0, LINES))[:, None]
     lines = weight + tl.minimum(outputs, OUTPUTS - 1).to(tl.int64) * weight_stride
     up_lines = lines + tl.cast(weight_stride, tl.int64) * OUTPUTS
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
 
     sums = tl.zeros((LINES, ROWS), tl.float32)
     up_sums = tl.zeros((LINES, ROWS), tl.float32)
@@ -139,13 +139,13 @@ def few_rows_sum(
     ACTIVATION: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (OUTPUTS + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
     outputs = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     mask = outputs < OUTPUTS
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     sums = tl.zeros((BLOCK,), tl.float32)
     up_sums = tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(SPLITS):
@@ -177,7 +177,7 @@ def forward(
     (x, x_stride), (weight, weight_stride) = as_rows(x), as_rows(weight)
     residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
     epilogue = y, None if bias is None else bias.contiguous(), residual, residual_stride, scale
-    constants = {"OUTPUTS": outputs, "GATED": gated, "ACTIVATION": activation, "SPLITS": splits, **chained(x.device)}
+    constants = {"OUTPUTS": outputs, "GATED": gated, "ACTIVATION": activation, "SPLITS": splits, **with_pdl(x.device)}
     launch(
         few_rows_product, ceil_div(row_count, _ROWS) * splits * ceil_div(outputs, lines),
         x, weight, parts, *epilogue, row_count, x_stride, weight_stride,

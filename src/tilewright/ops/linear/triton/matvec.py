@@ -17,10 +17,10 @@ from tilewright.ops.activation.triton.functions import activate
 from tilewright.ops.linear.contract import result_shape
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 
@@ -82,7 +82,7 @@ def matvec(
     BLOCK: tl.constexpr,
     UNROLL: tl.constexpr,
     BATCHED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     # Rows of x vary fastest, so that they share the weight in cache.
     row = (tl.program_id(0) % row_count).to(tl.int64)
@@ -92,7 +92,7 @@ def matvec(
     in_range = outputs < OUTPUTS
     weight_rows = tl.minimum(first + line // PAIR, OUTPUTS - 1) + line % PAIR * OUTPUTS
     lines = weight + weight_rows.to(tl.int64) * weight_stride
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
 
     if residual is not None:
         carried = load_float(residual + row * residual_stride + outputs, in_range)
@@ -162,6 +162,6 @@ def forward(
         residual, y, row_count, x_stride, weight_stride, residual_stride, eps or 0.0, weight_offset, scale,
         OUTPUTS=outputs, DEPTH=depth, NORMED=eps is not None, GATED=gated, ACTIVATION=activation,
         LINES=lines, THREADS=32 * warps, BLOCK=block, UNROLL=unroll, BATCHED=batched,
-        num_warps=warps, **chained(x.device),
+        num_warps=warps, **with_pdl(x.device),
     )  # fmt: skip
     return y

@@ -91,7 +91,7 @@ def _backward_run(
     packed = pack(layers, network, transposed=True)
     launch(
         _BACKWARD,
-        min(ceil_div(rows, block_rows), plan.groups_per_processor * traits.processors),
+        min(ceil_div(rows, block_rows), plan.groups_per_sm * traits.num_sms),
         reads={"x": _rows_of(x), "grad_out": _rows_of(grad_out), "packed": packed, "loss_scale": loss_scale},
         writes={"dx": None if dx is None else _rows_of(dx), **totals},
         constants={

@@ -24,7 +24,7 @@ class ForwardPlan(NamedTuple):
 class BackwardPlan(NamedTuple):
     subgroups: int
     row_tiles: int  # of one block
-    groups_per_processor: int
+    groups_per_sm: int
 
 
 class Share(NamedTuple):

@@ -28,7 +28,7 @@ from tilewright.ops.mlp.triton.tiles import (
 )
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
-from tilewright.runtime.triton.pinning import pinned
+from tilewright.runtime.triton.ptxas import ptxas_workaround
 from tilewright.spec import ceil_div
 
 
@@ -65,7 +65,7 @@ def _add_to_memory(
         tl.atomic_add(totals + bias_offsets, dbias * factor, mask=bias_mask, sem="relaxed")
 
 
-@pinned
+@ptxas_workaround
 @triton.jit(do_not_specialize=["row_count"])
 def mlp_backward(
     x: tl.tensor,
@@ -144,7 +144,7 @@ def backward(
     (x, x_stride), (grad_out, grad_stride) = as_near_rows(x), as_near_rows(grad_out)
     for first, stop in passes(shape, plan.warps):
         launch(
-            mlp_backward, min(ceil_div(row_count, plan.rows), plan.programs_per_processor * shape.target.processors),
+            mlp_backward, min(ceil_div(row_count, plan.rows), plan.programs_per_sm * shape.target.num_sms),
             x, parameters, grad_out, loss_scale, None if first else dx, totals, row_count, x_stride, grad_stride,
             NET=network, FIRST=first, STOP=stop, ROWS=plan.rows, RESIDENT=plan.resident,
             num_warps=plan.warps, num_stages=plan.stages,

@@ -55,7 +55,7 @@ class Plan(NamedTuple):
     warps: int
     stages: int
     resident: bool  # the weights are loaded once, before the loop
-    programs_per_processor: int
+    programs_per_sm: int
 
 
 def describe(form: Form, x: torch.Tensor) -> tuple[Network, Shape]:

@@ -25,11 +25,11 @@ from tilewright.ops.mlp.triton.tiles import (
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import dot, store_float
-from tilewright.runtime.triton.pinning import pinned
+from tilewright.runtime.triton.ptxas import ptxas_workaround
 from tilewright.spec import ceil_div
 
 
-@pinned
+@ptxas_workaround
 @triton.jit(do_not_specialize=["row_count"])
 def mlp_forward(
     x: tl.tensor,
@@ -66,7 +66,7 @@ def forward(
     row_count, plan = math.prod(x.shape[:-1]), forward_plan(shape)
     x, x_stride = as_near_rows(x)
     launch(
-        mlp_forward, min(ceil_div(row_count, plan.rows), plan.programs_per_processor * shape.target.processors),
+        mlp_forward, min(ceil_div(row_count, plan.rows), plan.programs_per_sm * shape.target.num_sms),
         x, parameters, y, row_count, x_stride,
         NET=network, ROWS=plan.rows, RESIDENT=plan.resident, num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip

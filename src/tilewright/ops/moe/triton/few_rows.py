@@ -14,10 +14,10 @@ import triton.language as tl
 from tilewright.ops.moe.contract import BAD_OFFSETS
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _BAD_OFFSETS = tl.constexpr(BAD_OFFSETS.code)
@@ -73,12 +73,12 @@ def moe_few_rows(
     BOUNDS: tl.constexpr,
     LINES: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = (WIDTH + LINES - 1) // LINES
     row = (tl.program_id(0) // TILES).to(tl.int64)
     lines = tl.program_id(0) % TILES * LINES + tl.arange(0, LINES)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     places = tl.arange(0, BOUNDS)
     starts = tl.load(offsets + places, mask=places <= EXPERTS, other=row_count)
     ends = tl.load(offsets + places + 1, mask=places < EXPERTS, other=row_count)
@@ -105,6 +105,6 @@ def multiply(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> to
         moe_few_rows, row_count * ceil_div(width, lines),
         x, weight, offsets.contiguous(), out, fault_flag(x), row_count, x_stride, *weight.stride()[:2],
         EXPERTS=num_experts, WIDTH=width, DEPTH=depth, BOUNDS=next_power_of_two(num_experts + 1),
-        LINES=lines, BLOCK=block, num_warps=warps, **chained(x.device),
+        LINES=lines, BLOCK=block, num_warps=warps, **with_pdl(x.device),
     )  # fmt: skip
     return out

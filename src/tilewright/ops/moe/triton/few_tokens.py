@@ -19,10 +19,10 @@ from tilewright.ops.moe.contract import BAD_EXPERT
 from tilewright.ops.moe.triton.few_rows import load_weights, vector_product
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _BAD_EXPERT = tl.constexpr(BAD_EXPERT.code)
@@ -64,9 +64,9 @@ def moe_few_gate_up(
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     TILES: tl.constexpr = (INNER + ROWS - 1) // ROWS
     route = (tl.program_id(0) // TILES).to(tl.int64)
     expert = tl.load(experts + route).to(tl.int64)
@@ -103,14 +103,14 @@ def moe_few_down(
     CHOICES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = (HIDDEN + ROWS - 1) // ROWS
     token = (tl.program_id(0) // TILES).to(tl.int64)
     rows = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
     choices = tl.arange(0, CHOICES)[:, None, None]
     routes = token * TOP_K + choices
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
 
     expert = tl.load(experts + routes, mask=choices < TOP_K, other=-1).to(tl.int64)
     is_kept = (expert >= 0) & (expert < EXPERTS)
@@ -151,12 +151,12 @@ def forward(
     launch(
         moe_few_gate_up, token_count * top_k * ceil_div(inner, rows),
         x, gate_up, experts, gated, fault_flag(x), x_stride, *gate_up.stride(),
-        **sizes, ACTIVATION=activation, ROWS=rows, BLOCK=block, num_warps=warps, **chained(x.device),
+        **sizes, ACTIVATION=activation, ROWS=rows, BLOCK=block, num_warps=warps, **with_pdl(x.device),
     )  # fmt: skip
     rows, block, warps = down_plan(inner, choices)
     launch(
         moe_few_down, token_count * ceil_div(hidden, rows),
         gated, down, experts, weights.contiguous(), residual, out, *down.stride(), residual_stride, scale,
-        **sizes, CHOICES=choices, ROWS=rows, BLOCK=block, num_warps=warps, **chained(x.device),
+        **sizes, CHOICES=choices, ROWS=rows, BLOCK=block, num_warps=warps, **with_pdl(x.device),
     )  # fmt: skip
     return out

@@ -16,9 +16,9 @@ from tilewright.ops.moe.triton import config as triton_plans
 from tilewright.ops.moe.triton.operands import product_operands, wants_turning
 from tilewright.ops.moe.triton.tiles import Groups, find_tile, source_rows, tile_product
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.numerics import store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
 
@@ -46,9 +46,9 @@ def moe_gate_up_product(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     BAND: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     expert, first, end, column_tile = find_tile(table, (2 * INNER + COLUMNS - 1) // COLUMNS, BAND)
     if first == end or expert < 0:
         return
@@ -96,6 +96,6 @@ def gated_rows(
         moe_gate_up_product, len(table) * ceil_div(stacked, tiling.columns),
         x, gate_up, routes, table, gated, halves, x.stride(0), *gate_up.stride(),
         HIDDEN=hidden, INNER=stacked // 2, LINES=lines, TOP_K=top_k, ALTERNATING=alternating,
-        ACTIVATION=activation, PRECISION=precision, **tiling.constants(), **chained(x.device),
+        ACTIVATION=activation, PRECISION=precision, **tiling.constants(), **with_pdl(x.device),
     )  # fmt: skip
     return gated

@@ -17,9 +17,9 @@ from tilewright.ops.moe.triton.operands import product_operands
 from tilewright.ops.moe.triton.tiles import Groups, find_tile, source_rows, tile_product
 from tilewright.ops.moe.triton.weight_gradient import weight_gradient
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.numerics import store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
 
@@ -44,9 +44,9 @@ def moe_grouped_product(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     BAND: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     expert, first, end, column_tile = find_tile(table, (WIDTH + COLUMNS - 1) // COLUMNS, BAND)
     if first == end or (expert < 0 and not ZERO_UNOWNED):
         return
@@ -89,7 +89,7 @@ def multiply(
         moe_grouped_product, len(table) * ceil_div(width, tiling.columns),
         x, weight, tokens, out, table, x.stride(0), *weight.stride(),
         WIDTH=width, LINES=lines, DEPTH=depth, ZERO_UNOWNED=zero_unowned, PRECISION=precision,
-        **tiling.constants(), **chained(x.device),
+        **tiling.constants(), **with_pdl(x.device),
     )  # fmt: skip
     return out
 

@@ -15,9 +15,9 @@ import triton.language as tl
 from tilewright.ops.moe.triton.config import operand_format
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import with_adjacent_channels
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
 # What Triton must know a stride to be a multiple of.
@@ -50,7 +50,7 @@ def moe_padded_copy(
     PAIRED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (PADDED + COLUMNS - 1) // COLUMNS
     band, down = tl.program_id(0) // ACROSS, tl.cdiv(padded_height, ROWS)
@@ -58,7 +58,7 @@ def moe_padded_copy(
     rows = (band % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     read = columns // 2 + columns % 2 * (WIDTH // 2) if PAIRED else columns
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     source += matrix * matrix_stride + rows * row_stride + read.to(tl.int64) * column_stride
     tile = tl.load(source, mask=(rows < height) & (columns < WIDTH), other=0.0)
     copy += (matrix * padded_height + rows) * PADDED + columns
@@ -88,7 +88,7 @@ def padded(x: torch.Tensor, height: int | None = None, *, paired: bool = False) 
     launch(
         moe_padded_copy, math.prod(stack) * ceil_div(height, rows) * ceil_div(copy.shape[-1], columns),
         x, copy, own_height, height, x.stride(0) if stack else 0, *x.stride()[-2:],
-        WIDTH=width, PADDED=copy.shape[-1], PAIRED=paired, ROWS=rows, COLUMNS=columns, **chained(x.device),
+        WIDTH=width, PADDED=copy.shape[-1], PAIRED=paired, ROWS=rows, COLUMNS=columns, **with_pdl(x.device),
     )  # fmt: skip
     return copy
 

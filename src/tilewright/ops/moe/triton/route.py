@@ -15,10 +15,10 @@ import triton.language as tl
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _INFINITY_BITS = tl.constexpr(0x7F800000)
@@ -80,9 +80,9 @@ def moe_route_forward(
     RENORMALIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (ROWS, BLOCK))
     exists = lanes < EXPERTS
@@ -149,7 +149,7 @@ def forward(
     programs, token_count, constants = _settings(logits, top_k, score, renormalize)
     logits, stride = as_rows(logits)
     bias = None if bias is None else bias.contiguous()
-    constants |= chained(logits.device)
+    constants |= with_pdl(logits.device)
     launch(moe_route_forward, programs, logits, bias, weights, experts, token_count, stride, **constants)
     return weights, experts
 

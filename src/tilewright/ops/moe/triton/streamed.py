@@ -21,9 +21,9 @@ from tilewright.ops.moe.triton.descriptors import (
 )
 from tilewright.ops.moe.triton.tiles import Groups, source_rows
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.numerics import dot
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import clamp, next_power_of_two
 
 
@@ -58,10 +58,10 @@ def moe_streamed_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     tiles = tl.load(tile_count + (1 if ZERO_UNOWNED else 0)) * ACROSS
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         entry, column = table + 3 * (tile // ACROSS), tile % ACROSS * COLUMNS
@@ -111,8 +111,8 @@ def multiply(
     source = (describe_rows(x, rows, step), None, None) if tokens is None else (x, tokens, x.stride(0))
     weights = describe_stack(weight.mT, step, columns) if is_turned else describe_stack(weight, columns, step)
     launch(
-        moe_streamed_product, target.processors,
+        moe_streamed_product, target.num_sms,
         groups.table(rows), groups.tile_count(rows), *source, weights, describe_rows(out, rows, columns // 2),
         WIDTH=width, DEPTH=depth, TURNED=is_turned, ZERO_UNOWNED=zero_unowned, ROWS=rows, COLUMNS=columns, STEP=step,
-        num_warps=warps, num_stages=stages, **chained(x.device),
+        num_warps=warps, num_stages=stages, **with_pdl(x.device),
     )  # fmt: skip

@@ -14,9 +14,9 @@ import triton.language as tl
 from tilewright.ops.moe.contract import BAD_OFFSETS
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.numerics import dot
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _BAD_OFFSETS = tl.constexpr(BAD_OFFSETS.code)
@@ -44,9 +44,9 @@ def moe_tile_table(
     HEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
     TILES: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     # Two more runs of rows follow the experts': those past offsets[-1], and those before offsets[0].
     experts = tl.arange(0, BLOCK)
     starts = tl.load(offsets + experts, mask=experts <= EXPERTS, other=0)
@@ -105,7 +105,7 @@ class Groups:
                 moe_tile_table, max(ceil_div(tile_count, tiles), 1),
                 self.offsets, table, totals, fault_flag(table), self.row_count, tile_count,
                 EXPERTS=self.num_experts, HEIGHT=height, BLOCK=block, TILES=tiles, num_warps=warps,
-                **chained(table.device),
+                **with_pdl(table.device),
             )  # fmt: skip
             self._tables[height] = table, totals
         return self._tables[height]

@@ -21,9 +21,9 @@ from tilewright.ops.moe.triton.operands import ALIGNMENT, padded
 from tilewright.ops.moe.triton.tiles import add_product
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.numerics import rounded, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _ALIGNMENT = tl.constexpr(ALIGNMENT)
@@ -43,14 +43,14 @@ class Plan(NamedTuple):
 def plan(target: Target, itemsize: int, experts: int, height: int, width: int, is_aligned: bool) -> Plan:
     if itemsize == 4:
         # These tiles are slow, so a last, part-filled turn of them would cost more than further programs do.
-        best = Plan(64, 64, 32, 4, 3 if target.capability else 2, 32 * target.processors, described=False)
-        if experts * ceil_div(height, 64) * ceil_div(width, 64) < target.processors:
+        best = Plan(64, 64, 32, 4, 3 if target.capability else 2, 32 * target.num_sms, described=False)
+        if experts * ceil_div(height, 64) * ceil_div(width, 64) < target.num_sms:
             # No two programs share a tile, so only smaller tiles and more warps can fill the device.
             return best._replace(rows=32, columns=32, step=64, warps=8)
     elif target.is_hopper and is_aligned:
-        best = Plan(128, 256, 64, 8, 4, target.processors, described=True)
+        best = Plan(128, 256, 64, 8, 4, target.num_sms, described=True)
     else:
-        best = Plan(128, 128, 32, 8, 4 if target.capability else 2, 2 * target.processors, described=False)
+        best = Plan(128, 128, 32, 8, 4 if target.capability else 2, 2 * target.num_sms, described=False)
     rows, columns = clamp(next_power_of_two(height), 16, best.rows), clamp(next_power_of_two(width), 32, best.columns)
     return best._replace(rows=rows, columns=columns, warps=best.warps if rows * columns >= 128 * 128 else 4)
 
@@ -106,11 +106,11 @@ def moe_weight_gradient(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     TILES: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS * ACROSS
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     lanes = tl.arange(0, STEP)
     for tile in tl.range(tl.program_id(0), EXPERTS * TILES, tl.num_programs(0), flatten=True):
         expert, row, column = tile // TILES, tile % TILES // ACROSS * ROWS, tile % ACROSS * COLUMNS
@@ -175,6 +175,6 @@ def weight_gradient(
         moe_weight_gradient, min(programs, len(dweight) * ceil_div(height, rows) * ceil_div(width, columns)),
         offsets.contiguous(), tokens, *operands, row_count,
         EXPERTS=len(dweight), HEIGHT=height, WIDTH=width, TURNED=turned, DESCRIBED=described, PRECISION=precision,
-        ROWS=rows, COLUMNS=columns, STEP=step, num_warps=warps, num_stages=stages, **chained(left.device),
+        ROWS=rows, COLUMNS=columns, STEP=step, num_warps=warps, num_stages=stages, **with_pdl(left.device),
     )  # fmt: skip
     return dweight

@@ -16,10 +16,10 @@ import triton.language as tl
 from tilewright.ops.norm.triton.shares import sum_shares
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import aligned, as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     block: int
     rows: int
     warps: int
-    programs_per_processor: int
+    programs_per_sm: int
     stages: int
 
 
@@ -119,7 +119,7 @@ def rms_norm_backward(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     STAGES: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     program, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     sources = (
@@ -128,7 +128,7 @@ def rms_norm_backward(
         (dy, aligned(dy_stride, ALIGN), dy_step),
         (dsum, aligned(dsum_stride, ALIGN), dsum_step),
     )
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     if WIDTH <= BLOCK:
         gain, dw = _gain(weight, weight_offset, scale, lanes, WIDTH), tl.zeros((ROWS, BLOCK), tl.float32)
         for done in tl.range(program * ROWS, row_count, tl.num_programs(0) * ROWS, num_stages=STAGES):
@@ -181,8 +181,8 @@ def backward(
     width, target = x.shape[-1], target_of(x.device)
     row_count = x.numel() // max(width, 1)
     bytes_per_column = sum(each.element_size() for each in (x, residual, dy, dsum) if each is not None)
-    block, rows, warps, per_processor, stages = plan(width, bytes_per_column, target)
-    programs = min(ceil_div(row_count, rows), target.processors * per_processor)
+    block, rows, warps, per_sm, stages = plan(width, bytes_per_column, target)
+    programs = min(ceil_div(row_count, rows), target.num_sms * per_sm)
     dz = new_output(dy, x.shape)
     dz_twin = None if twin_dtype is None else new_output(dy, x.shape, twin_dtype)
     shares = new_output(x, (programs, width), torch.float32) if wants_dw else None
@@ -198,7 +198,7 @@ def backward(
             x, residual, None if weight is None else weight.contiguous(), dy, dsum, dz, dz_twin, shares,
             row_count, x_stride, residual_stride, dy_stride, dy_step, dsum_stride, dsum_step, eps, weight_offset, scale,
             WIDTH=width, ALIGN=math.gcd(8, x_stride, residual_stride, dy_stride, dsum_stride),
-            BLOCK=block, ROWS=rows, STAGES=stages, num_warps=warps, **chained(x.device),
+            BLOCK=block, ROWS=rows, STAGES=stages, num_warps=warps, **with_pdl(x.device),
         )  # fmt: skip
     outputs = [dz] if dz_twin is None else [dz, dz_twin]
     return outputs if shares is None or weight is None else [*outputs, sum_shares(shares, weight.dtype)]

@@ -14,10 +14,10 @@ import triton.language as tl
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import aligned, as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 
@@ -62,7 +62,7 @@ def rms_norm_forward(
     ALIGN: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes = tl.arange(0, BLOCK)[None, :]
@@ -70,7 +70,7 @@ def rms_norm_forward(
     x += rows * aligned(x_stride, ALIGN)
     if residual is not None:
         residual += rows * aligned(residual_stride, ALIGN)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
 
     z = _load_sum(x, residual, lanes, in_rows & (lanes < WIDTH))
     squares = z * z
@@ -119,6 +119,6 @@ def forward(
             x, None if weight is None else weight.contiguous(), residual, post_residual, y, z,
             count // width, x_stride, residual_stride, post_stride, eps, weight_offset, scale,
             WIDTH=width, ALIGN=math.gcd(8, x_stride, residual_stride, post_stride),
-            BLOCK=block, ROWS=rows, num_warps=warps, **chained(x.device),
+            BLOCK=block, ROWS=rows, num_warps=warps, **with_pdl(x.device),
         )  # fmt: skip
     return [y] if z is None else [y, z]

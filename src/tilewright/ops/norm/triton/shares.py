@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 
@@ -22,11 +22,11 @@ def rms_norm_sum_shares(
     WIDTH: tl.constexpr,
     SHARES: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((SHARES, COLUMNS), tl.float32)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     for first in range(0, share_count, SHARES):
         rows = first + tl.arange(0, SHARES).to(tl.int64)[:, None]
         total += load_float(shares + rows * WIDTH + columns[None, :], (rows < share_count) & (columns[None, :] < WIDTH))
@@ -37,9 +37,9 @@ def sum_shares(shares: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     count, width = shares.shape
     dw = new_output(shares, (width,), dtype)
     # About a program for each processor, with many shares in flight at once.
-    columns = clamp(next_power_of_two(width // target_of(shares.device).processors), 16, 1024)
+    columns = clamp(next_power_of_two(width // target_of(shares.device).num_sms), 16, 1024)
     launch(
         rms_norm_sum_shares, ceil_div(width, columns), shares, dw, count,
-        WIDTH=width, SHARES=8192 // columns, COLUMNS=columns, num_warps=8, **chained(shares.device),
+        WIDTH=width, SHARES=8192 // columns, COLUMNS=columns, num_warps=8, **with_pdl(shares.device),
     )  # fmt: skip
     return dw

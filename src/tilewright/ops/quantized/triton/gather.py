@@ -16,9 +16,9 @@ from tilewright.ops.rows.contract import GATHER_FAULT
 from tilewright.quant.formats import GROUP
 from tilewright.quant.weight import Rows
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, fault_flag, launch, target_of
 from tilewright.runtime.triton.numerics import store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 _GATHER_FAULT = tl.constexpr(GATHER_FAULT.code)
@@ -49,13 +49,13 @@ def quantized_gather(
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = 32 * LAYOUT.groups
     BLOCKS: tl.constexpr = (LAYOUT.groups + GROUPS - 1) // GROUPS
     rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     first_group, exists = tl.program_id(0) % BLOCKS * GROUPS, rows < count
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     if idx is None:
         rows += first
         wanted = rows
@@ -83,6 +83,6 @@ def decode_rows(parts: list[Rows], idx: torch.Tensor | None, gathered: torch.Ten
             quantized_gather, ceil_div(count, rows) * ceil_div(width, GROUP * groups),
             words, None if idx is None else idx.contiguous(), gathered, None if idx is None else fault_flag(words),
             count, first, first + len(words), table_rows,
-            LAYOUT=layout_of(format, width), ROWS=rows, GROUPS=groups, num_warps=4, **chained(words.device),
+            LAYOUT=layout_of(format, width), ROWS=rows, GROUPS=groups, num_warps=4, **with_pdl(words.device),
         )  # fmt: skip
         first += len(words)

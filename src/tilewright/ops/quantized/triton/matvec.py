@@ -18,14 +18,14 @@ from tilewright.ops.quantized.triton.sums import RAISED, group_sums, load_inputs
 from tilewright.quant.formats import GROUP
 from tilewright.quant.weight import Rows
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, fault_flag, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 _BAD_EXPERT = tl.constexpr(BAD_EXPERT.code)
 _PASSES_AHEAD = tl.constexpr(2)
-_THREADS_PER_PROCESSOR, _REGISTERS_PER_PROCESSOR = 512, 65536
+_THREADS_PER_SM, _REGISTERS_PER_SM = 512, 65536
 
 
 class Routes(NamedTuple):
@@ -54,10 +54,10 @@ def plan(lines: int, depth: int, bits: int, target: Target) -> Plan:
         return Plan(min(next_power_of_two(depth // GROUP), 32), lines=128, warps=1, passes=min(depth // GROUP, 2))
 
     def lines_per_thread(groups: int) -> int:
-        return ceil_div(lines * groups, _THREADS_PER_PROCESSOR * target.processors)
+        return ceil_div(lines * groups, _THREADS_PER_SM * target.num_sms)
 
     # Fewer groups leave fewer threads idle at a row's end, but each turn loads x again, which costs about four lines.
-    widest = min(next_power_of_two(depth // GROUP), _THREADS_PER_PROCESSOR)
+    widest = min(next_power_of_two(depth // GROUP), _THREADS_PER_SM)
     choices = [groups for groups in (widest, 256, 128, 64, 32) if groups <= widest]
     groups = min(choices, key=lambda groups: ceil_div(depth, GROUP * groups) * (lines_per_thread(groups) + 4))
     threads, share = max(groups, 128), lines_per_thread(groups)
@@ -140,16 +140,16 @@ def quantized_matvec(
     TOP_K: tl.constexpr,
     GROUPS: tl.constexpr,
     PASS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     LANES: tl.constexpr = min(GROUPS, 32)
     # Rows of x vary fastest, so that they share the weight in cache.
     row = (tl.program_id(0) % row_count).to(tl.int64)
     first_line = tl.program_id(0) // row_count * passes * PASS
     end_line = tl.minimum(first_line + passes * PASS, LINES)
-    if CHAINED and experts is None:
+    if USE_PDL and experts is None:
         _prefetch(words, first_line, tl.minimum(first_line + _PASSES_AHEAD * PASS, end_line), LINES, GATED, LAYOUT)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     if experts is not None:
         expert = tl.load(experts + row).to(tl.int64)
         tl.store(fault, _BAD_EXPERT, mask=(expert < -1) | (expert >= EXPERTS))
@@ -171,7 +171,7 @@ def quantized_matvec(
         squares += more_squares
         for index in tl.range(tl.cdiv(end_line - first_line, PASS), num_stages=1):
             line = first_line + index * PASS
-            if CHAINED and LAYOUT.groups <= GROUPS:
+            if USE_PDL and LAYOUT.groups <= GROUPS:
                 later = line + _PASSES_AHEAD * PASS
                 _prefetch(words, later, tl.minimum(later + PASS, end_line), LINES, GATED, LAYOUT)
             tile, next_line = following, tl.where(line + PASS < end_line, line + PASS, line)
@@ -202,7 +202,7 @@ def multiply(
     row_count = x.numel() // depth * routes.per_row
     target = target_of(x.device)
     tiling = plan(lines * row_count, depth, weight.format.bits, target)
-    registers = {"maxnreg": _REGISTERS_PER_PROCESSOR // _THREADS_PER_PROCESSOR} if target.capability else {}
+    registers = {"maxnreg": _REGISTERS_PER_SM // _THREADS_PER_SM} if target.capability else {}
     x, x_stride = as_rows(x)
     launch(
         quantized_matvec, row_count * ceil_div(lines, tiling.lines * tiling.passes),
@@ -211,5 +211,5 @@ def multiply(
         row_count, x_stride, tiling.passes, eps or 0.0, weight_offset, *epilogue.arguments(),
         **epilogue.constants(lines), LAYOUT=layout_of(weight.format, depth), NORMED=eps is not None,
         EXPERTS=routes.num_experts, TOP_K=routes.per_row, GROUPS=tiling.groups, PASS=tiling.lines,
-        num_warps=tiling.warps, **chained(x.device), **registers,
+        num_warps=tiling.warps, **with_pdl(x.device), **registers,
     )  # fmt: skip

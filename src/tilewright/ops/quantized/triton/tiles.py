@@ -21,10 +21,10 @@ from tilewright.ops.quantized.triton.epilogue import Epilogue, finish, row_of
 from tilewright.quant.weight import Rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import dot, dot_precision, load_float, rounded
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _BAND = tl.constexpr(8)
@@ -49,7 +49,7 @@ def plan(rows: int, lines: int, depth: int, itemsize: int, target: Target) -> Pl
         return Plan(16, 64, 4, 2, 1)
     height = clamp(rows, 16, 64)
     programs = ceil_div(rows, height) * ceil_div(lines, 64)
-    splits = clamp(4 * target.processors // programs, 1, ceil_div(depth, 512))
+    splits = clamp(4 * target.num_sms // programs, 1, ceil_div(depth, 512))
     return Plan(height, 64, 4, 3 if target.capability else 2, splits)
 
 
@@ -102,11 +102,11 @@ def quantized_tiles(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WARPS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     COLUMN_TILES: tl.constexpr = (LINES + COLUMNS - 1) // COLUMNS
     DEPTH: tl.constexpr = 32 * LAYOUT.groups
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     if table is None:
         split = tl.program_id(0) % splits
         row_tile, column_tile = banded(tl.program_id(0) // splits, tl.cdiv(row_count, ROWS), COLUMN_TILES, _BAND)
@@ -170,13 +170,13 @@ def quantized_sum(
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (LINES + BLOCK - 1) // BLOCK
     rows = tl.program_id(0) // BLOCKS + tl.zeros((1,), tl.int64)
     first_line = tl.program_id(0) % BLOCKS * BLOCK
     lines = first_line + tl.arange(0, BLOCK)[None, :]
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     sums = tl.zeros((1, BLOCK), tl.float32)
     for split in tl.range(splits, loop_unroll_factor=4):
         sums += load_float(parts + (rows[:, None] * splits + split) * LINES + lines, lines < LINES)
@@ -205,7 +205,7 @@ def multiply(
     splits = ceil_div(steps, share)
     parts = None if splits == 1 else new_output(x, (row_count, splits, lines), torch.float32)
     x, x_stride = as_rows(x)
-    arguments, constants = epilogue.arguments(), epilogue.constants(lines) | chained(x.device)
+    arguments, constants = epilogue.arguments(), epilogue.constants(lines) | with_pdl(x.device)
     launch(
         quantized_tiles, row_tiles * ceil_div(lines, tiling.columns) * splits,
         x, weight.words, table, routes, parts, row_count, x_stride, splits, share, *arguments,

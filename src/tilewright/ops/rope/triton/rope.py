@@ -16,9 +16,9 @@ import triton.language as tl
 from tilewright.ops.rope.contract import SLOT_FAULTS, Cache
 from tilewright.ops.rope.triton.head import load_heads, store_heads, transformed
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.layout import aligned, with_adjacent_channels
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _FEW_TOKENS = 32
@@ -86,7 +86,7 @@ def rope_kernel(
     block_table: tl.tensor, table_stride: tl.tensor, table_step: tl.tensor,
     pool: tl.tensor, page_size: tl.tensor, capacity: tl.tensor, fault: tl.tensor,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
-    HEADS: tl.constexpr, TOKENS: tl.constexpr, ALIGN: tl.constexpr, FAULT: tl.constexpr, CHAINED: tl.constexpr,
+    HEADS: tl.constexpr, TOKENS: tl.constexpr, ALIGN: tl.constexpr, FAULT: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = (Q_HEADS + 2 * KV_HEADS) // HEADS
     head = (tl.program_id(0) % BLOCKS * HEADS).to(tl.int64)
@@ -95,7 +95,7 @@ def rope_kernel(
     mask = token < token_count
     sequence, index = (token // length).to(tl.int64), (token % length).to(tl.int64)
     rotation = inv_freq, cos_scale, sin_scale
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     position = tl.load(positions + sequence * position_stride + index * position_step, mask=mask, other=-1)
 
     if head < Q_HEADS:
@@ -164,7 +164,7 @@ def launch_heads(
         *_norm_arguments(q), *_norm_arguments(k), q_out, *_cache_arguments(cache),
         Q_HEADS=q_heads, KV_HEADS=kv_heads, DIM=dim, PAIRS=0 if inv_freq is None else inv_freq.shape[0],
         INTERLEAVED=interleaved, HEADS=heads, TOKENS=tokens, ALIGN=math.gcd(8, *strides),
-        FAULT=SLOT_FAULTS[op].code if cache else 0, num_warps=warps, **chained(positions.device),
+        FAULT=SLOT_FAULTS[op].code if cache else 0, num_warps=warps, **with_pdl(positions.device),
     )  # fmt: skip
 
 

@@ -16,9 +16,9 @@ from tilewright.ops.rows.triton import scatter as triton_scatter
 from tilewright.ops.rows.triton import segments as triton_segments
 from tilewright.ops.rows.triton.segments import run_heads, run_sums, segments_of, tile_for, with_registers
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
 plan = launch_rule("triton.scatter_add")(tile_for)
@@ -43,11 +43,11 @@ def add_runs_kernel(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     positions = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     rows, lengths, firsts = run_heads(keys, spans, order, count, positions)
     if tl.max(lengths) > 0:
         target = dst + rows * DST_STRIDE + columns.to(tl.int64) * DST_STEP
@@ -80,6 +80,6 @@ def scatter_add(
     launch(
         add_runs_kernel, ceil_div(idx.numel(), rows) * blocks, *segments.arguments, dst,
         **segments.constants, DST_STRIDE=dst.stride(0), DST_STEP=dst.stride(1),
-        BLOCKS=blocks, BLOCK=block, ROWS=rows, num_warps=warps, **chained(dst.device),
+        BLOCKS=blocks, BLOCK=block, ROWS=rows, num_warps=warps, **with_pdl(dst.device),
         **with_registers(dst.device, triton_segments.plan(dst.shape[1]).registers),
     )  # fmt: skip

@@ -18,10 +18,10 @@ from tilewright.ops.rows.triton.slices import add_slices
 from tilewright.ops.rows.triton.targets import SIZES, indices_of, target_rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 
@@ -69,14 +69,14 @@ def scatter_few_kernel(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     FAULT: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """With `order`, which is scratch, this adds. Without, it copies."""
     position, everyone = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.arange(0, SLOTS).to(tl.int64)
     first_column = (tl.program_id(0) % BLOCKS) * BLOCK
     columns = first_column + tl.arange(0, BLOCK)[None, :]
     indices = idx, row_map, fault, count, entries, table_rows, idx_step, map_step
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     values = tl.load(src + position * SRC_STRIDE + columns, mask=columns < WIDTH)
     row, rows = target_rows(*indices, position, FAULT), target_rows(*indices, everyone, FAULT)
     is_twin = (rows == row) & (everyone != position)
@@ -125,5 +125,5 @@ def scatter(
         WIDTH=width, SRC_STRIDE=stride, DST_STRIDE=dst.stride(0), DST_STEP=dst.stride(1),
         SLOTS=fewest if count <= fewest else most, UNROLL=unroll, LONGEST=longest, SLICE=columns, DEPTH=depth,
         BLOCKS=blocks, BLOCK=block,
-        FAULT=(ADD_FAULT if add else COPY_FAULT).code, num_warps=warps, **chained(dst.device),
+        FAULT=(ADD_FAULT if add else COPY_FAULT).code, num_warps=warps, **with_pdl(dst.device),
     )  # fmt: skip

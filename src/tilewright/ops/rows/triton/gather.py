@@ -13,8 +13,8 @@ import triton.language as tl
 from tilewright.ops.rows.contract import GATHER_FAULT
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import fault_flag, launch
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 
@@ -52,11 +52,11 @@ def gather_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     FAULT: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = (tl.program_id(0) % BLOCKS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     wanted = tl.load(idx + rows * idx_step, mask=rows < count, other=-1).to(tl.int64)
     present = (wanted >= 0) & (wanted < table_rows)
     source = table + wanted[:, None] * row_stride + columns * column_stride
@@ -76,6 +76,6 @@ def gather(table: torch.Tensor, idx: torch.Tensor) -> torch.Tensor:
         gather_kernel, ceil_div(idx.numel(), rows) * blocks,
         table, idx, gathered, fault_flag(table), idx.numel(), table_rows, idx.stride(0), *table.stride(),
         WIDTH=width, BLOCKS=blocks, BLOCK=block, ROWS=rows, FAULT=GATHER_FAULT.code, num_warps=warps,
-        **chained(table.device),
+        **with_pdl(table.device),
     )  # fmt: skip
     return gathered

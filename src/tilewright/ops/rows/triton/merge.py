@@ -17,8 +17,8 @@ from tilewright.ops.rows.triton.targets import SIZES, Indices, target_rows
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
 
@@ -67,13 +67,13 @@ def sort_lists_kernel(
     RANKED: tl.constexpr,
     COMPARED: tl.constexpr,
     FAULT: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * RANKED
     start, positions = first // length * length, first + tl.arange(0, RANKED)
     end, others = tl.minimum(start + length, count), start + tl.arange(0, COMPARED)
     indices = idx, row_map, fault, end, entries, table_rows, idx_step, map_step
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     following = target_rows(*indices, others.to(tl.int64), None).to(tl.int32)
     key = target_rows(*indices, positions.to(tl.int64), FAULT).to(tl.int32)
     if src is not None and first < fetched:
@@ -120,7 +120,7 @@ def merge_kernel(
     first_step: tl.tensor,
     WAYS: tl.constexpr,
     POSITIONS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Merges each WAYS lists of `length` into one. A lane is a position, and a list to search for its key."""
     first, lanes = tl.program_id(0) * POSITIONS, tl.arange(0, WAYS * POSITIONS)
@@ -131,7 +131,7 @@ def merge_kernel(
     asking = tl.minimum(first + lanes % POSITIONS, count - 1)
     start = tl.minimum(group + lanes // POSITIONS * length, count)
     end = tl.minimum(start + length, count)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     key, own_key, own_order = tl.load(keys + asking), tl.load(keys + positions), tl.load(order + positions)
     if length * WAYS < count:
         # Equal keys of earlier lists go first.
@@ -159,7 +159,7 @@ def takes(count: int, table_rows: int) -> bool:
 
 
 def sorted_runs(indices: Indices, fault: Fault, ahead: Ahead = Ahead()) -> Runs:  # noqa: B008
-    count, chaining = indices.total, chained(indices.idx.device)
+    count, pdl = indices.total, with_pdl(indices.idx.device)
     _, longest, ranked, compared, list_warps, ways, positions, warps = plan()
     merges = 1
     while longest * ways**merges < count:
@@ -172,12 +172,12 @@ def sorted_runs(indices: Indices, fault: Fault, ahead: Ahead = Ahead()) -> Runs:
     order, spare_order = (scratch[at : at + 2].view(-1).view(torch.int64) for at in (4, 6))
     launch(
         sort_lists_kernel, ceil_div(count, ranked), *indices, keys, order, length, ahead.src, ahead.dst, ahead.rows,
-        LAYOUT=ahead.layout, RANKED=ranked, COMPARED=compared, FAULT=fault.code, num_warps=list_warps, **chaining,
+        LAYOUT=ahead.layout, RANKED=ranked, COMPARED=compared, FAULT=fault.code, num_warps=list_warps, **pdl,
     )  # fmt: skip
     for _ in range(merges):
         launch(
             merge_kernel, ceil_div(count, positions), keys, order, spare_keys, spare_order, spans, starts,
-            count, length, 1 << (length.bit_length() - 1), WAYS=ways, POSITIONS=positions, num_warps=warps, **chaining,
+            count, length, 1 << (length.bit_length() - 1), WAYS=ways, POSITIONS=positions, num_warps=warps, **pdl,
         )  # fmt: skip
         keys, spare_keys, order, spare_order, length = spare_keys, keys, spare_order, order, length * ways
     return Runs(keys, spans, order, starts)

@@ -18,10 +18,10 @@ from tilewright.ops.rows.triton.segments import run_heads
 from tilewright.ops.rows.triton.slices import add_slices
 from tilewright.ops.rows.triton.targets import indices_of
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 
@@ -84,11 +84,11 @@ def add_narrow_kernel(
     PIECES: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0)
     positions = tile * ROWS + tl.arange(0, ROWS)[:, None]
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     rows, lengths, firsts = run_heads(keys, spans, order, count, positions)
     start, end = tl.load(starts + tile * ROWS), tile * ROWS + tl.abs(tl.load(spans + tile * ROWS))
     row = tl.load(keys + tile * ROWS).to(tl.int64)
@@ -127,5 +127,5 @@ def scatter_add(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, row_map
         add_narrow_kernel, ceil_div(count, tile.rows), src, *runs, count, dst,
         WIDTH=width, SRC_STRIDE=stride, DST_STRIDE=dst.stride(0), DST_STEP=dst.stride(1), UNROLL=tile.unroll,
         LONGEST=tile.longest, SLICE=tile.slice, DEPTH=tile.depth, PIECES=ceil_div(width, tile.block),
-        BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps, **chained(dst.device),
+        BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps, **with_pdl(dst.device),
     )  # fmt: skip

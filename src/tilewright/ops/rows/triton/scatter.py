@@ -16,10 +16,10 @@ from tilewright.ops.rows.triton.targets import SIZES, Indices, indices_of, targe
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import rounded
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _POSITIONS = 128
@@ -54,14 +54,14 @@ def elect_kernel(
     winners: tl.tensor,
     POSITIONS: tl.constexpr,
     FAULT: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Leaves each row's last source in its word, whatever the word held.
 
     A source swaps itself in, and puts back what it displaced if that is a later source of the same row.
     """
     positions = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     following = tl.load(idx + (positions + 1) * idx_step, mask=positions + 1 < count, other=-1)
     rows = target_rows(idx, row_map, fault, count, entries, table_rows, idx_step, map_step, positions, FAULT)
     # Atomics on one word take turns. Padding names one row many times over, and only its last need stand.
@@ -114,7 +114,7 @@ def scatter_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     FAULT: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     positions = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -123,11 +123,11 @@ def scatter_kernel(
         # Only the election can still be running: it let this kernel start after its own wait, and writes `winners`.
         values = tl.load(source, mask=(positions < count) & (columns < WIDTH))
     else:
-        wait_for_inputs(CHAINED)
+        wait_for_inputs(USE_PDL)
     rows = target_rows(idx, row_map, fault, count, entries, table_rows, idx_step, map_step, positions, FAULT)
     moves = rows >= 0
     if EARLY:
-        wait_for_inputs(CHAINED)
+        wait_for_inputs(USE_PDL)
     if winners is not None:
         moves = tl.load(winners + rows, mask=moves, other=-1) == positions
     mask = moves & (columns < WIDTH)
@@ -169,7 +169,7 @@ def scatter_copy(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, unique
         winners = new_output(dst, (dst.shape[0],), torch.int32)
         launch(
             elect_kernel, ceil_div(indices.total, _POSITIONS), *indices, winners,
-            POSITIONS=_POSITIONS, FAULT=COPY_FAULT.code, **chained(dst.device),
+            POSITIONS=_POSITIONS, FAULT=COPY_FAULT.code, **with_pdl(dst.device),
         )  # fmt: skip
     _scatter(indices, *source, dst, winners, copy_plan(dst.shape[1], dst.element_size()), COPY_FAULT, add=False)
 
@@ -191,5 +191,5 @@ def _scatter(
         scatter_kernel, ceil_div(indices.total, tile.rows) * blocks, *indices, src, dst, winners,
         ADD=add, EARLY=winners is not None and dst.shape[1] * dst.element_size() <= _EARLY_BYTES,
         WIDTH=dst.shape[1], SRC_STRIDE=stride, DST_STRIDE=dst.stride(0), DST_STEP=dst.stride(1),
-        BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, FAULT=fault.code, num_warps=tile.warps, **chained(dst.device),
+        BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, FAULT=fault.code, num_warps=tile.warps, **with_pdl(dst.device),
     )  # fmt: skip

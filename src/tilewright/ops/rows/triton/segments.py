@@ -32,10 +32,10 @@ from tilewright.ops.rows.triton.targets import indices_of
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 
@@ -176,13 +176,13 @@ def carries_kernel(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Sums up to CHUNK rows of `source`, each standing for COVERS positions. A carry that no run needs is unwritten."""
     parts = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)[None, :]
     positions = parts * (CHUNK * COVERS)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     remaining = tl.maximum(-tl.load(spans + positions, mask=positions < count, other=0), 0).to(tl.int64)
     end = parts * CHUNK + tl.minimum((remaining + COVERS - 1) // COVERS, CHUNK)
     sums = add_rows(tl.zeros((ROWS, BLOCK), tl.float32), source, order, parts * CHUNK, end, columns,
@@ -197,7 +197,7 @@ def segments_of(
 
     Index -1 belongs to no run. Nor does a bad one, which flags `fault`.
     """
-    count, width, chaining = idx.numel(), src.shape[-1], chained(src.device)
+    count, width, pdl = idx.numel(), src.shape[-1], with_pdl(src.device)
     keys, spans, order = sorted_runs(indices_of(idx, rows, row_map), fault)
 
     src, stride = as_rows(src)
@@ -214,7 +214,7 @@ def segments_of(
             source, through, spans, carries, count,
             WIDTH=width, STRIDE=source_stride, CHUNK=chunk, COVERS=covers, UNROLL=settings.carry_unroll,
             BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps,
-            **with_registers(src.device, settings.carry_registers), **chaining,
+            **with_registers(src.device, settings.carry_registers), **pdl,
         )  # fmt: skip
         return carries
 

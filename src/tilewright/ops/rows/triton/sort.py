@@ -12,8 +12,8 @@ from tilewright.ops.rows.triton import merge as triton_merge
 from tilewright.ops.rows.triton.targets import SIZES, Indices, target_rows
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
 _POSITIONS = 256  # for each program
@@ -32,10 +32,10 @@ def keys_kernel(
     keys: tl.tensor,
     POSITIONS: tl.constexpr,
     FAULT: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     positions = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     rows = target_rows(idx, row_map, fault, count, entries, table_rows, idx_step, map_step, positions, FAULT)
     tl.store(keys + positions, rows.to(keys.dtype.element_ty), mask=positions < count)
 
@@ -47,11 +47,11 @@ def spans_kernel(
     count: tl.tensor,
     halvings: tl.tensor,
     POSITIONS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """How many positions remain in each one's run, itself included: negated unless it is the head, 0 if skipped."""
     positions = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     key = tl.load(keys + positions, mask=positions < count, other=-1)
     previous = tl.load(keys + positions - 1, mask=(positions > 0) & (positions < count), other=-1)
     last = positions
@@ -66,10 +66,10 @@ def sorted_runs(indices: Indices, fault: Fault) -> tuple[torch.Tensor, torch.Ten
     """For each sorted position: its row of the table or -1, its span, and the position that it came from."""
     if triton_merge.takes(indices.total, indices.table_rows):
         return triton_merge.sorted_runs(indices, fault)[:3]
-    count, programs, chaining = indices.total, ceil_div(indices.total, _POSITIONS), chained(indices.idx.device)
+    count, programs, pdl = indices.total, ceil_div(indices.total, _POSITIONS), with_pdl(indices.idx.device)
     keys = new_output(indices.idx, (count,), torch.int32 if indices.table_rows <= 2**31 else torch.int64)
-    launch(keys_kernel, programs, *indices, keys, POSITIONS=_POSITIONS, FAULT=fault.code, **chaining)
+    launch(keys_kernel, programs, *indices, keys, POSITIONS=_POSITIONS, FAULT=fault.code, **pdl)
     keys, order = torch.sort(keys, stable=True)
     spans = new_output(keys, (count,), torch.int32)
-    launch(spans_kernel, programs, keys, spans, count, count.bit_length(), POSITIONS=_POSITIONS, **chaining)
+    launch(spans_kernel, programs, keys, spans, count, count.bit_length(), POSITIONS=_POSITIONS, **pdl)
     return keys, spans, order

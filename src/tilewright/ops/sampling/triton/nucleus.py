@@ -23,7 +23,7 @@ from tilewright.ops.sampling.triton.keys import (
 )
 from tilewright.ops.sampling.triton.noise import best_entrant, stream_of
 from tilewright.ops.sampling.triton.tally import kth_key
-from tilewright.runtime.triton.chaining import wait_for_inputs
+from tilewright.runtime.triton.pdl import wait_for_inputs
 
 RECORD_PLANES = 4
 _TOP_MASS = tl.constexpr(2.0**32)
@@ -73,11 +73,11 @@ def trial_kernel(
     PART_SLOTS: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
     row_start = logits + row * row_stride
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     holder, goal, challenger, mass = _read_record(earlier, row, tl.num_programs(0) // parts, earlier_parts, PART_SLOTS)
     is_open = (holder == NO_CANDIDATE) | (mass >= goal)
     mass = tl.where(is_open, mass, 0)

@@ -18,8 +18,8 @@ from tilewright.ops.sampling.triton.keys import (
 )
 from tilewright.ops.sampling.triton.noise import advance, best_entrant, stream_of
 from tilewright.ops.sampling.triton.tally import kth_key
-from tilewright.runtime.triton.chaining import wait_for_inputs
 from tilewright.runtime.triton.layout import aligned
+from tilewright.runtime.triton.pdl import wait_for_inputs
 
 # Logits in a wide load.
 _VECTOR = tl.constexpr(8)
@@ -36,12 +36,12 @@ def peak_kernel(
     RAGGED: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """RAGGED rows start anywhere. Their aligned body is read in wide loads, and the few logits at its ends singly."""
     row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
     start, offsets = row * row_stride, tl.arange(0, BLOCK)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     if RAGGED:
         body = aligned(start + (_VECTOR - 1), _VECTOR)
         head = (body - start).to(tl.int32)
@@ -88,12 +88,12 @@ def draw_kernel(
     PART_SLOTS: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
     row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
     row_start, offsets = logits + row * row_stride, tl.arange(0, BLOCK)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     # Each block is loaded a step ahead, so that the first does not wait for the peaks.
     ahead = load_values(row_start, part * BLOCK + offsets, VOCAB)
     top = candidate_key(best_candidate(peaks, row, parts, PART_SLOTS))
@@ -117,10 +117,10 @@ def pick_kernel(
     state_stride: tl.tensor,
     state_step: tl.tensor,
     PART_SLOTS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     if row < rows:
         tl.store(tokens + row, candidate_column(best_candidate(winners, row, parts, PART_SLOTS)))
     if state is not None:  # noqa: SIM102, because this test is made when compiling and the next when running

@@ -13,9 +13,9 @@ from tilewright.ops.sampling.triton.shortlist import maxima_kernel, shortlist_ke
 from tilewright.ops.sampling.triton.tally import tally_kernel
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.layout import as_rows
+from tilewright.runtime.triton.pdl import with_pdl
 from tilewright.spec import ceil_div, clamp, dtype_of, next_power_of_two
 
 # The kernels' arguments from `state` to `least_gap`.
@@ -25,7 +25,7 @@ Settings = tuple[torch.Tensor | int | float, ...]
 class Plan(NamedTuple):
     block: int
     parts: int  # at most
-    programs_per_processor: int  # rows are cut only until there are this many
+    programs_per_sm: int  # rows are cut only until there are this many
     digit_bits: int
     warps: int
 
@@ -33,7 +33,7 @@ class Plan(NamedTuple):
 @launch_rule("triton.sample")
 def plan(vocab: int) -> Plan:
     block = clamp(next_power_of_two(vocab), 32, 2048)
-    return Plan(block, parts=128, programs_per_processor=16, digit_bits=8, warps=clamp(block // 256, 1, 8))
+    return Plan(block, parts=128, programs_per_sm=16, digit_bits=8, warps=clamp(block // 256, 1, 8))
 
 
 class NucleusPlan(NamedTuple):
@@ -103,13 +103,13 @@ class _Rows:
         self.count = math.prod(self.shape)
         self.logits, self.stride = as_rows(logits)
         self.key_bits = contract.SIGNIFICANT_BITS[dtype_of(logits)]
-        block, most_parts, programs_per_processor, self.digit_bits, warps = plan(self.vocab)
-        blocks, wanted = ceil_div(self.vocab, block), programs_per_processor * target_of(logits.device).processors
+        block, most_parts, programs_per_sm, self.digit_bits, warps = plan(self.vocab)
+        blocks, wanted = ceil_div(self.vocab, block), programs_per_sm * target_of(logits.device).num_sms
         steps = ceil_div(blocks, min(ceil_div(wanted, max(self.count, 1)), most_parts))
         self.parts, self.part_slots = ceil_div(blocks, steps), next_power_of_two(min(blocks, most_parts))
         self.programs = self.count * self.parts
-        self.chained = chained(logits.device)
-        self.constants = {"VOCAB": self.vocab, "BLOCK": block, "num_warps": warps, **self.chained}
+        self.pdl = with_pdl(logits.device)
+        self.constants = {"VOCAB": self.vocab, "BLOCK": block, "num_warps": warps, **self.pdl}
         self.digits = {"KEY_BITS": self.key_bits, "DIGIT_BITS": self.digit_bits}
 
     def peaks(self, *, as_tokens: bool = False) -> torch.Tensor:
@@ -158,7 +158,7 @@ class _Rows:
         _, lanes, tile_lanes, tile_steps, sifted, held, room, warps = shortlist
         scratch = new_output(self.logits, (self.count, 2 * lanes + room), torch.int32)
         winners = new_output(self.logits, (self.count,), torch.int64)
-        constants = {"VOCAB": self.vocab, "LANES": lanes, "ROOM": room, **self.chained}
+        constants = {"VOCAB": self.vocab, "LANES": lanes, "ROOM": room, **self.pdl}
         launch(
             maxima_kernel, self.count * (lanes // tile_lanes), self.logits, scratch, self.stride,
             TILE_STEPS=tile_steps, TILE_LANES=tile_lanes, num_warps=4, **constants,
@@ -175,6 +175,6 @@ class _Rows:
         programs = max(self.count, int(state is not None and state.ndim == 1))
         launch(
             pick_kernel, programs, tokens, winners, state, self.count, parts, *_state_strides(state),
-            PART_SLOTS=self.part_slots, num_warps=1, **self.chained,
+            PART_SLOTS=self.part_slots, num_warps=1, **self.pdl,
         )  # fmt: skip
         return tokens

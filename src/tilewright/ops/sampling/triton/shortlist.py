@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tilewright.ops.sampling.triton.keys import NAN_KEY, NO_CANDIDATE, key_above, least_live_key, load_keys, mass_from
 from tilewright.ops.sampling.triton.noise import best_entrant, stream_of
-from tilewright.runtime.triton.chaining import wait_for_inputs
+from tilewright.runtime.triton.pdl import wait_for_inputs
 
 
 @triton.jit
@@ -27,12 +27,12 @@ def maxima_kernel(
     ROOM: tl.constexpr,
     TILE_STEPS: tl.constexpr,
     TILE_LANES: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = LANES // TILE_LANES
     row = (tl.program_id(0) // TILES).to(tl.int64)
     lanes = tl.program_id(0) % TILES * TILE_LANES + tl.arange(0, TILE_LANES)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     maxima = tl.full([TILE_STEPS, TILE_LANES], NAN_KEY, tl.int32)
     for step in range(0, (VOCAB + LANES - 1) // LANES, TILE_STEPS):
         columns = (step + tl.arange(0, TILE_STEPS))[:, None] * LANES + lanes[None, :]
@@ -111,7 +111,7 @@ def shortlist_kernel(
     SIFTED: tl.constexpr,
     HELD: tl.constexpr,
     KEY_BITS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = (VOCAB + LANES - 1) // LANES
     # Logits of the list's rest that are read at once. HELD alone would take a thousand steps through a row of ties.
@@ -119,7 +119,7 @@ def shortlist_kernel(
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     row_start, scratch = logits + row * row_stride, scratch + row * (2 * LANES + ROOM)
     lane_cells, cells = scratch + LANES, scratch + 2 * LANES
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     stream = stream_of(state, state_stride, state_step, row)
     maxima = tl.load(scratch + lanes)
     top = tl.max(maxima)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.sampling.triton.keys import NAN_KEY, load_keys
-from tilewright.runtime.triton.chaining import wait_for_inputs
+from tilewright.runtime.triton.pdl import wait_for_inputs
 
 
 @triton.jit
@@ -55,10 +55,10 @@ def tally_kernel(
     DIGIT_BITS: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     prefix, shift = kth_key(tallies, row, top_k, known_bits, KEY_BITS, DIGIT_BITS), known_bits.to(tl.uint32)
     counts = tl.zeros([1 << DIGIT_BITS], tl.int32)
     for block in range(part, (VOCAB + BLOCK - 1) // BLOCK, parts):

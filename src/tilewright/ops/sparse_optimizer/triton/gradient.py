@@ -13,8 +13,8 @@ from tilewright.ops.rows.triton.segments import Segments, segments_of
 from tilewright.ops.sparse_optimizer.contract import ROW_FAULT
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -55,10 +55,10 @@ def largest_ids_kernel(
     largest: tl.tensor,
     PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     best = tl.full((BLOCK,), -1, tl.int64)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     for block in range(tl.program_id(0), tl.cdiv(count, BLOCK), PARTS):
         positions = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
         best = tl.maximum(best, _kept_ids(ids, count, table_rows, padding_idx, id_step, positions))
@@ -85,11 +85,11 @@ def entries_kernel(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     positions = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = (tl.program_id(0) % BLOCKS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     rows = _kept_ids(ids, count, table_rows, padding_idx, id_step, positions)
     source = gradients + positions * row_stride + columns * column_stride
     bits = tl.load(source, mask=(rows >= 0) & (columns < WIDTH), other=0)
@@ -114,11 +114,11 @@ def blanks_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """The entries' rows, with -1 for each blank one. The first value clears most entries, so the rest go unread."""
     positions = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     rows = tl.load(ids + positions * id_step, mask=positions < count, other=0)
     is_blank = tl.load(values + positions * row_stride, mask=positions < count, other=0) == MINUS_ZERO
     if tl.max(is_blank.to(tl.int32)) > 0:
@@ -135,11 +135,11 @@ def blanks_kernel(
 def entries(
     ids: torch.Tensor, gradients: torch.Tensor, rows: int, padding_idx: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    (count, width), chaining = gradients.shape, chained(gradients.device)
+    (count, width), pdl = gradients.shape, with_pdl(gradients.device)
     listed = ids, count, rows, padding_idx, ids.stride(0)
     parts = min(ceil_div(count, _IDS_AT_ONCE), _PARTS)
     largest = new_output(ids, (parts,), torch.int64)
-    launch(largest_ids_kernel, parts, *listed, largest, PARTS=_PARTS, BLOCK=_IDS_AT_ONCE, **chaining)
+    launch(largest_ids_kernel, parts, *listed, largest, PARTS=_PARTS, BLOCK=_IDS_AT_ONCE, **pdl)
 
     indices, values = new_output(ids, (count,), torch.int64), new_output(gradients, (count, width))
     tile, bits = entries_plan(width, gradients.element_size()), _as_bits(gradients)
@@ -148,7 +148,7 @@ def entries(
         entries_kernel, ceil_div(count, tile.rows) * blocks,
         *listed, largest, parts, bits, *bits.stride(), indices, _as_bits(values),
         MINUS_ZERO=torch.iinfo(bits.dtype).min, PARTS=_PARTS, WIDTH=width,
-        BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps, **chaining,
+        BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps, **pdl,
     )  # fmt: skip
     return indices, values
 
@@ -162,7 +162,7 @@ def runs_of(ids: torch.Tensor, values: torch.Tensor, rows: int) -> Segments:
     launch(
         blanks_kernel, ceil_div(count, tile.rows), ids, count, ids.stride(0), bits, *bits.stride(), real_ids,
         MINUS_ZERO=torch.iinfo(bits.dtype).min, WIDTH=width, BLOCK=tile.block, ROWS=tile.rows,
-        num_warps=tile.warps, **chained(values.device),
+        num_warps=tile.warps, **with_pdl(values.device),
     )  # fmt: skip
     return segments_of(values, real_ids, rows, fault=ROW_FAULT)
 

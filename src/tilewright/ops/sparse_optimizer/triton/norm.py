@@ -11,8 +11,8 @@ from tilewright.ops.rows.triton.segments import run_heads, run_sums, tile_for
 from tilewright.ops.sparse_optimizer.triton.gradient import runs_of
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
 plan = launch_rule("triton.table_norm")(tile_for)
@@ -35,11 +35,11 @@ def run_squares_kernel(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     positions = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     _, lengths, firsts = run_heads(keys, spans, order, count, positions)
     sums = run_sums(src, order, chunk_carries, group_carries, positions, lengths, firsts, columns,
                     WIDTH, SRC_STRIDE, CHUNK, UNROLL)  # fmt: skip
@@ -53,6 +53,6 @@ def squared_norm(ids: torch.Tensor, values: torch.Tensor, rows: int) -> torch.Te
     squares = new_output(values, (ceil_div(count, tile.rows) * blocks,), torch.float32)
     launch(
         run_squares_kernel, len(squares), *segments.arguments, squares, **segments.constants,
-        BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps, **chained(values.device),
+        BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps, **with_pdl(values.device),
     )  # fmt: skip
     return squares.sum()

@@ -17,8 +17,8 @@ from tilewright.ops.sparse_optimizer.triton.gradient import runs_of
 from tilewright.ops.sparse_optimizer.triton.rounding import row_keys, store_weights
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.chaining import chained, wait_for_inputs
 from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _LEAST_DECAY = tl.constexpr(contract.LEAST_DECAY)
@@ -56,10 +56,10 @@ def advance_kernel(
     log_beta1: tl.tensor,
     log_beta2: tl.tensor,
     weight_decay: tl.tensor,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """`scalars` gets lr / (1 - beta1^t), sqrt(1 - beta2^t) and 1 - lr * weight_decay. These cancel, hence float64."""
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     now = tl.load(step) + 1
     rate = tl.load(lr).to(tl.float64)
     decay = 1.0 - rate * weight_decay
@@ -102,11 +102,11 @@ def adamw_kernel(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     positions = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     rows, lengths, firsts = run_heads(keys, spans, order, count, positions)
     if tl.max(lengths) > 0:
         owned = (lengths > 0) & (columns < WIDTH)
@@ -158,12 +158,12 @@ def rowwise_kernel(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """RowwiseAdam, or without `last_step` Adagrad, which is the same with nothing decaying."""
     positions = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(USE_PDL)
     rows, lengths, firsts = run_heads(keys, spans, order, count, positions)
     if tl.max(lengths) > 0:
         is_head = lengths > 0
@@ -210,12 +210,12 @@ def update(
     weight: torch.Tensor, state: contract.State, ids: torch.Tensor, values: torch.Tensor, settings: contract.Update
 ) -> None:
     """`settings.lr` is a tensor."""
-    (rows, width), chaining = weight.shape, chained(weight.device)
+    (rows, width), pdl = weight.shape, with_pdl(weight.device)
     segments = runs_of(ids, values, rows)
     scalars, log_beta2 = new_output(weight, (3,), torch.float32), contract.log_of(settings.beta2)
     launch(
         advance_kernel, 1, state["step"], scalars, state.get("log_decay"), state.get("log_decay_rest"),
-        settings.lr, contract.log_of(settings.beta1), log_beta2, settings.weight_decay, num_warps=1, **chaining,
+        settings.lr, contract.log_of(settings.beta1), log_beta2, settings.weight_decay, num_warps=1, **pdl,
     )  # fmt: skip
 
     tile = adamw_plan(width) if settings.method == "SparseAdamW" else rowwise_plan(width)
@@ -224,7 +224,7 @@ def update(
     constants = dict(
         segments.constants, ROW_STRIDE=weight.stride(0), COLUMN_STRIDE=weight.stride(1),
         BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps,
-        **with_registers(weight.device, tile.registers), **chaining,
+        **with_registers(weight.device, tile.registers), **pdl,
     )  # fmt: skip
     if settings.method == "SparseAdamW":
         moments = state["exp_avg"], state["exp_avg_sq"]

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from tilewright.runtime.triton.pinning import override_for
+from tilewright.runtime.triton.ptxas import override_for
 
 PTX = ".version {}\n.target sm_90a\n\tmov.b32 \t%r7, global_smem;\n\t{}.mma_async.sync.aligned;\n"
 

@@ -1,6 +1,6 @@
 """Compares token ids, logits and perplexity with llama.cpp's, on the same GGUF files. CI does not run this.
 
-python tests/against_llama_cpp.py LLAMA_CPP_BIN SCRATCH [--device NAME] [--only tokens twins smollm]
+python tools/against_llama_cpp.py LLAMA_CPP_BIN SCRATCH [--device NAME] [--only tokens twins smollm]
 """
 
 import argparse
@@ -9,6 +9,8 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
 import numpy as np
 from checkpoints import save_model, save_tokenizer

@@ -1,4 +1,4 @@
-"""Lists the public interface, a name to a line: `python tests/interface.py > tests/samples/interface_VERSION.txt`.
+"""Lists the public interface by lines: `python tests/support/interface.py > tests/samples/interface_VERSION.txt`.
 
 A line is an attribute (`tw.Array.shape`) or a call (`tw.add(a, b)`). A command is written as a call too, with its
 flags as keywords: `tilewright.check(ops=None, /, *, device=None)`. A short flag or a `--no-` form has its own line.

@@ -1,4 +1,4 @@
-"""Writes the table of docs/support.md: python tests/support_table.py
+"""Writes the table of docs/support.md: python tools/support_table.py
 
 What an op takes is found by calling it on each back end, with its launches dropped. The cases say what is tested.
 """
@@ -7,8 +7,12 @@ import inspect
 import itertools
 import os
 import re
+import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
 import numpy as np
 from case_plan import DEVICES, HAS_CUDA, needs_gpu

@@ -64,4 +64,5 @@ def _side(hunk, dropped):
 
 
 def _module_name(path):
-    return ".".join(Path(path).with_suffix("").parts[1:]).removesuffix(".__init__")
+    inside = re.sub(r"^(src|tests/support)/", "", str(path))
+    return ".".join(Path(inside).with_suffix("").parts).removesuffix(".__init__")

@@ -23,13 +23,13 @@ _PINNED = (
 _marked: set[int] = set()
 
 
-def pinned(kernel: Kernel) -> Kernel:
+def ptxas_workaround(kernel: Kernel) -> Kernel:
     """Marks a kernel. Each of its variants is then compiled twice."""
     _marked.add(id(kernel))
     return kernel
 
 
-def pinning_options(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, str]:
+def workaround_options(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, str]:
     if id(kernel) not in _marked:
         return {}
     with triton.knobs.compilation.scope():

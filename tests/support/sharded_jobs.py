@@ -24,7 +24,7 @@ import tilewright as tw
 WORLDS = (2, 3, 4)
 # Five rows leave the last of four ranks with none. Twelve sequences divide among any of the worlds.
 ROWS, NGRAM_ROWS, DIM, SEQUENCES = 5, 23, 6, 12
-SAMPLE = Path(__file__).parent / "nn" / "samples" / "checkpoint_v1"
+SAMPLE = Path(__file__).parents[1] / "nn" / "samples" / "checkpoint_v1"
 
 
 class Model(torch.nn.Module):

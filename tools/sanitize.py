@@ -1,6 +1,6 @@
 """Runs every Triton case under compute-sanitizer's memcheck. It needs an NVIDIA GPU and the CUDA toolkit.
 
-    python tests/sanitize.py [PART_OF_A_NAME]
+    python tools/sanitize.py [PART_OF_A_NAME]
 
 torch's caching allocator is off and the arrays have no guards, so each is an allocation of its own, of its exact size.
 """

@@ -1,6 +1,6 @@
 """Compiles the Triton kernels of cases for GPUs that are not here, and checks their shared memory.
 
-Run it as a program, without TRITON_INTERPRET: python tests/cross_compile.py TARGET[,TARGET] [CASE_NAME_PART] [FOLDER]
+Run it as a program, without TRITON_INTERPRET: python tools/cross_compile.py TARGET[,TARGET] [CASE_NAME_PART] [FOLDER]
 With a name part or a folder, every launch is compiled in full, and the folder gets each kernel's assembly.
 With neither, some variants are compiled only as far as their shared memory: see `worth_building`.
 """
@@ -13,6 +13,8 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
 import triton
 from triton._C.libtriton import amd, nvidia

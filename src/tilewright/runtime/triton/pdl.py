@@ -18,19 +18,19 @@ class Plan(NamedTuple):
     enabled: bool
 
 
-@launch_rule("triton.chaining")
+@launch_rule("triton.pdl")
 def _plan(target: Target) -> Plan:
     return Plan(enabled=target.capability >= 90)
 
 
-def chained(device: torch.device) -> dict[str, bool]:
-    """The launch constants of a kernel that calls `wait_for_inputs(CHAINED)`."""
-    return {"CHAINED": True, "launch_pdl": True} if _plan(target_of(device)).enabled else {"CHAINED": False}
+def with_pdl(device: torch.device) -> dict[str, bool]:
+    """The launch constants of a kernel that calls `wait_for_inputs(USE_PDL)`."""
+    return {"USE_PDL": True, "launch_pdl": True} if _plan(target_of(device)).enabled else {"USE_PDL": False}
 
 
 @triton.jit
-def wait_for_inputs(CHAINED: tl.constexpr) -> None:
+def wait_for_inputs(USE_PDL: tl.constexpr) -> None:
     """Every program must call this before it stores, or loads what an earlier kernel may still be writing."""
-    if CHAINED:
+    if USE_PDL:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
