@@ -1,10 +1,10 @@
 """Results as lines of text, and as a chart."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from tilewright.bench.results import OURS, Limits, Result, Timing
+from tilewright.saving import replacing
 from tilewright.spec import format_bytes
 
 _OUR_COLOUR, _PEER_COLOUR = "#1f6fb4", "#a9b0b8"
@@ -74,9 +74,5 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
         axes.set_title(result.name, loc="left", fontsize=9)
         axes.tick_params(labelsize=8, length=0)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with replacing(path) as draft:
         figure.savefig(draft, format=path.suffix[1:].lower(), dpi=110)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

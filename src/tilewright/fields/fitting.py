@@ -13,11 +13,11 @@ import numpy as np
 
 from tilewright.errors import FileFormatError
 from tilewright.fields.field import Field
-from tilewright.fields.files import replacing
 from tilewright.fields.fitting_task import Progress, Task, not_finite
 from tilewright.fields.mesh import SUFFIXES as MESH_SUFFIXES
 from tilewright.runtime.arrays import asarray
 from tilewright.runtime.registry import get_device
+from tilewright.saving import replacing
 
 MAX_BATCH = 1 << 22
 # Reading the loss drains the device's queue, so it is done only about this often.

@@ -12,8 +12,9 @@ import safetensors.numpy
 
 from tilewright.errors import FileFormatError, UnsupportedError
 from tilewright.fields.config import Config, build_config
-from tilewright.fields.files import read_start, replacing
+from tilewright.fields.files import read_start
 from tilewright.fields.trainer import array_dtypes
+from tilewright.saving import replacing
 
 FORMAT = "tilewright.field"
 VERSION = 1
