@@ -1,3 +1,4 @@
+import math
 import re
 
 import numpy as np
@@ -7,7 +8,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
-from tilewright.ops.cross_entropy import reference
+from tilewright.ops.cross_entropy import contract, reference
+from tilewright.ops.cross_entropy.triton import chunks, passes
 from tilewright.runtime.rules import forced
 
 
@@ -72,6 +74,51 @@ def test_a_bad_label_raises_once(triton_device, place):
     with pytest.raises(IndexError, match="a label is out of range"):
         tw.to_numpy(tw.linear_cross_entropy(x, weight, labels + 40))
     assert error(tw.linear_cross_entropy(x, weight, labels).detach(), by_torch(x, weight, labels).detach()) < 1e-6
+
+
+def loss_with_bad_labels(place, reduction, is_compiled):
+    """Labels 50 and 60 in a vocabulary of 10, in rows 1 and 4. Row 2 is skipped."""
+    x, weight, labels = layer(place, vocabulary=10)
+    bias = torch.zeros(10, device=place, requires_grad=True)
+    labels[1], labels[2], labels[4] = 50, -100, 60
+    op = tw.linear_cross_entropy
+    if is_compiled:
+        torch.compiler.reset()
+        op = torch.compile(op, backend="aot_eager", fullgraph=True)
+    return op(x, weight, labels, bias=bias, reduction=reduction), (x, weight, bias)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_bad_labels_give_nan_and_stop_the_backward_pass(reduction, is_compiled, place):
+    loss, leaves = loss_with_bad_labels(place, reduction, is_compiled)
+    assert math.isnan(loss.sum().item())
+    if reduction == "none":
+        assert loss.isnan().tolist() == [False, True, False, False, True, False]
+    with pytest.raises(IndexError, match="a label is out of range"):
+        loss.sum().backward()
+    assert all(leaf.grad is None for leaf in leaves)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_backward_pass_ahead_of_the_error_gives_nan(reduction, is_compiled, place, monkeypatch):
+    """On a GPU, the host may queue the backward pass before the kernel has met the label."""
+    flag = torch.zeros(1, dtype=torch.int32, device=place)
+    for module in chunks, passes:
+        monkeypatch.setattr(module, "fault_flag", lambda _: flag)
+    with forced({"triton.cross_entropy_chunks.rows": 4}):
+        loss, leaves = loss_with_bad_labels(place, reduction, is_compiled)
+        dx, dw, db = torch.autograd.grad(loss.sum(), leaves)
+    assert flag.item() == contract.BAD_LABEL.code
+    assert dx[[1, 4]].isnan().all() and dx[[0, 2, 3, 5]].isfinite().all()
+    assert dw.isnan().all() and db.isnan().all()
+
+
+def test_the_compiled_reference_refuses_a_bad_label():
+    x, weight, labels = layer("cpu", vocabulary=10)
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        torch.compile(tw.reference.linear_cross_entropy, backend="aot_eager", fullgraph=True)(x, weight, labels + 50)
 
 
 def test_a_frozen_weight_gets_no_gradient_buffer(place):

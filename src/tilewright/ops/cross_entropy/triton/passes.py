@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.spec import ceil_div, clamp, next_power_of_two
@@ -94,6 +94,8 @@ def scaled(
     gradient: torch.Tensor, factor: torch.Tensor, incoming: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
     """`gradient * factor * incoming`, rounded once to `dtype`."""
+    # A bad label that the forward pass has met by now is raised here, before an optimizer can step on its NaN.
+    fault_flag(gradient)
     out, count = new_output(gradient, gradient.shape, dtype), gradient.numel()
     launch(
         cross_entropy_scale, ceil_div(count, _BLOCK), gradient.contiguous(), factor, incoming, out, count, BLOCK=_BLOCK

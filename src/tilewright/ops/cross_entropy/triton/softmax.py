@@ -106,11 +106,13 @@ def cross_entropy_rows(
                 slope = tl.exp(z - peak) * inverse - tl.where(columns == target, 1.0, 0.0)
                 store_float(slopes + row * PADDED + columns, slope * through_cap * gain, columns < PADDED)
     else:
-        tl.store(losses + row, 0.0)
+        # A bad label's NaN reaches the loss, its row of dx, and all of dW and db.
+        fill = tl.where(is_named, float("nan"), 0.0)
+        tl.store(losses + row, fill)
         if slopes is not None:
             for block in range(BLOCKS):
                 columns = block * BLOCK + lanes
-                store_float(slopes + row * PADDED + columns, tl.zeros((BLOCK,), tl.float32), columns < PADDED)
+                store_float(slopes + row * PADDED + columns, tl.broadcast_to(fill, (BLOCK,)), columns < PADDED)
 
 
 def softmax_rows(
