@@ -5,8 +5,8 @@ import pytest
 
 import tilewright as tw
 from tilewright.check import CheckError, run_case
-from tilewright.ops import elementwise
-from tilewright.ops._common.case import Case, normal
+from tilewright.ops import elementwise, rows
+from tilewright.ops._common.case import Case, given, normal
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.shader.array import Array
 
@@ -53,3 +53,39 @@ def test_a_faulty_kernel_is_caught(kernel, finding, monkeypatch):
     monkeypatch.setattr(elementwise, "scaled", kernel)
     with pytest.raises(CheckError, match=finding):
         run_case(CASE, "webgpu")
+
+
+@pytest.mark.parametrize("factors", [[1e6, 1, 1, 1], [1, 1, 1, 1e-6]])
+def test_large_rows_excuse_no_error_in_a_small_one(factors, monkeypatch):
+    x = normal((4, 16)).edited(lambda values: np.multiply(values, np.float32(factors)[:, None], out=values))
+    case = Case("scaled", "uneven rows", {"x": x, "factor": 2.0})
+    run_case(case, "cpu")
+    monkeypatch.setattr(
+        elementwise, "scaled", lambda x, factor: scaled(x, factor) * np.float32([[1], [1], [1], [1.01]])
+    )
+    with pytest.raises(CheckError, match="16 of 64 values are wrong"):
+        run_case(case, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "finding"),
+    [
+        ({"x": normal((8,)), "factor": 0.0}, {}, "all_zeros must be set"),
+        ({"x": normal((8,)), "factor": 2.0}, {"all_zeros": True}, "all_zeros must be set"),
+        ({"x": normal((8,)), "factor": 1e-9}, {"precision": "float16"}, "zeros would pass for 8 of 8"),
+    ],
+)
+def test_a_case_that_zeros_would_pass_is_refused(arguments, settings, finding):
+    with pytest.raises(CheckError, match=finding):
+        run_case(Case("scaled", "weak", arguments, **settings), "cpu")
+
+
+def test_a_plausible_result_for_a_bad_index_is_caught(monkeypatch):
+    def flags_and_gives_a_row(table, idx):
+        gather(table, idx)
+        return table[:1]
+
+    gather = tw.gather_rows
+    monkeypatch.setattr(rows, "gather_rows", flags_and_gives_a_row)
+    with pytest.raises(CheckError, match="no NaN"):
+        run_case(Case("gather_rows", "bad", {"table": normal((4, 8)), "idx": given([9])}, faults=True), "webgpu")

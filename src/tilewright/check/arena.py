@@ -24,9 +24,9 @@ class _Block(NamedTuple):
 
 
 class Arena:
-    def __init__(self, device: Device, guard: int) -> None:
-        """`guard` elements of poison lie on each side of an array."""
-        self._device, self._guard = device, guard
+    def __init__(self, device: Device, guard: int, output_fill: float = np.nan) -> None:
+        """`guard` elements of poison lie on each side of an array. Float outputs start as `output_fill`."""
+        self._device, self._guard, self._output_fill = device, guard, output_fill
         self._blocks: list[_Block] = []
 
     def place(self, label: str, values: np.ndarray, layout: Layout, *, writable: bool) -> Tensor:
@@ -49,14 +49,15 @@ class Arena:
         return whole.as_strided(values.shape, strides, start).detach()
 
     def output(self, shape: Shape, dtype: str) -> Tensor:
-        return self.place("the memory beside an output", self._poison(shape, dtype), "contiguous", writable=True)
+        values = self._poison(shape, dtype, self._output_fill)
+        return self.place("the memory beside an output", values, "contiguous", writable=True)
 
     def verify(self) -> None:
         for label, whole, before, must_stay in self._blocks:
             require_same_bits(f"{label} was overwritten", to_numpy(whole)[must_stay], before[must_stay])
 
-    def _poison(self, shape: Shape, dtype: str) -> np.ndarray:
-        return np.full(shape, _BAD_INDEX if dtype in INTEGERS else np.nan, NUMPY_DTYPES[self._device.holds(dtype)])
+    def _poison(self, shape: Shape, dtype: str, fill: float = np.nan) -> np.ndarray:
+        return np.full(shape, _BAD_INDEX if dtype in INTEGERS else fill, NUMPY_DTYPES[self._device.holds(dtype)])
 
 
 def _strides(shape: Shape, layout: Layout) -> list[int]:

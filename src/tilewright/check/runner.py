@@ -40,14 +40,16 @@ def run_case(case: Case, device_name: str | None = None) -> None:
     exact = Call(case, host, with_gradients, like=plain_call).results(reference)
     if first.keys() != plain.keys():
         raise CheckError(f"the results are {list(first)}, not {list(plain)}")
+    if case.all_zeros != (any(x.size for x in plain.values()) and not any(x.any() for x in plain.values())):
+        raise CheckError("all_zeros must be set on a case whose right results are all zeros, and on no other")
     for label in plain:
-        precision = case.precision
+        precision, is_gradient = case.precision, label.startswith("the gradient")
         if backend == "vulkan" and case.op in ("mlp", "mlp_backward", "linear"):
             precision = coarsest([precision or "float64", "float16"])
-        if label.startswith("the gradient"):
+        if is_gradient:
             # A backward pass may start from anything that the forward pass rounded.
             precision = coarsest([precision or "float64", *plain_call.output_dtypes])
-        require_close(label, first[label], plain[label], exact[label], precision)
+        require_close(label, first[label], plain[label], exact[label], precision, cancels=is_gradient)
 
 
 def run_once(case: Case, device: Device, guard: int = GUARD) -> Results:
@@ -65,7 +67,7 @@ class Call:
     ) -> None:
         self._case, self._device, self._with_gradients, self._like = case, device, with_gradients, like
         self._rng = np.random.default_rng(zlib.crc32(str(case).encode()))
-        self._arena = Arena(device, guard)
+        self._arena = Arena(device, guard, output_fill=0.5 if case.faults else np.nan)
         self._leaves: dict[str, Tensor] = {}
         self.output_dtypes: list[str] = []
         self.arguments = {name: self._argument(name, value) for name, value in case.arguments.items()}
@@ -87,12 +89,18 @@ class Call:
         return {label: to_numpy(x) for label, x in results.items()}
 
     def _expect_fault(self, op: Callable[..., Any]) -> Results:
+        returned = None
         try:
-            op(**self.arguments)
+            returned = op(**self.arguments)
             self._device.synchronize()
         except IndexError:
-            return {}
-        raise CheckError("an index is out of range, and nothing raised IndexError")
+            floats = [to_numpy(x) for x in arrays_in(returned) if dtype_of(x) in FLOATS and 0 not in x.shape]
+        else:
+            raise CheckError("an index is out of range, and nothing raised IndexError")
+        # A write in place skips its bad entry. Any other result may be read before the error is raised.
+        if not any(map(_is_written, self.arguments)) and not all(np.isnan(x).any() for x in floats):
+            raise CheckError("an index is out of range, and a result has no NaN to show it")
+        return {}
 
     def _gradients(self, outputs: list[Tensor]) -> dict[str, Tensor]:
         import torch

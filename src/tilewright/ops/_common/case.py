@@ -84,8 +84,10 @@ class Case:
     precision: str | None = None
     # Also compile the Triton kernels for each supported GPU, in the tests.
     compiled: bool = False
-    # An index is out of range: expect IndexError, and no memory touched outside the arrays.
+    # An index is out of range: expect IndexError, NaN in each float result, and no memory touched outside the arrays.
     faults: bool = False
+    # Zeros are the right results, and what the case is for. Any other case that zeros would pass is refused.
+    all_zeros: bool = False
     # The back ends that have the op.
     backends: tuple[str, ...] = ("reference", "triton", "webgpu")
     # Those on which the tests run it only with a GPU.
