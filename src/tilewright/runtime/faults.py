@@ -1,5 +1,9 @@
-"""How a kernel reports a bad index: it stores a code in the device's flag, and the host raises later."""
+"""How a kernel reports a bad index: it stores a code in its thread's fault flag, and that thread raises later.
 
+A recording has a flag of its own, which belongs to the thread that replayed it last.
+"""
+
+import threading
 import zlib
 
 _MESSAGES: dict[int, str] = {}
@@ -21,3 +25,8 @@ class Fault:
 
 def fault_error(code: int) -> IndexError:
     return IndexError(_MESSAGES[code])
+
+
+def is_for_this_thread(owner: threading.Thread | None) -> bool:
+    """Any thread raises a fault that has no living owner, which would otherwise be lost."""
+    return owner is None or owner is threading.current_thread() or not owner.is_alive()

@@ -1,6 +1,5 @@
 """Devices whose arrays are torch tensors: CUDA and ROCm, Triton's interpreter, and any that runs the reference."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -10,9 +9,9 @@ import torch
 from tilewright.errors import OutOfMemoryError, is_out_of_memory
 from tilewright.runtime import graphs
 from tilewright.runtime.device import Device, DeviceInfo, Outputs
-from tilewright.runtime.faults import fault_error
 from tilewright.runtime.host import HostDevice, replay_by_calling
 from tilewright.runtime.once import once
+from tilewright.runtime.torch_faults import FaultFlags, calling_thread
 from tilewright.spec import NUMPY_DTYPES, Shape
 
 
@@ -22,24 +21,7 @@ class TorchDevice(Device):
     def __init__(self, place: torch.device) -> None:
         self.place = place
         self.info = DeviceInfo(str(place), "reference", f"torch {torch.__version__}", is_gpu=place.type != "cpu")
-
-    @functools.cached_property
-    def fault_flag(self) -> torch.Tensor:
-        """A word of host memory that kernels write and the host reads without waiting."""
-        return _new_fault_flag(self.place)
-
-    def is_fault_flag(self, x: object) -> bool:
-        """Does not create the flag, which could not be pinned during a capture."""
-        return x is not None and x is vars(self).get("fault_flag")
-
-    @functools.cached_property
-    def _fault_word(self) -> memoryview:
-        return self.fault_flag.numpy().data
-
-    def raise_fault(self) -> None:
-        if code := self._fault_word[0]:
-            self._fault_word[0] = 0
-            raise fault_error(code)
+        self.faults = FaultFlags(place)
 
     def empty(self, shape: Shape, dtype: str) -> torch.Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.place)
@@ -74,13 +56,13 @@ class TorchDevice(Device):
         snapshot = x.detach().to("cpu", copy=True)
 
         def finish() -> np.ndarray:
-            self.raise_fault()
+            self.faults.raise_if_set()
             return _as_numpy(snapshot)
 
         return finish
 
     def synchronize(self) -> None:
-        self.raise_fault()
+        self.faults.raise_if_set()
 
     def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         return torch.inference_mode(torch.is_inference_mode_enabled())(replay_by_calling(step))
@@ -109,7 +91,7 @@ class CudaDevice(TorchDevice):
 
         def finish() -> np.ndarray:
             copied.synchronize()
-            self.raise_fault()
+            self.faults.raise_if_set()
             return _as_numpy(snapshot).copy()
 
         return finish
@@ -117,7 +99,7 @@ class CudaDevice(TorchDevice):
     def synchronize(self) -> None:
         with graphs.capturing:
             torch.cuda.synchronize(self.place)
-        self.raise_fault()
+        self.faults.raise_if_set()
 
     def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         with torch.cuda.device(self.place):
@@ -125,10 +107,12 @@ class CudaDevice(TorchDevice):
                 raise ValueError("tw.record cannot be called inside a recording")
             # The one real run, which also compiles the kernels.
             step()
-            graph, outputs = graphs.capture(step, self.place)
+            with self.faults.recording(step) as flag:
+                graph, outputs = graphs.capture(step, self.place)
 
         # `step` holds the inputs, whose memory the graph goes on using.
         def replay(_inputs: object = step) -> Outputs:
+            flag.owner = calling_thread()
             graph.replay()
             return outputs
 
@@ -150,12 +134,6 @@ class CudaDevice(TorchDevice):
 @once
 def torch_device(place: torch.device) -> TorchDevice:
     return CudaDevice(place) if place.type == "cuda" else TorchDevice(place)
-
-
-@once
-def _new_fault_flag(place: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=place.type == "cuda")
 
 
 def _as_numpy(x: torch.Tensor) -> np.ndarray:

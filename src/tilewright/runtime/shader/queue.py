@@ -26,10 +26,12 @@ class _Recording:
     pool: RecordingPool
     dispatches: list[Any] = field(default_factory=list)
     inputs: set[Allocation] = field(default_factory=set)
+    fault_flag: Any = None
 
 
 class _ThreadState(threading.local):
     recording: _Recording | None = None
+    fault_flag: Any = None
 
 
 class QueuedDevice(Device):
@@ -113,7 +115,7 @@ class QueuedDevice(Device):
 
         def replay() -> Outputs:
             refuse_while_recording("replay")
-            self._queue(recording.dispatches)
+            self._queue(recording.dispatches, recording.fault_flag)
             return outputs
 
         return replay
@@ -133,14 +135,16 @@ class QueuedDevice(Device):
         if self._waiting:
             self.submit()
 
-    def _add_dispatch(self, dispatch: Any, allocations: Iterable[Allocation]) -> None:
+    def _add_dispatch(self, dispatch: Any, allocations: Iterable[Allocation], fault_flag: Any = None) -> None:
         if recording := self._thread.recording:
             recording.dispatches.append(dispatch)
             recording.inputs.update(each for each in allocations if each.pool is not recording.pool)
-        self._queue([dispatch])
+        self._queue([dispatch], fault_flag)
 
-    def _queue(self, dispatches: list[Any]) -> None:
+    def _queue(self, dispatches: list[Any], fault_flag: Any) -> None:
         with self._lock:
+            if fault_flag is not None:
+                fault_flag.mark_used()
             self._waiting += dispatches
             if len(self._waiting) >= self.launches_per_submit:
                 self.flush()

@@ -10,7 +10,7 @@ import torch
 import triton
 
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.torch import TorchDevice, torch_device
+from tilewright.runtime.torch import torch_device
 from tilewright.runtime.triton.ptxas import workaround_options
 from tilewright.runtime.triton.watching import current_trace, every_time, interceptors
 
@@ -59,12 +59,7 @@ def target_of(device: torch.device) -> Target:
 
 def fault_flag(x: torch.Tensor) -> torch.Tensor:
     """The flag to hand to a kernel that checks indices. Raises first if an earlier kernel has set it."""
-    return every_time(_checked_flag, torch_device(x.device))
-
-
-def _checked_flag(device: TorchDevice) -> torch.Tensor:
-    device.raise_fault()
-    return device.fault_flag
+    return every_time(torch_device(x.device).faults.for_launch)
 
 
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 import wgpu
 
 from tilewright.errors import OutOfMemoryError
-from tilewright.runtime.faults import fault_error
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
@@ -18,6 +17,7 @@ from tilewright.runtime.shader.memory import Allocation
 from tilewright.runtime.shader.queue import QueuedDevice
 from tilewright.runtime.webgpu import native, shader
 from tilewright.runtime.webgpu.adapters import adapters, describe
+from tilewright.runtime.webgpu.faults import FaultFlags, Flag
 from tilewright.runtime.webgpu.launch import launch
 from tilewright.runtime.webgpu.transfer import Transfers
 from tilewright.spec import format_bytes
@@ -70,8 +70,7 @@ class WebGPUDevice(QueuedDevice):
         self.gpu = adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
         self.info = describe(index)
         self.traits = functools.partial(_traits, index)
-        self.fault_flag = self.gpu.create_buffer(size=16, usage=_STORAGE)
-        self._fault_cleared_after = 0
+        self.faults = FaultFlags(self.gpu, self._create_buffer, self.submit, self._lock)
         self._transfers = Transfers(self, functools.partial(self._create_buffer, usage=_STAGING))
         self._pipelines: dict[Variant, shader.Pipeline] = {}
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
@@ -89,7 +88,7 @@ class WebGPUDevice(QueuedDevice):
 
     def synchronize(self) -> None:
         with self._lock:
-            self._transfers.check_fault()
+            self._transfers.finish_all()
 
     def dispatch(
         self,
@@ -103,9 +102,10 @@ class WebGPUDevice(QueuedDevice):
             built = self._pipelines.get(variant)
             if built is None:
                 built = self._pipelines[variant] = shader.build(self.gpu, variant)
-            bind_group = self._bind_group(built.layout, buffers)
+            flag = self._fault_flag() if variant.fault else None
+            bind_group = self._bind_group(built.layout, [*buffers, flag.buffer] if flag else buffers)
             dispatch = native.Dispatch(built.pipeline, bind_group, built.immediates.pack(*values), grid)
-            self._add_dispatch(dispatch, allocations)
+            self._add_dispatch(dispatch, allocations, flag)
 
     def submit(self, transfers: Sequence[native.Transfer] = ()) -> int:
         with self._lock:
@@ -115,13 +115,12 @@ class WebGPUDevice(QueuedDevice):
     def wait(self) -> None:
         native.wait(self.gpu, self.submit())
 
-    def raise_fault(self, code: int, ticket: int) -> None:
-        """Raise the fault that the submission `ticket` saw, unless it has been raised already."""
-        with self._lock:
-            if code and ticket > self._fault_cleared_after:
-                self._fault_cleared_after = self.submit()
-                self.gpu.queue.write_buffer(self.fault_flag, 0, bytes(4))
-                raise fault_error(code)
+    def _fault_flag(self) -> Flag:
+        """That of the recording under way, or else this thread's."""
+        holder = self._thread.recording or self._thread
+        if holder.fault_flag is None:
+            holder.fault_flag = self.faults.new()
+        return holder.fault_flag
 
     def _bind_group(self, layout: Any, buffers: list[Any]) -> Any:
         key = (layout, *buffers)

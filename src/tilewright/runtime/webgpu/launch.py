@@ -39,10 +39,9 @@ def launch(
         spanned, call.scalars[f"{name}_base"] = _segments(array)
         bindings.append(call.binding(name, array.allocation in written, len(spanned)))
         buffers += spanned
-    buffers += [device.fault_flag] if fault else []
-    if len(buffers) > traits.binding_count:
+    if (needed := len(buffers) + bool(fault)) > traits.binding_count:
         raise UnsupportedError(
-            f"these arrays need {len(buffers)} bindings of {format_bytes(traits.binding_bytes)}, "
+            f"these arrays need {needed} bindings of {format_bytes(traits.binding_bytes)}, "
             f"and {device.info.name} allows {traits.binding_count} in one launch"
         )
     variant = Variant(

@@ -8,13 +8,13 @@ import numpy as np
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.shader.memory import Pool
 from tilewright.runtime.webgpu import native
+from tilewright.runtime.webgpu.faults import FLAG_BYTES
 
 if TYPE_CHECKING:
     from tilewright.runtime.webgpu.device import WebGPUDevice
 
 _PIECE_BYTES = 32 << 20
 _POOLED_READ_BYTES = 4096
-_FLAG_BYTES = 8
 
 
 class Transfers:
@@ -22,6 +22,8 @@ class Transfers:
         self._device, self._new_staging = device, new_staging
         self._small_staging = Pool(new_staging)
         self._unflushed_bytes = 0
+        # What to read when only the wait and the fault flags matter.
+        self._anything = device.faults.new().buffer, 0, 4
 
     def write(self, array: Array, host: np.ndarray) -> None:
         """Fill a whole, new array."""
@@ -48,7 +50,7 @@ class Transfers:
             fetch = self._start_piece(*pieces[0])
         else:
             data = bytearray()
-            for piece in pieces or [(self._device.fault_flag, 0, 4)]:
+            for piece in pieces or [self._anything]:
                 data += self._start_piece(*piece)()
 
             def fetch() -> bytearray:
@@ -59,27 +61,26 @@ class Transfers:
 
         return finish
 
-    def check_fault(self) -> None:
-        self._start_piece(self._device.fault_flag, 0, 4)()
+    def finish_all(self) -> None:
+        self._start_piece(*self._anything)()
 
     def _start_piece(self, buffer: Any, offset: int, size: int) -> Callable[[], bytearray]:
-        """The fault flag travels ahead of every piece, so that checking it costs no second round trip."""
-        device, total = self._device, _FLAG_BYTES + size
-        pooled = total <= _POOLED_READ_BYTES
-        staging = self._small_staging.take(_POOLED_READ_BYTES) if pooled else self._new_staging(total)
-        ticket = device.submit(
-            [
-                native.Transfer(device.fault_flag, 0, staging, 0, _FLAG_BYTES),
-                native.Transfer(buffer, offset, staging, _FLAG_BYTES, size),
-            ]
-        )
+        """The fault flags travel ahead of every piece, so that checking them costs no second round trip."""
+        device, flags = self._device, self._device.faults.to_check()
+        start = FLAG_BYTES * len(flags)
+        pooled = start + size <= _POOLED_READ_BYTES
+        staging = self._small_staging.take(_POOLED_READ_BYTES) if pooled else self._new_staging(start + size)
+        copies = [native.Transfer(flag.buffer, 0, staging, FLAG_BYTES * at, 4) for at, (flag, _) in enumerate(flags)]
+        ticket = device.submit([*copies, native.Transfer(buffer, offset, staging, start, size)])
 
         def finish() -> bytearray:
-            data = native.read_mapped(device.gpu, staging, total, ticket)
+            data = native.read_mapped(device.gpu, staging, start + size, ticket)
             if pooled:
                 self._small_staging.returned.append(staging)
-            device.raise_fault(int.from_bytes(data[:4], "little"), ticket)
-            del data[:_FLAG_BYTES]
+            for at, (flag, uses) in enumerate(flags):
+                code = int.from_bytes(data[FLAG_BYTES * at : FLAG_BYTES * at + 4], "little")
+                device.faults.raise_if_set(flag, uses, code, ticket)
+            del data[:start]
             return data
 
         return finish

@@ -1,0 +1,95 @@
+"""A torch device's fault flags: words of pinned host memory, which kernels write and the host reads without waiting."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+
+from tilewright.runtime.faults import fault_error, is_for_this_thread
+
+# Memory cannot be pinned during a graph capture, so flags are made many at a time.
+_FLAGS_PER_BLOCK = 256
+_caller: ContextVar[threading.Thread | None] = ContextVar("caller", default=None)
+
+
+class Flag:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.word = tensor, tensor.numpy().data
+        self.owner: threading.Thread | None = None
+        self.is_held: Callable[[], object] = lambda: False
+
+    def raise_if_set(self) -> None:
+        if code := self.word[0]:
+            self.word[0] = 0
+            raise fault_error(code)
+
+
+class FaultFlags:
+    def __init__(self, place: torch.device) -> None:
+        self._is_pinned = place.type == "cuda"
+        self._flags: list[Flag] = []
+        self._spare: list[torch.Tensor] = []
+        self._by_thread: dict[threading.Thread | None, Flag] = {}
+        self._lock = threading.Lock()
+
+    def for_launch(self) -> torch.Tensor:
+        """The flag to hand to a kernel. Raises first if an earlier kernel has set it."""
+        flag = self._flag_of(calling_thread())
+        flag.raise_if_set()
+        return flag.tensor
+
+    def raise_if_set(self) -> None:
+        for flag in self._flags:
+            if flag.word[0] and (is_for_this_thread(flag.owner) or flag.owner is calling_thread()):
+                flag.raise_if_set()
+
+    @contextmanager
+    def recording(self, holder: object) -> Iterator[Flag]:
+        """Gives this thread's launches another flag, which is theirs for as long as `holder` lives."""
+        thread = calling_thread()
+        own = self._flag_of(thread)
+        self._by_thread[thread] = flag = self._take(thread, weakref.ref(holder))
+        try:
+            yield flag
+        finally:
+            self._by_thread[thread] = own
+
+    def _flag_of(self, thread: threading.Thread | None) -> Flag:
+        flag = self._by_thread.get(thread)
+        if flag is None:
+            flag = self._by_thread[thread] = self._take(thread, thread.is_alive if thread else lambda: True)
+        return flag
+
+    def _take(self, owner: threading.Thread | None, is_held: Callable[[], object]) -> Flag:
+        with self._lock:
+            for ended in [thread for thread in list(self._by_thread) if thread and not thread.is_alive()]:
+                del self._by_thread[ended]
+            flag = next((flag for flag in self._flags if not flag.is_held() and not flag.word[0]), None)
+            if flag is None:
+                flag = Flag(self._new_word())
+                self._flags.append(flag)
+            flag.owner, flag.is_held = owner, is_held
+            return flag
+
+    def _new_word(self) -> torch.Tensor:
+        if not self._spare:
+            with torch.inference_mode(False):
+                # 16 bytes apart, because Triton compiles a kernel for its pointers' alignment.
+                block = torch.zeros(_FLAGS_PER_BLOCK, 4, dtype=torch.int32, device="cpu", pin_memory=self._is_pinned)
+                self._spare = list(block.unbind())
+        return self._spare.pop()
+
+
+def calling_thread() -> threading.Thread | None:
+    """This thread or, on one of autograd's own, the thread that called `backward`. None if that is not known."""
+    thread: threading.Thread | None = threading.current_thread()
+    if type(thread).__name__ == "_DummyThread":
+        # torch hands its threads a copy of the caller's context variables.
+        context = torch._C._get_obj_in_tls("context") if torch._C._is_key_in_tls("context") else None
+        thread = context.get(_caller) if context else None
+    if _caller.get() is not thread:
+        _caller.set(thread)
+    return thread
