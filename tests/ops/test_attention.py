@@ -101,7 +101,7 @@ def test_any_range_window_and_split(kernel_device, q_len, bounds, q_start, windo
     ranges = {"kv_start": listed(bounds[:1]), "kv_len": listed(bounds[1:])}
     ranges |= {} if q_start is None else {"q_start": listed([q_start])}
     options = {"causal": True, "window": window, "splits": splits}
-    run_case(Case("attention", "drawn", arguments | ranges | options), kernel_device)
+    run_case(Case("attention", "drawn", arguments | ranges | options, drawn=True), kernel_device)
 
 
 def test_a_decode_recorded_at_129_keys_is_right_until_the_cache_is_full(kernel_device):

@@ -196,4 +196,4 @@ def test_any_shape(kernel_device, sizes, dtype, gradients):
         "experts": integers((tokens, top_k), -1, num_experts),
         "weights": normal((tokens, top_k)),
     }
-    run_case(Case("moe", str(sizes), arguments, gradients=gradients), kernel_device)
+    run_case(Case("moe", str(sizes), arguments, gradients=gradients, drawn=True), kernel_device)

@@ -31,7 +31,7 @@ def test_the_reference_against_torch():
 def test_any_shape_dtype_and_layout(kernel_device, rows, width, dtypes, layout):
     x, residual = (normal((*rows, width), dtype, layout=layout) for dtype in dtypes[:2])
     arguments = {"x": x, "residual": residual, "weight": normal((width,), dtypes[2]), "return_sum": True}
-    run_case(Case("rms_norm", "drawn", arguments), kernel_device)
+    run_case(Case("rms_norm", "drawn", arguments, drawn=True), kernel_device)
 
 
 def test_statistics_use_the_sum_before_it_is_rounded(device):

@@ -87,4 +87,4 @@ def test_bad_arguments(device):
 )
 def test_any_gather(device, rows, width, shape, dtype, layout):
     arguments = {"table": normal((rows, width), dtype, 1.0, layout), "idx": integers(shape, -1, rows, layout=layout)}
-    run_case(Case("gather_rows", "drawn", arguments), device)
+    run_case(Case("gather_rows", "drawn", arguments, drawn=True), device)

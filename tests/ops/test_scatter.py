@@ -296,4 +296,7 @@ def test_duplicates_on_either_side_of_each_limit(count, rows, width):
 )
 def test_any_scatter(device, op, rows, width, shape, dtype, layouts):
     src, dst = normal((*shape, width), dtype, 1.0, layouts[0]), normal((rows, width), dtype, 1.0, layouts[1])
-    run_case(Case(op, "drawn", {"src": src, "idx": integers(shape, -1, rows, layout=layouts[0]), "dst": dst}), device)
+    run_case(
+        Case(op, "drawn", {"src": src, "idx": integers(shape, -1, rows, layout=layouts[0]), "dst": dst}, drawn=True),
+        device,
+    )

@@ -25,10 +25,12 @@ def require_close(
     precision: str | None,
     *,
     cancels: bool = False,
+    drawn: bool = False,
 ) -> None:
     """`plain` is the reference on the same inputs, and `exact` the reference on them in float64.
 
     With `cancels`, even a wide row may be the difference of much larger terms, as a gradient's often is.
+    Unless the inputs were `drawn`, most of the values must lie outside the tolerance around zero.
     """
     is_integer = plain.dtype.name in INTEGERS
     if actual.shape != plain.shape or (actual.dtype != plain.dtype and not (is_integer and actual.dtype.kind == "i")):
@@ -46,7 +48,7 @@ def require_close(
     tolerance = _tolerance(plain, exact, dtype, cancels)
     # Values that the dtype itself rounds to zero cannot be told from it.
     hidden, nonzero = ((plain != 0) & (np.abs(exact) <= tolerance)).sum(), np.count_nonzero(plain)
-    if 2 * hidden > nonzero:
+    if 2 * hidden > nonzero and not drawn:
         raise CheckError(f"{label}: the case is too weak, since zeros would pass for {hidden} of {nonzero} values")
     with np.errstate(invalid="ignore"):
         _report(label, finite & ~(np.abs(actual - exact) <= tolerance), actual, exact, tolerance)

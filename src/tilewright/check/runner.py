@@ -40,7 +40,8 @@ def run_case(case: Case, device_name: str | None = None) -> None:
     exact = Call(case, host, with_gradients, like=plain_call).results(reference)
     if first.keys() != plain.keys():
         raise CheckError(f"the results are {list(first)}, not {list(plain)}")
-    if case.all_zeros != (any(x.size for x in plain.values()) and not any(x.any() for x in plain.values())):
+    is_all_zeros = any(x.size for x in plain.values()) and not any(x.any() for x in plain.values())
+    if case.all_zeros != is_all_zeros and not case.drawn:
         raise CheckError("all_zeros must be set on a case whose right results are all zeros, and on no other")
     for label in plain:
         precision, is_gradient = case.precision, label.startswith("the gradient")
@@ -49,7 +50,7 @@ def run_case(case: Case, device_name: str | None = None) -> None:
         if is_gradient:
             # A backward pass may start from anything that the forward pass rounded.
             precision = coarsest([precision or "float64", *plain_call.output_dtypes])
-        require_close(label, first[label], plain[label], exact[label], precision, cancels=is_gradient)
+        require_close(label, first[label], plain[label], exact[label], precision, cancels=is_gradient, drawn=case.drawn)
 
 
 def run_once(case: Case, device: Device, guard: int = GUARD) -> Results:

@@ -88,6 +88,8 @@ class Case:
     faults: bool = False
     # Zeros are the right results, and what the case is for. Any other case that zeros would pass is refused.
     all_zeros: bool = False
+    # A property test drew the inputs, which may be degenerate, so the case is not refused for that.
+    drawn: bool = False
     # The back ends that have the op.
     backends: tuple[str, ...] = ("reference", "triton", "webgpu")
     # Those on which the tests run it only with a GPU.
