@@ -5,7 +5,8 @@ from checkpoints import TOKENS, VOCABULARY, edit_tensors, save_model, save_token
 import tilewright as tw
 from tilewright.bench import batch as bench
 from tilewright.bench.results import OURS, Limits
-from tilewright.llm import batch, paged_cache, stepping
+from tilewright.llm.cache import paged
+from tilewright.llm.engine import batch, runner
 from tilewright.runtime.device import DeviceInfo
 from tilewright.runtime.host import HostDevice
 
@@ -28,11 +29,11 @@ def model(tiny_llama):
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    monkeypatch.setattr(paged_cache, "_PAGE", 2)
-    monkeypatch.setattr(paged_cache, "_NARROWEST_TABLE", 1)
+    monkeypatch.setattr(paged, "_PAGE_SIZE", 2)
+    monkeypatch.setattr(paged, "_NARROWEST_TABLE", 1)
     monkeypatch.setattr(batch, "CHUNK_TOKENS", 10)
-    monkeypatch.setattr(batch, "_STRETCH", 5)
-    monkeypatch.setattr(batch, "_FORESIGHT", 0)
+    monkeypatch.setattr(batch, "_MULTI_STEP", 5)
+    monkeypatch.setattr(batch, "_LOOKAHEAD", 0)
 
 
 @pytest.fixture(params=["in step", "queued ahead"])
@@ -44,7 +45,7 @@ def queueing(request, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
 def test_each_prompt_gets_its_own_greedy_reply(family, tmp_path, small_pages, queueing):
     model = tw.load(save_model(tmp_path, family), device="cpu", context=30)
-    model._end_tokens = set(range(0, VOCABULARY, 12))
+    model._eos_tokens = set(range(0, VOCABULARY, 12))
     replies = assert_as_alone(model, prompts_of(3, 4, 5, 9, 1, 27, 30, 2, 21, 5), batch_size=3, max_tokens=12)
     assert {reply.finish_reason for reply in replies} == {"stop", "length"}
 
@@ -68,8 +69,8 @@ def test_a_batch_on_the_kernels(tmp_path, small_pages, kernel_device):
 
 
 def test_a_finished_sequence_gives_its_row_to_one_that_waits(tiny_llama, monkeypatch):
-    model, loads, load = tw.load(tiny_llama, device="cpu", context=20), [], stepping.Stepper.load
-    monkeypatch.setattr(stepping.Stepper, "load", lambda *args: loads.append(args[2]) or load(*args))
+    model, loads, load = tw.load(tiny_llama, device="cpu", context=20), [], runner.DecodeStep.load
+    monkeypatch.setattr(runner.DecodeStep, "load", lambda *args: loads.append(args[2]) or load(*args))
     model.generate_batch(prompts_of(2, 17, 16, 15), batch_size=2, ignore_eos=True)
     assert loads == [[2, 17], [4, 16], [7, 15], [11]]
 
@@ -77,7 +78,7 @@ def test_a_finished_sequence_gives_its_row_to_one_that_waits(tiny_llama, monkeyp
 def test_memory_follows_what_is_used(tmp_path, small_pages):
     model = tw.load(save_model(tmp_path, "gemma3_text", sliding_window=4), device="cpu")
     model.generate_batch(prompts_of(*[40] * 6), batch_size=2, max_tokens=20, ignore_eos=True)
-    pools = model._idle_batch[0].cache._pools
+    pools = model._batches.idle[0].cache._pools
     assert 2 * 30 <= pools[None].size <= 2 * 30 * 1.25 and pools[4].size <= 12
     assert all(sorted(pool.free) == list(range(pool.size)) for pool in pools.values())
 
@@ -86,7 +87,7 @@ def test_fewer_run_at_once_where_memory_is_short(tiny_llama, monkeypatch):
     model = tw.load(tiny_llama, device="cpu")
     monkeypatch.setattr(HostDevice, "free_bytes", lambda _: 100_000)
     assert_as_alone(model, prompts_of(3, 4, 5, 6, 7), max_tokens=3, ignore_eos=True)
-    assert max(model._idle_batch[0]._steppers) == 2
+    assert max(model._batches.idle[0]._decode_steps) == 2
 
 
 def test_prompts_are_tokenised_once_and_a_reply_is_not_decoded_by_the_token(tiny_llama, monkeypatch):
@@ -118,7 +119,7 @@ def test_nothing_to_do(model):
     ],
 )
 def test_bad_input_is_named_before_any_work(model, monkeypatch, prompts, options, error, cause):
-    monkeypatch.setattr(batch, "read_to_last", lambda *_: pytest.fail("work began"))
+    monkeypatch.setattr(batch, "prefill_last", lambda *_: pytest.fail("work began"))
     with pytest.raises(error, match=cause):
         model.generate_batch(prompts, **options)
 

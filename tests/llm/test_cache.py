@@ -8,9 +8,10 @@ import pytest
 from checkpoints import TOKENS, VOCABULARY, edit_json, save_model, their_logits
 
 import tilewright as tw
-from tilewright.llm import ring_cache, sequence, stepping
-from tilewright.llm.layers import Decoder
-from tilewright.llm.prefill import Prefiller
+from tilewright.llm.cache import ring
+from tilewright.llm.engine import runner, sequence
+from tilewright.llm.engine.prefill import Prefiller
+from tilewright.llm.models.layers import Decoder
 from tilewright.runtime.device import DeviceInfo
 from tilewright.runtime.host import HostDevice
 
@@ -26,9 +27,9 @@ def gemma(tmp_path_factory):
 @pytest.fixture
 def small_rings(monkeypatch):
     """A window of 4 gets a ring of 8."""
-    monkeypatch.setattr(ring_cache, "_PAGE", 2)
-    monkeypatch.setattr(ring_cache, "_SPARE", 4)
-    monkeypatch.setattr(ring_cache, "_LEAST_REACH", 2)
+    monkeypatch.setattr(ring, "_PAGE_SIZE", 2)
+    monkeypatch.setattr(ring, "_SPARE", 4)
+    monkeypatch.setattr(ring, "_LEAST_REACH", 2)
     monkeypatch.setattr(sequence, "_SMALLEST_CACHE", 2)
     monkeypatch.setattr(sequence, "_LEAST_REUSE", 1)
 
@@ -67,18 +68,18 @@ def test_a_prompt_goes_back_only_as_far_as_the_ring_reaches(gemma, small_rings):
 
 def test_steps_that_were_queued_and_discarded_count_against_the_ring(gemma, small_rings, monkeypatch):
     monkeypatch.setattr(HostDevice, "info", DeviceInfo("cpu", "reference", "queues as a GPU does", is_gpu=True))
-    monkeypatch.setattr(stepping, "_STEPS_AHEAD", 6)
+    monkeypatch.setattr(runner, "_STEPS_AHEAD", 6)
     model = tw.load(gemma, device="cpu")
     second = model.generate(TOKENS, max_tokens=2, ignore_eos=True).tokens[1]
-    model._end_tokens = {second}
+    model._eos_tokens = {second}
     assert len(model.generate(TOKENS, max_tokens=20).tokens) == 1
     assert checked_reply(model, gemma, [*TOKENS, 1, 2], 3).cached_tokens == 0
 
 
 def test_only_the_tokens_past_the_common_prefix_are_read(tiny_llama, monkeypatch):
     model, read = tw.load(tiny_llama, device="cpu"), []
-    prefill = Prefiller.read
-    monkeypatch.setattr(Prefiller, "read", lambda self, piece, *rest: read.extend(piece) or prefill(self, piece, *rest))
+    prefill = Prefiller.run
+    monkeypatch.setattr(Prefiller, "run", lambda self, piece, *rest: read.extend(piece) or prefill(self, piece, *rest))
     history = LONG[:40] + model.generate(LONG[:40], max_tokens=5, ignore_eos=True).tokens
     turns = [
         (history + TOKENS, 44),
@@ -103,7 +104,7 @@ def test_logits_leave_nothing_to_reuse(tiny_llama):
 def test_the_prefill_rate_counts_only_what_was_read(tiny_llama, monkeypatch):
     model = tw.load(tiny_llama, device="cpu")
     model.generate(LONG[:40], max_tokens=1)
-    monkeypatch.setattr("tilewright.llm.reply.time", type("Clock", (), {"perf_counter": iter([0, 2]).__next__}))
+    monkeypatch.setattr("tilewright.llm.engine.output.time", type("Clock", (), {"perf_counter": iter([0, 2]).__next__}))
     reply = model.generate(LONG[:50], max_tokens=1)
     assert (reply.prompt_tokens, reply.cached_tokens, reply.prefill_tokens_per_s) == (50, 40, 5)
 
@@ -122,7 +123,7 @@ def test_nothing_is_sized_by_a_context_that_yarn_makes_vast(folder):
 def test_a_windowed_layer_holds_a_ring_and_not_the_context(gemma):
     model = tw.load(gemma, device="cpu")
     np.testing.assert_allclose(model.logits(LONG), their_logits(gemma, LONG), atol=1e-3)
-    windowed, whole = (keys.shape[1] for keys, _ in model._idle[0]._cache._slots.layers)
+    windowed, whole = (keys.shape[1] for keys, _ in model._sequences.idle[0]._cache._buffers.layers)
     assert windowed == 576 and whole >= 1500
 
 
@@ -163,9 +164,9 @@ def test_one_step_of_nan_is_seen_though_later_steps_have_written_over_it(tiny_ll
     monkeypatch.setattr(HostDevice, "info", DeviceInfo("cpu", "reference", "queues as a GPU does", is_gpu=True))
     hidden = Decoder.hidden
 
-    def overflowing(self, tokens, cursor, caches):
+    def overflowing(self, tokens, metadata, caches):
         """In the last MLP, which leaves the cache sound."""
-        return hidden(self, tokens, cursor, caches) * np.float32(np.nan if cursor.kv_len[0] == 5 else 1)
+        return hidden(self, tokens, metadata, caches) * np.float32(np.nan if metadata.kv_len[0] == 5 else 1)
 
     monkeypatch.setattr(Decoder, "hidden", overflowing)
     with pytest.raises(FloatingPointError, match="NaN"):

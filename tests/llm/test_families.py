@@ -10,8 +10,8 @@ import torch
 from checkpoints import FAMILIES, TOKENS, edit_json, edit_tensors, save_model, save_multimodal_gemma, their_logits
 
 import tilewright as tw
-from tilewright.llm import sequence
-from tilewright.llm.families.llama import FULL, SLIDING
+from tilewright.llm.engine import sequence
+from tilewright.llm.models.llama import FULL, SLIDING
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 MOE_FAMILIES = [family for family, settings in FAMILIES.items() if "num_experts_per_tok" in settings]

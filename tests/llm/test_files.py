@@ -10,7 +10,8 @@ import torch
 from checkpoints import TOKENS, edit_json, edit_tensors, save_model
 
 import tilewright as tw
-from tilewright.llm import checkpoint, stored
+from tilewright.llm.loading import file_tensor
+from tilewright.llm.loading.safetensors import INDEX_FILE
 from tilewright.runtime.host import HostDevice
 
 WEIGHTS, UP = "model.safetensors", "model.layers.1.mlp.up_proj.weight"
@@ -56,7 +57,7 @@ def test_damaged_files(folder, file, damage, cause):
         ({"rope_scaling": {"type": "llama3"}}, "low_freq_factor must be a positive number, and is missing"),
         ({"hidden_act": "xielu"}, "unknown activation 'xielu'"),
         ({"hidden_size": "64"}, "hidden_size must be a positive integer, and is '64'"),
-        ({"num_key_value_heads": 3}, "3 key-value heads do not divide 4"),
+        ({"num_key_value_heads": 3}, "3 KV heads do not divide 4"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         ({"auto_map": {"AutoModelForCausalLM": "model.Custom"}}, "code of its own"),
     ],
@@ -100,10 +101,10 @@ def test_a_shard_that_is_missing_or_elsewhere(tmp_path):
     shard = sorted(tmp_path.glob("*.safetensors"))[1]
     shard.unlink()
     assert_refused(tmp_path, shard.name, "the file is missing")
-    edit_json(tmp_path / checkpoint.INDEX_FILE, weight_map={UP: "../model.safetensors"})
-    assert_refused(tmp_path, checkpoint.INDEX_FILE, "not a safetensors file in the same folder")
-    (tmp_path / checkpoint.INDEX_FILE).unlink()
-    assert_refused(tmp_path, checkpoint.INDEX_FILE, "the file is missing")
+    edit_json(tmp_path / INDEX_FILE, weight_map={UP: "../model.safetensors"})
+    assert_refused(tmp_path, INDEX_FILE, "not a safetensors file in the same folder")
+    (tmp_path / INDEX_FILE).unlink()
+    assert_refused(tmp_path, INDEX_FILE, "the file is missing")
 
 
 def test_tensors_that_the_configuration_does_not_use_are_reported(folder):
@@ -128,7 +129,7 @@ def test_text_files_from_windows(tiny_llama, folder, encoding):
 
 
 def test_mixed_dtypes_in_odd_pieces(tiny_llama, folder, device, monkeypatch):
-    monkeypatch.setattr(stored, "_PIECE_ELEMENTS", 4999)
+    monkeypatch.setattr(file_tensor, "_PIECE_ELEMENTS", 4999)
     edit_tensors(folder, lambda tensors: tensors.update({UP: tensors[UP].double()}))
     pieced = tw.load(folder / "config.json", device=device, dtype=torch.bfloat16)._decoder
     saved = safetensors.torch.load_file(tiny_llama / WEIGHTS)

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tilewright.llm import slots
-from tilewright.llm.paged_cache import PagedCache, Span
-from tilewright.llm.reply import Draft, Reply, write_reply
-from tilewright.llm.ring_cache import RingCache
+from tilewright.llm.cache import buffers
+from tilewright.llm.cache.paged import PagedCache, Span
+from tilewright.llm.cache.ring import RingCache
+from tilewright.llm.engine.output import OutputState, Reply, stream_output
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Ça va? {{ 1 + 1 }}"}]
 
@@ -27,7 +27,7 @@ def model(tiny_llama):
 
 
 def scripted(tokens, decode, stops=(), continued=()):
-    return Reply(write_reply((token for token in tokens), Draft(decode, {1}, stops, 1, continued)))
+    return Reply(stream_output((token for token in tokens), OutputState(decode, {1}, stops, 1, continued)))
 
 
 @settings(max_examples=200)
@@ -209,12 +209,12 @@ def test_autocast_does_not_reach_a_float32_model(model, tiny_llama, triton_devic
     np.testing.assert_allclose(logits, model.logits(TOKENS[:4]), atol=1e-4)
 
 
-def ring_of(runner):
-    return partial(RingCache(runner, 4096).grow, keep=0)
+def ring_of(decoder):
+    return partial(RingCache(decoder, 4096).grow, keep=0)
 
 
-def pages_of(runner):
-    cache = PagedCache(runner)
+def pages_of(decoder):
+    cache = PagedCache(decoder)
     return lambda length: cache.cover([Span(0, 0, length)])
 
 
@@ -222,21 +222,21 @@ def test_a_cache_leaves_a_sixteenth_of_the_memory_unused_at_most(folder):
     edit_json(folder / "config.json", max_position_embeddings=10**5)
     model = tw.load(folder, device="cpu")
     model.generate([5] * 1025, max_tokens=1)
-    held = model._idle[0]._cache.nbytes
+    held = model._sequences.idle[0]._cache.nbytes
     assert model.weight_bytes + held < 1.07 * (model.weight_bytes + 1025 * 512)
 
 
 @pytest.mark.parametrize("make_cache", [ring_of, pages_of])
 def test_an_outgrown_cache_goes_back_to_the_driver(make_cache, tiny_llama, webgpu, monkeypatch):
-    monkeypatch.setattr(slots, "_MOST_OUTGROWN_BYTES", 0)
-    runner = tw.load(tiny_llama, device=webgpu)._runner
-    grow_to, pool = make_cache(runner), runner.device.pool
+    monkeypatch.setattr(buffers, "_MOST_OUTGROWN_BYTES", 0)
+    decoder = tw.load(tiny_llama, device=webgpu)._decoder
+    grow_to, pool = make_cache(decoder), decoder.device.pool
     grow_to(1024)
     gc.collect()
     pool.release_idle()
     held = pool.held_bytes
     grow_to(2048)
-    assert pool.held_bytes - held == 1024 * len(runner.decoder.windows) * runner.slot_bytes
+    assert pool.held_bytes - held == 1024 * len(decoder.windows) * decoder.slot_bytes
 
 
 def test_two_threads_share_a_model(tiny_llama, webgpu):

@@ -8,9 +8,9 @@ from checkpoints import TOKENS, save_model, their_logits
 from gguf_files import TWINS, convert
 
 import tilewright as tw
-from tilewright.llm import stored
-from tilewright.llm.gguf.parts import read_parts
-from tilewright.llm.gguf.settings import read_settings
+from tilewright.llm.loading import file_tensor
+from tilewright.llm.loading.gguf.hparams import read_hparams
+from tilewright.llm.loading.gguf.parts import read_parts
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 
@@ -25,7 +25,7 @@ def test_the_logits_of_the_safetensors_twin(twin, tmp_path, monkeypatch):
     family, changes = TWINS[twin]
     folder = save_model(tmp_path, family, **changes)
     # Pieces then end inside a matrix, where a head's rows must still stay together.
-    monkeypatch.setattr(stored, "_PIECE_ELEMENTS", 1500)
+    monkeypatch.setattr(file_tensor, "_PIECE_ELEMENTS", 1500)
     np.testing.assert_allclose(logits(convert(folder, tmp_path / "m.gguf")), their_logits(folder, TOKENS), atol=2e-4)
 
 
@@ -35,7 +35,7 @@ def test_gemma_27b_is_known_by_its_depth_and_scales_queries_by_its_width(family,
     name = metadata["general.architecture"]
     deep = tensors | dict.fromkeys(f"blk.{index}.attn_norm.weight" for index in range(depth))
     scalars = [
-        read_settings(keys.with_values({f"{name}.block_count": count}), metadata, deep)[1].number(
+        read_hparams(keys.with_values({f"{name}.block_count": count}), metadata, deep)[1].number(
             "query_pre_attn_scalar"
         )
         for count in (depth - 1, depth)

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tilewright.llm.gguf import reader
-from tilewright.llm.gguf.header import read_header
+from tilewright.llm.loading.gguf import header
+from tilewright.llm.loading.gguf.header import read_header
 
 UP, TOKENS = "blk.1.ffn_up.weight", "tokenizer.ggml.tokens"
 
@@ -111,8 +111,8 @@ def test_a_sound_file_of_a_model_that_cannot_run(options, cause, tiny_llama, tmp
     ("count", "first_length", "cause"),
     [
         (2**28, 0, "past the limit"),
-        (reader.MAX_ITEMS, 2**31, "takes the header past 64.0 MB"),
-        (reader.MAX_ITEMS, reader.MAX_HEADER_BYTES - 8 * reader.MAX_ITEMS - 1000, "is empty or repeated"),
+        (header.MAX_ITEMS, 2**31, "takes the header past 64.0 MB"),
+        (header.MAX_ITEMS, header.MAX_HEADER_BYTES - 8 * header.MAX_ITEMS - 1000, "is empty or repeated"),
     ],
 )
 def test_a_file_large_enough_to_bear_out_a_false_count(count, first_length, cause, tmp_path):
@@ -125,7 +125,7 @@ def test_a_file_large_enough_to_bear_out_a_false_count(count, first_length, caus
 
 
 def test_the_largest_header_takes_little_memory(tmp_path):
-    path, length = tmp_path / "m.gguf", reader.MAX_HEADER_BYTES - 1000
+    path, length = tmp_path / "m.gguf", header.MAX_HEADER_BYTES - 1000
     with path.open("wb") as file:
         file.write(b"GGUF" + struct.pack("<IQQQ20sIQ", 3, 0, 1, 20, b"general.architecture", 8, length))
         file.truncate(file.tell() + length)

@@ -10,7 +10,7 @@ from checkpoints import TOKENS, edit_tensors, save_model
 from gguf_files import convert
 
 import tilewright as tw
-from tilewright.llm import stored
+from tilewright.llm.loading import file_tensor
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4, "head_dim": 64}
 EVERY_FORMAT = {
@@ -35,7 +35,7 @@ def assert_logits(model, expected, tolerance=1e-4):
 
 @pytest.fixture(autouse=True)
 def _small_pieces_and_no_stray_notice(monkeypatch):
-    monkeypatch.setattr(stored, "_PIECE_ELEMENTS", 40_000)
+    monkeypatch.setattr(file_tensor, "_PIECE_ELEMENTS", 40_000)
     warnings.filterwarnings("error", message=".*no kernel takes")
 
 

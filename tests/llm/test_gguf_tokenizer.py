@@ -11,8 +11,8 @@ from gguf_files import convert, vocabulary
 from gguf_vocabularies import DECOMPOSED, KINDS, SIZE, TEXTS, UNSEEN, save_vocabulary
 
 import tilewright as tw
-from tilewright.llm.config import Config
-from tilewright.llm.gguf.vocabulary import read_vocabulary
+from tilewright.llm.loading.gguf.tokenizer import read_gguf_tokenizer
+from tilewright.llm.models.config import Config
 
 CHAT = [{"role": "user", "content": "café  🙂"}, {"role": "assistant", "content": " 123"}]
 BYTES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -34,7 +34,7 @@ def sentencepiece(pieces, types=(), **keys):
         "add_space_prefix": False,
         "add_bos_token": False,
     } | keys
-    tokenizer, ends = read_vocabulary(Config("m.gguf", {f"tokenizer.ggml.{key}": x for key, x in keys.items()}))
+    tokenizer, ends = read_gguf_tokenizer(Config("m.gguf", {f"tokenizer.ggml.{key}": x for key, x in keys.items()}))
     return tokenizer, lambda text: [keys["tokens"][id_] for id_ in tokenizer.encode(text)], ends
 
 
@@ -77,7 +77,7 @@ def test_gemmas_runs_of_spaces_and_turn_markers():
     tokenizer, cut, ends = sentencepiece(pieces, dict.fromkeys(("  ", "   "), TokenType.USER_DEFINED), eot_token_id=5)
     assert cut("a    a<end_of_turn>") == ["a", "   ", "▁", "a", "<end_of_turn>"]
     assert tokenizer.decode(tokenizer.encode("a    a<end_of_turn>")) == "a    a"
-    assert ends | tokenizer.end_tokens() == {2, 5, len(BYTES) + 4}
+    assert ends | tokenizer.eos_tokens() == {2, 5, len(BYTES) + 4}
 
 
 @pytest.mark.parametrize(
@@ -105,5 +105,5 @@ def test_a_file_from_before_pre_tokenizers_had_names(tiny_llama):
     keys = vocabulary(tiny_llama, "gpt-2", 300)
     del keys["tokenizer.ggml.pre"]
     with pytest.warns(UserWarning, match="names no pre-tokenizer"):
-        tokenizer, _ = read_vocabulary(Config("m.gguf", keys))
+        tokenizer, _ = read_gguf_tokenizer(Config("m.gguf", keys))
     assert tokenizer.decode(tokenizer.encode(TEXTS[3])) == TEXTS[3]

@@ -5,7 +5,7 @@ import pytest
 from checkpoints import VOCABULARY, save_model, their_logits
 
 import tilewright as tw
-from tilewright.llm import prefill, sequence
+from tilewright.llm.engine import prefill, sequence
 
 TEXT = np.random.default_rng(3).integers(3, VOCABULARY, 3000).tolist()
 
@@ -18,7 +18,7 @@ def assert_greedy(model, folder, prompt, count, tolerance=1e-4):
 
 
 def recorded_lengths(model):
-    return sorted(length for length, _ in model._idle[0]._prefiller._recordings)
+    return sorted(length for length, _ in model._sequences.idle[0]._prefiller._recordings)
 
 
 @pytest.fixture(autouse=True)
@@ -97,8 +97,8 @@ def test_a_recorded_chunk_has_the_bits_of_a_plain_one(quantize, tmp_path):
     model = tw.load(save_model(tmp_path, **sizes), device="cuda", dtype="bfloat16", quantize=quantize)
     for length in 300, 20:
         model.generate(TEXT[-length:], max_tokens=1)
-        own = model._idle[0]
+        own = model._sequences.idle[0]
         own._prefiller.forget()
-        lasts = [tw.to_numpy(own._prefiller.read(TEXT[:length], length, own._cache.writing(length))) for _ in range(3)]
+        lasts = [tw.to_numpy(own._prefiller.run(TEXT[:length], length, own._cache.writing(length))) for _ in range(3)]
         assert recorded_lengths(model) == [prefill.padded_length(length)]
         assert np.isfinite(lasts[0]).all() and (lasts[0] == lasts[1]).all() and (lasts[0] == lasts[2]).all()

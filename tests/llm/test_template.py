@@ -12,8 +12,8 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import tilewright as tw
-from tilewright.llm import template, template_process
-from tilewright.llm.template import ChatTemplate
+from tilewright.llm.text import chat_template
+from tilewright.llm.text.chat_template import ChatTemplate
 
 CHAT = [{"role": "system", "content": " Sé <b>bref</b> 🙂\n"}, {"role": "user", "content": "a</think>b", "n": [1, 2.5]}]
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
@@ -73,7 +73,7 @@ def test_memory_is_bounded(source):
 )
 def test_time_is_bounded_on_any_thread(source, monkeypatch):
     render("")
-    monkeypatch.setattr(template, "_bounds", lambda _: template_process.Bounds(0.1, 1 << 28, 1000))
+    monkeypatch.setattr(chat_template, "_limits", lambda _: chat_template._Limits(0.1, 1 << 28, 1000))
     with ThreadPoolExecutor(1) as threads, pytest.raises(tw.FileFormatError, match=r"it ran for over \d seconds"):
         threads.submit(render, source).result()
     assert not workers()

@@ -11,11 +11,11 @@ import numpy as np
 from tilewright.bench.models import RandomModel
 from tilewright.errors import FileFormatError, UnsupportedError
 from tilewright.llm import Model
-from tilewright.llm.config import Config
-from tilewright.llm.families import find_family
-from tilewright.llm.rotary import longest_context
-from tilewright.llm.tokenizer import Tokenizer
-from tilewright.llm.weights import Part, Weights
+from tilewright.llm.models import find_family
+from tilewright.llm.models.config import Config
+from tilewright.llm.models.llama import Part, Weights
+from tilewright.llm.models.rotary import longest_context
+from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.ops._common.case import normal
 from tilewright.ops.elementwise import copy
 from tilewright.ops.quantized.testing.cases import random_rows

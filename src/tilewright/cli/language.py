@@ -14,7 +14,7 @@ import typer
 from tilewright.cli.console import DeviceOption, JsonOption, note, note_slow_device, progress_bar
 from tilewright.errors import OutOfMemoryError
 from tilewright.llm import Completion, Model, Reply, load
-from tilewright.llm.template_process import start_early
+from tilewright.llm.text.chat_template import start_early
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CHAT_HELP = "Ctrl-C stops a reply, /reset forgets the conversation, and /exit or Ctrl-D leaves."

@@ -1,20 +1,19 @@
 """The model that `tw.load` returns."""
 
-from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.llm.batch import Batch, Request
-from tilewright.llm.layers import Decoder
-from tilewright.llm.lending import borrowed
-from tilewright.llm.prompts import Prompt, PromptReader, as_list, is_chat
-from tilewright.llm.reply import Completion, Draft, Reply, write_reply
-from tilewright.llm.sequence import Sequence
-from tilewright.llm.stepping import Runner, Sampling
-from tilewright.llm.tokenizer import Tokenizer
+from tilewright.llm.cache.pool import CachePool
+from tilewright.llm.engine.batch import Batch, Request
+from tilewright.llm.engine.output import Completion, OutputState, Reply, stream_output
+from tilewright.llm.engine.runner import Runner, Sampling
+from tilewright.llm.engine.sequence import Sequence
+from tilewright.llm.models.layers import Decoder
+from tilewright.llm.text.prompts import Prompt, PromptReader, as_list, is_chat
+from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.ops._common.operands import require_count
 from tilewright.ops.sampling import random_state
 from tilewright.ops.sampling.contract import check as check_sampling
@@ -30,7 +29,7 @@ class _Options(NamedTuple):
     sampling: Sampling
     seed: int | None
     stops: list[str]
-    end_tokens: set[int]
+    eos_tokens: set[int]
 
 
 class Model:
@@ -40,15 +39,15 @@ class Model:
         self,
         decoder: Decoder,
         tokenizer: Tokenizer,
-        end_tokens: Collection[int],
+        eos_tokens: Collection[int],
         device: str,
         context: int,
         weight_bytes: int,
     ) -> None:
-        self._decoder, self._tokenizer, self._end_tokens = decoder, tokenizer, end_tokens
+        self._decoder, self._tokenizer, self._eos_tokens = decoder, tokenizer, eos_tokens
         self._runner = Runner(decoder)
-        self._idle: deque[Sequence] = deque(maxlen=1)
-        self._idle_batch: deque[Batch] = deque(maxlen=1)
+        self._sequences = CachePool(partial(Sequence, self._runner, context, weight_bytes), decoder.device)
+        self._batches = CachePool(partial(Batch, self._runner, weight_bytes), decoder.device)
         self.device = device
         self.context = context
         self.weight_bytes = weight_bytes
@@ -58,13 +57,13 @@ class Model:
         self._prompts = PromptReader(tokenizer, self.vocab_size)
 
     def tokenize(self, text: str) -> list[int]:
-        """Adds a start token if the tokenizer does."""
+        """Adds a BOS token if the tokenizer does."""
         if not isinstance(text, str):
             raise TypeError(f"tokenize takes text, got {type(text).__name__}")
         return self._tokenizer.encode(text)
 
     def detokenize(self, tokens: Iterable[int]) -> str:
-        """Leaves out control tokens."""
+        """Leaves out special tokens."""
         return self._tokenizer.decode(self._prompts.checked(as_list(tokens)))
 
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
@@ -86,7 +85,7 @@ class Model:
         stop: str | Iterable[str] = (),
         ignore_eos: bool = False,
     ) -> Completion:
-        """Continue `prompt` until an end token, a `stop` string, `max_tokens` or the end of the context."""
+        """Continue `prompt` until an EOS token, a `stop` string, `max_tokens` or the end of the context."""
         return self.stream(
             prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
             seed=seed, stop=stop, ignore_eos=ignore_eos,
@@ -108,7 +107,7 @@ class Model:
         """As `generate`, but an iterator over the text as it comes. Bad arguments raise now, not at the first piece."""
         options = self._options(max_tokens, Sampling(temperature, top_k, top_p, min_p), seed, stop, ignore_eos)
         request = self._request(0, prompt, options)
-        return Reply(write_reply(self._new_tokens(request, options.sampling), request.draft))
+        return Reply(stream_output(self._new_tokens(request, options.sampling), request.output))
 
     def generate_batch(
         self,
@@ -138,8 +137,8 @@ class Model:
                 raise kind(f"prompt {index}: {error}") from None
         size = f"{min(batch_size, len(requests)):,} replies at once"
         with self._guard(f"{size} do not fit; lower batch_size or max_tokens, or shorten the prompts"):
-            self._fill_drafts(requests, options.sampling, batch_size)
-        return [request.draft.finish() for request in requests]
+            self._run_batch(requests, options.sampling, batch_size)
+        return [request.output.finish() for request in requests]
 
     def __repr__(self) -> str:
         layers = len(self._decoder.layers)
@@ -155,17 +154,17 @@ class Model:
             raise ValueError(f"generate: each stop must be a string that is not empty, got {stops!r}")
         if stops and not self._tokenizer.is_present:
             raise ValueError("generate: stop strings need a tokenizer, and this model has none")
-        # Control tokens leave no text, so a stop string that spells one is looked for by its id.
-        ends = {*(() if ignore_eos else self._end_tokens), *self._tokenizer.control_tokens(stops)}
+        # Special tokens leave no text, so a stop string that spells one is looked for by its id.
+        ends = {*(() if ignore_eos else self._eos_tokens), *self._tokenizer.special_tokens(stops)}
         return _Options(max_tokens, sampling, seed, stops, ends)
 
     def _request(self, number: int, prompt: Prompt, options: _Options) -> Request:
         prompt = prompt if isinstance(prompt, str) else as_list(prompt)
         ids = self._prompt_ids(prompt)
         decode = self._tokenizer.decode if self._tokenizer.is_present else lambda _: ""
-        draft = Draft(decode, options.end_tokens, options.stops, len(ids), () if is_chat(prompt) else ids)
+        output = OutputState(decode, options.eos_tokens, options.stops, len(ids), () if is_chat(prompt) else ids)
         count = min(options.max_tokens, self.context - len(ids))
-        return Request(number, ids, count, random_state(options.seed, device="cpu"), draft)
+        return Request(number, ids, count, random_state(options.seed, device="cpu"), output)
 
     def _prompt_ids(self, prompt: str | list[Any]) -> list[int]:
         return self._prompts.ids(prompt, self.context)
@@ -177,29 +176,24 @@ class Model:
                 yield from self._continued(request, sampling)
 
     def _continued(self, request: Request, sampling: Sampling) -> Iterator[int]:
-        with self._sequence() as sequence:
+        with self._sequences.acquire() as sequence:
             reused = sequence.reusable(request.prompt)
-            request.draft.begin(reused)
+            request.output.begin(reused)
             yield from sequence.generate(request.prompt, reused, request.count, sampling, request.random)
 
     def _logits(self, ids: list[int]) -> np.ndarray:
-        with self._sequence() as sequence:
+        with self._sequences.acquire() as sequence:
             return sequence.logits(ids)
 
-    def _fill_drafts(self, requests: list[Request], sampling: Sampling, batch_size: int) -> None:
-        with borrowed(self._idle_batch, lambda: Batch(self._runner, self.weight_bytes), self._runner.device) as batch:
+    def _run_batch(self, requests: list[Request], sampling: Sampling, batch_size: int) -> None:
+        with self._batches.acquire() as batch:
             batch.generate(requests, sampling, batch_size)
         if batch.cache.nbytes > max(self.weight_bytes // 4, _KEPT_PAGE_BYTES):
-            self._idle_batch.clear()
+            self._batches.idle.clear()
 
     def _guard(self, need: str) -> MemoryGuard:
         return MemoryGuard(self._runner.device, need, forget=self._drop_caches)
 
     def _drop_caches(self) -> None:
-        self._idle.clear()
-        self._idle_batch.clear()
-
-    def _sequence(self) -> AbstractContextManager[Sequence]:
-        return borrowed(
-            self._idle, lambda: Sequence(self._runner, self.context, self.weight_bytes), self._runner.device
-        )
+        self._sequences.idle.clear()
+        self._batches.idle.clear()

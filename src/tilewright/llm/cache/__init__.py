@@ -1,0 +1,1 @@
+"""KV caches, and the pool that keeps them from call to call."""

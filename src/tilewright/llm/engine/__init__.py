@@ -1,0 +1,1 @@
+"""The generation loops: prefill, decode, and the text of their output."""

@@ -1,0 +1,108 @@
+"""A tensor in a file, read a few rows at a time.
+
+The pages of a memory map would count against the process until the whole model was in, so the bytes are read here.
+"""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.errors import FileFormatError
+from tilewright.quant.blocks import from_blocks
+from tilewright.quant.formats import FORMATS, Format
+from tilewright.quant.packing import decode
+from tilewright.spec import NUMPY_DTYPES, Shape, itemsize
+
+FLOAT_CODES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_PIECE_ELEMENTS = 4 << 20
+
+
+class Encoding(NamedTuple):
+    """`code` is the file's name for it. `decode` takes rows of bytes, and is set where no kernel reads them."""
+
+    code: str
+    block: int
+    block_bytes: int
+    decode: Callable[[np.ndarray], np.ndarray] | None = None
+
+    @property
+    def dtype(self) -> str | None:
+        return FLOAT_CODES.get(self.code)
+
+    @property
+    def format(self) -> Format | None:
+        return FORMATS.get(self.code.lower())
+
+
+ENCODINGS = {
+    **{code: Encoding(code, 1, itemsize(dtype)) for code, dtype in FLOAT_CODES.items()},
+    **{name.upper(): Encoding(name.upper(), each.block, each.file_bytes) for name, each in FORMATS.items()},
+}
+
+
+class FileTensor(NamedTuple):
+    """A vector counts as a column. The last two fields undo what a converter did."""
+
+    path: Path
+    name: str
+    encoding: Encoding
+    shape: Shape
+    start: int
+    interleaved: int = 0  # the two halves of each run of this many rows alternate in the file
+    added: float = 0.0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1] if len(self.shape) > 1 else 1
+
+    @property
+    def rows(self) -> int:
+        return self.size // self.width
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width // self.encoding.block * self.encoding.block_bytes
+
+    def from_row(self, first: int, shape: Shape) -> "FileTensor":
+        return self._replace(shape=shape, start=self.start + first * self.row_bytes)
+
+    def pieces(self) -> list[range]:
+        run = self.interleaved or 1
+        step = run * max(_PIECE_ELEMENTS // (run * self.width), 1)
+        return [range(first, min(first + step, self.rows)) for first in range(0, self.rows, step)]
+
+    def values(self, piece: range) -> np.ndarray:
+        """In the file's own float dtype, or else in float32."""
+        if format := self.encoding.format:
+            return decode(self.words(piece), format, self.width)
+        data = self._bytes(piece)
+        if self.encoding.decode:
+            return self.encoding.decode(data)
+        values = data.view(NUMPY_DTYPES[FLOAT_CODES[self.encoding.code]])
+        return values.astype(np.float32) - np.float32(self.added) if self.added else values
+
+    def words(self, piece: range) -> np.ndarray:
+        """Packed, as devices hold this format."""
+        return from_blocks(self._bytes(piece), FORMATS[self.encoding.code.lower()])
+
+    def equals(self, other: "FileTensor") -> bool:
+        return (self.encoding, self.shape) == (other.encoding, other.shape) and all(
+            np.array_equal(self._bytes(piece), other._bytes(piece)) for piece in self.pieces()
+        )
+
+    def _bytes(self, piece: range) -> np.ndarray:
+        data = np.empty((len(piece), self.row_bytes), np.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.start + piece.start * self.row_bytes)
+            if file.readinto(data.data) != data.nbytes:
+                raise FileFormatError(self.path, f"the file was cut short while {self.name} was being read")
+        if self.interleaved:
+            return data.reshape(-1, self.interleaved // 2, 2, self.row_bytes).swapaxes(1, 2).reshape(data.shape)
+        return data

@@ -1,0 +1,255 @@
+"""Turns a GGUF's keys into the config.json that they came from. What llama.cpp builds in, and no key says, is here."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from tilewright.errors import FileFormatError
+from tilewright.llm.loading.file_tensor import FileTensor
+from tilewright.llm.loading.gguf.header import Metadata
+from tilewright.llm.models.config import Config
+from tilewright.ops.attention.contract import MAX_DIM
+
+# The starts of keys that cannot change a result: the tensors' shapes settle them, or a key that is read, or they are
+# about images.
+_HARMLESS = (
+    "vocab_size", "tensor_data_layout", "attention.key_length", "attention.value_length", "expert_feed_forward_length",
+    "expert_shared_feed_forward_length", "rope.scaling.original_context_length", "rope.scaling.finetuned",
+    "rope.scaling.yarn_", "rope.scale_linear", "vision.", "mm.",
+    "use_parallel_residual",  # Early converters set it for Qwen 2, which has no such thing.
+)  # fmt: skip
+
+
+class ModelKeys:
+    """As `Config`, with the architecture left off each key."""
+
+    def __init__(self, keys: Config, architecture: str) -> None:
+        self._keys, self._prefix = keys, f"{architecture}."
+        self._asked: set[str] = set()
+
+    def full(self, key: str) -> str:
+        self._asked.add(key)
+        return self._prefix + key
+
+    def get(self, key: str) -> Any:
+        return self._keys.values.get(self.full(key))
+
+    def count(self, key: str, unset: int | None = None) -> int:
+        return self._keys.count(self.full(key), unset)
+
+    def number(self, key: str, unset: float | None = None) -> float:
+        return self._keys.number(self.full(key), unset)
+
+    def optional(self, key: str, unset: float = 0) -> float | None:
+        """Zero turns a setting off."""
+        return self._keys.number(self.full(key), unset, may_be_zero=True) or None
+
+    def flag(self, key: str, unset: bool = False) -> bool:
+        return self._keys.flag(self.full(key), unset)
+
+    def choice(self, key: str, choices: Collection[str], what: str, unset: str) -> str:
+        return unset if self.get(key) is None else self._keys.choice(self.full(key), choices, what)
+
+    def error(self, cause: str) -> FileFormatError:
+        return self._keys.error(cause)
+
+    def unread(self) -> list[str]:
+        """Those that are set to something other than zero, and so may describe a model that we have not built."""
+        own = (key.removeprefix(self._prefix) for key in self._keys.values if key.startswith(self._prefix))
+        others = (self._prefix + key for key in own if key not in self._asked and not key.startswith(_HARMLESS))
+        return [key for key in others if self._keys.values[key]]
+
+
+ROTARY_FACTORS = "rope_freqs.weight"
+
+_Values = dict[str, Any]
+
+
+class _Model(ModelKeys):
+    def __init__(self, keys: Config, architecture: str, tensors: Mapping[str, FileTensor]) -> None:
+        super().__init__(keys, architecture)
+        self.tensors = tensors
+
+
+class Architecture(NamedTuple):
+    model_type: str
+    settings: Callable[[_Model, _Values], _Values] = lambda *_: {}
+    # llama.cpp rotates neighbouring channels in these, so its converter reorders each head of q and k.
+    interleaves_heads: bool = False
+    # Four norms a layer, all stored with their 1 added.
+    has_gemma_norms: bool = False
+
+
+def read_hparams(keys: Config, metadata: Metadata, tensors: Mapping[str, FileTensor]) -> tuple[Architecture, Config]:
+    if metadata.get("general.type") == "adapter":
+        raise keys.error("this is a LoRA adapter, and not a whole model")
+    name = keys.choice("general.architecture", ARCHITECTURES, "architecture")
+    model, architecture = _Model(keys, name, tensors), ARCHITECTURES[name]
+    if not model.flag("attention.causal", True):
+        raise keys.error("attention is not causal, so this is an embedding model, which cannot generate text")
+    values = _common(model, metadata.lengths.get("tokenizer.ggml.tokens", 0))
+    values |= {"model_type": architecture.model_type, "rope_scaling": _rotary_scaling(model, values["head_dim"])}
+    values |= architecture.settings(model, values)
+    if unread := model.unread():
+        more = f" and {len(unread) - 1} more" * (len(unread) > 1)
+        warnings.warn(
+            f"{keys.path}: answers may be wrong, because Tilewright ignores {unread[0]!r}{more}", stacklevel=4
+        )
+    return architecture, Config(keys.path, values)
+
+
+def _common(model: _Model, token_count: int) -> _Values:
+    layers, width, heads = map(model.count, ("block_count", "embedding_length", "attention.head_count"))
+    if f"blk.{layers - 1}.attn_norm.weight" not in model.tensors or layers > len(model.tensors):
+        raise model.error(f"{model.full('block_count')} is {layers}, and blk.{layers - 1} has no attn_norm.weight")
+    head_dim = model.count("attention.key_length", width // heads)
+    if head_dim > MAX_DIM:
+        raise model.error(f"a head has {head_dim:,} channels, past the limit of {MAX_DIM}")
+    if (rotated := model.count("rope.dimension_count", head_dim)) != head_dim or head_dim % 2:
+        raise model.error(f"{rotated} of a head's {head_dim} channels are rotated; it must be all, and in pairs")
+    if "token_embd.weight" not in model.tensors:
+        raise model.error("the tensor token_embd.weight is missing")
+    vocab_size = model.tensors["token_embd.weight"].shape[0]
+    if token_count > vocab_size:
+        raise model.error(f"the count of tokens is {token_count}, and token_embd.weight has {vocab_size} rows")
+    return {
+        "vocab_size": vocab_size,
+        "hidden_size": width,
+        "intermediate_size": model.count("feed_forward_length"),
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": model.count("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "max_position_embeddings": model.count("context_length"),
+        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon"),
+        "rope_theta": model.number("rope.freq_base", 1e4),
+        "sliding_window": None,
+        "tie_word_embeddings": "output.weight" not in model.tensors,
+        "attention_bias": "blk.0.attn_output.bias" in model.tensors,
+        "mlp_bias": "blk.0.ffn_down.bias" in model.tensors,
+    }
+
+
+def _rotary_scaling(model: _Model, head_dim: int) -> _Values | None:
+    kind = model.choice("rope.scaling.type", ("none", "linear", "yarn"), "rotary type", unset="linear")
+    factor = model.optional("rope.scaling.factor") or model.optional("rope.scale_linear") or 1
+    for key, neutral in (("attn_factor", 1), ("yarn_ext_factor", 1), ("yarn_log_multiplier", None)):
+        if model.optional(f"rope.scaling.{key}", neutral or 0) != neutral:
+            raise model.error(f"{model.full('rope.scaling.' + key)} is set, and is not supported")
+    is_scaled = kind != "none" and factor != 1
+
+    # Llama 3's scaling arrives already worked out, as a divisor for each frequency.
+    if stored := model.tensors.get(ROTARY_FACTORS):
+        if is_scaled or stored.shape != (head_dim // 2,):
+            raise model.error(f"{stored.name} must hold {head_dim // 2} factors, and be the only rotary scaling")
+        return {"rope_type": "factors", "factors": stored.values(range(stored.rows)).astype(float).ravel().tolist()}
+    if not is_scaled:
+        return None
+    if kind == "linear":
+        return {"rope_type": kind, "factor": factor}
+    trained = model.count("rope.scaling.original_context_length", model.count("context_length"))
+    return {
+        "rope_type": kind,
+        "factor": factor,
+        "original_max_position_embeddings": trained,
+        "attention_factor": model.optional("rope.scaling.yarn_attn_factor"),
+        "beta_fast": model.optional("rope.scaling.yarn_beta_fast"),
+        "beta_slow": model.optional("rope.scaling.yarn_beta_slow"),
+    }
+
+
+def _experts(model: _Model) -> _Values:
+    count = model.count("expert_count")
+    if count > 1 << 12:
+        raise model.error(f"{model.full('expert_count')} is {count:,}, past the limit of {1 << 12:,}")
+    return {"num_local_experts": count, "num_experts_per_tok": model.count("expert_used_count")}
+
+
+def _llama(model: _Model, _: _Values) -> _Values:
+    """Mistral and Mixtral go by this name too."""
+    window = model.optional("attention.sliding_window")
+    if model.optional("expert_count"):
+        return {"model_type": "mixtral", "sliding_window": window, **_experts(model)}
+    return {"model_type": "mistral", "sliding_window": window} if window else {}
+
+
+def _qwen3_moe(model: _Model, values: _Values) -> _Values:
+    layers = range(values["num_hidden_layers"])
+    return {
+        **_experts(model),
+        "norm_topk_prob": model.flag("expert_weights_norm", True),
+        "moe_intermediate_size": model.count("expert_feed_forward_length"),
+        "mlp_only_layers": [index for index in layers if f"blk.{index}.ffn_down.weight" in model.tensors],
+    }
+
+
+def _olmoe(model: _Model, _: _Values) -> _Values:
+    return {
+        **_experts(model),
+        "norm_topk_prob": model.flag("expert_weights_norm"),
+        "clip_qkv": model.optional("attention.clamp_kqv"),
+    }
+
+
+def _granite_moe(model: _Model, values: _Values) -> _Values:
+    # For Granite, llama.cpp takes this key to say whether positions are rotated at all.
+    if not model.flag("rope.scaling.finetuned", True):
+        raise model.error(
+            f"{model.full('rope.scaling.finetuned')} is false, and a model with no rotation is not supported"
+        )
+    return {
+        **_experts(model),
+        "attention_multiplier": model.optional("attention.scale") or values["head_dim"] ** -0.5,
+        "embedding_multiplier": model.optional("embedding_scale"),
+        "residual_multiplier": model.optional("residual_scale"),
+        "logits_scaling": model.optional("logit_scale"),
+    }
+
+
+def _gemma2(model: _Model, values: _Values) -> _Values:
+    return {
+        **_gemma(model, values, model.optional("attention.sliding_window", 4096), period=2, layers_of_27b=46),
+        "attn_logit_softcapping": model.optional("attn_logit_softcapping", 50),
+        "final_logit_softcapping": model.optional("final_logit_softcapping", 30),
+    }
+
+
+def _gemma3(model: _Model, values: _Values) -> _Values:
+    """Ollama's converter has names of its own for the two rotary bases."""
+    return {
+        **_gemma(model, values, model.optional("attention.sliding_window"), period=6, layers_of_27b=62),
+        "rope_theta": model.number("rope.freq_base", model.number("rope.global.freq_base", 1e6)),
+        "rope_local_base_freq": model.number("rope.freq_base_swa", model.number("rope.local.freq_base", 1e4)),
+        "final_logit_softcapping": model.optional("final_logit_softcapping"),
+    }
+
+
+def _gemma(model: _Model, values: _Values, window: float | None, period: int, layers_of_27b: int) -> _Values:
+    layers, pattern = values["num_hidden_layers"], "attention.sliding_window_pattern"
+    is_windowed = model.get(pattern)
+    if not isinstance(is_windowed, list):
+        period = model.count(pattern, period)
+        is_windowed = [(index + 1) % period != 0 for index in range(layers)]
+    if len(is_windowed) != layers:
+        raise model.error(f"{model.full(pattern)} has {len(is_windowed)} entries, for {layers} layers")
+    # The converter stores no query scale. The one size that differs is known by its depth.
+    scalar = values["hidden_size"] / values["num_attention_heads"] if layers == layers_of_27b else values["head_dim"]
+    scale = model.optional("attention.scale")
+    return {
+        "sliding_window": window,
+        "layer_types": ["sliding_attention" if window and each else "full_attention" for each in is_windowed],
+        "query_pre_attn_scalar": scale**-2 if scale else scalar,
+    }
+
+
+# By general.architecture.
+ARCHITECTURES = {
+    "gemma2": Architecture("gemma2", _gemma2, has_gemma_norms=True),
+    "gemma3": Architecture("gemma3_text", _gemma3, has_gemma_norms=True),
+    "granitemoe": Architecture("granitemoe", _granite_moe, interleaves_heads=True),
+    "llama": Architecture("llama", _llama, interleaves_heads=True),
+    "olmoe": Architecture("olmoe", _olmoe),
+    "qwen2": Architecture("qwen2"),
+    "qwen3": Architecture("qwen3"),
+    "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
+}

@@ -1,0 +1,155 @@
+"""`tw.load`. Everything that can be checked is checked before a weight is read."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.errors import OutOfMemoryError
+from tilewright.llm.loading.gguf.hparams import read_hparams
+from tilewright.llm.loading.gguf.parts import read_parts
+from tilewright.llm.loading.gguf.tensors import GGUFCheckpoint
+from tilewright.llm.loading.gguf.tokenizer import read_gguf_tokenizer
+from tilewright.llm.loading.locate import locate
+from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRequest
+from tilewright.llm.loading.safetensors import CONFIG_FILE, SafetensorsCheckpoint
+from tilewright.llm.loading.text_files import read_json, read_optional_json
+from tilewright.llm.loading.tokenizer_files import read_tokenizer
+from tilewright.llm.loading.upload import THREADS, Uploader
+from tilewright.llm.model import Model
+from tilewright.llm.models import Llama, find_family
+from tilewright.llm.models.config import Config
+from tilewright.llm.models.rotary import longest_context
+from tilewright.llm.text.tokenizer import Tokenizer
+from tilewright.ops._common.operands import require_count
+from tilewright.quant.encoding import require_format
+from tilewright.runtime.exhaustion import MemoryGuard
+from tilewright.runtime.registry import get_device
+from tilewright.spec import dtype_name, format_bytes
+
+Progress = Callable[[int, int], None]
+
+_DTYPES = ("float32", "float16", "bfloat16")
+
+
+class _Plan(NamedTuple):
+    """A checkpoint of either kind, known to have all that its family needs."""
+
+    family: type[Llama]
+    config: Config
+    tensors: Checkpoint
+    requests: list[WeightRequest]
+    tokenizer: Tokenizer
+    eos_tokens: set[int]
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    device: object = None,
+    dtype: object = None,
+    quantize: str | None = None,
+    context: int | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """Load a folder of safetensors or a GGUF file, by its path, or from the hub as "owner/repo[/file.gguf]".
+
+    `dtype` is that of the dense weights, the activations and the KV cache, and defaults to the checkpoint's. `quantize`
+    packs the matrices as "q8_0", "q4_0" or "q4_k" on their way to the device. `context` limits prompt and reply
+    together, and defaults to the checkpoint's limit. `progress(done, total)` is told of bytes loaded.
+    """
+    if dtype is not None and (dtype if isinstance(dtype, str) else dtype_name(dtype)) not in _DTYPES:
+        raise TypeError(f"load: unknown dtype {dtype!r}; use one of {', '.join(_DTYPES)}")
+    if quantize is not None:
+        require_format(quantize)
+    if context is not None:
+        require_count("load", "context", context, least=1)
+    target = get_device(device)
+
+    path = locate(source, _read_config)
+    family, config, tensors, requests, tokenizer, eos_tokens = (_plan_folder if path.is_dir() else _plan_gguf)(path)
+    limit = longest_context(config)
+    if context is not None and context > limit:
+        raise ValueError(f"load: a context of {context} tokens is past the checkpoint's limit of {limit}")
+
+    has_kernels = target.info.backend != "reference"
+    held = _own_dtype(requests, has_kernels) if dtype is None else dtype_name(dtype)
+    placement = Placement(held, quantize, has_kernels)
+    if notice := placement.notice(requests):
+        warnings.warn(f"{tensors.path}: {notice}", stacklevel=2)
+    total_bytes = sum(map(placement.bytes_held, requests))
+    need = f"{source} needs {format_bytes(total_bytes)} in {placement.description(requests)}"
+    if (free := target.free_bytes()) is not None and total_bytes > free:
+        raise OutOfMemoryError(f"{need}, and {target.info.name} has {format_bytes(free)} free")
+    with MemoryGuard(target, need), ThreadPoolExecutor(THREADS) as threads:
+        uploader = Uploader(tensors, target.info.name, placement, threads, _counting(progress, total_bytes))
+        decoder = family(config, uploader).decoder()
+    return Model(decoder, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes)
+
+
+def _plan_folder(folder: Path) -> _Plan:
+    family, config = _read_config(folder / CONFIG_FILE)
+    tensors = SafetensorsCheckpoint(folder)
+    planner = Planner(tensors)
+    family(config, planner).decoder()
+    if unused := planner.unused(family.IGNORED):
+        warnings.warn(f"{tensors.path}: {len(unused)} tensors are not used, such as {unused[0]}", stacklevel=3)
+    tokenizer = read_tokenizer(folder, config.values["model_type"])
+    path = folder / "generation_config.json"
+    generation = Config(path, read_optional_json(path))
+    ends = (generation if generation.is_set("eos_token_id") else config).integers("eos_token_id")
+    return _Plan(family, config, tensors, planner.requests, tokenizer, {*ends, *tokenizer.eos_tokens()})
+
+
+def _plan_gguf(path: Path) -> _Plan:
+    keys, metadata, stored = read_parts(path)
+    architecture, config = read_hparams(keys, metadata, stored)
+    tensors = GGUFCheckpoint(config, architecture, stored)
+    family, config = find_family(config)
+    planner = Planner(tensors)
+    family(config, planner).decoder()
+    # A converter keeps only what the model needs, so running without one would give wrong answers.
+    if unused := planner.unused():
+        raise keys.error(f"a count is false, or this variant is not supported: nothing uses the tensor {unused[0]}")
+    tokenizer, ends = read_gguf_tokenizer(keys)
+    return _Plan(family, config, tensors, planner.requests, tokenizer, ends | tokenizer.eos_tokens())
+
+
+def _read_config(path: Path) -> tuple[type[Llama], Config]:
+    config = Config(path, read_json(path))
+    if config.is_set("quantization_config"):
+        method = config.section("quantization_config").values.get("quant_method", "an unnamed method")
+        raise config.error(
+            f"the weights are quantised with {method}, which is not supported; use a GGUF, or the original model"
+        )
+    if "AutoModelForCausalLM" in config.section("auto_map").values:
+        raise config.error(
+            "this model is defined by code of its own (auto_map), which Tilewright never runs; "
+            "use a copy that loads without trust_remote_code"
+        )
+    return find_family(config)
+
+
+def _own_dtype(requests: list[WeightRequest], has_kernels: bool) -> str:
+    """That of most weights. Quantised ones have none: a GPU wants range in 16 bits, and the CPU their exact values."""
+    elements: Counter[str] = Counter()
+    for request in requests:
+        for part in request.parts:
+            elements[part.encoding.dtype or ("bfloat16" if has_kernels else "float32")] += part.size
+    commonest = elements.most_common(1)[0][0]
+    return commonest if commonest in _DTYPES else "float32"
+
+
+def _counting(progress: Progress | None, total_bytes: int) -> Callable[[int], None]:
+    done_bytes = 0
+
+    def advance(more_bytes: int) -> None:
+        nonlocal done_bytes
+        done_bytes += more_bytes
+        if progress:
+            progress(done_bytes, total_bytes)
+
+    return advance

@@ -1,0 +1,123 @@
+"""Plans a load before any weight is read: which tensors make each array, whether it is packed, and what it costs.
+
+A model is built twice: on a `Planner`, to check and size it, and then on an `Uploader`.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tilewright.llm.loading.file_tensor import FileTensor
+from tilewright.llm.models.llama import Part, Weights
+from tilewright.quant.encoding import fitting_format
+from tilewright.quant.formats import Format
+from tilewright.spec import Shape, Tensor, format_bytes, itemsize
+
+_ROUTERS = (".gate.weight", ".router.weight", ".router.layer.weight")
+
+
+class WeightRequest(NamedTuple):
+    """One array that a family asks for: its parts, end to end."""
+
+    parts: list[FileTensor]
+    shape: Shape
+    is_matrix: bool  # and not a router, where a small error would change which experts run
+    may_mix_formats: bool
+
+
+class Placement(NamedTuple):
+    """How a device holds each weight: packed, or dense in `dtype`."""
+
+    dtype: str
+    quantize: str | None
+    has_kernels: bool  # the reference would decode a packed weight at every call
+
+    def formats(self, request: WeightRequest) -> list[Format] | None:
+        """Each part's, if together they make a weight that the kernels take."""
+        found = [format for part in request.parts if (format := self._format(part))] if request.is_matrix else []
+        return found if len(found) == len(request.parts) and (request.may_mix_formats or len(set(found)) == 1) else None
+
+    def bytes_held(self, request: WeightRequest) -> int:
+        if self.has_kernels and (formats := self.formats(request)):
+            return sum(
+                4 * part.rows * format.planes(part.width).row_words
+                for part, format in zip(request.parts, formats, strict=True)
+            )
+        return math.prod(request.shape) * itemsize(self.dtype)
+
+    def description(self, requests: Sequence[WeightRequest]) -> str:
+        names = {format.name for request in requests for format in self.formats(request) or () if self.has_kernels}
+        return " and ".join(sorted(names)) or self.dtype
+
+    def notice(self, requests: Sequence[WeightRequest]) -> str | None:
+        """What it costs to decode the weights that are quantised in the file, and that no kernel takes."""
+        parts = [
+            part
+            for request in requests
+            if request.is_matrix and not self.formats(request)
+            for part in request.parts
+            if not part.encoding.dtype
+        ]
+        if not parts:
+            return None
+        codes = sorted({part.encoding.code for part in parts if not part.encoding.format})
+        cause = f"no kernel takes {' or '.join(codes)}" if codes else "no kernel takes this file's mix of types"
+        held = format_bytes(sum(part.size for part in parts) * itemsize(self.dtype))
+        stored = format_bytes(sum(part.rows * part.row_bytes for part in parts))
+        advice = '; quantize="q4_k" (--quantize q4_k) packs them again' if self.has_kernels else ""
+        return f"{cause}, so {stored} of weights are decoded at load, and take {held} of memory in {self.dtype}{advice}"
+
+    def _format(self, part: FileTensor) -> Format | None:
+        own, wanted = part.encoding.format, fitting_format(self.quantize, part.width) if self.quantize else None
+        # Rounding again loses accuracy, so it must gain memory.
+        return own if wanted is None or (own and own.bits <= wanted.bits) else wanted
+
+
+class Checkpoint(Protocol):
+    """A checkpoint's tensors, under the names that transformers gives them."""
+
+    path: Path
+
+    @property
+    def tensors(self) -> Mapping[str, FileTensor]: ...
+
+    def find(self, name: str, shape: Shape) -> FileTensor: ...
+
+
+class Planner(Weights):
+    """Checks each tensor's name, shape and dtype, notes the request, and returns None in the array's place."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._unused = set(checkpoint.tensors)
+        self.requests: list[WeightRequest] = []
+
+    def has(self, name: str) -> bool:
+        return name in self._checkpoint.tensors
+
+    def repeats(self, name: str, original: str) -> bool:
+        self._unused.discard(name)
+        tensors = self._checkpoint.tensors
+        return tensors[name].equals(tensors[original])
+
+    def unused(self, ignored: tuple[str, ...] = ()) -> list[str]:
+        """The file's names for the tensors that nothing asked for, less those under an `ignored` prefix."""
+        # Old checkpoints store the rotary frequencies, which follow from the configuration.
+        names = (name for name in self._unused if not name.startswith(ignored) and not name.endswith("emb.inv_freq"))
+        return sorted({self._checkpoint.tensors[name].name for name in names})
+
+    def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:
+        found = {name: self._checkpoint.find(name, part_shape) for name, part_shape in parts}
+        self._unused.difference_update(found)
+        is_matrix = len(shape) > 1 and not any(name.endswith(_ROUTERS) for name in found)
+        return self._place(WeightRequest(list(found.values()), shape, is_matrix, len(shape) == 2 and not gated))
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        return None
+
+    def _place(self, request: WeightRequest) -> Tensor:
+        self.requests.append(request)
+        return None

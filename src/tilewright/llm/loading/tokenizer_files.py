@@ -1,0 +1,84 @@
+"""A folder's chat template, and its tokenizer.json, as transformers corrects that from the files beside it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tilewright.errors import FileFormatError
+from tilewright.llm.loading.text_files import is_present, read_optional_json, read_text
+from tilewright.llm.text.chat_template import ChatTemplate
+from tilewright.llm.text.tokenizer import Tokenizer
+
+_TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+
+
+def read_tokenizer(folder: Path, model_type: str) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    settings = read_optional_json(folder / "special_tokens_map.json")
+    settings |= {key: x for key, x in read_optional_json(folder / "tokenizer_config.json").items() if x is not None}
+    core = _read_core(path, settings, model_type) if is_present(path) else _absence(path)
+    named = {key: x.get("content") if isinstance(x, dict) else x for key, x in settings.items()}
+    named_tokens = {key: x for key, x in named.items() if key.endswith("_token") and isinstance(x, str)}
+    return Tokenizer(core, _read_template(folder), named_tokens)
+
+
+def _absence(path: Path) -> FileFormatError:
+    cause = "the file is missing, so this model takes and gives only token ids"
+    if path.with_suffix(".model").exists():
+        cause += "; transformers' save_pretrained makes it from the tokenizer.model beside it"
+    return FileFormatError(path, cause)
+
+
+def _read_core(path: Path, settings: Mapping[str, Any], model_type: str) -> Any:
+    text = read_text(path)
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(text)
+    # The package raises a bare Exception.
+    except Exception as error:
+        raise FileFormatError(path, f"this is not a usable tokenizer: {error}") from None
+    # Training leaves these settings in the file, and they would cut or pad a prompt.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    is_sentencepiece = getattr(tokenizer.model, "byte_fallback", False)
+    if model_type == "llama" and is_sentencepiece and str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
+        _place_spaces(tokenizer, settings)
+    _add_listed_tokens(tokenizer, path.with_name("tokenizer_config.json"), settings.get("added_tokens_decoder", {}))
+    return tokenizer
+
+
+def _place_spaces(tokenizer: Any, settings: Mapping[str, Any]) -> None:
+    """Older files put a space after every special token, whatever `legacy` says."""
+    scheme = "never" if not settings.get("add_prefix_space", True) else "always" if settings.get("legacy") else "first"
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def _add_listed_tokens(tokenizer: Any, path: Path, listed: Any) -> None:
+    try:
+        entries = sorted((int(number), str(entry["content"]), entry) for number, entry in listed.items())
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise FileFormatError(path, "added_tokens_decoder must give the content of each token, by its id") from None
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for number, content, entry in entries:
+        if content not in known:
+            flags = {flag: bool(entry[flag]) for flag in _TOKEN_FLAGS if flag in entry}
+            tokenizer.add_tokens([tokenizers.AddedToken(content, **flags)])
+            if tokenizer.token_to_id(content) != number:
+                raise FileFormatError(path, f"{content!r} is listed as token {number}, and tokenizer.json disagrees")
+
+
+def _read_template(folder: Path) -> ChatTemplate | None:
+    if is_present(path := folder / "chat_template.jinja"):
+        return ChatTemplate(path, read_text(path))
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        source = read_optional_json(path).get("chat_template")
+        if isinstance(source, list):
+            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+            source = next(named, {}).get("template", source)
+        if source and not isinstance(source, str):
+            raise FileFormatError(path, "chat_template must be text, or a list with a template named 'default'")
+        if source:
+            return ChatTemplate(path, source)
+    return None

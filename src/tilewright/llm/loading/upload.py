@@ -1,0 +1,100 @@
+"""Fills device arrays in pieces, so that the host never holds a whole tensor. Threads read and repack ahead."""
+
+import itertools
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from functools import partial
+
+import numpy as np
+
+from tilewright.errors import FileFormatError
+from tilewright.llm.loading.file_tensor import FileTensor
+from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRequest
+from tilewright.ops.elementwise import copy
+from tilewright.quant.encoding import encode
+from tilewright.quant.formats import Format
+from tilewright.quant.packing import decode
+from tilewright.quant.weight import Quantized, Rows
+from tilewright.runtime.arrays import asarray, zeros
+from tilewright.spec import Shape, Tensor, dtype_of, itemsize
+
+THREADS = min(os.cpu_count() or 1, 8)
+
+_Job = Callable[[], np.ndarray]
+
+
+class Uploader(Planner):
+    """`advance` is told how many more bytes are on the device."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: str,
+        placement: Placement,
+        threads: Executor,
+        advance: Callable[[int], None],
+    ) -> None:
+        super().__init__(checkpoint)
+        self._device, self._placement, self._threads, self._advance = device, placement, threads, advance
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        return asarray(values, device=self._device)
+
+    def _place(self, request: WeightRequest) -> Tensor:
+        formats, dtype = self._placement.formats(request), self._placement.dtype
+        pairs = zip(request.parts, formats or itertools.repeat(None), strict=False)
+        if not (formats and self._placement.has_kernels):
+            jobs = (partial(_values, part, piece, format, dtype) for part, format in pairs for piece in part.pieces())
+            return self._filled(request.shape, dtype, jobs)
+        runs = itertools.groupby(zip(request.parts, formats, strict=True), key=lambda pair: pair[1])
+        return Quantized(tuple(self._rows([part for part, _ in run], each) for each, run in runs), request.shape, dtype)
+
+    def _rows(self, parts: list[FileTensor], format: Format) -> Rows:
+        shape = (sum(part.rows for part in parts), format.planes(parts[0].width).row_words)
+        jobs = (partial(_words, part, piece, format) for part in parts for piece in part.pieces())
+        return Rows(self._filled(shape, "int32", jobs), format)
+
+    def _filled(self, shape: Shape, dtype: str, jobs: Iterable[_Job]) -> Tensor:
+        size, filled = math.prod(shape), 0
+        flat: Tensor = None
+        for piece in self._results(jobs):
+            uploaded = asarray(piece.reshape(-1), "float32" if piece.dtype == np.float64 else None, device=self._device)
+            if piece.size == size and dtype_of(uploaded) == dtype:
+                flat = uploaded
+            else:
+                flat = zeros(size, dtype, device=self._device) if flat is None else flat
+                copy(uploaded, flat[filled : filled + piece.size])
+            filled += piece.size
+            self._advance(piece.size * itemsize(dtype))
+        return flat.reshape(shape)
+
+    def _results(self, jobs: Iterable[_Job]) -> Iterator[np.ndarray]:
+        running: deque[Future[np.ndarray]] = deque()
+        for job in jobs:
+            running.append(self._threads.submit(job))
+            if len(running) == THREADS:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _words(part: FileTensor, piece: range, format: Format) -> np.ndarray:
+    if part.encoding.format == format:
+        return part.words(piece)
+    values = part.values(piece)
+    try:
+        return encode(values, format)
+    except ValueError as error:
+        raise FileFormatError(part.path, f"{part.name} cannot be held in {format.name}: {error}") from None
+
+
+def _values(part: FileTensor, piece: range, format: Format | None, dtype: str) -> np.ndarray:
+    values = decode(_words(part, piece, format), format, part.width) if format else part.values(piece)
+    if dtype == "float16" != values.dtype.name:
+        largest = float(np.abs(values.astype(np.float32, copy=False)).max())
+        if largest > float(np.finfo(np.float16).max):
+            raise FileFormatError(part.path, f"{part.name} holds {largest:g}, past float16; use bfloat16")
+    return values

@@ -1,0 +1,62 @@
+"""Gemma 3, alone or beside a vision tower: Gemma 2 with normalised queries and keys, and two rotary tables."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+from tilewright.llm.models.config import Config
+from tilewright.llm.models.gemma2 import Gemma2
+from tilewright.llm.models.layers import QKV, FusedQKV, Rotary
+from tilewright.llm.models.llama import FULL, SLIDING
+from tilewright.llm.models.rotary import check_rotary
+
+_LOCAL_ROTARY = "local_rope_parameters"
+
+
+class Gemma3(Gemma2):
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {
+        **Gemma2.DEFAULTS,
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "final_logit_softcapping": None,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+    }
+    IGNORED = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
+    ROOTS = ("model", "language_model.model", "model.language_model", "model.language_model.model", "language_model")
+    HEADS = ("lm_head.weight", "language_model.lm_head.weight")
+
+    @classmethod
+    def settings(cls, config: Config) -> Config:
+        """The usual rotary keys are left describing the global layers, which alone `rope_scaling` reaches."""
+        config = super().settings(config)
+        rope = config.section("rope_parameters")
+        flat = {key: value for key, value in rope.values.items() if key not in (FULL, SLIDING)}
+        config = config.with_values(
+            {
+                "rope_parameters": {**flat, **rope.section(FULL).values, **config.section("rope_scaling").values},
+                "rope_scaling": None,
+                _LOCAL_ROTARY: {"rope_theta": config.number("rope_local_base_freq"), **rope.section(SLIDING).values},
+                # The head norms took this cap's place, and transformers ignores the key.
+                "attn_logit_softcapping": None,
+            }
+        )
+        check_rotary(_local(config))
+        return config
+
+    def qkv(self, layer: str) -> QKV:
+        # This comes first, since its shape checks the head's size, for which the frequencies are then allocated.
+        projection = self.qkv_projection(layer, "qkv")
+        rotary = self.rotary if self.window(layer) is None else self._local_rotary
+        return FusedQKV(projection, rotary, *self.head_norms(layer))
+
+    def window_period(self) -> int:
+        return self.config.count("sliding_window_pattern", 6)
+
+    @cached_property
+    def _local_rotary(self) -> Rotary:
+        return self.rotary_for(_local(self.config))
+
+
+def _local(config: Config) -> Config:
+    return config.with_values({"rope_parameters": config.values[_LOCAL_ROTARY]})

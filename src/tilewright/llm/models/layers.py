@@ -1,0 +1,212 @@
+"""The parts of a decoder, in public ops. Each layer takes the residual stream and returns it, added to."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from tilewright.ops.attention import attention
+from tilewright.ops.elementwise import copy, scaled
+from tilewright.ops.linear import linear
+from tilewright.ops.moe import moe, moe_route
+from tilewright.ops.norm import rms_norm
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.rope import rope_and_cache
+from tilewright.ops.rows import gather_rows
+from tilewright.quant.weight import stored
+from tilewright.runtime.device import Device
+from tilewright.runtime.registry import device_of
+from tilewright.spec import Tensor, dtype_of, itemsize
+
+
+class Projection(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Rotary(NamedTuple):
+    inv_freq: Tensor
+    scale: float
+
+
+class KVCache(NamedTuple):
+    """Each is (batch, capacity, kv_heads, dim), or with a `block_table` (pool, page_size, kv_heads, dim)."""
+
+    keys: Tensor
+    values: Tensor
+    block_table: Tensor | None = None
+
+
+KVCaches = list[KVCache]
+
+
+class AttentionMetadata(NamedTuple):
+    """Where the new tokens stand, and how full the KV cache is with them in it. All are on the device."""
+
+    positions: Tensor
+    kv_len: Tensor
+    # (batch, 1): where each row's last token is among all the new ones, if no other's output is needed.
+    wanted: Tensor | None = None
+
+
+def _converted(x: Tensor, dtype: str) -> Tensor:
+    return x if dtype_of(x) == dtype else copy(x, device_of(x).empty(tuple(x.shape), dtype))
+
+
+def _picked(x: Tensor, wanted: Tensor) -> Tensor:
+    """(batch, 1, ...) of x, which is (batch, length, ...)."""
+    return gather_rows(x.reshape(-1, math.prod(x.shape[2:])), wanted).reshape(-1, 1, *x.shape[2:])
+
+
+def _normed(x: Tensor, norm: Norm, **options: Any) -> Tensor:
+    return rms_norm(x, norm.weight, eps=norm.eps, weight_offset=norm.weight_offset, **options)
+
+
+def _suits(x: Tensor, dtype: str) -> bool:
+    """Whether x is fast in a matmul with weights of `dtype`. Tensor cores need both narrow; a GEMV does not."""
+    return dtype_of(x) == dtype or math.prod(x.shape[:-1]) == 1
+
+
+def _project_residual(x: Tensor, norm: Norm, projection: Projection, **options: Any) -> Tensor:
+    """A projection of the normalised residual stream, in the weights' dtype even if the stream's is wider."""
+    dtype = dtype_of(projection.weight)
+    if _suits(x, dtype):
+        options.setdefault("out_dtype", dtype)
+        return linear(x, *projection, norm=norm, **options)
+    return linear(_converted(_normed(x, norm), dtype), *projection, **options)
+
+
+def _add_to_residual(x: Tensor, inner: Tensor, projection: Projection, norm: Norm | None, scale: float = 1.0) -> Tensor:
+    """x plus a projection of `inner`, which `norm` normalises first."""
+    if norm is None:
+        return linear(inner, *projection, scale=scale, residual=x)
+    return _normed(linear(inner, *projection, scale=scale, out_dtype=dtype_of(x)), norm, post_residual=x)
+
+
+class QKV(Protocol):
+    def queries(self, x: Tensor, norm: Norm, positions: Tensor, cache: KVCache) -> Tensor:
+        """The rotated queries. Also writes the keys and values to the KV cache."""
+
+
+@dataclass(frozen=True)
+class FusedQKV:
+    projection: Projection
+    rotary: Rotary
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+
+    def queries(self, x: Tensor, norm: Norm, positions: Tensor, cache: KVCache) -> Tensor:
+        qkv = _project_residual(x, norm, self.projection)
+        inv_freq, scale = self.rotary
+        return rope_and_cache(
+            qkv, positions, inv_freq, cache.keys, cache.values,
+            q_norm=self.q_norm, k_norm=self.k_norm, scale=scale, block_table=cache.block_table,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Attention:
+    norm: Norm
+    qkv: QKV
+    out: Projection
+    window: int | None = None
+    score_scale: float | None = None
+    out_scale: float = 1.0
+    softcap: float | None = None
+    out_norm: Norm | None = None
+
+    def __call__(self, x: Tensor, metadata: AttentionMetadata, cache: KVCache) -> Tensor:
+        q = self.qkv.queries(x, self.norm, metadata.positions, cache)
+        if metadata.wanted is not None:
+            q, x = _picked(q, metadata.wanted), _picked(x, metadata.wanted)
+        mixed = attention(
+            q, cache.keys, cache.values, causal=True, window=self.window, softcap=self.softcap, scale=self.score_scale,
+            kv_len=metadata.kv_len, block_table=cache.block_table,
+        )  # fmt: skip
+        return _add_to_residual(x, mixed.reshape(*x.shape[:2], -1), self.out, self.out_norm, self.out_scale)
+
+
+@dataclass(frozen=True)
+class GatedMLP:
+    norm: Norm
+    gate_up: Projection
+    down: Projection
+    activation: str
+    out_norm: Norm | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        inner = _project_residual(x, self.norm, self.gate_up, activation=self.activation, gated=True)
+        return _add_to_residual(x, inner, self.down, self.out_norm)
+
+
+@dataclass(frozen=True)
+class Experts:
+    norm: Norm
+    router: Tensor
+    gate_up: Tensor
+    down: Tensor
+    activation: str
+    top_k: int
+    renormalize: bool
+    out_scale: float = 1.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        normed = _normed(x, self.norm)
+        logits = linear(normed, self.router, out_dtype="float32")
+        weights, experts = moe_route(logits, self.top_k, renormalize=self.renormalize)
+        return moe(
+            normed, self.gate_up, self.down, experts, weights,
+            activation=self.activation, residual=x, scale=self.out_scale,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Decoder:
+    embedding: Tensor
+    layers: list[tuple[Attention, GatedMLP | Experts]]
+    norm: Norm
+    head: Tensor
+    kv_heads: int
+    head_dim: int
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    residual_dtype: str | None = None  # where the residual stream is wider than the activations
+
+    @property
+    def dtype(self) -> str:
+        """That of the activations and the KV cache."""
+        return dtype_of(self.embedding)
+
+    @property
+    def device(self) -> Device:
+        return device_of(stored(self.embedding))
+
+    @property
+    def slot_bytes(self) -> int:
+        """Of one token's key and value, in one layer."""
+        return 2 * self.kv_heads * self.head_dim * itemsize(self.dtype)
+
+    @property
+    def windows(self) -> list[int | None]:
+        return [attend.window for attend, _ in self.layers]
+
+    def hidden(self, tokens: Tensor, metadata: AttentionMetadata, caches: KVCaches) -> Tensor:
+        """The residual stream, (batch, length, width), after the last layer, for `tokens` of (batch, length)."""
+        x = _converted(gather_rows(self.embedding, tokens), self.residual_dtype or self.dtype)
+        if self.embedding_scale != 1:
+            x = scaled(x, self.embedding_scale)
+        # Every token's keys and values are needed in every layer, so only the last can leave any out.
+        per_layer = [metadata._replace(wanted=None)] * (len(self.layers) - 1) + [metadata]
+        for (attend, feed_forward), own_metadata, cache in zip(self.layers, per_layer, caches, strict=True):
+            x = feed_forward(attend(x, own_metadata, cache))
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        cap = self.logit_softcap
+        if cap is None:
+            head = Projection(self.head, None)
+            return _project_residual(hidden, self.norm, head, scale=self.logit_scale, out_dtype="float32")
+        # cap * tanh(z / cap), with the division made before the matmul.
+        x = _normed(hidden, self.norm, scale=self.logit_scale / cap)
+        x = x if _suits(x, self.dtype) else _converted(x, self.dtype)
+        return linear(x, self.head, activation="tanh", scale=cap, out_dtype="float32")

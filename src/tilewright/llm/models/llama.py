@@ -1,0 +1,176 @@
+"""Llama 1 to 3, SmolLM and their kin, and the base of every other family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from tilewright.llm.models.config import Config
+from tilewright.llm.models.layers import QKV, Attention, Decoder, Experts, FusedQKV, GatedMLP, Projection, Rotary
+from tilewright.llm.models.rotary import frequencies
+from tilewright.ops.norm.contract import Norm
+from tilewright.spec import Shape, Tensor
+
+Part = tuple[str, Shape]
+Role = Literal["qkv", "out", "gate_up", "down"]
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
+
+
+def layer_index(layer: str) -> int:
+    return int(layer.rpartition(".")[2])
+
+
+class Weights(ABC):
+    """Hands a family its arrays, by the names that transformers gives a checkpoint's tensors."""
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:
+        """One array of `shape`, filled with the parts end to end. A matrix, or a stack of them, may be `Quantized`."""
+
+    @abstractmethod
+    def constant(self, values: np.ndarray) -> Tensor:
+        """A computed array, which keeps its own dtype."""
+
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        return self.joined([(name, shape)], shape)
+
+    def first_of(self, *names: str) -> str:
+        """The name that this checkpoint uses, among those that writers give one tensor."""
+        return next(filter(self.has, names), names[0])
+
+    def repeats(self, name: str, original: str) -> bool:
+        """Whether `name` is a second copy of `original`, which then stands for both."""
+        return False
+
+
+class Llama:
+    """Builds a `Decoder`. `layer` is the start of a layer's tensor names, such as "model.layers.0"."""
+
+    # What transformers assumes for a key that config.json leaves out.
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e4,
+    }
+    # The starts of the names of tensors that text does not need.
+    IGNORED: ClassVar[tuple[str, ...]] = ()
+    # The names that writers give the decoder and the head.
+    ROOTS: ClassVar[tuple[str, ...]] = ("model",)
+    HEADS: ClassVar[tuple[str, ...]] = ("lm_head.weight",)
+
+    @classmethod
+    def settings(cls, config: Config) -> Config:
+        """`config` in the form that the family reads, with its defaults."""
+        return config.with_defaults(cls.DEFAULTS)
+
+    def __init__(self, config: Config, weights: Weights) -> None:
+        self.config, self.weights = config, weights
+        self.width, self.heads = config.count("hidden_size"), config.count("num_attention_heads")
+        self.kv_heads = config.count("num_key_value_heads", self.heads)
+        self.head_dim = config.count("head_dim", self.width // self.heads)
+        self.activation = _ACTIVATIONS[config.choice("hidden_act", _ACTIVATIONS, "activation")]
+        if self.heads % self.kv_heads:
+            raise config.error(f"{self.kv_heads} KV heads do not divide {self.heads} attention heads")
+
+    def decoder(self) -> Decoder:
+        table = self.weights.first_of(*(f"{root}.embed_tokens.weight" for root in self.ROOTS))
+        root = table.removesuffix(".embed_tokens.weight")
+        embedding = self.weights.tensor(table, (self.config.count("vocab_size"), self.width))
+        names = (f"{root}.layers.{index}" for index in range(self.config.count("num_hidden_layers")))
+        layers = [(self.attention(layer), self.feed_forward(layer)) for layer in names]
+        norm, head = self.norm(f"{root}.norm"), self._head(table, embedding)
+        return Decoder(embedding, layers, norm, head, self.kv_heads, self.head_dim)
+
+    def attention(self, layer: str) -> Attention:
+        qkv = self.qkv(layer)
+        out = self.projection({f"{layer}.self_attn.o_proj": self.width}, self.heads * self.head_dim, "out")
+        return Attention(self.norm(f"{layer}.input_layernorm"), qkv, out, self.window(layer))
+
+    def qkv(self, layer: str) -> QKV:
+        return FusedQKV(self.qkv_projection(layer, "qkv"), self.rotary)
+
+    def window(self, layer: str) -> int | None:
+        return None
+
+    def has_bias(self, role: Role) -> bool:
+        return self.config.flag("mlp_bias" if role in ("gate_up", "down") else "attention_bias")
+
+    def is_sliding(self, layer: str, unlisted: bool) -> bool:
+        """What `layer_types` says, or `unlisted` in a file from before that key."""
+        types, count = self.config.values.get("layer_types"), self.config.count("num_hidden_layers")
+        if types is None:
+            return unlisted
+        if not isinstance(types, list) or len(types) != count:
+            raise self.config.error(f"layer_types must list the type of each of the {count} layers")
+        listed = self.config.with_values({"layer_types": types[layer_index(layer)]})
+        return listed.choice("layer_types", (SLIDING, FULL), "layer type") == SLIDING
+
+    def head_norms(self, layer: str) -> tuple[Norm, Norm]:
+        """Those of each head of the queries and of the keys."""
+        q_norm, k_norm = (self.norm(f"{layer}.self_attn.{letter}_norm", self.head_dim) for letter in "qk")
+        return q_norm, k_norm
+
+    def feed_forward(self, layer: str) -> GatedMLP | Experts:
+        return self.mlp(layer, "post_attention_layernorm")
+
+    def mlp(self, layer: str, norm_name: str) -> GatedMLP:
+        inner = self.config.count("intermediate_size")
+        gate_up = self.projection({f"{layer}.mlp.{name}_proj": inner for name in ("gate", "up")}, self.width, "gate_up")
+        down = self.projection({f"{layer}.mlp.down_proj": self.width}, inner, "down")
+        return GatedMLP(self.norm(f"{layer}.{norm_name}"), gate_up, down, self.activation)
+
+    @cached_property
+    def rotary(self) -> Rotary:
+        return self.rotary_for(self.config)
+
+    def rotary_for(self, config: Config) -> Rotary:
+        inv_freq, scale = frequencies(config, self.head_dim)
+        return Rotary(self.weights.constant(inv_freq), scale)
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        weight = self.weights.tensor(f"{name}.weight", (width or self.width,))
+        return Norm(weight, self.config.number("rms_norm_eps", may_be_zero=True))
+
+    def qkv_projection(self, layer: str, letters: str) -> Projection:
+        heads = {letter: self.heads if letter == "q" else self.kv_heads for letter in letters}
+        outputs = {f"{layer}.self_attn.{letter}_proj": count * self.head_dim for letter, count in heads.items()}
+        return self.projection(outputs, self.width, "qkv")
+
+    def projection(self, outputs: Mapping[str, int], inputs: int, role: Role) -> Projection:
+        """The linear layers in `outputs`, stacked so that one matmul computes them all."""
+        total = sum(outputs.values())
+        parts = [(f"{name}.weight", (n, inputs)) for name, n in outputs.items()]
+        weight = self.weights.joined(parts, (total, inputs), gated=role == "gate_up")
+        if not self.has_bias(role):
+            return Projection(weight, None)
+        return Projection(
+            weight, self.weights.joined([(f"{name}.bias", (n,)) for name, n in outputs.items()], (total,))
+        )
+
+    def _head(self, table: str, embedding: Tensor) -> Tensor:
+        # As in transformers, a stored head that differs from the embedding overrides the flag.
+        head, is_tied = self.weights.first_of(*self.HEADS), self.config.flag("tie_word_embeddings")
+        if is_tied and (not self.weights.has(head) or self.weights.repeats(head, table)):
+            return embedding
+        return self.weights.tensor(head, (self.config.count("vocab_size"), self.width))

@@ -1,0 +1,110 @@
+"""The RoPE frequencies that a configuration asks for."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tilewright.llm.models.config import Config
+from tilewright.spec import clamp
+
+Scaled = tuple[np.ndarray, float]
+
+
+def frequencies(config: Config, head_dim: int) -> Scaled:
+    """`inv_freq` and `scale`, as `tw.rope` takes them."""
+    rope = _settings(config)
+    if rope.number("partial_rotary_factor", 1.0) != 1:
+        raise config.error("partial_rotary_factor is not 1, and no supported family rotates part of a head")
+    if head_dim % 2:
+        raise config.error(f"a head must have an even size to be rotated, and has {head_dim}")
+    # The exponent and the power are rounded to float32, as they were in training.
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    inv_freq = 1 / (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
+    scaled, scale = _SCALINGS[rope.choice("rope_type", _SCALINGS, "rotary type")](rope, inv_freq)
+    return scaled.astype(np.float32), scale
+
+
+def check_rotary(config: Config) -> None:
+    """Refuses settings that no head size could make right."""
+    rope = _settings(config)
+    pairs = len(rope.numbers("factors")) if rope.values["rope_type"] == "factors" else 1
+    frequencies(config, head_dim=2 * pairs)
+
+
+def longest_context(config: Config) -> int:
+    """YaRN is often switched on by adding its settings alone, which leaves the stated limit at the old length."""
+    rope, stated = _settings(config), config.count("max_position_embeddings")
+    if rope.values["rope_type"] != "yarn":
+        return stated
+    stretched = int(_yarn_factor(rope) * rope.count("original_max_position_embeddings"))
+    # Positions are int32.
+    return clamp(stretched, stated, 2**31 - 1)
+
+
+def _settings(config: Config) -> Config:
+    """`rope_parameters`, or the older `rope_scaling`, with what older files keep beside it."""
+    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
+        raise config.error(f"rotary settings for each type of layer ({nested[0]}) do not suit this architecture")
+    return rope.with_defaults(
+        {
+            **config.with_defaults(
+                {"original_max_position_embeddings": config.count("max_position_embeddings")}
+            ).values,
+            "rope_type": rope.values.get("type", "default"),
+        }
+    )
+
+
+def _linear(rope: Config, inv_freq: np.ndarray) -> Scaled:
+    return inv_freq / rope.number("factor"), 1.0
+
+
+def _factors(rope: Config, inv_freq: np.ndarray) -> Scaled:
+    """A divisor for each pair, which is how GGUF stores llama3's scaling."""
+    factors = rope.numbers("factors")
+    if len(factors) != len(inv_freq):
+        raise rope.error(f"there are {len(factors)} rotary frequency factors, and a head has {len(inv_freq)} pairs")
+    return inv_freq / np.array(factors), 1.0
+
+
+def _llama3(rope: Config, inv_freq: np.ndarray) -> Scaled:
+    """Pairs that turn often within the trained length stay, those that turn rarely slow down, and the rest blend."""
+    few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    turns = rope.count("original_max_position_embeddings") * inv_freq.astype(np.float64) / math.tau
+    kept = np.clip((turns - few) / max(many - few, 1e-9), 0, 1)
+    return inv_freq * (kept + (1 - kept) / rope.number("factor")), 1.0
+
+
+def _yarn(rope: Config, inv_freq: np.ndarray) -> Scaled:
+    """As llama3, but blended by the pair's index, and with sharper attention (arXiv:2309.00071)."""
+    factor, pairs, trained = _yarn_factor(rope), len(inv_freq), rope.count("original_max_position_embeddings")
+    if rope.number("rope_theta") <= 1:
+        raise rope.error("yarn needs a rope_theta above 1")
+    first, last = (
+        pairs * math.log(trained / (math.tau * turns), rope.number("rope_theta"))
+        for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
+    )
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
+
+    growth = 0.1 * math.log(max(factor, 1))
+    above, below = (rope.number(key, 0, may_be_zero=True) for key in ("mscale", "mscale_all_dim"))
+    sharpness = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
+    return inv_freq * (1 - slowed + slowed / factor), rope.number("attention_factor", sharpness)
+
+
+def _yarn_factor(rope: Config) -> float:
+    return rope.number("factor", rope.count("max_position_embeddings") / rope.count("original_max_position_embeddings"))
+
+
+_SCALINGS: dict[str, Callable[[Config, np.ndarray], Scaled]] = {
+    "default": lambda _, inv_freq: (inv_freq, 1.0),
+    "factors": _factors,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
