@@ -148,6 +148,24 @@ def test_the_rate_decays_and_the_average_is_what_is_evaluated(field_device):
         assert_near(field(x, averaged=averaged), twin(x), 3e-3)
 
 
+@pytest.mark.parametrize("then", ["call", "copy", "step", "update"])
+def test_filling_the_parameters_restarts_the_average(field_device, then):
+    ema, (x, target) = {"otype": "Ema", "decay": 0.9, "nested": {"learning_rate": 1e-6}}, batch()
+    field, trained = tw.Field(2, 3, TINY | {"optimizer": ema}, device=field_device), tiny(field_device)
+    held = field.parameters
+    for _ in range(3):
+        field.step(x, target)
+    field(x)
+    tw.copy(trained.parameters, held)
+    if then == "copy":
+        field = copy.deepcopy(field)
+    elif then == "step":
+        field.step(x, target)
+    elif then == "update":
+        field.update()
+    assert_near(field(x), trained(x))
+
+
 def test_the_default_rate_halves_four_times_and_then_stays():
     factor = build_config(2, 3, None).optimizer.rate_factor
     assert [factor(done) for done in (199, 200, 799, 800, 10**6)] == [1, 1 / 2, 1 / 8, 1 / 16, 1 / 16]

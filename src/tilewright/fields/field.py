@@ -79,6 +79,8 @@ class Field:
     @property
     def parameters(self) -> Tensor:
         """The flat vector that training changes, in the layout of tiny-cuda-nn's `params`. `tw.copy` can fill it."""
+        if self._trainer.watched is None:
+            self._trainer.watch_parameters()
         return self._trainer.arrays["parameters"]
 
     def __call__(self, x: Any, *, averaged: bool = True) -> Tensor:
@@ -104,6 +106,7 @@ class Field:
         if points.shape[0] == 0:
             return self._device.zeros((), "float32")
         with self._training_guard(points):
+            self._follow_writes()
             self._trainer.schedule(self._steps)
             loss = self._replays(points, targets)
         self._count_step()
@@ -122,6 +125,7 @@ class Field:
         """Applies the gradients that have added up, and clears them."""
         refuse_while_recording("update a Field, which counts its steps on the host")
         with self._training_guard(None):
+            self._follow_writes()
             self._trainer.schedule(self._steps)
             self._trainer.update()
         self._count_step()
@@ -154,7 +158,13 @@ class Field:
 
     def _count_step(self) -> None:
         self._steps += 1
-        derivatives.mark_changed(self.parameters)
+        derivatives.mark_changed(self._trainer.arrays["parameters"])
+        if self._trainer.watched is not None:
+            self._trainer.watch_parameters()
+
+    def _follow_writes(self) -> None:
+        if self._trainer.follow_writes(self._steps):
+            self._average = None
 
     def _guard(self, points: Tensor) -> MemoryGuard:
         return MemoryGuard(self._device, f"{len(points):,} points at once do not fit; give fewer", self._replays.forget)
@@ -172,6 +182,7 @@ class Field:
             self._count_step()
 
     def _snapshot(self) -> Snapshot:
+        self._follow_writes()
         arrays = {name: to_numpy(array) for name, array in self._trainer.arrays.items()}
         if not arrays["gradients"].any():
             del arrays["gradients"]
@@ -181,6 +192,7 @@ class Field:
         if not averaged or self._trainer.config.optimizer.average_decay is None:
             return self._trainer.parameters
         refuse_while_recording("use a Field's average, which depends on its count of steps")
+        self._follow_writes()
         if self._average is None or self._average[0] != self._steps:
             self._average = self._steps, self._trainer.averaged(self._steps)
         return self._average[1]

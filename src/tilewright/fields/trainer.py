@@ -44,9 +44,10 @@ class Trainer:
         self._gradients = self.network.split(self._state.gradients)
         self._one, self._rate_factor = (device.upload(np.ones((), np.float32)) for _ in range(2))
         self._scheduled = 1.0
+        self.watched: Tensor | None = None
         # Set once Adam is launched, for a caller that must know whether a step that failed had got so far.
         self.has_updated = False
-        # float16 is for matrix units and bandwidth. NumPy only emulates it.
+        # float16 is for tensor cores and bandwidth. NumPy only emulates it.
         self.dtype = "float32" if device.info.backend == "reference" else "float16"
 
     def add_gradients(self, x: Tensor, grad_out: Tensor) -> Tensor:
@@ -85,6 +86,22 @@ class Trainer:
         if decay is None or steps_done == 0:
             return self.parameters
         return self.network.split(scaled(self.arrays["average"], 1 / (1 - decay**steps_done)))
+
+    def watch_parameters(self) -> None:
+        """Notes their values, so that `follow_writes` can tell a caller's write from an update."""
+        if "average" in self.arrays:
+            if self.watched is None:
+                self.watched = self.device.empty((self.network.parameter_count,), "float32")
+            copy(self._state.parameters, self.watched)
+
+    def follow_writes(self, steps_done: int) -> bool:
+        """If a caller has written to the parameters, restarts the average from them. Only their values can show it."""
+        decay, parameters = self.config.optimizer.average_decay, self._state.parameters
+        if decay is None or self.watched is None or float(field_loss(parameters, self.watched, "l1")[0]) == 0:
+            return False
+        copy(scaled(parameters, 1 - decay**steps_done), self.arrays["average"])
+        self.watch_parameters()
+        return True
 
     def _add_loss_gradients(self, x: Tensor, target: Tensor) -> Tensor:
         features = self.network.features(x, self.parameters, self.dtype)
