@@ -160,7 +160,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, text, cause):
         ({"optimizer": {"otype": "Ema", "nested": {"otype": "EMA"}}}, tw.UnsupportedError, "second Ema"),
         ({"optimizer": {"adabound": True}}, tw.UnsupportedError, "adabound"),
         ({"network": {"feedback_alignment": True}}, tw.UnsupportedError, "feedback_alignment"),
-        ({"encoding": {"otype": "Grid", "stochastic_interpolation": True}}, tw.UnsupportedError, "stochastic"),
+        ({"encoding": {"otype": "Grid", "fixed_point_pos": True}}, tw.UnsupportedError, "fixed_point_pos"),
         ({"encoding": {"otype": "Grid", "hash": "Rng"}}, tw.UnsupportedError, "'Rng'.*CoherentPrime"),
         ({"encoding": {**composite({}), "reduction": "Sum"}}, tw.UnsupportedError, "'Sum'"),
         ({"rgb_network": {}}, tw.UnsupportedError, "'rgb_network'.*NeRF"),
@@ -170,6 +170,11 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, text, cause):
 def test_a_mistake_is_named(config, error, message):
     with pytest.raises(error, match=message):
         tw.Field(2, 1, config, device="cpu")
+
+
+def test_adam_takes_all_of_tiny_cuda_nns_settings():
+    keys = {"gradient_clipping_magnitude": 2.0, "skip_zero_grad_non_matrix_params": False, "non_matrix_l2_reg": 0.5}
+    assert build_config(2, 1, {"optimizer": keys}).optimizer.adam == Adam(**keys)
 
 
 def test_a_key_of_another_otype_is_pointed_out():

@@ -244,8 +244,45 @@ def test_misuse_is_named():
         field()(torch.rand(5, 3))
     with pytest.raises(ValueError, match=r"float16, torch\.float32 or None"):
         tcnn.Encoding(2, GRID, dtype=torch.bfloat16)
-    with pytest.raises(ValueError, match="did you mean 'n_neurons'"):
-        tcnn.Network(2, 3, {"otype": "FullyFusedMLP", "n_neuron": 64})
+    with pytest.raises(ValueError, match=r"parts of a Sum must have one width, got \[2, 24\]"):
+        tcnn.Encoding(3, reduced("Sum", {"otype": "Identity"}, {"otype": "TriangleWave"}))
+
+
+def test_what_tiny_cuda_nn_ignores_is_ignored_with_one_warning():
+    progressive = {"include_xyz": True, "start_level": 4, "start_step": 0, "update_steps": 1000}
+    encoding = GRID | progressive | {"n_dims_to_encode": 3, "base_resolution": 4.7, "stochastic_interpolation": True}
+    network = NETWORK | {"sphere_init": False, "n_neuron": 64, "n_output_dims": 9}
+    with pytest.warns(UserWarning) as caught:
+        module = tcnn.NetworkWithInputEncoding(2, 3, encoding, network)
+    (warning,) = caught
+    named = *progressive, "n_dims_to_encode is 3", "4.7 to 4", "sphere_init", "mean 'n_neurons'", "n_output_dims is 9"
+    assert all(words in str(warning.message) for words in named) and warning.filename == __file__
+    x = torch.rand(9, 2, device=module.params.device)
+    assert torch.equal(module(x), tcnn.NetworkWithInputEncoding(2, 3, GRID, NETWORK)(x))
+    with pytest.warns(UserWarning, match=r"nested\[0\]: HashGrid ignores 'include_xyz'"):
+        assert tcnn.Encoding(2, {"otype": "Composite", "nested": [GRID | progressive]}).n_output_dims == 4
+
+
+def test_no_hidden_layer_needs_no_neurons():
+    module = tcnn.Network(16, 3, {"otype": "CutlassMLP", "n_hidden_layers": 0, "n_neurons": 0})
+    x = torch.rand(9, 16, device=module.params.device)
+    assert_near(module(x), (x @ module.params.view(16, 16)[:3].T).detach().cpu())
+
+
+def reduced(reduction, *parts):
+    nested = [{"n_dims_to_encode": 2, "dims_to_encode_begin": at} | part for at, part in enumerate(parts)]
+    return {"otype": "Composite", "reduction": reduction, "nested": nested}
+
+
+@pytest.mark.parametrize(("reduction", "combine"), [("Sum", torch.add), ("product", torch.mul)])
+def test_an_encoding_sums_or_multiplies_its_parts(reduction, combine):
+    module = tcnn.Encoding(3, reduced(reduction, GRID, GRID))
+    table, x = torch.randn(module.params.shape, requires_grad=True), torch.rand(9, 3)
+    module.load_state_dict({"params": table})
+    expected = combine(*map(plain_grid, (x[:, :2], x[:, 1:]), table.chunk(2)))
+    (found := module(x.to(module.params.device))).sum().backward()
+    assert_near(found, expected.detach())
+    assert_near(module.params.grad, torch.autograd.grad(expected.sum(), table)[0])
 
 
 @pytest.mark.gpu

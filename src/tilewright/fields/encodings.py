@@ -34,20 +34,42 @@ class _Block(NamedTuple):
         return self._replace(parts=self.parts[: self.gap] + padding + self.parts[self.gap :])
 
 
-def build_encoding(in_dims: int, config: object, alignment: int | None = None) -> Encoding:
+def build_encoding(
+    in_dims: int, config: object, alignment: int | None = None, ignored: list[str] | None = None
+) -> Encoding:
     """The parts for points of `in_dims` columns, padded to a multiple of any `alignment`."""
-    component = Component("encoding", config)
-    if component.has("n_dims_to_encode") and component["n_dims_to_encode"] != in_dims:
-        raise ValueError(f"encoding: n_dims_to_encode is {component['n_dims_to_encode']}, but a point has {in_dims}")
-    if component["dims_to_encode_begin"]:
-        raise ValueError("encoding: dims_to_encode_begin is for the nested parts of a Composite")
-    block = _block(component, in_dims, 0, 0)
+    block = _block(_outermost(in_dims, config, ignored), in_dims, 0, 0)
     if alignment is not None:
         block = block.padded(-width_of(block.parts) % math.lcm(alignment, block.alignment))
-    if not 1 <= (width := width_of(block.parts)) <= MAX_WIDTH:
+    return _checked(block.parts, in_dims)
+
+
+def build_reduced_encoding(in_dims: int, config: object, ignored: list[str]) -> tuple[Encoding, str | None, int]:
+    """Also takes a Composite that reduces: returns its operands side by side, "sum" or "prod", and their count."""
+    component = _outermost(in_dims, config, ignored)
+    reductions = {"Concatenation": None, "Sum": "sum", "Product": "prod"}
+    if component.otype != "Composite" or not (reduction := component.choice("reduction", reductions)):
+        return _checked(_block(component, in_dims, 0, 0).parts, in_dims), None, 1
+    blocks = [_block(part, count, start, 1) for part, start, count in _nested(component, in_dims)]
+    alignment = math.lcm(*(block.alignment for block in blocks))
+    operands = [block.padded(-width_of(block.parts) % alignment).parts for block in blocks]
+    if len(set(widths := [width_of(parts) for parts in operands])) > 1:
+        raise ValueError(f"encoding: the parts of a {component['reduction']} must have one width, got {widths}")
+    return _checked(sum(operands, ()), in_dims), reduction, len(operands)
+
+
+def _outermost(in_dims: int, config: object, ignored: list[str] | None) -> Component:
+    component = Component("encoding", config, ignored=ignored)
+    component.overruled("n_dims_to_encode", in_dims)
+    component.overruled("dims_to_encode_begin", 0)
+    return component
+
+
+def _checked(parts: Encoding, in_dims: int) -> Encoding:
+    if not 1 <= (width := width_of(parts)) <= MAX_WIDTH:
         raise ValueError(f"encoding: it must give from 1 to {MAX_WIDTH:,} features, but gives {width:,}")
-    check_encoding(block.parts, in_dims)
-    return block.parts
+    check_encoding(parts, in_dims)
+    return parts
 
 
 def _block(component: Component, dims: int, first: int, depth: int) -> _Block:
@@ -55,6 +77,8 @@ def _block(component: Component, dims: int, first: int, depth: int) -> _Block:
     if otype == "Empty":
         return _Block((), 0)
     if otype in ("Composite", "NRC", "OneBlobFrequency"):
+        if otype == "Composite":
+            component.choice("reduction", {"Concatenation": None}, lacking=("Sum", "Product"))
         if depth == _MAX_NESTING:
             raise ValueError(f"{component.where}: composites may be nested {_MAX_NESTING} deep")
         blocks = [_block(part, count, first + start, depth + 1) for part, start, count in _nested(component, dims)]
@@ -80,7 +104,9 @@ def _block(component: Component, dims: int, first: int, depth: int) -> _Block:
 def _grid(component: Component, dims: int, first: int) -> Grid:
     if not 1 <= dims <= 4:
         raise ValueError(f"{component.where}: a grid has 1 to 4 dimensions, got {dims}; a Composite can split them")
-    component.require_off("stochastic_interpolation", "fixed_point_pos")
+    component.require_off("fixed_point_pos")
+    # It only samples one corner's share of the table's gradient. Either way, we give the exact gradient.
+    component.flag("stochastic_interpolation")
     storage = _STORAGES.get(component.otype.removesuffix("Grid"), "hash")
     if component.has("type"):
         storage = component.choice("type", _STORAGES)
@@ -100,7 +126,7 @@ def _grid(component: Component, dims: int, first: int) -> Grid:
 
 def _levels(component: Component, features: int) -> int:
     given = [key for key in ("n_levels", "n_features", "n_grid_features") if component.has(key)]
-    if len(given) > 1:
+    if len(given) > 1 and "n_levels" in given:
         raise ValueError(f"{component.where}: give one of {' and '.join(given)}, since each decides the other")
     if not given:
         return 16
@@ -115,7 +141,7 @@ def _levels(component: Component, features: int) -> int:
 def _nested(composite: Component, dims: int) -> list[tuple[Component, int, int]]:
     """Each part that has columns, with the first of them and their count."""
     where, listed = composite.where, _listed(composite)
-    parts = [Component("encoding", values, f"{where}.nested[{index}]") for index, values in enumerate(listed)]
+    parts = [Component("encoding", each, f"{where}.nested[{at}]", composite.ignored) for at, each in enumerate(listed)]
     counts = [part.count("n_dims_to_encode", 0, dims) if part.has("n_dims_to_encode") else None for part in parts]
     is_placed = any(part.has("dims_to_encode_begin") for part in parts)
     if counts.count(None) > (0 if is_placed else 1):
@@ -144,7 +170,6 @@ def _listed(composite: Component) -> Sequence[Mapping[str, Any]]:
             {"otype": "OneBlob", "n_dims_to_encode": 5, "n_bins": composite["n_bins"]},
             {"otype": "Identity"},
         ]
-    composite.choice("reduction", {"Concatenation": None}, lacking=("Sum", "Product"))
     if not isinstance(composite["nested"], Sequence) or isinstance(composite["nested"], str):
         raise TypeError(f'{composite.where}: a Composite needs "nested", a list of encodings')
     return composite["nested"]

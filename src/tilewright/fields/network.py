@@ -1,4 +1,4 @@
-"""An encoding followed by a perceptron, on one flat vector of parameters in tiny-cuda-nn's layout.
+"""An encoding followed by an MLP, on one flat vector of parameters in tiny-cuda-nn's layout.
 
 The vector holds each (out, in) matrix by rows, then the grids' tables. There are no biases. The encoding's width and
 the last matrix's rows are padded to multiples of 16; those spare rows are stored and never computed.
@@ -66,7 +66,7 @@ class Network:
         return Views(matrices, vector[self.matrix_count :] if self.matrix_count < self.parameter_count else None)
 
     def features(self, x: Tensor, parameters: "Views", dtype: str) -> Tensor:
-        """`dtype` is also that of the products which take them."""
+        """`dtype` is also that of the matmuls which take them."""
         return encode(x, parameters.table, self.encoding, out_dtype=dtype)
 
     def outputs(self, features: Tensor, parameters: "Views", dtype: str) -> Tensor:
@@ -75,7 +75,7 @@ class Network:
     def tracked_outputs(self, x: Tensor, parameters: "Views") -> Tensor:
         """For autograd to differentiate to any order. It has no loss scale, so this is in float32.
 
-        The products are torch's own: higher derivatives need the activations that a fused kernel does not keep.
+        The matmuls are torch's own: higher derivatives need the activations that a fused kernel does not keep.
         """
         return reference.forward(
             self.features(x, parameters, "float32"), self.form.layers(parameters.matrices), "float32"
@@ -116,15 +116,17 @@ class Views:
     table: Tensor | None
 
 
-def build_network(in_dims: int, out_dims: int, encoding_config: object, network_config: object) -> Network:
+def build_network(
+    in_dims: int, out_dims: int, encoding_config: object, network_config: object, ignored: list[str] | None = None
+) -> Network:
     """Checks every size, and allocates nothing."""
-    encoding = build_encoding(in_dims, encoding_config, _ALIGNMENT)
-    component = Component("network", network_config)
+    encoding = build_encoding(in_dims, encoding_config, _ALIGNMENT, ignored)
+    component = Component("network", network_config, ignored=ignored)
     component.require_off("feedback_alignment")
-    for key, sizes in (("n_input_dims", (in_dims, width_of(encoding))), ("n_output_dims", (out_dims,))):
-        if component.has(key) and component[key] not in sizes:
-            raise ValueError(f"network: {key} is {component[key]}, but the argument says {sizes[0]}; remove that key")
-    hidden = [component.count("n_neurons", 1, MAX_WIDTH)] * component.count("n_hidden_layers", 0, MAX_HIDDEN_LAYERS)
+    component.overruled("n_input_dims", in_dims, width_of(encoding))
+    component.overruled("n_output_dims", out_dims)
+    layers = component.count("n_hidden_layers", 0, MAX_HIDDEN_LAYERS)
+    hidden = [component.count("n_neurons", 1, MAX_WIDTH)] * layers if layers else []
     widths = [width_of(encoding), *hidden, ceil_div(out_dims, _ALIGNMENT) * _ALIGNMENT]
     shapes = tuple((rows, columns) for columns, rows in pairwise(widths))
     activation, last = (component.choice(key, _ACTIVATIONS) for key in ("activation", "output_activation"))

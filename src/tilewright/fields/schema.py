@@ -19,7 +19,7 @@ class Kind(NamedTuple):
     default: str
     # Each otype's keys, with their defaults. None means that the key has none, or that other keys decide it.
     otypes: dict[str, dict[str, Any]]
-    # tiny-cuda-nn has these otypes, and we do not.
+    # tiny-cuda-nn or instant-ngp has these otypes, and we do not.
     lacking: tuple[str, ...] = ()
 
 
@@ -50,6 +50,7 @@ KINDS = {
             "Composite": _PLACE | {"nested": None, "reduction": "Concatenation"},
             **dict.fromkeys(("NRC", "OneBlobFrequency"), _RADIANCE_CACHE),
         },
+        ("Takikawa",),
     ),
     "network": Kind(
         "MLP", dict.fromkeys(("FullyFusedMLP", "CutlassMLP", "MegakernelMLP", "MLP"), _MLP), ("CutlassResNet", "ResNet")
@@ -73,16 +74,24 @@ def spelling_of(name: object, names: Collection[str]) -> str | None:
 
 
 def unknown(where: str, what: str, name: object, names: Collection[str]) -> ValueError:
+    return ValueError(f"{where}: unknown {what} {_with_hint(name, names)}; choose from {', '.join(names)}")
+
+
+def _with_hint(name: object, names: Collection[str]) -> str:
     lowered = {known.lower(): known for known in names}
-    close = difflib.get_close_matches(str(name).lower(), lowered, n=1)
-    hint = f" (did you mean {lowered[close[0]]!r}?)" if close else ""
-    return ValueError(f"{where}: unknown {what} {name!r}{hint}; choose from {', '.join(names)}")
+    close = difflib.get_close_matches(str(name).lower(), lowered, n=1, cutoff=0.7)
+    ends = [known for known in names if known.endswith(f"_{name}")]
+    return f"{name!r} (did you mean {lowered[close[0]] if close else ends[0]!r}?)" if close or ends else repr(name)
 
 
 class Component:
-    """One JSON object with an "otype". Its keys are checked at once, and each value as it is read."""
+    """One JSON object with an "otype". Its keys are checked at once, and each value as it is read.
 
-    def __init__(self, kind: str, values: object, where: str | None = None) -> None:
+    An unknown key is an error, unless there is an `ignored` list. Then it is passed over, as tiny-cuda-nn does, and the
+    list gets a note of it.
+    """
+
+    def __init__(self, kind: str, values: object, where: str | None = None, ignored: list[str] | None = None) -> None:
         self.where = where = where or kind
         if not isinstance(values, Mapping):
             raise TypeError(f'{where} must be an object such as {{"otype": "{KINDS[kind].default}"}}, got {values!r}')
@@ -92,8 +101,13 @@ class Component:
             raise UnsupportedError(f"{where}: the otype {asked!r} is not implemented; choose from {', '.join(otypes)}")
         if (otype := spelling_of(asked, otypes)) is None:
             raise unknown(where, "otype", asked, otypes)
+        self.otype, self.ignored = otype, ignored
+        self._values = {**otypes[otype], **values}
         keys = ["otype", *otypes[otype]]
-        if strays := [key for key in values if key not in keys]:
+        strays = [key for key in values if key not in keys]
+        if strays and ignored is not None:
+            ignored.append(f"{where}: {otype} ignores {', '.join(_with_hint(key, keys) for key in strays)}")
+        elif strays:
             # Published encodings often keep the keys of an otype that they once had. A grid's "scale" is a slip.
             others = set().union(*otypes.values()) if kind == "encoding" else set()
             for key in strays:
@@ -103,8 +117,14 @@ class Component:
             if "otype" not in values:
                 raise ValueError(f'{where}: "otype" is missing, and the default, {otype}, has no use for {listed}')
             warnings.warn(f"{where}: {otype} has no use for {listed}; its keys are {', '.join(keys)}", stacklevel=2)
-        self.otype = otype
-        self._values = {**otypes[otype], **values}
+
+    def overruled(self, key: str, *agreeing: int) -> None:
+        """For a key that the caller's arguments decide, whatever the configuration says."""
+        if self.has(key) and self[key] not in agreeing:
+            conflict = f"{self.where}: {key} is {self[key]}, but the arguments make it {agreeing[0]}"
+            if self.ignored is None:
+                raise ValueError(f"{conflict}; remove that key")
+            self.ignored.append(conflict)
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key]
@@ -114,6 +134,9 @@ class Component:
 
     def count(self, key: str, least: int, most: int) -> int:
         value = self._real(key, "a whole number")
+        if self.ignored is not None and least < value < most and value % 1:
+            self.ignored.append(f"{self.where}: {key} is cut from {value} to {int(value)}")
+            return int(value)
         if not (isinstance(value, Integral) or float(value).is_integer()) or not least <= value <= most:
             raise ValueError(f"{self.where}: {key} must be a whole number from {least} to {most:,}, got {value}")
         return int(value)

@@ -1,6 +1,6 @@
 """A whole network as one autograd function of its points and its flat parameters.
 
-Products are in float16. A first derivative is scaled on its way through them, by a power of two chosen for each batch,
+Matmuls are in float16. A first derivative is scaled on its way through them, by a power of two chosen for each batch,
 and is summed straight into one flat float32 gradient. One that is itself to be differentiated is computed again in
 float32, where nothing needs a scale.
 """

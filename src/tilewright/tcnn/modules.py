@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewright.fields.encodings import build_encoding
+from tilewright.fields.encodings import build_reduced_encoding
 from tilewright.fields.network import TABLE_BOUND, build_network, check_dims, symmetric_uniform
 from tilewright.ops._common.operands import require_count
 from tilewright.ops.encoding import encode
@@ -43,6 +43,10 @@ class Module(torch.nn.Module):
         names = ("n_input_dims", "n_output_dims", "seed", "dtype", "encoding_config", "network_config")
         return ", ".join(f"{name}={getattr(self, name)}" for name in names if hasattr(self, name))
 
+    def _warn_of(self, ignored: list[str], stacklevel: int) -> None:
+        if ignored:
+            warnings.warn(f"{type(self).__name__}, as in tiny-cuda-nn: {'; '.join(ignored)}", stacklevel=stacklevel)
+
     def _start_from(self, values: np.ndarray) -> None:
         self.params = torch.nn.Parameter(torch.from_numpy(values).to("cuda" if torch.cuda.is_available() else "cpu"))
 
@@ -50,20 +54,22 @@ class Module(torch.nn.Module):
         raise NotImplementedError
 
 
-class _Perceptron(Module):
+class _MLP(Module):
     def __init__(self, in_dims: int, out_dims: int, encoding: object, network: Mapping[str, Any], seed: int) -> None:
         check_dims(type(self).__name__, n_input_dims=in_dims, n_output_dims=out_dims)
         super().__init__(int(in_dims), int(out_dims), seed, torch.float16)
         self.network_config = network
-        self._network = build_network(self.n_input_dims, self.n_output_dims, encoding, network)
+        ignored: list[str] = []
+        self._network = build_network(self.n_input_dims, self.n_output_dims, encoding, network, ignored)
+        self._warn_of(ignored, stacklevel=4)
         self._start_from(self._network.initial_parameters(seed))
 
     def _values(self, points: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
         return NetworkFunction.apply(points, params, self._network)
 
 
-class NetworkWithInputEncoding(_Perceptron):
-    """An encoding, then a perceptron. `params` holds the matrices, then the tables."""
+class NetworkWithInputEncoding(_MLP):
+    """An encoding, then an MLP. `params` holds the matrices, then the tables."""
 
     def __init__(
         self,
@@ -77,8 +83,8 @@ class NetworkWithInputEncoding(_Perceptron):
         self.encoding_config = encoding_config
 
 
-class Network(_Perceptron):
-    """A perceptron with no biases. Its input is padded with ones to a multiple of 16 columns."""
+class Network(_MLP):
+    """An MLP with no biases. Its input is padded with ones to a multiple of 16 columns."""
 
     def __init__(
         self, n_input_dims: int, n_output_dims: int, network_config: Mapping[str, Any], seed: int = 1337
@@ -89,20 +95,28 @@ class Network(_Perceptron):
 class Encoding(Module):
     """An encoding alone, whose configuration decides `n_output_dims`. `dtype` is float16 unless it is float32."""
 
+    _reduction: str | None = None
+
     def __init__(
         self, n_input_dims: int, encoding_config: Mapping[str, Any], seed: int = 1337, dtype: torch.dtype | None = None
     ) -> None:
         check_dims("Encoding", n_input_dims=n_input_dims)
         if dtype not in (None, torch.float16, torch.float32):
             raise ValueError(f"Encoding: dtype must be torch.float16, torch.float32 or None, got {dtype!r}")
-        parts = build_encoding(int(n_input_dims), encoding_config)
-        super().__init__(int(n_input_dims), width_of(parts), seed, dtype or torch.float16)
+        ignored: list[str] = []
+        parts, reduction, operands = build_reduced_encoding(int(n_input_dims), encoding_config, ignored)
+        super().__init__(int(n_input_dims), width_of(parts) // operands, seed, dtype or torch.float16)
+        self._warn_of(ignored, stacklevel=3)
+        self._reduction = reduction
         self.encoding_config, self._parts = encoding_config, parts
         self._start_from(symmetric_uniform(table_size(parts), seed) * np.float32(TABLE_BOUND))
 
     def _values(self, points: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
-        if params.numel():
-            return encode(points, params, self._parts, out_dtype=self.dtype)
-        features = encode(points, None, self._parts, out_dtype=self.dtype)
+        table = params if params.numel() else None
+        features = encode(points, table, self._parts, out_dtype=torch.float32 if self._reduction else self.dtype)
+        if self._reduction:
+            operands = features.unflatten(1, (-1, self.n_output_dims))
+            features = getattr(operands, self._reduction)(dim=1).to(self.dtype)
         # Empty parameters get a gradient too, as in tinycudann. DistributedDataParallel waits for it.
-        return features + params.sum() if params.requires_grad and torch.is_grad_enabled() else features
+        is_unreached = table is None and params.requires_grad and torch.is_grad_enabled()
+        return features + params.sum() if is_unreached else features
