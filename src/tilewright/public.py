@@ -13,10 +13,10 @@ from tilewright.ops.mlp import mlp, mlp_backward
 from tilewright.ops.moe import grouped_linear, moe, moe_combine, moe_dispatch, moe_route
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
-from tilewright.ops.quantized import quantize
 from tilewright.ops.rope import rope, rope_and_cache, write_kv
 from tilewright.ops.rows import gather_rows, scatter_add_rows, scatter_copy_rows
 from tilewright.ops.sampling import random_state, sample
+from tilewright.quant.quantize import quantize
 from tilewright.quant.weight import Quantized
 from tilewright.runtime.arrays import asarray, record, synchronize, to_numpy, zeros
 from tilewright.runtime.device import DeviceInfo

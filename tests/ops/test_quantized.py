@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.ops.quantized.testing.cases import random_rows
+from tilewright.ops._common.quantized_data import random_rows
 from tilewright.quant import encoding
 from tilewright.quant.blocks import from_blocks
 from tilewright.quant.formats import FORMATS
@@ -31,7 +31,7 @@ def test_any_blocks_decode_to_the_bits_that_the_gguf_package_gives(device):
     for format in FORMATS.values():
         # With bit 6 of both its bytes clear, a float16 is finite.
         data = np.random.default_rng(1).integers(0, 256, (2, 512 // format.block, format.file_bytes), np.uint8)
-        scale_bytes = np.s_[-2:] if format.name == "q6_k" else np.s_[: 2 + 2 * format.has_floor]
+        scale_bytes = np.s_[-2:] if format.name == "q6_k" else np.s_[: 2 + 2 * format.has_min]
         data[..., scale_bytes] &= 0xBF
         parts.append(Rows(tw.asarray(from_blocks(data.reshape(2, -1), format), device=device), format))
         expected.append(gguf.dequantize(data.reshape(2, -1), gguf_type(format.name)))
@@ -78,7 +78,7 @@ def test_zeros_stay_zeros(name):
 def test_a_stack_in_pieces_stays_on_its_device_with_its_dtype(device, monkeypatch):
     stack = tw.asarray(normal(2, 5, 64), "bfloat16", device=device)
     expected = [tw.quantize(matrix, "q8_0").dequantize() for matrix in tw.to_numpy(stack)]
-    monkeypatch.setattr("tilewright.ops.quantized._WEIGHTS_READ_AT_ONCE", 3 * 64)
+    monkeypatch.setattr("tilewright.quant.quantize._WEIGHTS_READ_AT_ONCE", 3 * 64)
     monkeypatch.setattr(encoding, "_WEIGHTS_AT_ONCE", 2 * 64)
     packed = tw.quantize(stack, "q8_0")
     assert (packed.device, packed.shape, dtype_of(packed)) == (stack.device, (2, 5, 64), "bfloat16")

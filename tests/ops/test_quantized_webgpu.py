@@ -6,8 +6,8 @@ import pytest
 import tilewright as tw
 from tilewright.check import run_case
 from tilewright.ops._common.case import Case, integers, map_data, normal
+from tilewright.ops._common.quantized_data import random_rows, random_weight
 from tilewright.ops.norm.contract import Norm
-from tilewright.ops.quantized.testing.cases import random_rows, random_weight
 from tilewright.quant.formats import FORMATS
 from tilewright.quant.packing import Fields, decode, pack
 from tilewright.quant.weight import Quantized, Rows

@@ -17,8 +17,8 @@ from tilewright.llm.models.llama import Part, Weights
 from tilewright.llm.models.rotary import longest_context
 from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.ops._common.case import normal
+from tilewright.ops._common.quantized_data import random_rows
 from tilewright.ops.elementwise import copy
-from tilewright.ops.quantized.testing.cases import random_rows
 from tilewright.quant.formats import Format
 from tilewright.quant.weight import Quantized, Rows
 from tilewright.runtime.arrays import asarray, zeros

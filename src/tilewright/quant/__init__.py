@@ -1,1 +1,1 @@
-"""Block-quantised weights: their formats, packing and encoding. The kernels that read them belong to the ops."""
+"""Block-quantised weights: their formats, and how each back end decodes them. The matmuls belong to the ops."""

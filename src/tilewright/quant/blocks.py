@@ -9,12 +9,12 @@ from tilewright.quant.packing import NIBBLES, ONES, Fields, pack
 def from_blocks(data: np.ndarray, format: Format) -> np.ndarray:
     """`data` is uint8, with a row of blocks for each row of the matrix."""
     rows, count = len(data), data.shape[1] // format.file_bytes
-    quads, steps, scales = _READERS[format.name](data.reshape(rows * count, format.file_bytes))
+    quads, sub_scales, scales = _READERS[format.name](data.reshape(rows * count, format.file_bytes))
     codes = np.ascontiguousarray(quads).view(np.uint8).reshape(rows, count * format.block)
-    return pack(Fields(codes, steps, scales), format)
+    return pack(Fields(codes, sub_scales, scales), format)
 
 
-# Each gives the codes, four to a word, the steps and the scales.
+# Each gives the codes, four to a word, the sub-scales and the scales.
 _Read = tuple[np.ndarray, np.ndarray | None, np.ndarray]
 
 
@@ -39,7 +39,7 @@ def _q4_0(blocks: np.ndarray) -> _Read:
 def _q5(blocks: np.ndarray) -> _Read:
     start = blocks.shape[1] - 20
     fifths = np.unpackbits(blocks[:, start : start + 4], axis=1, bitorder="little").view(np.uint32)
-    # GGUF adds this format's floor, where it subtracts the others'.
+    # GGUF adds this format's min, where it subtracts the others'.
     scales = _view(blocks, 0, start, np.float16) * np.array([1, -1], np.float16)[: start // 2]
     return _nibbles(_view(blocks, start + 4, start + 20), 4) | fifths << 4, None, scales
 
@@ -49,9 +49,12 @@ def _q4_k_or_q5_k(blocks: np.ndarray) -> _Read:
     if blocks.shape[1] > 144:
         fifths = _view(blocks, 16, 48)[:, None] >> np.arange(8, dtype=np.uint32)[:, None] & ONES
         quads |= fifths.reshape(quads.shape) << 4
-    # Twelve bytes hold sixteen steps of 6 bits. The last four groups' top two bits are above the first four's.
-    steps, floors, rest = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
-    pairs = [np.hstack([own & 63, low | own >> 6 << 4]) for own, low in ((steps, rest & 15), (floors, rest >> 4))]
+    # Twelve bytes hold eight sub-scales and eight sub-mins of 6 bits.
+    # The last four groups' top two bits are above the first four's.
+    sub_scales, sub_mins, rest = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+    pairs = [
+        np.hstack([own & 63, low | own >> 6 << 4]) for own, low in ((sub_scales, rest & 15), (sub_mins, rest >> 4))
+    ]
     return quads, np.stack(pairs, axis=-1), _view(blocks, 0, 4, np.float16)
 
 

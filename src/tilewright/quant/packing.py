@@ -13,8 +13,8 @@ class Fields(NamedTuple):
     """Each has a row for each of the matrix's."""
 
     codes: np.ndarray  # uint8, one a weight
-    steps: np.ndarray | None  # uint8, two a group
-    scales: np.ndarray  # float16, one a block, or two with a floor
+    sub_scales: np.ndarray | None  # uint8, two a group
+    scales: np.ndarray  # float16, one a block, or two with a min
 
 
 def pack(fields: Fields, format: Format) -> np.ndarray:
@@ -32,8 +32,8 @@ def pack(fields: Fields, format: Format) -> np.ndarray:
         extra = format.bits - 4
         tops = (quads >> 4 & ONES * (2**extra - 1)).reshape(rows, width // GROUP * extra, 8 // extra)
         fill(planes.high, sum(tops[..., quad] << extra * quad for quad in range(8 // extra)))  # type: ignore[arg-type]
-    if fields.steps is not None:
-        fill(planes.steps, fields.steps)
+    if fields.sub_scales is not None:
+        fill(planes.sub_scales, fields.sub_scales)
     fill(planes.scales, fields.scales)
     return words.view(np.int32)
 
@@ -51,11 +51,11 @@ def decode(words: np.ndarray, format: Format, width: int) -> np.ndarray:
         quads |= (tops & ONES * (2**extra - 1)).reshape(quads.shape) << 4
     codes = np.ascontiguousarray(quads).view(np.uint8).reshape(rows, groups, 2, GROUP // 2).astype(np.float32)
 
-    blocks, halves = width // format.block, 1 + format.has_floor
+    blocks, halves = width // format.block, 1 + format.has_min
     scales = words.view(np.float16)[:, 2 * planes.scales :][:, : blocks * halves].reshape(rows, blocks, halves)
     factors = np.repeat(scales.astype(np.float32), format.block // GROUP, axis=1)
-    if format.has_steps:
-        factors = factors * words.view(np.int8)[:, 4 * planes.steps :][:, : 2 * groups].reshape(rows, groups, 2)
-    if format.has_floor:
+    if format.has_sub_scales:
+        factors = factors * words.view(np.int8)[:, 4 * planes.sub_scales :][:, : 2 * groups].reshape(rows, groups, 2)
+    if format.has_min:
         return (codes * factors[..., :1, None] - factors[..., 1:, None]).reshape(rows, width)
-    return ((codes - format.zero) * factors[..., None]).reshape(rows, width)
+    return ((codes - format.zero_point) * factors[..., None]).reshape(rows, width)

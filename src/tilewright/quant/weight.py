@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewright.quant.formats import Format
-from tilewright.spec import Shape, Tensor
+from tilewright.quant.packing import decode
+from tilewright.runtime.arrays import to_numpy
+from tilewright.runtime.registry import backend_of, device_of
+from tilewright.spec import FLOATS, NUMPY_DTYPES, Shape, Tensor, dtype_name
 
 
 class Rows(NamedTuple):
@@ -19,7 +24,7 @@ class Quantized:
     """Made by `tw.quantize` and `tw.load`. `linear`, `gather_rows`, `grouped_linear` and `moe` take it as a weight.
 
     `dtype` names the floats that it stands for. `parts` holds its rows in order: a checkpoint may give the queries,
-    keys and values of one product different formats. A stack of experts, or a gated weight, has one part.
+    keys and values of one matmul different formats. A stack of experts, or a gated weight, has one part.
     """
 
     parts: tuple[Rows, ...]
@@ -44,9 +49,19 @@ class Quantized:
 
     def dequantize(self, dtype: object = None) -> Tensor:
         """The values as a dense array on the same device, in `dtype` or else its own."""
-        from tilewright.ops.quantized import dequantize
+        name = self.dtype if dtype is None else dtype_name(dtype)
+        if name not in FLOATS:
+            raise TypeError(f"dequantize: dtype must be a float dtype, got {name}")
+        backend = backend_of(stored(self))
+        if backend == "triton":
+            from tilewright.quant.triton.dequantize import dequantize
 
-        return dequantize(self, dtype)
+            return dequantize(self, name)
+        if backend == "webgpu":
+            from tilewright.quant.shaders import webgpu
+
+            return webgpu.dequantize(self, name)
+        return dense(self, name)
 
     def __repr__(self) -> str:
         return (
@@ -57,6 +72,17 @@ class Quantized:
 def stored(weight: Tensor) -> Tensor:
     """An array that says where a weight is, dense or not."""
     return weight.parts[0].words if isinstance(weight, Quantized) else weight
+
+
+def dense(weight: Tensor, dtype: str = "float32") -> Tensor:
+    """For the references: a quantised weight's values, decoded on the host, or a dense weight as it is."""
+    if not isinstance(weight, Quantized):
+        return weight
+    is_numpy = isinstance(stored(weight), np.ndarray)
+    rows = [decode(words if is_numpy else to_numpy(words), format, weight.shape[-1]) for words, format in weight.parts]
+    with np.errstate(over="ignore"):
+        values = np.concatenate(rows).reshape(weight.shape).astype(NUMPY_DTYPES[dtype], copy=False)
+    return values if is_numpy else device_of(stored(weight)).upload(values)
 
 
 def is_packed(backend: str, *weights: Tensor) -> bool:

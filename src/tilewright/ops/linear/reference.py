@@ -7,7 +7,7 @@ from tilewright.ops.activation.reference import activate
 from tilewright.ops.linear import contract
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
-from tilewright.ops.quantized.reference import dense
+from tilewright.quant.weight import dense
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["linear"]

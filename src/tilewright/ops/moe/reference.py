@@ -8,7 +8,7 @@ from tilewright.ops._common.operands import autocast
 from tilewright.ops.activation.reference import activate, sigmoid
 from tilewright.ops.linear.reference import product
 from tilewright.ops.moe import contract
-from tilewright.ops.quantized.reference import dense
+from tilewright.quant.weight import dense
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["grouped_linear", "moe", "moe_combine", "moe_dispatch", "moe_route"]

@@ -4,7 +4,7 @@ from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.rows import contract
-from tilewright.quant.weight import is_packed, stored
+from tilewright.quant.weight import stored
 from tilewright.spec import Tensor
 
 __all__ = ["gather_rows", "scatter_add_rows", "scatter_copy_rows"]
@@ -19,7 +19,7 @@ def gather_rows(table: Tensor, idx: Tensor) -> Tensor:
     """
     backend = common_backend("gather_rows", stored(table), idx)
     contract.check_gather(table, idx)
-    return kernels("quantized" if is_packed(backend, table) else "rows", backend).gather(table, idx)
+    return kernels("rows", backend).gather(table, idx)
 
 
 @fast_path

@@ -4,7 +4,7 @@
 // float32 y, with no epilogue, and join.wgsl finishes them. `params.rows` counts y's rows, and `x_rows` those of x.
 #include "tile.wgsl"
 #include "epilogue.wgsl"
-#from "ops/quantized/shaders/matrix.wgsl" import matrix
+#from "quant/shaders/matrix.wgsl" import matrix
 {{ matrix("weight", PARTS, DEPTH) }}
 
 var<private> first_row: u32;

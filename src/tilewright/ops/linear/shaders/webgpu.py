@@ -8,8 +8,8 @@ from tilewright.ops.linear.contract import result_shape
 from tilewright.ops.linear.shaders.webgpu_gemm import Epilogue, multiply_tiles
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.shaders.webgpu import normalize
-from tilewright.ops.quantized.shaders.webgpu_operands import Part, Weight, bind
 from tilewright.quant.formats import GROUP
+from tilewright.quant.shaders.webgpu import Part, Weight, bind
 from tilewright.quant.weight import Quantized
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule

@@ -7,7 +7,7 @@
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("sum4", "vec4f", "sum") }}
 #if PARTS
-#from "ops/quantized/shaders/dot.wgsl" import group_dot
+#from "quant/shaders/dot.wgsl" import group_dot
 {{ group_dot("gate_up", PARTS) }}
 #endif
 

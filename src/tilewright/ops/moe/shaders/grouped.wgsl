@@ -5,7 +5,7 @@
 // tile.wgsl has the product's loop. It calls the three `tile_` functions here, to load each side and to store.
 #include "ops/linear/shaders/tile.wgsl"
 #include "ops/activation/shaders/functions.wgsl"
-#from "ops/quantized/shaders/matrix.wgsl" import matrix
+#from "quant/shaders/matrix.wgsl" import matrix
 {{ matrix("weight", PARTS, DEPTH) }}
 
 var<private> first_row: u32;

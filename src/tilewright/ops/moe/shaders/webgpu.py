@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright.ops.moe.contract import BAD_EXPERT, BAD_OFFSETS, BAD_SLOT
 from tilewright.ops.moe.shaders import webgpu_few_tokens
-from tilewright.ops.quantized.shaders.webgpu_operands import Weight, bind
+from tilewright.quant.shaders.webgpu import Weight, bind
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array

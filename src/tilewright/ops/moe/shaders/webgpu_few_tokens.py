@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.ops.moe.contract import BAD_EXPERT
-from tilewright.ops.quantized.shaders.webgpu_operands import Weight, bind
+from tilewright.quant.shaders.webgpu import Weight, bind
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array

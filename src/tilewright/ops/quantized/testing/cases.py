@@ -1,40 +1,14 @@
 """Cases for each op that takes a quantised weight."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from tilewright.ops._common.case import Case, Data, Layout, Workload, given, integers, normal
+from tilewright.ops._common.case import Case, Layout, Workload, given, integers, normal
+from tilewright.ops._common.quantized_data import every_format, mixed_weight, random_weight
 from tilewright.ops.norm.contract import Norm
-from tilewright.quant.formats import FORMATS, GROUP
-from tilewright.quant.packing import Fields, pack
-from tilewright.quant.weight import Quantized, Rows
-from tilewright.spec import Shape
-
-
-def random_rows(name: str, rows: int, width: int) -> Rows:
-    """Any codes and steps, with scales that keep a product's results near 1."""
-    format = FORMATS[name]
-
-    def draw(rng: np.random.Generator) -> np.ndarray:
-        codes = rng.integers(0, 2**format.bits, (rows, width), np.uint8)
-        steps = rng.integers(0, 64 if format.has_floor else 256, (rows, 2 * width // GROUP), np.uint8)
-        size = 2 ** (2 - format.bits) / math.sqrt(width) / (40 if format.has_steps else 1)
-        scales = size * rng.uniform(-1, 1, (rows, width // format.block, 1))
-        scales = np.concatenate([scales, scales * 2 ** (format.bits - 1)], axis=-1) if format.has_floor else scales
-        return pack(Fields(codes, steps if format.has_steps else None, scales.astype(np.float16)), format)
-
-    return Rows(Data((rows, format.planes(width).row_words), "int32", draw), format)
-
-
-def random_weight(name: str, shape: Shape, dtype: str = "bfloat16") -> Quantized:
-    return Quantized((random_rows(name, math.prod(shape[:-1]), shape[-1]),), shape, dtype)
-
-
-def _joined(width: int, dtype: str = "bfloat16", **rows: int) -> Quantized:
-    parts = tuple(random_rows(name, count, width) for name, count in rows.items())
-    return Quantized(parts, (sum(rows.values()), width), dtype)
+from tilewright.quant.formats import FORMATS
+from tilewright.quant.weight import Quantized
 
 
 def _linear(
@@ -65,14 +39,13 @@ def _linear(
 
 _ON_A_GPU = ("triton", "webgpu")
 _ONLY_ON_CUDA: dict[str, Any] = {"backends": ("triton",), "slow": ("triton",)}
-_SIZES = {name: 3 + index for index, name in enumerate(FORMATS)}
-_EVERY_FORMAT = _joined(512, "float32", **_SIZES)
-_QKV = _joined(768, q4_k=20, q6_k=7)
+_EVERY_FORMAT = every_format(512)
+_QKV = mixed_weight(768, q4_k=20, q6_k=7)
 _ODD = random_weight("q5_0", (38, 96))
 
 _LINEARS = [
     _linear("every format", 1, _EVERY_FORMAT, "float32"),
-    _linear("every format", 33, _joined(256, "float32", **_SIZES), "float32", slow=("webgpu",)),
+    _linear("every format", 33, every_format(256), "float32", slow=("webgpu",)),
     *(_linear("every format, fused", rows, _EVERY_FORMAT, fused=True, slow=_ON_A_GPU) for rows in (2, 19)),
     _linear("two formats, fused", 1, _QKV, fused=True),
     _linear("two formats, fused", 37, _QKV, fused=True, slow=("webgpu",)),
@@ -88,7 +61,7 @@ _LINEARS = [
     _linear("a large x", 1, _QKV, changes={"x": normal((1, 768), "bfloat16", 1e9)}, slow=("webgpu",)),
     _linear("a small x", 1, _QKV, changes={"x": normal((1, 768), "bfloat16", 1e-15)}, slow=("webgpu",)),
     _linear("split along the depth", 5, _QKV, fused=True, force={"triton.quantized_tiles.splits": 4}),
-    _linear("two formats, fused", 400, _joined(64, q4_0=5, q5_1=3), fused=True, slow=("webgpu",)),
+    _linear("two formats, fused", 400, mixed_weight(64, q4_0=5, q5_1=3), fused=True, compiled=True, slow=("webgpu",)),
     _linear("no rows", 0, _QKV, fused=True),
     _linear("no outputs", 1, random_weight("q8_0", (0, 32))),
     _linear("a gradient", 3, _QKV, fused=True, gradients=True, backends=("triton",)),
@@ -96,22 +69,6 @@ _LINEARS = [
         _linear(f"a gradient, {dtype}", 3, _ODD, dtype, gated=True, gradients=True, **_ONLY_ON_CUDA)
         for dtype in ("float32", "float16")
     ),
-]
-
-
-def _gather(name: str, table: Quantized, idx: Data, **settings: Any) -> Case:
-    return Case("gather_rows", f"quantised, {name}", {"table": table, "idx": idx}, **settings)
-
-
-_TABLE = random_weight("q6_k", (9, 768))
-_GATHERS = [
-    _gather("every format", _EVERY_FORMAT, given(np.arange(_EVERY_FORMAT.shape[0] - 1, -2, -1))),
-    _gather("q6_k", _TABLE, integers((3, 7), -1, 9), compiled=True),
-    _gather(
-        "strided int64 indices", random_weight("q5_1", (9, 96), "float16"), integers((9,), -1, 9, "int64", "strided")
-    ),
-    _gather("no indices", _TABLE, integers((2, 0), 0, 9)),
-    *(_gather(f"index {bad}", _TABLE, given([0, bad, 8]), faults=True) for bad in (9, -2)),
 ]
 
 
@@ -184,7 +141,7 @@ _LAYERS = [
     _moe("expert 4", 1, ("q4_k", "q5_0"), changes={"experts": given([[0, 4, 1]])}, faults=True),
 ]
 
-CASES = [*_LINEARS, *_GATHERS, *_GROUPS, *_LAYERS]
+CASES = [*_LINEARS, *_GROUPS, *_LAYERS]
 
 
 def _workload(name: str, rows: int, outputs: int, depth: int) -> Workload:

@@ -14,7 +14,6 @@ from tilewright.ops.moe.triton import binding as dense_moe
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.triton.binding import normalize
 from tilewright.ops.quantized.triton import ops as triton_ops
-from tilewright.ops.rows.triton import binding as dense_rows
 from tilewright.quant.weight import Quantized, Rows, stored
 from tilewright.runtime.triton.binding import bind, needs_gradient
 from tilewright.spec import Tensor, ceil_div, dtype_of
@@ -27,12 +26,6 @@ _SLAB_BYTES, _SLAB_ALIGNMENT = 32 << 20, 128
 def _fake_linear(x: torch.Tensor, words: list[torch.Tensor], *rest: Any) -> torch.Tensor:
     *_, gated, _scale, out_dtype = rest
     return x.new_empty((*x.shape[:-1], _row_count(words) // (2 if gated else 1)), dtype=out_dtype)
-
-
-def _fake_gather(
-    words: list[torch.Tensor], _formats: str, idx: torch.Tensor | None, width: int, dtype: torch.dtype
-) -> torch.Tensor:
-    return words[0].new_empty((_row_count(words), width) if idx is None else (*idx.shape, width), dtype=dtype)
 
 
 def _fake_grouped(x: torch.Tensor, words: torch.Tensor, _format: str, offsets: torch.Tensor) -> torch.Tensor:
@@ -49,7 +42,6 @@ def _row_count(words: list[torch.Tensor]) -> int:
 
 
 _linear = bind("quantized_linear", triton_ops.linear, fake=_fake_linear)
-_gather = bind("quantized_gather", triton_ops.gather, fake=_fake_gather)
 _grouped = bind("quantized_grouped_linear", triton_ops.grouped, fake=_fake_grouped)
 _layer = bind("quantized_moe", triton_ops.layer, fake=_fake_layer)
 
@@ -58,21 +50,8 @@ def _words(weight: Quantized) -> list[torch.Tensor]:
     return [part.words for part in weight.parts]
 
 
-def expand(weight: Quantized, dtype: str) -> torch.Tensor:
-    # The kernel's float32 values are exact.
-    decoded = torch.float32 if dtype == "float64" else getattr(torch, dtype)
-    rows = _gather(_words(weight), weight.format, None, weight.shape[-1], decoded)
-    return rows.reshape(weight.shape).to(getattr(torch, dtype))
-
-
 def _dense_for(x: torch.Tensor, weight: Tensor) -> torch.Tensor:
-    return expand(weight, dtype_of(x)) if isinstance(weight, Quantized) else weight
-
-
-def gather(table: Quantized, idx: torch.Tensor) -> torch.Tensor:
-    if table.shape[0] == 0:
-        return dense_rows.gather(expand(table, table.dtype), idx)
-    return _gather(_words(table), table.format, idx, table.shape[1], getattr(torch, table.dtype))
+    return weight.dequantize(dtype_of(x)) if isinstance(weight, Quantized) else weight
 
 
 def multiply(

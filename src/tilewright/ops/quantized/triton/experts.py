@@ -13,9 +13,9 @@ from tilewright.ops.moe.triton import config as triton_plans
 from tilewright.ops.moe.triton import gate_up as triton_gate_up
 from tilewright.ops.moe.triton import grouped as triton_grouped
 from tilewright.ops.moe.triton.tiles import Groups
-from tilewright.ops.quantized.triton import gather as triton_gather
 from tilewright.ops.quantized.triton import tiles as triton_tiles
 from tilewright.ops.quantized.triton.epilogue import Epilogue
+from tilewright.quant.triton.dequantize import dequantize_into
 from tilewright.quant.weight import Rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -45,7 +45,7 @@ def _slabs(x: torch.Tensor, stack: Rows, groups: Groups) -> Iterator[tuple[torch
     for first in range(0, num_experts, share):
         end = min(first + share, num_experts)
         slab = scratch[: end - first]
-        triton_gather.decode_rows([stack._replace(words=stack.words[first * lines : end * lines])], None, slab)
+        dequantize_into([stack._replace(words=stack.words[first * lines : end * lines])], slab)
         yield slab, groups.part(first, end)
 
 

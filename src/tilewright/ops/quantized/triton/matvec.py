@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.moe.contract import BAD_EXPERT
-from tilewright.ops.quantized.triton.decode import layout_of, load_tile
 from tilewright.ops.quantized.triton.epilogue import Epilogue, finish, row_of
 from tilewright.ops.quantized.triton.sums import RAISED, group_sums, load_inputs
 from tilewright.quant.formats import GROUP
+from tilewright.quant.triton.decode import layout_of, load_tile
 from tilewright.quant.weight import Rows
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, fault_flag, launch, target_of

@@ -12,7 +12,6 @@ from tilewright.ops.moe.triton.combine import sum_routes
 from tilewright.ops.moe.triton.dispatch import sort_routes
 from tilewright.ops.moe.triton.tiles import Groups
 from tilewright.ops.quantized.triton import experts as triton_experts
-from tilewright.ops.quantized.triton import gather as triton_gather
 from tilewright.ops.quantized.triton import matvec as triton_matvec
 from tilewright.ops.quantized.triton import tiles as triton_tiles
 from tilewright.ops.quantized.triton.epilogue import Epilogue
@@ -58,15 +57,6 @@ def linear(
             triton_tiles.multiply(x, part, epilogue)
         first += len(part.words)
     return y
-
-
-def gather(
-    words: list[torch.Tensor], formats: str, idx: torch.Tensor | None, width: int, dtype: torch.dtype
-) -> torch.Tensor:
-    """With no indices, every row."""
-    gathered = new_output(words[0], (sum(map(len, words)), width) if idx is None else (*idx.shape, width), dtype)
-    triton_gather.decode_rows(_parts(words, formats), idx, gathered)
-    return gathered
 
 
 def grouped(x: torch.Tensor, words: torch.Tensor, format: str, offsets: torch.Tensor) -> torch.Tensor:

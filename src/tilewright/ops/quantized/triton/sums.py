@@ -9,7 +9,7 @@ x, times the norm's weight, is between 2^-51 and 2^53 in size. Smaller values lo
 import triton
 import triton.language as tl
 
-from tilewright.ops.quantized.triton.decode import decode_half, place, tiny_code
+from tilewright.quant.triton.decode import code_shift, decode_half, subnormal_code
 from tilewright.runtime.triton.numerics import load_float
 
 RAISED = tl.constexpr(75)
@@ -33,7 +33,7 @@ def _unbind(x: tl.tensor) -> tuple[tl.tensor, ...]:
 def load_inputs(
     x: tl.tensor, gain: tl.tensor, weight_offset: tl.tensor, groups: tl.tensor, LAYOUT: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Each group's 32 inputs, raised to meet `tiny_code`; the sum of each half of them; and the sum of x²."""
+    """Each group's 32 inputs, raised to meet `subnormal_code`; the sum of each half of them; and the sum of x²."""
     RUN: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
     in_depth = (groups < LAYOUT.groups)[:, None]
     inputs: tl.tuple = ()
@@ -50,7 +50,7 @@ def load_inputs(
             total += tl.sum(run, axis=1)
             values = _unbind(run)
             for index in tl.static_range(RUN):
-                inputs += (values[index] * 2.0 ** (RAISED - place(start + index, LAYOUT.bits)),)
+                inputs += (values[index] * 2.0 ** (RAISED - code_shift(start + index, LAYOUT.bits)),)
         sums += (total,)
     return inputs, sums, squares
 
@@ -70,13 +70,13 @@ def group_sums(
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
     """Σ x * weight over each group of each line, times 2^(RAISED - 149)."""
-    HALVES_DIFFER: tl.constexpr = LAYOUT.has_steps and not LAYOUT.has_floor
+    HALVES_DIFFER: tl.constexpr = LAYOUT.has_sub_scales and not LAYOUT.has_min
     LOWER: tl.constexpr = 2.0 ** (RAISED - 149)
     for half in tl.static_range(2):
         words, slope, offset = decode_half(tile, groups, half, LAYOUT)
         quads = _unbind(words)
         for index in tl.static_range(16):
-            term = tiny_code(quads[index // 4], index % 4) * _for_each_line(inputs[16 * half + index], groups)
+            term = subnormal_code(quads[index // 4], index % 4) * _for_each_line(inputs[16 * half + index], groups)
             if index == 0 and (half == 0 or HALVES_DIFFER):
                 total = term
             else:

@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.moe.triton.tiles import Groups, banded, find_tile, source_rows
-from tilewright.ops.quantized.triton.decode import LOWERED, layout_of, load_values
 from tilewright.ops.quantized.triton.epilogue import Epilogue, finish, row_of
+from tilewright.quant.triton.decode import SCALED_DOWN, layout_of, load_values
 from tilewright.quant.weight import Rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -128,7 +128,7 @@ def quantized_tiles(
     weight_rows = words + row_of(lines, LINES, GATED).to(tl.int64) * LAYOUT.row_words
 
     # Where x's dtype has the range for lowered weights, raising the sums instead saves a multiply for each.
-    RAISE_FIRST: tl.constexpr = LOWERED if x.dtype.element_ty == tl.float16 else 0
+    RAISE_FIRST: tl.constexpr = SCALED_DOWN if x.dtype.element_ty == tl.float16 else 0
     sums = tl.zeros((COLUMNS, ROWS), tl.float32)
     for step in range(first_step, end_step):
         columns = step * _STEP + _dealt_columns()[None, :]
@@ -140,12 +140,12 @@ def quantized_tiles(
         weights = _dealt_weights(rounded(weights, inputs.dtype), WARPS)
         if inputs.dtype == tl.float32:
             # One long chain of float32 additions would lose digits. The multiply keeps Triton from making it.
-            sums += dot(weights, tl.trans(inputs), None, PRECISION) * 2.0**LOWERED
+            sums += dot(weights, tl.trans(inputs), None, PRECISION) * 2.0**SCALED_DOWN
         else:
             sums = dot(weights, tl.trans(inputs), sums, PRECISION)
 
     if x.dtype.element_ty == tl.bfloat16:
-        sums *= 2.0**LOWERED
+        sums *= 2.0**SCALED_DOWN
     sums, first_line = tl.trans(sums), column_tile * COLUMNS
     if parts is None:
         epilogue = y, y_stride, residual_stride, first, scale

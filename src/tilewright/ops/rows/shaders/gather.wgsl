@@ -3,7 +3,7 @@
 // A thread moves the bits of LANES adjacent elements, 16 bytes where the width allows. A row has CHUNKS such pieces.
 // A packed table is decoded on the way. With no idx, every row is taken.
 #if PARTS
-#from "ops/quantized/shaders/matrix.wgsl" import matrix
+#from "quant/shaders/matrix.wgsl" import matrix
 {{ matrix("table", PARTS, WIDTH) }}
 #endif
 

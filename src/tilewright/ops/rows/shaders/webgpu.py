@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.ops.quantized.shaders.webgpu_operands import Weight, bind
 from tilewright.ops.rows.contract import ADD_FAULT, COPY_FAULT, GATHER_FAULT, require_countable, require_own_memory
+from tilewright.quant.shaders.webgpu import Weight, bind
 from tilewright.quant.weight import stored
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.ops._common.case import KERNEL_FLOATS, Case, Data, Layout, Workload, given, integers, normal
 from tilewright.ops.rows.testing import baselines
+from tilewright.ops.rows.testing.quantized_cases import QUANTIZED_GATHERS
 
 
 def _gather(name: str, table: Data, idx: Data | None = None, **settings: Any) -> Case:
@@ -160,6 +161,7 @@ _BOTH_WAYS = ("bfloat16", "width 7", "padded arrays", "transposed arrays", "NaN 
 
 CASES = [
     *_GATHERS,
+    *QUANTIZED_GATHERS,
     *_SCATTERS,
     *(
         replace(case, name=f"{case.name}, as many", force=_AS_MANY, backends=("triton",))

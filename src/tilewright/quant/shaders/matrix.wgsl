@@ -1,5 +1,5 @@
 {#
-Reads a weight by row and column, whether it is dense or packed as `formats.py` says. `parts` comes from `bind`.
+Reads a weight by row and column, whether it is dense or quantised as `formats.py` says. `parts` comes from `bind`.
 
 `matrix(name, parts, width)` defines `name_at4(row, k) -> vec4f`: elements k to k + 3, where k is a multiple of 4.
 
@@ -16,31 +16,31 @@ Scales are float16, and in real checkpoints often subnormal: `unpack2x16float` m
     return {{ caller(parts[0], "row") | trim }};
 #endmacro
 
-{# A group's factors: its scale and floor, or with no floor, the scale of each half. Loading and decoding are apart. #}
+{# A group's factors: its scale and min, or with no min, the scale of each half. One function loads, one decodes. #}
 #macro factors(part)
 #set format = part.format
 fn {{ part.name }}_factor_words(row: u32, group: u32) -> vec2u {
     let start = row * {{ part.planes.row_words }}u;
     return vec2u(
-        {{ part.name }}_load(start + ({{ part.planes.scales }}u + group / {{ format.block // 32 * (1 if format.has_floor else 2) }}u)),
-        {{ "%s_load(start + (%du + group / 2u))" % (part.name, part.planes.steps) if format.has_steps else "0u" }},
+        {{ part.name }}_load(start + ({{ part.planes.scales }}u + group / {{ format.block // 32 * (1 if format.has_min else 2) }}u)),
+        {{ "%s_load(start + (%du + group / 2u))" % (part.name, part.planes.sub_scales) if format.has_sub_scales else "0u" }},
     );
 }
 
 fn {{ part.name }}_factors(words: vec2u, group: u32) -> vec2f {
-#if format.has_floor
+#if format.has_min
     let scales = unpack2x16float(words.x);
 #else
     let scales = unpack2x16float(words.x >> (group / {{ format.block // 32 }}u % 2u * 16u)).xx;
 #endif
-#if not format.has_steps
+#if not format.has_sub_scales
     return scales;
 #else
-    let steps = words.y >> (group % 2u * 16u);
-#if format.has_floor
-    return scales * vec2f(vec2u(steps, steps >> 8u) & vec2u(0xffu));
+    let sub_scales = words.y >> (group % 2u * 16u);
+#if format.has_min
+    return scales * vec2f(vec2u(sub_scales, sub_scales >> 8u) & vec2u(0xffu));
 #else
-    return scales * vec2f(bitcast<vec2i>(vec2u(steps << 24u, steps << 16u)) >> vec2u(24u));
+    return scales * vec2f(bitcast<vec2i>(vec2u(sub_scales << 24u, sub_scales << 16u)) >> vec2u(24u));
 #endif
 #endif
 }
@@ -67,10 +67,10 @@ fn {{ part.name }}_at4(row: u32, k: u32) -> vec4f {
 #endif
     let codes = vec4f((vec4u(bytes) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(0xffu));
     let factors = {{ part.name }}_factors({{ part.name }}_factor_words(row, group), group);
-#if format.has_floor
+#if format.has_min
     return codes * factors.x - factors.y;
 #else
-    return (codes - {{ format.zero }}.0) * select(factors.x, factors.y, quad >= 4u);
+    return (codes - {{ format.zero_point }}.0) * select(factors.x, factors.y, quad >= 4u);
 #endif
 }
 #endfor

@@ -1,10 +1,10 @@
-"""Reads the rows of `formats.py`, for every kernel and format.
+"""Device functions that decode the layout of `formats.py`, for every Triton kernel and format.
 
 A tile is a flat list of groups, each given by its row and its number there. A thread holds whole groups, so a group's
-scales are read once, and its low bits in 16-byte loads. Triton deals a flat list to threads in order, whereas its
-versions deal two axes differently. A weight is `slope * code - offset`, with a slope and offset for each half group.
+scales are read once, and its low bits in 16-byte loads. Triton gives a flat list to threads in order, whereas its
+versions lay out two axes differently. A weight is `scale * code - offset`, with a scale and offset for each half group.
 
-Converting an integer to a float is slow. But the bits of any integer n below 2^24, read as a float32, are exactly
+Converting an integer to a float is slow. But the bits of any integer n below 2^24, read as a float32, are the subnormal
 n * 2^-149, so a code is masked where it lies and used as it is.
 """
 
@@ -15,8 +15,8 @@ import triton.language as tl
 
 from tilewright.quant.formats import GROUP, Format
 
-# A slope may be nearly 2^23, so it has room for only the rest of the 2^149.
-LOWERED = tl.constexpr(45)
+# A scale may be nearly 2^23, so it can absorb only part of the 2^149. Decoded values are this many powers of 2 low.
+SCALED_DOWN = tl.constexpr(45)
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,19 @@ class Layout:
 
     groups: int
     bits: int
-    zero: int
-    has_floor: bool
-    has_steps: bool
+    zero_point: int
+    has_min: bool
+    has_sub_scales: bool
     high: int
-    steps: int
+    sub_scales: int
     scales: int
     row_words: int
 
 
 def layout_of(format: Format, width: int) -> Layout:
-    return Layout(width // GROUP, format.bits, format.zero, format.has_floor, format.has_steps, *format.planes(width))
+    return Layout(
+        width // GROUP, format.bits, format.zero_point, format.has_min, format.has_sub_scales, *format.planes(width)
+    )
 
 
 @triton.jit
@@ -49,17 +51,17 @@ def load_tile(rows: tl.tensor, groups: tl.tensor, LAYOUT: tl.constexpr) -> tuple
     # This also hides that the groups are adjacent, so that Triton does not give a thread several groups' scales.
     groups = tl.minimum(groups, LAYOUT.groups - 1)
     low = _load_words(rows + groups * (8 if LAYOUT.bits == 8 else 4), 4)
-    blocks = groups >> 3 if LAYOUT.has_steps else groups
-    scales = tl.load(rows + LAYOUT.scales + (blocks if LAYOUT.has_floor else blocks >> 1))
+    blocks = groups >> 3 if LAYOUT.has_sub_scales else groups
+    scales = tl.load(rows + LAYOUT.scales + (blocks if LAYOUT.has_min else blocks >> 1))
     # A plane that the format lacks is never looked at.
-    high, steps = scales, scales
+    high, sub_scales = scales, scales
     if LAYOUT.bits == 8:
         high = _load_words(rows + groups * 8 + 4, 4)
     elif LAYOUT.bits > 4:
         high = _load_words(rows + LAYOUT.high + groups * (LAYOUT.bits - 4), LAYOUT.bits - 4)
-    if LAYOUT.has_steps:
-        steps = tl.load(rows + LAYOUT.steps + (groups >> 1))
-    return low, high, steps, scales
+    if LAYOUT.has_sub_scales:
+        sub_scales = tl.load(rows + LAYOUT.sub_scales + (groups >> 1))
+    return low, high, sub_scales, scales
 
 
 @triton.jit
@@ -71,8 +73,8 @@ def _low_half(words: tl.tensor) -> tl.tensor:
 def decode_half(
     tile: tl.tuple, groups: tl.tensor, HALF: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One half of each group: its four quads, with a code in each byte, then its slope and its offset."""
-    low, high, steps, scales = tile
+    """One half of each group: its four quads, with a code in each byte, then its scale and its offset."""
+    low, high, sub_scales, scales = tile
     groups, quad = tl.minimum(groups, LAYOUT.groups - 1), tl.arange(0, 4)[None, :]
     if LAYOUT.bits == 8:
         quads = high if HALF else low
@@ -86,47 +88,47 @@ def decode_half(
         tops = tl.split(high)[HALF][:, None]
         quads |= tl.where(quad < 3, tops << tl.maximum(4 - 2 * quad, 0), tops >> 2) & 0x30303030
 
-    steps >>= (groups & 1) * 16
-    if LAYOUT.has_floor:
-        slope, offset = _low_half(scales), _low_half(scales >> 16)
-        if LAYOUT.has_steps:
-            slope *= (steps & 255).to(tl.float32)
-            offset *= (steps >> 8 & 255).to(tl.float32)
+    sub_scales >>= (groups & 1) * 16
+    if LAYOUT.has_min:
+        scale, offset = _low_half(scales), _low_half(scales >> 16)
+        if LAYOUT.has_sub_scales:
+            scale *= (sub_scales & 255).to(tl.float32)
+            offset *= (sub_scales >> 8 & 255).to(tl.float32)
     else:
-        slope = _low_half(scales >> ((groups >> 3 if LAYOUT.has_steps else groups) & 1) * 16)
-        if LAYOUT.has_steps:
-            slope *= (steps >> 8 * HALF).to(tl.int8).to(tl.float32)
-        offset = slope * LAYOUT.zero
-    return quads, slope, offset
+        scale = _low_half(scales >> ((groups >> 3 if LAYOUT.has_sub_scales else groups) & 1) * 16)
+        if LAYOUT.has_sub_scales:
+            scale *= (sub_scales >> 8 * HALF).to(tl.int8).to(tl.float32)
+        offset = scale * LAYOUT.zero_point
+    return quads, scale, offset
 
 
 @triton.jit
-def tiny_code(quads: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
-    """The code in one byte of each quad, times 2^(place - 149)."""
+def subnormal_code(quads: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """The code in one byte of each quad, times 2^(code_shift - 149)."""
     bits = quads >> 8 & 255 << 16 if BYTE == 3 else quads & 255 << 8 * BYTE
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.constexpr_function
-def place(index: int, bits: int) -> int:
-    """The bit at which `tiny_code` leaves a group's code number `index`. Upper nibbles are not moved down."""
+def code_shift(index: int, bits: int) -> int:
+    """The bit at which `subnormal_code` leaves a group's code number `index`. Upper nibbles are not moved down."""
     return 8 * min(index % 4, 2) + 4 * (bits == 4 and index >= 16)
 
 
 @triton.jit
 def _half_values(tile: tl.tuple, groups: tl.tensor, HALF: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
-    quads, slope, offset = decode_half(tile, groups, HALF, LAYOUT)
-    slope, offset = slope[:, None], offset[:, None] * 2.0**-LOWERED
+    quads, scale, offset = decode_half(tile, groups, HALF, LAYOUT)
+    scale, offset = scale[:, None], offset[:, None] * 2.0**-SCALED_DOWN
     values: tl.tuple = ()
     for byte in tl.static_range(4):
-        raised = slope * 2.0 ** (149 - LOWERED - place(16 * HALF + byte, LAYOUT.bits))
-        values += (tiny_code(quads, byte) * raised - offset,)
+        factor = scale * 2.0 ** (149 - SCALED_DOWN - code_shift(16 * HALF + byte, LAYOUT.bits))
+        values += (subnormal_code(quads, byte) * factor - offset,)
     return tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
 
 
 @triton.jit
 def load_values(rows: tl.tensor, groups: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """A tile's exact weights times 2^-LOWERED, `(groups, 32)` in float32."""
+    """A tile's exact weights times 2^-SCALED_DOWN, `(groups, 32)` in float32."""
     tile = load_tile(rows, groups, LAYOUT)
     halves = tl.join(_half_values(tile, groups, 0, LAYOUT), _half_values(tile, groups, 1, LAYOUT))
     return tl.reshape(tl.permute(halves, (0, 4, 1, 2, 3)), (groups.shape[0], 32))

@@ -1,5 +1,5 @@
 {#
-The inner loop of a packed mat-vec: one group of 32 weights times its inputs. `group_dot(name, parts)` defines
+The inner loop of a quantised GEMV: one group of 32 weights times its inputs. `group_dot(name, parts)` defines
 
   as_inputs(four Floats8) -> Inputs        made once, and shared by many rows
   name_dot(row, group, inputs) -> f32
@@ -8,9 +8,9 @@ The inner loop of a packed mat-vec: one group of 32 weights times its inputs. `g
 
 It is bound by instructions, and converting an integer is slow. So two codes are masked where they lie and unpacked
 as subnormal float16, which gives exactly code * 2^-24, or 16 times that for an upper nibble. The scale applies to the
-group's sum, and the floor or zero point to the sum of its inputs.
+group's sum, and the min or zero point to the sum of its inputs.
 #}
-#from "ops/quantized/shaders/matrix.wgsl" import factors, in_its_part
+#from "quant/shaders/matrix.wgsl" import factors, in_its_part
 
 {# Codes `byte` and `byte` + 2 of a quad, one in each half of a word. #}
 #macro code_pair(bits, quad, byte)
@@ -82,10 +82,10 @@ fn {{ part.name }}_product(packed: Packed, group: u32, inputs: Inputs) -> f32 {
 #endfor
     let halves = vec2f(low, high) * vec2f(0x1p24f, {{ "0x1p24f" if format.bits == 8 else "0x1p20f" }});
     let factors = {{ part.name }}_factors(packed.factor_words, group);
-#if format.has_floor
+#if format.has_min
     return factors.x * (halves.x + halves.y) - factors.y * (inputs.sums.x + inputs.sums.y);
 #else
-    return dot(factors, halves - {{ format.zero }}.0 * inputs.sums);
+    return dot(factors, halves - {{ format.zero_point }}.0 * inputs.sums);
 #endif
 }
 #endfor

@@ -1,0 +1,58 @@
+"""Binds a weight, dense or quantised, for a shader that reads it through `matrix.wgsl` or `dot.wgsl`."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.quant.formats import Format, Planes
+from tilewright.quant.weight import Quantized, stored
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.shader.array import Array
+from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.spec import ceil_div
+
+Weight = Array | Quantized
+
+_DEQUANTIZE = Path(__file__).with_name("dequantize.wgsl")
+_THREADS = 256
+
+
+class Part(NamedTuple):
+    """What a shader is compiled against for the rows of one format. `name` is their operand's."""
+
+    name: str
+    first_row: int
+    format: Format
+    planes: Planes
+    is_aligned: bool  # to 16 bytes
+
+
+def bind(name: str, weight: Weight, lanes: int) -> tuple[dict[str, Operand], tuple[Part, ...]]:
+    """The operands to read, and the parts, of which a dense weight has none. A GEMM takes 4 lanes, and a GEMV 8."""
+    width = weight.shape[-1]
+    if not isinstance(weight, Quantized):
+        return {name: Operand(weight, lanes, width)}, ()
+    reads, parts, first_row = {}, [], 0
+    for index, (words, format) in enumerate(weight.parts):
+        part = Part(f"{name}_part{index}", first_row, format, format.planes(width), words.offset % 4 == 0)
+        reads[part.name] = Operand(words, raw=True)
+        if lanes == 8:
+            # A binding has one element type, and a GEMV loads both single words and fours.
+            reads[f"{part.name}_wide"] = Operand(words, 4, part.planes.row_words, raw=True)
+        parts.append(part)
+        first_row += len(words)
+    return reads, tuple(parts)
+
+
+def dequantize(weight: Quantized, dtype: str) -> Array:
+    out, width = new_output(stored(weight), weight.shape, dtype), weight.shape[-1]
+    reads, parts = bind("weight", weight, 4)
+    launch(
+        _DEQUANTIZE,
+        ceil_div(out.size // 4, _THREADS),
+        reads=reads,
+        writes={"out": Operand(out, 4, width)},
+        constants={"THREADS": _THREADS, "WIDTH": width, "PARTS": parts},
+        params={"rows": math.prod(weight.shape[:-1])},
+    )
+    return out
