@@ -1,4 +1,4 @@
-"""Marks an op whose eager calls on Triton may skip even its contract, by `runtime/triton/shortcut.py`."""
+"""Marks an op whose repeated eager calls on Triton may skip even its contract. See `runtime/fast_path`."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ def fast_path(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             import torch
 
             if not torch.compiler.is_dynamo_compiling():
-                return _shortcut()(op, args, options)
+                return _cached_call()(op, args, options)
         return op(*args, **options)
 
     # torch.compile keeps its graphs by code object, and gives up on one that has too many.
@@ -25,7 +25,7 @@ def fast_path(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 
 @functools.cache
-def _shortcut() -> Callable[..., Any]:
-    from tilewright.runtime.triton.shortcut import call
+def _cached_call() -> Callable[..., Any]:
+    from tilewright.runtime.fast_path.cache import call
 
     return call

@@ -4,8 +4,8 @@ from itertools import pairwise
 from typing import Any
 
 from tilewright.ops._common.operands import is_compiling
+from tilewright.runtime.fast_path import current_trace
 from tilewright.runtime.shader.array import Array
-from tilewright.runtime.triton.watching import current_trace
 from tilewright.spec import Tensor
 
 

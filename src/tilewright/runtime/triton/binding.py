@@ -1,16 +1,15 @@
 """Binds a function that launches kernels to torch: autograd, torch.compile and autocast."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, get_origin
 
 import torch
-from torch.autograd import forward_ad
 
 from tilewright.errors import UnsupportedError
-from tilewright.runtime.triton import shortcut
-from tilewright.runtime.triton.shortcut import is_traced
-from tilewright.runtime.triton.signature import PLAIN_TENSORS
-from tilewright.runtime.triton.watching import current_trace, every_time
+from tilewright.runtime.fast_path import cache, current_trace, every_time, private
+from tilewright.runtime.fast_path.guards import PLAIN_TENSORS
+from tilewright.runtime.fast_path.private import is_traced
 
 __all__ = ["bind", "is_traced", "needs_gradient"]
 
@@ -28,52 +27,55 @@ def bind(
 
     `run`'s annotations give the schema, and every argument is passed by position. `fake` returns empty outputs of
     the right shapes. `save(ctx, inputs, output)` and `backward(ctx, *grads)` are those of `register_autograd`;
-    without them, backward raises. An eager call skips the dispatcher, which costs more than a small kernel, and a
-    repeated one takes a shortcut. So `run` may have no effect but by torch ops, `launch` and `every_time`.
+    without them, backward raises. On the fast path an eager call skips the dispatcher, which costs more than a small
+    kernel, and a repeated one is replayed. So `run` may have no effect but by torch ops, `launch` and `every_time`.
     """
     definition = torch.library.custom_op(f"tilewright::{name}", run, mutates_args=mutates)
     if fake is not None:
         definition.register_fake(fake)
-    if backward is not None:
+    backward = backward or _refusal(name)
+    if not mutates:
         definition.register_autograd(backward, setup_context=save)
-    eager = _eager_function(name, run, save, backward)
-    # Past a layer of Python that serves torch's transforms, under which no shortcut is taken.
-    bare_apply = super(torch.autograd.Function, eager).apply
     registered = getattr(torch.ops.tilewright, name).default
-    mutated = [index for index, argument in enumerate(registered._schema.arguments) if argument.name in mutates]
+    eager = _eager_function(name, run, save, backward)
+    bare_apply = private.bare_apply(eager) if private.ENABLED else None
+    mutated = [index for index, parameter in enumerate(inspect.signature(run).parameters) if parameter in mutates]
 
     def route(*args: Any) -> Any:
-        needs_grad, is_plain, is_compiling = False, True, torch.compiler.is_compiling()
+        is_compiling = torch.compiler.is_compiling()
+        needs_grad, is_plain = False, private.ENABLED and not is_compiling
         for arg in _unlisted(args):
             if isinstance(arg, torch.Tensor):
                 needs_grad = needs_grad or arg.requires_grad
-                is_plain = is_plain and type(arg) in PLAIN_TENSORS and (is_compiling or not _is_lazy(arg))
+                is_plain = is_plain and type(arg) in PLAIN_TENSORS and not private.is_lazy(arg)
         needs_grad = needs_grad and torch.is_grad_enabled()
         if needs_grad and mutates:
             raise UnsupportedError(f"{name} writes in place and has no derivative; call it under torch.no_grad()")
         if is_compiling:
             return registered(*args)
-        # torch would give a registered op zero tangents, and say nothing.
-        if forward_ad._current_level >= 0:
-            raise UnsupportedError(f"{name} has no forward-mode derivative on Triton; tw.reference has one")
         if not is_plain or is_traced():
+            # torch would give a registered op zero tangents, and say nothing.
+            if private.in_forward_ad():
+                raise UnsupportedError(f"{name} has no forward-mode derivative on Triton; tw.reference has one")
             return registered(*args)
         if needs_grad:
             trace = current_trace.get()
             return eager.apply(*args) if trace is None else trace.call_whole(eager.apply, args, bare_apply)
         if mutated:
-            every_time(torch._C._increment_version, _unlisted([args[index] for index in mutated]))
+            every_time(private.increment_version, _unlisted([args[index] for index in mutated]))
         return run(*args)
 
     def call(*args: Any) -> Any:
-        return route(*args) if torch.compiler.is_compiling() else shortcut.call(route, args, {})
+        return route(*args) if torch.compiler.is_compiling() else cache.call(route, args, {})
 
     return call
 
 
-def _is_lazy(x: torch.Tensor) -> bool:
-    """Whether its values are not in its memory, until the dispatcher puts them there. `sgn` gives such a gradient."""
-    return x.is_neg() or x._is_zerotensor()
+def _refusal(name: str) -> Callable[..., Any]:
+    def backward(*_: Any) -> None:
+        raise UnsupportedError(f"{name} has no derivative of its own; the ops of tw.reference have every derivative")
+
+    return backward
 
 
 def _unlisted(args: Sequence[Any]) -> list[Any]:
@@ -81,22 +83,18 @@ def _unlisted(args: Sequence[Any]) -> list[Any]:
 
 
 def _eager_function(
-    name: str, run: Callable[..., Any], save: Callable[..., None] | None, backward: Callable[..., Any] | None
+    name: str, run: Callable[..., Any], save: Callable[..., None] | None, backward: Callable[..., Any]
 ) -> Any:
     """The same derivative as an `autograd.Function`, which takes a list of outputs only as a tuple."""
     returns_list = get_origin(run.__annotations__["return"]) is list
 
     def forward(ctx: Any, *args: Any) -> Any:
-        output = shortcut.call(run, args, {})
+        output = cache.call(run, args, {})
         if save is not None:
             save(ctx, args, output)
         return tuple(output) if returns_list else output
 
     def gradients(ctx: Any, *grads: Any) -> Any:
-        if backward is None:
-            raise UnsupportedError(
-                f"{name} has no derivative of its own; the ops of tw.reference have every derivative"
-            )
         return backward(ctx, list(grads)) if returns_list else backward(ctx, *grads)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}

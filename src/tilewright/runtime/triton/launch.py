@@ -7,12 +7,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
+from tilewright.runtime.fast_path import current_trace, every_time, interceptors, private
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.torch import torch_device
 from tilewright.runtime.triton.ptxas import workaround_options
-from tilewright.runtime.triton.watching import current_trace, every_time, interceptors
 
 
 class Target(NamedTuple):
@@ -32,17 +31,9 @@ class Target(NamedTuple):
         return self.name == "sm_90"
 
 
-class _Launcher(NamedTuple):
-    """`run(programs, 1, 1, stream, *header, *arguments, *constexprs)` launches a compiled kernel."""
-
-    run: Callable[..., None]
-    header: tuple[Any, ...]
-    constexprs: tuple[Any, ...]
-    binary: Any  # owns the loaded function
-
-
-_compiled: dict[tuple[object, ...], _Launcher] = {}
+_compiled: dict[tuple[object, ...], private.Launcher] = {}
 _IS_NVIDIA = torch.version.hip is None
+_LAUNCHES_DIRECTLY = private.ENABLED and _IS_NVIDIA
 # The interpreter keeps its state in globals, and Triton 3.6 loads every kernel's launcher into one module.
 _triton_lock = threading.Lock()
 
@@ -65,7 +56,7 @@ def fault_flag(x: torch.Tensor) -> torch.Tensor:
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     """Run `programs` programs on the device of the first argument. `constants` holds the constexprs and options.
 
-    Triton's own entry costs more host time than a small kernel runs for. So the compiled kernel is remembered
+    Triton's own entry costs more host time than a small kernel runs for. So the fast path keeps the compiled kernel
     under everything that Triton specialises on, and later calls go straight to its launcher.
     """
     if programs == 0:
@@ -78,29 +69,34 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         with trace.paused():
             launcher = _run(kernel, programs, args, constants)
             if not args[0].is_cuda:
-                trace.launched(partial(_interpret, kernel, programs, constants), (), args, by_address=False)
+                run = partial(_interpret, kernel, programs, constants)
+                trace.launched(run, (), args, by_address=False, is_packed=False)
             elif launcher is None:
-                trace.spoil()
+                trace.abort()
             else:
-                head = programs, 1, 1, trace.stream, *launcher.header
-                trace.launched(launcher.run, head, (*args, *launcher.constexprs), by_address=True)
+                head, args = (programs, 1, 1, trace.stream, *launcher.header), (*args, *launcher.constexprs)
+                trace.launched(launcher.run, head, args, by_address=True, is_packed=launcher.is_packed)
 
 
-def _run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> _Launcher | None:
+def _run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> private.Launcher | None:
     """Returns what would repeat the launch on the current device, if anything."""
     device = args[0].get_device()
     if device < 0:
         _interpret(kernel, programs, constants, *args)
         return None
-    if device != torch._C._cuda_getDevice():
+    if device != private.current_device():
         with torch.cuda.device(device):
             _run(kernel, programs, args, constants)
         return None
 
     key: list[object] = [id(kernel), device, *constants.items()]
-    values = _describe(args, key) if _IS_NVIDIA else None
+    values = _describe(args, key) if _LAUNCHES_DIRECTLY else None
     if values is not None and (known := _compiled.get(tuple(key))) is not None:
-        known.run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *known.header, *values, *known.constexprs)
+        run, header, constexprs, is_packed, _ = known
+        if is_packed:
+            run(programs, 1, 1, private.current_raw_stream(device), *header, (*values, *constexprs))
+        else:
+            run(programs, 1, 1, private.current_raw_stream(device), *header, *values, *constexprs)
         return known
     # Triton is changing its default to separate multiplies and adds.
     options = constants | {"enable_fp_fusion": True}
@@ -109,16 +105,7 @@ def _run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str,
     if values is None or binary is None:
         return None
     constexprs = tuple(constants.get(name) for name in kernel.arg_names[len(args) :])
-    return _compiled.setdefault(tuple(key), _launcher_of(binary, constexprs))
-
-
-def _launcher_of(binary: Any, constexprs: tuple[Any, ...]) -> _Launcher:
-    run, metadata = binary.run, (binary.packed_metadata, None, None, None)
-    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
-        # Past a layer of Python that only finds scratch. Each release orders these arguments differently.
-        header = binary.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *metadata
-        return _Launcher(run.launch, header, constexprs, binary)
-    return _Launcher(run, (binary.function, *metadata), constexprs, binary)
+    return _compiled.setdefault(tuple(key), private.launcher_of(binary, constexprs))
 
 
 def _interpret(kernel: Any, programs: int, constants: dict[str, Any], *args: Any) -> None:

@@ -1,22 +1,18 @@
-"""Rounding and matrix products for kernels. The only allowances for Triton's interpreter are here."""
-
-from functools import partial
+"""Rounding and matmuls for kernels. The only allowances for Triton's interpreter are here."""
 
 import torch
 import triton
 import triton.language as tl
 
+from tilewright.runtime.fast_path import private, setting
 from tilewright.runtime.registry import interpreting
-from tilewright.runtime.triton.watching import setting
 
 _INTERPRETED = tl.constexpr(interpreting())
-# torch.backends.cuda.matmul.fp32_precision, without its layers of Python.
-_matmul_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 
 
 def dot_precision(dtype: torch.dtype) -> str:
-    """The PRECISION for `dot`: full float32 products, unless the user has allowed TF32 in torch."""
-    return "tf32" if dtype == torch.float32 and setting(_matmul_precision) == "tf32" else "ieee"
+    """The PRECISION for `dot`: full float32 matmuls, unless the user has allowed TF32 in torch."""
+    return "tf32" if dtype == torch.float32 and setting(private.matmul_precision) == "tf32" else "ieee"
 
 
 @triton.jit

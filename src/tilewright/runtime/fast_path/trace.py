@@ -1,7 +1,7 @@
 """Turns one eager call into the steps that repeat it: allocations, torch ops and launches.
 
-A torch function mode sees all that the call asks of torch. A question whose answer the call's signature settles, such
-as a shape, leaves no step. Anything else spoils the trace: a look at a tensor's values, a tensor from nowhere, or a
+A torch function mode sees all that the call asks of torch. A question whose answer the call's guards settle, such
+as a shape, leaves no step. Anything else aborts the trace: a look at a tensor's values, a tensor from nowhere, or a
 change of stream or of torch's modes. A view that only a kernel uses becomes an offset from its base's address.
 """
 
@@ -14,24 +14,22 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tilewright.runtime.triton.aliasing import first_byte, is_only_tensors, reach, tensors_in, viewed_by
-from tilewright.runtime.triton.program import Repeat, Value, slots
-from tilewright.runtime.triton.signature import Signature, autocast_dtypes
-from tilewright.runtime.triton.watching import current_trace
+from tilewright.runtime.fast_path import current_trace, private
+from tilewright.runtime.fast_path.guards import Guards, autocast_dtypes
+from tilewright.runtime.fast_path.program import Replay, Value, slots
 
-# A shortcut holds its temporaries to the end. A call that needs more than this is not bound by the host.
+# A replay holds its temporaries to the end. A call that needs more than this is not bound by the host.
 _MOST_TEMPORARY_BYTES = 64 << 20
 _SETTLED = frozenset((
     "shape", "size", "stride", "ndim", "dim", "numel", "__len__", "is_contiguous", "nbytes", "layout", "is_sparse",
     "dtype", "element_size", "itemsize", "is_floating_point", "requires_grad", "promote_types",
-    "device", "get_device", "is_cuda", "is_cpu", "is_meta", "is_neg", "_is_zerotensor",
+    "device", "get_device", "is_cuda", "is_cpu", "is_meta", *private.LAZINESS_METHODS,
     # Only for its alignment. Code that compares addresses must call `keep_apart`.
     "data_ptr",
 ))  # fmt: skip
 _SHAPED_BY_VALUES = frozenset(("nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave"))
 _CHANGE_NOTHING_IF_THEY_RETURN_SELF = frozenset(("contiguous", "to", "float", "flatten"))
 _LEAST_ADDRESS = 1 << 40
-_guards: Any = torch._C._dynamo.guards
 
 
 class _Known(NamedTuple):
@@ -43,33 +41,33 @@ class _Known(NamedTuple):
 
 
 class Trace(TorchFunctionMode):
-    """Of the call that `signature` was made for. It adds the steps to that signature's program."""
+    """Of the call that `guards` were made for. It adds the steps to their program."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, guards: Guards) -> None:
         super().__init__()
-        self._program, self._operands = signature.program, dict(zip(signature.values, signature.operands, strict=True))
-        self._place, self._device = signature.operands[0].device, signature.operands[0].get_device()
-        self._addresses = dict(zip(signature.values, signature.addresses, strict=True))
+        self._program, self._operands = guards.program, dict(zip(guards.values, guards.operands, strict=True))
+        self._place, self._device = guards.operands[0].device, guards.operands[0].get_device()
+        self._addresses = dict(zip(guards.values, guards.addresses, strict=True))
         # By id. The references are weak, so that a traced call needs no more memory than another.
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], _Known]] = {}
         self._new_bytes: dict[Value, int] = {}
         self._apart: set[tuple[Value, Value]] = set()
-        self._state, self._is_spoilt = self._ambient_state(), False
-        self.stream = self._step(torch._C._cuda_getCurrentRawStream, self._device) if self._device >= 0 else None
+        self._state, self._is_aborted = self._ambient_state(), False
+        self.stream = self._step(private.current_raw_stream, self._device) if self._device >= 0 else None
         for value, operand in self._operands.items():
             self._note(operand, _Known(value, value, 0))
 
-    def follow(self, call: Callable[[], Any]) -> tuple[Any, Repeat | None]:
-        """The call's result, and a shortcut unless the trace was spoilt."""
+    def follow(self, call: Callable[[], Any]) -> tuple[Any, Replay | None]:
+        """The call's result, and a replay unless the trace was aborted."""
         with self, _as_current(self):
-            self._is_spoilt = not torch._C._is_torch_function_mode_enabled()
+            self._is_aborted = not private.are_function_modes_enabled()
             result = call()
-        self._is_spoilt |= not is_only_tensors(result)
+        self._is_aborted |= not _is_only_tensors(result)
         returned = self._value_of(result)
-        kept = {self._find(each).base for each in tensors_in(result)}
+        kept = {self._find(each).base for each in _tensors_in(result)}
         temporary_bytes = sum(size for value, size in self._new_bytes.items() if value not in kept)
         self._require_apart()
-        if self._is_spoilt or temporary_bytes > _MOST_TEMPORARY_BYTES:
+        if self._is_aborted or temporary_bytes > _MOST_TEMPORARY_BYTES:
             return result, None
         return result, self._program.compiled(returned)
 
@@ -77,40 +75,41 @@ class Trace(TorchFunctionMode):
         result = function(*args, **kwargs) if kwargs else function(*args)
         is_attribute = function.__name__ == "__get__"
         name = getattr(function.__self__ if is_attribute else function, "__name__", "")
-        if name in _SETTLED or self._is_spoilt or current_trace.get() is not self:
+        if name in _SETTLED or self._is_aborted or current_trace.get() is not self:
             return result
         if name == "new_empty" and result.device == self._place and not result.requires_grad:
-            # The allocator's entry that torch.compile's code uses: it skips the dispatcher.
-            empty = _guards._empty_strided_cuda if result.is_cuda else _guards._empty_strided_cpu
+            empty = private.empty_strided_cuda if result.is_cuda else private.empty_strided_cpu
             self._note_results(result, self._step(empty, tuple(result.shape), result.stride(), result.dtype), [])
         elif name not in _CHANGE_NOTHING_IF_THEY_RETURN_SELF or result is not args[0]:
-            makes_tensors = any(True for _ in tensors_in(result)) and (not is_attribute or name in ("T", "mT"))
+            makes_tensors = any(True for _ in _tensors_in(result)) and (not is_attribute or name in ("T", "mT"))
             writes = result is None and not is_attribute and name.endswith("_")
-            self._is_spoilt = not (makes_tensors or writes) or _reads_values(name, args)
+            self._is_aborted = not (makes_tensors or writes) or _reads_values(name, args)
             self._add_call(function, args, kwargs or {}, result, may_be_view=True)
         return result
 
-    def call_whole(self, function: Callable[..., Any], args: tuple[Any, ...], quicker: Any = None) -> Any:
-        """Call `function` as one step, without looking inside. A shortcut calls `quicker` instead, if it is given."""
+    def call_whole(self, function: Callable[..., Any], args: tuple[Any, ...], faster: Any = None) -> Any:
+        """Call `function` as one step, without looking inside. A replay calls `faster` instead, if it is given."""
         with self.paused():
             result = function(*args)
-            self._is_spoilt |= not is_only_tensors(result)
-            self._add_call(quicker or function, args, {}, result, may_be_view=False)
+            self._is_aborted |= not _is_only_tensors(result)
+            self._add_call(faster or function, args, {}, result, may_be_view=False)
         return result
 
     def paused(self) -> Any:
         return _as_current(None)
 
-    def spoil(self) -> None:
-        self._is_spoilt = True
+    def abort(self) -> None:
+        self._is_aborted = True
 
-    def launched(self, run: Callable[..., Any], head: tuple[Any, ...], args: tuple[Any, ...], by_address: bool) -> None:
-        """`run(*head, *args)` repeats a launch. Call this while paused."""
-        self._is_spoilt |= any(type(each) is int and each >= _LEAST_ADDRESS for each in args)
-        self._effect(run, *head, *(self._value_of(each, by_address) for each in args))
+    def launched(
+        self, run: Callable[..., Any], head: tuple[Any, ...], args: tuple[Any, ...], by_address: bool, is_packed: bool
+    ) -> None:
+        """`run(*head, *args)` repeats a launch, or `run(*head, args)` if it is packed. Call this while paused."""
+        self._is_aborted |= any(type(each) is int and each >= _LEAST_ADDRESS for each in args)
+        self._effect(run, *head, *(self._value_of(each, by_address) for each in ((args,) if is_packed else args)))
 
     def keep_apart(self, written: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) -> None:
-        """The call depends on whether a written tensor shares memory with another. Its shortcut assumes not."""
+        """The call depends on whether a written tensor shares memory with another. Its replay assumes not."""
         targets, sources = ([self._find(x).base for x in each] for each in (written, others))
         for at, target in enumerate(targets):
             pairs = ((target, other) for other in targets[:at] + sources)
@@ -122,23 +121,23 @@ class Trace(TorchFunctionMode):
     def _require_apart(self) -> None:
         for pair in self._apart:
             first, second = (self._operands[each] for each in pair)
-            below, above = -reach(first), reach(second)
-            self._is_spoilt |= below < first.data_ptr() - second.data_ptr() < above
+            below, above = -_byte_span(first), _byte_span(second)
+            self._is_aborted |= below < first.data_ptr() - second.data_ptr() < above
             self._program.require("not {} < {} - {} < {}", below, *(self._addresses[each] for each in pair), above)
 
     def _add_call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, *, may_be_view: bool
     ) -> None:
-        given, made = list(tensors_in((args, tuple(kwargs.values())))), list(tensors_in(result))
-        if self._is_spoilt or any(x.layout != torch.strided for x in (*given, *made)):
-            self._is_spoilt = True
+        given, made = list(_tensors_in((args, tuple(kwargs.values())))), list(_tensors_in(result))
+        if self._is_aborted or any(x.layout != torch.strided for x in (*given, *made)):
+            self._is_aborted = True
             return
-        if any(True for _ in tensors_in(tuple(kwargs.values()))):
+        if any(True for _ in _tensors_in(tuple(kwargs.values()))):
             function, args = partial(_call_by_keywords, function, tuple(kwargs)), (args, *kwargs.values())
         elif kwargs:
             function = partial(function, **kwargs)
         step = self._effect(function, *map(self._value_of, args))
-        if may_be_view and made and all(viewed_by(x, given) is not None for x in made):
+        if may_be_view and made and all(_viewed_by(x, given) is not None for x in made):
             step.has_effect = any(x is other for x in made for other in given)
         self._note_results(result, step, given)
 
@@ -147,12 +146,12 @@ class Trace(TorchFunctionMode):
             for at, each in enumerate(result):
                 self._note_results(each, self._program.step("{}[{}]", value, at), given)
         elif isinstance(result, torch.Tensor) and not any(result is each for each in given):
-            if (viewed := viewed_by(result, given)) is None:
+            if (viewed := _viewed_by(result, given)) is None:
                 self._new_bytes[value] = result.nbytes
                 self._note(result, _Known(value, value, 0))
             else:
                 _, base, offset = self._find(viewed)
-                self._note(result, _Known(value, base, offset + first_byte(result) - first_byte(viewed)))
+                self._note(result, _Known(value, base, offset + _first_byte(result) - _first_byte(viewed)))
 
     def _value_of(self, given: Any, by_address: bool = False) -> Any:
         """The Value that stands for an argument, or the argument itself if it is a constant."""
@@ -166,7 +165,7 @@ class Trace(TorchFunctionMode):
             if isinstance(given, list) or any(type(each) is Value for each in items):
                 packed, kind = self._program.step(f"({slots(len(items))})", *items), type(given)
                 return packed if kind is tuple else self._step(getattr(kind, "_make", kind), packed)
-        self._is_spoilt |= isinstance(given, dict)
+        self._is_aborted |= isinstance(given, dict)
         return given
 
     def _address_of(self, x: torch.Tensor) -> Value:
@@ -179,7 +178,7 @@ class Trace(TorchFunctionMode):
         entry = self._known.get(id(x))
         if entry is not None and entry[0]() is x:
             return entry[1]
-        self._is_spoilt = True
+        self._is_aborted = True
         return _Known(Value(), Value(), 0)
 
     def _note(self, x: torch.Tensor, known: _Known) -> None:
@@ -189,14 +188,14 @@ class Trace(TorchFunctionMode):
         return self._program.call(function, *arguments)
 
     def _effect(self, function: Callable[..., Any], *arguments: Any) -> Value:
-        self._is_spoilt |= self._ambient_state() != self._state
+        self._is_aborted |= self._ambient_state() != self._state
         step = self._step(function, *arguments)
         step.has_effect = True
         return step
 
     def _ambient_state(self) -> tuple[object, ...]:
-        place = torch._C._cuda_getDevice() if self._device >= 0 else None
-        stream = None if place is None else torch._C._cuda_getCurrentRawStream(place)
+        place = private.current_device() if self._device >= 0 else None
+        stream = None if place is None else private.current_raw_stream(place)
         return place, stream, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_dtypes()
 
 
@@ -215,7 +214,7 @@ def _reads_values(name: str, args: tuple[Any, ...]) -> bool:
         return name in _SHAPED_BY_VALUES
     parts = args[1] if isinstance(args[1], tuple) else args[1:]
     indices = [(each.start, each.stop) if isinstance(each, slice) else each for each in parts]
-    return any(x.ndim == 0 or x.dtype == torch.bool for x in tensors_in(indices))
+    return any(x.ndim == 0 or x.dtype == torch.bool for x in _tensors_in(indices))
 
 
 def _call_by_keywords(function: Callable[..., Any], names: tuple[str, ...], args: Any, *values: Any) -> Any:
@@ -227,3 +226,32 @@ def _descriptor(kind: type, fields: dict[str, Any], base: torch.Tensor) -> objec
     descriptor: object = object.__new__(kind)
     vars(descriptor).update(fields, base=base)
     return descriptor
+
+
+def _tensors_in(nest: Any) -> Iterator[torch.Tensor]:
+    if isinstance(nest, torch.Tensor):
+        yield nest
+    elif isinstance(nest, tuple | list):
+        for each in nest:
+            yield from _tensors_in(each)
+
+
+def _is_only_tensors(nest: Any) -> bool:
+    if isinstance(nest, tuple | list):
+        return all(map(_is_only_tensors, nest))
+    return nest is None or isinstance(nest, torch.Tensor)
+
+
+def _viewed_by(x: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor | None:
+    return next((other for other in others if private.is_alias_of(x, other)), None)
+
+
+def _first_byte(x: torch.Tensor) -> int:
+    """From the start of its storage."""
+    return int(x.storage_offset()) * x.element_size()
+
+
+def _byte_span(x: torch.Tensor) -> int:
+    """From its first byte to its last."""
+    steps = sum(stride * (size - 1) for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (steps + 1) * x.element_size() if x.numel() else 0

@@ -1,30 +1,39 @@
-"""A repeated eager call skips its checks and planning, and must give what the long way gives."""
+"""A repeated eager call skips its checks and planning, and must give what the slow path gives."""
 
+import ast
 import gc
 import math
+import os
+import re
+import subprocess
+import sys
 import threading
 import warnings
 import weakref
 from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+from triton.backends.nvidia.driver import CudaLauncher
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
 from tilewright.check.runner import Call
 from tilewright.ops import elementwise
 from tilewright.ops._common import catalog
+from tilewright.runtime.fast_path import cache, private
+from tilewright.runtime.fast_path.guards import Guards
+from tilewright.runtime.fast_path.trace import Trace
 from tilewright.runtime.recording import arrays_in
 from tilewright.runtime.registry import get_device
-from tilewright.runtime.triton import shortcut
 from tilewright.runtime.triton.numerics import dot_precision
-from tilewright.runtime.triton.signature import Signature
-from tilewright.runtime.triton.tracing import Trace
 
 REPEATABLE = [
     case
@@ -34,29 +43,30 @@ REPEATABLE = [
 # The interpreter is slow, so it takes a sample.
 SAMPLE = [case for case in REPEATABLE if not (case.slow or case.compiled)][7::29]
 CASES = REPEATABLE if torch.cuda.is_available() else SAMPLE
+only_if_enabled = pytest.mark.skipif(not private.ENABLED, reason="it tests the fast path's insides")
 
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def shortcuts(op):
-    found = [entries for key, entries in shortcut._known.items() if key[0] is getattr(op, "__wrapped__", op)]
-    return sum(entry.is_shortcut for entries in found for entry in entries)
+def has_replays(op, count):
+    found = [entries for key, entries in cache._known.items() if key[0] is getattr(op, "__wrapped__", op)]
+    return sum(entry.is_fast for entries in found for entry in entries) == (count if private.ENABLED else 0)
 
 
-def the_long_way():
-    return mock.patch.object(shortcut, "forced_settings", True)
+def the_slow_path():
+    return mock.patch.object(cache, "forced_settings", True)
 
 
 def trace_of(x):
-    return Trace(Signature((x,), {}))
+    return Trace(Guards((x,), {}))
 
 
 @pytest.fixture(autouse=True)
-def forget_shortcuts():
-    shortcut._known.clear()
-    shortcut._latest.clear()
+def forget_replays():
+    cache._known.clear()
+    cache._latest.clear()
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -68,7 +78,7 @@ def test_a_third_call_on_other_values(case, triton_device):
         incoming = [x.detach().nan_to_num(0, 1, -1).sin() for x in tracked]
         return results, inputs, torch.autograd.grad(tracked, leaves, incoming, allow_unused=True) if tracked else ()
 
-    with the_long_way():
+    with the_slow_path():
         expected = outcome(replace(case, name=""))
     # A first call only notes its keys, so one that launches nothing will do.
     with mock.patch("tilewright.runtime.triton.launch._interpret"):
@@ -92,7 +102,7 @@ def test_each_change_of_signature_takes_effect(place):
     ]
     for rows, gain, options in calls * 3:
         torch.testing.assert_close(tw.rms_norm(rows, gain, **options), tw.reference.rms_norm(rows, gain, **options))
-    assert shortcuts(tw.rms_norm) == len(calls)
+    assert has_replays(tw.rms_norm, len(calls))
     assert tw.rms_norm(x[0], weight[:64].requires_grad_(), eps=1.0).requires_grad
     with pytest.raises(TypeError, match="scale must be a number"):
         tw.rms_norm(x[0], weight[:64], scale=True)
@@ -102,7 +112,7 @@ def test_one_tensor_given_twice_is_not_taken_for_a_rule(place):
     x, other = torch.randn(2, 3, 16, device=place)
     for _ in range(3):
         torch.testing.assert_close(tw.rms_norm(x, residual=x), tw.reference.rms_norm(x, residual=x))
-    assert shortcuts(tw.rms_norm) == 1
+    assert has_replays(tw.rms_norm, 1)
     torch.testing.assert_close(tw.rms_norm(x, residual=other), tw.reference.rms_norm(x, residual=other))
 
 
@@ -110,7 +120,7 @@ def test_autocast_and_faults_still_apply(place):
     table, rows = torch.randn(4, 16, device=place), torch.tensor([1], device=place)
     for _ in range(3):
         tw.linear(tw.gather_rows(table, rows), table)
-    assert shortcuts(tw.linear) == shortcuts(tw.gather_rows) == 1
+    assert has_replays(tw.linear, 1) and has_replays(tw.gather_rows, 1)
     for dtype in [torch.bfloat16] * 3 + [torch.float16]:
         with torch.autocast(place, dtype):
             assert tw.linear(table[:1].clone(), table).dtype == dtype
@@ -149,7 +159,7 @@ def test_a_function_mode_sees_every_call(place):
     with torch.device(place):
         for _ in range(3):
             tw.linear(x[1:], x)
-    assert shortcuts(tw.linear) == 1
+    assert has_replays(tw.linear, 1)
     with HalfProducts():
         assert tw.linear(x[1:], x).dtype == torch.float32
 
@@ -162,10 +172,10 @@ def test_tf32_is_heeded_from_the_next_call(place):
     before = matmul.fp32_precision
     try:
         for matmul.fp32_precision in ["ieee"] * 3 + ["tf32"] * 3 + ["ieee"]:
-            assert shortcut.call(op, (x,), {}).item() == (1 if matmul.fp32_precision == "tf32" else -1)
+            assert cache.call(op, (x,), {}).item() == (1 if matmul.fp32_precision == "tf32" else -1)
     finally:
         matmul.fp32_precision = before
-    assert shortcuts(op) == 2
+    assert has_replays(op, 2)
 
 
 @dataclass(eq=False)
@@ -173,24 +183,25 @@ class Holder:
     held: object
 
 
-def test_no_two_of_these_arguments_share_a_shortcut(place, monkeypatch):
-    monkeypatch.setattr(shortcut, "_outline", lambda _: [])
-    monkeypatch.setattr(shortcut, "_MOST_ENTRIES_FOR_A_KEY", 64)
+@only_if_enabled
+def test_no_two_of_these_arguments_share_a_replay(place, monkeypatch):
+    monkeypatch.setattr(cache, "_outline", lambda _: [])
+    monkeypatch.setattr(cache, "_MOST_ENTRIES_FOR_A_KEY", 64)
     x = torch.zeros(1, device=place)
     scalars = [None, False, 0, 0.0, -0.0, True, 1, 1.0, math.nan, "1", "{0}", torch.half, np.float32(1), np.float32(2)]
     kinds = [*scalars, (), [], {}, (1,), [1], (1, 1), ((1,),), {"a": 1}, {"b": 1}, {"a": 1, "b": 1}, {"b": 1, "a": 1}]
     kinds += [x, x.clone(), x.view(1, 1), x.to_sparse(), torch.nn.Parameter(x, False), Holder(1)]
     holders = [Holder(each) for each in kinds]
-    long_calls = []
+    slow_calls = []
 
     def op(x, holder):
-        long_calls.append(holder)
+        slow_calls.append(holder)
         return x + holders.index(holder)
 
     for _ in range(3):
-        long_calls.clear()
-        assert [shortcut.call(op, (x, each), {}).item() for each in holders] == list(range(len(kinds)))
-    assert [type(each.held) for each in long_calls] == [np.float32, np.float32, torch.Tensor]
+        slow_calls.clear()
+        assert [cache.call(op, (x, each), {}).item() for each in holders] == list(range(len(kinds)))
+    assert [type(each.held) for each in slow_calls] == [np.float32, np.float32, torch.Tensor]
 
 
 def test_gradient_modes_are_told_apart(place):
@@ -199,7 +210,7 @@ def test_gradient_modes_are_told_apart(place):
         with mode():
             y = tw.rms_norm(x)
         assert (y.requires_grad, y.is_inference()) == (mode is torch.enable_grad, mode is torch.inference_mode)
-    assert shortcuts(tw.rms_norm) == 3
+    assert has_replays(tw.rms_norm, 3)
 
 
 def test_torchs_tracers_still_see_the_op(place):
@@ -217,12 +228,13 @@ def test_a_write_is_still_counted_and_checked(place):
         dst = pool[:4]
         assert tw.scatter_add_rows(torch.ones(2, 4, device=place), idx, dst) is dst
         assert pool._version == pool[0, 0].item() == calls
-    assert shortcuts(tw.scatter_add_rows) == 1
+    assert has_replays(tw.scatter_add_rows, 1)
     for start in (3, 7):
         with pytest.raises(ValueError, match="cannot share memory with src"):
             tw.scatter_add_rows(pool[start : start + 2], idx, pool[4:8])
 
 
+@only_if_enabled
 def test_a_copy_between_views_that_come_to_overlap(place):
     pool = torch.arange(64.0, device=place)
     for _ in range(3):
@@ -239,15 +251,15 @@ def test_a_schedule_inside_a_list_is_not_traced(place):
         return x * numbers[0]
 
     x = torch.ones(1, device=place)
-    assert [shortcut.call(op, (x, [float(step)]), {}).item() for step in range(40)] == list(range(40))
-    assert shortcuts(op) == 0
+    assert [cache.call(op, (x, [float(step)]), {}).item() for step in range(40)] == list(range(40))
+    assert has_replays(op, 0)
 
 
 def test_nothing_is_learnt_while_another_thread_compiles(place):
     x = torch.ones(1, device=place)
     with mock.patch("torch.compiler.is_compiling", return_value=True):
         assert [tw.scaled(x, 2.0).item() for _ in range(3)] == [2] * 3
-    assert shortcuts(tw.scaled) == 0
+    assert has_replays(tw.scaled, 0)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -272,13 +284,16 @@ def test_a_nested_tensor_is_an_error_and_not_a_crash(place):
     ],
     ids=["a value", "a branch", "a mask", "a slice", "an offset", "a tensor from nowhere", "a change of mode"],
 )
-def test_what_no_signature_settles_spoils_a_trace(op, place):
+@only_if_enabled
+def test_what_no_guard_settles_aborts_a_trace(op, place):
     x, outside = torch.ones(2, 4, device=place)
     assert trace_of(x).follow(lambda: x.clone().zero_() + 1)[1]((x,), {}).tolist() == [1] * 4
     assert trace_of(x).follow(lambda: op(x, lambda: outside))[1] is None
 
 
-def test_a_launch_gets_the_new_addresses():
+@pytest.mark.parametrize("is_packed", [False, True])
+@only_if_enabled
+def test_a_launch_gets_the_new_addresses(is_packed):
     """As on a GPU, where a kernel takes numbers for tensors."""
     received, x, other = [], torch.ones(4, 8), torch.ones(4, 8)
     trace = trace_of(x)
@@ -286,25 +301,29 @@ def test_a_launch_gets_the_new_addresses():
     def op():
         args = x[1:].view(torch.int16)[:, 2:], (x, 8), TensorDescriptor.from_tensor(x[2:], [2, 8]), x.new_empty(3)
         with trace.paused():
-            trace.launched(lambda *given: received.extend(given), ("head",), args, by_address=True)
+            trace.launched(lambda *given: received.extend(given), ("head",), args, by_address=True, is_packed=is_packed)
         return args[-1]
 
     made, address = trace.follow(op)[1]((other,), {}), other.data_ptr()
+    if is_packed:
+        received.extend(received.pop())
     assert received.pop(3).base.data_ptr() == address + 64
     assert received == ["head", address + 36, (address, 8), made.data_ptr()]
 
 
-def test_shortcuts_hold_no_tensor_and_are_few(place, monkeypatch):
-    monkeypatch.setattr(shortcut, "_MOST_KEYS", 4)
+@only_if_enabled
+def test_replays_hold_no_tensor_and_are_few(place, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_KEYS", 4)
     for width in range(1, 10):
         x = torch.ones(width, device=place)
         results = [weakref.ref(tw.scaled(x, 2.0)) for _ in range(3)] + [weakref.ref(x)]
     del x
     gc.collect()
     assert not any(result() is not None for result in results)
-    assert 0 < len(shortcut._known) <= 4
+    assert 0 < len(cache._known) <= 4
 
 
+@only_if_enabled
 def test_a_trace_sees_only_its_own_thread(place):
     x, outside = torch.ones(2, 4, device=place)
 
@@ -318,7 +337,7 @@ def test_a_trace_sees_only_its_own_thread(place):
 
 
 @pytest.mark.gpu
-def test_a_shortcut_follows_the_stream_and_can_be_captured():
+def test_a_replay_follows_the_stream_and_can_be_captured():
     x = torch.randn(4, 64, device="cuda")
     for _ in range(3):
         tw.rms_norm(x)
@@ -328,3 +347,105 @@ def test_a_shortcut_follows_the_stream_and_can_be_captured():
     x.normal_()
     graph.replay()
     torch.testing.assert_close(y, tw.reference.rms_norm(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_is_refused(place):
+    x = torch.randn(2, 16, device=place)
+    for _ in range(3):
+        tw.rms_norm(x)
+    with forward_ad.dual_level(), pytest.raises(tw.UnsupportedError, match="forward-mode"):
+        tw.rms_norm(forward_ad.make_dual(x, x.clone()))
+    # Here the tangent is on an outer wrapper, where the operand does not show it.
+    for inner in (torch.vmap(tw.rms_norm), torch.func.grad(lambda rows: tw.rms_norm(rows).sum())):
+        with pytest.raises(tw.UnsupportedError, match="forward-mode"):
+            torch.func.jvp(inner, (x,), (x.clone(),))
+
+
+@only_if_enabled
+@pytest.mark.parametrize("scratch", [0, 64])
+def test_a_direct_launch_passes_what_tritons_launcher_would(scratch):
+    run = object.__new__(CudaLauncher)
+    named = "launch_cooperative_grid", "launch_pdl", "arg_annotations", "kernel_signature"
+    vars(run).update({name: name for name in named}, launch=mock.Mock(), gsan_enabled=False, num_ctas=1)
+    vars(run).update(
+        global_scratch_size=scratch, global_scratch_align=1, profile_scratch_size=0, profile_scratch_align=1
+    )
+    launcher = private.launcher_of(SimpleNamespace(run=run, function="function", packed_metadata="metadata"), (8,))
+    args = "x", *launcher.constexprs
+    with mock.patch("triton.runtime.driver"), mock.patch("triton.runtime._allocation._allocator"):
+        run(5, 1, 1, "stream", "function", "metadata", None, None, None, *args)
+        launcher.run(5, 1, 1, "stream", *launcher.header, *((args,) if launcher.is_packed else args))
+    theirs, ours = run.launch.call_args_list
+    assert ours == theirs and (launcher.run is run) == bool(scratch)
+
+
+def private_names(source):
+    """Those reached from an import of torch or Triton, and attributes that are private to a tensor or an op."""
+    of_objects = {name for kind in (torch.Tensor, torch.ops.aten.add.Tensor) for name in dir(kind)}
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = {
+        each.asname or each.name: f"{node.module}.{each.name}" if isinstance(node, ast.ImportFrom) else each.name
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for each in node.names
+    }
+    paths = list(imported.values())
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            root, _, rest = ast.unparse(node).partition(".")
+            is_of_object = node.attr in of_objects and root != "self"
+            paths.append(f"torch.{node.attr}" if is_of_object else f"{imported.get(root)}.{rest}")
+    return {path for path in paths if re.match(r"(torch|triton)\b.*\._(?!_)", path)}
+
+
+def test_one_file_of_the_runtime_holds_every_private_name():
+    for line in (
+        "import torch as t; t._C",
+        "from torch.utils._device import X",
+        "from triton import a; a._b",
+        "x._version",
+    ):
+        assert private_names(line), line
+    home = Path(private.__file__)
+    assert [path for path in home.parents[1].rglob("*.py") if private_names(path.read_text())] == [home]
+
+
+def test_the_fast_path_is_on_only_for_tested_releases(monkeypatch):
+    for switch, torch_version, triton_version, expected in [
+        ("", "2.13.0+cpu", "3.9.0", True),
+        ("1", "2.11.1", "3.6.0+git1234", True),
+        ("0", "2.13.0", "3.9.0", False),
+        ("", "2.130.0", "3.9.0", False),
+        ("", "2.13.0.dev20260101", "3.9.0", False),
+        ("1", "2.13.0", "3.7.1", False),
+    ]:
+        monkeypatch.setenv("TILEWRIGHT_FAST_PATH", switch)
+        with mock.patch("torch.__version__", torch_version), mock.patch("triton.__version__", triton_version):
+            assert private._is_enabled() == expected
+    monkeypatch.setenv("TILEWRIGHT_FAST_PATH", "off")
+    with pytest.raises(ValueError, match="TILEWRIGHT_FAST_PATH must be 0 or 1, got 'off'"):
+        private._is_enabled()
+
+
+def test_the_switch_is_heeded_and_the_pinned_releases_are_tested_ones():
+    assert (os.environ.get("TILEWRIGHT_FAST_PATH") != "0") == private.ENABLED
+
+
+@only_if_enabled
+def test_all_of_this_holds_with_the_fast_path_off(triton_device):
+    framework = Path(__file__).parents[1] / "ops" / "test_torch_framework.py"
+    command = (
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "not third_call",
+        __file__,
+        framework,
+    )
+    done = subprocess.run(command, env=os.environ | {"TILEWRIGHT_FAST_PATH": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

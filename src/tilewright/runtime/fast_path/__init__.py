@@ -1,11 +1,17 @@
-"""Who is watching the launches: a call's trace, or a test. Importing this imports neither torch nor Triton."""
+"""The eager fast path: a repeated call skips its checks and planning, which take longer than a small kernel runs.
+
+`cache.py` finds a call's replay. `trace.py` records one as a `program.py` function, behind the checks of `guards.py`.
+`private.py` holds the private names of torch and Triton that all this needs, and turns it off for other releases.
+
+This file is what ops and launches tell a trace through. It imports neither torch nor Triton.
+"""
 
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from tilewright.runtime.triton.tracing import Trace
+    from tilewright.runtime.fast_path.trace import Trace
 
 Result = TypeVar("Result")
 
@@ -15,13 +21,13 @@ interceptors: list[Callable[..., None]] = []
 
 
 def every_time(function: Callable[..., Result], *args: Any) -> Result:
-    """`function(*args)`, which a shortcut calls again too. For an effect that is neither a launch nor a torch op."""
+    """`function(*args)`, which a replay calls again too. For an effect that is neither a launch nor a torch op."""
     trace = current_trace.get()
     return function(*args) if trace is None else trace.call_whole(function, args)
 
 
 def setting(getter: Callable[[], Result]) -> Result:
-    """`getter()`, for a setting that a plan depends on. A shortcut is taken only while it has the same value."""
+    """`getter()`, for a setting that a plan depends on. A replay runs only while it has the same value."""
     value = getter()
     if (trace := current_trace.get()) is not None:
         trace.assume(getter, value)

@@ -1,22 +1,22 @@
 """The checks that a call is like an earlier one, in everything that an op's contract or plan could depend on.
 
 That is its scalars, torch's modes, which tensors are the same object, and each one's type, shape, strides, dtype,
-device, alignment and need of a gradient. Most of a tensor is checked in one step, by a guard of torch.compile's.
+device, alignment and need of a gradient. Most of a tensor is checked in one step, by torch.compile's tensor guard.
 """
 
 from typing import Any
 
 import torch
 
+from tilewright.runtime.fast_path import private
+from tilewright.runtime.fast_path.program import Program, Value, slots
 from tilewright.runtime.registry import interpreting
-from tilewright.runtime.triton.program import Program, Value, slots
 
 PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype))
-_C: Any = torch._C
 
 
-class Signature:
+class Guards:
     """Opens a program with the checks. `operands` are the call's distinct tensors, each with a value and an address."""
 
     def __init__(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -83,21 +83,21 @@ class Signature:
             self.is_complete = False
             return
         sizes, strides = [list(x.shape) for x in operands], [list(x.stride()) for x in operands]
-        guard = _C._dynamo.guards.TensorGuards(*operands, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        guard = private.TensorGuards(*operands, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
         self.program.require(f"{{}}({slots(len(operands))})", guard.check, *self.values)
         first = operands[0]
         if not first.is_cuda:
-            self.is_complete &= self._pinned(interpreting) and first.is_cpu
+            self.is_complete &= self._match_setting(interpreting) and first.is_cpu
         elif torch.cuda.device_count() > 1:
-            self.is_complete &= self._pinned(_C._cuda_getDevice) == first.get_device()
+            self.is_complete &= self._match_setting(private.current_device) == first.get_device()
 
     def _match_modes(self) -> None:
         """Inference mode needs no check here. It changes the dispatch keys, which the guard compares."""
-        self._pinned(_C.is_grad_enabled)
-        if self._pinned(_C._is_any_autocast_enabled):
-            self._pinned(autocast_dtypes)
+        self._match_setting(torch.is_grad_enabled)
+        if self._match_setting(private.is_any_autocast_enabled):
+            self._match_setting(autocast_dtypes)
 
-    def _pinned(self, getter: Any) -> Any:
+    def _match_setting(self, getter: Any) -> Any:
         """The getter's value, which a later call must share."""
         now = getter()
         self.program.require("{}() == {}", getter, now)
@@ -116,4 +116,4 @@ def autocast_dtypes() -> tuple[object, ...]:
 
 
 def _is_strided(x: torch.Tensor) -> bool:
-    return x.layout == torch.strided and not x.is_nested and _C._has_storage(x)
+    return x.layout == torch.strided and not x.is_nested and private.has_storage(x)

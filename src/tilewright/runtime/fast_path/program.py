@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 MISS = object()
-Repeat = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 @dataclass(eq=False, slots=True)
@@ -51,7 +51,7 @@ class Program:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Value:
         return self.step(f"{{}}({slots(len(arguments))})", function, *arguments)
 
-    def compiled(self, result: Any) -> Repeat:
+    def compiled(self, result: Any) -> Replay:
         names = {self.args: "args", self.options: "options"}
         constants: list[Any] = []
 
@@ -84,10 +84,10 @@ def _needed(values: list[Value], result: Any) -> list[Value]:
 
 
 @functools.lru_cache(maxsize=512)
-def _maker(lines: tuple[str, ...], constant_count: int) -> Callable[..., Repeat]:
+def _maker(lines: tuple[str, ...], constant_count: int) -> Callable[..., Replay]:
     """Calls that differ only in their sizes have the same lines, so most compile nothing."""
     constants, body = ", ".join(f"c{at}" for at in range(constant_count)), "\n  ".join(lines)
-    source = f"def make({constants}):\n def repeat(args, options):\n  {body}\n return repeat"
+    source = f"def make({constants}):\n def replay(args, options):\n  {body}\n return replay"
     scope: dict[str, Any] = {"MISS": MISS}
-    exec(compile(source, "<tilewright shortcut>", "exec"), scope)
+    exec(compile(source, "<tilewright fast path>", "exec"), scope)
     return scope["make"]

@@ -1,0 +1,129 @@
+"""Every private name of torch and Triton that the runtime uses, and the switch that says whether it may.
+
+To add a release, list it here and run the GPU tests. For Triton, first read `CudaLauncher` in its `driver.py`.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import forward_ad
+
+TESTED_TORCH = ("2.11", "2.13")
+TESTED_TRITON = ("3.6", "3.8", "3.9")
+
+
+def _release(version: str) -> str | None:
+    """Major and minor. None for a nightly build or a release candidate."""
+    found = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?(\+.*)?", version)
+    return found[1] if found else None
+
+
+def _is_enabled() -> bool:
+    switch = os.environ.get("TILEWRIGHT_FAST_PATH") or "1"
+    if switch not in ("0", "1"):
+        raise ValueError(f"TILEWRIGHT_FAST_PATH must be 0 or 1, got {switch!r}")
+    if switch == "0" or _release(torch.__version__) not in TESTED_TORCH:
+        return False
+    try:
+        import triton
+    except ImportError:
+        return True
+    return _release(triton.__version__) in TESTED_TRITON
+
+
+ENABLED = _is_enabled()
+
+# Both branches define the first four names. Only the fast path itself may use the others.
+if not ENABLED:
+    current_device = torch.cuda.current_device
+    _PROBE = torch.empty(0, device="cpu")
+
+    def matmul_precision() -> str:
+        return torch.backends.cuda.matmul.fp32_precision
+
+    def in_forward_ad() -> bool:
+        """Only inside a dual level is the primal a new view. An operand's own tangent can be hidden by a transform."""
+        return forward_ad.unpack_dual(_PROBE).primal is not _PROBE
+
+    def is_traced() -> bool:
+        """torch has no public way to ask, and the dispatcher is right either way."""
+        return True
+
+else:
+    from torch.utils._device import DeviceContext
+
+    _C: Any = torch._C
+    # A build for the CPU lacks CUDA's two.
+    current_device = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+    current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+    matmul_precision = partial(_C._get_fp32_precision_getter, "cuda", "matmul")
+
+    def in_forward_ad() -> bool:
+        return forward_ad._current_level >= 0
+
+    def is_traced() -> bool:
+        """Whether one of torch's tracers or transforms is at work."""
+        return bool(
+            forward_ad._current_level >= 0
+            or _C._len_torch_dispatch_stack()
+            or _C._are_functorch_transforms_active()
+            or _C._is_tracing()
+        )
+
+    TensorGuards = _C._dynamo.guards.TensorGuards
+    # The allocator's entries that torch.compile's code uses. They skip the dispatcher.
+    empty_strided_cpu = _C._dynamo.guards._empty_strided_cpu
+    empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda
+    increment_version = _C._increment_version
+    is_alias_of = _C._is_alias_of
+    has_storage = _C._has_storage
+    is_any_autocast_enabled = _C._is_any_autocast_enabled
+    are_function_modes_enabled = _C._is_torch_function_mode_enabled
+    count_function_modes = _C._len_torch_function_stack
+
+    def function_modes() -> list[Any]:
+        """But for a default device, which changes nothing: ops name their own."""
+        modes = map(_C._get_function_stack_at, range(count_function_modes()))
+        return [mode for mode in modes if type(mode) is not DeviceContext]
+
+
+# What `is_lazy` asks of a tensor.
+LAZINESS_METHODS = ("is_neg", "_is_zerotensor")
+
+
+def is_lazy(x: torch.Tensor) -> bool:
+    """Whether its values are not in its memory, until the dispatcher puts them there. `sgn` gives such a gradient."""
+    return x.is_neg() or x._is_zerotensor()
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, without the layer of Python that serves torch's transforms."""
+    return super(torch.autograd.Function, function).apply
+
+
+class Launcher(NamedTuple):
+    """`run(programs, 1, 1, stream, *header, *arguments, *constexprs)` launches a compiled kernel."""
+
+    run: Callable[..., None]
+    header: tuple[Any, ...]
+    constexprs: tuple[Any, ...]
+    is_packed: bool  # the arguments and constexprs go in one tuple instead
+    binary: Any  # owns the loaded function
+
+
+def launcher_of(binary: Any, constexprs: tuple[Any, ...]) -> Launcher:
+    """For NVIDIA. Where it can, this skips a layer of Python that only allocates scratch."""
+    import triton
+
+    run, metadata, scratch = binary.run, (binary.packed_metadata, None, None, None), (None, None)
+    if run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
+        return Launcher(run, (binary.function, *metadata), constexprs, False, binary)
+    head = binary.function, run.launch_cooperative_grid, run.launch_pdl
+    if _release(triton.__version__) == "3.6":
+        return Launcher(run.launch, (*head, *scratch, *metadata), constexprs, False, binary)
+    header = *head, *metadata, *scratch, run.arg_annotations, run.kernel_signature
+    return Launcher(run.launch, header, constexprs, True, binary)
