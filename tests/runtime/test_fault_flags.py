@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.runtime.fast_path import private
 from tilewright.runtime.torch import torch_device
 
 
@@ -65,6 +66,7 @@ def test_flags_are_reused(place):
     assert flags_after_a_round() == flags_after_a_round() == flags_after_a_round()
 
 
+@pytest.mark.skipif(not private.ENABLED, reason="only a private name of torch tells who called backward")
 def test_a_backward_pass_is_charged_to_its_caller(place, on_other_thread):
     """On CUDA it runs on a thread of autograd's."""
     table, good, bad = torch.ones(4, 8, device=place), *torch.tensor([[1], [99]], device=place)

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 
 import torch
 
+from tilewright.runtime.fast_path import private
 from tilewright.runtime.faults import fault_error, is_for_this_thread
 
 # Memory cannot be pinned during a graph capture, so flags are made many at a time.
@@ -87,8 +88,7 @@ def calling_thread() -> threading.Thread | None:
     """This thread or, on one of autograd's own, the thread that called `backward`. None if that is not known."""
     thread: threading.Thread | None = threading.current_thread()
     if type(thread).__name__ == "_DummyThread":
-        # torch hands its threads a copy of the caller's context variables.
-        context = torch._C._get_obj_in_tls("context") if torch._C._is_key_in_tls("context") else None
+        context = private.backward_callers_context()
         thread = context.get(_caller) if context else None
     if _caller.get() is not thread:
         _caller.set(thread)

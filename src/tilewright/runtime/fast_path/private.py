@@ -6,6 +6,7 @@ To add a release, list it here and run the GPU tests. For Triton, first read `Cu
 import os
 import re
 from collections.abc import Callable
+from contextvars import Context
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ def _is_enabled() -> bool:
 
 ENABLED = _is_enabled()
 
-# Both branches define the first four names. Only the fast path itself may use the others.
+# Both branches define the first five names. Only the fast path itself may use the others.
 if not ENABLED:
     current_device = torch.cuda.current_device
     _PROBE = torch.empty(0, device="cpu")
@@ -52,6 +53,9 @@ if not ENABLED:
     def is_traced() -> bool:
         """torch has no public way to ask, and the dispatcher is right either way."""
         return True
+
+    def backward_callers_context() -> Context | None:
+        return None
 
 else:
     from torch.utils._device import DeviceContext
@@ -73,6 +77,10 @@ else:
             or _C._are_functorch_transforms_active()
             or _C._is_tracing()
         )
+
+    def backward_callers_context() -> Context | None:
+        """On one of autograd's threads, a copy of the context variables of the thread that called `backward`."""
+        return _C._get_obj_in_tls("context") if _C._is_key_in_tls("context") else None
 
     TensorGuards = _C._dynamo.guards.TensorGuards
     # The allocator's entries that torch.compile's code uses. They skip the dispatcher.
