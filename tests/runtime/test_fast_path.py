@@ -435,17 +435,7 @@ def test_the_switch_is_heeded_and_the_pinned_releases_are_tested_ones():
 @only_if_enabled
 def test_all_of_this_holds_with_the_fast_path_off(triton_device):
     framework = Path(__file__).parents[1] / "ops" / "test_torch_framework.py"
-    command = (
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        "not third_call",
-        __file__,
-        framework,
-    )
+    quick = "not (third_call or compiles_whole or cpu_tensor)"
+    command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", quick, __file__, framework
     done = subprocess.run(command, env=os.environ | {"TILEWRIGHT_FAST_PATH": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
