@@ -59,7 +59,7 @@ def test_damaged_files(folder, file, damage, cause):
         ({"hidden_size": "64"}, "hidden_size must be a positive integer, and is '64'"),
         ({"num_key_value_heads": 3}, "3 KV heads do not divide 4"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
-        ({"auto_map": {"AutoModelForCausalLM": "model.Custom"}}, "code of its own"),
+        ({"quantization": {"bits": 4}}, "quantised with an unnamed method"),
     ],
 )
 def test_bad_configurations(folder, changes, cause):
@@ -105,12 +105,6 @@ def test_a_shard_that_is_missing_or_elsewhere(tmp_path):
     assert_refused(tmp_path, INDEX_FILE, "not a safetensors file in the same folder")
     (tmp_path / INDEX_FILE).unlink()
     assert_refused(tmp_path, INDEX_FILE, "the file is missing")
-
-
-def test_tensors_that_the_configuration_does_not_use_are_reported(folder):
-    edit_json(folder / "config.json", num_hidden_layers=1)
-    with pytest.warns(UserWarning, match="9 tensors are not used, such as model.layers.1"):
-        tw.load(folder, device="cpu")
 
 
 def test_a_model_too_big_for_the_device(tiny_llama, monkeypatch):

@@ -19,7 +19,6 @@ def logits(source, **options):
     return tw.load(source, device="cpu", **options).logits(TOKENS)
 
 
-@pytest.mark.filterwarnings("error:.*Tilewright ignores")
 @pytest.mark.parametrize("twin", TWINS)
 def test_the_logits_of_the_safetensors_twin(twin, tmp_path, monkeypatch):
     family, changes = TWINS[twin]
@@ -56,13 +55,6 @@ def test_gemma_3s_rotary_bases_under_ollamas_names(tmp_path):
     keys = {f"gemma3.rope.{key}": value for key, value in bases.items()}
     keys |= {"gemma3.attention.sliding_window_pattern": 2, "gemma3.attention.scale": 20**-0.5}
     np.testing.assert_allclose(logits(convert(folder, tmp_path / "m.gguf", keys=keys)), logits(folder), atol=1e-4)
-
-
-def test_a_setting_that_is_not_read_is_named(tiny_llama, tmp_path):
-    harmless = {"llama.vocab_size": 300, "llama.expert_used_count": 0, "llama.attention.value_length": 16}
-    keys = harmless | {"llama.logit_scale": 8.0, "llama.attention.max_alibi_bias": 8.0}
-    with pytest.warns(UserWarning, match="may be wrong, because Tilewright ignores 'llama.logit_scale' and 1 more"):
-        logits(convert(tiny_llama, tmp_path / "m.gguf", keys=keys))
 
 
 def test_a_granite_that_rotates_nothing_is_refused(tmp_path):

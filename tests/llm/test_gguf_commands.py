@@ -1,6 +1,7 @@
 """GGUF files from the command line, and from a hub on a local port."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -68,3 +69,17 @@ def test_only_the_named_model_is_fetched_and_then_needs_no_network(hub, tiny_lla
     hub.is_down = True
     split, unnamed, other = load_each(f"/{parts[0]}", "", "/other.gguf")
     assert split == unnamed == reply and "no complete cached copy" in other
+
+
+def test_a_busy_hub_is_asked_again(hub, tiny_llama):
+    convert(tiny_llama, hub.folder / "m.gguf")
+    hub.busy = [429, 503]
+    reply = tw.load(tiny_llama, device="cpu").generate([5, 6], max_tokens=3).tokens
+    assert python("-c", LOAD_EACH, mock_hub.NAME).stdout.decode().strip() == str(reply) and not hub.busy
+
+
+def test_an_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(hub, tiny_llama):
+    shutil.copytree(tiny_llama, hub.folder, dirs_exist_ok=True)
+    (hub.folder / "adapter_config.json").write_text("{}")
+    assert b"describes a PEFT adapter" in python("-c", LOAD_EACH, mock_hub.NAME).stdout
+    assert "model.safetensors" not in hub.sent

@@ -96,7 +96,7 @@ def test_a_false_field(after, skip, layout, value, cause, sound):
         ({"keys": {"llama.expert_count": 4, "llama.expert_used_count": 2}}, "blk.0.ffn_gate_inp.weight is missing"),
         ({"keys": {"llama.embedding_length": None}}, "llama.embedding_length must be a positive integer, and is miss"),
         ({"keys": {"llama.rope.scaling.type": "longrope"}}, "unknown rotary type 'longrope'"),
-        ({"keys": {"llama.rope.scaling.attn_factor": 1.2}}, "llama.rope.scaling.attn_factor is set"),
+        ({"keys": {"llama.rope.scaling.attn_factor": 1.2}}, "'llama.rope.scaling.attn_factor' is 1.2"),
         ({"keys": {"llama.rope.dimension_count": 8}}, "8 of a head's 16 channels are rotated"),
         ({"keys": {"llama.attention.key_length": 2**31 - 2}}, "2,147,483,646 channels, past the limit of 512"),
         ({"keys": {"llama.attention.causal": False}}, "an embedding model"),
@@ -145,7 +145,6 @@ def test_a_file_cut_anywhere(sound, data):
     assert "cut short" in refusal(written(sound, whole[:length]))
 
 
-@pytest.mark.filterwarnings("ignore:.*Tilewright ignores")
 @settings(max_examples=250)
 @given(st.data())
 def test_any_damage_to_the_header_loads_or_is_refused(sound, data):

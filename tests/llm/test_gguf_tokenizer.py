@@ -84,6 +84,8 @@ def test_gemmas_runs_of_spaces_and_turn_markers():
     ("changes", "cause"),
     [
         ({"pre": "chatglm-bpe"}, "unknown pre-tokenizer 'chatglm-bpe'"),
+        ({"normalizer.lowercase": True}, "'tokenizer.ggml.normalizer.lowercase' is True"),
+        ({"suppress_tokens": [5]}, "'tokenizer.ggml.suppress_tokens' is [5]"),
         ({"model": "bert"}, "unknown tokenizer 'bert'"),
         ({"tokens": [1, 2]}, "tokenizer.ggml.tokens must be a list of strings"),
         ({"tokens": ["a"] * 300}, "the token 'a' appears twice"),
@@ -101,9 +103,52 @@ def test_bad_vocabularies(changes, cause, tiny_llama, tmp_path):
         tw.load(path, device="cpu")
 
 
-def test_a_file_from_before_pre_tokenizers_had_names(tiny_llama):
-    keys = vocabulary(tiny_llama, "gpt-2", 300)
+def test_a_file_from_before_pre_tokenizers_had_names_is_refused_unless_it_is_a_qwen(tmp_path):
+    theirs, keys = save_vocabulary(tmp_path, "qwen2"), vocabulary(tmp_path, None, SIZE)
     del keys["tokenizer.ggml.pre"]
-    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
-        tokenizer, _ = read_gguf_tokenizer(Config("m.gguf", keys))
-    assert tokenizer.decode(tokenizer.encode(TEXTS[3])) == TEXTS[3]
+    with pytest.raises(tw.FileFormatError, match=r"names no pre-tokenizer.*gguf-new-metadata --pre-tokenizer"):
+        read_gguf_tokenizer(Config("m.gguf", keys))
+    tokenizer, _ = read_gguf_tokenizer(Config("m.gguf", keys | {"general.architecture": "qwen2"}))
+    assert [tokenizer.encode(text) for text in TEXTS] == [theirs.encode(text).ids for text in TEXTS]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("deepseek-coder", ["It", "'", "s", " ", "1", "2", "3", "4", " ", "好", "\n", "\n", " ", "ა", "b", "!", "  "]),
+        ("deepseek-llm", ["It", "'", "s", " ", "1234", " ", "好", "\n", "\n", " ", "ა", "b", "!", "  "]),
+        ("falcon3", ["It", "'s", " ", "123", "4", " 好", "\n\n", " აb", "!", "  "]),
+        ("megrez", ["It", "'s", " ", "1", "2", "3", "4", " 好", "\n\n", " აb", "!", "  "]),
+        ("pixtral", ["It", "'s", " ", "1", "2", "3", "4", " 好", "\n\n", " აb", "!", "  "]),
+    ],
+)
+def test_how_a_pre_tokenizer_cuts_words(name, words, tiny_llama):
+    core = read_gguf_tokenizer(Config("m.gguf", vocabulary(tiny_llama, name, 300)))[0]._core
+    pieces = core.pre_tokenizer.pre_tokenize_str("".join(words))
+    assert [core.decoder.decode([piece]) for piece, _ in pieces] == words
+
+
+@pytest.mark.parametrize("name", ["</s>", "<EOT>", "[EOT]", "<|return|>", "<|file_sep|>"])
+def test_a_reply_ends_at_a_token_that_llama_cpp_knows_by_name(name, tiny_llama, tmp_path):
+    whole = tw.load(tiny_llama, device="cpu").generate([7, 8, 9], max_tokens=8).tokens
+    end = next(at for at, token in enumerate(whole) if token != whole[0])
+    tokens = [name if id_ == whole[end] else f"t{id_}" for id_ in range(300)]
+    keys = {"model": "llama", "tokens": tokens, "token_type": None, "merges": None}
+    path = convert(tiny_llama, tmp_path / "m.gguf", keys={f"tokenizer.ggml.{key}": x for key, x in keys.items()})
+    reply = tw.load(path, device="cpu").generate([7, 8, 9], max_tokens=8)
+    assert (reply.tokens, reply.finish_reason) == (whole[:end], "stop")
+
+
+def test_gemmas_closing_tag_is_text_and_ollamas_list_of_eos_tokens_is_read():
+    tokens = ["<unk>", "<bos>", "<eos>", *BYTES[3:], "</s>", "<end_of_turn>"]
+    tokenizer, _, ends = sentencepiece({"a": 0.0, "b": 0.0}, tokens=tokens, eos_token_ids=[7])
+    assert ends == {2, 7, len(tokens) - 1} and tokenizer.decode([len(tokens) - 2]) == "</s>"
+
+
+def test_keys_that_change_a_prompts_ids():
+    pieces = {"▁": -1.0, "a": -2.0, "é": -3.0}
+    assert sentencepiece(pieces, add_bos_token=True, add_eos_token=True)[1]("a") == ["<s>", "a", "</s>"]
+    assert sentencepiece(pieces, **{"normalizer.nfc": True})[1]("e\u0301") == ["é"]
+    for scheme, expected in {"always": "▁ a </s> ▁ a", "first": "▁ a </s> a", "never": "a </s> a"}.items():
+        _, cut, _ = sentencepiece(pieces, add_space_prefix=True, **{"metaspace.prepend_scheme": scheme})
+        assert cut("a</s>a") == expected.split()

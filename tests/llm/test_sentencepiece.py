@@ -53,3 +53,26 @@ def test_a_control_token_in_one_message_changes_no_other(tmp_path):
         ours._prompt_ids([{"role": "user", "content": content} for content in ("hi", last)]) for last in ("hi", "<s>")
     )
     assert spelt[:7] == plain[:7] and spelt.count(1) == 1
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config": {"eos_token": "hi"}},
+        {"tokenizer_config": {"additional_special_tokens": ["hi"]}},
+        {"tokenizer_config": {"eos_token": "</s>"}, "special_tokens_map": {"eos_token": {"content": "hi"}}},
+        {"tokenizer_config": {}, "added_tokens": {"<end>": len(PIECES)}},
+        {"tokenizer_config": {"added_tokens_decoder": {2: {"content": "</s>", "special": True, "rstrip": True}}}},
+    ],
+    ids=["named", "unnamed", "older map", "older list", "flags"],
+)
+def test_tokens_that_only_the_other_files_know(files, tmp_path):
+    load_both(tmp_path, "llama")
+    for name, values in files.items():
+        usual = {"tokenizer_class": "LlamaTokenizer"} if name == "tokenizer_config" else {}
+        (tmp_path / f"{name}.json").write_text(json.dumps(usual | values))
+    text = "[ hi</s>  [<end>"
+    assert (
+        tw.load(tmp_path, device="cpu").tokenize(text)
+        == transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids
+    )

@@ -14,6 +14,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.sent, self.commit = folder, [], "a" * 40
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.busy = []  # the statuses that the next listings get
         self.is_down = self.stalls = False
         self.has_stalled, self.resume = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -23,6 +24,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, name = self.server, unquote(self.path).removeprefix(f"/{NAME}/resolve/").partition("/")[2]
         if hub.is_down:
+            return
+        if hub.busy and self.path.startswith("/api/models/"):
+            self.send_error(hub.busy.pop())
             return
         if self.path.startswith(f"/api/models/{NAME}"):
             files = [{"rfilename": path.relative_to(hub.folder).as_posix()} for path in hub.folder.rglob("*.*")]

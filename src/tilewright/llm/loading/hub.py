@@ -2,10 +2,12 @@
 
 import glob
 import os
-from collections.abc import Callable
+import time
 from pathlib import Path
+from typing import Any
 
 from tilewright.errors import FileFormatError
+from tilewright.llm.loading.config_file import read_config
 from tilewright.llm.loading.gguf.parts import model_names, only_model, part_names
 from tilewright.llm.loading.safetensors import (
     CONFIG_FILE,
@@ -13,6 +15,7 @@ from tilewright.llm.loading.safetensors import (
     PICKLE_ADVICE,
     PICKLE_SUFFIXES,
     SINGLE_FILE,
+    refuse_adapter,
     shard_names,
 )
 
@@ -21,10 +24,13 @@ _SMALL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 )
 _HUB_SECONDS = 10
+# The client retries its downloads after these statuses, but not its listing.
+_BUSY_STATUSES, _RETRY_SECONDS = (408, 429, 500, 502, 503, 504), (1, 2, 4)
 
 
 class _Repository:
@@ -36,11 +42,7 @@ class _Repository:
         # The client would say so too, after a third of a second of imports.
         if huggingface_hub.constants.HF_HUB_OFFLINE:
             raise _unreachable(name, "HF_HUB_OFFLINE is set")
-        try:
-            listing = huggingface_hub.model_info(name, timeout=_HUB_SECONDS)
-        # Each release of the client has its own HTTP library, whose errors share no base with anything else.
-        except Exception as error:
-            raise _explained(name, error) from error
+        listing = _listing(name)
         self.name, self._commit = name, listing.sha
         self.files = {file.rfilename for file in listing.siblings or ()}
 
@@ -61,7 +63,21 @@ class _Repository:
             raise _explained(self.name, error) from error
 
 
-def fetch_repository(name: str, check_config: Callable[[Path], object]) -> Path:
+def _listing(name: str) -> Any:
+    import huggingface_hub
+
+    waits = list(_RETRY_SECONDS)
+    while True:
+        try:
+            return huggingface_hub.model_info(name, timeout=_HUB_SECONDS)
+        # Each release of the client has its own HTTP library, whose errors share no base with anything else.
+        except Exception as error:
+            if not waits or _status(error) not in _BUSY_STATUSES:
+                raise _explained(name, error) from error
+        time.sleep(waits.pop(0))
+
+
+def fetch_repository(name: str) -> Path:
     """Its folder, or its GGUF if that is the only model that it has."""
     try:
         repository = _Repository(name)
@@ -75,10 +91,12 @@ def fetch_repository(name: str, check_config: Callable[[Path], object]) -> Path:
     has_safetensors = files & {SINGLE_FILE, INDEX_FILE}
     if not has_safetensors and (file := only_model(name, files)):
         return _fetch_parts(repository, file)
+    refuse_adapter(name, files)
     if CONFIG_FILE not in files:
         raise FileFormatError(name, f"this repository has no {CONFIG_FILE}")
     config = repository.fetch(CONFIG_FILE)
-    check_config(config)
+    # What cannot run is refused before its weights are fetched.
+    read_config(config)
     if not has_safetensors:
         is_pickled = any(file.endswith(PICKLE_SUFFIXES) for file in files)
         raise FileFormatError(name, PICKLE_ADVICE if is_pickled else "this repository has no safetensors weights")
@@ -140,14 +158,17 @@ def _has_weights(folder: Path) -> bool:
     return (folder / SINGLE_FILE).is_file()
 
 
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 def _explained(name: str, error: Exception) -> OSError:
     from huggingface_hub import errors
 
     reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-    status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
         return PermissionError(f"{name} is gated: accept its licence on the hub, then run `hf auth login`")
-    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+    if isinstance(error, errors.HFValidationError) or _status(error) in (401, 403, 404):
         return FileNotFoundError(
             f"{name} is neither a folder nor a model that the hub offers; for a private one, run `hf auth login`"
         )

@@ -8,15 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.errors import OutOfMemoryError
+from tilewright.errors import FileFormatError, OutOfMemoryError
+from tilewright.llm.loading.config_file import read_config
 from tilewright.llm.loading.gguf.hparams import read_hparams
 from tilewright.llm.loading.gguf.parts import read_parts
-from tilewright.llm.loading.gguf.tensors import GGUFCheckpoint
+from tilewright.llm.loading.gguf.tensors import VISION_TENSORS, GGUFCheckpoint
 from tilewright.llm.loading.gguf.tokenizer import read_gguf_tokenizer
 from tilewright.llm.loading.locate import locate
 from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRequest
-from tilewright.llm.loading.safetensors import CONFIG_FILE, SafetensorsCheckpoint
-from tilewright.llm.loading.text_files import read_json, read_optional_json
+from tilewright.llm.loading.safetensors import CONFIG_FILE, VALUE_HEAD, SafetensorsCheckpoint, refuse_adapter
+from tilewright.llm.loading.text_files import read_optional_json
 from tilewright.llm.loading.tokenizer_files import read_tokenizer
 from tilewright.llm.loading.upload import THREADS, Uploader
 from tilewright.llm.model import Model
@@ -69,7 +70,7 @@ def load(
         require_count("load", "context", context, least=1)
     target = get_device(device)
 
-    path = locate(source, _read_config)
+    path = locate(source)
     family, config, tensors, requests, tokenizer, eos_tokens = (_plan_folder if path.is_dir() else _plan_gguf)(path)
     limit = longest_context(config)
     if context is not None and context > limit:
@@ -91,12 +92,18 @@ def load(
 
 
 def _plan_folder(folder: Path) -> _Plan:
-    family, config = _read_config(folder / CONFIG_FILE)
+    refuse_adapter(folder, [path.name for path in folder.iterdir()])
+    family, config = read_config(folder / CONFIG_FILE)
     tensors = SafetensorsCheckpoint(folder)
     planner = Planner(tensors)
     family(config, planner).decoder()
-    if unused := planner.unused(family.IGNORED):
-        warnings.warn(f"{tensors.path}: {len(unused)} tensors are not used, such as {unused[0]}", stacklevel=3)
+    if unused := planner.unused((*family.IGNORED, VALUE_HEAD)):
+        more = f", or {len(unused) - 1} more" * (len(unused) > 1)
+        raise FileFormatError(
+            tensors.path,
+            f"the model in {CONFIG_FILE} does not use the tensor {unused[0]}{more}; "
+            "correct that file if it is wrong, or else this variant is not supported",
+        )
     tokenizer = read_tokenizer(folder, config.values["model_type"])
     path = folder / "generation_config.json"
     generation = Config(path, read_optional_json(path))
@@ -111,26 +118,10 @@ def _plan_gguf(path: Path) -> _Plan:
     family, config = find_family(config)
     planner = Planner(tensors)
     family(config, planner).decoder()
-    # A converter keeps only what the model needs, so running without one would give wrong answers.
-    if unused := planner.unused():
+    if unused := planner.unused(VISION_TENSORS):
         raise keys.error(f"a count is false, or this variant is not supported: nothing uses the tensor {unused[0]}")
     tokenizer, ends = read_gguf_tokenizer(keys)
     return _Plan(family, config, tensors, planner.requests, tokenizer, ends | tokenizer.eos_tokens())
-
-
-def _read_config(path: Path) -> tuple[type[Llama], Config]:
-    config = Config(path, read_json(path))
-    if config.is_set("quantization_config"):
-        method = config.section("quantization_config").values.get("quant_method", "an unnamed method")
-        raise config.error(
-            f"the weights are quantised with {method}, which is not supported; use a GGUF, or the original model"
-        )
-    if "AutoModelForCausalLM" in config.section("auto_map").values:
-        raise config.error(
-            "this model is defined by code of its own (auto_map), which Tilewright never runs; "
-            "use a copy that loads without trust_remote_code"
-        )
-    return find_family(config)
 
 
 def _own_dtype(requests: list[WeightRequest], has_kernels: bool) -> str:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from tilewright.errors import FileFormatError
@@ -15,8 +14,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+)")
 
 
-def locate(source: str | os.PathLike[str], check_config: Callable[[Path], object]) -> Path:
-    """`check_config` sees a hub model's config.json before any weights are fetched."""
+def locate(source: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's own raises on an unknown user
     if path.is_dir() and source != "":
         return _in_folder(path)
@@ -34,7 +32,7 @@ def locate(source: str | os.PathLike[str], check_config: Callable[[Path], object
         )
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
         raise FileNotFoundError(f"{os.fspath(source)!r} is neither a folder nor a hub name such as 'owner/model'")
-    return fetch_repository(source, check_config)
+    return fetch_repository(source)
 
 
 def _in_folder(folder: Path) -> Path:

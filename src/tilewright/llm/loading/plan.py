@@ -16,6 +16,8 @@ from tilewright.quant.encoding import fitting_format
 from tilewright.quant.formats import Format
 from tilewright.spec import Shape, Tensor, format_bytes, itemsize
 
+# Old checkpoints store these, which follow from the configuration.
+_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")
 _ROUTERS = (".gate.weight", ".router.weight", ".router.layer.weight")
 
 
@@ -105,8 +107,7 @@ class Planner(Weights):
 
     def unused(self, ignored: tuple[str, ...] = ()) -> list[str]:
         """The file's names for the tensors that nothing asked for, less those under an `ignored` prefix."""
-        # Old checkpoints store the rotary frequencies, which follow from the configuration.
-        names = (name for name in self._unused if not name.startswith(ignored) and not name.endswith("emb.inv_freq"))
+        names = (name for name in self._unused if not name.startswith(ignored) and not name.endswith(_BUFFERS))
         return sorted({self._checkpoint.tensors[name].name for name in names})
 
     def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:

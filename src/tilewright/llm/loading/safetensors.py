@@ -1,5 +1,6 @@
 """The tensors of a folder of safetensors files. The safetensors package validates each file."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import safetensors
@@ -12,6 +13,8 @@ from tilewright.spec import Shape
 CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+# TRL saves one beside the policy. It takes no part in the logits.
+VALUE_HEAD = "v_head."
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 PICKLE_ADVICE = "the weights are pickles, which can run code, so they are not opened; convert them to safetensors"
 
@@ -30,7 +33,11 @@ class SafetensorsCheckpoint:
             raise FileFormatError(folder, PICKLE_ADVICE)
         else:
             raise FileFormatError(folder, f"the weights are missing: there is neither {SINGLE_FILE} nor {INDEX_FILE}")
-        self.tensors = {stored.name: stored for name in files for stored in _read_header(folder / name)}
+        self.tensors: dict[str, FileTensor] = {}
+        for stored in (stored for name in files for stored in _read_header(folder / name)):
+            if (other := self.tensors.setdefault(stored.name, stored)) is not stored and not other.equals(stored):
+                cause = f"{stored.name} is also in {other.path.name}, with other values; the shards are of two saves"
+                raise FileFormatError(stored.path, cause)
 
     def find(self, name: str, shape: Shape) -> FileTensor:
         if name not in self.tensors:
@@ -42,6 +49,16 @@ class SafetensorsCheckpoint:
             supported = ", ".join(FLOAT_CODES)
             raise FileFormatError(stored.path, f"{name} is stored as {stored.encoding.code}; supported: {supported}")
         return stored
+
+
+def refuse_adapter(place: str | Path, files: Collection[str]) -> None:
+    """transformers applies an adapter that it finds, so the base weights alone would be another model."""
+    if "adapter_config.json" in files:
+        raise FileFormatError(
+            place,
+            "adapter_config.json describes a PEFT adapter, which Tilewright cannot apply; save the model after PEFT's "
+            "merge_and_unload(), or to run the weights without it, move that file out of the folder",
+        )
 
 
 def shard_names(index: Path) -> list[str]:

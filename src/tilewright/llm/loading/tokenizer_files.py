@@ -16,12 +16,24 @@ _TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
 def read_tokenizer(folder: Path, model_type: str) -> Tokenizer:
     path = folder / "tokenizer.json"
-    settings = read_optional_json(folder / "special_tokens_map.json")
-    settings |= {key: x for key, x in read_optional_json(folder / "tokenizer_config.json").items() if x is not None}
-    core = _read_core(path, settings, model_type) if is_present(path) else _absence(path)
-    named = {key: x.get("content") if isinstance(x, dict) else x for key, x in settings.items()}
+    older = read_optional_json(folder / "special_tokens_map.json")
+    settings = {key: x for key, x in read_optional_json(folder / "tokenizer_config.json").items() if x is not None}
+    # In files from before this list, transformers gives the older file the last word.
+    settings = older | settings if "added_tokens_decoder" in settings else settings | older
+    extra = settings.get("extra_special_tokens")
+    named = {key: _content(x) for key, x in (settings | (extra if isinstance(extra, dict) else {})).items()}
     named_tokens = {key: x for key, x in named.items() if key.endswith("_token") and isinstance(x, str)}
+    core: Any = _absence(path)
+    if is_present(path):
+        core = _read_core(path, settings, model_type)
+        unnamed = extra or settings.get("additional_special_tokens")
+        special = [*named_tokens.values(), *map(_content, unnamed if isinstance(unnamed, list) else ())]
+        _add_tokens(core, folder, settings, [token for token in special if token and isinstance(token, str)])
     return Tokenizer(core, _read_template(folder), named_tokens)
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def _absence(path: Path) -> FileFormatError:
@@ -38,13 +50,14 @@ def _read_core(path: Path, settings: Mapping[str, Any], model_type: str) -> Any:
     # The package raises a bare Exception.
     except Exception as error:
         raise FileFormatError(path, f"this is not a usable tokenizer: {error}") from None
-    # Training leaves these settings in the file, and they would cut or pad a prompt.
+    # Training leaves these settings in the file, and they would cut, pad or scramble a prompt.
+    if getattr(tokenizer.model, "dropout", None):
+        tokenizer.model.dropout = None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     is_sentencepiece = getattr(tokenizer.model, "byte_fallback", False)
     if model_type == "llama" and is_sentencepiece and str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
         _place_spaces(tokenizer, settings)
-    _add_listed_tokens(tokenizer, path.with_name("tokenizer_config.json"), settings.get("added_tokens_decoder", {}))
     return tokenizer
 
 
@@ -55,18 +68,34 @@ def _place_spaces(tokenizer: Any, settings: Mapping[str, Any]) -> None:
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
-def _add_listed_tokens(tokenizer: Any, path: Path, listed: Any) -> None:
+def _add_tokens(tokenizer: Any, folder: Path, settings: Mapping[str, Any], special: list[str]) -> None:
+    """Those that the other files list or name as special, and tokenizer.json would cut into pieces."""
+    known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    path, listed = folder / "tokenizer_config.json", settings.get("added_tokens_decoder")
     try:
+        if listed is None:
+            path = folder / "added_tokens.json"
+            listed = {
+                number: {"content": content, "special": content in special, "normalized": content not in special}
+                for content, number in read_optional_json(path).items()
+                if content not in known
+            }
         entries = sorted((int(number), str(entry["content"]), entry) for number, entry in listed.items())
+    except FileFormatError:
+        raise
     except (AttributeError, LookupError, TypeError, ValueError):
-        raise FileFormatError(path, "added_tokens_decoder must give the content of each token, by its id") from None
-    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        raise FileFormatError(path, "each added token must have an id and a content") from None
     for number, content, entry in entries:
-        if content not in known:
-            flags = {flag: bool(entry[flag]) for flag in _TOKEN_FLAGS if flag in entry}
-            tokenizer.add_tokens([tokenizers.AddedToken(content, **flags)])
-            if tokenizer.token_to_id(content) != number:
+        flags = {flag: bool(entry[flag]) for flag in _TOKEN_FLAGS if flag in entry}
+        if content not in known or any(getattr(known[content], flag) != flags[flag] for flag in flags):
+            is_new, known[content] = content not in known, tokenizers.AddedToken(content, **flags)
+            tokenizer.add_tokens([known[content]])
+            if is_new and tokenizer.token_to_id(content) != number:
                 raise FileFormatError(path, f"{content!r} is listed as token {number}, and tokenizer.json disagrees")
+    # One that is not in the vocabulary has no embedding, and stays text.
+    tokenizer.add_special_tokens(
+        [token for token in special if token not in known and tokenizer.token_to_id(token) is not None]
+    )
 
 
 def _read_template(folder: Path) -> ChatTemplate | None:

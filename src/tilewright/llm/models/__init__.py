@@ -37,7 +37,9 @@ def find_family(config: Config) -> tuple[type[Llama], Config]:
     model_type = config.choice("model_type", FAMILIES, "architecture")
     if model_type == "gemma3" and config.is_set("text_config"):
         outer = {key: config.values[key] for key in _OUTER_KEYS if config.is_set(key)}
-        config = config.section("text_config").with_values({**outer, "model_type": "gemma3_text"})
+        # transformers' multimodal class has a head of its own, with no soft cap.
+        outer |= {"model_type": "gemma3_text", "final_logit_softcapping": None}
+        config = config.section("text_config").with_values(outer)
     family = FAMILIES[model_type]
     config = family.settings(config)
     check_rotary(config)

@@ -80,6 +80,13 @@ class Config:
     def error(self, cause: str) -> FileFormatError:
         return FileFormatError(self.path, cause)
 
+    def unsupported(self, key: str, value: object) -> FileFormatError:
+        """For a key of config.json that nothing reads."""
+        return self.error(
+            f"{key!r} is {reprlib.repr(value)}, which Tilewright cannot apply, so it might run a different model; "
+            "if the key does not change what the model computes, remove it from this file"
+        )
+
     def _get(self, key: str, unset: object) -> Any:
         return self.values[key] if self.is_set(key) else unset
 

@@ -4,6 +4,8 @@ from tilewright.llm.models.layers import Experts
 from tilewright.llm.models.llama import Llama, Weights
 from tilewright.spec import Tensor
 
+# transformers takes either key in every family, and has changed which one it writes.
+EXPERT_COUNTS = dict.fromkeys(("num_local_experts", "num_experts"))
 _BLOCKS = ("mlp", "block_sparse_moe")
 _ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
 # Gate over up, then down.
@@ -12,7 +14,6 @@ _STACKED = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight
 
 def read_experts(family: Llama, layer: str, *, inner_key: str, renormalize: bool, default_count: int) -> Experts:
     config, weights = family.config, family.weights
-    # transformers takes either key in every family, and has changed which one it writes.
     count = config.count("num_local_experts", config.count("num_experts", default_count))
     top_k = config.count("num_experts_per_tok")
     if top_k > count:

@@ -25,6 +25,7 @@ class Gemma2(Llama):
         "tie_word_embeddings": True,
         "query_pre_attn_scalar": 256,
         "sliding_window": 4096,
+        **dict.fromkeys(("layer_types", "hidden_activation", "use_bidirectional_attention")),
         "final_logit_softcapping": 30.0,
         "attn_logit_softcapping": 50.0,
     }

@@ -21,6 +21,7 @@ class Gemma3(Gemma2):
         "final_logit_softcapping": None,
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
+        "sliding_window_pattern": 6,
     }
     IGNORED = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
     ROOTS = ("model", "language_model.model", "model.language_model", "model.language_model.model", "language_model")
@@ -36,6 +37,7 @@ class Gemma3(Gemma2):
             {
                 "rope_parameters": {**flat, **rope.section(FULL).values, **config.section("rope_scaling").values},
                 "rope_scaling": None,
+                "original_max_position_embeddings": None,
                 _LOCAL_ROTARY: {"rope_theta": config.number("rope_local_base_freq"), **rope.section(SLIDING).values},
                 # The head norms took this cap's place, and transformers ignores the key.
                 "attn_logit_softcapping": None,

@@ -4,13 +4,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from tilewright.llm.models.experts import read_experts
+from tilewright.llm.models.experts import EXPERT_COUNTS, read_experts
 from tilewright.llm.models.layers import Attention, Decoder, Experts
 from tilewright.llm.models.llama import Llama
 
 
 class GraniteMoE(Llama):
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {**Llama.DEFAULTS, "num_experts_per_tok": 2}
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {
+        **Llama.DEFAULTS,
+        **EXPERT_COUNTS,
+        "num_experts_per_tok": 2,
+        **dict.fromkeys(("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")),
+    }
 
     def decoder(self) -> Decoder:
         return replace(

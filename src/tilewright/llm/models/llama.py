@@ -22,8 +22,8 @@ _ACTIVATIONS = {
     "swish": "silu",
     "relu": "relu",
     "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python": "gelu",
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"),
     "quick_gelu": "quick_gelu",
 }
 
@@ -61,7 +61,7 @@ class Weights(ABC):
 class Llama:
     """Builds a `Decoder`. `layer` is the start of a layer's tensor names, such as "model.layers.0"."""
 
-    # What transformers assumes for a key that config.json leaves out.
+    # Every key of config.json that the family reads, with what transformers assumes if it is left out.
     DEFAULTS: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 32000,
         "hidden_size": 4096,
@@ -72,6 +72,9 @@ class Llama:
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e4,
+        **dict.fromkeys(("num_key_value_heads", "head_dim", "tie_word_embeddings", "attention_bias", "mlp_bias")),
+        **dict.fromkeys(("rope_parameters", "rope_scaling", "partial_rotary_factor")),
+        "original_max_position_embeddings": None,
     }
     # The starts of the names of tensors that text does not need.
     IGNORED: ClassVar[tuple[str, ...]] = ()

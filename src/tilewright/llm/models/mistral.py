@@ -13,6 +13,7 @@ class Mistral(Llama):
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
         "sliding_window": 4096,
+        "layer_types": None,
     }
 
     def has_bias(self, role: Role) -> bool:

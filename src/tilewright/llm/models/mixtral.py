@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from tilewright.llm.models.experts import read_experts
+from tilewright.llm.models.experts import EXPERT_COUNTS, read_experts
 from tilewright.llm.models.layers import Experts
 from tilewright.llm.models.llama import Llama
 
@@ -11,12 +11,14 @@ from tilewright.llm.models.llama import Llama
 class Mixtral(Llama):
     DEFAULTS: ClassVar[Mapping[str, Any]] = {
         **Llama.DEFAULTS,
+        **EXPERT_COUNTS,
         "intermediate_size": 14336,
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
         "num_experts_per_tok": 2,
+        "sliding_window": None,
     }
 
     def window(self, layer: str) -> int | None:

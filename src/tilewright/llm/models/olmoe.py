@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tilewright.llm.models.experts import read_experts
+from tilewright.llm.models.experts import EXPERT_COUNTS, read_experts
 from tilewright.llm.models.layers import QKV, Experts, KVCache, Projection, Rotary
 from tilewright.llm.models.llama import Llama
 from tilewright.ops.linear import linear
@@ -33,6 +33,7 @@ class _WideNormedQKV:
 class OLMoE(Llama):
     DEFAULTS: ClassVar[Mapping[str, Any]] = {
         **Llama.DEFAULTS,
+        **EXPERT_COUNTS,
         "vocab_size": 50304,
         "hidden_size": 2048,
         "intermediate_size": 2048,
@@ -41,6 +42,8 @@ class OLMoE(Llama):
         "max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
         "num_experts_per_tok": 8,
+        "norm_topk_prob": False,
+        "clip_qkv": None,
     }
 
     def qkv(self, layer: str) -> QKV:

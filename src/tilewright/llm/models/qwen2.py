@@ -13,7 +13,9 @@ class Qwen2(Llama):
         "intermediate_size": 22016,
         "num_key_value_heads": 32,
         "max_position_embeddings": 32768,
+        "use_sliding_window": False,
         "sliding_window": 4096,
+        "layer_types": None,
         "max_window_layers": 28,
     }
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from tilewright.llm.models.experts import read_experts
+from tilewright.llm.models.experts import EXPERT_COUNTS, read_experts
 from tilewright.llm.models.layers import QKV, Experts, FusedQKV, GatedMLP
 from tilewright.llm.models.llama import Llama, layer_index
 
@@ -11,6 +11,7 @@ from tilewright.llm.models.llama import Llama, layer_index
 class Qwen3MoE(Llama):
     DEFAULTS: ClassVar[Mapping[str, Any]] = {
         **Llama.DEFAULTS,
+        **EXPERT_COUNTS,
         "vocab_size": 151936,
         "hidden_size": 2048,
         "intermediate_size": 6144,
@@ -19,7 +20,11 @@ class Qwen3MoE(Llama):
         "num_key_value_heads": 4,
         "max_position_embeddings": 32768,
         "sliding_window": 4096,
+        "use_sliding_window": False,
         "num_experts_per_tok": 8,
+        "norm_topk_prob": False,
+        "mlp_only_layers": None,
+        "decoder_sparse_step": 1,
     }
 
     def qkv(self, layer: str) -> QKV:
@@ -29,10 +34,8 @@ class Qwen3MoE(Llama):
         return self.config.optional_count("sliding_window") if self.config.flag("use_sliding_window") else None
 
     def feed_forward(self, layer: str) -> GatedMLP | Experts:
-        index = layer_index(layer)
-        if index in self.config.integers("mlp_only_layers") or (index + 1) % self.config.count(
-            "decoder_sparse_step", 1
-        ):
+        index, step = layer_index(layer), self.config.count("decoder_sparse_step", 1)
+        if index in self.config.integers("mlp_only_layers") or (index + 1) % step:
             return super().feed_forward(layer)
         renormalize = self.config.flag("norm_topk_prob")
         return read_experts(self, layer, inner_key="moe_intermediate_size", renormalize=renormalize, default_count=128)

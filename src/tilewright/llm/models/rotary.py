@@ -10,6 +10,13 @@ from tilewright.spec import clamp
 
 Scaled = tuple[np.ndarray, float]
 
+# The last two come from YaRN's own code, and transformers and llama.cpp ignore them.
+_KEYS = (
+    "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "factors", "original_max_position_embeddings",
+    "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "mscale",
+    "mscale_all_dim", "attn_factor", "finetuned",
+)  # fmt: skip
+
 
 def frequencies(config: Config, head_dim: int) -> Scaled:
     """`inv_freq` and `scale`, as `tw.rope` takes them."""
@@ -21,7 +28,7 @@ def frequencies(config: Config, head_dim: int) -> Scaled:
     # The exponent and the power are rounded to float32, as they were in training.
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     inv_freq = 1 / (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
-    scaled, scale = _SCALINGS[rope.choice("rope_type", _SCALINGS, "rotary type")](rope, inv_freq)
+    scaled, scale = _SCALINGS[rope.values["rope_type"]](rope, inv_freq)
     return scaled.astype(np.float32), scale
 
 
@@ -44,16 +51,23 @@ def longest_context(config: Config) -> int:
 
 def _settings(config: Config) -> Config:
     """`rope_parameters`, or the older `rope_scaling`, with what older files keep beside it."""
-    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    name = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    rope, length = config.section(name), config.count("max_position_embeddings")
     if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
         raise config.error(f"rotary settings for each type of layer ({nested[0]}) do not suit this architecture")
-    return rope.with_defaults(
-        {
-            **config.with_defaults(
-                {"original_max_position_embeddings": config.count("max_position_embeddings")}
-            ).values,
-            "rope_type": rope.values.get("type", "default"),
-        }
+    outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    rope = rope.with_defaults({**outer, "rope_type": rope.values.get("type", "default")})
+    rope.choice("rope_type", _SCALINGS, "rotary type")
+    for key, value in rope.values.items():
+        if key not in _KEYS and value is not None and (key, value) != ("extrapolation_factor", 1):
+            raise config.unsupported(f"{name}.{key}", value)
+    # transformers would drop this base without a word, and use its default.
+    if config.section("rope_parameters").values.get("rope_theta") not in (None, rope.values["rope_theta"]):
+        raise config.error("rope_scaling hides the rope_theta of rope_parameters; move its settings there")
+    # As in transformers, this one is taken from outside first.
+    trained = "original_max_position_embeddings"
+    return rope.with_values(
+        {"max_position_embeddings": length, trained: config.optional_count(trained) or rope.count(trained, length)}
     )
 
 
@@ -103,6 +117,8 @@ def _yarn_factor(rope: Config) -> float:
 
 _SCALINGS: dict[str, Callable[[Config, np.ndarray], Scaled]] = {
     "default": lambda _, inv_freq: (inv_freq, 1.0),
+    # It scales only past max_position_embeddings, where the context ends.
+    "dynamic": lambda _, inv_freq: (inv_freq, 1.0),
     "factors": _factors,
     "linear": _linear,
     "llama3": _llama3,

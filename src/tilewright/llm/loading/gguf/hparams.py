@@ -1,6 +1,7 @@
 """Turns a GGUF's keys into the config.json that they came from. What llama.cpp builds in, and no key says, is here."""
 
-import warnings
+import math
+import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -10,21 +11,41 @@ from tilewright.llm.loading.gguf.header import Metadata
 from tilewright.llm.models.config import Config
 from tilewright.ops.attention.contract import MAX_DIM
 
-# The starts of keys that cannot change a result: the tensors' shapes settle them, or a key that is read, or they are
-# about images.
+ROTARY_FACTORS = "rope_freqs.weight"
+
+# The starts of an architecture's keys that cannot change a result: the tensors' shapes settle them, or a key that is
+# read, or they are about images, or llama.cpp and transformers both ignore them.
 _HARMLESS = (
-    "vocab_size", "tensor_data_layout", "attention.key_length", "attention.value_length", "expert_feed_forward_length",
+    "vocab_size", "tensor_data_layout", "attention.value_length", "expert_feed_forward_length",
     "expert_shared_feed_forward_length", "rope.scaling.original_context_length", "rope.scaling.finetuned",
-    "rope.scaling.yarn_", "rope.scale_linear", "vision.", "mm.",
-    "use_parallel_residual",  # Early converters set it for Qwen 2, which has no such thing.
+    "rope.scale_linear", "vision.", "mm.", "attention.layer_norm_epsilon", "use_parallel_residual",
 )  # fmt: skip
+# An architecture's keys for which 1 is the plain case, as 0 is for the rest. A gating function of 1 is softmax.
+_PLAIN_AT_ONE = ("expert_group_count", "expert_group_used_count", "expert_gating_func", "expert_weights_scale")
+# The starts of other keys: a file's description and suggested sampling, its parts, and how it was trained and
+# quantised. The tokenizer's keys are checked as it is read.
+_ABOUT_THE_FILE = (
+    "general.", "split.", "quantize.", "imatrix.", "training.", "optimizer.", "clip.", "vision.", "tokenizer.",
+    "mradermacher.", "unsloth.",
+)  # fmt: skip
+# llama.cpp computes with these, so text under them is no mere note.
+_ABOUT_ARITHMETIC = ("prism.", "adapter.", "xielu.", "diffusion.")
+
+_Values = dict[str, Any]
 
 
-class ModelKeys:
-    """As `Config`, with the architecture left off each key."""
+def unsupported(keys: Config, key: str) -> FileFormatError:
+    return keys.error(
+        f"{key!r} is {reprlib.repr(keys.values[key])}, which Tilewright cannot apply, so it might run a different "
+        "model; if the key does not change what the model computes, gguf-new-metadata --remove-metadata takes it out"
+    )
 
-    def __init__(self, keys: Config, architecture: str) -> None:
-        self._keys, self._prefix = keys, f"{architecture}."
+
+class _Model:
+    """As `Config`, with the architecture left off each key, and a note of those that have been asked for."""
+
+    def __init__(self, keys: Config, architecture: str, tensors: Mapping[str, FileTensor]) -> None:
+        self._keys, self._prefix, self.tensors = keys, f"{architecture}.", tensors
         self._asked: set[str] = set()
 
     def full(self, key: str) -> str:
@@ -50,25 +71,26 @@ class ModelKeys:
     def choice(self, key: str, choices: Collection[str], what: str, unset: str) -> str:
         return unset if self.get(key) is None else self._keys.choice(self.full(key), choices, what)
 
+    def require(self, key: str, *plain: object) -> None:
+        if self.get(key) not in (None, *plain):
+            raise unsupported(self._keys, self.full(key))
+
     def error(self, cause: str) -> FileFormatError:
         return self._keys.error(cause)
 
-    def unread(self) -> list[str]:
-        """Those that are set to something other than zero, and so may describe a model that we have not built."""
-        own = (key.removeprefix(self._prefix) for key in self._keys.values if key.startswith(self._prefix))
-        others = (self._prefix + key for key in own if key not in self._asked and not key.startswith(_HARMLESS))
-        return [key for key in others if self._keys.values[key]]
-
-
-ROTARY_FACTORS = "rope_freqs.weight"
-
-_Values = dict[str, Any]
-
-
-class _Model(ModelKeys):
-    def __init__(self, keys: Config, architecture: str, tensors: Mapping[str, FileTensor]) -> None:
-        super().__init__(keys, architecture)
-        self.tensors = tensors
+    def refuse_unread(self) -> None:
+        """Any key that nothing has asked for may describe a model that we have not built."""
+        for key in self._keys.values:
+            own = key.removeprefix(self._prefix)
+            if own == key:
+                is_harmless = key.startswith(_ABOUT_THE_FILE) or (
+                    not key.startswith(_ABOUT_ARITHMETIC) and isinstance(self._keys.values[key], str)
+                )
+            else:
+                plain = (0, 1) if own in _PLAIN_AT_ONE else (0,)
+                is_harmless = own in self._asked or own.startswith(_HARMLESS) or self._keys.values[key] in plain
+            if not is_harmless:
+                raise unsupported(self._keys, key)
 
 
 class Architecture(NamedTuple):
@@ -82,23 +104,19 @@ class Architecture(NamedTuple):
 
 def read_hparams(keys: Config, metadata: Metadata, tensors: Mapping[str, FileTensor]) -> tuple[Architecture, Config]:
     if metadata.get("general.type") == "adapter":
-        raise keys.error("this is a LoRA adapter, and not a whole model")
+        raise keys.error("this is a LoRA adapter, and not a whole model; llama-export-lora merges it into one")
     name = keys.choice("general.architecture", ARCHITECTURES, "architecture")
     model, architecture = _Model(keys, name, tensors), ARCHITECTURES[name]
     if not model.flag("attention.causal", True):
         raise keys.error("attention is not causal, so this is an embedding model, which cannot generate text")
-    values = _common(model, metadata.lengths.get("tokenizer.ggml.tokens", 0))
+    values = _common(model, metadata.lengths.get("tokenizer.ggml.tokens", 0), architecture.has_gemma_norms)
     values |= {"model_type": architecture.model_type, "rope_scaling": _rotary_scaling(model, values["head_dim"])}
     values |= architecture.settings(model, values)
-    if unread := model.unread():
-        more = f" and {len(unread) - 1} more" * (len(unread) > 1)
-        warnings.warn(
-            f"{keys.path}: answers may be wrong, because Tilewright ignores {unread[0]!r}{more}", stacklevel=4
-        )
+    model.refuse_unread()
     return architecture, Config(keys.path, values)
 
 
-def _common(model: _Model, token_count: int) -> _Values:
+def _common(model: _Model, token_count: int, is_gemma: bool) -> _Values:
     layers, width, heads = map(model.count, ("block_count", "embedding_length", "attention.head_count"))
     if f"blk.{layers - 1}.attn_norm.weight" not in model.tensors or layers > len(model.tensors):
         raise model.error(f"{model.full('block_count')} is {layers}, and blk.{layers - 1} has no attn_norm.weight")
@@ -110,7 +128,8 @@ def _common(model: _Model, token_count: int) -> _Values:
     if "token_embd.weight" not in model.tensors:
         raise model.error("the tensor token_embd.weight is missing")
     vocab_size = model.tensors["token_embd.weight"].shape[0]
-    if token_count > vocab_size:
+    # Ollama's Gemma 3 lists an image token that has no embedding, and may leave out the norms' epsilon.
+    if token_count > vocab_size + is_gemma:
         raise model.error(f"the count of tokens is {token_count}, and token_embd.weight has {vocab_size} rows")
     return {
         "vocab_size": vocab_size,
@@ -121,7 +140,7 @@ def _common(model: _Model, token_count: int) -> _Values:
         "num_key_value_heads": model.count("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "max_position_embeddings": model.count("context_length"),
-        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon", 1e-6 if is_gemma else None),
         "rope_theta": model.number("rope.freq_base", 1e4),
         "sliding_window": None,
         "tie_word_embeddings": "output.weight" not in model.tensors,
@@ -133,9 +152,14 @@ def _common(model: _Model, token_count: int) -> _Values:
 def _rotary_scaling(model: _Model, head_dim: int) -> _Values | None:
     kind = model.choice("rope.scaling.type", ("none", "linear", "yarn"), "rotary type", unset="linear")
     factor = model.optional("rope.scaling.factor") or model.optional("rope.scale_linear") or 1
-    for key, neutral in (("attn_factor", 1), ("yarn_ext_factor", 1), ("yarn_log_multiplier", None)):
-        if model.optional(f"rope.scaling.{key}", neutral or 0) != neutral:
-            raise model.error(f"{model.full('rope.scaling.' + key)} is set, and is not supported")
+    model.require("rope.scaling.attn_factor", 1)
+    model.require("rope.scaling.yarn_ext_factor", 1, -1)
+    yarn = {
+        "beta_fast": model.optional("rope.scaling.yarn_beta_fast"),
+        "beta_slow": model.optional("rope.scaling.yarn_beta_slow"),
+        "truncate": model.flag("rope.scaling.yarn_truncate", True),
+    }
+    attention_factor = model.optional("rope.scaling.yarn_attn_factor") or 1
     is_scaled = kind != "none" and factor != 1
 
     # Llama 3's scaling arrives already worked out, as a divisor for each frequency.
@@ -147,15 +171,13 @@ def _rotary_scaling(model: _Model, head_dim: int) -> _Values | None:
         return None
     if kind == "linear":
         return {"rope_type": kind, "factor": factor}
+    # llama.cpp ignores this key. Its converter fills it from either attn_factor, which transformers ignores too, or
+    # attention_factor, which transformers applies. So only the values that are known to mean YaRN's own factor pass.
+    own = 1 + 0.1 * math.log(max(factor, 1))
+    if not any(math.isclose(attention_factor, known, rel_tol=1e-3) for known in (1, own, 1 / own)):
+        model.require("rope.scaling.yarn_attn_factor")
     trained = model.count("rope.scaling.original_context_length", model.count("context_length"))
-    return {
-        "rope_type": kind,
-        "factor": factor,
-        "original_max_position_embeddings": trained,
-        "attention_factor": model.optional("rope.scaling.yarn_attn_factor"),
-        "beta_fast": model.optional("rope.scaling.yarn_beta_fast"),
-        "beta_slow": model.optional("rope.scaling.yarn_beta_slow"),
-    }
+    return {"rope_type": kind, "factor": factor, "original_max_position_embeddings": trained, **yarn}
 
 
 def _experts(model: _Model) -> _Values:
@@ -169,6 +191,7 @@ def _llama(model: _Model, _: _Values) -> _Values:
     """Mistral and Mixtral go by this name too."""
     window = model.optional("attention.sliding_window")
     if model.optional("expert_count"):
+        model.require("expert_weights_norm", True)
         return {"model_type": "mixtral", "sliding_window": window, **_experts(model)}
     return {"model_type": "mistral", "sliding_window": window} if window else {}
 
@@ -207,6 +230,7 @@ def _granite_moe(model: _Model, values: _Values) -> _Values:
 
 
 def _gemma2(model: _Model, values: _Values) -> _Values:
+    model.require("rope.freq_base_swa", values["rope_theta"])
     return {
         **_gemma(model, values, model.optional("attention.sliding_window", 4096), period=2, layers_of_27b=46),
         "attn_logit_softcapping": model.optional("attn_logit_softcapping", 50),
@@ -215,9 +239,16 @@ def _gemma2(model: _Model, values: _Values) -> _Values:
 
 
 def _gemma3(model: _Model, values: _Values) -> _Values:
-    """Ollama's converter has names of its own for the two rotary bases."""
+    """Ollama's converter has names of its own for the two rotary bases, and left out the scaling of 4B, 12B and 27B."""
+    is_large = values["num_hidden_layers"] in (34, 48, 62) or values["max_position_embeddings"] >= 131072
+    is_ollamas = model.get("mm.tokens_per_image") or model.get("vision.block_count")
+    is_stated = model.get("rope.scaling.type") or model.get("rope.scaling.factor")
+    scaling = {"rope_type": "linear", "factor": 8} if is_large and is_ollamas and not is_stated else None
+    # The head norms took this cap's place, and llama.cpp ignores the key.
+    model.get("attn_logit_softcapping")
     return {
         **_gemma(model, values, model.optional("attention.sliding_window"), period=6, layers_of_27b=62),
+        "rope_scaling": values["rope_scaling"] or scaling,
         "rope_theta": model.number("rope.freq_base", model.number("rope.global.freq_base", 1e6)),
         "rope_local_base_freq": model.number("rope.freq_base_swa", model.number("rope.local.freq_base", 1e4)),
         "final_logit_softcapping": model.optional("final_logit_softcapping"),

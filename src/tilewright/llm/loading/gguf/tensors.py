@@ -9,6 +9,9 @@ from tilewright.llm.loading.gguf.hparams import ROTARY_FACTORS, Architecture
 from tilewright.llm.models.config import Config
 from tilewright.spec import Shape
 
+# Ollama keeps the vision tower and its projector in the same file.
+VISION_TENSORS = ("v.", "mm.")
+
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_LAYER = {
     "attn_norm": "input_layernorm",
