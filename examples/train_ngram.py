@@ -115,7 +115,7 @@ def main() -> None:
         parser.error("--device: torch finds no CUDA device")
     with torch.device(options.device):
         try:
-            data = split(options.text.read_text("utf-8") if options.text else "\n".join(topics.values()))
+            data = split(options.text.read_text("utf-8-sig") if options.text else "\n".join(topics.values()))
         except (OSError, ValueError) as error:
             parser.error(f"--text: {error}")
         runs = {}

@@ -2,6 +2,10 @@
 
 import json
 import os
+import resource
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -112,3 +116,35 @@ def test_saving_replaces_a_file_whole_or_not_at_all(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         field.save(path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == saved
+
+
+# The system kills it in the midst of safetensors' own write.
+KILLED_SAVE = """
+import resource, signal, sys
+import tilewright as tw
+
+field = tw.Field.load(sys.argv[1], "cpu")
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+field.save(sys.argv[2])
+"""
+
+
+def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
+    run = subprocess.run([sys.executable, "-B", "-c", KILLED_SAVE, SAMPLE, tmp_path / "first"], timeout=120)
+    assert run.returncode == -signal.SIGXFSZ
+    assert 500 in [path.stat().st_size for path in tmp_path.rglob("*")]
+    tw.Field.load(SAMPLE, "cpu").save(tmp_path / "second")
+    assert list(tmp_path.iterdir()) == [tmp_path / "second"]
+
+
+def test_a_full_disk_is_named_and_nothing_is_left(tmp_path):
+    field, limits = tw.Field.load(SAMPLE, "cpu"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"field cannot be written: .*too large"):
+            field.save(tmp_path / "field")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())

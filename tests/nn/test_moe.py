@@ -20,6 +20,19 @@ def train_step(layer, x, call=None, **options):
     return [y, *balance, *torch.autograd.grad(y.square().sum() + balance.loss, [x, *layer.parameters()])]
 
 
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_a_top_1_router_learns_by_default(where, score):
+    torch.manual_seed(0)
+    layer, x = tw.nn.MoE(24, 16, 4, 1, score=score, device=where), torch.randn(10, 24, device=where)
+    logits = x @ layer.router.T
+    weight, expert = (logits.softmax(-1) if score == "softmax" else logits.sigmoid()).max(-1)
+    gate, up = (layer.gate_up[expert] @ x[..., None]).chunk(2, 1)
+    expected = weight[:, None] * (layer.down[expert] @ (torch.nn.functional.silu(gate) * up))[..., 0]
+    found, wanted = (torch.autograd.grad(y.square().sum(), layer.router)[0] for y in (layer(x), expected))
+    assert wanted.abs().max() > 1e-3
+    torch.testing.assert_close(found, wanted)
+
+
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_matches_transformers_block_and_balancing_loss(where, renormalize):
     from transformers.models.olmoe import modeling_olmoe as olmoe

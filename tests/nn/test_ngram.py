@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.nn.ngram_hash import HashSettings, hash_ngrams
+from tilewright.nn.tables.ngram import HashSettings, hash_ngrams
 
 SAMPLE = Path(__file__).parent / "samples" / "ngram_v1.pt"
 

@@ -82,6 +82,38 @@ def test_ranks_inside_ddp_end_as_one_process_does(results, ranks):
         assert_close(each["state"], state)
 
 
+def test_a_wrapper_keeps_the_rows_or_is_refused(results):
+    for found in results("wrappers", 2):
+        for name, (error, rows) in found.items():
+            works = name in ("replicate", "fully_shard, ignored")
+            assert ("no error" if works else "UnsupportedError: ShardedEmbedding is already sharded") in error, name
+            assert rows == list(range(8)), name
+    for state in results("replicated_training", 2):
+        assert_close(state, one_process(3)[0])
+    for errors in results("whole_tables_under_wrappers", 2):
+        assert "no error" not in errors
+
+
+def test_torch_save_refuses_one_ranks_rows(results):
+    for messages, gathered in results("saving_one_shard", 2):
+        assert messages.pop("another DTensor") == "no error"
+        for name, message in messages.items():
+            assert "UnsupportedError: this would save only one rank's rows" in message, name
+        assert gathered.flatten().tolist() == list(range(8))
+
+
+def test_torchs_optimizer_keeps_each_ranks_state_through_torchs_checkpoint(results):
+    for rank, moments in enumerate(results("torchs_optimizer", 2)):
+        for moment in moments:
+            assert_close(moment.flatten(), 0.2 * torch.arange(4.0 * rank, 4 * rank + 4))
+
+
+def test_one_ranks_bad_disk_stops_all_and_changes_nothing(results):
+    for unsaved, is_left, unloaded, values in results("one_bad_disk", 2):
+        assert "could not be written: File too large" in unsaved and not is_left
+        assert "__1_0.distcp: is damaged" in unloaded and values == [7]
+
+
 def test_subgroups_train_and_save_apart(results):
     for each in results("subgroups", 4):
         assert "UnsupportedError: ShardedEmbedding 'body.inner.ids' is held by ranks" in each["refused"]
@@ -126,6 +158,8 @@ def test_one_ranks_mistake_raises_on_all_and_the_job_goes_on(results, ranks):
     rows, last = tw.nn.ShardedEmbedding(jobs.ROWS, jobs.DIM).weight[[0, 4]], ranks - 1
     for rank, found in enumerate(results("mistakes", ranks)):
         expected = {
+            "another table": "called in other orders",
+            "two checkpoints": "the ranks see different checkpoints",
             "too large": f"IndexError: ShardedEmbedding: rank {last} has an id",
             "negative": f"IndexError: ShardedEmbedding: rank {last} has an id",
             "negative token": f"IndexError: NGramEmbedding: rank {last} has an id",
@@ -136,6 +170,7 @@ def test_one_ranks_mistake_raises_on_all_and_the_job_goes_on(results, ranks):
             "alone in DDP": "use the model as it is",
             "a bare shard": "in the checkpoint and (5, 6) here",
             "one rank's path": "there is no checkpoint here",
+            "tied": "0 is tied to a sharded table",
             "bad extra": "TypeError: save_checkpoint: extra",
         }
         for name, message in found["messages"].items():

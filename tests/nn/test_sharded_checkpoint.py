@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import io
 import os
@@ -16,9 +17,9 @@ import torch.distributed.checkpoint as dcp
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.nn import checkpoint
-from tilewright.nn.checkpoint_files import write
-from tilewright.nn.ranks import Ranks
+from tilewright.nn.tables import checkpoint, dcp_storage
+from tilewright.nn.tables.dcp_storage import write
+from tilewright.nn.tables.sharding import Ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -44,21 +45,25 @@ def assert_refused(folder, message, model=None, optimizers=None):
     assert [repr(each.state_dict()) for each in optimizers] == before[1]
 
 
-def test_opens_the_sample_of_version_1():
+@pytest.mark.parametrize("version", [1, 2])
+def test_opens_the_sample_of_each_version(version):
     """Two ranks saved it after three steps, with their tables and optimizer state, gathered, as `extra`."""
     model, optimizers = jobs.build(torch_seed=1)
-    extra = tw.nn.load_checkpoint(jobs.SAMPLE, model, optimizers)
+    extra = tw.nn.load_checkpoint(jobs.SAMPLE.with_name(f"checkpoint_v{version}"), model, optimizers)
     assert_close(jobs.snapshot(model, optimizers), extra, rtol=0, atol=0)
 
 
 def test_resume_is_exact_and_keeps_only_the_last_save(saved):
     (saved / "notes.txt").touch()
+    (dataset := saved / f"data-{'0' * 32}" / "train.csv").parent.mkdir()
+    dataset.touch()
     model, optimizers = jobs.build()
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizers[1], [1, 9])
     jobs.train(model, optimizers, range(2))
     schedule.step()
     tw.nn.save_checkpoint(saved, torch.compile(model), optimizers, extra=schedule.state_dict())
-    assert sorted(each.name[:5] for each in saved.iterdir()) == [".meta", "data-", "notes"]
+    assert sorted(each.name[:5] for each in saved.iterdir()) == [".meta", "data-", "data-", "notes"]
+    assert dataset.exists()
     assert os.fsencode(saved) not in (saved / ".metadata").read_bytes()
     resumed = jobs.build(torch_seed=1)
     assert tw.nn.load_checkpoint(saved, *resumed) == schedule.state_dict()
@@ -67,10 +72,12 @@ def test_resume_is_exact_and_keeps_only_the_last_save(saved):
     assert_close(jobs.snapshot(*resumed), jobs.snapshot(model, optimizers), rtol=0, atol=0)
 
 
-def test_the_model_loads_alone_and_by_torchs_loader():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_model_loads_alone_and_by_torchs_loader(version):
+    sample = jobs.SAMPLE.with_name(f"checkpoint_v{version}")
     (ours, _), (theirs, _) = jobs.build(torch_seed=1), jobs.build(torch_seed=2)
-    expected = tw.nn.load_checkpoint(jobs.SAMPLE, ours)["model"]
-    dcp.load({"model": theirs}, checkpoint_id=jobs.SAMPLE)
+    expected = tw.nn.load_checkpoint(sample, ours)["model"]
+    dcp.load({"model": theirs}, checkpoint_id=sample)
     for model in (ours, theirs):
         assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
 
@@ -100,12 +107,12 @@ def test_what_does_not_fit_is_refused_by_name():
         tw.nn.load_checkpoint(jobs.SAMPLE, jobs.Model().to("meta"))
 
 
-@pytest.mark.parametrize("module", ["tilewright.nn.checkpoint", "tilewright.optim.stored"])
+@pytest.mark.parametrize("module", ["tilewright.nn.tables.checkpoint", "tilewright.optim.optimizers"])
 def test_a_newer_version_is_refused(tmp_path, monkeypatch, module):
     with monkeypatch.context() as newer:
-        newer.setattr(f"{module}.VERSION", 2)
+        newer.setattr(f"{module}.VERSION", 9)
         tw.nn.save_checkpoint(tmp_path, *jobs.build())
-    assert_refused(tmp_path, "format version 2")
+    assert_refused(tmp_path, "format version 9")
 
 
 def test_damaged_files_are_refused(saved):
@@ -120,6 +127,60 @@ def test_damaged_files_are_refused(saved):
     assert_refused(saved, "metadata: cannot be read")
     index.unlink()
     assert_refused(saved, "there is no checkpoint here")
+
+
+def test_a_zeroed_block_is_refused_before_anything_is_overwritten(tmp_path):
+    tw.nn.save_checkpoint(tmp_path, tw.nn.SparseEmbedding(100, 64))
+    jobs.zero_block(next(tmp_path.glob("data-*/*.distcp")))
+    assert_refused(tmp_path, "distcp: is damaged: the checksum of model.weight", tw.nn.SparseEmbedding(100, 64), [])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_one_changed_weight_is_refused(tmp_path, version):
+    folder = shutil.copytree(jobs.SAMPLE.with_name(f"checkpoint_v{version}"), tmp_path / "saved")
+    row = tw.nn.load_checkpoint(folder, *jobs.build())["model"]["body.inner.ngrams.weight"][-1].numpy().tobytes()
+    data = next(folder.glob("data-*/__1_0.distcp"))
+    jobs.zero_block(data, data.read_bytes().index(row), 4)
+    assert_refused(folder, "the checksum of model.body.inner.ngrams.weight")
+
+
+def test_the_data_of_another_save_is_refused(tmp_path):
+    for name in "ab":
+        tw.nn.save_checkpoint(tmp_path / name, tw.nn.SparseEmbedding(9, 4))
+    shutil.copy(*sorted(tmp_path.glob("*/data-*/*.distcp")))
+    assert_refused(tmp_path / "b", "is damaged", tw.nn.SparseEmbedding(9, 4), [])
+
+
+def listing(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("limit", [100, 20_000])
+@pytest.mark.parametrize("target", ["saved", "new/folder", "damaged"])
+def test_a_full_disk_is_named_and_nothing_is_left(saved, tmp_path, target, limit):
+    (shutil.copytree(saved, tmp_path / "damaged") / ".metadata").write_bytes(b"cut")
+    before, table = listing(tmp_path), tw.nn.SparseEmbedding(1000, 64)
+    with pytest.raises(OSError, match=f"could not be written: .*{target}") as caught, jobs.file_size_limit(limit):
+        tw.nn.save_checkpoint(tmp_path / target, table)
+    assert caught.value.errno == errno.EFBIG
+    assert listing(tmp_path) == before
+
+
+@pytest.mark.parametrize("moment", ["_open_files", "Stored"])
+def test_a_save_during_a_load_gives_one_whole_checkpoint(saved, monkeypatch, moment):
+    """It comes just before the load opens the data, or just after."""
+    newer, original = jobs.build(torch_seed=2), getattr(dcp_storage, moment)
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(dcp_storage, moment, original)
+        tw.nn.save_checkpoint(saved, *newer, extra=jobs.snapshot(*newer) | {"is_new": True})
+        return original(*arguments)
+
+    monkeypatch.setattr(dcp_storage, moment, overtaken)
+    state = jobs.build(torch_seed=1)
+    extra = tw.nn.load_checkpoint(saved, *state)
+    assert extra.pop("is_new", False) == (moment == "_open_files")
+    assert_close(jobs.snapshot(*state), extra, rtol=0, atol=0)
 
 
 def test_a_rate_from_numpy_or_just_below_zero_comes_back(tmp_path):
@@ -161,6 +222,35 @@ def test_a_failed_save_raises_an_ordinary_error(saved):
         tw.nn.save_checkpoint(saved / ".metadata", jobs.Model())
 
 
+def run_script(script, folder):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    command, tests = [sys.executable, "-c", script, folder], Path(jobs.__file__).parent
+    return subprocess.run(command, cwd=tests, env=environment, capture_output=True, text=True, timeout=300)
+
+
+# Three processes with no group each save a table of their own number, and load what is there, over and over.
+RACING_SAVES = """
+import os, sys
+import sharded_jobs, tilewright as tw
+
+table = tw.nn.SparseEmbedding(100, 64)
+for number in range(3):
+    if not os.fork():
+        for _ in range(20):
+            table.weight.detach().fill_(number)
+            tw.nn.save_checkpoint(sys.argv[1], table, extra=number)
+            assert [tw.nn.load_checkpoint(sys.argv[1], table)] == table.weight.unique().tolist()
+        os._exit(0)
+print([os.wait()[1] for _ in range(3)])
+"""
+
+
+def test_processes_that_save_at_once_leave_one_whole_checkpoint(tmp_path):
+    run = run_script(RACING_SAVES, tmp_path / "saved")
+    assert run.stdout == "[0, 0, 0]\n", run.stderr
+    assert sorted(each.name[:5] for each in (tmp_path / "saved").iterdir()) == [".meta", "data-"]
+
+
 # For each n, a forked child saves over a copy of the sample, and is killed at its n-th sync or rename.
 KILLED_SAVES = """
 import itertools, os, shutil, signal, sys
@@ -185,9 +275,7 @@ for last in itertools.count():
 
 
 def test_a_save_killed_at_any_point_leaves_a_whole_checkpoint(tmp_path):
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    command, tests = [sys.executable, "-c", KILLED_SAVES, tmp_path], Path(jobs.__file__).parent
-    run = subprocess.run(command, cwd=tests, env=environment, capture_output=True, text=True, timeout=300)
+    run = run_script(KILLED_SAVES, tmp_path)
     codes = [int(code) for code in run.stdout.split()]
     assert codes == [-signal.SIGKILL] * (len(codes) - 1) + [0], run.stderr
     are_new = []
@@ -201,4 +289,4 @@ def test_a_save_killed_at_any_point_leaves_a_whole_checkpoint(tmp_path):
     # The next save clears away what the killed one left.
     assert len(list((tmp_path / "0").glob("data-*"))) == 2
     tw.nn.save_checkpoint(tmp_path / "0", *state)
-    assert len(list((tmp_path / "0").glob("data-*"))) == 1
+    assert sorted(each.name[:5] for each in (tmp_path / "0").iterdir()) == [".meta", "data-"]

@@ -9,6 +9,8 @@ import tilewright as tw
         ("RowwiseAdam", {"betas": (0.9, 0.99)}),
         ("RowwiseAdagrad", {"weight_decay": 0.1}),
         ("SparseAdamW", {"beta2": 0.9}),
+        ("SparseAdamW", {"maximize": True}),
+        ("RowwiseAdagrad", {"lr_decay": 0.1}),
     ],
 )
 def test_another_optimizers_setting_is_refused(method, setting):

@@ -8,7 +8,9 @@ import contextlib
 import copy
 import datetime
 import gc
+import io
 import multiprocessing
+import resource
 import sys
 import traceback
 from pathlib import Path
@@ -16,7 +18,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._composable import replicate
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tilewright as tw
@@ -149,7 +156,10 @@ def mistakes(folder, rank, ranks):
     model, optimizers = build(dist.group.WORLD)
     seeded = tw.nn.NGramEmbedding(9, DIM, signs=2, seed=rank, group=dist.group.WORLD)
     unsharded = torch.nn.Sequential(tw.nn.NGramEmbedding(9, DIM, signs=2), torch.nn.Linear(DIM, 1))
+    twin = tw.nn.ShardedEmbedding(ROWS, DIM)
     calls = {
+        "another table": lambda: (twin if is_last else table)(good),
+        "two checkpoints": lambda: tw.nn.load_checkpoint(folder / f"ours-{ranks}" if is_last else SAMPLE, model),
         "too large": lambda: table(torch.tensor([1, ROWS]) if is_last else good),
         "negative": lambda: table(torch.tensor([-2, 1]) if is_last else good),
         "negative token": lambda: model.body.inner.ngrams(torch.tensor([[1, -7]]) if is_last else good),
@@ -162,6 +172,7 @@ def mistakes(folder, rank, ranks):
         "alone in DDP": lambda: DistributedDataParallel(table),
         "a bare shard": lambda: table.load_state_dict({"weight": table.weight.detach()}),
         "one rank's path": lambda: tw.nn.load_checkpoint(folder / "none" if is_last else SAMPLE, model, optimizers),
+        "tied": lambda: tw.nn.save_checkpoint(folder / "bad", torch.nn.ParameterList([table.weight])),
         "bad extra": lambda: tw.nn.save_checkpoint(folder / "bad", model, extra=Path()),
     }
     before = snapshot(model, optimizers)
@@ -218,8 +229,110 @@ def copied_optimizer(folder, rank, ranks):
     return optimizers[1].state_dict()["state"][0]["exp_avg_sq"].shape[0]
 
 
+def counting_model():
+    """Row i holds i."""
+    model = torch.nn.Sequential(tw.nn.ShardedEmbedding(8, 1), torch.nn.Linear(1, 1))
+    model[0].load_state_dict({"weight": torch.arange(8.0)[:, None]})
+    return model
+
+
+def wrappers(folder, rank, ranks):
+    """Each wrapper's error in a forward and backward pass, and the rows afterwards."""
+    mesh, ids, results = DeviceMesh.from_group(dist.group.WORLD, "cpu"), torch.arange(8), {}
+    for name, wrap in {
+        "replicate": replicate,
+        "fully_shard": lambda model: fully_shard(model, mesh=mesh),
+        "fully_shard, ignored": lambda model: fully_shard(model, mesh=mesh, ignored_params={model[0].weight}),
+        "older FSDP": lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu")),
+        "weight_norm": lambda model: torch.nn.utils.parametrizations.weight_norm(model[0]),
+    }.items():
+        model = counting_model()
+        error = refusal(lambda wrap=wrap, model=model: wrap(model)(ids).sum().backward())
+        results[name] = error, model[0](ids).flatten().tolist()
+    return results
+
+
+def whole_tables_under_wrappers(folder, rank, ranks):
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
+
+    def train_with(wrap):
+        model = wrap(torch.nn.Sequential(tw.nn.SparseEmbedding(8, 1), torch.nn.Linear(1, 1)))
+        model(torch.tensor([rank])).sum().backward()
+
+    return [refusal(lambda wrap=wrap: train_with(wrap)) for wrap in (replicate, lambda m: fully_shard(m, mesh=mesh))]
+
+
+def replicated_training(folder, rank, ranks):
+    model, optimizers = build(dist.group.WORLD)
+    model.no_sync = contextlib.nullcontext
+    train(replicate(model), optimizers, range(3), rank, ranks)
+    return snapshot(model, optimizers)
+
+
+def saving_one_shard(folder, rank, ranks):
+    model = counting_model()
+    state, mesh = model.state_dict(), DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    saves = {
+        "model": state,
+        "copied": copy.deepcopy(state),
+        "cast": {key: value.cpu().clone().half() for key, value in state.items()},
+        "optimizer": tw.optim.RowwiseAdam([model[0]]).state_dict(),
+        "another DTensor": DTensor.from_local(torch.ones(4, 1), mesh, [Shard(0)]).clone().half(),
+    }
+    messages = {name: refusal(lambda each=each: torch.save(each, io.BytesIO())) for name, each in saves.items()}
+    return messages, get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))["0.weight"]
+
+
+def torchs_optimizer(folder, rank, ranks):
+    """Its state, after a trip through torch's own save and load, and through a new optimizer's load_state_dict."""
+    tables = [counting_model()[0] for _ in range(3)]
+    optimizers = [torch.optim.SparseAdam(table.parameters()) for table in tables]
+    for scale in range(2):
+        (tables[scale](torch.arange(8)).square().sum() * (scale + 1)).backward()
+        optimizers[scale].step()
+    dcp.save({"optimizer": optimizers[0]}, checkpoint_id=folder / "adam")
+    dcp.load({"optimizer": optimizers[1]}, checkpoint_id=folder / "adam")
+    optimizers[2].load_state_dict(optimizers[0].state_dict())
+    optimizers[2].step()
+    return [optimizer.state[table.weight]["exp_avg"] for table, optimizer in zip(tables, optimizers, strict=True)]
+
+
+@contextlib.contextmanager
+def file_size_limit(size):
+    """A write past it fails as one to a full disk does."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def zero_block(path, start=8192, size=4096):
+    with path.open("rb+") as file:
+        file.seek(start)
+        file.write(bytes(size))
+
+
+def one_bad_disk(folder, rank, ranks):
+    """The last rank cannot write, and then its shard is damaged."""
+    table, path, is_last = tw.nn.ShardedEmbedding(1000, 64), folder / "disk", rank == ranks - 1
+    with file_size_limit(50_000) if is_last else contextlib.nullcontext():
+        unsaved = refusal(lambda: tw.nn.save_checkpoint(path, table))
+    is_left = path.exists()
+    tw.nn.save_checkpoint(path, table)
+    if is_last:
+        zero_block(next(path.glob(f"data-*/__{rank}_0.distcp")))
+    dist.barrier()
+    table.weight.detach().fill_(7)
+    return unsaved, is_left, refusal(lambda: tw.nn.load_checkpoint(path, table)), table.weight.unique().tolist()
+
+
 JOBS = {
-    2: (training, initial_rows, many_duplicates, mistakes, copies, overflowing, copied_optimizer),
+    2: (
+        *(training, initial_rows, many_duplicates, mistakes, copies, overflowing, copied_optimizer, wrappers),
+        *(replicated_training, saving_one_shard, torchs_optimizer, one_bad_disk, whole_tables_under_wrappers),
+    ),
     3: (training, initial_rows, many_duplicates, mistakes, resuming, loading_with_torch, lazy_optimizer),
     4: (training, initial_rows, many_duplicates, mistakes, resuming, loading_with_torch, subgroups),
 }

@@ -13,7 +13,7 @@ from tilewright.ops.mlp import mlp
 class MLP(torch.nn.Module):
     """A perceptron whose widths, from input to output, are `sizes`. It starts as a stack of `torch.nn.Linear` would.
 
-    Products take the input's dtype, or autocast's: the matrix units need 16 bits, and the weights may stay float32.
+    Matmuls take the input's dtype, or autocast's: tensor cores need 16 bits, and the weights may stay float32.
     """
 
     def __init__(

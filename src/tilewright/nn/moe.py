@@ -25,7 +25,8 @@ class MoE(torch.nn.Module):
     """A router that sends each token to `top_k` gated feed-forward experts. No token is dropped for lack of room.
 
     `shared_inner` is the width of one more expert, which every token passes through. `score` and `renormalize` are
-    those of `tw.moe_route`. A call leaves nothing behind on the module: the balancing loss is returned, on request.
+    those of `tw.moe_route`, but `renormalize` defaults to `top_k > 1`. A call leaves nothing behind on the module:
+    the load-balancing loss is returned, on request.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class MoE(torch.nn.Module):
         shared_inner: int = 0,
         activation: str | None = "silu",
         score: str = "softmax",
-        renormalize: bool = True,
+        renormalize: bool | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -50,7 +51,9 @@ class MoE(torch.nn.Module):
         require_activation("MoE", activation)
         self.hidden, self.inner, self.shared_inner = hidden, inner, shared_inner
         self.num_experts, self.top_k = num_experts, top_k
-        self.activation, self.score, self.renormalize = activation, score, renormalize
+        self.activation, self.score = activation, score
+        # A lone weight, renormalised, is always 1, which would give the router no gradient.
+        self.renormalize = top_k > 1 if renormalize is None else renormalize
 
         def parameter(*shape: int) -> torch.nn.Parameter:
             return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))

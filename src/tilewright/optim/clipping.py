@@ -15,7 +15,7 @@ from tilewright.ops.sparse_optimizer import table_norm
 def clip_grad_norm_(parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float) -> torch.Tensor:
     """Scale the gradients so that their joint 2-norm is at most `max_norm`, and return the norm that they had.
 
-    A row that a sparse gradient lists twice counts once, with its sum. Nothing waits for the device.
+    A row that a sparse gradient lists twice counts once, with its sum. There is no host sync.
 
     A parameter with a process group in its attribute `shard_group` is one rank's part of a table: its squares are
     summed over that group, so each of those ranks must make this call. Any other is taken to be the same on all.

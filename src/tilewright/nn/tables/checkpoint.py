@@ -17,17 +17,15 @@ import torch
 import torch.distributed as dist
 
 from tilewright.errors import FileFormatError
-from tilewright.nn.embedding import SparseEmbedding
-from tilewright.nn.ngram import NGramEmbedding
-from tilewright.nn.ngram_hash import KEY_PREFIX
-from tilewright.nn.ranks import Ranks, owners_of
-from tilewright.nn.sharded_state import shards_by_key
-from tilewright.nn.table import Table
+from tilewright.nn.tables.embedding import ShardableTable, SparseEmbedding
+from tilewright.nn.tables.ngram import KEY_PREFIX, NGramEmbedding
+from tilewright.nn.tables.sharding import Ranks, owners_of, shards_by_key
 
 if TYPE_CHECKING:
-    from tilewright.nn.checkpoint_files import Stored
+    from tilewright.nn.tables.dcp_storage import Stored
 
-VERSION = 1
+# Version 2 adds a checksum of each chunk to the index.
+VERSION = 2
 Optimizers = torch.optim.Optimizer | Iterable[torch.optim.Optimizer]
 
 
@@ -45,7 +43,7 @@ def save_checkpoint(
     and the first rank's is kept.
     """
     # Importing torch.distributed.checkpoint takes longer than all the rest of tw.nn.
-    from tilewright.nn.checkpoint_files import write
+    from tilewright.nn.tables.dcp_storage import write
 
     ranks = Ranks(group)
     tensors: dict[str, torch.Tensor] = {}
@@ -77,14 +75,20 @@ def load_checkpoint(
 ) -> Any:
     """Fill `model` and `optimizers` from what `save_checkpoint` wrote, and return its `extra`.
 
-    Every rank of `group` calls this. With no optimizers it loads the model alone. A checkpoint that does not fit
-    raises FileFormatError before anything is overwritten, and none can make this run code.
+    Every rank of `group` calls this. With no optimizers it loads the model alone. A checkpoint that is damaged or
+    does not fit raises FileFormatError before anything is overwritten, and none can make this run code.
     """
-    from tilewright.nn.checkpoint_files import Stored
+    from tilewright.nn.tables.dcp_storage import opened
 
-    with Ranks(group).failing_together():
+    ranks = Ranks(group)
+    with opened(Path(path), ranks) as stored:
+        return _load(stored, model, optimizers, ranks)
+
+
+def _load(stored: "Stored", model: torch.nn.Module, optimizers: Optimizers, ranks: Ranks) -> Any:
+    path = stored.folder
+    with ranks.failing_together():
         model, listed = _prepared(model, optimizers)
-        stored = Stored(Path(path))
         manifest = _manifest(stored)
         model_state = _model_targets(stored, model, manifest["model"])
         targets = {f"model.{key}": value for key, value in model_state.items() if key not in manifest["model"]}
@@ -96,9 +100,9 @@ def load_checkpoint(
             names, saved_names = _trained_names(model, optimizer), manifest["trained"][index]
             if names != saved_names:
                 raise FileFormatError(path, f"its {kinds[index]} trains {saved_names}, and this one {names}")
-        stored.require_shapes(targets)
-    # A second block, so that no rank overwrites anything unless all found the checkpoint fit.
-    with Ranks(group).failing_together():
+        stored.check(targets)
+    # A second block, so that no rank overwrites anything unless all found the checkpoint sound.
+    with ranks.failing_together():
         try:
             stored.read_into(targets)
         except FileFormatError as error:
@@ -114,7 +118,7 @@ def _prepared(model: torch.nn.Module, optimizers: Optimizers) -> tuple[torch.nn.
     while isinstance(model, torch.nn.parallel.DistributedDataParallel) or "_orig_mod" in dict(model.named_children()):
         model = next(model.children())
     listed = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else list(optimizers)
-    tables = {table.weight: table for table in model.modules() if isinstance(table, Table)}
+    tables = {table.weight: table for table in model.modules() if isinstance(table, ShardableTable)}
     for optimizer in listed:
         for weight in (weight for each in optimizer.param_groups for weight in each["params"]):
             if weight in tables:
@@ -127,7 +131,10 @@ def _prepared(model: torch.nn.Module, optimizers: Optimizers) -> tuple[torch.nn.
 def _require_one_copy(model: torch.nn.Module, ranks: Ranks) -> None:
     """torch takes whatever two ranks save under one key for copies, and keeps only one."""
     for name, table in () if ranks.is_alone else model.named_modules():
-        if isinstance(table, Table | SparseEmbedding):
+        for key, weight in table.named_parameters(name, recurse=False):
+            if hasattr(weight, "shard_group") and not isinstance(table, ShardableTable):
+                raise ValueError(f"save_checkpoint: {key} is tied to a sharded table, and has one rank's rows alone")
+        if isinstance(table, ShardableTable | SparseEmbedding):
             group = getattr(table, "group", None)
             if (group is not None or table.weight.requires_grad) and owners_of(group) != ranks.members():
                 raise ValueError(
@@ -176,8 +183,8 @@ def _manifest(stored: "Stored") -> dict[str, Any]:
     # A damaged pickle can raise nearly anything.
     except Exception:
         raise FileFormatError(stored.folder, "its manifest is damaged, or holds more than plain data") from None
-    if version != VERSION:
-        raise FileFormatError(stored.folder, f"it has format version {version}, and this release reads {VERSION}")
+    if version not in range(1, VERSION + 1):
+        raise FileFormatError(stored.folder, f"it has format version {version}, and this release reads 1 to {VERSION}")
     return manifest
 
 
@@ -187,8 +194,8 @@ def _model_targets(stored: "Stored", model: torch.nn.Module, plain: dict[str, An
         prefix = f"model.{name}." if name else "model."
         if isinstance(module, NGramEmbedding) and prefix + "weight" in stored.keys(prefix):
             records = {key: stored.read(key) for key in stored.keys(prefix + KEY_PREFIX)}
-            if objection := module.objection_to(records, prefix):
-                raise FileFormatError(stored.folder, objection)
+            if mismatch := module.hash_mismatch(records, prefix):
+                raise FileFormatError(stored.folder, mismatch)
     state = model.state_dict()
     saved = {key.removeprefix("model.") for key in stored.keys("model.")} | plain.keys()
     for keys, cause in ((state.keys() - saved, "it lacks"), (saved - state.keys(), "the model has no place for")):
@@ -205,7 +212,7 @@ def _optimizer_targets(
     current = optimizer.state_dict()
     own_groups = copy.deepcopy(current["param_groups"])
     try:
-        # A rehearsal with its own state, so that the optimizer can object while nothing is lost yet.
+        # A dry run with its own state, so that the optimizer can refuse while nothing is lost yet.
         optimizer.load_state_dict(current | {"param_groups": saved["param_groups"]})
     except ValueError as error:
         raise FileFormatError(stored.folder, str(error)) from None
@@ -219,6 +226,6 @@ def _optimizer_targets(
             target = current["state"].get(key, {}).get(name)
             if target is None and key in shards and like.ndim:
                 weight, layout = shards[key]
-                target = layout.as_whole(weight.new_empty((len(weight), *like.shape[1:]), dtype=like.dtype))
+                target = layout.as_dtensor(weight.new_empty((len(weight), *like.shape[1:]), dtype=like.dtype))
             state[name] = targets[full_name] = torch.empty_like(like, device="cpu") if target is None else target
     return targets

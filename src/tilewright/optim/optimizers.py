@@ -1,5 +1,6 @@
-"""What the table optimizers share: their groups, the step, and saving and loading."""
+"""The sparse optimizers: their settings, state, step and state_dict. docs/optimizers.md has the formulas."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
@@ -8,7 +9,13 @@ import torch
 
 from tilewright.ops._common.operands import require_count, require_number
 from tilewright.ops.sparse_optimizer import contract, table_update
-from tilewright.optim import stored
+
+VERSION = 1
+# They live in each group, because tools that rewrite a state dict keep only "state" and "param_groups".
+_LABELS = ("optimizer", "format_version", "shapes")
+_SETTINGS = ("lr", "betas", "beta2", "eps", "weight_decay", "seed")
+# Settings of torch's optimizers that change the update, and that none of these applies.
+_TORCH_ONLY = ("maximize", "amsgrad", "momentum", "lr_decay", "initial_accumulator_value")
 
 Tables = torch.nn.Module | Iterable[torch.nn.Module] | Iterable[dict[str, Any]]
 
@@ -46,6 +53,8 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         weights = [self._weight_of(table) for table in tables]
         if len(set(weights)) < len(weights):
             raise ValueError(f"{self.method}: a table is listed twice")
+        if foreign := [key for key in _TORCH_ONLY if param_group.get(key)]:
+            raise ValueError(f"{self.method} has no setting {foreign[0]!r}")
         self._check_settings(self.defaults | param_group)
         super().add_param_group(param_group | {"params": weights})
         for table, weight in zip(tables, weights, strict=True):
@@ -67,7 +76,10 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        stored.label(saved, self.method, self._shapes())
+        # The shapes are those of the whole tables, so the labels are the same on every shard.
+        shapes = iter(self._shapes())
+        for group in saved["param_groups"]:
+            group.update(optimizer=self.method, format_version=VERSION, shapes=[next(shapes) for _ in group["params"]])
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -76,16 +88,16 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             saved = hook(self, saved) or saved
         states = [self._state_of(weight) for _, weight in self._tables()]
-        loaded = stored.checked_states(saved, self.method, self.param_groups, self._shapes(), states)
+        loaded = _checked_states(saved, self.method, self.param_groups, self._shapes(), states)
         for group in saved["param_groups"]:
-            # A schedule may have left the rate a hair below zero.
+            # A schedule may have left the rate just below zero.
             self._check_settings(group | {"lr": abs(group["lr"])})
         with torch.no_grad():
             for state, source in zip(states, loaded, strict=True):
                 for name, tensor in state.items():
                     tensor.copy_(source[name])
             for group, source in zip(self.param_groups, saved["param_groups"], strict=True):
-                stored.load_settings(group, source)
+                _load_settings(group, source)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -182,6 +194,120 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
             require_number(self.method, name, beta, least=0)
             if beta >= 1:
                 raise ValueError(f"{self.method}: {name} must be less than 1, got {beta}")
+
+
+class SparseAdamW(TableOptimizer):
+    """`torch.optim.SparseAdam`, with decoupled weight decay on the touched rows. Two moments for each element."""
+
+    method = "SparseAdamW"
+
+    def __init__(
+        self,
+        tables: Tables,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(tables, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "seed": seed})
+
+    def _new_state(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {name: weight.new_zeros(weight.shape, dtype=torch.float32) for name in ("exp_avg", "exp_avg_sq")}
+
+
+class RowwiseAdam(TableOptimizer):
+    """Adam with one second moment for each row, and no first moment.
+
+    When a row is touched, its moment and its weights take the decay of every step that they missed.
+    """
+
+    method = "RowwiseAdam"
+
+    def __init__(
+        self,
+        tables: Tables,
+        lr: float | torch.Tensor = 1e-3,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(tables, {"lr": lr, "beta2": beta2, "eps": eps, "weight_decay": weight_decay, "seed": seed})
+
+    def _new_state(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {
+            "exp_avg_sq": weight.new_zeros(weight.shape[:1], dtype=torch.float32),
+            "last_step": weight.new_zeros(weight.shape[:1], dtype=torch.int32),
+            "last_log_decay": weight.new_zeros(weight.shape[:1], dtype=torch.float32),
+            # A sum of many small terms, so a second number keeps what the first rounds away.
+            "log_decay": weight.new_zeros((), dtype=torch.float32),
+            "log_decay_rest": weight.new_zeros((), dtype=torch.float32),
+        }
+
+
+class RowwiseAdagrad(TableOptimizer):
+    """Adagrad with one sum for each row, of the mean square of its gradient."""
+
+    method = "RowwiseAdagrad"
+
+    def __init__(self, tables: Tables, lr: float | torch.Tensor = 1e-2, eps: float = 1e-10, *, seed: int = 0) -> None:
+        super().__init__(tables, {"lr": lr, "eps": eps, "seed": seed})
+
+    def _new_state(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"sum": weight.new_zeros(weight.shape[:1], dtype=torch.float32)}
+
+
+def _checked_states(
+    saved: dict[str, Any],
+    method: str,
+    groups: list[dict[str, Any]],
+    shapes: list[list[int]],
+    states: list[dict[str, torch.Tensor]],
+) -> list[dict[str, torch.Tensor]]:
+    """The saved state of each table. Raises ValueError unless all of it fits the other arguments."""
+
+    def refusal(cause: str) -> ValueError:
+        return ValueError(f"{method}.load_state_dict: {cause}")
+
+    saved_groups = saved.get("param_groups")
+    if "state" not in saved or not saved_groups or any(key not in each for each in saved_groups for key in _LABELS):
+        raise refusal(f"this is not the state of a {method}: it lacks {', '.join(_LABELS)}")
+    for group in saved_groups:
+        if group["format_version"] > VERSION:
+            raise refusal(f"the state has format version {group['format_version']}, and this release reads {VERSION}")
+        if group["optimizer"] != method:
+            raise refusal(f"the state was saved by {group['optimizer']}")
+    sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved_groups))
+    if sizes != saved_sizes:
+        raise refusal(f"the state's groups have {saved_sizes} tables, but this optimizer's have {sizes}")
+    for group, saved_group in zip(groups, saved_groups, strict=True):
+        if missing := [key for key in _SETTINGS if key in group and key not in saved_group]:
+            raise refusal(f"the state lacks the setting {missing[0]}")
+
+    saved_shapes = [shape for group in saved_groups for shape in group["shapes"]]
+    loaded = [saved["state"].get(key, {}) for group in saved_groups for key in group["params"]]
+    for index, (shape, saved_shape, state, source) in enumerate(zip(shapes, saved_shapes, states, loaded, strict=True)):
+        if list(saved_shape) != shape:
+            raise refusal(f"table {index} has shape {tuple(shape)}, but was saved with shape {tuple(saved_shape)}")
+        for name, tensor in state.items():
+            if not isinstance(source.get(name), torch.Tensor):
+                raise refusal(f"table {index} lacks {name}")
+            if source[name].shape != tensor.shape:
+                found = tuple(source[name].shape)
+                raise refusal(f"{name} of table {index} must have shape {tuple(tensor.shape)}, got {found}")
+    return loaded
+
+
+def _load_settings(group: dict[str, Any], saved: dict[str, Any]) -> None:
+    """A tensor, such as the learning rate that a captured graph reads, is filled and not replaced."""
+    for key, value in saved.items():
+        if key == "lr" and isinstance(group[key], torch.Tensor):
+            group[key].fill_(float(value))
+        elif key != "params" and key not in _LABELS:
+            group[key] = copy.deepcopy(value)
 
 
 def _as_list(tables: Any) -> list[Any]:

@@ -10,32 +10,41 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from tilewright.errors import UnsupportedError
-from tilewright.nn.embedding import SparseEmbedding
-from tilewright.nn.ranks import owners_of
-from tilewright.nn.table import Table
+from tilewright.nn.tables.embedding import ShardableTable, SparseEmbedding
+from tilewright.nn.tables.sharding import owners_of
 
 
 def _exempt_tables(parent: torch.nn.Module, name: str, model: torch.nn.Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel) or name != "module" or model is None:
         return
-    tables = [(path, each) for path, each in model.named_modules() if isinstance(each, Table | SparseEmbedding)]
-    tables = [(path, each) for path, each in tables if f"{path}.weight" not in parent.parameters_to_ignore]
+    # torch's `replicate` gives DDP a bare list of parameters, so a shard is known by its mark.
+    tables: dict[torch.Tensor, tuple[str, list[torch.Tensor]]] = {
+        each: (f"a sharded table's weight {key!r}", [])
+        for key, each in model.named_parameters()
+        if hasattr(each, "shard_group")
+    }
+    for path, each in model.named_modules():
+        if isinstance(each, ShardableTable | SparseEmbedding):
+            tables[each.weight] = f"{type(each).__name__} {path!r}", list(each.buffers())
+    for key, each in model.named_parameters():
+        if {key, f".{key}"} & parent.parameters_to_ignore:
+            tables.pop(each, None)
     if not tables:
         return
     replicas = sorted(dist.get_process_group_ranks(parent.process_group))
     exempt: set[torch.Tensor] = set()
-    for path, table in tables:
-        group = getattr(table, "group", None)
+    for weight, (described, buffers) in tables.items():
+        group = getattr(weight, "shard_group", None)
         owners = owners_of(group)
-        if owners != replicas and table.weight.requires_grad:
+        if owners != replicas and weight.requires_grad:
             raise UnsupportedError(
-                f"{type(table).__name__} {path!r} is held by ranks {owners}, but DistributedDataParallel runs on "
-                f"{replicas}, so copies of it would drift apart; use ShardedEmbedding or NGramEmbedding, built "
-                "after init_process_group and with `group` set to those ranks"
+                f"{described} is held by ranks {owners}, but DistributedDataParallel runs on {replicas}, so copies of "
+                "it would drift apart; use ShardedEmbedding or NGramEmbedding, built after init_process_group and "
+                "with `group` set to those ranks"
             )
         # A frozen table that is whole is a replica like any other.
-        if group is not None or table.weight.requires_grad:
-            exempt.update((table.weight, *table.buffers()))
+        if group is not None or weight.requires_grad:
+            exempt.update((weight, *buffers))
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     for key, tensor in named:
         if tensor in exempt:

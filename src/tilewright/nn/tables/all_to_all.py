@@ -1,8 +1,8 @@
-"""The messages of a sharded lookup.
+"""The all-to-alls of a sharded lookup.
 
 Forward, three all-to-alls: a header with the sizes, each rank's distinct ids, and the rows. Backward, one: the sum of
 each id's gradients. Every rank sends all four, even empty. The header also says whether its sender's input was good,
-so all ranks learn of a mistake at the same point and none is left waiting. Reading it is the only wait for the device.
+so all ranks learn of a mistake at the same point and none is left waiting. Reading it is the only host sync.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from tilewright.nn.shards import Layout
+from tilewright.nn.tables.sharding import Layout
 from tilewright.ops.rows import scatter_add_rows
 from tilewright.ops.sparse_optimizer.lookup import writable_rows
 
@@ -46,7 +46,9 @@ def plan(name: str, ids: torch.Tensor, layout: Layout, fingerprint: int, steps: 
     if _BAD_ARGUMENT in states:
         raise ValueError(f"{name}: rank {states.index(_BAD_ARGUMENT)} refused its arguments; its error says why")
     if len(set(fingerprints)) > 1:
-        raise ValueError(f"{name}: the ranks' tables differ in shape, dtype or settings, or are called in other orders")
+        raise ValueError(
+            f"{name}: the ranks' tables differ in shape, dtype or settings, or are built or called in other orders"
+        )
     if len(set(step_counts)) > 1:
         raise ValueError(
             f"{name}: the ranks have taken {step_counts} optimizer steps; torch.amp.GradScaler skips a step on one "
@@ -67,7 +69,7 @@ def withdraw(layout: Layout, device: torch.device) -> None:
     _swap_headers(counts, counts.new_full((), _BAD_ARGUMENT), (0, 0), layout)
 
 
-class Delivery(torch.autograd.Function):
+class Lookup(torch.autograd.Function):
     """From the rows that were asked of this rank, to the rows of the ids that it asked for."""
 
     @staticmethod
@@ -85,7 +87,7 @@ def _return_gradients(grad: torch.Tensor, route: Route) -> torch.Tensor:
     """The mean gradient over ranks of each row in `route.asked`, in float32 or better.
 
     Where several ranks asked for a row, its first entry holds the whole of it and the others hold zeros. Dropping
-    those would take their count, and with it another wait for the device.
+    those would take their count, and with it another host sync.
     """
     wide = torch.promote_types(grad.dtype, torch.float32)
     sums = scatter_add_rows(grad, route.slots, grad.new_zeros((sum(route.sent_counts), grad.shape[-1]), dtype=wide))
