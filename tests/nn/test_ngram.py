@@ -16,7 +16,7 @@ def stream(seed, purpose, length):
 
 
 def documented_hashes(history, order, seed):
-    """The two hashes of docs/tables.md, in Python's integers. `history` is the document up to the token."""
+    """The two hashes of docs/formats.md, in Python's integers. `history` is the document up to the token."""
     data, hashes = stream(seed, f"order {order}", 8 * order), []
     for which in (0, 1):
         h = 0

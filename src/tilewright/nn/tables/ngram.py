@@ -1,6 +1,6 @@
 """An embedding of the last few tokens, through a hash.
 
-docs/tables.md defines the hash. Trained tables depend on every detail of it, so a change needs a new VERSION. Its
+docs/formats.md defines the hash. Trained tables depend on every detail of it, so a change needs a new VERSION. Its
 constants come from SHAKE-256, never from a random generator, and every product has factors of at most 2^31, so nothing
 overflows int64 and every device and compiler gives the same rows.
 """
