@@ -7,6 +7,8 @@ import interface
 import pytest
 
 _LISTINGS = sorted((Path(__file__).parent / "samples").glob("interface_*.txt"))
+# Arguments that were changed on purpose. CHANGELOG.md has the upgrade step.
+_CHANGED = {"tw.nn.MoE": {"renormalize"}}
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -47,7 +49,9 @@ def test_every_released_name_takes_the_arguments_that_it_took():
         name, is_call, arguments = line.removesuffix(")").partition("(")
         if name not in current:
             problems.append(f"{name} is gone")
-        elif is_call and (current[name] is None or any(_breaks(_parsed(arguments), current[name]))):
+        elif is_call and (
+            current[name] is None or set(_breaks(_parsed(arguments), current[name])) - _CHANGED.get(name, set())
+        ):
             problems.append(f"{line} is now {name}{current[name] or ''}")
     assert not problems, "\n".join(problems)
 
