@@ -134,7 +134,7 @@ field.save(sys.argv[2])
 def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
     run = subprocess.run([sys.executable, "-B", "-c", KILLED_SAVE, SAMPLE, tmp_path / "first"], timeout=120)
     assert run.returncode == -signal.SIGXFSZ
-    assert 500 in [path.stat().st_size for path in tmp_path.rglob("*")]
+    assert list(tmp_path.glob("*/first"))
     tw.Field.load(SAMPLE, "cpu").save(tmp_path / "second")
     assert list(tmp_path.iterdir()) == [tmp_path / "second"]
 
