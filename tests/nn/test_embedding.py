@@ -151,6 +151,15 @@ def test_an_id_out_of_range(where, bad):
         tw.synchronize()
 
 
+def test_a_bad_id_gives_nan_and_stops_the_backward_pass(place):
+    table = table_of(3, 2, place)
+    found = table(torch.tensor([2, 3, -1], device=place))
+    assert found.isnan().tolist() == [[False] * 2, [True] * 2, [False] * 2]
+    with pytest.raises(IndexError, match="gather_rows"):
+        found.sum().backward()
+    assert table.weight.grad is None
+
+
 @pytest.mark.parametrize(
     ("mistake", "error", "cause"),
     [

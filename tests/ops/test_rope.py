@@ -89,6 +89,25 @@ def test_a_position_past_one_sequence_does_not_reach_the_next(kernel_device):
     assert tw.to_numpy(k_cache).ravel().tolist() == [0, 0, 0, 1]
 
 
+@pytest.mark.parametrize(
+    ("positions", "block_table"), [([0, 4, -1, 3], None), ([0, -2, -1, 3], [[0]]), ([0, 5, 9, 3], [[0, 1, -1]])]
+)
+def test_a_bad_slot_gives_nan_for_that_token_alone(kernel_device, positions, block_table):
+    """Token 1 is out of range, and token 2 is skipped. Half of each head passes through unrotated."""
+    qkv, inv_freq = randn(1, 4, 4 * 16).numpy(), np.float32([1, 0.5, 0.1, 0.01])
+    table = None if block_table is None else tw.asarray(block_table, device=kernel_device)
+    caches = [tw.zeros((1, 4, 1, 16), device=kernel_device) for _ in range(2)]
+    inputs = (tw.asarray(x, device=kernel_device) for x in (qkv, positions, inv_freq))
+    q = tw.rope_and_cache(*inputs, *caches, block_table=table)
+    with pytest.raises(IndexError, match="rope_and_cache: a position, or its page"):
+        tw.synchronize(kernel_device)
+    expected = tw.reference.rope(qkv.reshape(1, 4, 4, 16)[:, :, :2], np.array(positions), inv_freq)
+    expected[:, 1] = np.nan
+    np.testing.assert_allclose(tw.to_numpy(q), expected, atol=1e-5)
+    values = qkv[0, :, 48:] * np.float32([[1], [0], [0], [1]])
+    np.testing.assert_array_equal(tw.to_numpy(caches[1])[0, :, 0], values)
+
+
 def test_a_recorded_step_follows_its_position(device):
     qkv, inv_freq = randn(1, 1, 4 * 16).numpy(), np.linspace(1, 0.01, 8, dtype=np.float32)
     expected = np.zeros((2, 1, 5, 1, 16), np.float32)

@@ -51,12 +51,34 @@ def test_a_row_past_2_to_the_31_elements(place):
     assert gathered.tolist() == [[1] * 256, [2] * 256]
 
 
-def test_a_bad_index_gives_zeros_and_raises_once(kernel_device):
-    table = tw.asarray([[1.0, 2.0], [3.0, 4.0]], device=kernel_device)
-    gathered = tw.gather_rows(table, tw.asarray([1, 2, 0], device=kernel_device))
+def gathered_with_a_fault(table, idx, device):
+    gathered = tw.gather_rows(table, idx)
     with pytest.raises(IndexError, match="gather_rows: an index is neither -1 nor a row"):
-        tw.synchronize(kernel_device)
-    assert tw.to_numpy(gathered).tolist() == [[3, 4], [0, 0], [1, 2]]
+        tw.synchronize(device)
+    return gathered
+
+
+@pytest.mark.parametrize("dtype", KERNEL_FLOATS)
+@pytest.mark.parametrize("width", [8, 3])
+def test_a_bad_index_gives_nan_in_its_row_and_raises_once(kernel_device, dtype, width):
+    table = tw.asarray([[1] * width, [2] * width], dtype, device=kernel_device)
+    gathered = gathered_with_a_fault(table, tw.asarray([1, 2, -1, -2, 0], device=kernel_device), kernel_device)
+    expected = [[value] * width for value in (2, np.nan, 0, np.nan, 1)]
+    np.testing.assert_array_equal(tw.to_numpy(gathered).astype(np.float32), expected)
+
+
+def test_an_index_gathered_by_a_bad_index_is_bad_too(kernel_device):
+    table, ids, idx = (
+        tw.asarray(x, device=kernel_device) for x in (np.float32([[5], [6]]), np.int32([[1], [0]]), [0, 2, 1])
+    )
+    ids = gathered_with_a_fault(ids, idx, kernel_device)
+    assert tw.to_numpy(ids).ravel().tolist() == [1, -(2**31), 0]
+    np.testing.assert_array_equal(tw.to_numpy(gathered_with_a_fault(table, ids, kernel_device)).ravel(), [6, np.nan, 5])
+
+
+def test_an_int64_table_gives_its_lowest_value_for_a_bad_index(triton_device, place):
+    table, idx = torch.tensor([[2**40]], device=place), torch.tensor([0, 1, -1], device=place)
+    assert gathered_with_a_fault(table, idx, triton_device).tolist() == [[2**40], [-(2**63)], [0]]
 
 
 def test_an_int64_index_is_not_narrowed(place):

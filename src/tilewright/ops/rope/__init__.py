@@ -64,8 +64,9 @@ def rope_and_cache(
     """In one launch: split `qkv`, normalise each head of q and k, `rope` them, `write_kv`, and return q.
 
     `qkv` is `(batch, length, (heads + 2 * kv_heads) * dim)`, laid out q, k, v; the caches give `kv_heads` and `dim`.
-    A norm's weight is `(dim,)`. q is `(batch, length, heads, dim)` in qkv's dtype, and is computed for a skipped
-    token too. Nothing is rounded between the steps. The rules and limits of `write_kv` hold, distinct slots included.
+    A norm's weight is `(dim,)`. q is `(batch, length, heads, dim)` in qkv's dtype, and is computed for a token
+    that -1 skips too. It is NaN for one whose position or page is out of range. Nothing is rounded between the steps.
+    The rules and limits of `write_kv` hold, distinct slots included.
     """
     weights = norm_weight("rope_and_cache", "q_norm", q_norm), norm_weight("rope_and_cache", "k_norm", k_norm)
     backend = common_backend(

@@ -15,7 +15,8 @@ def gather_rows(table: Tensor, idx: Tensor) -> Tensor:
     """`table[idx]`, bit for bit: `table` is `(rows, width)`, and the result is `(*idx.shape, width)`.
 
     Index -1 gives zeros. Any other index out of range raises IndexError: at once in the reference, and from a
-    later call after a kernel, which gives zeros for that row. On Triton there is no derivative, and backward raises.
+    later call after a kernel, which fills that row with NaN, or with the lowest value of an integer dtype.
+    On Triton there is no derivative, and backward raises.
     """
     backend = common_backend("gather_rows", stored(table), idx)
     contract.check_gather(table, idx)

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from tilewright.ops._common.array_api import arange, cast, namespace, widened
 from tilewright.ops.rows import reference as rows_reference
 from tilewright.ops.sparse_optimizer import contract
@@ -73,7 +75,7 @@ def _rowwise_adam(state: State, rows: Tensor, g: Tensor, step: int, s: Update) -
     xp = namespace(g)
     total = float(state["log_decay"]) + float(state["log_decay_rest"])
     total += math.log(max(1 - s.lr * s.weight_decay, contract.LEAST_DECAY))
-    state["log_decay"][...] = total
+    state["log_decay"][...] = float(np.float32(total))
     state["log_decay_rest"][...] = total - float(state["log_decay"])
     decay = xp.exp(state["log_decay"] - state["last_log_decay"][rows])
     gap = cast(step - state["last_step"][rows], "float32")

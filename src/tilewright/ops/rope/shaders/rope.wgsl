@@ -173,6 +173,13 @@ fn run(group: u32, thread: u32) {
 
 #if Q_HEADS
     if is_q {
+#if KV_HEADS
+        if slot == OUT_OF_RANGE {
+            // These bits are a NaN, which WGSL does not allow as a constant.
+            let nan = splat8(bitcast<f32>(slot));
+            values = array(nan, nan);
+        }
+#endif
         {{ store_runs("q_out", "(token * Q_HEADS + head) * DIM") }}
         return;
     }

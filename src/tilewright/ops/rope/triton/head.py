@@ -138,6 +138,17 @@ def transformed(
 
 
 @triton.jit
+def with_nan(heads: tl.tuple, is_bad: tl.tensor) -> tl.tuple:
+    """`heads`, with NaN for each token that `is_bad`."""
+    factor = tl.where(is_bad, float("nan"), 1.0)[:, None]
+    results: tl.tuple = ()
+    for index in tl.static_range(len(heads)):
+        a, b, rest = heads[index]
+        results += ((a * factor, b * factor, rest * factor),)
+    return results
+
+
+@triton.jit
 def _sin_cos(x: tl.tensor) -> tl.tuple:
     """Within about 1e-7 up to |x| = 2^30. `tl.sin` and `tl.cos` each reduce x, with a loop in memory past 105,615."""
     # x / 2π modulo 1, in units of 2^-32. The top two bits are the quadrant.

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.rope.contract import SLOT_FAULTS, Cache
-from tilewright.ops.rope.triton.head import load_heads, store_heads, transformed
+from tilewright.ops.rope.triton.head import load_heads, store_heads, transformed, with_nan
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.layout import aligned, with_adjacent_channels
@@ -40,9 +40,9 @@ def plan(dim: int, q_heads: int, kv_heads: int, few_tokens: bool) -> Plan:
 
 
 @triton.jit
-def _find_slot(position: tl.tensor, sequence: tl.tensor, paging: tl.tuple, FAULT: tl.constexpr) -> tl.tuple:
-    """Each token's page, its slot there, and whether it has one."""
-    block_table, table_stride, table_step, pool, page_size, capacity, fault = paging
+def _find_slot(position: tl.tensor, sequence: tl.tensor, paging: tl.tuple) -> tl.tuple:
+    """Each token's page, its slot there, whether it has one, and whether its position or page is out of range."""
+    block_table, table_stride, table_step, pool, page_size, capacity = paging
     placed = (position >= 0) & (position < capacity)
     is_bad = ~placed & (position != -1)
     page, slot = sequence, position
@@ -52,8 +52,7 @@ def _find_slot(position: tl.tensor, sequence: tl.tensor, paging: tl.tuple, FAULT
         slot = position % page_size
         placed = (page >= 0) & (page < pool)
         is_bad |= ~placed & (page != -1)
-    tl.store(fault + tl.zeros_like(position), FAULT, mask=is_bad)
-    return page.to(tl.int64), slot.to(tl.int64), placed
+    return page.to(tl.int64), slot.to(tl.int64), placed, is_bad
 
 
 @triton.jit
@@ -95,6 +94,7 @@ def rope_kernel(
     mask = token < token_count
     sequence, index = (token // length).to(tl.int64), (token % length).to(tl.int64)
     rotation = inv_freq, cos_scale, sin_scale
+    paging = block_table, table_stride, table_step, pool, page_size, capacity
     wait_for_inputs(USE_PDL)
     position = tl.load(positions + sequence * position_stride + index * position_step, mask=mask, other=-1)
 
@@ -103,21 +103,24 @@ def rope_kernel(
             first_q = q + _offset(sequence, index, head, (q_batch_stride, q_token_stride, q_head_stride), ALIGN)
             qs = load_heads(first_q, aligned(q_head_stride, ALIGN), mask, HEADS, DIM, PAIRS, INTERLEAVED)
             qs = transformed(qs, position, rotation, (q_weight, q_eps, q_weight_offset), DIM, PAIRS, INTERLEAVED)
+            if k is not None:
+                qs = with_nan(qs, _find_slot(position, sequence, paging)[3])
             store_heads(q_out + (token.to(tl.int64) * Q_HEADS + head) * DIM, DIM, 1, qs, mask, DIM, PAIRS, INTERLEAVED)
     elif k is not None:
         k_head, v_head = head - Q_HEADS, head - Q_HEADS - KV_HEADS
-        paging = block_table, table_stride, table_step, pool, page_size, capacity, fault
         if k_head < KV_HEADS:
             first_k = k + _offset(sequence, index, k_head, (k_batch_stride, k_token_stride, k_head_stride), ALIGN)
             ks = load_heads(first_k, aligned(k_head_stride, ALIGN), mask, HEADS, DIM, PAIRS, INTERLEAVED)
             ks = transformed(ks, position, rotation, (k_weight, k_eps, k_weight_offset), DIM, PAIRS, INTERLEAVED)
-            page, slot, placed = _find_slot(position, sequence, paging, FAULT)
+            page, slot, placed, is_bad = _find_slot(position, sequence, paging)
+            tl.store(fault + tl.zeros_like(position), FAULT, mask=is_bad)
             key = keys + _offset(page, slot, k_head, (key_page_stride, key_slot_stride, key_head_stride), ALIGN)
             store_heads(key, aligned(key_head_stride, ALIGN), key_step, ks, placed, DIM, PAIRS, INTERLEAVED)
         else:
             first_v = v + _offset(sequence, index, v_head, (v_batch_stride, v_token_stride, v_head_stride), ALIGN)
             vs = load_heads(first_v, aligned(v_head_stride, ALIGN), mask, HEADS, DIM, 0, False)
-            page, slot, placed = _find_slot(position, sequence, paging, FAULT)
+            page, slot, placed, is_bad = _find_slot(position, sequence, paging)
+            tl.store(fault + tl.zeros_like(position), FAULT, mask=is_bad)
             value = values + _offset(
                 page, slot, v_head, (value_page_stride, value_slot_stride, value_head_stride), ALIGN
             )

@@ -1,4 +1,4 @@
-// gathered[i] = table[idx[i]], or zeros where idx[i] is not a row of the table.
+// gathered[i] = table[idx[i]], or zeros for -1. A bad index gives NaN, or the lowest integer.
 //
 // A thread moves the bits of LANES adjacent elements, 16 bytes where the width allows. A row has CHUNKS such pieces.
 // A packed table is decoded on the way. With no idx, every row is taken.
@@ -16,21 +16,24 @@ fn run(group: u32, thread: u32) {
     let column = chunk % CHUNKS * LANES;
     let wanted = {{ "idx_load(row)" if idx else "i32(row)" }};
     let is_present = wanted >= 0 && u32(wanted) < params.table_rows;
+    let is_bad = !is_present && wanted != -1;
+#set bad_bits = {"float16": "0x7e00u", "bfloat16": "0x7fc0u", "int32": "0x80000000u"}
+    let fill = vec4u(select(0u, {{ bad_bits.get(gathered.dtype if gathered.raw else none, "0x7fc00000u") }}, is_bad));
 #if WIDTH and PARTS
-    var values = vec4f();
+    var values = bitcast<vec4f>(fill);
     if is_present {
         values = table_at4(u32(wanted), column);
     }
     gathered_store4(row * WIDTH + column, 4u, values);
 #elif WIDTH
-    var bits = {{ "vec4u" if LANES == 4 else "array<vec4u, 2>" }}();
+    var bits = {{ "fill" if LANES == 4 else "array(fill, fill)" }};
     if is_present {
         bits = table_load{{ LANES }}(u32(wanted) * WIDTH + column, WIDTH - column);
     }
     gathered_store{{ LANES }}(row * WIDTH + column, WIDTH - column, bits);
 #endif
 #if idx
-    if !is_present && wanted != -1 {
+    if is_bad {
         flag_fault();
     }
 #endif

@@ -34,7 +34,7 @@ _GATHERS = [
     _gather("NaN in rows that are not asked for", _TABLE.with_value([0, 8], np.nan), given([-1, 3, -1, 7])),
     _gather("no indices", _TABLE, integers((2, 0), 0, 9)),
     _gather("no columns", normal((4, 0))),
-    _gather("an empty table", normal((0, 8)), given([-1, -1])),
+    _gather("an empty table", normal((0, 8)), given([-1, -1]), all_zeros=True),
     _gather("rows in pieces", normal((9, 203)), force={"triton.gather.block": 64, "webgpu.gather.lanes": 8}),
     _gather("a folded grid", normal((9, 640)), force={"webgpu.device.grid_limit": 3}),
     _gather("arrays that span bindings", normal((19, 200), "bfloat16"), force=_SMALL_BINDINGS),

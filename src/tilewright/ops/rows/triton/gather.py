@@ -1,4 +1,4 @@
-"""gathered[i] = table[idx[i]], or zeros where idx[i] is not a row of the table.
+"""gathered[i] = table[idx[i]], or zeros for -1. A bad index gives NaN, or the lowest integer.
 
 A program takes a tile of output rows and columns, and moves it with no conversion. The table may have any strides,
 because copying it would cost far more than the gather.
@@ -60,9 +60,15 @@ def gather_kernel(
     wanted = tl.load(idx + rows * idx_step, mask=rows < count, other=-1).to(tl.int64)
     present = (wanted >= 0) & (wanted < table_rows)
     source = table + wanted[:, None] * row_stride + columns * column_stride
-    values = tl.load(source, mask=present[:, None] & (columns < WIDTH), other=0.0)
+    is_bad = ~present & (wanted != -1)
+    DTYPE: tl.constexpr = table.dtype.element_ty
+    if DTYPE.is_floating():
+        fill = tl.where(is_bad, float("nan"), 0.0)
+    else:
+        fill = tl.where(is_bad, DTYPE.get_int_min_value(), 0)
+    values = tl.load(source, mask=present[:, None] & (columns < WIDTH), other=fill[:, None])
     tl.store(gathered + rows[:, None] * WIDTH + columns, values, mask=(rows < count)[:, None] & (columns < WIDTH))
-    tl.store(fault + tl.zeros_like(rows), FAULT, mask=~present & (wanted != -1))
+    tl.store(fault + tl.zeros_like(rows), FAULT, mask=is_bad)
 
 
 def gather(table: torch.Tensor, idx: torch.Tensor) -> torch.Tensor:

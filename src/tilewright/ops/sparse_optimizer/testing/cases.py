@@ -71,7 +71,7 @@ CASES = [
     _entries("no ids", given([]), 5, "float32"),
     _entries("many ids", integers((70_001,), -1, _ROWS), 3, "float16", **_LARGE),
     _norm("a hot row", _gradient(9, 40, "bfloat16"), force=_SMALL_CHUNKS, compiled=True),
-    _norm("no entries", _gradient(0, 5, "float32")),
+    _norm("no entries", _gradient(0, 5, "float32"), all_zeros=True),
     _norm("wide rows", _gradient(2100, 1100, "float32"), **_LARGE),
     _norm("a row past the end", _PAST_THE_END, faults=True),
     _update("bfloat16", _ADAMW, _gradient(4, 264, "bfloat16"), compiled=True),

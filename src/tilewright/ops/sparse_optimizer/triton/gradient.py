@@ -13,7 +13,7 @@ from tilewright.ops.rows.triton.segments import Segments, segments_of
 from tilewright.ops.sparse_optimizer.contract import ROW_FAULT
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
@@ -135,6 +135,8 @@ def blanks_kernel(
 def entries(
     ids: torch.Tensor, gradients: torch.Tensor, rows: int, padding_idx: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    # A bad id that the lookup has met by now is raised here, before an optimizer can step on its NaN.
+    fault_flag(gradients)
     (count, width), pdl = gradients.shape, with_pdl(gradients.device)
     listed = ids, count, rows, padding_idx, ids.stride(0)
     parts = min(ceil_div(count, _IDS_AT_ONCE), _PARTS)
