@@ -56,7 +56,7 @@ CASES = [
         _layer((2,), 70, bias=normal((70,)).with_value(slice(32), -np.inf), labels=given([40, 69])),
         force=_IN_PIECES,
     ),
-    *(_case(f"no rows, {how}", _layer((0, 3), 9, reduction=how)) for how in ("mean", "none")),
+    *(_case(f"no rows, {how}", _layer((0, 3), 9, reduction=how), all_zeros=True) for how in ("mean", "none")),
     _case("no columns", _layer((3,), 9, "float16", width=0)),
     *(
         _case(f"label {label}", _layer((2,), 9, labels=given([3, label], "int64")), gradients=False, faults=True)

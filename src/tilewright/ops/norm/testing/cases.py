@@ -42,7 +42,7 @@ CASES = [
     _case("squares past float16's range", {"x": normal((4, 256), "float16", scale=9000.0)}),
     _case("values far under eps", {"x": normal((4, 64), scale=1e-5), "eps": 1e-5}),
     _case("no eps, rows that do not fill a program", _fused((3, 16), eps=0.0)),
-    _case("no rows", _fused((0, 3, 64))),
+    _case("no rows", _fused((0, 3, 64)), all_zeros=True),
     _case("no columns", _fused((3, 0))),
     _case("more rows than programs", _fused((150, 520), "bfloat16")),
     _case("rows in pieces", _fused((41, 203)), force=_IN_PIECES),
