@@ -8,7 +8,7 @@ import pytest
 
 from tilewright.bench import soak, startup
 from tilewright.bench.results import OURS
-from tilewright.runtime.disk_cache import cache_folder, cached
+from tilewright.runtime.disk_cache import cache_folder, read, write
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.shader import templates
 
@@ -23,32 +23,34 @@ def cache(tmp_path, monkeypatch):
     return cache_folder("kind")
 
 
-def test_a_value_is_made_once_for_each_key(cache):
-    found = [cached("kind", key, lambda made=made: made) for key, made in [(("a", "b"), b"1"), (("ab",), b"2")] * 2]
-    assert found == [b"1", b"2"] * 2 and cached("kind", ("ab",), pytest.fail) == b"2"
-    assert len(list(cache.iterdir())) == 2
+def test_each_key_has_its_value_in_a_private_folder(cache, tmp_path):
+    write(b"1", "kind", "a", "b")
+    write(b"2", "kind", "ab")
+    assert [read("kind", *key) for key in (("a", "b"), ("ab",), ("a",))] == [b"1", b"2", b""]
+    assert cache == tmp_path / "tilewright" / "kind" and cache.parent.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
-def test_a_damaged_entry_is_made_again(cache, damage):
-    cached("kind", ("key",), lambda: b"value")
+def test_a_damaged_entry_is_not_used_and_can_be_replaced(cache, damage):
+    write(b"value", "kind", "key")
     (path,) = cache.iterdir()
     path.write_bytes(damage(path.read_bytes()))
-    assert cached("kind", ("key",), lambda: b"again") == cached("kind", ("key",), pytest.fail) == b"again"
+    assert read("kind", "key") == b""
+    write(b"again", "kind", "key")
+    assert read("kind", "key") == b"again"
 
 
-def test_an_entry_that_cannot_be_written_leaves_no_draft(cache):
-    cached("kind", ("key",), lambda: b"value")
-    (path,) = cache.iterdir()
-    path.unlink()
-    path.mkdir()
-    assert cached("kind", ("key",), lambda: b"again") == b"again" and list(cache.iterdir()) == [path]
+def test_a_cache_that_cannot_be_written_is_empty(cache):
+    cache.rmdir()
+    cache.write_text("a file, where the folder would be")
+    write(b"value", "kind", "key")
+    assert read("kind", "key") == b""
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it sets POSIX modes")
 @pytest.mark.parametrize("opening", ["owner", "file", "folder"])
 def test_an_entry_that_another_user_could_have_written_is_not_used(cache, opening, monkeypatch):
-    cached("kind", ("key",), lambda: b"planted")
+    write(b"planted", "kind", "key")
     (path,) = cache.iterdir()
     if opening == "owner" and os.geteuid() == 0:
         os.chown(path, 1234, -1)
@@ -56,13 +58,14 @@ def test_an_entry_that_another_user_could_have_written_is_not_used(cache, openin
         monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
     else:
         (path if opening == "file" else cache).chmod(0o777)
-    assert cached("kind", ("key",), lambda: b"own") == b"own"
+    assert read("kind", "key") == b""
 
 
 def test_an_entry_is_used_whatever_the_umask(cache):
     before = os.umask(0)
     try:
-        assert cached("kind", ("key",), lambda: b"value") == cached("kind", ("key",), pytest.fail)
+        write(b"value", "kind", "key")
+        assert read("kind", "key") == b"value"
     finally:
         os.umask(before)
 
@@ -73,12 +76,15 @@ def test_the_cache_is_never_under_the_working_folder(tmp_path, monkeypatch):
     assert not cache_folder("kind").is_relative_to(tmp_path)
 
 
-def test_an_edited_template_is_compiled_again(cache, tmp_path):
+def test_only_an_edited_template_is_compiled_again(cache, tmp_path, monkeypatch):
     for text, expected in ("{{ n + 1 }}", "4"), ("{{ n - 1 }}", "2"), ("{{ n + 1 }}", "4"):
         (tmp_path / "part.wgsl").write_text(text)
         (tmp_path / "whole.wgsl").write_text('#include "part.wgsl"')
         templates._environment.cache_clear()
         assert templates.preprocess(tmp_path / "whole.wgsl", tmp_path, {"n": 3}) == expected
+    templates._environment.cache_clear()
+    monkeypatch.setattr("jinja2.Environment.compile", pytest.fail)
+    assert templates.preprocess(tmp_path / "whole.wgsl", tmp_path, {"n": 4}) == "5"
 
 
 def test_generate_on_webgpu_imports_only_what_it_needs(tmp_path):

@@ -213,7 +213,7 @@ def _connect(index: int) -> Any:
     )
     try:
         gpu = connect(shader_cache_path=cache_folder("vulkan") / adapter.identity.hex())
-    except RuntimeError:
+    except (OSError, RuntimeError):
         # A cache that is damaged, or cannot be written, costs only time.
         try:
             gpu = connect()

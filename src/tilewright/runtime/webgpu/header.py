@@ -18,7 +18,7 @@ from typing import Any
 import _cffi_backend
 import wgpu
 
-from tilewright.runtime.disk_cache import cached
+from tilewright.runtime import disk_cache
 
 _BACKEND = "wgpu.backends.wgpu_native"
 _BINDINGS = f"{_BACKEND}._ffi"
@@ -31,7 +31,9 @@ class _ParsedFFI(_cffi_backend.FFI):
         pass
 
     def cdef(self, header: str) -> None:
-        text = cached("wgpu", (_cffi_backend.__version__, header), lambda: _tables(header))
+        key = "wgpu", _cffi_backend.__version__, header
+        if not (text := disk_cache.read(*key)):
+            disk_cache.write(text := _tables(header), *key)
         super().__init__("wgpu", **ast.literal_eval(text.decode()))
 
     def set_source(self, *_: object) -> None:
