@@ -88,19 +88,17 @@ def test_derivatives_of_the_second_and_third_order(sizes, activation, place):
 def test_a_run_that_the_compiler_cannot_fit_is_halved(place, monkeypatch):
     from triton.runtime.errors import OutOfResources
 
-    from tilewright.ops.mlp.triton import backward as triton_backward
-    from tilewright.ops.mlp.triton import forward as triton_forward
+    from tilewright.ops.mlp.triton import fused
 
     def with_room_for_two_layers(launch):
         def run(*args, NET, **constants):
             launch(*args, NET=NET, **constants)
-            if len(NET.places) > 2:
+            if len(NET.layers) > 2:
                 raise OutOfResources(2, 1, "shared memory")
 
         return run
 
-    for module in (triton_forward, triton_backward):
-        monkeypatch.setattr(module, "launch", with_room_for_two_layers(module.launch))
+    monkeypatch.setattr(fused, "launch", with_room_for_two_layers(fused.launch))
     x, weights, biases = network((3, 7, 5, 2), place)
     results = tw.mlp(x, weights, biases, activation="silu"), by_torch(x, weights, biases, "silu")
     torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), (x, *weights, *biases))) for y in results))

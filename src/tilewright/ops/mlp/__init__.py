@@ -24,7 +24,7 @@ def mlp(
 ) -> Tensor:
     """Applies each weight of shape (out, in), its bias, and `activation`, or after the last `output_activation`.
 
-    Products take their operands in x's dtype, which is also the result's, unless `out_dtype` is given.
+    Matmul operands are in x's dtype, which is also the result's, unless `out_dtype` is given.
     """
     layers = contract.layers("mlp", weights, biases, activation, output_activation)
     backend = common_backend("mlp", x, *layers.weights, optional=layers.biases)
@@ -51,10 +51,10 @@ def mlp_backward(
     in 16 bits: it multiplies `grad_out` on the way in and divides each result on the way out, and dx is then float32.
     """
     layers = contract.layers("mlp_backward", weights, biases, activation, output_activation)
-    sums = contract.sums_of(dst, layers)
-    others = (*layers.biases, loss_scale, *(() if sums is None else (*sums[0], *sums[1])))
+    grads = contract.grad_buffers(dst, layers)
+    others = (*layers.biases, loss_scale, *(() if grads is None else (*grads[0], *grads[1])))
     backend = common_backend("mlp_backward", x, grad_out, *layers.weights, optional=others)
-    contract.check_backward(x, layers, grad_out, sums, loss_scale)
+    contract.check_backward(x, layers, grad_out, grads, loss_scale)
     module = kernels("mlp", backend)
-    dx, dweights, dbiases = module.backward(x, layers, grad_out, sums, bool(input_gradient), loss_scale)
+    dx, dweights, dbiases = module.backward(x, layers, grad_out, grads, bool(input_gradient), loss_scale)
     return dx, list(dweights), None if biases is None else list(dbiases)

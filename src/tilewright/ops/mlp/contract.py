@@ -12,7 +12,7 @@ from tilewright.spec import FLOATS, Tensor, dtype_name, dtype_of
 Biases: TypeAlias = Sequence[Tensor | None] | None
 Gradients: TypeAlias = tuple[Sequence[Tensor], Biases]
 # The gradients of the weights and of the biases, each with an entry for every layer.
-Sums: TypeAlias = tuple[tuple[Tensor, ...], tuple[Tensor | None, ...]]
+GradBuffers: TypeAlias = tuple[tuple[Tensor, ...], tuple[Tensor | None, ...]]
 
 # Networks no wider than this run in one launch.
 FUSED_WIDTH = 128
@@ -42,7 +42,7 @@ class Layers(NamedTuple):
 
 
 class Form(NamedTuple):
-    """A network without its numbers. In one vector, those are each layer's weight by rows, and then any bias."""
+    """A network's architecture. Its flat parameter vector holds each layer's row-major weight, then any bias."""
 
     sizes: Sequence[int]
     biased: Sequence[bool]
@@ -56,7 +56,7 @@ class Form(NamedTuple):
         return head, self._replace(sizes=self.sizes[count:], biased=self.biased[count:]), start
 
     def layers(self, vector: Tensor) -> Layers:
-        """As views of it."""
+        """The layers, as views of a flat parameter vector."""
         weights, biases, start = [], [], 0
         for index, has_bias in enumerate(self.biased):
             inputs, outputs = self.sizes[index : index + 2]
@@ -76,7 +76,7 @@ def layers(op: str, weights: object, biases: object, activation: str | None, out
     return Layers(matrices, _one_a_layer(op, "biases", biases, len(matrices)), activation, output_activation)
 
 
-def sums_of(dst: object, network: Layers) -> Sums | None:
+def grad_buffers(dst: object, network: Layers) -> GradBuffers | None:
     if dst is None:
         return None
     if not isinstance(dst, tuple | list) or len(dst) != 2 or dst[0] is None:
@@ -95,7 +95,9 @@ def check_forward(x: Tensor, network: Layers, out_dtype: object) -> tuple[Tensor
     return x, dtype
 
 
-def check_backward(x: Tensor, network: Layers, grad_out: Tensor, sums: Sums | None, loss_scale: Tensor | None) -> None:
+def check_backward(
+    x: Tensor, network: Layers, grad_out: Tensor, grads: GradBuffers | None, loss_scale: Tensor | None
+) -> None:
     op = "mlp_backward"
     _check_network(op, x, network)
     require_floats(op, grad_out=grad_out)
@@ -104,31 +106,31 @@ def check_backward(x: Tensor, network: Layers, grad_out: Tensor, sums: Sums | No
         dtype_of(loss_scale) not in ("float32", "float64") or math.prod(loss_scale.shape) != 1
     ):
         raise ValueError(f"{op}: loss_scale must be one float32, got {dtype_of(loss_scale)} {tuple(loss_scale.shape)}")
-    for side, (totals, parameters) in enumerate(zip(sums or (), (network.weights, network.biases), strict=False)):
-        for index, (total, parameter) in enumerate(zip(totals, parameters, strict=True)):
+    for side, (buffers, parameters) in enumerate(zip(grads or (), (network.weights, network.biases), strict=False)):
+        for index, (buffer, parameter) in enumerate(zip(buffers, parameters, strict=True)):
             name = f"dst[{side}][{index}]"
-            if (total is None) != (parameter is None):
+            if (buffer is None) != (parameter is None):
                 raise ValueError(f"{op}: {name} must be None exactly where that layer has no such parameter")
-            if total is not None:
-                require_shape(op, parameter.shape, **{name: total})
-                if dtype_of(total) != sum_dtype(x):
-                    raise TypeError(f"{op}: {name} must be {sum_dtype(x)}, got {dtype_of(total)}")
+            if buffer is not None:
+                require_shape(op, parameter.shape, **{name: buffer})
+                if dtype_of(buffer) != acc_dtype(x):
+                    raise TypeError(f"{op}: {name} must be {acc_dtype(x)}, got {dtype_of(buffer)}")
 
 
-def sum_dtype(x: Tensor) -> str:
+def acc_dtype(x: Tensor) -> str:
     return "float64" if dtype_of(x) == "float64" else "float32"
 
 
 def dx_dtype(x: Tensor, loss_scale: Tensor | None) -> str:
-    return dtype_of(x) if loss_scale is None else sum_dtype(x)
+    return dtype_of(x) if loss_scale is None else acc_dtype(x)
 
 
-def require_own_memory(sums: Sums, x: Tensor, network: Layers, grad_out: Tensor) -> None:
+def require_own_memory(grads: GradBuffers, x: Tensor, network: Layers, grad_out: Tensor) -> None:
     written = {
-        f"dst[{side}][{index}]": total
-        for side, totals in enumerate(sums)
-        for index, total in enumerate(totals)
-        if total is not None
+        f"dst[{side}][{index}]": buffer
+        for side, buffers in enumerate(grads)
+        for index, buffer in enumerate(buffers)
+        if buffer is not None
     }
     read = {f"weights[{index}]": weight for index, weight in enumerate(network.weights)}
     read |= {f"biases[{index}]": bias for index, bias in enumerate(network.biases)}

@@ -1,15 +1,15 @@
-"""Takes a network that one launch cannot as runs of layers, each as long as a back end allows."""
+"""Splits a network that is too large for one launch into runs of layers, each as long as the back end can fuse."""
 
 from collections.abc import Callable
 
-from tilewright.ops.mlp.contract import Layers, Sums
+from tilewright.ops.mlp.contract import GradBuffers, Layers
 from tilewright.spec import Tensor, dtype_of
 
 # Whether one launch can take these layers. One layer is always a run, so the two below must take any.
 Fits = Callable[[Layers], bool]
 Forward = Callable[[Tensor, Layers, str], Tensor]
-# (x, layers, grad_out, sums, input_gradient, loss_scale) -> dx, after adding into the sums.
-Backward = Callable[[Tensor, Layers, Tensor, Sums, bool, Tensor | None], Tensor | None]
+# (x, layers, grad_out, grads, input_gradient, loss_scale) -> dx, after accumulating into grads.
+Backward = Callable[[Tensor, Layers, Tensor, GradBuffers, bool, Tensor | None], Tensor | None]
 
 
 def forward(x: Tensor, layers: Layers, out_dtype: str, fits: Fits, run: Forward) -> Tensor:
@@ -22,7 +22,7 @@ def backward(
     x: Tensor,
     layers: Layers,
     grad_out: Tensor,
-    sums: Sums,
+    grads: GradBuffers,
     input_gradient: bool,
     loss_scale: Tensor | None,
     fits: Fits,
@@ -34,8 +34,8 @@ def backward(
     for start, stop in runs[:-1]:
         inputs.append(run_forward(inputs[-1], layers.part(start, stop), dtype_of(x)))
     for start, stop in reversed(runs):
-        part, totals = layers.part(start, stop), (sums[0][start:stop], sums[1][start:stop])
-        grad_out = run_backward(inputs.pop(), part, grad_out, totals, input_gradient or start > 0, loss_scale)
+        part, buffers = layers.part(start, stop), (grads[0][start:stop], grads[1][start:stop])
+        grad_out = run_backward(inputs.pop(), part, grad_out, buffers, input_gradient or start > 0, loss_scale)
     return grad_out
 
 

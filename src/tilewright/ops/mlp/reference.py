@@ -1,4 +1,4 @@
-"""The perceptron in plain array code. Weights and hidden values are rounded to x's dtype, as matrix units need."""
+"""The MLP in plain array code. Weights and hidden values are rounded to x's dtype, as tensor cores need."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tilewright.ops._common.array_api import cast, full_precision, namespace
 from tilewright.ops.activation.reference import activate, slope
 from tilewright.ops.mlp import contract
-from tilewright.ops.mlp.contract import Biases, Gradients, Layers, Sums
+from tilewright.ops.mlp.contract import Biases, GradBuffers, Gradients, Layers
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["mlp", "mlp_backward"]
@@ -39,9 +39,9 @@ def mlp_backward(
     loss_scale: Tensor | None = None,
 ) -> tuple[Tensor | None, list[Tensor], list[Tensor | None] | None]:
     layers = contract.layers("mlp_backward", weights, biases, activation, output_activation)
-    sums = contract.sums_of(dst, layers)
-    contract.check_backward(x, layers, grad_out, sums, loss_scale)
-    dx, dweights, dbiases = backward(x, layers, grad_out, sums, bool(input_gradient), loss_scale)
+    grads = contract.grad_buffers(dst, layers)
+    contract.check_backward(x, layers, grad_out, grads, loss_scale)
+    dx, dweights, dbiases = backward(x, layers, grad_out, grads, bool(input_gradient), loss_scale)
     return dx, list(dweights), None if biases is None else list(dbiases)
 
 
@@ -52,9 +52,14 @@ def forward(x: Tensor, layers: Layers, out_dtype: str) -> Tensor:
 
 
 def backward(
-    x: Tensor, layers: Layers, grad_out: Tensor, sums: Sums | None, input_gradient: bool, loss_scale: Tensor | None
+    x: Tensor,
+    layers: Layers,
+    grad_out: Tensor,
+    grads: GradBuffers | None,
+    input_gradient: bool,
+    loss_scale: Tensor | None,
 ) -> tuple[Tensor | None, tuple[Tensor, ...], tuple[Tensor | None, ...]]:
-    xp, wide = namespace(x), contract.sum_dtype(x)
+    xp, wide = namespace(x), contract.acc_dtype(x)
     scale = 1.0 if loss_scale is None else xp.reshape(cast(loss_scale, wide), ())
     delta = _rows(cast(grad_out, wide)) * scale
     dweights: list[Tensor] = []
@@ -66,17 +71,17 @@ def backward(
             dbiases.insert(0, None if layers.biases[index] is None else xp.sum(delta, axis=0) / scale)
             delta = delta @ weight
     dx = cast(xp.reshape(delta / scale, x.shape), contract.dx_dtype(x, loss_scale)) if input_gradient else None
-    if sums is None:
+    if grads is None:
         return dx, tuple(dweights), tuple(dbiases)
-    contract.require_own_memory(sums, x, layers, grad_out)
-    for total, gradient in zip((*sums[0], *sums[1]), (*dweights, *dbiases), strict=True):
-        if total is not None:
-            total += gradient
-    return dx, *sums
+    contract.require_own_memory(grads, x, layers, grad_out)
+    for buffer, gradient in zip((*grads[0], *grads[1]), (*dweights, *dbiases), strict=True):
+        if buffer is not None:
+            buffer += gradient
+    return dx, *grads
 
 
 def _trace(x: Tensor, layers: Layers) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Each layer's inputs, its weight, and its sum before the activation."""
+    """Each layer's inputs, its weight, and its pre-activation."""
     steps: list[tuple[Tensor, Tensor, Tensor]] = []
     for weight, bias in zip(layers.weights, layers.biases, strict=True):
         inputs = _operand(activate(steps[-1][-1], layers.activation) if steps else _rows(x), x)
@@ -92,7 +97,7 @@ def _rows(x: Tensor) -> Tensor:
 
 def _operand(value: Tensor, x: Tensor) -> Tensor:
     """`value` rounded to x's dtype, and widened again. A gradient passes through without being rounded."""
-    wide = cast(value, contract.sum_dtype(x))
+    wide = cast(value, contract.acc_dtype(x))
     if dtype_of(x) in (dtype_of(wide), dtype_of(value)):
         return wide
     rounded = cast(cast(wide, dtype_of(x)), dtype_of(wide))

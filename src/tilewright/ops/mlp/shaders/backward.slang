@@ -1,14 +1,14 @@
 // The gradients of a network, in one launch, from recomputed activations. For each layer, last first:
 //   dweight += deltaᵀ × inputs      dbias += deltaᵀ × ones      delta = (delta × weight) * slope
 //
-// A workgroup takes blocks of ROW_TILES tiles of rows in turn. It keeps a block's inputs to every layer side by side
-// in workgroup memory, in SLOTS, and each delta overwrites the activations that it belongs to. Its subgroups divide
-// each product between them. So each owns a part of every weight gradient, keeps it in registers through all the
-// blocks, and adds it to memory once. The next block is fetched while this one is worked on.
+// A workgroup takes blocks of ROW_TILES tiles of rows in load_index. It keeps a block's inputs to every layer side by side
+// in workgroup memory, in SLOTS, and each delta overwrites the activations that it belongs to. Its subgroups split
+// each matmul between them. So each owns a part of every weight gradient, keeps it in registers through all the
+// blocks, and adds it to memory once. The next block is prefetched meanwhile.
 //
 // Rows past the last have a delta of 0, and add nothing.
 #from "tiles.slang" import elementwise, over, product, tile_accessors with context
-#from "shares.slang" import column_of, each_tile, in_share, row_of, zeros with context
+#from "subgroup_tiling.slang" import column_of, each_tile, if_active, row_of, zeros with context
 #from "ops/activation/shaders/formulas.slang" import SLOPES
 #include "network.slang"
 #set last = LAYERS | length - 1
@@ -39,29 +39,29 @@ static float inverse_scale;
     return pack_halves({ values[0] * scale, values[1] * scale });
 }
 
-{# Defines `sums`: this subgroup's part of a layer's sums, before its activation. #}
-#macro layer_sums(index)
-#set share = ROW_SHARES[index + 1]
-    Sums sums[{{ share.tall }}][{{ share.wide }}];
-    {{ over("j", share.wide) }} {
-        let start = bias{{ index }}({{ column_of(share) }});
-        {{ over("i", share.tall) }} sums[i][j] = start;
+{# Defines `sums`: this subgroup's part of a layer's pre-activation. #}
+#macro pre_activation(index)
+#set tiling = ROW_TILINGS[index + 1]
+    Sums sums[{{ tiling.tall }}][{{ tiling.wide }}];
+    {{ over("j", tiling.wide) }} {
+        let start = bias{{ index }}({{ column_of(tiling) }});
+        {{ over("i", tiling.tall) }} sums[i][j] = start;
     }
-    {{ product("sums", share.tall, share.wide, LAYERS[index].in_tiles,
-        "staged_left(in_slot(%d, %s, k), STRIDE)" % (SLOTS[index], row_of(share)),
-        "weight%d(%s, k)" % (index, column_of(share))) }}
+    {{ product("sums", tiling.tall, tiling.wide, LAYERS[index].in_tiles,
+        "staged_left(in_slot(%d, %s, k), STRIDE)" % (SLOTS[index], row_of(tiling)),
+        "weight%d(%s, k)" % (index, column_of(tiling))) }}
 #endmacro
 
 {# What a block reads from device memory: (name, its function, its slot, units to a row). #}
 #set streams = [("inputs", "input_unit", SLOTS[0], LAYERS[0].in_tiles * tile_units)] + (
     [("gradients", "gradient_unit", SLOTS[last + 1], final.out_tiles * tile_units)] if final.activation is none else [])
-{% macro turns(units) %}{{ -(-ROW_TILES * TRAITS.tile * units // THREADS) }}{% endmacro %}
+{% macro loads(units) %}{{ -(-ROW_TILES * TRAITS.tile * units // THREADS) }}{% endmacro %}
 
 #macro fetch(first)
 #for name, function, slot, units in streams
-    {{ over("turn", turns(units) | int) }} {
-        let unit = turn * THREADS + thread;
-        {{ name }}[turn] = {{ function }}({{ first }} + unit / {{ units }}, unit % {{ units }});
+    {{ over("load_index", loads(units) | int) }} {
+        let unit = load_index * THREADS + thread;
+        {{ name }}[load_index] = {{ function }}({{ first }} + unit / {{ units }}, unit % {{ units }});
     }
 #endfor
 #endmacro
@@ -72,31 +72,31 @@ void run(uint group, uint thread) {
     scale = {{ "loss_scale_load(0)" if loss_scale else "1.0" }};
     inverse_scale = 1.0 / scale;
 #for layer in LAYERS
-    {{ zeros("dweight%d" % loop.index0, WEIGHT_SHARES[loop.index0]) }}
-    {{ zeros("dbias%d" % loop.index0, BIAS_SHARES[loop.index0]) if layer.first_bias is not none }}
+    {{ zeros("dweight%d" % loop.index0, WEIGHT_TILINGS[loop.index0]) }}
+    {{ zeros("dbias%d" % loop.index0, BIAS_TILINGS[loop.index0]) if layer.first_bias is not none }}
 #endfor
 #for name, function, slot, units in streams
-    uint4 {{ name }}[{{ turns(units) }}];
+    uint4 {{ name }}[{{ loads(units) }}];
 #endfor
     {{ fetch("group * ROWS") }}
 
     for (uint first = group * ROWS; first < params.rows; first += params.groups * ROWS) {
         GroupMemoryBarrierWithGroupSync();
 #for name, function, slot, units in streams
-        {{ over("turn", turns(units) | int) }} {
-            let unit = turn * THREADS + thread;
+        {{ over("load_index", loads(units) | int) }} {
+            let unit = load_index * THREADS + thread;
             let at = {{ slot }} + unit / {{ units }} * STRIDE + unit % {{ units }};
-            if (unit < ROWS * {{ units }}) stage[at] = {{ name }}[turn];
+            if (unit < ROWS * {{ units }}) stage[at] = {{ name }}[load_index];
         }
 #endfor
         GroupMemoryBarrierWithGroupSync();
         {{ fetch("first + params.groups * ROWS") }}
 
 #for index in range(last + (final.activation is not none))
-#set share = ROW_SHARES[index + 1]
-#call in_share(share)
-        {{ layer_sums(index) }}
-        {{ each_tile(share) }} {
+#set tiling = ROW_TILINGS[index + 1]
+#call if_active(tiling)
+        {{ pre_activation(index) }}
+        {{ each_tile(tiling) }} {
 #if index < last
             let result = activated{{ index }}(sums[i][j], left + j);
 #else
@@ -112,45 +112,45 @@ void run(uint group, uint thread) {
 
 #for index in range(last, -1, -1)
 #set layer = LAYERS[index]
-#set inputs = "staged_right(in_slot(%d, k, %s), STRIDE)" % (SLOTS[index], column_of(WEIGHT_SHARES[index]))
-#for name, share, right in (
-    ("dweight", WEIGHT_SHARES[index], inputs),
-    ("dbias", BIAS_SHARES[index], "filled_right(1.0h)")) if name == "dweight" or layer.first_bias is not none
-#call in_share(share)
-        {{ product(name ~ index, share.tall, share.wide, ROW_TILES,
-            "staged_left_transposed(in_slot(%d, k, %s), STRIDE)" % (SLOTS[index + 1], row_of(share)), right) }}
+#set inputs = "staged_right(in_slot(%d, k, %s), STRIDE)" % (SLOTS[index], column_of(WEIGHT_TILINGS[index]))
+#for name, tiling, right in (
+    ("dweight", WEIGHT_TILINGS[index], inputs),
+    ("dbias", BIAS_TILINGS[index], "filled_right(1.0h)")) if name == "dweight" or layer.first_bias is not none
+#call if_active(tiling)
+        {{ product(name ~ index, tiling.tall, tiling.wide, ROW_TILES,
+            "staged_left_transposed(in_slot(%d, k, %s), STRIDE)" % (SLOTS[index + 1], row_of(tiling)), right) }}
 #endcall
 #endfor
 
 #if index > 0 or dx
-#set share = ROW_SHARES[index]
+#set tiling = ROW_TILINGS[index]
 #set below = LAYERS[index - 1].activation
         {
-        {{ zeros("delta", share) }}
-#call in_share(share)
-        {{ product("delta", share.tall, share.wide, layer.out_tiles,
-            "staged_left(in_slot(%d, %s, k), STRIDE)" % (SLOTS[index + 1], row_of(share)),
-            "transposed%d(%s, k)" % (index, column_of(share))) }}
+        {{ zeros("delta", tiling) }}
+#call if_active(tiling)
+        {{ product("delta", tiling.tall, tiling.wide, layer.out_tiles,
+            "staged_left(in_slot(%d, %s, k), STRIDE)" % (SLOTS[index + 1], row_of(tiling)),
+            "transposed%d(%s, k)" % (index, column_of(tiling))) }}
 #if index == 0
-        {{ each_tile(share) }} {
+        {{ each_tile(tiling) }} {
             let result = without_scale(delta[i][j]);
             dx_store_tile(result, first + (top + i) * TILE, (left + j) * TILE, params.rows, {{ layer.inputs }});
         }
 #elif below in ("relu", "leaky_relu")
-        // These keep the sign of their sums, which is all that their slopes need.
-        {{ each_tile(share) }} {
+        // These keep the sign of their pre-activation, which is all that their slopes need.
+        {{ each_tile(tiling) }} {
             let results = staged_sums(in_slot({{ SLOTS[index] }}, top + i, left + j), STRIDE);
             delta[i][j] = through{{ index - 1 }}(results, delta[i][j]);
         }
 #elif below is not none
-        {{ layer_sums(index - 1) }}
-        {{ each_tile(share) }} delta[i][j] = through{{ index - 1 }}(sums[i][j], delta[i][j]);
+        {{ pre_activation(index - 1) }}
+        {{ each_tile(tiling) }} delta[i][j] = through{{ index - 1 }}(sums[i][j], delta[i][j]);
 #endif
 #endcall
 #if index > 0
         GroupMemoryBarrierWithGroupSync();
-#call in_share(share)
-        {{ each_tile(share) }} stage_sums(delta[i][j], in_slot({{ SLOTS[index] }}, top + i, left + j), STRIDE);
+#call if_active(tiling)
+        {{ each_tile(tiling) }} stage_sums(delta[i][j], in_slot({{ SLOTS[index] }}, top + i, left + j), STRIDE);
 #endcall
         GroupMemoryBarrierWithGroupSync();
 #endif
@@ -161,11 +161,11 @@ void run(uint group, uint thread) {
 
 #for layer in LAYERS
 #set index = loop.index0
-#for name, share, columns in (
-    ("dweight", WEIGHT_SHARES[index], layer.inputs),
-    ("dbias", BIAS_SHARES[index], 1)) if name == "dweight" or layer.first_bias is not none
-#call in_share(share)
-        {{ each_tile(share) }} {
+#for name, tiling, columns in (
+    ("dweight", WEIGHT_TILINGS[index], layer.inputs),
+    ("dbias", BIAS_TILINGS[index], 1)) if name == "dweight" or layer.first_bias is not none
+#call if_active(tiling)
+        {{ each_tile(tiling) }} {
             let total = without_scale({{ name }}{{ index }}[i][j]);
             {{ name }}{{ index }}_add_tile(
                 total, (top + i) * TILE, (left + j) * TILE, {{ layer.outputs }}, {{ columns }});

@@ -1,4 +1,4 @@
-// y = the network of x, every layer in one launch.
+// y = MLP(x), every layer in one launch.
 //
 // A subgroup carries ROW_TILES tiles of rows from input to output alone, so nothing waits at a workgroup barrier. For
 // a layer it takes all its inputs into registers, and then overwrites them in workgroup memory, an output tile at a

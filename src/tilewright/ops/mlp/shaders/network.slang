@@ -1,6 +1,6 @@
 // What the forward and backward kernels share. For each layer, with tiles counted along its outputs and inputs:
 //   weight<layer>(out_tile, in_tile), transposed<layer>(in_tile, out_tile)   the packed weights
-//   bias<layer>(out_tile)                                                    what its sums start from
+//   bias<layer>(out_tile)                                                    the accumulator's initial value
 //   activated<layer>(sums, out_tile)                                         its result
 #from "tiles.slang" import each_element, elementwise with context
 #from "ops/activation/shaders/formulas.slang" import helpers, VALUES
@@ -9,7 +9,7 @@
 
 [ForceInline] Right packed_tile(uint tile) { return load_packed((half*)packed_at(tile * (TILE * TILE / 2))); }
 
-// Padding must stay 0: an infinite input makes it NaN, which would spoil every sum of the next layer.
+// Padding must stay 0: an infinite input makes it NaN, which would reach every output of the next layer.
 [ForceInline] Sums without_padding(Sums tile, uint columns) {
     let own = own_places();
     var kept = tile;

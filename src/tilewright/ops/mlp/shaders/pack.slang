@@ -1,7 +1,7 @@
-// Rounds a network's weights to float16 and lays them out tile by tile, padded with zeros: once as the forward product
+// Rounds a network's weights to float16 and lays them out tile by tile, padded with zeros: once as the forward matmul
 // reads them, and if TRANSPOSED once more as the input gradient does. Biases follow, in float32.
 //
-// A workgroup is one subgroup and packs one tile. vulkan_packing.py says where each goes.
+// A workgroup is one subgroup and packs one tile. vulkan.py says where each goes.
 #include "matrices.slang"
 
 half* packed_tile(uint tile) { return (half*)packed_at(tile * (TILE * TILE / 2)); }

@@ -5,19 +5,19 @@
 {{ activation("activate", ACTIVATION) }}
 {{ activation("activate_last", OUTPUT_ACTIVATION) }}
 
-// One longer than it need be, against bank conflicts.
+// Padded by one, against bank conflicts.
 const LINE = QUADS + 1u;
 var<workgroup> samples: array<vec4f, LINES * LINE>;
 
-fn put_block(line: u32, quad: u32, block: mat4x4f) {
+fn stage_block(line: u32, quad: u32, block: mat4x4f) {
 #for feature in range(4)
     samples[(line + {{ feature }}u) * LINE + quad] = block[{{ feature }}];
 #endfor
 }
 
-// Spare rows repeat the last: zeros might overflow where no real row does.
+// Padding rows repeat the last row: zeros might overflow where no real row does.
 fn load_samples(first_row: u32, thread: u32) {
-#set first = PLACES[0]
+#set first = LAYERS[0]
     for (var block = thread; block < QUADS * {{ first.in_tile // 4 }}u; block += THREADS) {
         let column = block % {{ first.in_tile // 4 }}u * 4u;
         let quad = block / {{ first.in_tile // 4 }}u;
@@ -27,7 +27,7 @@ fn load_samples(first_row: u32, thread: u32) {
             by_row[{{ row }}] = x_load4(min(first_row + 4u * quad + {{ row }}u, params.rows - 1u) * {{ first.inputs }}u + column, {{ first.inputs }}u - column);
 #endfor
         }
-        put_block(column, quad, transpose(by_row));
+        stage_block(column, quad, transpose(by_row));
     }
     workgroupBarrier();
 }
@@ -46,10 +46,10 @@ fn bias_block(at: u32) -> mat4x4f {
     return mat4x4f(vec4f(bias.x), vec4f(bias.y), vec4f(bias.z), vec4f(bias.w));
 }
 
-fn plus_outer(total: mat4x4f, four_samples: vec4f, weights: vec4f) -> mat4x4f {
+fn add_outer(acc: mat4x4f, four_samples: vec4f, weights: vec4f) -> mat4x4f {
     return mat4x4f(
-        fma(four_samples, vec4f(weights.x), total[0]), fma(four_samples, vec4f(weights.y), total[1]),
-        fma(four_samples, vec4f(weights.z), total[2]), fma(four_samples, vec4f(weights.w), total[3]),
+        fma(four_samples, vec4f(weights.x), acc[0]), fma(four_samples, vec4f(weights.y), acc[1]),
+        fma(four_samples, vec4f(weights.z), acc[2]), fma(four_samples, vec4f(weights.w), acc[3]),
     );
 }
 

@@ -1,4 +1,4 @@
-// result = a product / loss_scale: a wide layer's gradient for its inputs, or added atomically, for its weight or bias.
+// result = a matmul / loss_scale: a wide layer's gradient for its inputs, or added atomically, for its weight or bias.
 #from "tiles.slang" import elementwise, tile_accessors with context
 #include "ops/linear/shaders/product.slang"
 {{ tile_accessors(result) }}

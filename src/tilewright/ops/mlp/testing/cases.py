@@ -1,4 +1,4 @@
-"""The perceptron's cases and workloads."""
+"""The MLP's cases and workloads."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -64,7 +64,7 @@ _SMOOTH = {"activation": "tanh"}
 _SMALL = (5, 9, 3)
 _SUMS = [normal((9, 5)), normal((3, 9))], [normal((9,)), normal((3,))]
 _TINY = {"grad_out": normal((33, 3), scale=1e-9), "loss_scale": given([2.0**32], "float32")}
-_SPOILT = normal((5, 5), "float16").with_value((2, 1), float("nan"))
+_WITH_NAN = normal((5, 5), "float16").with_value((2, 1), float("nan"))
 
 CASES = [
     *_each_activation(),
@@ -84,7 +84,7 @@ CASES = [
     *_pair("no rows", (0,), _SMALL),
     *_pair("one vector", (), _SMALL),
     *(
-        replace(case, arguments={**case.arguments, "x": _SPOILT}, gradients=False)
+        replace(case, arguments={**case.arguments, "x": _WITH_NAN}, gradients=False)
         for case in _pair("NaN in one row", (5,), _SMALL)[:1]
     ),
     *_pair("one wide layer", (40,), (8, 132), options={"output_activation": "silu"}),
@@ -102,8 +102,8 @@ CASES = [
     *_pair("128 at both ends", (300,), (128,) * 4, options=_SMOOTH, weight_dtype="float32", slow=_KERNELS),
     *_pair("width 128, five hidden layers", (33,), (32, *[128] * 5, 3), backward=_TINY, slow=_KERNELS)[1:],
     *_pair("width 128, float32", (300,), (128, 128, 128, 3), "float32", options=_SMOOTH, slow=_KERNELS),
-    *_pair("more tiles than processors", (70001,), (32, 64, 64, 3), options=_SMOOTH, slow=_KERNELS),
-    # Unless their shared memory is pinned, older assemblers get these wrong on Hopper.
+    *_pair("more tiles than SMs", (70001,), (32, 64, 64, 3), options=_SMOOTH, slow=_KERNELS),
+    # Without the ptxas workaround, older Tritons get these wrong on Hopper.
     *_pair(
         "many descriptors",
         (1000,),

@@ -1,4 +1,4 @@
-"""Where each layer lies in the flat parameters, what one launch can take, and the kernels' tile sizes."""
+"""The fused MLP kernels' launch settings, which networks fit one launch, and each layer's parameter offsets."""
 
 import functools
 from dataclasses import dataclass
@@ -14,130 +14,135 @@ from tilewright.runtime.triton.numerics import dot_precision
 from tilewright.spec import next_power_of_two
 
 # Of one sample's inputs to all layers, which the backward pass keeps in registers.
-_MOST_ROW_BYTES = 1536
-_SUMS_A_THREAD = 152
+_MAX_ROW_BYTES = 1536
+_ACC_PER_THREAD = 152
 
 
-# These two are compiled in. They are not tuples, which Triton would take apart.
+# These two are constexprs. They are dataclasses because Triton would unpack a tuple.
 @dataclass(frozen=True)
-class Place:
+class LayerLayout:
     inputs: int
     outputs: int
-    in_tile: int
-    out_tile: int
-    weight_at: int
-    bias_at: int  # -1 if there is none
+    in_padded: int
+    out_padded: int
+    weight_offset: int
+    bias_offset: int  # -1 if there is none
 
 
 @dataclass(frozen=True)
 class Network:
-    places: tuple[Place, ...]
+    layers: tuple[LayerLayout, ...]
     activation: str | None
     output_activation: str | None
     precision: str
     uses_ptx: bool
 
 
-class Shape(NamedTuple):
-    """What sets a launch."""
+class Problem(NamedTuple):
+    """All that launch settings depend on. `widths` are padded."""
 
-    tiles: tuple[int, ...]
+    widths: tuple[int, ...]
     operand_bytes: int
     target: Target
 
     @property
     def weights(self) -> list[int]:
-        return [inputs * outputs for inputs, outputs in pairwise(self.tiles)]
+        return [inputs * outputs for inputs, outputs in pairwise(self.widths)]
 
 
-class Plan(NamedTuple):
-    rows: int
-    warps: int
-    stages: int
+class Config(NamedTuple):
+    block_m: int
+    num_warps: int
+    num_stages: int
     resident: bool  # the weights are loaded once, before the loop
     programs_per_sm: int
 
 
-def describe(form: Form, x: torch.Tensor) -> tuple[Network, Shape]:
+def describe(form: Form, x: torch.Tensor) -> tuple[Network, Problem]:
     return _described(form, x.element_size(), dot_precision(x.dtype), target_of(x.device))
 
 
-def fits_forward(shape: Shape) -> bool:
-    return max(shape.tiles) <= FUSED_WIDTH and _forward_bytes(shape, forward_plan(shape)) <= shape.target.shared_bytes
-
-
-def fits_backward(shape: Shape) -> bool:
+def fits_forward(problem: Problem) -> bool:
     return (
-        fits_forward(shape)
-        and shape.operand_bytes * sum(shape.tiles) <= _MOST_ROW_BYTES
-        and _backward_bytes(shape, backward_plan(shape)) <= shape.target.shared_bytes
+        max(problem.widths) <= FUSED_WIDTH
+        and _forward_smem(problem, forward_config(problem)) <= problem.target.shared_bytes
+    )
+
+
+def fits_backward(problem: Problem) -> bool:
+    return (
+        fits_forward(problem)
+        and problem.operand_bytes * sum(problem.widths) <= _MAX_ROW_BYTES
+        and _backward_smem(problem, backward_config(problem)) <= problem.target.shared_bytes
     )
 
 
 @launch_rule("triton.mlp")
-def forward_plan(shape: Shape) -> Plan:
-    is_narrow, is_half = max(shape.tiles) <= 64, shape.operand_bytes == 2
-    resident = Plan(128, 4, 3, True, 4) if is_narrow else Plan(128, 8, 3, True, 2)
-    resident = resident if is_half else Plan(64, 4, 1, True, 2)
-    # Hopper multiplies straight from shared memory. Elsewhere, weights loaded once would fill the registers.
-    if shape.target.is_hopper and _forward_bytes(shape, resident) <= shape.target.shared_bytes:
+def forward_config(problem: Problem) -> Config:
+    is_narrow, is_half = max(problem.widths) <= 64, problem.operand_bytes == 2
+    resident = Config(128, 4, 3, True, 4) if is_narrow else Config(128, 8, 3, True, 2)
+    resident = resident if is_half else Config(64, 4, 1, True, 2)
+    # Hopper's wgmma reads the weights from shared memory. Elsewhere, resident weights would fill the registers.
+    if problem.target.is_hopper and _forward_smem(problem, resident) <= problem.target.shared_bytes:
         return resident
-    return Plan(64, 4, 1, False, 16) if is_narrow or not is_half else Plan(128, 8, 1, False, 16)
+    return Config(64, 4, 1, False, 16) if is_narrow or not is_half else Config(128, 8, 1, False, 16)
 
 
 @launch_rule("triton.mlp_backward")
-def backward_plan(shape: Shape) -> Plan:
-    warps, resident = 4 if max(shape.tiles) <= 64 else 8, shape.target.is_hopper
-    is_half = shape.operand_bytes == 2
-    # In float32 the products are the limit, so loading ahead only adds to the code and the registers.
-    plan = Plan(64 if is_half else 32, warps, 3 if resident and is_half else 1, resident, 8 // warps)
-    smaller = plan._replace(rows=32, stages=min(plan.stages, 2))
-    return plan if _backward_bytes(shape, plan) <= shape.target.shared_bytes else smaller
+def backward_config(problem: Problem) -> Config:
+    num_warps, resident = 4 if max(problem.widths) <= 64 else 8, problem.target.is_hopper
+    is_half = problem.operand_bytes == 2
+    # float32 is compute-bound, so pipelining its loads only costs code and registers.
+    config = Config(64 if is_half else 32, num_warps, 3 if resident and is_half else 1, resident, 8 // num_warps)
+    smaller = config._replace(block_m=32, num_stages=min(config.num_stages, 2))
+    return config if _backward_smem(problem, config) <= problem.target.shared_bytes else smaller
 
 
 @functools.lru_cache(maxsize=256)
-def passes(shape: Shape, warps: int) -> list[tuple[int, int]]:
-    """The layers whose gradients each launch sums: as many as the registers hold."""
+def backward_passes(problem: Problem, num_warps: int) -> list[tuple[int, int]]:
+    """The range of layers whose gradients each launch accumulates: as many as fit in registers."""
     starts, held = [0], 0
-    for index, count in enumerate(shape.weights):
+    for index, count in enumerate(problem.weights):
         held += count
-        if held > _SUMS_A_THREAD * 32 * warps and index > 0:
+        if held > _ACC_PER_THREAD * 32 * num_warps and index > 0:
             starts.append(index)
             held = count
-    return list(pairwise([*starts, len(shape.weights)]))
+    return list(pairwise([*starts, len(problem.weights)]))
 
 
 @functools.lru_cache(maxsize=256)
-def _described(form: Form, item_bytes: int, precision: str, target: Target) -> tuple[Network, Shape]:
-    places, at = [], 0
+def _described(form: Form, item_bytes: int, precision: str, target: Target) -> tuple[Network, Problem]:
+    layers, offset = [], 0
     for (inputs, outputs), has_bias in zip(pairwise(form.sizes), form.biased, strict=True):
-        bias_at = at + inputs * outputs
-        places.append(Place(inputs, outputs, _tile(inputs), _tile(outputs), at, bias_at if has_bias else -1))
-        at = bias_at + has_bias * outputs
-    # NVIDIA's matrix units take no float32, so there each operand is split in three, which keeps all its 24 bits.
+        bias_offset = offset + inputs * outputs
+        layers.append(
+            LayerLayout(inputs, outputs, _padded(inputs), _padded(outputs), offset, bias_offset if has_bias else -1)
+        )
+        offset = bias_offset + has_bias * outputs
+    # NVIDIA's tensor cores take no float32, so each operand is split into three bfloat16s, which keep all 24 bits.
     if item_bytes == 4 and precision == "ieee" and target.capability:
         item_bytes, precision = 6, "bf16x6"
     uses_ptx = item_bytes == 2 and target.capability >= 90
-    network = Network(tuple(places), form.activation, form.output_activation, precision, uses_ptx)
-    return network, Shape(tuple(map(_tile, form.sizes)), item_bytes, target)
+    network = Network(tuple(layers), form.activation, form.output_activation, precision, uses_ptx)
+    return network, Problem(tuple(map(_padded, form.sizes)), item_bytes, target)
 
 
-def _tile(width: int) -> int:
+def _padded(width: int) -> int:
     return max(next_power_of_two(width), 16)
 
 
 @functools.lru_cache(maxsize=256)
-def _forward_bytes(shape: Shape, plan: Plan) -> int:
-    """An estimate of shared memory: the weights, the samples in flight, and room to rearrange a tile."""
-    if not plan.resident:
-        return shape.operand_bytes * (max(shape.weights) + plan.rows * max(shape.tiles))
-    held = sum(shape.weights) + plan.stages * plan.rows * shape.tiles[0]
-    return shape.operand_bytes * held + 4 * plan.rows * max(shape.tiles)
+def _forward_smem(problem: Problem, config: Config) -> int:
+    """An estimate of shared memory: the weights, the pipelined tiles of x, and scratch for a layout conversion."""
+    if not config.resident:
+        return problem.operand_bytes * (max(problem.weights) + config.block_m * max(problem.widths))
+    held = sum(problem.weights) + config.num_stages * config.block_m * problem.widths[0]
+    return problem.operand_bytes * held + 4 * config.block_m * max(problem.widths)
 
 
 @functools.lru_cache(maxsize=256)
-def _backward_bytes(shape: Shape, plan: Plan) -> int:
-    """The weights, each layer's inputs, two deltas, the samples and float32 gradients in flight, and room for dx."""
-    inputs, *hidden, outputs = shape.tiles
-    held = sum(shape.weights) + plan.rows * (sum(hidden) + 2 * max(shape.tiles) + plan.stages * inputs)
-    return shape.operand_bytes * held + 4 * plan.rows * (plan.stages * outputs + inputs)
+def _backward_smem(problem: Problem, config: Config) -> int:
+    """The weights, each layer's inputs, two deltas, the pipelined x and float32 grad_out, and scratch for dx."""
+    inputs, *hidden, outputs = problem.widths
+    held = sum(problem.weights) + config.block_m * (sum(hidden) + 2 * max(problem.widths) + config.num_stages * inputs)
+    return problem.operand_bytes * held + 4 * config.block_m * (config.num_stages * outputs + inputs)
