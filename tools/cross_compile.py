@@ -49,6 +49,8 @@ def source_of(kernel, args, constants, gpu):
     # Triton reads `int` as int32: a large stride would wrap, and a stride of 1 would not be compiled in.
     narrowed = [parameter.name for parameter in kernel.params if parameter.annotation_type == "i32"]
     assert not narrowed, f"annotate {narrowed} of {kernel.__name__} as tl.tensor, not int"
+    unknown = [name for name in kernel.do_not_specialize if isinstance(name, str) and name not in kernel.arg_names]
+    assert not unknown, f"do_not_specialize of {kernel.__name__} names {unknown}, which are not its parameters"
     backend, constants = make_backend(gpu), constants | {"enable_fp_fusion": True}
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, options = binder(*args, **constants)
@@ -118,7 +120,8 @@ def variant_of(kernel, args, constants):
     """What sets a launch's shared memory. Only pipelined kernels come near the limit."""
     if "num_stages" not in constants and not is_gluon(kernel):
         return kernel.__name__
-    tiles = [constants.get(name) for name in ("ROWS", "COLUMNS", "STEP", "KEYS", "CHANNELS", "TILES", "num_stages")]
+    names = "BLOCK_M", "BLOCK_N", "BLOCK_K", "BLOCK_D", "ROWS", "COLUMNS", "STEP", "KEYS", "CHANNELS", "TILES"
+    tiles = [constants.get(name) for name in (*names, "num_stages")]
     floats = [x.element_size() for x in args if hasattr(x, "is_floating_point") and x.is_floating_point()]
     return kernel.__name__, *tiles, *floats
 

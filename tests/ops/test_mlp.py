@@ -131,6 +131,20 @@ def test_compiled_whole(width, place):
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), (x, *weights)) for each in (y, expected)))
 
 
+@pytest.mark.parametrize("width", [9, 130])
+def test_a_loss_scale_keeps_gradients_that_underflow_float16(field_device, width):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((33, 5)).astype(np.float16)
+    *weights, grad_out = (rng.standard_normal(shape, np.float32) / 2 for shape in ((width, 5), (3, width), (33, 3)))
+    dx, dweights, _ = tw.reference.mlp_backward(x, weights, None, grad_out)
+    x, *weights, tiny, scale = (
+        tw.asarray(each, device=field_device) for each in (x, *weights, grad_out * 2.0**-32, np.float32([2.0**32]))
+    )
+    tiny_dx, tiny_dweights, _ = tw.mlp_backward(x, weights, None, tiny, loss_scale=scale)
+    for actual, expected in zip((tiny_dx, *tiny_dweights), (dx, *dweights), strict=True):
+        np.testing.assert_allclose(tw.to_numpy(actual) * 2.0**32, expected, atol=4e-3 * np.abs(expected).max())
+
+
 def _backward(z, **options):
     return tw.mlp_backward(z(2, 4), [z(3, 4)], None, z(2, 3), **options)
 

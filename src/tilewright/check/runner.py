@@ -40,8 +40,9 @@ def run_case(case: Case, device_name: str | None = None) -> None:
     exact = Call(case, host, with_gradients, like=plain_call).results(reference)
     if first.keys() != plain.keys():
         raise CheckError(f"the results are {list(first)}, not {list(plain)}")
-    is_all_zeros = any(x.size for x in plain.values()) and not any(x.any() for x in plain.values())
-    if case.all_zeros != is_all_zeros and not case.drawn:
+    # With no rows, a case has values only on the back ends that give its gradients.
+    has_values, is_all_zeros = any(x.size for x in plain.values()), not any(x.any() for x in plain.values())
+    if has_values and case.all_zeros != is_all_zeros and not case.drawn:
         raise CheckError("all_zeros must be set on a case whose right results are all zeros, and on no other")
     for label in plain:
         precision, is_gradient = case.precision, label.startswith("the gradient")

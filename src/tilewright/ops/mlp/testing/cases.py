@@ -1,5 +1,6 @@
 """The MLP's cases and workloads."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -22,6 +23,11 @@ def _weights(sizes: Sequence[int], dtype: str, layout: Layout = "contiguous") ->
     return [normal((outputs, inputs), dtype, inputs**-0.5, layout) for inputs, outputs in pairwise(sizes)]
 
 
+def _ternary(like: Data, size: float) -> Data:
+    """-1, 0 or 1, times the power of two nearest `size`."""
+    return replace(like, draw=lambda rng: rng.integers(-1, 2, like.shape) * 2.0 ** round(math.log2(size)))
+
+
 def _pair(
     name: str,
     rows: tuple[int, ...],
@@ -30,19 +36,27 @@ def _pair(
     *,
     weight_dtype: str | None = None,
     biased: bool = True,
+    ternary: bool = False,
     layout: Layout = "contiguous",
     options: dict[str, Any] | None = None,
     backward: dict[str, Any] | None = None,
     backends: tuple[str, ...] = EVERY_BACKEND,
     **case: Any,
 ) -> list[Case]:
-    """One network through both ops."""
-    arguments = {
+    """One network through both ops.
+
+    Rounding flips some of a large network's ReLUs, which widens the tolerance of its gradients past their size.
+    `ternary` inputs and weights keep the pre-activations exact.
+    """
+    arguments: dict[str, Any] = {
         "x": normal((*rows, sizes[0]), dtype, layout=layout),
         "weights": _weights(sizes, weight_dtype or dtype, layout),
         "biases": [normal((size,), weight_dtype or dtype, 0.3, layout) for size in sizes[1:]] if biased else None,
         **(options or {}),
     }
+    if ternary:
+        arguments["x"] = _ternary(arguments["x"], 1.0)
+        arguments["weights"] = [_ternary(weight, 2 * weight.shape[1] ** -0.5) for weight in arguments["weights"]]
     forward = Case("mlp", name, arguments, precision=dtype, backends=backends, unordered=_UNORDERED, **case)
     arguments = arguments | {"grad_out": normal((*rows, sizes[-1]), dtype, layout=layout)} | (backward or {})
     return [replace(forward, gradients=True), replace(forward, op="mlp_backward", arguments=arguments, compiled=False)]
@@ -63,7 +77,8 @@ def _each_activation() -> list[Case]:
 _SMOOTH = {"activation": "tanh"}
 _SMALL = (5, 9, 3)
 _SUMS = [normal((9, 5)), normal((3, 9))], [normal((9,)), normal((3,))]
-_TINY = {"grad_out": normal((33, 3), scale=1e-9), "loss_scale": given([2.0**32], "float32")}
+# Unscaled, these overflow float16. Gradients that would underflow it are below any float16 tolerance.
+_SCALED = {"grad_out": normal((33, 3), scale=1e9), "loss_scale": given([2.0**-28], "float32")}
 _WITH_NAN = normal((5, 5), "float16").with_value((2, 1), float("nan"))
 
 CASES = [
@@ -73,7 +88,7 @@ CASES = [
     *_pair("float32", (70,), (5, 20, 3), "float32", options=_SMOOTH, slow=_SHADERS),
     *_pair("bfloat16", (70,), (5, 20, 3), "bfloat16", options=_SMOOTH, slow=_SHADERS),
     *_pair("float32 weights", (300,), _SMALL, weight_dtype="float32", backward={"dst": _SUMS}),
-    *_pair("a loss scale", (33,), _SMALL, weight_dtype="float32", backward=_TINY, slow=("webgpu",))[1:],
+    *_pair("a loss scale", (33,), _SMALL, weight_dtype="float32", backward=_SCALED, slow=("webgpu",))[1:],
     *_pair("no input gradient", (33,), _SMALL, backward={"input_gradient": False}, slow=_SHADERS)[1:],
     *_pair("a float32 result", (33,), _SMALL, options={"out_dtype": "float32"}, slow=_SHADERS)[:1],
     *_pair("shifted", (33,), (8, 8, 8), layout="shifted", slow=_SHADERS),
@@ -81,7 +96,7 @@ CASES = [
         _pair(layout, (33,), _SMALL, layout=layout, options=_SMOOTH, slow=_SHADERS)[0]
         for layout in ("transposed", "padded", "expanded")
     ),
-    *_pair("no rows", (0,), _SMALL),
+    *_pair("no rows", (0,), _SMALL, all_zeros=True),
     *_pair("one vector", (), _SMALL),
     *(
         replace(case, arguments={**case.arguments, "x": _WITH_NAN}, gradients=False)
@@ -91,16 +106,16 @@ CASES = [
     *_pair("too wide to fuse", (40,), (6, 130, 9, 3), options=_SMOOTH, slow=_SHADERS),
     *_pair("wide ReLU layers", (2, 35), (6, 130, 131, 3), slow=_SHADERS),
     *_pair(
-        "wide ReLU layers, float32 weights", (33,), (6, 130, 3), weight_dtype="float32", backward=_TINY, slow=_SHADERS
+        "wide ReLU layers, float32 weights", (33,), (6, 130, 3), weight_dtype="float32", backward=_SCALED, slow=_SHADERS
     ),
-    *_pair("wide, with no rows", (0,), (6, 130, 3), slow=_SHADERS),
-    *_pair("too wide, with a loss scale", (33,), (6, 130, 3), options=_SMOOTH, backward=_TINY, slow=_SHADERS)[1:],
+    *_pair("wide, with no rows", (0,), (6, 130, 3), all_zeros=True, slow=_SHADERS),
+    *_pair("too wide, with a loss scale", (33,), (6, 130, 3), options=_SMOOTH, backward=_SCALED, slow=_SHADERS)[1:],
     *_pair("eleven layers", (20,), (4, *[6] * 10, 2), options=_SMOOTH, slow=_SHADERS),
-    *_pair("width 64", (1000,), (32, 64, 64, 64, 16), biased=False, slow=_KERNELS),
-    *_pair("width 128", (70,), (32, 128, 128, 128, 16), biased=False, slow=_SHADERS),
+    *_pair("width 64", (1000,), (32, 64, 64, 64, 16), biased=False, ternary=True, slow=_KERNELS),
+    *_pair("width 128", (70,), (32, 128, 128, 128, 16), biased=False, ternary=True, slow=_SHADERS),
     *_pair("width 128, nine layers", (300,), (100, *[128] * 8, 128), options=_SMOOTH, slow=_KERNELS),
     *_pair("128 at both ends", (300,), (128,) * 4, options=_SMOOTH, weight_dtype="float32", slow=_KERNELS),
-    *_pair("width 128, five hidden layers", (33,), (32, *[128] * 5, 3), backward=_TINY, slow=_KERNELS)[1:],
+    *_pair("width 128, five hidden layers", (33,), (32, *[128] * 5, 3), backward=_SCALED, slow=_KERNELS)[1:],
     *_pair("width 128, float32", (300,), (128, 128, 128, 3), "float32", options=_SMOOTH, slow=_KERNELS),
     *_pair("more tiles than SMs", (70001,), (32, 64, 64, 3), options=_SMOOTH, slow=_KERNELS),
     # Without the ptxas workaround, older Tritons get these wrong on Hopper.
@@ -110,6 +125,7 @@ CASES = [
         (2, 48, 48, 32),
         weight_dtype="float32",
         biased=False,
+        ternary=True,
         slow=_KERNELS,
         backward={"grad_out": normal((1000, 32)), "loss_scale": given([8.0], "float32")},
     )[1:],

@@ -121,8 +121,10 @@ def _higher_derivatives(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Te
     with torch.enable_grad(), full_precision(saved[0]):
         # Views give partial derivatives: grad_out may itself depend on x, and autograd follows that path by itself.
         x, parameters, grad_out = (t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in saved)
-        dx, *grads = reference.backward(x, Form(*form).layers(parameters), grad_out, None, input_gradient, loss_scale)
-        results = dx, _flattened(*grads)
+        dx, *layer_grads = reference.backward(
+            x, Form(*form).layers(parameters), grad_out, None, input_gradient, loss_scale
+        )
+        results = dx, _flattened(*layer_grads)
         used: list[Any] = [
             pair for pair in zip(results, grads, strict=True) if pair[0] is not None and pair[1] is not None
         ]
