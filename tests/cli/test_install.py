@@ -42,7 +42,7 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path, tiny_llama):
     first = uv if "UV_DEFAULT_INDEX" in os.environ and shutil.which("uv") else (*pip, "install", "--no-compile")
     run(*first, *tmp_path.glob("*.whl"), **outside)
     installed = {path.name for path in programs.parent.glob("lib/*/site-packages/*")}
-    assert "numpy" in installed and "torch" not in installed
+    assert "numpy" in installed and not installed & {"torch", "scipy", "skimage", "trimesh", "networkx", "PIL"}
     answer = run(*ask, "12", **outside)
     assert "sky" in answer.stdout
     assert ("No GPU was found" in answer.stderr) == ("\ncpu: " in answer.stderr)
@@ -55,6 +55,16 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path, tiny_llama):
     (tmp_path / "ramp.pgm").write_bytes(b"P5 8 8 255\n" + bytes(range(0, 256, 4)))
     (tmp_path / "solid.obj").write_text("v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n")
     fit = programs / "tilewright", "fit", "--device", "cpu", "--json", "--steps", "60", "--batch", "256"
+    run(
+        programs / "python",
+        "-c",
+        "import tilewright as tw; tw.Field(2, 1, device='cpu').step([[0, 0]], [[1]])",
+        **outside,
+    )
+    for name in ("ramp.pgm", "solid.obj"):
+        refusal = subprocess.run([*fit, tmp_path / name], capture_output=True, text=True, **outside)
+        assert refusal.returncode == 1 and "pip install 'tilewright[fit]'" in refusal.stderr
+    run(*first, f"{next(tmp_path.glob('*.whl'))}[fit]", **outside)
     picture = run(*fit, tmp_path / "ramp.pgm", "--out", tmp_path / "fitted.png", **outside)
     assert json.loads(picture.stdout)["psnr"] > 25
     mesh = run(*fit, tmp_path / "solid.obj", "--out", tmp_path / "fitted.ply", "--resolution", "16", **outside)

@@ -10,9 +10,12 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
+import OpenEXR
 import pytest
 import skimage.data
+import tifffile
 import trimesh
 from PIL import Image
 from tiny_field import TINY
@@ -64,6 +67,46 @@ def test_the_psnr_is_of_the_picture_as_written(fit, photo, name, kind):
     assert (result["steps"], result["device"]) == (80, "cpu") and result["seconds"] > 0
     value = tw.Field.load("field.safetensors")([[17.5 / 20, 2.5 / 15]])
     np.testing.assert_allclose(255 * value[0], np.asarray(Image.open(photo))[2, 17], atol=25)
+
+
+def test_a_float_tiff_comes_back_with_its_values(fit, photo):
+    values = np.float32(28 + np.asarray(Image.open(photo).convert("L")) * (200 / 255))
+    tifffile.imwrite("heights.tif", values)
+    result = figures(fit("heights.tif", "--out", "out.tif", "--field", "field.safetensors", "--steps", 120, "--json"))
+    written = tifffile.imread("out.tif")
+    assert np.abs(written - values).mean() < 2
+    assert result["psnr"] == pytest.approx(
+        skimage.metrics.peak_signal_noise_ratio(values, written, data_range=200), abs=3
+    )
+    value = tw.Field.load("field.safetensors")([[17.5 / 20, 2.5 / 15]]).item()
+    assert result["offset"] + result["scale"] * np.sinh(value) == pytest.approx(values[2, 17], abs=6)
+    assert_mistake(fit("heights.tif", "--out", "out.png"), "the input is in high range")
+
+
+@pytest.mark.parametrize(("source", "out"), [("sky.hdr", "out.exr"), ("sky.exr", "out.hdr")])
+def test_a_sun_and_its_sky_are_both_fitted(fit, source, out):
+    sky = np.float32(np.linspace(0.2, 1, 16)[:, None, None] * np.ones((16, 16, 1)) * [0.5, 0.7, 1])
+    sky[3:6, 3:6] = 20_000
+    Path("sky.hdr").write_bytes(imagecodecs.rgbe_encode(sky))
+    OpenEXR.File({}, {"RGB": sky}).write("sky.exr")
+    assert figures(fit(source, "--out", out, "--steps", 300, "--json"))["psnr"] > 30
+    written = OpenEXR.File(out).channels()["RGB"].pixels if out == "out.exr" else imagecodecs.imread(out, codec="rgbe")
+    np.testing.assert_allclose(written, sky, rtol=0.1, atol=0.05)
+
+
+def test_a_grid_with_no_scale_gets_instant_ngps(fit):
+    def fitted(source, log2_size):
+        grid = {"otype": "HashGrid", "n_levels": 16, "log2_hashmap_size": log2_size, "base_resolution": 16}
+        options = "--config", json.dumps({"encoding": grid}), "--field", "field.safetensors", *QUICK
+        assert fit(*source, *options)[0] == 0
+        return tw.Field.load("field.safetensors")
+
+    Image.new("RGB", (512, 8)).save("wide.png")
+    matrices = 64 * (32 + 64 + 16)
+    assert fitted(["wide.png"], 24).parameters.size == matrices + 425_472
+    trimesh.creation.box().export("box.obj")
+    scale = fitted(["box.obj", "--resolution", 8], 10).config["encoding"]["per_level_scale"]
+    assert 16 * scale**15 == pytest.approx(2048)
 
 
 @pytest.mark.gpu
@@ -140,6 +183,14 @@ def test_a_mistake_is_named_before_training(fit, photo, monkeypatch, arguments, 
     Path("twin.png").hardlink_to(photo)
     os.mkfifo("pipe")
     assert_mistake(fit("photo.png", *arguments), cause)
+
+
+def test_a_missing_library_names_the_extra(fit, photo, monkeypatch):
+    for name in ("image", "image_io"):
+        monkeypatch.delitem(sys.modules, f"tilewright.fields.fitting.{name}", raising=False)
+        monkeypatch.delattr(f"tilewright.fields.fitting.{name}", raising=False)
+    monkeypatch.setitem(sys.modules, "tifffile", None)
+    assert_mistake(fit(photo), "fit needs tifffile: pip install 'tilewright[fit]'")
 
 
 def test_a_folder_that_takes_no_file_is_found_before_the_input_is_read(fit, monkeypatch):

@@ -4,17 +4,16 @@ import numpy as np
 import pytest
 import trimesh
 
-from tilewright.fields.mesh import solid as solid_module
-from tilewright.fields.mesh.pairs import by_corner
-from tilewright.fields.mesh.solid import Solid
-from tilewright.fields.mesh.winding import Crossings, SolidAngles, solid_angles
+from tilewright.fields.fitting import sdf
+from tilewright.fields.fitting.sdf import Solid
+from tilewright.fields.fitting.winding import Crossings, SolidAngles, by_corner, solid_angles
 
 POINTS = np.random.default_rng(0).random((1500, 3))
 
 
 @pytest.fixture(autouse=True)
 def _fewer_pieces(monkeypatch):
-    monkeypatch.setattr(solid_module, "_LONGEST_EDGE", 1 / 8)
+    monkeypatch.setattr(sdf, "_LONGEST_EDGE", 1 / 8)
 
 
 def box(low=(0, 0, 0), high=(4, 4, 4)):
@@ -62,6 +61,13 @@ def test_parts_are_united_and_their_inner_walls_are_no_surface(first_ends):
     assert np.abs(to_box(solid.origin + solid.size * on_surface)).max() < 1e-9
     points, found = distances(solid)
     np.testing.assert_array_equal(found < 0, to_box(points) < 0)
+
+
+def test_the_hidden_part_of_a_triangle_is_no_surface():
+    solid = Solid(np.concatenate([box(), box((1.5, 1.5, 1), (2.5, 2.5, 8))]))
+    _, guesses = solid.surface_points(400, np.random.default_rng(0))
+    on_hidden_wall = np.tile((np.array([1.5, 2, 2]) - solid.origin) / solid.size, (400, 1))
+    np.testing.assert_allclose(solid.size * solid.signed_distances(on_hidden_wall, guesses), -1.5, atol=0.03)
 
 
 def test_a_cavity_is_outside():

@@ -6,12 +6,13 @@ features, and the last part takes the padding of the whole.
 """
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.fields.schema import Component
 from tilewright.ops.encoding.contract import MAX_BINS, MAX_DEGREE, MAX_FREQUENCIES, MAX_LEVELS, check_encoding
-from tilewright.ops.encoding.levels import FINEST, dense_scale
+from tilewright.ops.encoding.levels import FINEST, scale_to
 from tilewright.ops.encoding.parts import Encoding, Grid, Harmonics, Identity, Padding, Part, Waves, width_of
 
 MAX_WIDTH = 4096
@@ -56,6 +57,17 @@ def build_reduced_encoding(in_dims: int, config: object, ignored: list[str]) -> 
     if len(set(widths := [width_of(parts) for parts in operands])) > 1:
         raise ValueError(f"encoding: the parts of a {component['reduction']} must have one width, got {widths}")
     return _checked(sum(operands, ()), in_dims), reduction, len(operands)
+
+
+def with_derived_scale(config: Any, finest: float) -> Any:
+    """A hashed or tiled grid with no per_level_scale gets the one that ends it at `finest`, as in instant-ngp."""
+    with warnings.catch_warnings(action="ignore"):  # it is read again, as the field is built
+        component = Component("encoding", config)
+    if not component.otype.endswith("Grid") or component["per_level_scale"] or _storage(component) == "dense":
+        return config
+    levels = _levels(component, component.count("n_features_per_level", 1, 8))
+    base = component.count("base_resolution", 1, FINEST)
+    return {**config, "per_level_scale": scale_to(max(finest, base), base, max(levels, 2))}
 
 
 def _outermost(in_dims: int, config: object, ignored: list[str] | None) -> Component:
@@ -107,9 +119,7 @@ def _grid(component: Component, dims: int, first: int) -> Grid:
     component.require_off("fixed_point_pos")
     # It only samples one corner's share of the table's gradient. Either way, we give the exact gradient.
     component.flag("stochastic_interpolation")
-    storage = _STORAGES.get(component.otype.removesuffix("Grid"), "hash")
-    if component.has("type"):
-        storage = component.choice("type", _STORAGES)
+    storage = _storage(component)
     features = component.count("n_features_per_level", 1, 8)
     if features not in (1, 2, 4, 8):
         raise ValueError(f"{component.where}: n_features_per_level must be 1, 2, 4 or 8, got {features}")
@@ -117,11 +127,17 @@ def _grid(component: Component, dims: int, first: int) -> Grid:
     if component.has("per_level_scale"):
         scale = component.number("per_level_scale", 0)
     else:
-        scale = dense_scale(base, levels) if storage == "dense" and levels > 1 else 2.0
+        scale = scale_to(256, base, levels) if storage == "dense" and levels > 1 else 2.0
     interpolation = component.choice("interpolation", _INTERPOLATIONS)
     hashing = component.choice("hash", _HASHES, lacking=("Rng", "BaseConvert"))
     log2_size = component.count("log2_hashmap_size", 0, 30)
     return Grid(dims, levels, features, log2_size, base, scale, interpolation, storage, hashing, first)
+
+
+def _storage(component: Component) -> Any:
+    if component.has("type"):
+        return component.choice("type", _STORAGES)
+    return _STORAGES.get(component.otype.removesuffix("Grid"), "hash")
 
 
 def _levels(component: Component, features: int) -> int:

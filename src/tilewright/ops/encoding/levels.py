@@ -96,9 +96,9 @@ def reads_each_column_once(encoding: Encoding, in_dims: int) -> bool:
     return sorted(column for span in spans for column in span) == list(range(in_dims))
 
 
-def dense_scale(base_resolution: int, levels: int) -> float:
-    """The default that ends a dense grid at 256, or at 257 where tiny-cuda-nn's rounding does."""
-    return _float32(math.exp(_float32(_float32(math.log(_float32(256 / base_resolution))) / (levels - 1))))
+def scale_to(finest: float, base_resolution: int, levels: int) -> float:
+    """The scale that ends a grid at `finest`, or one past it where tiny-cuda-nn's rounding does."""
+    return _float32(math.exp(_float32(_float32(math.log(_float32(finest / base_resolution))) / (levels - 1))))
 
 
 def _scale(grid: Grid, index: int) -> float:

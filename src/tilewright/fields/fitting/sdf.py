@@ -1,13 +1,15 @@
-"""The solid that a mesh bounds, in the unit cube: what is inside it, and how far a point is from its surface."""
+"""The signed distance to the solid that a triangle soup bounds, in the unit cube."""
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from tilewright.fields.mesh.pairs import area_vectors, by_corner, cross, dot, in_parallel
-from tilewright.fields.mesh.repair import repaired
-from tilewright.fields.mesh.winding import Crossings, SolidAngles
+from tilewright.fields.fitting.winding import Crossings, SolidAngles, area_vectors, by_corner, cross, dot
 
 # The share of the cube that the longest side takes.
 FILL = 0.9
@@ -17,6 +19,9 @@ _CANDIDATES = 4
 # Just past a half, which is what a flat sheet gives on both of its sides.
 _INSIDE = 0.53
 _SKIN = 1e-5
+# Corners are one vertex if they agree in this many bits.
+_WELD_BITS = 20
+_POINTS_A_JOB = 1 << 13
 
 
 class Solid:
@@ -24,7 +29,7 @@ class Solid:
 
     def __init__(self, triangles: np.ndarray) -> None:
         self.origin, self.size = _frame(triangles)
-        triangles, lids = repaired((triangles - self.origin) / self.size)
+        triangles, lids = _repaired((triangles - self.origin) / self.size)
         self.open_edges = len(lids)
         pieces, parents = _cut_up(triangles)
         if not len(pieces):
@@ -37,6 +42,10 @@ class Solid:
         bounds = self.contains(centroids + skin) != self.contains(centroids - skin)
         if not bounds.any():
             raise _no_volume()
+        # Distances are to whole triangles, but a partly hidden one is replaced by the pieces that remain of it.
+        is_cut = bounds & np.isin(parents, parents[~bounds])
+        parents[is_cut] = len(triangles) + np.arange(is_cut.sum())
+        triangles = np.concatenate([triangles, pieces[is_cut]])
         self._pieces, self._parents, self._shares = pieces[bounds], parents[bounds], areas[bounds] / areas[bounds].sum()
         self.low, self.high = self._pieces.min(axis=(0, 1)), self._pieces.max(axis=(0, 1))
         self._corners = by_corner(triangles)
@@ -67,6 +76,23 @@ class Solid:
         candidates = (guesses, *self._parents[nearest.T])
         squared = np.min([_squared_distances(*self._corners.take(each, axis=2) - origins) for each in candidates], 0)
         return np.where(self._contains(points), -1, 1) * np.sqrt(squared)
+
+
+def in_parallel(
+    query: Callable[..., np.ndarray], *arrays: np.ndarray, progress: Callable[[int, int], None] = lambda *_: None
+) -> np.ndarray:
+    """`query` on the rows of `arrays`, a part at a time. NumPy and scipy let other threads run."""
+    count = len(arrays[0])
+    starts = range(0, max(count, 1), _POINTS_A_JOB)
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+    try:
+        jobs = [pool.submit(query, *(array[start : start + _POINTS_A_JOB] for array in arrays)) for start in starts]
+        for start, job in zip(starts, jobs, strict=True):
+            job.result()
+            progress(min(start + _POINTS_A_JOB, count), count)
+        return np.concatenate([job.result() for job in jobs])
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _winding_of(triangles: np.ndarray, pieces: np.ndarray, lids: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
@@ -124,3 +150,67 @@ def _squared_distances(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarra
         to_edges.append(dot(closest, closest))
         is_over = is_over & (dot(cross(tail, edge), normal) > 0)
     return np.where(is_over, dot(a, normal) ** 2 / dot(normal, normal), np.min(to_edges, axis=0))
+
+
+def _repaired(triangles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Welds corners, drops repeats and turns flipped faces. Returns the triangles, and lids for their holes."""
+    corners = triangles.reshape(-1, 3)
+    cells = np.rint(np.clip(corners, 0, 1) * (1 << _WELD_BITS)).astype(np.int64)
+    _, firsts, faces = np.unique(cells @ (2 << _WELD_BITS) ** np.arange(3), return_index=True, return_inverse=True)
+    vertices, faces = corners[firsts], faces.reshape(-1, 3)
+    faces = _without_repeats(faces[(faces != np.roll(faces, 1, axis=1)).all(axis=1)], len(vertices))
+    # A face of three points in a line stays until now, since it may be what closes the surface.
+    areas = np.linalg.norm(area_vectors(vertices[faces]), axis=1)
+    faces = np.where(_flipped(faces, areas)[:, None], faces[:, ::-1], faces)
+    return vertices[faces[areas > 0]], _lids(vertices, faces)
+
+
+def _lids(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    """For each edge of a hole, a triangle to the middle of that hole."""
+    edges, directions = _edges(faces)
+    _, sides = np.unique(edges, return_index=True)
+    surplus = np.bincount(edges, directions).astype(np.int64) * directions[sides]
+    ends = np.stack([np.roll(faces, -1, axis=1).ravel()[sides], faces.ravel()[sides]], axis=1)
+    ends = np.repeat(np.where(surplus[:, None] < 0, ends[:, ::-1], ends), np.abs(surplus), axis=0)
+    holes = _components(ends[:, 0], ends[:, 1], len(vertices))[ends[:, 0]]
+    middles = np.stack([np.bincount(holes, axis)[holes] for axis in vertices[ends[:, 0]].T], axis=1)
+    return np.concatenate([vertices[ends], (middles / np.bincount(holes)[holes, None])[:, None]], axis=1)
+
+
+def _without_repeats(faces: np.ndarray, vertex_count: int) -> np.ndarray:
+    """One of each face. Two that face each other are a wall between solids and go, unless all of the part is so."""
+    ordered = np.sort(faces, axis=1)
+    _, pairs = np.unique(ordered[:, 0] * vertex_count + ordered[:, 1], return_inverse=True)
+    _, firsts, groups = np.unique(pairs * vertex_count + ordered[:, 2], return_index=True, return_inverse=True)
+    facing = np.bincount(groups, np.sign(np.roll(faces, -1, axis=1) - faces).sum(axis=1))
+    ordered = ordered[firsts]
+    parts = _components(ordered[:, :2].ravel(), ordered[:, 1:].ravel(), vertex_count)[ordered[:, 0]]
+    is_two_sided = ~np.isin(parts, parts[facing != 0])
+    return np.where(facing[:, None] < 0, ordered[:, ::-1], ordered)[(facing != 0) | is_two_sided]
+
+
+def _edges(faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each side of each face: the number of its edge, and 1 or -1 for the way that it runs."""
+    tails, heads = faces.ravel(), np.roll(faces, -1, axis=1).ravel()
+    _, edges = np.unique(np.minimum(tails, heads) << 32 | np.maximum(tails, heads), return_inverse=True)
+    return edges, np.sign(heads - tails)
+
+
+def _flipped(faces: np.ndarray, areas: np.ndarray) -> np.ndarray:
+    """Which faces disagree with most of their patch's area. So a cavity's wall goes on facing into the cavity.
+
+    Each face has two nodes, for its two sides, and neighbours join the sides that continue each other.
+    """
+    edges, directions = _edges(faces)
+    shared = np.flatnonzero(np.bincount(edges)[edges] == 2)
+    first, second = shared[np.argsort(edges[shared], kind="stable")].reshape(-1, 2).T
+    near, far = 2 * (first // 3), 2 * (second // 3) + (directions[first] == directions[second])
+    sheets = _components(np.concatenate([near, near ^ 1]), np.concatenate([far, far ^ 1]), 2 * len(faces))
+    front, back = sheets[0::2], sheets[1::2]
+    support = np.bincount(front, areas, minlength=len(sheets))
+    return (support[back] > support[front]) | ((support[back] == support[front]) & (back < front))
+
+
+def _components(first: np.ndarray, second: np.ndarray, count: int) -> np.ndarray:
+    links = coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
+    return connected_components(links, directed=False)[1]

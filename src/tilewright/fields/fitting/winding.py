@@ -1,11 +1,14 @@
-"""How many times a surface wraps a point: 1 inside and 0 outside, or -1 inside one that is inside out."""
+"""Winding numbers: 1 inside a surface and 0 outside, or -1 inside one that is inside out.
+
+Triangles are (count, 3 corners, 3 axes). A query pairs each point with a few of them, and its vectors are axis first.
+"""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.fields.mesh.pairs import area_vectors, by_corner, cross, dot, expand, pairs_of
 from tilewright.spec import clamp
 
 # Moves a ray off the edges that a round point, such as a cube's centre, would meet exactly.
@@ -13,6 +16,8 @@ _NUDGE = np.array([[math.pi * 1e-10], [math.e * 1e-10], [0.0]])
 _MOST_ENTRIES = 6_000_000
 _LEAF_TRIANGLES = 3
 _DEPTH = 16
+# Enough to hide NumPy's cost for a call, and few enough for the CPU's cache.
+_MOST_PAIRS = 1 << 15
 # A cluster counts as one patch from this many of its radii away.
 _FAR = 2.0
 
@@ -38,7 +43,7 @@ class Crossings:
         x, y = self._cells(origins[:2])
         cells = x * self._side + y
         total = np.zeros(len(points))
-        for point, entry in pairs_of(np.arange(len(points)), self._starts[cells], self._counts[cells]):
+        for point, entry in _pairs_of(np.arange(len(points)), self._starts[cells], self._counts[cells]):
             a, b, c = self._corners.take(self._members[entry], axis=2) - origins.take(point, axis=1)
             u, v, w = (p[0] * q[1] - p[1] * q[0] for p, q in ((b, c), (c, a), (a, b)))
             height = u * a[2] + v * b[2] + w * c[2]
@@ -51,7 +56,7 @@ class Crossings:
         """Each triangle beside each cell that it touches. Its box would hold far too many, if it is long and thin."""
         corners = self._corners[:, :2, triangles]
         first, last = self._cells(corners[:, 0].min(axis=0)), self._cells(corners[:, 0].max(axis=0))
-        owners, columns = expand(first, last - first + 1)
+        owners, columns = _expand(first, last - first + 1)
         corners = corners.take(owners, axis=2)
         left = np.where(columns > first[owners], columns / self._side, -np.inf)
         right = np.where(columns < last[owners], (columns + 1) / self._side, np.inf)
@@ -63,7 +68,7 @@ class Crossings:
                 end = y + slope * (np.clip(x, left, right) - x)
                 low, high = np.where(is_met, np.minimum(low, end), low), np.where(is_met, np.maximum(high, end), high)
         bottom = self._cells(low)
-        strips, rows = expand(bottom, np.maximum(self._cells(high) - bottom + 1, 0))
+        strips, rows = _expand(bottom, np.maximum(self._cells(high) - bottom + 1, 0))
         return np.stack([triangles[owners[strips]], columns[strips] * self._side + rows], dtype=np.int32)
 
     def _cells(self, places: np.ndarray) -> np.ndarray:
@@ -130,10 +135,10 @@ class SolidAngles:
         point, node = point[near], node[near]
         is_leaf = level.is_leaf[node]
         leaves, branches = node[is_leaf], node[~is_leaf]
-        for at, triangle in pairs_of(point[is_leaf], level.starts[leaves], level.counts[leaves]):
+        for at, triangle in _pairs_of(point[is_leaf], level.starts[leaves], level.counts[leaves]):
             corners = self._corners.take(triangle, axis=2) - origins.take(at, axis=1)
             angles += np.bincount(at, solid_angles(*corners), len(angles))
-        for at, child in pairs_of(point[~is_leaf], level.starts[branches], level.counts[branches]):
+        for at, child in _pairs_of(point[~is_leaf], level.starts[branches], level.counts[branches]):
             self._add(angles, origins, depth + 1, at, child)
 
 
@@ -142,3 +147,39 @@ def solid_angles(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     to_a, to_b, to_c = (np.sqrt(dot(corner, corner)) for corner in (a, b, c))
     below = to_a * to_b * to_c + dot(a, b) * to_c + dot(b, c) * to_a + dot(c, a) * to_b
     return 2 * np.arctan2(dot(a, cross(b, c)), below)
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("i...,i...->...", a, b)
+
+
+def cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.stack([a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]])
+
+
+def by_corner(triangles: np.ndarray, dtype: type = np.float64) -> np.ndarray:
+    """As (3 corners, 3 axes, count), from which `take(..., axis=2)` gathers contiguous vectors."""
+    return np.ascontiguousarray(triangles.transpose(1, 2, 0), dtype)
+
+
+def area_vectors(triangles: np.ndarray) -> np.ndarray:
+    """Each triangle's normal times its area, of shape (count, 3)."""
+    return np.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0]) / 2
+
+
+def _expand(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For ranges of `counts` from `starts`: the range that each member is in, and the member."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) + (starts - (np.cumsum(counts) - counts))[owners]
+
+
+def _pairs_of(keys: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each key beside each member of its range, in parts of a bounded size."""
+    ends = np.cumsum(counts)
+    first = 0
+    while first < len(keys):
+        limit = ends[first] - counts[first] + _MOST_PAIRS
+        part = slice(first, max(int(np.searchsorted(ends, limit, side="right")), first + 1))
+        owners, members = _expand(starts[part], counts[part])
+        yield keys[part][owners], members
+        first = part.stop

@@ -12,6 +12,7 @@ from tilewright.runtime.arrays import to_numpy
 # What is being done, how much of it is done, and of how much, if that is known.
 Progress: TypeAlias = Callable[[str, int, int | None], None]
 
+MESH_SUFFIXES = (".obj", ".ply", ".stl", ".glb", ".off")
 PROBE_POINTS = 4096
 _BASE_RESOLUTION = 16
 
@@ -20,6 +21,8 @@ class Task(Protocol):
     in_dims: int
     out_dims: int
     encoding: dict[str, Any]
+    # Where instant-ngp would end a grid that has no per_level_scale.
+    instant_ngp_resolution: float
     loss: str
     default_batch: int
 

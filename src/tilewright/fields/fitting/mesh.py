@@ -10,11 +10,10 @@ from skimage.measure import marching_cubes
 
 from tilewright.errors import FileFormatError
 from tilewright.fields.field import Field
-from tilewright.fields.fitting_task import PROBE_POINTS, Progress, hash_grid, values_at, values_on_grid
-from tilewright.fields.mesh import files
-from tilewright.fields.mesh.pairs import in_parallel
-from tilewright.fields.mesh.solid import Solid
-from tilewright.fields.mesh.winding import Crossings
+from tilewright.fields.fitting import mesh_io
+from tilewright.fields.fitting.sdf import Solid, in_parallel
+from tilewright.fields.fitting.task import PROBE_POINTS, Progress, hash_grid, values_at, values_on_grid
+from tilewright.fields.fitting.winding import Crossings
 from tilewright.spec import ceil_div
 
 # The surface is extracted, and scored, in the solid's box with this much to spare.
@@ -24,16 +23,17 @@ _NEAREST, _FARTHEST = 1 / 1024, 1 / 16
 
 class MeshTask:
     in_dims, out_dims, loss = 3, 1, "MAPE"
+    instant_ngp_resolution = 2048.0
 
     def __init__(self, source: Path, out: Path | None, resolution: int | None, on_gpu: bool) -> None:
-        triangles = files.read(source)
+        triangles = mesh_io.read(source)
         try:
             self._solid = solid = Solid(triangles)
         except ValueError as error:
             raise FileFormatError(source, str(error)) from None
         self._out, self._resolution = out, resolution or (256 if on_gpu else 96)
         if out is not None:
-            files.require_format(out, np.abs(solid.origin).max() + solid.size, solid.size / self._resolution)
+            mesh_io.require_format(out, np.abs(solid.origin).max() + solid.size, solid.size / self._resolution)
         if solid.open_edges:
             cause = f"{solid.open_edges:,} edges border a hole"
             warnings.warn(f"{source} is open: {cause}, so its inside is judged by winding numbers", stacklevel=1)
@@ -74,7 +74,7 @@ class MeshTask:
             return figures, b""
         if not len(faces):
             raise ValueError(f"the field has no inside after {field.steps} steps, so nothing was written; train longer")
-        return figures, files.encode(solid.origin + solid.size * vertices, faces, self._out.suffix)
+        return figures, mesh_io.encode(solid.origin + solid.size * vertices, faces, self._out.suffix)
 
     def _extract(self, field: Field, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
         """The closed surface where the field is 0, facing outwards, by marching cubes."""

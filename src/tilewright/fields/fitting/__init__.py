@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import FileFormatError
+from tilewright.errors import FileFormatError, UnsupportedError
+from tilewright.fields.encodings import with_derived_scale
 from tilewright.fields.field import Field
-from tilewright.fields.fitting_task import Progress, Task, not_finite
-from tilewright.fields.mesh import SUFFIXES as MESH_SUFFIXES
+from tilewright.fields.fitting.task import MESH_SUFFIXES, Progress, Task, not_finite
 from tilewright.runtime.arrays import asarray
 from tilewright.runtime.registry import get_device
 from tilewright.saving import replacing
@@ -45,7 +45,9 @@ def fit(
     steps = steps or (1000 if info.is_gpu else 500)
     progress("Reading", 0, None)
     task = _task_for(source, out, resolution, info.is_gpu)
-    field = Field(task.in_dims, task.out_dims, {**_config(task, steps), **(config or {})}, device=info.name, seed=seed)
+    sections = {**_config(task, steps), **(config or {})}
+    sections["encoding"] = with_derived_scale(sections["encoding"], task.instant_ngp_resolution)
+    field = Field(task.in_dims, task.out_dims, sections, device=info.name, seed=seed)
     batch = batch or task.default_batch
     points, targets = task.samples(batch, steps, np.random.default_rng(seed), progress)
     batch = min(batch, len(points))
@@ -90,16 +92,17 @@ def require_outputs(source: Path, outputs: Mapping[str, Path | None], role: str 
 def _task_for(source: Path, out: Path | None, resolution: int | None, on_gpu: bool) -> Task:
     if source.exists() and not source.is_file():
         raise FileFormatError(source, "this is a folder" if source.is_dir() else "this is not a plain file")
-    # These bring in scipy, scikit-image and pillow, which no other command should wait for.
-    if source.suffix.lower() in MESH_SUFFIXES:
-        from tilewright.fields.mesh.task import MeshTask
-
-        return MeshTask(source, out, resolution, on_gpu)
-    if resolution is not None:
+    is_mesh = source.suffix.lower() in MESH_SUFFIXES
+    if resolution is not None and not is_mesh:
         raise ValueError("--resolution is for meshes; a picture has the size of its input")
-    from tilewright.fields.image.task import ImageTask
-
-    return ImageTask(source, out, on_gpu)
+    try:
+        if is_mesh:
+            from tilewright.fields.fitting.mesh import MeshTask
+        else:
+            from tilewright.fields.fitting.image import ImageTask
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(f"fit needs {error.name}: pip install 'tilewright[fit]'") from None
+    return MeshTask(source, out, resolution, on_gpu) if is_mesh else ImageTask(source, out, on_gpu)
 
 
 def _config(task: Task, steps: int) -> dict[str, Any]:

@@ -1,1 +1,0 @@
-"""Fitting a field to a picture."""
