@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.fields.config import build_config
-from tilewright.fields.config_file import MAX_BYTES
+from tilewright.fields.config import MAX_BYTES, Decay, build_config
 from tilewright.fields.encodings import build_encoding
-from tilewright.fields.optimizer import Decay
 from tilewright.ops.encoding.levels import levels_of
 from tilewright.ops.encoding.parts import Grid, Harmonics, Identity, Padding, Waves
 from tilewright.ops.field_training.contract import Adam

@@ -14,7 +14,7 @@ import tilewright as tw
 import tilewright.tcnn as tcnn
 from tilewright.bench import field as field_bench
 from tilewright.bench.results import OURS, Limits
-from tilewright.fields import replays
+from tilewright.fields import trainer
 from tilewright.fields.config import build_config
 from tilewright.runtime.registry import get_device
 
@@ -178,7 +178,7 @@ def test_only_the_latest_repeated_batch_sizes_keep_a_recording(monkeypatch):
         made.append(weakref.ref(replay := tw.record(*args)))
         return replay
 
-    monkeypatch.setattr(replays, "record", record)
+    monkeypatch.setattr(trainer, "record", record)
     field = tiny("cpu")
     gc.disable()
     try:
@@ -187,7 +187,7 @@ def test_only_the_latest_repeated_batch_sizes_keep_a_recording(monkeypatch):
         assert not made
         for count in np.repeat(range(10, 20), 3):
             field.step(*batch(count))
-        assert (len(made), sum(ref() is not None for ref in made)) == (10, replays.KEPT_SIZES)
+        assert (len(made), sum(ref() is not None for ref in made)) == (10, trainer.KEPT_SIZES)
         del field
         assert not any(ref() for ref in made)
     finally:

@@ -182,7 +182,7 @@ def test_triangle_strips(read):
 
 
 def test_a_glbs_nodes_skins_and_quantized_positions(read):
-    moved = PYRAMID.triangles + [0, 0, 7]
+    moved = np.add(PYRAMID.triangles, [0, 0, 7])
     camera = {"camera": 0, "translation": [0, 0, 7], "children": [1]}
     lens = {"type": "perspective", "perspective": {"yfov": 1, "znear": 1, "aspectRatio": 1}}
     # The last node is in no scene.

@@ -7,7 +7,7 @@ from checkpoints import TOKENS
 from tiny_field import TINY, batch
 
 import tilewright as tw
-from tilewright.fields.replays import KEPT_SIZES
+from tilewright.fields.trainer import KEPT_SIZES
 from tilewright.runtime.registry import get_device
 
 

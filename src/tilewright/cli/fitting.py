@@ -9,7 +9,7 @@ import typer
 
 from tilewright.cli.console import DeviceOption, JsonOption, note, note_slow_device, progress_bar
 from tilewright.fields import fitting
-from tilewright.fields.config_file import parse_config, read_config
+from tilewright.fields.config import parse_config, read_config
 
 
 def fit(

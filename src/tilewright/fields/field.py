@@ -8,14 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilewright.fields import derivatives, stored
+from tilewright.fields import stored
 from tilewright.fields.config import Source, build_config
 from tilewright.fields.network import Views
-from tilewright.fields.replays import Replays
 from tilewright.fields.stored import Snapshot
-from tilewright.fields.trainer import Trainer, require_room
-from tilewright.ops._common.array_api import cast
+from tilewright.fields.trainer import Replays, Trainer, require_room
+from tilewright.ops._common.array_api import cast, namespace
 from tilewright.ops._common.operands import require_count, require_floats, require_shape
+from tilewright.ops.elementwise import add
 from tilewright.runtime.arrays import asarray, to_numpy
 from tilewright.runtime.device import Device
 from tilewright.runtime.exhaustion import MemoryGuard
@@ -93,10 +93,10 @@ class Field:
         """The derivative of each value by each column of its point, of shape (..., out_dims, in_dims)."""
         points, leading = self._points("Field.gradient", x, keep_graph=True)
         with self._guard(points), self._device.without_autocast():
-            if derivatives.is_tracked(points):
-                slopes = derivatives.by_autograd(self(points, averaged=averaged), points)
+            if _is_tracked(points):
+                slopes = _jacobian_by_autograd(self(points, averaged=averaged), points)
             else:
-                slopes = derivatives.by_backward(self._trainer, self._weights(averaged), points)
+                slopes = _jacobian_by_backward(self._trainer, self._weights(averaged), points)
         return slopes.reshape(*leading, self.out_dims, self.in_dims)
 
     def step(self, x: Any, target: Any) -> Tensor:
@@ -151,14 +151,14 @@ class Field:
         self._average: tuple[int, Views] | None = None
 
     def _values(self, points: Tensor, parameters: Views) -> Tensor:
-        if derivatives.is_tracked(points):
+        if _is_tracked(points):
             return self._network.tracked_outputs(points, parameters)
         features = self._network.features(points, parameters, self._trainer.dtype)
         return self._network.outputs(features, parameters, "float32")
 
     def _count_step(self) -> None:
         self._steps += 1
-        derivatives.mark_changed(self._trainer.arrays["parameters"])
+        _mark_changed(self._trainer.arrays["parameters"])
         if self._trainer.watched is not None:
             self._trainer.watch_parameters()
 
@@ -213,7 +213,7 @@ class Field:
         return points if points.ndim == 2 else points.reshape(math.prod(leading), self.in_dims), leading
 
     def _float32(self, op: str, name: str, data: Any, *, keep_graph: bool) -> Tensor:
-        if getattr(data, "requires_grad", False) and not (keep_graph and derivatives.is_tracked(data)):
+        if getattr(data, "requires_grad", False) and not (keep_graph and _is_tracked(data)):
             data = data.detach()
         is_array = isinstance(data, Array) or hasattr(data, "is_cuda")
         if is_array and device_of(data) is self._device:
@@ -226,3 +226,47 @@ class Field:
         if is_array and data.requires_grad:
             raise ValueError(f"{op}: torch cannot follow {name} to {self.device} and back; pass {name}.detach()")
         return asarray(data if is_array else np.asarray(data), "float32", device=self.device)
+
+
+def _is_tracked(x: Tensor) -> bool:
+    """Whether torch's autograd is following x."""
+    if not getattr(x, "requires_grad", False):
+        return False
+    import torch
+
+    return torch.is_grad_enabled()
+
+
+def _mark_changed(parameters: Tensor) -> None:
+    """torch does not see a replay write, and would differentiate an earlier result with the new weights."""
+    if hasattr(parameters, "is_cuda"):
+        import torch
+
+        torch.autograd.graph.increment_version(parameters)
+
+
+def _jacobian_by_backward(trainer: Trainer, parameters: Views, x: Tensor) -> Tensor:
+    """A backward pass for each value."""
+    network, place = trainer.network, trainer.device.info.name
+    features = network.features(x, parameters, trainer.dtype)
+    unscaled = asarray([1.0], device=place)
+    zeros = trainer.device.zeros((x.shape[0], network.out_dims), "float32")
+    rows: list[Tensor] = [
+        network.backward(x, features, parameters, add(zeros, one_hot), unscaled, dst=None, input_gradient=True)
+        for one_hot in asarray(np.eye(network.out_dims, dtype=np.float32), device=place)
+    ]
+    if len(rows) == 1:
+        return rows[0]
+    if isinstance(x, Array):
+        from tilewright.ops.encoding.shaders.launch import side_by_side
+
+        return side_by_side(rows)
+    return namespace(x).stack(rows, axis=1)
+
+
+def _jacobian_by_autograd(values: Tensor, x: Tensor) -> Tensor:
+    """The result has true derivatives of its own by x."""
+    import torch
+
+    rows = [torch.autograd.grad(column.sum(), x, create_graph=True)[0] for column in values.unbind(1)]
+    return torch.stack(rows, dim=1)

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilewright.fields import network as field_network
 from tilewright.fields.encodings import build_reduced_encoding
 from tilewright.fields.network import TABLE_BOUND, build_network, check_dims, symmetric_uniform
+from tilewright.ops._common.array_api import full_precision
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import require_count
 from tilewright.ops.encoding import encode
 from tilewright.ops.encoding.levels import table_size
 from tilewright.ops.encoding.parts import width_of
-from tilewright.tcnn.autograd import NetworkFunction
+from tilewright.ops.field_training import loss_scale_for
 
 
 class Module(torch.nn.Module):
@@ -65,7 +68,7 @@ class _MLP(Module):
         self._start_from(self._network.initial_parameters(seed))
 
     def _values(self, points: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
-        return NetworkFunction.apply(points, params, self._network)
+        return _NetworkFunction.apply(points, params, self._network)
 
 
 class NetworkWithInputEncoding(_MLP):
@@ -120,3 +123,63 @@ class Encoding(Module):
         # Empty parameters get a gradient too, as in tinycudann. DistributedDataParallel waits for it.
         is_unreached = table is None and params.requires_grad and torch.is_grad_enabled()
         return features + params.sum() if is_unreached else features
+
+
+class _NetworkFunction(torch.autograd.Function):
+    """A whole network as one function of its points and its flat parameters, with matmuls in float16.
+
+    A first derivative gets a loss scale, chosen for each batch, and is summed straight into one flat float32
+    gradient. One that is itself to be differentiated is computed again in float32, where nothing needs a scale.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, params: torch.Tensor, network: field_network.Network) -> torch.Tensor:
+        with full_precision(x):
+            features, y = _forward(x, params, network)
+        ctx.network = network
+        ctx.save_for_backward(x, params, features)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, params, features = ctx.saved_tensors
+        with full_precision(x):
+            if torch.is_grad_enabled():
+                return *_differentiable(ctx.network, x, params, grad_out), None
+            return *_backward(x, params, features, grad_out, ctx.network, *ctx.needs_input_grad[:2]), None
+
+
+@fast_path
+def _forward(
+    x: torch.Tensor, params: torch.Tensor, network: field_network.Network
+) -> tuple[torch.Tensor, torch.Tensor]:
+    parameters = network.split(params.detach())
+    features = network.features(x.detach(), parameters, "float16")
+    return features, network.outputs(features, parameters, "float16")
+
+
+@fast_path
+def _backward(
+    x: torch.Tensor,
+    params: torch.Tensor,
+    features: torch.Tensor,
+    grad_out: torch.Tensor,
+    network: field_network.Network,
+    wants_x: bool,
+    wants_params: bool,
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    dparams = torch.zeros_like(params) if wants_params else None
+    dst = None if dparams is None else network.split(dparams)
+    parameters, scale = network.split(params.detach()), loss_scale_for(grad_out)
+    return network.backward(x.detach(), features, parameters, grad_out, scale, dst=dst, input_gradient=wants_x), dparams
+
+
+def _differentiable(
+    network: field_network.Network, x: torch.Tensor, params: torch.Tensor, grad_out: torch.Tensor
+) -> list[torch.Tensor | None]:
+    # Through views, so that only this call counts where x itself was computed from the parameters.
+    inputs = [x.view_as(x), params.view_as(params)]
+    y = network.tracked_outputs(inputs[0], network.split(inputs[1]))
+    wanted = [each for each in inputs if each.requires_grad]
+    found = iter(torch.autograd.grad(y, wanted, grad_out.float(), create_graph=True, materialize_grads=True))
+    return [next(found) if each.requires_grad else None for each in inputs]
