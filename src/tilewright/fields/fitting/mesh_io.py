@@ -166,7 +166,8 @@ def _obj(data: bytes) -> _Polygons:
     text = _text(data)
     if "\\\n" in text:
         text = re.sub(r"(?<=[\d \t])\\\n(?=[ \t]*[-+.\d])", " ", text)
-    # Counting takes a tenth of the time that parsing does.
+    # Counting faces is nearly free, and counting their corners takes a tenth of the time that parsing does.
+    _require_few(text.count("\nf "))
     count = 0
     for block in _blocks(text):
         faces = re.findall(r"\n[ \t]*f[ \t][^#\n]*", "\n" + block)
