@@ -93,7 +93,7 @@ def test_a_second_derivative_raises(place):
 def test_rows_past_32_bit_offsets_on_triton(block):
     x = torch.zeros(2**23 + 16, 256, dtype=torch.bfloat16, device="cuda")
     x[-1] = 1
-    with forced({"triton.norm.block": block, "triton.norm_backward.block": block}):
+    with forced({"triton.norm.block_n": block, "triton.norm_backward.block_n": block}):
         y = tw.rms_norm(x.requires_grad_())
         incoming = torch.zeros_like(y)
         incoming[-1, :2] = torch.tensor([1, -1])
@@ -103,11 +103,11 @@ def test_rows_past_32_bit_offsets_on_triton(block):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kept_chunks", [4, 0])
-def test_rows_past_32_bit_offsets_on_webgpu(kept_chunks):
+@pytest.mark.parametrize("register_chunks", [4, 0])
+def test_rows_past_32_bit_offsets_on_webgpu(register_chunks):
     x = tw.zeros((2**23 + 16, 256), "bfloat16", device="webgpu")
     tw.copy(tw.asarray(np.ones(256), device="webgpu"), x[-1])
-    with forced({"webgpu.norm.kept_chunks": kept_chunks}):
+    with forced({"webgpu.norm.register_chunks": register_chunks}):
         y = tw.rms_norm(x)
     assert (y[-1].numpy() == 1).all()
     assert not any(part.numpy().any() for part in (y[:64], y[2**22 - 32 : 2**22 + 32], y[-64:-1]))

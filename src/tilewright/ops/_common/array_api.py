@@ -1,5 +1,6 @@
 """What references share, so that one text runs on NumPy arrays and on torch tensors, with autograd."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -51,3 +52,12 @@ def full_precision(x: Tensor) -> AbstractContextManager[object]:
 
 def arange(count: int, like: Tensor) -> Tensor:
     return namespace(like).arange(count, device=like.device)
+
+
+def recomputed(function: Callable[..., Tensor], first: Tensor, *others: object) -> Tensor:
+    """`function(first, *others)`. On torch, autograd saves only its inputs, and the backward pass runs it again."""
+    if not hasattr(first, "is_cuda"):
+        return function(first, *others)
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(function, first, *others, use_reentrant=False, preserve_rng_state=False)

@@ -1,4 +1,4 @@
-"""The gate of a feed-forward layer. The activation functions here also serve the ops that fuse one."""
+"""The gate of SwiGLU and its kin. The activation functions here also serve the ops that fuse one in an epilogue."""
 
 from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.fast_path import fast_path

@@ -2,10 +2,9 @@
 
 import math
 
-from tilewright.ops._common.array_api import arange, cast, full_precision, namespace, widened
+from tilewright.ops._common.array_api import arange, cast, full_precision, namespace, recomputed, widened
 from tilewright.ops._common.operands import autocast, is_compiling
 from tilewright.ops.cross_entropy import contract
-from tilewright.ops.cross_entropy.recompute import recomputed
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["linear_cross_entropy"]

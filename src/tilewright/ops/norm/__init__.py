@@ -1,4 +1,15 @@
-"""RMSNorm, fused with a residual before it, after it, or both."""
+"""RMSNorm, fused with a residual before it, after it, or both.
+
+Every op family has this shape. Read it in this order:
+
+    contract.py     what the op accepts, checked once for all back ends
+    reference.py    the maths: the specification, and the CPU back end
+    triton/         the kernels, each with its config and launcher, and their binding to torch
+    shaders/        the WGSL kernel and its launcher
+    testing/        the cases that every back end must pass, and what `tilewright bench` times
+
+Each back end has a `normalize` with the same arguments, and `kernels` picks the module.
+"""
 
 from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.fast_path import fast_path

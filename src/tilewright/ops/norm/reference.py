@@ -1,4 +1,4 @@
-"""RMSNorm in plain array code."""
+"""RMSNorm in plain array code, for NumPy and torch. Under autograd it is also the oracle for the gradients."""
 
 from tilewright.ops._common.array_api import cast, namespace, widened
 from tilewright.ops.norm import contract
@@ -44,5 +44,5 @@ def normalize(
 def normalized(z: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
     """The norm alone, on widened operands, for the ops that fuse one."""
     xp = namespace(z)
-    unit = z / xp.sqrt(xp.sum(z * z, axis=-1, keepdims=True) / max(z.shape[-1], 1) + eps)
-    return unit if weight is None else unit * (weight_offset + weight)
+    z_hat = z / xp.sqrt(xp.sum(z * z, axis=-1, keepdims=True) / max(z.shape[-1], 1) + eps)
+    return z_hat if weight is None else z_hat * (weight_offset + weight)

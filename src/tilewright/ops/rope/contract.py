@@ -14,7 +14,7 @@ SLOT_FAULTS = {
 }
 
 
-class Cache(NamedTuple):
+class KVCache(NamedTuple):
     """Where keys and values go. With no table, sequence `b` has one page, which is page `b`."""
 
     keys: Tensor

@@ -1,10 +1,10 @@
-"""Rotary embedding and the cache write in plain array code."""
+"""Rotary embedding and the KV cache write in plain array code."""
 
 from tilewright.ops._common.array_api import arange, cast, namespace, widened
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
 from tilewright.ops.rope import contract
-from tilewright.ops.rope.contract import Cache
+from tilewright.ops.rope.contract import KVCache
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor, dtype_of
 
@@ -48,16 +48,16 @@ def rotate(x: Tensor, positions: Tensor, inv_freq: Tensor, interleaved: bool, sc
     pairs = inv_freq.shape[0]
     angles = cast(cast(positions, "float32")[..., None, None] * cast(inv_freq, "float32"), dtype_of(wide))
     cos, sin = scale * xp.cos(angles), scale * xp.sin(angles)
-    turning, rest = wide[..., : 2 * pairs], wide[..., 2 * pairs :]
-    a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else (turning[..., :pairs], turning[..., pairs:])
-    turned = xp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
-    return cast(xp.concat([xp.reshape(turned, turning.shape), rest], axis=-1), dtype_of(x))
+    rotary, rest = wide[..., : 2 * pairs], wide[..., 2 * pairs :]
+    a, b = (rotary[..., 0::2], rotary[..., 1::2]) if interleaved else (rotary[..., :pairs], rotary[..., pairs:])
+    rotated = xp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
+    return cast(xp.concat([xp.reshape(rotated, rotary.shape), rest], axis=-1), dtype_of(x))
 
 
 def write(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, block_table: Tensor | None
 ) -> None:
-    cache = Cache(k_cache, v_cache, block_table)
+    cache = KVCache(k_cache, v_cache, block_table)
     cache.require_separate("write_kv", k=k, v=v, positions=positions)
     _store(k, v, cache, positions, contract.SLOT_FAULTS["write_kv"])
 
@@ -74,7 +74,7 @@ def rotate_and_write(
     interleaved: bool,
     scale: float,
 ) -> Tensor:
-    cache, weights = Cache(k_cache, v_cache, block_table), contract.norm_weights(q_norm, k_norm)
+    cache, weights = KVCache(k_cache, v_cache, block_table), contract.norm_weights(q_norm, k_norm)
     cache.require_separate("rope_and_cache", qkv=qkv, positions=positions, inv_freq=inv_freq, **weights)
     heads, (kv_heads, dim) = contract.query_heads(qkv, k_cache), k_cache.shape[2:]
     wide, q_weight, k_weight = widened(qkv, *weights.values())
@@ -89,16 +89,16 @@ def rotate_and_write(
     return cast(q, dtype_of(qkv))
 
 
-def _store(k: Tensor, v: Tensor, cache: Cache, positions: Tensor, fault: Fault) -> None:
+def _store(k: Tensor, v: Tensor, cache: KVCache, positions: Tensor, fault: Fault) -> None:
     xp = namespace(k)
-    pool, page_size = cache.keys.shape[:2]
+    num_pages, page_size = cache.keys.shape[:2]
     positions = xp.broadcast_to(positions, k.shape[:2])
     fault.raise_if(xp.any((positions < -1) | (positions >= cache.capacity)))
-    placed = positions >= 0
-    sequences = xp.broadcast_to(arange(k.shape[0], k)[:, None], k.shape[:2])[placed]
-    positions = positions[placed]
+    has_slot = positions >= 0
+    sequences = xp.broadcast_to(arange(k.shape[0], k)[:, None], k.shape[:2])[has_slot]
+    positions = positions[has_slot]
     pages = sequences if cache.block_table is None else cache.block_table[sequences, positions // page_size]
-    fault.raise_if(xp.any((pages < -1) | (pages >= pool)))
+    fault.raise_if(xp.any((pages < -1) | (pages >= num_pages)))
     mapped = pages >= 0
     for source, target in ((k, cache.keys), (v, cache.values)):
-        target[pages[mapped], positions[mapped] % page_size] = cast(source[placed][mapped], dtype_of(target))
+        target[pages[mapped], positions[mapped] % page_size] = cast(source[has_slot][mapped], dtype_of(target))

@@ -1,6 +1,6 @@
 {#
 VALUES and SLOPES give each activation and its derivative as a formula in `a`. A shader that uses one calls `helpers()`
-once. They are right to well within float16, the precision of the products that feed them.
+once. They are right to well within float16, the precision of the matmuls that feed them.
 #}
 #macro helpers()
 float sigmoid(float x) {

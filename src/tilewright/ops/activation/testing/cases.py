@@ -17,12 +17,12 @@ def _operands(shape: Shape, dtype: str, layout: Layout = "contiguous") -> tuple[
 
 
 _EXTREMES = given([-60000.0, -3000.5, -90.0, -45.0, -1e-4, 0.0, 1e-4, 45.0, 90.0, 3000.5, 60000.0], "float32")
-_SPOILT = given([1.0, float("nan"), -float("nan"), -2.0], "float32")
+_NANS = given([1.0, float("nan"), -float("nan"), -2.0], "float32")
 
 CASES = [
     *(_case(str(name), normal((7, 131)), activation=name) for name in ACTIVATIONS),
     *(_case(f"{name}, far from 0", _EXTREMES, normal((11,)), name) for name in ACTIVATIONS if name != "exp"),
-    *(Case("gated", f"{name}, NaN", {"gate": _SPOILT, "up": normal((4,)), "activation": name}) for name in ACTIVATIONS),
+    *(Case("gated", f"{name}, NaN", {"gate": _NANS, "up": normal((4,)), "activation": name}) for name in ACTIVATIONS),
     *(_case(dtype, *_operands((2, 3, 1536), dtype)) for dtype in KERNEL_FLOATS),
     _case("halves of wider rows", *_operands((5, 48), "bfloat16", "padded")),
     _case("transposed", normal((5, 48), layout="transposed"), normal((5, 48), layout="expanded")),

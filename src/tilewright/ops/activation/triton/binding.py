@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.activation.triton import gate as triton_gate
+from tilewright.ops.activation.triton.gate import backward, forward
 from tilewright.runtime.triton.binding import bind
 
 
@@ -18,10 +18,6 @@ def _gradients(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
 
 _backward = bind(
-    "gated_backward",
-    triton_gate.backward,
-    fake=lambda gate, up, *_: (gate.new_empty(gate.shape), up.new_empty(up.shape)),
+    "gated_backward", backward, fake=lambda gate, up, *_: (gate.new_empty(gate.shape), up.new_empty(up.shape))
 )
-apply_gate = bind(
-    "gated", triton_gate.forward, fake=lambda gate, *_: gate.new_empty(gate.shape), save=_save, backward=_gradients
-)
+apply_gate = bind("gated", forward, fake=lambda gate, *_: gate.new_empty(gate.shape), save=_save, backward=_gradients)

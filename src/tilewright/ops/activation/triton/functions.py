@@ -1,4 +1,4 @@
-"""Each activation and its slope, in float32, for kernels to call. NaN passes through all of them."""
+"""Each activation and its derivative, `slope`, as float32 device functions. NaN passes through all of them."""
 
 import triton
 import triton.language as tl

@@ -1,7 +1,7 @@
 """y = activation(gate) * up;  dgate = dy * up * activation'(gate);  dup = dy * activation(gate)
 
-A program takes a tile of rows and columns. Rows have strides of their own, so the two halves of one product
-are read in place.
+The gate of SwiGLU and GeGLU. It is elementwise and memory-bound, and one kernel serves both passes. A program takes a
+BLOCK_M × BLOCK_N tile. Each input has its own row stride, so the two halves of a fused gate-up GEMM are read in place.
 """
 
 import torch
@@ -16,38 +16,38 @@ from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.spec import ceil_div, next_power_of_two
 
-_TILE = 2048
+_TILE_ELEMENTS = 2048
 
 
-@triton.jit(do_not_specialize=["row_count"])
-def gate_kernel(
+@triton.jit(do_not_specialize=["num_rows"])
+def gated_kernel(
     gate: tl.tensor,
     up: tl.tensor,
     dy: tl.tensor,
-    result: tl.tensor,
+    out: tl.tensor,
     dup: tl.tensor,
-    row_count: tl.tensor,
+    num_rows: tl.tensor,
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
     dy_stride: tl.tensor,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """`result` is y, or dgate when there is a `dy`."""
-    blocks = tl.cdiv(WIDTH, BLOCK)
-    rows = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
-    mask = (rows < row_count) & (columns < WIDTH)
+    """`out` is y, or dgate when there is a `dy`."""
+    blocks_n = tl.cdiv(WIDTH, BLOCK_N)
+    rows = (tl.program_id(0) // blocks_n).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    columns = tl.program_id(0) % blocks_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    mask = (rows < num_rows) & (columns < WIDTH)
     gates = load_float(gate + rows * gate_stride + columns, mask)
     ups = load_float(up + rows * up_stride + columns, mask)
     if dy is None:
-        store_float(result + rows * WIDTH + columns, activate(gates, ACTIVATION) * ups, mask)
+        store_float(out + rows * WIDTH + columns, activate(gates, ACTIVATION) * ups, mask)
     else:
-        upstream = load_float(dy + rows * dy_stride + columns, mask)
-        store_float(result + rows * WIDTH + columns, upstream * ups * slope(gates, ACTIVATION), mask)
-        store_float(dup + rows * WIDTH + columns, upstream * activate(gates, ACTIVATION), mask)
+        dys = load_float(dy + rows * dy_stride + columns, mask)
+        store_float(out + rows * WIDTH + columns, dys * ups * slope(gates, ACTIVATION), mask)
+        store_float(dup + rows * WIDTH + columns, dys * activate(gates, ACTIVATION), mask)
 
 
 def forward(gate: torch.Tensor, up: torch.Tensor, activation: str | None) -> torch.Tensor:
@@ -69,19 +69,19 @@ def _launch(
     gate: torch.Tensor,
     up: torch.Tensor,
     dy: torch.Tensor | None,
-    result: torch.Tensor,
+    out: torch.Tensor,
     dup: torch.Tensor | None,
     activation: str | None,
 ) -> None:
     if gate.numel() == 0:
         return
     width = gate.shape[-1]
-    row_count = gate.numel() // width
-    block = min(next_power_of_two(width), 1024)
+    num_rows = gate.numel() // width
+    block_n = min(next_power_of_two(width), 1024)
     (gate, gate_stride), (up, up_stride) = as_rows(gate), as_rows(up)
     dy, dy_stride = (None, 0) if dy is None else as_rows(dy)
     launch(
-        gate_kernel, ceil_div(row_count, _TILE // block) * ceil_div(width, block),
-        gate, up, dy, result, dup, row_count, gate_stride, up_stride, dy_stride,
-        WIDTH=width, BLOCK=block, ROWS=_TILE // block, ACTIVATION=activation,
+        gated_kernel, ceil_div(num_rows, _TILE_ELEMENTS // block_n) * ceil_div(width, block_n),
+        gate, up, dy, out, dup, num_rows, gate_stride, up_stride, dy_stride,
+        WIDTH=width, BLOCK_N=block_n, BLOCK_M=_TILE_ELEMENTS // block_n, ACTIVATION=activation,
     )  # fmt: skip

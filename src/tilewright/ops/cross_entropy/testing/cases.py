@@ -27,12 +27,12 @@ def _every_option(dtype: str, reduction: str, layout: Layout = "contiguous") -> 
 
 
 def _case(name: str, arguments: dict[str, Any], **settings: Any) -> Case:
-    # Slopes are rounded to the operands' dtype for the products.
+    # dlogits are rounded to the operands' dtype for the GEMMs.
     settings = {"gradients": True, "precision": arguments["x"].dtype} | settings
     return Case(OP, name, arguments, backends=("reference", "triton"), **settings)
 
 
-_IN_PIECES = {"triton.cross_entropy.block": 32, "triton.cross_entropy_chunks.rows": 4}
+_SMALL_CHUNKS = {"triton.cross_entropy.block": 32, "triton.cross_entropy_chunks.rows": 4}
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed")
 _SKIPPED_NAN = {"x": normal((3, 24)).with_value(1, np.nan), "labels": given([5, -100, 8])}
 
@@ -40,7 +40,7 @@ CASES = [
     _case("every option, bfloat16", _every_option("bfloat16", "mean"), compiled=True),
     *(_case(f"every option, {dtype}, sum", _every_option(dtype, "sum")) for dtype in KERNEL_FLOATS[:2]),
     *(_case(f"unreduced, {dtype}", _every_option(dtype, "none")) for dtype in KERNEL_FLOATS),
-    *(_case(f"in pieces, {how}", _every_option("float32", how), force=_IN_PIECES) for how in ("mean", "none")),
+    *(_case(f"in chunks, {how}", _every_option("float32", how), force=_SMALL_CHUNKS) for how in ("mean", "none")),
     *(_case(f"{layout} inputs", _every_option("float16", "none", layout)) for layout in _LAYOUTS),
     _case("expanded inputs", _layer((3,), 9, layout="expanded", weight=normal((9, 24)), reduction="none")),
     _case("a vocabulary of several blocks", _layer((2,), 20011, "bfloat16"), compiled=True),
@@ -54,7 +54,7 @@ CASES = [
     _case(
         "a block of tokens ruled out by the bias",
         _layer((2,), 70, bias=normal((70,)).with_value(slice(32), -np.inf), labels=given([40, 69])),
-        force=_IN_PIECES,
+        force=_SMALL_CHUNKS,
     ),
     *(_case(f"no rows, {how}", _layer((0, 3), 9, reduction=how), all_zeros=True) for how in ("mean", "none")),
     _case("no columns", _layer((3,), 9, "float16", width=0)),

@@ -4,29 +4,31 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.cross_entropy.triton import chunks as triton_chunks
-from tilewright.ops.cross_entropy.triton import passes as triton_passes
+from tilewright.ops.cross_entropy.triton.chunks import backward, forward
+from tilewright.ops.cross_entropy.triton.kernels import scale_gradient
 from tilewright.runtime.triton.binding import bind, needs_gradient
 
 
-def _fake_gradients(x: torch.Tensor, weight: torch.Tensor, wanted: list[bool]) -> list[torch.Tensor]:
-    shapes = [shape for shape, wants in zip((x.shape, weight.shape, weight.shape[:1]), wanted, strict=True) if wants]
+def _fake_gradients(x: torch.Tensor, weight: torch.Tensor, needs_grad: list[bool]) -> list[torch.Tensor]:
+    shapes = [
+        shape for shape, needed in zip((x.shape, weight.shape, weight.shape[:1]), needs_grad, strict=True) if needed
+    ]
     return [x.new_empty(shape, dtype=torch.float32) for shape in ((), *shapes)]
 
 
 def _fake_forward(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
-    _, labels, _, wanted, *_, reduction = rest
+    _, labels, _, needs_grad, *_, reduction = rest
     loss = x.new_empty(labels.shape if reduction == "none" else (), dtype=torch.float32)
-    return [loss, *_fake_gradients(x, weight, wanted)]
+    return [loss, *_fake_gradients(x, weight, needs_grad)]
 
 
 def _fake_backward(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
-    _, _, _, _, wanted, *_ = rest
-    return _fake_gradients(x, weight, wanted)
+    _, _, _, _, needs_grad, *_ = rest
+    return _fake_gradients(x, weight, needs_grad)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-    x, weight, bias, labels, ctx.dtype, ctx.wanted, *ctx.options, ctx.reduction = inputs
+    x, weight, bias, labels, ctx.dtype, ctx.needs_grad, *ctx.options, ctx.reduction = inputs
     ctx.dtypes = [None if each is None else each.dtype for each in (x, weight, bias)]
     # Or torch would make zeros the size of the weight, as the gradient of its gradient.
     ctx.set_materialize_grads(False)
@@ -37,21 +39,22 @@ def _gradients(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[torch.Tensor
     if grads[0] is None:
         return (None,) * 10
     if ctx.reduction == "none":
-        wanted, incoming = list(ctx.needs_input_grad[:3]), None
-        factor, *made = _backward(*ctx.saved_tensors, grads[0], ctx.dtype, wanted, *ctx.options)
+        needs_grad, dloss = list(ctx.needs_input_grad[:3]), None
+        factor, *unscaled = _backward(*ctx.saved_tensors, grads[0], ctx.dtype, needs_grad, *ctx.options)
     else:
-        wanted, incoming, (factor, *made) = ctx.wanted, grads[0], ctx.saved_tensors
-    pairs = zip(ctx.dtypes, wanted, strict=True)
-    return *[_scaled(made.pop(0), factor, incoming, dtype) if wants else None for dtype, wants in pairs], *[None] * 7
+        needs_grad, dloss, (factor, *unscaled) = ctx.needs_grad, grads[0], ctx.saved_tensors
+    pairs = zip(ctx.dtypes, needs_grad, strict=True)
+    gradients = [_scaled(unscaled.pop(0), factor, dloss, dtype) if needed else None for dtype, needed in pairs]
+    return *gradients, *[None] * 7
 
 
 def _fake_scaled(gradient: torch.Tensor, *rest: Any) -> torch.Tensor:
     return gradient.new_empty(gradient.shape, dtype=rest[-1])
 
 
-_scaled = bind("linear_cross_entropy_scale", triton_passes.scaled, fake=_fake_scaled)
-_backward = bind("linear_cross_entropy_backward", triton_chunks.backward, fake=_fake_backward)
-_forward = bind("linear_cross_entropy", triton_chunks.forward, fake=_fake_forward, save=_save, backward=_gradients)
+_scaled = bind("linear_cross_entropy_scale", scale_gradient, fake=_fake_scaled)
+_backward = bind("linear_cross_entropy_backward", backward, fake=_fake_backward)
+_forward = bind("linear_cross_entropy", forward, fake=_fake_forward, save=_save, backward=_gradients)
 
 
 def loss(
@@ -71,5 +74,5 @@ def loss(
         if torch.is_autocast_enabled(kind)
         else torch.promote_types(x.dtype, weight.dtype)
     )
-    wanted = [reduction != "none" and needs_gradient(each) for each in (x, weight, bias)]
-    return _forward(x, weight, bias, labels, dtype, wanted, ignore_index, softcap, logit_scale, reduction)[0]
+    needs_grad = [reduction != "none" and needs_gradient(each) for each in (x, weight, bias)]
+    return _forward(x, weight, bias, labels, dtype, needs_grad, ignore_index, softcap, logit_scale, reduction)[0]

@@ -1,9 +1,9 @@
-"""For each chunk of rows:  products = x Wᵀ;  losses and slopes from them;  dx = slopes W;  dW += slopesᵀ x
+"""For each chunk of rows:  logits = x Wᵀ;  losses and dlogits from them;  dx = dlogits W;  dW += dlogitsᵀ x
 
-The products are cuBLAS's, with float32 results. A summed loss has one incoming gradient, a scalar, so its gradients are
-made along with it and only scaled in the backward pass: three products, as with the whole matrix. Until then they stay
-in float32, so adding chunks loses no digits, and a loss scale can still rescue what float16 would flush to zero.
-Unreduced losses take a fourth product, because their backward pass needs the logits again.
+The GEMMs are cuBLAS's, with float32 outputs. A reduced loss has a scalar incoming gradient, so its gradients are made
+in the forward pass and only scaled in the backward pass: three GEMMs, as with the whole matrix of logits. Until then
+they stay in float32, so adding chunks loses no digits, and a loss scale can still rescue what float16 would flush to
+zero. Unreduced losses take a fourth GEMM, because their backward pass recomputes the logits.
 """
 
 from typing import Any, NamedTuple
@@ -12,25 +12,30 @@ import torch
 
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.cross_entropy.contract import OP, is_counted
-from tilewright.ops.cross_entropy.triton.passes import counted_rows, total
-from tilewright.ops.cross_entropy.triton.softmax import SLOPE_GAIN, padded_width, softmax_rows
+from tilewright.ops.cross_entropy.triton.kernels import (
+    DLOGITS_SCALE,
+    cross_entropy_rows,
+    mask_inputs,
+    padded_width,
+    reduce_losses,
+)
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import fault_flag
 from tilewright.spec import ceil_div, clamp
 
 
-class Plan(NamedTuple):
+class Config(NamedTuple):
     rows: int
 
 
 @launch_rule("triton.cross_entropy_chunks")
-def plan(count: int, vocabulary: int) -> Plan:
-    # Each chunk reads and writes all of dW, which takes as long as the product of a thousand rows. A small
+def config(count: int, vocabulary: int) -> Config:
+    # Each chunk reads and writes all of dW, which takes as long as the GEMM of a thousand rows. A small
     # vocabulary takes more rows at once, or the host could not launch as fast as the chunks run.
-    most = max(clamp(2**29 // vocabulary, 128, 2048), 2**26 // padded_width(vocabulary))
-    chunks = max(ceil_div(count, most), min(ceil_div(count * vocabulary, 2**22), 4), 1)
-    return Plan(rows=128 * max(ceil_div(count, 128 * chunks), 1))
+    max_rows = max(clamp(2**29 // vocabulary, 128, 2048), 2**26 // padded_width(vocabulary))
+    chunks = max(ceil_div(count, max_rows), min(ceil_div(count * vocabulary, 2**22), 4), 1)
+    return Config(rows=128 * max(ceil_div(count, 128 * chunks), 1))
 
 
 def forward(
@@ -39,21 +44,26 @@ def forward(
     bias: torch.Tensor | None,
     labels: torch.Tensor,
     dtype: torch.dtype,
-    wanted: list[bool],
+    needs_grad: list[bool],
     ignore_index: int,
     softcap: float | None,
     logit_scale: float,
     reduction: str,
 ) -> list[torch.Tensor]:
-    """The loss; a factor; and those gradients of x, weight and bias that are `wanted`, less that factor.
+    """The loss; a factor; and the gradients of x, weight and bias that `needs_grad` asks for, over that factor.
 
-    The operands of the products are rounded to `dtype`.
+    The operands of the GEMMs are rounded to `dtype`.
     """
     refuse_float64(OP, x, weight, bias)
-    losses, *gradients = _sweep(x, weight, bias, labels, None, dtype, wanted, ignore_index, softcap, logit_scale)
+    losses, *gradients = _run_chunks(
+        x, weight, bias, labels, None, dtype, needs_grad, ignore_index, softcap, logit_scale
+    )
     if reduction == "none":
-        return [losses, losses.new_full((), logit_scale / SLOPE_GAIN), *gradients]
-    return [*total(losses, labels, ignore_index, logit_scale / SLOPE_GAIN, is_mean=reduction == "mean"), *gradients]
+        return [losses, losses.new_full((), logit_scale / DLOGITS_SCALE), *gradients]
+    return [
+        *reduce_losses(losses, labels, ignore_index, logit_scale / DLOGITS_SCALE, is_mean=reduction == "mean"),
+        *gradients,
+    ]
 
 
 def backward(
@@ -63,28 +73,28 @@ def backward(
     labels: torch.Tensor,
     dlosses: torch.Tensor,
     dtype: torch.dtype,
-    wanted: list[bool],
+    needs_grad: list[bool],
     ignore_index: int,
     softcap: float | None,
     logit_scale: float,
 ) -> list[torch.Tensor]:
-    """For unreduced losses: a factor, and the gradients less that factor, as from `forward`."""
+    """For unreduced losses: a factor, and the gradients over that factor, as from `forward`."""
     dlosses = torch.where(is_counted(labels, ignore_index), dlosses, 0.0).reshape(-1)
     largest = dlosses.abs().max().clamp(min=1e-30) if dlosses.numel() else dlosses.new_ones(())
-    _, *gradients = _sweep(
-        x, weight, bias, labels, dlosses / largest, dtype, wanted, ignore_index, softcap, logit_scale
+    _, *gradients = _run_chunks(
+        x, weight, bias, labels, dlosses / largest, dtype, needs_grad, ignore_index, softcap, logit_scale
     )
-    return [largest * (logit_scale / SLOPE_GAIN), *gradients]
+    return [largest * (logit_scale / DLOGITS_SCALE), *gradients]
 
 
-def _sweep(
+def _run_chunks(
     x: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     labels: torch.Tensor,
     row_weights: torch.Tensor | None,
     dtype: torch.dtype,
-    wanted: list[bool],
+    needs_grad: list[bool],
     ignore_index: int,
     softcap: float | None,
     logit_scale: float,
@@ -93,42 +103,43 @@ def _sweep(
     losses = new_output(x, labels.shape, torch.float32)
     shapes = x.shape, weight.shape, (vocabulary,)
     dx, dw, db = (
-        new_output(x, shape, torch.float32) if wants else None for shape, wants in zip(shapes, wanted, strict=True)
+        new_output(x, shape, torch.float32) if needed else None
+        for shape, needed in zip(shapes, needs_grad, strict=True)
     )
     results = [each for each in (losses, dx, dw, db) if each is not None]
     if count == 0:
         return [each.zero_() for each in results]
 
-    rows = plan(count, vocabulary).rows
+    rows = config(count, vocabulary).rows
     padded = min(rows, count), padded_width(vocabulary)
-    all_products = new_output(x, padded, torch.float32)
-    all_slopes = new_output(x, padded, dtype) if any(wanted) and dtype != torch.float32 else all_products
+    logits_buffer = new_output(x, padded, torch.float32)
+    dlogits_buffer = new_output(x, padded, dtype) if any(needs_grad) and dtype != torch.float32 else logits_buffer
     x, weight, labels = x.reshape(count, width), weight.to(dtype), labels.contiguous().view(-1)
     bias = None if bias is None else bias.contiguous()
     if db is not None:
         db.zero_()
     for start in range(0, count, rows):
         chunk = slice(start, start + rows)
-        # In dW, a skipped row's slope of 0 would not stop a NaN in its input.
-        inputs = x[chunk].to(dtype) if dw is None else counted_rows(x[chunk], labels[chunk], ignore_index, dtype)
-        products, slopes = (each[: len(inputs), :vocabulary] for each in (all_products, all_slopes))
-        _multiply(inputs, weight.T, products)
-        softmax_rows(
-            products, bias, labels[chunk], None if row_weights is None else row_weights[chunk],
-            losses.view(-1)[chunk], slopes if any(wanted) else None, fault, ignore_index, softcap, logit_scale,
+        # In dW, an ignored row's dlogits of 0 would not stop a NaN in its input.
+        inputs = x[chunk].to(dtype) if dw is None else mask_inputs(x[chunk], labels[chunk], ignore_index, dtype)
+        logits, dlogits = (each[: len(inputs), :vocabulary] for each in (logits_buffer, dlogits_buffer))
+        _gemm(inputs, weight.T, logits)
+        cross_entropy_rows(
+            logits, bias, labels[chunk], None if row_weights is None else row_weights[chunk],
+            losses.view(-1)[chunk], dlogits if any(needs_grad) else None, fault, ignore_index, softcap, logit_scale,
         )  # fmt: skip
         if dx is not None:
-            _multiply(slopes, weight, dx.view(count, width)[chunk])
+            _gemm(dlogits, weight, dx.view(count, width)[chunk])
         if dw is not None:
-            _multiply(slopes.T, inputs, dw, add=start > 0)
+            _gemm(dlogits.T, inputs, dw, add=start > 0)
         if db is not None:
-            db += slopes.sum(0, dtype=torch.float32)
+            db += dlogits.sum(0, dtype=torch.float32)
     return results
 
 
-def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, *, add: bool = False) -> None:
+def _gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, *, add: bool = False) -> None:
     options: dict[str, Any] = {}
-    # torch widens a product's result only on a GPU.
+    # torch widens a GEMM's output only on a GPU.
     if a.dtype != out.dtype and a.is_cuda and a.shape[1]:
         options["out_dtype"] = out.dtype
     else:

@@ -1,4 +1,4 @@
-"""Launches the norm's shader."""
+"""Launches `rms_norm.wgsl`, with a workgroup for each row."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -12,14 +12,14 @@ from tilewright.spec import ceil_div, clamp, next_power_of_two
 _SHADER = Path(__file__).with_name("rms_norm.wgsl")
 
 
-class Plan(NamedTuple):
+class Config(NamedTuple):
     threads: int
-    kept_chunks: int  # how many chunks of eight a thread may hold in registers
+    register_chunks: int  # the most chunks of eight elements that a thread holds in registers
 
 
 @launch_rule("webgpu.norm")
-def plan(width: int) -> Plan:
-    return Plan(threads=clamp(next_power_of_two(ceil_div(width, 16)), 32, 256), kept_chunks=4)
+def config(width: int) -> Config:
+    return Config(threads=clamp(next_power_of_two(ceil_div(width, 16)), 32, 256), register_chunks=4)
 
 
 def normalize(
@@ -35,7 +35,7 @@ def normalize(
     width = x.shape[-1]
     y = new_output(x, x.shape)
     z = new_output(x if residual is None else residual, x.shape) if return_sum else None
-    threads, kept_chunks = plan(width)
+    threads, register_chunks = config(width)
     chunks = ceil_div(width, 8 * threads)
     inputs = {"x": x, "weight": weight, "residual": residual, "post_residual": post_residual}
     launch(
@@ -43,7 +43,7 @@ def normalize(
         x.size // max(width, 1),
         reads={name: Operand(array, 8, width) for name, array in inputs.items()},
         writes={"y": Operand(y, 8, width), "z_out": Operand(z, 8, width)},
-        constants={"THREADS": threads, "WIDTH": width, "KEPT": chunks if chunks <= kept_chunks else 0},
+        constants={"THREADS": threads, "WIDTH": width, "REGISTER_CHUNKS": chunks if chunks <= register_chunks else 0},
         params={"eps": eps, "weight_offset": weight_offset, "scale": scale},
     )
     return [y] if z is None else [y, z]

@@ -18,11 +18,11 @@ def _case(name: str, arguments: dict[str, Any], **settings: Any) -> Case:
     return Case("rms_norm", name, arguments, gradients=True, **settings)
 
 
-_IN_PIECES = {
-    "triton.norm.block": 64,
-    "triton.norm_backward.block": 64,
+_SEVERAL_BLOCKS = {
+    "triton.norm.block_n": 64,
+    "triton.norm_backward.block_n": 64,
     "webgpu.norm.threads": 8,
-    "webgpu.norm.kept_chunks": 0,
+    "webgpu.norm.register_chunks": 0,
 }
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "expanded")
 _HALF = normal((5, 72), "bfloat16")
@@ -45,7 +45,7 @@ CASES = [
     _case("no rows", _fused((0, 3, 64)), all_zeros=True),
     _case("no columns", _fused((3, 0))),
     _case("more rows than programs", _fused((150, 520), "bfloat16")),
-    _case("rows in pieces", _fused((41, 203)), force=_IN_PIECES),
+    _case("rows of several blocks", _fused((41, 203)), force=_SEVERAL_BLOCKS),
     _case("no subgroups", _fused((5, 1000), "float16"), force={"webgpu.device.subgroups": False}),
     _case("a folded grid", _fused((53, 24)), force={"webgpu.device.grid_limit": 5}),
     _case("arrays that span bindings", _fused((9, 200), "bfloat16"), force={"webgpu.device.binding_bytes": 2048}),

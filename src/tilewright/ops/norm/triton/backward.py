@@ -1,9 +1,12 @@
-"""With u = z / rms(z) and g = scale * dy * gain:  dz = (g - u * mean(g * u)) / rms(z) + dsum;  dw = Σ scale * dy * u
+"""dz = (g - z_hat * mean(g * z_hat)) * rstd + dsum;  dw = Σ over rows of scale * dy * z_hat
 
-A few programs per processor stride over the rows, each adding up its own share of dw; the shares are then summed
-in a fixed order, so there are no atomics. So few programs keep memory busy only because their loop is pipelined.
-rms(z) is recomputed, which costs no traffic. A row wider than a block is read twice, and its share of dw lives in
-memory. Incoming gradients may have any strides, 0 included.
+Here rstd = 1 / sqrt(mean(z²) + eps), z_hat = z * rstd, g = scale * (weight_offset + weight) * dy, and dsum is the
+gradient of the returned z. rstd is recomputed, which costs no memory traffic.
+
+The kernel is persistent: a few programs per SM stride over the rows, in a software-pipelined loop that keeps memory
+busy. Each accumulates a partial sum of dw, and a second kernel adds those in a fixed order, so there are no atomics.
+A row wider than BLOCK_N is read twice, and its partial sum lives in global memory. dy and dsum may have any strides,
+0 included.
 """
 
 import math
@@ -13,7 +16,6 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.norm.triton.shares import sum_shares
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
@@ -23,47 +25,49 @@ from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 
-class Plan(NamedTuple):
-    block: int
-    rows: int
-    warps: int
+class Config(NamedTuple):
+    block_m: int
+    block_n: int
+    num_warps: int
+    num_stages: int
     programs_per_sm: int
-    stages: int
 
 
 @launch_rule("triton.norm_backward")
-def plan(width: int, bytes_per_column: int, target: Target) -> Plan:
-    """`bytes_per_column` is what a row reads, over all operands."""
-    block = min(next_power_of_two(width), 8192)
-    rows = max(2048 // block, 1)
-    warps = block * rows // 512
-    programs = 16 // warps
-    # Each stage but the last holds a block of every operand in shared memory.
-    stages = 1 + (target.shared_bytes // programs - 8192) // (block * rows * bytes_per_column)
-    return Plan(block, rows, warps, programs, clamp(stages, 1, 3))
+def config(width: int, bytes_per_column: int, target: Target) -> Config:
+    """16 elements to a thread, and 16 warps to an SM. `bytes_per_column` is what a row reads, over all operands."""
+    block_n = min(next_power_of_two(width), 8192)
+    block_m = max(2048 // block_n, 1)
+    num_warps = block_m * block_n // 512
+    programs_per_sm = 16 // num_warps
+    # Each stage but the last holds a tile of every operand in shared memory.
+    num_stages = 1 + (target.shared_bytes // programs_per_sm - 8192) // (block_m * block_n * bytes_per_column)
+    return Config(block_m, block_n, num_warps, clamp(num_stages, 1, 3), programs_per_sm)
 
 
 @triton.jit
-def _load_rows(source: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`source` is a tensor and its two strides. None reads as zeros."""
-    if source[0] is None:
+def _load_operand(operand: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`operand` is a pointer, its row stride and its column stride. A pointer of None reads as zeros."""
+    if operand[0] is None:
         values = tl.zeros(mask.shape, tl.float32)
     else:
-        values = load_float(source[0] + rows * source[1] + columns.to(tl.int64) * source[2], mask)
+        values = load_float(operand[0] + rows * operand[1] + columns.to(tl.int64) * operand[2], mask)
     return values
 
 
 @triton.jit
-def _load_block(sources: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """z, dy and dsum."""
-    z = _load_rows(sources[0], rows, columns, mask)
-    if sources[1][0] is not None:
-        z += _load_rows(sources[1], rows, columns, mask)
-    return z, _load_rows(sources[2], rows, columns, mask), _load_rows(sources[3], rows, columns, mask)
+def _load_tiles(operands: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """z, dy and dsum, from x, residual, dy and dsum."""
+    z = _load_operand(operands[0], rows, columns, mask)
+    if operands[1][0] is not None:
+        z += _load_operand(operands[1], rows, columns, mask)
+    return z, _load_operand(operands[2], rows, columns, mask), _load_operand(operands[3], rows, columns, mask)
 
 
 @triton.jit
-def _gain(weight: tl.tensor, weight_offset: float, scale: float, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _load_gain(
+    weight: tl.tensor, weight_offset: float, scale: float, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
     gain = tl.full(columns.shape, 1.0, tl.float32)
     if weight is not None:
         gain = load_float(weight + columns, columns < WIDTH) + weight_offset
@@ -71,98 +75,117 @@ def _gain(weight: tl.tensor, weight_offset: float, scale: float, columns: tl.ten
 
 
 @triton.jit
-def _row_factors(
-    squares: tl.tensor, products: tl.tensor, in_rows: tl.tensor, eps: float, WIDTH: tl.constexpr
-) -> tl.tuple:
-    """1 / rms(z) and mean(g * u), from the terms z² and g z."""
-    inverse_rms = tl.where(in_rows, tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / WIDTH + eps), 0.0)
-    return inverse_rms, tl.sum(products, axis=1, keep_dims=True) * inverse_rms / WIDTH
+def _row_stats(zz: tl.tensor, zg: tl.tensor, row_mask: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tuple:
+    """rstd and mean(g * z_hat), from the terms z * z and z * g."""
+    rstd = tl.where(row_mask, tl.rsqrt(tl.sum(zz, axis=1, keep_dims=True) / WIDTH + eps), 0.0)
+    return rstd, tl.sum(zg, axis=1, keep_dims=True) * rstd / WIDTH
 
 
 @triton.jit
 def _store_dz(
-    results: tl.tuple, at: tl.tensor, block: tl.tuple, gain: tl.tensor, factors: tl.tuple, mask: tl.tensor
+    outputs: tl.tuple, offsets: tl.tensor, tiles: tl.tuple, gain: tl.tensor, stats: tl.tuple, mask: tl.tensor
 ) -> tl.tensor:
-    """Returns dy * u, the terms of dw."""
-    z, dy, dsum = block
-    inverse_rms, projection = factors
-    unit = z * inverse_rms
-    dz = (dy * gain - unit * projection) * inverse_rms + dsum
-    store_float(results[0] + at, dz, mask)
-    if results[1] is not None:
-        store_float(results[1] + at, dz, mask)
-    return dy * unit
+    """Stores dz in dx and in any dresidual. Returns dy * z_hat, the terms of dw."""
+    z, dy, dsum = tiles
+    rstd, projection = stats
+    z_hat = z * rstd
+    dz = (dy * gain - z_hat * projection) * rstd + dsum
+    store_float(outputs[0] + offsets, dz, mask)
+    if outputs[1] is not None:
+        store_float(outputs[1] + offsets, dz, mask)
+    return dy * z_hat
 
 
-@triton.jit(do_not_specialize=["row_count", "x_stride", "residual_stride", "dy_stride", "dsum_stride"])
-def rms_norm_backward(
+@triton.jit(do_not_specialize=["num_rows", "x_stride", "residual_stride", "dy_stride", "dsum_stride"])
+def rms_norm_backward_kernel(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
     dy: tl.tensor,
     dsum: tl.tensor,
-    dz: tl.tensor,
-    dz_twin: tl.tensor,
-    dw_shares: tl.tensor,
-    row_count: tl.tensor,
+    dx: tl.tensor,
+    dresidual: tl.tensor,
+    dw_partials: tl.tensor,
+    num_rows: tl.tensor,
     x_stride: tl.tensor,
     residual_stride: tl.tensor,
     dy_stride: tl.tensor,
-    dy_step: tl.tensor,
+    dy_column_stride: tl.tensor,
     dsum_stride: tl.tensor,
-    dsum_step: tl.tensor,
+    dsum_column_stride: tl.tensor,
     eps: float,
     weight_offset: float,
     scale: float,
     WIDTH: tl.constexpr,
     ALIGN: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    STAGES: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    program, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
-    sources = (
+    pid, offsets = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_N)[None, :]
+    operands = (
         (x, aligned(x_stride, ALIGN), 1),
         (residual, aligned(residual_stride, ALIGN), 1),
-        (dy, aligned(dy_stride, ALIGN), dy_step),
-        (dsum, aligned(dsum_stride, ALIGN), dsum_step),
+        (dy, aligned(dy_stride, ALIGN), dy_column_stride),
+        (dsum, aligned(dsum_stride, ALIGN), dsum_column_stride),
     )
     wait_for_inputs(USE_PDL)
-    if WIDTH <= BLOCK:
-        gain, dw = _gain(weight, weight_offset, scale, lanes, WIDTH), tl.zeros((ROWS, BLOCK), tl.float32)
-        for done in tl.range(program * ROWS, row_count, tl.num_programs(0) * ROWS, num_stages=STAGES):
-            # From the end, since the last rows that were written are still in the cache.
-            rows = row_count - done - ROWS + tl.arange(0, ROWS).to(tl.int64)[:, None]
-            mask = (rows >= 0) & (lanes < WIDTH)
-            block = _load_block(sources, rows, lanes, mask)
-            factors = _row_factors(block[0] * block[0], block[0] * (block[1] * gain), rows >= 0, eps, WIDTH)
-            dw += _store_dz((dz, dz_twin), rows * WIDTH + lanes, block, gain, factors, mask)
-        if dw_shares is not None:
-            tl.store(dw_shares + program * WIDTH + lanes, scale * tl.sum(dw, axis=0)[None, :], mask=lanes < WIDTH)
+    if WIDTH <= BLOCK_N:
+        gain = _load_gain(weight, weight_offset, scale, offsets, WIDTH)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for done in tl.range(pid * BLOCK_M, num_rows, tl.num_programs(0) * BLOCK_M, num_stages=NUM_STAGES):
+            # From the end, because the rows that were written last are still in L2.
+            rows = num_rows - done - BLOCK_M + tl.arange(0, BLOCK_M).to(tl.int64)[:, None]
+            mask = (rows >= 0) & (offsets < WIDTH)
+            tiles = _load_tiles(operands, rows, offsets, mask)
+            stats = _row_stats(tiles[0] * tiles[0], tiles[0] * (tiles[1] * gain), rows >= 0, eps, WIDTH)
+            acc += _store_dz((dx, dresidual), rows * WIDTH + offsets, tiles, gain, stats, mask)
+        if dw_partials is not None:
+            tl.store(dw_partials + pid * WIDTH + offsets, scale * tl.sum(acc, axis=0)[None, :], mask=offsets < WIDTH)
     else:
-        for first_row in range(program * ROWS, row_count, tl.num_programs(0) * ROWS):
-            rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
-            squares, products = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
-            for start in range(0, WIDTH, BLOCK):
-                columns = start + lanes
-                block = _load_block(sources, rows, columns, (rows < row_count) & (columns < WIDTH))
-                squares += block[0] * block[0]
-                products += block[0] * (block[1] * _gain(weight, weight_offset, scale, columns, WIDTH))
-            factors = _row_factors(squares, products, rows < row_count, eps, WIDTH)
-            for start in range(0, WIDTH, BLOCK):
-                columns = start + lanes
-                mask = (rows < row_count) & (columns < WIDTH)
-                block = _load_block(sources, rows, columns, mask)
-                gain = _gain(weight, weight_offset, scale, columns, WIDTH)
-                terms = _store_dz((dz, dz_twin), rows * WIDTH + columns, block, gain, factors, mask)
-                if dw_shares is not None:
-                    share = dw_shares + program * WIDTH + columns
-                    added = load_float(share, columns < WIDTH) + scale * tl.sum(terms, axis=0, keep_dims=True)
+        for first_row in range(pid * BLOCK_M, num_rows, tl.num_programs(0) * BLOCK_M):
+            rows = first_row + tl.arange(0, BLOCK_M).to(tl.int64)[:, None]
+            zz, zg = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+            for start in range(0, WIDTH, BLOCK_N):
+                columns = start + offsets
+                tiles = _load_tiles(operands, rows, columns, (rows < num_rows) & (columns < WIDTH))
+                zz += tiles[0] * tiles[0]
+                zg += tiles[0] * (tiles[1] * _load_gain(weight, weight_offset, scale, columns, WIDTH))
+            stats = _row_stats(zz, zg, rows < num_rows, eps, WIDTH)
+            for start in range(0, WIDTH, BLOCK_N):
+                columns = start + offsets
+                mask = (rows < num_rows) & (columns < WIDTH)
+                tiles = _load_tiles(operands, rows, columns, mask)
+                gain = _load_gain(weight, weight_offset, scale, columns, WIDTH)
+                terms = _store_dz((dx, dresidual), rows * WIDTH + columns, tiles, gain, stats, mask)
+                if dw_partials is not None:
+                    partial = dw_partials + pid * WIDTH + columns
+                    updated = load_float(partial, columns < WIDTH) + scale * tl.sum(terms, axis=0, keep_dims=True)
                     # Several threads may hold one column, and all must read it before one writes it.
                     tl.debug_barrier()
-                    tl.store(share, added, mask=columns < WIDTH)
+                    tl.store(partial, updated, mask=columns < WIDTH)
                     tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["num_partials"])
+def rms_norm_reduce_dw_kernel(
+    dw_partials: tl.tensor,
+    dw: tl.tensor,
+    num_partials: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    wait_for_inputs(USE_PDL)
+    for first_row in range(0, num_partials, BLOCK_M):
+        rows = first_row + tl.arange(0, BLOCK_M).to(tl.int64)[:, None]
+        pointers = dw_partials + rows * WIDTH + columns[None, :]
+        acc += load_float(pointers, (rows < num_partials) & (columns[None, :] < WIDTH))
+    store_float(dw + columns, tl.sum(acc, axis=0), columns < WIDTH)
 
 
 def backward(
@@ -171,34 +194,46 @@ def backward(
     weight: torch.Tensor | None,
     dy: torch.Tensor,
     dsum: torch.Tensor | None,
-    twin_dtype: torch.dtype | None,
-    wants_dw: bool,
+    dresidual_dtype: torch.dtype | None,
+    needs_dw: bool,
     eps: float,
     weight_offset: float,
     scale: float,
 ) -> list[torch.Tensor]:
-    """Returns dz in dy's dtype; then dz in `twin_dtype`, if there is one; then dw, if it is wanted."""
+    """Returns dx; then the same values in `dresidual_dtype`, if that is given; then dw, if it is needed."""
     width, target = x.shape[-1], target_of(x.device)
-    row_count = x.numel() // max(width, 1)
+    num_rows = x.numel() // max(width, 1)
     bytes_per_column = sum(each.element_size() for each in (x, residual, dy, dsum) if each is not None)
-    block, rows, warps, per_sm, stages = plan(width, bytes_per_column, target)
-    programs = min(ceil_div(row_count, rows), target.num_sms * per_sm)
-    dz = new_output(dy, x.shape)
-    dz_twin = None if twin_dtype is None else new_output(dy, x.shape, twin_dtype)
-    shares = new_output(x, (programs, width), torch.float32) if wants_dw else None
-    if shares is not None and width > block:
-        shares.zero_()
+    block_m, block_n, num_warps, num_stages, programs_per_sm = config(width, bytes_per_column, target)
+    programs = min(ceil_div(num_rows, block_m), target.num_sms * programs_per_sm)
+    dx = new_output(dy, x.shape)
+    dresidual = None if dresidual_dtype is None else new_output(dy, x.shape, dresidual_dtype)
+    dw_partials = new_output(x, (programs, width), torch.float32) if needs_dw else None
+    if dw_partials is not None and width > block_n:
+        dw_partials.zero_()
     if programs:
         x, x_stride = as_rows(x)
         residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
         dy, dsum = dy.reshape(-1, width), None if dsum is None else dsum.reshape(-1, width)
-        (dy_stride, dy_step), (dsum_stride, dsum_step) = dy.stride(), (0, 0) if dsum is None else dsum.stride()
+        dy_strides, dsum_strides = dy.stride(), (0, 0) if dsum is None else dsum.stride()
         launch(
-            rms_norm_backward, programs,
-            x, residual, None if weight is None else weight.contiguous(), dy, dsum, dz, dz_twin, shares,
-            row_count, x_stride, residual_stride, dy_stride, dy_step, dsum_stride, dsum_step, eps, weight_offset, scale,
-            WIDTH=width, ALIGN=math.gcd(8, x_stride, residual_stride, dy_stride, dsum_stride),
-            BLOCK=block, ROWS=rows, STAGES=stages, num_warps=warps, **with_pdl(x.device),
+            rms_norm_backward_kernel, programs,
+            x, residual, None if weight is None else weight.contiguous(), dy, dsum, dx, dresidual, dw_partials,
+            num_rows, x_stride, residual_stride, *dy_strides, *dsum_strides, eps, weight_offset, scale,
+            WIDTH=width, ALIGN=math.gcd(8, x_stride, residual_stride, dy_strides[0], dsum_strides[0]),
+            BLOCK_M=block_m, BLOCK_N=block_n, NUM_STAGES=num_stages, num_warps=num_warps, **with_pdl(x.device),
         )  # fmt: skip
-    outputs = [dz] if dz_twin is None else [dz, dz_twin]
-    return outputs if shares is None or weight is None else [*outputs, sum_shares(shares, weight.dtype)]
+    outputs = [dx] if dresidual is None else [dx, dresidual]
+    return outputs if dw_partials is None or weight is None else [*outputs, _reduce_dw(dw_partials, weight.dtype)]
+
+
+def _reduce_dw(dw_partials: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    (num_partials, width), device = dw_partials.shape, dw_partials.device
+    dw = new_output(dw_partials, (width,), dtype)
+    # About a program for each SM, with many partial sums in flight at once.
+    block_n = clamp(next_power_of_two(width // target_of(device).num_sms), 16, 1024)
+    launch(
+        rms_norm_reduce_dw_kernel, ceil_div(width, block_n), dw_partials, dw, num_partials,
+        WIDTH=width, BLOCK_M=8192 // block_n, BLOCK_N=block_n, num_warps=8, **with_pdl(device),
+    )  # fmt: skip
+    return dw

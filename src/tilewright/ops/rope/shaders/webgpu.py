@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright.errors import UnsupportedError
 from tilewright.ops.norm.contract import Norm
-from tilewright.ops.rope.contract import SLOT_FAULTS, Cache, norm_weights, query_heads
+from tilewright.ops.rope.contract import SLOT_FAULTS, KVCache, norm_weights, query_heads
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
@@ -16,18 +16,18 @@ from tilewright.spec import ceil_div
 _SHADER = Path(__file__).with_name("rope.wgsl")
 # One workgroup holds a whole head in its registers.
 _MAX_DIM = 2048
-_MOST_THREADS = 256
+_MAX_THREADS = 256
 
 
-class Plan(NamedTuple):
-    heads: int  # per workgroup
+class Config(NamedTuple):
+    block_h: int  # heads in a workgroup
 
 
 @launch_rule("webgpu.rope")
-def plan(team: int, all_heads: int) -> Plan:
-    """As few workgroups a token as will do, with its heads dealt out evenly."""
-    groups = ceil_div(all_heads, _MOST_THREADS // team)
-    return Plan(heads=ceil_div(all_heads, groups))
+def config(threads_per_head: int, all_heads: int) -> Config:
+    """As few workgroups a token as will do, with its heads spread evenly over them."""
+    groups = ceil_div(all_heads, _MAX_THREADS // threads_per_head)
+    return Config(block_h=ceil_div(all_heads, groups))
 
 
 class _Rotation(NamedTuple):
@@ -44,7 +44,7 @@ def rotate(x: Array, positions: Array, inv_freq: Array, interleaved: bool, scale
 
 
 def write(k: Array, v: Array, k_cache: Array, v_cache: Array, positions: Array, block_table: Array | None) -> None:
-    cache = Cache(k_cache, v_cache, block_table)
+    cache = KVCache(k_cache, v_cache, block_table)
     cache.require_separate("write_kv", k=k, v=v, positions=positions)
     _launch("write_kv", {"k": k, "v": v}, positions, _Rotation(), None, cache)
 
@@ -61,7 +61,7 @@ def rotate_and_write(
     interleaved: bool,
     scale: float,
 ) -> Array:
-    op, cache = "rope_and_cache", Cache(k_cache, v_cache, block_table)
+    op, cache = "rope_and_cache", KVCache(k_cache, v_cache, block_table)
     cache.require_separate(op, qkv=qkv, positions=positions, inv_freq=inv_freq, **norm_weights(q_norm, k_norm))
     q = new_output(qkv, (*qkv.shape[:2], query_heads(qkv, k_cache), k_cache.shape[3]))
     _launch(op, {"x": qkv}, positions, _Rotation(inv_freq, interleaved, scale), q, cache, q_norm, k_norm)
@@ -74,7 +74,7 @@ def _launch(
     positions: Array,
     rotation: _Rotation,
     q_out: Array | None,
-    cache: Cache | None,
+    cache: KVCache | None,
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
 ) -> None:
@@ -86,11 +86,11 @@ def _launch(
         raise UnsupportedError(f"{op}: WebGPU's limit is {_MAX_DIM} channels in a head, got {dim}")
     inv_freq, interleaved, scale = rotation
     pairs = 0 if inv_freq is None else inv_freq.size
-    # A thread turns eight pairs, or passes sixteen channels through.
-    team = ceil_div(pairs, 8) + ceil_div(dim - 2 * pairs, 16)
-    (heads,) = plan(team, q_heads + 2 * kv_heads)
-    groups_per_token = ceil_div(q_heads + 2 * kv_heads, heads)
-    # Runs start at multiples of eight from each boundary in a head, so they are aligned if all the boundaries are.
+    # A thread rotates eight pairs, or passes sixteen channels through.
+    threads_per_head = ceil_div(pairs, 8) + ceil_div(dim - 2 * pairs, 16)
+    (block_h,) = config(threads_per_head, q_heads + 2 * kv_heads)
+    groups_per_token = ceil_div(q_heads + 2 * kv_heads, block_h)
+    # Chunks start at multiples of eight from each boundary in a head, so they are aligned if all the boundaries are.
     boundary = math.gcd(dim, 2 * pairs if interleaved else pairs)
 
     inputs: dict[str, Array | None] = {"x": None, **sources}
@@ -104,8 +104,8 @@ def _launch(
         outputs |= {"k_cache": cache.keys, "v_cache": cache.values}
         params["capacity"] = min(cache.capacity, 2**31)
         if cache.block_table is not None:
-            pool, page_size = cache.keys.shape[:2]
-            params |= {"pool": pool, "page_size": page_size, "pages": cache.block_table.shape[1]}
+            num_pages, page_size = cache.keys.shape[:2]
+            params |= {"num_pages": num_pages, "page_size": page_size, "pages": cache.block_table.shape[1]}
     launch(
         _SHADER,
         batch * length * groups_per_token,
@@ -113,8 +113,8 @@ def _launch(
         | {"positions": positions, "inv_freq": inv_freq, "block_table": cache.block_table if cache else None},
         writes={name: Operand(array, 8, boundary) for name, array in outputs.items()},
         constants={
-            "THREADS": heads * team,
-            "TEAM": team,
+            "THREADS": block_h * threads_per_head,
+            "THREADS_PER_HEAD": threads_per_head,
             "GROUPS_PER_TOKEN": groups_per_token,
             "Q_HEADS": q_heads,
             "KV_HEADS": kv_heads,

@@ -11,12 +11,12 @@ def _rope_and_cache(qkv: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, ke
 
     kv_heads, dim = keys.shape[2:]
     heads = qkv.unflatten(-1, (-1, dim))
-    turning = heads[:, :, :-kv_heads]
-    a, b = turning.chunk(2, dim=-1)
-    turned = turning * cos + torch.cat([-b, a], dim=-1) * sin
-    keys.index_copy_(1, positions, turned[:, :, -kv_heads:])
+    qk = heads[:, :, :-kv_heads]
+    a, b = qk.chunk(2, dim=-1)
+    rotated = qk * cos + torch.cat([-b, a], dim=-1) * sin
+    keys.index_copy_(1, positions, rotated[:, :, -kv_heads:])
     values.index_copy_(1, positions, heads[:, :, -kv_heads:])
-    return turned[:, :, :-kv_heads]
+    return rotated[:, :, :-kv_heads]
 
 
 def _with_tables(

@@ -7,7 +7,7 @@ import torch
 from tilewright.errors import UnsupportedError
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope.contract import query_heads
-from tilewright.ops.rope.triton import ops as triton_ops
+from tilewright.ops.rope.triton import kernel
 from tilewright.runtime.triton.binding import bind
 
 _CACHES = ("k_cache", "v_cache")
@@ -28,9 +28,9 @@ def _fake_query(qkv: torch.Tensor, _positions: object, _inv_freq: object, k_cach
     return qkv.new_empty((*qkv.shape[:2], query_heads(qkv, k_cache), k_cache.shape[3]))
 
 
-_rotate = bind("rope", triton_ops.rotate, fake=lambda x, *_: x.new_empty(x.shape), save=_save, backward=_gradients)
-_rotate_and_write = bind("rope_and_cache", triton_ops.rotate_and_write, fake=_fake_query, mutates=_CACHES)
-write = bind("write_kv", triton_ops.write, fake=lambda *_: None, mutates=_CACHES)
+_rotate = bind("rope", kernel.rotate, fake=lambda x, *_: x.new_empty(x.shape), save=_save, backward=_gradients)
+_rotate_and_write = bind("rope_and_cache", kernel.rotate_and_write, fake=_fake_query, mutates=_CACHES)
+write = bind("write_kv", kernel.write, fake=lambda *_: None, mutates=_CACHES)
 
 
 def rotate(
