@@ -68,5 +68,5 @@ def inverse_temperature(temperature: float) -> float:
     return min(max(1 / temperature, 1e-37), 1e38)
 
 
-def least_gap(min_p: float) -> float:
+def min_gap(min_p: float) -> float:
     return math.log(min_p) if min_p > 0 else LOWEST_GAP

@@ -1,7 +1,7 @@
 """Sampling in plain array code.
 
-The token with the largest `gap + noise` wins, where `gap = (logit - largest logit) / temperature` and the noise is
-Gumbel's. That draws from the softmax. The noise is a hash of the state, the row and the token.
+The Gumbel-max trick draws from the softmax: the token with the largest `gap + noise` wins, where
+`gap = (logit - largest logit) / temperature`. The noise is a hash of the state, the row and the token.
 """
 
 import math
@@ -34,14 +34,14 @@ def sample(
 
 
 def greedy(logits: Tensor) -> Tensor:
-    _, _, is_top = _ranked(logits)
-    return _largest(cast(is_top, "int32"), logits)
+    _, _, is_max = _ranked(logits)
+    return _argmax(cast(is_max, "int32"), logits)
 
 
 def draw(logits: Tensor, state: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
     gaps = filtered_gaps(logits, temperature, top_k, top_p, min_p)
     words = cast(state, "int64") & _WORD
-    tokens = _largest(gaps + _gumbel(_random_bits(words, *gaps.shape), dtype_of(gaps)), logits)
+    tokens = _argmax(gaps + _gumbel(_random_bits(words, *gaps.shape), dtype_of(gaps)), logits)
     low = words[..., 2:3] + 1
     state[..., 2:3] = cast(low, "int32")
     state[..., 3:4] = cast(words[..., 3:4] + (low >> 32), "int32")
@@ -51,18 +51,18 @@ def draw(logits: Tensor, state: Tensor, temperature: float, top_k: int, top_p: f
 def filtered_gaps(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
     """The gaps as `(rows, vocab)`, with -inf for each token that a filter drops."""
     xp = namespace(logits)
-    values, top, is_top = _ranked(logits)
+    values, row_max, is_max = _ranked(logits)
 
     def gaps_of(x: Tensor) -> Tensor:
-        # An infinite top leaves every other token an infinite way behind.
-        is_finite = xp.isfinite(top)
-        behind = xp.where(is_finite, x, -math.inf) - xp.where(is_finite, top, 0.0)
+        # An infinite maximum leaves every other token an infinite way behind.
+        is_finite = xp.isfinite(row_max)
+        behind = xp.where(is_finite, x, -math.inf) - xp.where(is_finite, row_max, 0.0)
         gaps = behind * contract.inverse_temperature(temperature)
         return xp.where(gaps > LOWEST_GAP, gaps, LOWEST_GAP)
 
-    threshold = xp.full_like(top, -math.inf)
+    threshold = xp.full_like(row_max, -math.inf)
     with np.errstate(over="ignore", under="ignore") if isinstance(values, np.ndarray) else nullcontext():
-        gaps = xp.where(is_top, 0.0, gaps_of(values))
+        gaps = xp.where(is_max, 0.0, gaps_of(values))
         if top_k or top_p < 1:
             ascending = xp.sort(values, axis=-1, stable=False)
             if top_k:
@@ -71,8 +71,8 @@ def filtered_gaps(logits: Tensor, temperature: float, top_k: int, top_p: float, 
                 masses = xp.where(ascending >= threshold, xp.exp(gaps_of(ascending)), 0.0)
                 tails = xp.cumulative_sum(masses, axis=-1)
                 in_nucleus = tails > (1 - top_p) * tails[:, -1:]
-                threshold = xp.min(xp.where(in_nucleus, ascending, top), axis=-1, keepdims=True)
-    return xp.where((values >= threshold) & (gaps >= contract.least_gap(min_p)), gaps, -math.inf)
+                threshold = xp.min(xp.where(in_nucleus, ascending, row_max), axis=-1, keepdims=True)
+    return xp.where((values >= threshold) & (gaps >= contract.min_gap(min_p)), gaps, -math.inf)
 
 
 def _ranked(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,11 +81,11 @@ def _ranked(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     (rows,) = widened(xp.reshape(logits, (math.prod(logits.shape[:-1]), logits.shape[-1])))
     is_nan = xp.isnan(rows)
     values = xp.where(is_nan, -math.inf, rows)
-    top = xp.max(values, axis=-1, keepdims=True)
-    return values, top, (rows == top) | xp.all(is_nan, axis=-1, keepdims=True)
+    row_max = xp.max(values, axis=-1, keepdims=True)
+    return values, row_max, (rows == row_max) | xp.all(is_nan, axis=-1, keepdims=True)
 
 
-def _largest(scores: Tensor, logits: Tensor) -> Tensor:
+def _argmax(scores: Tensor, logits: Tensor) -> Tensor:
     xp = namespace(scores)
     return xp.reshape(cast(xp.argmax(scores, axis=-1), "int32"), tuple(logits.shape[:-1]))
 

@@ -1,8 +1,8 @@
-// The largest gap + noise among the kept tokens in each part of a row, and its column. That draws from the softmax.
+// The largest gap + noise among the kept tokens in each split of a row, and its column: the Gumbel-max trick.
 //
-// The noise is Gumbel's, from a hash of the state, the row and the token, as the reference defines it.
+// The noise comes from a hash of the state, the row and the token, as the reference defines it.
 #include "filters.wgsl"
-#from "part.wgsl" import each_key
+#from "split.wgsl" import each_key
 
 fn mix_bits(word: u32) -> u32 {
     var x = (word ^ (word >> 16u)) * FIRST_MULTIPLIER;
@@ -10,15 +10,15 @@ fn mix_bits(word: u32) -> u32 {
     return x ^ (x >> 15u);
 }
 
-fn absorb(stream: vec2u, word: u32) -> vec2u {
-    let a = mix_bits(stream.x + word + INCREMENT);
-    let b = mix_bits(stream.y ^ a);
+fn absorb(seed: vec2u, word: u32) -> vec2u {
+    let a = mix_bits(seed.x + word + INCREMENT);
+    let b = mix_bits(seed.y ^ a);
     return vec2u(a + b, b);
 }
 
 // -log(-log(1 - u)). Winners have a tiny u, whose digits the series keeps.
-fn gumbel(stream: vec2u, column: u32) -> f32 {
-    let bits = mix_bits(mix_bits(column + stream.x) ^ stream.y);
+fn gumbel(seed: vec2u, column: u32) -> f32 {
+    let bits = mix_bits(mix_bits(column + seed.x) ^ seed.y);
     let u = (f32(bits) + 0.5) * (1.0 / 4294967296.0);
     let rest = (f32(~bits) + 0.5) * (1.0 / 4294967296.0);
     let series = u * (1.0 + u * (1.0 / 2.0 + u * (1.0 / 3.0 + u * (1.0 / 4.0 + u * (1.0 / 5.0 + u * (1.0 / 6.0))))));
@@ -26,7 +26,7 @@ fn gumbel(stream: vec2u, column: u32) -> f32 {
 }
 
 // The two words that key this call's noise in one row. A row with a state of its own is that state's first.
-fn stream_of(row: u32) -> vec2u {
+fn row_seed(row: u32) -> vec2u {
     let at = row * params.state_stride;
     let seeded = absorb(vec2u(state_load(at), state_load(at + 1u)), 0u);
     let counted = absorb(absorb(seeded, state_load(at + 2u)), state_load(at + 3u));
@@ -34,20 +34,20 @@ fn stream_of(row: u32) -> vec2u {
 }
 
 fn run(group: u32, thread: u32) {
-    let row = group / PARTS;
-    let stream = stream_of(row);
-    let top = top_key(row, thread);
-    let threshold = min(max(threshold_by_count(row, thread), threshold_by_mass(row, thread)), top);
+    let row = group / SPLITS;
+    let seed = row_seed(row);
+    let max_key = row_max_key(row, thread);
+    let threshold = min(max(threshold_by_count(row, thread), threshold_by_mass(row, thread)), max_key);
 
-    var best = NO_CANDIDATE;
+    var best = NO_TOKEN;
 #call each_key()
-    let gap = gap_of(key, top);
-    if key >= threshold && gap >= params.least_gap {
-        best = better(best, Candidate(key_of(gap + gumbel(stream, column)), column));
+    let gap = gap_of(key, max_key);
+    if key >= threshold && gap >= params.min_gap {
+        best = better(best, Token(key_of(gap + gumbel(seed, column)), column));
     }
 #endcall
     best = best_in_workgroup(best, thread);
     if thread < 2u {
-        winners_store(2u * group + thread, best[thread]);
+        draws_store(2u * group + thread, best[thread]);
     }
 }

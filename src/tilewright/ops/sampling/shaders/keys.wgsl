@@ -1,17 +1,17 @@
 // Floats as u32 keys of the same order, in which NaN is 0 and both zeros are equal.
 //
-// A row has PARTS candidates, one from each workgroup that read a part of it. Each is stored as two words.
+// A workgroup reads one of a row's SPLITS, and stores its best token as two words.
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("largest", "u32", "max") }}
 
 // x is a key, and y its column.
-alias Candidate = vec2u;
+alias Token = vec2u;
 
 const SIGN_BIT = 0x80000000u;
 const NAN_KEY = 0u;
 const ZERO_KEY = 0x80000000u;
 const INFINITY_BITS = 0x7f800000u;
-const NO_CANDIDATE = Candidate(NAN_KEY, 0xffffffffu);
+const NO_TOKEN = Token(NAN_KEY, 0xffffffffu);
 
 fn key_of(value: f32) -> u32 {
     let bits = bitcast<u32>(value);
@@ -29,12 +29,12 @@ fn value_of(key: u32) -> f32 {
 }
 
 // Ties go to the lower column.
-fn better(a: Candidate, b: Candidate) -> Candidate {
+fn better(a: Token, b: Token) -> Token {
     return select(a, b, b.x > a.x || (b.x == a.x && b.y < a.y));
 }
 
 // The least column is the largest of their complements, so one kind of reduction serves both.
-fn best_in_workgroup(candidate: Candidate, thread: u32) -> Candidate {
-    let key = largest(candidate.x, thread);
-    return Candidate(key, ~largest(select(0u, ~candidate.y, candidate.x == key), thread));
+fn best_in_workgroup(token: Token, thread: u32) -> Token {
+    let key = largest(token.x, thread);
+    return Token(key, ~largest(select(0u, ~token.y, token.x == key), thread));
 }

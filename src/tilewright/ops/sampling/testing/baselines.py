@@ -16,10 +16,10 @@ def nucleus(logits: Tensor, temperature: float, top_p: float, top_k: int = 0, **
 
     def run() -> Tensor:
         ordered, tokens = logits.topk(top_k) if top_k else logits.sort(descending=True)
-        shares = (ordered / temperature).softmax(-1)
+        probabilities = (ordered / temperature).softmax(-1)
         # A race of exponentials, because torch.multinomial's checks cost more launches.
-        scores = shares / torch.empty_like(shares).exponential_()
-        scores = scores.masked_fill(shares.cumsum(-1) - shares >= top_p, -math.inf)
+        scores = probabilities / torch.empty_like(probabilities).exponential_()
+        scores = scores.masked_fill(probabilities.cumsum(-1) - probabilities >= top_p, -math.inf)
         return tokens.gather(-1, scores.argmax(-1, keepdim=True))
 
     return run

@@ -23,7 +23,7 @@ def _both(name: str, logits: Data, **settings: Any) -> list[Case]:
     return [_draw(f"filtered, {name}", logits, _FILTERS, **settings), _greedy(name, logits, **settings)]
 
 
-def _spoil(rows: np.ndarray) -> None:
+def _non_finite(rows: np.ndarray) -> None:
     rows[0] = np.nan
     rows[1] = -np.inf
     rows[1, :5] = np.nan
@@ -34,14 +34,19 @@ def _spoil(rows: np.ndarray) -> None:
 
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "expanded")
 _LOGITS = normal((3, 200), "bfloat16")
-_SPLIT = {"triton.sample.block": 64, "triton.sample.parts": 3, "webgpu.sample.threads": 32, "webgpu.sample.parts": 3}
+_SPLIT = {
+    "triton.sample.block": 64,
+    "triton.sample.max_splits": 3,
+    "webgpu.sample.threads": 32,
+    "webgpu.sample.max_splits": 3,
+}
 _NO_SUBGROUPS = {**_SPLIT, "webgpu.device.subgroups": False}
-_UNLISTED = {"triton.shortlist.enabled": False}
-_FEW_LANES = {f"triton.shortlist.{field}": 32 for field in ("lanes", "tile_lanes", "sifted", "held")}
-_NO_ROOM = {**_FEW_LANES, "triton.shortlist.room": 32}
-_FEW_HELD = {"triton.shortlist.held": 32, "triton.shortlist.room": 256}
-_FEW_TRIALS = {"triton.sample.block": 64, "triton.nucleus.trials": 2}
-_ODD_DIGITS = {**_UNLISTED, "triton.sample.digit_bits": 5, "webgpu.sample.digit_bits": 3}
+_RADIX_SELECT = {"triton.top_k.enabled": False}
+_FEW_BUCKETS = {f"triton.top_k.{field}": 32 for field in ("buckets", "block_buckets", "block_filter", "resident")}
+_LOW_CAPACITY = {**_FEW_BUCKETS, "triton.top_k.capacity": 32}
+_FEW_RESIDENT = {"triton.top_k.resident": 32, "triton.top_k.capacity": 256}
+_FEW_ROUNDS = {"triton.sample.block": 64, "triton.top_p.rounds": 2}
+_ODD_DIGITS = {**_RADIX_SELECT, "triton.sample.radix_bits": 5, "webgpu.sample.radix_bits": 3}
 _TIED = normal((2, 700), "float16").with_value((slice(None), [300, 301, 650]), 9)
 _MANY_TIES = integers((2, 250), -1, 1, "bfloat16").with_value((slice(None), [5, 37]), 1)
 _ODD_ENDS = normal((3, 75), "bfloat16").with_value(([0, 1, 2], [74, 0, 74]), 9)
@@ -70,21 +75,21 @@ CASES = [
     _draw("padded logits", normal((2, 200), "bfloat16", 1.0, "padded"), {"top_p": 0.5}),
     *_both("one row with no axis", normal((200,), "bfloat16")),
     *_both("no rows", normal((2, 0, 50))),
-    *(_greedy(f"NaN and infinities in {dtype}", normal((5, 45), dtype).edited(_spoil)) for dtype in KERNEL_FLOATS),
-    _draw("NaN and infinities", normal((5, 45), "float16").edited(_spoil), {}),
-    _draw("filtered, NaN and infinities", normal((5, 45), "bfloat16").edited(_spoil), _FILTERS),
+    *(_greedy(f"NaN and infinities in {dtype}", normal((5, 45), dtype).edited(_non_finite)) for dtype in KERNEL_FLOATS),
+    _draw("NaN and infinities", normal((5, 45), "float16").edited(_non_finite), {}),
+    _draw("filtered, NaN and infinities", normal((5, 45), "bfloat16").edited(_non_finite), _FILTERS),
     _draw("logits that span float32", given([[-3e38, 3e38, 0, 3e38]] * 3, "float32"), {"temperature": 0.1}),
     _greedy("ties", _TIED, force=_SPLIT),
-    _draw("a shortlist of several steps", normal((2, 601), "bfloat16"), _FILTERS | {"top_k": 5}, force=_FEW_LANES),
-    _draw("ties that lengthen the shortlist", _MANY_TIES, {"top_k": 3, "top_p": 0.5}, force=_FEW_LANES),
-    _draw("ties that outgrow the shortlist", _MANY_TIES, {"top_k": 3, "top_p": 0.5}, force=_NO_ROOM),
-    _draw("ties that are read again in wider steps", _MANY_TIES, {"top_k": 3, "top_p": 0.5}, force=_FEW_HELD),
-    _draw("more trials than launches", normal((2, 100), "float32", 0.1), {"top_p": 0.05}, force=_FEW_TRIALS),
-    _greedy("peaks at the ends of odd rows", _ODD_ENDS, force=_SPLIT),
-    _draw("fewer tokens left than top_k", _MASKED, {"top_k": 9}, force=_FEW_LANES),
-    _draw("filtered, with no shortlist", normal((5, 45), "bfloat16").edited(_spoil), _FILTERS, force=_UNLISTED),
+    _draw("candidates in several steps", normal((2, 601), "bfloat16"), _FILTERS | {"top_k": 5}, force=_FEW_BUCKETS),
+    _draw("ties that add candidates", _MANY_TIES, {"top_k": 3, "top_p": 0.5}, force=_FEW_BUCKETS),
+    _draw("ties that overflow the candidates", _MANY_TIES, {"top_k": 3, "top_p": 0.5}, force=_LOW_CAPACITY),
+    _draw("ties that are read again in wider steps", _MANY_TIES, {"top_k": 3, "top_p": 0.5}, force=_FEW_RESIDENT),
+    _draw("more rounds than launches", normal((2, 100), "float32", 0.1), {"top_p": 0.05}, force=_FEW_ROUNDS),
+    _greedy("maxima at the ends of odd rows", _ODD_ENDS, force=_SPLIT),
+    _draw("fewer tokens left than top_k", _MASKED, {"top_k": 9}, force=_FEW_BUCKETS),
+    _draw("filtered, by radix select", normal((5, 45), "bfloat16").edited(_non_finite), _FILTERS, force=_RADIX_SELECT),
     _greedy("zeros of both signs", _ZEROS),
-    _draw("several blocks in a part", normal((1, 601), "bfloat16"), {"top_p": 0.5}, force=_SPLIT),
+    _draw("several blocks in a split", normal((1, 601), "bfloat16"), {"top_p": 0.5}, force=_SPLIT),
     _draw("digits that do not divide the key", _LOGITS, {"top_k": 3}, force=_ODD_DIGITS, compiled=True),
     _draw("no subgroups", normal((1, 601), "bfloat16"), {"top_p": 0.5}, force=_NO_SUBGROUPS),
     _greedy("no subgroups", _TIED, force=_NO_SUBGROUPS),

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.sampling.triton import sample as triton_sample
+from tilewright.ops.sampling.triton import sample
 from tilewright.runtime.triton.binding import bind
 
 
@@ -12,8 +12,8 @@ def _fake_tokens(logits: torch.Tensor, *_: Any) -> torch.Tensor:
     return logits.new_empty(logits.shape[:-1], dtype=torch.int32)
 
 
-_greedy = bind("sample_greedy", triton_sample.greedy, fake=_fake_tokens)
-_draw = bind("sample", triton_sample.draw, fake=_fake_tokens, mutates=("state",))
+_greedy = bind("sample_greedy", sample.greedy, fake=_fake_tokens)
+_draw = bind("sample", sample.draw, fake=_fake_tokens, mutates=("state",))
 
 
 def greedy(logits: torch.Tensor) -> torch.Tensor:

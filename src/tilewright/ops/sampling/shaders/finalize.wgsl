@@ -1,12 +1,12 @@
-// A row's token is the best of its parts' candidates. The counter advances here, where nothing else reads it.
+// A row's token is the best over its splits. The counter advances here, where nothing else reads it.
 #include "keys.wgsl"
 
 fn run(group: u32, thread: u32) {
     if group < params.rows {
-        var best = NO_CANDIDATE;
-        for (var part = thread; part < PARTS; part += THREADS) {
-            let at = 2u * (group * PARTS + part);
-            best = better(best, Candidate(winners_load(at), winners_load(at + 1u)));
+        var best = NO_TOKEN;
+        for (var split = thread; split < SPLITS; split += THREADS) {
+            let at = 2u * (group * SPLITS + split);
+            best = better(best, Token(draws_load(at), draws_load(at + 1u)));
         }
         best = best_in_workgroup(best, thread);
         if thread == 0u {
