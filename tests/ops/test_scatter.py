@@ -32,7 +32,7 @@ def short_chunks(device):
     """Settings under which a few dozen rows reach both levels of carries, and several merges."""
     if device == "webgpu":
         return {"webgpu.segments.chunk": 4, "webgpu.segments.block": 8}
-    carried = {"triton.segments.chunk": 4, "triton.scatter_few.most": 0, "triton.scatter_narrow.most": 0}
+    carried = {"triton.segments.chunk": 4, "triton.scatter_few.max_indices": 0, "triton.scatter_narrow.max_indices": 0}
     return {} if device == "cpu" else carried
 
 
@@ -58,23 +58,23 @@ def test_the_last_duplicate_wins_whole(device, width):
 
 
 @pytest.mark.parametrize("stale", [2, 3, 4, 2**31 - 1, -1])
-def test_an_election_ignores_what_its_scratch_held(place, stale):
+def test_last_writer_resolution_ignores_what_its_scratch_held(place, stale):
     """Position 2 is row 0's last source, 3 is another row's, and 4 is past the end."""
     src, idx = torch.arange(4.0, device=place)[:, None], torch.tensor([0, 1, 0, 1, 0], device=place)[:4]
     scratch = outputs_from(lambda shape, _: torch.full(shape, stale, dtype=torch.int32, device=place))
-    with forced({"triton.scatter_few.most": 0}), scratch:
+    with forced({"triton.scatter_few.max_indices": 0}), scratch:
         assert tw.scatter_copy_rows(src, idx, src.new_zeros(2, 1)).tolist() == [[2], [3]]
 
 
-def test_a_strided_source_is_copied_before_the_election(place):
-    """The kernel after the election loads before it waits, so it could miss the stores of a copy made in between."""
+def test_a_strided_source_is_copied_before_last_writers_are_resolved(place):
+    """The copy kernel loads before it waits, so it could miss the stores of a copy made in between."""
     src, idx, launches = torch.ones(4, 3, device=place).T, torch.tensor([0, 1, 0], device=place), []
 
     def note(kernel, args, constants):
         launches.append(dict(zip(kernel.arg_names, args, strict=False)) | constants)
         src.zero_()
 
-    with forced({"triton.scatter_few.most": 0}), intercepted(note):
+    with forced({"triton.scatter_few.max_indices": 0}), intercepted(note):
         tw.scatter_copy_rows(src, idx, src.new_zeros(2, 4))
     _, copy = launches
     assert copy["EARLY"]
@@ -84,7 +84,7 @@ def test_a_strided_source_is_copied_before_the_election(place):
 def test_a_thousand_bfloat16_ones_make_a_thousand(device):
     src, idx = tw.asarray(np.ones((1000, 8)), "bfloat16", device=device), tw.zeros(1000, "int32", device=device)
     # A program for each source row would take the interpreter long.
-    with forced({"triton.scatter_few.most": 0} if device == "interpreter" else {}):
+    with forced({"triton.scatter_few.max_indices": 0} if device == "interpreter" else {}):
         dst = tw.scatter_add_rows(src, idx, tw.zeros((1, 8), "bfloat16", device=device))
     assert tw.to_numpy(dst).tolist() == [[1000] * 8]
 
@@ -218,7 +218,7 @@ def test_the_last_row_of_a_table_past_32_bit_offsets(place, scatter, bits):
 def test_a_table_of_more_than_2_to_the_31_rows(place):
     dst = torch.empty(2**31 + 2, 1, dtype=torch.float16, device=place)
     dst[:2], dst[-2:] = 0, 0
-    for force in ({}, {"triton.scatter_few.most": 0}):
+    for force in ({}, {"triton.scatter_few.max_indices": 0}):
         with forced(force):
             tw.scatter_add_rows(dst.new_ones(3, 1), torch.tensor([2**31 + 1, 1, 2**31 + 1], device=place), dst)
     assert (dst[:2].tolist(), dst[-2:].tolist()) == ([[0], [2]], [[0], [4]])
@@ -263,7 +263,7 @@ def test_no_atomic_addition_is_lost(dtype):
 
 
 @given(lengths=st.lists(st.sampled_from([0, 1, 2, 3, 4, 5, 15, 16, 17, 33]), min_size=1, max_size=5))
-def test_runs_at_any_place_in_their_chunks(device, lengths):
+def test_segments_at_any_place_in_their_chunks(device, lengths):
     rng = np.random.default_rng(0)
     idx = rng.permutation(np.repeat(np.arange(len(lengths)) - 1, lengths))
     src = rng.integers(1, 1000, (len(idx), 4)).astype(np.float32)

@@ -92,7 +92,11 @@ def test_a_row_shares_its_mean_square(home, method):
 @each_method
 @pytest.mark.parametrize(
     ("dtype", "dim", "tile"),
-    [(torch.float32, 1, {}), (torch.bfloat16, 768, {}), (torch.float16, 37, {"block": 16, "rows": 8, "warps": 4})],
+    [
+        (torch.float32, 1, {}),
+        (torch.bfloat16, 768, {}),
+        (torch.float16, 37, {"block_n": 16, "block_m": 8, "num_warps": 4}),
+    ],
 )
 def test_kernels_match_the_reference(place, method, dtype, dim, tile, monkeypatch):
     def run(device):

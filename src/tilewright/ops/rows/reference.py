@@ -32,18 +32,18 @@ def gather(table: Tensor, idx: Tensor) -> Tensor:
     table = table.dequantize() if isinstance(table, Quantized) else table
     xp = namespace(table)
     rows, width = table.shape
-    wanted = xp.reshape(idx, (-1,))
-    contract.GATHER_FAULT.raise_if(xp.any((wanted < -1) | (wanted >= rows)))
-    gathered = xp.zeros((wanted.shape[0], width), dtype=table.dtype, device=table.device)
-    present = wanted >= 0
-    gathered[present] = table[wanted[present]]
+    indices = xp.reshape(idx, (-1,))
+    contract.GATHER_FAULT.raise_if(xp.any((indices < -1) | (indices >= rows)))
+    gathered = xp.zeros((indices.shape[0], width), dtype=table.dtype, device=table.device)
+    present = indices >= 0
+    gathered[present] = table[indices[present]]
     return xp.reshape(gathered, (*idx.shape, width))
 
 
 def scatter_add(src: Tensor, idx: Tensor, dst: Tensor, row_map: Tensor | None, atomic: bool) -> None:
     contract.require_own_memory("scatter_add_rows", dst, src=src, idx=idx, row_map=row_map)
     wide = working_dtype(src, dst)
-    rows, sums = merged(cast(src, wide), idx, dst.shape[0], row_map)
+    rows, sums = coalesced(cast(src, wide), idx, dst.shape[0], row_map)
     dst[rows] = cast(cast(dst[rows], wide) + sums, dtype_of(dst))
 
 
@@ -56,7 +56,7 @@ def scatter_copy(src: Tensor, idx: Tensor, dst: Tensor, unique: bool) -> None:
     dst[keys[is_last]] = xp.reshape(src, (targets.shape[0], dst.shape[1]))[order[is_last]]
 
 
-def merged(
+def coalesced(
     src: Tensor, idx: Tensor, rows: int, row_map: Tensor | None = None, fault: Fault = contract.ADD_FAULT
 ) -> tuple[Tensor, Tensor]:
     """The distinct rows that `idx` names, ascending, and the sum of each one's source rows, in src's dtype."""
@@ -67,7 +67,7 @@ def merged(
     positions = arange(keys.shape[0], keys)
     rank = positions - xp.searchsorted(keys, keys)
     remaining = xp.searchsorted(keys, keys, side="right") - positions
-    # Pairwise within each run of equal keys: no pass writes a row twice, so the order is fixed on any device.
+    # Pairwise within each segment of equal keys: no pass writes a row twice, so the order is fixed on any device.
     step, adding = 1, positions
     while (adding := adding[(rank[adding] % (2 * step) == 0) & (remaining[adding] > step)]).shape[0]:
         sums[adding] = sums[adding] + sums[adding + step]

@@ -1,13 +1,23 @@
-"""A lookup whose derivative is a sparse tensor, on every torch device."""
+"""An embedding lookup whose gradient is a sparse tensor, on every torch device.
 
+Gradients accumulate by listing their entries one after another, so no sum is rounded. torch's own sparse addition will
+not do. On a CPU it coalesces, and refuses 16-bit values. On a GPU it coalesces once there are more entries than
+elements: in the table's dtype, and with a wait for the device.
+"""
+
+import weakref
 from typing import Any
 
 import torch
 
+from tilewright.ops._common.array_api import full_precision
 from tilewright.ops.rows import gather_rows
-from tilewright.ops.sparse_optimizer import accumulation, table_entries
+from tilewright.ops.sparse_optimizer import table_entries
 from tilewright.runtime.registry import backend_of
-from tilewright.runtime.triton.binding import bind, needs_gradient
+from tilewright.runtime.triton.binding import bind, is_traced, needs_gradient
+
+# Row numbers, `(count,)`, and their values, `(count, width)`.
+Entries = tuple[torch.Tensor, torch.Tensor]
 
 
 def lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int | None = None) -> torch.Tensor:
@@ -22,7 +32,7 @@ def lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int | None = No
 def _lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int) -> torch.Tensor:
     if not needs_gradient(weight):
         return _rows(weight, ids)
-    return _Lookup.apply(accumulation.anchor_of(weight), weight.detach(), ids, padding_idx)
+    return _Lookup.apply(_anchor_of(weight), weight.detach(), ids, padding_idx)
 
 
 class _Lookup(torch.autograd.Function):
@@ -41,7 +51,7 @@ class _Lookup(torch.autograd.Function):
             # A blank entry would have no row to name.
             ids, gradients = ids[:0], gradients[:0]
         entries = _entries(ids, gradients, ctx.rows, ctx.padding_idx)
-        return accumulation.deposit(ctx.anchor, entries), None, None, None
+        return _deposit(ctx.anchor, entries), None, None, None
 
 
 def writable_rows(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
@@ -61,6 +71,77 @@ def fake_entries(ids: torch.Tensor, gradients: torch.Tensor, *_: int) -> tuple[t
     return ids.new_empty(ids.shape, dtype=torch.int64), gradients.new_empty(gradients.shape)
 
 
+def _anchor_of(weight: torch.Tensor) -> torch.Tensor:
+    """An empty tensor that stands for `weight` in the graph, shared by all of its lookups.
+
+    A lookup takes it as an input, keeps it alive, and in its backward pass returns `_deposit(anchor, entries)`.
+    """
+    edge: Any = torch.autograd.graph.get_gradient_edge(weight)
+    key = "tilewright", edge.output_nr
+    known = edge.node.metadata.get(key)
+    if known is None and weight.is_leaf:
+        # A hook on this node, unlike one on the tensor, is not run by `torch.autograd.grad`, and dies with the graph.
+        edge.node.register_prehook(lambda gradients: _after_earlier(weight, gradients[0]))
+    anchor = None if known is None else known()
+    if anchor is None:
+        anchor = _Collect.apply(weight)
+        edge.node.metadata[key] = weakref.ref(anchor)
+    return anchor
+
+
+def _deposit(anchor: torch.Tensor, entries: Entries) -> torch.Tensor:
+    collector: Any = anchor.grad_fn
+    collector.pending.setdefault(torch._C._current_graph_task_id(), []).append(entries)
+    # With a gradient, and not None, autograd makes the collector's stream wait for this one.
+    return anchor.new_empty(0)
+
+
+class _Collect(torch.autograd.Function):
+    """Runs after every lookup of one backward pass. Passes may nest, so each has a list of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor) -> torch.Tensor:
+        ctx.rows, ctx.pending = weight.shape[0], {}
+        return weight.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> torch.Tensor:
+        return _as_sparse(ctx.pending.pop(torch._C._current_graph_task_id()), ctx.rows)
+
+
+def _after_earlier(weight: torch.Tensor, later: torch.Tensor | None) -> tuple[torch.Tensor] | None:
+    """Moves `weight.grad` to the front of the gradient that is about to be stored there."""
+    earlier = weight.grad
+    if earlier is None or later is None or not all(x.is_sparse and x.sparse_dim() == 1 for x in (earlier, later)):
+        return None
+    parts = [(x._indices()[0], x._values()) for x in (earlier, later)]
+    joined = (_as_sparse(parts, len(weight)),) if earlier._nnz() else None
+    weight.grad = None
+    return joined
+
+
+def _as_sparse(parts: list[Entries], rows: int) -> torch.Tensor:
+    indices, values = parts[0]
+    if len(parts) > 1:
+        # A CPU's autocast refuses to join 16-bit arrays of the dtype that it does not use.
+        with full_precision(values):
+            indices, values = (torch.cat(each) for each in zip(*parts, strict=True))
+    return (torch.ops.tilewright.sparse_copy.default if is_traced() else _sparse_view)(indices, values, rows)
+
+
+def _sparse_view(indices: torch.Tensor, values: torch.Tensor, rows: int) -> torch.Tensor:
+    # torch 2.11's public constructor warns of unchecked indices even when told not to check, which would wait.
+    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default(
+        1, 1, (rows, values.shape[1]), indices[None], values,
+        dtype=values.dtype, layout=torch.sparse_coo, device=values.device,
+    )  # fmt: skip
+
+
+def _sparse_copy(indices: torch.Tensor, values: torch.Tensor, rows: int) -> torch.Tensor:
+    """Inductor does not know that a sparse tensor keeps its arguments, and could reuse their memory."""
+    return _sparse_view(indices.clone(), values.clone(), rows)
+
+
 # Both hide the reference too from torch.compile, because its shapes depend on the ids.
 _rows = bind("table_rows", writable_rows, fake=lambda weight, ids: weight.new_empty((*ids.shape, weight.shape[1])))
 _entries = bind("table_gradient", _run_entries, fake=fake_entries)
@@ -68,3 +149,7 @@ _entries = bind("table_gradient", _run_entries, fake=fake_entries)
 # Dynamo refuses sparse tensors and autograd's nodes. It sees this op whole, and the stage after it traces through.
 torch.library.define("tilewright::table_lookup", "(Tensor weight, Tensor ids, SymInt padding_idx) -> Tensor")
 torch.library.impl("tilewright::table_lookup", "CompositeImplicitAutograd", _lookup)
+
+torch.library.define("tilewright::sparse_copy", "(Tensor indices, Tensor values, SymInt rows) -> Tensor")
+torch.library.impl("tilewright::sparse_copy", "CompositeExplicitAutograd", _sparse_copy)
+torch.library.register_fake("tilewright::sparse_copy", _sparse_copy)

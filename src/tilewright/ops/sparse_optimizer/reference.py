@@ -32,33 +32,33 @@ def entries(ids: Tensor, gradients: Tensor, rows: int, padding_idx: int) -> tupl
     xp = namespace(gradients)
     ids = cast(ids, "int64")
     is_kept = (ids >= 0) & (ids < rows) & (ids != padding_idx)
-    stand_in = xp.max(ids[is_kept]) if xp.any(is_kept) else max(padding_idx, 0)
+    placeholder = xp.max(ids[is_kept]) if xp.any(is_kept) else max(padding_idx, 0)
     # Adding 0 turns -0.0 into 0.0, so that no real entry is blank.
     values = xp.where(is_kept[:, None], gradients + 0.0, -0.0)
-    return xp.where(is_kept, ids, stand_in), cast(values, dtype_of(gradients))
+    return xp.where(is_kept, ids, placeholder), cast(values, dtype_of(gradients))
 
 
-def merged(ids: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+def coalesced(ids: Tensor, values: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     """The touched rows, and each one's summed gradient."""
     xp = namespace(values)
     contract.ROW_FAULT.raise_if(xp.any((ids < 0) | (ids >= rows)))
     is_real = ~xp.all((values == 0) & xp.signbit(values), axis=1)
-    return rows_reference.merged(widened(values)[0], xp.where(is_real, ids, -1), rows)
+    return rows_reference.coalesced(widened(values)[0], xp.where(is_real, ids, -1), rows)
 
 
 def squared_norm(ids: Tensor, values: Tensor, rows: int) -> Tensor:
-    _, sums = merged(ids, values, rows)
+    _, sums = coalesced(ids, values, rows)
     return namespace(sums).sum(sums * sums)
 
 
 def update(weight: Tensor, state: State, ids: Tensor, values: Tensor, settings: Update) -> None:
-    rows, gradient = merged(ids, values, weight.shape[0])
+    rows, gradient = coalesced(ids, values, weight.shape[0])
     state["step"][...] = step = int(state["step"]) + 1
     decay, change = _METHODS[settings.method](state, rows, gradient, step, settings._replace(lr=float(settings.lr)))
     moved = widened(weight[rows])[0] * decay - change
     if weight.dtype.itemsize == 2:
         noise = rounding_noise(settings.noise_key, step, rows + settings.first_row, weight.shape[1])
-        moved = rounded_at_random(cast(moved, "float32"), noise, dtype_of(weight))
+        moved = round_stochastically(cast(moved, "float32"), noise, dtype_of(weight))
     weight[rows] = cast(moved, dtype_of(weight))
 
 
@@ -101,7 +101,7 @@ def rounding_noise(key: int, step: int, rows: Tensor, width: int) -> Tensor:
     return cast(mix((row_keys[:, None] + arange(width, rows) * COLUMN_STEP) & WORD) >> 16, "int32")
 
 
-def rounded_at_random(x: Tensor, noise: Tensor, dtype: str) -> Tensor:
+def round_stochastically(x: Tensor, noise: Tensor, dtype: str) -> Tensor:
     """float32 `x`, moved to one of its two neighbours in `dtype`, with the odds that leave its mean unchanged."""
     xp = namespace(x)
     dropped = 16 if dtype == "bfloat16" else 13

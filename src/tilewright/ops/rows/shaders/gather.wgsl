@@ -1,40 +1,38 @@
 // gathered[i] = table[idx[i]], or zeros for -1. A bad index gives NaN, or the lowest integer.
 //
-// A thread moves the bits of LANES adjacent elements, 16 bytes where the width allows. A row has CHUNKS such pieces.
-// A packed table is decoded on the way. With no idx, every row is taken.
+// A thread moves the bits of LANES adjacent elements, 16 bytes where the width allows. A row has VECTORS of them.
+// A quantised table is dequantised on the way.
 #if PARTS
 #from "quant/shaders/matrix.wgsl" import matrix
 {{ matrix("table", PARTS, WIDTH) }}
 #endif
 
 fn run(group: u32, thread: u32) {
-    let chunk = group * THREADS + thread;
-    let row = chunk / CHUNKS;
+    let vector = group * THREADS + thread;
+    let row = vector / VECTORS;
     if row >= params.count {
         return;
     }
-    let column = chunk % CHUNKS * LANES;
-    let wanted = {{ "idx_load(row)" if idx else "i32(row)" }};
-    let is_present = wanted >= 0 && u32(wanted) < params.table_rows;
-    let is_bad = !is_present && wanted != -1;
+    let column = vector % VECTORS * LANES;
+    let index = idx_load(row);
+    let in_range = index >= 0 && u32(index) < params.table_rows;
+    let is_bad = !in_range && index != -1;
 #set bad_bits = {"float16": "0x7e00u", "bfloat16": "0x7fc0u", "int32": "0x80000000u"}
     let fill = vec4u(select(0u, {{ bad_bits.get(gathered.dtype if gathered.raw else none, "0x7fc00000u") }}, is_bad));
 #if WIDTH and PARTS
     var values = bitcast<vec4f>(fill);
-    if is_present {
-        values = table_at4(u32(wanted), column);
+    if in_range {
+        values = table_at4(u32(index), column);
     }
     gathered_store4(row * WIDTH + column, 4u, values);
 #elif WIDTH
     var bits = {{ "fill" if LANES == 4 else "array(fill, fill)" }};
-    if is_present {
-        bits = table_load{{ LANES }}(u32(wanted) * WIDTH + column, WIDTH - column);
+    if in_range {
+        bits = table_load{{ LANES }}(u32(index) * WIDTH + column, WIDTH - column);
     }
     gathered_store{{ LANES }}(row * WIDTH + column, WIDTH - column, bits);
 #endif
-#if idx
     if is_bad {
         flag_fault();
     }
-#endif
 }

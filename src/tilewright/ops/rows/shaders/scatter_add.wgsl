@@ -1,15 +1,15 @@
-// dst[key] += the sum of the run of sorted positions with that key, in float32 and rounded once.
+// dst[key] += the sum of the segment of sorted positions with that key, in float32 and rounded once.
 //
-// A thread takes LANES adjacent columns of one position, and works only if that is a run's first. It adds the run's
-// rows in its own chunk, the carries of the later chunks in its group, and the carries of later groups.
+// A thread takes LANES adjacent columns of one position, and works only if that is a segment's head. It adds the
+// segment's rows in its own chunk, the carries of the later chunks in its group, and the carries of later groups.
 
 fn continues(key: i32, position: u32) -> bool {
     return position < params.count && keys_load(position) == key;
 }
 
 fn run(group: u32, thread: u32) {
-    let piece = group * THREADS + thread;
-    let head = piece / CHUNKS;
+    let vector = group * THREADS + thread;
+    let head = vector / VECTORS;
     if head >= params.count {
         return;
     }
@@ -17,9 +17,9 @@ fn run(group: u32, thread: u32) {
     if key < 0 || (head > 0u && keys_load(head - 1u) == key) {
         return;
     }
-    let column = piece % CHUNKS * LANES;
+    let column = vector % VECTORS * LANES;
     let remaining = WIDTH - column;
-    let before = dst_load{{ LANES }}(u32(key) * WIDTH + column, remaining);
+    let old = dst_load{{ LANES }}(u32(key) * WIDTH + column, remaining);
     var sum = src_load{{ LANES }}(u32(order_load(head)) * WIDTH + column, remaining);
     if continues(key, head + 1u) {
         for (var at = head + 1u; at % CHUNK != 0u && continues(key, at); at++) {
@@ -32,5 +32,5 @@ fn run(group: u32, thread: u32) {
             sum += group_carries_load{{ LANES }}(at * WIDTH + column, remaining);
         }
     }
-    dst_store{{ LANES }}(u32(key) * WIDTH + column, remaining, before + sum);
+    dst_store{{ LANES }}(u32(key) * WIDTH + column, remaining, old + sum);
 }

@@ -1,5 +1,5 @@
 // Starts the stable sort of positions by their row of dst: a workgroup sorts THREADS of them, by counting.
-#include "target.wgsl"
+#include "target_row.wgsl"
 
 var<workgroup> block_keys: array<i32, THREADS>;
 

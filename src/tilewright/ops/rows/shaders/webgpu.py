@@ -1,6 +1,5 @@
 """Launches the row ops' shaders."""
 
-import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,58 +12,52 @@ from tilewright.runtime.shader.array import Array
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div
 
-_GATHER, _ELECT, _COPY, _SORT_BLOCKS, _SORT_MERGE, _CARRIES, _ADD = (
+_GATHER, _LAST_WRITER, _COPY, _SORT_BLOCKS, _SORT_MERGE, _CARRIES, _ADD = (
     Path(__file__).with_name(f"{name}.wgsl")
-    for name in ("gather", "elect", "scatter_copy", "sort_blocks", "sort_merge", "carries", "scatter_add")
+    for name in ("gather", "last_writer", "scatter_copy", "sort_blocks", "sort_merge", "carries", "scatter_add")
 )
 _THREADS = 256  # of the shaders that handle indices alone
 
 
-class Plan(NamedTuple):
+class Config(NamedTuple):
     threads: int
     lanes: int  # 4 or 8
 
 
-def _pieces(width: int, itemsize: int) -> Plan:
-    return Plan(threads=256, lanes=8 if itemsize == 2 and width % 8 == 0 else 4)
+def _config(width: int, itemsize: int) -> Config:
+    return Config(threads=256, lanes=8 if itemsize == 2 and width % 8 == 0 else 4)
 
 
-plan = launch_rule("webgpu.gather")(_pieces)
-copy_plan = launch_rule("webgpu.scatter_copy")(_pieces)
-add_plan = launch_rule("webgpu.scatter_add")(_pieces)
+gather_config = launch_rule("webgpu.gather")(_config)
+copy_config = launch_rule("webgpu.scatter_copy")(_config)
+add_config = launch_rule("webgpu.scatter_add")(_config)
 
 
-class SegmentPlan(NamedTuple):
+class SegmentConfig(NamedTuple):
     block: int  # positions that one workgroup sorts
     chunk: int
 
 
 @launch_rule("webgpu.segments")
-def segment_plan() -> SegmentPlan:
-    return SegmentPlan(block=256, chunk=32)
+def segment_config() -> SegmentConfig:
+    return SegmentConfig(block=256, chunk=32)
 
 
 def gather(table: Weight, idx: Array) -> Array:
-    return read_rows(table, idx, table.dtype)
-
-
-def read_rows(table: Weight, idx: Array | None, dtype: object) -> Array:
-    """The rows that `idx` names, or all. Only a packed table may change its dtype."""
-    *leading, width = table.shape
-    shape = leading if idx is None else idx.shape
-    gathered = new_output(stored(table), (*shape, width), dtype)
-    threads, lanes = plan(width, stored(table).dtype.itemsize)
+    table_rows, width = table.shape
+    gathered = new_output(stored(table), (*idx.shape, width), table.dtype)
+    threads, lanes = gather_config(width, stored(table).dtype.itemsize)
     reads, parts = bind("table", table, lanes)
     # Rows of no width still have their indices checked.
-    count, chunks = math.prod(shape), max(ceil_div(width, lanes), 1)
+    count, vectors = idx.size, max(ceil_div(width, lanes), 1)
     launch(
         _GATHER,
-        ceil_div(count * chunks, threads),
+        ceil_div(count * vectors, threads),
         reads={name: operand._replace(raw=True) for name, operand in reads.items()} | {"idx": idx},
         writes={"gathered": Operand(gathered, lanes, width, raw=not parts)},
-        constants={"THREADS": threads, "WIDTH": width, "LANES": lanes, "CHUNKS": chunks, "PARTS": parts},
-        params={"count": count, "table_rows": math.prod(leading)},
-        fault=None if idx is None else GATHER_FAULT,
+        constants={"THREADS": threads, "WIDTH": width, "LANES": lanes, "VECTORS": vectors, "PARTS": parts},
+        params={"count": count, "table_rows": table_rows},
+        fault=GATHER_FAULT,
     )
     return gathered
 
@@ -73,51 +66,51 @@ def scatter_copy(src: Array, idx: Array, dst: Array, unique: bool) -> None:
     require_own_memory("scatter_copy_rows", dst, src=src, idx=idx)
     require_countable(idx.size)
     table_rows, width = dst.shape
-    params, winners = {"count": idx.size, "table_rows": table_rows}, None
+    params, last_writers = {"count": idx.size, "table_rows": table_rows}, None
     if not unique:
-        winners = new_output(dst, (table_rows,), "int32")
+        last_writers = new_output(dst, (table_rows,), "int32")
         for is_first in (True, False):
             launch(
-                _ELECT,
+                _LAST_WRITER,
                 ceil_div(idx.size, _THREADS),
                 reads={"idx": idx, "row_map": None},
-                writes={"winners": Operand(winners, atomic=True)},
+                writes={"last_writers": Operand(last_writers, atomic=True)},
                 constants={"THREADS": _THREADS, "IS_FIRST": is_first},
                 params=params,
                 fault=COPY_FAULT,
             )
-    threads, lanes = copy_plan(width, dst.dtype.itemsize)
-    chunks = max(ceil_div(width, lanes), 1)
+    threads, lanes = copy_config(width, dst.dtype.itemsize)
+    vectors = max(ceil_div(width, lanes), 1)
     launch(
         _COPY,
-        ceil_div(idx.size * chunks, threads),
-        reads={"src": Operand(src, lanes, width, raw=True), "idx": idx, "row_map": None, "winners": winners},
+        ceil_div(idx.size * vectors, threads),
+        reads={"src": Operand(src, lanes, width, raw=True), "idx": idx, "row_map": None, "last_writers": last_writers},
         writes={"dst": Operand(dst, lanes, width, raw=True)},
-        constants={"THREADS": threads, "WIDTH": width, "LANES": lanes, "CHUNKS": chunks},
+        constants={"THREADS": threads, "WIDTH": width, "LANES": lanes, "VECTORS": vectors},
         params=params,
         fault=COPY_FAULT,
     )
 
 
 def scatter_add(src: Array, idx: Array, dst: Array, row_map: Array | None, atomic: bool) -> None:
-    """As in `triton_segments.py`. Core WGSL has no float atomics, so `atomic` changes nothing."""
+    """The segmented sum of `triton/segments.py`. Core WGSL has no float atomics, so `atomic` changes nothing."""
     require_own_memory("scatter_add_rows", dst, src=src, idx=idx, row_map=row_map)
     require_countable(idx.size)
     table_rows, width = dst.shape
-    block, chunk = segment_plan()
+    block, chunk = segment_config()
     keys, order = _sorted(idx, row_map, table_rows, block)
-    threads, lanes = add_plan(width, min(src.dtype.itemsize, dst.dtype.itemsize))
-    chunks = ceil_div(width, lanes)
-    constants = {"THREADS": threads, "WIDTH": width, "LANES": lanes, "CHUNKS": chunks, "CHUNK": chunk}
+    threads, lanes = add_config(width, min(src.dtype.itemsize, dst.dtype.itemsize))
+    vectors = ceil_div(width, lanes)
+    constants = {"THREADS": threads, "WIDTH": width, "LANES": lanes, "VECTORS": vectors, "CHUNK": chunk}
 
-    def carries_of(source: Operand, through: Array | None, covers: int) -> Operand:
+    def carries_of(source: Operand, source_order: Array | None, covers: int) -> Operand:
         parts = ceil_div(idx.size, chunk * covers)
         carries = Operand(new_output(dst, (parts, width), "float32"), lanes, width)
-        # No run crosses into the first part.
+        # No segment crosses into the first part.
         launch(
             _CARRIES,
-            ceil_div(parts * chunks, threads) if parts > 1 else 0,
-            reads={"source": source, "keys": keys, "order": through},
+            ceil_div(parts * vectors, threads) if parts > 1 else 0,
+            reads={"source": source, "keys": keys, "order": source_order},
             writes={"carries": carries},
             constants=constants | {"COVERS": covers},
             params={"count": idx.size, "parts": parts},
@@ -129,7 +122,7 @@ def scatter_add(src: Array, idx: Array, dst: Array, row_map: Array | None, atomi
     carries = {"chunk_carries": chunk_carries, "group_carries": carries_of(chunk_carries, None, chunk)}
     launch(
         _ADD,
-        ceil_div(idx.size * chunks, threads),
+        ceil_div(idx.size * vectors, threads),
         reads={"src": rows, "keys": keys, "order": order, **carries},
         writes={"dst": Operand(dst, lanes, width)},
         constants=constants,
@@ -147,7 +140,7 @@ def _sorted(idx: Array, row_map: Array | None, table_rows: int, block: int) -> t
         reads={"idx": idx, "row_map": row_map},
         writes={"keys": keys, "order": order},
         constants={"THREADS": block},
-        params={"count": count, "table_rows": table_rows, "entries": 0 if row_map is None else row_map.size},
+        params={"count": count, "table_rows": table_rows, "map_size": 0 if row_map is None else row_map.size},
         fault=ADD_FAULT,
     )
     while block < count:

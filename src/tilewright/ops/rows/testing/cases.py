@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.ops._common.case import KERNEL_FLOATS, Case, Data, Layout, Workload, given, integers, normal
+from tilewright.ops._common.quantized_data import every_format, random_weight
 from tilewright.ops.rows.testing import baselines
-from tilewright.ops.rows.testing.quantized_cases import QUANTIZED_GATHERS
+from tilewright.quant.weight import Quantized
 
 
 def _gather(name: str, table: Data, idx: Data | None = None, **settings: Any) -> Case:
@@ -35,13 +36,30 @@ _GATHERS = [
     _gather("no indices", _TABLE, integers((2, 0), 0, 9)),
     _gather("no columns", normal((4, 0))),
     _gather("an empty table", normal((0, 8)), given([-1, -1]), all_zeros=True),
-    _gather("rows in pieces", normal((9, 203)), force={"triton.gather.block": 64, "webgpu.gather.lanes": 8}),
+    _gather("rows of several blocks", normal((9, 203)), force={"triton.gather.block_n": 64, "webgpu.gather.lanes": 8}),
     _gather("a folded grid", normal((9, 640)), force={"webgpu.device.grid_limit": 3}),
     _gather("arrays that span bindings", normal((19, 200), "bfloat16"), force=_SMALL_BINDINGS),
     _gather("odd rows that span bindings", normal((19, 201), "float16"), force=_SMALL_BINDINGS),
     *(_gather(f"index {bad}", _TABLE, given([0, bad, 8]), faults=True) for bad in (9, -2, 2**31 - 1, -(2**31))),
     _gather("an index into an empty table", normal((0, 8)), given([0]), faults=True),
     _gather("a bad index with no columns", normal((4, 0)), given([4]), faults=True),
+]
+
+
+def _quantized(name: str, table: Quantized, idx: Data, **settings: Any) -> Case:
+    return Case("gather_rows", f"quantised, {name}", {"table": table, "idx": idx}, **settings)
+
+
+_EVERY_FORMAT = every_format(512)
+_Q6_K = random_weight("q6_k", (9, 768))
+_QUANTIZED_GATHERS = [
+    _quantized("every format", _EVERY_FORMAT, given(np.arange(_EVERY_FORMAT.shape[0] - 1, -2, -1))),
+    _quantized("q6_k", _Q6_K, integers((3, 7), -1, 9), compiled=True),
+    _quantized(
+        "strided int64 indices", random_weight("q5_1", (9, 96), "float16"), integers((9,), -1, 9, "int64", "strided")
+    ),
+    _quantized("no indices", _Q6_K, integers((2, 0), 0, 9)),
+    *(_quantized(f"index {bad}", _Q6_K, given([0, bad, 8]), faults=True) for bad in (9, -2)),
 ]
 
 
@@ -98,15 +116,19 @@ def _both(name: str, dst: Data, idx: Data | None = None, src: Data | None = None
 
 _WRITABLE_LAYOUTS = [layout for layout in _LAYOUTS if layout != "expanded"]
 # Triton then takes the kernels for many indices.
-_AS_MANY = {"triton.scatter_few.most": 1}
-_CARRIED = _AS_MANY | {"triton.scatter_narrow.most": 0}
-_RADIX_SORT = _CARRIED | {"triton.merge_sort.most": 0}
-_SHORT_MERGES = _AS_MANY | {"triton.merge_sort.longest": 32, "triton.merge_sort.ways": 2}
+_AS_MANY = {"triton.scatter_few.max_indices": 1}
+_CARRIED = _AS_MANY | {"triton.scatter_narrow.max_indices": 0}
+_RADIX_SORT = _CARRIED | {"triton.merge_sort.max_indices": 0}
+_SHORT_MERGES = _AS_MANY | {"triton.merge_sort.max_list": 32, "triton.merge_sort.ways": 2}
 _SHORT_CHUNKS = _CARRIED | {"triton.segments.chunk": 4, "webgpu.segments.chunk": 4, "webgpu.segments.block": 8}
-_SHORT_STEPS = {"triton.scatter_few.unroll": 4, "triton.scatter_few.fewest": 16, "triton.scatter_few.block": 128}
-_SLICED = {"triton.scatter_few.longest": 2, "triton.scatter_few.slice": 8}
+_SHORT_STEPS = {
+    "triton.scatter_few.unroll": 4,
+    "triton.scatter_few.small_indices": 16,
+    "triton.scatter_few.block_n": 128,
+}
+_SLICED = {"triton.scatter_few.max_segment": 2, "triton.scatter_few.slice_n": 8}
 _ROW_MAP = given([8, -1, 0, 8, 3, 1, 2, 2, 7, 5, 0])
-_PIECES = {"triton.scatter_add.block": 64, "triton.carries.block": 128, "webgpu.scatter_add.lanes": 8}
+_SEVERAL_BLOCKS = {"triton.scatter_add.block_n": 64, "triton.carries.block_n": 128, "webgpu.scatter_add.lanes": 8}
 
 _SCATTERS = [
     *(case for dtype in KERNEL_FLOATS for case in _both(dtype, normal((9, 768), dtype), compiled=True)),
@@ -132,7 +154,7 @@ _SCATTERS = [
     _add("float32 into bfloat16", normal((9, 40), "bfloat16"), None, normal((2, 3, 40))),
     _add("float16 into float32", normal((9, 40)), None, normal((2, 3, 40), "float16")),
     _add("hot rows", normal((9, 64), "float16"), zipf(150, 9), force=_SHORT_CHUNKS),
-    _add("hot rows in pieces", normal((3, 203), "float16"), zipf(50, 3), force=_SHORT_CHUNKS | _PIECES),
+    _add("hot rows of several blocks", normal((3, 203), "float16"), zipf(50, 3), force=_SHORT_CHUNKS | _SEVERAL_BLOCKS),
     _add("a row past a group of chunks", normal((2, 8), "float16"), zipf(1700, 2), force=_RADIX_SORT, compiled=True),
     _add("a wide hot row", normal((2, 768), "float16"), given([1] * 33), force=_AS_MANY, compiled=True),
     _add("few hot rows", normal((3, 203), "float16"), zipf(23, 3), force=_SHORT_STEPS),
@@ -154,14 +176,16 @@ _SCATTERS = [
     _copy("unique", normal((19, 768), "float16"), distinct(17, 19), unique=True, compiled=True),
     _copy("unique odd rows", normal((19, 3), "float16"), distinct(17, 19).with_value([2, 5], -1), unique=True),
     _copy("unique, index 9", _TABLE, given([0, 9]), unique=True, faults=True),
-    _copy("winners that span bindings", normal((700, 1), "float16"), zipf(300, 700), force=_SMALL_BINDINGS | _AS_MANY),
+    _copy(
+        "last writers that span bindings", normal((700, 1), "float16"), zipf(300, 700), force=_SMALL_BINDINGS | _AS_MANY
+    ),
 ]
 
 _BOTH_WAYS = ("bfloat16", "width 7", "padded arrays", "transposed arrays", "NaN in skipped rows", "row_map", "index 9")
 
 CASES = [
     *_GATHERS,
-    *QUANTIZED_GATHERS,
+    *_QUANTIZED_GATHERS,
     *_SCATTERS,
     *(
         replace(case, name=f"{case.name}, as many", force=_AS_MANY, backends=("triton",))
@@ -184,24 +208,24 @@ def _lookup(count: int, rows: int, width: int) -> Workload:
 _COUNT, _ROWS, _WIDTH = 98304, 393216, 768
 
 
-def _timed_scatter(op: str, name: str, idx: Data, rows_moved: int, rivals: dict[str, Any], **options: bool) -> Workload:
+def _timed_scatter(op: str, name: str, idx: Data, rows_moved: int, peers: dict[str, Any], **options: bool) -> Workload:
     return Workload(
         op,
         f"{op.removesuffix('_rows').replace('_', '-')}, {_COUNT}×{_WIDTH} into {_ROWS}, {name}",
         {"src": normal((_COUNT, _WIDTH), "float16"), "idx": idx, "dst": normal((_ROWS, _WIDTH), "float16"), **options},
         moved_bytes=rows_moved * _WIDTH * 2 + _COUNT * 8,
-        peers=rivals,
+        peers=peers,
     )
 
 
 def _timed_adds(name: str, idx: Data, chances: np.ndarray) -> list[Workload]:
     # Each row of dst that is named is read once and written once. This is how many of them to expect.
     rows_moved = _COUNT + 2 * round(np.sum(1 - (1 - chances / chances.sum()) ** _COUNT))
-    rivals = {"index_add_": baselines.index_add}
-    exact_rivals = rivals | {"deterministic": baselines.deterministic_index_add}
+    peers = {"index_add_": baselines.index_add}
+    exact_peers = peers | {"deterministic": baselines.deterministic_index_add}
     return [
-        _timed_scatter("scatter_add_rows", name, idx, rows_moved, exact_rivals),
-        _timed_scatter("scatter_add_rows", f"{name}, atomic", idx, rows_moved, rivals, atomic=True),
+        _timed_scatter("scatter_add_rows", name, idx, rows_moved, exact_peers),
+        _timed_scatter("scatter_add_rows", f"{name}, atomic", idx, rows_moved, peers, atomic=True),
     ]
 
 

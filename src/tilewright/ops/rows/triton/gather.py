@@ -18,24 +18,24 @@ from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 
-class Plan(NamedTuple):
-    block: int
-    rows: int
-    warps: int
+class Tile(NamedTuple):
+    block_n: int
+    block_m: int
+    num_warps: int
 
 
-def tile_for(width: int, itemsize: int) -> Plan:
+def copy_tile(width: int, itemsize: int) -> Tile:
     tile = 8192 // itemsize
     # A block that divides the width leaves no lane idle.
     divisor = width & -width
-    block = min(divisor if divisor * itemsize >= 512 else next_power_of_two(width), tile)
-    return Plan(block, rows=min(tile // block, 512), warps=4)
+    block_n = min(divisor if divisor * itemsize >= 512 else next_power_of_two(width), tile)
+    return Tile(block_n, block_m=min(tile // block_n, 512), num_warps=4)
 
 
-plan = launch_rule("triton.gather")(tile_for)
+config = launch_rule("triton.gather")(copy_tile)
 
 
-@triton.jit(do_not_specialize=["count", "table_rows", "idx_step"])
+@triton.jit(do_not_specialize=["count", "table_rows", "idx_stride"])
 def gather_kernel(
     table: tl.tensor,
     idx: tl.tensor,
@@ -44,44 +44,44 @@ def gather_kernel(
     # Not `int`, which Triton takes to mean 32 bits, and never a constant 1.
     count: tl.tensor,
     table_rows: tl.tensor,
-    idx_step: tl.tensor,
+    idx_stride: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     WIDTH: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCKS_N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     FAULT: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = (tl.program_id(0) % BLOCKS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    rows = (tl.program_id(0) // BLOCKS_N).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = (tl.program_id(0) % BLOCKS_N).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     wait_for_inputs(USE_PDL)
-    wanted = tl.load(idx + rows * idx_step, mask=rows < count, other=-1).to(tl.int64)
-    present = (wanted >= 0) & (wanted < table_rows)
-    source = table + wanted[:, None] * row_stride + columns * column_stride
-    is_bad = ~present & (wanted != -1)
+    index = tl.load(idx + rows * idx_stride, mask=rows < count, other=-1).to(tl.int64)
+    in_range = (index >= 0) & (index < table_rows)
+    source = table + index[:, None] * row_stride + columns * column_stride
+    is_bad = ~in_range & (index != -1)
     DTYPE: tl.constexpr = table.dtype.element_ty
     if DTYPE.is_floating():
         fill = tl.where(is_bad, float("nan"), 0.0)
     else:
         fill = tl.where(is_bad, DTYPE.get_int_min_value(), 0)
-    values = tl.load(source, mask=present[:, None] & (columns < WIDTH), other=fill[:, None])
+    values = tl.load(source, mask=in_range[:, None] & (columns < WIDTH), other=fill[:, None])
     tl.store(gathered + rows[:, None] * WIDTH + columns, values, mask=(rows < count)[:, None] & (columns < WIDTH))
     tl.store(fault + tl.zeros_like(rows), FAULT, mask=is_bad)
 
 
-def gather(table: torch.Tensor, idx: torch.Tensor) -> torch.Tensor:
+def gather_dense(table: torch.Tensor, idx: torch.Tensor) -> torch.Tensor:
     table_rows, width = table.shape
     gathered = new_output(table, (*idx.shape, width))
-    block, rows, warps = plan(width, table.element_size())
+    block_n, block_m, num_warps = config(width, table.element_size())
     # Rows of no width still have their indices checked.
-    blocks = max(ceil_div(width, block), 1)
+    blocks = max(ceil_div(width, block_n), 1)
     idx = idx.reshape(-1)
     launch(
-        gather_kernel, ceil_div(idx.numel(), rows) * blocks,
+        gather_kernel, ceil_div(idx.numel(), block_m) * blocks,
         table, idx, gathered, fault_flag(table), idx.numel(), table_rows, idx.stride(0), *table.stride(),
-        WIDTH=width, BLOCKS=blocks, BLOCK=block, ROWS=rows, FAULT=GATHER_FAULT.code, num_warps=warps,
+        WIDTH=width, BLOCKS_N=blocks, BLOCK_N=block_n, BLOCK_M=block_m, FAULT=GATHER_FAULT.code, num_warps=num_warps,
         **with_pdl(table.device),
     )  # fmt: skip
     return gathered

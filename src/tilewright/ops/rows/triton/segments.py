@@ -1,23 +1,16 @@
-"""Merges source rows that name the same row of a table: in float32, in a fixed order, with no wait for the host.
+"""A segmented sum of the source rows that name the same row of a table: float32, in a fixed order, with no atomics.
 
-A stable sort brings equal targets together into runs. The first position of a run is its head, and only the head
-works: it sums the run, and owns the table's row. So that a hot row does not serialise the launch, sorted positions
-are cut into chunks, and chunks into groups. Where a run crosses into a chunk, its part there is summed beforehand
-into that chunk's carry, and likewise its carries into a group's. A head then adds at most CHUNK rows, CHUNK chunk
-carries, and one carry for every CHUNK² rows. Time and memory do not depend on the size of the table.
+A stable sort makes each target's sources a segment. Its first position, the head, sums it and owns the table's row.
+So that a hot row does not serialise the launch, sorted positions are cut into chunks, and chunks into groups. Where a
+segment crosses into a chunk, its part there is summed beforehand into that chunk's carry, and likewise its carries
+into a group's. A head then adds at most CHUNK rows, CHUNK chunk carries, and one carry for every CHUNK² rows. Time and
+memory do not depend on the size of the table, and nothing waits for the host.
 
-To use it, call `segments_of`, launch over `ceil_div(idx.numel(), ROWS)` tiles with `*segments.arguments` and
-`**segments.constants`, and in the kernel, after `wait_for_inputs`:
+To use it, call `segments_of`, and launch a program for every BLOCK_M indices with `*segments.arguments` and
+`**segments.constants`. The kernel calls `segment_heads` and then `segment_sums`, which only reads, and so may be
+called any number of times. `add_segments_kernel` in `scatter_sorted.py` is a whole example.
 
-    positions = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    rows, lengths, firsts = run_heads(keys, spans, order, count, positions)
-    if tl.max(lengths) > 0:
-        sums = run_sums(src, order, chunk_carries, group_carries, positions, lengths, firsts, columns,
-                        WIDTH, SRC_STRIDE, CHUNK, UNROLL)
-        # update table[rows, columns] under the mask (lengths > 0) & (columns < WIDTH)
-
-`columns` is `(1, BLOCK)`. `run_sums` only reads, so it may be called for any columns, any number of times.
-`triton_add.py` is a whole example, and `tile_for` gives a good BLOCK, ROWS and number of warps.
+Kernels that have no launch to spare for carries split a long segment by columns, with `add_in_slices`.
 """
 
 from typing import NamedTuple
@@ -27,14 +20,15 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.rows.contract import ADD_FAULT
-from tilewright.ops.rows.triton.sort import sorted_runs
-from tilewright.ops.rows.triton.targets import indices_of
+from tilewright.ops.rows.triton.gather import Tile
+from tilewright.ops.rows.triton.indices import indices_of
+from tilewright.ops.rows.triton.sort import sort_indices
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.layout import as_rows
-from tilewright.runtime.triton.numerics import load_float
+from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
@@ -46,90 +40,84 @@ class Segments(NamedTuple):
     constants: dict[str, int]
 
 
-class Tile(NamedTuple):
-    block: int
-    rows: int
-    warps: int
-
-
-class Plan(NamedTuple):
+class SegmentConfig(NamedTuple):
     chunk: int
     unroll: int  # how many 16-bit rows a head loads at once; half as many of 32 bits
-    registers: int  # for each of a head's threads; 0 leaves it to the compiler
+    max_registers: int  # for each of a head's threads; 0 leaves it to the compiler
     carry_unroll: int  # the same two, while carries are summed
-    carry_registers: int
+    carry_max_registers: int
 
 
 @launch_rule("triton.segments")
-def plan(width: int) -> Plan:
-    # Tiles of several rows, and rows with no wide loads, would spill under these limits.
-    registers, carry_registers = (80, 128) if width > 256 and width % 8 == 0 else (0, 0)
-    return Plan(chunk=32, unroll=4, registers=registers, carry_unroll=8, carry_registers=carry_registers)
+def segment_config(width: int) -> SegmentConfig:
+    # Tiles of several rows, and rows with no vectorised loads, would spill under these limits.
+    max_registers, carry_max_registers = (80, 128) if width > 256 and width % 8 == 0 else (0, 0)
+    return SegmentConfig(
+        chunk=32, unroll=4, max_registers=max_registers, carry_unroll=8, carry_max_registers=carry_max_registers
+    )
 
 
-def tile_for(width: int) -> Tile:
-    """Few positions to a program, because all of them wait for the longest run among them."""
-    block = min(next_power_of_two(width), 1024)
-    return Tile(block, rows=clamp(512 // block, 1, 32), warps=2 if block == 1024 else 1)
+def segment_tile(width: int) -> Tile:
+    """Few positions to a program, because all of them wait for the longest segment among them."""
+    block_n = min(next_power_of_two(width), 1024)
+    return Tile(block_n, block_m=clamp(512 // block_n, 1, 32), num_warps=2 if block_n == 1024 else 1)
 
 
-def with_registers(device: torch.device, registers: int) -> dict[str, int]:
-    """The launch option that allows a thread this many. Left alone, ptxas saves a few by loading a row at a time."""
-    return {"maxnreg": registers} if registers and target_of(device).capability else {}
+def with_max_registers(device: torch.device, max_registers: int) -> dict[str, int]:
+    """Caps a thread's registers. Left alone, ptxas saves a few by loading a row at a time."""
+    return {"maxnreg": max_registers} if max_registers and target_of(device).capability else {}
 
 
-carry_tile = launch_rule("triton.carries")(tile_for)
+carries_config = launch_rule("triton.carries")(segment_tile)
 
 
 @triton.jit
-def run_heads(
+def segment_heads(
     keys: tl.tensor, spans: tl.tensor, order: tl.tensor, count: tl.tensor, positions: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For each sorted position: its int64 row of the table, its run's length, and its row of `src`.
+    """For each sorted position: its int64 row of the table, its segment's length, and its row of `src`.
 
-    The length is 0 unless the position is a head. The three loads are independent, so a run of one row costs a
-    single trip to memory before its data is asked for.
+    The length is 0 unless the position is a head. The three loads are independent, so a segment of one row costs a
+    single trip to memory before its data is loaded.
     """
     inside = positions < count
     rows = tl.load(keys + positions, mask=inside, other=0)
     lengths = tl.load(spans + positions, mask=inside, other=0)
-    firsts = tl.load(order + positions, mask=inside, other=0)
-    return rows.to(tl.int64), tl.maximum(lengths, 0), firsts
+    first_src = tl.load(order + positions, mask=inside, other=0)
+    return rows.to(tl.int64), tl.maximum(lengths, 0), first_src
 
 
 @triton.jit
-def run_sums(
-    src: tl.tensor,
-    order: tl.tensor,
-    chunk_carries: tl.tensor,
-    group_carries: tl.tensor,
+def segment_sums(
+    sources: tl.tuple,
     positions: tl.tensor,
     lengths: tl.tensor,
-    firsts: tl.tensor,
+    first_src: tl.tensor,
     columns: tl.tensor,
     WIDTH: tl.constexpr,
     SRC_STRIDE: tl.constexpr,
     CHUNK: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> tl.tensor:
-    """The `(ROWS, BLOCK)` float32 sums of the runs. Zero where a position is no head, or a column is past WIDTH."""
-    sums = load_float(src + firsts * SRC_STRIDE + columns, (lengths > 0) & (columns < WIDTH))
+    """The segments' float32 sums, `(BLOCK_M, BLOCK_N)`. Zero where a position is no head, or past WIDTH."""
+    src, order, chunk_carries, group_carries = sources
+    acc = load_float(src + first_src * SRC_STRIDE + columns, (lengths > 0) & (columns < WIDTH))
     if tl.max(lengths) > 1:
         ends = positions + lengths
         chunk = positions // CHUNK + 1
         own_end = tl.minimum(ends, chunk * CHUNK)
-        sums = add_rows(sums, src, order, positions + 1, own_end, columns, WIDTH, SRC_STRIDE, UNROLL)
+        acc = add_rows(acc, src, order, positions + 1, own_end, columns, WIDTH, SRC_STRIDE, UNROLL)
         group = positions // (CHUNK * CHUNK) + 1
         chunk_end = tl.minimum((ends + CHUNK - 1) // CHUNK, group * CHUNK)
-        sums = add_rows(sums, chunk_carries, None, chunk, chunk_end, columns, WIDTH, WIDTH, UNROLL)
+        acc = add_rows(acc, chunk_carries, None, chunk, chunk_end, columns, WIDTH, WIDTH, UNROLL)
         group_end = (ends + CHUNK * CHUNK - 1) // (CHUNK * CHUNK)
-        sums = add_rows(sums, group_carries, None, group, group_end, columns, WIDTH, WIDTH, UNROLL)
-    return sums
+        acc = add_rows(acc, group_carries, None, group, group_end, columns, WIDTH, WIDTH, UNROLL)
+    return acc
 
 
 @triton.jit
 def add_rows(
-    sums: tl.tensor,
+    acc: tl.tensor,
     source: tl.tensor,
     order: tl.tensor,
     start: tl.tensor,
@@ -139,7 +127,7 @@ def add_rows(
     STRIDE: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> tl.tensor:
-    """`sums` plus rows `start:end` of `source`, or the rows that `order[start:end]` names."""
+    """`acc` plus rows `start:end` of `source`, or the rows that `order[start:end]` names."""
     STEP: tl.constexpr = max(UNROLL * 16 // source.dtype.element_ty.primitive_bitwidth, 1)
     lengths = (end - start).to(tl.int32)
     for done in range(0, tl.max(lengths), STEP):
@@ -152,13 +140,13 @@ def add_rows(
             rows += (row,)
         values: tl.tuple = ()
         for step in tl.static_range(STEP):
-            live = (done + step < lengths) & (columns < WIDTH)
-            values += (tl.load(source + rows[step] * STRIDE + columns, mask=live, other=0.0),)
+            mask = (done + step < lengths) & (columns < WIDTH)
+            values += (tl.load(source + rows[step] * STRIDE + columns, mask=mask, other=0.0),)
         batch = values[0].to(tl.float32)
         for step in tl.static_range(1, STEP):
             batch += values[step].to(tl.float32)
-        sums += batch
-    return sums
+        acc += batch
+    return acc
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -173,21 +161,52 @@ def carries_kernel(
     CHUNK: tl.constexpr,
     COVERS: tl.constexpr,
     UNROLL: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCKS_N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Sums up to CHUNK rows of `source`, each standing for COVERS positions. A carry that no run needs is unwritten."""
-    parts = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    """Sums up to CHUNK rows of `source`, each standing for COVERS positions. A needless carry is not written."""
+    parts = (tl.program_id(0) // BLOCKS_N).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    columns = (tl.program_id(0) % BLOCKS_N) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     positions = parts * (CHUNK * COVERS)
     wait_for_inputs(USE_PDL)
     remaining = tl.maximum(-tl.load(spans + positions, mask=positions < count, other=0), 0).to(tl.int64)
     end = parts * CHUNK + tl.minimum((remaining + COVERS - 1) // COVERS, CHUNK)
-    sums = add_rows(tl.zeros((ROWS, BLOCK), tl.float32), source, order, parts * CHUNK, end, columns,
-                    WIDTH, STRIDE, UNROLL)  # fmt: skip
-    tl.store(carries + parts * WIDTH + columns, sums, mask=(remaining > 0) & (columns < WIDTH))
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    acc = add_rows(acc, source, order, parts * CHUNK, end, columns, WIDTH, STRIDE, UNROLL)
+    tl.store(carries + parts * WIDTH + columns, acc, mask=(remaining > 0) & (columns < WIDTH))
+
+
+@triton.jit
+def add_in_slices(
+    src: tl.tensor,
+    order: tl.tensor,
+    length: tl.tensor,
+    target: tl.tensor,
+    first_column: tl.tensor,
+    end_column: tl.tensor,
+    num_programs: tl.tensor,
+    SRC_STRIDE: tl.constexpr,
+    DST_COLUMN_STRIDE: tl.constexpr,
+    SLICE_N: tl.constexpr,
+    SLICE_M: tl.constexpr,
+) -> None:
+    """Adds the rows that `order[:length]` names to the row at `target`: one in every `num_programs` slices of it.
+
+    A slice is narrow, so that hundreds of its rows load at once. Programs share no sum, so none waits for another.
+    """
+    lanes = tl.arange(0, SLICE_M)[:, None]
+    for part in range(tl.cdiv(end_column - first_column, num_programs * SLICE_N)):
+        columns = first_column + part * num_programs * SLICE_N + tl.arange(0, SLICE_N)[None, :]
+        place, inside = target + columns.to(tl.int64) * DST_COLUMN_STRIDE, columns < end_column
+        old, acc = load_float(place, inside), tl.zeros((SLICE_M, SLICE_N), tl.float32)
+        rows = tl.load(order + lanes, mask=lanes < length, other=0)
+        for done in range(0, length, SLICE_M):
+            values = tl.load(src + rows * SRC_STRIDE + columns, mask=(done + lanes < length) & inside, other=0.0)
+            rows = tl.load(order + done + SLICE_M + lanes, mask=done + SLICE_M + lanes < length, other=0)
+            acc += values.to(tl.float32)
+        store_float(place, old + tl.sum(acc, axis=0, keep_dims=True), inside)
 
 
 def segments_of(
@@ -195,26 +214,28 @@ def segments_of(
 ) -> Segments:
     """Sort `src`, `(*idx.shape, width)`, by the row that each index names in a table of `rows` rows.
 
-    Index -1 belongs to no run. Nor does a bad one, which flags `fault`.
+    Index -1 belongs to no segment. Nor does a bad one, which flags `fault`.
     """
     count, width, pdl = idx.numel(), src.shape[-1], with_pdl(src.device)
-    keys, spans, order = sorted_runs(indices_of(idx, rows, row_map), fault)
+    keys, spans, order = sort_indices(indices_of(idx, rows, row_map), fault)
 
     src, stride = as_rows(src)
-    settings, tile = plan(width), carry_tile(width)
-    chunk = settings.chunk
-    blocks = ceil_div(width, tile.block)
+    config, tile = segment_config(width), carries_config(width)
+    chunk = config.chunk
+    blocks = ceil_div(width, tile.block_n)
 
-    def carries_of(source: torch.Tensor, through: torch.Tensor | None, source_stride: int, covers: int) -> torch.Tensor:
+    def carries_of(
+        source: torch.Tensor, source_order: torch.Tensor | None, source_stride: int, covers: int
+    ) -> torch.Tensor:
         parts = ceil_div(count, chunk * covers)
         carries = new_output(src, (parts, width), torch.float32)
-        # No run crosses into the first part.
+        # No segment crosses into the first part.
         launch(
-            carries_kernel, ceil_div(parts, tile.rows) * blocks if parts > 1 else 0,
-            source, through, spans, carries, count,
-            WIDTH=width, STRIDE=source_stride, CHUNK=chunk, COVERS=covers, UNROLL=settings.carry_unroll,
-            BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps,
-            **with_registers(src.device, settings.carry_registers), **pdl,
+            carries_kernel, ceil_div(parts, tile.block_m) * blocks if parts > 1 else 0,
+            source, source_order, spans, carries, count,
+            WIDTH=width, STRIDE=source_stride, CHUNK=chunk, COVERS=covers, UNROLL=config.carry_unroll,
+            BLOCKS_N=blocks, BLOCK_N=tile.block_n, BLOCK_M=tile.block_m, num_warps=tile.num_warps,
+            **with_max_registers(src.device, config.carry_max_registers), **pdl,
         )  # fmt: skip
         return carries
 
@@ -222,5 +243,5 @@ def segments_of(
     group_carries = carries_of(chunk_carries, None, width, chunk)
     return Segments(
         (src, keys, spans, order, chunk_carries, group_carries, count),
-        {"WIDTH": width, "SRC_STRIDE": stride, "CHUNK": chunk, "UNROLL": settings.unroll},
+        {"WIDTH": width, "SRC_STRIDE": stride, "CHUNK": chunk, "UNROLL": config.unroll},
     )

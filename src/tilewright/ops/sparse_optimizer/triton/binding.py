@@ -6,9 +6,8 @@ import torch
 
 from tilewright.ops.sparse_optimizer.contract import STATE_NAMES, State, Update
 from tilewright.ops.sparse_optimizer.lookup import fake_entries
-from tilewright.ops.sparse_optimizer.triton import gradient as triton_gradient
-from tilewright.ops.sparse_optimizer.triton import norm as triton_norm
-from tilewright.ops.sparse_optimizer.triton import update as triton_update
+from tilewright.ops.sparse_optimizer.triton import gradient
+from tilewright.ops.sparse_optimizer.triton.update import update_rows
 from tilewright.runtime.triton.binding import bind
 
 
@@ -32,9 +31,9 @@ def _run_update(
     first_row: int,
 ) -> None:
     settings = Update._make((method, lr, *numbers, noise_key, first_row))
-    triton_update.update(dst, dict(zip(STATE_NAMES[settings.method], state, strict=True)), ids, values, settings)
+    update_rows(dst, dict(zip(STATE_NAMES[settings.method], state, strict=True)), ids, values, settings)
 
 
-entries = bind("table_entries", triton_gradient.entries, fake=fake_entries)
-squared_norm = bind("table_norm", triton_norm.squared_norm, fake=lambda ids, *_: ids.new_empty((), dtype=torch.float32))
+entries = bind("table_entries", gradient.entries, fake=fake_entries)
+squared_norm = bind("table_norm", gradient.squared_norm, fake=lambda ids, *_: ids.new_empty((), dtype=torch.float32))
 _update = bind("table_update", _run_update, mutates=("dst", "state"))

@@ -1,6 +1,8 @@
-"""Writes a table's gradient as entries, and reads entries back as runs to merge. `contract` says what a blank one is.
+"""A table's gradient as entries: writes them, sorts them into segments, and takes their norm.
 
-Values move as integers: a skipped id's are never loaded, and no arithmetic can lose the sign of a zero.
+`contract.py` says what a blank entry is. Values move as integers, so a skipped id's are never loaded, and no
+arithmetic can lose the sign of a zero. For the norm, a program sums the segments that start at a few sorted positions,
+and writes only the sum of their squares.
 """
 
 import torch
@@ -8,8 +10,8 @@ import triton
 import triton.language as tl
 
 from tilewright.errors import UnsupportedError
-from tilewright.ops.rows.triton.gather import Plan, tile_for
-from tilewright.ops.rows.triton.segments import Segments, segments_of
+from tilewright.ops.rows.triton.gather import Tile, copy_tile
+from tilewright.ops.rows.triton.segments import Segments, segment_heads, segment_sums, segment_tile, segments_of
 from tilewright.ops.sparse_optimizer.contract import ROW_FAULT
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -18,17 +20,18 @@ from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_PARTS, _IDS_AT_ONCE = 128, 512
-_SIZES = ["count", "table_rows", "padding_idx", "id_step"]
+_MAX_SPLITS, _BLOCK_IDS = 128, 512
+_ID_SIZES = ["count", "table_rows", "padding_idx", "id_stride"]
 
 
-entries_plan = launch_rule("triton.table_entries")(tile_for)
+norm_config = launch_rule("triton.table_norm")(segment_tile)
+entries_config = launch_rule("triton.table_entries")(copy_tile)
 
 
 @launch_rule("triton.table_blanks")
-def blanks_plan(width: int) -> Plan:
-    block = min(next_power_of_two(width), 128)
-    return Plan(block, rows=min(4096 // block, 256), warps=4)
+def blanks_config(width: int) -> Tile:
+    block_n = min(next_power_of_two(width), 128)
+    return Tile(block_n, block_m=min(4096 // block_n, 256), num_warps=4)
 
 
 @triton.jit
@@ -37,94 +40,95 @@ def _kept_ids(
     count: tl.tensor,
     table_rows: tl.tensor,
     padding_idx: tl.tensor,
-    id_step: tl.tensor,
+    id_stride: tl.tensor,
     positions: tl.tensor,
 ) -> tl.tensor:
     """-1 for an id that gets no gradient. The lookup has already flagged any that is out of range."""
-    wanted = tl.load(ids + positions * id_step, mask=positions < count, other=-1).to(tl.int64)
-    return tl.where((wanted >= 0) & (wanted < table_rows) & (wanted != padding_idx), wanted, -1)
+    index = tl.load(ids + positions * id_stride, mask=positions < count, other=-1).to(tl.int64)
+    return tl.where((index >= 0) & (index < table_rows) & (index != padding_idx), index, -1)
 
 
-@triton.jit(do_not_specialize=_SIZES)
-def largest_ids_kernel(
+@triton.jit(do_not_specialize=_ID_SIZES)
+def max_id_kernel(
     ids: tl.tensor,
     count: tl.tensor,
     table_rows: tl.tensor,
     padding_idx: tl.tensor,
-    id_step: tl.tensor,
-    largest: tl.tensor,
-    PARTS: tl.constexpr,
+    id_stride: tl.tensor,
+    max_ids: tl.tensor,
+    MAX_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     best = tl.full((BLOCK,), -1, tl.int64)
     wait_for_inputs(USE_PDL)
-    for block in range(tl.program_id(0), tl.cdiv(count, BLOCK), PARTS):
+    for block in range(tl.program_id(0), tl.cdiv(count, BLOCK), MAX_SPLITS):
         positions = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        best = tl.maximum(best, _kept_ids(ids, count, table_rows, padding_idx, id_step, positions))
-    tl.store(largest + tl.program_id(0), tl.max(best))
+        best = tl.maximum(best, _kept_ids(ids, count, table_rows, padding_idx, id_stride, positions))
+    tl.store(max_ids + tl.program_id(0), tl.max(best))
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "parts"])
+@triton.jit(do_not_specialize=[*_ID_SIZES, "num_splits"])
 def entries_kernel(
     ids: tl.tensor,
     count: tl.tensor,
     table_rows: tl.tensor,
     padding_idx: tl.tensor,
-    id_step: tl.tensor,
-    largest: tl.tensor,
-    parts: tl.tensor,
+    id_stride: tl.tensor,
+    max_ids: tl.tensor,
+    num_splits: tl.tensor,
     gradients: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     indices: tl.tensor,
     values: tl.tensor,
     MINUS_ZERO: tl.constexpr,
-    PARTS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCKS_N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    positions = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = (tl.program_id(0) % BLOCKS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    positions = (tl.program_id(0) // BLOCKS_N).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    columns = (tl.program_id(0) % BLOCKS_N).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     wait_for_inputs(USE_PDL)
-    rows = _kept_ids(ids, count, table_rows, padding_idx, id_step, positions)
+    rows = _kept_ids(ids, count, table_rows, padding_idx, id_stride, positions)
     source = gradients + positions * row_stride + columns * column_stride
     bits = tl.load(source, mask=(rows >= 0) & (columns < WIDTH), other=0)
     bits = tl.where(rows >= 0, tl.where(bits == MINUS_ZERO, 0, bits), MINUS_ZERO)
     tl.store(values + positions * WIDTH + columns, bits, mask=(positions < count) & (columns < WIDTH))
-    if tl.program_id(0) % BLOCKS == 0:
-        stand_in = tl.max(tl.load(largest + tl.arange(0, PARTS), mask=tl.arange(0, PARTS) < parts, other=-1))
-        stand_in = tl.where(stand_in >= 0, stand_in, tl.maximum(padding_idx, 0))
-        tl.store(indices + positions, tl.where(rows >= 0, rows, stand_in), mask=positions < count)
+    if tl.program_id(0) % BLOCKS_N == 0:
+        splits = tl.arange(0, MAX_SPLITS)
+        placeholder = tl.max(tl.load(max_ids + splits, mask=splits < num_splits, other=-1))
+        placeholder = tl.where(placeholder >= 0, placeholder, tl.maximum(padding_idx, 0))
+        tl.store(indices + positions, tl.where(rows >= 0, rows, placeholder), mask=positions < count)
 
 
-@triton.jit(do_not_specialize=["count", "id_step"])
+@triton.jit(do_not_specialize=["count", "id_stride"])
 def blanks_kernel(
     ids: tl.tensor,
     count: tl.tensor,
-    id_step: tl.tensor,
+    id_stride: tl.tensor,
     values: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     real_ids: tl.tensor,
     MINUS_ZERO: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """The entries' rows, with -1 for each blank one. The first value clears most entries, so the rest go unread."""
-    positions = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    positions = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     wait_for_inputs(USE_PDL)
-    rows = tl.load(ids + positions * id_step, mask=positions < count, other=0)
+    rows = tl.load(ids + positions * id_stride, mask=positions < count, other=0)
     is_blank = tl.load(values + positions * row_stride, mask=positions < count, other=0) == MINUS_ZERO
     if tl.max(is_blank.to(tl.int32)) > 0:
-        differs = tl.zeros((ROWS, BLOCK), tl.int32)
-        for start in range(0, WIDTH, BLOCK):
-            columns = start + tl.arange(0, BLOCK)[None, :].to(tl.int64)
+        differs = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+        for start in range(0, WIDTH, BLOCK_N):
+            columns = start + tl.arange(0, BLOCK_N)[None, :].to(tl.int64)
             source = values + positions * row_stride + columns * column_stride
             differs |= (tl.load(source, mask=is_blank & (columns < WIDTH), other=MINUS_ZERO) != MINUS_ZERO).to(tl.int32)
         is_blank = is_blank & (tl.max(differs, axis=1, keep_dims=True) == 0)
@@ -138,36 +142,84 @@ def entries(
     # A bad id that the lookup has met by now is raised here, before an optimizer can step on its NaN.
     fault_flag(gradients)
     (count, width), pdl = gradients.shape, with_pdl(gradients.device)
-    listed = ids, count, rows, padding_idx, ids.stride(0)
-    parts = min(ceil_div(count, _IDS_AT_ONCE), _PARTS)
-    largest = new_output(ids, (parts,), torch.int64)
-    launch(largest_ids_kernel, parts, *listed, largest, PARTS=_PARTS, BLOCK=_IDS_AT_ONCE, **pdl)
+    id_arguments = ids, count, rows, padding_idx, ids.stride(0)
+    num_splits = min(ceil_div(count, _BLOCK_IDS), _MAX_SPLITS)
+    max_ids = new_output(ids, (num_splits,), torch.int64)
+    launch(max_id_kernel, num_splits, *id_arguments, max_ids, MAX_SPLITS=_MAX_SPLITS, BLOCK=_BLOCK_IDS, **pdl)
 
     indices, values = new_output(ids, (count,), torch.int64), new_output(gradients, (count, width))
-    tile, bits = entries_plan(width, gradients.element_size()), _as_bits(gradients)
-    blocks = ceil_div(width, tile.block)
+    tile, bits = entries_config(width, gradients.element_size()), _as_bits(gradients)
+    blocks = ceil_div(width, tile.block_n)
     launch(
-        entries_kernel, ceil_div(count, tile.rows) * blocks,
-        *listed, largest, parts, bits, *bits.stride(), indices, _as_bits(values),
-        MINUS_ZERO=torch.iinfo(bits.dtype).min, PARTS=_PARTS, WIDTH=width,
-        BLOCKS=blocks, BLOCK=tile.block, ROWS=tile.rows, num_warps=tile.warps, **pdl,
+        entries_kernel, ceil_div(count, tile.block_m) * blocks,
+        *id_arguments, max_ids, num_splits, bits, *bits.stride(), indices, _as_bits(values),
+        MINUS_ZERO=torch.iinfo(bits.dtype).min, MAX_SPLITS=_MAX_SPLITS, WIDTH=width,
+        BLOCKS_N=blocks, BLOCK_N=tile.block_n, BLOCK_M=tile.block_m, num_warps=tile.num_warps, **pdl,
     )  # fmt: skip
     return indices, values
 
 
-def runs_of(ids: torch.Tensor, values: torch.Tensor, rows: int) -> Segments:
+def entry_segments(ids: torch.Tensor, values: torch.Tensor, rows: int) -> Segments:
     """The entries that are not blank, sorted by row."""
     if values.dtype == torch.float64:
         raise UnsupportedError("the Triton kernels take no float64 table; use float32, or keep the table on the CPU")
     (count, width), bits = values.shape, _as_bits(values)
-    real_ids, tile = new_output(ids, (count,), torch.int64), blanks_plan(width)
+    real_ids, tile = new_output(ids, (count,), torch.int64), blanks_config(width)
     launch(
-        blanks_kernel, ceil_div(count, tile.rows), ids, count, ids.stride(0), bits, *bits.stride(), real_ids,
-        MINUS_ZERO=torch.iinfo(bits.dtype).min, WIDTH=width, BLOCK=tile.block, ROWS=tile.rows,
-        num_warps=tile.warps, **with_pdl(values.device),
+        blanks_kernel, ceil_div(count, tile.block_m), ids, count, ids.stride(0), bits, *bits.stride(), real_ids,
+        MINUS_ZERO=torch.iinfo(bits.dtype).min, WIDTH=width, BLOCK_N=tile.block_n, BLOCK_M=tile.block_m,
+        num_warps=tile.num_warps, **with_pdl(values.device),
     )  # fmt: skip
     return segments_of(values, real_ids, rows, fault=ROW_FAULT)
 
 
 def _as_bits(x: torch.Tensor) -> torch.Tensor:
     return x.view(_INTEGERS[x.element_size()])
+
+
+@triton.jit(do_not_specialize=["count", "id_stride", "table_rows"])
+def squared_norm_kernel(
+    src: tl.tensor,
+    keys: tl.tensor,
+    spans: tl.tensor,
+    order: tl.tensor,
+    chunk_carries: tl.tensor,
+    group_carries: tl.tensor,
+    count: tl.tensor,
+    squares: tl.tensor,
+    ids: tl.tensor,
+    id_stride: tl.tensor,
+    table_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    SRC_STRIDE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    UNROLL: tl.constexpr,
+    BLOCKS_N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    positions = (tl.program_id(0) // BLOCKS_N).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    columns = (tl.program_id(0) % BLOCKS_N) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    sources = src, order, chunk_carries, group_carries
+    wait_for_inputs(USE_PDL)
+    # The sort has dropped any entry that is out of range, and without it the norm would look plausible.
+    rows = tl.load(ids + positions * id_stride, mask=positions < count, other=0)
+    is_bad = (positions < count) & ((rows < 0) | (rows >= table_rows))
+    _, lengths, first_src = segment_heads(keys, spans, order, count, positions)
+    acc = segment_sums(sources, positions, lengths, first_src, columns, WIDTH, SRC_STRIDE, CHUNK, UNROLL)
+    acc = tl.where(is_bad, float("nan"), acc)
+    tl.store(squares + tl.program_id(0), tl.sum(acc * acc))
+
+
+def squared_norm(ids: torch.Tensor, values: torch.Tensor, rows: int) -> torch.Tensor:
+    (count, width), segments = values.shape, entry_segments(ids, values, rows)
+    tile = norm_config(width)
+    blocks = ceil_div(width, tile.block_n)
+    squares = new_output(values, (ceil_div(count, tile.block_m) * blocks,), torch.float32)
+    launch(
+        squared_norm_kernel, len(squares), *segments.arguments, squares, ids, ids.stride(0), rows, **segments.constants,
+        BLOCKS_N=blocks, BLOCK_N=tile.block_n, BLOCK_M=tile.block_m, num_warps=tile.num_warps,
+        **with_pdl(values.device),
+    )  # fmt: skip
+    return squares.sum()

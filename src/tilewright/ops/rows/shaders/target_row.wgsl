@@ -2,7 +2,7 @@
 fn target_row(position: u32) -> i32 {
     var row = idx_load(position);
 #if row_map
-    if row >= 0 && u32(row) < params.entries {
+    if row >= 0 && u32(row) < params.map_size {
         row = row_map_load(u32(row));
     } else if row != -1 {
         row = -2;

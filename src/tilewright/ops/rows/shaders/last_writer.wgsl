@@ -1,7 +1,7 @@
-// winners[row] = the last position whose index names that row. Words of rows that are not named stay untouched.
+// last_writers[row] = the last position whose index names that row. Words of rows that are not named stay untouched.
 //
 // The first launch leaves any one of a row's positions in its word. In the second, later ones raise it.
-#include "target.wgsl"
+#include "target_row.wgsl"
 
 fn run(group: u32, thread: u32) {
     let position = group * THREADS + thread;
@@ -13,8 +13,8 @@ fn run(group: u32, thread: u32) {
         return;
     }
     if IS_FIRST {
-        winners_store(u32(row), i32(position));
-    } else if winners_load(u32(row)) < i32(position) {
-        winners_raise(u32(row), position);
+        last_writers_store(u32(row), i32(position));
+    } else if last_writers_load(u32(row)) < i32(position) {
+        last_writers_raise(u32(row), position);
     }
 }
