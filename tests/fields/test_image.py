@@ -312,6 +312,7 @@ def png_of_size(width, height):
         (exr({"Y": [[1]]})[:-2], "damaged"),
         (tiff(RGB)[:-9], "damaged"),
         (tiff(np.float32([[np.nan, 1]])), "NaN or infinite"),
+        (tiff(np.int32([[2_000_000_001, 2_000_000_009]])), "float32 cannot tell"),
         (tiff(np.complex64([[1, 2]])), "sample format COMPLEX"),
         (tiff(RGB, photometric="cielab"), "interpretation CIELAB"),
         (tiff(np.float32([[0, 9]]), photometric="miniswhite"), "float32 samples with .* MINISWHITE"),

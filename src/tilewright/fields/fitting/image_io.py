@@ -71,7 +71,9 @@ _CICP_PRIMARIES = {
 }
 # None is sRGB's curve, through which viewers also show BT.709's and an unspecified one.
 _CICP_GAMMAS = {1: None, 2: None, 4: 2.2, 5: 2.8, 6: None, 8: 1.0, 13: None, 14: None, 15: None}
-_XYZ_TO_RGB = np.float32([[3.2410, -1.5374, -0.4986], [-0.9692, 1.8760, 0.0416], [0.0556, -0.2040, 1.0570]])
+_XYZ_TO_RGB = np.array([[3.2410, -1.5374, -0.4986], [-0.9692, 1.8760, 0.0416], [0.0556, -0.2040, 1.0570]], "f")
+# The axes that each EXIF orientation reverses, after 5 to 8 have swapped them.
+_FLIPS = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}
 
 
 class _Space(NamedTuple):
@@ -317,6 +319,8 @@ def _tiff(file: io.BufferedIOBase) -> _Raster:
         if is_data and kind not in ("MINISBLACK", "RGB"):
             raise _Refused(f"{samples.dtype} samples with the photometric interpretation {kind} are not implemented")
         values = (samples if is_data else samples / np.float32(2 ** np.asarray(page.bitspersample) - 1)).astype("f")
+        if is_data and np.abs(values - samples).max() > 1e-3 * (float(samples.max()) - float(samples.min())) > 0:
+            raise _Refused(f"float32 cannot tell its {samples.dtype} values apart; subtract their mean")
         colour = 1 - values[..., :1] if kind == "MINISWHITE" else values[..., :colours]
         if kind == "PALETTE":
             # Some writers fill the 16-bit map with 8-bit values.
@@ -361,7 +365,7 @@ def _exr(file: io.BufferedIOBase) -> _Raster:
     header, planes = image.header(), image.channels()
     stored = np.stack([planes[name].pixels for name in chosen], axis=-1).astype(np.float32)
     # The picture is the display window. Where that has no data, it is empty.
-    (low, high), (first, last) = (np.int64(header[window])[:, ::-1] for window in ("displayWindow", "dataWindow"))
+    (low, high), (first, last) = (np.array(header[key], int)[:, ::-1] for key in ("displayWindow", "dataWindow"))
     values = np.zeros((*(high - low + 1), len(chosen)), np.float32)
     start = np.maximum(low, first)
     stop = np.maximum(np.minimum(high, last) + 1, start)
@@ -425,7 +429,7 @@ def _shown(raster: _Raster) -> Picture:
         colour = np.concatenate([colour if stays_premultiplied else colour * alpha, np.clip(alpha, 0, 1)], axis=-1)
     if raster.orientation in (5, 6, 7, 8):
         colour = colour.transpose(1, 0, 2)
-    flips = {2: 1, 3: (0, 1), 4: 0, 6: 1, 7: (0, 1), 8: 0}.get(raster.orientation, ())
+    flips = _FLIPS.get(raster.orientation, ())
     return Picture(np.ascontiguousarray(np.flip(colour, flips), np.float32), raster.is_high_range)
 
 

@@ -118,8 +118,8 @@ def _ear_clipped(ring: np.ndarray, normal: np.ndarray, face: int) -> np.ndarray:
     across = np.cross(normal, np.eye(3)[np.abs(normal).argmin()])
     axes = np.stack([across, np.cross(normal, across)], axis=1)
     flat = (ring - ring[0]) @ (axes / np.linalg.norm(axes, axis=0))
-    ears = mapbox_earcut.triangulate_float64(flat, np.uint32([len(ring)])).astype(int).reshape(-1, 3)
-    ears.sort(axis=1)
+    ears = mapbox_earcut.triangulate_float64(flat, np.array([len(ring)], np.uint32))
+    ears = np.sort(ears.astype(int).reshape(-1, 3), axis=1)
     covered, whole = np.abs(np.linalg.det(flat[ears[:, 1:]] - flat[ears[:, :1]])).sum() / 2, np.linalg.norm(normal)
     if abs(covered - whole) > 1e-3 * whole + 1e-6 * np.ptp(flat) ** 2:
         raise ValueError(f"face {face + 1:,} crosses itself, so its surface is undefined; export it as triangles")
