@@ -90,6 +90,7 @@ def multimodal_gemma():
         vision_config=vision | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
         mm_tokens_per_image=4,
         image_token_index=VOCABULARY - 1,
+        final_logit_softcapping=2.0,
     )
     return randomised(transformers.Gemma3ForConditionalGeneration(config)).train()
 

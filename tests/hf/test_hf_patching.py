@@ -1,6 +1,7 @@
 """What `patch` leaves alone, and `register` on models that it does not know."""
 
 import copy
+import functools
 import inspect
 import json
 import pickle
@@ -9,7 +10,7 @@ import accelerate.hooks
 import pytest
 import torch
 import transformers
-from hf_models import assert_close, assert_same_bits, config_of, randomised, step, tiny, tokens, twins
+from hf_models import assert_close, assert_same_bits, chosen, config_of, randomised, step, tiny, tokens, twins
 from transformers.integrations.moe import ExpertsInterface
 from transformers.models.llama import modeling_llama
 
@@ -93,7 +94,8 @@ def test_save_pretrained_writes_a_stock_checkpoint(tmp_path):
 def test_an_unknown_architecture_is_left_as_it_is():
     model = tiny("phi")
     attributes = [dict(vars(module)) for module in model.modules()]
-    report = tw.hf.patch(model)
+    with pytest.warns(UserWarning, match="patch changed nothing: unknown architecture PhiForCausalLM"):
+        report = tw.hf.patch(model)
     assert not report.swapped
     assert "skipped model: unknown architecture PhiForCausalLM" in str(report)
     assert [vars(module) for module in model.modules()] == attributes
@@ -125,6 +127,21 @@ def test_a_replaced_forward_method_is_not_fused_away(name, recwarn):
     for module in patched.get_submodule(name), stock.get_submodule(name):
         module.forward = lambda x, before=module.forward: 2 * before(x)
     assert_close(step(patched, input_ids=tokens()), step(stock, input_ids=tokens()))
+
+
+@pytest.mark.parametrize("name", ["LlamaRMSNorm.forward", "LlamaMLP.forward", "apply_rotary_pos_emb"])
+def test_code_that_was_replaced_for_every_model_is_kept(name, monkeypatch):
+    original = functools.reduce(getattr, name.split("."), modeling_llama)
+
+    @functools.wraps(original)
+    def doubled(*args):
+        result = original(*args)
+        return [2 * x for x in result] if isinstance(result, tuple) else 2 * result
+
+    monkeypatch.setattr(f"{modeling_llama.__name__}.{name}", doubled)
+    patched = tiny()
+    assert set(tw.hf.patch(patched).skipped.values()) == {f"other code has replaced {name}"}
+    assert_close(step(patched, input_ids=tokens()), step(tiny(), input_ids=tokens()))
 
 
 def test_a_hook_on_gemmas_query_norm_sees_the_stock_layout():
@@ -165,19 +182,40 @@ def test_a_model_whose_weights_accelerate_offloads():
     assert_same_bits(model(tokens()).logits, expected)
 
 
-def chosen(family, **changes):
-    tw.hf.register()
-    experts = {"experts_implementation": "tilewright"} if "num_local_experts" in changes else {}
-    config = config_of(family, **changes)
-    return randomised(
-        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="tilewright", **experts)
-    )
-
-
 @pytest.mark.parametrize(("family", "changes"), [("phi", {}), ("mixtral", {"num_local_experts": 3})])
 def test_register(family, changes):
     inputs = {"input_ids": tokens(), "attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7])}
     assert_close(step(chosen(family, **changes), **inputs), step(tiny(family, **changes), **inputs))
+
+
+@pytest.mark.parametrize("family", ["splinter", "pegasus_x"])
+def test_register_goes_by_the_mask_in_a_model_without_sdpa(family):
+    """Splinter's encoder does not clear `is_causal`, and Pegasus-X's decoder does not set it."""
+    tw.hf.register()
+    results = []
+    for attention in "tilewright", "eager":
+        sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "block_size": 4}
+        model = transformers.AutoModel.from_config(config_of(family, **sizes), attn_implementation=attention)
+        inputs = {"decoder_input_ids": tokens()} if family == "pegasus_x" else {}
+        results.append(randomised(model).eval()(tokens(), **inputs).last_hidden_state)
+    assert_close(*results)
+
+
+def test_register_gives_an_additive_mask_to_a_model_that_adds_it():
+    tw.hf.register()
+    inputs, results = {"input_ids": tokens(), "attention_mask": torch.tensor([[1] * 5 + [0] * 2, [1] * 7])}, []
+    for attention in "tilewright", "eager":
+        model = transformers.AutoModel.from_config(config_of("rembert"), attn_implementation=attention)
+        results.append(randomised(model).eval()(**inputs).last_hidden_state)
+    assert_close(*results)
+
+
+def test_causal_attention_with_no_mask_starts_at_the_first_key():
+    tw.hf.register()
+    module, (q, k, v) = tiny(num_key_value_heads=2).model.layers[0].self_attn, torch.randn(3, 1, 2, 5, 16)
+    for operands in (q[:, :, :3], k, v), (q, k[:, :, :3], v[:, :, :3]):
+        results = [transformers.AttentionInterface()[name](module, *operands, None) for name in ("tilewright", "sdpa")]
+        assert_close(*results)
 
 
 def test_sinks_run_on_our_attention_and_biased_experts_on_the_stock_code():

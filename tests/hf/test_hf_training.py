@@ -39,6 +39,20 @@ def test_the_losss_options(options, on_reference):
     assert_close(*(step(model, input_ids=tokens(), **options) for model in twins("mixtral")))
 
 
+@pytest.mark.parametrize("ignore_index", [-100, -2, 0])
+def test_a_label_of_minus_one_is_an_error(ignore_index, place):
+    patched, _ = twins("llama", place, num_hidden_layers=1)
+    labels = tokens(place).index_fill(1, torch.tensor([3], device=place), -1)
+    with pytest.raises(IndexError, match="label"):
+        patched(tokens(place), labels=labels, ignore_index=ignore_index)
+        tw.synchronize()
+
+
+def test_a_label_of_minus_one_may_be_the_ignore_index(on_reference):
+    inputs = {"input_ids": tokens(), "labels": tokens().index_fill(1, torch.tensor([3]), -1), "ignore_index": -1}
+    assert_close(*(step(model, **inputs) for model in twins()))
+
+
 def test_a_loss_function_of_the_users_is_kept(on_reference):
     patched, stock = twins()
     patched.loss_function = lambda logits, **_: logits.square().mean()
@@ -76,21 +90,29 @@ def test_lora(order, on_head, where, recwarn):
     assert (patched(input_ids=tokens(where), labels=tokens(where)).logits is None) != on_head
 
 
-def trainer_of(model, folder, where, **changes):
+def trainer_of(model, folder, where, compute_loss_func=None, **changes):
     rows = [
         {"input_ids": row, "labels": row.masked_fill(torch.arange(7) < at % 5, -100), "unused": 0}
+        | {"attention_mask": (torch.arange(7) < 7 - at % 4).long()}
         for at, row in enumerate(tokens(batch=8))
     ]
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
     settings |= {"optim": "sgd", "learning_rate": 0.1, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
     arguments = transformers.TrainingArguments(folder, use_cpu=where == "cpu", **settings | changes)
-    return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+    return transformers.Trainer(
+        model, arguments, train_dataset=rows, eval_dataset=rows, compute_loss_func=compute_loss_func
+    )
 
 
-def test_trainer_with_accumulation(where, tmp_path):
+@pytest.mark.parametrize(
+    "loss",
+    [{}, {"label_smoothing_factor": 0.1}, {"compute_loss_func": lambda out, *_, **__: out.logits.square().mean()}],
+    ids=["fused", "smoothed", "the user's"],
+)
+def test_trainer_with_accumulation_and_labels_on_right_padding(loss, where, tmp_path):
     results = []
     for model in twins("llama", where):
-        trainer = trainer_of(model, tmp_path, where)
+        trainer = trainer_of(model, tmp_path, where, **loss)
         trainer.train()
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         results.append([losses, trainer.evaluate()["eval_loss"], model.state_dict()])

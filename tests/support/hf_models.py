@@ -77,6 +77,15 @@ def twins(family="llama", place="cpu", **changes):
     return patched, tiny(family, place, **changes)
 
 
+def chosen(family, **changes):
+    """As `tiny`, with Tilewright chosen by name."""
+    tw.hf.register()
+    experts = {"experts_implementation": "tilewright"} if "num_local_experts" in changes else {}
+    config = config_of(family, **changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="tilewright", **experts)
+    return randomised(model).train()
+
+
 def tokens(place="cpu", batch=2, length=7):
     return torch.randint(2, VOCABULARY - 3, (batch, length), generator=torch.Generator().manual_seed(1)).to(place)
 

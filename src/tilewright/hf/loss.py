@@ -6,26 +6,15 @@ import torch
 from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from tilewright.hf import right_padding
 from tilewright.hf.families import Family
-from tilewright.hf.masks import hide_right_padding
 from tilewright.hf.stock import is_altered, warn_of_stock
 from tilewright.ops.cross_entropy import linear_cross_entropy
 
 
-def head_forward(model: Any, family: Family, names: tuple[str, ...], fuses: bool, *args: Any, **kwargs: Any) -> Any:
-    """`names` are those of the stock method's parameters."""
-    inputs = dict(zip(names, args, strict=False)) | kwargs
-    fuses = fuses and model.training and inputs.get("labels") is not None
-    hide_right_padding(inputs.get("attention_mask"))
-    if right_padding.is_read_by(inputs):
-        with right_padding.being_read():
-            return _run(model, family, fuses, args, kwargs)
-    return _run(model, family, fuses, args, kwargs)
-
-
-def _run(model: Any, family: Family, fuses: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not fuses:
+def head_forward(model: Any, family: Family, labels_at: int, *args: Any, **kwargs: Any) -> Any:
+    """`labels_at` is the place of `labels` among the stock method's parameters."""
+    labels = args[labels_at] if labels_at < len(args) else kwargs.get("labels")
+    if labels is None or not model.training:
         return type(model).forward(model, *args, **kwargs)
     if reason := loss_obstacle(model):
         warn_of_stock("the loss", reason)
@@ -77,14 +66,19 @@ class _WithoutLogits:
         head, config, x = self._model.lm_head, self._model.config, self._hidden_states
         if shift_labels is None:
             shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        targets = shift_labels.flatten().to(x.device)
+        if ignore_index != -1:
+            # The op skips -1, and stock refuses it. So it becomes a label that the op refuses too.
+            targets = targets.masked_fill(targets == -1, min(ignore_index, -1) - 1)
+        # Gemma 3 with images has no cap, whatever its config says.
+        has_cap = self._family.caps_logits and not hasattr(config, "vision_config")
         loss = linear_cross_entropy(
             x.flatten(0, -2),
             head.weight,
-            shift_labels.flatten().to(x.device),
+            targets,
             bias=head.bias,
             ignore_index=ignore_index,
-            # Gemma 3 with images has no cap, whatever its text_config says.
-            softcap=getattr(config, "final_logit_softcapping", None) if self._family.caps_logits else None,
+            softcap=config.final_logit_softcapping if has_cap else None,
             logit_scale=1 / config.logits_scaling if self._family.divides_logits else 1.0,
             reduction="mean" if num_items_in_batch is None else "sum",
         )

@@ -13,14 +13,13 @@ from torch.nn import functional
 from transformers import masking_utils
 
 from tilewright.errors import UnsupportedError
-from tilewright.hf import right_padding
-from tilewright.hf.stock import is_recording
+from tilewright.hf.stock import is_recording, lacks_sdpa
 
 _HOLES = "tilewright: in a compiled graph, padding must be at the ends of each row of attention_mask"
 _NOT_CAUSAL = "tilewright: in a compiled graph, a mask over packed sequences must be causal"
 _PACKED_WITH_CACHE = "tilewright: in a compiled graph, packed sequences need use_cache=False"
 _PACKED_WITH_PADDING = "tilewright: cu_seq_lens_q needs a batch with no padding, and no keys from a cache"
-_TENSORS = ("kv_start", "kv_len", "padding", "offsets")
+_TENSORS = ("kv_start", "kv_len", "q_start", "padding", "offsets")
 
 
 class Unpadded:
@@ -33,18 +32,20 @@ class Unpadded:
 
 
 class Mask:
-    """Causal attention over the keys `kv_start <= j < kv_len`, or within each sequence between `offsets`."""
+    """A causal mask, as the arguments of `tw.attention`, or with `offsets` as those of `tw.attention_packed`."""
 
     # `generate` makes a static cache's mask ahead, and this keeps the model from taking it for padding.
     ndim = 4
 
-    def __init__(self, window: int | None, kv_len: torch.Tensor | None, padding: torch.Tensor | None) -> None:
-        self.window, self.kv_len, self.padding = window, kv_len, padding
-        self.kv_start = None if padding is None else (padding.cumsum(-1) == 0).sum(-1, dtype=torch.int32)
+    def __init__(self, window: int | None, kv_len: torch.Tensor | None = None) -> None:
+        self.window, self.kv_len = window, kv_len
+        self.kv_start: torch.Tensor | None = None
+        self.q_start: torch.Tensor | None = None
+        # (batch, keys), true at real tokens. None if there is no padding.
+        self.padding: torch.Tensor | None = None
         self.offsets: torch.Tensor | None = None
         self.may_hide_packing = False
         self.may_be_skipped = False
-        self.has_right_padding = self.must_hide_right_padding = False
 
     def on(self, device: torch.device) -> "Mask":
         """With a device map, a layer may be on another device than the mask."""
@@ -71,13 +72,14 @@ class Mask:
             self.pack(restarts)
             self.may_hide_packing = False
 
-    def packed_at(self, offsets: torch.Tensor, q_length: int, kv_length: int) -> "Mask":
+    def packed_at(self, offsets: torch.Tensor, batch: int, q_length: int, kv_length: int) -> "Mask":
         """For flash-attn's `cu_seq_lens_q`, which transformers passes beside the mask."""
         is_whole = self.padding is None or _holds(self.padding.all(), _PACKED_WITH_PADDING)
-        if not is_whole or self.kv_len is not None or q_length != kv_length:
+        if not is_whole or q_length != kv_length or (self.padding is None and self.kv_len is not None):
             raise UnsupportedError(_PACKED_WITH_PADDING)
-        mask = Mask(self.window, None, None)
-        mask.offsets = offsets
+        mask = Mask(self.window)
+        # Tokens outside the offsets, as a collator's filler is, make a sequence of their own.
+        mask.offsets = functional.pad(functional.pad(offsets, (1, 0)), (0, 1), value=batch * q_length)
         return mask
 
     def is_skipped_by_sdpa(self, kv_length: int) -> bool:
@@ -85,8 +87,10 @@ class Mask:
 
     def dense(self, batch: int, q_length: int, kv_length: int, device: torch.device) -> torch.Tensor:
         """As stock attention takes it: (batch or 1, 1, q_length, kv_length), true where a query sees a key."""
-        end = kv_length if self.kv_len is None else self.kv_len[:, None, None]
-        queries = torch.arange(-q_length, 0, device=device)[None, :, None] + end
+        first = (kv_length if self.kv_len is None else self.kv_len[:, None, None]) - q_length
+        if self.q_start is not None:
+            first = self.q_start[:, None, None]
+        queries = first + torch.arange(q_length, device=device)[None, :, None]
         distance = queries - torch.arange(kv_length, device=device)
         seen = distance >= 0 if self.window is None else (distance >= 0) & (distance < self.window)
         if self.padding is not None:
@@ -104,9 +108,12 @@ def describe_mask(**request: Any) -> Mask | torch.Tensor | None:
         return request["attention_mask"]
     if isinstance(request.get("attention_mask"), Unpadded):
         request |= {"attention_mask": None, "may_be_packed": False}
-    if "allow_is_bidirectional_skip" in request:
-        return masking_utils.sdpa_mask(**request)
     config, window = request.get("config"), request.get("local_size")
+    # A model without SDPA may add the tensor to its scores itself, so it must not be one of booleans.
+    is_additive = lacks_sdpa(type(config).__module__.replace(".configuration_", ".modeling_"))
+    stock_mask = masking_utils.eager_mask if is_additive else masking_utils.sdpa_mask
+    if "allow_is_bidirectional_skip" in request:
+        return stock_mask(**request)
     model_window = getattr(config, "sliding_window", None)
     has_overlay = request.get("use_vmap") or request["mask_function"].__name__ not in (
         "causal_mask_function",
@@ -114,24 +121,19 @@ def describe_mask(**request: Any) -> Mask | torch.Tensor | None:
     )
     has_chunks = window is not None and (window != model_window or getattr(config, "attention_chunk_size", None))
     if not (has_overlay or has_chunks) and (mask := _as_causal(window, **request)) is not None:
-        mask.may_be_skipped = request.get("allow_is_causal_skip", True) and mask.padding is None and mask.kv_len is None
+        is_plain = mask.kv_len is None and request["q_length"] in (1, request["kv_length"])
+        mask.may_be_skipped = is_plain and request.get("allow_is_causal_skip", True)
         return mask
 
-    dense = masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})
+    unskipped = request | {"allow_is_causal_skip": False}
+    dense = masking_utils.sdpa_mask(**unskipped)
     # An overlay may change nothing, as that of Gemma 3's images does in a batch of text.
     sizes = request["batch_size"], request["q_length"], request["kv_length"]
     for window in (None, model_window) if has_overlay and not is_recording() else ():
         mask = _as_causal(window, **request | {"mask_function": masking_utils.causal_mask_function})
         if mask is not None and bool((mask.dense(*sizes, dense.device) == dense).all()):
             return mask
-    return dense
-
-
-def hide_right_padding(masks: object) -> None:
-    """For the masks that `generate` makes before it calls the model: one, or one for each type of layer."""
-    for mask in masks.values() if isinstance(masks, dict) else (masks,):
-        if isinstance(mask, Mask) and mask.has_right_padding:
-            mask.must_hide_right_padding = True
+    return stock_mask(**unskipped) if is_additive else dense
 
 
 def _as_causal(
@@ -151,14 +153,18 @@ def _as_causal(
 ) -> Mask | None:
     # One past the last query's own key. A static cache counts on the device, and is longer than it is full.
     end = q_offset + q_length - kv_offset
+    if attention_mask is not None:
+        padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        padding = padding[:, kv_offset : kv_offset + kv_length].bool()
+        is_filled = torch.arange(kv_length, device=padding.device) < end
+        if is_recording() or bool((is_filled & ~padding).any()):
+            return _padded(window, padding & is_filled, end - q_length)
+        may_be_packed = False
+
     kv_len = None
     if isinstance(end, torch.Tensor) or end != kv_length:
         kv_len = torch.zeros(batch_size, dtype=torch.int32, device=device) + end
-    if attention_mask is not None:
-        padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        return _padded(window, kv_len, padding[:, kv_offset : kv_offset + kv_length].bool(), end, q_length)
-
-    mask = Mask(window, kv_len, None)
+    mask = Mask(window, kv_len)
     if not may_be_packed or kv_len is not None or q_length != kv_length or q_length < 2:
         return mask
     if allow_is_causal_skip or mask_function is masking_utils.causal_mask_function:
@@ -172,20 +178,15 @@ def _as_causal(
     return mask
 
 
-def _padded(
-    window: int | None, kv_len: torch.Tensor | None, padding: torch.Tensor, end: int | torch.Tensor, q_length: int
-) -> Mask | None:
+def _padded(window: int | None, padding: torch.Tensor, q_start: int | torch.Tensor) -> Mask | None:
+    """None if a row has padding between real tokens, which no range of keys describes."""
     keys = torch.arange(padding.shape[1], device=padding.device)
-    if not is_recording() and bool((padding | (keys >= end)).all()):
-        return Mask(window, kv_len, None)
-    # No real query reaches the padding on its right, so that needs no mask. Any other after a row's first token does.
-    gaps = ~padding & (padding.cumsum(-1) > 0) & (keys < end)
-    holes = (gaps & (keys < end - q_length)) | (padding & (gaps.cumsum(-1) > 0) & (keys < end))
-    if not _holds(~holes.any(), _HOLES):
+    kv_start = (padding.cumsum(-1) == 0).sum(-1, dtype=torch.int32)
+    kv_len = kv_start + padding.sum(-1, dtype=torch.int32)
+    if not _holds(~(padding & (keys >= kv_len[:, None])).any(), _HOLES):
         return None
-    mask = Mask(window, kv_len, padding)
-    if not is_recording() and gaps.any():
-        mask.has_right_padding, mask.must_hide_right_padding = True, right_padding.is_being_read()
+    mask = Mask(window, kv_len)
+    mask.padding, mask.kv_start, mask.q_start = padding, kv_start, torch.zeros_like(kv_len) + q_start
     return mask
 
 

@@ -1,5 +1,6 @@
 """`patch` and `unpatch`."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,7 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> PatchReport:
     owners = _outermost_models(model)
     if not owners or not any(part.role == "Attention" for part in parts):
         report.skipped["model"] = f"unknown architecture {type(model).__name__}; patch knows {', '.join(FAMILIES)}"
+        warnings.warn(f"tw.hf.patch changed nothing: {report.skipped['model']}", stacklevel=2)
         return report
 
     for part in parts:
@@ -48,8 +50,8 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> PatchReport:
         _choose_implementations(owner, report)
     report.skipped["loss"] = "the model has no known language-model head" if fused_loss else "fused_loss is False"
     for part in parts:
-        if part.role in _HEADS:
-            _swap_head(part, fused_loss, report)
+        if fused_loss and part.role in _HEADS:
+            _swap_head(part, report)
     for name, module in model.named_modules():
         if isinstance(module, PreTrainedModel) and not known_parts(module):
             report.skipped[name] = f"unknown architecture {type(module).__name__}"
@@ -111,14 +113,10 @@ def _choose_implementations(model: nn.Module, report: PatchReport) -> None:
             report.swapped["experts"] = "tw.moe"
 
 
-def _swap_head(part: Part, fused_loss: bool, report: PatchReport) -> None:
-    """Even with the stock loss it is swapped, since it alone sees which outputs the labels use."""
-    reason = swap_obstacle(part)
-    if not reason:
-        reason = loss_obstacle(part.module)
-        swap(part, head_forward, tuple(signature_of(part).parameters), fused_loss and not reason)
-    if fused_loss and reason:
+def _swap_head(part: Part, report: PatchReport) -> None:
+    if reason := swap_obstacle(part) or loss_obstacle(part.module):
         report.skipped["loss"] = reason
-    elif fused_loss:
+    else:
+        swap(part, head_forward, list(signature_of(part).parameters).index("labels"))
         report.skipped.pop("loss", None)
         report.swapped["loss"] = "tw.linear_cross_entropy"

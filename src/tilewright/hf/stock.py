@@ -1,9 +1,12 @@
 """What the swapped parts need to know of stock modules, and the warning with which they hand work back."""
 
+import functools
+import sys
 import warnings
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 _ACTIVATIONS = {
     "SiLU": "silu",
@@ -37,6 +40,18 @@ def is_altered(module: nn.Module) -> bool:
     if slot in module.__dict__ and getattr(module.__dict__[slot], "__func__", None) is not type(module).forward:
         return True
     return has_hooks(module)
+
+
+@functools.cache
+def _models_in(file: str) -> list[type[PreTrainedModel]]:
+    classes = [each for each in getattr(sys.modules.get(file), "__dict__", {}).values() if isinstance(each, type)]
+    return [each for each in classes if issubclass(each, PreTrainedModel) and each.__module__ == file]
+
+
+@torch.compiler.assume_constant_result
+def lacks_sdpa(file: str) -> bool:
+    """Whether this Python module defines models, and all of them are written for eager attention alone."""
+    return bool(models := _models_in(file)) and not any(model._supports_sdpa for model in models)
 
 
 def is_recording() -> bool:

@@ -1,6 +1,7 @@
 """Sets a forward method on one module, and takes it off again."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,10 +19,23 @@ def swap_obstacle(part: Part) -> str | None:
     module = part.module
     if type(module).forward is not part.stock.forward:
         return f"{type(module).__name__} has a forward method of its own"
+    if not _is_transformers_own(part.stock.forward):
+        return f"other code has replaced {part.stock.__name__}.forward"
+    if part.role == "Attention" and not _is_transformers_own(sys.modules[part.stock.__module__].apply_rotary_pos_emb):
+        return "other code has replaced apply_rotary_pos_emb"
     current = vars(module).get(forward_slot(module))
     if current is None or _OURS in vars(module) or getattr(current, "__func__", None) is part.stock.forward:
         return None
     return "other code has replaced its forward method"
+
+
+def _is_transformers_own(function: object) -> bool:
+    """`functools.wraps` copies a function's `__module__`, so this goes by the globals of each wrapper in turn."""
+    while inspect.isfunction(function):
+        if function.__globals__["__name__"].partition(".")[0] not in ("transformers", "torch", "kernels"):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return function is None or type(function).__module__.startswith(("kernels.", "transformers."))
 
 
 def swap(part: Part, forward: Callable[..., Any], *arguments: object) -> None:
