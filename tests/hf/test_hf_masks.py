@@ -238,6 +238,14 @@ def test_compiles_whole(kind, place, fresh_compiler):
     assert_close(step(patched, **inputs), step(stock, **inputs))
 
 
+def test_right_padding_compiles_whole_under_register(place, fresh_compiler):
+    ours, stock = ours_and_stock("register", "qwen2", place, num_hidden_layers=1, layer_types=["sliding_attention"])
+    ours.compile(fullgraph=True, backend="aot_eager")
+    for rows in PADDINGS["right"], ANY_ENDS:
+        inputs = padded(rows, place) | {"use_cache": False}
+        assert_close(step(ours, **inputs), step(stock, **inputs))
+
+
 def test_a_compiled_graph_refuses_what_it_cannot_hand_over(monkeypatch, on_reference):
     patched, _ = twins()
     monkeypatch.setattr("tilewright.hf.masks.is_recording", lambda: True)

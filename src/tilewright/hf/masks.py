@@ -18,7 +18,7 @@ from tilewright.hf.stock import is_recording, lacks_sdpa
 _HOLES = "tilewright: in a compiled graph, padding must be at the ends of each row of attention_mask"
 _NOT_CAUSAL = "tilewright: in a compiled graph, a mask over packed sequences must be causal"
 _PACKED_WITH_CACHE = "tilewright: in a compiled graph, packed sequences need use_cache=False"
-_PACKED_WITH_PADDING = "tilewright: cu_seq_lens_q needs a batch with no padding, and no keys from a cache"
+_PACKED_WITH_PADDING = "tilewright: cu_seq_lens_q needs a batch with no padding, and no keys from a KV cache"
 _TENSORS = ("kv_start", "kv_len", "q_start", "padding", "offsets")
 
 
@@ -64,7 +64,7 @@ class Mask:
             torch._check(self.offsets.shape[0] >= 2)
 
     def pack_at_restarts(self, position_ids: torch.Tensor, batch: int) -> None:
-        """transformers does not look for packing once there is a cache, and by default it makes one."""
+        """transformers does not look for packing once there is a KV cache, and by default it makes one."""
         restarts = (position_ids[:, 1:] == position_ids.amin(-1, keepdim=True)).expand(batch, -1)
         if is_recording():
             torch._assert_async(~restarts.any(), _PACKED_WITH_CACHE)
@@ -151,7 +151,7 @@ def _as_causal(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> Mask | None:
-    # One past the last query's own key. A static cache counts on the device, and is longer than it is full.
+    # One past the last query's own key. A static KV cache keeps its length on the device, and has unfilled slots.
     end = q_offset + q_length - kv_offset
     if attention_mask is not None:
         padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
@@ -170,7 +170,7 @@ def _as_causal(
     if allow_is_causal_skip or mask_function is masking_utils.causal_mask_function:
         mask.may_hide_packing = True
         return mask
-    # Packing is inside the function. Asking it about each pair of neighbours finds the seams.
+    # Packing is inside the function. Asking it about each pair of neighbours finds the boundaries.
     rows, later = torch.arange(batch_size, device=device)[:, None], torch.arange(1, q_length, device=device)[None, :]
     if not _holds(~mask_function(rows, 0, later - 1, later).any(), _NOT_CAUSAL):
         return None

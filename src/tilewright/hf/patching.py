@@ -1,29 +1,65 @@
-"""`patch` and `unpatch`."""
+"""`patch`, `unpatch` and `register`.
 
+A patch sets forward methods on one model's modules, and names our attention and experts in a copy of its config.
+Classes and other models are left alone.
+"""
+
+import copy
+import inspect
+import re
+import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
 
-from tilewright.hf import configs, layers
-from tilewright.hf.experts import experts_obstacle
+from tilewright.hf import layers
+from tilewright.hf.attention import attend
 from tilewright.hf.families import FAMILIES, Part, known_parts
-from tilewright.hf.interfaces import register
+from tilewright.hf.layers import IMPLEMENTATION, experts_forward, experts_obstacle
 from tilewright.hf.loss import head_forward, loss_obstacle
-from tilewright.hf.report import PatchReport
-from tilewright.hf.stock import activation_of
-from tilewright.hf.swap import signature_of, swap, swap_obstacle, unswap
+from tilewright.hf.masks import describe_mask
+from tilewright.hf.stock import activation_of, forward_slot
 
 # By a class's name, less its family's: the forward method, and what the report calls it.
 _SWAPS: dict[str, tuple[Callable[..., Any], str]] = {
     "RMSNorm": (layers.norm_forward, "tw.rms_norm"),
-    "MLP": (layers.gate_forward, "tw.gated"),
+    "MLP": (layers.mlp_forward, "tw.gated"),
     "RotaryEmbedding": (layers.rotary_forward, "frequencies for tw.rope"),
     "Attention": (layers.attention_forward, "tw.rope"),
 }
 _HEADS = ("ForCausalLM", "ForConditionalGeneration")
+# Attributes that a patch adds to a module.
+_OURS, _REPLICATE, _RECORD = "_tilewright_forward", "_replicate_for_data_parallel", "_tilewright_configs"
+
+
+@dataclass
+class PatchReport:
+    """By a module's name, or by "attention", "experts", "loss" or "model": what now runs it, or why nothing does."""
+
+    swapped: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = []
+        for verb, entries in ("swapped", self.swapped), ("skipped", self.skipped):
+            alike = Counter((re.sub(r"\.\d+\b", ".*", name), text) for name, text in entries.items())
+            lines += [f"{verb} {name}{f' ({count})' * (count > 1)}: {text}" for (name, text), count in alike.items()]
+        return "\n".join(lines)
+
+
+def register() -> None:
+    """Let any model choose `attn_implementation="tilewright"` and `experts_implementation="tilewright"`."""
+    AttentionInterface.register(IMPLEMENTATION, attend)
+    # Without one, transformers drops the padding mask and says nothing.
+    AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
+    ExpertsInterface.register(IMPLEMENTATION, experts_forward)
 
 
 def patch(model: nn.Module, *, fused_loss: bool = True) -> PatchReport:
@@ -44,8 +80,8 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> PatchReport:
     for part in parts:
         if part.role in _SWAPS:
             _swap_layer(part, report)
-        elif _is_decoder(part) and not swap_obstacle(part):
-            swap(part, layers.decoder_forward)
+        elif _is_decoder(part) and not _swap_obstacle(part):
+            _swap(part, layers.decoder_forward)
     for owner in owners:
         _choose_implementations(owner, report)
     report.skipped["loss"] = "the model has no known language-model head" if fused_loss else "fused_loss is False"
@@ -62,8 +98,8 @@ def unpatch(model: nn.Module) -> None:
     """Undo `patch`. A model that is not patched is left as it is."""
     _require_module("unpatch", model)
     for module in model.modules():
-        unswap(module)
-        configs.restore(module)
+        _unswap(module)
+        _restore_configs(module)
 
 
 def _require_module(function: str, model: object) -> None:
@@ -82,14 +118,14 @@ def _is_decoder(part: Part) -> bool:
 
 
 def _swap_layer(part: Part, report: PatchReport) -> None:
-    reason = swap_obstacle(part)
+    reason = _swap_obstacle(part)
     if part.role == "MLP" and activation_of(part.module) is None:
         reason = f"the kernels have no {type(part.module.act_fn).__name__}"
     if reason:
         report.skipped[part.name] = reason
     else:
         forward, report.swapped[part.name] = _SWAPS[part.role]
-        swap(part, forward)
+        _swap(part, forward)
 
 
 def _choose_implementations(model: nn.Module, report: PatchReport) -> None:
@@ -98,25 +134,149 @@ def _choose_implementations(model: nn.Module, report: PatchReport) -> None:
             if part.module.config.output_attentions:
                 report.skipped["attention"] = "the config sets output_attentions, and the kernels store no weights"
                 continue
-            configs.choose(model, part.module, "attn")
+            _choose(model, part.module, "attn")
             report.swapped["attention"] = "tw.attention and tw.attention_packed"
             if part.module.attention_dropout:
                 report.skipped["attention in training"] = "the kernels have no attention dropout"
         elif _is_decoder(part) and not part.module.config.output_attentions:
             # It makes the mask, and layers that were copied, as by PEFT, no longer share its config.
-            configs.choose(model, part.module, "attn")
+            _choose(model, part.module, "attn")
         elif part.role == "Experts":
-            if reason := swap_obstacle(part) or experts_obstacle(part.module):
+            if reason := _swap_obstacle(part) or experts_obstacle(part.module):
                 report.skipped["experts"] = reason
                 continue
-            configs.choose(model, part.module, "experts")
+            _choose(model, part.module, "experts")
             report.swapped["experts"] = "tw.moe"
 
 
 def _swap_head(part: Part, report: PatchReport) -> None:
-    if reason := swap_obstacle(part) or loss_obstacle(part.module):
+    if reason := _swap_obstacle(part) or loss_obstacle(part.module):
         report.skipped["loss"] = reason
     else:
-        swap(part, head_forward, list(signature_of(part).parameters).index("labels"))
+        _swap(part, head_forward, list(_signature_of(part).parameters).index("labels"))
         report.skipped.pop("loss", None)
         report.swapped["loss"] = "tw.linear_cross_entropy"
+
+
+def _swap_obstacle(part: Part) -> str | None:
+    module = part.module
+    if type(module).forward is not part.stock.forward:
+        return f"{type(module).__name__} has a forward method of its own"
+    if not _is_transformers_own(part.stock.forward):
+        return f"other code has replaced {part.stock.__name__}.forward"
+    if part.role == "Attention" and not _is_transformers_own(sys.modules[part.stock.__module__].apply_rotary_pos_emb):
+        return "other code has replaced apply_rotary_pos_emb"
+    current = vars(module).get(forward_slot(module))
+    if current is None or _OURS in vars(module) or getattr(current, "__func__", None) is part.stock.forward:
+        return None
+    return "other code has replaced its forward method"
+
+
+def _is_transformers_own(function: object) -> bool:
+    """`functools.wraps` copies a function's `__module__`, so this goes by the globals of each wrapper in turn."""
+    while inspect.isfunction(function):
+        if function.__globals__["__name__"].partition(".")[0] not in ("transformers", "torch", "kernels"):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return function is None or type(function).__module__.startswith(("kernels.", "transformers."))
+
+
+def _swap(part: Part, forward: Callable[..., Any], *arguments: object) -> None:
+    attributes = vars(part.module)
+    if _OURS not in attributes:
+        # A bound method would come back from a pickle as the class's own.
+        attributes[_OURS] = attributes[forward_slot(part.module)] = partial(forward)
+        # Trainer and generate read from the signature which inputs a model takes.
+        attributes[_OURS].__signature__ = _signature_of(part)
+        attributes[_REPLICATE] = partial(_replicate, part.module)
+    _retarget(attributes[_OURS], forward, part.module, part.family, *arguments)
+
+
+def _unswap(module: nn.Module) -> None:
+    attributes = vars(module)
+    if (method := attributes.get(_OURS)) is None:
+        return
+    # Other code may have wrapped it since, as accelerate does for mixed precision. Then it stays, and passes calls on.
+    _retarget(method, _stock_forward, module)
+    if attributes.get("forward") is method:
+        del attributes["forward"], attributes[_OURS], attributes[_REPLICATE]
+
+
+def _signature_of(part: Part) -> inspect.Signature:
+    _self, *parameters = inspect.signature(part.stock.forward).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+
+def _retarget(method: Any, function: Callable[..., Any], *arguments: object) -> None:
+    method.__setstate__((function, arguments, {}, vars(method)))
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """DataParallel copies a module's attributes, and the copy's method would run on the first device's weights."""
+    replica, method = type(module)._replicate_for_data_parallel(module), vars(module)[_OURS]
+    if vars(replica).get("forward") is method:
+        replica.forward = partial(method.func, replica, *method.args[1:])
+    return replica
+
+
+def _stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+class _ConfigRecord:
+    """What `unpatch` needs to restore the configs. The model has copies, since others may share the originals."""
+
+    def __init__(self) -> None:
+        # Each config of the model's own, with the one that it was copied from.
+        self.copies: list[tuple[Any, Any]] = []
+        self.choices: list[tuple[Any, str, str | None]] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A patched model may be unpickled in a process that has patched none."""
+        register()
+        vars(self).update(state)
+
+
+def _choose(model: nn.Module, user: Any, kind: str) -> None:
+    """Make `user`, a module of `model`, take our implementation of `kind`: "attn" or "experts"."""
+    attribute = f"_{kind}_implementation_internal"
+    if getattr(user.config, attribute) == IMPLEMENTATION:
+        return
+    if _RECORD not in vars(model):
+        vars(model)[_RECORD] = _copy_configs(model)
+    vars(model)[_RECORD].choices.append((user.config, attribute, getattr(user.config, attribute)))
+    setattr(user.config, attribute, IMPLEMENTATION)
+
+
+def _restore_configs(model: nn.Module) -> None:
+    record = vars(model).pop(_RECORD, None)
+    if record is None:
+        return
+    chosen = {id(config) for config, _, _ in record.choices}
+    # A layer that was copied meanwhile took a copy of its config, with our choice in it.
+    later = [config for key, config in _configs(model).items() if key not in chosen]
+    for config, attribute, before in record.choices:
+        for each in config, *(other for other in later if type(other) is type(config)):
+            if getattr(each, attribute) == IMPLEMENTATION:
+                setattr(each, attribute, before)
+    # A config that was changed meanwhile, as by resizing the vocabulary, must stay the model's own.
+    if all(vars(own) == vars(shared) for own, shared in record.copies):
+        _replace_configs(model, {id(own): shared for own, shared in record.copies})
+
+
+def _configs(model: nn.Module) -> dict[int, Any]:
+    return {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}
+
+
+def _copy_configs(model: nn.Module) -> _ConfigRecord:
+    record, memo = _ConfigRecord(), dict[int, Any]()
+    # One memo keeps a text config the same object in its model and in the config around it.
+    record.copies = [(copy.deepcopy(config, memo), config) for config in _configs(model).values()]
+    _replace_configs(model, {id(config): own for own, config in record.copies})
+    return record
+
+
+def _replace_configs(model: nn.Module, replacements: dict[int, Any]) -> None:
+    for attributes in map(vars, model.modules()):
+        if id(attributes.get("config")) in replacements:
+            attributes["config"] = replacements[id(attributes["config"])]
