@@ -230,8 +230,7 @@ def test_autocast_moves_no_point(place):
 
 
 def test_the_registered_ops_pass_opcheck(place):
-    from tilewright.ops.encoding import autograd  # noqa: F401
-    from tilewright.ops.encoding.triton.parts import as_text, from_text
+    from tilewright.ops.encoding.triton.binding import as_text, from_text
 
     assert from_text(as_text(EVERYTHING)) == EVERYTHING
     encoding = (Grid(1, 1, 2, 4, 4),)

@@ -4,7 +4,7 @@ from tilewright.ops._common.operands import require_axes, require_count, require
 from tilewright.ops._common.overlap import require_separate
 from tilewright.ops.encoding.levels import FINEST, PRIMES, table_size
 from tilewright.ops.encoding.parts import Encoding, Grid, Harmonics, Identity, Padding, Part, Waves, width_of
-from tilewright.ops.encoding.tracing import remembered
+from tilewright.ops.encoding.tracing import traceable_cache
 from tilewright.spec import FLOATS, Tensor, dtype_name, dtype_of
 
 MAX_LEVELS = 128
@@ -51,7 +51,7 @@ def require_own_memory(dst: Tensor, x: Tensor, table: Tensor | None, grad_out: T
     require_separate("encode_backward", {"dst": dst}, {"x": x, "table": table, "grad_out": grad_out})
 
 
-_check_once = remembered(check_encoding)
+_check_once = traceable_cache(check_encoding)
 
 
 def _check_inputs(op: str, x: Tensor, table: Tensor | None, encoding: Encoding) -> None:

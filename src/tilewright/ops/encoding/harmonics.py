@@ -9,8 +9,8 @@ import math
 
 
 def sectoral(order: int) -> float:
-    share = math.comb(2 * order, order) / 4**order
-    return (-1) ** order * math.sqrt((2 if order else 1) * (2 * order + 1) * share / (4 * math.pi))
+    ratio = math.comb(2 * order, order) / 4**order
+    return (-1) ** order * math.sqrt((2 if order else 1) * (2 * order + 1) * ratio / (4 * math.pi))
 
 
 def rise(band: int, order: int) -> float:

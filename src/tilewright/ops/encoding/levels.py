@@ -1,7 +1,7 @@
 """Where each level of a grid lies in the table, and how it finds a cell. The layout is tiny-cuda-nn's.
 
 position = clamp(x * scale, ±FARTHEST) + 1/2;  cell = floor(position);  terms = cell * multipliers, modulo 2^32
-entry = start + (the terms' exclusive or if the level is hashed, else their sum) % size
+entry = start + (the terms' XOR if the level is hashed, else their sum) % size
 
 The clamp also keeps a compiler from fusing the product with the sum, so every device finds the same cell.
 tiny-cuda-nn fuses them, which moves a position below FINEST by one unit in its last place at most.
@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from tilewright.ops.encoding.parts import Encoding, Grid, Padding, Part
-from tilewright.ops.encoding.tracing import remembered
+from tilewright.ops.encoding.tracing import traceable_cache
 
 MAX_PARAMETERS = 1 << 30
 # From here on a float32 position has no fraction.
@@ -48,7 +48,7 @@ class Placed(NamedTuple):
     stop: int
 
 
-@remembered
+@traceable_cache
 def levels_of(grid: Grid) -> tuple[Level, ...]:
     levels: list[Level] = []
     start = 0
@@ -68,7 +68,7 @@ def levels_of(grid: Grid) -> tuple[Level, ...]:
     return tuple(levels)
 
 
-@remembered
+@traceable_cache
 def placed(encoding: Encoding) -> tuple[Placed, ...]:
     places: list[Placed] = []
     column = start = 0
@@ -89,9 +89,9 @@ def table_size(encoding: Encoding) -> int:
     return placed(encoding)[-1].stop if encoding else 0
 
 
-@remembered
+@traceable_cache
 def reads_each_column_once(encoding: Encoding, in_dims: int) -> bool:
-    """If so, each part can write its share of the points' gradient, and need not add it."""
+    """If so, each part can write its columns of the points' gradient, and need not add it."""
     spans = [range(part.first, part.first + part.dims) for part in encoding if not isinstance(part, Padding)]
     return sorted(column for span in spans for column in span) == list(range(in_dims))
 

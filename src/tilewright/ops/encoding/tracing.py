@@ -17,7 +17,7 @@ def _is_compiling() -> bool:
     return torch is not None and torch.compiler.is_compiling()
 
 
-def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
+def traceable_cache(function: Callable[..., Result]) -> Callable[..., Result]:
     """A cache that torch.compile, which warns of caches, does not see."""
     cached = functools.lru_cache(maxsize=256)(function)
 

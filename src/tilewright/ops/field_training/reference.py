@@ -33,8 +33,8 @@ def loss(prediction: Tensor, target: Tensor, kind: str) -> tuple[Tensor, Tensor,
     prediction, target = widened(prediction, target)
     power = xp.square if form.squared else xp.abs
     divisor = form.floor
-    for share, operand in ((form.of_prediction, prediction), (form.of_target, target)):
-        divisor = divisor + share * power(operand) if share else divisor
+    for factor, operand in ((form.of_prediction, prediction), (form.of_target, target)):
+        divisor = divisor + factor * power(operand) if factor else divisor
     weight = 1.0 / max(math.prod(prediction.shape), 1) / divisor
     difference = prediction - target
     slope = 2 * difference if form.squared else xp.where(xp.isnan(difference), difference, xp.sign(difference))

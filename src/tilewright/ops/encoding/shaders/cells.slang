@@ -18,9 +18,9 @@ struct Cell {
     uint4 multipliers;
     // The weights of the upper sides, and their derivatives.
     float4 uppers;
-    float4 rates;
+    float4 slopes;
     // A NaN of the point, or 0.
-    float spoilt;
+    float nan_or_zero;
 
     [ForceInline] uint entry(uint corner) {
         let terms = (lowest + uint4(upper_sides(corner))) * multipliers;
@@ -36,6 +36,6 @@ struct Cell {
     [ForceInline] float slope(uint corner, uint axis) {
         let is_upper = upper_sides(corner);
         let weights = select(is_upper, uppers, 1.0 - uppers);
-        return product(select(uint4(0, 1, 2, 3) == axis, select(is_upper, rates, -rates), weights));
+        return product(select(uint4(0, 1, 2, 3) == axis, select(is_upper, slopes, -slopes), weights));
     }
 }

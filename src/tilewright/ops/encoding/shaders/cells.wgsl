@@ -14,9 +14,9 @@ struct Cell {
     multipliers: vec4u,
     // The weights of the upper sides, and their derivatives.
     uppers: vec4f,
-    rates: vec4f,
+    slopes: vec4f,
     // A NaN of the point, or 0.
-    spoilt: f32,
+    nan_or_zero: f32,
 }
 
 fn upper_sides(corner: u32) -> vec4<bool> {
@@ -42,6 +42,6 @@ fn weight_of(cell: Cell, corner: u32) -> f32 {
 fn slope_of(cell: Cell, corner: u32, axis: u32) -> f32 {
     let is_upper = upper_sides(corner);
     let weights = select(1.0 - cell.uppers, cell.uppers, is_upper);
-    let factors = select(weights, select(-cell.rates, cell.rates, is_upper), vec4u(0u, 1u, 2u, 3u) == vec4u(axis));
+    let factors = select(weights, select(-cell.slopes, cell.slopes, is_upper), vec4u(0u, 1u, 2u, 3u) == vec4u(axis));
     return factors.x * factors.y * factors.z * factors.w;
 }

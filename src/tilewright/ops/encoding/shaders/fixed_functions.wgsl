@@ -1,5 +1,5 @@
 {#
-One part with no parameters, compiled in, by the formulas of reference_fixed.py. `name(point, index)` is that feature's
+One part with no parameters, compiled in, by the formulas of reference.py. `name(point, index)` is that feature's
 value, and then its derivative by the column that it reads, or by all three for a harmonic. Include math.wgsl.
 #}
 #macro fixed_function(name, piece)

@@ -13,7 +13,7 @@ static const uint CORNERS = {{ 2 ** grid.dims if SIDES == 2 else 1 }};
 static const uint TILE = POINTS * STEPS;
 static const uint SPAN = GROUP * FEATURES;
 
-groupshared float shares[SIDES][TILE * SPAN];
+groupshared float partials[SIDES][TILE * SPAN];
 
 void run(uint group, uint thread) {
     let tiles = (params.count + TILE - 1) / TILE;
@@ -25,12 +25,12 @@ void run(uint group, uint thread) {
         let row = thread / SIDES + step * POINTS * GROUP;
         let cell = grid_cell(min(first_point + row / GROUP, params.count - 1), level);
         [ForceUnroll] for (uint first = 0; first < FEATURES; first += 4) {
-            var sum = float4(cell.spoilt);
+            var sum = float4(cell.nan_or_zero);
             [ForceUnroll] for (uint corner = 0; corner < CORNERS; corner += 2) {
                 sum += cell.weight(corner | side) * grid_values(cell.entry(corner | side), first);
             }
 #for lane in range([grid.features, 4] | min)
-            shares[side][row * FEATURES + first + {{ lane }}] = sum[{{ lane }}];
+            partials[side][row * FEATURES + first + {{ lane }}] = sum[{{ lane }}];
 #endfor
         }
     }
@@ -41,7 +41,7 @@ void run(uint group, uint thread) {
         if (point < params.count && column < {{ grid.width }}) {
             var sums = float4(0);
             [ForceUnroll] for (uint from = 0; from < SIDES; from++) {
-                sums += float4(shares[from][at], shares[from][at + 1], shares[from][at + 2], shares[from][at + 3]);
+                sums += float4(partials[from][at], partials[from][at + 1], partials[from][at + 2], partials[from][at + 3]);
             }
             features_store4(point * WIDTH + {{ PIECE.column }} + column, {{ grid.width }} - column, sums);
         }

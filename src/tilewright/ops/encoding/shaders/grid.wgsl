@@ -13,7 +13,7 @@ const TILE = POINTS * STEPS;
 const SPAN = GROUP * FEATURES;
 
 // By side, point and feature.
-var<workgroup> shares: array<f32, SIDES * TILE * SPAN>;
+var<workgroup> partials: array<f32, SIDES * TILE * SPAN>;
 
 fn run(group: u32, thread: u32) {
     let tiles = (params.count + TILE - 1u) / TILE;
@@ -26,14 +26,14 @@ fn run(group: u32, thread: u32) {
         let row = thread / SIDES + {{ step }}u * POINTS * GROUP;
         let cell = grid_cell(min(first_point + row / GROUP, params.count - 1u), level);
 #for first in range(0, grid.features, 4)
-        var sum{{ first }} = vec4f(cell.spoilt);
+        var sum{{ first }} = vec4f(cell.nan_or_zero);
 #for corner in range(0, 2 ** grid.dims if SIDES == 2 else 1, 2)
         sum{{ first }} += weight_of(cell, {{ corner }}u | side)
             * grid_values(entry_of(cell, {{ corner }}u | side), {{ first }}u);
 #endfor
 #endfor
 #for feature in range(grid.features)
-        shares[side * TILE * SPAN + row * FEATURES + {{ feature }}u] = sum{{ feature // 4 * 4 }}[{{ feature % 4 }}];
+        partials[side * TILE * SPAN + row * FEATURES + {{ feature }}u] = sum{{ feature // 4 * 4 }}[{{ feature % 4 }}];
 #endfor
     }
 #endfor
@@ -44,7 +44,7 @@ fn run(group: u32, thread: u32) {
         if point < params.count && column < {{ grid.width }}u {
             var sums = vec4f();
             for (var source = at; source < SIDES * TILE * SPAN; source += TILE * SPAN) {
-                sums += vec4f(shares[source], shares[source + 1u], shares[source + 2u], shares[source + 3u]);
+                sums += vec4f(partials[source], partials[source + 1u], partials[source + 2u], partials[source + 3u]);
             }
             features_store4(point * WIDTH + {{ PIECE.column }}u + column, {{ grid.width }}u - column, sums);
         }

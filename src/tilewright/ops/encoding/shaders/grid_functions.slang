@@ -20,7 +20,7 @@ gives up to four features. Include cells.slang, and import this `with context`.
 #for axis in range(grid.dims)
     {
         let x = x_load(point * IN_DIMS + {{ grid.first + axis }});
-        cell.spoilt = select(is_nan(x), x, cell.spoilt);
+        cell.nan_or_zero = select(is_nan(x), x, cell.nan_or_zero);
         let scaled = select(is_nan(x) || level.scale == 0.0, 0.0, x) * level.scale;
         let position = clamp(scaled, -{{ piece.farthest }}, {{ piece.farthest }}) + 0.5;
         let fraction = position - floor(position);
@@ -30,10 +30,10 @@ gives up to four features. Include cells.slang, and import this `with context`.
         multiplier *= uint(level.stride);
 #if grid.interpolation == "smoothstep"
         cell.uppers[{{ axis }}] = fraction * fraction * (3.0 - 2.0 * fraction);
-        cell.rates[{{ axis }}] = rate * 6.0 * fraction * (1.0 - fraction);
+        cell.slopes[{{ axis }}] = rate * 6.0 * fraction * (1.0 - fraction);
 #elif grid.interpolation == "linear"
         cell.uppers[{{ axis }}] = fraction;
-        cell.rates[{{ axis }}] = rate;
+        cell.slopes[{{ axis }}] = rate;
 #endif
     }
 #endfor

@@ -21,7 +21,7 @@ fn {{ name }}_cell(point: u32, level: Level) -> Cell {
 #for axis in range(grid.dims)
     {
         let x = x_load(point * IN_DIMS + {{ grid.first + axis }}u);
-        cell.spoilt = select(cell.spoilt, x, is_nan(x));
+        cell.nan_or_zero = select(cell.nan_or_zero, x, is_nan(x));
         let scaled = select(x, 0.0, is_nan(x) || level.scale == 0.0) * level.scale;
         let position = clamp(scaled, -{{ piece.farthest }}, {{ piece.farthest }}) + 0.5;
         let fraction = position - floor(position);
@@ -31,10 +31,10 @@ fn {{ name }}_cell(point: u32, level: Level) -> Cell {
         multiplier *= bitcast<u32>(level.stride);
 #if grid.interpolation == "smoothstep"
         cell.uppers[{{ axis }}] = fraction * fraction * (3.0 - 2.0 * fraction);
-        cell.rates[{{ axis }}] = rate * 6.0 * fraction * (1.0 - fraction);
+        cell.slopes[{{ axis }}] = rate * 6.0 * fraction * (1.0 - fraction);
 #elif grid.interpolation == "linear"
         cell.uppers[{{ axis }}] = fraction;
-        cell.rates[{{ axis }}] = rate;
+        cell.slopes[{{ axis }}] = rate;
 #endif
     }
 #endfor

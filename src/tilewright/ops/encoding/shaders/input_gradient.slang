@@ -12,13 +12,13 @@
 #set part = piece.part
 {{ grid_functions(name, piece, true) if piece.kind == "grid" else fixed_function(name, piece) }}
 
-float {{ name }}_pull(uint point, uint axis) {
+float {{ name }}_vjp(uint point, uint axis) {
     let row = point * WIDTH + {{ piece.column }};
     var total = 0.0;
 #if piece.kind == "grid"
     for (uint index = 0; index < {{ part.levels }}; index++) {
         let cell = {{ name }}_cell(point, {{ name }}_level(index));
-        var sum = cell.spoilt;
+        var sum = cell.nan_or_zero;
         for (uint first = 0; first < {{ part.features }}; first += 4) {
             var grads = float4(0.0);
 #for lane in range([part.features, 4] | min)
@@ -52,7 +52,7 @@ void run(uint group, uint thread) {
         // A column before the part's first wraps, to an axis past its last.
         let axis{{ loop.index0 }} = at % IN_DIMS - {{ piece.part.first }}u;
         if (axis{{ loop.index0 }} < {{ piece.part.dims }}) {
-            total += part{{ loop.index0 }}_pull(at / IN_DIMS, axis{{ loop.index0 }});
+            total += part{{ loop.index0 }}_vjp(at / IN_DIMS, axis{{ loop.index0 }});
         }
 #endfor
         dx_store(at, total);

@@ -12,13 +12,13 @@
 #set part = piece.part
 {{ grid_functions(name, piece, true) if piece.kind == "grid" else fixed_function(name, piece) }}
 
-fn {{ name }}_pull(point: u32, axis: u32) -> f32 {
+fn {{ name }}_vjp(point: u32, axis: u32) -> f32 {
     let row = point * WIDTH + {{ piece.column }}u;
     var total = 0.0;
 #if piece.kind == "grid"
     for (var index = 0u; index < {{ part.levels }}u; index++) {
         let cell = {{ name }}_cell(point, {{ name }}_level(index));
-        var sum = cell.spoilt;
+        var sum = cell.nan_or_zero;
         for (var first = 0u; first < {{ part.features }}u; first += 4u) {
             var grads = vec4f();
 #for lane in range([part.features, 4] | min)
@@ -52,7 +52,7 @@ fn run(group: u32, thread: u32) {
         // A column before the part's first wraps, to an axis past its last.
         let axis{{ loop.index0 }} = at % IN_DIMS - {{ piece.part.first }}u;
         if axis{{ loop.index0 }} < {{ piece.part.dims }}u {
-            total += part{{ loop.index0 }}_pull(at / IN_DIMS, axis{{ loop.index0 }});
+            total += part{{ loop.index0 }}_vjp(at / IN_DIMS, axis{{ loop.index0 }});
         }
 #endfor
         dx_store(at, total);

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.ops.encoding import contract
+from tilewright.ops.encoding.config import Config, gather_config, replicated_entries, scatter_config
 from tilewright.ops.encoding.harmonics import recurrences
 from tilewright.ops.encoding.levels import FARTHEST, PRIMES, Level, levels_of, placed
 from tilewright.ops.encoding.parts import Encoding, Grid, Harmonics, Part, Waves, width_of
-from tilewright.ops.encoding.plans import Plan, copied_entries, gather_plan, scatter_plan
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.shader.launch import Operand, Operands, launch_on
@@ -53,7 +53,7 @@ def forward(x: Array, table: Array | None, encoding: Encoding, out_dtype: str) -
         constants = {"PIECE": piece, "IN_DIMS": x.shape[-1], "WIDTH": width}
         row = math.gcd(width, piece.column, part.width)
         if isinstance(part, Grid):
-            groups, tiling = _tiling(part, gather_plan(x.owner.info.backend, part), count, 1)
+            groups, tiling = _tiling(part, gather_config(x.owner.info.backend, part), count, 1)
             shader, reads = "grid", {"x": x, "table": _table_operand(table, encoding)}
         else:
             groups, tiling = ceil_div(count * ceil_div(part.width, 4), _THREADS), {"THREADS": _THREADS}
@@ -101,7 +101,7 @@ def side_by_side(gradients: list[Array]) -> Array:
     for index, gradient in enumerate(gradients):
         launch_on(
             gradient,
-            _FOLDER / "columns",
+            _FOLDER / "copy_columns",
             ceil_div(gradient.size, _THREADS),
             reads={"narrow": gradient},
             writes={"wide": stacked},
@@ -113,27 +113,28 @@ def side_by_side(gradients: list[Array]) -> Array:
 
 def _add_table_gradient(x: Array, grad_out: Array, dst: Array, grid: Grid, piece: Piece) -> None:
     count = math.prod(x.shape[:-1])
-    plan = scatter_plan(x.owner.info.backend, grid, count)
-    groups, tiling = _tiling(grid, plan, count, grid.features)
-    size = copied_entries(grid, plan) * grid.features
-    spare = new_output(dst, (plan.copies, size)) if size else None
+    config = scatter_config(x.owner.info.backend, grid, count)
+    groups, tiling = _tiling(grid, config, count, grid.features)
+    size = replicated_entries(grid, config) * grid.features
+    replicas = new_output(dst, (config.replicas, size)) if size else None
 
-    def visit_copies(reads: Operands, writes: Operands) -> None:
-        constants, params = {"THREADS": _THREADS, "COPIES": plan.copies}, {"size": size, "start": piece.start}
+    def launch_replicas(reads: Operands, writes: Operands) -> None:
+        constants, params = {"THREADS": _THREADS, "REPLICAS": config.replicas}, {"size": size, "start": piece.start}
         blocks = ceil_div(size, _THREADS)
-        launch_on(x, _FOLDER / "copies", blocks, reads=reads, writes=writes, constants=constants, params=params)
+        launch_on(x, _FOLDER / "replicas", blocks, reads=reads, writes=writes, constants=constants, params=params)
 
-    visit_copies({}, {"spare": spare, "dst": None})
+    launch_replicas({}, {"replicas": replicas, "dst": None})
     launch_on(
         x,
         _FOLDER / "table_gradient",
         groups,
         reads={"x": x, "grad": grad_out},
-        writes={"dst": Operand(dst, atomic=True), "spare": Operand(spare, atomic=True)},
-        constants={"PIECE": piece, "IN_DIMS": x.shape[-1], "WIDTH": grad_out.shape[-1], "COPIES": plan.copies} | tiling,
-        params={"count": count, "copied": size},
+        writes={"dst": Operand(dst, atomic=True), "replicas": Operand(replicas, atomic=True)},
+        constants={"PIECE": piece, "IN_DIMS": x.shape[-1], "WIDTH": grad_out.shape[-1], "REPLICAS": config.replicas}
+        | tiling,
+        params={"count": count, "replicated": size},
     )
-    visit_copies({"spare": spare}, {"dst": dst})
+    launch_replicas({"replicas": replicas}, {"dst": dst})
 
 
 def _table_operand(table: Array | None, encoding: Encoding) -> Operand:
@@ -141,10 +142,10 @@ def _table_operand(table: Array | None, encoding: Encoding) -> Operand:
     return Operand(table if any(bounds) else None, 4, math.gcd(*bounds))
 
 
-def _tiling(grid: Grid, plan: Plan, count: int, lanes: int) -> tuple[int, dict[str, object]]:
+def _tiling(grid: Grid, config: Config, count: int, lanes: int) -> tuple[int, dict[str, object]]:
     """The workgroups and their constants, where `lanes` threads share one side of one level's cell."""
     sides = 1 if grid.interpolation == "nearest" else 2
-    threads = max(plan.threads, plan.group * sides * lanes)
-    points = threads // (plan.group * sides * lanes)
-    constants = {"THREADS": threads, "GROUP": plan.group, "SIDES": sides, "POINTS": points, "STEPS": plan.steps}
-    return ceil_div(count, points * plan.steps) * ceil_div(grid.levels, plan.group), dict(constants)
+    threads = max(config.threads, config.group * sides * lanes)
+    points = threads // (config.group * sides * lanes)
+    constants = {"THREADS": threads, "GROUP": config.group, "SIDES": sides, "POINTS": points, "STEPS": config.steps}
+    return ceil_div(count, points * config.steps) * ceil_div(grid.levels, config.group), dict(constants)

@@ -13,7 +13,7 @@ from tilewright.spec import Shape, Tensor
 _UNORDERED = ("dst", "the gradient of table")
 _SHADERS = ("webgpu", "vulkan")
 _ON_GPU = ("triton", *_SHADERS)
-_COPIES = {f"{backend}.grid_scatter.copied": 2 for backend in _ON_GPU}
+_REPLICAS = {f"{backend}.grid_scatter.replicated": 2 for backend in _ON_GPU}
 _LARGE: dict[str, Any] = {"backends": _ON_GPU, "slow": _ON_GPU}
 
 # Two levels of each are dense, and the rest hashed.
@@ -39,9 +39,10 @@ def _pair(
     *,
     out_dtype: str | None = None,
     input_gradient: bool = True,
+    all_zeros: tuple[bool, bool] = (False, False),
     **case: Any,
 ) -> list[Case]:
-    """One encoding through both ops."""
+    """One encoding through both ops, each with its own `all_zeros`."""
     size = table_size(encoding)
     flat: Layout = "contiguous" if x.layout == "expanded" else x.layout
     table = normal((size,), dtype, layout=flat) if size else None
@@ -54,10 +55,11 @@ def _pair(
         "input_gradient": input_gradient,
     }
     # Under autograd the forward case has launched these kernels already.
-    return [forward, replace(forward, op="encode_backward", arguments=given, gradients=False, compiled=False)]
+    backward = replace(forward, op="encode_backward", arguments=given, gradients=False, compiled=False)
+    return [replace(forward, all_zeros=all_zeros[0]), replace(backward, all_zeros=all_zeros[1])]
 
 
-def _wild(dims: int) -> Data:
+def _extreme_points(dims: int) -> Data:
     x = _points((24, dims), reach=2.0)
     values = (math.nan, math.inf, -math.inf, 3e38, -3e38, 2.0**31, -(2.0**32), 0.0, 1.0)
     for row, value in enumerate(values):
@@ -69,8 +71,8 @@ CASES = [
     *_pair("a composite", _points((2, 19, 7)), _COMPOSITE, gradients=True, compiled=True),
     *_pair("a plane", _points((150, 2)), _PLANE, out_dtype="float16"),
     *_pair("a smooth volume", _points((70, 3)), _VOLUME, gradients=True),
-    *_pair("a plane, with wild points", _wild(2), _PLANE),
-    *_pair("a smooth volume, with wild points", _wild(3), _VOLUME),
+    *_pair("a plane, with non-finite and huge points", _extreme_points(2), _PLANE),
+    *_pair("a smooth volume, with non-finite and huge points", _extreme_points(3), _VOLUME),
     *_pair("waves", _points((45, 3), reach=1.0), _WAVES, gradients=True),
     *_pair("harmonics of degree 8", _points((21, 3)), (Harmonics(8),), slow=_SHADERS),
     *_pair("two grids that share a column", _points((33, 5), "float16"), _TWO_GRIDS, "float16", gradients=True),
@@ -82,11 +84,11 @@ CASES = [
         for layout in ("transposed", "padded", "strided", "expanded")
         for case in _pair(layout, _points((9, 2), layout=layout), _PLANE, slow=_SHADERS)
     ),
-    *_pair("copies of two levels, no dx", _points((300, 2)), _PLANE, input_gradient=False, force=_COPIES)[1:],
-    *_pair("no points", _points((0, 2)), _PLANE, gradients=True),
+    *_pair("replicas of two levels, no dx", _points((300, 2)), _PLANE, input_gradient=False, force=_REPLICAS)[1:],
+    *_pair("no points", _points((0, 2)), _PLANE, gradients=True, all_zeros=(True, False)),
     *_pair("one point", _points((2,)), _PLANE),
-    *_pair("only padding", _points((5, 2)), (Padding(3), Padding(0)), slow=_SHADERS),
-    *_pair("a crowd of points", _points((1 << 15, 5)), _TWO_GRIDS, gradients=True, compiled=True, **_LARGE),
+    *_pair("only padding", _points((5, 2)), (Padding(3), Padding(0)), all_zeros=(False, True), slow=_SHADERS),
+    *_pair("many points", _points((1 << 15, 5)), _TWO_GRIDS, gradients=True, compiled=True, **_LARGE),
     *_pair("an image field", _points((40011, 2)), _IMAGE, out_dtype="float16", **_LARGE),
     *_pair("a distance field", _points((5003, 3), reach=0.1), _SDF, out_dtype="float16", **_LARGE),
     *_pair("40 levels", _points((300, 3)), (Grid(3, 40, 8, 10, 2, 1.1, hash="reversed_prime"),), slow=_ON_GPU),

@@ -1,4 +1,4 @@
-"""The parts with no parameters, by the formulas of reference_fixed.py.
+"""The parts with no parameters, by the formulas of reference.py.
 
 A lane takes one feature, so the wide side, the features or their gradient, moves in whole rows. Given `dx`, a kernel
 reads `features` as their gradient and sums it along the lanes. Otherwise it writes them.
@@ -11,8 +11,7 @@ import triton.language as tl
 
 from tilewright.ops.encoding.harmonics import recurrences
 from tilewright.ops.encoding.parts import Harmonics, Identity, Padding, Waves
-from tilewright.ops.encoding.triton.cells import looked_up
-from tilewright.ops.encoding.triton.rows import Rows, store_gradient
+from tilewright.ops.encoding.triton.rows import Rows, lookup, store_gradient
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.spec import ceil_div, next_power_of_two
@@ -94,7 +93,7 @@ def harmonics_kernel(
     z = 2 * load_float(x + 2, rows < count) - 1
     zero = tl.zeros((ITEMS, BLOCK), tl.float32)
     real, imaginary, real_slope, imaginary_slope = zero + 1, zero, zero, zero
-    legendre = zero + looked_up(order, SECTORALS, tl.float32, 0, len(SECTORALS))
+    legendre = zero + lookup(order, SECTORALS, tl.float32, 0, len(SECTORALS))
     before, slope_before, slope = zero, zero, zero
     for step in tl.static_range(1, len(SECTORALS)):
         turns, rises = step <= order, (step > order) & (step <= band)
@@ -102,8 +101,8 @@ def harmonics_kernel(
         imaginary_slope = tl.where(turns, step * imaginary, imaginary_slope)
         turned = tl.where(turns, u * real - v * imaginary, real)
         real, imaginary = turned, tl.where(turns, u * imaginary + v * real, imaginary)
-        up = looked_up(order, RISES, tl.float32, step * (step - 1) // 2, step)
-        down = looked_up(order, FALLS, tl.float32, step * (step - 1) // 2, step)
+        up = lookup(order, RISES, tl.float32, step * (step - 1) // 2, step)
+        down = lookup(order, FALLS, tl.float32, step * (step - 1) // 2, step)
         slope_before, slope = slope, tl.where(rises, up * (legendre + z * slope) - down * slope_before, slope)
         before, legendre = legendre, tl.where(rises, up * z * legendre - down * before, legendre)
     around = tl.where(is_sine, imaginary, real)

@@ -1,4 +1,4 @@
-"""The columns that one part of an encoding reads or writes."""
+"""What the grid and fixed kernels share: a part's view of its columns, and two device functions."""
 
 from typing import NamedTuple
 
@@ -31,3 +31,14 @@ def store_gradient(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor, ADD: 
         # Several threads may hold one element, and each must have read it before any writes.
         tl.debug_barrier()
     store_float(pointers, value, mask)
+
+
+@triton.jit
+def lookup(
+    index: tl.tensor, VALUES: tl.constexpr, dtype: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """VALUES[FIRST + index], from constants. An index from COUNT on stands for 0."""
+    result = tl.full(index.shape, VALUES[FIRST], dtype)
+    for at in tl.static_range(1, COUNT):
+        result = tl.where(index == at, VALUES[FIRST + at], result)
+    return result

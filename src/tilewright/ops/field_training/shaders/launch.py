@@ -12,7 +12,7 @@ from tilewright.spec import ceil_div
 
 _FOLDER = Path(__file__).parent
 _THREADS = 256
-_MOST_SHARES = 1024
+_MAX_PARTIALS = 1024
 _GRADIENT_LIMIT_BITS = int(np.float32(contract.GRADIENT_LIMIT).view(np.uint32))
 
 
@@ -43,23 +43,23 @@ def adam(state: contract.AdamState, matrix_count: int, settings: contract.Adam, 
 
 def _reduce(values: Array, target: Array | None, form: contract.Loss, mean: Array | None, grad: Array | None) -> Array:
     count = values.size
-    groups = min(ceil_div(count, 4 * _THREADS), _MOST_SHARES)
-    shares = Operand(new_output(values, (max(groups, 1), 2), "int32"), raw=True)
+    groups = min(ceil_div(count, 4 * _THREADS), _MAX_PARTIALS)
+    partials = Operand(new_output(values, (max(groups, 1), 2), "int32"), raw=True)
     scale = new_output(values, (1,), "float32")
     launch_on(
         values,
         _FOLDER / "loss",
         groups,
-        reads={"values": Operand(values, 4, count), "wanted": Operand(target, 4, count)},
-        writes={"grad": Operand(grad, 4, count), "shares": shares},
+        reads={"values": Operand(values, 4, count), "targets": Operand(target, 4, count)},
+        writes={"grad": Operand(grad, 4, count), "partials": partials},
         constants={"THREADS": _THREADS},
         params={"count": count, "inverse_count": 1.0 / max(count, 1), **form._asdict(), "squared": int(form.squared)},
     )
     launch_on(
         values,
-        _FOLDER / "fold",
+        _FOLDER / "reduce_partials",
         1,
-        reads={"shares": shares},
+        reads={"partials": partials},
         writes={"mean": mean, "scale": scale},
         constants={
             "THREADS": _THREADS,

@@ -46,7 +46,9 @@ def _with_gaps(state: AdamState) -> AdamState:
 _QUICK = Adam(learning_rate=0.05)
 _EVERY_TERM = Adam(0.05, 0.8, 0.99, 1e-3, 0.1, 0.2, 0.3, 1.5, 0.5)
 _SMALL = _with_gaps(_state(100))
-_SPOILT = _SMALL._replace(gradients=_SMALL.gradients.with_value([1, 2, 80, 81, 82], [_NAN, _INF, _NAN, -_INF, 1e20]))
+_NON_FINITE = _SMALL._replace(
+    gradients=_SMALL.gradients.with_value([1, 2, 80, 81, 82], [_NAN, _INF, _NAN, -_INF, 1e20])
+)
 _ZEROS = given(np.zeros(100), "float32")
 
 CASES = [
@@ -59,7 +61,7 @@ CASES = [
     _loss("NaN", normal((7,)).with_value(2, _NAN), normal((7,)), "mape"),
     _loss("infinity", normal((7,)).with_value(2, _INF), normal((7,))),
     _loss("no rows", normal((0, 3)), normal((0, 3))),
-    _loss("more blocks than shares", normal((400_001, 3)), normal((400_001, 3)), slow=_ON_GPU),
+    _loss("more blocks than partial sums", normal((400_001, 3)), normal((400_001, 3)), slow=_ON_GPU),
     _scale("small", normal((1501,), scale=1e-9), compiled=True),
     _scale("large", normal((5,), scale=1e37)),
     *(_scale(dtype, normal((33,), dtype, 1e-3), slow=_ON_GPU[1:]) for dtype in ("float16", "bfloat16")),
@@ -76,10 +78,10 @@ CASES = [
     _adam("no momentum", _SMALL, 50, _QUICK._replace(beta1=0.0)),
     _adam("a frozen network", _SMALL, 50, _QUICK._replace(optimize_matrix_params=False)),
     _adam("a frozen table", _SMALL, 50, _QUICK._replace(optimize_non_matrix_params=False)),
-    _adam("clipped gradients", _SPOILT, 50, _QUICK._replace(l2_reg=0.5, gradient_clipping_magnitude=0.3)),
+    _adam("clipped gradients", _NON_FINITE, 50, _QUICK._replace(l2_reg=0.5, gradient_clipping_magnitude=0.3)),
     _adam("a table with L2", _SMALL, 50, _QUICK._replace(non_matrix_l2_reg=0.5)),
     _adam("no skipping", _SMALL, 50, _QUICK._replace(skip_zero_grad_non_matrix_params=False, non_matrix_l2_reg=0.5)),
-    _adam("gradients that are not finite", _SPOILT, 50, _QUICK),
+    _adam("gradients that are not finite", _NON_FINITE, 50, _QUICK),
     _adam("the last step", _SMALL._replace(steps=integers((100,), LAST_STEP - 1, LAST_STEP + 1)), 50, _QUICK),
     _adam(
         "no gradient yet, and no epsilon",

@@ -1,7 +1,7 @@
 """m += (1 − β₁)(g − m);  v += (1 − β₂)(g² − v);  w −= rate · √(1 − β₂ᵗ) / (1 − β₁ᵗ) · (decay + m / (√v + ε))
 
-A thread takes four adjacent entries. It reads their gradients, and touches the rest of their state only if one of them
-is to change, so a table that few samples reached costs little. Masks cover whole fours, which keeps accesses 16 bytes
+A thread takes a vector of four entries. It reads their gradients, and touches the rest of their state only if one of
+them changes, so a table that few samples reached costs little. Masks cover whole vectors, which keeps accesses 16 bytes
 wide, unless the count is RAGGED. 1 − βᵗ comes from a series in t · ln β, where subtraction would cancel.
 """
 
@@ -22,14 +22,14 @@ _GRADIENT_LIMIT = tl.constexpr(contract.GRADIENT_LIMIT)
 _LAST_STEP = tl.constexpr(contract.LAST_STEP)
 
 
-class Plan(NamedTuple):
-    fours: int
-    warps: int
+class Config(NamedTuple):
+    vectors: int
+    num_warps: int
 
 
 @launch_rule("triton.adam")
-def plan() -> Plan:
-    return Plan(fours=128, warps=4)
+def config() -> Config:
+    return Config(vectors=128, num_warps=4)
 
 
 @triton.jit
@@ -72,45 +72,45 @@ def adam_update(
     bound: float,
     table_l2_reg: float,
     gradient_bound: float,
-    FOURS: tl.constexpr,
+    VECTORS: tl.constexpr,
     RAGGED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(USE_PDL)
-    fours = 4 * (tl.program_id(0).to(tl.int64) * FOURS + tl.arange(0, FOURS)[:, None])
-    at = fours + tl.arange(0, 4)[None, :]
-    present = (at if RAGGED else fours) < count
-    gradient = tl.load(gradients + at, mask=present, other=0.0)
-    in_matrix = at < matrix_count
-    live = (gradient != 0) | (at < sparse_start)
-    touched = present & (tl.max(live.to(tl.int32), axis=1, keep_dims=True) != 0)
-    changes = live & (at >= start) & (at < stop) & (tl.abs(gradient) < _GRADIENT_LIMIT)
-    weight = tl.load(parameters + at, mask=touched, other=0.0)
-    first = tl.load(first_moments + at, mask=touched, other=0.0)
-    second = tl.load(second_moments + at, mask=touched, other=0.0)
-    step = tl.load(steps + at, mask=touched, other=0)
+    vectors = 4 * (tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)[:, None])
+    offs = vectors + tl.arange(0, 4)[None, :]
+    mask = (offs if RAGGED else vectors) < count
+    gradient = tl.load(gradients + offs, mask=mask, other=0.0)
+    in_matrix = offs < matrix_count
+    live = (gradient != 0) | (offs < sparse_start)
+    touched = mask & (tl.max(live.to(tl.int32), axis=1, keep_dims=True) != 0)
+    changes = live & (offs >= start) & (offs < stop) & (tl.abs(gradient) < _GRADIENT_LIMIT)
+    weight = tl.load(parameters + offs, mask=touched, other=0.0)
+    first = tl.load(first_moments + offs, mask=touched, other=0.0)
+    second = tl.load(second_moments + offs, mask=touched, other=0.0)
+    step = tl.load(steps + offs, mask=touched, other=0)
 
     gradient = tl.where(changes, gradient, 0.0) + tl.where(in_matrix, l2_reg, table_l2_reg) * weight
     gradient = _clipped(gradient, gradient_bound)
     new_first = first + blend1 * (gradient - first)
     new_second = second + blend2 * (gradient * gradient - second)
     new_step = tl.minimum(step + 1, _LAST_STEP)
-    time = new_step.to(tl.float32)
+    t = new_step.to(tl.float32)
     rate = tl.where(in_matrix, matrix_rate, table_rate)
     if rate_factor is not None:
         rate *= tl.load(rate_factor).to(tl.float32)
-    rate *= tl.sqrt(_one_minus_exp(time * log_beta2)) / _one_minus_exp(time * log_beta1)
+    rate *= tl.sqrt(_one_minus_exp(t * log_beta2)) / _one_minus_exp(t * log_beta1)
     decay = relative * weight + tl.where(weight > 0, absolute, tl.where(weight < 0, -absolute, 0.0))
     moved = _clipped(weight - rate * (decay + new_first / (tl.sqrt(new_second) + epsilon)), bound)
 
-    tl.store(parameters + at, tl.where(changes, moved, weight), mask=touched)
-    tl.store(first_moments + at, tl.where(changes, new_first, first), mask=touched)
-    tl.store(second_moments + at, tl.where(changes, new_second, second), mask=touched)
-    tl.store(steps + at, tl.where(changes, new_step, step), mask=touched)
-    tl.store(gradients + at, 0.0, mask=touched)
+    tl.store(parameters + offs, tl.where(changes, moved, weight), mask=touched)
+    tl.store(first_moments + offs, tl.where(changes, new_first, first), mask=touched)
+    tl.store(second_moments + offs, tl.where(changes, new_second, second), mask=touched)
+    tl.store(steps + offs, tl.where(changes, new_step, step), mask=touched)
+    tl.store(gradients + offs, 0.0, mask=touched)
 
 
-def adam(
+def launch_adam(
     parameters: torch.Tensor,
     gradients: torch.Tensor,
     first_moments: torch.Tensor,
@@ -124,10 +124,10 @@ def adam(
     state = contract.AdamState(parameters, gradients, first_moments, second_moments, steps)
     contract.require_own_memory(state, rate_factor)
     packed = [array.contiguous() for array in state]
-    count, (fours, warps) = parameters.numel(), plan()
+    count, (vectors, num_warps) = parameters.numel(), config()
     launch(
-        adam_update, ceil_div(count, 4 * fours), *packed, rate_factor, count, *ranges, *coefficients,
-        FOURS=fours, RAGGED=count % 4 != 0, num_warps=warps, **with_pdl(parameters.device),
+        adam_update, ceil_div(count, 4 * vectors), *packed, rate_factor, count, *ranges, *coefficients,
+        VECTORS=vectors, RAGGED=count % 4 != 0, num_warps=num_warps, **with_pdl(parameters.device),
     )  # fmt: skip
     for array, updated in zip(state, packed, strict=True):
         if updated is not array:

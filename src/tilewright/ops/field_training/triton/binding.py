@@ -3,8 +3,8 @@
 import torch
 
 from tilewright.ops.field_training import contract
-from tilewright.ops.field_training.triton import adam as triton_adam
-from tilewright.ops.field_training.triton import loss as triton_loss
+from tilewright.ops.field_training.triton.adam import launch_adam
+from tilewright.ops.field_training.triton.loss import launch_loss, launch_scale
 from tilewright.runtime.triton.binding import bind
 
 
@@ -19,6 +19,6 @@ def adam(
     _adam(*state, rate_factor, list(ranges), list(contract.coefficients(settings)))
 
 
-loss = bind("field_loss", triton_loss.loss, fake=_fake_loss)
-scale_for = bind("loss_scale_for", triton_loss.scale_for, fake=lambda grad: grad.new_empty(1, dtype=torch.float32))
-_adam = bind("adam_step", triton_adam.adam, mutates=contract.AdamState._fields)
+loss = bind("field_loss", launch_loss, fake=_fake_loss)
+scale_for = bind("loss_scale_for", launch_scale, fake=lambda grad: grad.new_empty(1, dtype=torch.float32))
+_adam = bind("adam_step", launch_adam, mutates=contract.AdamState._fields)
