@@ -12,7 +12,7 @@ import tilewright as tw
 from tilewright.check import run_case
 from tilewright.ops._common.case import Case, normal
 from tilewright.ops._common.case import given as listed
-from tilewright.ops.attention.triton import config as triton_plan
+from tilewright.ops.attention.triton import config
 from tilewright.runtime.rules import forced
 from tilewright.runtime.triton.launch import intercepted
 
@@ -117,7 +117,7 @@ def test_a_decode_recorded_at_129_keys_is_right_until_the_cache_is_full(kernel_d
 
 
 def test_an_unknown_release_of_triton_keeps_the_plain_kernel(place, monkeypatch):
-    monkeypatch.setattr(triton_plan, "HAS_KNOWN_GLUON", False)
+    monkeypatch.setattr(config, "HAS_KNOWN_GLUON", False)
     monkeypatch.setitem(sys.modules, "tilewright.ops.attention.triton.hopper", None)
     x, launched = torch.zeros(1, 40, 1, 128, dtype=torch.float16, device=place), []
     with forced({"triton.target.name": "sm_90"}), intercepted(lambda kernel, *_: launched.append(kernel.fn.__name__)):

@@ -93,12 +93,12 @@ def test_a_lone_key_s_gradients_in_float32(place):
 
 
 @pytest.mark.parametrize("attend", [tw.attention, tw.reference.attention], ids=["kernels", "reference"])
-@pytest.mark.parametrize("spoilt", ["q", "k", "v"])
-def test_nan_stays_behind_the_mask_in_backward(place, attend, spoilt):
+@pytest.mark.parametrize("with_nan", ["q", "k", "v"])
+def test_nan_stays_behind_the_mask_in_backward(place, attend, with_nan):
     """With a window of 4, token 30 meets only tokens 27 to 33."""
     clean = operands(place, (1, 70), (1, 70), heads=1)
     dirty = [x.detach().clone() for x in clean]
-    dirty["qkv".index(spoilt)][0, 30] = math.nan
+    dirty["qkv".index(with_nan)][0, 30] = math.nan
     dirty = [x.requires_grad_() for x in dirty]
     far = [*range(27), *range(34, 70)]
     actual, expected = (gradients(attend(*qkv, causal=True, window=4), qkv) for qkv in (dirty, clean))
@@ -111,8 +111,8 @@ def test_an_infinite_incoming_gradient_reaches_its_own_keys_only(place):
     incoming = torch.ones_like(q)
     incoming[0, 30] = math.inf
     results = torch.autograd.grad(tw.attention(q, k, v, causal=True, window=4), (q, k, v), incoming)
-    spoilt = [(~x.isfinite()).flatten(2).any(2)[0].nonzero().flatten().tolist() for x in results]
-    assert spoilt == [[30], [27, 28, 29, 30], [27, 28, 29, 30]]
+    with_nan = [(~x.isfinite()).flatten(2).any(2)[0].nonzero().flatten().tolist() for x in results]
+    assert with_nan == [[30], [27, 28, 29, 30], [27, 28, 29, 30]]
 
 
 def test_a_loss_on_the_lse_alone(place):
@@ -231,8 +231,8 @@ def test_right_padding_at_real_sizes(dim, window):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_the_careful_loops_at_real_sizes(dim):
-    """They are the last to use the tiles that stay in registers, which an assembler has been seen to overwrite."""
+def test_the_nan_safe_loops_at_real_sizes(dim):
+    """They are the last to use the tiles that stay in registers, which ptxas has been seen to overwrite."""
     clean = operands("cuda", (1, 900), (1, 900), 16, 8, dim, torch.bfloat16)
     dirty = [x.detach().clone() for x in clean]
     dirty[2][0, 450] = math.nan

@@ -1,4 +1,4 @@
-"""Flash attention, whole or split along the keys, and the merge of its parts."""
+"""FlashAttention, with GQA, a paged KV cache and split-KV, and the merge of partial results."""
 
 from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.fast_path import fast_path

@@ -92,22 +92,22 @@ def attend(
         return q * 0, cast(q[..., 0], dtype)
     capacity = contract.capacity(k, block_table)
     outs, lses = [], []
-    for item in range(batch):
-        start = 0 if kv_start is None else int(kv_start[item])
-        length = capacity if kv_len is None else int(kv_len[item])
+    for batch_idx in range(batch):
+        start = 0 if kv_start is None else int(kv_start[batch_idx])
+        length = capacity if kv_len is None else int(kv_len[batch_idx])
         contract.OUT_OF_RANGE.raise_if(not (0 <= start <= capacity and 0 <= length <= capacity))
-        position = length - q_len if q_start is None else int(q_start[item])
+        position = length - q_len if q_start is None else int(q_start[batch_idx])
         contract.OUT_OF_RANGE.raise_if(q_start is not None and not 0 <= position <= capacity)
         length = min(length, position + q_len)
         if window is not None:
             start = max(start, position - window + 1)
         start = min(start, length)
-        keys, values, present = _sequence(k, v, block_table, item, start, length)
+        keys, values, present = _sequence(k, v, block_table, batch_idx, start, length)
         keys, values = cast(keys, dtype), cast(values, dtype)
 
         step = max(_SCORES_AT_ONCE // (heads * max(length - start, 1)), 1)
         for first in range(0, q_len, step):
-            queries = cast(q[item, first : first + step], dtype)
+            queries = cast(q[batch_idx, first : first + step], dtype)
             # Counted from `start`, as the keys now are.
             first_position = position + first - start
             high = clamp(first_position + queries.shape[0], 0, length - start) if causal else length - start
@@ -158,13 +158,13 @@ def attend_packed(
 
 
 def _sequence(
-    k: Tensor, v: Tensor, block_table: Tensor | None, item: int, start: int, stop: int
+    k: Tensor, v: Tensor, block_table: Tensor | None, batch_idx: int, start: int, stop: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One sequence's keys and values from `start` to `stop`, and which of them are on a page that is not skipped."""
     xp, indices = namespace(k), start + arange(stop - start, k)
     if block_table is None:
-        return k[item, start:stop], v[item, start:stop], indices >= 0
-    pages, slots = block_table[item][indices // k.shape[1]], indices % k.shape[1]
+        return k[batch_idx, start:stop], v[batch_idx, start:stop], indices >= 0
+    pages, slots = block_table[batch_idx][indices // k.shape[1]], indices % k.shape[1]
     contract.OUT_OF_RANGE.raise_if(xp.any((pages < -1) | (pages >= k.shape[0])))
     if k.shape[0] == 0:
         nothing = xp.zeros((stop - start, *k.shape[2:]), dtype=k.dtype, device=k.device)
@@ -179,7 +179,7 @@ def _attend_block(
     xp = namespace(q)
     (queries, heads, dim), kv_heads = q.shape, k.shape[1]
     grouped = xp.permute_dims(xp.reshape(q, (queries, kv_heads, heads // kv_heads, dim)), (1, 2, 0, 3))
-    scores = scale * _products(grouped, xp.permute_dims(k, (1, 2, 0))[:, None])
+    scores = scale * _qk(grouped, xp.permute_dims(k, (1, 2, 0))[:, None])
     if softcap is not None:
         scores = softcap * xp.tanh(scores / softcap)
     scores = xp.where(keep, scores, -math.inf)
@@ -187,18 +187,18 @@ def _attend_block(
     # A sink is one more logit. With none it is -inf, which also gives a row with no keys something to reduce.
     sink = xp.full((heads,), -math.inf, dtype=q.dtype, device=q.device) if sinks is None else cast(sinks, dtype_of(q))
     sink = xp.broadcast_to(xp.reshape(sink, (kv_heads, -1, 1, 1)), (*scores.shape[:3], 1))
-    weights, lse = _softmax(xp.concat([scores, sink], axis=-1), 1.0, axis=-1)
+    probs, lse = _softmax(xp.concat([scores, sink], axis=-1), 1.0, axis=-1)
 
-    # 0 × NaN is NaN, so a value that is not finite is taken out, and then spoils only the rows that keep it.
+    # 0 × NaN is NaN, so a value that is not finite is taken out, and then gives NaN only to the rows that keep it.
     v = xp.permute_dims(v, (1, 0, 2))[:, None]
     finite = xp.isfinite(v)
-    out = xp.where(keep, weights[..., :-1], 0.0) @ xp.where(finite, v, 0.0)
-    spoiled = xp.any(keep & ~xp.all(finite, axis=-1)[:, :, None, :], axis=-1, keepdims=True)
-    out = xp.permute_dims(xp.where(spoiled, math.nan, out), (2, 0, 1, 3))
+    out = xp.where(keep, probs[..., :-1], 0.0) @ xp.where(finite, v, 0.0)
+    sees_non_finite = xp.any(keep & ~xp.all(finite, axis=-1)[:, :, None, :], axis=-1, keepdims=True)
+    out = xp.permute_dims(xp.where(sees_non_finite, math.nan, out), (2, 0, 1, 3))
     return xp.reshape(out, q.shape), xp.reshape(xp.permute_dims(lse, (2, 0, 1)), (queries, heads))
 
 
-def _products(q: Tensor, k: Tensor) -> Tensor:
+def _qk(q: Tensor, k: Tensor) -> Tensor:
     """q @ k. Under autograd, a vector that is not finite stays out of the gradients of those that mask it."""
     if not any(getattr(x, "requires_grad", False) for x in (q, k)):
         return q @ k
@@ -212,12 +212,12 @@ def _products(q: Tensor, k: Tensor) -> Tensor:
 def _softmax(logits: Tensor, counts: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """e^logits / Σ counts e^logits, and the log of that sum. Where the sum is 0: zeros and -inf, with gradient 0."""
     xp = namespace(logits)
-    top = xp.max(logits, axis=axis, keepdims=True)
-    top = xp.where(top == -math.inf, 0.0, top)
-    powers = xp.exp(logits - top)
-    total = xp.sum(powers * counts, axis=axis, keepdims=True)
-    divisor = xp.where(total == 0, 1.0, total)
-    return powers / divisor, xp.squeeze(xp.where(total == 0, -math.inf, top + xp.log(divisor)), axis=axis)
+    row_max = xp.max(logits, axis=axis, keepdims=True)
+    row_max = xp.where(row_max == -math.inf, 0.0, row_max)
+    exps = xp.exp(logits - row_max)
+    row_sum = xp.sum(exps * counts, axis=axis, keepdims=True)
+    divisor = xp.where(row_sum == 0, 1.0, row_sum)
+    return exps / divisor, xp.squeeze(xp.where(row_sum == 0, -math.inf, row_max + xp.log(divisor)), axis=axis)
 
 
 def merge(accs: Tensor, maxes: Tensor, sums: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -228,5 +228,5 @@ def merge(accs: Tensor, maxes: Tensor, sums: Tensor | None) -> tuple[Tensor, Ten
         return cast(xp.sum(accs, axis=0), dtype), cast(xp.sum(maxes, axis=0) - math.inf, dtype_of(maxes))
     sums = xp.ones_like(maxes) if sums is None else sums
     used = (maxes != -math.inf) & (sums != 0)
-    weights, lse = _softmax(xp.where(used, maxes, -math.inf), xp.where(used, sums, 0.0), axis=0)
-    return cast(xp.sum(weights[..., None] * xp.where(used[..., None], accs, 0.0), axis=0), dtype), lse
+    probs, lse = _softmax(xp.where(used, maxes, -math.inf), xp.where(used, sums, 0.0), axis=0)
+    return cast(xp.sum(probs[..., None] * xp.where(used[..., None], accs, 0.0), axis=0), dtype), lse

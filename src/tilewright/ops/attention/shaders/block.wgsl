@@ -1,9 +1,9 @@
 // What both attention shaders know of their work: a block of ROWS rows, and one split of the keys that those see.
-// The query heads that share a KV head are packed into the rows: row r is query r / GROUP of head r % GROUP.
+// GQA heads are packed into the rows: row r is query r / GROUP of head r % GROUP.
 #include "math.wgsl"
 
 struct Block {
-    item: u32,
+    batch_idx: u32,
     kv_head: u32,
     split: u32,
     first_row: u32,
@@ -22,7 +22,7 @@ var<private> block: Block;
 const ABSENT = 0xffffffffu;
 
 fn query_of(row: u32) -> u32 {
-    // Spare rows repeat the last query, and are not stored.
+    // Padding rows repeat the last query, and are not stored.
     return min((block.first_row + row) / GROUP, block.q_len - 1u);
 }
 
@@ -32,11 +32,11 @@ fn head_of(row: u32) -> u32 {
 
 // The index of a row's vector in q.
 fn vector_of(row: u32) -> u32 {
-    return (block.item * params.q_len + block.q_first + query_of(row)) * KV_HEADS * GROUP + head_of(row);
+    return (block.batch_idx * params.q_len + block.q_first + query_of(row)) * KV_HEADS * GROUP + head_of(row);
 }
 
 // A row keeps the keys from x up to, but not including, y.
-fn seen_by(row: u32) -> vec2i {
+fn visible_keys(row: u32) -> vec2i {
 #if q_start
     let stop = block.q_start + i32(query_of(row)) + 1;
     return vec2i(max(block.kv_start, stop - i32(params.window)), min(stop, block.kv_len));
@@ -49,7 +49,7 @@ fn seen_by(row: u32) -> vec2i {
 }
 
 fn keeps4(first_row: u32, key: i32) -> vec4<bool> {
-    let seen = array(seen_by(first_row), seen_by(first_row + 1u), seen_by(first_row + 2u), seen_by(first_row + 3u));
+    let seen = array(visible_keys(first_row), visible_keys(first_row + 1u), visible_keys(first_row + 2u), visible_keys(first_row + 3u));
     let lows = vec4i(seen[0].x, seen[1].x, seen[2].x, seen[3].x);
     let highs = vec4i(seen[0].y, seen[1].y, seen[2].y, seen[3].y);
     return (vec4i(key) >= lows) & (vec4i(key) < highs);
@@ -70,13 +70,13 @@ fn checked_length(length: i32) -> i32 {
 #else
 fn locate_rows(row_block: u32) -> bool {
     block.first_row = (params.row_blocks - 1u - row_block % params.row_blocks) * ROWS;
-    block.item = row_block / params.row_blocks;
+    block.batch_idx = row_block / params.row_blocks;
     block.q_len = params.q_len;
     block.is_sequence = true;
-    block.kv_start = checked_length({{ "kv_start_load(block.item)" if kv_start else "0" }});
-    block.kv_len = checked_length({{ "kv_len_load(block.item)" if kv_len else "i32(params.capacity)" }});
+    block.kv_start = checked_length({{ "kv_start_load(block.batch_idx)" if kv_start else "0" }});
+    block.kv_len = checked_length({{ "kv_len_load(block.batch_idx)" if kv_len else "i32(params.capacity)" }});
 #if q_start
-    block.q_start = checked_length(q_start_load(block.item));
+    block.q_start = checked_length(q_start_load(block.batch_idx));
 #endif
     return true;
 }
@@ -90,12 +90,12 @@ fn locate_block(group: u32) -> bool {
     }
     block.kv_head = group % KV_HEADS;
     block.split = group / KV_HEADS % splits;
-    let start = seen_by(0u).x;
-    let stop = seen_by(ROWS - 1u).y;
+    let start = visible_keys(0u).x;
+    let stop = visible_keys(ROWS - 1u).y;
     let tiles = (u32(max(stop - start, 0)) + KEYS - 1u) / KEYS;
-    let share = (tiles + splits - 1u) / splits * KEYS;
-    block.start = start + i32(block.split * share);
-    block.stop = min(stop, block.start + i32(share));
+    let split_size = (tiles + splits - 1u) / splits * KEYS;
+    block.start = start + i32(block.split * split_size);
+    block.stop = min(stop, block.start + i32(split_size));
     return true;
 }
 
@@ -105,7 +105,7 @@ fn key_offset(key: i32) -> u32 {
         return ABSENT;
     }
 #if table
-    let page = table_load(block.item * (params.capacity / PAGE) + u32(key) / PAGE);
+    let page = table_load(block.batch_idx * (params.capacity / PAGE) + u32(key) / PAGE);
     if page < 0 || u32(page) >= params.pool {
         if page != -1 {
             flag_fault();
@@ -114,40 +114,40 @@ fn key_offset(key: i32) -> u32 {
     }
     let slot = u32(page) * PAGE + u32(key) % PAGE;
 #else
-    let slot = block.item * params.capacity + block.kv_first + u32(key);
+    let slot = block.batch_idx * params.capacity + block.kv_first + u32(key);
 #endif
     return (slot * KV_HEADS + block.kv_head) * DIM;
 }
 
-fn scores4(products: vec4f) -> vec4f {
+fn scores4(qk: vec4f) -> vec4f {
 #if SOFTCAP
-    let s = products * (params.scale / params.softcap);
+    let s = qk * (params.scale / params.softcap);
     return params.softcap * vec4f(stable_tanh(s.x), stable_tanh(s.y), stable_tanh(s.z), stable_tanh(s.w));
 #else
-    return products * params.scale;
+    return qk * params.scale;
 #endif
 }
 
-// Stores four channels of a row, from its running maximum, its sum of weights and its weighted values.
-fn finish_row(row: u32, channel: u32, row_top: f32, row_total: f32, acc: vec4f) {
+// Stores four channels of a row, from its row max, row sum and accumulator.
+fn store_row(row: u32, channel: u32, keys_max: f32, keys_sum: f32, acc: vec4f) {
     if block.first_row + row >= block.q_len * GROUP || channel >= DIM {
         return;
     }
-    var top = row_top;
-    var total = row_total;
+    var row_max = keys_max;
+    var row_sum = keys_sum;
     var result = acc;
 #if sinks
     let sink = sinks_load(head_of(row));
     if block.split == 0u && block.is_sequence && bitcast<u32>(sink) != NEGATIVE_INFINITY_BITS {
-        top = max(row_top, sink);
-        total = total * exp(row_top - top) + exp(sink - top);
-        result *= exp(row_top - top);
+        row_max = max(keys_max, sink);
+        row_sum = row_sum * exp(keys_max - row_max) + exp(sink - row_max);
+        result *= exp(keys_max - row_max);
     }
 #endif
     let at = block.split * params.vectors + vector_of(row);
-    let divisor = select(total, 1.0, total == 0.0);
+    let divisor = select(row_sum, 1.0, row_sum == 0.0);
     out_store4(at * DIM + channel, DIM - channel, result / divisor);
     if channel == 0u {
-        lse_store(at, select(bitcast<u32>(top + log(divisor)), NEGATIVE_INFINITY_BITS, total == 0.0));
+        lse_store(at, select(bitcast<u32>(row_max + log(divisor)), NEGATIVE_INFINITY_BITS, row_sum == 0.0));
     }
 }

@@ -1,24 +1,24 @@
-// out = softmax(scale * q·k) v for ROWS rows (1 or 4), where the time goes in reading the keys and values.
+// Decode: out = softmax(scale * q·k) v for ROWS rows (1 or 4), bound by reading the KV cache.
 //
-// A team of CHUNKS threads reads a key side by side, eight channels each, and takes BATCH keys of every tile. Queries
-// and results stay in registers, and the next tile loads while this one is used. Only the parts of each score pass
-// through shared memory. Each team runs a softmax of its own, and the teams meet at the end.
+// The threads form SLICES slices. A slice's CHUNKS threads read a key side by side, eight channels each, and take BATCH
+// keys of every tile. Q and the accumulators stay in registers, and the next tile is prefetched. Only the partial sums
+// of each score pass through shared memory. Each slice runs its own online softmax, and they are merged at the end.
 #include "block.wgsl"
 {% macro of_row(values, row) %}{{ values if ROWS == 1 else "%s[%s]" % (values, row) }}{% endmacro %}
 
 // One value for each row.
 alias Rows = {{ "f32" if ROWS == 1 else "vec4f" }};
-const TEAMS = THREADS / CHUNKS;
-// A chunk's part of each key's score, and at the end its two quads of each team's result.
-const HALF = max(KEYS / 2u, 4u * TEAMS);
+const SLICES = THREADS / CHUNKS;
+// A chunk's part of each key's score, and at the end its two quads of each slice's result.
+const HALF = max(KEYS / 2u, 4u * SLICES);
 struct Line {
     halves: array<array<Rows, HALF>, 2>,
     against_bank_conflicts: Rows,
 }
-var<workgroup> parts: array<Line, CHUNKS>;
+var<workgroup> partials: array<Line, CHUNKS>;
 var<workgroup> scores: array<Rows, KEYS>;
-var<workgroup> tops: array<Rows, TEAMS>;
-var<workgroup> totals: array<Rows, TEAMS>;
+var<workgroup> slice_maxes: array<Rows, SLICES>;
+var<workgroup> slice_sums: array<Rows, SLICES>;
 
 // An absent key is masked, so any address will do, and the loads need no branch.
 fn readable_offset(key: i32) -> u32 {
@@ -27,21 +27,21 @@ fn readable_offset(key: i32) -> u32 {
 }
 
 fn score_of(first: i32, slot: u32) -> Rows {
-    var products = parts[0].halves[slot / HALF][slot % HALF];
+    var qk = partials[0].halves[slot / HALF][slot % HALF];
     for (var chunk = 1u; chunk < (DIM + 7u) / 8u; chunk++) {
-        products += parts[chunk].halves[slot / HALF][slot % HALF];
+        qk += partials[chunk].halves[slot / HALF][slot % HALF];
     }
     let key = first + i32(slot);
     let keeps = keeps4(0u, key) & vec4(key_offset(key) != ABSENT);
-    return select(vec4f(LOWEST), scores4(vec4f(products)), keeps){{ ".x" if ROWS == 1 }};
+    return select(vec4f(LOWEST), scores4(vec4f(qk)), keeps){{ ".x" if ROWS == 1 }};
 }
 
 // A masked key's value must be left out, not multiplied by 0, since it may be NaN. Rows of one query mask alike.
-fn add_value(acc: Floats8, weight: f32, value: Floats8, score: f32) -> Floats8 {
+fn add_value(acc: Floats8, prob: f32, value: Floats8, score: f32) -> Floats8 {
     let is_masked = bitcast<u32>(score) == bitcast<u32>(f32(LOWEST));
     return Floats8(
-        fma(vec4f(weight), select(value[0], vec4f(), is_masked), acc[0]),
-        fma(vec4f(weight), select(value[1], vec4f(), is_masked), acc[1]),
+        fma(vec4f(prob), select(value[0], vec4f(), is_masked), acc[0]),
+        fma(vec4f(prob), select(value[1], vec4f(), is_masked), acc[1]),
     );
 }
 
@@ -49,12 +49,12 @@ fn run(group: u32, thread: u32) {
     if !locate_block(group) {
         return;
     }
-    let team = thread / CHUNKS;
+    let key_slice = thread / CHUNKS;
     let chunk = thread % CHUNKS;
     // A spare thread repeats the first, and nothing reads its results.
     let channel = select(0u, 8u * chunk, 8u * chunk < DIM);
 #for step in range(BATCH)
-    let slot{{ step }} = {{ step }}u * TEAMS + team;
+    let slot{{ step }} = {{ step }}u * SLICES + key_slice;
     var at{{ step }} = readable_offset(block.start + i32(slot{{ step }})) + channel;
     var key{{ step }} = k_fetch8(at{{ step }}, DIM - channel);
     var value{{ step }} = v_fetch8(at{{ step }}, DIM - channel);
@@ -63,15 +63,15 @@ fn run(group: u32, thread: u32) {
     let query{{ row }} = q_load8(vector_of({{ row }}u) * DIM + channel, DIM - channel);
     var acc{{ row }} = Floats8();
 #endfor
-    // Above a masked score, whose weight is therefore 0.
-    var top = Rows(LOWEST / 2.0);
-    var total = Rows();
+    // Above a masked score, whose probability is therefore 0.
+    var row_max = Rows(LOWEST / 2.0);
+    var row_sum = Rows();
 
     for (var first = block.start; first < block.stop; first += i32(KEYS)) {
 #for step in range(BATCH)
         {
             let key = k_decode8(key{{ step }});
-            parts[chunk].halves[slot{{ step }} / HALF][slot{{ step }} % HALF] = Rows({% for row in range(ROWS) %}add_dot8(0.0, key, query{{ row }}), {% endfor %});
+            partials[chunk].halves[slot{{ step }} / HALF][slot{{ step }} % HALF] = Rows({% for row in range(ROWS) %}add_dot8(0.0, key, query{{ row }}), {% endfor %});
         }
 #endfor
         let next = first + i32(KEYS);
@@ -88,23 +88,23 @@ fn run(group: u32, thread: u32) {
         }
         workgroupBarrier();
 
-        let old_top = top;
+        let old_max = row_max;
 #for step in range(BATCH)
         let score{{ step }} = scores[slot{{ step }}];
-        top = max(top, score{{ step }});
+        row_max = max(row_max, score{{ step }});
 #endfor
-        let shrink = exp(old_top - top);
-        total *= shrink;
+        let rescale = exp(old_max - row_max);
+        row_sum *= rescale;
 #for row in range(ROWS)
-        acc{{ row }} *= {{ of_row("shrink", row) }};
+        acc{{ row }} *= {{ of_row("rescale", row) }};
 #endfor
 #for step in range(BATCH)
         {
             let value = v_decode8(value{{ step }});
-            let weights = exp(score{{ step }} - top);
-            total += weights;
+            let probs = exp(score{{ step }} - row_max);
+            row_sum += probs;
 #for row in range(ROWS)
-            acc{{ row }} = add_value(acc{{ row }}, {{ of_row("weights", row) }}, value, {{ of_row("score%d" % step, 0 if ONE_QUERY else row) }});
+            acc{{ row }} = add_value(acc{{ row }}, {{ of_row("probs", row) }}, value, {{ of_row("score%d" % step, 0 if ONE_QUERY else row) }});
 #endfor
         }
 #endfor
@@ -116,19 +116,19 @@ fn run(group: u32, thread: u32) {
     }
 
     if chunk == 0u {
-        tops[team] = top;
+        slice_maxes[key_slice] = row_max;
     }
     workgroupBarrier();
-    var highest = top;
-    for (var other = 0u; other < TEAMS; other++) {
-        highest = max(highest, tops[other]);
+    var block_max = row_max;
+    for (var other = 0u; other < SLICES; other++) {
+        block_max = max(block_max, slice_maxes[other]);
     }
-    let shrink = exp(top - highest);
+    let rescale = exp(row_max - block_max);
     if chunk == 0u {
-        totals[team] = total * shrink;
+        slice_sums[key_slice] = row_sum * rescale;
     }
 #for lane in range(8)
-    parts[chunk].halves[{{ lane // 4 }}][{{ lane % 4 }}u * TEAMS + team] = shrink * Rows({% for row in range(ROWS) %}acc{{ row }}[{{ lane // 4 }}][{{ lane % 4 }}], {% endfor %});
+    partials[chunk].halves[{{ lane // 4 }}][{{ lane % 4 }}u * SLICES + key_slice] = rescale * Rows({% for row in range(ROWS) %}acc{{ row }}[{{ lane // 4 }}][{{ lane % 4 }}], {% endfor %});
 #endfor
     workgroupBarrier();
     for (var task = thread; task < ROWS * 2u * CHUNKS; task += THREADS) {
@@ -136,10 +136,10 @@ fn run(group: u32, thread: u32) {
         let quad = task / ROWS;
         var acc = vec4f();
         var sum = 0.0;
-        for (var other = 0u; other < TEAMS; other++) {
-            acc += vec4f({% for lane in range(4) %}{{ of_row("parts[quad / 2u].halves[quad & 1u][%du * TEAMS + other]" % lane, "row") }}, {% endfor %});
-            sum += {{ of_row("totals[other]", "row") }};
+        for (var other = 0u; other < SLICES; other++) {
+            acc += vec4f({% for lane in range(4) %}{{ of_row("partials[quad / 2u].halves[quad & 1u][%du * SLICES + other]" % lane, "row") }}, {% endfor %});
+            sum += {{ of_row("slice_sums[other]", "row") }};
         }
-        finish_row(row, 4u * quad, {{ of_row("highest", "row") }}, sum, acc);
+        store_row(row, 4u * quad, {{ of_row("block_max", "row") }}, sum, acc);
     }
 }

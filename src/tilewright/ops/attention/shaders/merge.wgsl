@@ -1,21 +1,21 @@
-// With w = e^(max - top):  out = Σ w acc / Σ w sum;  lse = top + ln Σ w sum.  Finished parts have sum = 1.
+// With w = e^(max - row_max):  out = Σ w acc / Σ w sum;  lse = row_max + ln Σ w sum.  Finished parts have sum = 1.
 //
-// A workgroup merges QUADS × 4 channels of one row. Its threads form LANES teams, each of which runs an online
-// softmax over its share of the parts; the teams' states then meet in shared memory.
+// A workgroup merges QUADS × 4 channels of one row. Its threads form LANES groups, each of which runs an online
+// softmax over some of the parts. Their states are then reduced through shared memory.
 
 const LANES = THREADS / QUADS;
 
 struct State {
     acc: vec4f,
-    top: f32,
-    total: f32,
+    row_max: f32,
+    row_sum: f32,
 }
 var<workgroup> states: array<State, THREADS>;
 
 fn combined(a: State, b: State) -> State {
-    let top = max(a.top, b.top);
-    let weights = exp(vec2f(a.top, b.top) - top);
-    return State(weights.x * a.acc + weights.y * b.acc, top, weights.x * a.total + weights.y * b.total);
+    let row_max = max(a.row_max, b.row_max);
+    let weights = exp(vec2f(a.row_max, b.row_max) - row_max);
+    return State(weights.x * a.acc + weights.y * b.acc, row_max, weights.x * a.row_sum + weights.y * b.row_sum);
 }
 
 fn run(group: u32, thread: u32) {
@@ -28,7 +28,7 @@ fn run(group: u32, thread: u32) {
         if channel < DIM {
             loaded.acc = accs_load4(at * DIM + channel, DIM - channel);
         }
-        if bitcast<u32>(loaded.top) != NEGATIVE_INFINITY_BITS && loaded.total != 0.0 {
+        if bitcast<u32>(loaded.row_max) != NEGATIVE_INFINITY_BITS && loaded.row_sum != 0.0 {
             state = combined(state, loaded);
         }
     }
@@ -44,11 +44,11 @@ fn run(group: u32, thread: u32) {
     if thread >= QUADS {
         return;
     }
-    let divisor = select(state.total, 1.0, state.total == 0.0);
+    let divisor = select(state.row_sum, 1.0, state.row_sum == 0.0);
     if channel < DIM {
         out_store4(row * DIM + channel, DIM - channel, state.acc / divisor);
     }
     if channel == 0u {
-        lse_store(row, select(bitcast<u32>(state.top + log(divisor)), NEGATIVE_INFINITY_BITS, state.total == 0.0));
+        lse_store(row, select(bitcast<u32>(state.row_max + log(divisor)), NEGATIVE_INFINITY_BITS, state.row_sum == 0.0));
     }
 }

@@ -1,4 +1,4 @@
-// Finds a block's sequence in a packed batch, which is addressed as one long item.
+// Finds a block's sequence in a packed batch, which is addressed as one long sequence.
 //
 // The bounds 0, the offsets, and the total cut it into segments, of which the first and last belong to no sequence.
 // Segment s has the blocks from `bound * GROUP / ROWS + s` on, which leaves room for its last, partly filled one.

@@ -1,16 +1,16 @@
-// out = softmax(scale * q·k) v for 32 rows, in tiles of 64 keys, with 128 threads.
+// Prefill: out = softmax(scale * q·k) v for 32 rows, in tiles of 64 keys, with 128 threads.
 //
-// Both products are tiled through shared memory. A thread holds 4 rows: of the scores, for 4 keys, and of the
-// output, for 4 channels in every 64. One staging array serves in turn for q and k, 32 channels at a time, for the
-// rows' maxima, and for the values, which keeps the whole within 24 KiB at any head size.
-// Twice the rows were slower on an H200, since fewer workgroups fit at once.
+// Both matmuls are tiled through shared memory. A thread holds 4 rows: of the scores, for 4 keys, and of the output,
+// for 4 channels in every 64. One staging array serves in turn for Q and K, 32 channels at a time, for the row max,
+// and for V, which keeps the whole within 24 KiB at any head size.
+// Twice the rows were slower on an H200, from lower occupancy.
 #include "block.wgsl"
 #set SPANS = (DIM + 63) // 64
 
 const ROW_QUADS = ROWS / 4u;
 const LINE = ROW_QUADS + 16u;
 var<workgroup> stage: array<vec4f, 1024>;
-var<workgroup> weights: array<vec4f, 64u * ROW_QUADS>;
+var<workgroup> probs: array<vec4f, 64u * ROW_QUADS>;
 
 fn key_channels(key: i32, channel: u32) -> vec4f {
     let offset = key_offset(key);
@@ -56,18 +56,18 @@ fn stage_values(first_key: i32, first_channel: u32, thread: u32) {
     }
 }
 
-// A masked key's weight is negative. Its value must be left out, not multiplied by 0, since it may be NaN.
-fn weights4(scores: vec4f, top: vec4f) -> vec4f {
-    return select(exp(scores - top), vec4f(-1.0), scores == vec4f(LOWEST));
+// A masked key's probability is negative. Its value must be left out, not multiplied by 0, since it may be NaN.
+fn probs4(scores: vec4f, row_max: vec4f) -> vec4f {
+    return select(exp(scores - row_max), vec4f(-1.0), scores == vec4f(LOWEST));
 }
 
 // Compares bits: a driver turns `select(w, 0, w < 0)` into a max, which would drop a NaN.
-fn unmasked(weights: vec4f) -> vec4f {
-    return select(weights, vec4f(), bitcast<vec4u>(weights) == bitcast<vec4u>(vec4f(-1.0)));
+fn unmasked(probs: vec4f) -> vec4f {
+    return select(probs, vec4f(), bitcast<vec4u>(probs) == bitcast<vec4u>(vec4f(-1.0)));
 }
 
-fn weighted(weight: f32, values: vec4f) -> vec4f {
-    return select(weight * values, vec4f(), weight < 0.0);
+fn weighted(prob: f32, values: vec4f) -> vec4f {
+    return select(prob * values, vec4f(), prob < 0.0);
 }
 
 // Sixteen threads share each row. This gives all of them the maximum or the sum over the sixteen.
@@ -82,7 +82,7 @@ fn weighted(weight: f32, values: vec4f) -> vec4f {
 #endmacro
 
 // Rotated, so that neighbouring keys write to different banks.
-fn weight_slot(key: u32, quad: u32) -> u32 {
+fn prob_slot(key: u32, quad: u32) -> u32 {
     return key * ROW_QUADS + (quad + key) % ROW_QUADS;
 }
 
@@ -92,8 +92,8 @@ fn run(group: u32, thread: u32) {
     }
     let row_quad = thread / 16u;
     let column = thread % 16u;
-    var top = vec4f(LOWEST);
-    var total = vec4f();
+    var row_max = vec4f(LOWEST);
+    var row_sum = vec4f();
 #for span in range(SPANS)
     var acc{{ span }} = mat4x4f();
 #endfor
@@ -112,8 +112,8 @@ fn run(group: u32, thread: u32) {
             workgroupBarrier();
         }
 
-        let is_whole = {{ "false" if table else "true" }} && first >= seen_by(ROWS - 1u).x && first + 64 <= min(seen_by(0u).y, block.stop);
-        var new_top = top;
+        let is_whole = {{ "false" if table else "true" }} && first >= visible_keys(ROWS - 1u).x && first + 64 <= min(visible_keys(0u).y, block.stop);
+        var new_max = row_max;
 #for lane in range(4)
         scores[{{ lane }}] = scores4(scores[{{ lane }}]);
         if !is_whole {
@@ -121,21 +121,21 @@ fn run(group: u32, thread: u32) {
             let keeps = keeps4(4u * row_quad, key) & vec4(key_offset(key) != ABSENT);
             scores[{{ lane }}] = select(vec4f(LOWEST), scores[{{ lane }}], keeps);
         }
-        new_top = max(new_top, scores[{{ lane }}]);
+        new_max = max(new_max, scores[{{ lane }}]);
 #endfor
-{{ across_row("new_top", "max(%s, %s)") }}
+{{ across_row("new_max", "max(%s, %s)") }}
 
-        let shrink = exp(top - new_top);
-        top = new_top;
-        total *= shrink;
+        let rescale = exp(row_max - new_max);
+        row_max = new_max;
+        row_sum *= rescale;
 #for lane in range(4)
         {
-            let own = weights4(scores[{{ lane }}], top);
-            weights[weight_slot(column + {{ 16 * lane }}u, row_quad)] = own;
-            total += unmasked(own);
+            let own = probs4(scores[{{ lane }}], row_max);
+            probs[prob_slot(column + {{ 16 * lane }}u, row_quad)] = own;
+            row_sum += unmasked(own);
         }
 #for span in range(SPANS)
-        acc{{ span }}[{{ lane }}] *= shrink[{{ lane }}];
+        acc{{ span }}[{{ lane }}] *= rescale[{{ lane }}];
 #endfor
 #endfor
 
@@ -146,7 +146,7 @@ fn run(group: u32, thread: u32) {
         if {{ "is_whole" if loop.first else "!is_whole" }} {
             for (var key = 0u; key < 64u; key++) {
                 let values = stage[key * 16u + column];
-                let own = weights[weight_slot(key, row_quad)];
+                let own = probs[prob_slot(key, row_quad)];
                 acc{{ span }} += mat4x4f({% for lane in range(4) %}{{ term % ("own[%d]" % lane) }}, {% endfor %});
             }
         }
@@ -155,12 +155,12 @@ fn run(group: u32, thread: u32) {
 #endfor
     }
 
-{{ across_row("total", "%s + %s") }}
+{{ across_row("row_sum", "%s + %s") }}
 #for span in range(SPANS)
     for (var lane = 0u; lane < 4u; lane++) {
         let acc = acc{{ span }};
         let row = select(select(acc[0], acc[1], lane == 1u), select(acc[2], acc[3], lane == 3u), lane >= 2u);
-        finish_row(4u * row_quad + lane, {{ 64 * span }}u + 4u * column, top[lane], total[lane], row);
+        store_row(4u * row_quad + lane, {{ 64 * span }}u + 4u * column, row_max[lane], row_sum[lane], row);
     }
 #endfor
 }

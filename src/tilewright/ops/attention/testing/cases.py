@@ -1,24 +1,226 @@
-"""Cases of attention and its merges."""
+"""The cases of attention, forward and backward, and of its merges."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tilewright.ops._common.case import KERNEL_FLOATS, Case, Data, given, normal
-from tilewright.ops.attention.testing.case_inputs import INF, NAN, SINKS, attention_case, poisoned, qkv
-from tilewright.ops.attention.testing.team_cases import team_cases
-from tilewright.ops.attention.testing.training_cases import backward_cases, packed_cases
+from tilewright.ops._common.case import KERNEL_FLOATS, Case, Data, Layout, given, normal
 from tilewright.ops.attention.testing.workloads import WORKLOADS
 
+NAN, INF = float("nan"), float("inf")
+SINKS = given([0.5, 6.0, -INF, -2.0], "float32")
+_GPU_ONLY = {"slow": ("triton", "webgpu")}
+# A software driver takes seconds to compile each variant of a shader.
+_NEW_SHADER = {"slow": ("webgpu",)}
+_ONE_SPLIT = {"triton.attention_backward.splits": 1}
+_SWIZZLED = {"triton.attention_dq.swizzle_heads": 2, "triton.attention_dkdv.swizzle_heads": 3}
+_HOPPER_PATHS = {
+    **{f"triton.attention{kernel}.use_tma": True for kernel in ("", "_dq", "_dkdv")},
+    **{f"triton.attention{kernel}.reg_tiles": 1 for kernel in ("", "_dq", "_dkdv")},
+    **_ONE_SPLIT,
+    "triton.attention_dkdv.separate_dv": True,
+}
+# Each program then takes many blocks in turn.
+_TWO_SMS = {"force": {"triton.target.num_sms": 2}}
 __all__ = ["CASES", "WORKLOADS"]
+_WITH_NANS = normal((3, 4, 8)).with_value(np.s_[1], NAN).with_value(np.s_[:, 2], NAN)
+
+
+def qkv(
+    q_len: int,
+    kv: int,
+    dim: int = 32,
+    dtype: str = "float16",
+    *,
+    batch: int = 1,
+    heads: int = 4,
+    kv_heads: int = 2,
+    layout: Layout = "contiguous",
+) -> dict[str, Any]:
+    keys = normal((batch, kv, kv_heads, dim), dtype, layout=layout)
+    return {"q": normal((batch, q_len, heads, dim), dtype, layout=layout), "k": keys, "v": keys}
+
+
+def packed(
+    q_offsets: list[int], kv_offsets: list[int], totals: tuple[int, int] | None = None, **shape: Any
+) -> dict[str, Any]:
+    queries, keys = totals or (q_offsets[-1], kv_offsets[-1])
+    arrays = qkv(queries, keys, heads=shape.pop("heads", 2), kv_heads=1, **shape)
+    arrays = {name: normal(x.shape[1:], x.dtype, layout=x.layout) for name, x in arrays.items()}
+    bounds = {"max_q_len": 10**12, "max_kv_len": 10**12}
+    return arrays | {"q_offsets": given(q_offsets), "kv_offsets": given(kv_offsets)} | bounds
+
+
+def _case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None, **options: Any) -> Case:
+    return Case("attention", name, arrays | {"return_lse": True} | options, **(settings or {}))
+
+
+def poisoned(arrays: dict[str, Any], *places: Any) -> dict[str, Any]:
+    for place in places:
+        arrays = arrays | {name: arrays[name].with_value(place, NAN) for name in "kv"}
+    return arrays
+
+
+def _backward_cases() -> Iterator[Case]:
+    def case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None, /, **options: Any) -> Case:
+        settings = {"gradients": True, "backends": ("triton",)} | (settings or {})
+        return _case(f"gradients, {name}", arrays, settings, **options)
+
+    def lone(q_len: int, kv: int, dim: int = 32, dtype: str = "float16", heads: int = 2) -> dict[str, Any]:
+        return qkv(q_len, kv, dim, dtype, heads=heads, kv_heads=1)
+
+    yield case("float32", lone(12, 30, 64, "float32"), {"compiled": True}, causal=True)
+    for dim in (1, 77, 128, 256, 512):
+        settings = {"compiled": dim in (128, 256)} | ({} if dim == 77 else _GPU_ONLY)
+        yield case(f"head size {dim}", lone(30, 64, dim, "bfloat16"), settings, causal=True)
+    yield case("slices of a wide head", lone(9, 16, 300, heads=1), causal=True)
+    yield case("the widest float32 head", lone(40, 50, 512, "float32"), _GPU_ONLY, causal=True)
+    yield case("not causal, a negative scale", lone(70, 70, heads=1), scale=-0.3)
+    yield case("one query", lone(1, 70), _GPU_ONLY, causal=True)
+    yield case("a square of several tiles", lone(140, 140), {"force": _HOPPER_PATHS}, causal=True, splits=2)
+    yield case("seven heads to a KV head", qkv(10, 20, heads=14), {"force": _ONE_SPLIT}, causal=True)
+    yield case("a swizzled batch", qkv(2, 70, batch=3, heads=1, kv_heads=1), {"force": _SWIZZLED})
+    yield case("window 1", lone(70, 70), _GPU_ONLY, causal=True, window=1)
+    yield case("a window of several tiles", lone(200, 210, heads=1), causal=True, window=135)
+    yield case("the widest window", lone(20, 60, heads=1), causal=True, window=10**12)
+    yield case("soft cap", lone(64, 64, heads=1), softcap=1.5, causal=True)
+    yield case("scale 0", lone(64, 64, heads=1), scale=0.0, causal=True)
+    yield case("large scores", lone(64, 64, heads=1), scale=8.0, causal=True)
+    yield case("sinks", qkv(9, 20, batch=2, kv_heads=1), sinks=SINKS, kv_len=given([0, 15]))
+    unread = poisoned(qkv(70, 110, batch=2, heads=1, kv_heads=1), np.s_[0, :5], np.s_[0, 101:], np.s_[1, :70])
+    unread["q"] = unread["q"].with_value(np.s_[1, :30], NAN)
+    ranges = {"kv_start": given([5, 70]), "kv_len": given([101, 110], "int64")}
+    yield case("NaN outside the range", unread, causal=True, **ranges)
+    yield case("NaN behind the window", poisoned(lone(64, 120, heads=1), np.s_[0, :37]), causal=True, window=20)
+    right_padded = poisoned(qkv(140, 150, batch=2, heads=1, kv_heads=1), np.s_[0, :5], np.s_[0, 70:], np.s_[1, 140:])
+    ranges = {"kv_start": given([5, 0]), "kv_len": given([70, 150]), "q_start": given([10, 0])}
+    yield case("queries past the last key", right_padded, {"compiled": True}, causal=True, **ranges)
+    yield case("a window that leaves the last key", right_padded, causal=True, window=20, **ranges)
+    yield case("no valid key", lone(4, 20), kv_start=given([9]), kv_len=given([4]))
+    yield case("fewer keys than queries", lone(20, 2), causal=True)
+    for name, arrays in ("keys", lone(4, 0)), ("queries", lone(0, 8)), ("heads", qkv(4, 8, heads=0)):
+        yield case(f"no {name}", arrays)
+    for layout in ("shifted", "padded", "strided", "swapped", "expanded"):
+        arrays = qkv(5, 20, batch=2, heads=2, layout=layout)
+        yield case(f"{layout} inputs", arrays, None if layout in ("swapped", "expanded") else _GPU_ONLY, causal=True)
+
+
+def _packed_cases() -> Iterator[Case]:
+    def case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None, /, **options: Any) -> Case:
+        settings = {"gradients": True} | (settings or {})
+        return Case("attention_packed", name, arrays | {"return_lse": True} | options, **settings)
+
+    square, uneven = [0, 9, 9, 20], ([0, 3, 3, 67, 72], [0, 2, 7, 77, 77])
+    arrays = packed(square, square, dim=128, dtype="bfloat16", heads=1)
+    yield case("causal", arrays, {"compiled": True} | _NEW_SHADER, causal=True)
+    tight = {"max_q_len": 64, "max_kv_len": 70, "kv_offsets": given(uneven[1], "int64")}
+    yield case("tight bounds", packed(*uneven) | tight, _GPU_ONLY)
+    options = {"causal": True, "window": 9, "softcap": 2.0}
+    yield case("window and soft cap", packed(*uneven, heads=1), {"force": _HOPPER_PATHS} | _NEW_SHADER, **options)
+    yield case("a query to a sequence", packed([0, 1, 2], [0, 200, 201]), _GPU_ONLY, causal=True, max_q_len=1)
+    unread = poisoned(packed([2, 5, 9], [3, 5, 20], (12, 30), heads=4), np.s_[:3], np.s_[20:])
+    unread["q"] = unread["q"].with_value(np.s_[:2], NAN).with_value(np.s_[9:], NAN)
+    yield case("NaN in rows of no sequence, with sinks", unread, causal=True, sinks=SINKS, max_q_len=4)
+    sparse = [0] * 1030 + [4] * 9 + [8] * 20
+    yield case("a thousand empty sequences", packed(sparse, sparse))
+    many, few_programs = list(range(5)), {"force": {"triton.attention_schedule.programs": 3}}
+    yield case("more blocks than programs", packed(many, many), few_programs)
+    strided = packed([0, 5, 8], [0, 2, 8], dtype="float32", layout="strided") | {
+        "q_offsets": given([0, 5, 8], layout="strided")
+    }
+    yield case("strided inputs, float32", strided)
+    yield case("no sequences", packed([0], [0], (3, 3)))
+    yield case("no rows", packed([0, 0], [0, 0]))
+    mistakes: dict[str, dict[str, Any]] = {
+        "query offsets that fall": {"q_offsets": given([0, 6, 4, 8])},
+        "key offsets that fall": {"kv_offsets": given([0, 8, 2, 2])},
+        "a negative offset": {"kv_offsets": given([-1, 2, 4, 8])},
+        "offsets that overrun the queries": {"q_offsets": given([0, 2, 4, 9])},
+        "offsets that overrun the keys": {"kv_offsets": given([0, 2, 2**31 - 1, 2**31 - 1])},
+        "offsets whose difference wraps": {"q_offsets": given([0, 2**31 - 1, -(2**31), 8])},
+        "a sequence past max_q_len": {"max_q_len": 3},
+        "a sequence past max_kv_len": {"max_kv_len": 3},
+    }
+    for name, changes in mistakes.items():
+        yield case(name, packed([0, 2, 4, 8], [0, 2, 4, 8]) | changes, {"faults": True, "gradients": False})
+
+
+_TRITON_ON_GPU: dict[str, Any] = {"slow": ("triton",), "backends": ("triton",)}
+
+
+def _hopper_with_every_option() -> Iterator[Case]:
+    """hopper.py takes 16-bit heads of 65 to 256. Each variant is slow to compile, so these all share one."""
+
+    def case(
+        name: str,
+        arrays: dict[str, Any],
+        starts: list[int],
+        lengths: list[int],
+        settings: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> Case:
+        ranges = {"kv_start": given(starts), "kv_len": given(lengths), "sinks": given([0.5, 6.0, -INF], "float32")}
+        options = {"causal": True, "window": 10**6, "softcap": 4.0, "scale": -0.1} | options
+        return _case(f"Hopper, {name}", arrays, _TRITON_ON_GPU | (settings or {}), **ranges, **options)
+
+    def pair(q_len: int, kv: int) -> dict[str, Any]:
+        return qkv(q_len, kv, 104, batch=2, heads=3, kv_heads=1)
+
+    unread = poisoned(pair(150, 900), np.s_[0, :5], np.s_[0, 831:], np.s_[1, :770], np.s_[1, 850:])
+    for splits in (1, 3, 10**6):
+        yield case(f"NaN outside the range, {splits} splits", unread, [5, 770], [831, 850], splits=splits)
+    yield case("many blocks to a program", unread, [5, 770], [831, 850], _TWO_SMS)
+    for window in (1, 37, 400):
+        behind = poisoned(pair(90, 700), np.s_[:, : 700 - 90 - window + 1])
+        yield case(f"window {window}", behind, [0, 0], [700, 700], window=window)
+    yield case("NaN that only the last query sees", poisoned(pair(70, 300), np.s_[0, -1]), [0, 0], [300, 300])
+    right_padded = poisoned(pair(500, 600), np.s_[0, :5], np.s_[0, 331:], np.s_[1, 500:])
+    for window, splits in (10**6, 1), (10**6, 3), (150, 1), (1, 2):
+        name, options = f"queries past the last key, window {window}, {splits} splits", {"window": window}
+        settings = _TWO_SMS | {"compiled": window == 150}
+        yield case(name, right_padded, [5, 0], [331, 600], settings, q_start=given([100, 0]), splits=splits, **options)
+    yield case("a few keys before the queries", pair(200, 200), [0, 0], [3, 0], q_start=given([0, 200]))
+    yield case("no valid key", pair(6, 200), [90, 0], [40, 0])
+    yield case("fewer keys than queries", pair(200, 2), [0, 0], [2, 1])
+    yield case("kv_len past the cache", pair(6, 200), [0, 0], [200, 201], {"faults": True})
+
+
+def _hopper_with_few_options() -> Iterator[Case]:
+    def case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None, /, **options: Any) -> Case:
+        return _case(f"Hopper, {name}", arrays, _TRITON_ON_GPU | (settings or {}), **options)
+
+    odd = qkv(330, 400, 77, "bfloat16", heads=2, kv_heads=1)
+    yield case("an odd head", odd, {"compiled": True} | _TWO_SMS, causal=True)
+    yield case("scale 0", odd, causal=True, scale=0.0)
+    yield case("large scores", odd, causal=True, scale=8.0)
+    yield case("NaN in one value alone", odd | {"v": odd["v"].with_value(np.s_[0, 300, 0, 5], NAN)}, causal=True)
+    yield case("NaN in one key alone", odd | {"k": odd["k"].with_value(np.s_[0, 300], NAN)}, causal=True)
+    yield case("left to the plain kernel", odd, {"force": {"triton.attention_hopper.enabled": False}}, causal=True)
+    for kv in (20, 330):
+        yield case(f"not causal, {kv} keys", qkv(200, kv, 256, batch=2, heads=2, layout="swapped"), _TWO_SMS)
+
+
+def _hopper_packed() -> Iterator[Case]:
+    def case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None) -> Case:
+        return Case(
+            "attention_packed", f"Hopper, {name}", arrays | {"causal": True}, **_TRITON_ON_GPU, **(settings or {})
+        )
+
+    shape: dict[str, Any] = {"dim": 128, "dtype": "bfloat16", "heads": 1}
+    uneven = packed([2, 5, 5, 300, 431], [3, 40, 47, 400, 400], (440, 500), **shape)
+    yield case("NaN in rows of no sequence", poisoned(uneven, np.s_[:3], np.s_[400:]), _TWO_SMS)
+    for sequences in (30, 31, 200):
+        offsets = [length * (length + 1) // 9 for length in range(sequences + 1)]
+        yield case(f"{sequences} sequences", packed(offsets, offsets, **shape))
+    yield case("offsets that fall", uneven | {"q_offsets": given([2, 300, 5, 300, 431])}, {"faults": True})
 
 
 def _for_both_kernels(q_len: int) -> Iterator[Case]:
     """Few queries go to the decoding tiles, and many to the prefill tiles."""
 
     def case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None, /, **options: Any) -> Case:
-        return attention_case(f"{name}, {q_len} queries", arrays, settings, **options)
+        return _case(f"{name}, {q_len} queries", arrays, settings, **options)
 
     plain, pair = qkv(q_len, 200), qkv(q_len, 200, batch=2)
     for dtype in KERNEL_FLOATS:
@@ -86,11 +288,11 @@ def _webgpu_decodes() -> Iterator[Case]:
         force = {"webgpu.attention.rows": rows, "webgpu.attention.threads": 32}
         settings = {"force": force, "backends": ("webgpu",), "slow": ("webgpu",) * (rows == 4)}
         ranges = {"kv_start": given([3]), "kv_len": given([141])}
-        yield attention_case(f"one query, {rows} rows to a workgroup", arrays, settings, causal=True, **ranges)
+        yield _case(f"one query, {rows} rows to a workgroup", arrays, settings, causal=True, **ranges)
     for q_len in (1, 2):
         arrays = poisoned(qkv(q_len, 2100, 72, "bfloat16", heads=6), np.s_[0, 2090:])
         settings = {"backends": ("webgpu",), "slow": ("webgpu",)}
-        yield attention_case(f"a long cache, {q_len} queries", arrays, settings, causal=True, kv_len=given([2090]))
+        yield _case(f"a long cache, {q_len} queries", arrays, settings, causal=True, kv_len=given([2090]))
 
 
 def _merges(name: str, outs: Data, lses: Data | None = None, **settings: Any) -> Iterator[Case]:
@@ -101,22 +303,20 @@ def _merges(name: str, outs: Data, lses: Data | None = None, **settings: Any) ->
     yield Case("merge_partials", name, {"accs": outs, "maxes": lses, "sums": sums}, **settings)
 
 
-_SPOILED = normal((3, 4, 8)).with_value(np.s_[1], NAN).with_value(np.s_[:, 2], NAN)
-
 CASES = [
-    *backward_cases(),
-    *packed_cases(),
-    *team_cases(),
+    *_backward_cases(),
+    *_packed_cases(),
+    *_hopper_with_every_option(),
+    *_hopper_with_few_options(),
+    *_hopper_packed(),
     *_for_both_kernels(3),
     *_for_both_kernels(70),
-    attention_case("one query", qkv(1, 1000, 64, "bfloat16", batch=2, heads=8), kv_len=given([1000, 129]), causal=True),
+    _case("one query", qkv(1, 1000, 64, "bfloat16", batch=2, heads=8), kv_len=given([1000, 129]), causal=True),
     *_webgpu_decodes(),
-    attention_case("a square of several tiles", qkv(330, 330), causal=True, splits=1),
-    attention_case(
-        "descriptors", qkv(70, 400, 48, batch=2), {"force": {"triton.attention.descriptors": True}}, causal=True
-    ),
-    attention_case("no queries", qkv(0, 8)),
-    attention_case("no batch", qkv(4, 8, batch=0)),
+    _case("a square of several tiles", qkv(330, 330), causal=True, splits=1),
+    _case("TMA", qkv(70, 400, 48, batch=2), {"force": {"triton.attention.use_tma": True}}, causal=True),
+    _case("no queries", qkv(0, 8)),
+    _case("no batch", qkv(4, 8, batch=0)),
     *(case for dtype in KERNEL_FLOATS for case in _merges(dtype, normal((5, 2, 3, 72), dtype), compiled=True)),
     *_merges("many parts", normal((301, 2, 17)), gradients=False),
     *_merges("many rows", normal((3, 1100, 8), "float16"), compiled=True),
@@ -127,12 +327,12 @@ CASES = [
     *_merges("no rows", normal((2, 0, 8))),
     *_merges("transposed", normal((4, 3, 16), "float16", layout="transposed")),
     *_merges("far apart", normal((3, 8)), given([-2000.0, 3000.0, 2999.0], "float32")),
-    *_merges("NaN in empty parts", _SPOILED, normal((3, 4)).with_value(np.s_[1], -INF).with_value(np.s_[:, 2], -INF)),
+    *_merges("NaN in empty parts", _WITH_NANS, normal((3, 4)).with_value(np.s_[1], -INF).with_value(np.s_[:, 2], -INF)),
     Case(
         "merge_partials",
         "NaN in parts whose sum is 0",
         {
-            "accs": _SPOILED,
+            "accs": _WITH_NANS,
             "maxes": normal((3, 4)).with_value(np.s_[1], NAN).with_value(np.s_[0, 2], INF),
             "sums": given([[1, 2, 0, 4], [0, 0, 0, 0], [4, 3, 0, 1]], "float32"),
         },

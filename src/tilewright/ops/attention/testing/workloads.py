@@ -45,7 +45,7 @@ def _prefill(
         name + ", with backward" * backward,
         arguments,
         moved_bytes=(12 if backward else 4) * batch * length * dim * (kv_heads + heads),
-        # Two products forward, and the five that a backward pass cannot do without.
+        # Two matmuls forward, and the five that a backward pass cannot do without.
         flops=(14 if backward else 4) * batch * pairs * heads * dim,
         peers=_SDPA if window is None else {"FlexAttention": baselines.flex},
         backward=backward,

@@ -1,24 +1,416 @@
-"""Launches attention's backward pass: the queries' kernel, then the keys'.
+"""FlashAttention's backward pass, as two deterministic kernels: dq first, then dk and dv.
 
-Each recomputes the weights, which makes seven products where one kernel with atomic sums would need five. In return
-the bits repeat, and the only scratch is two numbers for each row, with the sums of any shares.
+P = e^(S - lse);  delta = dout·out - dlse;  dS = P (dout Vᵀ - delta)
+dq = scale * dS K;  dk = scale * dSᵀ Q;  dv = Pᵀ dout
+
+Each kernel recomputes P, which makes seven matmuls where one kernel with atomics would need five. In return the bits
+repeat, and the only scratch is lse and delta for each row. A pipelined mainloop takes the full tiles, and masks only
+those on an edge. A NaN-safe loop takes the rest, or everything if a NaN turned up, since that may have come through a
+mask as 0 × NaN. A head too wide for shared memory is cut into slices of BLOCK_D channels. With too few blocks to fill
+the device, each block's loop is split, and `sum_partials` adds the float32 partial sums in a fixed order.
 """
 
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 
 from tilewright.ops.attention import contract
-from tilewright.ops.attention.triton import config as triton_plan
-from tilewright.ops.attention.triton import shares as triton_shares
-from tilewright.ops.attention.triton.key_gradients import key_gradients
-from tilewright.ops.attention.triton.operands import descriptors_of, operands
-from tilewright.ops.attention.triton.query_gradients import query_gradients
-from tilewright.ops.attention.triton.schedule import schedule
-from tilewright.ops.attention.triton.tiles import LOG2_E
+from tilewright.ops.attention.triton.config import (
+    BackwardConfig,
+    backward_splits,
+    compiler_options,
+    dkdv_config,
+    dq_config,
+    dv_config,
+    precision,
+)
+from tilewright.ops.attention.triton.operands import operands, stride_names, tma_descriptors
+from tilewright.ops.attention.triton.schedule import count_waves, locate, make_schedule, valid_keys
+from tilewright.ops.attention.triton.tiles import (
+    LOG2_E,
+    addresses,
+    apply_softcap,
+    count_full_tiles,
+    dot_sliced,
+    finite_part,
+    has_nan,
+    in_bounds,
+    in_registers,
+    load_rows,
+    load_tile,
+    operand,
+    query_rows,
+    softmax_backward,
+    split_of,
+    visible_keys,
+)
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
+from tilewright.runtime.triton.numerics import dot, rounded, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
+
+_SPLITS, _ELEMENTS = tl.constexpr(4), tl.constexpr(512)
+
+
+@triton.jit
+def _store_partial(
+    gradient: tl.tensor, partials: tl.tensor, splits: tl.tensor, at: tl.tensor, tile: tl.tensor, mask: tl.tensor
+) -> None:
+    """With one split, the partial sum is the gradient."""
+    if splits == 1:
+        store_float(gradient + at, tile, mask)
+    else:
+        tl.store(partials + at, tile, mask=mask)
+
+
+@triton.jit(do_not_specialize=["splits", "rows"])
+def sum_partials(
+    partials: tl.tensor,
+    gradient: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    DIM: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    at, count = tl.program_id(0).to(tl.int64) * _ELEMENTS + tl.arange(0, _ELEMENTS), rows.to(tl.int64) * DIM
+    acc = tl.zeros((_ELEMENTS,), tl.float32)
+    wait_for_inputs(USE_PDL)
+    for first in range(0, splits, _SPLITS):
+        for offset in tl.static_range(_SPLITS):
+            split = first + offset
+            acc += tl.load(partials + split * count + at, mask=at < tl.where(split < splits, count, 0), other=0.0)
+    store_float(gradient + at, acc, at < count)
+
+
+def _new_partials(gradient: torch.Tensor, splits: int, stand_in: torch.Tensor) -> torch.Tensor:
+    """For one split, any float32 `stand_in`, so that a kernel's types do not depend on the length."""
+    return stand_in if splits == 1 else new_output(stand_in, (splits, *gradient.shape))
+
+
+def _reduce_partials(gradient: torch.Tensor, splits: int, partials: torch.Tensor) -> None:
+    if splits > 1:
+        launch(
+            sum_partials, ceil_div(gradient.numel(), _ELEMENTS.value), partials, gradient, splits,
+            gradient.shape[:-1].numel(), DIM=gradient.shape[-1], **with_pdl(gradient.device),
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=[*stride_names(*"qkv", "dout"), "batch", "tokens", "capacity", "window", "splits"])
+def attention_dq(
+    dq_partials: tl.tensor,
+    dq: tl.tensor,
+    splits: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    dlse: tl.tensor,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
+    schedule: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    dout: tl.tensor,
+    q_batch_stride: tl.tensor,
+    q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_batch_stride: tl.tensor,
+    k_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_batch_stride: tl.tensor,
+    v_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    dout_batch_stride: tl.tensor,
+    dout_stride: tl.tensor,
+    dout_head_stride: tl.tensor,
+    row_stats: tl.tensor,
+    kv_start: tl.tensor,
+    kv_len: tl.tensor,
+    q_start: tl.tensor,
+    flag: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    window: tl.tensor,
+    scale: float,
+    softcap: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    OUT_DIM: tl.constexpr,
+    ALIGN: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    HAS_MAINLOOP: tl.constexpr,
+    SWIZZLE: tl.constexpr,
+    REG_TILES: tl.constexpr,
+) -> None:
+    """A program owns BLOCK_M rows. It also leaves their base-2 lse and delta, head by head, for `attention_dkdv`."""
+    SLICES: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
+    q = operand(q, q_batch_stride, q_stride, q_head_stride, ALIGN)
+    k = operand(k, k_batch_stride, k_stride, k_head_stride, ALIGN)
+    v = operand(v, v_batch_stride, v_stride, v_head_stride, ALIGN)
+    dout = operand(dout, dout_batch_stride, dout_stride, dout_head_stride, ALIGN)
+    waves = 1 if schedule is None else count_waves(tl.load(schedule) * KV_HEADS * splits * SLICES)
+    for wave in tl.range(waves, num_stages=1, disable_licm=True):
+        program = tl.program_id(0) + wave * tl.num_programs(0)
+        first_channel, kv_head = program % SLICES * BLOCK_D, program // SLICES % KV_HEADS
+        split = program // (SLICES * KV_HEADS) % splits
+        batch_idx, rank, q_first, q_len, kv_first, kv_capacity, _is_sequence = locate(
+            program // (SLICES * KV_HEADS) // splits, schedule, (batch, tokens, capacity),
+            tl.cdiv(tokens * GROUP, BLOCK_M), SWIZZLE,
+        )  # fmt: skip
+        start, length, position = valid_keys(batch_idx, q_len, kv_capacity, kv_start, kv_len, q_start, flag)
+        query, head, in_rows, ends = query_rows(rank, q_len, kv_head, tl.arange(0, BLOCK_M), GROUP, BLOCK_M)
+        bounds, span, unmasked = visible_keys(query, ends, position, start, length, window, CAUSAL, q_start is not None)
+        span = split_of(span, split, splits, BLOCK_N)
+        token, has_keys = q_first + query, bounds[0] < bounds[1]
+        at = (batch_idx.to(tl.int64) * tokens + token) * (KV_HEADS * GROUP) + head
+        q_rows = addresses(q, batch_idx, token, head), has_keys
+        dout_rows = addresses(dout, batch_idx, token, head), has_keys
+        queries = load_rows(q_rows, first_channel, DIM, BLOCK_D)
+        douts = load_rows(dout_rows, first_channel, DIM, BLOCK_D)
+
+        lses = tl.load(lse + at) * LOG2_E
+        deltas = tl.zeros_like(lses) if dlse is None else -tl.load(dlse + at)
+        for part in tl.static_range(SLICES):
+            incoming = douts if SLICES == 1 else load_rows(dout_rows, part * BLOCK_D, DIM, BLOCK_D)
+            outs = load_rows((out + at * OUT_DIM, has_keys), part * BLOCK_D, OUT_DIM, BLOCK_D)
+            deltas += tl.sum(outs.to(tl.float32) * incoming.to(tl.float32), axis=1)
+        deltas = tl.where(lses == -float("inf"), 0.0, deltas)
+        by_head = (batch_idx.to(tl.int64) * (KV_HEADS * GROUP) + head) * tokens + token
+        if first_channel + split == 0:
+            tl.store(row_stats + 2 * by_head, lses, mask=in_rows)
+            tl.store(row_stats + 2 * by_head + 1, deltas, mask=in_rows)
+
+        queries, douts = in_registers(queries, REG_TILES > 0), in_registers(douts, REG_TILES > 1)
+        acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+        done = span[0]
+        if HAS_MAINLOOP:
+            done += count_full_tiles(span[0], span[1], length, BLOCK_N) * BLOCK_N
+            for first in range(span[0], done, BLOCK_N):
+                keys = load_tile(k, k_desc, (batch_idx, kv_first + first, kv_head), BLOCK_N, DIM, BLOCK_D)
+                values = load_tile(v, v_desc, (batch_idx, kv_first + first, kv_head), BLOCK_N, DIM, BLOCK_D)
+                scores, factor = apply_softcap(dot(queries, keys.T, None, PRECISION), scale, softcap)
+                probs = tl.exp2(scores * factor - lses[:, None])
+                if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
+                    if (first < unmasked[0]) | (first + BLOCK_N > unmasked[1]):
+                        probs = tl.where(in_bounds(first + tl.arange(0, BLOCK_N), bounds), probs, 0.0)
+                dprobs = dot(douts, values.T, None, PRECISION)
+                dscores = softmax_backward(probs, dprobs, deltas[:, None], scores, softcap)
+                acc = dot(rounded(dscores, keys.dtype), keys, acc, PRECISION)
+            if CAUSAL:
+                saw_nan = has_nan(acc)
+                acc, done = tl.where(saw_nan, 0.0, acc), tl.where(saw_nan, span[0], done)
+
+        STEP: tl.constexpr = min(BLOCK_N, 32)
+        for rest in tl.range(done, span[1], STEP, num_stages=1, disable_licm=True):
+            indices = rest + tl.arange(0, STEP)
+            k_rows = addresses(k, batch_idx, kv_first + indices, kv_head), indices < span[1]
+            v_rows = addresses(v, batch_idx, kv_first + indices, kv_head), indices < span[1]
+            keys = load_rows(k_rows, first_channel, DIM, BLOCK_D)
+            values = load_rows(v_rows, first_channel, DIM, BLOCK_D)
+            scores = dot_sliced((queries, keys), (q_rows, k_rows), first_channel, DIM, PRECISION)
+            scores, factor = apply_softcap(scores, scale, softcap)
+            dprobs = dot_sliced((douts, values), (dout_rows, v_rows), first_channel, DIM, PRECISION)
+            probs = tl.exp2(scores * factor - lses[:, None])
+            dscores = softmax_backward(probs, dprobs, deltas[:, None], scores, softcap)
+            dscores = tl.where(in_bounds(indices, bounds), dscores, 0.0)
+            acc = dot(rounded(dscores, keys.dtype), finite_part(keys), acc, PRECISION)
+
+        channels = first_channel + tl.arange(0, BLOCK_D)[None, :]
+        at += split.to(tl.int64) * batch * tokens * (KV_HEADS * GROUP)
+        mask = in_rows[:, None] & (channels < OUT_DIM)
+        _store_partial(dq, dq_partials, splits, at[:, None] * OUT_DIM + channels, acc * scale, mask)
+
+
+@triton.jit
+def _visible_queries(
+    first_key: tl.tensor,
+    q_len: tl.tensor,
+    position: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    window: tl.tensor,
+    CAUSAL: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tuple:
+    """Which keys some query sees, and three ranges of queries: each key's own, any key's, and the unmasked."""
+    key = first_key + tl.arange(0, BLOCK_N)
+    if window is not None:
+        start = tl.maximum(start, position - window + 1)
+    first, last = tl.maximum(first_key, start), tl.minimum(first_key + BLOCK_N, length) - 1
+    lows, highs = tl.zeros_like(key), tl.zeros_like(key) + q_len
+    any_start, any_stop = tl.zeros_like(q_len), q_len
+    unmasked_start, unmasked_stop = any_start, any_stop
+    if CAUSAL:
+        lows, any_start, unmasked_start = key - position, tl.maximum(first - position, 0), last - position
+        if window is not None:
+            highs = tl.minimum(lows + window, q_len)
+            any_stop, unmasked_stop = tl.minimum(unmasked_start + window, q_len), first - position + window
+    any_stop = tl.where(first <= last, any_stop, any_start)
+    return (key >= first) & (key <= last), (lows, highs), (any_start, any_stop), (unmasked_start, unmasked_stop)
+
+
+@triton.jit(do_not_specialize=[*stride_names(*"qkv", "dout"), "batch", "tokens", "capacity", "window", "splits"])
+def attention_dkdv(
+    dk_partials: tl.tensor,
+    dv_partials: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    splits: tl.tensor,
+    q_desc: tl.tensor_descriptor,
+    dout_desc: tl.tensor_descriptor,
+    schedule: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    dout: tl.tensor,
+    q_batch_stride: tl.tensor,
+    q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_batch_stride: tl.tensor,
+    k_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_batch_stride: tl.tensor,
+    v_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    dout_batch_stride: tl.tensor,
+    dout_stride: tl.tensor,
+    dout_head_stride: tl.tensor,
+    row_stats: tl.tensor,
+    kv_start: tl.tensor,
+    kv_len: tl.tensor,
+    q_start: tl.tensor,
+    flag: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    window: tl.tensor,
+    scale: float,
+    softcap: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    OUT_DIM: tl.constexpr,
+    ALIGN: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    HAS_MAINLOOP: tl.constexpr,
+    SWIZZLE: tl.constexpr,
+    REG_TILES: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """A program owns BLOCK_N keys. Scores are transposed, so that each second matmul's left operand is in registers.
+
+    Where both accumulators would not fit in registers, `dk` or `dv` is None, and a second launch does the other.
+    """
+    SLICES: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
+    DTYPE: tl.constexpr = q.dtype.element_ty
+    q = operand(q, q_batch_stride, q_stride, q_head_stride, ALIGN)
+    k = operand(k, k_batch_stride, k_stride, k_head_stride, ALIGN)
+    v = operand(v, v_batch_stride, v_stride, v_head_stride, ALIGN)
+    dout = operand(dout, dout_batch_stride, dout_stride, dout_head_stride, ALIGN)
+    waves = 1 if schedule is None else count_waves(tl.load(schedule) * KV_HEADS * splits * SLICES)
+    for wave in tl.range(waves, num_stages=1, disable_licm=True):
+        program = tl.program_id(0) + wave * tl.num_programs(0)
+        first_channel, split = program % SLICES * BLOCK_D, program // SLICES % splits
+        kv_head = program // SLICES // splits % KV_HEADS
+        batch_idx, rank, q_first, q_len, kv_first, kv_capacity, _is_sequence = locate(
+            program // (SLICES * KV_HEADS * splits), schedule, (batch, tokens, capacity),
+            tl.cdiv(capacity, BLOCK_N), SWIZZLE,
+        )  # fmt: skip
+        start, length, position = valid_keys(batch_idx, q_len, kv_capacity, kv_start, kv_len, q_start, flag)
+        key = rank * BLOCK_N + tl.arange(0, BLOCK_N)
+        if q_start is not None:
+            # No query sees the keys after the last one's own.
+            length = tl.minimum(length, position + q_len)
+        is_seen, bounds, span, unmasked = _visible_queries(
+            rank * BLOCK_N, q_len, position, start, length, window, CAUSAL, BLOCK_N
+        )
+        k_rows = addresses(k, batch_idx, kv_first + key, kv_head), is_seen
+        v_rows = addresses(v, batch_idx, kv_first + key, kv_head), is_seen
+        keys, values = load_rows(k_rows, first_channel, DIM, BLOCK_D), load_rows(v_rows, first_channel, DIM, BLOCK_D)
+        keys, values = in_registers(keys, REG_TILES > 0), in_registers(values, REG_TILES > 1)
+        first_row = batch_idx.to(tl.int64) * (KV_HEADS * GROUP) * tokens + q_first
+
+        dk_acc, dv_acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32), tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
+        # A step takes BLOCK_M queries of one head.
+        steps, done = tl.cdiv(span[1] - span[0], BLOCK_M) * GROUP, tl.zeros_like(split)
+        if HAS_MAINLOOP:
+            done = tl.where(q_len - span[0] >= BLOCK_M, steps, 0)
+            for step in tl.range(split, done, splits, num_stages=STAGES):
+                # A tile that would pass the last query moves back, and masks those that are done already.
+                first_new, head = span[0] + step // GROUP * BLOCK_M, kv_head * GROUP + step % GROUP
+                first = tl.minimum(first_new, q_len - BLOCK_M)
+                row = first_row + head.to(tl.int64) * tokens + first
+                queries = load_tile(q, q_desc, (batch_idx, q_first + first, head), BLOCK_M, DIM, BLOCK_D)
+                douts = load_tile(dout, dout_desc, (batch_idx, q_first + first, head), BLOCK_M, DIM, BLOCK_D)
+                scores, factor = apply_softcap(dot(keys, queries.T, None, PRECISION), scale, softcap)
+                # One load for both: as two, each thread would copy every number that it needs.
+                stats = tl.load(row_stats + 2 * row + tl.arange(0, 2 * BLOCK_M))
+                tile_lses, tile_deltas = tl.split(stats.reshape(BLOCK_M, 2))
+                probs = tl.exp2(scores * factor - tile_lses[None, :])
+                if (first < tl.maximum(unmasked[0], first_new)) | (first + BLOCK_M > unmasked[1]):
+                    keep = in_bounds(first + tl.arange(0, BLOCK_M), (tl.maximum(bounds[0], first_new), bounds[1]))
+                    probs = tl.where(keep, probs, 0.0)
+                if dk is not None:
+                    dprobs = dot(values, douts.T, None, PRECISION)
+                if dv is not None:
+                    dv_acc = dot(rounded(probs, DTYPE), douts, dv_acc, PRECISION)
+                if dk is not None:
+                    dscores = softmax_backward(probs, dprobs, tile_deltas[None, :], scores, softcap)
+                    dk_acc = dot(rounded(dscores, DTYPE), queries, dk_acc, PRECISION)
+            if CAUSAL:
+                saw_nan = has_nan(tl.where(is_seen[:, None], dk_acc + dv_acc, 0.0))
+                dk_acc, dv_acc = tl.where(saw_nan, 0.0, dk_acc), tl.where(saw_nan, 0.0, dv_acc)
+                done = tl.where(saw_nan, 0, done)
+
+        PARTS: tl.constexpr = max(BLOCK_M // 32, 1)
+        for part in tl.range(tl.cdiv(steps - done - split, splits) * PARTS, num_stages=1, disable_licm=True):
+            rest = split + part // PARTS * splits
+            first_query = span[0] + rest // GROUP * BLOCK_M + part % PARTS * (BLOCK_M // PARTS)
+            query = first_query + tl.arange(0, BLOCK_M // PARTS)
+            head = kv_head * GROUP + rest % GROUP
+            by_head, present = first_row + head.to(tl.int64) * tokens + query, query < span[1]
+            q_rows = addresses(q, batch_idx, q_first + query, head), present
+            dout_rows = addresses(dout, batch_idx, q_first + query, head), present
+            queries = load_rows(q_rows, first_channel, DIM, BLOCK_D)
+            douts = load_rows(dout_rows, first_channel, DIM, BLOCK_D)
+            lses = tl.load(row_stats + 2 * by_head, mask=present, other=0.0)[None, :]
+            deltas = tl.load(row_stats + 2 * by_head + 1, mask=present, other=0.0)[None, :]
+            scores = dot_sliced((keys, queries), (k_rows, q_rows), first_channel, DIM, PRECISION)
+            scores, factor = apply_softcap(scores, scale, softcap)
+            probs, kept = tl.exp2(scores * factor - lses), in_bounds(query, bounds)
+            if dk is not None:
+                dprobs = dot_sliced((values, douts), (v_rows, dout_rows), first_channel, DIM, PRECISION)
+                dscores = tl.where(kept, softmax_backward(probs, dprobs, deltas, scores, softcap), 0.0)
+                dk_acc = dot(rounded(dscores, DTYPE), finite_part(queries), dk_acc, PRECISION)
+            if dv is not None:
+                # A dout that is not finite is taken out, and reaches the keys that it should through its delta.
+                probs = tl.where(kept, probs + 0.0 * deltas, 0.0)
+                dv_acc = dot(rounded(probs, DTYPE), finite_part(douts), dv_acc, PRECISION)
+
+        channels = first_channel + tl.arange(0, BLOCK_D)[None, :]
+        # A scalar and offsets that are constants. As 64 bits for each element, they would spill.
+        first_token = (split.to(tl.int64) * batch + batch_idx) * capacity + kv_first + rank * BLOCK_N
+        at = (first_token * KV_HEADS + kv_head) * OUT_DIM
+        lanes = tl.arange(0, BLOCK_N).to(tl.int64)[:, None] * (KV_HEADS * OUT_DIM) + channels
+        mask = (key < (capacity if schedule is None else length))[:, None] & (channels < OUT_DIM)
+        if dk is not None:
+            _store_partial(
+                dk + at, dk_partials + at, splits, lanes, tl.where(is_seen[:, None], dk_acc * scale, 0.0), mask
+            )
+        if dv is not None:
+            _store_partial(dv + at, dv_partials + at, splits, lanes, tl.where(is_seen[:, None], dv_acc, 0.0), mask)
 
 
 def backward(
@@ -49,7 +441,7 @@ def backward(
         q, k, v, dout = q[None], k[None], v[None], dout[None]
     (batch, tokens, heads, dim), (capacity, kv_heads) = q.shape, k.shape[1:3]
     group, target = heads // kv_heads, target_of(q.device)
-    traits = max(next_power_of_two(dim), 16), q.element_size(), target
+    problem = max(next_power_of_two(dim), 16), q.element_size(), target
     (q, k, v, dout), strides, padded_dim, alignment = operands(q, k, v, dout, are_reread=True)
 
     row_stats = new_output(q, (batch, heads, tokens, 2), torch.float32)
@@ -60,50 +452,51 @@ def backward(
         batch, tokens, capacity, window, scale, softcap,
     )  # fmt: skip
 
-    def constants(tiles: triton_plan.GradientPlan) -> dict[str, Any]:
+    def constants(config: BackwardConfig) -> dict[str, Any]:
         return {
             "KV_HEADS": kv_heads, "GROUP": group, "DIM": padded_dim, "OUT_DIM": dim, "ALIGN": alignment,
-            "CAUSAL": causal, "PRECISION": triton_plan.precision(q.dtype, traits[0], target),
-            "CHANNELS": tiles.channels, "HAS_INNER": tiles.has_inner, "COHORT": max(tiles.cohort_heads // kv_heads, 1),
-            "HELD": tiles.held, **triton_plan.compiler_options(tiles, softcap),
+            "CAUSAL": causal, "PRECISION": precision(q.dtype, problem[0], target),
+            "BLOCK_D": config.block_d, "HAS_MAINLOOP": config.has_mainloop,
+            "SWIZZLE": max(config.swizzle_heads // kv_heads, 1),
+            "REG_TILES": config.reg_tiles, **compiler_options(config, softcap),
         }  # fmt: skip
 
     dq, dk, dv = (new_output(q, shape) for shape in shapes)
-    tiles = triton_plan.query_plan(*traits)
-    most_queries, most_keys = contract.longest(q, k, None, packing)
-    table, blocks, _ = schedule(q, k, packing, tiles.owned)
-    programs = blocks * kv_heads * ceil_div(dim, tiles.channels)
-    shares = triton_plan.share_plan(programs, 1, contract.reach(most_queries, most_keys, window), tiles, target).shares
-    dq_sums = triton_shares.new_sums(dq, shares, row_stats)
+    config = dq_config(*problem)
+    longest_q, longest_kv = contract.longest(q, k, None, packing)
+    table, blocks, _ = make_schedule(q, k, packing, config.block_outer)
+    programs = blocks * kv_heads * ceil_div(dim, config.block_d)
+    splits = backward_splits(programs, 1, contract.reach(longest_q, longest_kv, window), config, target).splits
+    dq_partials = _new_partials(dq, splits, row_stats)
     launch(
-        query_gradients, programs * shares,
-        dq_sums, dq, shares, out.contiguous(), lse.contiguous(), None if dlse is None else dlse.contiguous(),
-        *descriptors_of(tiles.descriptors, tiles.step, tiles.channels, k, v), table, *common,
-        ROWS=tiles.owned, KEYS=tiles.step, **constants(tiles),
+        attention_dq, programs * splits,
+        dq_partials, dq, splits, out.contiguous(), lse.contiguous(), None if dlse is None else dlse.contiguous(),
+        *tma_descriptors(config.use_tma, config.block_inner, config.block_d, k, v), table, *common,
+        BLOCK_M=config.block_outer, BLOCK_N=config.block_inner, **constants(config),
     )  # fmt: skip
-    triton_shares.finish(dq, shares, dq_sums)
+    _reduce_partials(dq, splits, dq_partials)
     if heads == 0:
         return [dq, dk.zero_(), dv.zero_(), *([] if sinks is None else [sinks.new_zeros(0)])]
 
-    tiles = triton_plan.key_plan(*traits, softcap is not None)
-    programs = batch * kv_heads * ceil_div(capacity, tiles.owned)
-    shares = triton_plan.share_plan(programs, group, most_queries, tiles, target).shares
-    dk_sums, dv_sums = (triton_shares.new_sums(gradient, shares, row_stats) for gradient in (dk, dv))
-    passes = [(tiles, dk, None), (triton_plan.value_plan(*traits), None, dv)] if tiles.apart else [(tiles, dk, dv)]
-    for tiles, *results in passes:
-        table, blocks, _ = schedule(q, k, packing, tiles.owned, by_keys=True)
+    config = dkdv_config(*problem, softcap is not None)
+    programs = batch * kv_heads * ceil_div(capacity, config.block_outer)
+    splits = backward_splits(programs, group, longest_q, config, target).splits
+    dk_partials, dv_partials = (_new_partials(gradient, splits, row_stats) for gradient in (dk, dv))
+    passes = [(config, dk, None), (dv_config(*problem), None, dv)] if config.separate_dv else [(config, dk, dv)]
+    for config, *results in passes:
+        table, blocks, _ = make_schedule(q, k, packing, config.block_outer, by_keys=True)
         launch(
-            key_gradients, blocks * kv_heads * shares * ceil_div(dim, tiles.channels),
-            dk_sums, dv_sums, *results, shares,
-            *descriptors_of(tiles.descriptors, tiles.step, tiles.channels, q, dout), table, *common,
-            ROWS=tiles.step, KEYS=tiles.owned, STAGES=tiles.stages, **constants(tiles),
+            attention_dkdv, blocks * kv_heads * splits * ceil_div(dim, config.block_d),
+            dk_partials, dv_partials, *results, splits,
+            *tma_descriptors(config.use_tma, config.block_inner, config.block_d, q, dout), table, *common,
+            BLOCK_M=config.block_inner, BLOCK_N=config.block_outer, STAGES=config.num_stages, **constants(config),
         )  # fmt: skip
-    triton_shares.finish(dk, shares, dk_sums)
-    triton_shares.finish(dv, shares, dv_sums)
+    _reduce_partials(dk, splits, dk_partials)
+    _reduce_partials(dv, splits, dv_partials)
     return [dq, dk, dv] if sinks is None else [dq, dk, dv, _sink_gradients(sinks, *row_stats.unbind(-1))]
 
 
 def _sink_gradients(sinks: torch.Tensor, row_lses: torch.Tensor, row_deltas: torch.Tensor) -> torch.Tensor:
     """A sink is a key whose value is 0, so its score's gradient is -p delta."""
-    weights = torch.exp2(sinks.float()[:, None] * LOG2_E.value - row_lses)
-    return torch.where(row_lses == -torch.inf, 0.0, -weights * row_deltas).sum((0, 2)).to(sinks.dtype)
+    probs = torch.exp2(sinks.float()[:, None] * LOG2_E.value - row_lses)
+    return torch.where(row_lses == -torch.inf, 0.0, -probs * row_deltas).sum((0, 2)).to(sinks.dtype)

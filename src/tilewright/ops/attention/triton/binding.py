@@ -5,10 +5,8 @@ from typing import Any
 import torch
 
 from tilewright.errors import UnsupportedError
-from tilewright.ops.attention.triton import backward as triton_backward
-from tilewright.ops.attention.triton import forward as triton_forward
-from tilewright.ops.attention.triton import merge as triton_merge
-from tilewright.ops.attention.triton import merge_backward as triton_merge_backward
+from tilewright.ops.attention.triton import backward, forward
+from tilewright.ops.attention.triton.merge import merge_backward, merge_forward
 from tilewright.runtime.triton.binding import bind
 
 Gradients = tuple[torch.Tensor | None, ...]
@@ -63,16 +61,14 @@ def _padded(gradients: list[torch.Tensor], ctx: Any) -> Gradients:
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
-_attend_backward = bind("attention_backward", triton_backward.backward, fake=lambda *args: _empty_likes(*args[4:8]))
-_merge_backward = bind(
-    "merge_attention_backward", triton_merge_backward.backward, fake=lambda *args: _empty_likes(*args[2:])
-)
-attend = bind("attention", triton_forward.forward, fake=_fake_attend, save=_save_dense, backward=_attention_gradients)
+_attend_backward = bind("attention_backward", backward.backward, fake=lambda *args: _empty_likes(*args[4:8]))
+_merge_backward = bind("merge_attention_backward", merge_backward, fake=lambda *args: _empty_likes(*args[2:]))
+attend = bind("attention", forward.forward, fake=_fake_attend, save=_save_dense, backward=_attention_gradients)
 attend_packed = bind(
     "attention_packed",
-    triton_forward.forward_packed,
+    forward.forward_packed,
     fake=_fake_attend,
     save=_save_packed,
     backward=_attention_gradients,
 )
-merge = bind("merge_attention", triton_merge.merge, fake=_fake_merge, save=_save_merge, backward=_merge_gradients)
+merge = bind("merge_attention", merge_forward, fake=_fake_merge, save=_save_merge, backward=_merge_gradients)

@@ -1,19 +1,317 @@
-"""Launches attention's forward pass, dense, paged or packed, and the merge of its splits."""
+"""FlashAttention's forward pass, dense, paged or packed: out = softmax(scale * q·k) v, with scores in base 2.
+
+The online softmax keeps a *state* for each row: acc = Σ 2^(s - row_max) v, row_max, and row_sum = Σ 2^(s - row_max).
+A tile that raises row_max rescales the other two. GQA heads are packed into the rows of one tile, so decoding reads the
+KV cache once. A program owns BLOCK_M rows and one split of the keys that they see, and merge.py joins the splits.
+Lengths are read on the device, so splits stay even however little of the cache is filled. Tiles that are wholly masked
+are never loaded. For prefill, a pipelined mainloop takes the full tiles, through TMA on Hopper. Channels are adjacent.
+"""
 
 import torch
+import triton
+import triton.language as tl
 
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.attention import contract
-from tilewright.ops.attention.splitting import count_splits
-from tilewright.ops.attention.triton import merge as triton_merge
-from tilewright.ops.attention.triton.config import DECODE_ROWS, compiler_options, plan, precision, team_plan
-from tilewright.ops.attention.triton.flash import flash_attention
-from tilewright.ops.attention.triton.operands import can_describe, descriptors_of, operands
-from tilewright.ops.attention.triton.schedule import offset_arguments, schedule
+from tilewright.ops.attention.split_kv import count_splits
+from tilewright.ops.attention.triton.config import (
+    DECODE_ROWS,
+    compiler_options,
+    forward_config,
+    hopper_config,
+    precision,
+)
+from tilewright.ops.attention.triton.merge import merge_into
+from tilewright.ops.attention.triton.operands import can_use_tma, operands, stride_names, tma_descriptors
+from tilewright.ops.attention.triton.schedule import (
+    FEW_SEGMENTS,
+    OFFSET_NAMES,
+    Offsets,
+    count_waves,
+    locate,
+    locate_packed,
+    make_schedule,
+    offset_arguments,
+    scan_offsets,
+    valid_keys,
+)
+from tilewright.ops.attention.triton.tiles import (
+    LN_2,
+    LOG2_E,
+    LOWEST,
+    addresses,
+    apply_softcap,
+    count_full_tiles,
+    has_nan,
+    in_bounds,
+    in_registers,
+    load_tile,
+    operand,
+    query_rows,
+    release_and_wait,
+    split_of,
+    visible_keys,
+)
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
+from tilewright.runtime.triton.numerics import dot, rounded, store_float
 from tilewright.runtime.triton.pdl import with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
+
+_FAULT = tl.constexpr(contract.OUT_OF_RANGE.code)
+_SIZES = ["batch", "tokens", "capacity", "pool", "table_stride", "window", "splits"]
+
+
+@triton.jit
+def _accumulate(
+    state: tl.tuple, probs: tl.tensor, new_max: tl.tensor, values: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tuple:
+    acc, row_max, row_sum = state
+    rescale = tl.exp2(row_max - new_max)
+    acc = dot(rounded(probs, values.dtype), values, acc * rescale[:, None], PRECISION)
+    return acc, new_max, row_sum * rescale + tl.sum(probs, axis=1)
+
+
+@triton.jit
+def mainloop(
+    state: tl.tuple,
+    queries: tl.tensor,
+    sources: tl.tuple,
+    place: tl.tuple,
+    ranges: tl.tuple,
+    scale: float,
+    softcap: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PRECISION: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> tl.tuple:
+    """Full tiles, pipelined. Only those on the edge of the causal mask or the window are masked."""
+    k, v, k_desc, v_desc = sources
+    batch_idx, kv_first, kv_head = place
+    bounds, span, unmasked = ranges
+    BLOCK_D: tl.constexpr = queries.shape[1]
+    acc, row_max, row_sum = state
+    for first in range(span[0], span[1], BLOCK_N):
+        keys = load_tile(k, k_desc, (batch_idx, kv_first + first, kv_head), BLOCK_N, DIM, BLOCK_D)
+        scores, factor = apply_softcap(dot(queries, keys.T, None, PRECISION), scale, softcap)
+        if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
+            if (first < unmasked[0]) | (first + BLOCK_N > unmasked[1]):
+                scores = tl.where(in_bounds(first + tl.arange(0, BLOCK_N), bounds), scores, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, axis=1) * factor)
+        probs = tl.exp2(scores * factor - new_max[:, None])
+        values = load_tile(v, v_desc, (batch_idx, kv_first + first, kv_head), BLOCK_N, DIM, BLOCK_D)
+        acc, row_max, row_sum = _accumulate((acc, row_max, row_sum), probs, new_max, values, PRECISION)
+    return acc, row_max, row_sum
+
+
+@triton.jit
+def _repeat(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    """Each value, TIMES in a row."""
+    return tl.broadcast_to(values[:, None], (values.shape[0], TIMES)).reshape(values.shape[0] * TIMES)
+
+
+@triton.jit
+def masked_loop(
+    state: tl.tuple,
+    queries: tl.tensor,
+    source: tl.tuple,
+    paging: tl.tuple,
+    bounds: tl.tuple,
+    span: tl.tuple,
+    scale: float,
+    softcap: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PAGE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    STAGES: tl.constexpr,
+    NAN_SAFE: tl.constexpr,
+) -> tl.tuple:
+    """Partial or paged tiles from `start` to `stop`. It reads no key before `lowest`, and masks by `bounds`."""
+    k, v, k_stride, v_stride = source
+    block_table, table_row, pool, k_page_stride, v_page_stride, flag = paging
+    start, stop, lowest = span
+    channels = tl.arange(0, queries.shape[1])[None, :]
+    acc, row_max, row_sum = state
+    # A run of keys lies in one page, so its page is looked up, checked and turned into an address once.
+    RUN: tl.constexpr = BLOCK_N if block_table is None else min(PAGE & -PAGE, BLOCK_N)
+    lanes = tl.arange(0, BLOCK_N)
+    k += (lanes % RUN).to(tl.int64)[:, None] * k_stride + channels
+    v += (lanes % RUN).to(tl.int64)[:, None] * v_stride + channels
+    bad_pages = tl.zeros((BLOCK_N // RUN,), tl.int1)
+    for first in tl.range(start, stop, BLOCK_N, num_stages=STAGES):
+        indices = first + lanes
+        present = indices < stop
+        if block_table is None:
+            k_rows, v_rows = tl.cast(first, tl.int64) * k_stride, tl.cast(first, tl.int64) * v_stride
+        else:
+            runs = first // RUN + tl.arange(0, BLOCK_N // RUN)
+            pages = tl.load(block_table + table_row + runs // (PAGE // RUN), mask=runs * RUN < stop, other=-1)
+            bad_pages |= (pages < -1) | (pages >= pool)
+            pages = _repeat(tl.where(pages < pool, pages, -1), RUN)
+            present &= (indices >= lowest) & (pages >= 0)
+            pages = pages.to(tl.int64)[:, None]
+            k_rows, v_rows = pages * k_page_stride, pages * v_page_stride
+            if PAGE > RUN:
+                slots = _repeat(runs % (PAGE // RUN) * RUN, RUN).to(tl.int64)[:, None]
+                k_rows, v_rows = k_rows + slots * k_stride, v_rows + slots * v_stride
+        mask = present[:, None] & (channels < DIM)
+        keys, values = tl.load(k + k_rows, mask=mask, other=0.0), tl.load(v + v_rows, mask=mask, other=0.0)
+        scores, factor = apply_softcap(dot(queries, keys.T, None, PRECISION), scale, softcap)
+        keep = present[None, :] & in_bounds(indices, bounds)
+        scores = tl.where(keep, scores * factor, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, axis=1))
+        if NAN_SAFE:
+            finite = tl.abs(values.to(tl.float32)) < float("inf")
+            non_finite = tl.min(finite.to(tl.int32), axis=1) == 0
+            acc += tl.where(tl.max((keep & non_finite[None, :]).to(tl.int32), axis=1) > 0, float("nan"), 0.0)[:, None]
+            values = tl.where(finite, values, tl.zeros_like(values))
+        probs = tl.exp2(scores - new_max[:, None])
+        acc, row_max, row_sum = _accumulate((acc, row_max, row_sum), probs, new_max, values, PRECISION)
+    if block_table is not None:
+        tl.store(flag, _FAULT, mask=tl.max(bad_pages.to(tl.int32)) > 0)
+    return acc, row_max, row_sum
+
+
+@triton.jit(do_not_specialize=[*stride_names(*"qkv"), *OFFSET_NAMES, *_SIZES])
+def flash_attention(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
+    block_table: tl.tensor,
+    pool: tl.tensor,
+    table_stride: tl.tensor,
+    sinks: tl.tensor,
+    kv_start: tl.tensor,
+    kv_len: tl.tensor,
+    q_start: tl.tensor,
+    schedule: tl.tensor,
+    q_offsets: tl.tensor,
+    kv_offsets: tl.tensor,
+    sequences: tl.tensor,
+    max_q_len: tl.tensor,
+    max_kv_len: tl.tensor,
+    out: tl.tensor,
+    out_partials: tl.tensor,
+    lse: tl.tensor,
+    flag: tl.tensor,
+    q_batch_stride: tl.tensor,
+    q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_batch_stride: tl.tensor,
+    k_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_batch_stride: tl.tensor,
+    v_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    window: tl.tensor,
+    splits: tl.tensor,
+    scale: float,
+    softcap: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    OUT_DIM: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PAGE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    NEGATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    HAS_MAINLOOP: tl.constexpr,
+    MASKED_STAGES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    REG_TILES: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    q = operand(q, q_batch_stride, q_stride, q_head_stride, ALIGN)
+    k = operand(k, k_batch_stride, k_stride, k_head_stride, ALIGN)
+    v = operand(v, v_batch_stride, v_stride, v_head_stride, ALIGN)
+    # With no schedule to read, the arithmetic that places a program is done before the PDL wait.
+    waves = 1
+    if schedule is not None:
+        release_and_wait(USE_PDL)
+        offsets = Offsets((q_offsets, tokens, max_q_len), (kv_offsets, capacity, max_kv_len), sequences)
+        blocks, scanned = scan_offsets(schedule, offsets, tl.arange(0, FEW_SEGMENTS), flag, (GROUP, 0, BLOCK_M))
+        waves = count_waves(blocks * KV_HEADS * splits)
+    for wave in tl.range(waves, num_stages=1, disable_licm=True):
+        # Heads vary fastest, as in memory.
+        program = tl.program_id(0) + wave * tl.num_programs(0)
+        kv_head, split, block = program % KV_HEADS, program // KV_HEADS % splits, program // KV_HEADS // splits
+        if schedule is None:
+            place = locate(block, None, (batch, tokens, capacity), tl.cdiv(tokens * GROUP, BLOCK_M), SWIZZLE=1)
+        else:
+            place = locate_packed(block, schedule, offsets, scanned)
+        batch_idx, rank, q_first, q_len, kv_first, kv_capacity, is_sequence = place
+        query, head, in_rows, ends = query_rows(rank, q_len, kv_head, tl.arange(0, BLOCK_M), GROUP, BLOCK_M)
+        channels = tl.arange(0, BLOCK_D)[None, :]
+        q_rows = addresses(q, batch_idx, q_first + query, head)
+        if schedule is None:
+            release_and_wait(USE_PDL)
+        # Issued before the lengths' loads, so that both arrive together.
+        queries = tl.load(q_rows[:, None] + channels, mask=channels < DIM, other=0.0)
+        start, length, position = valid_keys(batch_idx, q_len, kv_capacity, kv_start, kv_len, q_start, flag)
+        if NEGATED:
+            queries = rounded(-queries.to(tl.float32), queries.dtype)
+        queries = in_registers(queries, REG_TILES)
+
+        bounds, span, unmasked = visible_keys(query, ends, position, start, length, window, CAUSAL, q_start is not None)
+        start = span[0]
+        if block_table is not None:
+            start -= tl.where(start < span[1], start % min(PAGE & -PAGE, BLOCK_N), 0)
+        start, stop = split_of((start, span[1]), split, splits, BLOCK_N)
+
+        row_max = tl.full((BLOCK_M,), LOWEST, tl.float32)
+        row_sum = tl.zeros((BLOCK_M,), tl.float32)
+        if sinks is not None:
+            sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
+            sink = tl.where((split == 0) & (is_sequence != 0), sink, -float("inf"))
+            row_max = tl.maximum(row_max, sink)
+            row_sum = tl.exp2(sink - row_max)
+        initial = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), row_max, row_sum
+
+        state, done = initial, start
+        if HAS_MAINLOOP:
+            done += count_full_tiles(start, stop, length, BLOCK_N) * BLOCK_N
+            state = mainloop(
+                state, queries, (k, v, k_desc, v_desc), (batch_idx, kv_first, kv_head),
+                (bounds, (start, done), unmasked), scale, softcap, DIM, BLOCK_N, PRECISION, CAUSAL,
+            )  # fmt: skip
+        # Only now: held through the loop above, these addresses take the registers that TMA needs.
+        # With pages, the batch index picks a row of the block table, and a page takes its place in k and v.
+        kv_batch_idx = batch_idx if block_table is None else tl.zeros_like(batch_idx)
+        k_base, v_base = addresses(k, kv_batch_idx, kv_first, kv_head), addresses(v, kv_batch_idx, kv_first, kv_head)
+        source = k_base, v_base, k[2], v[2]
+        paging = block_table, batch_idx.to(tl.int64) * table_stride, pool, k[1], v[1], flag
+        acc, row_max, row_sum = masked_loop(
+            state, queries, source, paging, bounds, (done, stop, span[0]),
+            scale, softcap, DIM, BLOCK_N, PAGE, PRECISION, MASKED_STAGES, False,
+        )  # fmt: skip
+        # A NaN value that one row keeps reaches the rows that mask it, as 0 × NaN. That is rare, so only then
+        # is the block recomputed, with such values taken out.
+        if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
+            if q_len > 1:  # noqa: SIM102 - `and` would search a lone query's block too
+                if has_nan(acc):
+                    acc, row_max, row_sum = masked_loop(
+                        initial, queries, source, paging, bounds, (start, stop, span[0]),
+                        scale, softcap, DIM, 16, PAGE, PRECISION, 1, True,
+                    )  # fmt: skip
+
+        at = ((split.to(tl.int64) * batch + batch_idx) * tokens + q_first + query) * (KV_HEADS * GROUP) + head
+        divisor = tl.where(row_sum == 0, 1.0, row_sum)
+        results, mask = acc * (1 / divisor)[:, None], in_rows[:, None] & (channels < OUT_DIM)
+        if splits == 1:
+            store_float(out + at[:, None] * OUT_DIM + channels, results, mask)
+        else:
+            tl.store(out_partials + at[:, None] * OUT_DIM + channels, results, mask=mask)
+        tl.store(lse + at, tl.where(row_sum == 0, -float("inf"), (row_max + tl.log2(divisor)) * LN_2), mask=in_rows)
 
 
 def forward(
@@ -69,50 +367,50 @@ def _attend(
     if packing is not None:
         q, k, v = q[None], k[None], v[None]
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
-    group, channels, target = heads // kv_heads, max(next_power_of_two(dim), 16), target_of(q.device)
-    most_queries, most_keys = contract.longest(q, k, block_table, packing)
-    are_reread = most_queries * group > DECODE_ROWS and block_table is None
+    group, block_d, target = heads // kv_heads, max(next_power_of_two(dim), 16), target_of(q.device)
+    max_q_len, max_kv_len = contract.longest(q, k, block_table, packing)
+    are_reread = max_q_len * group > DECODE_ROWS and block_table is None
     (q, k, v), strides, padded_dim, alignment = operands(q, k, v, are_reread=are_reread)
-    plain = plan(min(next_power_of_two(most_queries * group), 128), channels, q.element_size(), target)
-    teams = team_plan(channels, q.element_size(), target)
-    has_teams = teams.enabled and are_reread and can_describe(k, v)
-    settings = teams if has_teams else plain
-    table, blocks, most_blocks = schedule(q, k, packing, settings.rows, surveys=True)
-    tiles = ceil_div(contract.reach(most_queries, most_keys, window), settings.keys)
-    room = min(target.num_sms * settings.programs_per_sm, blocks * kv_heads * (tiles // settings.least_tiles))
-    splits = count_splits(splits, blocks * kv_heads, tiles, room)
+    flash = forward_config(min(next_power_of_two(max_q_len * group), 128), block_d, q.element_size(), target)
+    hopper = hopper_config(block_d, q.element_size(), target)
+    use_hopper = hopper.enabled and are_reread and can_use_tma(k, v)
+    config = hopper if use_hopper else flash
+    table, blocks, max_blocks = make_schedule(q, k, packing, config.block_m, kernel_scans=True)
+    tiles = ceil_div(contract.reach(max_q_len, max_kv_len, window), config.block_n)
+    full_wave = min(target.num_sms * config.programs_per_sm, blocks * kv_heads * (tiles // config.min_tiles))
+    splits = count_splits(splits, blocks * kv_heads, tiles, full_wave)
 
     out, lse = new_output(q, shape), new_output(q, shape[:-1], torch.float32)
-    # With one split, `lse` stands in for the parts, so that the kernel's types do not depend on the length.
-    parts = part_lses = lse
+    # With one split, `lse` stands in for the partials, so that the kernel's types do not depend on the length.
+    out_partials = lse_partials = lse
     if splits > 1:
-        parts, part_lses = (new_output(lse, (splits, *each)) for each in (shape, shape[:-1]))
+        out_partials, lse_partials = (new_output(lse, (splits, *each)) for each in (shape, shape[:-1]))
     flag = None if all(x is None for x in (*ranges, packing)) else fault_flag(q)
     *vectors, pages = (None if x is None else x.contiguous() for x in optional)
     common = (
-        *vectors, table, *offset_arguments(packing), out, parts, part_lses, flag, *strides,
+        *vectors, table, *offset_arguments(packing), out, out_partials, lse_partials, flag, *strides,
         batch, tokens, contract.capacity(k, block_table), window, splits, abs(scale), softcap,
     )  # fmt: skip
     constants = {
         "KV_HEADS": kv_heads, "GROUP": group, "DIM": padded_dim, "OUT_DIM": dim, "CAUSAL": causal,
-        "NEGATED": scale < 0, "KEYS": settings.keys, "CHANNELS": channels, **with_pdl(q.device),
+        "NEGATED": scale < 0, "BLOCK_N": config.block_n, "BLOCK_D": block_d, **with_pdl(q.device),
     }  # fmt: skip
-    if has_teams:
-        from tilewright.ops.attention.triton.hopper import launch_teams
+    if use_hopper:
+        from tilewright.ops.attention.triton.hopper import launch_prefill
 
-        launch_teams(teams, most_blocks * kv_heads * splits, q, k, v, common, constants)
+        launch_prefill(hopper, max_blocks * kv_heads * splits, q, k, v, common, constants)
     else:
-        has_inner = plain.has_inner and pages is None
+        has_mainloop = flash.has_mainloop and pages is None
         # A page's number is loaded some stages before its keys, so as many keys in flight take more stages.
-        masked_stages = plain.stages if pages is None else 2 * plain.stages - 1
+        masked_stages = flash.num_stages if pages is None else 2 * flash.num_stages - 1
         table_stride, page_size = (0, 0) if pages is None else (pages.shape[1], k.shape[1])
         launch(
             flash_attention, blocks * kv_heads * splits,
-            q, k, v, *descriptors_of(has_inner and plain.descriptors, plain.keys, channels, k, v),
-            pages, k.shape[0], table_stride, *common, ALIGN=alignment, PAGE=page_size, ROWS=plain.rows,
-            HAS_INNER=has_inner, MASKED_STAGES=1 if has_inner else masked_stages, HELD=plain.held,
-            PRECISION=precision(q.dtype, channels, target), **compiler_options(plain, softcap), **constants,
+            q, k, v, *tma_descriptors(has_mainloop and flash.use_tma, flash.block_n, block_d, k, v),
+            pages, k.shape[0], table_stride, *common, ALIGN=alignment, PAGE=page_size, BLOCK_M=flash.block_m,
+            HAS_MAINLOOP=has_mainloop, MASKED_STAGES=1 if has_mainloop else masked_stages, REG_TILES=flash.reg_tiles,
+            PRECISION=precision(q.dtype, block_d, target), **compiler_options(flash, softcap), **constants,
         )  # fmt: skip
     if splits > 1:
-        triton_merge.merge_into(out, lse, parts, part_lses, None)
+        merge_into(out, lse, out_partials, lse_partials, None)
     return out, lse

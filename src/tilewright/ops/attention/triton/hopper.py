@@ -1,38 +1,482 @@
-"""out = softmax(scale * q·k) v on Hopper, for many queries in 16 bits, with warps that each have one job.
+"""The forward pass for 16-bit prefill on Hopper, with warp specialisation and TMA, as in FlashAttention-3.
 
-Blocks and splits are those of triton_flash.py, but a program stays on its processor, and claims the next block that is
-left. Four of its warps only copy, and run ahead of two teams that only compute. So a block's first tiles arrive while
-the last block ends, and a tile's softmax runs beside other tiles' products. The order of the claims changes no bit.
+Blocks, splits and the online softmax are those of forward.py, but the kernel is persistent: one program per SM claims
+work tiles from an atomic counter, in an order that changes no bit. A producer warpgroup loads K and V by TMA and Q by
+cp.async, and runs ahead of two consumer warpgroups of 64 rows each, so a block's first tiles arrive while the last
+block ends. A consumer's mainloop issues two wgmmas, Q Kᵀ of one tile and P V of the tile before, and does the softmax
+of the first while the second runs. Meanwhile the other consumer's wgmmas keep the tensor cores busy.
 
 Triton's compiler cannot arrange that, so this is in Gluon, its lower-level language, which has no interpreter.
-Operands are aligned, and descriptors can read k and v.
+Operands are aligned, and TMA can read k and v.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from tilewright.ops.attention.triton.config import TeamPlan
-from tilewright.ops.attention.triton.hopper_copier import supply
-from tilewright.ops.attention.triton.hopper_team import attend
-from tilewright.ops.attention.triton.hopper_work import NOTE_SIZE, TEAM_ROWS, TEAMS, Constants, Inputs, new_ring
-from tilewright.ops.attention.triton.offsets import Offsets
+from tilewright.ops.attention.triton.config import HopperConfig
 from tilewright.ops.attention.triton.operands import stride_names
-from tilewright.ops.attention.triton.schedule import OFFSET_NAMES
-from tilewright.ops.attention.triton.tiles import operand, release_and_wait
+from tilewright.ops.attention.triton.schedule import (
+    FEW_SEGMENTS,
+    OFFSET_NAMES,
+    Offsets,
+    locate,
+    locate_packed,
+    scan_offsets,
+    valid_keys,
+)
+from tilewright.ops.attention.triton.tiles import (
+    LN_2,
+    LOG2_E,
+    LOWEST,
+    addresses,
+    apply_softcap,
+    operand,
+    query_rows,
+    release_and_wait,
+    split_of,
+    visible_keys,
+)
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.pdl import with_pdl
 
-# A thread starts with its even share of a processor's registers. The copier then hands most of its own to the teams.
-_EVEN_REGISTERS = gl.constexpr(168)
+CONSUMERS, CONSUMER_M, BLOCK_M = gl.constexpr(2), gl.constexpr(64), gl.constexpr(128)
+WORK_WORDS = gl.constexpr(16)
+# Every thread holds the whole work tile.
+_WORK_LAYOUT = gl.constexpr(gl.BlockedLayout([WORK_WORDS.value], [32], [4], [0]))
+_NAN_SAFE_M = gl.constexpr(16)
+# These three have other names in Triton 3.6.
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+# A thread starts with its even share of the SM's registers. The producer then hands most of its own to the consumers.
+_LAUNCH_REGS = gl.constexpr(168)
 _TILE_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=4)
+
+
+class Constants(NamedTuple):
+    KV_HEADS: gl.constexpr
+    GROUP: gl.constexpr
+    DIM: gl.constexpr
+    OUT_DIM: gl.constexpr
+    CAUSAL: gl.constexpr
+    NEGATED: gl.constexpr
+    BLOCK_N: gl.constexpr
+    BLOCK_D: gl.constexpr
+    SWIZZLE: gl.constexpr
+    HAS_Q_START: gl.constexpr
+
+
+class Inputs(NamedTuple):
+    q: gl.tuple
+    k: gl.tuple
+    v: gl.tuple
+    sinks: gl.tensor
+    window: gl.tensor
+    splits: gl.tensor
+    scale: gl.tensor
+    softcap: gl.tensor
+
+
+class WorkTile(NamedTuple):
+    """A block and its split, which the producer passes through shared memory. After the last, the rank is -1."""
+
+    rank: gl.tensor
+    batch_idx: gl.tensor
+    kv_head: gl.tensor
+    split: gl.tensor
+    q_first: gl.tensor
+    q_len: gl.tensor
+    kv_first: gl.tensor
+    start: gl.tensor
+    length: gl.tensor
+    is_sequence: gl.tensor
+    position: gl.tensor
+
+
+class KeyRanges(NamedTuple):
+    """The three ranges of `visible_keys`, for one split of a block, and its tiles."""
+
+    bounds: gl.tuple
+    span: gl.tuple
+    unmasked: gl.tuple
+    num_tiles: gl.tensor  # at least 1
+    last_first: gl.tensor  # a tile that would pass the last key moves back to here, since what lies beyond may be NaN
+
+
+class Pipeline(NamedTuple):
+    """A circular buffer in shared memory. Each stage has a full and an empty mbarrier."""
+
+    buffers: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+
+
+_FIELDS = gl.constexpr(len(WorkTile._fields))
+
+
+@gluon.jit
+def new_pipeline(buffers: gl.shared_memory_descriptor, COUNT: gl.constexpr) -> Pipeline:
+    """One producer thread fills a stage, and one thread of each consumer releases it."""
+    full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(COUNT):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=CONSUMERS)
+    return Pipeline(buffers, full, empty)
+
+
+@gluon.jit
+def _wait(barriers: gl.shared_memory_descriptor, index: gl.tensor, FIRST_PHASE: gl.constexpr) -> gl.tensor:
+    """A barrier's phase flips with each lap of the buffer. Waiting for phase 1 of a new barrier ends at once."""
+    lap, stage = index.to(gl.uint32) // barriers.shape[0], (index.to(gl.uint32) % barriers.shape[0]).to(gl.int32)
+    mbarrier.wait(barriers.index(stage), ((lap + FIRST_PHASE) & 1).to(gl.int32))
+    return stage
+
+
+@gluon.jit
+def producer_acquire(pipe: Pipeline, index: gl.tensor) -> gl.tensor:
+    """Waits until the stage for the pipeline's `index`th load is empty, and returns it."""
+    return _wait(pipe.empty, index, 1)
+
+
+@gluon.jit
+def consumer_wait(pipe: Pipeline, index: gl.tensor) -> gl.tensor:
+    return _wait(pipe.full, index, 0)
+
+
+@gluon.jit
+def store_work(work_smem: gl.shared_memory_descriptor, index: gl.tensor, work: WorkTile) -> None:
+    lanes = gl.arange(0, WORK_WORDS, _WORK_LAYOUT)
+    words = lanes
+    for field in gl.static_range(_FIELDS):
+        words = gl.where(lanes == field, work[field], words)
+    work_smem.index(index % work_smem.shape[0]).store(words)
+
+
+@gluon.jit
+def load_work(work_smem: gl.shared_memory_descriptor, index: gl.tensor) -> WorkTile:
+    """Each sum picks one register, and compiles to nothing."""
+    lanes = gl.arange(0, WORK_WORDS, _WORK_LAYOUT)
+    words = work_smem.index(index % work_smem.shape[0]).load(_WORK_LAYOUT)
+    fields: gl.tuple = ()
+    for field in gl.static_range(_FIELDS):
+        fields += (gl.sum(gl.where(lanes == field, words, 0), axis=0),)
+    return WorkTile(*fields)
+
+
+@gluon.jit
+def rows_of(
+    work: WorkTile, first: gl.tensor, COUNT: gl.constexpr, GROUP: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tuple:
+    """As `query_rows`, for COUNT rows of a block, in a tile of this LAYOUT."""
+    lanes = first + gl.arange(0, COUNT, gl.SliceLayout(1, LAYOUT))
+    return query_rows(work.rank, work.q_len, work.kv_head, lanes, GROUP, BLOCK_M)
+
+
+@gluon.jit
+def keys_of(work: WorkTile, rows: gl.tuple, inputs: Inputs, C: gl.constexpr) -> KeyRanges:
+    query, _head, _in_rows, ends = rows
+    bounds, span, unmasked = visible_keys(
+        query, ends, work.position, work.start, work.length, inputs.window, C.CAUSAL, C.HAS_Q_START
+    )
+    start, stop = split_of(span, work.split, inputs.splits, C.BLOCK_N)
+    num_tiles = gl.maximum(gl.cdiv(stop - start, C.BLOCK_N), 1)
+    return KeyRanges(bounds, (start, stop), unmasked, num_tiles, gl.maximum(work.length - C.BLOCK_N, span[0]))
+
+
+@gluon.jit
+def initial_max_and_sum(sinks: gl.tensor, work: WorkTile, head: gl.tensor) -> gl.tuple:
+    """Before any key: a sink is the only logit."""
+    row_max, row_sum = gl.full_like(head, LOWEST, dtype=gl.float32), gl.full_like(head, 0, dtype=gl.float32)
+    if sinks is not None:
+        sink = gl.load(sinks + head).to(gl.float32) * LOG2_E
+        sink = gl.where((work.split == 0) & (work.is_sequence != 0), sink, -float("inf"))
+        row_max = gl.maximum(row_max, sink)
+        row_sum = gl.exp2(sink - row_max)
+    return row_max, row_sum
+
+
+@gluon.jit
+def _softcapped(scores: gl.tensor, inputs: Inputs, NEGATED: gl.constexpr) -> gl.tuple:
+    """As `apply_softcap`. The factor is never 0, which would turn a masked score to NaN."""
+    scores, factor = apply_softcap(-scores if NEGATED else scores, inputs.scale, inputs.softcap)
+    return scores, gl.maximum(factor, 1e-37)
+
+
+@gluon.jit
+def softmax_step(scores: gl.tensor, factor: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor) -> gl.tuple:
+    """The unnormalised probabilities, the factor that rescales acc, and the new row max and row sum."""
+    new_max = gl.maximum(row_max, gl.max(scores, axis=1) * factor)
+    probs, rescale = gl.exp2(scores * factor - new_max[:, None]), gl.exp2(row_max - new_max)
+    return probs, rescale, new_max, row_sum * rescale + gl.sum(probs, axis=1)
+
+
+@gluon.constexpr_function
+def row_layout(dim: int) -> gl.BlockedLayout:
+    """For rows in memory: a warp's accesses are side by side, and wide if the rows are aligned."""
+    if dim % 8 == 0:
+        return gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    return gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
+
+
+@gluon.jit
+def _output_rows(tile: gl.tensor, work: WorkTile, first_row: gl.tensor, sizes: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    """The number of each row of `tile` among the results, and whether it exists."""
+    LAYOUT: gl.constexpr = tile.type.layout
+    batch, tokens = sizes
+    query, head, in_rows, _ends = rows_of(work, first_row, tile.shape[0], C.GROUP, LAYOUT)
+    token = (work.split.to(gl.int64) * batch + work.batch_idx) * tokens + work.q_first + query
+    return token * (C.KV_HEADS * C.GROUP) + head, in_rows
+
+
+@gluon.jit
+def _store(results: gl.tensor, tile: gl.tensor, rows: gl.tuple, OUT_DIM: gl.constexpr) -> None:
+    at, in_rows = rows
+    channels = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
+    gl.store(results + at[:, None] * OUT_DIM + channels, tile, mask=in_rows[:, None] & (channels < OUT_DIM))
+
+
+@gluon.jit
+def epilogue(state: gl.tuple, work: WorkTile, first_row: gl.tensor, outputs: gl.tuple, C: gl.constexpr) -> None:
+    acc, row_max, row_sum = state
+    out, out_partials, lse, sizes, splits = outputs
+    divisor = gl.where(row_sum == 0, 1.0, row_sum)
+    acc *= (1 / divisor)[:, None]
+    at, in_rows = _output_rows(acc, work, first_row, sizes, C)
+    gl.store(lse + at, gl.where(row_sum == 0, -float("inf"), (row_max + gl.log2(divisor)) * LN_2), mask=in_rows)
+    if splits == 1:
+        tile = gl.convert_layout(acc.to(out.dtype.element_ty), row_layout(C.OUT_DIM))
+        _store(out, tile, _output_rows(tile, work, first_row, sizes, C), C.OUT_DIM)
+    else:
+        _store(out_partials, acc, (at, in_rows), C.OUT_DIM)
+
+
+@gluon.jit
+def _load(rows: gl.tensor, channels: gl.tensor, DIM: gl.constexpr) -> gl.tensor:
+    return gl.load(rows + channels, mask=channels < DIM, other=0.0).to(gl.float32)
+
+
+@gluon.jit
+def nan_safe_loop(work: WorkTile, consumer_row: gl.tensor, inputs: Inputs, outputs: gl.tuple, C: gl.constexpr) -> None:
+    """Recomputes a consumer's rows key by key, so that no value is weighted for a row that masks it. Very slow."""
+    LAYOUT: gl.constexpr = row_layout(C.DIM)
+    channels = gl.arange(0, C.BLOCK_D, gl.SliceLayout(0, LAYOUT))[None, :]
+    for first_row in range(consumer_row, consumer_row + CONSUMER_M, _NAN_SAFE_M):
+        rows = rows_of(work, first_row, _NAN_SAFE_M, C.GROUP, LAYOUT)
+        ranges = keys_of(work, rows, inputs, C)
+        queries = _load(addresses(inputs.q, work.batch_idx, work.q_first + rows[0], rows[1])[:, None], channels, C.DIM)
+        acc = gl.full_like(queries, 0)
+        row_max, row_sum = initial_max_and_sum(inputs.sinks, work, rows[1])
+        for index in range(ranges.span[0], ranges.span[1]):
+            key = _load(addresses(inputs.k, work.batch_idx, work.kv_first + index, work.kv_head), channels, C.DIM)
+            value = _load(addresses(inputs.v, work.batch_idx, work.kv_first + index, work.kv_head), channels, C.DIM)
+            scores, factor = _softcapped(gl.sum(queries * key, axis=1)[:, None], inputs, C.NEGATED)
+            keep = ((index >= ranges.bounds[0]) & (index < ranges.bounds[1]))[:, None]
+            probs, rescale, row_max, row_sum = softmax_step(
+                gl.where(keep, scores, -float("inf")), factor, row_max, row_sum
+            )
+            # As in the reference, a value that is not finite turns the whole of a row that keeps it to NaN.
+            value += gl.sum(0.0 * value, axis=1)[:, None]
+            acc = gl.where(keep, acc * rescale[:, None] + probs * value, acc)
+        epilogue((acc, row_max, row_sum), work, first_row, outputs, C)
+
+
+@gluon.jit
+def _load_kv(
+    kv_pipe: Pipeline, produced: gl.tensor, source: tma.tensor_descriptor, work: WorkTile, first: gl.tensor
+) -> None:
+    stage = producer_acquire(kv_pipe, produced)
+    full = kv_pipe.full.index(stage)
+    mbarrier.expect(full, source.block_type.nbytes)
+    _tma_load(source, [work.batch_idx, work.kv_first + first, work.kv_head, 0], full, kv_pipe.buffers.index(stage))
+
+
+@gluon.jit
+def _load_q(q_pipe: Pipeline, stage: gl.tensor, q: gl.tuple, work: WorkTile, C: gl.constexpr) -> None:
+    """By cp.async, not TMA, since a block may start at any head of a GQA group. The stage is full once they land."""
+    LAYOUT: gl.constexpr = row_layout(C.DIM)
+    channels = gl.arange(0, C.BLOCK_D, gl.SliceLayout(0, LAYOUT))[None, :]
+    for warpgroup in range(CONSUMERS):
+        query, head, _in_rows, _ends = rows_of(work, warpgroup * CONSUMER_M, CONSUMER_M, C.GROUP, LAYOUT)
+        rows = addresses(q, work.batch_idx, work.q_first + query, head)[:, None]
+        _cp_async(q_pipe.buffers.index(stage * CONSUMERS + warpgroup), rows + channels, mask=channels < C.DIM)
+    async_copy.mbarrier_arrive(q_pipe.full.index(stage))
+
+
+@gluon.jit
+def _publish_work(memory: gl.tuple, stage: gl.tensor, index: gl.tensor, work: WorkTile) -> None:
+    work_smem, q_pipe, _kv_pipe = memory
+    store_work(work_smem, index, work)
+    _barrier()
+    mbarrier.arrive(q_pipe.full.index(stage))
+
+
+@gluon.jit
+def producer(memory: gl.tuple, inputs: Inputs, descs: gl.tuple, scheduling: gl.tuple, C: gl.constexpr) -> None:
+    """Claims work tiles, and loads their operands in the order of use, in which K is one tile ahead of V."""
+    _work_smem, q_pipe, kv_pipe = memory
+    k_desc, v_desc = descs
+    schedule, offsets, work_counter, sizes, kv_start, kv_len, q_start, flag = scheduling
+    m_blocks = gl.cdiv(sizes[1] * C.GROUP, BLOCK_M)
+    count = sizes[0] * m_blocks
+    if schedule is not None:
+        lanes = gl.arange(0, FEW_SEGMENTS, gl.BlockedLayout([1], [32], [4], [0]))
+        count, scanned = scan_offsets(schedule, offsets, lanes, flag, (C.GROUP, 0, BLOCK_M))
+    programs = count * C.KV_HEADS * inputs.splits
+    program, works_produced, produced = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
+    while program < programs:
+        kv_head, split = program % C.KV_HEADS, program // C.KV_HEADS % inputs.splits
+        if schedule is None:
+            place = locate(program // C.KV_HEADS // inputs.splits, None, sizes, m_blocks, C.SWIZZLE)
+        else:
+            place = locate_packed(program // C.KV_HEADS // inputs.splits, schedule, offsets, scanned)
+        batch_idx, rank, q_first, q_len, kv_first, kv_capacity, is_sequence = place
+        start, length, position = valid_keys(batch_idx, q_len, kv_capacity, kv_start, kv_len, q_start, flag)
+        work = WorkTile(rank, batch_idx, kv_head, split, q_first, q_len, kv_first, start, length, is_sequence, position)
+        ranges = keys_of(work, rows_of(work, 0, CONSUMER_M, C.GROUP, row_layout(C.DIM)), inputs, C)
+
+        first = gl.minimum(ranges.span[0], ranges.last_first)
+        _load_kv(kv_pipe, produced, k_desc, work, first)
+        stage = producer_acquire(q_pipe, works_produced)
+        _load_q(q_pipe, stage, inputs.q, work, C)
+        _publish_work(memory, stage, works_produced, work)
+        for tile in range(1, ranges.num_tiles):
+            next_first = gl.minimum(ranges.span[0] + tile * C.BLOCK_N, ranges.last_first)
+            _load_kv(kv_pipe, produced + 1, k_desc, work, next_first)
+            _load_kv(kv_pipe, produced + 2, v_desc, work, first)
+            first, produced = next_first, produced + 2
+        _load_kv(kv_pipe, produced + 1, v_desc, work, first)
+
+        program, works_produced, produced = programs, works_produced + 1, produced + 2
+        if programs > gl.num_programs(0):
+            program = gl.num_programs(0) + gl.atomic_add(work_counter, 1, sem="relaxed")
+    last_stage = producer_acquire(q_pipe, works_produced)
+    _publish_work(memory, last_stage, works_produced, WorkTile(-1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0))
+
+
+@gluon.constexpr_function
+def _mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+    """A warpgroup's wgmma accumulator. Each warp has 16 rows."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def _kv_tile(kv_pipe: Pipeline, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    """Keys by channels, without the descriptor's axes for the batch and the head."""
+    return kv_pipe.buffers.index(stage).reshape([kv_pipe.buffers.shape[2], kv_pipe.buffers.shape[4]])
+
+
+@gluon.jit
+def _masked(scores: gl.tensor, tile: gl.tensor, ranges: KeyRanges) -> gl.tensor:
+    """Only a tile on an edge is masked, or one that has moved back over keys that are done."""
+    BLOCK_N: gl.constexpr = scores.shape[1]
+    first_new = ranges.span[0] + tile * BLOCK_N
+    first = gl.minimum(first_new, ranges.last_first)
+    if (first < gl.maximum(ranges.unmasked[0], first_new)) | (first + BLOCK_N > ranges.unmasked[1]):
+        # Two bits of a column are its thread's. Without them it is a constant, and needs no register.
+        columns = gl.arange(0, BLOCK_N, gl.SliceLayout(0, scores.type.layout))[None, :]
+        origin, columns = first + (columns & 6), columns & ~6
+        lows, highs = gl.maximum(ranges.bounds[0], first_new)[:, None] - origin, ranges.bounds[1][:, None] - origin
+        scores = gl.where((columns >= lows) & (columns < highs), scores, -float("inf"))
+    return scores
+
+
+@gluon.jit
+def _mainloop(
+    queries: gl.shared_memory_descriptor,
+    q_empty: gl.shared_memory_descriptor,
+    kv_pipe: Pipeline,
+    consumed: gl.tensor,
+    ranges: KeyRanges,
+    start: gl.tuple,
+    inputs: Inputs,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """acc, row max and row sum after a block's tiles, which follow `consumed` others through the pipeline."""
+    row_max, row_sum = start
+    DTYPE: gl.constexpr = queries.dtype
+    ACC_LAYOUT: gl.constexpr = _mma_layout(C.BLOCK_D)
+    P_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, ACC_LAYOUT, 2)
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, ACC_LAYOUT)
+    unused = gl.zeros([CONSUMER_M, C.BLOCK_N], gl.float32, _mma_layout(C.BLOCK_N))
+    acc = gl.zeros([CONSUMER_M, C.BLOCK_D], gl.float32, ACC_LAYOUT)
+
+    stage = consumer_wait(kv_pipe, consumed)
+    scores = warpgroup_mma(queries, _kv_tile(kv_pipe, stage).permute((1, 0)), unused, use_acc=False)
+    mbarrier.arrive(kv_pipe.empty.index(stage))
+    mbarrier.arrive(q_empty, pred=ranges.num_tiles == 1)
+    scores, factor = _softcapped(scores, inputs, C.NEGATED)
+    probs, rescale, row_max, row_sum = softmax_step(_masked(scores, 0, ranges), factor, row_max, row_sum)
+    p = gl.convert_layout(probs.to(DTYPE), P_LAYOUT)
+    stage = consumer_wait(kv_pipe, consumed + 1)
+    for tile in range(1, ranges.num_tiles):
+        qk = warpgroup_mma(queries, _kv_tile(kv_pipe, stage).permute((1, 0)), unused, use_acc=False, is_async=True)
+        v_stage = consumer_wait(kv_pipe, consumed + 2)
+        pv = warpgroup_mma(p, _kv_tile(kv_pipe, v_stage), acc, is_async=True)
+        scores = warpgroup_mma_wait(1, deps=[qk])
+        mbarrier.arrive(kv_pipe.empty.index(stage))
+        mbarrier.arrive(q_empty, pred=tile == ranges.num_tiles - 1)
+        scores, factor = _softcapped(scores, inputs, C.NEGATED)
+        probs, rescale, row_max, row_sum = softmax_step(_masked(scores, tile, ranges), factor, row_max, row_sum)
+        # Here, the branch in this wait keeps ptxas from moving the next one ahead of the softmax.
+        stage = consumer_wait(kv_pipe, consumed + 3)
+        acc, p, probs = warpgroup_mma_wait(0, deps=[pv, p, probs])
+        mbarrier.arrive(kv_pipe.empty.index(v_stage))
+        acc *= gl.convert_layout(rescale, ROW_LAYOUT)[:, None]
+        p = gl.convert_layout(probs.to(DTYPE), P_LAYOUT)
+        consumed += 2
+    acc = warpgroup_mma(p, _kv_tile(kv_pipe, stage), acc)
+    mbarrier.arrive(kv_pipe.empty.index(stage))
+    return acc, gl.convert_layout(row_max, ROW_LAYOUT), gl.convert_layout(row_sum, ROW_LAYOUT)
+
+
+@gluon.jit
+def consumer(CONSUMER: gl.constexpr, memory: gl.tuple, inputs: Inputs, outputs: gl.tuple, C: gl.constexpr) -> None:
+    work_smem, q_pipe, kv_pipe = memory
+    works_consumed, consumed = gl.to_tensor(0), gl.to_tensor(0)
+    stage = consumer_wait(q_pipe, works_consumed)
+    work = load_work(work_smem, works_consumed)
+    while work.rank >= 0:
+        rows = rows_of(work, CONSUMER * CONSUMER_M, CONSUMER_M, C.GROUP, _mma_layout(C.BLOCK_N))
+        ranges = keys_of(work, rows, inputs, C)
+        if CONSUMER > 0 and work.rank == 0 and (work.q_len * C.GROUP - 1) % BLOCK_M < CONSUMER * CONSUMER_M:
+            # The sequence ends before this consumer's rows.
+            mbarrier.arrive(q_pipe.empty.index(stage))
+            for index in range(consumed, consumed + 2 * ranges.num_tiles):
+                mbarrier.arrive(kv_pipe.empty.index(consumer_wait(kv_pipe, index)))
+        else:
+            # cp.async wrote Q through the generic proxy, and wgmma reads it through the async proxy.
+            fence_async_shared()
+            acc, row_max, row_sum = _mainloop(
+                q_pipe.buffers.index(stage * CONSUMERS + CONSUMER), q_pipe.empty.index(stage), kv_pipe, consumed,
+                ranges, initial_max_and_sum(inputs.sinks, work, rows[1]), inputs, C,
+            )  # fmt: skip
+            # Read again, so that the loop holds none of it in registers.
+            reloaded = load_work(work_smem, works_consumed)
+            # A value that is not finite reaches rows that mask it, as 0 × NaN. A row with a NaN score is NaN anyway.
+            check = gl.sum(acc, axis=1)
+            if gl.max(((check != check) & (row_sum == row_sum)).to(gl.int32), axis=0) > 0:
+                nan_safe_loop(reloaded, CONSUMER * CONSUMER_M, inputs, outputs, C)
+            else:
+                epilogue((acc, row_max, row_sum), reloaded, CONSUMER * CONSUMER_M, outputs, C)
+        works_consumed, consumed = works_consumed + 1, consumed + 2 * ranges.num_tiles
+        stage = consumer_wait(q_pipe, works_consumed)
+        work = load_work(work_smem, works_consumed)
 
 
 @triton.jit
@@ -46,9 +490,9 @@ def hopper_prefill(
     q: gl.tensor,
     k: gl.tensor,
     v: gl.tensor,
-    k_tiles: tma.tensor_descriptor,
-    v_tiles: tma.tensor_descriptor,
-    claimed: gl.tensor,  # the count of blocks that were taken after each program's first
+    k_desc: tma.tensor_descriptor,
+    v_desc: tma.tensor_descriptor,
+    work_counter: gl.tensor,  # counts the work tiles claimed after each program's first
     sinks: gl.tensor,
     kv_start: gl.tensor,
     kv_len: gl.tensor,
@@ -60,16 +504,16 @@ def hopper_prefill(
     max_q_len: gl.tensor,
     max_kv_len: gl.tensor,
     out: gl.tensor,
-    parts: gl.tensor,
+    out_partials: gl.tensor,
     lse: gl.tensor,
     flag: gl.tensor,
-    q_item_stride: gl.tensor,
+    q_batch_stride: gl.tensor,
     q_stride: gl.tensor,
     q_head_stride: gl.tensor,
-    k_item_stride: gl.tensor,
+    k_batch_stride: gl.tensor,
     k_stride: gl.tensor,
     k_head_stride: gl.tensor,
-    v_item_stride: gl.tensor,
+    v_batch_stride: gl.tensor,
     v_stride: gl.tensor,
     v_head_stride: gl.tensor,
     batch: gl.tensor,
@@ -85,58 +529,63 @@ def hopper_prefill(
     OUT_DIM: gl.constexpr,
     CAUSAL: gl.constexpr,
     NEGATED: gl.constexpr,
-    KEYS: gl.constexpr,
-    CHANNELS: gl.constexpr,
-    COHORT: gl.constexpr,
-    SLOTS: gl.constexpr,
-    BLOCKS: gl.constexpr,
-    REGISTERS: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    BLOCK_D: gl.constexpr,
+    SWIZZLE: gl.constexpr,
+    KV_STAGES: gl.constexpr,
+    Q_STAGES: gl.constexpr,
+    CONSUMER_REGS: gl.constexpr,
     USE_PDL: gl.constexpr,
 ) -> None:
     C: gl.constexpr = Constants(
-        KV_HEADS, GROUP, DIM, OUT_DIM, CAUSAL, NEGATED, KEYS, CHANNELS, COHORT, q_start is not None
+        KV_HEADS, GROUP, DIM, OUT_DIM, CAUSAL, NEGATED, BLOCK_N, BLOCK_D, SWIZZLE, q_start is not None
     )
     DTYPE: gl.constexpr = q.dtype.element_ty
-    # A team still reads a block's note after it has freed the queries.
-    notes = gl.allocate_shared_memory(gl.int32, [BLOCKS + 1, NOTE_SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    queries = gl.allocate_shared_memory(DTYPE, [BLOCKS * TEAMS, TEAM_ROWS, CHANNELS], gl.NVMMASharedLayout(128, 16))
-    tiles = gl.allocate_shared_memory(DTYPE, [SLOTS, 1, KEYS, 1, CHANNELS], k_tiles.layout)
-    memory = notes, new_ring(queries, BLOCKS), new_ring(tiles, SLOTS)
+    # One more stage than Q: a consumer still reads its work tile after it has released Q.
+    work_smem = gl.allocate_shared_memory(gl.int32, [Q_STAGES + 1, WORK_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    q_smem = gl.allocate_shared_memory(
+        DTYPE, [Q_STAGES * CONSUMERS, CONSUMER_M, BLOCK_D], gl.NVMMASharedLayout(128, 16)
+    )
+    kv_smem = gl.allocate_shared_memory(DTYPE, [KV_STAGES, 1, BLOCK_N, 1, BLOCK_D], k_desc.layout)
+    memory = work_smem, new_pipeline(q_smem, Q_STAGES), new_pipeline(kv_smem, KV_STAGES)
     fence_async_shared()
-    q = operand(q, q_item_stride, q_stride, q_head_stride, 8)
-    k = operand(k, k_item_stride, k_stride, k_head_stride, 8)
-    v = operand(v, v_item_stride, v_stride, v_head_stride, 8)
-    inputs, outputs = Inputs(q, k, v, sinks, window, splits, scale, softcap), (out, parts, lse, (batch, tokens), splits)
+    q = operand(q, q_batch_stride, q_stride, q_head_stride, 8)
+    k = operand(k, k_batch_stride, k_stride, k_head_stride, 8)
+    v = operand(v, v_batch_stride, v_stride, v_head_stride, 8)
+    inputs = Inputs(q, k, v, sinks, window, splits, scale, softcap)
+    outputs = out, out_partials, lse, (batch, tokens), splits
     offsets = Offsets((q_offsets, tokens, max_q_len), (kv_offsets, capacity, max_kv_len), sequences)
-    listing = schedule, offsets, claimed, (batch, tokens, capacity), kv_start, kv_len, q_start, flag
+    scheduling = schedule, offsets, work_counter, (batch, tokens, capacity), kv_start, kv_len, q_start, flag
     release_and_wait(USE_PDL)
     gl.warp_specialize(
         [
-            (attend, (0, memory, inputs, outputs, C)),
-            (attend, (1, memory, inputs, outputs, C)),
-            (supply, (memory, inputs, (k_tiles, v_tiles), listing, C)),
+            (consumer, (0, memory, inputs, outputs, C)),
+            (consumer, (1, memory, inputs, outputs, C)),
+            (producer, (memory, inputs, (k_desc, v_desc), scheduling, C)),
         ],
         [4, 4],
-        [REGISTERS, 3 * _EVEN_REGISTERS - TEAMS * REGISTERS],
+        [CONSUMER_REGS, 3 * _LAUNCH_REGS - CONSUMERS * CONSUMER_REGS],
     )
 
 
-def launch_teams(
-    plan: TeamPlan,
-    most_blocks: int,
+def launch_prefill(
+    config: HopperConfig,
+    max_blocks: int,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     common: tuple[Any, ...],
     constants: dict[str, Any],
 ) -> None:
-    """`most_blocks` counts every head and split. `common` and `constants` are what triton_flash.py takes too."""
-    claimed, num_sms = new_output(q, (1,), torch.int32), target_of(q.device).num_sms
-    if most_blocks > num_sms:
-        launch(clear_counter, 1, claimed, num_warps=1, **with_pdl(q.device))
-    sources = [TensorDescriptor.from_tensor(x, [1, plan.keys, 1, constants["CHANNELS"]], _TILE_LAYOUT) for x in (k, v)]
+    """`max_blocks` counts every head and split. `common` and `constants` are what `flash_attention` takes too."""
+    work_counter, num_sms = new_output(q, (1,), torch.int32), target_of(q.device).num_sms
+    if max_blocks > num_sms:
+        launch(clear_counter, 1, work_counter, num_warps=1, **with_pdl(q.device))
+    descs = [
+        TensorDescriptor.from_tensor(x, [1, config.block_n, 1, constants["BLOCK_D"]], _TILE_LAYOUT) for x in (k, v)
+    ]
     launch(
-        hopper_prefill, min(most_blocks, num_sms), q, k, v, *sources, claimed, *common,
-        COHORT=max(plan.cohort_heads // k.shape[2], 1), SLOTS=plan.slots, BLOCKS=plan.blocks, REGISTERS=plan.registers,
-        num_warps=4, maxnreg=_EVEN_REGISTERS.value, **constants,
+        hopper_prefill, min(max_blocks, num_sms), q, k, v, *descs, work_counter, *common,
+        SWIZZLE=max(config.swizzle_heads // k.shape[2], 1), KV_STAGES=config.kv_stages, Q_STAGES=config.q_stages,
+        CONSUMER_REGS=config.consumer_regs, num_warps=4, maxnreg=_LAUNCH_REGS.value, **constants,
     )  # fmt: skip

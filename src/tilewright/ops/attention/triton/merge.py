@@ -1,105 +1,92 @@
-"""With w = e^(max - top):  out = Σ w acc / Σ w sum;  lse = top + ln Σ w sum.  Finished parts have sum = 1.
+"""Merges partial results: a call's own split-KV partials, or the caller's parts. Finished parts have sum = 1.
 
-A program merges a block of channels for ROWS rows, PARTS parts at a time, rescaling as the online softmax does.
-A decode's many splits of few rows are thus all loaded at once. One kernel holds that shape of block and the one for
-many rows, so that no count of rows compiles another. Operands are contiguous.
+forward, with w = e^(max - row_max):  out = Σ w acc / Σ w sum;  lse = row_max + ln Σ w sum
+backward, with w = e^(max - lse) and r = dlse - dout·out:  dacc = w dout;  dsum = w r;  dmax = w (dout·acc + sum r)
+
+A program merges BLOCK_D channels of BLOCK_M rows, PARTS parts at a time, rescaling as the online softmax does. A
+decode's many splits of few rows are thus all loaded at once. One kernel holds that tile shape and the one for many
+rows, so that no count of rows compiles another. Operands are contiguous.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from tilewright.ops._common.operands import refuse_float64
+from tilewright.ops.attention.triton.config import merge_backward_config, merge_config
 from tilewright.ops.attention.triton.tiles import LOWEST, release_and_wait
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.runtime.triton.pdl import with_pdl
-from tilewright.spec import ceil_div, next_power_of_two
-
-
-class Plan(NamedTuple):
-    channels: int
-    warps: int
-    few_rows: int  # up to this count, a program takes one row and many parts
-    rows: int  # and past it, this many rows and parts
-    parts: int
-
-
-@launch_rule("triton.merge")
-def plan(dim: int, num_sms: int) -> Plan:
-    channels = min(next_power_of_two(dim), 64)
-    # Rows that are not aligned load element by element, and so need more loads in flight.
-    parts = 2 if dim % 8 == 0 else 4
-    return Plan(channels, warps=2, few_rows=8 * num_sms, rows=min(512 // channels, 64), parts=parts)
+from tilewright.spec import ceil_div
 
 
 @triton.jit
 def _merge_block(
     operands: tl.tuple,
     results: tl.tuple,
-    part_count: tl.tensor,
-    row_count: tl.tensor,
+    num_parts: tl.tensor,
+    num_rows: tl.tensor,
     DIM: tl.constexpr,
     PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
     accs, maxes, sums = operands
     out, lse = results
-    BLOCKS: tl.constexpr = max((DIM + CHANNELS - 1) // CHANNELS, 1)
+    BLOCKS: tl.constexpr = max((DIM + BLOCK_D - 1) // BLOCK_D, 1)
     block = tl.program_id(0) % BLOCKS
-    rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :, None]
-    channels = block * CHANNELS + tl.arange(0, CHANNELS)[None, None, :]
-    top = tl.full((1, ROWS, 1), LOWEST, tl.float32)
-    total = tl.zeros((1, ROWS, 1), tl.float32)
-    acc = tl.zeros((1, ROWS, CHANNELS), tl.float32)
-    for first in range(0, part_count, PARTS):
+    rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :, None]
+    channels = block * BLOCK_D + tl.arange(0, BLOCK_D)[None, None, :]
+    row_max = tl.full((1, BLOCK_M, 1), LOWEST, tl.float32)
+    row_sum = tl.zeros((1, BLOCK_M, 1), tl.float32)
+    acc = tl.zeros((1, BLOCK_M, BLOCK_D), tl.float32)
+    for first in range(0, num_parts, PARTS):
         parts = first + tl.arange(0, PARTS).to(tl.int64)[:, None, None]
-        at, used = parts * row_count + rows, (parts < part_count) & (rows < row_count)
+        at, used = parts * num_rows + rows, (parts < num_parts) & (rows < num_rows)
         vectors = load_float(accs + at * DIM + channels, used & (channels < DIM))
-        logits = load_float(maxes + at, used)
-        counts = tl.full(at.shape, 1.0, tl.float32) if sums is None else load_float(sums + at, used)
-        used &= (logits != -float("inf")) & (counts != 0)
-        logits = tl.where(used, logits, -float("inf"))
-        new_top = tl.maximum(top, tl.max(logits, axis=0, keep_dims=True))
-        weights, shrink = tl.exp(logits - new_top), tl.exp(top - new_top)
-        acc = acc * shrink + tl.sum(tl.where(used, weights * vectors, 0.0), axis=0, keep_dims=True)
-        total = total * shrink + tl.sum(tl.where(used, weights * counts, 0.0), axis=0, keep_dims=True)
-        top = new_top
-    divisor = tl.where(total == 0, 1.0, total)
-    store_float(out + rows * DIM + channels, acc / divisor, (rows < row_count) & (channels < DIM))
+        part_maxes = load_float(maxes + at, used)
+        part_sums = tl.full(at.shape, 1.0, tl.float32) if sums is None else load_float(sums + at, used)
+        used &= (part_maxes != -float("inf")) & (part_sums != 0)
+        part_maxes = tl.where(used, part_maxes, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(part_maxes, axis=0, keep_dims=True))
+        weights, rescale = tl.exp(part_maxes - new_max), tl.exp(row_max - new_max)
+        acc = acc * rescale + tl.sum(tl.where(used, weights * vectors, 0.0), axis=0, keep_dims=True)
+        row_sum = row_sum * rescale + tl.sum(tl.where(used, weights * part_sums, 0.0), axis=0, keep_dims=True)
+        row_max = new_max
+    divisor = tl.where(row_sum == 0, 1.0, row_sum)
+    store_float(out + rows * DIM + channels, acc / divisor, (rows < num_rows) & (channels < DIM))
     if block == 0:
-        tl.store(lse + rows, tl.where(total == 0, -float("inf"), top + tl.log(divisor)), mask=rows < row_count)
+        tl.store(lse + rows, tl.where(row_sum == 0, -float("inf"), row_max + tl.log(divisor)), mask=rows < num_rows)
 
 
-@triton.jit(do_not_specialize=["part_count", "row_count", "few_rows"])
+@triton.jit(do_not_specialize=["num_parts", "num_rows", "few_rows"])
 def merge_parts(
     accs: tl.tensor,
     maxes: tl.tensor,
     sums: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
-    part_count: tl.tensor,
-    row_count: tl.tensor,
+    num_parts: tl.tensor,
+    num_rows: tl.tensor,
     few_rows: tl.tensor,
     DIM: tl.constexpr,
     PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     release_and_wait(USE_PDL)
-    if row_count <= few_rows:
-        _merge_block((accs, maxes, sums), (out, lse), part_count, row_count, DIM, 32, 1, CHANNELS)
+    if num_rows <= few_rows:
+        _merge_block((accs, maxes, sums), (out, lse), num_parts, num_rows, DIM, 32, 1, BLOCK_D)
     else:
-        _merge_block((accs, maxes, sums), (out, lse), part_count, row_count, DIM, PARTS, ROWS, CHANNELS)
+        _merge_block((accs, maxes, sums), (out, lse), num_parts, num_rows, DIM, PARTS, BLOCK_M, BLOCK_D)
 
 
-def merge(accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+def merge_forward(
+    accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
     refuse_float64("merge_attention" if sums is None else "merge_partials", accs, maxes, sums)
     out, lse = new_output(accs, accs.shape[1:]), new_output(accs, maxes.shape[1:], torch.float32)
     merge_into(out, lse, accs.contiguous(), maxes.contiguous(), None if sums is None else sums.contiguous())
@@ -109,11 +96,99 @@ def merge(accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None) ->
 def merge_into(
     out: torch.Tensor, lse: torch.Tensor, accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None
 ) -> None:
-    row_count, dim = lse.numel(), accs.shape[-1]
-    channels, warps, few_rows, rows, parts = plan(dim, target_of(accs.device).num_sms)
-    row_blocks = row_count if row_count <= few_rows else ceil_div(row_count, rows)
+    num_rows, dim = lse.numel(), accs.shape[-1]
+    channels, warps, few_rows, rows, parts = merge_config(dim, target_of(accs.device).num_sms)
+    row_blocks = num_rows if num_rows <= few_rows else ceil_div(num_rows, rows)
     launch(
         merge_parts, row_blocks * max(ceil_div(dim, channels), 1),
-        accs, maxes, sums, out, lse, accs.shape[0], row_count, few_rows,
-        DIM=dim, PARTS=parts, ROWS=rows, CHANNELS=channels, num_warps=warps, **with_pdl(accs.device),
+        accs, maxes, sums, out, lse, accs.shape[0], num_rows, few_rows,
+        DIM=dim, PARTS=parts, BLOCK_M=rows, BLOCK_D=channels, num_warps=warps, **with_pdl(accs.device),
     )  # fmt: skip
+
+
+@triton.jit
+def _load_part(
+    parts: tl.tuple, douts: tl.tensor, at: tl.tensor, in_rows: tl.tensor, DIM: tl.constexpr, BLOCK_D: tl.constexpr
+) -> tl.tuple:
+    """Whether each row's part counts, its maximum, its sum and dout·acc. One that does not count reads as empty."""
+    accs, maxes, sums = parts
+    part_maxes = load_float(maxes + at, in_rows)
+    part_sums = tl.full(at.shape, 1.0, tl.float32) if sums is None else load_float(sums + at, in_rows)
+    used = in_rows & (part_maxes != -float("inf")) & (part_sums != 0)
+    projections = tl.zeros(at.shape, tl.float32)
+    for first in range(0, DIM, BLOCK_D):
+        channels = first + tl.arange(0, BLOCK_D)[None, :]
+        mask = used & (channels < DIM)
+        terms = load_float(accs + at * DIM + channels, mask) * load_float(douts + channels, mask)
+        projections += tl.sum(terms, axis=1, keep_dims=True)
+    return used, tl.where(used, part_maxes, -float("inf")), tl.where(used, part_sums, 0.0), projections
+
+
+@triton.jit(do_not_specialize=["num_parts", "num_rows"])
+def merge_gradients(
+    dout: tl.tensor,
+    dlse: tl.tensor,
+    accs: tl.tensor,
+    maxes: tl.tensor,
+    sums: tl.tensor,
+    daccs: tl.tensor,
+    dmaxes: tl.tensor,
+    dsums: tl.tensor,
+    num_parts: tl.tensor,
+    num_rows: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """Two passes over each row's parts. The first recomputes lse and dout·out, whose rounded values would lose digits.
+
+    For a part that outweighs the rest, the terms of dmax cancel. But a row's dmax sum to dlse, so the heaviest part
+    gets what the others leave.
+    """
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    in_rows, douts, stride = rows < num_rows, dout + rows * DIM, num_rows.to(tl.int64)
+    row_max = tl.full((BLOCK_M, 1), LOWEST, tl.float32)
+    row_sum, projected = tl.zeros((BLOCK_M, 1), tl.float32), tl.zeros((BLOCK_M, 1), tl.float32)
+    heaviest, max_weight = tl.full((BLOCK_M, 1), -1, tl.int64), tl.zeros((BLOCK_M, 1), tl.float32)
+    for part in range(num_parts):
+        at = part * stride + rows
+        used, part_maxes, part_sums, projections = _load_part((accs, maxes, sums), douts, at, in_rows, DIM, BLOCK_D)
+        new_max = tl.maximum(row_max, part_maxes)
+        weights, rescale = tl.exp(part_maxes - new_max), tl.exp(row_max - new_max)
+        row_sum, projected = row_sum * rescale + weights * part_sums, projected * rescale + weights * projections
+        heaviest = tl.where(weights * part_sums > max_weight * rescale, at, heaviest)
+        row_max, max_weight = new_max, tl.maximum(max_weight * rescale, weights * part_sums)
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    incoming, projected = load_float(dlse + rows, in_rows), projected / row_sum
+
+    others = tl.zeros((BLOCK_M, 1), tl.float32)
+    for part in range(num_parts):
+        at = part * stride + rows
+        used, part_maxes, part_sums, projections = _load_part((accs, maxes, sums), douts, at, in_rows, DIM, BLOCK_D)
+        weights = tl.where(used, tl.exp(part_maxes - row_max) / row_sum, 0.0)
+        dpart_maxes = weights * (projections - part_sums * projected + part_sums * incoming)
+        dpart_maxes = tl.where(used & (at != heaviest), dpart_maxes, 0.0)
+        store_float(dmaxes + at, dpart_maxes, in_rows & (at != heaviest))
+        others += dpart_maxes
+        if sums is not None:
+            store_float(dsums + at, tl.where(used, weights * (incoming - projected), 0.0), in_rows)
+        for first in range(0, DIM, BLOCK_D):
+            channels = first + tl.arange(0, BLOCK_D)[None, :]
+            dvectors = weights * load_float(douts + channels, used & (channels < DIM))
+            store_float(daccs + at * DIM + channels, dvectors, in_rows & (channels < DIM))
+    # The last term keeps a NaN that a lone part holds.
+    store_float(dmaxes + heaviest, incoming - others + 0.0 * projected, heaviest >= 0)
+
+
+def merge_backward(
+    dout: torch.Tensor, dlse: torch.Tensor, accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None
+) -> list[torch.Tensor]:
+    operands = [None if x is None else x.contiguous() for x in (dout, dlse, accs, maxes, sums)]
+    gradients = [None if x is None else new_output(x, x.shape) for x in (accs, maxes, sums)]
+    dim = accs.shape[-1]
+    rows, channels, warps = merge_backward_config(dim)
+    launch(
+        merge_gradients, ceil_div(dlse.numel(), rows), *operands, *gradients, accs.shape[0], dlse.numel(),
+        DIM=dim, BLOCK_M=rows, BLOCK_D=channels, num_warps=warps,
+    )  # fmt: skip
+    return [x for x in gradients if x is not None]

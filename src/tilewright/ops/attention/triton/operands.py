@@ -24,47 +24,47 @@ _WIDEST_LOAD = 16  # bytes
 
 class Operands(NamedTuple):
     tensors: list[torch.Tensor]
-    strides: list[int]  # of each tensor's item, token and head
+    strides: list[int]  # of each tensor's batch, token and head
     dim: int  # with any padding
     alignment: int  # in elements; divides every stride
 
 
 def stride_names(*tensors: str) -> list[str]:
     """A kernel's parameters for `Operands.strides`."""
-    return [f"{name}_{stride}" for name in tensors for stride in ("item_stride", "stride", "head_stride")]
+    return [f"{name}_{stride}" for name in tensors for stride in ("batch_stride", "stride", "head_stride")]
 
 
-@triton.jit(do_not_specialize=[*stride_names(*"xy"), "tokens", "row_count"])
+@triton.jit(do_not_specialize=[*stride_names(*"xy"), "tokens", "num_rows"])
 def pad_heads(
     x: tl.tensor,
     y: tl.tensor,  # of x's shape, or None
     padded_x: tl.tensor,
     padded_y: tl.tensor,
-    x_item_stride: tl.tensor,
+    x_batch_stride: tl.tensor,
     x_stride: tl.tensor,
     x_head_stride: tl.tensor,
-    y_item_stride: tl.tensor,
+    y_batch_stride: tl.tensor,
     y_stride: tl.tensor,
     y_head_stride: tl.tensor,
     tokens: tl.tensor,
-    row_count: tl.tensor,
+    num_rows: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    rows, channels = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, CHANNELS)[None, :]
-    item, token, head, in_rows = rows // HEADS // tokens, rows // HEADS % tokens, rows % HEADS, rows < row_count
-    at, is_owned = rows[:, None] * PADDED + channels, in_rows[:, None] & (channels < PADDED)
+    rows, channels = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    batch_idx, token, head, in_rows = rows // HEADS // tokens, rows // HEADS % tokens, rows % HEADS, rows < num_rows
+    at, mask = rows[:, None] * PADDED + channels, in_rows[:, None] & (channels < PADDED)
     release_and_wait(USE_PDL)
-    x_rows = addresses((x, x_item_stride, x_stride, x_head_stride), item, token, head)
-    tile = load_rows((x_rows, in_rows), 0, DIM, CHANNELS)
+    x_rows = addresses((x, x_batch_stride, x_stride, x_head_stride), batch_idx, token, head)
+    tile = load_rows((x_rows, in_rows), 0, DIM, BLOCK_D)
     if y is not None:
-        y_rows = addresses((y, y_item_stride, y_stride, y_head_stride), item, token, head)
-        tl.store(padded_y + at, load_rows((y_rows, in_rows), 0, DIM, CHANNELS), mask=is_owned)
-    tl.store(padded_x + at, tile, mask=is_owned)
+        y_rows = addresses((y, y_batch_stride, y_stride, y_head_stride), batch_idx, token, head)
+        tl.store(padded_y + at, load_rows((y_rows, in_rows), 0, DIM, BLOCK_D), mask=mask)
+    tl.store(padded_x + at, tile, mask=mask)
 
 
 def operands(*given: torch.Tensor, are_reread: bool) -> Operands:
@@ -88,23 +88,23 @@ def _padded(pair: list[torch.Tensor], dim: int) -> list[torch.Tensor]:
     copies = [x if given_dim == dim and _is_aligned(x) else new_output(x, (batch, tokens, heads, dim)) for x in pair]
     if moves := [(x, copy) for x, copy in zip(pair, copies, strict=True) if copy is not x]:
         (x, padded_x), (y, padded_y) = [*moves, (None, None)][:2]
-        row_count, channels = batch * tokens * heads, next_power_of_two(dim)
+        num_rows, channels = batch * tokens * heads, next_power_of_two(dim)
         rows = max(1024 // channels, 1)
         launch(
-            pad_heads, ceil_div(row_count, rows), x, y, padded_x, padded_y,
-            *moves[0][0].stride()[:3], *moves[-1][0].stride()[:3], tokens, row_count,
-            HEADS=heads, DIM=given_dim, PADDED=dim, ROWS=rows, CHANNELS=channels, **with_pdl(pair[0].device),
+            pad_heads, ceil_div(num_rows, rows), x, y, padded_x, padded_y,
+            *moves[0][0].stride()[:3], *moves[-1][0].stride()[:3], tokens, num_rows,
+            HEADS=heads, DIM=given_dim, PADDED=dim, BLOCK_M=rows, BLOCK_D=channels, **with_pdl(pair[0].device),
         )  # fmt: skip
     return copies
 
 
-def can_describe(*tensors: torch.Tensor) -> bool:
-    """Whether the tensor memory accelerator can read them all."""
+def can_use_tma(*tensors: torch.Tensor) -> bool:
+    """Whether TMA can read them all."""
     return all(_is_aligned(x) and min(x.stride()) > 0 and x.stride(3) == 1 and x.numel() > 0 for x in tensors)
 
 
-def descriptors_of(wanted: bool, step: int, channels: int, *tensors: torch.Tensor) -> list[TensorDescriptor | None]:
-    """For `load_whole`: one for each tensor, or None for each."""
-    if wanted and can_describe(*tensors):
+def tma_descriptors(wanted: bool, step: int, channels: int, *tensors: torch.Tensor) -> list[TensorDescriptor | None]:
+    """For `load_tile`: one for each tensor, or None for each."""
+    if wanted and can_use_tma(*tensors):
         return [TensorDescriptor.from_tensor(x, [1, step, 1, channels]) for x in tensors]
     return [None] * len(tensors)

@@ -1,7 +1,10 @@
-"""Tells each program of an attention kernel which block of which sequence is its own.
+"""The tile scheduler: which block of which sequence a program works on, longest first.
 
-A dense batch needs only arithmetic, and a packed one has a table of its blocks. The launch that writes the table takes
-as long as a short forward pass, so with few sequences that pass has none, and each program reads the offsets itself.
+A dense batch needs only arithmetic. A packed (varlen) batch is addressed as one long sequence, whose *segments* are the
+rows before the first offset, the sequences, and the rows after the last offset. The first and the last give results of
+0. If any offset is bad, the last has every row. One program lists the blocks in a table, so that an empty sequence or a
+loose bound on the lengths costs other kernels nothing. That launch takes as long as a short forward pass, so with few
+sequences the forward kernels skip it and scan the offsets themselves.
 """
 
 from typing import NamedTuple
@@ -11,45 +14,136 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.attention import contract
-from tilewright.ops.attention.triton.config import grid_plan
-from tilewright.ops.attention.triton.offsets import (
-    FIELDS,
-    Offsets,
-    are_bad,
-    count_blocks,
-    describe,
-    list_blocks,
-    report,
-)
+from tilewright.ops.attention.triton.config import grid_config
+from tilewright.ops.attention.triton.tiles import release_and_wait
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.pdl import with_pdl
 from tilewright.spec import ceil_div
 
+_BAD_OFFSETS = tl.constexpr(contract.BAD_OFFSETS.code)
+_LANES = tl.constexpr(1024)
+# A table is the count of blocks, and then this many numbers for each.
+FIELDS = tl.constexpr(6)
 _BAD_LENGTH = tl.constexpr(contract.OUT_OF_RANGE.code)
 # A segment for each thread of a warp.
 FEW_SEGMENTS = tl.constexpr(32)
 OFFSET_NAMES = ["q_offsets", "kv_offsets", "sequences", "max_q_len", "max_kv_len"]
 
 
-class Schedule(NamedTuple):
-    table: torch.Tensor | None
-    blocks: int  # to launch programs for; if there are more, they take several turns
-    most_blocks: int
+class Offsets(NamedTuple):
+    queries: tl.tuple  # their offsets, their total, and the most that a sequence may have
+    keys: tl.tuple
+    sequences: tl.tensor
 
 
 @triton.jit
-def count_turns(programs: tl.tensor) -> tl.tensor:
+def _bounds(side: tl.tuple, segment: tl.tensor, sequences: tl.tensor, is_valid: tl.tensor) -> tl.tuple:
+    """A segment's first row and its end, among 0, *offsets, total. Offsets that are not valid all count as 0."""
+    offsets, num_rows, _longest = side
+    first = tl.load(offsets + segment - 1, mask=(segment >= 1) & (segment <= sequences + 1), other=0) * is_valid
+    end = tl.load(offsets + segment, mask=segment <= sequences, other=0) * is_valid
+    return tl.where(segment > sequences + 1, num_rows, first), tl.where(segment > sequences, num_rows, end)
+
+
+@triton.jit
+def are_bad(offsets: Offsets, segment: tl.tensor) -> tl.tensor:
+    q_first, q_end = _bounds(offsets.queries, segment, offsets.sequences, 1)
+    kv_first, kv_end = _bounds(offsets.keys, segment, offsets.sequences, 1)
+    is_long = (q_end - q_first > offsets.queries[2]) | (kv_end - kv_first > offsets.keys[2])
+    return (q_end < q_first) | (kv_end < kv_first) | (is_long & (segment >= 1) & (segment <= offsets.sequences))
+
+
+@triton.jit
+def check_segments(is_bad: tl.tensor, flag: tl.tensor) -> tl.tensor:
+    """Sets the fault flag and gives 0 if any segment is bad, and otherwise gives 1."""
+    is_valid = 1 - tl.max(is_bad.to(tl.int32), axis=0)
+    tl.store(flag, _BAD_OFFSETS, mask=is_valid == 0)
+    return is_valid
+
+
+@triton.jit
+def count_blocks(offsets: Offsets, segment: tl.tensor, is_valid: tl.tensor, blocking: tl.tuple) -> tl.tensor:
+    rows_per_query, rows_per_key, block_rows = blocking
+    q_first, q_end = _bounds(offsets.queries, segment, offsets.sequences, is_valid)
+    kv_first, kv_end = _bounds(offsets.keys, segment, offsets.sequences, is_valid)
+    return tl.cdiv(((q_end - q_first) * rows_per_query + (kv_end - kv_first) * rows_per_key).to(tl.int32), block_rows)
+
+
+@triton.jit
+def describe_segment(offsets: Offsets, segment: tl.tensor, is_valid: tl.tensor, by_keys: tl.tensor) -> tl.tuple:
+    """The first query and their count, the same for the keys, and whether the segment is a sequence."""
+    q_first, q_end = _bounds(offsets.queries, segment, offsets.sequences, is_valid)
+    kv_first, kv_end = _bounds(offsets.keys, segment, offsets.sequences, is_valid)
+    is_sequence = ((segment >= 1) & (segment <= offsets.sequences)).to(tl.int32)
+    q_len = (q_end - q_first).to(tl.int32) * tl.where(by_keys, is_sequence, 1)
+    kv_len = (kv_end - kv_first).to(tl.int32) * tl.where(by_keys, 1, is_sequence)
+    return q_first.to(tl.int32), q_len, kv_first.to(tl.int32), kv_len, is_sequence
+
+
+@triton.jit(do_not_specialize=range(2, 13))
+def list_blocks(
+    table: tl.tensor,
+    ends: tl.tensor,
+    flag: tl.tensor,
+    q_offsets: tl.tensor,
+    kv_offsets: tl.tensor,
+    sequences: tl.tensor,
+    max_q_len: tl.tensor,
+    max_kv_len: tl.tensor,
+    q_total: tl.tensor,
+    kv_total: tl.tensor,
+    rows_per_query: tl.tensor,
+    rows_per_key: tl.tensor,
+    block_rows: tl.tensor,
+    USE_PDL: tl.constexpr,
+) -> None:
+    offsets = Offsets((q_offsets, q_total, max_q_len), (kv_offsets, kv_total, max_kv_len), sequences)
+    lanes, is_bad = tl.arange(0, _LANES), tl.zeros((_LANES,), tl.int1)
+    release_and_wait(USE_PDL)
+    for first in range(0, sequences + 2, _LANES):
+        is_bad |= are_bad(offsets, first + lanes)
+    is_valid = check_segments(is_bad, flag)
+
+    count = 0
+    for first in range(0, sequences + 2, _LANES):
+        blocks = count_blocks(offsets, first + lanes, is_valid, (rows_per_query, rows_per_key, block_rows))
+        tl.store(ends + first + lanes, count + tl.cumsum(blocks, axis=0), mask=first + lanes < sequences + 2)
+        count += tl.sum(blocks)
+    tl.store(table, count)
+    tl.debug_barrier()
+
+    for first in range(0, count, _LANES):
+        block = first + lanes
+        # Bisects for the first segment that ends after the block.
+        segment, span = tl.zeros((_LANES,), tl.int32), sequences + 2
+        while span > 1:
+            segment += tl.where(tl.load(ends + segment + span // 2 - 1) <= block, span // 2, 0)
+            span -= span // 2
+        rank = block - tl.load(ends + segment - 1, mask=segment > 0, other=0)
+        fields = (rank,) + describe_segment(offsets, segment, is_valid, rows_per_key != 0)  # noqa: RUF005 - Triton has no *
+        for field in tl.static_range(FIELDS):
+            tl.store(table + 1 + block.to(tl.int64) * FIELDS + field, fields[field], mask=block < count)
+
+
+class Schedule(NamedTuple):
+    table: torch.Tensor | None
+    blocks: int  # to launch programs for; if there are more, they take several waves
+    max_blocks: int
+
+
+@triton.jit
+def count_waves(programs: tl.tensor) -> tl.tensor:
     return tl.cdiv(programs - tl.program_id(0), tl.num_programs(0))
 
 
 @triton.jit
 def _load_length(
-    lengths: tl.tensor, item: tl.tensor, default: tl.tensor, capacity: tl.tensor, flag: tl.tensor
+    lengths: tl.tensor, batch_idx: tl.tensor, default: tl.tensor, capacity: tl.tensor, flag: tl.tensor
 ) -> tl.tensor:
     length = default
     if lengths is not None:
-        loaded = tl.load(lengths + item)
+        loaded = tl.load(lengths + batch_idx)
         is_valid = (loaded >= 0) & (loaded <= capacity)
         tl.store(flag, _BAD_LENGTH, mask=~is_valid)
         length = tl.where(is_valid, loaded, 0).to(tl.int32)
@@ -58,7 +152,7 @@ def _load_length(
 
 @triton.jit
 def valid_keys(
-    item: tl.tensor,
+    batch_idx: tl.tensor,
     q_len: tl.tensor,
     capacity: tl.tensor,
     kv_start: tl.tensor,
@@ -67,38 +161,38 @@ def valid_keys(
     flag: tl.tensor,
 ) -> tl.tuple:
     """Their start, their end, and the position of the first query among them."""
-    start = _load_length(kv_start, item, 0 * item, capacity, flag)
-    length = _load_length(kv_len, item, capacity, capacity, flag)
-    return start, length, _load_length(q_start, item, length - q_len, capacity, flag)
+    start = _load_length(kv_start, batch_idx, 0 * batch_idx, capacity, flag)
+    length = _load_length(kv_len, batch_idx, capacity, capacity, flag)
+    return start, length, _load_length(q_start, batch_idx, length - q_len, capacity, flag)
 
 
 @triton.jit
-def locate(block: tl.tensor, table: tl.tensor, sizes: tl.tuple, blocks: tl.tensor, COHORT: tl.constexpr) -> tl.tuple:
-    """The block's item and its rank there, the first query and their count, and the first key and their count.
+def locate(block: tl.tensor, table: tl.tensor, sizes: tl.tuple, blocks: tl.tensor, SWIZZLE: tl.constexpr) -> tl.tuple:
+    """The block's batch index and its rank there, the first query and their count, and the first key and their count.
 
-    The last result is 0 for rows of no sequence. A dense item has `blocks` blocks, and a cohort's items take turns,
-    so that all their blocks of rank 0, which have the most work, start first.
+    The last result is 0 for rows of no sequence. A dense sequence has `blocks` blocks. Those of SWIZZLE sequences
+    are interleaved, so that their blocks of rank 0, which have the most work, start first.
     """
-    batch, q_len, key_count = sizes
+    batch, q_len, kv_capacity = sizes
     zero = 0 * block
     if table is not None:
         entry = table + 1 + block.to(tl.int64) * FIELDS
-        item, rank, q_first, q_len = zero, tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-        kv_first, key_count, is_sequence = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
+        batch_idx, rank, q_first, q_len = zero, tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        kv_first, kv_capacity, is_sequence = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
     else:
-        item, rank = block // (blocks * COHORT) * COHORT, block % (blocks * COHORT)
-        if COHORT > 1:
-            members = tl.minimum(batch - item, COHORT)
-            item, rank = item + rank % members, rank // members
+        batch_idx, rank = block // (blocks * SWIZZLE) * SWIZZLE, block % (blocks * SWIZZLE)
+        if SWIZZLE > 1:
+            members = tl.minimum(batch - batch_idx, SWIZZLE)
+            batch_idx, rank = batch_idx + rank % members, rank // members
         q_first, kv_first, is_sequence = zero, zero, zero + 1
-    return item, rank, q_first, q_len, kv_first, key_count, is_sequence
+    return batch_idx, rank, q_first, q_len, kv_first, kv_capacity, is_sequence
 
 
 @triton.jit
-def survey(table: tl.tensor, offsets: Offsets, lanes: tl.tensor, flag: tl.tensor, blocking: tl.tuple) -> tl.tuple:
+def scan_offsets(table: tl.tensor, offsets: Offsets, lanes: tl.tensor, flag: tl.tensor, blocking: tl.tuple) -> tl.tuple:
     """A packed batch's count of blocks, and what `locate_packed` needs. There are FEW_SEGMENTS `lanes`."""
     if offsets.sequences + 2 <= FEW_SEGMENTS:
-        is_valid = report(are_bad(offsets, lanes), flag)
+        is_valid = check_segments(are_bad(offsets, lanes), flag)
         blocks = count_blocks(offsets, lanes, is_valid, blocking)
         count, ends = tl.sum(blocks, axis=0), tl.cumsum(blocks, axis=0)
     else:
@@ -107,13 +201,13 @@ def survey(table: tl.tensor, offsets: Offsets, lanes: tl.tensor, flag: tl.tensor
 
 
 @triton.jit
-def locate_packed(block: tl.tensor, table: tl.tensor, offsets: Offsets, surveyed: tl.tuple) -> tl.tuple:
+def locate_packed(block: tl.tensor, table: tl.tensor, offsets: Offsets, scanned: tl.tuple) -> tl.tuple:
     """As `locate`, for a block of rows."""
-    ends, is_valid = surveyed
+    ends, is_valid = scanned
     if offsets.sequences + 2 <= FEW_SEGMENTS:
         segment = tl.sum((ends <= block).to(tl.int32), axis=0)
         rank = block - tl.max(tl.where(ends <= block, ends, 0), axis=0)
-        place = (0 * block, rank) + describe(offsets, segment, is_valid, False)  # noqa: RUF005 - Triton has no *
+        place = (0 * block, rank) + describe_segment(offsets, segment, is_valid, False)  # noqa: RUF005 - Triton has no *
     else:
         place = locate(block, table, (1, 0, 0), 0, 1)
     return place
@@ -127,16 +221,16 @@ def offset_arguments(packing: contract.Packing | None) -> tuple[torch.Tensor | i
     return q_offsets.contiguous(), kv_offsets.contiguous(), q_offsets.shape[0] - 1, *longest
 
 
-def schedule(
+def make_schedule(
     q: torch.Tensor,
     k: torch.Tensor,
     packing: contract.Packing | None,
     block_rows: int,
     *,
     by_keys: bool = False,
-    surveys: bool = False,
+    kernel_scans: bool = False,
 ) -> Schedule:
-    """Blocks of keys, or of queries times the heads that share a KV head. `surveys` is for a kernel that does."""
+    """Blocks of keys, or of GQA-packed rows. `kernel_scans` says that the kernel calls `scan_offsets`."""
     rows_per_query = 0 if by_keys else q.shape[2] // k.shape[2]
     rows = k.shape[1] if by_keys else q.shape[1] * rows_per_query
     whole = ceil_div(rows, block_rows)
@@ -147,9 +241,9 @@ def schedule(
     parts = min(segments, rows)
     table = new_output(q, (1 + (whole + parts) * FIELDS.value,), torch.int32)
     # With no rows, no other kernel would check the offsets.
-    if not surveys or segments > FEW_SEGMENTS.value or rows == 0:
+    if not kernel_scans or segments > FEW_SEGMENTS.value or rows == 0:
         launch(
             list_blocks, 1, table, new_output(q, (segments,), torch.int32), fault_flag(q), *offset_arguments(packing),
             q.shape[1], k.shape[1], rows_per_query, int(by_keys), block_rows, num_warps=8, **with_pdl(q.device),
         )  # fmt: skip
-    return Schedule(table, grid_plan(whole, parts).programs, whole + parts)
+    return Schedule(table, grid_config(whole, parts).programs, whole + parts)

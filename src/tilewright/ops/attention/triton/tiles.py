@@ -1,8 +1,8 @@
-"""What attention's forward and backward kernels share: scores, masks and the loading of tiles.
+"""The device functions that attention's kernels share: scores, masks and tile loads.
 
-An *operand* is a tensor's address with its strides for item, token and head. *Rows* are a vector of addresses, each of
+An *operand* is a tensor's pointer with its batch, token and head strides. *Rows* are a vector of pointers, each to
 adjacent channels, with a mask of those that may be read. Operands have DIM channels, padding included, and results have
-OUT_DIM.
+OUT_DIM. Under GQA, the GROUP query heads of one KV head are packed into a tile's rows: row r is query r // GROUP.
 """
 
 import triton
@@ -14,7 +14,7 @@ from tilewright.runtime.triton.numerics import dot, rounded, tanh
 from tilewright.runtime.triton.pdl import wait_for_inputs
 
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
-# A running maximum starts finite, so that a masked score minus it is -inf and never NaN.
+# The row max starts finite, so that a masked score minus it is -inf and never NaN.
 LOWEST = tl.constexpr(-3.0e38)
 
 
@@ -27,7 +27,7 @@ def release_and_wait(USE_PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def capped(scores: tl.tensor, scale: float, softcap: tl.tensor) -> tl.tuple:
+def apply_softcap(scores: tl.tensor, scale: float, softcap: tl.tensor) -> tl.tuple:
     """Scores, and the factor that takes them to base 2."""
     factor = scale * LOG2_E
     if softcap is not None:
@@ -37,20 +37,20 @@ def capped(scores: tl.tensor, scale: float, softcap: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def query_rows(
-    rank: tl.tensor, q_len: tl.tensor, kv_head: tl.tensor, lanes: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+    rank: tl.tensor, q_len: tl.tensor, kv_head: tl.tensor, lanes: tl.tensor, GROUP: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tl.tuple:
     """For these `lanes` of a block: each row's query and head, whether it exists, and the block's first and last query.
 
-    The last rows see the most keys, so they have rank 0. Spare rows repeat the last query.
+    The last rows see the most keys, so they have rank 0. Padding rows repeat the last query.
     """
-    first_row = (tl.cdiv(q_len * GROUP, ROWS) - 1 - rank) * ROWS
+    first_row = (tl.cdiv(q_len * GROUP, BLOCK_M) - 1 - rank) * BLOCK_M
     rows = first_row + lanes
-    ends = first_row // GROUP, tl.minimum((first_row + ROWS - 1) // GROUP, q_len - 1)
+    ends = first_row // GROUP, tl.minimum((first_row + BLOCK_M - 1) // GROUP, q_len - 1)
     return tl.minimum(rows // GROUP, q_len - 1), kv_head * GROUP + rows % GROUP, rows < q_len * GROUP, ends
 
 
 @triton.jit
-def seen_keys(
+def visible_keys(
     query: tl.tensor,
     ends: tl.tuple,
     position: tl.tensor,
@@ -60,23 +60,23 @@ def seen_keys(
     CAUSAL: tl.constexpr,
     HAS_Q_START: tl.constexpr,
 ) -> tl.tuple:
-    """Three ranges of keys, each without its end: those of each row, those of some row, and those of every row.
+    """Three half-open ranges of keys: each row's own, those that any row sees, and those that need no mask.
 
     `position` is that of query 0. Only with a `q_start` can a query stand past the last key, as in right padding.
     """
     stop = length
     lows, highs = 0 * query + start, 0 * query + stop
-    shared_start, shared_stop = start, stop
+    unmasked_start, unmasked_stop = start, stop
     if CAUSAL:
         highs = position + query + 1
-        shared_stop, stop = position + ends[0] + 1, position + ends[1] + 1
+        unmasked_stop, stop = position + ends[0] + 1, position + ends[1] + 1
         if window is not None:
             lows = tl.maximum(lows, highs - window)
-            start, shared_start = tl.maximum(start, shared_stop - window), tl.maximum(start, stop - window)
+            start, unmasked_start = tl.maximum(start, unmasked_stop - window), tl.maximum(start, stop - window)
         if HAS_Q_START:
             highs, stop = tl.minimum(highs, length), tl.minimum(stop, length)
-            shared_stop = tl.minimum(shared_stop, length)
-    return (lows, highs), (start, stop), (shared_start, shared_stop)
+            unmasked_stop = tl.minimum(unmasked_stop, length)
+    return (lows, highs), (start, stop), (unmasked_start, unmasked_stop)
 
 
 @triton.jit
@@ -87,41 +87,41 @@ def split_of(span: tl.tuple, split: tl.tensor, splits: tl.tensor, STEP: tl.const
 
 
 @triton.jit
-def within(indices: tl.tensor, bounds: tl.tuple) -> tl.tensor:
+def in_bounds(indices: tl.tensor, bounds: tl.tuple) -> tl.tensor:
     """Whether each row's range holds each index."""
     return (indices[None, :] >= bounds[0][:, None]) & (indices[None, :] < bounds[1][:, None])
 
 
 @triton.jit
-def whole_tiles(start: tl.tensor, stop: tl.tensor, limit: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+def count_full_tiles(start: tl.tensor, stop: tl.tensor, limit: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
     """The count of tiles from `start` that reach `stop`, less a last one that would pass `limit`."""
     return tl.maximum(tl.minimum(tl.cdiv(stop - start, STEP), (limit - start) // STEP), 0)
 
 
 @triton.jit
 def operand(
-    x: tl.tensor, item_stride: tl.tensor, stride: tl.tensor, head_stride: tl.tensor, ALIGN: tl.constexpr
+    x: tl.tensor, batch_stride: tl.tensor, stride: tl.tensor, head_stride: tl.tensor, ALIGN: tl.constexpr
 ) -> tl.tuple:
-    return x, aligned(item_stride, ALIGN), aligned(stride, ALIGN), aligned(head_stride, ALIGN)
+    return x, aligned(batch_stride, ALIGN), aligned(stride, ALIGN), aligned(head_stride, ALIGN)
 
 
 @triton.jit
-def addresses(source: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    x, item_stride, stride, head_stride = source
-    return x + item.to(tl.int64) * item_stride + head.to(tl.int64) * head_stride + token.to(tl.int64) * stride
+def addresses(source: tl.tuple, batch_idx: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    x, batch_stride, stride, head_stride = source
+    return x + batch_idx.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride + token.to(tl.int64) * stride
 
 
 @triton.jit
-def load_rows(rows: tl.tuple, first_channel: tl.tensor, DIM: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tensor:
-    channels = first_channel + tl.arange(0, CHANNELS)[None, :]
+def load_rows(rows: tl.tuple, first_channel: tl.tensor, DIM: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tensor:
+    channels = first_channel + tl.arange(0, BLOCK_D)[None, :]
     return tl.load(rows[0][:, None] + channels, mask=rows[1][:, None] & (channels < DIM), other=0.0)
 
 
 @triton.jit
-def held(tile: tl.tensor, IN_REGISTERS: tl.constexpr) -> tl.tensor:
-    """On Hopper, Triton keeps a left operand in registers only if it came from a product, so this adds one of zeros.
+def in_registers(tile: tl.tensor, IN_REGISTERS: tl.constexpr) -> tl.tensor:
+    """On Hopper, Triton keeps a left operand in registers only if it came from a dot, so this adds a dot of zeros.
 
-    The assembler of Triton 3.6 has overwritten such a tile in a loop that was its last user. Run the GPU tests after
+    Triton 3.6's ptxas has overwritten such a tile in a loop that was its last user. Run the GPU tests after
     any change to the loops that use one.
     """
     if IN_REGISTERS:
@@ -131,47 +131,47 @@ def held(tile: tl.tensor, IN_REGISTERS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_whole(
+def load_tile(
     source: tl.tuple,
     descriptor: tl.tensor_descriptor,
     place: tl.tuple,
     STEP: tl.constexpr,
     DIM: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
-    """STEP tokens that all exist, from `place`: an item, a token and a head."""
-    item, token, head = place
+    """STEP tokens that all exist, from `place`: a batch index, a token and a head."""
+    batch_idx, token, head = place
     if descriptor is not None:
-        tile = descriptor.load([item, token, head, 0]).reshape(STEP, CHANNELS)
+        tile = descriptor.load([batch_idx, token, head, 0]).reshape(STEP, BLOCK_D)
     else:
-        channels = tl.arange(0, CHANNELS)[None, :]
+        channels = tl.arange(0, BLOCK_D)[None, :]
         lanes = tl.arange(0, STEP).to(tl.int64)[:, None] * source[2] + channels
-        tile = tl.load(addresses(source, item, token, head) + lanes, mask=channels < DIM, other=0.0)
+        tile = tl.load(addresses(source, batch_idx, token, head) + lanes, mask=channels < DIM, other=0.0)
     return tile
 
 
 @triton.jit
-def products(
+def dot_sliced(
     tiles: tl.tuple, rows: tl.tuple, first_channel: tl.tensor, DIM: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
     """a·b for all pairs of two sets of `rows`. The `tiles` hold a slice of their channels, and the rest is loaded."""
-    CHANNELS: tl.constexpr = tiles[0].shape[1]
-    SLICES: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
-    total = dot(tiles[0], tiles[1].T, None, PRECISION)
+    BLOCK_D: tl.constexpr = tiles[0].shape[1]
+    SLICES: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
+    acc = dot(tiles[0], tiles[1].T, None, PRECISION)
     if SLICES > 1:
         for step in tl.range(1, SLICES, num_stages=1):
-            other = (first_channel // CHANNELS + step) % SLICES * CHANNELS
-            a, b = load_rows(rows[0], other, DIM, CHANNELS), load_rows(rows[1], other, DIM, CHANNELS)
-            total += dot(a, b.T, None, PRECISION)
-    return total
+            other = (first_channel // BLOCK_D + step) % SLICES * BLOCK_D
+            a, b = load_rows(rows[0], other, DIM, BLOCK_D), load_rows(rows[1], other, DIM, BLOCK_D)
+            acc += dot(a, b.T, None, PRECISION)
+    return acc
 
 
 @triton.jit
-def score_gradients(
-    weights: tl.tensor, dweights: tl.tensor, deltas: tl.tensor, scores: tl.tensor, softcap: tl.tensor
+def softmax_backward(
+    probs: tl.tensor, dprobs: tl.tensor, deltas: tl.tensor, scores: tl.tensor, softcap: tl.tensor
 ) -> tl.tensor:
-    """Back through the softmax and the cap. `scores` is from `capped`."""
-    dscores = weights * (dweights - deltas)
+    """dS = P (dP - delta), then back through the soft cap. `scores` is from `apply_softcap`."""
+    dscores = probs * (dprobs - deltas)
     if softcap is not None:
         dscores *= 1 - scores * scores
     return dscores
