@@ -1,6 +1,7 @@
 import math
 import re
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tilewright.ops._common.case import Case, normal
 from tilewright.ops._common.case import given as listed
 from tilewright.ops.attention.triton import config
 from tilewright.runtime.rules import forced
+from tilewright.runtime.torch_faults import Flag
 from tilewright.runtime.triton.launch import intercepted
 
 
@@ -73,6 +75,61 @@ def test_a_packed_call_s_mistake(device, changes, error, cause):
     placed = {name: tw.asarray(x, device=device) for name, x in arguments.items() if isinstance(x, np.ndarray)}
     with pytest.raises(error, match=re.escape(f"attention_packed: {cause}")):
         tw.attention_packed(**arguments | placed)
+
+
+def results_of_a_fault(op, device, **arguments):
+    """(out, lse), and those of the reference where `good` mends the arguments."""
+    good = arguments.pop("good")
+    placed = {name: tw.asarray(x, device=device) for name, x in arguments.items() if isinstance(x, np.ndarray)}
+    # An op of several launches may otherwise raise its own fault, and return nothing.
+    with mock.patch.object(Flag, "raise_if_set"):
+        results = op(**arguments | placed, return_lse=True)
+    with pytest.raises(IndexError, match="out of range"):
+        tw.synchronize(device)
+    return zip(map(tw.to_numpy, results), op(**arguments | good, return_lse=True), strict=True)
+
+
+def assert_nan_exactly_in(rows, results):
+    for actual, expected in results:
+        expected[rows] = math.nan
+        np.testing.assert_allclose(actual, expected, atol=3e-3)
+
+
+def normal_qkv(queries, keys, dim=16):
+    rng = np.random.default_rng(0)
+    shapes = {"q": (*queries, 2, dim), "k": (*keys, 1, dim), "v": (*keys, 1, dim)}
+    return {name: rng.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize("dim", [16, pytest.param(128, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("q_len", "splits"), [(3, 2), (20, 1)])
+def test_a_bad_length_gives_nan_to_its_sequence_alone(kernel_device, q_len, splits, dim):
+    good = {"kv_start": np.int32([0, 1, 2, 3]), "kv_len": np.int32([70, 80, 90, 99]), "q_start": np.int32([9] * 4)}
+    bad = {
+        "kv_start": np.int32([-1, 1, 2, 3]),
+        "kv_len": np.int32([70, 80, 100, 99]),
+        "q_start": np.int32([9, 9, 9, -5]),
+    }
+    arguments = normal_qkv((4, q_len), (4, 99), dim) | bad | {"causal": True, "splits": splits, "good": good}
+    assert_nan_exactly_in([0, 2, 3], results_of_a_fault(tw.attention, kernel_device, **arguments))
+
+
+@pytest.mark.parametrize(("q_len", "splits"), [(8, 1), (20, 2)])
+def test_a_bad_page_gives_nan_to_the_rows_that_see_it(kernel_device, q_len, splits):
+    """The page holds keys 74 and 75 of 80, and the window is 2."""
+    table = np.arange(80, dtype=np.int32).reshape(2, 40)
+    arguments = normal_qkv((2, q_len), (80, 2)) | {"kv_len": np.int32([80, 80]), "good": {"block_table": table}}
+    arguments |= {"block_table": np.where(table == 37, 80, table), "causal": True, "window": 2, "splits": splits}
+    assert_nan_exactly_in(np.s_[0, -6:-3], results_of_a_fault(tw.attention, kernel_device, **arguments))
+
+
+@pytest.mark.parametrize("dim", [16, pytest.param(128, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("sequences", [3, 40])
+def test_a_bad_offset_gives_nan_to_every_row(kernel_device, sequences, dim):
+    good = np.arange(sequences + 1, dtype=np.int32) * 9
+    arguments = normal_qkv((good[-1],), (good[-1],), dim) | {"max_q_len": 99, "max_kv_len": 99, "kv_offsets": good}
+    arguments |= {"q_offsets": np.where(good == 9, 19, good), "good": {"q_offsets": good}}
+    assert_nan_exactly_in(np.s_[:], results_of_a_fault(tw.attention_packed, kernel_device, **arguments))
 
 
 def test_two_empty_parts_merge_to_nothing(device):

@@ -1,9 +1,11 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 import tilewright as tw
+from tilewright.runtime.torch_faults import Flag
 
 
 def operands(place, queries, keys, heads=2, kv_heads=1, dim=16, dtype=torch.float16):
@@ -113,6 +115,23 @@ def test_an_infinite_incoming_gradient_reaches_its_own_keys_only(place):
     results = torch.autograd.grad(tw.attention(q, k, v, causal=True, window=4), (q, k, v), incoming)
     with_nan = [(~x.isfinite()).flatten(2).any(2)[0].nonzero().flatten().tolist() for x in results]
     assert with_nan == [[30], [27, 28, 29, 30], [27, 28, 29, 30]]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_bad_length_or_offset_gives_nan_gradients(place, is_packed):
+    """The op is called as a captured graph would run it, with no check of the fault flag in between."""
+    q, k, v = (x.detach() for x in operands(place, (2, 9), (2, 9)))
+    out, lse = tw.attention(q, k, v, return_lse=True)
+    arrays, ranges = (out, lse, out, lse, q, k, v), (None, offsets(place, 9, 10), None, None, None)
+    if is_packed:
+        arrays, ranges = [x.flatten(0, 1) for x in arrays], (None, None, None, *[offsets(place, 0, 9, 19)] * 2)
+    with mock.patch.object(Flag, "raise_if_set"):
+        results = torch.ops.tilewright.attention_backward(*arrays, None, *ranges, False, None, None, 0.25, 18, 18)
+    with pytest.raises(IndexError, match="out of range"):
+        tw.synchronize()
+    for x in results:
+        first, second = x.view(2, -1).isnan()
+        assert second.all() and (first == is_packed).all()
 
 
 def test_a_loss_on_the_lse_alone(place):

@@ -11,6 +11,8 @@ struct Block {
     q_len: u32,
     kv_first: u32,
     is_sequence: bool,
+    // QUIET_NAN if a length is bad, and else 0. It is ORed into the results.
+    nan_bits: u32,
     kv_start: i32,
     kv_len: i32,
     q_start: i32,
@@ -19,7 +21,10 @@ struct Block {
 }
 var<private> block: Block;
 
+// Offsets from BAD_PAGE up are never read.
 const ABSENT = 0xffffffffu;
+const BAD_PAGE = ABSENT - 1u;
+const QUIET_NAN = 0x7fc00000u;
 
 fn query_of(row: u32) -> u32 {
     // Padding rows repeat the last query, and are not stored.
@@ -59,6 +64,7 @@ fn checked_length(length: i32) -> i32 {
 #if kv_start or kv_len or q_start
     if length < 0 || length > i32(params.capacity) {
         flag_fault();
+        block.nan_bits = QUIET_NAN;
         return 0;
     }
 #endif
@@ -99,7 +105,7 @@ fn locate_block(group: u32) -> bool {
     return true;
 }
 
-// Where a key's channels start in k and in v, or ABSENT.
+// Where a key's channels start in k and in v, or ABSENT, or BAD_PAGE.
 fn key_offset(key: i32) -> u32 {
     if key >= block.stop {
         return ABSENT;
@@ -110,7 +116,7 @@ fn key_offset(key: i32) -> u32 {
         if page != -1 {
             flag_fault();
         }
-        return ABSENT;
+        return select(BAD_PAGE, ABSENT, page == -1);
     }
     let slot = u32(page) * PAGE + u32(key) % PAGE;
 #else
@@ -126,6 +132,20 @@ fn scores4(qk: vec4f) -> vec4f {
 #else
     return qk * params.scale;
 #endif
+}
+
+fn is_readable(offset: u32) -> bool {
+    return {{ "offset < BAD_PAGE" if table else "offset != ABSENT" }};
+}
+
+// One key's scores for four rows: LOWEST where a row masks it, and NaN where a row sees it on a bad page.
+fn masked4(scores: vec4f, first_row: u32, key: i32) -> vec4f {
+    let offset = key_offset(key);
+    var bits = bitcast<vec4u>(scores);
+#if table
+    bits |= vec4u(select(0u, QUIET_NAN, offset == BAD_PAGE));
+#endif
+    return select(vec4f(LOWEST), bitcast<vec4f>(bits), keeps4(first_row, key) & vec4(offset != ABSENT));
 }
 
 // Stores four channels of a row, from its row max, row sum and accumulator.
@@ -146,8 +166,9 @@ fn store_row(row: u32, channel: u32, keys_max: f32, keys_sum: f32, acc: vec4f) {
 #endif
     let at = block.split * params.vectors + vector_of(row);
     let divisor = select(row_sum, 1.0, row_sum == 0.0);
-    out_store4(at * DIM + channel, DIM - channel, result / divisor);
+    out_store4(at * DIM + channel, DIM - channel, bitcast<vec4f>(bitcast<vec4u>(result / divisor) | vec4u(block.nan_bits)));
     if channel == 0u {
-        lse_store(at, select(bitcast<u32>(row_max + log(divisor)), NEGATIVE_INFINITY_BITS, row_sum == 0.0));
+        let lse_bits = select(bitcast<u32>(row_max + log(divisor)), NEGATIVE_INFINITY_BITS, row_sum == 0.0);
+        lse_store(at, lse_bits | block.nan_bits);
     }
 }

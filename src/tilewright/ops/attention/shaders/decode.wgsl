@@ -23,7 +23,7 @@ var<workgroup> slice_sums: array<Rows, SLICES>;
 // An absent key is masked, so any address will do, and the loads need no branch.
 fn readable_offset(key: i32) -> u32 {
     let offset = key_offset(key);
-    return select(offset, 0u, offset == ABSENT);
+    return select(0u, offset, is_readable(offset));
 }
 
 fn score_of(first: i32, slot: u32) -> Rows {
@@ -31,9 +31,7 @@ fn score_of(first: i32, slot: u32) -> Rows {
     for (var chunk = 1u; chunk < (DIM + 7u) / 8u; chunk++) {
         qk += partials[chunk].halves[slot / HALF][slot % HALF];
     }
-    let key = first + i32(slot);
-    let keeps = keeps4(0u, key) & vec4(key_offset(key) != ABSENT);
-    return select(vec4f(LOWEST), scores4(vec4f(qk)), keeps){{ ".x" if ROWS == 1 }};
+    return masked4(scores4(vec4f(qk)), 0u, first + i32(slot)){{ ".x" if ROWS == 1 }};
 }
 
 // A masked key's value must be left out, not multiplied by 0, since it may be NaN. Rows of one query mask alike.

@@ -14,7 +14,7 @@ var<workgroup> probs: array<vec4f, 64u * ROW_QUADS>;
 
 fn key_channels(key: i32, channel: u32) -> vec4f {
     let offset = key_offset(key);
-    if offset == ABSENT {
+    if !is_readable(offset) {
         return vec4f();
     }
     return k_load4(offset + channel, DIM - channel);
@@ -49,7 +49,7 @@ fn stage_values(first_key: i32, first_channel: u32, thread: u32) {
     for (var piece = thread; piece < 1024u; piece += THREADS) {
         let offset = key_offset(first_key + i32(piece / 16u));
         var values = vec4f();
-        if offset != ABSENT && channel < DIM {
+        if is_readable(offset) && channel < DIM {
             values = v_load4(offset + channel, DIM - channel);
         }
         stage[piece] = values;
@@ -117,9 +117,7 @@ fn run(group: u32, thread: u32) {
 #for lane in range(4)
         scores[{{ lane }}] = scores4(scores[{{ lane }}]);
         if !is_whole {
-            let key = first + i32(column) + {{ 16 * lane }};
-            let keeps = keeps4(4u * row_quad, key) & vec4(key_offset(key) != ABSENT);
-            scores[{{ lane }}] = select(vec4f(LOWEST), scores[{{ lane }}], keeps);
+            scores[{{ lane }}] = masked4(scores[{{ lane }}], 4u * row_quad, first + i32(column) + {{ 16 * lane }});
         }
         new_max = max(new_max, scores[{{ lane }}]);
 #endfor

@@ -80,7 +80,7 @@ def attend(
     if packing is not None:
         offsets = {"q_offsets": packing.q_offsets, "kv_offsets": packing.kv_offsets}
         bounds = {"sequences": packing.q_offsets.shape[0] - 1, "max_q_len": max_q_len, "max_kv_len": max_kv_len}
-        row_blocks, fault = q_len * group // config.rows + bounds["sequences"] + 2, contract.BAD_OFFSETS
+        row_blocks = q_len * group // config.rows + bounds["sequences"] + 2
     groups = batch * kv_heads * row_blocks
     splits = count_splits(splits, groups, ceil_div(reach, keys), config.full_wave)
 
@@ -144,6 +144,16 @@ def attend_packed(
     batched = [x.reshape(1, *x.shape) for x in (q, k, v)]
     out, lse = attend(
         batched[0], batched[1], batched[2], sinks, None, None, None, None, causal, window, softcap, scale, None, packing
+    )
+    launch(
+        _FOLDER / "check_offsets.wgsl",
+        1,
+        reads={"q_offsets": q_offsets, "kv_offsets": kv_offsets},
+        writes={"out": out, "lse": Operand(lse, raw=True)},
+        constants={"THREADS": 256},
+        params={"sequences": q_offsets.shape[0] - 1, "max_q_len": max_q_len, "max_kv_len": max_kv_len}
+        | {"q_len": q.shape[0], "capacity": k.shape[0], "rows": lse.size, "dim": q.shape[2]},
+        fault=contract.BAD_OFFSETS,
     )
     return out.reshape(q.shape), lse.reshape(q.shape[:2])
 

@@ -100,7 +100,7 @@ def _backward_cases() -> Iterator[Case]:
     yield case("no valid key", lone(4, 20), kv_start=given([9]), kv_len=given([4]))
     yield case("fewer keys than queries", lone(20, 2), causal=True)
     for name, arrays in ("keys", lone(4, 0)), ("queries", lone(0, 8)), ("heads", qkv(4, 8, heads=0)):
-        yield case(f"no {name}", arrays)
+        yield case(f"no {name}", arrays, {"all_zeros": name != "keys"})
     for layout in ("shifted", "padded", "strided", "swapped", "expanded"):
         arrays = qkv(5, 20, batch=2, heads=2, layout=layout)
         yield case(f"{layout} inputs", arrays, None if layout in ("swapped", "expanded") else _GPU_ONLY, causal=True)
@@ -298,7 +298,7 @@ def _webgpu_decodes() -> Iterator[Case]:
 def _merges(name: str, outs: Data, lses: Data | None = None, **settings: Any) -> Iterator[Case]:
     lses = lses or normal(outs.shape[:-1], scale=3.0, layout=outs.layout)
     settings = {"gradients": True} | settings
-    sums = normal(lses.shape).edited(lambda values: np.abs(values, out=values))
+    sums = normal(lses.shape).edited(lambda values: np.copyto(values, 1 + np.abs(values)))
     yield Case("merge_attention", name, {"outs": outs, "lses": lses}, **settings)
     yield Case("merge_partials", name, {"accs": outs, "maxes": lses, "sums": sums}, **settings)
 

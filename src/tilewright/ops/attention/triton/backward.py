@@ -27,7 +27,7 @@ from tilewright.ops.attention.triton.config import (
     precision,
 )
 from tilewright.ops.attention.triton.operands import operands, stride_names, tma_descriptors
-from tilewright.ops.attention.triton.schedule import count_waves, locate, make_schedule, valid_keys
+from tilewright.ops.attention.triton.schedule import count_waves, locate, make_schedule, nan_if_bad, valid_keys
 from tilewright.ops.attention.triton.tiles import (
     LOG2_E,
     addresses,
@@ -152,6 +152,7 @@ def attention_dq(
 ) -> None:
     """A program owns BLOCK_M rows. It also leaves their base-2 lse and delta, head by head, for `attention_dkdv`."""
     SLICES: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
+    CAN_FAULT: tl.constexpr = flag is not None or schedule is not None
     q = operand(q, q_batch_stride, q_stride, q_head_stride, ALIGN)
     k = operand(k, k_batch_stride, k_stride, k_head_stride, ALIGN)
     v = operand(v, v_batch_stride, v_stride, v_head_stride, ALIGN)
@@ -161,11 +162,12 @@ def attention_dq(
         program = tl.program_id(0) + wave * tl.num_programs(0)
         first_channel, kv_head = program % SLICES * BLOCK_D, program // SLICES % KV_HEADS
         split = program // (SLICES * KV_HEADS) % splits
-        batch_idx, rank, q_first, q_len, kv_first, kv_capacity, _is_sequence = locate(
+        place = locate(
             program // (SLICES * KV_HEADS) // splits, schedule, (batch, tokens, capacity),
             tl.cdiv(tokens * GROUP, BLOCK_M), SWIZZLE,
         )  # fmt: skip
-        start, length, position = valid_keys(batch_idx, q_len, kv_capacity, kv_start, kv_len, q_start, flag)
+        batch_idx, rank, q_first, q_len, kv_first, _kv_capacity, _status = place
+        start, length, position, status = valid_keys(place, kv_start, kv_len, q_start, flag)
         query, head, in_rows, ends = query_rows(rank, q_len, kv_head, tl.arange(0, BLOCK_M), GROUP, BLOCK_M)
         bounds, span, unmasked = visible_keys(query, ends, position, start, length, window, CAUSAL, q_start is not None)
         span = split_of(span, split, splits, BLOCK_N)
@@ -226,7 +228,8 @@ def attention_dq(
         channels = first_channel + tl.arange(0, BLOCK_D)[None, :]
         at += split.to(tl.int64) * batch * tokens * (KV_HEADS * GROUP)
         mask = in_rows[:, None] & (channels < OUT_DIM)
-        _store_partial(dq, dq_partials, splits, at[:, None] * OUT_DIM + channels, acc * scale, mask)
+        acc *= nan_if_bad(scale, status, CAN_FAULT)
+        _store_partial(dq, dq_partials, splits, at[:, None] * OUT_DIM + channels, acc, mask)
 
 
 @triton.jit
@@ -314,6 +317,7 @@ def attention_dkdv(
     Where both accumulators would not fit in registers, `dk` or `dv` is None, and a second launch does the other.
     """
     SLICES: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
+    CAN_FAULT: tl.constexpr = flag is not None or schedule is not None
     DTYPE: tl.constexpr = q.dtype.element_ty
     q = operand(q, q_batch_stride, q_stride, q_head_stride, ALIGN)
     k = operand(k, k_batch_stride, k_stride, k_head_stride, ALIGN)
@@ -324,11 +328,12 @@ def attention_dkdv(
         program = tl.program_id(0) + wave * tl.num_programs(0)
         first_channel, split = program % SLICES * BLOCK_D, program // SLICES % splits
         kv_head = program // SLICES // splits % KV_HEADS
-        batch_idx, rank, q_first, q_len, kv_first, kv_capacity, _is_sequence = locate(
+        place = locate(
             program // (SLICES * KV_HEADS * splits), schedule, (batch, tokens, capacity),
             tl.cdiv(capacity, BLOCK_N), SWIZZLE,
         )  # fmt: skip
-        start, length, position = valid_keys(batch_idx, q_len, kv_capacity, kv_start, kv_len, q_start, flag)
+        batch_idx, rank, q_first, q_len, kv_first, _kv_capacity, _status = place
+        start, length, position, status = valid_keys(place, kv_start, kv_len, q_start, flag)
         key = rank * BLOCK_N + tl.arange(0, BLOCK_N)
         if q_start is not None:
             # No query sees the keys after the last one's own.
@@ -406,11 +411,11 @@ def attention_dkdv(
         lanes = tl.arange(0, BLOCK_N).to(tl.int64)[:, None] * (KV_HEADS * OUT_DIM) + channels
         mask = (key < (capacity if schedule is None else length))[:, None] & (channels < OUT_DIM)
         if dk is not None:
-            _store_partial(
-                dk + at, dk_partials + at, splits, lanes, tl.where(is_seen[:, None], dk_acc * scale, 0.0), mask
-            )
+            dk_tile = nan_if_bad(tl.where(is_seen[:, None], dk_acc * scale, 0.0), status, CAN_FAULT)
+            _store_partial(dk + at, dk_partials + at, splits, lanes, dk_tile, mask)
         if dv is not None:
-            _store_partial(dv + at, dv_partials + at, splits, lanes, tl.where(is_seen[:, None], dv_acc, 0.0), mask)
+            dv_tile = nan_if_bad(tl.where(is_seen[:, None], dv_acc, 0.0), status, CAN_FAULT)
+            _store_partial(dv + at, dv_partials + at, splits, lanes, dv_tile, mask)
 
 
 def backward(

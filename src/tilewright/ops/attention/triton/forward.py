@@ -31,6 +31,7 @@ from tilewright.ops.attention.triton.schedule import (
     locate,
     locate_packed,
     make_schedule,
+    nan_if_bad,
     offset_arguments,
     scan_offsets,
     valid_keys,
@@ -169,8 +170,14 @@ def masked_loop(
             values = tl.where(finite, values, tl.zeros_like(values))
         probs = tl.exp2(scores - new_max[:, None])
         acc, row_max, row_sum = _accumulate((acc, row_max, row_sum), probs, new_max, values, PRECISION)
-    if block_table is not None:
-        tl.store(flag, _FAULT, mask=tl.max(bad_pages.to(tl.int32)) > 0)
+    if block_table is not None:  # noqa: SIM102 - the outer test is made at compile time
+        if tl.max(bad_pages.to(tl.int32)) > 0:
+            tl.store(flag, _FAULT)
+            # Only the rows that see a bad page give NaN. They are found here, to keep that work out of the loop.
+            for entry in tl.range(start // PAGE, tl.cdiv(stop, PAGE), num_stages=1):
+                page = tl.load(block_table + table_row + entry)
+                sees = tl.maximum(bounds[0], entry * PAGE) < tl.minimum(bounds[1], (entry + 1) * PAGE)
+                row_sum = tl.where(sees & ((page < -1) | (page >= pool)), float("nan"), row_sum)
     return acc, row_max, row_sum
 
 
@@ -249,7 +256,7 @@ def flash_attention(
             place = locate(block, None, (batch, tokens, capacity), tl.cdiv(tokens * GROUP, BLOCK_M), SWIZZLE=1)
         else:
             place = locate_packed(block, schedule, offsets, scanned)
-        batch_idx, rank, q_first, q_len, kv_first, kv_capacity, is_sequence = place
+        batch_idx, rank, q_first, q_len, kv_first, _kv_capacity, _status = place
         query, head, in_rows, ends = query_rows(rank, q_len, kv_head, tl.arange(0, BLOCK_M), GROUP, BLOCK_M)
         channels = tl.arange(0, BLOCK_D)[None, :]
         q_rows = addresses(q, batch_idx, q_first + query, head)
@@ -257,7 +264,7 @@ def flash_attention(
             release_and_wait(USE_PDL)
         # Issued before the lengths' loads, so that both arrive together.
         queries = tl.load(q_rows[:, None] + channels, mask=channels < DIM, other=0.0)
-        start, length, position = valid_keys(batch_idx, q_len, kv_capacity, kv_start, kv_len, q_start, flag)
+        start, length, position, status = valid_keys(place, kv_start, kv_len, q_start, flag)
         if NEGATED:
             queries = rounded(-queries.to(tl.float32), queries.dtype)
         queries = in_registers(queries, REG_TILES)
@@ -272,7 +279,7 @@ def flash_attention(
         row_sum = tl.zeros((BLOCK_M,), tl.float32)
         if sinks is not None:
             sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
-            sink = tl.where((split == 0) & (is_sequence != 0), sink, -float("inf"))
+            sink = tl.where((split == 0) & (status != 0), sink, -float("inf"))
             row_max = tl.maximum(row_max, sink)
             row_sum = tl.exp2(sink - row_max)
         initial = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), row_max, row_sum
@@ -305,6 +312,7 @@ def flash_attention(
                     )  # fmt: skip
 
         at = ((split.to(tl.int64) * batch + batch_idx) * tokens + q_first + query) * (KV_HEADS * GROUP) + head
+        row_sum = nan_if_bad(row_sum, status, flag is not None)
         divisor = tl.where(row_sum == 0, 1.0, row_sum)
         results, mask = acc * (1 / divisor)[:, None], in_rows[:, None] & (channels < OUT_DIM)
         if splits == 1:

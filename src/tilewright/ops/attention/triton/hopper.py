@@ -79,6 +79,7 @@ class Constants(NamedTuple):
     BLOCK_D: gl.constexpr
     SWIZZLE: gl.constexpr
     HAS_Q_START: gl.constexpr
+    CAN_FAULT: gl.constexpr
 
 
 class Inputs(NamedTuple):
@@ -104,7 +105,7 @@ class WorkTile(NamedTuple):
     kv_first: gl.tensor
     start: gl.tensor
     length: gl.tensor
-    is_sequence: gl.tensor
+    status: gl.tensor
     position: gl.tensor
 
 
@@ -205,7 +206,7 @@ def initial_max_and_sum(sinks: gl.tensor, work: WorkTile, head: gl.tensor) -> gl
     row_max, row_sum = gl.full_like(head, LOWEST, dtype=gl.float32), gl.full_like(head, 0, dtype=gl.float32)
     if sinks is not None:
         sink = gl.load(sinks + head).to(gl.float32) * LOG2_E
-        sink = gl.where((work.split == 0) & (work.is_sequence != 0), sink, -float("inf"))
+        sink = gl.where((work.split == 0) & (work.status != 0), sink, -float("inf"))
         row_max = gl.maximum(row_max, sink)
         row_sum = gl.exp2(sink - row_max)
     return row_max, row_sum
@@ -255,6 +256,8 @@ def _store(results: gl.tensor, tile: gl.tensor, rows: gl.tuple, OUT_DIM: gl.cons
 def epilogue(state: gl.tuple, work: WorkTile, first_row: gl.tensor, outputs: gl.tuple, C: gl.constexpr) -> None:
     acc, row_max, row_sum = state
     out, out_partials, lse, sizes, splits = outputs
+    if C.CAN_FAULT:
+        row_sum = gl.where(work.status < 0, float("nan"), row_sum)
     divisor = gl.where(row_sum == 0, 1.0, row_sum)
     acc *= (1 / divisor)[:, None]
     at, in_rows = _output_rows(acc, work, first_row, sizes, C)
@@ -345,9 +348,9 @@ def producer(memory: gl.tuple, inputs: Inputs, descs: gl.tuple, scheduling: gl.t
             place = locate(program // C.KV_HEADS // inputs.splits, None, sizes, m_blocks, C.SWIZZLE)
         else:
             place = locate_packed(program // C.KV_HEADS // inputs.splits, schedule, offsets, scanned)
-        batch_idx, rank, q_first, q_len, kv_first, kv_capacity, is_sequence = place
-        start, length, position = valid_keys(batch_idx, q_len, kv_capacity, kv_start, kv_len, q_start, flag)
-        work = WorkTile(rank, batch_idx, kv_head, split, q_first, q_len, kv_first, start, length, is_sequence, position)
+        batch_idx, rank, q_first, q_len, kv_first, _kv_capacity, _status = place
+        start, length, position, status = valid_keys(place, kv_start, kv_len, q_start, flag)
+        work = WorkTile(rank, batch_idx, kv_head, split, q_first, q_len, kv_first, start, length, status, position)
         ranges = keys_of(work, rows_of(work, 0, CONSUMER_M, C.GROUP, row_layout(C.DIM)), inputs, C)
 
         first = gl.minimum(ranges.span[0], ranges.last_first)
@@ -538,7 +541,7 @@ def hopper_prefill(
     USE_PDL: gl.constexpr,
 ) -> None:
     C: gl.constexpr = Constants(
-        KV_HEADS, GROUP, DIM, OUT_DIM, CAUSAL, NEGATED, BLOCK_N, BLOCK_D, SWIZZLE, q_start is not None
+        KV_HEADS, GROUP, DIM, OUT_DIM, CAUSAL, NEGATED, BLOCK_N, BLOCK_D, SWIZZLE, q_start is not None, flag is not None
     )
     DTYPE: gl.constexpr = q.dtype.element_ty
     # One more stage than Q: a consumer still reads its work tile after it has released Q.

@@ -2,9 +2,13 @@
 
 A dense batch needs only arithmetic. A packed (varlen) batch is addressed as one long sequence, whose *segments* are the
 rows before the first offset, the sequences, and the rows after the last offset. The first and the last give results of
-0. If any offset is bad, the last has every row. One program lists the blocks in a table, so that an empty sequence or a
-loose bound on the lengths costs other kernels nothing. That launch takes as long as a short forward pass, so with few
-sequences the forward kernels skip it and scan the offsets themselves.
+0. If any offset is bad, the last has every row, and gives NaN.
+
+One program lists the blocks in a table, so that an empty sequence or a loose bound on the lengths costs other kernels
+nothing. That launch takes as long as a short forward pass, so with few sequences the forward kernels skip it and scan
+the offsets themselves.
+
+A block's *status* is 1 in a sequence, 0 outside any, and -1 where an offset or a length is bad.
 """
 
 from typing import NamedTuple
@@ -72,13 +76,13 @@ def count_blocks(offsets: Offsets, segment: tl.tensor, is_valid: tl.tensor, bloc
 
 @triton.jit
 def describe_segment(offsets: Offsets, segment: tl.tensor, is_valid: tl.tensor, by_keys: tl.tensor) -> tl.tuple:
-    """The first query and their count, the same for the keys, and whether the segment is a sequence."""
+    """The first query and their count, the same for the keys, and the status."""
     q_first, q_end = _bounds(offsets.queries, segment, offsets.sequences, is_valid)
     kv_first, kv_end = _bounds(offsets.keys, segment, offsets.sequences, is_valid)
     is_sequence = ((segment >= 1) & (segment <= offsets.sequences)).to(tl.int32)
     q_len = (q_end - q_first).to(tl.int32) * tl.where(by_keys, is_sequence, 1)
     kv_len = (kv_end - kv_first).to(tl.int32) * tl.where(by_keys, 1, is_sequence)
-    return q_first.to(tl.int32), q_len, kv_first.to(tl.int32), kv_len, is_sequence
+    return q_first.to(tl.int32), q_len, kv_first.to(tl.int32), kv_len, is_sequence + is_valid - 1
 
 
 @triton.jit(do_not_specialize=range(2, 13))
@@ -139,38 +143,46 @@ def count_waves(programs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_length(
-    lengths: tl.tensor, batch_idx: tl.tensor, default: tl.tensor, capacity: tl.tensor, flag: tl.tensor
-) -> tl.tensor:
+    lengths: tl.tensor,
+    batch_idx: tl.tensor,
+    default: tl.tensor,
+    capacity: tl.tensor,
+    status: tl.tensor,
+    flag: tl.tensor,
+) -> tl.tuple:
     length = default
     if lengths is not None:
         loaded = tl.load(lengths + batch_idx)
         is_valid = (loaded >= 0) & (loaded <= capacity)
         tl.store(flag, _BAD_LENGTH, mask=~is_valid)
-        length = tl.where(is_valid, loaded, 0).to(tl.int32)
-    return length
+        length, status = tl.where(is_valid, loaded, 0).to(tl.int32), tl.where(is_valid, status, -1)
+    return length, status
 
 
 @triton.jit
 def valid_keys(
-    batch_idx: tl.tensor,
-    q_len: tl.tensor,
-    capacity: tl.tensor,
-    kv_start: tl.tensor,
-    kv_len: tl.tensor,
-    q_start: tl.tensor,
-    flag: tl.tensor,
+    place: tl.tuple, kv_start: tl.tensor, kv_len: tl.tensor, q_start: tl.tensor, flag: tl.tensor
 ) -> tl.tuple:
-    """Their start, their end, and the position of the first query among them."""
-    start = _load_length(kv_start, batch_idx, 0 * batch_idx, capacity, flag)
-    length = _load_length(kv_len, batch_idx, capacity, capacity, flag)
-    return start, length, _load_length(q_start, batch_idx, length - q_len, capacity, flag)
+    """For a block that `locate` found: its keys' start and end, the position of query 0, and the status."""
+    batch_idx, _rank, _q_first, q_len, _kv_first, capacity, status = place
+    start, status = _load_length(kv_start, batch_idx, 0 * batch_idx, capacity, status, flag)
+    length, status = _load_length(kv_len, batch_idx, capacity, capacity, status, flag)
+    position, status = _load_length(q_start, batch_idx, length - q_len, capacity, status, flag)
+    return start, length, position, status
+
+
+@triton.jit
+def nan_if_bad(x: tl.tensor, status: tl.tensor, CAN_FAULT: tl.constexpr) -> tl.tensor:
+    if CAN_FAULT:
+        x = tl.where(status < 0, float("nan"), x)
+    return x
 
 
 @triton.jit
 def locate(block: tl.tensor, table: tl.tensor, sizes: tl.tuple, blocks: tl.tensor, SWIZZLE: tl.constexpr) -> tl.tuple:
     """The block's batch index and its rank there, the first query and their count, and the first key and their count.
 
-    The last result is 0 for rows of no sequence. A dense sequence has `blocks` blocks. Those of SWIZZLE sequences
+    The last result is the status. A dense sequence has `blocks` blocks. Those of SWIZZLE sequences
     are interleaved, so that their blocks of rank 0, which have the most work, start first.
     """
     batch, q_len, kv_capacity = sizes
@@ -178,14 +190,14 @@ def locate(block: tl.tensor, table: tl.tensor, sizes: tl.tuple, blocks: tl.tenso
     if table is not None:
         entry = table + 1 + block.to(tl.int64) * FIELDS
         batch_idx, rank, q_first, q_len = zero, tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-        kv_first, kv_capacity, is_sequence = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
+        kv_first, kv_capacity, status = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
     else:
         batch_idx, rank = block // (blocks * SWIZZLE) * SWIZZLE, block % (blocks * SWIZZLE)
         if SWIZZLE > 1:
             members = tl.minimum(batch - batch_idx, SWIZZLE)
             batch_idx, rank = batch_idx + rank % members, rank // members
-        q_first, kv_first, is_sequence = zero, zero, zero + 1
-    return batch_idx, rank, q_first, q_len, kv_first, kv_capacity, is_sequence
+        q_first, kv_first, status = zero, zero, zero + 1
+    return batch_idx, rank, q_first, q_len, kv_first, kv_capacity, status
 
 
 @triton.jit
