@@ -136,3 +136,9 @@ def test_loading_changes_no_file(folder):
     assert json.loads(before[folder / "config.json"])["model_type"] == "llama"
     tw.load(folder, device="cpu").logits(TOKENS)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("number", ["Infinity", "NaN", "null"])
+def test_an_added_token_with_no_id(number, folder):
+    (folder / "added_tokens.json").write_text(f'{{"<end>": {number}}}')
+    assert_refused(folder, "added_tokens.json", "each added token must have an id")

@@ -83,7 +83,7 @@ def _add_tokens(tokenizer: Any, folder: Path, settings: Mapping[str, Any], speci
         entries = sorted((int(number), str(entry["content"]), entry) for number, entry in listed.items())
     except FileFormatError:
         raise
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
         raise FileFormatError(path, "each added token must have an id and a content") from None
     for number, content, entry in entries:
         flags = {flag: bool(entry[flag]) for flag in _TOKEN_FLAGS if flag in entry}
