@@ -29,7 +29,7 @@ _GATHERS = [
         _gather(f"{layout} inputs", normal((9, 40), "float16", 1.0, layout), integers((3, 7), -1, 9, layout=layout))
         for layout in _LAYOUTS
     ),
-    _gather("int64", _LONGS, backends=("reference", "triton")),
+    _gather("int64", _LONGS, backends=("reference", "triton"), compiled=True),
     _gather("int64 indices", _TABLE, integers((600,), -1, 9, "int64", "strided"), compiled=True),
     _gather("a single index", _TABLE, given(8)),
     _gather("NaN in rows that are not asked for", _TABLE.with_value([0, 8], np.nan), given([-1, 3, -1, 7])),
