@@ -8,7 +8,7 @@ from triton_sources import kernel_files
 
 SCRIPT = Path(__file__).parents[2] / "tools" / "cross_compile.py"
 TARGETS = ("sm_80", "sm_89", "sm_90", "gfx942")
-ONLY_FOR_HOPPER = {"hopper_prefill", "clear_counter", "moe_streamed_product"}
+ONLY_FOR_HOPPER = {"hopper_prefill", "clear_counter", "moe_persistent_gemm"}
 
 
 def launched_kernels():

@@ -165,8 +165,8 @@ def test_a_real_layers_shapes(name, lines, depth, rows):
 
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_long_prompt_takes_the_weight_in_slabs(gated, triton_device, monkeypatch):
-    for name, value in {"_TILED_ROWS": 2, "_SLAB_BYTES": 6 * 32 * 4, "_SLAB_ALIGNMENT": 2}.items():
-        monkeypatch.setattr(f"tilewright.ops.quantized.triton.binding.{name}", value)
+    for name, value in {"_QUANTIZED_GEMM_ROWS": 2, "_SLAB_BYTES": 6 * 32 * 4, "_SLAB_ALIGNMENT": 2}.items():
+        monkeypatch.setattr(f"tilewright.ops.linear.triton.binding.{name}", value)
     sizes = {"q8_0": 14} if gated else {"q8_0": 5, "q4_0": 9}
     parts = [tw.quantize(tw.asarray(normal(rows, 32), device=triton_device), name) for name, rows in sizes.items()]
     weight = tw.Quantized(tuple(each.parts[0] for each in parts), (14, 32), "float32")

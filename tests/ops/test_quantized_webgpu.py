@@ -45,13 +45,13 @@ def test_experts_span_bindings(webgpu):
 
 def test_parts_that_end_with_a_workgroup(webgpu):
     weight = Quantized((random_rows("q4_0", 32, 1312), random_rows("q8_0", 19, 1312)), (51, 1312), "bfloat16")
-    plan = {"threads": 32, "quads": 4, "batch": 2, "ahead": True}
-    run_case(normed_product(weight, {f"webgpu.packed_matvec.{field}": plan[field] for field in plan}, 2), webgpu)
+    plan = {"threads": 32, "quads": 4, "batch": 2, "prefetch": True}
+    run_case(normed_product(weight, {f"webgpu.quantized_gemv.{field}": plan[field] for field in plan}, 2), webgpu)
 
 
 def test_a_gate_under_a_plan_of_one_quad(webgpu):
     arguments = {"x": normal((1, 64), "bfloat16"), "weight": random_weight("q8_0", (24, 64)), "gated": True}
-    run_case(Case("linear", "one quad", arguments, force={"webgpu.packed_matvec.quads": 1}), webgpu)
+    run_case(Case("linear", "one quad", arguments, force={"webgpu.quantized_gemv.quads": 1}), webgpu)
 
 
 @pytest.mark.parametrize("skipped_words", [1, 4])

@@ -83,8 +83,3 @@ def dense(weight: Tensor, dtype: str = "float32") -> Tensor:
     with np.errstate(over="ignore"):
         values = np.concatenate(rows).reshape(weight.shape).astype(NUMPY_DTYPES[dtype], copy=False)
     return values if is_numpy else device_of(stored(weight)).upload(values)
-
-
-def is_packed(backend: str, *weights: Tensor) -> bool:
-    """Whether a call is for the quantised kernels. The references take either kind."""
-    return backend != "reference" and any(isinstance(weight, Quantized) for weight in weights)

@@ -24,7 +24,6 @@ _MODULES = {
     "mlp": _TRITON | _WEBGPU | _VULKAN,
     "moe": _TRITON | _WEBGPU,
     "norm": _TRITON | _WEBGPU,
-    "quantized": _TRITON | _WEBGPU,
     "rope": _TRITON | _WEBGPU,
     "rows": _TRITON | _WEBGPU,
     "sampling": _TRITON | _WEBGPU,

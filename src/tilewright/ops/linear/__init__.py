@@ -1,11 +1,11 @@
-"""A matrix product with a norm as its prologue, and a bias, activation, gate and residual as its epilogue."""
+"""A matmul with a norm as its prologue, and a bias, activation, gate and residual as its epilogue."""
 
 from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.linear import contract
 from tilewright.ops.norm.contract import Norm, norm_weight
-from tilewright.quant.weight import is_packed, stored
+from tilewright.quant.weight import stored
 from tilewright.spec import Tensor
 
 __all__ = ["linear"]
@@ -33,5 +33,5 @@ def linear(
         "linear", x, stored(weight), optional=(bias, residual, norm_weight("linear", "norm", norm))
     )
     x, weight, dtype = contract.check(x, weight, bias, norm, activation, gated, scale, residual, out_dtype)
-    module = kernels("quantized" if is_packed(backend, weight) else "linear", backend)
+    module = kernels("linear", backend)
     return module.multiply(x, weight, bias, norm, activation, bool(gated), float(scale), residual, dtype)

@@ -35,7 +35,7 @@ def check(
 
     cast_x, cast_weight = autocast(x, weight)
     if out_dtype is None:
-        # Autocast narrows products, and leaves a float32 residual stream as it is.
+        # Autocast narrows matmuls, and leaves a float32 residual stream as it is.
         return cast_x, cast_weight, dtype_of(cast_x if residual is None else x)
     dtype = dtype_name(out_dtype)
     if dtype not in FLOATS:

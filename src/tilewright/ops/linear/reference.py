@@ -46,7 +46,7 @@ def multiply(
     x, _, bias, gain, residual = widened(x, weight[:0], bias, None if norm is None else norm.weight, residual)
     if norm is not None:
         x = normalized(x, gain, norm.eps, norm.weight_offset)
-    y = product(x, weight)
+    y = matmul(x, weight)
     if bias is not None:
         y = y + bias
     half = weight.shape[0] // 2
@@ -55,15 +55,15 @@ def multiply(
     return cast(y if residual is None else y + residual, out_dtype)
 
 
-def product(x: Tensor, weight: Tensor) -> Tensor:
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` for a widened x. A narrower weight is widened a block at a time, which stays in cache."""
     xp, dtype = namespace(x), dtype_of(x)
-    outputs, depth = weight.shape
-    rows = xp.reshape(x, (math.prod(x.shape[:-1]), depth))
+    outputs, k = weight.shape
+    rows = xp.reshape(x, (math.prod(x.shape[:-1]), k))
     with full_precision(x):
         if weight.dtype == x.dtype or outputs == 0:
             y = rows @ cast(weight, dtype).T
         else:
-            step = max(_WIDENED_AT_ONCE // max(depth, 1), 4 * rows.shape[0], 1)
+            step = max(_WIDENED_AT_ONCE // max(k, 1), 4 * rows.shape[0], 1)
             y = xp.concat([rows @ cast(weight[at : at + step], dtype).T for at in range(0, outputs, step)], axis=1)
     return xp.reshape(y, (*x.shape[:-1], outputs))

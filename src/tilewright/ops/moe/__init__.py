@@ -4,7 +4,7 @@ from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import autocast, common_backend
 from tilewright.ops.moe import contract
-from tilewright.quant.weight import is_packed, stored
+from tilewright.quant.weight import stored
 from tilewright.spec import Tensor
 
 __all__ = ["grouped_linear", "moe", "moe_combine", "moe_dispatch", "moe_route"]
@@ -45,7 +45,7 @@ def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     contract.check_grouped(x, weight, offsets)
     x, weight = autocast(x, weight)
     contract.require_kernel_limit("grouped_linear", backend, weight.shape[0])
-    return kernels("quantized" if is_packed(backend, weight) else "moe", backend).multiply_groups(x, weight, offsets)
+    return kernels("moe", backend).multiply_groups(x, weight, offsets)
 
 
 @fast_path
@@ -77,5 +77,4 @@ def moe(
     contract.check_layer(x, gate_up, down, experts, weights, activation, residual, scale)
     x, gate_up, down = autocast(x, gate_up, down)
     contract.require_kernel_limit("moe", backend, down.shape[0])
-    module = kernels("quantized" if is_packed(backend, gate_up, down) else "moe", backend)
-    return module.mix(x, gate_up, down, experts, weights, residual, activation, float(scale))
+    return kernels("moe", backend).mix(x, gate_up, down, experts, weights, residual, activation, float(scale))

@@ -16,9 +16,14 @@ from tilewright.spec import Tensor
 SCORES = ("softmax", "sigmoid")
 # Kernels hold a value for every expert in one workgroup.
 MAX_KERNEL_EXPERTS = 2048
+# Out of range itself, so that the combine makes its token NaN.
+SLOT_OF_BAD_EXPERT = -2
 
 BAD_EXPERT = Fault("an expert is out of range: each must be -1, or from 0 to the number of experts less one")
-BAD_SLOT = Fault("moe_combine: a slot is out of range: each must be -1, or from 0 to the number of rows less one")
+BAD_SLOT = Fault(
+    "moe_combine: a slot is out of range: each must be -1, or from 0 to the number of rows less one. "
+    "moe_dispatch gives slot -2 to an expert that is out of range"
+)
 BAD_OFFSETS = Fault("grouped_linear: offsets must lie between 0 and the number of rows, and never decrease")
 
 

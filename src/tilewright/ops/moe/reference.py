@@ -6,7 +6,7 @@ from itertools import pairwise
 from tilewright.ops._common.array_api import arange, cast, namespace, widened, working_dtype
 from tilewright.ops._common.operands import autocast
 from tilewright.ops.activation.reference import activate, sigmoid
-from tilewright.ops.linear.reference import product
+from tilewright.ops.linear.reference import matmul
 from tilewright.ops.moe import contract
 from tilewright.quant.weight import dense
 from tilewright.spec import Tensor, dtype_of
@@ -58,12 +58,12 @@ def route(logits: Tensor, bias: Tensor | None, top_k: int, score: str, renormali
     logits, bias = widened(logits, bias)
     scores = _softmax(logits) if score == "softmax" else sigmoid(logits)
     # Logits order the experts as their scores do, without the false ties of scores that round to 0 or 1.
-    merit = logits if bias is None else scores + bias
-    merit = xp.where(xp.isnan(merit), xp.full_like(merit, -math.inf), merit)
-    experts = xp.argsort(-merit, axis=-1, stable=True)[..., :top_k]
+    ranked = logits if bias is None else scores + bias
+    ranked = xp.where(xp.isnan(ranked), xp.full_like(ranked, -math.inf), ranked)
+    experts = xp.argsort(-ranked, axis=-1, stable=True)[..., :top_k]
     if renormalize:
         chosen = xp.take_along_axis(logits, experts, axis=-1)
-        weights = _softmax(chosen) if score == "softmax" else _sigmoid_shares(chosen)
+        weights = _softmax(chosen) if score == "softmax" else _normalized_sigmoid(chosen)
     else:
         weights = xp.take_along_axis(scores, experts, axis=-1)
     return weights, cast(experts, "int32")
@@ -71,16 +71,16 @@ def route(logits: Tensor, bias: Tensor | None, top_k: int, score: str, renormali
 
 def _softmax(logits: Tensor) -> Tensor:
     xp = namespace(logits)
-    powers = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True))
-    return powers / xp.sum(powers, axis=-1, keepdims=True)
+    exps = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True))
+    return exps / xp.sum(exps, axis=-1, keepdims=True)
 
 
-def _sigmoid_shares(logits: Tensor) -> Tensor:
-    """sigmoid(x) = exp(min(x, 0)) * sigmoid(|x|), and in that form the shares survive where every sigmoid is 0."""
+def _normalized_sigmoid(logits: Tensor) -> Tensor:
+    """sigmoid(x) = exp(min(x, 0)) * sigmoid(|x|), and in that form the weights survive where every sigmoid is 0."""
     xp = namespace(logits)
     negative_part = xp.where(logits < 0, logits, xp.zeros_like(logits))
-    shares = _softmax(negative_part) * sigmoid(xp.where(logits < 0, -logits, logits))
-    return shares / xp.sum(shares, axis=-1, keepdims=True)
+    weights = _softmax(negative_part) * sigmoid(xp.where(logits < 0, -logits, logits))
+    return weights / xp.sum(weights, axis=-1, keepdims=True)
 
 
 def dispatch(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -101,11 +101,11 @@ def multiply_groups(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     contract.BAD_OFFSETS.raise_if(any(start > end for start, end in pairwise([0, *bounds, row_count])))
     # Indexing the stack instead would cost autograd a whole stack of zeros for each expert.
     matrices = xp.unstack(weight)
-    # With no rows at all, one empty product keeps the result in autograd's graph.
+    # With no rows at all, one empty matmul keeps the result in autograd's graph.
     used = [expert for expert, (start, end) in enumerate(pairwise(bounds)) if start < end] or [0]
-    products = [product(cast(x[bounds[e] : bounds[e + 1]], dtype), matrices[e]) for e in used]
-    head, tail = (_zero_rows(products[0], count) for count in (bounds[0], row_count - bounds[-1]))
-    return cast(xp.concat([head, *products, tail]), dtype_of(x))
+    outputs = [matmul(cast(x[bounds[e] : bounds[e + 1]], dtype), matrices[e]) for e in used]
+    head, tail = (_zero_rows(outputs[0], count) for count in (bounds[0], row_count - bounds[-1]))
+    return cast(xp.concat([head, *outputs, tail]), dtype_of(x))
 
 
 def combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ The inner loop of a quantised GEMV: one group of 32 weights times its inputs. `g
   as_inputs(four Floats8) -> Inputs        made once, and shared by many rows
   name_dot(row, group, inputs) -> f32
   <part>_fetch(row, group) -> Packed       the same in two steps, so that many loads can be in flight
-  <part>_product(packed, group, inputs)
+  <part>_packed_dot(packed, group, inputs)
 
 It is bound by instructions, and converting an integer is slow. So two codes are masked where they lie and unpacked
 as subnormal float16, which gives exactly code * 2^-24, or 16 times that for an upper nibble. The scale applies to the
@@ -67,7 +67,7 @@ fn {{ part.name }}_fetch(row: u32, group: u32) -> Packed {
     return packed;
 }
 
-fn {{ part.name }}_product(packed: Packed, group: u32, inputs: Inputs) -> f32 {
+fn {{ part.name }}_packed_dot(packed: Packed, group: u32, inputs: Inputs) -> f32 {
     var low = 0.0;
     var high = 0.0;
 #for quad in range(8)
@@ -92,7 +92,7 @@ fn {{ part.name }}_product(packed: Packed, group: u32, inputs: Inputs) -> f32 {
 
 fn {{ name }}_dot(row: u32, group: u32, inputs: Inputs) -> f32 {
 #call(part, own_row) in_its_part(parts)
-    {{ part.name }}_product({{ part.name }}_fetch({{ own_row }}, group), group, inputs)
+    {{ part.name }}_packed_dot({{ part.name }}_fetch({{ own_row }}, group), group, inputs)
 #endcall
 }
 #endmacro

@@ -19,7 +19,7 @@ from tilewright.runtime.triton.binding import bind
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.numerics import store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
-from tilewright.spec import ceil_div, next_power_of_two
+from tilewright.spec import Tensor, ceil_div, dtype_of, next_power_of_two
 
 
 class Config(NamedTuple):
@@ -111,3 +111,8 @@ def dequantize(weight: Quantized, dtype: str) -> torch.Tensor:
     decoded = torch.float32 if dtype == "float64" else getattr(torch, dtype)
     rows = _dequantize(words_of(weight), weight.format, weight.shape[-1], decoded)
     return rows.reshape(weight.shape).to(getattr(torch, dtype))
+
+
+def dense_like(x: torch.Tensor, weight: Tensor) -> torch.Tensor:
+    """A quantised weight in x's dtype, or a dense one as it is."""
+    return dequantize(weight, dtype_of(x)) if isinstance(weight, Quantized) else weight

@@ -1,7 +1,7 @@
-// y = x × weightᵀ, then in order: bias, activation, the gate, scale, residual. product.slang splits the work.
+// y = x × weightᵀ, then in order: bias, activation, the gate, scale, residual. gemm.slang splits the work.
 #from "tiles.slang" import elementwise, tile_accessors with context
 #from "ops/activation/shaders/formulas.slang" import helpers, VALUES
-#include "product.slang"
+#include "gemm.slang"
 {{ helpers() }}
 {{ tile_accessors(y) }}
 {{ tile_accessors(residual) if residual }}

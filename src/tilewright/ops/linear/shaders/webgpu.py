@@ -1,11 +1,10 @@
-"""Launches linear's shaders: the mat-vec for a few rows. More go to the tiled product."""
+"""Launches linear's WGSL shaders: a GEMV for a few rows, and for more a GEMM, perhaps with split-K."""
 
 import math
 from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.ops.linear.contract import result_shape
-from tilewright.ops.linear.shaders.webgpu_gemm import Epilogue, multiply_tiles
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.shaders.webgpu import normalize
 from tilewright.quant.formats import GROUP
@@ -17,73 +16,87 @@ from tilewright.runtime.shader.array import Array
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
-_MATVEC = Path(__file__).with_name("matvec.wgsl")
-_PACKED_MATVEC = Path(__file__).parents[2] / "quantized" / "shaders" / "matvec.wgsl"
-_MATVEC_ROWS = 8
-# On a GPU, the tiled product is no quicker up to these.
-_PACKED_MATVEC_ROWS, _DENSE_MATVEC_ROWS = 24, 64
+_GEMV, _QUANTIZED_GEMV, _GEMM, _REDUCE = (
+    Path(__file__).with_name(f"{name}.wgsl") for name in ("gemv", "quantized_gemv", "gemm", "split_k_reduce")
+)
+_GEMV_ROWS = 8
+# On a GPU, the GEMM is no quicker up to these.
+_QUANTIZED_GEMV_ROWS, _DENSE_GEMV_ROWS = 24, 64
+_BLOCK_N, _BLOCK_K, _REDUCE_THREADS = 128, 16, 128
+# By BLOCK_M. WebGPU does not say how large a GPU is: these fill an H100, and keep the partial sums under 17 MB.
+_BUSY_THREADS = {128: 1 << 16, 64: 1 << 15, 32: 1 << 15}
+_MIN_K_PER_SPLIT = 128
 
 
-class MatvecPlan(NamedTuple):
+class Epilogue(NamedTuple):
+    bias: Array | None = None
+    activation: str | None = None
+    gated: bool = False
+    scale: float = 1.0
+    residual: Array | None = None
+
+    def reads(self, outputs: int) -> dict[str, Operand]:
+        return {"bias": Operand(self.bias, 4, outputs), "residual": Operand(self.residual, 4, outputs)}
+
+    def constants(self, outputs: int) -> dict[str, object]:
+        return {"OUTPUTS": outputs, "GATED": self.gated, "ACTIVATION": self.activation}
+
+
+class GemvConfig(NamedTuple):
     threads: int
     quads: int  # of four weight rows; a gate takes at least 2
     unroll: int
-    x_rows: int = 1  # that share each load of the weight
+    block_m: int = 1  # rows of x that share each load of the weight
 
 
-class PackedMatvecPlan(NamedTuple):
+class QuantizedGemvConfig(NamedTuple):
     threads: int  # a multiple of 8
     quads: int  # of four weight rows; even
     batch: int  # quads that are loaded together; it divides `quads`
-    ahead: bool  # a batch is loaded while the one before it is multiplied, and the first before x
+    prefetch: bool  # a batch is loaded while the one before it is multiplied, and the first before x
 
 
-@launch_rule("webgpu.matvec")
-def matvec_plan(rows: int, weight_rows: int, depth: int, is_gpu: bool) -> MatvecPlan:
+class GemmConfig(NamedTuple):
+    block_m: int
+    split_k: int
+
+
+@launch_rule("webgpu.gemv")
+def gemv_config(m: int, n: int, k: int, is_gpu: bool) -> GemvConfig:
     if not is_gpu:
-        # A processor gains nothing from more threads than its vectors have lanes, and pays for each barrier.
-        return MatvecPlan(threads=8, quads=2, unroll=1)
-    if rows > 2:
+        # A CPU gains nothing from more threads than its vectors have lanes, and pays for each barrier.
+        return GemvConfig(threads=8, quads=2, unroll=1)
+    if m > 2:
         # Sharing a load among 8 rows was no faster on an H200, and more threads were slower.
-        return MatvecPlan(threads=32, quads=2, unroll=1, x_rows=4)
-    if weight_rows >= 8192:
+        return GemvConfig(threads=32, quads=2, unroll=1, block_m=4)
+    if n >= 8192:
         # There are workgroups enough to fill the GPU, so each takes more rows, and shares its x among them.
-        return MatvecPlan(threads=32 if depth <= 2048 else 128, quads=2, unroll=1)
-    return MatvecPlan(threads=clamp(next_power_of_two(depth) // 16, 32, 128), quads=1, unroll=2)
+        return GemvConfig(threads=32 if k <= 2048 else 128, quads=2, unroll=1)
+    return GemvConfig(threads=clamp(next_power_of_two(k) // 16, 32, 128), quads=1, unroll=2)
 
 
-@launch_rule("webgpu.packed_matvec")
-def packed_matvec_plan(weight_rows: int, depth: int, gated: bool, is_gpu: bool) -> PackedMatvecPlan:
+@launch_rule("webgpu.quantized_gemv")
+def quantized_gemv_config(n: int, k: int, gated: bool, is_gpu: bool) -> QuantizedGemvConfig:
     if not is_gpu:
-        return PackedMatvecPlan(threads=8, quads=8, batch=1, ahead=False)
+        return QuantizedGemvConfig(threads=8, quads=8, batch=1, prefetch=False)
     # A thread for each group of a row, in equal passes of at most 256.
-    warps = max(ceil_div(depth // GROUP, 32), 1)
+    warps = max(ceil_div(k // GROUP, 32), 1)
     threads = 32 * ceil_div(warps, ceil_div(warps, 8))
-    if threads > 128 and weight_rows <= 4096 and not gated:
-        # Few, deep rows: the most workgroups, and the least code.
-        return PackedMatvecPlan(threads=128, quads=1, batch=1, ahead=False)
+    if threads > 128 and n <= 4096 and not gated:
+        # A small N and a large K: the most workgroups, and the least code.
+        return QuantizedGemvConfig(threads=128, quads=1, batch=1, prefetch=False)
     if threads > 128:
-        return PackedMatvecPlan(threads, quads=2, batch=2, ahead=False)
-    return PackedMatvecPlan(threads, quads=4 if weight_rows > 4096 else 2, batch=1, ahead=True)
+        return QuantizedGemvConfig(threads, quads=2, batch=2, prefetch=False)
+    return QuantizedGemvConfig(threads, quads=4 if n > 4096 else 2, batch=1, prefetch=True)
 
 
-def _split_matvec(
-    rows: int, weight_rows: int, depth: int, parts: tuple[Part, ...], gated: bool, is_gpu: bool
-) -> dict[str, int]:
-    """The constants that say how a mat-vec's work is shared out."""
-    plan = (
-        packed_matvec_plan(weight_rows, depth, gated, is_gpu)
-        if parts
-        else matvec_plan(rows, weight_rows, depth, is_gpu)
-    )
-    # With a gate, quads go in pairs: the gates, then their partners.
-    quads = plan.quads + plan.quads % 2 if gated else plan.quads
-    group_outputs = quads * (2 if gated else 4)
-    shared = {"THREADS": plan.threads, "QUADS": quads, "GROUP_OUTPUTS": group_outputs}
-    if isinstance(plan, MatvecPlan):
-        return shared | {"UNROLL": plan.unroll, "X_ROWS": plan.x_rows}
-    straddles = any(gated or part.first_row % group_outputs for part in parts[1:])
-    return shared | {"BATCH": plan.batch, "STRADDLES": straddles, "AHEAD": plan.ahead, "X_ROWS": 1}
+@launch_rule("webgpu.gemm")
+def gemm_config(m: int, n: int, k: int, is_gpu: bool) -> GemmConfig:
+    """The tallest tile that the rows mostly fill, and as many splits as a large GPU has room for."""
+    block_m = next((size for size in (128, 64) if ceil_div(m, size) * size <= m * 4 // 3), 32)
+    threads = 2 * block_m * ceil_div(m, block_m) * ceil_div(n, _BLOCK_N)
+    most = max(k // _MIN_K_PER_SPLIT, 1) if is_gpu else 1
+    return GemmConfig(block_m, clamp(_BUSY_THREADS[block_m] // max(threads, 1), 1, most))
 
 
 def multiply(
@@ -98,28 +111,81 @@ def multiply(
     out_dtype: str,
 ) -> Array:
     y = new_output(x, result_shape(x, weight, gated), out_dtype)
-    rows, depth, outputs = math.prod(x.shape[:-1]), x.shape[-1], y.shape[-1]
+    m, k, outputs = math.prod(x.shape[:-1]), x.shape[-1], y.shape[-1]
     gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
     epilogue = Epilogue(bias, activation, gated, scale, residual)
     is_gpu = x.owner.traits().is_gpu
-    gpu_rows = _PACKED_MATVEC_ROWS if isinstance(weight, Quantized) else _DENSE_MATVEC_ROWS
-    if norm is not None and rows > _MATVEC_ROWS:
-        # A mat-vec would repeat this in every workgroup, which with many rows costs more than a launch.
+    gpu_rows = _QUANTIZED_GEMV_ROWS if isinstance(weight, Quantized) else _DENSE_GEMV_ROWS
+    if norm is not None and m > _GEMV_ROWS:
+        # A GEMV would repeat this in every workgroup, which with many rows costs more than a launch.
         x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
         norm, gain, offset = None, None, 0.0
-    if rows > (gpu_rows if is_gpu else _MATVEC_ROWS):
-        multiply_tiles(x, weight, epilogue, y)
+    if m > (gpu_rows if is_gpu else _GEMV_ROWS):
+        _gemm(x, weight, epilogue, y)
         return y
 
     matrix, parts = bind("weight", weight, 8)
-    split = _split_matvec(rows, weight.shape[0], depth, parts, gated, is_gpu)
+    tiling = _gemv_tiling(m, weight.shape[0], k, parts, gated, is_gpu)
     prologue = {"NORMED": norm is not None, "OFFSET": offset != 0}
     launch(
-        _PACKED_MATVEC if parts else _MATVEC,
-        ceil_div(rows, split["X_ROWS"]) * ceil_div(outputs, split["GROUP_OUTPUTS"]),
-        reads={"x": Operand(x, 8, depth), **matrix, "gain": Operand(gain, 8, depth)} | epilogue.reads(outputs),
+        _QUANTIZED_GEMV if parts else _GEMV,
+        ceil_div(m, tiling["BLOCK_M"]) * ceil_div(outputs, tiling["BLOCK_OUTPUTS"]),
+        reads={"x": Operand(x, 8, k), **matrix, "gain": Operand(gain, 8, k)} | epilogue.reads(outputs),
         writes={"y": Operand(y, 4, outputs)},
-        constants=epilogue.constants(outputs) | split | prologue | {"DEPTH": depth, "PARTS": parts},
-        params={"rows": rows, "depth": depth, "eps": eps, "weight_offset": offset, "scale": scale},
+        constants=epilogue.constants(outputs) | tiling | prologue | {"K": k, "PARTS": parts},
+        params={"rows": m, "k": k, "eps": eps, "weight_offset": offset, "scale": scale},
     )
     return y
+
+
+def _gemv_tiling(m: int, n: int, k: int, parts: tuple[Part, ...], gated: bool, is_gpu: bool) -> dict[str, int]:
+    config = quantized_gemv_config(n, k, gated, is_gpu) if parts else gemv_config(m, n, k, is_gpu)
+    # With a gate, quads go in pairs: one of gate, then one of up.
+    quads = config.quads + config.quads % 2 if gated else config.quads
+    block_outputs = quads * (2 if gated else 4)
+    shared = {"THREADS": config.threads, "QUADS": quads, "BLOCK_OUTPUTS": block_outputs}
+    if isinstance(config, GemvConfig):
+        return shared | {"UNROLL": config.unroll, "BLOCK_M": config.block_m}
+    straddles = any(gated or part.first_row % block_outputs for part in parts[1:])
+    return shared | {"BATCH": config.batch, "STRADDLES": straddles, "PREFETCH": config.prefetch, "BLOCK_M": 1}
+
+
+def _gemm(x: Array, weight: Weight, epilogue: Epilogue, y: Array) -> None:
+    m, outputs = math.prod(x.shape[:-1]), y.shape[-1]
+    config = gemm_config(m, weight.shape[0], x.shape[-1], x.owner.traits().is_gpu)
+    if config.split_k == 1:
+        _launch_gemm(x, weight, epilogue, y, config)
+        return
+    partials = new_output(x, (config.split_k, m, weight.shape[0]), "float32")
+    _launch_gemm(x, weight, Epilogue(), partials, config)
+    launch(
+        _REDUCE,
+        ceil_div(m * ceil_div(outputs, 4), _REDUCE_THREADS),
+        reads={"partials": Operand(partials, 4, outputs)} | epilogue.reads(outputs),
+        writes={"y": Operand(y, 4, outputs)},
+        constants=epilogue.constants(outputs) | {"THREADS": _REDUCE_THREADS},
+        params={"rows": m, "split_k": config.split_k, "scale": epilogue.scale},
+    )
+
+
+def _launch_gemm(x: Array, weight: Weight, epilogue: Epilogue, y: Array, config: GemmConfig) -> None:
+    m, k, outputs = math.prod(x.shape[:-1]), x.shape[-1], y.shape[-1]
+    block_outputs, tiles_m = _BLOCK_N // (2 if epilogue.gated else 1), ceil_div(m, config.block_m)
+    tiles = tiles_m * ceil_div(outputs, block_outputs)
+    matrix, parts = bind("weight", weight, 4)
+    tiling = {"THREADS": 2 * config.block_m, "BLOCK_M": config.block_m, "BLOCK_OUTPUTS": block_outputs}
+    launch(
+        _GEMM,
+        tiles * config.split_k,
+        reads={"x": Operand(x, 4, k), **matrix} | epilogue.reads(outputs),
+        writes={"y": Operand(y, 4, outputs)},
+        constants=epilogue.constants(outputs) | tiling | {"K": k, "PARTS": parts},
+        params={
+            "rows": config.split_k * m,
+            "x_rows": m,
+            "tiles": tiles,
+            "tiles_m": tiles_m,
+            "k_per_split": ceil_div(k, config.split_k * _BLOCK_K) * _BLOCK_K,
+            "scale": epilogue.scale,
+        },
+    )

@@ -1,25 +1,28 @@
-"""linear's cases and workloads. Each shape runs with one row, for the mat-vec, and with many, for the tiles."""
+"""linear's cases and workloads. Each shape runs with one row, for the GEMV, and with many, for the GEMM."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from tilewright.ops._common.case import EVERY_BACKEND, KERNEL_FLOATS, Case, Layout, Workload, normal
+from tilewright.ops._common.quantized_data import every_format, mixed_weight, random_weight
 from tilewright.ops.linear.testing import baselines
 from tilewright.ops.norm.contract import Norm
+from tilewright.quant.formats import FORMATS
+from tilewright.quant.weight import Quantized
 
 
 def _arguments(
-    rows: int, outputs: int, depth: int, dtype: str, *, fused: bool, gated: bool, layout: Layout = "contiguous"
+    rows: int, outputs: int, k: int, dtype: str, *, fused: bool, gated: bool, layout: Layout = "contiguous"
 ) -> dict[str, Any]:
-    lines = outputs * (2 if gated else 1)
+    n = outputs * (2 if gated else 1)
     arguments = {
-        "x": normal((1, rows, depth), dtype, layout=layout),
-        "weight": normal((lines, depth), dtype, max(depth, 1) ** -0.5, layout),
+        "x": normal((1, rows, k), dtype, layout=layout),
+        "weight": normal((n, k), dtype, max(k, 1) ** -0.5, layout),
     }
     fusions = {
-        "bias": normal((lines,), dtype, layout=layout),
-        "norm": Norm(normal((depth,), dtype, 0.3, layout), 1e-5, 1.0),
+        "bias": normal((n,), dtype, layout=layout),
+        "norm": Norm(normal((k,), dtype, 0.3, layout), 1e-5, 1.0),
         "activation": "silu",
         "gated": gated,
         "residual": normal((1, rows, outputs), dtype, layout=layout),
@@ -30,7 +33,7 @@ def _arguments(
 def _pair(
     name: str,
     outputs: int,
-    depth: int,
+    k: int,
     dtype: str = "float32",
     *,
     fused: bool = True,
@@ -40,24 +43,24 @@ def _pair(
     **settings: Any,
 ) -> Iterator[Case]:
     for rows in (1, 37):
-        arguments = _arguments(rows, outputs, depth, dtype, fused=fused, gated=gated, layout=layout) | (changes or {})
+        arguments = _arguments(rows, outputs, k, dtype, fused=fused, gated=gated, layout=layout) | (changes or {})
         yield Case("linear", f"{name}, {rows} rows", arguments, gradients=rows > 1, precision=dtype, **settings)
 
 
-def _few_rows(
-    name: str, arguments: dict[str, Any], splits: int, changes: dict[str, Any] | None = None, **settings: Any
+def _skinny(
+    name: str, arguments: dict[str, Any], split_k: int, changes: dict[str, Any] | None = None, **settings: Any
 ) -> Case:
     """With no gradient, which would send it to torch's matmul."""
-    force = {"triton.few_rows.splits": splits}
+    force = {"triton.skinny_gemm.split_k": split_k}
     precision = arguments["x"].dtype
-    name, arguments = f"a few rows, {name}", arguments | (changes or {})
+    name, arguments = f"skinny GEMM, {name}", arguments | (changes or {})
     return Case("linear", name, arguments, backends=("triton",), force=force, precision=precision, **settings)
 
 
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "transposed")
 _ONLY_A_RESIDUAL = {"bias": None, "activation": None, "scale": 0.22}
 _WIDE_RESULT = {"out_dtype": "float32"}
-_GPU_MATVEC = {"webgpu.matvec.threads": 64, "webgpu.matvec.unroll": 2, "triton.matvec.lines": 4}
+_GPU_GEMV = {"webgpu.gemv.threads": 64, "webgpu.gemv.unroll": 2, "triton.gemv.block_n": 4}
 
 _CASES = [
     *(case for dtype in KERNEL_FLOATS for case in _pair(f"gated, {dtype}", 72, 640, dtype, gated=True, compiled=True)),
@@ -77,7 +80,7 @@ _CASES = [
         for dtype in KERNEL_FLOATS
         for case in _pair(f"a residual alone, {dtype}", 24, 40, dtype, changes=_ONLY_A_RESIDUAL)
     ),
-    *_pair("no depth", 8, 0),
+    *_pair("K of 0", 8, 0),
     *_pair("no outputs", 0, 8),
     *_pair("a weight that spans bindings", 50, 136, "bfloat16", force={"webgpu.device.binding_bytes": 4096}),
     *_pair(
@@ -88,20 +91,20 @@ _CASES = [
     *(
         Case(
             "linear",
-            f"two rows, depth {depth}, {quads} quads",
-            _arguments(2, 22, depth, "bfloat16", fused=True, gated=False),
-            force=_GPU_MATVEC | {"webgpu.matvec.quads": quads},
+            f"two rows, K {k}, {quads} quads",
+            _arguments(2, 22, k, "bfloat16", fused=True, gated=False),
+            force=_GPU_GEMV | {"webgpu.gemv.quads": quads},
         )
-        for depth, quads in ((2048, 1), (2600, 2))
+        for k, quads in ((2048, 1), (2600, 2))
     ),
     *(
         Case(
             "linear",
-            f"tiles of {tall} rows",
-            _arguments(150, 70, 50, "float32", fused=True, gated=tall == 128),
-            force={"webgpu.gemm.tile_rows": tall},
+            f"tiles of {block_m} rows",
+            _arguments(150, 70, 50, "float32", fused=True, gated=block_m == 128),
+            force={"webgpu.gemm.block_m": block_m},
         )
-        for tall in (64, 128)
+        for block_m in (64, 128)
     ),
 ]
 # Vulkan has one kernel for any count of rows, and a software driver takes seconds to compile each variant of it.
@@ -114,50 +117,119 @@ CASES += [
         "linear",
         "a few rows that share their loads",
         _arguments(5, 7, 77, "bfloat16", fused=True, gated=False),
-        force={"webgpu.matvec.x_rows": 3},
+        force={"webgpu.gemv.block_m": 3},
         precision="bfloat16",
         backends=("webgpu",),
     ),
     *(
         Case(
             "linear",
-            f"a depth in {splits} splits",
+            f"split-K of {split_k}",
             _arguments(70, 67, 77, "bfloat16", fused=True, gated=gated) | {"scale": 0.5},
-            force={"webgpu.gemm.splits": splits},
+            force={"webgpu.gemm.split_k": split_k},
             precision="bfloat16",
             backends=("webgpu",),
         )
         # The last of four is empty.
-        for splits, gated in ((2, False), (4, True))
+        for split_k, gated in ((2, False), (4, True))
     ),
     Case(
         "linear",
-        "two rows, batches of loads that overshoot the depth",
+        "two rows, batches of loads that overshoot K",
         _arguments(2, 21, 2064, "bfloat16", fused=True, gated=True),
-        force={"triton.matvec.lines": 16, "triton.matvec.unroll": 2},
+        force={"triton.gemv.block_n": 16, "triton.gemv.unroll": 2},
         precision="bfloat16",
         backends=("triton",),
     ),
-    _few_rows("gated", _arguments(32, 72, 256, "bfloat16", fused=True, gated=True), 1, compiled=True),
-    _few_rows("split", _arguments(3, 72, 1024, "bfloat16", fused=True, gated=False), 2, compiled=True),
-    _few_rows("split, gated, odd sizes", _arguments(37, 67, 301, "float16", fused=True, gated=True), 4, {"scale": 0.2}),
-    _few_rows("padded", _arguments(5, 24, 40, "float16", fused=True, gated=False, layout="padded"), 1, {"norm": None}),
-    _few_rows("float32 result", _arguments(64, 40, 96, "bfloat16", fused=False, gated=False), 1, _WIDE_RESULT),
+    _skinny("gated", _arguments(32, 72, 256, "bfloat16", fused=True, gated=True), 1, compiled=True),
+    _skinny("split-K", _arguments(3, 72, 1024, "bfloat16", fused=True, gated=False), 2, compiled=True),
+    _skinny("split-K, gated, odd sizes", _arguments(37, 67, 301, "float16", fused=True, gated=True), 4, {"scale": 0.2}),
+    _skinny("padded", _arguments(5, 24, 40, "float16", fused=True, gated=False, layout="padded"), 1, {"norm": None}),
+    _skinny("float32 result", _arguments(64, 40, 96, "bfloat16", fused=False, gated=False), 1, _WIDE_RESULT),
 ]
 
 
-def _workload(rows: int, outputs: int, depth: int) -> Workload:
+def _quantized(
+    name: str,
+    rows: int,
+    weight: Quantized,
+    dtype: str = "bfloat16",
+    *,
+    fused: bool = False,
+    gated: bool = False,
+    layout: Layout = "contiguous",
+    changes: dict[str, Any] | None = None,
+    **settings: Any,
+) -> Case:
+    outputs, k = weight.shape[0] // (2 if gated else 1), weight.shape[1]
+    arguments = _arguments(rows, outputs, k, dtype, fused=fused or gated, gated=gated, layout=layout)
+    arguments |= {"weight": weight, "scale": 0.7} if fused or gated else {"weight": weight}
+    return Case("linear", f"quantised, {name}, {rows} rows", arguments | (changes or {}), precision=dtype, **settings)
+
+
+_ON_A_GPU = ("triton", "webgpu")
+_ONLY_ON_CUDA: dict[str, Any] = {"backends": ("triton",), "slow": ("triton",)}
+_EVERY_FORMAT = every_format(512)
+_QKV = mixed_weight(768, q4_k=20, q6_k=7)
+_ODD = random_weight("q5_0", (38, 96))
+
+CASES += [
+    _quantized("every format", 1, _EVERY_FORMAT, "float32"),
+    _quantized("every format", 33, every_format(256), "float32", slow=("webgpu",)),
+    *(_quantized("every format, fused", rows, _EVERY_FORMAT, fused=True, slow=_ON_A_GPU) for rows in (2, 19)),
+    _quantized("two formats, fused", 1, _QKV, fused=True),
+    _quantized("two formats, fused", 37, _QKV, fused=True, slow=("webgpu",)),
+    *(_quantized("gated q4_k", rows, random_weight("q4_k", (44, 1280)), gated=True, compiled=True) for rows in (1, 37)),
+    _quantized("an odd count of groups", 2, _ODD, "float16", gated=True, layout="shifted"),
+    _quantized("an odd count of groups", 9, _ODD, "float16", gated=True, layout="padded", slow=("webgpu",)),
+    *(
+        _quantized(f"gated {name}, a large K", rows, random_weight(name, (260, k)), gated=True, slow=_ON_A_GPU)
+        for name, k in (("q8_0", 1184), ("q6_k", 14336))
+        for rows in (1, 70)
+    ),
+    _quantized("one group", 1, random_weight("q4_0", (1, 32)), changes={"out_dtype": "float32"}),
+    _quantized("a large x", 1, _QKV, changes={"x": normal((1, 768), "bfloat16", 1e9)}, slow=("webgpu",)),
+    _quantized("a small x", 1, _QKV, changes={"x": normal((1, 768), "bfloat16", 1e-15)}, slow=("webgpu",)),
+    _quantized("split-K", 5, _QKV, fused=True, force={"triton.quantized_gemm.split_k": 4}),
+    _quantized(
+        "two formats, fused", 400, mixed_weight(64, q4_0=5, q5_1=3), fused=True, compiled=True, slow=("webgpu",)
+    ),
+    _quantized("no rows", 0, _QKV, fused=True),
+    _quantized("no outputs", 1, random_weight("q8_0", (0, 32))),
+    _quantized("a gradient", 3, _QKV, fused=True, gradients=True, backends=("triton",)),
+    *(
+        _quantized(f"a gradient, {dtype}", 3, _ODD, dtype, gated=True, gradients=True, **_ONLY_ON_CUDA)
+        for dtype in ("float32", "float16")
+    ),
+]
+
+
+def _workload(rows: int, outputs: int, k: int) -> Workload:
     return Workload(
         "linear",
-        f"linear, {rows}×{depth} → {outputs}",
-        {"x": normal((rows, depth), "bfloat16"), "weight": normal((outputs, depth), "bfloat16", depth**-0.5)},
-        moved_bytes=2 * (outputs * depth + rows * (outputs + depth)),
-        flops=2 * rows * outputs * depth,
+        f"linear, {rows}×{k} → {outputs}",
+        {"x": normal((rows, k), "bfloat16"), "weight": normal((outputs, k), "bfloat16", k**-0.5)},
+        moved_bytes=2 * (outputs * k + rows * (outputs + k)),
+        flops=2 * rows * outputs * k,
         peers={"eager": baselines.eager},
+    )
+
+
+def _quantized_workload(name: str, rows: int, outputs: int, k: int) -> Workload:
+    format = FORMATS[name]
+    return Workload(
+        "linear",
+        f"linear, {name}, {rows}×{k} → {outputs}",
+        {"x": normal((rows, k), "bfloat16"), "weight": random_weight(name, (outputs, k))},
+        moved_bytes=outputs * k // format.block * format.file_bytes + 2 * rows * (outputs + k),
+        flops=2 * rows * outputs * k,
     )
 
 
 WORKLOADS = [
     *(_workload(rows, *shape) for rows in (1, 32) for shape in ((16384, 2048), (2048, 8192))),
     _workload(2048, 8192, 2048),
+    *(_quantized_workload(name, 1, 28672, 4096) for name in ("q4_k", "q6_k", "q8_0")),
+    _quantized_workload("q4_k", 1, 4096, 14336),
+    *(_quantized_workload("q4_k", rows, 28672, 4096) for rows in (32, 2048)),
 ]

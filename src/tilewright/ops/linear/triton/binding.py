@@ -1,4 +1,7 @@
-"""`linear` on torch: our own kernels for up to 64 rows, and otherwise torch's matmul between our norm and our gate."""
+"""`linear` on torch: picks a kernel by the rows of x, and otherwise runs torch's matmul between our norm and our gate.
+
+Our kernels have no derivatives. A call that needs one takes torch's matmul, and dequantises its weight first.
+"""
 
 import math
 from typing import Any
@@ -9,32 +12,70 @@ from tilewright.ops._common.array_api import full_precision
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.activation.triton.binding import apply_gate
 from tilewright.ops.linear.contract import result_shape
-from tilewright.ops.linear.triton import few_rows as triton_few_rows
-from tilewright.ops.linear.triton import matvec as triton_matvec
+from tilewright.ops.linear.triton import gemv, quantized_gemm, quantized_gemv, skinny_gemm
+from tilewright.ops.linear.triton.epilogue import Epilogue
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.triton.binding import normalize
+from tilewright.quant.triton.dequantize import dense_like, parts_of, words_of
+from tilewright.quant.weight import Quantized, Rows, stored
+from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.binding import bind, needs_gradient
+from tilewright.spec import Tensor, ceil_div
 
-# The mat-vec reads the weight once per row, from cache after the first. Past this, matrix units win.
-_MATVEC_ROWS = 2
-# Up to here a product is short, and bound by its weight, so fusing and chaining it counts for more than its tiles.
-_FEW_ROWS = 64
-# Triton widens and pipelines its loads only where rows start at multiples of 16. Otherwise a deep product is torch's.
-_UNALIGNED_DEPTH = 512
+# A GEMV reads and decodes the weight once per row, from cache after the first. Past this, tensor cores win.
+_GEMV_ROWS = 2
+# Up to here a GEMM is short and bound by its weight, so fusion and PDL count for more than its tiles do.
+_SKINNY_ROWS = 64
+# Triton vectorises and pipelines its loads only where rows start at multiples of 16. Otherwise a longer K is torch's.
+_UNALIGNED_K = 512
+# Past this, dequantising the weight once for torch's matmul beats decoding it for each tile of x.
+_QUANTIZED_GEMM_ROWS = 256
+_SLAB_BYTES, _SLAB_ALIGNMENT = 32 << 20, 128
 
 
-def _fake_product(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
+def _quantized_forward(
+    x: torch.Tensor,
+    words: list[torch.Tensor],
+    formats: str,
+    bias: torch.Tensor | None,
+    gain: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    eps: float | None,
+    weight_offset: float,
+    activation: str | None,
+    gated: bool,
+    scale: float,
+    out_dtype: torch.dtype,
+) -> torch.Tensor:
+    """A launch for each part of the weight. There is a norm if `eps` is given, which only a GEMV allows."""
+    y = new_output(x, (*x.shape[:-1], sum(map(len, words)) // (2 if gated else 1)), out_dtype)
+    epilogue, first_column = Epilogue(y, bias, residual, activation, gated, scale), 0
+    for part in parts_of(words, formats) if x.numel() else ():
+        if math.prod(x.shape[:-1]) <= _GEMV_ROWS:
+            quantized_gemv.multiply(x, part, epilogue, first_column, gain, eps, weight_offset)
+        else:
+            quantized_gemm.multiply(x, part, epilogue, first_column)
+        first_column += len(part.words)
+    return y
+
+
+def _fake(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
     *_, gated, _scale, out_dtype = rest
     return x.new_empty(result_shape(x, weight, gated), dtype=out_dtype)
 
 
-_matvec = bind("matvec", triton_matvec.forward, fake=_fake_product)
-_few_rows = bind("few_rows", triton_few_rows.forward, fake=_fake_product)
+def _fake_quantized(x: torch.Tensor, words: list[torch.Tensor], *rest: Any) -> torch.Tensor:
+    return _fake(x, x.new_empty((sum(each.shape[0] for each in words), 0)), *rest)
+
+
+_gemv = bind("gemv", gemv.forward, fake=_fake)
+_skinny_gemm = bind("skinny_gemm", skinny_gemm.forward, fake=_fake)
+_quantized = bind("quantized_linear", _quantized_forward, fake=_fake_quantized)
 
 
 def multiply(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: Tensor,
     bias: torch.Tensor | None,
     norm: Norm | None,
     activation: str | None,
@@ -43,30 +84,90 @@ def multiply(
     residual: torch.Tensor | None,
     out_dtype: str,
 ) -> torch.Tensor:
-    gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
-    refuse_float64("linear", x, weight, bias, gain, residual)
-    dtype = getattr(torch, out_dtype)
-    rows = math.prod(x.shape[:-1])
-    is_streamable = weight.numel() > 0 and weight.stride(1) == 1 and not needs_gradient(x, weight, bias, gain, residual)
-    if is_streamable and 0 < rows <= _MATVEC_ROWS:
-        norm_eps = None if norm is None else eps
-        return _matvec(x, weight, bias, gain, residual, norm_eps, offset, activation, gated, scale, dtype)
+    gain, eps, offset = (None, None, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
+    floats = x, stored(weight), bias, gain, residual
+    refuse_float64("linear", *floats)
+    rows, dtype, is_training = math.prod(x.shape[:-1]), getattr(torch, out_dtype), needs_gradient(*floats)
+    weight = dense_like(x, weight) if is_training else weight
+    is_quantized = isinstance(weight, Quantized)
+    suits_kernels = is_quantized or (rows > 0 and weight.numel() > 0 and weight.stride(1) == 1 and not is_training)
+    is_gemv = suits_kernels and rows <= _GEMV_ROWS
+    if eps is not None and not is_gemv:
+        x, gain, eps = normalize(x, gain, None, None, eps, offset, 1.0, False)[0], None, None
 
-    if norm is not None:
-        x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
-    if is_streamable and 0 < rows <= _FEW_ROWS and _suits_few_rows(x, weight):
-        return _few_rows(x, weight, bias, residual, activation, gated, scale, dtype)
+    options = activation, gated, scale, dtype
+    if is_quantized and rows > _QUANTIZED_GEMM_ROWS and weight.shape[0]:
+        return _multiply_slabs(x, weight, bias, residual, *options)
+    if is_quantized:
+        return _quantized(x, words_of(weight), weight.format, bias, gain, residual, eps, offset, *options)
+    if is_gemv:
+        return _gemv(x, weight, bias, gain, residual, eps, offset, *options)
+    if suits_kernels and rows <= _SKINNY_ROWS and _suits_skinny_gemm(x, weight):
+        return _skinny_gemm(x, weight, bias, residual, *options)
+    return _multiply_in_torch(x, weight, bias, residual, *options)
+
+
+def _suits_skinny_gemm(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    is_aligned = weight.shape[1] % 16 == weight.stride(0) % 16 == 0
+    return x.dtype == weight.dtype != torch.float32 and (is_aligned or weight.shape[1] <= _UNALIGNED_K)
+
+
+def _multiply_slabs(
+    x: torch.Tensor,
+    weight: Quantized,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    activation: str | None,
+    gated: bool,
+    scale: float,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """Dequantises a bounded slab of the weight at a time."""
+    sides, k = 2 if gated else 1, weight.shape[1]
+    outputs = weight.shape[0] // sides
+    slabs = ceil_div(weight.shape[0] * k * x.element_size(), _SLAB_BYTES)
+    step = ceil_div(outputs, slabs * _SLAB_ALIGNMENT) * _SLAB_ALIGNMENT
+    y = None if step >= outputs else x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
+    for start in range(0, outputs, step):
+        stop = min(start + step, outputs)
+        spans = [(side * outputs + start, side * outputs + stop) for side in range(sides)]
+        parts = tuple(part for span in spans for part in _rows_between(weight, *span))
+        slab = Quantized(parts, (sides * (stop - start), k), weight.dtype)
+        own_bias = None if bias is None else bias.reshape(sides, outputs)[:, start:stop].flatten()
+        own_residual = None if residual is None else residual[..., start:stop]
+        piece = _multiply_in_torch(x, dense_like(x, slab), own_bias, own_residual, activation, gated, scale, dtype)
+        if y is None:
+            return piece
+        y[..., start:stop] = piece
+    assert y is not None
+    return y
+
+
+def _rows_between(weight: Quantized, start: int, stop: int) -> list[Rows]:
+    found, first = [], 0
+    for words, format in weight.parts:
+        found.append(Rows(words[max(start - first, 0) : max(stop - first, 0)], format))
+        first += words.shape[0]
+    return found
+
+
+def _multiply_in_torch(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    activation: str | None,
+    gated: bool,
+    scale: float,
+    dtype: torch.dtype,
+) -> torch.Tensor:
     is_activated = gated or activation is not None
-    if (
-        residual is not None
-        and bias is None
-        and not is_activated
-        and x.dtype == weight.dtype == residual.dtype == dtype
-    ):
-        return _product_onto(residual, x, weight, scale)
-    # bfloat16 has float32's range, so a product may be stored in it on its way to a gate, which halves the traffic.
+    is_plain = bias is None and not is_activated
+    if is_plain and residual is not None and x.dtype == weight.dtype == residual.dtype == dtype:
+        return _addmm(residual, x, weight, scale)
+    # bfloat16 has float32's range, so a matmul may be stored in it on its way to a gate, which halves the traffic.
     is_last_rounding = residual is None and scale == 1 and (not is_activated or dtype == torch.bfloat16)
-    y = _product(x, weight, bias, dtype if is_last_rounding else torch.float32)
+    y = _matmul(x, weight, bias, dtype if is_last_rounding else torch.float32)
     if gated:
         y = apply_gate(*y.tensor_split(2, dim=-1), activation)
     elif activation is not None:
@@ -76,12 +177,7 @@ def multiply(
     return (y if scale == 1 else y * scale).to(dtype)
 
 
-def _suits_few_rows(x: torch.Tensor, weight: torch.Tensor) -> bool:
-    is_aligned = weight.shape[1] % 16 == weight.stride(0) % 16 == 0
-    return x.dtype == weight.dtype != torch.float32 and (is_aligned or weight.shape[1] <= _UNALIGNED_DEPTH)
-
-
-def _product_onto(residual: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, scale: float) -> torch.Tensor:
+def _addmm(residual: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, scale: float) -> torch.Tensor:
     """`residual + scale * x @ weight.T`, rounded once."""
     rows = math.prod(x.shape[:-1])
     with full_precision(x):
@@ -89,7 +185,7 @@ def _product_onto(residual: torch.Tensor, x: torch.Tensor, weight: torch.Tensor,
     return y.reshape(residual.shape)
 
 
-def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
+def _matmul(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
     """`x @ weight.T + bias`, in float32 unless both operands and the result share a narrower dtype."""
     with full_precision(x):
         if x.dtype == weight.dtype == out_dtype and (bias is None or bias.dtype == x.dtype):
@@ -99,22 +195,22 @@ def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, o
         else:
             rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
             # A trace cannot follow a Function, which changes the gradient mode.
-            product = _WideProduct.apply if needs_gradient(x, weight) else _wide_product
-            y = product(rows, weight).reshape(*x.shape[:-1], weight.shape[0])
+            matmul = _MatmulToFloat32.apply if needs_gradient(x, weight) else _matmul_to_float32
+            y = matmul(rows, weight).reshape(*x.shape[:-1], weight.shape[0])
         return y if bias is None else y + bias
 
 
-def _wide_product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def _matmul_to_float32(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.mm(rows, weight.T, out_dtype=torch.float32)
 
 
-class _WideProduct(torch.autograd.Function):
+class _MatmulToFloat32(torch.autograd.Function):
     """16-bit operands with a float32 result, which torch's matmul offers with no derivative."""
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(rows, weight)
-        return _wide_product(rows, weight)
+        return _matmul_to_float32(rows, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

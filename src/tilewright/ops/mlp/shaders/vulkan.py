@@ -10,7 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.ops.linear.shaders.vulkan import Factor, launch_product, multiply
+from tilewright.ops.linear.shaders.vulkan import Matrix, launch_gemm, multiply
 from tilewright.ops.mlp import contract, layered
 from tilewright.ops.mlp.contract import FUSED_WIDTH, GradBuffers, Layers
 from tilewright.runtime.outputs import new_output
@@ -167,27 +167,27 @@ def _wide_backward(
     (weight,), (bias,), ((dweight,), (dbias,)) = layer.weights, layer.biases, grads
     rows, (outputs, inputs) = math.prod(x.shape[:-1]), weight.shape
     delta = new_output(x, (rows, outputs), "float16")
-    launch_product(
+    launch_gemm(
         _DELTA,
-        Factor(x, rows),
-        Factor(weight, outputs),
+        Matrix(x, rows),
+        Matrix(weight, outputs),
         # With no activation the slope is 1, whatever the pre-activation.
-        depth=0 if layer.output_activation is None else inputs,
+        k=0 if layer.output_activation is None else inputs,
         reads={"bias": bias, "grad_out": Operand(grad_out, 8, outputs), "loss_scale": loss_scale},
         writes={"delta": Operand(delta, 8, outputs)},
         constants={"ACTIVATION": layer.output_activation},
     )
 
-    def gradient(left: Factor, right: Factor, depth: int, result: Operand) -> None:
+    def gradient(left: Matrix, right: Matrix, k: int, result: Operand) -> None:
         reads = {"loss_scale": loss_scale}
-        launch_product(_GRADIENT, left, right, depth, reads=reads, writes={"result": result}, split=result.atomic)
+        launch_gemm(_GRADIENT, left, right, k, reads=reads, writes={"result": result}, split_k=result.atomic)
 
-    by_outputs = Factor(delta, outputs, transposed=True)
-    gradient(by_outputs, Factor(x, inputs, transposed=True), rows, Operand(dweight, atomic=True))
+    by_outputs = Matrix(delta, outputs, transposed=True)
+    gradient(by_outputs, Matrix(x, inputs, transposed=True), rows, Operand(dweight, atomic=True))
     if dbias is not None:
-        gradient(by_outputs, Factor(None, 1), rows, Operand(dbias, atomic=True))
+        gradient(by_outputs, Matrix(None, 1), rows, Operand(dbias, atomic=True))
     if dx is not None:
-        gradient(Factor(delta, rows), Factor(weight, inputs, transposed=True), outputs, Operand(dx, 8, inputs))
+        gradient(Matrix(delta, rows), Matrix(weight, inputs, transposed=True), outputs, Operand(dx, 8, inputs))
 
 
 def forward(x: Array, layers: Layers, out_dtype: str) -> Array:

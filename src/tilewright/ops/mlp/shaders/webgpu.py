@@ -208,7 +208,7 @@ def _wide_backward(x: Array, layer: Layers, grad_out: Array, grads: GradBuffers,
             row_tiles * column_tiles * splits,
             reads={"grad_out": grad_out, "z": z, "other": other},
             writes={"dx": None} | writes,
-            constants={"THREADS": 128, "TILE_ROWS": 64, "DEPTH": k}
+            constants={"THREADS": 128, "BLOCK_M": 64, "K": k}
             | {"INPUTS": inputs, "OUTPUTS": outputs, "ACTIVATION": activation},
             params={"rows": rows, "row_tiles": row_tiles, "column_tiles": column_tiles},
         )

@@ -1,7 +1,7 @@
 // One gradient of a layer too wide to fuse, where delta = grad_out * slope(z).
 //   with dx:  dx = delta W
-//   else:     dW += deltaᵀ x, over DEPTH rows a workgroup. The bias's is one more column, for an input of 1.
-#include "ops/linear/shaders/tile.wgsl"
+//   else:     dW += deltaᵀ x, over K rows a workgroup. The bias's is one more column, for an input of 1.
+#include "ops/linear/shaders/gemm_mainloop.wgsl"
 #from "ops/activation/shaders/formulas.wgsl" import helpers, slope
 {{ helpers() }}
 {{ slope("slope", ACTIVATION) }}
@@ -30,7 +30,7 @@ fn right(column: u32, k: u32) -> f32 {
 }
 
 #for side, first in (("left", "first_row"), ("right", "first_column"))
-fn tile_{{ side }}(at: u32, k: u32) -> vec4f {
+fn load_{{ "a" if side == "left" else "b" }}(at: u32, k: u32) -> vec4f {
     return vec4f({% for step in range(4) %}{{ side }}({{ first }} + at, first_k + k + {{ step }}u), {% endfor %});
 }
 #endfor
@@ -46,7 +46,7 @@ fn finish(row: u32, column: u32, value: f32) {
 #endif
 }
 
-fn tile_finish(row: u32, column: u32, low: vec4f, high: vec4f) {
+fn store_tile(row: u32, column: u32, low: vec4f, high: vec4f) {
     for (var lane = 0u; lane < 8u; lane++) {
         finish(first_row + row, first_column + column + lane / 4u * 64u + lane % 4u, select(low, high, lane >= 4u)[lane % 4u]);
     }
@@ -54,7 +54,7 @@ fn tile_finish(row: u32, column: u32, low: vec4f, high: vec4f) {
 
 fn run(group: u32, thread: u32) {
     first_column = group % params.column_tiles * 128u;
-    first_row = group / params.column_tiles % params.row_tiles * TILE_ROWS;
-    first_k = group / params.column_tiles / params.row_tiles * DEPTH;
-    multiply_tile(thread);
+    first_row = group / params.column_tiles % params.row_tiles * BLOCK_M;
+    first_k = group / params.column_tiles / params.row_tiles * K;
+    mainloop(thread, 0u, K);
 }

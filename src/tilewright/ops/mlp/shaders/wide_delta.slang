@@ -1,7 +1,7 @@
 // delta = grad_out * loss_scale * slope(x × weightᵀ + bias), in float16, for a layer of any width.
 #from "tiles.slang" import elementwise, tile_accessors with context
 #from "ops/activation/shaders/formulas.slang" import helpers, SLOPES
-#include "ops/linear/shaders/product.slang"
+#include "ops/linear/shaders/gemm.slang"
 {{ helpers() }}
 {{ tile_accessors(grad_out) }}
 {{ tile_accessors(delta) }}

@@ -3,7 +3,7 @@
 import torch
 
 from tilewright.ops.activation.triton import gate
-from tilewright.ops.linear.triton import few_rows
+from tilewright.ops.linear.triton import skinny_gemm
 from tilewright.ops.linear.triton.binding import multiply
 from tilewright.ops.mlp import contract
 from tilewright.ops.mlp.contract import Layers
@@ -37,7 +37,7 @@ def forward(x: torch.Tensor, layer: Layers, out_dtype: str) -> torch.Tensor:
     """Where `matches_torch_linear`, it has derivatives of any order."""
     if is_small(x, layer):
         (weight,), (bias,), dtype = layer.weights, layer.biases, getattr(torch, out_dtype)
-        return few_rows.forward(x, weight, bias, None, layer.output_activation, False, 1.0, dtype)
+        return skinny_gemm.forward(x, weight, bias, None, layer.output_activation, False, 1.0, dtype)
     is_short = x.numel() <= _FUSED_ROWS * x.shape[-1] and not needs_gradient(x, *layer.weights, *layer.biases)
     if layer.output_activation == "relu" and not is_short and matches_torch_linear(x, layer, out_dtype):
         return _affine(x, layer, None, out_dtype).relu()

@@ -1,10 +1,13 @@
 // out[t] = residual[t] + scale * Σ_k weights[t, k] * rows[slots[t, k]], in k order
 //
-// A thread owns eight columns of one token. It asks for UNROLL rows before it uses any, with no branch between the
+// A thread owns eight columns of one token. It loads UNROLL rows before it uses any, with no branch between the
 // loads: a route that is skipped reads row 0, and its term is then replaced. Every byte moves once.
+// A bad slot makes its token NaN.
+#include "nan.wgsl"
+
 const CHUNKS = max((WIDTH + 7u) / 8u, 1u);
 
-// Not a product with 0, which would keep a NaN.
+// Not a multiplication by 0, which would keep a NaN.
 fn or_zero(term: Floats8, is_kept: bool) -> Floats8 {
     return Floats8(select(vec4f(), term[0], is_kept), select(vec4f(), term[1], is_kept));
 }
@@ -16,7 +19,7 @@ fn run(group: u32, thread: u32) {
         return;
     }
     let remaining = WIDTH - column;
-    var total = Floats8();
+    var acc = Floats8();
     var is_bad = false;
     for (var first = 0u; first < TOP_K; first += UNROLL) {
 #for step in range(UNROLL)
@@ -30,14 +33,17 @@ fn run(group: u32, thread: u32) {
         let row{{ step }} = rows_load8(select(0u, u32(slot{{ step }}), is_kept{{ step }}) * WIDTH + column, remaining);
 #endfor
 #for step in range(UNROLL)
-        total += or_zero(weights_load(route{{ step }}) * row{{ step }}, is_kept{{ step }});
+        acc += or_zero(weights_load(route{{ step }}) * row{{ step }}, is_kept{{ step }});
 #endfor
 #endif
     }
 #if WIDTH
-    out_store8(token * WIDTH + column, remaining, total * params.scale{{ " + residual_load8(token * WIDTH + column, remaining)" if residual }});
+    let result = acc * params.scale{{ " + residual_load8(token * WIDTH + column, remaining)" if residual }};
+    out_store8(token * WIDTH + column, remaining, Floats8(nan_if(is_bad, result[0]), nan_if(is_bad, result[1])));
 #endif
+#if FLAGS_FAULT
     if is_bad {
         flag_fault();
     }
+#endif
 }

@@ -1,9 +1,9 @@
-// A stable sort of the routes by expert: slots[route] = offsets[e] + the number of earlier routes to expert e.
+// A stable counting sort of the routes by expert: slots[route] = offsets[e] + the number of earlier routes to expert e.
 //
 // A workgroup owns one expert, and a thread a run of routes, which it reads twice: to count its expert's and those of
-// lower experts, and to place its expert's. No workgroup waits for another, so it is one launch. Dropped routes sort
-// last, as one more expert.
-#include "prefix.wgsl"
+// lower experts, and to place its expert's. No workgroup waits for another, so it is one launch. Dropped and bad
+// routes sort last, as one more expert.
+#include "prefix_sum.wgsl"
 
 fn run(expert: u32, thread: u32) {
     let span = (params.route_count + THREADS - 1u) / THREADS;
@@ -24,12 +24,13 @@ fn run(expert: u32, thread: u32) {
     var row = sums.total.y + sums.before.x;
     let end_row = row + own_and_lower.x;
     for (var route = first; row < end_row; route++) {
-        let named = experts_load(route);
-        if min(u32(named), EXPERTS) == expert {
-            slots_store(route, select(-1, i32(row), is_kept));
+        let chosen = experts_load(route);
+        if min(u32(chosen), EXPERTS) == expert {
+            // A bad expert's slot is out of range too, so that the combine makes its token NaN.
+            slots_store(route, select(select(-2, -1, chosen == -1), i32(row), is_kept));
             tokens_store(row, select(-1, i32(route / TOP_K), is_kept));
             row++;
-            if !is_kept && named != -1 {
+            if !is_kept && chosen != -1 {
                 flag_fault();
             }
         }

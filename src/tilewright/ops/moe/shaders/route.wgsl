@@ -4,50 +4,50 @@
 // and are distinct. They are counted on integer keys, in which NaN and the infinities are ordered like other values.
 #include "math.wgsl"
 #from "reduce.wgsl" import workgroup_reduce with context
-{{ workgroup_reduce("largest", "f32", "max") }}
-{{ workgroup_reduce("total", "f32", "sum") }}
+{{ workgroup_reduce("reduce_max", "f32", "max") }}
+{{ workgroup_reduce("reduce_sum", "f32", "sum") }}
 #set SOFTMAX = SCORE == "softmax"
 
 var<workgroup> keys: array<i32, EXPERTS>;
 var<workgroup> chosen: array<f32, TOP_K>;
 
 // NaN ranks with -inf.
-fn ordered_key(merit: f32) -> i32 {
-    let bits = bitcast<i32>(merit);
+fn sort_key(value: f32) -> i32 {
+    let bits = bitcast<i32>(value);
     let magnitude = bits & 0x7fffffff;
-    return select(select(magnitude, -magnitude, bits < 0), -0x7f800000, is_nan(merit));
+    return select(select(magnitude, -magnitude, bits < 0), -0x7f800000, is_nan(value));
 }
 
-// A score is exp(exponent) * factor, up to a divisor. In this form, shares survive where every sigmoid is 0.
+// A score is exp(exponent) * factor, up to a divisor. In this form, the weights survive where every sigmoid is 0.
 fn exponent(logit: f32) -> f32 {
     return select({{ "logit" if SOFTMAX else "min(logit, 0.0)" }}, LOWEST, bitcast<u32>(logit) == NEGATIVE_INFINITY_BITS);
 }
 
-fn share(logit: f32, top: f32) -> f32 {
-    return select(exp(exponent(logit) - top){{ " * sigmoid(abs(logit))" if not SOFTMAX }}, logit, is_nan(logit));
+fn unnormalized(logit: f32, row_max: f32) -> f32 {
+    return select(exp(exponent(logit) - row_max){{ " * sigmoid(abs(logit))" if not SOFTMAX }}, logit, is_nan(logit));
 }
 
 fn run(group: u32, thread: u32) {
     let row = group * EXPERTS;
-    var top = LOWEST;
-    var divisor = 0.0;
+    var row_max = LOWEST;
+    var row_sum = 0.0;
 #if SOFTMAX and (bias or not RENORMALIZE)
     // Only these cases need the softmax over every expert. Without a bias, the logits rank as the scores do.
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
-        top = max(top, exponent(logits_load(row + expert)));
+        row_max = max(row_max, exponent(logits_load(row + expert)));
     }
-    top = largest(top, thread);
+    row_max = reduce_max(row_max, thread);
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
-        divisor += share(logits_load(row + expert), top);
+        row_sum += unnormalized(logits_load(row + expert), row_max);
     }
-    divisor = total(divisor, thread);
+    row_sum = reduce_sum(row_sum, thread);
 #endif
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         let logit = logits_load(row + expert);
 #if bias
-        keys[expert] = ordered_key({{ "share(logit, top) / divisor" if SOFTMAX else "sigmoid(logit)" }} + bias_load(expert));
+        keys[expert] = sort_key({{ "unnormalized(logit, row_max) / row_sum" if SOFTMAX else "sigmoid(logit)" }} + bias_load(expert));
 #else
-        keys[expert] = ordered_key(logit);
+        keys[expert] = sort_key(logit);
 #endif
     }
     workgroupBarrier();
@@ -67,17 +67,17 @@ fn run(group: u32, thread: u32) {
     workgroupBarrier();
 
 #if RENORMALIZE
-    // The divisor over every expert cancels, and leaves one over the chosen.
-    top = LOWEST;
-    divisor = 0.0;
+    // The sum over every expert cancels, and leaves one over the chosen.
+    row_max = LOWEST;
+    row_sum = 0.0;
     for (var k = 0u; k < TOP_K; k++) {
-        top = max(top, exponent(chosen[k]));
+        row_max = max(row_max, exponent(chosen[k]));
     }
     for (var k = 0u; k < TOP_K; k++) {
-        divisor += share(chosen[k], top);
+        row_sum += unnormalized(chosen[k], row_max);
     }
 #endif
     for (var k = thread; k < TOP_K; k += THREADS) {
-        weights_store(group * TOP_K + k, {{ "share(chosen[k], top) / divisor" if SOFTMAX or RENORMALIZE else "sigmoid(chosen[k])" }});
+        weights_store(group * TOP_K + k, {{ "unnormalized(chosen[k], row_max) / row_sum" if SOFTMAX or RENORMALIZE else "sigmoid(chosen[k])" }});
     }
 }

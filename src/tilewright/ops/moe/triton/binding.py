@@ -1,16 +1,21 @@
-"""Binds the mixture-of-experts Triton kernels to torch."""
+"""Binds the mixture-of-experts Triton kernels to torch.
+
+The quantised kernels have no derivatives. A call that needs one dequantises its weights, and takes the dense kernels.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tilewright.ops.moe.triton import combine as triton_combine
-from tilewright.ops.moe.triton import dispatch as triton_dispatch
-from tilewright.ops.moe.triton import grouped as triton_grouped
-from tilewright.ops.moe.triton import layer as triton_layer
-from tilewright.ops.moe.triton import route as triton_route
+from tilewright.ops.moe.triton import backward, forward
+from tilewright.ops.moe.triton.combine import combine_backward, combine_forward
+from tilewright.ops.moe.triton.dispatch import sort_tokens
+from tilewright.ops.moe.triton.route import route_backward, route_forward
+from tilewright.quant.triton.dequantize import dense_like
+from tilewright.quant.weight import Quantized, stored
 from tilewright.runtime.triton.binding import bind, needs_gradient
+from tilewright.spec import Tensor
 
 Gradients = tuple[torch.Tensor | None, ...]
 
@@ -42,8 +47,8 @@ def _route_gradients(ctx: Any, dweights: torch.Tensor, _dexperts: object) -> Gra
     return _route_backward(*ctx.saved_tensors, dweights, *ctx.options), *[None] * 4
 
 
-_route_backward = bind("moe_route_backward", triton_route.backward, fake=_fake_gradient)
-route = bind("moe_route", triton_route.forward, fake=_fake_route, save=_save_route, backward=_route_gradients)
+_route_backward = bind("moe_route_backward", route_backward, fake=_fake_gradient)
+route = bind("moe_route", route_forward, fake=_fake_route, save=_save_route, backward=_route_gradients)
 
 
 def _fake_dispatch(experts: torch.Tensor, num_experts: int) -> tuple[torch.Tensor, ...]:
@@ -51,7 +56,7 @@ def _fake_dispatch(experts: torch.Tensor, num_experts: int) -> tuple[torch.Tenso
     return tuple(experts.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
-dispatch = bind("moe_dispatch", triton_dispatch.dispatch, fake=_fake_dispatch)
+dispatch = bind("moe_dispatch", sort_tokens, fake=_fake_dispatch)
 
 
 def _save_inputs(ctx: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
@@ -64,15 +69,26 @@ def _grouped_gradients(ctx: Any, dy: torch.Tensor) -> Gradients:
 
 
 _grouped_backward = bind(
-    "grouped_linear_backward", triton_grouped.backward, fake=lambda *args: _fake_gradients(args[:2], args[-2:])
+    "grouped_linear_backward", backward.grouped_linear, fake=lambda *args: _fake_gradients(args[:2], args[-2:])
 )
-multiply_groups = bind(
+_grouped = bind(
     "grouped_linear",
-    triton_grouped.forward,
+    forward.grouped_linear,
     fake=lambda x, weight, _: x.new_empty((x.shape[0], weight.shape[1])),
     save=_save_inputs,
     backward=_grouped_gradients,
 )
+_quantized_grouped = bind(
+    "quantized_grouped_linear",
+    forward.quantized_grouped_linear,
+    fake=lambda x, words, _, offsets: x.new_empty((x.shape[0], words.shape[0] // (offsets.shape[0] - 1))),
+)
+
+
+def multiply_groups(x: torch.Tensor, weight: Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    if isinstance(weight, Quantized) and not needs_gradient(x):
+        return _quantized_grouped(x, stored(weight), weight.format, offsets)
+    return _grouped(x, dense_like(x, weight), offsets)
 
 
 def _combine_gradients(ctx: Any, dy: torch.Tensor) -> Gradients:
@@ -82,12 +98,12 @@ def _combine_gradients(ctx: Any, dy: torch.Tensor) -> Gradients:
 
 _combine_backward = bind(
     "moe_combine_backward",
-    triton_combine.backward,
+    combine_backward,
     fake=lambda rows, _slots, weights, _dy: (rows.new_empty(rows.shape), weights.new_empty(weights.shape)),
 )
 combine = bind(
     "moe_combine",
-    triton_combine.forward,
+    combine_forward,
     fake=lambda rows, slots, _: rows.new_empty((*slots.shape[:-1], rows.shape[1])),
     save=_save_inputs,
     backward=_combine_gradients,
@@ -95,14 +111,14 @@ combine = bind(
 
 
 def _fake_layer(*inputs: Any) -> torch.Tensor:
-    x, _, _, _, _, residual, _, _ = inputs
+    x, _, _, _, _, residual, *_ = inputs
     return (x if residual is None else residual).new_empty(x.shape)
 
 
-def _fake_saving_layer(*inputs: Any) -> tuple[torch.Tensor, ...]:
+def _fake_training_layer(*inputs: Any) -> tuple[torch.Tensor, ...]:
     x, gate_up, _, experts, *_ = inputs
-    halves = x.new_empty((experts.numel(), gate_up.shape[1]))
-    return _fake_layer(*inputs), *_fake_dispatch(experts, gate_up.shape[0]), halves
+    preact = x.new_empty((experts.numel(), gate_up.shape[1]))
+    return _fake_layer(*inputs), *_fake_dispatch(experts, gate_up.shape[0]), preact
 
 
 def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -117,48 +133,53 @@ def _layer_gradients(ctx: Any, dy: torch.Tensor | None, *_: object) -> Gradients
     if dy is None:
         return (None,) * 8
     wants_x, wants_gate_up, wants_down, _, _, wants_residual, *_ = ctx.needs_input_grad
-    x, gate_up, down, weights, slots, tokens, offsets, halves = ctx.saved_tensors
-    # dy has the dtype of the residual, which may be wider than that of the products.
+    x, gate_up, down, weights, slots, tokens, offsets, preact = ctx.saved_tensors
+    # dy has the dtype of the residual, which may be wider than that of the GEMMs.
     dresidual, dy = dy if wants_residual else None, dy.to(x.dtype)
     results = _layer_backward(
-        gate_up, down, weights, slots, tokens, offsets, halves, dy, *ctx.options, wants_x, wants_down
+        gate_up, down, weights, slots, tokens, offsets, preact, dy, *ctx.options, wants_x, wants_down
     )
-    dhalves, dweights, dx, weighted = _spread(results, (True, True, wants_x, wants_down))
-    # Memory peaks in the last product. It is an op of its own, so that `halves` and `dhalves` can be freed before it.
-    del results, halves
+    dpreact, dweights, dx, weighted = _spread(results, (True, True, wants_x, wants_down))
+    # Memory peaks in the last GEMM. It is an op of its own, so that `preact` and `dpreact` can be freed before it.
+    del results, preact
     if not torch.compiler.is_compiling():
         ctx.maybe_clear_saved_tensors()
-    dgate_up = _gate_up_gradient(gate_up, dhalves, x, tokens, offsets) if wants_gate_up else None
-    del dhalves
+    dgate_up = _gate_up_gradient(gate_up, dpreact, x, tokens, offsets) if wants_gate_up else None
+    del dpreact
     ddown = _down_gradient(down, weighted, dy, tokens, offsets) if wants_down else None
     return dx, dgate_up, ddown, None, dweights, dresidual, None, None
 
 
 def _fake_layer_backward(*inputs: Any) -> list[torch.Tensor]:
-    _, down, weights, _, _, _, halves, dy, _, _, wants_x, wants_down = inputs
-    weighted = [halves.new_empty((halves.shape[0], down.shape[2]))] if wants_down else []
-    return [*_fake_gradients((halves, weights, dy), (True, True, wants_x)), *weighted]
+    _, down, weights, _, _, _, preact, dy, _, _, wants_x, wants_down = inputs
+    weighted = [preact.new_empty((preact.shape[0], down.shape[2]))] if wants_down else []
+    return [*_fake_gradients((preact, weights, dy), (True, True, wants_x)), *weighted]
 
 
-_layer_backward = bind("moe_backward", triton_layer.backward, fake=_fake_layer_backward)
-_gate_up_gradient = bind("moe_gate_up_gradient", triton_layer.gate_up_gradient, fake=_fake_gradient)
-_down_gradient = bind("moe_down_gradient", triton_layer.down_gradient, fake=_fake_gradient)
-_layer = bind("moe", triton_layer.forward, fake=_fake_layer)
-_saving_layer = bind(
-    "moe_saving", triton_layer.saving_forward, fake=_fake_saving_layer, save=_save_layer, backward=_layer_gradients
+_layer_backward = bind("moe_backward", backward.layer, fake=_fake_layer_backward)
+_gate_up_gradient = bind("moe_gate_up_gradient", backward.gate_up_gradient, fake=_fake_gradient)
+_down_gradient = bind("moe_down_gradient", backward.down_gradient, fake=_fake_gradient)
+_layer = bind("moe", forward.layer, fake=_fake_layer)
+_quantized_layer = bind("quantized_moe", forward.quantized_layer, fake=_fake_layer)
+_training_layer = bind(
+    "moe_training", forward.training_layer, fake=_fake_training_layer, save=_save_layer, backward=_layer_gradients
 )
 
 
 def mix(
     x: torch.Tensor,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
+    gate_up: Tensor,
+    down: Tensor,
     experts: torch.Tensor,
     weights: torch.Tensor,
     residual: torch.Tensor | None,
     activation: str | None,
     scale: float,
 ) -> torch.Tensor:
-    if needs_gradient(x, gate_up, down, weights, residual):
-        return _saving_layer(x, gate_up, down, experts, weights, residual, activation, scale)[0]
-    return _layer(x, gate_up, down, experts, weights, residual, activation, scale)
+    rest = experts, weights, residual, activation, scale
+    if needs_gradient(x, stored(gate_up), stored(down), weights, residual):
+        return _training_layer(x, dense_like(x, gate_up), dense_like(x, down), *rest)[0]
+    formats = [stack.format if isinstance(stack, Quantized) else None for stack in (gate_up, down)]
+    if any(formats) and 0 not in down.shape and 0 not in experts.shape:
+        return _quantized_layer(x, stored(gate_up), stored(down), *rest, *formats, down.shape[0])
+    return _layer(x, dense_like(x, gate_up), dense_like(x, down), *rest)

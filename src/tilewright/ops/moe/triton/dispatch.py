@@ -1,9 +1,9 @@
-"""A stable sort of the routes by expert: slots[route] = offsets[e] + the number of earlier routes to expert e.
+"""A stable counting sort of the routes by expert: slots[route] = offsets[e] + the number of earlier routes to expert e.
 
 A program owns one expert and reads all the routes twice, from cache: to count those of lower experts, which gives
 its offset, and to place its own. Few are its own, so it packs them as bits, 32 routes to a word, and scans and stores
-by the word. No program waits for another, so it is one launch. Dropped routes sort last, as one more expert.
-There are fewer than 2^31 routes.
+by the word. No program waits for another, so it is one launch. Dropped and bad routes sort last, as one more
+expert. There are fewer than 2^31 routes.
 """
 
 from typing import NamedTuple
@@ -12,32 +12,32 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.moe.contract import BAD_EXPERT
+from tilewright.ops.moe.contract import BAD_EXPERT, SLOT_OF_BAD_EXPERT
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import fault_flag, launch
 
-_BAD_EXPERT = tl.constexpr(BAD_EXPERT.code)
+_BAD_EXPERT, _SLOT_OF_BAD_EXPERT = tl.constexpr(BAD_EXPERT.code), tl.constexpr(SLOT_OF_BAD_EXPERT)
 
 
-class Plan(NamedTuple):
+class Config(NamedTuple):
     block: int
     warps: int
 
 
 @launch_rule("triton.moe_dispatch")
-def plan(many_routes: bool) -> Plan:
-    return Plan(block=8192, warps=16) if many_routes else Plan(block=1024, warps=4)
+def config(many_routes: bool) -> Config:
+    return Config(block=8192, warps=16) if many_routes else Config(block=1024, warps=4)
 
 
 @triton.jit
 def _load_experts(experts: tl.tensor, start: tl.tensor, routes: tl.tensor, route_count: tl.tensor) -> tl.tensor:
-    """-1 past the end. The count is not specialised, so only a load with no mask can be wide."""
+    """-1 past the end. The count is not specialised, so only a load with no mask can be vectorised."""
     if start + routes.numel <= route_count:
-        named = tl.load(experts + start + routes)
+        chosen = tl.load(experts + start + routes)
     else:
-        named = tl.load(experts + start + routes, mask=routes < route_count - start, other=-1)
-    return named
+        chosen = tl.load(experts + start + routes, mask=routes < route_count - start, other=-1)
+    return chosen
 
 
 @triton.jit
@@ -63,26 +63,30 @@ def moe_sort_routes(
     block = 32 * words[:, None] + bits
     lower = tl.zeros(block.shape, tl.int32)
     for start in range(0, route_count, BLOCK):
-        named = _load_experts(experts, start, block, route_count)
-        lower += ((named >= 0) & (named < expert)).to(tl.int32)
+        chosen = _load_experts(experts, start, block, route_count)
+        lower += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
     next_row = tl.sum(lower)
     tl.store(offsets + expert, next_row)
 
     is_real = expert < EXPERTS
     for start in range(0, route_count, BLOCK):
-        named = _load_experts(experts, start, block, route_count)
+        chosen = _load_experts(experts, start, block, route_count)
         if is_real:
-            is_mine = named == expert
+            is_mine = chosen == expert
         else:
-            is_mine = ((named < 0) | (named >= EXPERTS)) & (block < route_count - start)
-            tl.store(fault, _BAD_EXPERT, mask=tl.max((is_mine & (named != -1)).to(tl.int32)) > 0)
+            is_mine = ((chosen < 0) | (chosen >= EXPERTS)) & (block < route_count - start)
+            tl.store(fault, _BAD_EXPERT, mask=tl.max((is_mine & (chosen != -1)).to(tl.int32)) > 0)
         pending = tl.sum(is_mine.to(tl.int32) << bits, axis=1)
         counts = tl.sum(is_mine.to(tl.int32), axis=1)
         rows = next_row + tl.cumsum(counts) - counts
         next_row += tl.sum(counts)
         for step in range(tl.max(counts)):
             routes = start + 32 * words + _lowest_bit(pending)
-            tl.store(slots + routes, tl.where(is_real, rows + step, -1), mask=step < counts)
+            slot = rows + step
+            if expert == EXPERTS:
+                is_dropped = tl.load(experts + routes, mask=step < counts, other=-1) == -1
+                slot = tl.where(is_dropped, -1, _SLOT_OF_BAD_EXPERT)
+            tl.store(slots + routes, slot, mask=step < counts)
             tl.store(sources + rows + step, tl.where(is_real, routes // ROUTES_PER_SOURCE, -1), mask=step < counts)
             pending &= pending - 1
 
@@ -95,7 +99,7 @@ def sort_routes(
     slots, sources, offsets = (
         new_output(experts, shape, torch.int32) for shape in (experts.shape, (count,), (num_experts + 1,))
     )
-    block, warps = plan(count > 2048)
+    block, warps = config(count > 2048)
     launch(
         moe_sort_routes, num_experts + 1,
         experts.contiguous(), slots, sources, offsets, fault_flag(experts), count,
@@ -104,5 +108,5 @@ def sort_routes(
     return slots, sources, offsets
 
 
-def dispatch(experts: torch.Tensor, num_experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def sort_tokens(experts: torch.Tensor, num_experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     return sort_routes(experts, num_experts, max(experts.shape[-1], 1))

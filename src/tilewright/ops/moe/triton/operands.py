@@ -1,8 +1,11 @@
-"""Copies of operands in the layouts that Triton multiplies fast: aligned rows, widened with zeros.
+"""Gets the grouped GEMMs' operands into the forms that Triton multiplies fast: aligned copies, and TMA descriptors.
 
-It loads rows that are not aligned an element at a time, with no pipeline. And a float32 product, which has no matrix
-unit, reads a tile of weights from one bank of shared memory unless the tile's columns are adjacent.
-A program copies one tile, so both its loads and its stores are coalesced, whichever way the source lies.
+Triton loads unaligned rows an element at a time, with no pipeline, so those are copied and padded with zeros. A float32
+GEMM, which has no tensor cores, meets shared memory bank conflicts unless N is the weight's contiguous axis, so that
+weight is transposed. A program copies one tile, so its loads and stores coalesce, whichever way the source lies.
+
+A TMA descriptor of rows is ragged: each copy names its own end row, past which loads give 0 and stores are dropped. So
+a tile never touches the next expert's rows.
 """
 
 import math
@@ -11,12 +14,14 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewright.ops.moe.triton.config import operand_format
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import with_adjacent_channels
+from tilewright.runtime.triton.numerics import dot, dot_precision, rounded
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
@@ -24,16 +29,31 @@ from tilewright.spec import ceil_div
 ALIGNMENT = 16
 # With fewer rows for each expert, copying the weights takes longer than reading them slowly.
 _ROWS_WORTH_A_COPY = 32
+_LONGEST_TMA_AXIS = 2**30
 
 
-class Plan(NamedTuple):
-    rows: int
-    columns: int
+def operand_format(a: torch.Tensor, b: torch.Tensor) -> tuple[int, str]:
+    """The item size and the precision of `promoted_dot`."""
+    dtype = a.dtype if a.dtype == b.dtype else torch.float32
+    return dtype.itemsize, dot_precision(dtype)
+
+
+@triton.jit
+def promoted_dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Operands of two dtypes are multiplied as float32."""
+    if a.dtype != b.dtype:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return dot(a, b, acc, PRECISION)
+
+
+class CopyConfig(NamedTuple):
+    block_rows: int
+    block_columns: int
 
 
 @launch_rule("triton.moe_padded_copy")
-def plan(is_turned: bool) -> Plan:
-    return Plan(64, 64) if is_turned else Plan(16, 128)
+def copy_config(is_transposed: bool) -> CopyConfig:
+    return CopyConfig(64, 64) if is_transposed else CopyConfig(16, 128)
 
 
 @triton.jit(do_not_specialize=["height", "padded_height"])
@@ -46,23 +66,23 @@ def moe_padded_copy(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    PAIRED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+    INTERLEAVE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    ACROSS: tl.constexpr = (PADDED + COLUMNS - 1) // COLUMNS
-    band, down = tl.program_id(0) // ACROSS, tl.cdiv(padded_height, ROWS)
-    matrix = (band // down).to(tl.int64)
-    rows = (band % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    read = columns // 2 + columns % 2 * (WIDTH // 2) if PAIRED else columns
+    COLUMN_TILES: tl.constexpr = (PADDED_WIDTH + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+    row_tile, row_tiles = tl.program_id(0) // COLUMN_TILES, tl.cdiv(padded_height, BLOCK_ROWS)
+    matrix = (row_tile // row_tiles).to(tl.int64)
+    rows = (row_tile % row_tiles).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    columns = tl.program_id(0) % COLUMN_TILES * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    read = columns // 2 + columns % 2 * (WIDTH // 2) if INTERLEAVE else columns
     wait_for_inputs(USE_PDL)
     source += matrix * matrix_stride + rows * row_stride + read.to(tl.int64) * column_stride
     tile = tl.load(source, mask=(rows < height) & (columns < WIDTH), other=0.0)
-    copy += (matrix * padded_height + rows) * PADDED + columns
-    tl.store(copy, tile, mask=(rows < padded_height) & (columns < PADDED))
+    copy += (matrix * padded_height + rows) * PADDED_WIDTH + columns
+    tl.store(copy, tile, mask=(rows < padded_height) & (columns < PADDED_WIDTH))
 
 
 def _is_aligned(x: torch.Tensor) -> bool:
@@ -70,43 +90,81 @@ def _is_aligned(x: torch.Tensor) -> bool:
     return x.stride(-1) == 1 and all(step % ALIGNMENT == 0 for step in steps)
 
 
-def padded_width(width: int) -> int:
-    return ceil_div(width, ALIGNMENT) * ALIGNMENT
-
-
-def padded(x: torch.Tensor, height: int | None = None, *, paired: bool = False) -> torch.Tensor:
+def padded(x: torch.Tensor, height: int | None = None, *, interleave: bool = False) -> torch.Tensor:
     """A matrix or a stack in aligned rows, with zeros to its right, and below it down to `height`.
 
-    With `paired`, the columns of its left and right halves alternate.
+    With `interleave`, the columns of its left and right halves alternate.
     """
     *stack, own_height, width = x.shape
     height = own_height if height is None else height
-    if _is_aligned(x) and height == own_height and not paired:
+    if _is_aligned(x) and height == own_height and not interleave:
         return x
-    copy = new_output(x, (*stack, height, padded_width(width)))
-    rows, columns = plan(x.stride(-1) != 1)
+    padded_width = ceil_div(width, ALIGNMENT) * ALIGNMENT
+    copy = new_output(x, (*stack, height, padded_width))
+    block_rows, block_columns = copy_config(x.stride(-1) != 1)
     launch(
-        moe_padded_copy, math.prod(stack) * ceil_div(height, rows) * ceil_div(copy.shape[-1], columns),
+        moe_padded_copy, math.prod(stack) * ceil_div(height, block_rows) * ceil_div(padded_width, block_columns),
         x, copy, own_height, height, x.stride(0) if stack else 0, *x.stride()[-2:],
-        WIDTH=width, PADDED=copy.shape[-1], PAIRED=paired, ROWS=rows, COLUMNS=columns, **with_pdl(x.device),
+        WIDTH=width, PADDED_WIDTH=padded_width, INTERLEAVE=interleave,
+        BLOCK_ROWS=block_rows, BLOCK_COLUMNS=block_columns, **with_pdl(x.device),
     )  # fmt: skip
     return copy
 
 
-def wants_turning(x: torch.Tensor, weight: torch.Tensor, typical_rows: int) -> bool:
+def wants_transposing(x: torch.Tensor, weight: torch.Tensor, typical_rows: int) -> bool:
     return typical_rows >= _ROWS_WORTH_A_COPY and operand_format(x, weight) == (4, "ieee")
 
 
-def product_operands(
-    x: torch.Tensor, weight: torch.Tensor, typical_rows: int, *, paired: bool = False
+def gemm_operands(
+    x: torch.Tensor, weight: torch.Tensor, typical_rows: int, *, interleave: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The operands of `x @ weight.mT`, with x's rows in adjacent elements, and both copied if that pays.
 
-    The weight may gain lines of zeros. With `paired`, if it is turned, the lines of its two halves alternate.
+    The weight may gain rows of zeros. With `interleave`, if it is transposed, the rows of its two halves alternate.
     """
     if typical_rows < _ROWS_WORTH_A_COPY:
         return with_adjacent_channels(x), weight
-    is_turned, x = wants_turning(x, weight, typical_rows), padded(x)
-    if is_turned:
-        return x, padded(weight.mT, x.shape[-1], paired=paired).mT
+    is_transposed, x = wants_transposing(x, weight, typical_rows), padded(x)
+    if is_transposed:
+        return x, padded(weight.mT, x.shape[-1], interleave=interleave).mT
     return x, weight if x.shape[-1] == weight.shape[-1] and _is_aligned(weight.mT) else padded(weight)
+
+
+def suit_tma(*tensors: torch.Tensor) -> bool:
+    """Whether each has adjacent elements on its last axis, and rows that start and end at multiples of 16 bytes."""
+    return all(
+        x.stride(-1) == 1
+        and x.data_ptr() % 16 == 0
+        and all(0 < size <= _LONGEST_TMA_AXIS for size in x.shape)
+        and all(step > 0 and step * x.element_size() % 16 == 0 for step in (*x.stride()[:-1], x.shape[-1]))
+        for x in tensors
+    )
+
+
+def ragged_descriptor(x: torch.Tensor, height: int, width: int) -> TensorDescriptor:
+    return create_ragged_descriptor(x, [height, width])
+
+
+def stack_descriptor(stack: torch.Tensor, height: int, width: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(stack, [1, height, width])
+
+
+@triton.jit
+def load_ragged(rows: tl.tensor_descriptor, first: tl.tensor, end: tl.tensor, column: tl.tensor) -> tl.tensor:
+    outer, inner, row = to_ragged_indices(first, end - first, 0)
+    tile = rows.load([outer, inner, row, column])
+    return tile.reshape(tile.shape[2], tile.shape[3])
+
+
+@triton.jit
+def store_ragged(
+    rows: tl.tensor_descriptor, first: tl.tensor, end: tl.tensor, column: tl.tensor, tile: tl.tensor
+) -> None:
+    outer, inner, row = to_ragged_indices(first, end - first, 0)
+    rows.store([outer, inner, row, column], rounded(tile, rows.dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))
+
+
+@triton.jit
+def subtiles(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and right halves. A store passes through shared memory, where the stages leave room for half a tile."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))

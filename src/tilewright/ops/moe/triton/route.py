@@ -1,6 +1,6 @@
 """experts = the top_k of score(logits) + bias;  weights = their scores, divided by their sum if RENORMALIZE
 
-A program holds the logits of ROWS tokens in registers. It picks on integer keys, so that NaN and infinities are
+A program holds the logits of BLOCK_TOKENS tokens in registers. It picks on integer keys, so that NaN and infinities are
 ordered like any other value and no expert is picked twice. With p the weights and g their gradient, both spread over
 all experts, dlogits is p * (g - Σ p g) for softmax, that times sigmoid(-logits) for a renormalised sigmoid, and
 p * g * sigmoid(-logits) for a plain one.
@@ -25,24 +25,24 @@ _INFINITY_BITS = tl.constexpr(0x7F800000)
 _TAKEN = tl.constexpr(-0x7FFFFFFF)
 
 
-class Plan(NamedTuple):
-    rows: int
+class Config(NamedTuple):
+    block_tokens: int
     warps: int
 
 
 @launch_rule("triton.moe_route")
-def plan(block: int, many_tokens: bool) -> Plan:
+def config(block_experts: int, many_tokens: bool) -> Config:
     # A token stays within one warp where it can, so that its reductions need no barrier.
     if many_tokens:
-        return Plan(rows=clamp(1024 // block, 4, 32), warps=4)
-    return Plan(rows=1, warps=max(block // 512, 1))
+        return Config(block_tokens=clamp(1024 // block_experts, 4, 32), warps=4)
+    return Config(block_tokens=1, warps=max(block_experts // 512, 1))
 
 
 @triton.jit
 def _softmax(logits: tl.tensor, among: tl.tensor) -> tl.tensor:
     logits = tl.where(among, logits, -float("inf"))
-    powers = tl.exp(logits - tl.max(logits, axis=1, keep_dims=True))
-    return powers / tl.sum(powers, axis=1, keep_dims=True)
+    exps = tl.exp(logits - tl.max(logits, axis=1, keep_dims=True))
+    return exps / tl.sum(exps, axis=1, keep_dims=True)
 
 
 @triton.jit
@@ -51,17 +51,17 @@ def _scores(logits: tl.tensor, among: tl.tensor, SCORE: tl.constexpr, RENORMALIZ
     if SCORE == "softmax":
         scores = _softmax(logits, among)
     elif RENORMALIZE:
-        shares = _softmax(tl.where(logits < 0, logits, 0.0), among) * tl.sigmoid(tl.abs(logits))
-        shares = tl.where(among, shares, 0.0)
-        scores = shares / tl.sum(shares, axis=1, keep_dims=True)
+        unnormalized = _softmax(tl.where(logits < 0, logits, 0.0), among) * tl.sigmoid(tl.abs(logits))
+        unnormalized = tl.where(among, unnormalized, 0.0)
+        scores = unnormalized / tl.sum(unnormalized, axis=1, keep_dims=True)
     else:
         scores = tl.sigmoid(logits)
     return scores
 
 
 @triton.jit
-def _ordered_key(merit: tl.tensor) -> tl.tensor:
-    bits = merit.to(tl.int32, bitcast=True)
+def _sort_key(ranked: tl.tensor) -> tl.tensor:
+    bits = ranked.to(tl.int32, bitcast=True)
     magnitude = bits & 0x7FFFFFFF
     return tl.where(magnitude > _INFINITY_BITS, -_INFINITY_BITS, tl.where(bits < 0, -magnitude, magnitude))
 
@@ -78,31 +78,31 @@ def moe_route_forward(
     TOP_K: tl.constexpr,
     SCORE: tl.constexpr,
     RENORMALIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(USE_PDL)
-    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    lanes = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (ROWS, BLOCK))
-    exists = lanes < EXPERTS
-    values = load_float(logits + tokens * logits_stride + lanes, (tokens < token_count) & exists)
-    merit = values
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    ids = tl.broadcast_to(tl.arange(0, BLOCK_EXPERTS)[None, :], (BLOCK_TOKENS, BLOCK_EXPERTS))
+    exists = ids < EXPERTS
+    values = load_float(logits + tokens * logits_stride + ids, (tokens < token_count) & exists)
+    ranked = values
     if bias is not None:
-        merit = _scores(values, exists, SCORE, False) + load_float(bias + lanes, exists)
+        ranked = _scores(values, exists, SCORE, False) + load_float(bias + ids, exists)
 
-    keys = tl.where(exists, _ordered_key(merit), _TAKEN)
-    rank = tl.full((ROWS, BLOCK), -1, tl.int32)
+    keys = tl.where(exists, _sort_key(ranked), _TAKEN)
+    rank = tl.full((BLOCK_TOKENS, BLOCK_EXPERTS), -1, tl.int32)
     for k in range(TOP_K):
         is_best = keys == tl.max(keys, axis=1, keep_dims=True)
-        is_picked = lanes == tl.min(tl.where(is_best, lanes, BLOCK), axis=1, keep_dims=True)
+        is_picked = ids == tl.min(tl.where(is_best, ids, BLOCK_EXPERTS), axis=1, keep_dims=True)
         rank = tl.where(is_picked, k, rank)
         keys = tl.where(is_picked, _TAKEN, keys)
 
     chosen = rank >= 0
     scores = _scores(values, chosen if RENORMALIZE else exists, SCORE, RENORMALIZE)
     tl.store(weights + tokens * TOP_K + rank, scores, mask=chosen & (tokens < token_count))
-    tl.store(experts + tokens * TOP_K + rank, lanes, mask=chosen & (tokens < token_count))
+    tl.store(experts + tokens * TOP_K + rank, ids, mask=chosen & (tokens < token_count))
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -117,17 +117,17 @@ def moe_route_backward(
     TOP_K: tl.constexpr,
     SCORE: tl.constexpr,
     RENORMALIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
 ) -> None:
-    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    lanes = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (ROWS, BLOCK))
-    in_tokens, exists = tokens < token_count, lanes < EXPERTS
-    values = load_float(logits + tokens * logits_stride + lanes, in_tokens & exists)
-    upstream = tl.zeros((ROWS, BLOCK), tl.float32)
-    chosen = lanes < 0
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    ids = tl.broadcast_to(tl.arange(0, BLOCK_EXPERTS)[None, :], (BLOCK_TOKENS, BLOCK_EXPERTS))
+    in_tokens, exists = tokens < token_count, ids < EXPERTS
+    values = load_float(logits + tokens * logits_stride + ids, in_tokens & exists)
+    upstream = tl.zeros((BLOCK_TOKENS, BLOCK_EXPERTS), tl.float32)
+    chosen = ids < 0
     for k in range(TOP_K):
-        is_picked = lanes == tl.load(experts + tokens * TOP_K + k, mask=in_tokens, other=0)
+        is_picked = ids == tl.load(experts + tokens * TOP_K + k, mask=in_tokens, other=0)
         upstream = tl.where(is_picked, load_float(dweights + tokens * TOP_K + k, in_tokens), upstream)
         chosen |= is_picked
 
@@ -137,10 +137,10 @@ def moe_route_backward(
     result = scores * upstream
     if SCORE == "sigmoid":
         result = tl.where(chosen, result * tl.sigmoid(-values), 0.0)
-    store_float(dlogits + tokens * EXPERTS + lanes, result, in_tokens & exists)
+    store_float(dlogits + tokens * EXPERTS + ids, result, in_tokens & exists)
 
 
-def forward(
+def route_forward(
     logits: torch.Tensor, bias: torch.Tensor | None, top_k: int, score: str, renormalize: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     refuse_float64("moe_route", logits, bias)
@@ -154,7 +154,7 @@ def forward(
     return weights, experts
 
 
-def backward(
+def route_backward(
     logits: torch.Tensor, experts: torch.Tensor, dweights: torch.Tensor, score: str, renormalize: bool
 ) -> torch.Tensor:
     dlogits = new_output(logits, logits.shape)
@@ -169,7 +169,8 @@ def backward(
 def _settings(logits: torch.Tensor, top_k: int, score: str, renormalize: bool) -> tuple[int, int, dict[str, object]]:
     """The number of programs, the number of tokens and the constants, which both kernels share."""
     num_experts = logits.shape[-1]
-    token_count, block = logits.numel() // num_experts, next_power_of_two(num_experts)
-    rows, warps = plan(block, token_count > 16)
+    token_count, block_experts = logits.numel() // num_experts, next_power_of_two(num_experts)
+    block_tokens, warps = config(block_experts, token_count > 16)
     constants = {"EXPERTS": num_experts, "TOP_K": top_k, "SCORE": score, "RENORMALIZE": renormalize}
-    return ceil_div(token_count, rows), token_count, constants | {"BLOCK": block, "ROWS": rows, "num_warps": warps}
+    constants |= {"BLOCK_EXPERTS": block_experts, "BLOCK_TOKENS": block_tokens, "num_warps": warps}
+    return ceil_div(token_count, block_tokens), token_count, constants

@@ -1,7 +1,7 @@
-// gated[t, k] = activation(gate[e] · x[t]) * (up[e] · x[t]), for a few tokens, where the time goes in reading weights.
+// gated[t, k] = activation(gate[e] · x[t]) * (up[e] · x[t]), as GEMVs, for a few tokens.
 //
-// A workgroup takes one route, four rows of its expert's gate and their partners in up. Its threads read those side
-// by side, 16 bytes each. A dropped route's result is left unwritten.
+// A workgroup takes one route, and four rows each of its expert's gate and up. Its threads lie along K, 16 bytes
+// each. A dropped route's result is left unwritten.
 // With PARTS, the weight is quantised, and a thread takes a whole group of 32 values at a time.
 #include "ops/activation/shaders/functions.wgsl"
 #from "reduce.wgsl" import workgroup_reduce with context
@@ -19,8 +19,8 @@ fn run(group: u32, thread: u32) {
     let expert = experts_load(route);
     let is_kept = u32(expert) < EXPERTS;
     let row = route / TOP_K * HIDDEN;
-#for line in range(4)
-    let line{{ line }} = u32(expert) * 2u * INNER + min(first + {{ line }}u, INNER - 1u);
+#for n in range(4)
+    let gate_row{{ n }} = u32(expert) * 2u * INNER + min(first + {{ n }}u, INNER - 1u);
 #endfor
     var gate = vec4f();
     var up = vec4f();
@@ -29,9 +29,9 @@ fn run(group: u32, thread: u32) {
         for (var column = 32u * thread; column < HIDDEN; column += 32u * THREADS) {
             let at = row + column;
             let inputs = as_inputs(x_load8(at, 8u), x_load8(at + 8u, 8u), x_load8(at + 16u, 8u), x_load8(at + 24u, 8u));
-#for line in range(4)
-            gate[{{ line }}] += gate_up_dot(line{{ line }}, column / 32u, inputs);
-            up[{{ line }}] += gate_up_dot(line{{ line }} + INNER, column / 32u, inputs);
+#for n in range(4)
+            gate[{{ n }}] += gate_up_dot(gate_row{{ n }}, column / 32u, inputs);
+            up[{{ n }}] += gate_up_dot(gate_row{{ n }} + INNER, column / 32u, inputs);
 #endfor
         }
 #else
@@ -40,9 +40,9 @@ fn run(group: u32, thread: u32) {
             if {{ "true" if HIDDEN % (8 * THREADS * UNROLL) == 0 else "start + %du < HIDDEN" % (8 * THREADS * step) }} {
                 let column = start + {{ 8 * THREADS * step }}u;
                 let inputs = x_load8(row + column, HIDDEN - column);
-#for line in range(4)
-                gate[{{ line }}] += dot8(inputs, gate_up_load8(line{{ line }} * HIDDEN + column, HIDDEN - column));
-                up[{{ line }}] += dot8(inputs, gate_up_load8(line{{ line }} * HIDDEN + INNER * HIDDEN + column, HIDDEN - column));
+#for n in range(4)
+                gate[{{ n }}] += dot8(inputs, gate_up_load8(gate_row{{ n }} * HIDDEN + column, HIDDEN - column));
+                up[{{ n }}] += dot8(inputs, gate_up_load8(gate_row{{ n }} * HIDDEN + INNER * HIDDEN + column, HIDDEN - column));
 #endfor
             }
 #endfor

@@ -1,3 +1,0 @@
-"""The quantised kernels of linear and moe."""
-
-__all__: list[str] = []
