@@ -10,7 +10,7 @@ from moe_layers import assert_same_bits, each_path, layer_inputs, looped_layer, 
 import tilewright as tw
 from tilewright.check import run_case
 from tilewright.ops._common.case import KERNEL_FLOATS, Case, integers, normal
-from tilewright.ops.moe.triton import binding as autograd
+from tilewright.ops.moe.triton import binding
 
 
 def layer_from_steps(x, gate_up, down, experts, weights):
@@ -143,9 +143,9 @@ def test_gate_and_up_are_freed_before_the_weights_gradients(place, monkeypatch):
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda copy: copy):
         y = tw.moe(x, gate_up, down.requires_grad_(), experts, weights)
-    halves, last_product, were_held = saved[-1], autograd._down_gradient, []
-    assert halves().shape == (experts.numel(), gate_up.shape[1])
-    monkeypatch.setattr(autograd, "_down_gradient", lambda *args: were_held.append(halves()) or last_product(*args))
+    preact, last_gemm, were_held = saved[-1], binding._down_gradient, []
+    assert preact().shape == (experts.numel(), gate_up.shape[1])
+    monkeypatch.setattr(binding, "_down_gradient", lambda *args: were_held.append(preact()) or last_gemm(*args))
     y.sum().backward()
     assert were_held == [None]
 

@@ -1,11 +1,14 @@
 """What the mixture-of-experts ops refuse, and how they say so."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 from moe_layers import each_path, layer_inputs, looped_layer, on_path, upload
 
 import tilewright as tw
+from tilewright.runtime.rules import forced
 
 
 @each_path
@@ -19,6 +22,86 @@ def test_a_bad_expert_raises_and_leaves_the_device_usable(device, path, bad):
         with pytest.raises(IndexError, match="an expert is out of range"):
             tw.to_numpy(tw.moe(*upload(device, *inputs)))
         np.testing.assert_allclose(tw.to_numpy(tw.moe(*good)), expected, atol=1e-5)
+
+
+def result_and_fault(device, op, *arguments):
+    result = op(*arguments)
+    with pytest.raises(IndexError):
+        tw.synchronize(device)
+    return result
+
+
+def assert_only_these_are_nan(actual, expected, where):
+    expected = np.array(tw.to_numpy(expected))
+    assert np.isfinite(expected).all()
+    expected[where] = np.nan
+    np.testing.assert_allclose(tw.to_numpy(actual), expected, atol=1e-5, equal_nan=True)
+
+
+@each_path
+@pytest.mark.parametrize("format", [None, "q8_0"])
+def test_a_bad_expert_makes_only_its_token_nan(kernel_device, path, format):
+    x, gate_up, down, experts, weights = upload(kernel_device, *layer_inputs(4, 32, 32))
+    stacks = [tw.quantize(stack, format) if format else stack for stack in (gate_up, down)]
+    experts, bad = (tw.asarray([[0, -1], [1, other], [-1, -1], [2, 0]], device=kernel_device) for other in (2, 3))
+    with on_path(path, x):
+        y = result_and_fault(kernel_device, tw.moe, x, *stacks, bad, weights)
+        assert_only_these_are_nan(y, tw.moe(x, *stacks, experts, weights), 1)
+
+
+def test_dispatch_hands_a_bad_expert_on_to_combine(kernel_device):
+    experts = tw.asarray([[0, -1], [7, 1], [-1, -5], [1, 0]], device=kernel_device)
+    slots, _, offsets = result_and_fault(kernel_device, tw.moe_dispatch, experts, 2)
+    assert tw.to_numpy(slots).tolist() == [[0, -1], [-2, 2], [-1, -2], [3, 1]]
+    assert tw.to_numpy(offsets).tolist() == [0, 2, 4]
+    rows, weights = upload(kernel_device, torch.arange(8.0)[:, None] + 1, torch.ones(4, 2))
+    y = result_and_fault(kernel_device, tw.moe_combine, rows, slots, weights)
+    np.testing.assert_array_equal(tw.to_numpy(y), [[1], [np.nan], [np.nan], [6]])
+
+
+@pytest.mark.parametrize(("rows", "format"), [(3, None), (40, None), (40, "q8_0")])
+def test_bad_offsets_make_every_row_nan(kernel_device, rows, format):
+    x, weight = upload(kernel_device, torch.ones(rows, 32), torch.ones(3, 24, 32))
+    offsets = tw.asarray([0, 2, 1, rows], device=kernel_device)
+    y = result_and_fault(
+        kernel_device, tw.grouped_linear, x, tw.quantize(weight, format) if format else weight, offsets
+    )
+    assert np.isnan(tw.to_numpy(y)).all()
+
+
+def test_bad_offsets_make_every_slab_nan(triton_device):
+    x, weight = upload(triton_device, torch.ones(9, 32), torch.ones(3, 8, 32))
+    offsets = tw.asarray([0, 2, 1, 9], device=triton_device)
+    with forced({"triton.moe_slabs.enabled": True, "triton.moe_slabs.max_bytes": 1}):
+        y = result_and_fault(triton_device, tw.grouped_linear, x, tw.quantize(weight, "q8_0"), offsets)
+    assert y.isnan().all()
+
+
+def test_a_bad_index_reaches_the_gradients_that_depend_on_it(triton_device, place):
+    x, gate_up, down, _, weights = layer_inputs(3, place=place)
+    good, bad = (torch.tensor([[0, -1], [1, other], [2, 0]], device=place) for other in (-1, 3))
+    x, weights = x.requires_grad_(), weights.requires_grad_()
+
+    def gradients(y):
+        return torch.autograd.grad(y, (x, weights), torch.ones_like(y))
+
+    dx, dweights = gradients(result_and_fault(triton_device, tw.moe, x, gate_up, down, bad, weights))
+    expected = gradients(tw.moe(x, gate_up, down, good, weights))
+    assert_only_these_are_nan(dx, expected[0], 1)
+    assert_only_these_are_nan(dweights, expected[1], (1, 1))
+
+    drows, dweights = gradients(result_and_fault(triton_device, tw.moe_combine, x, bad, weights))
+    expected = gradients(tw.moe_combine(x, good, weights))
+    torch.testing.assert_close(drows, expected[0])
+    assert_only_these_are_nan(dweights, expected[1], (1, 1))
+
+    offsets = torch.tensor([0, 2, 1, 3], device=place)
+    y = result_and_fault(triton_device, tw.grouped_linear, x.detach(), gate_up.requires_grad_(), offsets)
+    y.backward(torch.ones_like(y))
+    with contextlib.suppress(IndexError):
+        # The backward pass finds the offsets bad again, in a thread of its own on a GPU.
+        tw.synchronize(triton_device)
+    assert gate_up.grad.isnan().all()
 
 
 def test_bad_slots_and_offsets_are_named(device):

@@ -122,6 +122,17 @@ def test_an_empty_table_checks_its_indices(triton_device):
         tw.to_numpy(tw.gather_rows(table, tw.asarray([0], device=triton_device)))
 
 
+def test_a_bad_index_makes_only_its_row_nan(kernel_device):
+    parts = [tw.quantize(tw.asarray(normal(2, 32), device=kernel_device), name).parts[0] for name in ("q8_0", "q4_0")]
+    table = tw.Quantized(tuple(parts), (4, 32), "float32")
+    expected = tw.to_numpy(table.dequantize())[[3, 0, 0, 0, 1]]
+    expected[1], expected[2:4] = 0, np.nan
+    rows = tw.gather_rows(table, tw.asarray([3, -1, 4, -2, 1], device=kernel_device))
+    with pytest.raises(IndexError):
+        tw.synchronize(kernel_device)
+    np.testing.assert_array_equal(tw.to_numpy(rows), expected)
+
+
 def test_the_experts_have_the_gradients_of_their_dense_twins(place):
     stacks = [tw.quantize(torch.from_numpy(normal(2, rows, 32)).to(place), "q8_0") for rows in (64, 32)]
     experts, offsets = torch.tensor([[1], [0]], device=place), torch.tensor([0, 1, 2], device=place)

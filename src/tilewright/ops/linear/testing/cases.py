@@ -67,7 +67,8 @@ _CASES = [
     *_pair("plain", 136, 64, "bfloat16", fused=False),
     *_pair("fused, odd sizes", 133, 77, "float16"),
     *_pair("gated, odd sizes", 67, 21, "bfloat16", gated=True),
-    *_pair("one by one", 1, 1),
+    # With a small eps, the norm of one value is ±1, and its gradient is only rounding error.
+    *_pair("one by one", 1, 1, changes={"norm": Norm(normal((1,), scale=0.3), 0.5, 1.0)}),
     *(case for layout in _LAYOUTS for case in _pair(layout, 24, 40, "float16", layout=layout)),
     *_pair("float32 result", 40, 96, "bfloat16", fused=False, changes=_WIDE_RESULT),
     *_pair("narrow weight", 40, 96, fused=False, changes={"weight": normal((40, 96), "bfloat16", 0.1)}),
@@ -81,12 +82,12 @@ _CASES = [
         for case in _pair(f"a residual alone, {dtype}", 24, 40, dtype, changes=_ONLY_A_RESIDUAL)
     ),
     *_pair("K of 0", 8, 0),
-    *_pair("no outputs", 0, 8),
+    *_pair("no outputs", 0, 8, all_zeros=True),
     *_pair("a weight that spans bindings", 50, 136, "bfloat16", force={"webgpu.device.binding_bytes": 4096}),
     *_pair(
         "no subgroups, a folded grid", 300, 48, force={"webgpu.device.subgroups": False, "webgpu.device.grid_limit": 8}
     ),
-    Case("linear", "no rows", _arguments(0, 8, 16, "float32", fused=True, gated=False), gradients=True),
+    Case("linear", "no rows", _arguments(0, 8, 16, "float32", fused=True, gated=False), gradients=True, all_zeros=True),
     Case("linear", "a vector", {"x": normal((24,)), "weight": normal((10, 24))}),
     *(
         Case(

@@ -104,7 +104,7 @@ _DISPATCH_CASES = [
     _dispatch("all on one expert", integers((70, 2), 2, 3), 4, force={"triton.moe_dispatch.block": 32}),
     _dispatch("all dropped", integers((5, 2), -1, 0), 3),
     *(_dispatch(f"{layout} experts", integers((9, 4), -1, 3, layout=layout), 3) for layout in _LAYOUTS),
-    _dispatch("no tokens", integers((0, 2), 0, 1), 3),
+    _dispatch("no tokens", integers((0, 2), 0, 1), 3, all_zeros=True),
     _dispatch("no subgroups, a folded grid", integers((99, 3), -1, 11), 11, force=_NO_SUBGROUPS | _FOLDED),
     *(_dispatch(f"expert {bad}", given([[0, 1], [bad, 2]]), 3, faults=True) for bad in (-2, 3, 2**31 - 1)),
 ]
@@ -162,14 +162,14 @@ _GROUPED_CASES = [
         backends=("triton",),
         compiled=True,
     ),
-    _grouped("no expert has rows", [0, 0, 0], (4, 8, 8)),
+    _grouped("no expert has rows", [0, 0, 0], (4, 8, 8), all_zeros=True),
     _grouped("512 experts", [0] * 200 + [3] * 312 + [7], (7, 8, 8), layout="transposed", gradients=False),
     _grouped("int64 offsets", given([0, 2, 9], "int64"), (9, 8, 8)),
     _grouped("float32 rows, bfloat16 weights", [0, 4, 9], (9, 16, 24), "bfloat16", x=normal((9, 24))),
     *(_grouped(f"{layout} inputs", [0, 4, 9], (9, 16, 24), "float16", layout) for layout in _LAYOUTS),
-    _grouped("no rows", [0, 0, 0], (0, 8, 8)),
-    _grouped("no outputs", [0, 1, 3], (3, 0, 8)),
-    _grouped("no inputs", [0, 1, 3], (3, 8, 0)),
+    _grouped("no rows", [0, 0, 0], (0, 8, 8), all_zeros=True),
+    _grouped("no outputs", [0, 1, 3], (3, 0, 8), all_zeros=True),
+    _grouped("no inputs", [0, 1, 3], (3, 8, 0), all_zeros=True),
     _grouped("small bindings, a folded grid", [0, 9, 20, 40], (40, 24, 32), force=_SMALL_BINDINGS | _FOLDED),
     *(
         _grouped(f"offsets {offsets}", offsets, (6, 8, 8), faults=True)
@@ -192,7 +192,10 @@ _COMBINE_CASES = [
         _combine(dtype, normal((24, 2048), dtype), _permutation((3, 8)), compiled=dtype == "bfloat16")
         for dtype in KERNEL_FLOATS
     ),
-    *(_combine(f"width {width}", normal((6, width), "float16"), _permutation((3, 2))) for width in (0, 1, 7, 4100)),
+    *(
+        _combine(f"width {width}", normal((6, width), "float16"), _permutation((3, 2)), all_zeros=width == 0)
+        for width in (0, 1, 7, 4100)
+    ),
     _combine(
         "NaN in dropped rows and weights",
         normal((5, 24)).with_value([0, 4], np.nan),
@@ -205,9 +208,9 @@ _COMBINE_CASES = [
         _combine(f"{layout} inputs", normal((6, 16), "float16", layout=layout), _permutation((3, 2), layout=layout))
         for layout in _LAYOUTS
     ),
-    _combine("no tokens", normal((2, 8)), _permutation((0, 2))),
-    _combine("no rows", normal((0, 8)), given([[-1, -1]])),
-    _combine("no routes", normal((2, 8)), _permutation((3, 0))),
+    _combine("no tokens", normal((2, 8)), _permutation((0, 2)), all_zeros=True),
+    _combine("no rows", normal((0, 8)), given([[-1, -1]]), all_zeros=True),
+    _combine("no routes", normal((2, 8)), _permutation((3, 0)), all_zeros=True),
     _combine(
         "small bindings, a folded grid",
         normal((12, 200)),
@@ -297,7 +300,7 @@ _LAYER_CASES = [
             _with_residual(_layer_arguments(integers((3, 2), 0, 2, layout=layout), (2, 24, 16), "float16", layout)),
         )
     ),
-    *_both_paths("no tokens", _layer_arguments(integers((0, 2), 0, 3), _SMALL)),
+    *_both_paths("no tokens", _layer_arguments(integers((0, 2), 0, 3), _SMALL), all_zeros=True),
     *_both_paths("no routes", _with_residual(_layer_arguments(integers((3, 0), 0, 3), _SMALL))),
     *_both_paths("no inner width", _with_residual(_layer_arguments(_THREE_TOKENS, (3, 24, 0)))),
     *_both_paths(
@@ -372,7 +375,7 @@ def _quantized_layer(
 
 
 _QUANTIZED_LAYER_CASES = [
-    *(_quantized_layer("two formats", tokens, ("q4_k", "q5_0"), compiled=tokens == 1) for tokens in (1, 11)),
+    *(_quantized_layer("two formats", tokens, ("q4_k", "q5_0"), compiled=True) for tokens in (1, 11)),
     *(_quantized_layer("q8_0 and q6_k", tokens, ("q8_0", "q6_k"), 160, 512, slow=_ON_A_GPU) for tokens in (2, 90)),
     *(
         _quantized_layer("no residual", tokens, ("q4_0", "q5_1"), 64, 32, {"residual": None}, slow=_ON_A_GPU)

@@ -72,21 +72,19 @@ def moe_sort_routes(
     for start in range(0, route_count, BLOCK):
         chosen = _load_experts(experts, start, block, route_count)
         if is_real:
-            is_mine = chosen == expert
+            is_mine, bad = chosen == expert, tl.zeros_like(words)
         else:
             is_mine = ((chosen < 0) | (chosen >= EXPERTS)) & (block < route_count - start)
-            tl.store(fault, _BAD_EXPERT, mask=tl.max((is_mine & (chosen != -1)).to(tl.int32)) > 0)
+            bad = tl.sum((is_mine & (chosen != -1)).to(tl.int32) << bits, axis=1)
+            tl.store(fault, _BAD_EXPERT, mask=tl.max((bad != 0).to(tl.int32)) > 0)
         pending = tl.sum(is_mine.to(tl.int32) << bits, axis=1)
         counts = tl.sum(is_mine.to(tl.int32), axis=1)
         rows = next_row + tl.cumsum(counts) - counts
         next_row += tl.sum(counts)
         for step in range(tl.max(counts)):
             routes = start + 32 * words + _lowest_bit(pending)
-            slot = rows + step
-            if expert == EXPERTS:
-                is_dropped = tl.load(experts + routes, mask=step < counts, other=-1) == -1
-                slot = tl.where(is_dropped, -1, _SLOT_OF_BAD_EXPERT)
-            tl.store(slots + routes, slot, mask=step < counts)
+            slot = tl.where((bad & pending & -pending) != 0, _SLOT_OF_BAD_EXPERT, -1)
+            tl.store(slots + routes, tl.where(is_real, rows + step, slot), mask=step < counts)
             tl.store(sources + rows + step, tl.where(is_real, routes // ROUTES_PER_SOURCE, -1), mask=step < counts)
             pending &= pending - 1
 

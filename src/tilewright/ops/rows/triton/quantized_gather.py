@@ -60,10 +60,11 @@ def _forward(
     out = new_output(words[0], (*idx.shape, width), dtype)
     block_rows, block_groups = dequantize_config(width, target_of(out.device))
     count, table_rows, first = idx.numel(), sum(map(len, words)), 0
+    fault = fault_flag(out)
     for part, format in parts_of(words, formats):
         launch(
             quantized_gather, ceil_div(count, block_rows) * ceil_div(width, GROUP * block_groups),
-            part, idx.contiguous(), out, fault_flag(part), count, first, first + len(part), table_rows,
+            part, idx.contiguous(), out, fault, count, first, first + len(part), table_rows,
             LAYOUT=layout_of(format, width), BLOCK_ROWS=block_rows, BLOCK_GROUPS=block_groups,
             num_warps=4, **with_pdl(part.device),
         )  # fmt: skip
