@@ -143,7 +143,7 @@ def named_launches(target, only):
 
 
 def effort(launch):
-    """Orders the variants of one kernel by how long they compile: float32 products are unrolled, and tiles grow."""
+    """Orders the variants of one kernel by how long they compile: float32 matmuls are unrolled, and tiles grow."""
     sizes = variant_of(*launch)[1:] if "num_stages" in launch[2] else ()
     return math.prod(size for size in sizes if isinstance(size, int))
 

@@ -132,7 +132,7 @@ def test_one_waits_for_the_device_while_another_records():
 
 @pytest.mark.gpu
 def test_a_recording_keeps_its_workspace_when_another_is_dropped():
-    # So narrow a product splits its sums, in cuBLAS's workspace.
+    # So narrow a GEMM uses split-K, in cuBLAS's workspace.
     x = torch.ones(64, 1 << 16, device="cuda", dtype=torch.bfloat16)
     first, second = (tw.record(lambda x: x @ x.T, x) for _ in range(2))
     del first

@@ -101,7 +101,7 @@ def test_a_field_and_its_tiny_gradients_have_the_layout(place):
 
 
 def test_repeated_calls_see_new_points_and_parameters(place):
-    """The last of them takes the shortcut, in both directions."""
+    """The last of them takes the fast path, in both directions."""
     torch.manual_seed(0)
     module = field().to(place)
     for _ in range(3):

@@ -11,7 +11,7 @@ from tilewright.errors import is_out_of_memory
 from tilewright.runtime.device import Outputs
 from tilewright.runtime.once import once
 
-# torch allows one capture at a time in a process. To wait for a whole device, or to empty the cache, would spoil it.
+# torch allows one capture at a time in a process. To wait for a whole device, or to empty the cache, would abort it.
 capturing = threading.RLock()
 
 
@@ -20,7 +20,7 @@ def capture(step: Callable[[], Outputs], place: torch.device) -> tuple[torch.cud
     with capturing, _without_collection():
         stream, word = _capture_stream(place)
         graph = torch.cuda.CUDAGraph()
-        # torch.cuda.graph would not put the thread's own stream back after a capture that was spoilt.
+        # torch.cuda.graph would not put the thread's own stream back after an aborted capture.
         with torch.cuda.stream(stream):
             try:
                 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):

@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: on Hopper and later, a kernel starts while the one before it drains.
+"""Programmatic dependent launch (PDL): on Hopper and later, a kernel starts while the one before it drains.
 
 A decode step is a hundred short kernels in a row, so the gaps between them are a large share of its time.
 """

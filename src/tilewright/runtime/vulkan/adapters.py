@@ -1,4 +1,4 @@
-"""The Vulkan adapters of this machine, best first, and what their matrix units take.
+"""The Vulkan adapters of this machine, best first, and what their tensor cores take.
 
 This asks the Vulkan loader directly: slangpy does not tell tile shapes, and importing it imports torch.
 """

@@ -20,8 +20,7 @@ from tilewright.runtime.shader.memory import Allocation, Pool
 from tilewright.runtime.shader.queue import QueuedDevice
 from tilewright.runtime.vulkan import shader
 from tilewright.runtime.vulkan.adapters import adapters, describe
-from tilewright.runtime.vulkan.launch import launch
-from tilewright.runtime.vulkan.traits import Traits
+from tilewright.runtime.vulkan.launch import Traits, launch
 from tilewright.spec import format_bytes
 
 _USAGE = slangpy.BufferUsage
@@ -165,7 +164,7 @@ class VulkanDevice(QueuedDevice):
 
     def _own_traits(self) -> Traits:
         adapter, limits = self._adapter, self.gpu.info.limits
-        # The smallest square, in the fewest products.
+        # The smallest square, in the fewest matrix multiplies.
         matrix = min(adapter.tiles, key=lambda shape: (max(shape), -shape[0] * shape[1] * shape[2]))
         return Traits(
             matrix=matrix,

@@ -2,10 +2,30 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from tilewright.runtime.shader.launch import Call, Operand, Operands, Params, Variant
 
-__all__ = ["Operand", "Operands", "launch"]
+__all__ = ["Operand", "Operands", "Traits", "launch"]
+
+
+class Traits(NamedTuple):
+    """What a launch rule and a shader may know about a Vulkan adapter."""
+
+    matrix: tuple[int, int, int]  # the (m, n, k) of one cooperative matrix multiply
+    tile: int  # the side of the smallest square that whole matrices of each role cover
+    lanes: int
+    shared_bytes: int
+    num_sms: int
+    float_atomics: bool
+    grid_limit: int
+    push_bytes: int
+    is_gpu: bool
+
+    @property
+    def stage_units(self) -> int:
+        """The workgroup memory that matrices.slang leaves a kernel, in its units of 16 bytes."""
+        return (self.shared_bytes - 4 * self.tile**2) // 16
 
 
 def launch(

@@ -10,8 +10,7 @@ from tilewright.ops.norm.contract import Norm
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
-from tilewright.runtime.vulkan.launch import Operand, Operands, launch
-from tilewright.runtime.vulkan.traits import Traits
+from tilewright.runtime.vulkan.launch import Operand, Operands, Traits, launch
 from tilewright.spec import ceil_div, clamp
 
 _LINEAR = Path(__file__).with_name("linear.slang")

@@ -16,8 +16,7 @@ from tilewright.ops.mlp.contract import FUSED_WIDTH, GradBuffers, Layers
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
-from tilewright.runtime.vulkan.launch import Operand, Operands, launch
-from tilewright.runtime.vulkan.traits import Traits
+from tilewright.runtime.vulkan.launch import Operand, Operands, Traits, launch
 from tilewright.spec import ceil_div
 
 _PACK = Path(__file__).with_name("pack.slang")

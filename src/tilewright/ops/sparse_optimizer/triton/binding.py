@@ -14,7 +14,7 @@ from tilewright.runtime.triton.binding import bind
 def update(dst: torch.Tensor, state: State, ids: torch.Tensor, values: torch.Tensor, settings: Update) -> None:
     method, lr, *numbers, noise_key, first_row = settings
     if not isinstance(lr, torch.Tensor):
-        # As a number, a rate that follows a schedule would make every call a new one, with no shortcut.
+        # As a number, a rate that follows a schedule would make every call a new one, with no fast path.
         lr = dst.new_full((), lr, dtype=torch.float32)
     _update(dst, [state[name] for name in STATE_NAMES[method]], ids, values, method, lr, numbers, noise_key, first_row)
 

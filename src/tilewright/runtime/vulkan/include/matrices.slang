@@ -1,4 +1,4 @@
-// Square tiles of TILE×TILE on the matrix units: float16 operands, Left and Right, and float32 Sums. A subgroup holds
+// Square tiles of TILE×TILE on the tensor cores: float16 operands, Left and Right, and float32 Sums. A subgroup holds
 // a tile, and all its lanes make each call here together. Where the device's own matrices are not square, a tile has
 // several parts.
 //
