@@ -16,6 +16,7 @@ _MODULES = {
     "activation": _TRITON | _WEBGPU,
     "attention": _TRITON | _WEBGPU,
     "cross_entropy": _TRITON,
+    "decoding": _TRITON | _WEBGPU,
     # With nothing to fuse, torch's own kernels are the right ones on CUDA too.
     "elementwise": {"triton": "reference"} | _SHARED_LAUNCHER,
     "encoding": _TRITON | _SHARED_LAUNCHER,

@@ -11,7 +11,7 @@ from tilewright.ops.sampling import contract
 from tilewright.runtime.arrays import asarray
 from tilewright.spec import Tensor
 
-__all__ = ["random_state", "sample"]
+__all__ = ["random_state", "sample", "sample_rows"]
 
 
 def random_state(seed: int | None, *, device: object = None) -> Tensor:
@@ -48,3 +48,14 @@ def sample(
     options = contract.check(logits, state, temperature, top_k, top_p, min_p)
     module = kernels("sampling", backend)
     return module.draw(logits, state, *options) if options.temperature > 0 else module.greedy(logits)
+
+
+def sample_rows(logits: Tensor, state: Tensor, settings: Tensor) -> Tensor:
+    """`sample` for the engine, with settings for each row that stay on the device. It is not public.
+
+    `logits` is `(rows, vocab)` and `state` is `(rows, 4)`. `settings` is float32 `(rows, 4)`: temperature, top_k, top_p
+    and min_p, which the caller has checked. Each row gets the token, and the next state, that it would alone.
+    """
+    backend = common_backend("sample_rows", logits, state, settings)
+    contract.check_rows(logits, state, settings)
+    return kernels("sampling", backend).draw_rows(logits, state, settings)

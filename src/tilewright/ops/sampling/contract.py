@@ -53,6 +53,14 @@ def check(logits: Tensor, state: Tensor | None, temperature: float, top_k: int, 
     return Options(float(temperature), int(top_k) if top_k < vocab else 0, float(top_p), float(min_p))
 
 
+def check_rows(logits: Tensor, state: Tensor, settings: Tensor) -> None:
+    require_axes("sample_rows", "rows, vocab", logits=logits)
+    require_shape("sample_rows", (logits.shape[0], len(Options._fields)), state=state, settings=settings)
+    if dtype_of(settings) not in ("float32", "float64"):
+        raise TypeError(f"sample_rows: settings must be float32, got {dtype_of(settings)}")
+    check(logits, state, 0.0, 0, 1.0, 0.0)
+
+
 def _check_state(state: Tensor, logits: Tensor) -> None:
     if dtype_of(state) != "int32":
         raise TypeError(f"sample: state must be the int32 array of tw.random_state, got {dtype_of(state)}")

@@ -14,7 +14,7 @@ from tilewright.ops.sampling import contract
 from tilewright.ops.sampling.contract import FIRST_MULTIPLIER, INCREMENT, LOWEST_GAP, SECOND_MULTIPLIER
 from tilewright.spec import Tensor, dtype_of
 
-__all__ = ["sample"]
+__all__ = ["sample", "sample_rows"]
 
 # Words are held in int64, because torch has no arithmetic on uint32.
 _WORD = 2**32 - 1
@@ -31,6 +31,20 @@ def sample(
 ) -> Tensor:
     options = contract.check(logits, state, temperature, top_k, top_p, min_p)
     return draw(logits, state, *options) if options.temperature > 0 else greedy(logits)
+
+
+def sample_rows(logits: Tensor, state: Tensor, settings: Tensor) -> Tensor:
+    contract.check_rows(logits, state, settings)
+    return draw_rows(logits, state, settings)
+
+
+def draw_rows(logits: Tensor, state: Tensor, settings: Tensor) -> Tensor:
+    tokens = greedy(logits)
+    for row, (temperature, top_k, top_p, min_p) in enumerate(settings.tolist()):
+        if temperature > 0:
+            top_k = int(top_k) if top_k < logits.shape[1] else 0
+            tokens[row] = draw(logits[row], state[row], temperature, top_k, top_p, min_p)
+    return tokens
 
 
 def greedy(logits: Tensor) -> Tensor:
