@@ -1,35 +1,52 @@
 """The model that `tw.load` returns."""
 
+import secrets
+from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tilewright.llm.cache.pool import CachePool
-from tilewright.llm.engine.batch import Batch, Request
-from tilewright.llm.engine.output import Completion, OutputState, Reply, stream_output
-from tilewright.llm.engine.runner import Runner, Sampling
-from tilewright.llm.engine.sequence import Sequence
+from tilewright.llm.engine.engine import Engine
+from tilewright.llm.engine.request import Request, Sampling
 from tilewright.llm.models.layers import Decoder
+from tilewright.llm.text.generation import Completion, Generation
 from tilewright.llm.text.prompts import Prompt, PromptReader, as_list, is_chat
 from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.ops._common.operands import require_count
 from tilewright.ops.sampling import random_state
 from tilewright.ops.sampling.contract import check as check_sampling
-from tilewright.runtime.exhaustion import MemoryGuard
+from tilewright.runtime.arrays import to_numpy
+from tilewright.spec import Tensor
 
-# A batch's pages and recordings are kept for the next, if they are within this or a quarter of the weights.
-_KEPT_PAGE_BYTES = 256 << 20
 _NO_LOGITS = np.zeros((0, 1), np.float32)
 
 
-class _Options(NamedTuple):
-    max_tokens: int
-    sampling: Sampling
-    seed: int | None
-    stops: list[str]
-    eos_tokens: set[int]
+class Reply(Iterator[str]):
+    """The pieces of a reply's text. After the last, `completion` is set; before it, that is None."""
+
+    def __init__(self, pieces: Generator[str, None, Completion]) -> None:
+        self._pieces = pieces
+        self.completion: Completion | None = None
+
+    def __next__(self) -> str:
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.completion = self.completion or end.value
+            raise
+
+    def finish(self) -> Completion:
+        """Generate the rest."""
+        for _ in self:
+            pass
+        if self.completion is None:
+            raise ValueError("this reply was closed or interrupted before its end")
+        return self.completion
+
+    def close(self) -> None:
+        """Stop generating."""
+        self._pieces.close()
 
 
 class Model:
@@ -45,9 +62,7 @@ class Model:
         weight_bytes: int,
     ) -> None:
         self._decoder, self._tokenizer, self._eos_tokens = decoder, tokenizer, eos_tokens
-        self._runner = Runner(decoder)
-        self._sequences = CachePool(partial(Sequence, self._runner, context, weight_bytes), decoder.device)
-        self._batches = CachePool(partial(Batch, self._runner, weight_bytes), decoder.device)
+        self.engine = Engine(decoder, context, weight_bytes)
         self.device = device
         self.context = context
         self.weight_bytes = weight_bytes
@@ -69,8 +84,14 @@ class Model:
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
         """The float32 scores of each token's successor, `(len(tokens), vocab)`."""
         ids = self._prompts.fitted(as_list(tokens), self.context)
-        with self._guard(f"the logits of {len(ids):,} tokens do not fit; give fewer"):
-            return self._logits(ids)
+        result = np.empty((len(ids), self._decoder.head.shape[0]), np.float32)
+
+        def keep(start: int, logits: Tensor) -> None:
+            result[start : start + logits.shape[0]] = to_numpy(logits)
+
+        if ids:
+            self.run(Request(ids, 0, score=keep))
+        return result
 
     def generate(
         self,
@@ -105,9 +126,11 @@ class Model:
         ignore_eos: bool = False,
     ) -> Reply:
         """As `generate`, but an iterator over the text as it comes. Bad arguments raise now, not at the first piece."""
-        options = self._options(max_tokens, Sampling(temperature, top_k, top_p, min_p), seed, stop, ignore_eos)
-        request = self._request(0, prompt, options)
-        return Reply(stream_output(self._new_tokens(request, options.sampling), request.output))
+        generation = self.prepare(
+            prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
+            seed=seed, stop=stop, ignore_eos=ignore_eos,
+        )  # fmt: skip
+        return Reply(self._pieces(generation))
 
     def generate_batch(
         self,
@@ -127,28 +150,35 @@ class Model:
         if isinstance(prompts, str):
             raise TypeError("generate_batch takes a list of prompts, got one string")
         require_count("generate_batch", "batch_size", batch_size, least=1)
-        options = self._options(max_tokens, Sampling(temperature, top_k, top_p, min_p), seed, stop, ignore_eos)
-        requests = []
+        generations = []
         for index, prompt in enumerate(prompts):
             try:
-                requests.append(self._request(index, prompt, options))
+                generations.append(self.prepare(
+                    prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
+                    seed=seed, stop=stop, ignore_eos=ignore_eos,
+                ))  # fmt: skip
             except (ValueError, TypeError, IndexError) as error:
                 kind = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
                 raise kind(f"prompt {index}: {error}") from None
-        size = f"{min(batch_size, len(requests)):,} replies at once"
-        with self._guard(f"{size} do not fit; lower batch_size or max_tokens, or shorten the prompts"):
-            self._run_batch(requests, options.sampling, batch_size)
-        return [request.output.finish() for request in requests]
+        self._run_batch(generations, batch_size)
+        return [generation.completion for generation in generations if generation.completion]
 
-    def __repr__(self) -> str:
-        layers = len(self._decoder.layers)
-        return f"Model(layers={layers}, dtype={self.dtype!r}, device={self.device!r}, context={self.context})"
-
-    def _options(
-        self, max_tokens: int, sampling: Sampling, seed: int | None, stop: str | Iterable[str], ignore_eos: bool
-    ) -> _Options:
+    def prepare(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+        ignore_eos: bool = False,
+    ) -> Generation:
+        """Checks and tokenises, in any thread. Its request is for the caller to add to `engine`."""
         require_count("generate", "max_tokens", max_tokens, least=0)
-        check_sampling(_NO_LOGITS, random_state(seed, device="cpu"), *sampling)
+        check_sampling(_NO_LOGITS, random_state(seed, device="cpu"), temperature, top_k, top_p, min_p)
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         if not all(isinstance(text, str) and text for text in stops):
             raise ValueError(f"generate: each stop must be a string that is not empty, got {stops!r}")
@@ -156,44 +186,58 @@ class Model:
             raise ValueError("generate: stop strings need a tokenizer, and this model has none")
         # Special tokens leave no text, so a stop string that spells one is looked for by its id.
         ends = {*(() if ignore_eos else self._eos_tokens), *self._tokenizer.special_tokens(stops)}
-        return _Options(max_tokens, sampling, seed, stops, ends)
-
-    def _request(self, number: int, prompt: Prompt, options: _Options) -> Request:
         prompt = prompt if isinstance(prompt, str) else as_list(prompt)
         ids = self._prompt_ids(prompt)
+        seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
+        sampling = Sampling(float(temperature), int(top_k), float(top_p), float(min_p), seed)
+        request = Request(ids, min(max_tokens, self.context - len(ids)), sampling, ends)
         decode = self._tokenizer.decode if self._tokenizer.is_present else lambda _: ""
-        output = OutputState(decode, options.eos_tokens, options.stops, len(ids), () if is_chat(prompt) else ids)
-        count = min(options.max_tokens, self.context - len(ids))
-        return Request(number, ids, count, random_state(options.seed, device="cpu"), output)
+        return Generation(request, decode, stops, () if is_chat(prompt) else ids)
+
+    def run(self, request: Request) -> None:
+        """Runs a request to its end, and raises its error."""
+        self.engine.add(request)
+        try:
+            self.engine.run_until(lambda: request.finish_reason)
+        finally:
+            self.engine.abort(request)
+        if request.error:
+            raise request.error
+
+    def __repr__(self) -> str:
+        layers = len(self._decoder.layers)
+        return f"Model(layers={layers}, dtype={self.dtype!r}, device={self.device!r}, context={self.context})"
 
     def _prompt_ids(self, prompt: str | list[Any]) -> list[int]:
         return self._prompts.ids(prompt, self.context)
 
-    def _new_tokens(self, request: Request, sampling: Sampling) -> Generator[int, None, None]:
-        if request.count:
-            size = f"a prompt of {len(request.prompt):,} tokens and a reply of up to {request.count:,}"
-            with self._guard(f"{size} do not fit; shorten either, or quantize the model"):
-                yield from self._continued(request, sampling)
+    def _pieces(self, generation: Generation) -> Generator[str, None, Completion]:
+        self.engine.add(generation.request)
+        try:
+            while generation.completion is None:
+                self.engine.run_until(lambda: generation.has_news)
+                text = generation.poll().text
+                if generation.completion:
+                    self.engine.abort(generation.request)
+                if text:
+                    yield text
+        finally:
+            self.engine.abort(generation.request)
+        return generation.completion
 
-    def _continued(self, request: Request, sampling: Sampling) -> Iterator[int]:
-        with self._sequences.acquire() as sequence:
-            reused = sequence.reusable(request.prompt)
-            request.output.begin(reused)
-            yield from sequence.generate(request.prompt, reused, request.count, sampling, request.random)
-
-    def _logits(self, ids: list[int]) -> np.ndarray:
-        with self._sequences.acquire() as sequence:
-            return sequence.logits(ids)
-
-    def _run_batch(self, requests: list[Request], sampling: Sampling, batch_size: int) -> None:
-        with self._batches.acquire() as batch:
-            batch.generate(requests, sampling, batch_size)
-        if batch.cache.nbytes > max(self.weight_bytes // 4, _KEPT_PAGE_BYTES):
-            self._batches.idle.clear()
-
-    def _guard(self, need: str) -> MemoryGuard:
-        return MemoryGuard(self._runner.device, need, forget=self._drop_caches)
-
-    def _drop_caches(self) -> None:
-        self._sequences.idle.clear()
-        self._batches.idle.clear()
+    def _run_batch(self, generations: list[Generation], batch_size: int) -> None:
+        waiting, running = deque(generations), list[Generation]()
+        try:
+            while waiting or running:
+                while waiting and len(running) < batch_size:
+                    running.append(waiting.popleft())
+                    self.engine.add(running[-1].request)
+                self.engine.run_until(lambda: any(generation.has_news for generation in running))
+                for generation in running:
+                    generation.poll()
+                    if generation.completion:
+                        self.engine.abort(generation.request)
+                running[:] = [generation for generation in running if not generation.completion]
+        finally:
+            for generation in running:
+                self.engine.abort(generation.request)

@@ -68,6 +68,22 @@ def record(fn: Callable[..., Outputs], *inputs: Any) -> Callable[[], Outputs]:
         return device.record(lambda: fn(*inputs))
 
 
+def run_and_record(fn: Callable[..., Outputs], *inputs: Any) -> tuple[Outputs, Callable[[], Outputs]]:
+    """As `record`, with the outputs of its one real run, for work that must not be done twice."""
+    first: list[Outputs] = []
+
+    def keeping_first(*inputs: Any) -> Outputs:
+        outputs = fn(*inputs)
+        if not is_recorded and not first:
+            first.append(outputs)
+        return outputs
+
+    is_recorded = False
+    replay = record(keeping_first, *inputs)
+    is_recorded = True
+    return first.pop(), replay
+
+
 def _is_array(data: object) -> bool:
     return isinstance(data, np.ndarray | Array) or hasattr(data, "is_cuda")
 

@@ -42,6 +42,10 @@ class Device(ABC):
     def upload(self, host: np.ndarray) -> Tensor:
         """A new array with a copy of `host`."""
 
+    def write(self, host: np.ndarray, dst: Tensor) -> None:
+        """Queue a copy of `host`, of 32-bit values, into `dst`. Unlike `upload`, this does not wait for the device."""
+        dst[...] = self.upload(host)
+
     @abstractmethod
     def start_read(self, x: Tensor) -> Callable[[], np.ndarray]:
         """Queue a copy of `x` to the host. The result waits for that copy alone, and raises any fault before it."""
@@ -61,9 +65,9 @@ class Device(ABC):
     def release_idle(self) -> None:  # noqa: B027 - the host keeps nothing
         """Give the driver back the memory that is kept for later arrays."""
 
-    def current_stream(self) -> int:
-        """Names the queue that this thread's launches join. Only work in one queue runs in order."""
-        return 0
+    def this_stream(self) -> Callable[[], AbstractContextManager[object]]:
+        """Makes blocks in which any thread launches into the queue that this thread does now, and so in order."""
+        return nullcontext
 
     def without_autocast(self) -> AbstractContextManager[object]:
         """A block in which ops keep their operands' dtypes, whatever the caller has told torch."""

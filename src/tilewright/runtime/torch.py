@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -118,8 +119,11 @@ class CudaDevice(TorchDevice):
 
         return replay
 
-    def current_stream(self) -> int:
-        return torch.cuda.current_stream(self.place).cuda_stream
+    def write(self, host: np.ndarray, dst: torch.Tensor) -> None:
+        dst.copy_(torch.from_numpy(host).pin_memory(), non_blocking=True)
+
+    def this_stream(self) -> Callable[[], AbstractContextManager[object]]:
+        return partial(torch.cuda.stream, torch.cuda.current_stream(self.place))
 
     def release_idle(self) -> None:
         with graphs.capturing:

@@ -1,1 +1,1 @@
-"""KV caches, and the pool that keeps them from call to call."""
+"""What layers keep from token to token: their state specs, and the paged KV cache with its prefix cache."""

@@ -1,1 +1,1 @@
-"""The generation loops: prefill, decode, and the text of their output."""
+"""The one engine behind every call and the server. It knows tokens, and no text."""

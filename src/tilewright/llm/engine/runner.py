@@ -1,140 +1,232 @@
-"""Runs a decoder for one sequence or for many: sampling, and the recorded decode step.
+"""Runs a step's forward pass. All that the host says about a step reaches the device as one array of integers.
 
-Each row's last token, position and random state live on the device, so a step needs nothing from the host. Steps are
-queued ahead of the tokens that are being read back, which keeps the GPU busy meanwhile.
+A step is rectangular where it can be, as decodes and a lone chunk are, which lets attention split its keys. Any other
+is packed. Padding is token -1 at position -1, which the ops skip, so a few recorded shapes serve all steps.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.llm.models.layers import AttentionMetadata, Decoder, KVCaches
-from tilewright.ops.elementwise import add, copy
-from tilewright.ops.sampling import sample
-from tilewright.runtime.arrays import asarray, record, to_numpy, zeros
-from tilewright.spec import Tensor
+from tilewright.llm.cache.paged import PAGE_SIZE, PagedCache
+from tilewright.llm.cache.specs import KVCache
+from tilewright.llm.engine.scheduler import Span
+from tilewright.llm.models.layers import AttentionMetadata, Decoder, Packing
+from tilewright.ops.decoding import input_tokens
+from tilewright.ops.rows import gather_rows
+from tilewright.runtime.arrays import run_and_record
+from tilewright.spec import Tensor, ceil_div, clamp, next_power_of_two
 
-_STEPS_AHEAD = 2
+# Up to here a layer's time goes in reading its weights, so leaving tokens out of the last one saves nothing.
+_FEW_TOKENS = 256
+# Shorter chunks would take no less time, and would compile kernels of their own.
+_SHORTEST_PADDED = 64
+_MOST_DECODE_RECORDINGS = 32
+# A chunk's recording holds its activations and a cuBLAS workspace, 55 MB or more. A model has one for each this much.
+_WEIGHT_BYTES_PER_RECORDING, _MOST_CHUNK_RECORDINGS = 768 << 20, 4
 
 
-class Sampling(NamedTuple):
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
+class Shape(NamedTuple):
+    """`rows` sequences of `length` tokens each, or if it `is_packed`, of `length` between them."""
+
+    rows: int
+    length: int
+    table_width: int
+    is_packed: bool = False
+
+
+@dataclass(eq=False)
+class Recording:
+    inputs: Tensor
+    replay: Callable[[], Tensor]
+    # What the sampler has recorded on this one's output.
+    samplers: dict[Any, Any] = field(default_factory=dict)
+
+
+class Recordings:
+    """Each holds on to the KV cache's arrays. A decode is always recorded, and of the chunks, the most frequent."""
+
+    def __init__(self, weight_bytes: int) -> None:
+        self._most_chunks = min(weight_bytes // _WEIGHT_BYTES_PER_RECORDING, _MOST_CHUNK_RECORDINGS)
+        self._uses: Counter[Shape] = Counter()
+        self.decodes: OrderedDict[Shape, Recording] = OrderedDict()
+        self.chunks: dict[Shape, Recording] = {}
+
+    def find(self, shape: Shape) -> Recording | None:
+        if shape in self.decodes:
+            self.decodes.move_to_end(shape)
+            return self.decodes[shape]
+        self._uses[shape] += 1
+        return self.chunks.get(shape)
+
+    def make_room(self, shape: Shape) -> dict[Shape, Recording] | None:
+        """Where to keep a recording of `shape`, if it is worth one."""
+        if shape.length == 1:
+            if len(self.decodes) >= _MOST_DECODE_RECORDINGS:
+                self.decodes.popitem(last=False)
+            return self.decodes
+        # A long chunk's activations are held by the allocator anyway, so even a small model may record one.
+        if not self._most_chunks and shape.length <= _FEW_TOKENS:
+            return None
+        # Recording costs two plain calls, so it waits for a second use, and evicts only one used half as often.
+        if len(self.chunks) < max(self._most_chunks, 1):
+            return self.chunks if self._uses[shape] > 1 else None
+        rarest = min(self.chunks, key=self._uses.__getitem__)
+        if self._uses[shape] <= 2 * self._uses[rarest]:
+            return None
+        del self.chunks[rarest]
+        return self.chunks
+
+    def clear(self) -> None:
+        for each in self._uses, self.decodes, self.chunks:
+            each.clear()
+
+
+class _Inputs(NamedTuple):
+    """Views of a step's integers, on the host or on the device. A token below -1 names a row of the last step's."""
+
+    tokens: Tensor
+    positions: Tensor
+    kv_len: Tensor
+    last: Tensor
+    q_offsets: Tensor
+    kv_offsets: Tensor
+    # By group of layers.
+    tables: Tensor
+    slots: Tensor
+
+    @staticmethod
+    def shapes(shape: Shape, groups: int) -> list[tuple[int, ...]]:
+        rows, tokens = shape.rows, (1, shape.length) if shape.is_packed else (shape.rows, shape.length)
+        offsets, slots = ((rows + 1,), (groups, *tokens)) if shape.is_packed else ((0,), (0,))
+        return [tokens, tokens, (rows,), (rows, 1), offsets, offsets, (groups, rows, shape.table_width), slots]
+
+    @classmethod
+    def size(cls, shape: Shape, groups: int) -> int:
+        return sum(map(_aligned_size, cls.shapes(shape, groups)))
+
+    @classmethod
+    def of(cls, flat: Tensor, shape: Shape, groups: int) -> "_Inputs":
+        views, at = [], 0
+        for each in cls.shapes(shape, groups):
+            views.append(flat[at : at + math.prod(each)].reshape(each))
+            at += _aligned_size(each)
+        return cls(*views)
 
 
 class Runner:
-    """A decoder on its device. A row's random state is its seed's, with the count of its draws as the counter."""
+    def __init__(self, decoder: Decoder, cache: PagedCache, recordings: Recordings, previous: Tensor) -> None:
+        """`previous` holds the tokens that the last step sampled."""
+        self._decoder, self._cache, self._recordings, self._previous = decoder, cache, recordings, previous
+        self._device = decoder.device
+        # With tensor cores, a chunk's launches take longer than its kernels. Without them, padding would cost more.
+        self.has_tensor_cores = self._device.info.is_gpu and self._device.info.backend == "triton"
 
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder = decoder
-        self.device = decoder.device
+    def last_hidden(self, spans: list[Span]) -> tuple[Tensor, Recording | None]:
+        """The last layer's output for each span's last token, and for any spare rows. A replay writes over it."""
+        shape = self._shape(spans)
+        host = self._encode(spans, shape)
+        can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)
+        if can_record and (recording := self._recordings.find(shape)):
+            self._device.write(host, recording.inputs)
+            return recording.replay(), recording
+        inputs, forward = self._uploaded(host), self._forward(shape)
+        if not can_record or (kept := self._recordings.make_room(shape)) is None:
+            return forward(inputs), None
+        hidden, replay = run_and_record(forward, inputs)
+        kept[shape] = Recording(inputs, replay)
+        return hidden, kept[shape]
 
-    def integers(self, values: object) -> Tensor:
-        return asarray(values, "int32", device=self.device.info.name)
+    def all_hidden(self, span: Span) -> Tensor:
+        """The last layer's output for every token of `span`, (tokens, width)."""
+        shape = Shape(1, span.stop - span.start, self._table_width([span]))
+        return self._forward(shape, only_last=False)(self._uploaded(self._encode([span], shape)))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        with self.device.without_autocast():
-            return self.decoder.logits(hidden)
+    def _shape(self, spans: list[Span]) -> Shape:
+        tokens, width = sum(span.stop - span.start for span in spans), self._table_width(spans)
+        rows = len(spans)
+        # On a GPU each count of rows takes a recording, and a spare row costs little.
+        if self._device.info.is_gpu:
+            rows = min(next_power_of_two(rows), ceil_div(rows, 32) * 32)
+        if tokens == len(spans):
+            return Shape(rows, 1, width)
+        if len(spans) == 1:
+            return Shape(1, _padded_length(tokens) if self.has_tensor_cores else tokens, width)
+        padded = ceil_div(tokens, _SHORTEST_PADDED) * _SHORTEST_PADDED if self.has_tensor_cores else tokens
+        return Shape(rows, padded, width, is_packed=True)
 
-    def sample_first(self, hidden: Tensor, random: Tensor, sampling: Sampling) -> list[int]:
-        """The first new token of each row. An upload waits for the device, so make `random` before `hidden`."""
-        logits = self.logits(hidden)
-        tokens = to_numpy(sample(logits, random, **sampling._asdict())).tolist()
-        return self.checked(tokens, logits)
+    def _table_width(self, spans: list[Span]) -> int:
+        """A lone sequence's attention is split by the table's reach. In a batch, a wide table costs almost nothing."""
+        width = next_power_of_two(max(len(span.pages.tables[0]) for span in spans))
+        if len(spans) == 1 or not self._device.info.is_gpu:
+            return max(width, 4)
+        return max(width << (width.bit_length() + 1) % 2, 16)
 
-    def checked(self, tokens: list[int], logits: Tensor, nan_check: Tensor | None = None) -> list[int]:
-        """Logits that are all NaN give token 0, so only that token costs a look at them, and at `nan_check`."""
-        for row in (row for row, token in enumerate(tokens) if not token):
-            if np.isnan(to_numpy(logits[row])).all() or not (
-                nan_check is None or np.isfinite(to_numpy(nan_check[row])).all()
-            ):
-                advice = "its activations are past float16's range; use bfloat16"
-                cause = advice if self.decoder.dtype == "float16" else "its weights may be damaged"
-                raise FloatingPointError(f"the model's logits are NaN: {cause}")
-        return tokens
+    def _encode(self, spans: list[Span], shape: Shape) -> np.ndarray:
+        groups, count = self._cache.group_count, len(spans)
+        flat = np.full(_Inputs.size(shape, groups), -1, np.int32)
+        inputs = _Inputs.of(flat, shape, groups)
+        tokens: list[int] = []
+        positions: list[int] = []
+        for row, (sequence, pages, start, stop, _) in enumerate(spans):
+            tokens += sequence.tokens[start:stop] or [-2 - sequence.row]
+            positions += range(start, stop)
+            for group, table in enumerate(pages.tables):
+                inputs.tables[group, row, : len(table)] = table
+        # A lone chunk's padding comes first, so that its last query stands at its last key.
+        first = shape.length - len(tokens) if shape.rows == 1 and not shape.is_packed else 0
+        inputs.tokens.reshape(-1)[first : first + len(tokens)] = tokens
+        inputs.positions.reshape(-1)[first : first + len(tokens)] = positions
+        inputs.kv_len[:count], inputs.kv_len[count:] = [span.stop for span in spans], 0
+        if shape.length == 1:
+            return flat
+        lengths = [span.stop - span.start for span in spans]
+        ends = first + np.cumsum(lengths)
+        inputs.last[:count, 0] = ends - 1
+        if shape.is_packed:
+            inputs.q_offsets[0], inputs.q_offsets[1:] = 0, np.pad(ends, (0, shape.rows - count), "edge")
+            inputs.kv_offsets[0], inputs.kv_offsets[1:] = 0, np.cumsum(inputs.kv_len)
+            page, offset = np.divmod(inputs.positions[0, : len(tokens)], PAGE_SIZE)
+            pages_written = inputs.tables[:, np.repeat(np.arange(count), lengths), page]
+            inputs.slots[:, 0, : len(tokens)] = pages_written * PAGE_SIZE + offset
+        return flat
 
+    def _uploaded(self, host: np.ndarray) -> Tensor:
+        inputs = self._device.zeros(host.shape, "int32")
+        self._device.write(host, inputs)
+        return inputs
 
-class DecodeStep:
-    """Decodes a fixed count of rows. The step is recorded again for other caches or another sampling."""
+    def _forward(self, shape: Shape, only_last: bool = True) -> Callable[[Tensor], Tensor]:
+        # It names no `self`: a cycle through a recording would keep the device's memory until a garbage collection.
+        decoder, previous, groups = self._decoder, self._previous, self._cache.group_count
+        layers = self._cache.arrays()
+        picks = only_last and shape.length > 1
+        picks_early = picks and (shape.is_packed or shape.length > _FEW_TOKENS)
 
-    def __init__(self, runner: Runner, rows: int) -> None:
-        self._runner, self._rows, self._used = runner, rows, 0
-        self._tokens = runner.integers(np.zeros(rows))
-        # The positions of those tokens, and those plus one.
-        self._counters = runner.integers(np.zeros((2, rows)))
-        self._ones = runner.integers(np.ones(rows))
-        self._random = runner.integers(np.zeros((rows, 4)))
-        # The sum of the steps' last hidden states. Later steps write over a step's logits, but a NaN stays here.
-        self._nan_check = self._new_nan_check()
-        self._recorded: tuple[Sampling, KVCaches, Callable[[], Tensor]] | None = None
+        def forward(flat: Tensor) -> Tensor:
+            inputs = _Inputs.of(flat, shape, groups)
+            tables = [inputs.tables[group] for group in range(groups)]
+            slots = [inputs.slots[group] if shape.is_packed else None for group in range(groups)]
+            packing = Packing(inputs.q_offsets, inputs.kv_offsets) if shape.is_packed else None
+            metadata = AttentionMetadata(inputs.positions, inputs.kv_len, packing, inputs.last if picks_early else None)
+            caches = [KVCache(keys, values, tables[group], slots[group]) for keys, values, group in layers]
+            hidden = decoder.hidden(input_tokens(inputs.tokens, previous), metadata, caches)
+            hidden = hidden.reshape(-1, hidden.shape[-1])
+            return gather_rows(hidden, inputs.last.reshape(-1)) if picks and not picks_early else hidden
 
-    def load(self, tokens: list[int], positions: list[int], random: np.ndarray) -> None:
-        """Set where the first rows stand. The rest are idle, and their tokens are not reported."""
-        self._used = used = len(tokens)
-        last, counters = np.zeros(self._rows, np.int32), np.zeros((2, self._rows), np.int32)
-        states = np.zeros((self._rows, 4), np.int32)
-        last[:used], counters[:, :used], states[:used] = tokens, positions, random
-        counters[1] += 1
-        for values, target in (last, self._tokens), (counters, self._counters), (states, self._random):
-            copy(self._runner.integers(values), target)
-        copy(self._new_nan_check(), self._nan_check)
-
-    def run(self, sampling: Sampling, steps: Iterable[KVCaches]) -> Iterator[list[int]]:
-        """Each step's tokens. `steps` gives the caches for one step after another, as they are queued."""
-        device = self._runner.device
-        ahead = _STEPS_AHEAD if device.info.is_gpu else 0
-        reads: deque[Callable[[], np.ndarray]] = deque()
-        for caches in steps:
-            logits = self._step(sampling, caches)
-            # Held here, the caches could not be freed as they grow.
-            del caches
-            reads.append(device.start_read(self._tokens))
-            if len(reads) > ahead:
-                yield self._runner.checked(reads.popleft()()[: self._used].tolist(), logits, self._nan_check)
-        while reads:
-            yield self._runner.checked(reads.popleft()()[: self._used].tolist(), logits, self._nan_check)
-
-    def forget(self) -> None:
-        """Drop the recording, which holds on to its caches."""
-        self._recorded = None
-
-    def _new_nan_check(self) -> Tensor:
-        return zeros((self._rows, 1, self._runner.decoder.embedding.shape[1]), device=self._runner.device.info.name)
-
-    def _step(self, sampling: Sampling, caches: KVCaches) -> Tensor:
-        with self._runner.device.without_autocast():
-            if self._recorded is not None and self._recorded[0] == sampling and self._recorded[1] is caches:
-                return self._recorded[2]()
-            return self._record(sampling, caches)
-
-    def _record(self, sampling: Sampling, caches: KVCaches) -> Tensor:
-        # The step names no `self`: a cycle would keep the device's memory until the garbage collector ran.
-        decoder, rows, random, ones = self._runner.decoder, self._rows, self._random, self._ones
-        first_logits: list[Tensor] = []
-
-        def step(tokens: Tensor, counters: Tensor, nan_check: Tensor) -> Tensor:
-            hidden = decoder.hidden(
-                tokens.reshape(rows, 1), AttentionMetadata(counters[0].reshape(rows, 1), counters[1]), caches
-            )
-            logits = decoder.logits(hidden).reshape(rows, -1)
-            copy(sample(logits, random, **sampling._asdict()), tokens)
-            copy(add(counters, ones), counters)
-            copy(add(nan_check, hidden), nan_check)
-            if not first_logits:
-                first_logits.append(logits)
-            return logits
-
-        self.forget()
-        self._recorded = sampling, caches, record(step, self._tokens, self._counters, self._nan_check)
-        return first_logits[0]
+        return forward
 
 
-def after_draws(seeded: np.ndarray, draws: object) -> np.ndarray:
-    """Fresh random states, (rows, 4), as they are after so many draws."""
-    states = seeded.copy()
-    states[:, 2] = draws
-    return states
+def _padded_length(length: int) -> int:
+    """64, 128, 256, then steps of 128 up to 1,024 and of 256 beyond."""
+    step = clamp(next_power_of_two(length), _SHORTEST_PADDED, 128 if length <= 1024 else 256)
+    return ceil_div(length, step) * step
+
+
+def _aligned_size(shape: tuple[int, ...]) -> int:
+    """Each view starts on 16 bytes, since Triton compiles for the alignment."""
+    return ceil_div(math.prod(shape), 4) * 4

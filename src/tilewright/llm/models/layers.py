@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from tilewright.ops.attention import attention
+from tilewright.llm.cache.specs import KVCache, KVSpec
+from tilewright.ops.attention import attention, attention_packed
 from tilewright.ops.elementwise import copy, scaled
 from tilewright.ops.linear import linear
 from tilewright.ops.moe import moe, moe_route
@@ -15,7 +16,7 @@ from tilewright.ops.rows import gather_rows
 from tilewright.quant.weight import stored
 from tilewright.runtime.device import Device
 from tilewright.runtime.registry import device_of
-from tilewright.spec import Tensor, dtype_of, itemsize
+from tilewright.spec import Tensor, dtype_of
 
 
 class Projection(NamedTuple):
@@ -28,23 +29,20 @@ class Rotary(NamedTuple):
     scale: float
 
 
-class KVCache(NamedTuple):
-    """Each is (batch, capacity, kv_heads, dim), or with a `block_table` (pool, page_size, kv_heads, dim)."""
+class Packing(NamedTuple):
+    """Sequences laid end to end in one row: where each one's new tokens start, and its keys likewise."""
 
-    keys: Tensor
-    values: Tensor
-    block_table: Tensor | None = None
-
-
-KVCaches = list[KVCache]
+    q_offsets: Tensor
+    kv_offsets: Tensor
 
 
 class AttentionMetadata(NamedTuple):
-    """Where the new tokens stand, and how full the KV cache is with them in it. All are on the device."""
+    """Where the new tokens stand, and how long each sequence is with them. All are on the device."""
 
     positions: Tensor
     kv_len: Tensor
-    # (batch, 1): where each row's last token is among all the new ones, if no other's output is needed.
+    packing: Packing | None = None
+    # (sequences, 1): where each one's last token is among all the new ones, if no other's output is needed.
     wanted: Tensor | None = None
 
 
@@ -99,7 +97,7 @@ class FusedQKV:
         inv_freq, scale = self.rotary
         return rope_and_cache(
             qkv, positions, inv_freq, cache.keys, cache.values,
-            q_norm=self.q_norm, k_norm=self.k_norm, scale=scale, block_table=cache.block_table,
+            q_norm=self.q_norm, k_norm=self.k_norm, scale=scale, **cache.destination,
         )  # fmt: skip
 
 
@@ -108,7 +106,7 @@ class Attention:
     norm: Norm
     qkv: QKV
     out: Projection
-    window: int | None = None
+    state: KVSpec
     score_scale: float | None = None
     out_scale: float = 1.0
     softcap: float | None = None
@@ -118,10 +116,18 @@ class Attention:
         q = self.qkv.queries(x, self.norm, metadata.positions, cache)
         if metadata.wanted is not None:
             q, x = _picked(q, metadata.wanted), _picked(x, metadata.wanted)
-        mixed = attention(
-            q, cache.keys, cache.values, causal=True, window=self.window, softcap=self.softcap, scale=self.score_scale,
-            kv_len=metadata.kv_len, block_table=cache.block_table,
-        )  # fmt: skip
+        keys, values, table, _ = cache
+        options: dict[str, Any] = {
+            "causal": True,
+            "window": self.state.window,
+            "softcap": self.softcap,
+            "scale": self.score_scale,
+        }
+        if metadata.packing is None or metadata.wanted is not None:
+            mixed = attention(q, keys, values, kv_len=metadata.kv_len, block_table=table, **options)
+        else:
+            longest = q.shape[1], table.shape[1] * keys.shape[1]
+            mixed = attention_packed(q[0], keys, values, *metadata.packing, *longest, block_table=table, **options)
         return _add_to_residual(x, mixed.reshape(*x.shape[:2], -1), self.out, self.out_norm, self.out_scale)
 
 
@@ -165,8 +171,6 @@ class Decoder:
     layers: list[tuple[Attention, GatedMLP | Experts]]
     norm: Norm
     head: Tensor
-    kv_heads: int
-    head_dim: int
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float | None = None
@@ -182,15 +186,10 @@ class Decoder:
         return device_of(stored(self.embedding))
 
     @property
-    def slot_bytes(self) -> int:
-        """Of one token's key and value, in one layer."""
-        return 2 * self.kv_heads * self.head_dim * itemsize(self.dtype)
+    def states(self) -> list[KVSpec]:
+        return [attend.state for attend, _ in self.layers]
 
-    @property
-    def windows(self) -> list[int | None]:
-        return [attend.window for attend, _ in self.layers]
-
-    def hidden(self, tokens: Tensor, metadata: AttentionMetadata, caches: KVCaches) -> Tensor:
+    def hidden(self, tokens: Tensor, metadata: AttentionMetadata, caches: list[KVCache]) -> Tensor:
         """The residual stream, (batch, length, width), after the last layer, for `tokens` of (batch, length)."""
         x = _converted(gather_rows(self.embedding, tokens), self.residual_dtype or self.dtype)
         if self.embedding_scale != 1:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from tilewright.llm.cache.specs import KVSpec
 from tilewright.llm.models.config import Config
 from tilewright.llm.models.layers import QKV, Attention, Decoder, Experts, FusedQKV, GatedMLP, Projection, Rotary
 from tilewright.llm.models.rotary import frequencies
@@ -103,12 +104,13 @@ class Llama:
         names = (f"{root}.layers.{index}" for index in range(self.config.count("num_hidden_layers")))
         layers = [(self.attention(layer), self.feed_forward(layer)) for layer in names]
         norm, head = self.norm(f"{root}.norm"), self._head(table, embedding)
-        return Decoder(embedding, layers, norm, head, self.kv_heads, self.head_dim)
+        return Decoder(embedding, layers, norm, head)
 
     def attention(self, layer: str) -> Attention:
         qkv = self.qkv(layer)
         out = self.projection({f"{layer}.self_attn.o_proj": self.width}, self.heads * self.head_dim, "out")
-        return Attention(self.norm(f"{layer}.input_layernorm"), qkv, out, self.window(layer))
+        state = KVSpec(self.kv_heads, self.head_dim, self.window(layer))
+        return Attention(self.norm(f"{layer}.input_layernorm"), qkv, out, state)
 
     def qkv(self, layer: str) -> QKV:
         return FusedQKV(self.qkv_projection(layer, "qkv"), self.rotary)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tilewright.llm.cache.specs import KVCache
 from tilewright.llm.models.experts import EXPERT_COUNTS, read_experts
-from tilewright.llm.models.layers import QKV, Experts, KVCache, Projection, Rotary
+from tilewright.llm.models.layers import QKV, Experts, Projection, Rotary
 from tilewright.llm.models.llama import Llama
 from tilewright.ops.linear import linear
 from tilewright.ops.norm import rms_norm
@@ -26,7 +27,7 @@ class _WideNormedQKV:
         q, k, v = (linear(x, *projection, norm=norm) for projection in self.projections)
         q, k = (rms_norm(y, own.weight, eps=own.eps) for y, own in ((q, self.q_norm), (k, self.k_norm)))
         q, k = (rope(y.reshape(in_heads), positions, self.rotary.inv_freq, scale=self.rotary.scale) for y in (q, k))
-        write_kv(k, v.reshape(in_heads), cache.keys, cache.values, positions, block_table=cache.block_table)
+        write_kv(k, v.reshape(in_heads), cache.keys, cache.values, positions, **cache.destination)
         return q
 
 

@@ -81,6 +81,10 @@ class WebGPUDevice(QueuedDevice):
             self._transfers.write(array, host)
         return array
 
+    def write(self, host: np.ndarray, dst: Array) -> None:
+        with self._lock:
+            self._transfers.write(dst, host)
+
     def start_read(self, x: Array) -> Callable[[], np.ndarray]:
         refuse_while_recording("read an array")
         with self._lock:

@@ -26,13 +26,13 @@ class Transfers:
         self._anything = device.faults.new().buffer, 0, 4
 
     def write(self, array: Array, host: np.ndarray) -> None:
-        """Fill a whole, new array."""
+        """Fill an array that is new, or that starts and ends on a 32-bit word."""
         device = self._device
         data = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
         # A write runs before the next submission, and waiting launches may still use this pooled buffer.
         device.flush()
-        done = 0
-        for buffer, offset, size in array.allocation.pieces(0, data.size, _PIECE_BYTES):
+        done, start = 0, array.offset * array.dtype.itemsize
+        for buffer, offset, size in array.allocation.pieces(start, start + data.size, _PIECE_BYTES):
             piece = data[done : done + size]
             device.gpu.queue.write_buffer(buffer, offset, np.pad(piece, (0, -size % 4)) if size % 4 else piece)
             done += size

@@ -1,0 +1,297 @@
+"""Continuous batching: `add`, `step` and `abort`. A lone sequence is a batch of one.
+
+A step is queued before the last one's tokens have been read back, since it takes them from the device. So the device
+stays busy while the host works, and a sequence may run a step or two past its end, whose tokens are dropped.
+"""
+
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.errors import OutOfMemoryError
+from tilewright.llm.cache.block_pool import page_key
+from tilewright.llm.cache.paged import PagedCache
+from tilewright.llm.engine.request import Logprobs, Request, Sequence
+from tilewright.llm.engine.runner import Recordings, Runner
+from tilewright.llm.engine.sampler import Results, Sampler
+from tilewright.llm.engine.scheduler import MAX_RUNNING, Scheduler, Span
+from tilewright.llm.models.layers import Decoder
+from tilewright.ops.elementwise import copy
+from tilewright.runtime.exhaustion import MemoryGuard
+from tilewright.spec import Tensor, dtype_of
+
+_LOGITS_AT_ONCE = 16 << 20
+# A batch's KV cache is kept for later calls, if it is within this or a quarter of the weights.
+_KEPT_BYTES = 256 << 20
+_REMEMBERED_PROMPTS = 8
+# Steps of so few tokens are short enough for the host's jitter to matter, and are queued two ahead.
+_SHORT_STEP = 32
+
+
+class Statistics(NamedTuple):
+    running: int
+    waiting: int
+    preemptions: int
+    cache_bytes: int
+    held_bytes: int
+
+
+class _Step(NamedTuple):
+    """One that is queued. A row that samples nothing has no sequence."""
+
+    sequences: list[Sequence | None]
+    wait: Callable[[], Results]
+
+
+class Engine:
+    """`add` and `abort` are for any thread, at any time. Threads take turns at `step` through `run_until`."""
+
+    def __init__(self, decoder: Decoder, context: int, weight_bytes: int) -> None:
+        self._decoder, self._device, self._context = decoder, decoder.device, context
+        self._kept_bytes: float = max(weight_bytes // 4, _KEPT_BYTES)
+        self._on_stream = self._device.this_stream()
+        recordings, self._sampler = Recordings(weight_bytes), Sampler(decoder)
+        self._cache = PagedCache(decoder.states, decoder.dtype, self._device, weight_bytes, on_move=recordings.clear)
+        self._runner = Runner(decoder, self._cache, recordings, self._sampler.tokens)
+        self._scheduler = Scheduler(self._cache, prefills_quickly=self._runner.has_tensor_cores)
+        self._added: deque[Request] = deque()
+        self._aborted: deque[Request] = deque()
+        self._sequences: dict[Request, Sequence] = {}
+        self._queued: deque[_Step] = deque()
+        self._changed: dict[Request, None] = {}
+        # The last layer's output at the end of recent prompts. With it, a repeated call rounds as the first did.
+        self._prompt_ends: OrderedDict[bytes, Tensor] = OrderedDict()
+        self._has_batched = self._is_stepping = False
+        self._turns = threading.Condition()
+
+    def add(self, request: Request) -> None:
+        self._added.append(request)
+
+    def abort(self, request: Request) -> None:
+        """It ends at the next step, unless it has ended already."""
+        if request.finish_reason is None:
+            self._aborted.append(request)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._added or self._sequences)
+
+    @property
+    def statistics(self) -> Statistics:
+        scheduler, cache = self._scheduler, self._cache
+        waiting = len(scheduler.waiting) + len(self._added)
+        return Statistics(len(scheduler.running), waiting, scheduler.preemptions, cache.nbytes, cache.held_bytes)
+
+    def reserve(self, cache_tokens: int | None = None) -> None:
+        """Allocate the KV cache now, and keep it. Only a sequence that runs alone makes it pass `cache_tokens`."""
+        self._kept_bytes = float("inf")
+        with self._on_stream(), MemoryGuard(self._device, "the KV cache does not fit", forget=self._free):
+            self._cache.reserve(cache_tokens, MAX_RUNNING * self._context)
+
+    def run_until(self, is_ready: Callable[[], object]) -> None:
+        """Step, or wait while another thread does. `is_ready` must come true by the time that the work runs out."""
+        while not is_ready():
+            is_mine = False
+            try:
+                with self._turns:
+                    if self._is_stepping:
+                        self._turns.wait()
+                        continue
+                    is_mine = self._is_stepping = True
+                if not is_ready():
+                    self.step()
+            finally:
+                if is_mine:
+                    with self._turns:
+                        self._is_stepping = False
+                        self._turns.notify_all()
+
+    def step(self) -> list[Request]:
+        """Returns the requests that have new tokens or have ended. A failure ends its requests, and is not raised."""
+        scheduler = self._scheduler
+        with self._on_stream(), self._device.without_autocast():
+            try:
+                with MemoryGuard(self._device, "", forget=self._free):
+                    self._step()
+            except OutOfMemoryError as error:
+                self._after_exhaustion(error)
+            except Exception as error:
+                # With none running, it was the first that waits, on its way in.
+                failed = list(scheduler.running) or list(scheduler.waiting)[:1]
+                self._restart()
+                if not failed:
+                    raise
+                for sequence in failed:
+                    self._finish(sequence, "error", error)
+            except BaseException:
+                # Ctrl-C may leave a step half done. Other threads' requests start again.
+                self._restart()
+                raise
+        changed, self._changed = list(self._changed), {}
+        return changed
+
+    def _step(self) -> None:
+        self._take_requests()
+        spans = self._scheduler.schedule(self._drain, self._can_repeat)
+        self._has_batched |= len(spans) > 1
+        ahead = self._launch(spans) if spans else 0
+        while len(self._queued) > ahead:
+            self._collect(self._queued.popleft())
+        if not self.has_work:
+            self._queued.clear()
+            if self._has_batched and self._cache.nbytes > self._kept_bytes:
+                self._free()
+            self._has_batched, self._scheduler.max_running = False, MAX_RUNNING
+
+    def _take_requests(self) -> None:
+        # Those aborted so far were added before, so none is missed.
+        aborted = len(self._aborted)
+        while self._added:
+            request = self._added[0]
+            if request.max_tokens or request.score:
+                self._sequences[request] = Sequence(request, list(request.prompt))
+                self._scheduler.waiting.append(self._sequences[request])
+            else:
+                request.finish_reason, self._changed[request] = "length", None
+            self._added.popleft()
+        for _ in range(aborted):
+            if sequence := self._sequences.get(self._aborted.popleft()):
+                self._finish(sequence, "abort")
+
+    def _launch(self, spans: list[Span]) -> int:
+        """Returns how many steps may stay queued."""
+        first, recording = spans[0], None
+        request, tokens = first.sequence.request, sum(span.stop - span.start for span in spans)
+        is_decoding = any(span.start >= len(span.sequence.request.prompt) for span in spans)
+        if request.score and first.start < len(request.prompt):
+            hidden = self._score(first, request.score)
+        elif not tokens:
+            hidden = self._prompt_ends[page_key(b"", request.prompt)]
+        else:
+            hidden, recording = self._runner.last_hidden(spans)
+            if len(spans) == 1 and first.stop == len(request.prompt):
+                self._remember(request.prompt, hidden)
+        masks = self._masks(spans)
+        sequences = [
+            span.sequence if span.samples and span.sequence in self._scheduler.running else None for span in spans
+        ]
+        if any(sequences):
+            wait = self._sampler.run(hidden, sequences, masks, recording and recording.samplers)
+        else:
+            wait = _without_results(self._device.start_read(self._sampler.tokens))
+        self._queued.append(_Step(sequences, wait))
+        self._scheduler.commit(spans)
+        if not request.max_tokens and first.stop == len(request.prompt):
+            self._finish(first.sequence, "length")
+        # A first token is not kept waiting while the decode step is compiled and recorded.
+        if not self._device.info.is_gpu or (any(sequences) and not is_decoding and len(spans) == 1):
+            return 0
+        return 2 if tokens <= _SHORT_STEP else 1
+
+    def _masks(self, spans: list[Span]) -> dict[int, np.ndarray]:
+        """A constraint needs the last token on the host. The forward pass is queued, and runs meanwhile."""
+        masks = {}
+        for row, span in enumerate(spans):
+            if span.samples and (constraint := span.sequence.request.constraint):
+                self._drain()
+                try:
+                    if span.sequence in self._scheduler.running and (allowed := constraint.allowed()) is not None:
+                        masks[row] = allowed
+                except Exception as error:
+                    self._finish(span.sequence, "error", error)
+        return masks
+
+    def _score(self, span: Span, score: Callable[[int, Tensor], None]) -> Tensor:
+        hidden, rows = self._runner.all_hidden(span), max(_LOGITS_AT_ONCE // self._decoder.head.shape[0], 1)
+        for at in range(0, hidden.shape[0], rows):
+            score(span.start + at, self._decoder.logits(hidden[at : at + rows]))
+        return hidden[hidden.shape[0] - 1 :]
+
+    def _remember(self, prompt: list[int], hidden: Tensor) -> None:
+        self._prompt_ends[page_key(b"", prompt)] = copy(hidden, self._device.zeros(hidden.shape, dtype_of(hidden)))
+        if len(self._prompt_ends) > _REMEMBERED_PROMPTS:
+            self._prompt_ends.popitem(last=False)
+
+    def _can_repeat(self, sequence: Sequence) -> bool:
+        return not sequence.draws and page_key(b"", sequence.tokens) in self._prompt_ends
+
+    def _drain(self) -> bool:
+        had_any = bool(self._queued)
+        while self._queued:
+            self._collect(self._queued.popleft())
+        return had_any
+
+    def _collect(self, step: _Step) -> None:
+        tokens, logprobs = step.wait()
+        now, running = time.perf_counter(), self._scheduler.running
+        for row, sequence in enumerate(step.sequences):
+            if sequence is not None and sequence in running:
+                self._accept(sequence, tokens[row], logprobs[row] if logprobs else None, now)
+
+    def _accept(self, sequence: Sequence, token: int, logprobs: Logprobs | None, now: float) -> None:
+        request = sequence.request
+        try:
+            if token < 0:
+                advice = "its activations are past float16's range; use bfloat16"
+                cause = advice if self._decoder.dtype == "float16" else "its weights may be damaged"
+                raise FloatingPointError(f"the model's logits are NaN: {cause}")
+            if request.constraint:
+                request.constraint.advance(token)
+        except Exception as error:
+            self._finish(sequence, "error", error)
+            return
+        if logprobs and request.sampling.logprobs is not None:
+            request.logprobs.append(logprobs._replace(top=logprobs.top[: request.sampling.logprobs]))
+        request.times.append(now)
+        request.tokens.append(token)
+        sequence.tokens.append(token)
+        sequence.pending -= 1
+        self._changed[request] = None
+        if token in request.stop_tokens or len(request.tokens) >= request.max_tokens:
+            self._finish(sequence, "stop" if token in request.stop_tokens else "length")
+
+    def _finish(self, sequence: Sequence, reason: str, error: Exception | None = None) -> None:
+        request, scheduler = sequence.request, self._scheduler
+        scheduler.remove(sequence)
+        scheduler.max_running = min(scheduler.max_running + 1, MAX_RUNNING)
+        self._sampler.release(sequence)
+        del self._sequences[request]
+        request.error, request.finish_reason = error, reason
+        self._changed[request] = None
+
+    def _after_exhaustion(self, error: OutOfMemoryError) -> None:
+        """Half as many try again. Only a sequence that does not fit alone fails."""
+        scheduler = self._scheduler
+        tried = min(len(self._sequences), scheduler.max_running)
+        self._restart()
+        if tried > 1:
+            scheduler.max_running = tried // 2
+            return
+        if not tried:
+            raise error
+        request = scheduler.waiting[0].request
+        size = f"a prompt of {len(request.prompt):,} tokens and a reply of up to {request.max_tokens:,}"
+        error.args = (f"{error}{size} do not fit; shorten either, or quantize the model",)
+        self._finish(scheduler.waiting[0], "error", error.with_traceback(None))
+
+    def _restart(self) -> None:
+        """Every request goes back to waiting, with the tokens that it has been given."""
+        self._queued.clear()
+        self._cache.clear(keep_memory=True)
+        self._sampler.release_all()
+        self._sequences = {request: Sequence(request, request.prompt + request.tokens) for request in self._sequences}
+        self._scheduler.restart(self._sequences.values())
+
+    def _free(self) -> None:
+        self._queued.clear()
+        self._cache.clear(keep_memory=False)
+        self._sampler.clear()
+
+
+def _without_results(read: Callable[[], np.ndarray]) -> Callable[[], Results]:
+    """Waiting for a step that samples nothing keeps the host from queueing a whole long prompt ahead of newcomers."""
+    return lambda: (read().tolist(), None)

@@ -1,0 +1,148 @@
+"""Chooses each step's work from a token budget: every running decode first, then chunks of prefill, oldest first.
+
+When the pages run out, the newest sequence is preempted, and later recomputed from whatever of it is still cached.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import NamedTuple
+
+from tilewright.llm.cache.paged import PagedCache, Pages
+from tilewright.llm.engine.request import Sequence
+
+MAX_RUNNING = 256
+CHUNK_TOKENS = 2048
+# Without tensor cores, a full chunk would keep the running replies waiting for a second or more.
+_SLOW_CHUNK_TOKENS = 256
+# When the cache grows, it makes room for this many more tokens of each reply.
+_LOOKAHEAD = 256
+
+
+class Span(NamedTuple):
+    """The positions of a sequence that a step computes. If they are its last, the step samples the next token."""
+
+    sequence: Sequence
+    pages: Pages
+    start: int
+    stop: int
+    samples: bool
+
+
+class Scheduler:
+    def __init__(self, cache: PagedCache, prefills_quickly: bool) -> None:
+        self._cache = cache
+        self._chunk_beside_decodes = CHUNK_TOKENS if prefills_quickly else _SLOW_CHUNK_TOKENS
+        self._has_scored = False
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, Pages] = {}
+        self.max_running = MAX_RUNNING
+        self.preemptions = 0
+
+    def schedule(self, drain: Callable[[], bool], can_repeat: Callable[[Sequence], bool]) -> list[Span]:
+        """`drain` waits for the queued steps, and says whether there were any.
+
+        A sequence that `can_repeat` needs no forward pass for its first token, so all of its prompt may be cached.
+        """
+        preemptions = self.preemptions
+        spans = self._continued(drain)
+        if preemptions == self.preemptions and not self._has_scored:
+            self._admit(spans, can_repeat)
+        return spans
+
+    def commit(self, spans: list[Span]) -> None:
+        """The step has been queued. A sequence may have ended meanwhile."""
+        for row, (sequence, pages, _, stop, samples) in enumerate(spans):
+            if sequence not in self.running:
+                continue
+            sequence.computed, sequence.row = stop, row
+            sequence.pending += samples
+            self._cache.advance(pages, sequence.tokens, min(stop, len(sequence.tokens)))
+
+    def remove(self, sequence: Sequence) -> None:
+        if (pages := self.running.pop(sequence, None)) is None:
+            self.waiting.remove(sequence)
+        else:
+            self._cache.close(pages, sequence.tokens, min(sequence.computed, len(sequence.tokens)))
+
+    def restart(self, sequences: Iterable[Sequence]) -> None:
+        """After the cache was cleared, with every sequence waiting."""
+        self.waiting, self.running = deque(sequences), {}
+
+    def _continued(self, drain: Callable[[], bool]) -> list[Span]:
+        """The next spans of the running sequences, with their pages."""
+        while True:
+            spans, is_scoring = self._next_spans()
+            # A step of its own would write over the tokens that the others have yet to read on the device.
+            if is_scoring and drain():
+                continue
+            needs = self._cache.to_extend((span.pages, span.stop) for span in spans)
+            if self._cache.make_room(needs, self._expected_lengths, CHUNK_TOKENS, must=len(self.running) == 1):
+                break
+            if not drain():
+                newest = next(reversed(self.running))
+                self.remove(newest)
+                self.waiting.appendleft(newest)
+                self.preemptions += 1
+        for span in spans:
+            self._cache.extend(span.pages, span.stop)
+        self._has_scored = is_scoring
+        return spans
+
+    def _next_spans(self) -> tuple[list[Span], bool]:
+        """A prompt that is scored takes turns with the rest, since it needs every token's logits."""
+        spans, prefills, scored = [], [], None
+        for sequence, pages in self.running.items():
+            length = sequence.length
+            if sequence.request.score and sequence.computed < len(sequence.request.prompt):
+                scored = scored or sequence
+            elif sequence.draws >= sequence.request.max_tokens:
+                continue
+            elif length - sequence.computed == 1:
+                spans.append(Span(sequence, pages, length - 1, length, True))
+            else:
+                prefills.append(sequence)
+        if scored and not (self._has_scored and (spans or prefills or self.waiting)):
+            return [self._chunk(scored, min(self._budget(spans), len(scored.request.prompt) - scored.computed))], True
+        for sequence in prefills:
+            if (budget := self._budget(spans)) > 0:
+                spans.append(self._chunk(sequence, budget))
+        return spans, False
+
+    def _admit(self, spans: list[Span], can_repeat: Callable[[Sequence], bool]) -> None:
+        cache = self._cache
+        while self.waiting and len(self.running) < self.max_running and (budget := self._budget(spans)) > 0:
+            sequence, is_alone = self.waiting[0], not self.running
+            request, tokens = sequence.request, sequence.tokens
+            repeats = is_alone and len(self.waiting) == 1 and can_repeat(sequence)
+            prefix = cache.no_prefix() if request.score else cache.find_prefix(tokens if repeats else tokens[:-1])
+            # With a page to spare for each running sequence, the newcomer is not preempted at once.
+            needs = [need + len(self.running) for need in cache.to_admit(prefix, len(tokens), CHUNK_TOKENS)]
+            if not cache.make_room(needs, self._expected_lengths, CHUNK_TOKENS, must=is_alone):
+                return
+            self.running[self.waiting.popleft()] = pages = cache.open(prefix)
+            sequence.computed = prefix.length
+            if not request.times:
+                request.times.append(time.perf_counter())
+                request.cached_tokens = prefix.length
+            if not request.score:
+                spans.append(self._chunk(sequence, budget))
+                cache.extend(pages, spans[-1].stop)
+            if request.score or repeats:
+                return
+
+    def _chunk(self, sequence: Sequence, budget: int) -> Span:
+        stop = min(sequence.computed + budget, sequence.length)
+        samples = stop == sequence.length and sequence.request.max_tokens > 0
+        return Span(sequence, self.running[sequence], sequence.computed, stop, samples)
+
+    def _budget(self, spans: list[Span]) -> int:
+        """The tokens of prefill that a step has room for, beside `spans`."""
+        decodes = sum(span.stop - span.start == 1 for span in spans)
+        total = min(decodes + self._chunk_beside_decodes, CHUNK_TOKENS) if decodes else CHUNK_TOKENS
+        return total - sum(span.stop - span.start for span in spans)
+
+    def _expected_lengths(self) -> list[int]:
+        soon = [*self.running, *islice(self.waiting, max(self.max_running - len(self.running), 0))]
+        return [each.length + min(each.request.max_tokens - each.draws, _LOOKAHEAD) for each in soon]
