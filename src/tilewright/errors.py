@@ -25,6 +25,20 @@ class FileFormatError(ValueError):
         return f"{self.path}: {self.cause}"
 
 
+class ContextLengthError(ValueError):
+    """A prompt past the context. One far past it is not tokenised to its end: `prompt_tokens` is then a lower bound."""
+
+    def __init__(self, prompt_tokens: int, context: int, is_exact: bool = True) -> None:
+        super().__init__(prompt_tokens, context, is_exact)
+        self.prompt_tokens = prompt_tokens
+        self.context = context
+        self.is_exact = is_exact
+
+    def __str__(self) -> str:
+        count = f"{'' if self.is_exact else 'more than '}{self.prompt_tokens}"
+        return f"the prompt has {count} tokens, and the context holds {self.context}"
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch's allocator has an error of its own, but CUDA, cuBLAS, Triton and torch on a CPU have only their words."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":

@@ -1,9 +1,9 @@
 """The names of `tw`."""
 
 import tilewright.reference as reference
-from tilewright.errors import FileFormatError, OutOfMemoryError, UnsupportedError
+from tilewright.errors import ContextLengthError, FileFormatError, OutOfMemoryError, UnsupportedError
 from tilewright.fields import Field
-from tilewright.llm import Completion, Model, Reply, load
+from tilewright.llm import Completion, Model, Reply, TokenLogprob, ToolCall, load
 from tilewright.ops.activation import gated
 from tilewright.ops.attention import attention, attention_packed, merge_attention, merge_partials
 from tilewright.ops.cross_entropy import linear_cross_entropy
@@ -26,6 +26,7 @@ from tilewright.runtime.shader.array import Array
 __all__ = [
     "Array",
     "Completion",
+    "ContextLengthError",
     "DeviceInfo",
     "Field",
     "FileFormatError",
@@ -34,6 +35,8 @@ __all__ = [
     "OutOfMemoryError",
     "Quantized",
     "Reply",
+    "TokenLogprob",
+    "ToolCall",
     "UnsupportedError",
     "add",
     "asarray",

@@ -2,6 +2,6 @@
 
 from tilewright.llm.loading.loader import load
 from tilewright.llm.model import Model, Reply
-from tilewright.llm.text.generation import Completion
+from tilewright.llm.text.completion import Completion, TokenLogprob, ToolCall
 
-__all__ = ["Completion", "Model", "Reply", "load"]
+__all__ = ["Completion", "Model", "Reply", "TokenLogprob", "ToolCall", "load"]

@@ -1,25 +1,22 @@
 """The model that `tw.load` returns."""
 
-import secrets
 from collections import deque
-from collections.abc import Collection, Generator, Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Unpack
 
 import numpy as np
 
 from tilewright.llm.engine.engine import Engine
-from tilewright.llm.engine.request import Request, Sampling
+from tilewright.llm.engine.request import Request
 from tilewright.llm.models.layers import Decoder
-from tilewright.llm.text.generation import Completion, Generation
+from tilewright.llm.text.completion import Completion
+from tilewright.llm.text.generation import Generation
+from tilewright.llm.text.options import Options, checked, sampling
 from tilewright.llm.text.prompts import Prompt, PromptReader, as_list, is_chat
-from tilewright.llm.text.tokenizer import Tokenizer
+from tilewright.llm.text.tokenizer import Messages, Tokenizer
 from tilewright.ops._common.operands import require_count
-from tilewright.ops.sampling import random_state
-from tilewright.ops.sampling.contract import check as check_sampling
 from tilewright.runtime.arrays import to_numpy
 from tilewright.spec import Tensor
-
-_NO_LOGITS = np.zeros((0, 1), np.float32)
 
 
 class Reply(Iterator[str]):
@@ -81,6 +78,20 @@ class Model:
         """Leaves out special tokens."""
         return self._tokenizer.decode(self._prompts.checked(as_list(tokens)))
 
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for, which may be part of a character. A special token gives its name."""
+        return self._tokenizer.token_bytes(self._prompts.checked([token])[0])
+
+    def chat_tokens(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The prompt that `generate` would use."""
+        return self._prompt_ids(as_list(messages))
+
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
         """The float32 scores of each token's successor, `(len(tokens), vocab)`."""
         ids = self._prompts.fitted(as_list(tokens), self.context)
@@ -93,58 +104,17 @@ class Model:
             self.run(Request(ids, 0, score=keep))
         return result
 
-    def generate(
-        self,
-        prompt: Prompt,
-        *,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        seed: int | None = None,
-        stop: str | Iterable[str] = (),
-        ignore_eos: bool = False,
-    ) -> Completion:
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continue `prompt` until an EOS token, a `stop` string, `max_tokens` or the end of the context."""
-        return self.stream(
-            prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
-            seed=seed, stop=stop, ignore_eos=ignore_eos,
-        ).finish()  # fmt: skip
+        return self.stream(prompt, **options).finish()
 
-    def stream(
-        self,
-        prompt: Prompt,
-        *,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        seed: int | None = None,
-        stop: str | Iterable[str] = (),
-        ignore_eos: bool = False,
-    ) -> Reply:
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """As `generate`, but an iterator over the text as it comes. Bad arguments raise now, not at the first piece."""
-        generation = self.prepare(
-            prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
-            seed=seed, stop=stop, ignore_eos=ignore_eos,
-        )  # fmt: skip
+        generation = self.prepare(prompt, **options)
         return Reply(self._pieces(generation))
 
     def generate_batch(
-        self,
-        prompts: Iterable[Prompt],
-        *,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        seed: int | None = None,
-        stop: str | Iterable[str] = (),
-        ignore_eos: bool = False,
-        batch_size: int = 32,
+        self, prompts: Iterable[Prompt], *, batch_size: int = 32, **options: Unpack[Options]
     ) -> list[Completion]:
         """What `generate` gives each prompt, with up to `batch_size` decoded at a time. All are checked first."""
         if isinstance(prompts, str):
@@ -153,44 +123,26 @@ class Model:
         generations = []
         for index, prompt in enumerate(prompts):
             try:
-                generations.append(self.prepare(
-                    prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
-                    seed=seed, stop=stop, ignore_eos=ignore_eos,
-                ))  # fmt: skip
+                generations.append(self.prepare(prompt, **options))
             except (ValueError, TypeError, IndexError) as error:
                 kind = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
                 raise kind(f"prompt {index}: {error}") from None
         self._run_batch(generations, batch_size)
         return [generation.completion for generation in generations if generation.completion]
 
-    def prepare(
-        self,
-        prompt: Prompt,
-        *,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        seed: int | None = None,
-        stop: str | Iterable[str] = (),
-        ignore_eos: bool = False,
-    ) -> Generation:
+    def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Checks and tokenises, in any thread. Its request is for the caller to add to `engine`."""
-        require_count("generate", "max_tokens", max_tokens, least=0)
-        check_sampling(_NO_LOGITS, random_state(seed, device="cpu"), temperature, top_k, top_p, min_p)
-        stops = [stop] if isinstance(stop, str) else list(stop or ())
-        if not all(isinstance(text, str) and text for text in stops):
-            raise ValueError(f"generate: each stop must be a string that is not empty, got {stops!r}")
+        options = checked(options, self.vocab_size)
+        stops, ignore_eos = list(options.get("stop") or ()), options.get("ignore_eos")
+        max_tokens = options.get("max_tokens", 256)
+        max_tokens = self.context if max_tokens is None else max_tokens
         if stops and not self._tokenizer.is_present:
             raise ValueError("generate: stop strings need a tokenizer, and this model has none")
         # Special tokens leave no text, so a stop string that spells one is looked for by its id.
         ends = {*(() if ignore_eos else self._eos_tokens), *self._tokenizer.special_tokens(stops)}
         prompt = prompt if isinstance(prompt, str) else as_list(prompt)
         ids = self._prompt_ids(prompt)
-        seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
-        sampling = Sampling(float(temperature), int(top_k), float(top_p), float(min_p), seed)
-        request = Request(ids, min(max_tokens, self.context - len(ids)), sampling, ends)
+        request = Request(ids, min(max_tokens, self.context - len(ids)), sampling(options), ends)
         decode = self._tokenizer.decode if self._tokenizer.is_present else lambda _: ""
         return Generation(request, decode, stops, () if is_chat(prompt) else ids)
 

@@ -1,33 +1,11 @@
 """Turns new tokens into text as they come, without splitting a character or showing part of a stop string."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tilewright.llm.engine.request import Request
+from tilewright.llm.text.completion import Completion, Delta
 
 Decode = Callable[[Sequence[int]], str]
-
-
-@dataclass(frozen=True)
-class Completion:
-    """`tokens` leaves out the EOS token, and `text` the stop string. `finish_reason` is "stop" or "length"."""
-
-    text: str
-    tokens: list[int]
-    finish_reason: str
-    prompt_tokens: int = 0
-    prefill_tokens_per_s: float = field(default=0.0, compare=False)
-    # 0 if the reply ended on its first token, which the prefill gives.
-    decode_tokens_per_s: float = field(default=0.0, compare=False)
-    # The prompt's first tokens that were still in the KV cache. The prefill's rate leaves them out.
-    cached_tokens: int = field(default=0, compare=False)
-
-
-class Delta(NamedTuple):
-    """What has become certain since the last one."""
-
-    text: str
 
 
 class Generation:
@@ -64,7 +42,7 @@ class Generation:
             self.completion = self._completion(self._read - is_eos, is_eos or checker.has_stopped)
         elif request.error and len(self._pieces) == given:
             raise request.error
-        return Delta("".join(self._pieces[given:]))
+        return Delta("".join(self._pieces[given:]), "", [], [])
 
     def _completion(self, count: int, has_stopped: bool) -> Completion:
         request = self.request

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from tilewright.errors import ContextLengthError
 from tilewright.llm.text.tokenizer import Messages, Tokenizer
 from tilewright.runtime.arrays import to_numpy
 
@@ -24,7 +25,7 @@ class PromptReader(NamedTuple):
 
     def fitted(self, tokens: list[Any], context: int) -> list[int]:
         if len(tokens) > context:
-            raise ValueError(f"the prompt has {len(tokens)} tokens, and the context holds {context}")
+            raise ContextLengthError(len(tokens), context)
         return self.checked(tokens)
 
     def checked(self, tokens: list[Any]) -> list[int]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from tilewright.errors import FileFormatError
+from tilewright.errors import ContextLengthError, FileFormatError
 from tilewright.llm.text.chat_template import ChatTemplate
 
 Messages = Sequence[Mapping[str, Any]]
@@ -62,6 +62,9 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._core.decode(list(tokens), skip_special_tokens=True))
 
+    def token_bytes(self, token: int) -> bytes:
+        return str(self._core.decode([token], skip_special_tokens=False)).encode()
+
     @property
     def _core(self) -> Any:
         if self._absence:
@@ -99,5 +102,5 @@ class Tokenizer:
         while context is not None and length < len(text):
             # The margin covers the word that the prefix cuts through.
             if (count := len(self._core.encode(text[:length]))) > context + 1024:
-                raise ValueError(f"the prompt has more than {count - 1024} tokens, and the context holds {context}")
+                raise ContextLengthError(count - 1024, context, is_exact=False)
             length *= 2
