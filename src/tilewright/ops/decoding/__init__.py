@@ -4,6 +4,7 @@
 """
 
 from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.decoding import contract
 from tilewright.spec import Tensor
@@ -11,6 +12,7 @@ from tilewright.spec import Tensor
 __all__ = ["adjust_logits", "commit_tokens", "input_tokens", "top_logprobs"]
 
 
+@fast_path
 def input_tokens(given: Tensor, previous: Tensor) -> Tensor:
     """`given` where it is at least -1, and else `previous[-2 - given]`: a token that the host has not seen yet."""
     backend = common_backend("input_tokens", given, previous)
@@ -18,6 +20,7 @@ def input_tokens(given: Tensor, previous: Tensor) -> Tensor:
     return kernels("decoding", backend).resolve(given, previous)
 
 
+@fast_path
 def adjust_logits(
     logits: Tensor,
     *,
@@ -41,6 +44,7 @@ def adjust_logits(
     return kernels("decoding", backend).adjust(logits, slots, counts, bias, penalties, mask)
 
 
+@fast_path
 def commit_tokens(
     logits: Tensor, tokens: Tensor, dst: Tensor, *, slots: Tensor | None = None, state: Tensor | None = None
 ) -> None:
@@ -53,6 +57,7 @@ def commit_tokens(
     kernels("decoding", backend).commit(logits, tokens, dst, slots, state)
 
 
+@fast_path
 def top_logprobs(logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Log-softmax values and their tokens, both `(rows, 1 + count)`: `tokens[r]`, and then the `count` likeliest.
 

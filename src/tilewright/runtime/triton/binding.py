@@ -62,7 +62,7 @@ def bind(
             trace = current_trace.get()
             return eager.apply(*args) if trace is None else trace.call_whole(eager.apply, args, bare_apply)
         if mutated:
-            every_time(private.increment_version, _unlisted([args[index] for index in mutated]))
+            every_time(private.increment_version, _unlisted([args[at] for at in mutated if args[at] is not None]))
         return run(*args)
 
     def call(*args: Any) -> Any:
