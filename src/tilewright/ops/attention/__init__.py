@@ -59,18 +59,26 @@ def attention_packed(
     softcap: float | None = None,
     scale: float | None = None,
     sinks: Tensor | None = None,
+    block_table: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor:
     """`attention` for sequences laid end to end: q is (queries, heads, dim), and k and v are (keys, kv_heads, dim).
 
     Sequence i has the queries `q_offsets[i]:q_offsets[i + 1]`, and its keys likewise. It may be empty, and `max_q_len`
     and `max_kv_len` may be loose. Rows of no sequence give 0, with `lse = -inf` and gradient 0.
+
+    With `block_table` of (sequences, pages), k and v are (pool, page_size, kv_heads, dim), as in `attention`, and only
+    the differences of `kv_offsets` count: they are the sequences' lengths. That form is for inference.
     """
-    backend = common_backend("attention_packed", q, k, v, q_offsets, kv_offsets, optional=(sinks,))
+    backend = common_backend("attention_packed", q, k, v, q_offsets, kv_offsets, optional=(sinks, block_table))
     q, k, v = autocast(q, k, v)
-    packing = contract.check_packed(q, k, v, sinks, contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len))
+    packing = contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len)
+    packing = contract.check_packed(q, k, v, sinks, packing, block_table)
     options = contract.check_options("attention_packed", q, causal, window, softcap, scale)
-    out, lse = kernels("attention", backend).attend_packed(q, k, v, sinks, *packing, *options)
+    if block_table is None:
+        out, lse = kernels("attention", backend).attend_packed(q, k, v, sinks, *packing, *options)
+    else:
+        out, lse = kernels("attention", backend).attend_packed_pages(q, k, v, sinks, block_table, *packing, *options)
     return (out, lse) if return_lse else out
 
 

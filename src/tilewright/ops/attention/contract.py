@@ -51,22 +51,21 @@ def check_arrays(
     if q_start is not None and not causal:
         raise ValueError("attention: q_start needs causal=True")
     if block_table is not None:
-        require_axes("attention", "batch, pages", block_table=block_table)
-        require_shape("attention", (batch, block_table.shape[1]), block_table=block_table)
+        _check_pages("attention", k, block_table, "batch", batch)
         if kv_len is None:
             raise ValueError("attention: block_table needs kv_len, to say how much of its pages is filled")
-        if k.shape[1] == 0:
-            raise ValueError("attention: a page must hold at least one key")
     _check_heads("attention", q, k, v, sinks, capacity(k, block_table))
 
 
-def check_packed(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, packing: Packing) -> Packing:
+def check_packed(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, packing: Packing, block_table: Tensor | None
+) -> Packing:
     """Returns the packing with bounds that are no looser than the arrays' lengths."""
     op, (q_offsets, kv_offsets, max_q_len, max_kv_len) = "attention_packed", packing
-    require_indices(op, q_offsets=q_offsets, kv_offsets=kv_offsets)
+    require_indices(op, q_offsets=q_offsets, kv_offsets=kv_offsets, block_table=block_table)
     require_axes(op, "queries, heads, dim", q=q)
-    require_axes(op, "keys, kv_heads, dim", k=k)
-    require_shape(op, (*k.shape[:2], q.shape[2]), k=k, v=v)
+    require_axes(op, f"{'keys' if block_table is None else 'pool, page_size'}, kv_heads, dim", k=k)
+    require_shape(op, (*k.shape[:-1], q.shape[2]), k=k, v=v)
     require_axes(op, "sequences + 1", q_offsets=q_offsets)
     require_shape(op, q_offsets.shape, kv_offsets=kv_offsets)
     if q_offsets.shape[0] == 0:
@@ -75,8 +74,18 @@ def check_packed(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, packing:
         raise UnsupportedError(f"{op}: the limit is {MAX_LENGTH:,} offsets")
     require_count(op, "max_q_len", max_q_len, least=0)
     require_count(op, "max_kv_len", max_kv_len, least=0)
-    _check_heads(op, q, k, v, sinks, k.shape[0])
-    return Packing(q_offsets, kv_offsets, min(int(max_q_len), q.shape[0]), min(int(max_kv_len), k.shape[0]))
+    if block_table is not None:
+        _check_pages(op, k, block_table, "sequences", q_offsets.shape[0] - 1)
+    keys = k.shape[0] if block_table is None else capacity(k, block_table)
+    _check_heads(op, q, k, v, sinks, keys)
+    return Packing(q_offsets, kv_offsets, min(int(max_q_len), q.shape[0]), min(int(max_kv_len), keys))
+
+
+def _check_pages(op: str, k: Tensor, block_table: Tensor, axis: str, sequences: int) -> None:
+    require_axes(op, f"{axis}, pages", block_table=block_table)
+    require_shape(op, (sequences, block_table.shape[1]), block_table=block_table)
+    if k.shape[1] == 0:
+        raise ValueError(f"{op}: a page must hold at least one key")
 
 
 def _check_heads(op: str, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, keys: int) -> None:
@@ -129,6 +138,11 @@ def check_merge(op: str, **operands: Tensor) -> None:
 def capacity(k: Tensor, block_table: Tensor | None) -> int:
     """The most keys that a sequence can have."""
     return k.shape[1] * (1 if block_table is None else block_table.shape[1])
+
+
+def last_kv_offset(k: Tensor, block_table: Tensor | None) -> int:
+    """The most that a packed batch's `kv_offsets` may reach. With pages they address nothing."""
+    return k.shape[-3] if block_table is None else MAX_LENGTH
 
 
 def longest(q: Tensor, k: Tensor, block_table: Tensor | None, packing: Packing | None) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from typing import Any
 
 from tilewright.ops._common.array_api import arange, cast, full_precision, namespace, widened, working_dtype
 from tilewright.ops._common.operands import autocast
@@ -51,12 +52,14 @@ def attention_packed(
     softcap: float | None = None,
     scale: float | None = None,
     sinks: Tensor | None = None,
+    block_table: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor:
     q, k, v = autocast(q, k, v)
-    packing = contract.check_packed(q, k, v, sinks, contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len))
+    packing = contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len)
+    packing = contract.check_packed(q, k, v, sinks, packing, block_table)
     options = contract.check_options("attention_packed", q, causal, window, softcap, scale)
-    out, lse = attend_packed(q, k, v, sinks, *packing, *options)
+    out, lse = attend_packed_pages(q, k, v, sinks, block_table, *packing, *options)
     return (out, lse) if return_lse else out
 
 
@@ -121,11 +124,16 @@ def attend(
     return cast(xp.reshape(xp.concat(outs), q.shape), dtype_of(q)), xp.reshape(xp.concat(lses), q.shape[:3])
 
 
-def attend_packed(
+def attend_packed(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    return attend_packed_pages(q, k, v, sinks, None, *rest)
+
+
+def attend_packed_pages(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
+    block_table: Tensor | None,
     q_offsets: Tensor,
     kv_offsets: Tensor,
     max_q_len: int,
@@ -136,22 +144,27 @@ def attend_packed(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     q_bounds, kv_bounds = q_offsets.tolist(), kv_offsets.tolist()
-    for bounds, total, longest in ((q_bounds, q.shape[0], max_q_len), (kv_bounds, k.shape[0], max_kv_len)):
+    kv_total = contract.last_kv_offset(k, block_table)
+    for bounds, total, longest in ((q_bounds, q.shape[0], max_q_len), (kv_bounds, kv_total, max_kv_len)):
         fits = all(0 <= end - first <= longest for first, end in pairwise(bounds))
         contract.BAD_OFFSETS.raise_if(not fits or bounds[0] < 0 or bounds[-1] > total)
 
-    def results(queries: slice, keys: slice, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-        operands = q[None, queries], k[None, keys], v[None, keys]
-        return attend(*operands, sinks, None, None, None, None, causal, window, softcap, scale, None)
+    options = causal, window, softcap, scale, None
+
+    def of_sequence(index: int) -> tuple[Tensor, Tensor]:
+        queries, keys = q[None, q_bounds[index] : q_bounds[index + 1]], slice(*kv_bounds[index : index + 2])
+        if block_table is None:
+            return attend(queries, k[None, keys], v[None, keys], sinks, None, None, None, None, *options)
+        return attend(queries, k, v, sinks, None, [keys.stop - keys.start], None, block_table[None, index], *options)
+
+    def of_padding(rows: slice) -> tuple[Tensor, Tensor]:
+        keys, values = (x[:0].reshape(1, 0, *x.shape[-2:]) for x in (k, v))
+        return attend(q[None, rows], keys, values, None, None, None, None, None, *options)
 
     parts = [
-        results(slice(q_bounds[0]), slice(0), None),
-        *(
-            results(slice(*queries), slice(*keys), sinks)
-            for queries, keys in zip(pairwise(q_bounds), pairwise(kv_bounds), strict=True)
-            if queries[0] < queries[1]
-        ),
-        results(slice(q_bounds[-1], None), slice(0), None),
+        of_padding(slice(q_bounds[0])),
+        *(of_sequence(index) for index, (first, end) in enumerate(pairwise(q_bounds)) if first < end),
+        of_padding(slice(q_bounds[-1], None)),
     ]
     out, lse = (namespace(q).concat(pieces, axis=1)[0] for pieces in zip(*parts, strict=True))
     return out, lse

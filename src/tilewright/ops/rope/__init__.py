@@ -27,7 +27,14 @@ def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = 
 
 @fast_path
 def write_kv(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, *, block_table: Tensor | None = None
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor | None = None,
+    *,
+    block_table: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> None:
     """Store `k` and `v`, `(batch, length, kv_heads, dim)`, at `positions`, rounded to each cache's dtype.
 
@@ -36,15 +43,18 @@ def write_kv(
     `block_table[b, p // page_size]`. A position or page of -1 skips the token. Any other that is out of range skips
     it too, and raises IndexError. The caches may share no memory with each other or with an input.
 
+    In place of a table, `slots` of `(batch, length)` gives each token's `page * page_size + offset`, or -1 to skip it.
+    The caches are then pools, so a row may hold tokens of many sequences, and `positions` is not needed.
+
     The tokens of one call must name distinct slots. This is not checked: a slot that is named twice gets
     unspecified, unrepeatable values, though no other slot is affected. So when a table repeats pages to make a ring,
     write no more tokens at once than the ring holds, or give the older ones position -1.
 
     There is no derivative. WebGPU takes a `dim` of up to 2048.
     """
-    backend = common_backend("write_kv", k, v, k_cache, v_cache, positions, optional=(block_table,))
-    contract.check_write(k, v, k_cache, v_cache, positions, block_table)
-    kernels("rope", backend).write(k, v, k_cache, v_cache, positions, block_table)
+    backend = common_backend("write_kv", k, v, k_cache, v_cache, optional=(positions, block_table, slots))
+    positions = contract.check_write(k, v, k_cache, v_cache, positions, block_table, slots)
+    kernels("rope", backend).write(k, v, k_cache, v_cache, positions, block_table, slots)
 
 
 @fast_path
@@ -60,19 +70,20 @@ def rope_and_cache(
     interleaved: bool = False,
     scale: float = 1.0,
     block_table: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Tensor:
     """In one launch: split `qkv`, normalise each head of q and k, `rope` them, `write_kv`, and return q.
 
     `qkv` is `(batch, length, (heads + 2 * kv_heads) * dim)`, laid out q, k, v; the caches give `kv_heads` and `dim`.
     A norm's weight is `(dim,)`. q is `(batch, length, heads, dim)` in qkv's dtype, and is computed for a token
-    that -1 skips too. It is NaN for one whose position or page is out of range. Nothing is rounded between the steps.
-    The rules and limits of `write_kv` hold, distinct slots included.
+    that -1 skips too. It is NaN for one whose position, page or slot is out of range. With `slots`, a position
+    only rotates. Nothing is rounded between the steps. The rules and limits of `write_kv` hold.
     """
     weights = norm_weight("rope_and_cache", "q_norm", q_norm), norm_weight("rope_and_cache", "k_norm", k_norm)
     backend = common_backend(
-        "rope_and_cache", qkv, positions, inv_freq, k_cache, v_cache, optional=(block_table, *weights)
+        "rope_and_cache", qkv, positions, inv_freq, k_cache, v_cache, optional=(block_table, slots, *weights)
     )
-    contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, q_norm, k_norm, scale, block_table)
+    contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, q_norm, k_norm, scale, block_table, slots)
     return kernels("rope", backend).rotate_and_write(
-        qkv, positions, inv_freq, k_cache, v_cache, block_table, q_norm, k_norm, bool(interleaved), float(scale)
+        qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, q_norm, k_norm, bool(interleaved), float(scale)
     )

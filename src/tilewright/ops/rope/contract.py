@@ -9,25 +9,29 @@ from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor, dtype_of
 
 SLOT_FAULTS = {
-    op: Fault(f"{op}: a position, or its page in block_table, is neither -1 nor inside the cache")
+    op: Fault(f"{op}: a position, its page in block_table, or a slot is neither -1 nor inside the cache")
     for op in ("write_kv", "rope_and_cache")
 }
 
 
 class KVCache(NamedTuple):
-    """Where keys and values go. With no table, sequence `b` has one page, which is page `b`."""
+    """Where keys and values go. With neither a table nor slots, sequence `b` has one page, which is page `b`."""
 
     keys: Tensor
     values: Tensor
     block_table: Tensor | None
+    slots: Tensor | None
 
     @property
     def capacity(self) -> int:
-        """How many positions a sequence has."""
+        """How many positions a sequence has, or with `slots`, how many of those there are."""
+        if self.slots is not None:
+            return self.keys.shape[0] * self.keys.shape[1]
         return self.keys.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
 
     def require_separate(self, op: str, **inputs: Tensor | None) -> None:
-        require_separate(op, {"k_cache": self.keys, "v_cache": self.values}, inputs | {"block_table": self.block_table})
+        inputs |= {"block_table": self.block_table, "slots": self.slots}
+        require_separate(op, {"k_cache": self.keys, "v_cache": self.values}, inputs)
 
 
 def norm_weights(q_norm: Norm | None, k_norm: Norm | None) -> dict[str, Tensor | None]:
@@ -46,13 +50,24 @@ def check_rope(x: Tensor, positions: Tensor, inv_freq: Tensor, scale: float) -> 
 
 
 def check_write(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, block_table: Tensor | None
-) -> None:
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor | None,
+    block_table: Tensor | None,
+    slots: Tensor | None,
+) -> Tensor:
+    """Returns the positions. Slots leave them unused, and stand in for them."""
     require_floats("write_kv", k=k, v=v)
     require_axes("write_kv", "batch, length, kv_heads, dim", k=k)
-    _check_caches("write_kv", k_cache, v_cache, block_table, k.shape[0])
+    _check_caches("write_kv", KVCache(k_cache, v_cache, block_table, slots), k)
     require_shape("write_kv", (*k.shape[:2], *k_cache.shape[2:]), k=k, v=v)
-    _check_positions("write_kv", positions, k)
+    if positions is not None:
+        _check_positions("write_kv", positions, k)
+    elif slots is None:
+        raise TypeError("write_kv: needs positions or slots, to say where each token goes")
+    return positions if slots is None else slots
 
 
 def check_fusion(
@@ -65,11 +80,12 @@ def check_fusion(
     k_norm: Norm | None,
     scale: float,
     block_table: Tensor | None,
+    slots: Tensor | None,
 ) -> None:
     op = "rope_and_cache"
     require_floats(op, qkv=qkv)
     require_axes(op, "batch, length, channels", qkv=qkv)
-    _check_caches(op, k_cache, v_cache, block_table, qkv.shape[0])
+    _check_caches(op, KVCache(k_cache, v_cache, block_table, slots), qkv)
     kv_heads, dim = k_cache.shape[2:]
     if qkv.shape[2] % dim or query_heads(qkv, k_cache) < 1:
         raise ValueError(
@@ -99,13 +115,19 @@ def _check_rotation(op: str, inv_freq: Tensor, scale: float, dim: int) -> None:
     require_number(op, "scale", scale)
 
 
-def _check_caches(op: str, k_cache: Tensor, v_cache: Tensor, block_table: Tensor | None, batch: int) -> None:
+def _check_caches(op: str, cache: KVCache, x: Tensor) -> None:
+    (k_cache, v_cache, block_table, slots), (batch, length) = cache, x.shape[:2]
+    if block_table is not None and slots is not None:
+        raise ValueError(f"{op}: block_table and slots both say where the tokens go; pass only one")
     require_floats(op, k_cache=k_cache, v_cache=v_cache)
-    slots = "batch, capacity" if block_table is None else "pool, page_size"
-    require_axes(op, f"{slots}, kv_heads, dim", k_cache=k_cache)
+    axes = "batch, capacity" if block_table is None and slots is None else "pool, page_size"
+    require_axes(op, f"{axes}, kv_heads, dim", k_cache=k_cache)
     if k_cache.shape[2] == 0 or k_cache.shape[3] == 0:
         raise ValueError(f"{op}: k_cache must have at least one head and one channel, got {tuple(k_cache.shape)}")
-    if block_table is None:
+    if slots is not None:
+        require_indices(op, slots=slots)
+        require_shape(op, (batch, length), slots=slots)
+    elif block_table is None:
         require_shape(op, (batch, *k_cache.shape[1:]), k_cache=k_cache)
     else:
         require_indices(op, block_table=block_table)

@@ -17,10 +17,17 @@ def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = 
 
 
 def write_kv(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, *, block_table: Tensor | None = None
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor | None = None,
+    *,
+    block_table: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> None:
-    contract.check_write(k, v, k_cache, v_cache, positions, block_table)
-    write(k, v, k_cache, v_cache, positions, block_table)
+    positions = contract.check_write(k, v, k_cache, v_cache, positions, block_table, slots)
+    write(k, v, k_cache, v_cache, positions, block_table, slots)
 
 
 def rope_and_cache(
@@ -35,10 +42,11 @@ def rope_and_cache(
     interleaved: bool = False,
     scale: float = 1.0,
     block_table: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Tensor:
-    contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, q_norm, k_norm, scale, block_table)
+    contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, q_norm, k_norm, scale, block_table, slots)
     return rotate_and_write(
-        qkv, positions, inv_freq, k_cache, v_cache, block_table, q_norm, k_norm, bool(interleaved), float(scale)
+        qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, q_norm, k_norm, bool(interleaved), float(scale)
     )
 
 
@@ -55,9 +63,15 @@ def rotate(x: Tensor, positions: Tensor, inv_freq: Tensor, interleaved: bool, sc
 
 
 def write(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, block_table: Tensor | None
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    block_table: Tensor | None,
+    slots: Tensor | None,
 ) -> None:
-    cache = KVCache(k_cache, v_cache, block_table)
+    cache = KVCache(k_cache, v_cache, block_table, slots)
     cache.require_separate("write_kv", k=k, v=v, positions=positions)
     _store(k, v, cache, positions, contract.SLOT_FAULTS["write_kv"])
 
@@ -69,12 +83,13 @@ def rotate_and_write(
     k_cache: Tensor,
     v_cache: Tensor,
     block_table: Tensor | None,
+    slots: Tensor | None,
     q_norm: Norm | None,
     k_norm: Norm | None,
     interleaved: bool,
     scale: float,
 ) -> Tensor:
-    cache, weights = KVCache(k_cache, v_cache, block_table), contract.norm_weights(q_norm, k_norm)
+    cache, weights = KVCache(k_cache, v_cache, block_table, slots), contract.norm_weights(q_norm, k_norm)
     cache.require_separate("rope_and_cache", qkv=qkv, positions=positions, inv_freq=inv_freq, **weights)
     heads, (kv_heads, dim) = contract.query_heads(qkv, k_cache), k_cache.shape[2:]
     wide, q_weight, k_weight = widened(qkv, *weights.values())
@@ -92,12 +107,15 @@ def rotate_and_write(
 def _store(k: Tensor, v: Tensor, cache: KVCache, positions: Tensor, fault: Fault) -> None:
     xp = namespace(k)
     num_pages, page_size = cache.keys.shape[:2]
-    positions = xp.broadcast_to(positions, k.shape[:2])
+    positions = xp.broadcast_to(positions, k.shape[:2]) if cache.slots is None else cache.slots
     fault.raise_if(xp.any((positions < -1) | (positions >= cache.capacity)))
     has_slot = positions >= 0
     sequences = xp.broadcast_to(arange(k.shape[0], k)[:, None], k.shape[:2])[has_slot]
     positions = positions[has_slot]
-    pages = sequences if cache.block_table is None else cache.block_table[sequences, positions // page_size]
+    if cache.block_table is not None:
+        pages = cache.block_table[sequences, positions // page_size]
+    else:
+        pages = sequences if cache.slots is None else positions // page_size
     fault.raise_if(xp.any((pages < -1) | (pages >= num_pages)))
     mapped = pages >= 0
     for source, target in ((k, cache.keys), (v, cache.values)):

@@ -98,6 +98,7 @@ const SKIPPED = 0xffffffffu;
 const OUT_OF_RANGE = 0xfffffffeu;
 
 // The token's slot, counted from the start of the cache, or one of those two.
+// With `slots`, the whole pool is one sequence, and a token's slot is its position there.
 fn find_slot(sequence: u32, position: i32) -> u32 {
     if position < 0 || u32(position) >= params.capacity {
         return select(OUT_OF_RANGE, SKIPPED, position == -1);
@@ -131,7 +132,9 @@ fn run(group: u32, thread: u32) {
 #for name, weight in norms if weight
     let {{ name }}_weights = {{ load_chunks(name ~ "_weight", "0u") }};
 #endfor
-#if KV_HEADS
+#if slots
+    let slot = find_slot(0u, slots_load(token));
+#elif KV_HEADS
     let slot = find_slot(token / params.length, position);
 #endif
 

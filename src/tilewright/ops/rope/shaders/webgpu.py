@@ -43,8 +43,10 @@ def rotate(x: Array, positions: Array, inv_freq: Array, interleaved: bool, scale
     return y
 
 
-def write(k: Array, v: Array, k_cache: Array, v_cache: Array, positions: Array, block_table: Array | None) -> None:
-    cache = KVCache(k_cache, v_cache, block_table)
+def write(
+    k: Array, v: Array, k_cache: Array, v_cache: Array, positions: Array, block_table: Array | None, slots: Array | None
+) -> None:
+    cache = KVCache(k_cache, v_cache, block_table, slots)
     cache.require_separate("write_kv", k=k, v=v, positions=positions)
     _launch("write_kv", {"k": k, "v": v}, positions, _Rotation(), None, cache)
 
@@ -56,12 +58,13 @@ def rotate_and_write(
     k_cache: Array,
     v_cache: Array,
     block_table: Array | None,
+    slots: Array | None,
     q_norm: Norm | None,
     k_norm: Norm | None,
     interleaved: bool,
     scale: float,
 ) -> Array:
-    op, cache = "rope_and_cache", KVCache(k_cache, v_cache, block_table)
+    op, cache = "rope_and_cache", KVCache(k_cache, v_cache, block_table, slots)
     cache.require_separate(op, qkv=qkv, positions=positions, inv_freq=inv_freq, **norm_weights(q_norm, k_norm))
     q = new_output(qkv, (*qkv.shape[:2], query_heads(qkv, k_cache), k_cache.shape[3]))
     _launch(op, {"x": qkv}, positions, _Rotation(inv_freq, interleaved, scale), q, cache, q_norm, k_norm)
@@ -110,7 +113,8 @@ def _launch(
         _SHADER,
         batch * length * groups_per_token,
         reads={name: Operand(array, 8, boundary) for name, array in inputs.items()}
-        | {"positions": positions, "inv_freq": inv_freq, "block_table": cache.block_table if cache else None},
+        | {"positions": positions, "inv_freq": inv_freq}
+        | {"block_table": cache.block_table if cache else None, "slots": cache.slots if cache else None},
         writes={name: Operand(array, 8, boundary) for name, array in outputs.items()},
         constants={
             "THREADS": block_h * threads_per_head,

@@ -71,6 +71,13 @@ def fused(
     return arguments | _slots((batch, length, kv_heads, dim), dtype, layout, page_size) | changes
 
 
+def _by_slot(arguments: Arguments, slots: Data | None = None) -> Arguments:
+    """The same paged call, with slots in place of its table, and positions that address nothing."""
+    shape, (pool, page_size) = arguments["positions"].shape, arguments["k_cache"].shape[:2]
+    slots = slots or distinct(shape, pool * page_size, layout=arguments["positions"].layout)
+    return arguments | {"block_table": None, "slots": slots, "positions": integers(shape, -9, 131072)}
+
+
 def _rope_case(name: str, arguments: Arguments, **settings: Any) -> Case:
     return Case("rope", name, arguments, gradients=True, **settings)
 
@@ -100,6 +107,7 @@ _BAD_SLOTS: dict[str, Arguments] = {
         for bad in (7, -2, 2**30)
     },
 }
+_EDGE_SLOTS = given([[27, -1, 0], [4, 3, -1]], "int64")
 _NO_SLOTS = normal((2, 0, 2, 16))
 
 CASES = [
@@ -137,6 +145,8 @@ CASES = [
         "a ring, an unmapped page and a bad one unused",
         _write(_SMALL, page_size=4, positions=given([7, 8, 9]), block_table=given([[0, 1, 0], [99, -1, 6]])),
     ),
+    _write_case("slots alone", _by_slot(_write(_SMALL, page_size=4), _EDGE_SLOTS) | {"positions": None}),
+    _write_case("strided slots, ragged tiles", _by_slot(_write((3, 3, 9, 16), "float16", "strided", 5)), force=_RAGGED),
     _write_case("ragged tiles", _write((3, 3, 9, 16)), force=_RAGGED),
     _write_case("no tokens", _write((2, 0, 2, 16))),
     _write_case("no slots", _write(_SMALL, k_cache=_NO_SLOTS, v_cache=_NO_SLOTS, positions=given([-1] * 3))),
@@ -166,6 +176,16 @@ CASES = [
     _fused_case("bfloat16 into float32 caches", fused(_SMALL_FUSED, 8, qkv=normal((2, 3, 128), "bfloat16"))),
     _fused_case("int64 indices", fused(_SMALL_FUSED, 8, page_size=4, **_INT64)),
     _fused_case("a skipped token", fused(_SMALL_FUSED, 8, positions=given([8, -1, 0]))),
+    _fused_case("slots", _by_slot(fused((1, 37, 4, 2, 128), 64, "bfloat16", page_size=16)), compiled=True),
+    _fused_case("skipped slots", _by_slot(fused(_SMALL_FUSED, 8, page_size=4), _EDGE_SLOTS)),
+    *(
+        Case(op, f"slot {bad}", _by_slot(arguments, _EDGE_SLOTS.with_value((1, 1), bad)), faults=True)
+        for op, arguments in (
+            ("write_kv", _write(_SMALL, page_size=4)),
+            ("rope_and_cache", fused(_SMALL_FUSED, 8, page_size=4)),
+        )
+        for bad in (28, -2, 2**31 - 1)
+    ),
     _fused_case("ragged tiles", fused((3, 3, 9, 3, 16), 8), force=_RAGGED),
     _fused_case("a folded grid", fused((1, 23, 2, 1, 16), 8), force={"webgpu.device.grid_limit": 3}),
     _fused_case("arrays that span bindings", fused((2, 5, 4, 2, 32), 16, "float16"), force=_SMALL_BINDINGS),

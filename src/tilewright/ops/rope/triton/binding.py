@@ -46,13 +46,14 @@ def rotate_and_write(
     k_cache: torch.Tensor,
     v_cache: torch.Tensor,
     block_table: torch.Tensor | None,
+    slots: torch.Tensor | None,
     q_norm: Norm | None,
     k_norm: Norm | None,
     interleaved: bool,
     scale: float,
 ) -> torch.Tensor:
     norms = *_flattened(q_norm), *_flattened(k_norm)
-    return _rotate_and_write(qkv, positions, inv_freq, k_cache, v_cache, block_table, *norms, interleaved, scale)
+    return _rotate_and_write(qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, *norms, interleaved, scale)
 
 
 def _flattened(norm: Norm | None) -> tuple[torch.Tensor | None, float | None, float]:

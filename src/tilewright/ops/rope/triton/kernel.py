@@ -202,10 +202,14 @@ def _with_nan(heads: tl.tuple, is_bad: tl.tensor) -> tl.tuple:
 @triton.jit
 def _find_slot(position: tl.tensor, sequence: tl.tensor, paging: tl.tuple) -> tl.tuple:
     """Each token's page, its slot there, whether it has one, and whether its position or page is out of range."""
-    block_table, table_batch_stride, table_page_stride, num_pages, page_size, capacity = paging
+    block_table, slots, index, table_batch_stride, table_page_stride, num_pages, page_size, capacity = paging
+    if slots is not None:
+        position = tl.load(slots + sequence * table_batch_stride + index * table_page_stride, mask=index >= 0, other=-1)
     has_slot = (position >= 0) & (position < capacity)
     is_bad = ~has_slot & (position != -1)
     page, slot = sequence, position
+    if slots is not None:
+        page, slot = position // page_size, position % page_size
     if block_table is not None:
         entry = (position // page_size).to(tl.int64)
         page = tl.load(block_table + sequence * table_batch_stride + entry * table_page_stride, mask=has_slot, other=-1)
@@ -244,7 +248,7 @@ def rope_kernel(
     key_dim_stride: tl.tensor,
     v_cache: tl.tensor, value_page_stride: tl.tensor, value_slot_stride: tl.tensor, value_head_stride: tl.tensor,
     value_dim_stride: tl.tensor,
-    block_table: tl.tensor, table_batch_stride: tl.tensor, table_page_stride: tl.tensor,
+    block_table: tl.tensor, slots: tl.tensor, table_batch_stride: tl.tensor, table_page_stride: tl.tensor,
     num_pages: tl.tensor, page_size: tl.tensor, capacity: tl.tensor, fault: tl.tensor,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_M: tl.constexpr, ALIGN: tl.constexpr, FAULT: tl.constexpr, USE_PDL: tl.constexpr,
@@ -256,7 +260,9 @@ def rope_kernel(
     mask = token < num_tokens
     sequence, index = (token // length).to(tl.int64), (token % length).to(tl.int64)
     rotation = inv_freq, cos_scale, sin_scale
-    paging = block_table, table_batch_stride, table_page_stride, num_pages, page_size, capacity
+    # Slots come with the table's strides.
+    slot_index = tl.where(mask, index, -1)
+    paging = block_table, slots, slot_index, table_batch_stride, table_page_stride, num_pages, page_size, capacity
     wait_for_inputs(USE_PDL)
     position = tl.load(
         positions + sequence * position_batch_stride + index * position_token_stride, mask=mask, other=-1
@@ -343,11 +349,12 @@ def _norm_arguments(part: _Heads | None) -> tuple[object, ...]:
 
 def _cache_arguments(cache: KVCache | None) -> tuple[object, ...]:
     if cache is None:
-        return (None, 0, 0, 0, 0) * 2 + (None, 0, 0) + (0, 0, 0, None)
-    k_cache, v_cache, table = cache
+        return (None, 0, 0, 0, 0) * 2 + (None, None, 0, 0) + (0, 0, 0, None)
+    k_cache, v_cache, table, slots = cache
+    strides = next((x.stride() for x in (table, slots) if x is not None), (0, 0))
     num_pages, page_size = k_cache.shape[:2]
     return (
-        k_cache, *k_cache.stride(), v_cache, *v_cache.stride(), table, *((0, 0) if table is None else table.stride()),
+        k_cache, *k_cache.stride(), v_cache, *v_cache.stride(), table, slots, *strides,
         num_pages, max(page_size, 1), cache.capacity, fault_flag(k_cache),
     )  # fmt: skip
 
@@ -370,9 +377,10 @@ def write(
     v_cache: torch.Tensor,
     positions: torch.Tensor,
     block_table: torch.Tensor | None,
+    slots: torch.Tensor | None,
 ) -> None:
     refuse_float64("write_kv", k, v, k_cache, v_cache)
-    cache = KVCache(k_cache, v_cache, block_table)
+    cache = KVCache(k_cache, v_cache, block_table, slots)
     cache.require_separate("write_kv", k=k, v=v, positions=positions)
     _launch("write_kv", positions, _Rotation(), k=_Heads(k), v=_Heads(v), cache=cache)
 
@@ -384,6 +392,7 @@ def rotate_and_write(
     k_cache: torch.Tensor,
     v_cache: torch.Tensor,
     block_table: torch.Tensor | None,
+    slots: torch.Tensor | None,
     q_weight: torch.Tensor | None,
     q_eps: float | None,
     q_weight_offset: float,
@@ -393,7 +402,7 @@ def rotate_and_write(
     interleaved: bool,
     scale: float,
 ) -> torch.Tensor:
-    op, cache = "rope_and_cache", KVCache(k_cache, v_cache, block_table)
+    op, cache = "rope_and_cache", KVCache(k_cache, v_cache, block_table, slots)
     refuse_float64(op, qkv, inv_freq, k_cache, v_cache, q_weight, k_weight)
     weights = {"q_norm.weight": q_weight, "k_norm.weight": k_weight}
     cache.require_separate(op, qkv=qkv, positions=positions, inv_freq=inv_freq, **weights)
