@@ -38,14 +38,14 @@ def load_keys(row_start: tl.tensor, columns: tl.tensor, end: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _is_finite(key: tl.tensor) -> tl.tensor:
+def is_finite(key: tl.tensor) -> tl.tensor:
     return (key > -_INFINITY_KEY) & (key < _INFINITY_KEY)
 
 
 @triton.jit
-def _finite_value(key: tl.tensor) -> tl.tensor:
+def finite_value(key: tl.tensor) -> tl.tensor:
     """0 for an infinity or NaN."""
-    key = tl.where(_is_finite(key), key, 0)
+    key = tl.where(is_finite(key), key, 0)
     magnitude = tl.abs(key).to(tl.float32, bitcast=True)
     return tl.where(key < 0, -magnitude, magnitude)
 
@@ -54,8 +54,8 @@ def _finite_value(key: tl.tensor) -> tl.tensor:
 def gaps_of(keys: tl.tensor, max_key: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
     """`(logit - largest logit) / temperature`, from their keys. Always finite."""
     max_keys = max_key + tl.zeros_like(keys)
-    gaps = tl.maximum((_finite_value(keys) - _finite_value(max_key)) * inverse_temperature, _LOWEST_GAP)
-    return tl.where(keys == max_keys, 0.0, tl.where(_is_finite(keys) & _is_finite(max_keys), gaps, _LOWEST_GAP))
+    gaps = tl.maximum((finite_value(keys) - finite_value(max_key)) * inverse_temperature, _LOWEST_GAP)
+    return tl.where(keys == max_keys, 0.0, tl.where(is_finite(keys) & is_finite(max_keys), gaps, _LOWEST_GAP))
 
 
 @triton.jit
@@ -67,9 +67,7 @@ def mass_above(threshold: tl.tensor, keys: tl.tensor, max_key: tl.tensor, invers
 @triton.jit
 def min_live_key(max_key: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
     """A token under this key has the lowest gap, so it has no mass and is never drawn."""
-    return tl.where(
-        _is_finite(max_key), key_of(_finite_value(max_key) + 2 * _LOWEST_GAP / inverse_temperature), max_key
-    )
+    return tl.where(is_finite(max_key), key_of(finite_value(max_key) + 2 * _LOWEST_GAP / inverse_temperature), max_key)
 
 
 @triton.jit
