@@ -6,6 +6,7 @@ import torch
 from transformers.generation import logits_process
 
 import tilewright as tw
+from tilewright.ops.sampling import sample_rows
 from tilewright.ops.sampling.reference import filtered_gaps
 
 FILTERS = [
@@ -225,3 +226,52 @@ def test_a_row_with_its_own_state_draws_what_it_would_alone():
         assert tw.sample(logits, states, temperature=2).tolist() == expected
     with pytest.raises(ValueError, match=r"state must have shape \(3, 4\), got \(2, 4\)"):
         tw.sample(logits, states[:2], temperature=2)
+
+
+def assert_rows_draw_as_alone(device, logits, settings, copies=1):
+    """Each row of `logits` goes with one of `settings`, and is drawn from `copies` times."""
+    logits = np.repeat(np.asarray(logits, np.float32), copies, axis=0)
+    words = np.random.default_rng(2).integers(-(2**31), 2**31, (len(logits), 4), np.int32)
+    states, by_row = tw.asarray(words.copy(), device=device), np.repeat(np.float32(settings), copies, axis=0)
+    tokens = tw.to_numpy(sample_rows(tw.asarray(logits, device=device), states, tw.asarray(by_row, device=device)))
+    for index, (temperature, top_k, top_p, min_p) in enumerate(settings):
+        rows = slice(index * copies, (index + 1) * copies)
+        own, state = (tw.asarray(x[rows].copy(), device=device) for x in (logits, words))
+        alone = tw.sample(own, state, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        np.testing.assert_array_equal(tokens[rows], tw.to_numpy(alone))
+        np.testing.assert_array_equal(tw.to_numpy(states)[rows], tw.to_numpy(state))
+
+
+def test_rows_with_their_own_settings_draw_as_alone(device):
+    settings = [(0, 0, 1, 0), (1.3, 0, 1, 0), (1.3, 0, 0.7, 0), (1.3, 12, 0.95, 0.15)]
+    assert_rows_draw_as_alone(device, np.tile(LOGITS, (4, 1)), settings, copies=1 if device == "interpreter" else 50)
+
+
+@pytest.mark.parametrize("on", ["cpu", "webgpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_rows_draw_as_alone_to_the_last_bit_of_a_filter(on):
+    """Tokens lie one ULP apart around min_p's threshold, so a setting that is rounded otherwise keeps other tokens."""
+    settings = [(temperature, 0, 1, min_p) for temperature in (0.3, 0.7, 0.9, 1.1) for min_p in (0.6, 0.7, 0.9)]
+    edges = np.float32([[temperature * math.log(min_p)] for temperature, _, _, min_p in settings])
+    logits = (edges.view(np.int32) + np.arange(-12, 12, dtype=np.int32)).view(np.float32)
+    logits[:, 0] = 0
+    assert_rows_draw_as_alone(on, logits, settings, copies=60)
+
+
+def test_a_recording_of_sample_rows_follows_its_settings(device):
+    logits, state = tw.asarray(LOGITS[None], device=device), tw.zeros((1, 4), "int32", device=device)
+    settings, twin = tw.zeros((1, 4), device=device), np.zeros(4, np.int32)
+    replay = tw.record(sample_rows, logits, state, settings)
+    for temperature, top_k, top_p in ((9, 0, 1), (0, 0, 1), (9, 5, 1), (9, 0, 0.5)):
+        tw.copy(tw.asarray([[temperature, top_k, top_p, 0]], "float32", device=device), settings)
+        assert tw.to_numpy(replay()) == tw.sample(LOGITS, twin, temperature=temperature, top_k=top_k, top_p=top_p)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on", ["cuda", "webgpu"])
+@pytest.mark.parametrize("vocab", [49155, 128256, 262144])
+@pytest.mark.parametrize("copies", [1, 20])
+def test_rows_of_a_real_vocabulary_draw_as_alone(on, vocab, copies):
+    filters = [(top_k, top_p, 0) for top_k in (0, 40, 4096, 20000) for top_p in (1, 0.1)]
+    settings = [(0, 0, 1, 0), (0.7, 0, 1, 0.05), *((1.1, *each) for each in filters)]
+    logits = 2 * np.random.default_rng(0).standard_normal((len(settings), vocab), np.float32)
+    assert_rows_draw_as_alone(on, logits, settings, copies)

@@ -50,6 +50,7 @@ def sample(
     return module.draw(logits, state, *options) if options.temperature > 0 else module.greedy(logits)
 
 
+@fast_path
 def sample_rows(logits: Tensor, state: Tensor, settings: Tensor) -> Tensor:
     """`sample` for the engine, with settings for each row that stay on the device. It is not public.
 

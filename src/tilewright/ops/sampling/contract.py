@@ -18,6 +18,10 @@ INCREMENT = 0x61C88647
 # A token's gap is (logit - largest logit) / temperature. At this gap it has no float32 mass, and no noise lifts it.
 LOWEST_GAP = -200.0
 
+# Temperatures are kept between these, so that the inverse is a normal float32 too, and no product with it is NaN.
+LEAST_NORMAL = 2.0**-126
+MOST_TEMPERATURE = 1e37
+
 # How many leading bits of a float32 can differ between values of each dtype.
 SIGNIFICANT_BITS = {"bfloat16": 16, "float16": 19, "float32": 32}
 
@@ -50,7 +54,9 @@ def check(logits: Tensor, state: Tensor | None, temperature: float, top_k: int, 
         _check_state(state, logits)
     elif temperature > 0:
         raise ValueError("sample: a temperature above 0 needs a state; make one with tw.random_state")
-    return Options(float(temperature), int(top_k) if top_k < vocab else 0, float(top_p), float(min_p))
+    # Rounded as `sample_rows` gets them, so that the two draw alike.
+    temperature = _float32(_bounded(float(temperature))) if temperature > 0 else 0.0
+    return Options(temperature, int(top_k) if top_k < vocab else 0, _float32(float(top_p)), _float32(float(min_p)))
 
 
 def check_rows(logits: Tensor, state: Tensor, settings: Tensor) -> None:
@@ -72,9 +78,18 @@ def _check_state(state: Tensor, logits: Tensor) -> None:
 
 
 def inverse_temperature(temperature: float) -> float:
-    """Kept within float32's normal range, so that a product with it is never NaN."""
-    return min(max(1 / temperature, 1e-37), 1e38)
+    return 1 / _bounded(temperature)
 
 
 def min_gap(min_p: float) -> float:
     return math.log(min_p) if min_p > 0 else LOWEST_GAP
+
+
+def _bounded(temperature: float) -> float:
+    return min(max(temperature, LEAST_NORMAL), MOST_TEMPERATURE)
+
+
+def _float32(x: float) -> float:
+    """`x` rounded to 24 bits by Veltkamp's splitting, which torch.compile can trace, unlike a cast."""
+    scaled = x * (2**29 + 1)
+    return scaled - (scaled - x)

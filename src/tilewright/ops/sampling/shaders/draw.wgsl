@@ -35,14 +35,21 @@ fn row_seed(row: u32) -> vec2u {
 
 fn run(group: u32, thread: u32) {
     let row = group / SPLITS;
+    let own = settings_of(row);
+    if own.is_greedy {
+        if thread < 2u {
+            draws_store(2u * group + thread, maxima_load(2u * group + thread));
+        }
+        return;
+    }
     let seed = row_seed(row);
     let max_key = row_max_key(row, thread);
-    let threshold = min(max(threshold_by_count(row, thread), threshold_by_mass(row, thread)), max_key);
+    let threshold = min(max(threshold_by_count(row, thread, own), threshold_by_mass(row, thread, own)), max_key);
 
     var best = NO_TOKEN;
 #call each_key()
-    let gap = gap_of(key, max_key);
-    if key >= threshold && gap >= params.min_gap {
+    let gap = gap_of(key, max_key, own);
+    if key >= threshold && gap >= own.min_gap {
         best = better(best, Token(key_of(gap + gumbel(seed, column)), column));
     }
 #endcall

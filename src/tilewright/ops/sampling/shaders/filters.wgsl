@@ -4,9 +4,9 @@
 // cumulative, and (rows, SPLITS + 1, RADIX): for each split the weight at or above each pivot, and last the pivots.
 // Digit 0's bin holds the split's total weight.
 #include "keys.wgsl"
+#include "settings.wgsl"
 
 const RADIX = 1u << RADIX_BITS;
-const LOWEST_GAP = {{ LOWEST_GAP }};
 
 // Thread t's partial sum of the weight at pivot t % RADIX.
 var<workgroup> partial_sums: array<f32, THREADS>;
@@ -20,25 +20,30 @@ fn row_max_key(row: u32, thread: u32) -> u32 {
 }
 
 // (logit - largest logit) / temperature. Always finite.
-fn gap_of(key: u32, max_key: u32) -> f32 {
+fn gap_of(key: u32, max_key: u32, own: Settings) -> f32 {
     if is_finite(key) && is_finite(max_key) {
-        return max((value_of(key) - value_of(max_key)) * params.inverse_temperature, LOWEST_GAP);
+        return max((value_of(key) - value_of(max_key)) * own.inverse_temperature, LOWEST_GAP);
     }
     return select(LOWEST_GAP, 0.0, key == max_key);
 }
 
-// A threshold as far as its histograms determine it. With none, it keeps every token.
-#for name, histograms, wanted in (("count", counts, "params.top_k"), ("mass", masses, "params.top_p * total_weight"))
-fn threshold_by_{{ name }}(row: u32, thread: u32) -> u32 {
+// A threshold as far as its histograms determine it. With none, or with its filter off, it keeps every token.
+#set top_k = ("count", counts, "own.top_k == 0.0", "own.top_k")
+#set top_p = ("mass", masses, "own.top_p >= 1.0", "own.top_p * total_weight")
+#for name, histograms, is_off, wanted in (top_k, top_p)
+fn threshold_by_{{ name }}(row: u32, thread: u32, own: Settings) -> u32 {
 #if histograms
+    if {{ is_off }} {
+        return NAN_KEY;
+    }
     let first = row * (SPLITS + 1u) * RADIX;
     let digit = thread % RADIX;
-    var own = 0.0;
+    var sum = 0.0;
     for (var at = thread; at < SPLITS * RADIX; at += THREADS) {
-        own += bitcast<f32>({{ histograms.name }}_load(first + at));
+        sum += bitcast<f32>({{ histograms.name }}_load(first + at));
     }
     let pivot = {{ histograms.name }}_load(first + SPLITS * RADIX + digit);
-    partial_sums[thread] = own;
+    partial_sums[thread] = sum;
     workgroupBarrier();
     var weight = 0.0;
     var total_weight = 0.0;

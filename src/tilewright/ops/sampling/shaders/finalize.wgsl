@@ -1,5 +1,8 @@
 // A row's token is the best over its splits. The counter advances here, where nothing else reads it.
 #include "keys.wgsl"
+#if settings
+#include "settings.wgsl"
+#endif
 
 fn run(group: u32, thread: u32) {
     if group < params.rows {
@@ -14,7 +17,7 @@ fn run(group: u32, thread: u32) {
         }
     }
 #if state
-    if group < params.states && thread == 0u {
+    if group < params.states && thread == 0u{{ " && !settings_of(group).is_greedy" if settings }} {
         // A state's last two words are its counter, the low one first.
         let at = 4u * group;
         let low = state_load(at + 2u) + 1u;

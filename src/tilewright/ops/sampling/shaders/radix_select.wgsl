@@ -13,10 +13,14 @@
 
 fn run(group: u32, thread: u32) {
     let row = group / SPLITS;
-    let by_count = threshold_by_count(row, thread);
+    let own = settings_of(row);
+    if own.is_greedy || {{ "own.top_p >= 1.0" if BY_MASS else "own.top_k == 0.0" }} {
+        return;
+    }
+    let by_count = threshold_by_count(row, thread, own);
 #if BY_MASS
     let max_key = row_max_key(row, thread);
-    let prefix = threshold_by_mass(row, thread);
+    let prefix = threshold_by_mass(row, thread, own);
 #else
     let prefix = by_count;
 #endif
@@ -29,7 +33,7 @@ fn run(group: u32, thread: u32) {
 #endfor
 #call each_key()
 #if BY_MASS
-    let weight = vec4f(select(0.0, exp(gap_of(key, max_key)), key >= by_count));
+    let weight = vec4f(select(0.0, exp(gap_of(key, max_key, own)), key >= by_count));
 #else
     let weight = vec4f(1.0);
 #endif

@@ -19,6 +19,11 @@ _HASH = {
     "SECOND_MULTIPLIER": contract.SECOND_MULTIPLIER,
     "INCREMENT": contract.INCREMENT,
 }
+_LIMITS = {
+    "LOWEST_GAP": contract.LOWEST_GAP,
+    "LEAST_NORMAL": contract.LEAST_NORMAL,
+    "MOST_TEMPERATURE": contract.MOST_TEMPERATURE,
+}
 
 
 class Config(NamedTuple):
@@ -40,8 +45,8 @@ def _words(**arrays: Array | None) -> dict[str, Operand]:
 class _SplitRows:
     """The logits, with each row split among workgroups."""
 
-    def __init__(self, logits: Array) -> None:
-        self.logits = logits
+    def __init__(self, logits: Array, settings: Array | None = None) -> None:
+        self.logits, self.settings = logits, {"settings": Operand(settings, 4, 4)}
         self.count, vocab = math.prod(logits.shape[:-1]), logits.shape[-1]
         threads, max_splits, self.radix_bits = config(vocab)
         split_size = 4 * threads * ceil_div(vocab, 4 * threads * max_splits)
@@ -49,7 +54,7 @@ class _SplitRows:
         self.groups = self.count * self.num_splits
         self.reads = {"logits": Operand(logits, 4, vocab)}
         self.constants = {"THREADS": threads, "VOCAB": vocab, "SPLITS": self.num_splits, "SPLIT_SIZE": split_size}
-        self.filter_constants = {**self.constants, "RADIX_BITS": self.radix_bits, "LOWEST_GAP": contract.LOWEST_GAP}
+        self.filter_constants = {**self.constants, "RADIX_BITS": self.radix_bits, **_LIMITS}
 
     def new_best_tokens(self) -> Array:
         return new_output(self.logits, (self.count, self.num_splits, 2), "int32")
@@ -71,7 +76,7 @@ class _SplitRows:
             launch(
                 _RADIX_SELECT,
                 self.groups,
-                reads=self.reads | _words(maxima=maxima) | previous,
+                reads=self.reads | self.settings | _words(maxima=maxima) | previous,
                 writes={"histograms": Operand(histograms, 4, radix, raw=True)},
                 constants={**self.filter_constants, "BY_MASS": by_mass},
                 params={**params, "known_bits": known_bits},
@@ -85,9 +90,9 @@ class _SplitRows:
             _FINALIZE,
             # With no rows, a shared state still advances.
             max(self.count, states),
-            reads=_words(draws=draws),
+            reads=_words(draws=draws) | self.settings,
             writes={"tokens": tokens, **_words(state=state)},
-            constants={"THREADS": 32, "SPLITS": self.num_splits},
+            constants={**self.constants, **_LIMITS, "THREADS": 32},
             params={"rows": self.count, "states": states},
         )
         return tokens
@@ -99,18 +104,26 @@ def greedy(logits: Array) -> Array:
 
 
 def draw(logits: Array, state: Array, temperature: float, top_k: int, top_p: float, min_p: float) -> Array:
-    rows = _SplitRows(logits)
-    params = {"inverse_temperature": contract.inverse_temperature(temperature), "top_k": float(top_k), "top_p": top_p}
+    params = {"temperature": temperature, "top_k": float(top_k), "top_p": top_p, "min_p": min_p}
+    return _draw(_SplitRows(logits), state, params, has_top_k=top_k > 0, has_top_p=top_p < 1)
+
+
+def draw_rows(logits: Array, state: Array, settings: Array) -> Array:
+    """The host does not know the settings, so it launches both selects. Each skips the rows that do not need it."""
+    return _draw(_SplitRows(logits, settings), state, {}, has_top_k=True, has_top_p=True)
+
+
+def _draw(rows: _SplitRows, state: Array, params: dict[str, float], *, has_top_k: bool, has_top_p: bool) -> Array:
     maxima = rows.maxima()
-    counts = rows.radix_select(maxima, None, params, by_mass=False) if top_k else None
-    masses = rows.radix_select(maxima, counts, params, by_mass=True) if top_p < 1 else None
+    counts = rows.radix_select(maxima, None, params, by_mass=False) if has_top_k else None
+    masses = rows.radix_select(maxima, counts, params, by_mass=True) if has_top_p else None
     draws = rows.new_best_tokens()
     launch(
         _DRAW,
         rows.groups,
-        reads=rows.reads | _words(maxima=maxima, counts=counts, masses=masses, state=state),
+        reads=rows.reads | rows.settings | _words(maxima=maxima, counts=counts, masses=masses, state=state),
         writes=_words(draws=draws),
         constants={**rows.filter_constants, **_HASH},
-        params={**params, "min_gap": contract.min_gap(min_p), "state_stride": 4 if state.ndim == 2 else 0},
+        params={**params, "state_stride": 4 if state.ndim == 2 else 0},
     )
     return rows.finalize(draws, state)

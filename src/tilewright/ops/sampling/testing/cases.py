@@ -41,7 +41,7 @@ _SPLIT = {
     "webgpu.sample.max_splits": 3,
 }
 _NO_SUBGROUPS = {**_SPLIT, "webgpu.device.subgroups": False}
-_RADIX_SELECT = {"triton.top_k.enabled": False}
+_RADIX_SELECT = {"triton.top_k.max_k": 0}
 _FEW_BUCKETS = {f"triton.top_k.{field}": 32 for field in ("buckets", "block_buckets", "block_filter", "resident")}
 _LOW_CAPACITY = {**_FEW_BUCKETS, "triton.top_k.capacity": 32}
 _FEW_RESIDENT = {"triton.top_k.resident": 32, "triton.top_k.capacity": 256}
@@ -52,6 +52,22 @@ _MANY_TIES = integers((2, 250), -1, 1, "bfloat16").with_value((slice(None), [5, 
 _ODD_ENDS = normal((3, 75), "bfloat16").with_value(([0, 1, 2], [74, 0, 74]), 9)
 _MASKED = normal((2, 600), "bfloat16").with_value((slice(None), slice(3, -2)), -1e9)
 _ZEROS = given([[-1, -0.0, 0, -2], [-1, 0, -0.0, -2]], "float32")
+
+# Greedy, also with filters to ignore, and then each way to draw. The last rows' top_k is past a forced `max_k`.
+_MIXED = [
+    [0, 0, 1, 0], [0, 30, 0.5, 0], [2, 0, 1, 0], [2, 1e9, 1, 0.4], [2, 0, 0.2, 0], [2, 3, 1, 0], [2, 8, 0.3, 0],
+    [9, 9, 1, 0], [2, 12, 0.3, 0],
+]  # fmt: skip
+_EXTREME = [[1e-45, 0, 1, 0], [np.inf, 0, 1, 0], [-0.0, 0, 1, 0], [5, 0, 0, 0], [5, 0, 1, 1], [5, 1, 1, 1e-45]]
+_LOW_MAX_K = {"triton.top_k.max_k": 8}
+_TWO_SPLITS = {"triton.sample.block": 128, "triton.top_p.rounds": 1, "webgpu.sample.threads": 32}
+
+
+def _rows(name: str, logits: Data, rows: Any, layout: Layout = "contiguous", **settings: Any) -> Case:
+    state = integers((len(rows), 4), -(2**31), 2**31, layout=layout)
+    arguments = {"logits": logits, "state": state, "settings": given(rows, "float32", layout)}
+    return Case("sample_rows", name, arguments, **settings)
+
 
 CASES = [
     *_both("bfloat16", normal((1, 2056), "bfloat16"), compiled=True),
@@ -95,6 +111,13 @@ CASES = [
     _greedy("no subgroups", _TIED, force=_NO_SUBGROUPS),
     _draw("a folded grid", normal((5, 40)), {}, force={"webgpu.device.grid_limit": 2}),
     _draw("logits that span bindings", normal((2, 700)), {}, force={"webgpu.device.binding_bytes": 2048}),
+    _rows("every method", normal((9, 200)), _MIXED, force=_LOW_MAX_K),
+    _rows("split rows", normal((3, 200)), _MIXED[::2][:3], force=_TWO_SPLITS),
+    _rows("room for a large top_k", normal((2, 4112)), _MIXED[:7:6], compiled=True, slow=("webgpu",)),
+    _rows("extreme settings", normal((6, 200)), _EXTREME),
+    _rows("NaN and infinities", normal((5, 200)).edited(_non_finite), _MIXED[2:7]),
+    _rows("transposed", normal((3, 200), layout="transposed"), _MIXED[1:7:2], "transposed"),
+    _rows("no rows", normal((0, 200)), np.zeros((0, 4))),
 ]
 
 
@@ -108,6 +131,13 @@ def _step(name: str, rows: int, vocab: int, **options: float) -> Workload:
     )
 
 
+def _batch(name: str, rows: int, vocab: int, first: list[float]) -> Workload:
+    """After the `first`, rows are greedy and temperature-only by turns."""
+    settings = given([first, *np.resize([[0, 0, 1, 0], [0.8, 0, 1, 0]], (rows - 1, 4))], "float32")
+    arguments = {"logits": normal((rows, vocab), "float32", 3.0), "state": integers((rows, 4), 0, 2**31)}
+    return Workload("sample_rows", f"{name}, {rows}×{vocab}", {**arguments, "settings": settings}, rows * vocab * 4)
+
+
 WORKLOADS = [
     *(_step("greedy", 1, vocab) for vocab in (128256, 262144)),
     *(
@@ -115,4 +145,7 @@ WORKLOADS = [
         for rows, vocab in ((1, 128256), (1, 262144), (32, 128256))
     ),
     _step("top-k and top-p", 1, 262144, temperature=0.8, top_k=64, top_p=0.9),
+    *(_batch("no filter", rows, 128256, [0.8, 0, 1, 0]) for rows in (2, 256)),
+    _batch("one row with top-p", 256, 128256, [0.8, 0, 0.9, 0]),
+    _batch("one row with top-k", 32, 262144, [0.8, 64, 0.9, 0]),
 ]

@@ -19,6 +19,7 @@ from tilewright.ops.sampling.triton.scoring import (
     packed_key,
     row_seed,
 )
+from tilewright.ops.sampling.triton.settings import GREEDY, PLAIN_DRAW, filters_of, method_of
 from tilewright.ops.sampling.triton.top_k import kth_key
 from tilewright.runtime.triton.layout import aligned
 from tilewright.runtime.triton.pdl import wait_for_inputs
@@ -82,9 +83,12 @@ def draw_kernel(
     row_stride: tl.tensor,
     state_stride: tl.tensor,
     state_step: tl.tensor,
-    inverse_temperature: tl.tensor,
+    settings: tl.tensor,
+    temperature: tl.tensor,
     top_k: tl.tensor,
-    min_gap: tl.tensor,
+    top_p: tl.tensor,
+    min_p: tl.tensor,
+    MAX_K: tl.constexpr,
     KEY_BITS: tl.constexpr,
     RADIX_BITS: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
@@ -96,8 +100,12 @@ def draw_kernel(
     row, split = (tl.program_id(0) // num_splits).to(tl.int64), tl.program_id(0) % num_splits
     row_start, offsets = logits + row * row_stride, tl.arange(0, BLOCK)
     wait_for_inputs(USE_PDL)
+    if settings is not None:  # noqa: SIM102
+        if method_of(settings, row, MAX_K, VOCAB) != PLAIN_DRAW:
+            return
     # Each block is prefetched, so that the first does not wait for the maxima.
     prefetched = load_values(row_start, split * BLOCK + offsets, VOCAB)
+    inverse_temperature, top_k, top_p, min_gap = filters_of(settings, row, temperature, top_k, top_p, min_p, VOCAB)
     max_key = packed_key(best_of_splits(maxima, row, num_splits, BLOCK_SPLITS))
     scoring = max_key, inverse_temperature, min_gap, row_seed(state, state_stride, state_step, row)
     threshold = kth_key(histograms, row, top_k, KEY_BITS, KEY_BITS, RADIX_BITS)
@@ -128,3 +136,34 @@ def finalize_kernel(
     if state is not None:  # noqa: SIM102, because this test is made when compiling and the next when running
         if (row == 0) | (state_stride != 0):
             advance_counter(state + row * state_stride, state_step)
+
+
+@triton.jit(do_not_specialize=["num_splits", "state_stride", "state_step"])
+def finalize_rows_kernel(
+    tokens: tl.tensor,
+    maxima: tl.tensor,
+    draws: tl.tensor,
+    pivots: tl.tensor,
+    settings: tl.tensor,
+    state: tl.tensor,
+    num_splits: tl.tensor,
+    state_stride: tl.tensor,
+    state_step: tl.tensor,
+    MAX_K: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Takes each row's token from where its method left it."""
+    row = tl.program_id(0).to(tl.int64)
+    wait_for_inputs(USE_PDL)
+    method = method_of(settings, row, MAX_K, VOCAB)
+    if method == GREEDY:
+        packed = best_of_splits(maxima, row, num_splits, BLOCK_SPLITS)
+    else:
+        advance_counter(state + row * state_stride, state_step)
+        if method == PLAIN_DRAW:  # noqa: SIM108
+            packed = best_of_splits(draws, row, num_splits, BLOCK_SPLITS)
+        else:
+            packed = tl.load(pivots + row)
+    tl.store(tokens + row, packed_column(packed))

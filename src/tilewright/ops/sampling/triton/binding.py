@@ -14,6 +14,7 @@ def _fake_tokens(logits: torch.Tensor, *_: Any) -> torch.Tensor:
 
 _greedy = bind("sample_greedy", sample.greedy, fake=_fake_tokens)
 _draw = bind("sample", sample.draw, fake=_fake_tokens, mutates=("state",))
+_draw_rows = bind("sample_rows", sample.draw_rows, fake=_fake_tokens, mutates=("state",))
 
 
 def greedy(logits: torch.Tensor) -> torch.Tensor:
@@ -22,6 +23,10 @@ def greedy(logits: torch.Tensor) -> torch.Tensor:
 
 def draw(logits: torch.Tensor, state: torch.Tensor, *options: float) -> torch.Tensor:
     return _draw(_untracked(logits), state, *options)
+
+
+def draw_rows(logits: torch.Tensor, state: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+    return _draw_rows(_untracked(logits), state, settings)
 
 
 def _untracked(logits: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.sampling import contract
-from tilewright.ops.sampling.triton.argmax import argmax_kernel, draw_kernel, finalize_kernel
+from tilewright.ops.sampling.triton.argmax import argmax_kernel, draw_kernel, finalize_kernel, finalize_rows_kernel
 from tilewright.ops.sampling.triton.top_k import bucket_maxima_kernel, radix_histogram_kernel, top_k_draw_kernel
 from tilewright.ops.sampling.triton.top_p import NUM_PARTIALS, rejection_round_kernel
 from tilewright.runtime.outputs import new_output
@@ -17,8 +17,11 @@ from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.pdl import with_pdl
 from tilewright.spec import ceil_div, clamp, dtype_of, next_power_of_two
 
-# The kernels' arguments from `state` to `min_gap`.
-DrawArguments = tuple[torch.Tensor | int | float, ...]
+# The kernels' arguments from `state` to `min_p`.
+DrawArguments = tuple[torch.Tensor | int | float | None, ...]
+
+# The host does not know the settings of each row, so it launches as for these. Others draw right, but more slowly.
+_ASSUMED_TOP_K, _ASSUMED_TOP_P = 256, 0.5
 
 
 class Config(NamedTuple):
@@ -46,7 +49,7 @@ def top_p_config(top_p: float) -> TopPConfig:
 
 
 class TopKConfig(NamedTuple):
-    enabled: bool
+    max_k: int  # a larger one takes a radix select
     buckets: int
     block_buckets: int  # whose maxima one program finds
     block_steps: int
@@ -63,7 +66,7 @@ def top_k_config(vocab: int, top_k: int) -> TopKConfig:
     resident = next_power_of_two(clamp(top_k * 3 // 2, 128, vocab))
     steps = ceil_div(vocab, buckets)
     return TopKConfig(
-        enabled=0 < top_k <= 4096 and vocab <= 1 << 24,
+        max_k=4096 if vocab <= 1 << 24 else 0,
         buckets=buckets,
         block_buckets=min(buckets, 256),
         block_steps=min(next_power_of_two(steps), 16),
@@ -85,14 +88,35 @@ def draw(
     logits: torch.Tensor, state: torch.Tensor, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> torch.Tensor:
     rows = _SplitRows(logits)
-    filters = contract.inverse_temperature(temperature), top_k, contract.min_gap(min_p)
-    draw_arguments = state, rows.stride, *_state_strides(state), *filters
-    if (candidates := top_k_config(rows.vocab, top_k)).enabled:
-        return rows.finalize(rows.draw_top_k(candidates, draw_arguments, float(top_p)), 1, state)
-    histograms = rows.histograms(top_k) if top_k else None
+    draw_arguments = rows.draw_arguments(state, contract.Options(float(temperature), top_k, float(top_p), float(min_p)))
+    if 0 < top_k <= (candidates := top_k_config(rows.vocab, top_k)).max_k:
+        pivots = new_output(logits, (rows.count,), torch.int64)
+        rows.draw_top_k(candidates, pivots, draw_arguments)
+        return rows.finalize(pivots, 1, state)
+    histograms, maxima = rows.histograms(top_k) if top_k else None, rows.maxima()
     if top_p < 1:
-        return rows.finalize(rows.draw_top_p(histograms, draw_arguments, float(top_p)), 1, state)
-    return rows.finalize(rows.draw(histograms, draw_arguments), rows.num_splits, state)
+        return rows.finalize(rows.draw_top_p(maxima, histograms, draw_arguments, float(top_p)), 1, state)
+    return rows.finalize(rows.draw(maxima, histograms, draw_arguments), rows.num_splits, state)
+
+
+def draw_rows(logits: torch.Tensor, state: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+    """Launches every method. Each takes the rows that `draw` would give it."""
+    refuse_float64("sample_rows", settings)
+    candidates = top_k_config(logits.shape[1], _ASSUMED_TOP_K)
+    rows = _SplitRows(logits, settings.contiguous(), candidates.max_k)
+    draw_arguments = rows.draw_arguments(state, contract.Options(0.0, 0, 1.0, 0.0))
+    histograms, maxima = rows.histograms(0) if rows.vocab > candidates.max_k else None, rows.maxima()
+    draws = rows.draw(maxima, histograms, draw_arguments)
+    pivots = rows.draw_top_p(maxima, histograms, draw_arguments, _ASSUMED_TOP_P)
+    if candidates.max_k:
+        rows.draw_top_k(candidates, pivots, draw_arguments)
+    tokens = new_output(logits, rows.shape, torch.int32)
+    launch(
+        finalize_rows_kernel, rows.count, tokens, maxima, draws, pivots, rows.settings, state, rows.num_splits,
+        *_state_strides(state), BLOCK_SPLITS=rows.block_splits, VOCAB=rows.vocab,
+        num_warps=1, **rows.methods, **rows.pdl,
+    )  # fmt: skip
+    return tokens
 
 
 def _state_strides(state: torch.Tensor | None) -> tuple[int, int]:
@@ -101,10 +125,11 @@ def _state_strides(state: torch.Tensor | None) -> tuple[int, int]:
 
 
 class _SplitRows:
-    """The logits, with each row split among programs."""
+    """The logits, with each row split among programs. `max_k` matters only with `settings` for each row."""
 
-    def __init__(self, logits: torch.Tensor) -> None:
+    def __init__(self, logits: torch.Tensor, settings: torch.Tensor | None = None, max_k: int = 0) -> None:
         refuse_float64("sample", logits)
+        self.settings, self.methods = settings, {"MAX_K": max_k}
         self.shape, self.vocab = logits.shape[:-1], logits.shape[-1]
         self.count = math.prod(self.shape)
         self.logits, self.stride = as_rows(logits)
@@ -117,6 +142,9 @@ class _SplitRows:
         self.pdl = with_pdl(logits.device)
         self.constants = {"VOCAB": self.vocab, "BLOCK": block, "num_warps": num_warps, **self.pdl}
         self.digits = {"KEY_BITS": self.key_bits, "RADIX_BITS": self.radix_bits}
+
+    def draw_arguments(self, state: torch.Tensor, shared: contract.Options) -> DrawArguments:
+        return state, self.stride, *_state_strides(state), self.settings, *shared
 
     def maxima(self, *, as_tokens: bool = False) -> torch.Tensor:
         """Each split's argmax, packed. In a row of one split, that may as well be its token."""
@@ -134,46 +162,49 @@ class _SplitRows:
         starts = range(0, self.key_bits, self.radix_bits)
         histograms = new_output(self.logits, (self.count, len(starts), 1 << self.radix_bits), torch.int32).zero_()
         for known_bits in starts:
-            arguments = self.logits, histograms, self.stride, self.num_splits, top_k, known_bits
-            launch(radix_histogram_kernel, self.programs, *arguments, **self.digits, **self.constants)
+            arguments = self.logits, histograms, self.stride, self.num_splits, self.settings, top_k, known_bits
+            launch(radix_histogram_kernel, self.programs, *arguments, **self.methods, **self.digits, **self.constants)
         return histograms
 
-    def draw(self, histograms: torch.Tensor | None, draw_arguments: DrawArguments) -> torch.Tensor:
+    def draw(
+        self, maxima: torch.Tensor, histograms: torch.Tensor | None, draw_arguments: DrawArguments
+    ) -> torch.Tensor:
         """Each split's draw, packed."""
         draws = new_output(self.logits, (self.programs,), torch.int64)
         launch(
-            draw_kernel, self.programs, self.logits, self.maxima(), histograms, draws, self.num_splits,
-            *draw_arguments, BLOCK_SPLITS=self.block_splits, **self.digits, **self.constants,
+            draw_kernel, self.programs, self.logits, maxima, histograms, draws, self.num_splits,
+            *draw_arguments, BLOCK_SPLITS=self.block_splits, **self.methods, **self.digits, **self.constants,
         )  # fmt: skip
         return draws
 
-    def draw_top_p(self, histograms: torch.Tensor | None, draw_arguments: DrawArguments, top_p: float) -> torch.Tensor:
+    def draw_top_p(
+        self, maxima: torch.Tensor, histograms: torch.Tensor | None, draw_arguments: DrawArguments, top_p: float
+    ) -> torch.Tensor:
         """The last partial results, which start with each row's accepted token."""
-        maxima, previous_splits = self.maxima(), 0
+        previous_splits = 0
         previous, partials = (new_output(self.logits, (NUM_PARTIALS, self.programs), torch.int64) for _ in range(2))
         for num_splits in [self.num_splits] * (top_p_config(top_p).rounds if self.num_splits > 1 else 0) + [1]:
             launch(
                 rejection_round_kernel, self.count * num_splits, self.logits, maxima, histograms, previous, partials,
-                self.num_splits, previous_splits, num_splits, *draw_arguments, top_p,
-                BLOCK_SPLITS=self.block_splits, **self.digits, **self.constants,
+                self.num_splits, previous_splits, num_splits, *draw_arguments,
+                BLOCK_SPLITS=self.block_splits, **self.methods, **self.digits, **self.constants,
             )  # fmt: skip
             previous, partials, previous_splits = partials, previous, num_splits
         return previous
 
-    def draw_top_k(self, candidates: TopKConfig, draw_arguments: DrawArguments, top_p: float) -> torch.Tensor:
+    def draw_top_k(self, candidates: TopKConfig, pivots: torch.Tensor, draw_arguments: DrawArguments) -> None:
+        """Stores each row's token, packed, at the start of `pivots`."""
         _, buckets, block_buckets, block_steps, block_filter, resident, capacity, num_warps = candidates
         scratch = new_output(self.logits, (self.count, 2 * buckets + capacity), torch.int32)
-        draws = new_output(self.logits, (self.count,), torch.int64)
-        constants = {"VOCAB": self.vocab, "BUCKETS": buckets, "CAPACITY": capacity, **self.pdl}
+        constants = {"VOCAB": self.vocab, "BUCKETS": buckets, "CAPACITY": capacity, **self.methods, **self.pdl}
         launch(
             bucket_maxima_kernel, self.count * (buckets // block_buckets), self.logits, scratch, self.stride,
-            BLOCK_STEPS=block_steps, BLOCK_BUCKETS=block_buckets, num_warps=4, **constants,
+            self.settings, BLOCK_STEPS=block_steps, BLOCK_BUCKETS=block_buckets, num_warps=4, **constants,
         )  # fmt: skip
         launch(
-            top_k_draw_kernel, self.count, self.logits, scratch, draws, *draw_arguments, top_p,
+            top_k_draw_kernel, self.count, self.logits, scratch, pivots, *draw_arguments,
             BLOCK_FILTER=block_filter, RESIDENT=resident, KEY_BITS=self.key_bits, num_warps=num_warps, **constants,
         )  # fmt: skip
-        return draws
 
     def finalize(self, draws: torch.Tensor, num_splits: int, state: torch.Tensor | None) -> torch.Tensor:
         tokens = new_output(self.logits, self.shape, torch.int32)

@@ -59,9 +59,21 @@ def gaps_of(keys: tl.tensor, max_key: tl.tensor, inverse_temperature: tl.tensor)
 
 
 @triton.jit
-def mass_above(threshold: tl.tensor, keys: tl.tensor, max_key: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
-    """Of the keys at or above `threshold`, where the maximum has 1."""
-    return tl.sum(tl.where(keys >= threshold, tl.exp(gaps_of(keys, max_key, inverse_temperature)), 0.0))
+def masses_of(threshold: tl.tensor, keys: tl.tensor, max_key: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
+    """The maximum has 1, and a key under `threshold` has 0."""
+    return tl.where(keys >= threshold, tl.exp(gaps_of(keys, max_key, inverse_temperature)), 0.0)
+
+
+@triton.jit
+def fixed_point(mass: tl.tensor) -> tl.tensor:
+    """Sums of these do not depend on their order."""
+    return (mass * 4294967296.0).to(tl.int64)
+
+
+@triton.jit
+def nucleus_mass(total: tl.tensor, top_p: tl.tensor) -> tl.tensor:
+    """Both are in fixed point. It is over 0, so the maximum is kept."""
+    return tl.maximum((total.to(tl.float32) * top_p).to(tl.int64), 1)
 
 
 @triton.jit

@@ -18,13 +18,16 @@ import triton.language as tl
 from tilewright.ops.sampling.triton.scoring import (
     NAN_KEY,
     NO_TOKEN,
+    fixed_point,
     gumbel_argmax,
     key_above,
     load_keys,
-    mass_above,
+    masses_of,
     min_live_key,
+    nucleus_mass,
     row_seed,
 )
+from tilewright.ops.sampling.triton.settings import CANDIDATES, filters_of, method_of, radix_top_k
 from tilewright.runtime.triton.pdl import wait_for_inputs
 
 
@@ -33,6 +36,8 @@ def bucket_maxima_kernel(
     logits: tl.tensor,
     scratch: tl.tensor,
     row_stride: tl.tensor,
+    settings: tl.tensor,
+    MAX_K: tl.constexpr,
     VOCAB: tl.constexpr,
     BUCKETS: tl.constexpr,
     CAPACITY: tl.constexpr,
@@ -44,6 +49,9 @@ def bucket_maxima_kernel(
     row = (tl.program_id(0) // TILES).to(tl.int64)
     buckets = tl.program_id(0) % TILES * BLOCK_BUCKETS + tl.arange(0, BLOCK_BUCKETS)
     wait_for_inputs(USE_PDL)
+    if settings is not None:  # noqa: SIM102
+        if method_of(settings, row, MAX_K, VOCAB) != CANDIDATES:
+            return
     maxima = tl.full([BLOCK_STEPS, BLOCK_BUCKETS], NAN_KEY, tl.int32)
     for step in range(0, (VOCAB + BUCKETS - 1) // BUCKETS, BLOCK_STEPS):
         columns = (step + tl.arange(0, BLOCK_STEPS))[:, None] * BUCKETS + buckets[None, :]
@@ -105,14 +113,14 @@ def _rejection_round(
     VOCAB: tl.constexpr,
     BLOCK_SPILL: tl.constexpr,
 ) -> tl.tuple:
-    """The best of the tokens at or above `threshold`, and their mass."""
+    """The best of the tokens at or above `threshold`, and their mass, which no order of the candidates changes."""
     keys, columns = resident
     best = gumbel_argmax(keys, columns, threshold, scoring, VOCAB)
-    mass = mass_above(threshold, keys, scoring[0], scoring[1])
+    mass = tl.sum(fixed_point(masses_of(threshold, keys, scoring[0], scoring[1])))
     for start in range(keys.shape[0], candidates[3], BLOCK_SPILL):
         more_keys, more_columns = _load_candidates(candidates, start, BLOCK_SPILL)
         best = tl.maximum(best, gumbel_argmax(more_keys, more_columns, threshold, scoring, VOCAB))
-        mass += mass_above(threshold, more_keys, scoring[0], scoring[1])
+        mass += tl.sum(fixed_point(masses_of(threshold, more_keys, scoring[0], scoring[1])))
     return best, mass
 
 
@@ -125,10 +133,12 @@ def top_k_draw_kernel(
     row_stride: tl.tensor,
     state_stride: tl.tensor,
     state_step: tl.tensor,
-    inverse_temperature: tl.tensor,
+    settings: tl.tensor,
+    temperature: tl.tensor,
     top_k: tl.tensor,
-    min_gap: tl.tensor,
     top_p: tl.tensor,
+    min_p: tl.tensor,
+    MAX_K: tl.constexpr,
     VOCAB: tl.constexpr,
     BUCKETS: tl.constexpr,
     CAPACITY: tl.constexpr,
@@ -144,6 +154,10 @@ def top_k_draw_kernel(
     row_start, scratch = logits + row * row_stride, scratch + row * (2 * BUCKETS + CAPACITY)
     bucket_list, slots = scratch + BUCKETS, scratch + 2 * BUCKETS
     wait_for_inputs(USE_PDL)
+    if settings is not None:  # noqa: SIM102
+        if method_of(settings, row, MAX_K, VOCAB) != CANDIDATES:
+            return
+    inverse_temperature, top_k, top_p, min_gap = filters_of(settings, row, temperature, top_k, top_p, min_p, VOCAB)
     seed = row_seed(state, state_stride, state_step, row)
     maxima = tl.load(scratch + buckets)
     max_key = tl.max(maxima)
@@ -169,12 +183,15 @@ def top_k_draw_kernel(
     candidates = row_start, slots, tl.where(overflows, 0, length), tl.where(overflows, VOCAB, length), VOCAB
     resident, scoring = _load_candidates(candidates, 0, RESIDENT), (max_key, inverse_temperature, min_gap, seed)
     threshold = _find_threshold(resident[0], candidates, top_k, top_k, KEY_BITS, BLOCK_SPILL)
-    pivot, target_mass, is_pending = tl.full([], NO_TOKEN, tl.int64), 0.0, tl.full([], True, tl.int1)
+    pivot, target_mass, is_pending = (
+        tl.full([], NO_TOKEN, tl.int64),
+        tl.full([], 0, tl.int64),
+        tl.full([], True, tl.int1),
+    )
     while is_pending:
         candidate, mass = _rejection_round(threshold, resident, candidates, scoring, VOCAB, BLOCK_SPILL)
         is_rejected = mass >= target_mass
-        # Any mass above a pivot includes the maximum's 1.
-        target_mass = tl.where(pivot == NO_TOKEN, tl.maximum(top_p * mass, 1.0), target_mass)
+        target_mass = tl.where(pivot == NO_TOKEN, nucleus_mass(mass, top_p), target_mass)
         pivot = tl.where(is_rejected, candidate, pivot)
         threshold, is_pending = key_above(pivot, row_start), is_rejected & (top_p < 1)
     tl.store(draws + row, pivot)
@@ -197,17 +214,18 @@ def kth_key(
     KEY_BITS: tl.constexpr,
     RADIX_BITS: tl.constexpr,
 ) -> tl.tensor:
-    """The first `known_bits` of the k-th largest key, and zeros after them. With no histograms, the lowest key."""
+    """The first `known_bits` of the k-th largest key, and zeros after them. With no k, the lowest key."""
     key = tl.full([], NAN_KEY, tl.int32)
-    if histograms is not None:
-        values = tl.arange(0, 1 << RADIX_BITS)
-        for bits in range(0, known_bits, RADIX_BITS):
-            counts = tl.load(_bins(histograms, row, bits, KEY_BITS, RADIX_BITS))
-            is_above = tl.sum(counts) - tl.cumsum(counts) + counts < top_k
-            digit = tl.max(tl.where(is_above, 0, values)).to(tl.uint32)
-            top_k -= tl.sum(tl.where(is_above, counts, 0))
-            # Keys are signed and start at -2^31, so the first digit's top bit flips the sign.
-            key ^= (digit << (32 - RADIX_BITS) >> tl.cast(bits, tl.uint32)).to(tl.int32, bitcast=True)
+    if histograms is not None:  # noqa: SIM102
+        if top_k > 0:
+            values = tl.arange(0, 1 << RADIX_BITS)
+            for bits in range(0, known_bits, RADIX_BITS):
+                counts = tl.load(_bins(histograms, row, bits, KEY_BITS, RADIX_BITS))
+                is_above = tl.sum(counts) - tl.cumsum(counts) + counts < top_k
+                digit = tl.max(tl.where(is_above, 0, values)).to(tl.uint32)
+                top_k -= tl.sum(tl.where(is_above, counts, 0))
+                # Keys are signed and start at -2^31, so the first digit's top bit flips the sign.
+                key ^= (digit << (32 - RADIX_BITS) >> tl.cast(bits, tl.uint32)).to(tl.int32, bitcast=True)
     return key
 
 
@@ -217,8 +235,10 @@ def radix_histogram_kernel(
     histograms: tl.tensor,
     row_stride: tl.tensor,
     num_splits: tl.tensor,
+    settings: tl.tensor,
     top_k: tl.tensor,
     known_bits: tl.tensor,
+    MAX_K: tl.constexpr,
     KEY_BITS: tl.constexpr,
     RADIX_BITS: tl.constexpr,
     VOCAB: tl.constexpr,
@@ -227,6 +247,10 @@ def radix_histogram_kernel(
 ) -> None:
     row, split = (tl.program_id(0) // num_splits).to(tl.int64), tl.program_id(0) % num_splits
     wait_for_inputs(USE_PDL)
+    if settings is not None:
+        top_k = radix_top_k(settings, row, MAX_K, VOCAB)
+        if top_k == 0:
+            return
     prefix, shift = kth_key(histograms, row, top_k, known_bits, KEY_BITS, RADIX_BITS), known_bits.to(tl.uint32)
     counts = tl.zeros([1 << RADIX_BITS], tl.int32)
     for block in range(split, (VOCAB + BLOCK - 1) // BLOCK, num_splits):

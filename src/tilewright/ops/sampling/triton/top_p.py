@@ -16,18 +16,20 @@ import triton.language as tl
 from tilewright.ops.sampling.triton.scoring import (
     NO_TOKEN,
     best_of_splits,
+    fixed_point,
     gumbel_argmax,
     key_above,
     load_keys,
-    mass_above,
+    masses_of,
+    nucleus_mass,
     packed_key,
     row_seed,
 )
+from tilewright.ops.sampling.triton.settings import REJECTION, filters_of, method_of
 from tilewright.ops.sampling.triton.top_k import kth_key
 from tilewright.runtime.triton.pdl import wait_for_inputs
 
 NUM_PARTIALS = 4
-_FIXED_POINT_ONE = tl.constexpr(2.0**32)
 
 
 @triton.jit
@@ -65,10 +67,12 @@ def rejection_round_kernel(
     row_stride: tl.tensor,
     state_stride: tl.tensor,
     state_step: tl.tensor,
-    inverse_temperature: tl.tensor,
+    settings: tl.tensor,
+    temperature: tl.tensor,
     top_k: tl.tensor,
-    min_gap: tl.tensor,
     top_p: tl.tensor,
+    min_p: tl.tensor,
+    MAX_K: tl.constexpr,
     KEY_BITS: tl.constexpr,
     RADIX_BITS: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
@@ -79,6 +83,10 @@ def rejection_round_kernel(
     row, split = (tl.program_id(0) // num_splits).to(tl.int64), tl.program_id(0) % num_splits
     row_start = logits + row * row_stride
     wait_for_inputs(USE_PDL)
+    if settings is not None:  # noqa: SIM102
+        if method_of(settings, row, MAX_K, VOCAB) != REJECTION:
+            return
+    inverse_temperature, top_k, top_p, min_gap = filters_of(settings, row, temperature, top_k, top_p, min_p, VOCAB)
     pivot, target_mass, candidate, mass = _load_partials(
         previous, row, tl.num_programs(0) // num_splits, previous_splits, BLOCK_SPLITS
     )
@@ -87,9 +95,9 @@ def rejection_round_kernel(
     while is_pending:
         max_key = packed_key(best_of_splits(maxima, row, maxima_splits, BLOCK_SPLITS))
         scoring = max_key, inverse_temperature, min_gap, row_seed(state, state_stride, state_step, row)
-        # The first round has no pivot, and sums all that top-k keeps. The target is over 0, so the maximum is kept.
+        # The first round has no pivot, and sums all that top-k keeps.
         if pivot == NO_TOKEN:
-            target_mass = tl.maximum((mass.to(tl.float32) * top_p).to(tl.int64), 1)
+            target_mass = nucleus_mass(mass, top_p)
         pivot = candidate
         if pivot == NO_TOKEN:
             threshold = kth_key(histograms, row, top_k, KEY_BITS, KEY_BITS, RADIX_BITS)
@@ -100,10 +108,10 @@ def rejection_round_kernel(
         for block in range(split, tl.where(threshold <= max_key, (VOCAB + BLOCK - 1) // BLOCK, 0), num_splits):
             columns = block * BLOCK + tl.arange(0, BLOCK)
             keys = load_keys(row_start, columns, VOCAB)
-            block_mass = mass_above(threshold, keys, max_key, inverse_temperature)
+            block_mass = tl.sum(masses_of(threshold, keys, max_key, inverse_temperature))
             # Noise is most of the work, and lifts no token that has no mass. Few blocks have any above a pivot.
             if block_mass > 0:
-                mass += (block_mass * _FIXED_POINT_ONE).to(tl.int64)
+                mass += fixed_point(block_mass)
                 candidate = tl.maximum(candidate, gumbel_argmax(keys, columns, threshold, scoring, VOCAB))
         is_pending = (num_splits == 1) & ((pivot == NO_TOKEN) | (mass >= target_mass))
     _store_partials(partials, (pivot, target_mass, candidate, mass))
