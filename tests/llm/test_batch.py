@@ -1,19 +1,12 @@
 import numpy as np
 import pytest
-from checkpoints import TOKENS, VOCABULARY, edit_tensors, save_model, save_tokenizer, their_logits
+from checkpoints import TOKENS, VOCABULARY, edit_json, edit_tensors, save_model, save_tokenizer, their_logits
+from engines import prompts_of, queue_ahead, shrink
 
 import tilewright as tw
 from tilewright.bench import batch as bench
 from tilewright.bench.results import OURS, Limits
-from tilewright.llm.cache import paged
-from tilewright.llm.engine import batch, runner
-from tilewright.runtime.device import DeviceInfo
 from tilewright.runtime.host import HostDevice
-
-
-def prompts_of(*lengths):
-    rng = np.random.default_rng(2)
-    return [rng.integers(3, VOCABULARY, length).tolist() for length in lengths]
 
 
 def assert_as_alone(model, prompts, batch_size=32, **options):
@@ -29,23 +22,19 @@ def model(tiny_llama):
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    monkeypatch.setattr(paged, "_PAGE_SIZE", 2)
-    monkeypatch.setattr(paged, "_NARROWEST_TABLE", 1)
-    monkeypatch.setattr(batch, "CHUNK_TOKENS", 10)
-    monkeypatch.setattr(batch, "_MULTI_STEP", 5)
-    monkeypatch.setattr(batch, "_LOOKAHEAD", 0)
+    shrink(monkeypatch)
 
 
 @pytest.fixture(params=["in step", "queued ahead"])
 def queueing(request, monkeypatch):
     if request.param == "queued ahead":
-        monkeypatch.setattr(HostDevice, "info", DeviceInfo("cpu", "reference", "queues as a GPU does", is_gpu=True))
+        queue_ahead(monkeypatch)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
 def test_each_prompt_gets_its_own_greedy_reply(family, tmp_path, small_pages, queueing):
-    model = tw.load(save_model(tmp_path, family), device="cpu", context=30)
-    model._eos_tokens = set(range(0, VOCABULARY, 12))
+    edit_json(save_model(tmp_path, family) / "generation_config.json", eos_token_id=list(range(0, VOCABULARY, 12)))
+    model = tw.load(tmp_path, device="cpu", context=30)
     replies = assert_as_alone(model, prompts_of(3, 4, 5, 9, 1, 27, 30, 2, 21, 5), batch_size=3, max_tokens=12)
     assert {reply.finish_reason for reply in replies} == {"stop", "length"}
 
@@ -68,38 +57,6 @@ def test_a_batch_on_the_kernels(tmp_path, small_pages, kernel_device):
     assert tw.load(folder, device=kernel_device).generate_batch(prompts, batch_size=2, **options) == expected
 
 
-def test_a_finished_sequence_gives_its_row_to_one_that_waits(tiny_llama, monkeypatch):
-    model, loads, load = tw.load(tiny_llama, device="cpu", context=20), [], runner.DecodeStep.load
-    monkeypatch.setattr(runner.DecodeStep, "load", lambda *args: loads.append(args[2]) or load(*args))
-    model.generate_batch(prompts_of(2, 17, 16, 15), batch_size=2, ignore_eos=True)
-    assert loads == [[2, 17], [4, 16], [7, 15], [11]]
-
-
-def test_memory_follows_what_is_used(tmp_path, small_pages):
-    model = tw.load(save_model(tmp_path, "gemma3_text", sliding_window=4), device="cpu")
-    model.generate_batch(prompts_of(*[40] * 6), batch_size=2, max_tokens=20, ignore_eos=True)
-    pools = model._batches.idle[0].cache._pools
-    assert 2 * 30 <= pools[None].size <= 2 * 30 * 1.25 and pools[4].size <= 12
-    assert all(sorted(pool.free) == list(range(pool.size)) for pool in pools.values())
-
-
-def test_fewer_run_at_once_where_memory_is_short(tiny_llama, monkeypatch):
-    model = tw.load(tiny_llama, device="cpu")
-    monkeypatch.setattr(HostDevice, "free_bytes", lambda _: 100_000)
-    assert_as_alone(model, prompts_of(3, 4, 5, 6, 7), max_tokens=3, ignore_eos=True)
-    assert max(model._batches.idle[0]._decode_steps) == 2
-
-
-def test_prompts_are_tokenised_once_and_a_reply_is_not_decoded_by_the_token(tiny_llama, monkeypatch):
-    model, calls = tw.load(tiny_llama, device="cpu"), []
-    encode = model._tokenizer.encode
-    monkeypatch.setattr(model._tokenizer, "encode", lambda *args: calls.append("encode") or encode(*args))
-    monkeypatch.setattr(model._tokenizer, "decode", lambda tokens: calls.append("decode") or "a" * len(tokens))
-    replies = model.generate_batch(["one", "two"], max_tokens=20, ignore_eos=True)
-    assert [reply.text for reply in replies] == ["a" * 20] * 2
-    assert calls.count("encode") == 2 and calls.count("decode") < 20
-
-
 def test_nothing_to_do(model):
     assert model.generate_batch([]) == []
     assert assert_as_alone(model, ["a"], max_tokens=0)[0].tokens == []
@@ -119,7 +76,7 @@ def test_nothing_to_do(model):
     ],
 )
 def test_bad_input_is_named_before_any_work(model, monkeypatch, prompts, options, error, cause):
-    monkeypatch.setattr(batch, "prefill_last", lambda *_: pytest.fail("work began"))
+    monkeypatch.setattr(model.engine, "add", lambda *_: pytest.fail("work began"))
     with pytest.raises(error, match=cause):
         model.generate_batch(prompts, **options)
 

@@ -1,19 +1,17 @@
-"""Rings, and the reuse of a cache from one prompt to the next."""
+"""The paged KV cache: windows, prefixes that are reused, and its memory."""
 
 import gc
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from checkpoints import TOKENS, VOCABULARY, edit_json, save_model, their_logits
+from engines import checked_reply, queue_ahead, shrink
 
 import tilewright as tw
-from tilewright.llm.cache import ring
-from tilewright.llm.engine import runner, sequence
-from tilewright.llm.engine.prefill import Prefiller
+from tilewright.llm.cache import paged
 from tilewright.llm.models.layers import Decoder
-from tilewright.runtime.device import DeviceInfo
-from tilewright.runtime.host import HostDevice
 
 LONG = np.random.default_rng(1).integers(3, VOCABULARY, 1500).tolist()
 
@@ -25,86 +23,81 @@ def gemma(tmp_path_factory):
 
 
 @pytest.fixture
-def small_rings(monkeypatch):
-    """A window of 4 gets a ring of 8."""
-    monkeypatch.setattr(ring, "_PAGE_SIZE", 2)
-    monkeypatch.setattr(ring, "_SPARE", 4)
-    monkeypatch.setattr(ring, "_LEAST_REACH", 2)
-    monkeypatch.setattr(sequence, "_SMALLEST_CACHE", 2)
-    monkeypatch.setattr(sequence, "_LEAST_REUSE", 1)
-
-
-def checked_reply(model, folder, prompt, count, **options):
-    """A reply in which each token is the best of a pass with no cache."""
-    reply = model.generate(prompt, max_tokens=count, **{"ignore_eos": True} | options)
-    scores = their_logits(folder, prompt + reply.tokens)[len(prompt) - 1 : -1]
-    assert (scores.max(-1) - scores[range(len(scores)), reply.tokens]).max() < 1e-4
-    return reply
+def small_pages(monkeypatch):
+    shrink(monkeypatch)
 
 
 @pytest.mark.parametrize("length", [3, 4, 5, 9])
-def test_steps_past_a_window_and_a_second_turn_after_the_ring_has_wrapped(gemma, small_rings, length):
+def test_steps_past_a_window_and_a_second_turn(gemma, small_pages, length):
     model = tw.load(gemma, device="cpu")
     history = TOKENS[:length] + checked_reply(model, gemma, TOKENS[:length], 10).tokens
     assert checked_reply(model, gemma, history + TOKENS[10:], 10).cached_tokens == len(history) - 1
 
 
 @pytest.mark.gpu
-def test_a_ring_on_the_kernels(tmp_path, small_rings, kernel_device):
+def test_a_window_on_the_kernels(tmp_path, small_pages, kernel_device):
     folder = save_model(tmp_path, "mistral", num_hidden_layers=1)
     model = tw.load(folder, device=kernel_device)
     history = TOKENS[:7] + checked_reply(model, folder, TOKENS[:7], 4).tokens
     assert checked_reply(model, folder, history + TOKENS[:2], 2).cached_tokens == 10
 
 
-def test_a_prompt_goes_back_only_as_far_as_the_ring_reaches(gemma, small_rings):
+def test_a_prefix_is_not_reused_once_its_window_has_been_evicted(gemma, small_pages):
     model = tw.load(gemma, device="cpu")
-    # 21 tokens leave 13 to 20 in the ring, and the token at 16 sees back to 13.
-    for shared, cached in (16, 16), (15, 0):
-        model.logits([5])
-        model.generate(TOKENS, max_tokens=1)
-        assert checked_reply(model, gemma, [*TOKENS[:shared], 1, 2], 3).cached_tokens == cached
+    model.engine.reserve(32)
+    model.generate(TOKENS, max_tokens=1)
+    assert checked_reply(model, gemma, [*TOKENS[:9], 1, 2], 3).cached_tokens == 9
+    model.generate(LONG[:30], max_tokens=1)
+    assert checked_reply(model, gemma, [*TOKENS[:9], 1, 2], 3).cached_tokens < 9
 
 
-def test_steps_that_were_queued_and_discarded_count_against_the_ring(gemma, small_rings, monkeypatch):
-    monkeypatch.setattr(HostDevice, "info", DeviceInfo("cpu", "reference", "queues as a GPU does", is_gpu=True))
-    monkeypatch.setattr(runner, "_STEPS_AHEAD", 6)
+def test_steps_that_were_queued_past_an_end_spoil_no_prefix(gemma, small_pages, monkeypatch):
+    queue_ahead(monkeypatch)
     model = tw.load(gemma, device="cpu")
-    second = model.generate(TOKENS, max_tokens=2, ignore_eos=True).tokens[1]
-    model._eos_tokens = {second}
-    assert len(model.generate(TOKENS, max_tokens=20).tokens) == 1
-    assert checked_reply(model, gemma, [*TOKENS, 1, 2], 3).cached_tokens == 0
+    stream = model.stream(TOKENS, max_tokens=20, ignore_eos=True)
+    model.engine.add(request := model.prepare(TOKENS[:7], max_tokens=20, ignore_eos=True).request)
+    model.engine.run_until(lambda: len(request.tokens) > 2)
+    model.engine.abort(request)
+    stream.finish()
+    assert checked_reply(model, gemma, [*TOKENS[:7], *request.tokens, 1, 2], 3).cached_tokens >= 9
 
 
-def test_only_the_tokens_past_the_common_prefix_are_read(tiny_llama, monkeypatch):
-    model, read = tw.load(tiny_llama, device="cpu"), []
-    prefill = Prefiller.run
-    monkeypatch.setattr(Prefiller, "run", lambda self, piece, *rest: read.extend(piece) or prefill(self, piece, *rest))
-    history = LONG[:40] + model.generate(LONG[:40], max_tokens=5, ignore_eos=True).tokens
+def test_only_the_tokens_past_the_common_prefix_are_prefilled(tiny_llama, monkeypatch):
+    model, read, hidden = tw.load(tiny_llama, device="cpu"), [], Decoder.hidden
+    monkeypatch.setattr(Decoder, "hidden", lambda *args: read.extend(args[1][0].tolist()) or hidden(*args))
+    history = LONG[:100] + model.generate(LONG[:100], max_tokens=5, ignore_eos=True).tokens
     turns = [
-        (history + TOKENS, 44),
-        (history + TOKENS, 44),  # repeated
-        (LONG[:35] + TOKENS, 35),  # edited
+        (history + TOKENS, 104),
+        (history + TOKENS, 126),  # repeated
+        (LONG[:70] + TOKENS, 70),  # edited
         (LONG[:34], 33),  # cut short
         (LONG[:20] + TOKENS, 0),  # too little in common
+        (history + TOKENS[:9], 113),  # an earlier conversation
     ]
     for prompt, cached in turns:
         read.clear()
-        assert checked_reply(model, tiny_llama, prompt, 4).cached_tokens == cached
-        assert read == prompt[cached:]
+        reply = checked_reply(model, tiny_llama, prompt, 4)
+        assert reply.cached_tokens == cached and read == prompt[cached:] + reply.tokens[:3]
 
 
-def test_logits_leave_nothing_to_reuse(tiny_llama):
+def test_the_same_prompt_with_another_seed_is_a_cache_hit(tiny_llama):
     model = tw.load(tiny_llama, device="cpu")
-    model.generate(LONG[:40], max_tokens=2)
-    model.logits(LONG[100:150])
-    assert checked_reply(model, tiny_llama, LONG[:50], 3).cached_tokens == 0
+    first, second = (model.generate(LONG[:70], max_tokens=8, temperature=2.0, seed=seed) for seed in (1, 2))
+    assert (first.cached_tokens, second.cached_tokens) == (0, 70) and first.tokens != second.tokens
+    assert second == tw.load(tiny_llama, device="cpu").generate(LONG[:70], max_tokens=8, temperature=2.0, seed=2)
 
 
-def test_the_prefill_rate_counts_only_what_was_read(tiny_llama, monkeypatch):
+def test_logits_are_of_every_token_though_a_prefix_is_cached(tiny_llama):
+    model = tw.load(tiny_llama, device="cpu")
+    model.generate(LONG[:70], max_tokens=2)
+    np.testing.assert_allclose(model.logits(LONG[:80]), their_logits(tiny_llama, LONG[:80]), atol=1e-3)
+
+
+def test_the_prefill_rate_counts_only_what_was_prefilled(tiny_llama, monkeypatch):
     model = tw.load(tiny_llama, device="cpu")
     model.generate(LONG[:40], max_tokens=1)
-    monkeypatch.setattr("tilewright.llm.engine.output.time", type("Clock", (), {"perf_counter": iter([0, 2]).__next__}))
+    for module, now in ("scheduler", 0), ("engine", 2):
+        monkeypatch.setattr(f"tilewright.llm.engine.{module}.time", SimpleNamespace(perf_counter=lambda now=now: now))
     reply = model.generate(LONG[:50], max_tokens=1)
     assert (reply.prompt_tokens, reply.cached_tokens, reply.prefill_tokens_per_s) == (50, 40, 5)
 
@@ -120,16 +113,36 @@ def test_nothing_is_sized_by_a_context_that_yarn_makes_vast(folder):
         tracemalloc.stop()
 
 
-def test_a_windowed_layer_holds_a_ring_and_not_the_context(gemma):
+def test_a_windowed_layer_holds_its_window_and_not_the_context(gemma, small_pages, monkeypatch):
+    monkeypatch.setattr(paged, "_LEAST_PREFIX_BYTES", 0)
     model = tw.load(gemma, device="cpu")
-    np.testing.assert_allclose(model.logits(LONG), their_logits(gemma, LONG), atol=1e-3)
-    windowed, whole = (keys.shape[1] for keys, _ in model._sequences.idle[0]._cache._buffers.layers)
-    assert windowed == 576 and whole >= 1500
+    np.testing.assert_allclose(model.logits(LONG[:300]), their_logits(gemma, LONG[:300]), atol=1e-3)
+    windowed, whole = (keys.shape[0] for keys, _, _ in model.engine._cache.arrays())
+    assert windowed <= 16 and whole >= 150
+
+
+def test_a_cache_leaves_a_sixteenth_of_the_memory_unused_at_most(folder):
+    edit_json(folder / "config.json", max_position_embeddings=10**5)
+    model = tw.load(folder, device="cpu")
+    model.generate([5] * 1025, max_tokens=1)
+    assert model.weight_bytes + model.engine.statistics.cache_bytes < 1.1 * (model.weight_bytes + 1025 * 512)
+
+
+def test_an_outgrown_cache_goes_back_to_the_driver(folder, webgpu, monkeypatch):
+    monkeypatch.setattr(paged, "_MOST_OUTGROWN_BYTES", 0)
+    model = tw.load(folder, device=webgpu)
+    pool = model._decoder.device.pool
+    model.engine.reserve(1024)
+    gc.collect()
+    pool.release_idle()
+    held = pool.held_bytes
+    model.engine.reserve(2048)
+    assert pool.held_bytes - held == 1024 * 512
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("gpu", ["cuda", "webgpu"])
-def test_turns_that_wrap_a_ring_on_a_gpu(gemma, gpu):
+def test_turns_past_a_window_on_a_gpu(gemma, gpu):
     model, history = tw.load(gemma, device=gpu), LONG[:500]
     for turn in range(3):
         reply = checked_reply(model, gemma, history, 100)
@@ -161,7 +174,7 @@ def test_a_reply_abandoned_in_a_garbage_cycle_leaves_a_sound_cache(tiny_llama, w
 
 
 def test_one_step_of_nan_is_seen_though_later_steps_have_written_over_it(tiny_llama, monkeypatch):
-    monkeypatch.setattr(HostDevice, "info", DeviceInfo("cpu", "reference", "queues as a GPU does", is_gpu=True))
+    queue_ahead(monkeypatch)
     hidden = Decoder.hidden
 
     def overflowing(self, tokens, metadata, caches):

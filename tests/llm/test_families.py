@@ -7,9 +7,10 @@ import pytest
 import safetensors.torch
 import torch
 from checkpoints import FAMILIES, TOKENS, edit_json, edit_tensors, save_model, save_multimodal_gemma, their_logits
+from engines import shrink
 
 import tilewright as tw
-from tilewright.llm.engine import sequence
+from tilewright.llm.engine import engine
 from tilewright.llm.models.llama import FULL, SLIDING
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -162,7 +163,7 @@ def test_gemma_3_scales_only_its_global_layers(is_legacy, tmp_path):
 def test_which_layers_have_a_window(family, settings, windows, tmp_path):
     save_model(tmp_path, family, num_hidden_layers=3)
     edit_json(tmp_path / "config.json", "layer_types", sliding_window=4, **settings)
-    assert assert_matches(tmp_path)._decoder.windows == windows
+    assert [state.window for state in assert_matches(tmp_path)._decoder.states] == windows
 
 
 @pytest.mark.parametrize(
@@ -251,9 +252,8 @@ def test_each_step_past_a_window_of_4_equals_a_pass_with_no_cache(length, tmp_pa
 
 
 def test_chunked_prefill_and_a_cache_that_grows(tiny_llama, device, monkeypatch):
-    monkeypatch.setattr(sequence, "_SMALLEST_CACHE", 2)
-    monkeypatch.setattr(sequence, "CHUNK_TOKENS", 4)
-    monkeypatch.setattr(sequence, "_LOGITS_AT_ONCE", 900)
+    shrink(monkeypatch, chunk=4)
+    monkeypatch.setattr(engine, "_LOGITS_AT_ONCE", 900)
     model = tw.load(tiny_llama, device=device, context=11)
     reply = model.generate(TOKENS[:6], ignore_eos=True)
     assert (len(reply.tokens), reply.finish_reason) == (5, "length")

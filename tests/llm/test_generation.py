@@ -11,12 +11,12 @@ import transformers
 from checkpoints import TEMPLATE, TOKENS, edit_json, edit_tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tilewright.llm.cache.ring import RingCache
+from tilewright.llm.engine.output import OutputState, Reply, stream_output
 
 import tilewright as tw
 from tilewright.llm.cache import buffers
 from tilewright.llm.cache.paged import PagedCache, Span
-from tilewright.llm.cache.ring import RingCache
-from tilewright.llm.engine.output import OutputState, Reply, stream_output
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Ça va? {{ 1 + 1 }}"}]
 

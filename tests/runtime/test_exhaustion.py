@@ -112,7 +112,7 @@ def test_a_model_works_after_a_failure_at_any_point(tiny_llama, kernel_device, j
         return
     expected = run()
     for count in itertools.count(0, 1 if is_gpu else 13):
-        model._drop_caches()
+        model.engine._free()
         try:
             with full_after(count, kernel_device):
                 assert run() == expected and count > 0
@@ -125,10 +125,10 @@ def test_a_model_works_after_a_failure_at_any_point(tiny_llama, kernel_device, j
 def test_the_cache_of_a_failed_reply_is_gone_inside_its_handler(tiny_llama, webgpu):
     model = tw.load(tiny_llama, device=webgpu)
     model.generate(TOKENS[:3], max_tokens=2)
-    sequence = weakref.ref(model._idle[0])
+    keys = weakref.ref(model.engine._cache.arrays()[0][0])
     with full_after(9, webgpu), pytest.raises(tw.OutOfMemoryError, match="a prompt of 3 tokens") as seen:
         model.generate(TOKENS[:3], max_tokens=2)
-    assert seen.tb is not None and sequence() is None
+    assert seen.tb is not None and keys() is None
 
 
 @pytest.mark.parametrize(

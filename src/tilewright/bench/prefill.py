@@ -1,6 +1,5 @@
 """Times a prompt: by the wall clock, from the call of `generate` to its first token, with nothing in the cache."""
 
-import itertools
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,19 +29,20 @@ _WARM_UPS = 3
 def measure(job: Job, device: Device, peer_device: Device | None, limits: Limits) -> Result:
     flops = job.model.prefill_flops(job.tokens)
     result = Result(NAME, job.name, limits.floor_seconds(job.model.bytes_per_token(), flops), flops, tokens=job.tokens)
-    prompts = np.random.default_rng(0).integers(10, job.model.config["vocab_size"], (2, job.tokens))
-    result.time_ours(partial(_ours, job.model, prompts, device))
+    prompt = np.random.default_rng(0).integers(10, job.model.config["vocab_size"], (1, job.tokens))
+    result.time_ours(partial(_ours, job.model, prompt[0].tolist(), device))
     if peer_device is not None:
         for kind in ("eager", "compiled"):
-            result.time_peer(f"transformers, {kind}", partial(_transformers, job.model, prompts[:1], peer_device, kind))
+            result.time_peer(f"transformers, {kind}", partial(_transformers, job.model, prompt, peer_device, kind))
     return result
 
 
-def _ours(shape: RandomModel, prompts: np.ndarray, device: Device) -> Timing:
-    model, in_turn = build_on_gpu(shape, device), itertools.cycle(prompts.tolist())
+def _ours(shape: RandomModel, prompt: list[int], device: Device) -> Timing:
+    model = build_on_gpu(shape, device)
 
     def first_token() -> None:
-        if model.generate(next(in_turn), max_tokens=1, ignore_eos=True).cached_tokens:
+        prompt[0] = (prompt[0] + 1) % model.vocab_size
+        if model.generate(prompt, max_tokens=1, ignore_eos=True).cached_tokens:
             raise AssertionError("a prompt was read from the cache, so its time is not that of a prefill")
 
     for _ in range(_WARM_UPS):

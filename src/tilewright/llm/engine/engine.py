@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.errors import OutOfMemoryError
 from tilewright.llm.cache.block_pool import page_key
-from tilewright.llm.cache.paged import PagedCache
+from tilewright.llm.cache.paged import PAGE_SIZE, PagedCache
 from tilewright.llm.engine.request import Logprobs, Request, Sequence
 from tilewright.llm.engine.runner import Recordings, Runner
 from tilewright.llm.engine.sampler import Results, Sampler
@@ -22,7 +22,7 @@ from tilewright.llm.engine.scheduler import MAX_RUNNING, Scheduler, Span
 from tilewright.llm.models.layers import Decoder
 from tilewright.ops.elementwise import copy
 from tilewright.runtime.exhaustion import MemoryGuard
-from tilewright.spec import Tensor, dtype_of
+from tilewright.spec import Tensor, ceil_div, dtype_of
 
 _LOGITS_AT_ONCE = 16 << 20
 # A batch's KV cache is kept for later calls, if it is within this or a quarter of the weights.
@@ -62,6 +62,7 @@ class Engine:
         self._aborted: deque[Request] = deque()
         self._sequences: dict[Request, Sequence] = {}
         self._queued: deque[_Step] = deque()
+        self._spans: list[Span] = []
         self._changed: dict[Request, None] = {}
         # The last layer's output at the end of recent prompts. With it, a repeated call rounds as the first did.
         self._prompt_ends: OrderedDict[bytes, Tensor] = OrderedDict()
@@ -92,6 +93,21 @@ class Engine:
         with self._on_stream(), MemoryGuard(self._device, "the KV cache does not fit", forget=self._free):
             self._cache.reserve(cache_tokens, MAX_RUNNING * self._context)
 
+    def warm_up(self) -> None:
+        """Compile what requests will need. Call it after `reserve`, and before any is added."""
+        if self._device.info.is_gpu:
+            guard = MemoryGuard(self._device, "a full batch does not fit beside the KV cache")
+            with self._on_stream(), self._device.without_autocast(), guard:
+                for hidden in self._runner.warm_up(ceil_div(self._context, PAGE_SIZE)):
+                    self._sampler.warm_up(hidden)
+        # The second starts inside the first's page, which is then copied.
+        for length in 40, 48:
+            self.add(request := Request([0] * min(length, self._context - 2), 2))
+            self.run_until(lambda: request.finish_reason)
+            if request.error:
+                raise request.error
+        self._restart()
+
     def run_until(self, is_ready: Callable[[], object]) -> None:
         """Step, or wait while another thread does. `is_ready` must come true by the time that the work runs out."""
         while not is_ready():
@@ -112,7 +128,6 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Returns the requests that have new tokens or have ended. A failure ends its requests, and is not raised."""
-        scheduler = self._scheduler
         with self._on_stream(), self._device.without_autocast():
             try:
                 with MemoryGuard(self._device, "", forget=self._free):
@@ -120,13 +135,13 @@ class Engine:
             except OutOfMemoryError as error:
                 self._after_exhaustion(error)
             except Exception as error:
-                # With none running, it was the first that waits, on its way in.
-                failed = list(scheduler.running) or list(scheduler.waiting)[:1]
+                # With no step under way, it was the first that waits, on its way in.
+                failed = [span.sequence.request for span in self._spans] or list(self._sequences)[:1]
                 self._restart()
                 if not failed:
                     raise
-                for sequence in failed:
-                    self._finish(sequence, "error", error)
+                for request in filter(self._sequences.__contains__, failed):
+                    self._finish(self._sequences[request], "error", error)
             except BaseException:
                 # Ctrl-C may leave a step half done. Other threads' requests start again.
                 self._restart()
@@ -135,14 +150,16 @@ class Engine:
         return changed
 
     def _step(self) -> None:
+        self._spans = []
         self._take_requests()
-        spans = self._scheduler.schedule(self._drain, self._can_repeat)
+        spans = self._spans = self._scheduler.schedule(self._drain, self._can_repeat)
         self._has_batched |= len(spans) > 1
         ahead = self._launch(spans) if spans else 0
         while len(self._queued) > ahead:
             self._collect(self._queued.popleft())
         if not self.has_work:
             self._queued.clear()
+            self._spans = []
             if self._has_batched and self._cache.nbytes > self._kept_bytes:
                 self._free()
             self._has_batched, self._scheduler.max_running = False, MAX_RUNNING

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.llm.cache.paged import PAGE_SIZE, PagedCache
 from tilewright.llm.cache.specs import KVCache
-from tilewright.llm.engine.scheduler import Span
+from tilewright.llm.engine.scheduler import CHUNK_TOKENS, MAX_RUNNING, Span
 from tilewright.llm.models.layers import AttentionMetadata, Decoder, Packing
 from tilewright.ops.decoding import input_tokens
 from tilewright.ops.rows import gather_rows
@@ -128,7 +128,8 @@ class Runner:
 
     def last_hidden(self, spans: list[Span]) -> tuple[Tensor, Recording | None]:
         """The last layer's output for each span's last token, and for any spare rows. A replay writes over it."""
-        shape = self._shape(spans)
+        tokens = sum(span.stop - span.start for span in spans)
+        shape = self._shape(len(spans), tokens, max(len(span.pages.tables[0]) for span in spans))
         host = self._encode(spans, shape)
         can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)
         if can_record and (recording := self._recordings.find(shape)):
@@ -143,26 +144,44 @@ class Runner:
 
     def all_hidden(self, span: Span) -> Tensor:
         """The last layer's output for every token of `span`, (tokens, width)."""
-        shape = Shape(1, span.stop - span.start, self._table_width([span]))
+        shape = Shape(1, span.stop - span.start, self._table_width(1, len(span.pages.tables[0])))
         return self._forward(shape, only_last=False)(self._uploaded(self._encode([span], shape)))
 
-    def _shape(self, spans: list[Span]) -> Shape:
-        tokens, width = sum(span.stop - span.start for span in spans), self._table_width(spans)
-        rows = len(spans)
+    def warm_up(self, most_pages: int) -> list[Tensor]:
+        """Compiles each class of step, by running it on padding alone. Returns an output for each count of rows."""
+        reaches = {1, *(min(4**power, most_pages) for power in range(1, 8))}
+        lengths = {*(2**power for power in range(1, 6)), *range(64, CHUNK_TOKENS + 1, 64)}
+        if not self.has_tensor_cores:
+            lengths = set(map(next_power_of_two, lengths))
+        decodes = {self._shape(rows, rows, pages) for rows in range(1, MAX_RUNNING + 1) for pages in reaches}
+        chunks = {
+            self._shape(rows, max(length, rows + 1), max(pages, ceil_div(length, PAGE_SIZE)))
+            for length in lengths
+            for rows in (1, 2, 32)
+            for pages in ((1, most_pages) if length == next_power_of_two(length) else (1,))
+        }
+        outputs = {}
+        for shape in sorted(decodes | chunks):
+            hidden = self._forward(shape)(self._uploaded(self._encode([], shape)))
+            outputs[hidden.shape[0]] = hidden
+        return list(outputs.values())
+
+    def _shape(self, sequences: int, tokens: int, pages: int) -> Shape:
+        rows, width = sequences, self._table_width(sequences, pages)
         # On a GPU each count of rows takes a recording, and a spare row costs little.
         if self._device.info.is_gpu:
             rows = min(next_power_of_two(rows), ceil_div(rows, 32) * 32)
-        if tokens == len(spans):
+        if tokens == sequences:
             return Shape(rows, 1, width)
-        if len(spans) == 1:
+        if sequences == 1:
             return Shape(1, _padded_length(tokens) if self.has_tensor_cores else tokens, width)
         padded = ceil_div(tokens, _SHORTEST_PADDED) * _SHORTEST_PADDED if self.has_tensor_cores else tokens
         return Shape(rows, padded, width, is_packed=True)
 
-    def _table_width(self, spans: list[Span]) -> int:
+    def _table_width(self, sequences: int, pages: int) -> int:
         """A lone sequence's attention is split by the table's reach. In a batch, a wide table costs almost nothing."""
-        width = next_power_of_two(max(len(span.pages.tables[0]) for span in spans))
-        if len(spans) == 1 or not self._device.info.is_gpu:
+        width = next_power_of_two(pages)
+        if sequences == 1 or not self._device.info.is_gpu:
             return max(width, 4)
         return max(width << (width.bit_length() + 1) % 2, 16)
 
@@ -182,14 +201,15 @@ class Runner:
         inputs.tokens.reshape(-1)[first : first + len(tokens)] = tokens
         inputs.positions.reshape(-1)[first : first + len(tokens)] = positions
         inputs.kv_len[:count], inputs.kv_len[count:] = [span.stop for span in spans], 0
-        if shape.length == 1:
+        inputs.q_offsets[:] = inputs.kv_offsets[:] = 0
+        if shape.length == 1 or not spans:
             return flat
         lengths = [span.stop - span.start for span in spans]
         ends = first + np.cumsum(lengths)
         inputs.last[:count, 0] = ends - 1
         if shape.is_packed:
-            inputs.q_offsets[0], inputs.q_offsets[1:] = 0, np.pad(ends, (0, shape.rows - count), "edge")
-            inputs.kv_offsets[0], inputs.kv_offsets[1:] = 0, np.cumsum(inputs.kv_len)
+            inputs.q_offsets[1:] = np.pad(ends, (0, shape.rows - count), "edge")
+            inputs.kv_offsets[1:] = np.cumsum(inputs.kv_len)
             page, offset = np.divmod(inputs.positions[0, : len(tokens)], PAGE_SIZE)
             pages_written = inputs.tables[:, np.repeat(np.arange(count), lengths), page]
             inputs.slots[:, 0, : len(tokens)] = pages_written * PAGE_SIZE + offset

@@ -4,11 +4,12 @@ A draw is a function of the request's seed and of how many draws came before, so
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.llm.engine.request import MAX_LOGPROBS, Logprobs, Sampling, Sequence
+from tilewright.llm.engine.request import MAX_LOGPROBS, Logprobs, Request, Sampling, Sequence
 from tilewright.llm.engine.scheduler import MAX_RUNNING
 from tilewright.llm.models.layers import Decoder
 from tilewright.ops.decoding import adjust_logits, commit_tokens, top_logprobs
@@ -78,6 +79,18 @@ class Sampler:
             scores, replay = run_and_record(self._step(variant), hidden, arrays)
             recordings[variant] = arrays, replay
         return self._start_reading(len(sequences), scores)
+
+    def warm_up(self, hidden: Tensor) -> None:
+        """Compiles each kind of step for so many rows."""
+        greedy, plain = Sampling(), Sampling(1.0)
+        filtered = [replace(plain, top_k=40), replace(plain, top_p=0.9), replace(plain, top_k=40, top_p=0.9, min_p=0.1)]
+        others = [Sampling(logprobs=0), Sampling(logprobs=1), Sampling(repetition_penalty=1.1)]
+        mask = {0: np.full(ceil_div(self._vocab, 32), -1, np.int32)}
+        steps = [([each], {}) for each in (greedy, plain, replace(plain, min_p=0.1), *filtered, *others)]
+        for settings, masks in [*steps, ([greedy], mask), (others[-1:], mask), ([greedy, plain], {})]:
+            sequences: list[Sequence | None] = [Sequence(Request([0], 1, each), [0]) for each in settings]
+            self.run(hidden, sequences[: hidden.shape[0]], masks, None)()
+            self.release_all()
 
     def release(self, sequence: Sequence) -> None:
         self._lines.pop(sequence, None)
