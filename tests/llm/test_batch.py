@@ -39,7 +39,8 @@ def test_each_prompt_gets_its_own_greedy_reply(family, tmp_path, small_pages, qu
     assert {reply.finish_reason for reply in replies} == {"stop", "length"}
 
 
-def test_a_seed_gives_each_prompt_what_it_gets_alone(model, small_pages, queueing):
+def test_a_seed_gives_each_prompt_what_it_gets_alone(tiny_llama, small_pages, queueing):
+    model = tw.load(tiny_llama, device="cpu")
     options = {"temperature": 1.5, "top_k": 50, "seed": 7, "max_tokens": 14, "stop": list("abcdefghijklmnopqrst")}
     replies = assert_as_alone(model, ["one", [{"role": "user", "content": "two"}], *prompts_of(2, 3, 4)], 3, **options)
     assert len({len(reply.tokens) for reply in replies}) > 1
@@ -123,7 +124,7 @@ def test_a_bfloat16_batch_at_a_real_width(gpu, tmp_path):
 
 
 def assert_quantised_batch(family, folder, device):
-    """Three rows take the tiles, where one takes the mat-vec. The CPU decodes the same weights at load."""
+    """Three rows take the tiles, where one takes the GEMV. The CPU decodes the same weights at load."""
     save_model(folder, family, hidden_size=64, intermediate_size=32, num_hidden_layers=1)
     on_kernels, on_cpu = (tw.load(folder, device=each, quantize="q8_0") for each in (device, "cpu"))
     assert isinstance(on_kernels._decoder.head, tw.Quantized)
