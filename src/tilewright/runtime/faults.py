@@ -13,7 +13,7 @@ class Fault:
     """One way in which an index can be out of range."""
 
     def __init__(self, message: str) -> None:
-        # A checksum, not a counter: the code is compiled into kernels, and import order must not invalidate their cache.
+        # A checksum, not a counter: kernels hold the code, and import order must not invalidate their cache.
         self.code = zlib.crc32(message.encode()) >> 2 | 1
         self.message = _MESSAGES[self.code] = message
 
