@@ -3,16 +3,27 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
-from tilewright.runtime.triton.ptxas import override_for
+from tilewright.runtime.triton.ptxas import INVARIANT, constant_descriptors, drop_operand_copies, edit_ptx, override_for
 
 PTX = ".version {}\n.target sm_90a\n\tmov.b32 \t%r7, global_smem;\n\t{}.mma_async.sync.aligned;\n"
 
 
 def test_only_wgmma_kernels_under_an_older_assembler_are_patched(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    patched = Path(override_for(PTX.format("9.0", "wgmma"))["ir_override"]).read_text()
+    kernel = edit_ptx(constant_descriptors)(PTX)
+    patched = Path(override_for(kernel, PTX.format("9.0", "wgmma"))["ir_override"]).read_text()
     assert "%r7, 1024;" in patched and "trap" in patched and patched.startswith(".version 8.7")
-    assert override_for(PTX.format("9.1", "wgmma")) == {} == override_for(PTX.format("8.7", "other"))
+    assert override_for(kernel, PTX.format("9.1", "wgmma")) == {} == override_for(kernel, PTX.format("8.7", "other"))
+
+
+@pytest.mark.parametrize("line_info", ["", "\t.loc\t3 60 12 // numerics.py:60:12\n"])
+def test_only_the_copies_of_invariant_operands_are_dropped(line_info):
+    copy = "\t// begin inline asm\n" + line_info + "\tmov.b32 {}, {};\n\n\t// end inline asm\n"
+    body = f"\tcvt.rn.f16x2.f32 %r1, %r8, %r9; {INVARIANT}\n" + copy.format("%r2", "%r1") + copy.format("%r21", "%r9")
+    body += "\twgmma {%r2,%r21};\n"
+    edited = drop_operand_copies(".version 9.4\n" + body)
+    assert "wgmma {%r1,%r21};" in edited and edited.count("mov.b32") == 1
+    assert drop_operand_copies(".version 8.8\n" + body) == ".version 8.8\n" + body
 
 
 @pytest.mark.parametrize(
@@ -26,4 +37,4 @@ def test_only_wgmma_kernels_under_an_older_assembler_are_patched(tmp_path, monke
 )
 def test_ptx_that_the_workaround_does_not_match_is_refused(edit):
     with pytest.raises(tw.UnsupportedError, match="workaround does not match"):
-        override_for(PTX.format("9.0", "wgmma").replace(*edit))
+        constant_descriptors(PTX.format("9.0", "wgmma").replace(*edit))

@@ -11,7 +11,7 @@ import torch
 from tilewright.runtime.fast_path import current_trace, every_time, interceptors, private
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.torch import torch_device
-from tilewright.runtime.triton.ptxas import workaround_options
+from tilewright.runtime.triton.ptxas import edit_options
 
 
 class Target(NamedTuple):
@@ -101,7 +101,7 @@ def _run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str,
     # Triton is changing its default to separate multiplies and adds.
     options = constants | {"enable_fp_fusion": True}
     with _triton_lock:
-        binary = kernel[(programs,)](*args, **options, **workaround_options(kernel, args, options))
+        binary = kernel[(programs,)](*args, **options, **edit_options(kernel, args, options))
     if values is None or binary is None:
         return None
     constexprs = tuple(constants.get(name) for name in kernel.arg_names[len(args) :])

@@ -6,8 +6,10 @@ import triton.language as tl
 
 from tilewright.runtime.fast_path import private, setting
 from tilewright.runtime.registry import interpreting
+from tilewright.runtime.triton.ptxas import INVARIANT
 
 _INTERPRETED = tl.constexpr(interpreting())
+_INVARIANT = tl.constexpr(INVARIANT)
 
 
 def dot_precision(dtype: torch.dtype) -> str:
@@ -25,6 +27,17 @@ def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         result = value.to(dtype)
+    return result
+
+
+@triton.jit
+def invariant_operand(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """As `rounded`, to 16 bits and on Hopper, for a wgmma operand that stays in registers through a loop."""
+    if _INTERPRETED:
+        result = rounded(value, dtype)
+    else:
+        CODE: tl.constexpr = "cvt.rn." + ("f16" if dtype == tl.float16 else "bf16") + "x2.f32 $0, $2, $1; " + _INVARIANT
+        result = tl.inline_asm_elementwise(CODE, "=r,r,r", [value], dtype.value, is_pure=True, pack=2)
     return result
 
 

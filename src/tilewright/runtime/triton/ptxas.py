@@ -1,13 +1,9 @@
-"""Works around a ptxas bug that gives wrong results on Hopper, in kernels with many wgmma instructions in a loop.
-
-Before CUDA 13.1, ptxas computes the descriptors of shared-memory operands ahead of a loop, and where they outnumber
-its uniform registers it can leave one undefined: the kernel reads the wrong memory. With the address of shared memory
-written in as a number, each descriptor is a constant, and needs no register.
-"""
+"""Edits to a Hopper kernel's PTX, before ptxas assembles it. A kernel that is edited is compiled twice."""
 
 import functools
 import hashlib
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import triton
@@ -16,44 +12,85 @@ from triton.runtime.cache import get_cache_manager
 from tilewright.errors import UnsupportedError
 
 Kernel = TypeVar("Kernel")
+Edit = Callable[[str], str]
 
-_FIXED_IN_PTX = (9, 1)
+# Ends an instruction whose result no loop changes, for `drop_operand_copies`.
+INVARIANT = "// loop-invariant operand"
 # Hopper keeps the first kilobyte for the system. The kernel stops with an error if that is ever not so.
 _CONSTANT_ADDRESS = (
     r"{ .reg .b32 start; .reg .pred moved; mov.b32 start, global_smem; setp.ne.u32 moved, start, 1024; @moved trap; }"
     r" \1 1024;"
 )
-_marked: set[int] = set()
+_VERSION = re.compile(r"^\.version (\d+)\.(\d+)", re.MULTILINE)
+_edits: dict[int, Edit] = {}
 
 
-def ptxas_workaround(kernel: Kernel) -> Kernel:
-    """Marks a kernel. Each of its variants is then compiled twice."""
-    _marked.add(id(kernel))
-    return kernel
+def edit_ptx(edit: Edit) -> Callable[[Kernel], Kernel]:
+    def mark(kernel: Kernel) -> Kernel:
+        _edits[id(kernel)] = edit
+        return kernel
+
+    return mark
 
 
-def workaround_options(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, str]:
-    if id(kernel) not in _marked:
-        return {}
-    with triton.knobs.compilation.scope():
-        triton.knobs.compilation.store_binary_only = False
-        binary = kernel.warmup(*args, grid=(1,), **options)
-    return override_for(binary.asm["ptx"]) if "ptx" in binary.asm else {}
+def constant_descriptors(ptx: str) -> str:
+    """Works around a ptxas bug that gives wrong results, in kernels with many wgmma instructions in a loop.
 
-
-@functools.lru_cache(maxsize=64)
-def override_for(ptx: str) -> dict[str, str]:
-    """The options that make Triton assemble a patched copy of `ptx`, if it needs one."""
-    version = re.search(r"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)
-    if "wgmma" not in ptx or (version and tuple(map(int, version.groups())) >= _FIXED_IN_PTX):
-        return {}
+    Before CUDA 13.1, ptxas computes the descriptors of shared-memory operands ahead of a loop, and where they outnumber
+    its uniform registers it can leave one undefined: the kernel reads the wrong memory. With the address of shared
+    memory written in as a number, each descriptor is a constant, and needs no register.
+    """
+    if "wgmma" not in ptx or _is_at_least(ptx, 9, 1):
+        return ptx
     patched, count = re.subn(r"(mov\.[bu]32\s+%r\d+,)\s+global_smem;", _CONSTANT_ADDRESS, ptx)
-    if version is None or count == 0 or count != len(re.findall(r",\s*global_smem\b", ptx)):
+    if not _VERSION.search(ptx) or count == 0 or count != len(re.findall(r",\s*global_smem\b", ptx)):
         raise UnsupportedError(
             f"Triton {triton.__version__} assembles for Hopper with a ptxas that can miscompile this kernel, and "
             "Tilewright's workaround does not match its PTX; install Triton 3.6 or 3.9"
         )
     # torch.compile gives Triton another assembler, so text from the cache may be too new for the present one.
-    patched = patched.replace(version[0], ".version 8.7", 1)
-    cache = get_cache_manager(hashlib.sha256(patched.encode()).hexdigest())
-    return {"ir_override": cache.get_file("workaround.ptx") or cache.put(patched, "workaround.ptx", binary=False)}
+    return _VERSION.sub(".version 8.7", patched, count=1)
+
+
+def drop_operand_copies(ptx: str) -> str:
+    """Lets wgmma read the registers marked INVARIANT directly. This changes only the speed.
+
+    Triton 3.9 copies each register operand before a wgmma, in case the loop overwrites it while that still runs. The
+    copy of a tile that stays in registers makes the kernel spill. Before CUDA 13.3, ptxas may itself reuse an operand's
+    registers too soon, so its PTX is left alone.
+    """
+    if not _is_at_least(ptx, 9, 3):
+        return ptx
+    invariant = set(re.findall(rf"(%r\d+),.*{INVARIANT}", ptx))
+    copy = re.compile(r"// begin inline asm\s+(?:\.loc.*\s+)?mov\.b32 (%r\d+), (%r\d+);\s+// end inline asm")
+    sources = {target: source for target, source in copy.findall(ptx) if source in invariant}
+    ptx = copy.sub(lambda found: "" if found[1] in sources else found[0], ptx)
+    return re.sub(r"%r\d+", lambda found: sources.get(found[0], found[0]), ptx)
+
+
+def edit_options(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, str]:
+    """The options that make Triton assemble the edited PTX, if this launch's needs an edit."""
+    if id(kernel) not in _edits:
+        return {}
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.store_binary_only = False
+        binary = kernel.warmup(*args, grid=(1,), **options)
+    return override_for(kernel, binary.asm["ptx"]) if "ptx" in binary.asm else {}
+
+
+def override_for(kernel: Any, ptx: str) -> dict[str, str]:
+    return _override(_edits[id(kernel)], ptx) if id(kernel) in _edits else {}
+
+
+@functools.lru_cache(maxsize=64)
+def _override(edit: Edit, ptx: str) -> dict[str, str]:
+    if (edited := edit(ptx)) == ptx:
+        return {}
+    cache = get_cache_manager(hashlib.sha256(edited.encode()).hexdigest())
+    return {"ir_override": cache.get_file("edited.ptx") or cache.put(edited, "edited.ptx", binary=False)}
+
+
+def _is_at_least(ptx: str, major: int, minor: int) -> bool:
+    """PTX 9.1 comes with CUDA 13.1, and so on."""
+    version = _VERSION.search(ptx)
+    return version is not None and (int(version[1]), int(version[2])) >= (major, minor)

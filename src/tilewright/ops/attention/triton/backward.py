@@ -50,6 +50,7 @@ from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
+from tilewright.runtime.triton.ptxas import drop_operand_copies, edit_ptx
 from tilewright.spec import ceil_div, next_power_of_two
 
 _SPLITS, _ELEMENTS = tl.constexpr(4), tl.constexpr(512)
@@ -98,6 +99,7 @@ def _reduce_partials(gradient: torch.Tensor, splits: int, partials: torch.Tensor
         )  # fmt: skip
 
 
+@edit_ptx(drop_operand_copies)
 @triton.jit(do_not_specialize=[*stride_names(*"qkv", "dout"), "batch", "tokens", "capacity", "window", "splits"])
 def attention_dq(
     dq_partials: tl.tensor,
@@ -211,8 +213,8 @@ def attention_dq(
                 acc, done = tl.where(saw_nan, 0.0, acc), tl.where(saw_nan, span[0], done)
 
         STEP: tl.constexpr = min(BLOCK_N, 32)
-        for rest in tl.range(done, span[1], STEP, num_stages=1, disable_licm=True):
-            indices = rest + tl.arange(0, STEP)
+        for rest in tl.range(tl.cdiv(span[1] - done, STEP), num_stages=1, disable_licm=True):
+            indices = done + rest * STEP + tl.arange(0, STEP)
             k_rows = addresses(k, batch_idx, kv_first + indices, kv_head), indices < span[1]
             v_rows = addresses(v, batch_idx, kv_first + indices, kv_head), indices < span[1]
             keys = load_rows(k_rows, first_channel, DIM, BLOCK_D)
@@ -260,6 +262,7 @@ def _visible_queries(
     return (key >= first) & (key <= last), (lows, highs), (any_start, any_stop), (unmasked_start, unmasked_stop)
 
 
+@edit_ptx(drop_operand_copies)
 @triton.jit(do_not_specialize=[*stride_names(*"qkv", "dout"), "batch", "tokens", "capacity", "window", "splits"])
 def attention_dkdv(
     dk_partials: tl.tensor,

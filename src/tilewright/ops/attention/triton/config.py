@@ -12,7 +12,7 @@ from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 DECODE_ROWS = 16
 # Gluon's interface changes from one release to the next, so other releases must not import hopper.py.
-HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.9."))
+HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
 
 
 class ForwardConfig(NamedTuple):

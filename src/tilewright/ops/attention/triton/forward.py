@@ -57,6 +57,7 @@ from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
 from tilewright.runtime.triton.pdl import with_pdl
+from tilewright.runtime.triton.ptxas import drop_operand_copies, edit_ptx
 from tilewright.spec import ceil_div, next_power_of_two
 
 _FAULT = tl.constexpr(contract.OUT_OF_RANGE.code)
@@ -181,6 +182,7 @@ def masked_loop(
     return acc, row_max, row_sum
 
 
+@edit_ptx(drop_operand_copies)
 @triton.jit(do_not_specialize=[*stride_names(*"qkv"), *OFFSET_NAMES, *_SIZES])
 def flash_attention(
     q: tl.tensor,

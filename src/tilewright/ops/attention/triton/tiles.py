@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from tilewright.runtime.triton.layout import aligned
-from tilewright.runtime.triton.numerics import dot, rounded, tanh
+from tilewright.runtime.triton.numerics import dot, invariant_operand, tanh
 from tilewright.runtime.triton.pdl import wait_for_inputs
 
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
@@ -126,7 +126,7 @@ def in_registers(tile: tl.tensor, IN_REGISTERS: tl.constexpr) -> tl.tensor:
     """
     if IN_REGISTERS:
         left, right = tl.zeros((tile.shape[0], 16), tile.dtype), tl.zeros((16, tile.shape[1]), tile.dtype)
-        tile = rounded(dot(left, right, tile.to(tl.float32), "ieee"), tile.dtype)
+        tile = invariant_operand(dot(left, right, tile.to(tl.float32), "ieee"), tile.dtype)
     return tile
 
 

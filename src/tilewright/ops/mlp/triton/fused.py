@@ -23,7 +23,7 @@ from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import dot, load_float, rounded, store_float
-from tilewright.runtime.triton.ptxas import ptxas_workaround
+from tilewright.runtime.triton.ptxas import constant_descriptors, edit_ptx
 from tilewright.spec import ceil_div
 
 
@@ -71,10 +71,16 @@ def load_weight(parameters: tl.tensor, NET: tl.constexpr, INDEX: tl.constexpr, d
 
 
 @triton.jit
+def both_ways(weight: tl.tensor) -> tl.tuple:
+    return weight, weight.T
+
+
+@triton.jit
 def resident_weights(parameters: tl.tensor, NET: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
+    """Each with its transpose, since Triton 3.9 would store one that is taken in a loop again in every iteration."""
     weights = ()
     for index in tl.static_range(len(NET.layers)):
-        weights += (load_weight(parameters, NET, index, dtype),)
+        weights += (both_ways(load_weight(parameters, NET, index, dtype)),)
     return weights
 
 
@@ -125,7 +131,7 @@ def activation_backward(upstream: tl.tensor, hidden: tl.tensor, slopes: tl.tenso
     return delta
 
 
-@ptxas_workaround
+@edit_ptx(constant_descriptors)
 @triton.jit(do_not_specialize=["num_rows"])
 def mlp_forward(
     x: tl.tensor,
@@ -147,8 +153,8 @@ def mlp_forward(
         rows = row_tile(tile, num_rows, BLOCK_M)
         hidden = load_x(x, rows, x_stride, NET)
         for index in tl.static_range(LAST + 1):
-            weight = weights[index] if RESIDENT else load_weight(parameters, NET, index, dtype)
-            z = add_bias(dot(hidden, weight.T, None, PRECISION), parameters, NET, index, 0)
+            transposed = weights[index][1] if RESIDENT else load_weight(parameters, NET, index, dtype).T
+            z = add_bias(dot(hidden, transposed, None, PRECISION), parameters, NET, index, 0)
             if index < LAST:
                 hidden = activate_hidden(z, dtype, NET)
         ptrs, mask = row_ptrs(y, rows, OUTPUTS, OUTPUTS, NET.layers[LAST].out_padded)
@@ -206,7 +212,7 @@ def _flush_acc(
         tl.atomic_add(dparameters + offs_bias, dbias * factor, mask=bias_mask, sem="relaxed")
 
 
-@ptxas_workaround
+@edit_ptx(constant_descriptors)
 @triton.jit(do_not_specialize=["num_rows"])
 def mlp_backward(
     x: tl.tensor,
@@ -242,7 +248,7 @@ def mlp_backward(
         ptrs, mask = row_ptrs(grad_out, rows, grad_stride, NET.layers[LAST].outputs, NET.layers[LAST].out_padded)
         delta = tl.load(ptrs, mask=mask, other=0.0).T
         for index in tl.static_range(LAST + (OUTPUT_ACTIVATION is not None)):
-            weight = weights[index] if RESIDENT else load_weight(parameters, NET, index, dtype)
+            weight = weights[index][0] if RESIDENT else load_weight(parameters, NET, index, dtype)
             z = add_bias(dot(weight, hiddens[index], None, PRECISION), parameters, NET, index, 1)
             if index < LAST:
                 hiddens += (activate_hidden(z, dtype, NET),)
@@ -257,8 +263,10 @@ def mlp_backward(
             if index < STOP:
                 updated = (_accumulate(accs[index - FIRST], delta, hiddens[index], NET, index),) + updated  # noqa: RUF005
             if index > FIRST or dx is not None:
-                weight = weights[index] if RESIDENT else load_weight(parameters, NET, index, dtype)
-                upstream = dot(weight.T, delta, None, PRECISION) if index else dot(delta.T, weight, None, PRECISION)
+                weight, transposed = (
+                    weights[index] if RESIDENT else both_ways(load_weight(parameters, NET, index, dtype))
+                )
+                upstream = dot(transposed, delta, None, PRECISION) if index else dot(delta.T, weight, None, PRECISION)
             if index > FIRST:
                 delta = activation_backward(upstream, hiddens[index], slopes[index - 1], NET)
         accs = updated
