@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tilewright.bench import sweep, sweep_pairs
-from tilewright.bench.sweep_inputs import Arrays
+from tilewright.bench.sweep_pairs import Arrays
 from tilewright.runtime.recording import arrays_in
 
 

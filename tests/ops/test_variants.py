@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import tilewright as tw
 from tilewright.bench import sweep, sweep_pairs
-from tilewright.bench.sweep_inputs import Arrays
+from tilewright.bench.sweep_pairs import Arrays
 from tilewright.runtime.rules import forced
 from tilewright.runtime.triton.launch import Target, intercepted, target_of
 

@@ -1,5 +1,6 @@
 """What references share, so that one text runs on NumPy arrays and on torch tensors, with autograd."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -48,6 +49,10 @@ def full_precision(x: Tensor) -> AbstractContextManager[object]:
 
     kind = x.device.type
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return namespace(x).reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def arange(count: int, like: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.ops._common.array_api import arange, cast, namespace, widened
+from tilewright.ops._common.array_api import arange, as_matrix, cast, namespace, widened
 from tilewright.ops.encoding import contract
 from tilewright.ops.encoding.harmonics import fall, rise, sectoral
 from tilewright.ops.encoding.levels import FARTHEST, levels_of, placed
@@ -40,7 +40,7 @@ def encode_backward(
 
 def forward(x: Tensor, table: Tensor | None, encoding: Encoding, out_dtype: str) -> Tensor:
     xp = namespace(x)
-    points, values = widened(_rows(x), table)
+    points, values = widened(as_matrix(x), table)
     pieces = []
     with _quietly(x):
         for part, _, start, stop in placed(encoding):
@@ -62,7 +62,7 @@ def backward(
     if dst is not None:
         contract.require_own_memory(dst, x, table, grad_out)
     xp = namespace(x)
-    points, values, grads = widened(_rows(x), table, _rows(grad_out))
+    points, values, grads = widened(as_matrix(x), table, as_matrix(grad_out))
     dx = xp.zeros_like(points)
     with _quietly(x):
         for part, column, start, stop in placed(encoding):
@@ -77,10 +77,6 @@ def backward(
             elif input_gradient and not isinstance(part, Grid):
                 dx[:, columns] += _fixed_input_gradient(own, grad, part)
     return cast(xp.reshape(dx, x.shape), dtype_of(x)) if input_gradient else None
-
-
-def _rows(x: Tensor) -> Tensor:
-    return namespace(x).reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 class _Cells(NamedTuple):

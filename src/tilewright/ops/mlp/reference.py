@@ -1,9 +1,8 @@
 """The MLP in plain array code. Weights and hidden values are rounded to x's dtype, as tensor cores need."""
 
-import math
 from collections.abc import Sequence
 
-from tilewright.ops._common.array_api import cast, full_precision, namespace
+from tilewright.ops._common.array_api import as_matrix, cast, full_precision, namespace
 from tilewright.ops.activation.reference import activate, slope
 from tilewright.ops.mlp import contract
 from tilewright.ops.mlp.contract import Biases, GradBuffers, Gradients, Layers
@@ -61,7 +60,7 @@ def backward(
 ) -> tuple[Tensor | None, tuple[Tensor, ...], tuple[Tensor | None, ...]]:
     xp, wide = namespace(x), contract.acc_dtype(x)
     scale = 1.0 if loss_scale is None else xp.reshape(cast(loss_scale, wide), ())
-    delta = _rows(cast(grad_out, wide)) * scale
+    delta = as_matrix(cast(grad_out, wide)) * scale
     dweights: list[Tensor] = []
     dbiases: list[Tensor | None] = []
     with full_precision(x):
@@ -84,15 +83,11 @@ def _trace(x: Tensor, layers: Layers) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Each layer's inputs, its weight, and its pre-activation."""
     steps: list[tuple[Tensor, Tensor, Tensor]] = []
     for weight, bias in zip(layers.weights, layers.biases, strict=True):
-        inputs = _operand(activate(steps[-1][-1], layers.activation) if steps else _rows(x), x)
+        inputs = _operand(activate(steps[-1][-1], layers.activation) if steps else as_matrix(x), x)
         weight = _operand(weight, x)
         z = inputs @ weight.T
         steps.append((inputs, weight, z if bias is None else z + cast(bias, dtype_of(z))))
     return steps
-
-
-def _rows(x: Tensor) -> Tensor:
-    return namespace(x).reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def _operand(value: Tensor, x: Tensor) -> Tensor:

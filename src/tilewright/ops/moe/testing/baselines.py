@@ -6,18 +6,18 @@ from typing import Any
 from tilewright.spec import Tensor
 
 
-def _combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+def combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     return (rows[slots] * weights[..., None].to(rows.dtype)).sum(1)
 
 
 def eager_combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Callable[[], Any]:
-    return lambda: _combine(rows, slots, weights)
+    return lambda: combine(rows, slots, weights)
 
 
 def compiled_combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Callable[[], Any]:
     import torch
 
-    function = torch.compile(_combine, dynamic=False)
+    function = torch.compile(combine, dynamic=False)
     return lambda: function(rows, slots, weights)
 
 
@@ -30,7 +30,7 @@ def _grouped_layer(x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, we
     slots = torch.empty_like(routes).scatter_(0, routes, torch.arange(len(routes), device=x.device))
     gate, up = torch._grouped_mm(x[routes // experts.shape[1]], gate_up.mT, ends).chunk(2, dim=-1)
     rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up, down.mT, ends)
-    return _combine(rows, slots.view(experts.shape), weights)
+    return combine(rows, slots.view(experts.shape), weights)
 
 
 def grouped_mm(x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, weights: Tensor) -> Callable[[], Any]:
