@@ -1,4 +1,4 @@
-"""Autocast rounds the operands of matrix products to its dtype, and changes nothing else."""
+"""Autocast rounds the operands of matmuls to its dtype, and changes nothing else."""
 
 import pytest
 import torch

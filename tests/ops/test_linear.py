@@ -38,7 +38,7 @@ def test_the_reference_against_torch():
 
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("has_residual", [False, True])
-def test_a_product_past_float16_that_the_epilogue_brings_back(device, rows, has_residual):
+def test_a_matmul_past_float16_that_the_epilogue_brings_back(device, rows, has_residual):
     x, weight, residual = (
         tw.asarray(torch.full(shape, value), "float16", device=device)
         for shape, value in (((rows, 3), 300), ((1, 3), 100), ((rows, 1), 0))

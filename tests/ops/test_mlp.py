@@ -112,7 +112,7 @@ def test_no_activation_is_saved(place):
     assert sum(saved) == sum(t.numel() for t in (x, *weights, *biases))
 
 
-def test_autocast_narrows_the_products_and_not_the_gradients(place):
+def test_autocast_narrows_the_matmuls_and_not_the_gradients(place):
     x, weights, biases = network((3, 7, 2), place)
     with torch.autocast(place, torch.float16):
         y = tw.mlp(x, weights, biases, activation="silu")

@@ -160,16 +160,14 @@ def test_a_recorded_step_follows_its_routes(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 2, 16, 32, 64, 130, 1100])
-@pytest.mark.parametrize(
-    ("name", "lines", "depth"), [("q4_k", 28672, 4096), ("q6_k", 4096, 14336), ("q5_0", 13824, 1152)]
-)
-def test_a_real_layers_shapes(name, lines, depth, rows):
+@pytest.mark.parametrize(("name", "n", "k"), [("q4_k", 28672, 4096), ("q6_k", 4096, 14336), ("q5_0", 13824, 1152)])
+def test_a_real_layers_shapes(name, n, k, rows):
     """They reach the launch rules that small cases do not."""
-    words, format = random_rows(name, 509, depth)
-    words = tw.asarray(words.values(np.random.default_rng(0)), device="cuda").repeat(lines // 509 + 1, 1)[:lines]
-    weight = tw.Quantized((Rows(words, format),), (lines, depth), "bfloat16")
-    x, bias = (tw.asarray(normal(*shape), "bfloat16", device="cuda") for shape in ((rows, depth), (lines,)))
-    options = {"gated": lines > depth, "activation": "silu", "out_dtype": "float32"}
+    words, format = random_rows(name, 509, k)
+    words = tw.asarray(words.values(np.random.default_rng(0)), device="cuda").repeat(n // 509 + 1, 1)[:n]
+    weight = tw.Quantized((Rows(words, format),), (n, k), "bfloat16")
+    x, bias = (tw.asarray(normal(*shape), "bfloat16", device="cuda") for shape in ((rows, k), (n,)))
+    options = {"gated": n > k, "activation": "silu", "out_dtype": "float32"}
     expected = tw.reference.linear(x, weight.dequantize("float32"), bias, **options)
     assert (tw.linear(x, weight, bias, **options) - expected).abs().max() < 0.01 * expected.abs().max()
 

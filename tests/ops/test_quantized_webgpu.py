@@ -16,15 +16,15 @@ from tilewright.quant.weight import Quantized, Rows
 SMALL_BINDINGS = {"webgpu.device.binding_bytes": 4096}
 
 
-def normed_product(weight, force, rows=1):
-    depth = weight.shape[1]
-    arguments = {"x": normal((rows, depth), "bfloat16"), "weight": weight, "norm": Norm(normal((depth,), "bfloat16"))}
+def normed_matmul(weight, force, rows=1):
+    k = weight.shape[1]
+    arguments = {"x": normal((rows, k), "bfloat16"), "weight": weight, "norm": Norm(normal((k,), "bfloat16"))}
     return Case("linear", "packed", arguments, force=force)
 
 
 @pytest.mark.parametrize("rows", [1, pytest.param(9, marks=pytest.mark.gpu)])
 def test_a_weight_spans_bindings(webgpu, rows):
-    run_case(normed_product(random_weight("q6_k", (30, 256)), SMALL_BINDINGS, rows), webgpu)
+    run_case(normed_matmul(random_weight("q6_k", (30, 256)), SMALL_BINDINGS, rows), webgpu)
 
 
 def test_a_table_spans_bindings(webgpu):
@@ -46,7 +46,7 @@ def test_experts_span_bindings(webgpu):
 def test_parts_that_end_with_a_workgroup(webgpu):
     weight = Quantized((random_rows("q4_0", 32, 1312), random_rows("q8_0", 19, 1312)), (51, 1312), "bfloat16")
     plan = {"threads": 32, "quads": 4, "batch": 2, "prefetch": True}
-    run_case(normed_product(weight, {f"webgpu.quantized_gemv.{field}": plan[field] for field in plan}, 2), webgpu)
+    run_case(normed_matmul(weight, {f"webgpu.quantized_gemv.{field}": plan[field] for field in plan}, 2), webgpu)
 
 
 def test_a_gate_under_a_plan_of_one_quad(webgpu):

@@ -1,4 +1,4 @@
-"""The sweep's peers compute what our ops do, and its verdict names every point that falls short."""
+"""The sweep's baselines compute what our ops do, and its verdict names every point that falls short."""
 
 import pytest
 import torch

@@ -21,7 +21,7 @@ from tilewright.runtime.triton.launch import Target, intercepted, target_of
 H100 = Target("sm_90", 132, 227 * 1024)
 FIRST_SIZES = (1, 2, 3, 5, 9, 16, 17, 33, 64, 65, 129, 256, 513, 1000, 2049, 8192, 8193)
 LATER_SIZES = (4, 7, 12, 32, 48, 100, 512, 777, 4096, 20011)
-# How many classes of size an op may tell apart, where that is more than one. docs/architecture.md repeats this.
+# How many classes of size an op may tell apart, where that is more than one. docs/performance.md gives the range.
 SIZE_CLASSES = {
     "scatter": 2,
     "rope": 2,
@@ -72,7 +72,7 @@ def quantized_linear(arrays, size, width):
 
 
 MORE_PAIRS = {pair.__name__: pair for pair in (paged_decode, cached_prefill, quantized_linear)}
-# With a gradient, `linear` is torch's own product.
+# With a gradient, `linear` is torch's own matmul.
 JOBS = [job for job in sweep.JOBS if (job.pair, job.backward) != ("linear", True)]
 JOBS += [sweep.Job(name, ()) for name in MORE_PAIRS]
 

@@ -150,7 +150,7 @@ def test_the_two_zeros_are_told_apart(place):
 
 
 def test_a_function_mode_sees_every_call(place):
-    class HalfProducts(TorchFunctionMode):
+    class HalfMatmuls(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
             return result.half() if function is torch.nn.functional.linear else result
@@ -160,7 +160,7 @@ def test_a_function_mode_sees_every_call(place):
         for _ in range(3):
             tw.linear(x[1:], x)
     assert has_replays(tw.linear, 1)
-    with HalfProducts():
+    with HalfMatmuls():
         assert tw.linear(x[1:], x).dtype == torch.float32
 
 

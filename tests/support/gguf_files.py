@@ -57,7 +57,7 @@ _KEYS = {
     "residual_multiplier": ("residual_scale", float),
     "logits_scaling": ("logit_scale", float),
 }
-# The package cannot encode these. For each, where a block has its scale, and then its floor, as a multiple of it.
+# The package cannot encode these. For each, where a block has its scale, and then its min, as a multiple of it.
 _RANDOM_BLOCKS = {
     Type.Q2_K: {80: 1, 82: 1.5},
     Type.Q3_K: {108: 1},

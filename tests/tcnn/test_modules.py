@@ -92,7 +92,7 @@ def test_a_field_and_its_tiny_gradients_have_the_layout(place):
         y, expected = module(x), plain_field(exact_x, params)
     assert y.dtype == torch.float16
     assert_near(y, expected)
-    # float16's smallest number: with no loss scale, the first product would round it to 0.
+    # float16's smallest number: with no loss scale, the first matmul would round it to 0.
     for values in (y.float(), expected):
         (values.sum() * 2.0**-24).backward()
     assert_near(x.grad, exact_x.grad)

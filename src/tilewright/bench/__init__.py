@@ -1,4 +1,4 @@
-"""Times each workload beside its peers and the device's measured limits. docs/performance.md gives the method."""
+"""Times each workload beside its baselines and the device's measured limits. docs/performance.md gives the method."""
 
 from collections.abc import Collection, Iterator
 from types import ModuleType
@@ -19,7 +19,7 @@ _SUITES: list[ModuleType] = [table, field, training, decode, prefill, batch, swe
 class Bench:
     """The workloads of the ops and suites in `names`, or all. Iterating runs them."""
 
-    def __init__(self, names: Collection[str], device: str | None, *, match: str = "", peers: bool = True) -> None:
+    def __init__(self, names: Collection[str], device: str | None, *, match: str = "", baselines: bool = True) -> None:
         known = [(workload.op, ops.measure, workload) for workload in catalog.workloads()]
         known += [(suite.NAME, suite.measure, job) for suite in _SUITES for job in suite.JOBS]
         catalog.require_known(names, [name for name, *_ in known])
@@ -29,7 +29,7 @@ class Bench:
         self.device = get_device(device)
         if self.device.info.name == "interpreter":
             raise UnsupportedError("the interpreter's times say nothing about a kernel; choose another device")
-        self._peer_device = cuda_twin(self.device) if peers else None
+        self._baseline_device = cuda_twin(self.device) if baselines else None
         self.limits = measure_limits(self.device)
 
     def __len__(self) -> int:
@@ -37,4 +37,4 @@ class Bench:
 
     def __iter__(self) -> Iterator[Result]:
         for run, job in self._jobs:
-            yield run(job, self.device, self._peer_device, self.limits)
+            yield run(job, self.device, self._baseline_device, self.limits)

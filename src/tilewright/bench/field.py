@@ -47,8 +47,8 @@ class Step(NamedTuple):
 JOBS = [Step("image", 2, 3, 15), Step("SDF", 3, 1, 19)]
 
 
-def measure(step: Step, device: Device, peer_device: Device | None, limits: Limits) -> Result:
-    """No peer runs: tiny-cuda-nn needs a long C++ build. docs/performance.md has its figures, as fixed marks."""
+def measure(step: Step, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
+    """No baseline runs: tiny-cuda-nn needs a long C++ build. docs/performance.md has its figures, as fixed marks."""
     result = Result(NAME, step.name, None)
     result.time_ours(partial(_time, step, device, result.memory))
     return result

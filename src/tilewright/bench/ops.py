@@ -17,14 +17,14 @@ from tilewright.runtime.device import Device
 from tilewright.spec import FLOATS, Tensor, ceil_div, clamp
 
 
-def measure(workload: Workload, device: Device, peer_device: Device | None, limits: Limits) -> Result:
+def measure(workload: Workload, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
     floor = limits.floor_seconds(workload.moved_bytes, workload.flops)
     result = Result(workload.op, workload.name, floor, workload.flops)
     op = workload.call or find_op(workload.op)
     result.time_ours(partial(_time, workload, device, lambda **arguments: partial(op, **arguments)))
-    if peer_device is not None and (peer_device is device or not workload.backward):
+    if baseline_device is not None and (baseline_device is device or not workload.backward):
         for name, prepare in workload.peers.items():
-            result.time_peer(name, partial(_time, workload, peer_device, prepare))
+            result.time_peer(name, partial(_time, workload, baseline_device, prepare))
     return result
 
 

@@ -77,7 +77,7 @@ def build_on_gpu(model: RandomModel, device: Device) -> Model:
 
 
 def build_transformers(settings: Mapping[str, Any], device: str) -> Any:
-    """The peer's model of the same shape, in bfloat16."""
+    """The baseline's model of the same shape, in bfloat16."""
     import torch
     import transformers
 

@@ -7,7 +7,7 @@ from tilewright.bench.results import OURS, Limits, Result, Timing
 from tilewright.saving import replacing
 from tilewright.spec import format_bytes
 
-_OUR_COLOUR, _PEER_COLOUR = "#1f6fb4", "#a9b0b8"
+_OUR_COLOUR, _BASELINE_COLOUR = "#1f6fb4", "#a9b0b8"
 
 
 def describe_limits(limits: Limits) -> str:
@@ -63,7 +63,7 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
     figure.suptitle(f"{title}: longer is faster, and a dashed line is the limit", fontsize=10)
     for index, (result, seconds) in enumerate(timed):
         axes = figure.add_subplot(rows, columns, index + 1)
-        colours = [_OUR_COLOUR if name == OURS else _PEER_COLOUR for name in seconds]
+        colours = [_OUR_COLOUR if name == OURS else _BASELINE_COLOUR for name in seconds]
         bars = axes.barh(list(seconds), [1 / each for each in seconds.values()], color=colours)
         labels = [_figure(result, each) for each in seconds.values()]
         axes.bar_label(bars, labels, padding=3, fontsize=8, zorder=4, bbox={"color": "white", "pad": 0.5})

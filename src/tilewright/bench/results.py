@@ -55,6 +55,6 @@ class Result:
             self.timings[name] = measure()
         except ModuleNotFoundError as error:
             self.timings[name] = Timing(problem=f"{error.name} is not installed")
-        # A peer may refuse a shape or a GPU in any way. That is reported, and spoils no other figure.
+        # A baseline may refuse a shape or a GPU in any way. That is reported, and spoils no other figure.
         except Exception as error:
             self.timings[name] = Timing(problem=f"{type(error).__name__}: {str(error).strip().splitlines()[:1]}")

@@ -53,7 +53,7 @@ class Start(NamedTuple):
 JOBS = [Start(SMOLLM2, is_hub_name=False), Start(SMOLLM2, is_hub_name=True)]
 
 
-def measure(start: Start, device: Device, peer_device: Device | None, limits: Limits) -> Result:
+def measure(start: Start, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
     result = Result(NAME, start.name, None)
     with tempfile.TemporaryDirectory() as cache:
         folder = write_hub_cache(start.model, Path(cache))

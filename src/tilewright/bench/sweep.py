@@ -60,13 +60,13 @@ def _both_ways(pair: str, widths: tuple[int, ...]) -> list[Job]:
 
 
 # A round width, then a small and a large odd one.
-_HIDDEN, _PRODUCT, _HEAD, _EXPERTS = (2048, 67, 4099), (1024, 67, 1031), (128, 37, 101), (64, 7, 257)
+_HIDDEN, _MATMUL, _HEAD, _EXPERTS = (2048, 67, 4099), (1024, 67, 1031), (128, 37, 101), (64, 7, 257)
 _VOCABULARY, _SEQUENCES = (32768, 67, 50257), (1, 7, 301, 2003)
 
 JOBS = [
     *_both_ways("rms_norm", _HIDDEN),
-    *_both_ways("linear", _PRODUCT),
-    Job("fused_linear", _PRODUCT),
+    *_both_ways("linear", _MATMUL),
+    Job("fused_linear", _MATMUL),
     *_both_ways("gated", _HIDDEN),
     *_both_ways("rope", _HEAD),
     Job("write_kv", _HEAD),
@@ -79,8 +79,8 @@ JOBS = [
     Job("merge_partials", _HEAD),
     *_both_ways("moe_route", _EXPERTS),
     Job("moe_dispatch", _EXPERTS, dtypes=INTEGERS),
-    *_both_ways("moe_combine", _PRODUCT),
-    *_both_ways("grouped_linear", _PRODUCT),
+    *_both_ways("moe_combine", _MATMUL),
+    *_both_ways("grouped_linear", _MATMUL),
     *_both_ways("moe", (512, 67, 521)),
     Job("gather_rows", _HIDDEN),
     Job("scatter_add_rows", _HIDDEN),
@@ -96,9 +96,9 @@ JOBS = [
 ]
 
 
-def measure(job: Job, device: Device, peer_device: Device | None, limits: Limits) -> Result:
-    if device.info.backend != "triton" or peer_device is None:
-        return Result(NAME, job.name, None, timings={OURS: Timing(problem="the sweep needs CUDA, and its peer")})
+def measure(job: Job, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
+    if device.info.backend != "triton" or baseline_device is None:
+        return Result(NAME, job.name, None, timings={OURS: Timing(problem="the sweep needs CUDA, and its baseline")})
     return summary(job, time_points(job, job.points(), device))
 
 

@@ -15,7 +15,7 @@ from tilewright.spec import format_bytes
 __all__ = ["JOBS", "NAME", "measure"]
 
 NAME = "table"
-_PEER = "Embedding + SparseAdam"
+_BASELINE = "Embedding + SparseAdam"
 
 
 class Step(NamedTuple):
@@ -48,17 +48,17 @@ class Step(NamedTuple):
 JOBS = [Step(method, rows) for method in ("SparseAdamW", "RowwiseAdam") for rows in (4_000_000, 400_000)]
 
 
-def measure(step: Step, device: Device, peer_device: Device | None, limits: Limits) -> Result:
+def measure(step: Step, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
     ids = step.ids()
     result = Result(NAME, step.name, limits.floor_seconds(step.moved_bytes(ids), 0))
     result.time_ours(partial(_time, step, ids, device, result.memory))
-    if peer_device is device and step.method == "SparseAdamW":
-        result.time_peer(_PEER, partial(_time, step, ids, device, None))
+    if baseline_device is device and step.method == "SparseAdamW":
+        result.time_peer(_BASELINE, partial(_time, step, ids, device, None))
     return result
 
 
 def _time(step: Step, ids: np.ndarray, device: Device, memory: dict[str, int] | None) -> Timing:
-    """Ours, which fills `memory`, or without that the peer."""
+    """Ours, which fills `memory`, or without that the baseline."""
     if device.info.backend != "triton":
         raise UnsupportedError("a table step needs CUDA")
     import torch
@@ -100,5 +100,5 @@ def _contender(step: Step, place: str, *, is_ours: bool) -> tuple[Any, Any]:
     if is_ours:
         table = nn.SparseEmbedding(step.rows, step.width, dtype=torch.bfloat16, device=place)
         return table, getattr(optim, step.method)([table])
-    peer = torch.nn.Embedding(step.rows, step.width, sparse=True, dtype=torch.bfloat16, device=place)
-    return peer, torch.optim.SparseAdam(peer.parameters())
+    baseline = torch.nn.Embedding(step.rows, step.width, sparse=True, dtype=torch.bfloat16, device=place)
+    return baseline, torch.optim.SparseAdam(baseline.parameters())

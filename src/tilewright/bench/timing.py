@@ -96,7 +96,7 @@ def event_seconds(call: Call, count: int, head_start: float, flushed: Tensor, de
 
 
 def cuda_twin(device: Device) -> Device | None:
-    """The same GPU as torch sees it, where peers run."""
+    """The same GPU as torch sees it, where baselines run."""
     if device.info.backend == "triton":
         return device
     twins = (info for info in devices() if info.backend == "triton" and info.description in device.info.description)

@@ -36,7 +36,7 @@ class Step(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """Three products for each weight, and seven halves of one for causal attention."""
+        """Three matmuls for each weight, and seven halves of one for causal attention."""
         width, layers = self.config["hidden_size"], self.config["num_hidden_layers"]
         kv_width = width // self.config["num_attention_heads"] * self.config["num_key_value_heads"]
         weights = width * (
@@ -48,10 +48,10 @@ class Step(NamedTuple):
 JOBS = [Step("Llama 1B", LLAMA_1B.settings)]
 
 
-def measure(step: Step, device: Device, peer_device: Device | None, limits: Limits) -> Result:
+def measure(step: Step, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
     result = Result(NAME, step.name, limits.floor_seconds(0, step.flops), step.flops)
     result.time_ours(partial(_time, step, device, _ours))
-    if peer_device is device:
+    if baseline_device is device:
         result.time_peer("transformers", partial(_time, step, device, nullcontext))
         result.time_peer("Liger", partial(_time, step, device, _liger))
     return result

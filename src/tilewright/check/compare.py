@@ -61,11 +61,11 @@ def _tolerance(plain: np.ndarray, exact: np.ndarray, dtype: str, cancels: bool) 
     typical = np.median(sizes[sizes > 0]) if sizes.any() else 0.0
     scales = np.where((sizes == 0) | cancels | (width < _WIDE_ROW), np.maximum(sizes, typical), sizes)
     order = np.argsort(sizes)
-    largest_peer = np.searchsorted(sizes[order], _MUCH_LARGER * scales, side="right") - 1
+    largest_alike = np.searchsorted(sizes[order], _MUCH_LARGER * scales, side="right") - 1
     limits = ml_dtypes.finfo(NUMPY_DTYPES[dtype])
     ulps = float(limits.eps) * np.maximum(sizes[order], float(limits.tiny))
     by_size = 2 * np.maximum.accumulate(errors[order]) + 2 * ulps
-    return np.repeat(by_size[largest_peer], width).reshape(exact.shape)
+    return np.repeat(by_size[largest_alike], width).reshape(exact.shape)
 
 
 def require_same_bits(problem: str, a: np.ndarray, b: np.ndarray) -> None:

@@ -57,11 +57,11 @@ def bench(
     ops: _Ops = None,
     device: DeviceOption = None,
     match: Annotated[str, typer.Option(help="Only workloads with this in their name.")] = "",
-    peers: Annotated[bool, typer.Option(help="Also time each peer that is installed.")] = True,
+    peers: Annotated[bool, typer.Option(help="Also time each baseline that is installed.")] = True,
     as_json: JsonOption = False,
     plot: Annotated[Path | None, typer.Option(metavar="PNG", help="Also draw a chart.")] = None,
 ) -> None:
-    """Time ops beside their peers and the device's limits.
+    """Time ops beside their baselines and the device's limits.
 
     OP may also be decode, prefill, batch, startup, training, table, field, sweep or soak.
     """
@@ -69,7 +69,7 @@ def bench(
 
     if plot is not None:
         _require_chart(plot)
-    workloads = Bench(ops or (), device, match=match, peers=peers)
+    workloads = Bench(ops or (), device, match=match, baselines=peers)
     info = workloads.device.info
     if not info.is_gpu:
         note(f"{info.name} is not a GPU, and the workloads are sized for one: some will take minutes.")

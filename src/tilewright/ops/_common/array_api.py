@@ -42,7 +42,7 @@ def widened(*operands: Tensor | None) -> list[Tensor]:
 
 
 def full_precision(x: Tensor) -> AbstractContextManager[object]:
-    """A block in which torch's autocast leaves products in their operands' dtype."""
+    """A block in which torch's autocast leaves matmuls in their operands' dtype."""
     if not hasattr(x, "is_cuda") or x.is_meta:
         return nullcontext()
     import torch

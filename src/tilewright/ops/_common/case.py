@@ -103,7 +103,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Workload:
-    """One timed call. A peer takes the same arguments, as CUDA tensors, and returns the function to time."""
+    """One timed call. A baseline takes the same arguments, as CUDA tensors, and returns the function to time."""
 
     op: str
     name: str

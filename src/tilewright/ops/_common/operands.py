@@ -8,7 +8,7 @@ from tilewright.runtime.recording import recordings, require_recorded
 from tilewright.runtime.registry import backend_of, device_of
 from tilewright.spec import FLOATS, INTEGERS, Shape, Tensor, dtype_of
 
-# The "vulkan" device is there for its matrix units, so it has only what a neural field needs.
+# The "vulkan" device is there for its tensor cores, so it has only what a neural field needs.
 VULKAN_OPS = (
     "mlp", "mlp_backward", "linear", "copy", "add", "scaled",
     "encode", "encode_backward", "field_loss", "loss_scale_for", "adam_step",
@@ -101,7 +101,7 @@ def refuse_float64(op: str, *operands: Tensor | None) -> None:
 
 
 def autocast(*operands: Tensor) -> tuple[Tensor, ...]:
-    """The operands of a matrix product, in torch's autocast dtype where that is on. float64 stays, as in torch."""
+    """The operands of a matmul, in torch's autocast dtype where that is on. float64 stays, as in torch."""
     if not hasattr(operands[0], "is_cuda"):
         return operands
     import torch

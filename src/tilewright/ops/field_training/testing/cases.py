@@ -43,7 +43,7 @@ def _with_gaps(state: AdamState) -> AdamState:
     return state._replace(gradients=state.gradients.with_value(slice(None, None, 3), 0).with_value(slice(40, 70), 0))
 
 
-_QUICK = Adam(learning_rate=0.05)
+_HIGH_LR = Adam(learning_rate=0.05)
 _EVERY_TERM = Adam(0.05, 0.8, 0.99, 1e-3, 0.1, 0.2, 0.3, 1.5, 0.5)
 _SMALL = _with_gaps(_state(100))
 _NON_FINITE = _SMALL._replace(
@@ -70,24 +70,24 @@ CASES = [
     _scale("too small to scale fully", given([0.0, 2e-38, 0.0], "float32")),
     _scale("not finite", given([_NAN, 3.0, -_INF], "float32")),
     _scale("no rows", normal((0, 3))),
-    _adam("several blocks", _with_gaps(_state(2200)), 50, _QUICK, given(0.5, "float32"), compiled=True),
+    _adam("several blocks", _with_gaps(_state(2200)), 50, _HIGH_LR, given(0.5, "float32"), compiled=True),
     _adam("every term", _with_gaps(_state(1103)), 50, _EVERY_TERM),
-    _adam("shifted", _with_gaps(_state(100, "shifted")), 50, _QUICK),
-    _adam("strided", _with_gaps(_state(100, "strided")), 50, _QUICK),
-    _adam("tiny gradients", _state(100, size=1e-14), 0, _QUICK._replace(epsilon=1e-15)),
-    _adam("no momentum", _SMALL, 50, _QUICK._replace(beta1=0.0)),
-    _adam("a frozen network", _SMALL, 50, _QUICK._replace(optimize_matrix_params=False)),
-    _adam("a frozen table", _SMALL, 50, _QUICK._replace(optimize_non_matrix_params=False)),
-    _adam("clipped gradients", _NON_FINITE, 50, _QUICK._replace(l2_reg=0.5, gradient_clipping_magnitude=0.3)),
-    _adam("a table with L2", _SMALL, 50, _QUICK._replace(non_matrix_l2_reg=0.5)),
-    _adam("no skipping", _SMALL, 50, _QUICK._replace(skip_zero_grad_non_matrix_params=False, non_matrix_l2_reg=0.5)),
-    _adam("gradients that are not finite", _NON_FINITE, 50, _QUICK),
-    _adam("the last step", _SMALL._replace(steps=integers((100,), LAST_STEP - 1, LAST_STEP + 1)), 50, _QUICK),
+    _adam("shifted", _with_gaps(_state(100, "shifted")), 50, _HIGH_LR),
+    _adam("strided", _with_gaps(_state(100, "strided")), 50, _HIGH_LR),
+    _adam("tiny gradients", _state(100, size=1e-14), 0, _HIGH_LR._replace(epsilon=1e-15)),
+    _adam("no momentum", _SMALL, 50, _HIGH_LR._replace(beta1=0.0)),
+    _adam("a frozen network", _SMALL, 50, _HIGH_LR._replace(optimize_matrix_params=False)),
+    _adam("a frozen table", _SMALL, 50, _HIGH_LR._replace(optimize_non_matrix_params=False)),
+    _adam("clipped gradients", _NON_FINITE, 50, _HIGH_LR._replace(l2_reg=0.5, gradient_clipping_magnitude=0.3)),
+    _adam("a table with L2", _SMALL, 50, _HIGH_LR._replace(non_matrix_l2_reg=0.5)),
+    _adam("no skipping", _SMALL, 50, _HIGH_LR._replace(skip_zero_grad_non_matrix_params=False, non_matrix_l2_reg=0.5)),
+    _adam("gradients that are not finite", _NON_FINITE, 50, _HIGH_LR),
+    _adam("the last step", _SMALL._replace(steps=integers((100,), LAST_STEP - 1, LAST_STEP + 1)), 50, _HIGH_LR),
     _adam(
         "no gradient yet, and no epsilon",
         _SMALL._replace(gradients=_ZEROS, first_moments=_ZEROS, second_moments=_ZEROS), 50, Adam(epsilon=0, l2_reg=0),
     ),
-    _adam("no entries", _state(0), 0, _QUICK),
+    _adam("no entries", _state(0), 0, _HIGH_LR),
 ]  # fmt: skip
 
 _ENTRIES = 11_400_000

@@ -5,7 +5,7 @@
 // A workgroup of 2×2 subgroups takes a block of the result, and one split of K. Each subgroup keeps TILES_M × TILES_N
 // accumulators in registers, so every fragment that it loads serves several MMAs. Stages of BLOCK_K pass through
 // workgroup memory, where they are rounded to float16 and padded; the next is fetched while this one is multiplied.
-#from "tiles.slang" import each_element, over, product with context
+#from "tiles.slang" import each_element, matmul, over with context
 #include "matrices.slang"
 #set tile = TRAITS.tile
 
@@ -103,7 +103,7 @@ void run(uint group, uint thread) {
 #endcall
         GroupMemoryBarrierWithGroupSync();
         {{ fetch("first_k + BLOCK_K") }}
-        {{ product("sums", TILES_M, TILES_N, BLOCK_K // tile, "left_tile(top + i, k)", "right_tile(side + j, k)") }}
+        {{ matmul("sums", TILES_M, TILES_N, BLOCK_K // tile, "left_tile(top + i, k)", "right_tile(side + j, k)") }}
         GroupMemoryBarrierWithGroupSync();
     }
 

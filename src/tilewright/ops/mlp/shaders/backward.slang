@@ -1,13 +1,13 @@
 // The gradients of a network, in one launch, from recomputed activations. For each layer, last first:
 //   dweight += deltaᵀ × inputs      dbias += deltaᵀ × ones      delta = (delta × weight) * slope
 //
-// A workgroup takes blocks of ROW_TILES tiles of rows in load_index. It keeps a block's inputs to every layer side by side
+// A workgroup takes blocks of ROW_TILES tiles of rows in turn. It keeps a block's inputs to every layer side by side
 // in workgroup memory, in SLOTS, and each delta overwrites the activations that it belongs to. Its subgroups split
 // each matmul between them. So each owns a part of every weight gradient, keeps it in registers through all the
 // blocks, and adds it to memory once. The next block is prefetched meanwhile.
 //
 // Rows past the last have a delta of 0, and add nothing.
-#from "tiles.slang" import elementwise, over, product, tile_accessors with context
+#from "tiles.slang" import elementwise, matmul, over, tile_accessors with context
 #from "subgroup_tiling.slang" import column_of, each_tile, if_active, row_of, zeros with context
 #from "ops/activation/shaders/formulas.slang" import SLOPES
 #include "network.slang"
@@ -47,7 +47,7 @@ static float inverse_scale;
         let start = bias{{ index }}({{ column_of(tiling) }});
         {{ over("i", tiling.tall) }} sums[i][j] = start;
     }
-    {{ product("sums", tiling.tall, tiling.wide, LAYERS[index].in_tiles,
+    {{ matmul("sums", tiling.tall, tiling.wide, LAYERS[index].in_tiles,
         "staged_left(in_slot(%d, %s, k), STRIDE)" % (SLOTS[index], row_of(tiling)),
         "weight%d(%s, k)" % (index, column_of(tiling))) }}
 #endmacro
@@ -117,7 +117,7 @@ void run(uint group, uint thread) {
     ("dweight", WEIGHT_TILINGS[index], inputs),
     ("dbias", BIAS_TILINGS[index], "filled_right(1.0h)")) if name == "dweight" or layer.first_bias is not none
 #call if_active(tiling)
-        {{ product(name ~ index, tiling.tall, tiling.wide, ROW_TILES,
+        {{ matmul(name ~ index, tiling.tall, tiling.wide, ROW_TILES,
             "staged_left_transposed(in_slot(%d, k, %s), STRIDE)" % (SLOTS[index + 1], row_of(tiling)), right) }}
 #endcall
 #endfor
@@ -128,7 +128,7 @@ void run(uint group, uint thread) {
         {
         {{ zeros("delta", tiling) }}
 #call if_active(tiling)
-        {{ product("delta", tiling.tall, tiling.wide, layer.out_tiles,
+        {{ matmul("delta", tiling.tall, tiling.wide, layer.out_tiles,
             "staged_left(in_slot(%d, %s, k), STRIDE)" % (SLOTS[index + 1], row_of(tiling)),
             "transposed%d(%s, k)" % (index, column_of(tiling))) }}
 #if index == 0

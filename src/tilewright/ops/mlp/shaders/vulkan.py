@@ -137,7 +137,7 @@ def forward_config(network: tuple[Layer, ...], traits: Traits) -> ForwardConfig:
 def backward_config(network: tuple[Layer, ...], traits: Traits) -> BackwardConfig:
     acc_per_lane = _gradient_tiles(network) * traits.tile**2 // traits.lanes
     row_tiles = min(_row_tiles_that_fit(backward_slots(network, traits)[-1], traits), 4)
-    # Eight subgroups to a processor: more would spill their accumulators, or spend longer adding them to memory.
+    # Eight subgroups to an SM: more would spill their accumulators, or spend longer adding them to memory.
     subgroups = 4 if acc_per_lane <= 4 * _ACC_PER_THREAD else 8
     return BackwardConfig(subgroups, row_tiles, 8 // subgroups)
 

@@ -208,24 +208,24 @@ def _lookup(count: int, rows: int, width: int) -> Workload:
 _COUNT, _ROWS, _WIDTH = 98304, 393216, 768
 
 
-def _timed_scatter(op: str, name: str, idx: Data, rows_moved: int, peers: dict[str, Any], **options: bool) -> Workload:
+def _timed_scatter(op: str, name: str, idx: Data, rows_moved: int, others: dict[str, Any], **options: bool) -> Workload:
     return Workload(
         op,
         f"{op.removesuffix('_rows').replace('_', '-')}, {_COUNT}×{_WIDTH} into {_ROWS}, {name}",
         {"src": normal((_COUNT, _WIDTH), "float16"), "idx": idx, "dst": normal((_ROWS, _WIDTH), "float16"), **options},
         moved_bytes=rows_moved * _WIDTH * 2 + _COUNT * 8,
-        peers=peers,
+        peers=others,
     )
 
 
 def _timed_adds(name: str, idx: Data, chances: np.ndarray) -> list[Workload]:
     # Each row of dst that is named is read once and written once. This is how many of them to expect.
     rows_moved = _COUNT + 2 * round(np.sum(1 - (1 - chances / chances.sum()) ** _COUNT))
-    peers = {"index_add_": baselines.index_add}
-    exact_peers = peers | {"deterministic": baselines.deterministic_index_add}
+    atomic = {"index_add_": baselines.index_add}
+    exact = atomic | {"deterministic": baselines.deterministic_index_add}
     return [
-        _timed_scatter("scatter_add_rows", name, idx, rows_moved, exact_peers),
-        _timed_scatter("scatter_add_rows", f"{name}, atomic", idx, rows_moved, peers, atomic=True),
+        _timed_scatter("scatter_add_rows", name, idx, rows_moved, exact),
+        _timed_scatter("scatter_add_rows", f"{name}, atomic", idx, rows_moved, atomic, atomic=True),
     ]
 
 

@@ -33,9 +33,9 @@ for (uint {{ index }} = 0; {{ index }} < {{ count }}; {{ index }}++)
 }
 #endmacro
 
-{# sums[i][j] += left × right for i < tall, j < wide and k < depth. `left` is code in i and k, `right` in j and k. #}
-#macro product(sums, tall, wide, depth, left, right)
-    {{ over("k", depth) }} {
+{# sums[i][j] += left × right for i < tall, j < wide and k < k_tiles. `left` is code in i and k, `right` in j and k. #}
+#macro matmul(sums, tall, wide, k_tiles, left, right)
+    {{ over("k", k_tiles) }} {
         Left lefts[{{ tall }}];
         {{ over("i", tall) }} lefts[i] = {{ left }};
         {{ over("j", wide) }} {
