@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. The listings under samples/ are never rewritten."""
+"""A program that follows a release's manual keeps working. Each listing under samples/ holds what that manual shows."""
 
 from inspect import Parameter, signature
 from pathlib import Path

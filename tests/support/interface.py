@@ -1,4 +1,5 @@
-"""Lists the public interface by lines: `python tests/support/interface.py > tests/samples/interface_VERSION.txt`.
+"""Lists the public interface by lines. For a release, run this into tests/samples/interface_VERSION.txt, and delete
+the names and arguments that its manual does not show.
 
 A line is an attribute (`tw.Array.shape`) or a call (`tw.add(a, b)`). A command is written as a call too, with its
 flags as keywords: `tilewright.check(ops=None, /, *, device=None)`. A short flag or a `--no-` form has its own line.
