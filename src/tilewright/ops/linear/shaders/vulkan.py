@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.errors import UnsupportedError
 from tilewright.ops.linear.contract import result_shape
 from tilewright.ops.norm.contract import Norm
+from tilewright.quant.weight import Quantized
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
@@ -44,7 +46,7 @@ def gemm_config(m: int, n: int, split_k: bool, traits: Traits) -> Config:
 
 def multiply(
     x: Array,
-    weight: Array,
+    weight: Array | Quantized,
     bias: Array | None,
     norm: Norm | None,
     activation: str | None,
@@ -53,6 +55,8 @@ def multiply(
     residual: Array | None,
     out_dtype: str,
 ) -> Array:
+    if isinstance(weight, Quantized):
+        raise UnsupportedError("the 'vulkan' device takes no quantised weights; 'webgpu' and 'cuda' do")
     y = new_output(x, result_shape(x, weight, gated), out_dtype)
     outputs = y.shape[-1]
     launch_gemm(
