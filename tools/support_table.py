@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -108,7 +109,12 @@ def cell(cases, backend, gradient):
             entries.append(f"{name}†" if all(needs_gpu(case, backend) for case in tests) else name)
         elif takes(plainest, backend, gradient, dtype):
             entries.append(f"**({name})**")
-    return " ".join(entries) or "no"
+    text = " ".join(entries) or "no"
+    for form in ("{}†", "**({})**", "{}"):
+        # Padded with spaces, so that only whole entries match.
+        floats = " ".join(map(form.format, ("f32", "f16", "bf16")))
+        text = f" {text} ".replace(f" {floats} ", f" {form.format('floats')} ").strip()
+    return text
 
 
 def row_of(case):
@@ -117,10 +123,13 @@ def row_of(case):
 
 def table():
     cases = [case for case in catalog.cases() if case.op in tw.__all__ and not case.faults and min(sizes_of(case)) > 0]
-    lines = [["op", *COLUMNS], ["---"] * (len(COLUMNS) + 1)]
+    ops_by_cells = defaultdict(list)
     for (op, is_quantised), group in itertools.groupby(sorted(cases, key=row_of), row_of):
         own = list(group)
-        lines.append([f"`{op}`" + ", quantised" * is_quantised, *(cell(own, *column) for column in COLUMNS.values())])
+        cells = tuple(cell(own, *column) for column in COLUMNS.values())
+        ops_by_cells[cells].append(f"`{op}`" + " (quantised)" * is_quantised)
+    lines = [["op", *COLUMNS], ["---"] * (len(COLUMNS) + 1)]
+    lines += [[", ".join(ops), *cells] for cells, ops in ops_by_cells.items()]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 

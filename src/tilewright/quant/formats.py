@@ -14,6 +14,9 @@ A row is int32 words, in four planes. Quad t of a group is its codes 4t to 4t + 
   scales      a word a block, `scale` then `min`; or with no min, half a word
 
 Each plane starts at a multiple of 4 words, as does the next row.
+
+To add a format, describe it here, and read its file blocks in blocks.py. A new kind of code or scale also goes in
+packing.py, triton/decode.py, shaders/matrix.wgsl and shaders/dot.wgsl. The cases named "every format" then cover it.
 """
 
 from typing import NamedTuple

@@ -2,7 +2,8 @@
 Macros over the tiles of matrices.slang. Import them `with context`.
 #}
 
-{# A loop over tiles. A GPU keeps them in registers only if it is unrolled, which a CPU driver is slow to compile. #}
+{# A loop over tiles. A GPU keeps them in registers only if it is unrolled, which a CPU driver is slow to compile.
+   [ForceUnroll] in its place makes the MLP's backward kernel about twenty times slower to compile. #}
 #macro over(index, count)
 {{ "[unroll]" if TRAITS.is_gpu or count == 1 else "[loop]" }}
 for (uint {{ index }} = 0; {{ index }} < {{ count }}; {{ index }}++)
