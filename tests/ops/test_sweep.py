@@ -1,10 +1,10 @@
-"""The sweep's peers compute what our ops do, and its verdict names every point that falls short."""
+"""The sweep's baselines compute what our ops do, and its verdict names every point that falls short."""
 
 import pytest
 import torch
 
 from tilewright.bench import sweep, sweep_pairs
-from tilewright.bench.sweep_inputs import Arrays
+from tilewright.bench.sweep_pairs import Arrays
 from tilewright.runtime.recording import arrays_in
 
 

@@ -1,5 +1,6 @@
 """What references share, so that one text runs on NumPy arrays and on torch tensors, with autograd."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -41,13 +42,17 @@ def widened(*operands: Tensor | None) -> list[Tensor]:
 
 
 def full_precision(x: Tensor) -> AbstractContextManager[object]:
-    """A block in which torch's autocast leaves products in their operands' dtype."""
+    """A block in which torch's autocast leaves matmuls in their operands' dtype."""
     if not hasattr(x, "is_cuda") or x.is_meta:
         return nullcontext()
     import torch
 
     kind = x.device.type
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return namespace(x).reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def arange(count: int, like: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 Macros over the tiles of matrices.slang. Import them `with context`.
 #}
 
-{# A loop over tiles. A GPU keeps them in registers only if it is unrolled, which a CPU driver is slow to compile. #}
+{# A loop over tiles. A GPU keeps them in registers only if it is unrolled, which a CPU driver is slow to compile.
+   [ForceUnroll] in its place makes the MLP's backward kernel about twenty times slower to compile. #}
 #macro over(index, count)
 {{ "[unroll]" if TRAITS.is_gpu or count == 1 else "[loop]" }}
 for (uint {{ index }} = 0; {{ index }} < {{ count }}; {{ index }}++)
@@ -33,9 +34,9 @@ for (uint {{ index }} = 0; {{ index }} < {{ count }}; {{ index }}++)
 }
 #endmacro
 
-{# sums[i][j] += left × right for i < tall, j < wide and k < depth. `left` is code in i and k, `right` in j and k. #}
-#macro product(sums, tall, wide, depth, left, right)
-    {{ over("k", depth) }} {
+{# sums[i][j] += left × right for i < tall, j < wide and k < k_tiles. `left` is code in i and k, `right` in j and k. #}
+#macro matmul(sums, tall, wide, k_tiles, left, right)
+    {{ over("k", k_tiles) }} {
         Left lefts[{{ tall }}];
         {{ over("i", tall) }} lefts[i] = {{ left }};
         {{ over("j", wide) }} {
