@@ -1,6 +1,10 @@
 // What both attention shaders know of their work: a block of ROWS rows, and one split of the keys that those see.
 // GQA heads are packed into the rows: row r is query r / GROUP of head r % GROUP.
+//
+// With pages, tiles start on a run of RUN keys, which lies in one page. A tile of one or two runs looks up their pages
+// once, and any other does so for each key.
 #include "math.wgsl"
+#set RUNS = KEYS // RUN if table else 0
 
 struct Block {
     batch_idx: u32,
@@ -9,6 +13,7 @@ struct Block {
     first_row: u32,
     q_first: u32,
     q_len: u32,
+    // With pages, the row of the block table instead, if the batch is packed.
     kv_first: u32,
     is_sequence: bool,
     // QUIET_NAN if a length is bad, and else 0. It is ORed into the results.
@@ -96,8 +101,11 @@ fn locate_block(group: u32) -> bool {
     }
     block.kv_head = group % KV_HEADS;
     block.split = group / KV_HEADS % splits;
-    let start = visible_keys(0u).x;
+    var start = visible_keys(0u).x;
     let stop = visible_keys(ROWS - 1u).y;
+#if RUNS in (1, 2)
+    start -= select(0, i32(u32(start) % RUN), start < stop);
+#endif
     let tiles = (u32(max(stop - start, 0)) + KEYS - 1u) / KEYS;
     let split_size = (tiles + splits - 1u) / splits * KEYS;
     block.start = start + i32(block.split * split_size);
@@ -105,24 +113,52 @@ fn locate_block(group: u32) -> bool {
     return true;
 }
 
-// Where a key's channels start in k and in v, or ABSENT, or BAD_PAGE.
-fn key_offset(key: i32) -> u32 {
-    if key >= block.stop {
-        return ABSENT;
-    }
 #if table
-    let page = table_load(block.batch_idx * (params.capacity / PAGE) + u32(key) / PAGE);
-    if page < 0 || u32(page) >= params.pool {
-        if page != -1 {
-            flag_fault();
-        }
-        return select(BAD_PAGE, ABSENT, page == -1);
+fn page_of(key: i32) -> i32 {
+    if key >= block.stop {
+        return -1;
     }
+    return table_load((block.batch_idx + block.kv_first) * (params.capacity / PAGE) + u32(key) / PAGE);
+}
+#endif
+
+struct Tile {
+    first: i32,
+    // Of its first run and its last.
+    pages: vec2i,
+}
+
+fn tile_at(first: i32) -> Tile {
+#if RUNS == 1
+    return Tile(first, vec2i(page_of(first)));
+#elif RUNS == 2
+    return Tile(first, vec2i(page_of(first), page_of(first + i32(RUN))));
+#else
+    return Tile(first, vec2i());
+#endif
+}
+
+// Whether a tile is known to have no page that is skipped or bad.
+fn has_no_gaps(tile: Tile) -> bool {
+#if RUNS in (1, 2)
+    return all(bitcast<vec2u>(tile.pages) < vec2u(params.pool));
+#else
+    return {{ "false" if table else "true" }};
+#endif
+}
+
+// Where the channels of a tile's key start in k and in v, or ABSENT, or BAD_PAGE.
+fn key_offset(tile: Tile, index: u32) -> u32 {
+    let key = tile.first + i32(index);
+#if table
+    let page = {{ "select(tile.pages.x, tile.pages.y, index >= RUN)" if RUNS <= 2 else "page_of(key)" }};
     let slot = u32(page) * PAGE + u32(key) % PAGE;
+    let offset = select(select(BAD_PAGE, ABSENT, page == -1), (slot * KV_HEADS + block.kv_head) * DIM, bitcast<u32>(page) < params.pool);
 #else
     let slot = block.batch_idx * params.capacity + block.kv_first + u32(key);
+    let offset = (slot * KV_HEADS + block.kv_head) * DIM;
 #endif
-    return (slot * KV_HEADS + block.kv_head) * DIM;
+    return select(ABSENT, offset, key < block.stop);
 }
 
 fn scores4(qk: vec4f) -> vec4f {
@@ -139,13 +175,16 @@ fn is_readable(offset: u32) -> bool {
 }
 
 // One key's scores for four rows: LOWEST where a row masks it, and NaN where a row sees it on a bad page.
-fn masked4(scores: vec4f, first_row: u32, key: i32) -> vec4f {
-    let offset = key_offset(key);
+fn masked4(scores: vec4f, first_row: u32, tile: Tile, index: u32) -> vec4f {
+    let offset = key_offset(tile, index);
     var bits = bitcast<vec4u>(scores);
 #if table
-    bits |= vec4u(select(0u, QUIET_NAN, offset == BAD_PAGE));
+    if offset == BAD_PAGE {
+        flag_fault();
+        bits |= vec4u(QUIET_NAN);
+    }
 #endif
-    return select(vec4f(LOWEST), bitcast<vec4f>(bits), keeps4(first_row, key) & vec4(offset != ABSENT));
+    return select(vec4f(LOWEST), bitcast<vec4f>(bits), keeps4(first_row, tile.first + i32(index)) & vec4(offset != ABSENT));
 }
 
 // Stores four channels of a row, from its row max, row sum and accumulator.
@@ -164,7 +203,11 @@ fn store_row(row: u32, channel: u32, keys_max: f32, keys_sum: f32, acc: vec4f) {
         result *= exp(keys_max - row_max);
     }
 #endif
+#if DECODES and SPLIT
+    let at = block.split * params.vectors + block.kv_first * KV_HEADS * GROUP + head_of(row);
+#else
     let at = block.split * params.vectors + vector_of(row);
+#endif
     let divisor = select(row_sum, 1.0, row_sum == 0.0);
     out_store4(at * DIM + channel, DIM - channel, bitcast<vec4f>(bitcast<vec4u>(result / divisor) | vec4u(block.nan_bits)));
     if channel == 0u {

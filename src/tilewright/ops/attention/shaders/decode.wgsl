@@ -21,17 +21,17 @@ var<workgroup> slice_maxes: array<Rows, SLICES>;
 var<workgroup> slice_sums: array<Rows, SLICES>;
 
 // An absent key is masked, so any address will do, and the loads need no branch.
-fn readable_offset(key: i32) -> u32 {
-    let offset = key_offset(key);
+fn readable_offset(tile: Tile, slot: u32) -> u32 {
+    let offset = key_offset(tile, slot);
     return select(0u, offset, is_readable(offset));
 }
 
-fn score_of(first: i32, slot: u32) -> Rows {
+fn score_of(tile: Tile, slot: u32) -> Rows {
     var qk = partials[0].halves[slot / HALF][slot % HALF];
     for (var chunk = 1u; chunk < (DIM + 7u) / 8u; chunk++) {
         qk += partials[chunk].halves[slot / HALF][slot % HALF];
     }
-    return masked4(scores4(vec4f(qk)), 0u, first + i32(slot)){{ ".x" if ROWS == 1 }};
+    return masked4(scores4(vec4f(qk)), 0u, tile, slot){{ ".x" if ROWS == 1 }};
 }
 
 // A masked key's value must be left out, not multiplied by 0, since it may be NaN. Rows of one query mask alike.
@@ -51,9 +51,12 @@ fn run(group: u32, thread: u32) {
     let chunk = thread % CHUNKS;
     // A spare thread repeats the first, and nothing reads its results.
     let channel = select(0u, 8u * chunk, 8u * chunk < DIM);
+    // A tile's pages are loaded one step before its keys.
+    var tile = tile_at(block.start);
+    var next = tile_at(block.start + i32(KEYS));
 #for step in range(BATCH)
     let slot{{ step }} = {{ step }}u * SLICES + key_slice;
-    var at{{ step }} = readable_offset(block.start + i32(slot{{ step }})) + channel;
+    var at{{ step }} = readable_offset(tile, slot{{ step }}) + channel;
     var key{{ step }} = k_fetch8(at{{ step }}, DIM - channel);
     var value{{ step }} = v_fetch8(at{{ step }}, DIM - channel);
 #endfor
@@ -72,17 +75,20 @@ fn run(group: u32, thread: u32) {
             partials[chunk].halves[slot{{ step }} / HALF][slot{{ step }} % HALF] = Rows({% for row in range(ROWS) %}add_dot8(0.0, key, query{{ row }}), {% endfor %});
         }
 #endfor
-        let next = first + i32(KEYS);
+        let has_next = first + i32(KEYS) < block.stop;
+        let scored = Tile(first, tile.pages);
         // The branch also stops a compiler from moving these loads down to their use.
-        if next < block.stop {
+        if has_next {
+            tile = Tile(first + i32(KEYS), next.pages);
 #for step in range(BATCH)
-            at{{ step }} = readable_offset(next + i32(slot{{ step }})) + channel;
+            at{{ step }} = readable_offset(tile, slot{{ step }}) + channel;
             key{{ step }} = k_fetch8(at{{ step }}, DIM - channel);
 #endfor
+            next = tile_at(first + 2 * i32(KEYS));
         }
         workgroupBarrier();
         for (var slot = thread; slot < KEYS; slot += THREADS) {
-            scores[slot] = score_of(first, slot);
+            scores[slot] = score_of(scored, slot);
         }
         workgroupBarrier();
 
@@ -106,7 +112,7 @@ fn run(group: u32, thread: u32) {
 #endfor
         }
 #endfor
-        if next < block.stop {
+        if has_next {
 #for step in range(BATCH)
             value{{ step }} = v_fetch8(at{{ step }}, DIM - channel);
 #endfor

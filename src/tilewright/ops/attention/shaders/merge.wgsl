@@ -2,6 +2,8 @@
 //
 // A workgroup merges QUADS × 4 channels of one row. Its threads form LANES groups, each of which runs an online
 // softmax over some of the parts. Their states are then reduced through shared memory.
+//
+// With `q_offsets`, the parts have HEADS rows for each sequence of a packed batch. Only those of one query are stored.
 
 const LANES = THREADS / QUADS;
 
@@ -44,11 +46,20 @@ fn run(group: u32, thread: u32) {
     if thread >= QUADS {
         return;
     }
+#if q_offsets
+    let token = bitcast<u32>(q_offsets_load(row / HEADS));
+    if token >= params.tokens || bitcast<u32>(q_offsets_load(row / HEADS + 1u)) != token + 1u {
+        return;
+    }
+    let out_row = token * HEADS + row % HEADS;
+#else
+    let out_row = row;
+#endif
     let divisor = select(state.row_sum, 1.0, state.row_sum == 0.0);
     if channel < DIM {
-        out_store4(row * DIM + channel, DIM - channel, state.acc / divisor);
+        out_store4(out_row * DIM + channel, DIM - channel, state.acc / divisor);
     }
     if channel == 0u {
-        lse_store(row, select(bitcast<u32>(state.row_max + log(divisor)), NEGATIVE_INFINITY_BITS, state.row_sum == 0.0));
+        lse_store(out_row, select(bitcast<u32>(state.row_max + log(divisor)), NEGATIVE_INFINITY_BITS, state.row_sum == 0.0));
     }
 }

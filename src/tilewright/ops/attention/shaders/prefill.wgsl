@@ -12,8 +12,8 @@ const LINE = ROW_QUADS + 16u;
 var<workgroup> stage: array<vec4f, 1024>;
 var<workgroup> probs: array<vec4f, 64u * ROW_QUADS>;
 
-fn key_channels(key: i32, channel: u32) -> vec4f {
-    let offset = key_offset(key);
+fn key_channels(tile: Tile, index: u32, channel: u32) -> vec4f {
+    let offset = key_offset(tile, index);
     if !is_readable(offset) {
         return vec4f();
     }
@@ -21,7 +21,7 @@ fn key_channels(key: i32, channel: u32) -> vec4f {
 }
 
 // Stages 32 channels of the rows and of the keys, one line for each channel.
-fn stage_operands(first_key: i32, first_channel: u32, thread: u32) {
+fn stage_operands(tile: Tile, first_channel: u32, thread: u32) {
     for (var piece = thread; piece < 8u * LINE; piece += THREADS) {
         // Two neighbours share a 32-byte sector, and the rest spread over the banks.
         let quad = piece / 2u % LINE;
@@ -34,7 +34,7 @@ fn stage_operands(first_key: i32, first_channel: u32, thread: u32) {
 #endfor
         } else if channel < DIM {
 #for lane in range(4)
-            values[{{ lane }}] = key_channels(first_key + i32(quad - ROW_QUADS) + {{ 16 * lane }}, channel);
+            values[{{ lane }}] = key_channels(tile, quad - ROW_QUADS + {{ 16 * lane }}u, channel);
 #endfor
         }
         let by_channel = transpose(values);
@@ -44,10 +44,10 @@ fn stage_operands(first_key: i32, first_channel: u32, thread: u32) {
     }
 }
 
-fn stage_values(first_key: i32, first_channel: u32, thread: u32) {
+fn stage_values(tile: Tile, first_channel: u32, thread: u32) {
     let channel = first_channel + thread % 16u * 4u;
     for (var piece = thread; piece < 1024u; piece += THREADS) {
-        let offset = key_offset(first_key + i32(piece / 16u));
+        let offset = key_offset(tile, piece / 16u);
         var values = vec4f();
         if is_readable(offset) && channel < DIM {
             values = v_load4(offset + channel, DIM - channel);
@@ -99,10 +99,11 @@ fn run(group: u32, thread: u32) {
 #endfor
 
     for (var first = block.start; first < block.stop; first += 64) {
+        let tile = tile_at(first);
         // scores[j] is for the key `first + column + 16 j`.
         var scores = mat4x4f();
         for (var channel = 0u; channel < DIM; channel += 32u) {
-            stage_operands(first, channel, thread);
+            stage_operands(tile, channel, thread);
             workgroupBarrier();
             for (var line = 0u; line < 32u * LINE; line += LINE) {
                 let keys = stage[line + ROW_QUADS + column];
@@ -112,12 +113,12 @@ fn run(group: u32, thread: u32) {
             workgroupBarrier();
         }
 
-        let is_whole = {{ "false" if table else "true" }} && first >= visible_keys(ROWS - 1u).x && first + 64 <= min(visible_keys(0u).y, block.stop);
+        let is_whole = has_no_gaps(tile) && first >= visible_keys(ROWS - 1u).x && first + 64 <= min(visible_keys(0u).y, block.stop);
         var new_max = row_max;
 #for lane in range(4)
         scores[{{ lane }}] = scores4(scores[{{ lane }}]);
         if !is_whole {
-            scores[{{ lane }}] = masked4(scores[{{ lane }}], 4u * row_quad, first + i32(column) + {{ 16 * lane }});
+            scores[{{ lane }}] = masked4(scores[{{ lane }}], 4u * row_quad, tile, column + {{ 16 * lane }}u);
         }
         new_max = max(new_max, scores[{{ lane }}]);
 #endfor
@@ -138,7 +139,7 @@ fn run(group: u32, thread: u32) {
 #endfor
 
 #for span in range(SPANS)
-        stage_values(first, {{ 64 * span }}u, thread);
+        stage_values(tile, {{ 64 * span }}u, thread);
         workgroupBarrier();
 #for term in ("%s * values", "weighted(%s, values)")
         if {{ "is_whole" if loop.first else "!is_whole" }} {

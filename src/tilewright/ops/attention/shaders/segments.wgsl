@@ -7,7 +7,7 @@ fn bounds_of(segment: u32) -> vec2i {
         return vec2i();
     }
     if segment > params.sequences + 1u {
-        return vec2i(i32(params.q_len), i32(params.capacity));
+        return vec2i(i32(params.q_len), i32(params.kv_total));
     }
     return vec2i(q_offsets_load(segment - 1u), kv_offsets_load(segment - 1u));
 }
@@ -19,7 +19,7 @@ fn is_sequence(segment: u32) -> bool {
 fn is_valid(segment: u32) -> bool {
     let first = bounds_of(segment);
     let end = bounds_of(segment + 1u);
-    let total = vec2i(i32(params.q_len), i32(params.capacity));
+    let total = vec2i(i32(params.q_len), i32(params.kv_total));
     let longest = select(total, vec2i(i32(params.max_q_len), i32(params.max_kv_len)), is_sequence(segment));
     return all((first >= vec2i()) & (first <= end) & (end <= total) & (end - first <= longest));
 }

@@ -1,7 +1,8 @@
 """Launches attention's shaders: decode, prefill, and the merge of split-KV partials."""
 
+import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.ops.attention import contract
 from tilewright.ops.attention.split_kv import count_splits
@@ -66,27 +67,39 @@ def attend(
     scale: float,
     splits: int | None,
     packing: contract.Packing | None = None,
+    results: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
+    """A packed batch with pages leaves out its decodes. A second call adds them to the first's `results`."""
     (batch, q_len, heads, dim), kv_heads = q.shape, k.shape[2]
     group, (max_q_len, max_kv_len) = heads // kv_heads, contract.longest(q, k, block_table, packing)
+    page = 0 if block_table is None else k.shape[1]
+    if results and packing:
+        batch, q_len, max_q_len = packing.q_offsets.shape[0] - 1, 1, 1
     reach = contract.reach(max_q_len, max_kv_len, window)
     is_tiny_batch = batch * q_len * heads <= _TINY_BATCH_ROWS
     config = attention_config(max_q_len * group <= 16, is_tiny_batch, next_power_of_two(reach), dim, q.owner.traits())
     chunks = next_power_of_two(ceil_div(dim, 8))
     keys, lanes = (config.threads // chunks * config.batch, 8) if config.shader == "decode.wgsl" else (64, 4)
     row_blocks = ceil_div(q_len * group, config.rows)
-    fault = None if kv_start is None and kv_len is None and q_start is None else contract.OUT_OF_RANGE
+    groups = busy_groups = batch * kv_heads * row_blocks
+    fault = None if all(x is None for x in (kv_start, kv_len, q_start, block_table)) else contract.OUT_OF_RANGE
     offsets, bounds = {"q_offsets": None, "kv_offsets": None}, {}
     if packing is not None:
         offsets = {"q_offsets": packing.q_offsets, "kv_offsets": packing.kv_offsets}
-        bounds = {"sequences": packing.q_offsets.shape[0] - 1, "max_q_len": max_q_len, "max_kv_len": max_kv_len}
-        row_blocks = q_len * group // config.rows + bounds["sequences"] + 2
-    groups = batch * kv_heads * row_blocks
-    splits = count_splits(splits, groups, ceil_div(reach, keys), config.full_wave)
+        bounds = _bounds(k, block_table, packing)
+        if results is None:
+            groups = kv_heads * (q_len * group // config.rows + bounds["sequences"] + 2)
+            busy_groups = busy_groups if page else groups
+    # With pages, a window's first tile starts early, on a run of keys.
+    run = math.gcd(page, keys) if page else 1
+    tiles = ceil_div(contract.reach(max_q_len + run - 1, max_kv_len, window), keys)
+    splits = count_splits(splits, busy_groups, tiles, config.full_wave)
 
-    parts = () if splits == 1 else (splits,)
-    out = new_output(q, (*parts, *q.shape), "float32" if parts else None)
-    lse = new_output(q, (*parts, *q.shape[:3]), "float32")
+    shape = (batch, q_len, heads) if splits == 1 else (splits, batch, q_len, heads)
+    if results and splits == 1:
+        out, lse = results
+    else:
+        out, lse = new_output(q, (*shape, dim), None if splits == 1 else "float32"), new_output(q, shape, "float32")
     launch(
         _FOLDER / config.shader,
         groups * splits,
@@ -103,14 +116,16 @@ def attend(
             "DIM": dim,
             "KV_HEADS": kv_heads,
             "GROUP": group,
-            "PAGE": 0 if block_table is None else k.shape[1],
+            "PAGE": page,
+            "RUN": run,
+            "DECODES": results is not None,
             "ONE_QUERY": max_q_len == 1 and config.shader == "decode.wgsl",
             "SPLIT": splits > 1,
             "CAUSAL": causal,
             "SOFTCAP": softcap is not None,
         },
         params={
-            "q_len": q_len,
+            "q_len": q.shape[1],
             "vectors": batch * q_len * heads,
             "capacity": contract.capacity(k, block_table),
             "pool": k.shape[0],
@@ -123,14 +138,34 @@ def attend(
         },
         fault=fault,
     )
-    return (out, lse) if splits == 1 else merge(out, lse, None, q.dtype)
+    if splits == 1:
+        return out, lse
+    if results and packing:
+        _merge_into(*results, out, lse, None, packing.q_offsets)
+        return results
+    return merge(out, lse, None, q.dtype)
 
 
-def attend_packed(
+def _bounds(k: Array, block_table: Array | None, packing: contract.Packing) -> dict[str, int]:
+    """The parameters of segments.wgsl, but for `q_len`."""
+    return {
+        "sequences": packing.q_offsets.shape[0] - 1,
+        "max_q_len": packing.max_q_len,
+        "max_kv_len": packing.max_kv_len,
+        "kv_total": contract.last_kv_offset(k, block_table),
+    }
+
+
+def attend_packed(q: Array, k: Array, v: Array, sinks: Array | None, *rest: Any) -> tuple[Array, Array]:
+    return attend_packed_pages(q, k.reshape(1, *k.shape), v.reshape(1, *v.shape), sinks, None, *rest)
+
+
+def attend_packed_pages(
     q: Array,
     k: Array,
     v: Array,
     sinks: Array | None,
+    block_table: Array | None,
     q_offsets: Array,
     kv_offsets: Array,
     max_q_len: int,
@@ -141,18 +176,17 @@ def attend_packed(
     scale: float,
 ) -> tuple[Array, Array]:
     packing = contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len)
-    batched = [x.reshape(1, *x.shape) for x in (q, k, v)]
-    out, lse = attend(
-        batched[0], batched[1], batched[2], sinks, None, None, None, None, causal, window, softcap, scale, None, packing
-    )
+    arrays = q.reshape(1, *q.shape), k, v, sinks, None, None, None, block_table
+    out, lse = attend(*arrays, causal, window, softcap, scale, None, packing)
+    if block_table is not None and q.size:
+        attend(*arrays, causal, window, softcap, scale, None, packing, (out, lse))
     launch(
         _FOLDER / "check_offsets.wgsl",
         1,
         reads={"q_offsets": q_offsets, "kv_offsets": kv_offsets},
         writes={"out": out, "lse": Operand(lse, raw=True)},
         constants={"THREADS": 256},
-        params={"sequences": q_offsets.shape[0] - 1, "max_q_len": max_q_len, "max_kv_len": max_kv_len}
-        | {"q_len": q.shape[0], "capacity": k.shape[0], "rows": lse.size, "dim": q.shape[2]},
+        params=_bounds(k, block_table, packing) | {"q_len": q.shape[0], "rows": lse.size, "dim": q.shape[2]},
         fault=contract.BAD_OFFSETS,
     )
     return out.reshape(q.shape), lse.reshape(q.shape[:2])
@@ -160,15 +194,20 @@ def attend_packed(
 
 def merge(accs: Array, maxes: Array, sums: Array | None, dtype: object = None) -> tuple[Array, Array]:
     out, lse = new_output(accs, accs.shape[1:], dtype), new_output(accs, maxes.shape[1:], "float32")
+    _merge_into(out, lse, accs, maxes, sums, None)
+    return out, lse
+
+
+def _merge_into(out: Array, lse: Array, accs: Array, maxes: Array, sums: Array | None, q_offsets: Array | None) -> None:
+    rows, heads = math.prod(maxes.shape[1:]), 1 if q_offsets is None else lse.shape[-1]
     parts, dim = accs.shape[0], accs.shape[-1]
     quads, lanes = merge_config(parts <= 2, dim)
     blocks = max(ceil_div(dim, 4 * quads), 1)
     launch(
         _FOLDER / "merge.wgsl",
-        lse.size * blocks,
-        reads={"accs": Operand(accs, 4, dim), "maxes": maxes, "sums": sums},
+        rows * blocks,
+        reads={"accs": Operand(accs, 4, dim), "maxes": maxes, "sums": sums, "q_offsets": q_offsets},
         writes={"out": Operand(out, 4, dim), "lse": Operand(lse, raw=True)},
-        constants={"THREADS": quads * lanes, "QUADS": quads, "BLOCKS": blocks, "DIM": dim},
-        params={"parts": parts, "rows": lse.size},
+        constants={"THREADS": quads * lanes, "QUADS": quads, "BLOCKS": blocks, "DIM": dim, "HEADS": heads},
+        params={"parts": parts, "rows": rows, "tokens": lse.size // heads},
     )
-    return out, lse

@@ -146,6 +146,67 @@ def _packed_cases() -> Iterator[Case]:
         yield case(name, packed([0, 2, 4, 8], [0, 2, 4, 8]) | changes, {"faults": True, "gradients": False})
 
 
+def paged(
+    lengths: list[int], page: int, dim: int = 32, dtype: str = "float16", kv_heads: int = 1, starts: Any = 0
+) -> dict[str, Any]:
+    """Shuffled pages, as a cache leaves them: NaN in every slot past a length, and -1 for pages wholly out of use."""
+    width = max(lengths) // page + 2
+    keys = np.arange(width * page).reshape(width, page)
+    is_filled = keys < np.reshape(lengths, (-1, 1, 1))
+    is_used = is_filled[..., 0] & (keys[:, -1] >= np.reshape(starts, (-1, 1)))
+    table = np.full(is_used.shape, -1)
+    table[is_used] = np.random.default_rng(0).permutation(is_used.sum() + 1)[1:]
+    is_stale = np.ones((is_used.sum() + 1, page), bool)
+    is_stale[table[is_used]] = ~is_filled[is_used]
+    pool = normal((*is_stale.shape, kv_heads, dim), dtype).with_value(is_stale, NAN)
+    return {"k": pool, "v": pool, "block_table": given(table)}
+
+
+def step(
+    queries: list[int], lengths: list[int], page: int, heads: int = 2, window: int | None = None, **shape: Any
+) -> dict[str, Any]:
+    """A packed, paged batch, with three rows of padding that hold NaN."""
+    arrays = paged(lengths, page, starts=0 if window is None else np.subtract(lengths, queries) - window + 1, **shape)
+    q = normal((sum(queries) + 3, heads, arrays["k"].shape[3]), arrays["k"].dtype).with_value(np.s_[-3:], NAN)
+    offsets = {"q_offsets": given(np.cumsum([0, *queries])), "kv_offsets": given(np.cumsum([0, *lengths]))}
+    return arrays | offsets | {"q": q, "max_q_len": 10**12, "max_kv_len": 10**12, "causal": True, "window": window}
+
+
+def _packed_pages() -> Iterator[Case]:
+    def case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None, /, **options: Any) -> Case:
+        return Case("attention_packed", f"pages, {name}", arrays | {"return_lse": True} | options, **(settings or {}))
+
+    mixed = [1, 40, 0, 1, 1, 3, 0], [150, 170, 9, 1, 64, 2, 0]
+    usual = step(*mixed, 64, heads=4, kv_heads=2)
+    yield case("decodes beside chunks", usual, {"compiled": True})
+    yield case("no splits", usual, {"force": {"triton.target.num_sms": 1, "webgpu.attention.full_wave": 1}})
+    yield case("many splits", usual, {"force": {"triton.target.num_sms": 64, "webgpu.attention.full_wave": 256}})
+    yield case("a window, a soft cap and sinks", step(*mixed, 16, heads=4, window=20), softcap=2.0, sinks=SINKS)
+    odd = step([2, 1, 0, 1], [30, 0, 4, 11], 7, heads=18, dim=20, dtype="float32")
+    wide = {"q_offsets": given([1, 2, 4, 4, 5], "int64"), "kv_offsets": given([90, 120, 120, 124, 135], "int64")}
+    yield case("odd sizes, late offsets, not causal", odd | wide, _NEW_SHADER, causal=False)
+    yield case("only decodes", step([1, 1, 0], [70, 5, 0], 16), _NEW_SHADER, max_q_len=1)
+    yield case("many sequences", step([1, 0, 0, 2] * 9, [3, 0, 5, 4] * 9, 16), _NEW_SHADER)
+    small = step([1, 9], [40, 40], 16)
+    yield case("skipped pages", small, block_table=small["block_table"].with_value(np.s_[:, 1], -1))
+    yield case("a bad page that is not needed", small, block_table=small["block_table"].with_value(np.s_[:, 3], 99))
+    yield case(
+        "no sequences",
+        small | packed([0], [0]) | {name: small[name] for name in "qkv"},
+        block_table=given(np.zeros((0, 4))),
+    )
+    yield case("no rows", small, q=normal((0, 2, 32), "float16"), q_offsets=given([0, 0, 0]))
+    mistakes: dict[str, dict[str, Any]] = {
+        "a decode's page past the pool": {"block_table": small["block_table"].with_value((0, 1), 7)},
+        "a chunk's negative page": {"block_table": small["block_table"].with_value((1, 2), -2)},
+        "a sequence past its table": {"kv_offsets": given([0, 65, 105])},
+        "query offsets that overrun": {"q_offsets": given([13, 14, 14])},
+        "key offsets that fall": {"kv_offsets": given([0, 40, 39])},
+    }
+    for name, changes in mistakes.items():
+        yield case(name, small | changes, {"faults": True})
+
+
 _TRITON_ON_GPU: dict[str, Any] = {"slow": ("triton",), "backends": ("triton",)}
 
 
@@ -216,6 +277,42 @@ def _hopper_packed() -> Iterator[Case]:
     yield case("offsets that fall", uneven | {"q_offsets": given([2, 300, 5, 300, 431])}, {"faults": True})
 
 
+def _paged_chunks(prefix: str, dim: int, settings: dict[str, Any]) -> Iterator[Case]:
+    """Pages of whole tiles, which the pipelined loops take."""
+
+    def case(name: str, arrays: dict[str, Any], more: dict[str, Any] | None = None, /, **options: Any) -> Case:
+        return _case(f"{prefix}, {name}", arrays, settings | (more or {}), **{"causal": True} | options)
+
+    def chunk(q_len: int, lengths: list[int], page: int = 64, starts: Any = 0) -> dict[str, Any]:
+        q = normal((len(lengths), q_len, 2, dim), "float16")
+        return paged(lengths, page, dim, starts=starts) | {"q": q, "kv_len": given(lengths)}
+
+    usual = chunk(70, [300, 193, 3])
+    yield case("stale slots", usual, {"compiled": True}, splits=1)
+    yield case("splits", usual, {"force": {"triton.attention.use_tma": True}}, splits=3)
+    yield case("pages of two tiles", chunk(70, [270, 129], 128), _TWO_SMS)
+    windowed = chunk(40, [330, 256], starts=[330 - 40 - 99, 256 - 40 - 99])
+    yield case("a window", windowed, window=100)
+    for name, page in ("skipped", -1), ("bad", 2**30):
+        gaps = usual["block_table"].with_value((0, 3), page).with_value((1, 0), page)
+        yield case(f"{name} pages", usual, {"faults": page > 0}, block_table=gaps, splits=1)
+    late = chunk(20, [200])
+    late = poisoned(late, np.s_[late["block_table"].values(np.random.default_rng(0))[0, 0], :5]) | {
+        "kv_start": given([5])
+    }
+    yield case("NaN before the first key", late)
+    yield case("NaN before the first key, not causal", late, causal=False)
+
+
+def _hopper_packed_pages() -> Iterator[Case]:
+    mixed = [1, 200, 0, 1, 70, 3], [700, 333, 9, 64, 900, 2]
+    for dim, window in (128, None), (256, 150):
+        arrays = step(*mixed, 64, heads=4, window=window, dim=dim, dtype="bfloat16", kv_heads=2)
+        name = f"Hopper, pages, heads of {dim}"
+        yield Case("attention_packed", name, arrays, compiled=dim == 256, **_TRITON_ON_GPU)
+        yield Case("attention_packed", f"{name}, many blocks to a program", arrays, **_TRITON_ON_GPU, **_TWO_SMS)
+
+
 def _for_both_kernels(q_len: int) -> Iterator[Case]:
     """Few queries go to the decoding tiles, and many to the prefill tiles."""
 
@@ -262,15 +359,15 @@ def _for_both_kernels(q_len: int) -> Iterator[Case]:
         yield case(f"{layout} inputs", qkv(q_len, 140, batch=2, layout=layout), causal=True, splits=1)
 
     pool = normal((9, 24, 2, 32), "float16").with_value(np.s_[8], NAN)
-    paged = pair | {"k": pool, "v": pool, "kv_len": given([100, 120])}
+    pooled = pair | {"k": pool, "v": pool, "kv_len": given([100, 120])}
     table = given([[3, 1, 4, 1, 5, 8], [7, -1, 0, 2, 6, 99]])
-    yield case("pages", paged, {"compiled": q_len < 8}, block_table=table, causal=True, window=90, softcap=9.0)
+    yield case("pages", pooled, {"compiled": q_len < 8}, block_table=table, causal=True, window=90, softcap=9.0)
     for page in (1, 7, 128):
         pool = normal((4, page, 2, 32), "float16")
         filled = plain | {"k": pool, "v": pool, "kv_start": given([2]), "kv_len": given([3 * page + 1])}
         pages = {"block_table": given([[2, 0, 3, 1]], "int64")}
         yield case(f"pages of {page}", filled | pages, {"slow": ("webgpu", *["triton"] * (q_len > 8))}, splits=2)
-    yield case("a page past the pool", paged, {"faults": True}, block_table=table.with_value((1, 2), 9))
+    yield case("a page past the pool", pooled, {"faults": True}, block_table=table.with_value((1, 2), 9))
     yield case("kv_len past the cache", pair, {"faults": True}, kv_len=given([200, 201]))
     yield case("a negative kv_start", pair, {"faults": True}, kv_start=given([0, -2]))
     small_device = {
@@ -289,6 +386,12 @@ def _webgpu_decodes() -> Iterator[Case]:
         settings = {"force": force, "backends": ("webgpu",), "slow": ("webgpu",) * (rows == 4)}
         ranges = {"kv_start": given([3]), "kv_len": given([141])}
         yield _case(f"one query, {rows} rows to a workgroup", arrays, settings, causal=True, **ranges)
+    for page in (16, 8):
+        force = {"webgpu.attention.threads": 32}
+        arrays = paged([150, 40], page, starts=[100, 0]) | {"q": normal((2, 1, 4, 32), "float16")}
+        settings = {"force": force, "backends": ("webgpu",)}
+        name = f"one query, pages of {page} in tiles of 16"
+        yield _case(name, arrays, settings, causal=True, window=50, kv_len=given([150, 40]))
     for q_len in (1, 2):
         arrays = poisoned(qkv(q_len, 2100, 72, "bfloat16", heads=6), np.s_[0, 2090:])
         settings = {"backends": ("webgpu",), "slow": ("webgpu",)}
@@ -306,9 +409,13 @@ def _merges(name: str, outs: Data, lses: Data | None = None, **settings: Any) ->
 CASES = [
     *_backward_cases(),
     *_packed_cases(),
+    *_packed_pages(),
     *_hopper_with_every_option(),
     *_hopper_with_few_options(),
     *_hopper_packed(),
+    *_hopper_packed_pages(),
+    *_paged_chunks("Hopper, pages", 128, _TRITON_ON_GPU),
+    *_paged_chunks("a paged chunk", 32, {}),
     *_for_both_kernels(3),
     *_for_both_kernels(70),
     _case("one query", qkv(1, 1000, 64, "bfloat16", batch=2, heads=8), kv_len=given([1000, 129]), causal=True),

@@ -71,4 +71,5 @@ attend_packed = bind(
     save=_save_packed,
     backward=_attention_gradients,
 )
+attend_packed_pages = bind("attention_packed_pages", forward.forward_packed_pages, fake=_fake_attend)
 merge = bind("merge_attention", merge_forward, fake=_fake_merge, save=_save_merge, backward=_merge_gradients)

@@ -11,6 +11,8 @@ from tilewright.runtime.triton.numerics import dot_precision
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 DECODE_ROWS = 16
+# hopper.py loads pages this many keys at a time, so it takes those whose size is a multiple.
+HOPPER_RUN = 64
 # Gluon's interface changes from one release to the next, so other releases must not import hopper.py.
 HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
 

@@ -5,7 +5,12 @@ A tile that raises row_max rescales the other two. GQA heads are packed into the
 KV cache once. A program owns BLOCK_M rows and one split of the keys that they see, and merge.py joins the splits.
 Lengths are read on the device, so splits stay even however little of the cache is filled. Tiles that are wholly masked
 are never loaded. For prefill, a pipelined mainloop takes the full tiles, through TMA on Hopper. Channels are adjacent.
+
+A packed batch with pages takes two launches: one for its chunks, and one for its decodes, which are a dense batch whose
+rows of q and of the results are looked up.
 """
+
+import math
 
 import torch
 import triton
@@ -16,6 +21,7 @@ from tilewright.ops.attention import contract
 from tilewright.ops.attention.split_kv import count_splits
 from tilewright.ops.attention.triton.config import (
     DECODE_ROWS,
+    HOPPER_RUN,
     compiler_options,
     forward_config,
     hopper_config,
@@ -23,9 +29,11 @@ from tilewright.ops.attention.triton.config import (
 )
 from tilewright.ops.attention.triton.merge import merge_into
 from tilewright.ops.attention.triton.operands import can_use_tma, operands, stride_names, tma_descriptors
+from tilewright.ops.attention.triton.pages import FAULT, is_bad, is_in_pool, page_of, prefetch_row
 from tilewright.ops.attention.triton.schedule import (
     FEW_SEGMENTS,
     OFFSET_NAMES,
+    Decodes,
     Offsets,
     count_waves,
     locate,
@@ -55,12 +63,12 @@ from tilewright.ops.attention.triton.tiles import (
 )
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
+from tilewright.runtime.triton.layout import with_adjacent_channels
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
 from tilewright.runtime.triton.pdl import with_pdl
 from tilewright.runtime.triton.ptxas import drop_operand_copies, edit_ptx
 from tilewright.spec import ceil_div, next_power_of_two
 
-_FAULT = tl.constexpr(contract.OUT_OF_RANGE.code)
 _SIZES = ["batch", "tokens", "capacity", "pool", "table_stride", "window", "splits"]
 
 
@@ -80,31 +88,47 @@ def mainloop(
     queries: tl.tensor,
     sources: tl.tuple,
     place: tl.tuple,
+    table: tl.tuple,
     ranges: tl.tuple,
     scale: float,
     softcap: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    PAGE: tl.constexpr,
     PRECISION: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> tl.tuple:
-    """Full tiles, pipelined. Only those on the edge of the causal mask or the window are masked."""
+    """Full tiles, pipelined. Only those on the edge of the causal mask or the window are masked.
+
+    Also gives whether a page was not in the pool, which spoils the state.
+    """
     k, v, k_desc, v_desc = sources
     batch_idx, kv_first, kv_head = place
     bounds, span, unmasked = ranges
     BLOCK_D: tl.constexpr = queries.shape[1]
     acc, row_max, row_sum = state
+    block_table, row_offset, pool = table
+    has_gaps = tl.zeros((), tl.int1)
+    if block_table is not None:
+        table_row = block_table + row_offset
+        page = page_of(table_row, span[0], span[1], PAGE)
     for first in range(span[0], span[1], BLOCK_N):
-        keys = load_tile(k, k_desc, (batch_idx, kv_first + first, kv_head), BLOCK_N, DIM, BLOCK_D)
+        if block_table is None:
+            tile = batch_idx, kv_first + first, kv_head
+        else:
+            has_gaps |= ~is_in_pool(page, pool)
+            tile = tl.where(is_in_pool(page, pool), page, 0).to(tl.int32), tl.cast(first % PAGE, tl.int32), kv_head
+            page = page_of(table_row, first + BLOCK_N, span[1], PAGE)
+        keys = load_tile(k, k_desc, tile, BLOCK_N, DIM, BLOCK_D)
         scores, factor = apply_softcap(dot(queries, keys.T, None, PRECISION), scale, softcap)
         if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
             if (first < unmasked[0]) | (first + BLOCK_N > unmasked[1]):
                 scores = tl.where(in_bounds(first + tl.arange(0, BLOCK_N), bounds), scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, axis=1) * factor)
         probs = tl.exp2(scores * factor - new_max[:, None])
-        values = load_tile(v, v_desc, (batch_idx, kv_first + first, kv_head), BLOCK_N, DIM, BLOCK_D)
+        values = load_tile(v, v_desc, tile, BLOCK_N, DIM, BLOCK_D)
         acc, row_max, row_sum = _accumulate((acc, row_max, row_sum), probs, new_max, values, PRECISION)
-    return acc, row_max, row_sum
+    return (acc, row_max, row_sum), has_gaps
 
 
 @triton.jit
@@ -132,7 +156,8 @@ def masked_loop(
 ) -> tl.tuple:
     """Partial or paged tiles from `start` to `stop`. It reads no key before `lowest`, and masks by `bounds`."""
     k, v, k_stride, v_stride = source
-    block_table, table_row, pool, k_page_stride, v_page_stride, flag = paging
+    table, k_page_stride, v_page_stride, flag = paging
+    block_table, row_offset, pool = table
     start, stop, lowest = span
     channels = tl.arange(0, queries.shape[1])[None, :]
     acc, row_max, row_sum = state
@@ -142,15 +167,28 @@ def masked_loop(
     k += (lanes % RUN).to(tl.int64)[:, None] * k_stride + channels
     v += (lanes % RUN).to(tl.int64)[:, None] * v_stride + channels
     bad_pages = tl.zeros((BLOCK_N // RUN,), tl.int1)
+    if block_table is not None:
+        table_row = block_table + row_offset
+        if RUN == BLOCK_N:
+            page = page_of(table_row, start, stop, PAGE)
     for first in tl.range(start, stop, BLOCK_N, num_stages=STAGES):
         indices = first + lanes
         present = indices < stop
         if block_table is None:
             k_rows, v_rows = tl.cast(first, tl.int64) * k_stride, tl.cast(first, tl.int64) * v_stride
+        elif RUN == BLOCK_N:
+            # The next page is loaded a step ahead, into a register, so it takes no stage of the pipeline.
+            bad_pages |= is_bad(page, pool)
+            present &= indices >= tl.where(is_in_pool(page, pool), lowest, stop)
+            k_rows, v_rows = page.to(tl.int64) * k_page_stride, page.to(tl.int64) * v_page_stride
+            if PAGE > RUN:
+                slot = tl.cast(first % PAGE, tl.int64)
+                k_rows, v_rows = k_rows + slot * k_stride, v_rows + slot * v_stride
+            page = page_of(table_row, first + BLOCK_N, stop, PAGE)
         else:
             runs = first // RUN + tl.arange(0, BLOCK_N // RUN)
-            pages = tl.load(block_table + table_row + runs // (PAGE // RUN), mask=runs * RUN < stop, other=-1)
-            bad_pages |= (pages < -1) | (pages >= pool)
+            pages = tl.load(table_row + runs // (PAGE // RUN), mask=runs * RUN < stop, other=-1)
+            bad_pages |= is_bad(pages, pool)
             pages = _repeat(tl.where(pages < pool, pages, -1), RUN)
             present &= (indices >= lowest) & (pages >= 0)
             pages = pages.to(tl.int64)[:, None]
@@ -173,12 +211,11 @@ def masked_loop(
         acc, row_max, row_sum = _accumulate((acc, row_max, row_sum), probs, new_max, values, PRECISION)
     if block_table is not None:  # noqa: SIM102 - the outer test is made at compile time
         if tl.max(bad_pages.to(tl.int32)) > 0:
-            tl.store(flag, _FAULT)
+            tl.store(flag, FAULT)
             # Only the rows that see a bad page give NaN. They are found here, to keep that work out of the loop.
             for entry in tl.range(start // PAGE, tl.cdiv(stop, PAGE), num_stages=1):
-                page = tl.load(block_table + table_row + entry)
                 sees = tl.maximum(bounds[0], entry * PAGE) < tl.minimum(bounds[1], (entry + 1) * PAGE)
-                row_sum = tl.where(sees & ((page < -1) | (page >= pool)), float("nan"), row_sum)
+                row_sum = tl.where(sees & is_bad(tl.load(table_row + entry), pool), float("nan"), row_sum)
     return acc, row_max, row_sum
 
 
@@ -193,6 +230,7 @@ def flash_attention(
     block_table: tl.tensor,
     pool: tl.tensor,
     table_stride: tl.tensor,
+    decode_rows: tl.tensor,
     sinks: tl.tensor,
     kv_start: tl.tensor,
     kv_len: tl.tensor,
@@ -264,6 +302,12 @@ def flash_attention(
         q_rows = addresses(q, batch_idx, q_first + query, head)
         if schedule is None:
             release_and_wait(USE_PDL)
+        table = block_table, (batch_idx + kv_first).to(tl.int64) * table_stride, pool
+        if block_table is not None and schedule is None and USE_PDL:
+            prefetch_row(block_table + table[1], table_stride)
+        if decode_rows is not None:
+            decode_row = tl.load(decode_rows + batch_idx).to(tl.int64)
+            q_rows += tl.maximum(decode_row, 0) * q[2]
         # Issued before the lengths' loads, so that both arrive together.
         queries = tl.load(q_rows[:, None] + channels, mask=channels < DIM, other=0.0)
         start, length, position, status = valid_keys(place, kv_start, kv_len, q_start, flag)
@@ -289,16 +333,21 @@ def flash_attention(
         state, done = initial, start
         if HAS_MAINLOOP:
             done += count_full_tiles(start, stop, length, BLOCK_N) * BLOCK_N
-            state = mainloop(
-                state, queries, (k, v, k_desc, v_desc), (batch_idx, kv_first, kv_head),
-                (bounds, (start, done), unmasked), scale, softcap, DIM, BLOCK_N, PRECISION, CAUSAL,
+            if block_table is not None:
+                # A tile may start before the first key. Only a causal prefill masks that, and recovers from NaN there.
+                done = tl.where((start < span[0]) & ((q_len == 1) | (not CAUSAL)), start, done)
+            state, has_gaps = mainloop(
+                state, queries, (k, v, k_desc, v_desc), (batch_idx, kv_first, kv_head), table,
+                (bounds, (start, done), unmasked), scale, softcap, DIM, BLOCK_N, PAGE, PRECISION, CAUSAL,
             )  # fmt: skip
+            if block_table is not None:  # noqa: SIM102 - the outer test is made at compile time
+                if has_gaps:
+                    state, done = initial, start
         # Only now: held through the loop above, these addresses take the registers that TMA needs.
         # With pages, the batch index picks a row of the block table, and a page takes its place in k and v.
-        kv_batch_idx = batch_idx if block_table is None else tl.zeros_like(batch_idx)
-        k_base, v_base = addresses(k, kv_batch_idx, kv_first, kv_head), addresses(v, kv_batch_idx, kv_first, kv_head)
-        source = k_base, v_base, k[2], v[2]
-        paging = block_table, batch_idx.to(tl.int64) * table_stride, pool, k[1], v[1], flag
+        origin = (batch_idx, kv_first, kv_head) if block_table is None else (0 * block, 0 * block, kv_head)
+        source = addresses(k, *origin), addresses(v, *origin), k[2], v[2]
+        paging = table, k[1], v[1], flag
         acc, row_max, row_sum = masked_loop(
             state, queries, source, paging, bounds, (done, stop, span[0]),
             scale, softcap, DIM, BLOCK_N, PAGE, PRECISION, MASKED_STAGES, False,
@@ -314,6 +363,9 @@ def flash_attention(
                     )  # fmt: skip
 
         at = ((split.to(tl.int64) * batch + batch_idx) * tokens + q_first + query) * (KV_HEADS * GROUP) + head
+        if decode_rows is not None:
+            at = tl.where(splits == 1, decode_row * (KV_HEADS * GROUP) + head, at)
+            in_rows &= at >= 0
         row_sum = nan_if_bad(row_sum, status, flag is not None)
         divisor = tl.where(row_sum == 0, 1.0, row_sum)
         results, mask = acc * (1 / divisor)[:, None], in_rows[:, None] & (channels < OUT_DIM)
@@ -364,6 +416,33 @@ def forward_packed(
     return _attend(q, k, v, (sinks, None, None, None, None), packing, (causal, window, softcap, scale), None)
 
 
+def forward_packed_pages(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    sinks: torch.Tensor | None,
+    block_table: torch.Tensor,
+    q_offsets: torch.Tensor,
+    kv_offsets: torch.Tensor,
+    max_q_len: int,
+    max_kv_len: int,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    scale: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    refuse_float64("attention_packed", q, sinks)
+    (q, k, v), sequences = map(with_adjacent_channels, (q, k, v)), block_table.shape[0]
+    packing, options = contract.Packing(q_offsets, kv_offsets, max_q_len, max_kv_len), (causal, window, softcap, scale)
+    decodes = Decodes(new_output(q, (sequences,), torch.int32), new_output(q, (sequences,), torch.int32))
+    results = _attend(q, k, v, (sinks, None, None, None, block_table), packing, options, None, decodes)
+    # These come second, since a merge of the chunks' splits writes every row.
+    if q.numel():
+        lone = q[None, :1].expand(sequences, -1, -1, -1)
+        _attend(lone, k, v, (sinks, None, decodes.lengths, None, block_table), None, options, None, decodes, results)
+    return results
+
+
 def _attend(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -372,55 +451,72 @@ def _attend(
     packing: contract.Packing | None,
     options: tuple[bool, int | None, float | None, float],
     splits: int | None,
+    decodes: Decodes | None = None,
+    results: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """With `packing`, this fills `decodes` and leaves them out. With none, it computes them, into `results`."""
     (_sinks, *ranges, block_table), (causal, window, softcap, scale), shape = optional, options, q.shape
     if packing is not None:
-        q, k, v = q[None], k[None], v[None]
+        q, k, v = (q[None], k[None], v[None]) if block_table is None else (q[None], k, v)
+    decode_rows = decodes.rows if decodes and packing is None else None
+    # Only a packed batch with no pages has kernels that scan the offsets themselves.
+    scanned = packing if block_table is None else None
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
     group, block_d, target = heads // kv_heads, max(next_power_of_two(dim), 16), target_of(q.device)
     max_q_len, max_kv_len = contract.longest(q, k, block_table, packing)
-    are_reread = max_q_len * group > DECODE_ROWS and block_table is None
-    (q, k, v), strides, padded_dim, alignment = operands(q, k, v, are_reread=are_reread)
+    is_prefill, page_size = max_q_len * group > DECODE_ROWS, 0 if block_table is None else k.shape[1]
+    (q, k, v), strides, padded_dim, alignment = operands(q, k, v, are_reread=is_prefill and block_table is None)
     flash = forward_config(min(next_power_of_two(max_q_len * group), 128), block_d, q.element_size(), target)
     hopper = hopper_config(block_d, q.element_size(), target)
-    use_hopper = hopper.enabled and are_reread and can_use_tma(k, v)
+    use_hopper = hopper.enabled and is_prefill and can_use_tma(k, v)
+    if block_table is not None:
+        # With pages, no operand has been aligned or padded.
+        is_aligned = page_size % HOPPER_RUN == 0 and dim % 8 == 0 and can_use_tma(q)
+        use_hopper = use_hopper and is_aligned and decode_rows is None
     config = hopper if use_hopper else flash
-    table, blocks, max_blocks = make_schedule(q, k, packing, config.block_m, kernel_scans=True)
-    tiles = ceil_div(contract.reach(max_q_len, max_kv_len, window), config.block_n)
-    full_wave = min(target.num_sms * config.programs_per_sm, blocks * kv_heads * (tiles // config.min_tiles))
-    splits = count_splits(splits, blocks * kv_heads, tiles, full_wave)
+    table, blocks, max_blocks = make_schedule(
+        q, k, packing, config.block_m, kernel_scans=scanned is not None, decodes=decodes
+    )
+    # With pages, a window's first tile starts early, on a run of keys.
+    early = math.gcd(page_size, config.block_n) - 1 if page_size else 0
+    tiles = ceil_div(contract.reach(max_q_len + early, max_kv_len, window), config.block_n)
+    # Where most sequences are likely to be decodes, their share of `blocks` is idle.
+    programs = kv_heads * (ceil_div(tokens * group, config.block_m) if decodes and packing else blocks)
+    full_wave = min(target.num_sms * config.programs_per_sm, programs * (tiles // config.min_tiles))
+    splits = count_splits(splits, programs, tiles, full_wave)
 
-    out, lse = new_output(q, shape), new_output(q, shape[:-1], torch.float32)
+    out, lse = results or (new_output(q, shape), new_output(q, shape[:-1], torch.float32))
     # With one split, `lse` stands in for the partials, so that the kernel's types do not depend on the length.
     out_partials = lse_partials = lse
     if splits > 1:
         out_partials, lse_partials = (new_output(lse, (splits, *each)) for each in (shape, shape[:-1]))
     flag = None if all(x is None for x in (*ranges, packing)) else fault_flag(q)
     *vectors, pages = (None if x is None else x.contiguous() for x in optional)
+    paging = pages, k.shape[0], 0 if pages is None else pages.shape[1]
     common = (
-        *vectors, table, *offset_arguments(packing), out, out_partials, lse_partials, flag, *strides,
+        *vectors, table, *offset_arguments(scanned), out, out_partials, lse_partials, flag, *strides,
         batch, tokens, contract.capacity(k, block_table), window, splits, abs(scale), softcap,
     )  # fmt: skip
     constants = {
         "KV_HEADS": kv_heads, "GROUP": group, "DIM": padded_dim, "OUT_DIM": dim, "CAUSAL": causal,
-        "NEGATED": scale < 0, "BLOCK_N": config.block_n, "BLOCK_D": block_d, **with_pdl(q.device),
+        "NEGATED": scale < 0, "BLOCK_N": config.block_n, "BLOCK_D": block_d, "PAGE": page_size, **with_pdl(q.device),
     }  # fmt: skip
     if use_hopper:
         from tilewright.ops.attention.triton.hopper import launch_prefill
 
-        launch_prefill(hopper, max_blocks * kv_heads * splits, q, k, v, common, constants)
+        launch_prefill(hopper, max_blocks * kv_heads * splits, q, k, v, (*paging, *common), constants)
     else:
-        has_mainloop = flash.has_mainloop and pages is None
-        # A page's number is loaded some stages before its keys, so as many keys in flight take more stages.
-        masked_stages = flash.num_stages if pages is None else 2 * flash.num_stages - 1
-        table_stride, page_size = (0, 0) if pages is None else (pages.shape[1], k.shape[1])
+        has_whole_tiles = page_size % flash.block_n == 0
+        has_mainloop = flash.has_mainloop and has_whole_tiles and k.shape[0] > 0
+        # Several pages' numbers are loaded some stages before their keys, so as many keys in flight take more stages.
+        masked_stages = flash.num_stages if has_whole_tiles else 2 * flash.num_stages - 1
         launch(
             flash_attention, blocks * kv_heads * splits,
             q, k, v, *tma_descriptors(has_mainloop and flash.use_tma, flash.block_n, block_d, k, v),
-            pages, k.shape[0], table_stride, *common, ALIGN=alignment, PAGE=page_size, BLOCK_M=flash.block_m,
+            *paging, decode_rows, *common, ALIGN=alignment, BLOCK_M=flash.block_m,
             HAS_MAINLOOP=has_mainloop, MASKED_STAGES=1 if has_mainloop else masked_stages, REG_TILES=flash.reg_tiles,
             PRECISION=precision(q.dtype, block_d, target), **compiler_options(flash, softcap), **constants,
         )  # fmt: skip
     if splits > 1:
-        merge_into(out, lse, out_partials, lse_partials, None)
+        merge_into(out, lse, out_partials, lse_partials, None, decode_rows)
     return out, lse

@@ -6,6 +6,9 @@ cp.async, and runs ahead of two consumer warpgroups of 64 rows each, so a block'
 block ends. A consumer's mainloop issues two wgmmas, Q Kᵀ of one tile and P V of the tile before, and does the softmax
 of the first while the second runs. Meanwhile the other consumer's wgmmas keep the tensor cores busy.
 
+With pages, a tile is loaded in *runs* of RUN keys, each within one page. The run that holds the last key moves back to
+end there, and TMA fills what then lies before its page with zeros, so a stale slot is never read. Gaps are zeros too.
+
 Triton's compiler cannot arrange that, so this is in Gluon, its lower-level language, which has no interpreter.
 Operands are aligned, and TMA can read k and v.
 """
@@ -27,8 +30,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from tilewright.ops.attention.triton.config import HopperConfig
+from tilewright.ops.attention.triton.config import HOPPER_RUN, HopperConfig
 from tilewright.ops.attention.triton.operands import stride_names
+from tilewright.ops.attention.triton.pages import FAULT, is_bad, is_in_pool, page_of
 from tilewright.ops.attention.triton.schedule import (
     FEW_SEGMENTS,
     OFFSET_NAMES,
@@ -55,14 +59,18 @@ from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.pdl import with_pdl
 
 CONSUMERS, CONSUMER_M, BLOCK_M = gl.constexpr(2), gl.constexpr(64), gl.constexpr(128)
+# A tile lies in shared memory as slabs of SLAB channels, which is the swizzle's width, one after another.
+RUN, SLAB = gl.constexpr(HOPPER_RUN), gl.constexpr(64)
 WORK_WORDS = gl.constexpr(16)
 # Every thread holds the whole work tile.
 _WORK_LAYOUT = gl.constexpr(gl.BlockedLayout([WORK_WORDS.value], [32], [4], [0]))
+_SIZES = ["batch", "tokens", "capacity", "pool", "table_stride", "window", "splits"]
 _NAN_SAFE_M = gl.constexpr(16)
-# These three have other names in Triton 3.6.
+# These four have other names in Triton 3.6.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+_reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 # A thread starts with its even share of the SM's registers. The producer then hands most of its own to the consumers.
 _LAUNCH_REGS = gl.constexpr(168)
 _TILE_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=4)
@@ -77,6 +85,7 @@ class Constants(NamedTuple):
     NEGATED: gl.constexpr
     BLOCK_N: gl.constexpr
     BLOCK_D: gl.constexpr
+    PAGE: gl.constexpr  # 0 with no pages
     SWIZZLE: gl.constexpr
     HAS_Q_START: gl.constexpr
     CAN_FAULT: gl.constexpr
@@ -91,6 +100,9 @@ class Inputs(NamedTuple):
     splits: gl.tensor
     scale: gl.tensor
     softcap: gl.tensor
+    block_table: gl.tensor
+    pool: gl.tensor
+    table_stride: gl.tensor
 
 
 class WorkTile(NamedTuple):
@@ -107,6 +119,7 @@ class WorkTile(NamedTuple):
     length: gl.tensor
     status: gl.tensor
     position: gl.tensor
+    has_gaps: gl.tensor
 
 
 class KeyRanges(NamedTuple):
@@ -116,7 +129,8 @@ class KeyRanges(NamedTuple):
     span: gl.tuple
     unmasked: gl.tuple
     num_tiles: gl.tensor  # at least 1
-    last_first: gl.tensor  # a tile that would pass the last key moves back to here, since what lies beyond may be NaN
+    last_first: gl.tensor  # a tile or run that would pass the last key moves back to here: what lies beyond may be NaN
+    row_with_gaps: gl.tensor  # of the block table, or -1 if these keys have no gap
 
 
 class Pipeline(NamedTuple):
@@ -195,9 +209,20 @@ def keys_of(work: WorkTile, rows: gl.tuple, inputs: Inputs, C: gl.constexpr) -> 
     bounds, span, unmasked = visible_keys(
         query, ends, work.position, work.start, work.length, inputs.window, C.CAUSAL, C.HAS_Q_START
     )
+    last_first, row_with_gaps = gl.maximum(work.length - C.BLOCK_N, span[0]), gl.to_tensor(-1)
+    if C.PAGE > 0:
+        span = span[0] - gl.where(span[0] < span[1], span[0] % RUN, 0), span[1]
+        last_first = work.length - RUN
+        row_with_gaps = gl.where(work.has_gaps != 0, work.batch_idx + work.kv_first, -1)
+        unmasked = unmasked[0], gl.where(work.has_gaps != 0, 0, unmasked[1])
     start, stop = split_of(span, work.split, inputs.splits, C.BLOCK_N)
     num_tiles = gl.maximum(gl.cdiv(stop - start, C.BLOCK_N), 1)
-    return KeyRanges(bounds, (start, stop), unmasked, num_tiles, gl.maximum(work.length - C.BLOCK_N, span[0]))
+    return KeyRanges(bounds, (start, stop), unmasked, num_tiles, last_first, row_with_gaps)
+
+
+@gluon.jit
+def _table_row(inputs: Inputs, row: gl.tensor) -> gl.tensor:
+    return inputs.block_table + row.to(gl.int64) * inputs.table_stride
 
 
 @gluon.jit
@@ -270,8 +295,13 @@ def epilogue(state: gl.tuple, work: WorkTile, first_row: gl.tensor, outputs: gl.
 
 
 @gluon.jit
-def _load(rows: gl.tensor, channels: gl.tensor, DIM: gl.constexpr) -> gl.tensor:
-    return gl.load(rows + channels, mask=channels < DIM, other=0.0).to(gl.float32)
+def _load(rows: gl.tensor, channels: gl.tensor, dim: gl.tensor) -> gl.tensor:
+    return gl.load(rows + channels, mask=channels < dim, other=0.0).to(gl.float32)
+
+
+@gluon.jit
+def _gap_score(page: gl.tensor) -> gl.tensor:
+    return gl.where(page == -1, -float("inf"), float("nan"))
 
 
 @gluon.jit
@@ -286,9 +316,16 @@ def nan_safe_loop(work: WorkTile, consumer_row: gl.tensor, inputs: Inputs, outpu
         acc = gl.full_like(queries, 0)
         row_max, row_sum = initial_max_and_sum(inputs.sinks, work, rows[1])
         for index in range(ranges.span[0], ranges.span[1]):
-            key = _load(addresses(inputs.k, work.batch_idx, work.kv_first + index, work.kv_head), channels, C.DIM)
-            value = _load(addresses(inputs.v, work.batch_idx, work.kv_first + index, work.kv_head), channels, C.DIM)
+            if C.PAGE > 0:
+                page = gl.load(_table_row(inputs, work.batch_idx + work.kv_first) + index // C.PAGE)
+                slot, dim = index % C.PAGE, gl.where(is_in_pool(page, inputs.pool), C.DIM, 0)
+            else:
+                page, slot, dim = work.batch_idx, work.kv_first + index, C.DIM
+            key = _load(addresses(inputs.k, page, slot, work.kv_head), channels, dim)
+            value = _load(addresses(inputs.v, page, slot, work.kv_head), channels, dim)
             scores, factor = _softcapped(gl.sum(queries * key, axis=1)[:, None], inputs, C.NEGATED)
+            if C.PAGE > 0:
+                scores = gl.where(is_in_pool(page, inputs.pool), scores, _gap_score(page))
             keep = ((index >= ranges.bounds[0]) & (index < ranges.bounds[1]))[:, None]
             probs, rescale, row_max, row_sum = softmax_step(
                 gl.where(keep, scores, -float("inf")), factor, row_max, row_sum
@@ -300,13 +337,55 @@ def nan_safe_loop(work: WorkTile, consumer_row: gl.tensor, inputs: Inputs, outpu
 
 
 @gluon.jit
+def _find_gaps(work: WorkTile, span: gl.tuple, inputs: Inputs, flag: gl.tensor, PAGE: gl.constexpr) -> gl.tensor:
+    """1 if a page of `span` is a gap, and else 0. Each warp reads them all, which also brings them into L1."""
+    LANES: gl.constexpr = 64
+    lanes = gl.arange(0, LANES, gl.BlockedLayout([LANES // 32], [32], [4], [0]))
+    table_row, worst = _table_row(inputs, work.batch_idx + work.kv_first), gl.full_like(lanes, 0)
+    end = gl.where(span[0] < span[1], gl.cdiv(span[1], PAGE), 0)
+    for first in range(span[0] // PAGE, end, LANES):
+        pages = gl.load(table_row + first + lanes, mask=first + lanes < end, other=0)
+        worst = gl.maximum(worst, (pages == -1).to(gl.int32) + 2 * is_bad(pages, inputs.pool).to(gl.int32))
+    found = gl.max(worst, axis=0)
+    gl.store(flag, FAULT, mask=found == 2)
+    return gl.minimum(found, 1)
+
+
+@gluon.jit
 def _load_kv(
-    kv_pipe: Pipeline, produced: gl.tensor, source: tma.tensor_descriptor, work: WorkTile, first: gl.tensor
+    kv_pipe: Pipeline,
+    produced: gl.tensor,
+    source: tma.tensor_descriptor,
+    block: gl.tuple,
+    first: gl.tensor,
+    C: gl.constexpr,
 ) -> None:
+    """The tile from key `first`. Boxes that are out of bounds count their bytes like any other."""
+    work, ranges, inputs = block
+    RUNS: gl.constexpr = C.BLOCK_N // RUN
+    SLABS: gl.constexpr = C.BLOCK_D // SLAB
+    # Issued before the wait, which hides their latency.
+    pages: gl.tuple = ()
+    if C.PAGE > 0:
+        table_row = _table_row(inputs, work.batch_idx + work.kv_first)
+        for run in gl.static_range(RUNS):
+            pages += (page_of(table_row, first + run * RUN, ranges.span[1], C.PAGE),)
     stage = producer_acquire(kv_pipe, produced)
     full = kv_pipe.full.index(stage)
-    mbarrier.expect(full, source.block_type.nbytes)
-    _tma_load(source, [work.batch_idx, work.kv_first + first, work.kv_head, 0], full, kv_pipe.buffers.index(stage))
+    mbarrier.expect(full, 2 * C.BLOCK_N * C.BLOCK_D)
+    if C.PAGE > 0:
+        BOXES: gl.constexpr = kv_pipe.buffers.shape[0] * SLABS * RUNS
+        boxes = _reinterpret(kv_pipe.buffers, kv_pipe.buffers.dtype, [BOXES, 1, RUN, 1, SLAB], source.layout)
+        for run in gl.static_range(RUNS):
+            page = gl.where(is_in_pool(pages[run], inputs.pool), pages[run], inputs.pool).to(gl.int32)
+            key = first + run * RUN
+            slot = key % C.PAGE - gl.minimum(gl.maximum(key - ranges.last_first, 0), RUN)
+            for slab in gl.static_range(SLABS):
+                box = boxes.index((stage * SLABS + slab) * RUNS + run)
+                _tma_load(source, [page, slot, work.kv_head, slab * SLAB], full, box)
+    else:
+        key = work.kv_first + gl.minimum(first, ranges.last_first)
+        _tma_load(source, [work.batch_idx, key, work.kv_head, 0], full, kv_pipe.buffers.index(stage))
 
 
 @gluon.jit
@@ -350,26 +429,30 @@ def producer(memory: gl.tuple, inputs: Inputs, descs: gl.tuple, scheduling: gl.t
             place = locate_packed(program // C.KV_HEADS // inputs.splits, schedule, offsets, scanned)
         batch_idx, rank, q_first, q_len, kv_first, _kv_capacity, _status = place
         start, length, position, status = valid_keys(place, kv_start, kv_len, q_start, flag)
-        work = WorkTile(rank, batch_idx, kv_head, split, q_first, q_len, kv_first, start, length, status, position)
+        work = WorkTile(rank, batch_idx, kv_head, split, q_first, q_len, kv_first, start, length, status, position, 0)
         ranges = keys_of(work, rows_of(work, 0, CONSUMER_M, C.GROUP, row_layout(C.DIM)), inputs, C)
 
-        first = gl.minimum(ranges.span[0], ranges.last_first)
-        _load_kv(kv_pipe, produced, k_desc, work, first)
+        block, first = (work, ranges, inputs), ranges.span[0]
+        _load_kv(kv_pipe, produced, k_desc, block, first, C)
+        if C.PAGE > 0:
+            has_gaps = _find_gaps(work, ranges.span, inputs, flag, C.PAGE)
+            work = WorkTile(
+                rank, batch_idx, kv_head, split, q_first, q_len, kv_first, start, length, status, position, has_gaps
+            )
         stage = producer_acquire(q_pipe, works_produced)
         _load_q(q_pipe, stage, inputs.q, work, C)
         _publish_work(memory, stage, works_produced, work)
         for tile in range(1, ranges.num_tiles):
-            next_first = gl.minimum(ranges.span[0] + tile * C.BLOCK_N, ranges.last_first)
-            _load_kv(kv_pipe, produced + 1, k_desc, work, next_first)
-            _load_kv(kv_pipe, produced + 2, v_desc, work, first)
-            first, produced = next_first, produced + 2
-        _load_kv(kv_pipe, produced + 1, v_desc, work, first)
+            _load_kv(kv_pipe, produced + 1, k_desc, block, first + tile * C.BLOCK_N, C)
+            _load_kv(kv_pipe, produced + 2, v_desc, block, first + (tile - 1) * C.BLOCK_N, C)
+            produced += 2
+        _load_kv(kv_pipe, produced + 1, v_desc, block, first + (ranges.num_tiles - 1) * C.BLOCK_N, C)
 
         program, works_produced, produced = programs, works_produced + 1, produced + 2
         if programs > gl.num_programs(0):
             program = gl.num_programs(0) + gl.atomic_add(work_counter, 1, sem="relaxed")
     last_stage = producer_acquire(q_pipe, works_produced)
-    _publish_work(memory, last_stage, works_produced, WorkTile(-1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0))
+    _publish_work(memory, last_stage, works_produced, WorkTile(-1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0))
 
 
 @gluon.constexpr_function
@@ -385,7 +468,37 @@ def _kv_tile(kv_pipe: Pipeline, stage: gl.tensor) -> gl.shared_memory_descriptor
 
 
 @gluon.jit
-def _masked(scores: gl.tensor, tile: gl.tensor, ranges: KeyRanges) -> gl.tensor:
+def _masked_runs(
+    scores: gl.tensor, first: gl.tensor, ranges: KeyRanges, inputs: Inputs, PAGE: gl.constexpr
+) -> gl.tensor:
+    """As `_masked_tile`, with pages. Each run has moved back by itself, or not at all."""
+    BLOCK_N: gl.constexpr = scores.shape[1]
+    if (first < ranges.unmasked[0]) | (first + BLOCK_N > ranges.unmasked[1]):
+        columns = gl.arange(0, BLOCK_N, gl.SliceLayout(0, scores.type.layout))[None, :]
+        own, runs, columns = columns & 6, columns // RUN, columns % RUN & ~6
+        if ranges.row_with_gaps >= 0:
+            for run in gl.static_range(BLOCK_N // RUN):
+                page = page_of(_table_row(inputs, ranges.row_with_gaps), first + run * RUN, ranges.span[1], PAGE)
+                scores = gl.where((runs == run) & ~is_in_pool(page, inputs.pool), _gap_score(page), scores)
+        for run in gl.static_range(BLOCK_N // RUN):
+            origin = gl.minimum(first + run * RUN, ranges.last_first) + own
+            lows = gl.maximum(ranges.bounds[0], first + run * RUN)[:, None] - origin
+            highs = ranges.bounds[1][:, None] - origin
+            scores = gl.where((runs != run) | ((columns >= lows) & (columns < highs)), scores, -float("inf"))
+    return scores
+
+
+@gluon.jit
+def _masked(scores: gl.tensor, tile: gl.tensor, ranges: KeyRanges, inputs: Inputs, C: gl.constexpr) -> gl.tensor:
+    if C.PAGE > 0:
+        scores = _masked_runs(scores, ranges.span[0] + tile * C.BLOCK_N, ranges, inputs, C.PAGE)
+    else:
+        scores = _masked_tile(scores, tile, ranges)
+    return scores
+
+
+@gluon.jit
+def _masked_tile(scores: gl.tensor, tile: gl.tensor, ranges: KeyRanges) -> gl.tensor:
     """Only a tile on an edge is masked, or one that has moved back over keys that are done."""
     BLOCK_N: gl.constexpr = scores.shape[1]
     first_new = ranges.span[0] + tile * BLOCK_N
@@ -424,7 +537,8 @@ def _mainloop(
     mbarrier.arrive(kv_pipe.empty.index(stage))
     mbarrier.arrive(q_empty, pred=ranges.num_tiles == 1)
     scores, factor = _softcapped(scores, inputs, C.NEGATED)
-    probs, rescale, row_max, row_sum = softmax_step(_masked(scores, 0, ranges), factor, row_max, row_sum)
+    scores = _masked(scores, 0, ranges, inputs, C)
+    probs, rescale, row_max, row_sum = softmax_step(scores, factor, row_max, row_sum)
     p = gl.convert_layout(probs.to(DTYPE), P_LAYOUT)
     stage = consumer_wait(kv_pipe, consumed + 1)
     for tile in range(1, ranges.num_tiles):
@@ -435,7 +549,8 @@ def _mainloop(
         mbarrier.arrive(kv_pipe.empty.index(stage))
         mbarrier.arrive(q_empty, pred=tile == ranges.num_tiles - 1)
         scores, factor = _softcapped(scores, inputs, C.NEGATED)
-        probs, rescale, row_max, row_sum = softmax_step(_masked(scores, tile, ranges), factor, row_max, row_sum)
+        scores = _masked(scores, tile, ranges, inputs, C)
+        probs, rescale, row_max, row_sum = softmax_step(scores, factor, row_max, row_sum)
         # Here, the branch in this wait keeps ptxas from moving the next one ahead of the softmax.
         stage = consumer_wait(kv_pipe, consumed + 3)
         acc, p, probs = warpgroup_mma_wait(0, deps=[pv, p, probs])
@@ -488,7 +603,7 @@ def clear_counter(counter: tl.tensor, USE_PDL: tl.constexpr) -> None:
     tl.store(counter, 0)
 
 
-@gluon.jit(do_not_specialize=[*stride_names(*"qkv"), *OFFSET_NAMES, "batch", "tokens", "capacity", "window", "splits"])
+@gluon.jit(do_not_specialize=[*stride_names(*"qkv"), *OFFSET_NAMES, *_SIZES])
 def hopper_prefill(
     q: gl.tensor,
     k: gl.tensor,
@@ -496,6 +611,9 @@ def hopper_prefill(
     k_desc: tma.tensor_descriptor,
     v_desc: tma.tensor_descriptor,
     work_counter: gl.tensor,  # counts the work tiles claimed after each program's first
+    block_table: gl.tensor,
+    pool: gl.tensor,
+    table_stride: gl.tensor,
     sinks: gl.tensor,
     kv_start: gl.tensor,
     kv_len: gl.tensor,
@@ -534,6 +652,7 @@ def hopper_prefill(
     NEGATED: gl.constexpr,
     BLOCK_N: gl.constexpr,
     BLOCK_D: gl.constexpr,
+    PAGE: gl.constexpr,
     SWIZZLE: gl.constexpr,
     KV_STAGES: gl.constexpr,
     Q_STAGES: gl.constexpr,
@@ -541,8 +660,9 @@ def hopper_prefill(
     USE_PDL: gl.constexpr,
 ) -> None:
     C: gl.constexpr = Constants(
-        KV_HEADS, GROUP, DIM, OUT_DIM, CAUSAL, NEGATED, BLOCK_N, BLOCK_D, SWIZZLE, q_start is not None, flag is not None
-    )
+        KV_HEADS, GROUP, DIM, OUT_DIM, CAUSAL, NEGATED, BLOCK_N, BLOCK_D, PAGE, SWIZZLE,
+        q_start is not None, flag is not None,
+    )  # fmt: skip
     DTYPE: gl.constexpr = q.dtype.element_ty
     # One more stage than Q: a consumer still reads its work tile after it has released Q.
     work_smem = gl.allocate_shared_memory(gl.int32, [Q_STAGES + 1, WORK_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -555,7 +675,7 @@ def hopper_prefill(
     q = operand(q, q_batch_stride, q_stride, q_head_stride, 8)
     k = operand(k, k_batch_stride, k_stride, k_head_stride, 8)
     v = operand(v, v_batch_stride, v_stride, v_head_stride, 8)
-    inputs = Inputs(q, k, v, sinks, window, splits, scale, softcap)
+    inputs = Inputs(q, k, v, sinks, window, splits, scale, softcap, block_table, pool, table_stride)
     outputs = out, out_partials, lse, (batch, tokens), splits
     offsets = Offsets((q_offsets, tokens, max_q_len), (kv_offsets, capacity, max_kv_len), sequences)
     scheduling = schedule, offsets, work_counter, (batch, tokens, capacity), kv_start, kv_len, q_start, flag
@@ -584,9 +704,8 @@ def launch_prefill(
     work_counter, num_sms = new_output(q, (1,), torch.int32), target_of(q.device).num_sms
     if max_blocks > num_sms:
         launch(clear_counter, 1, work_counter, num_warps=1, **with_pdl(q.device))
-    descs = [
-        TensorDescriptor.from_tensor(x, [1, config.block_n, 1, constants["BLOCK_D"]], _TILE_LAYOUT) for x in (k, v)
-    ]
+    box = [1, RUN.value, 1, SLAB.value] if constants["PAGE"] else [1, config.block_n, 1, constants["BLOCK_D"]]
+    descs = [TensorDescriptor.from_tensor(x, box, _TILE_LAYOUT) for x in (k, v)]
     launch(
         hopper_prefill, min(max_blocks, num_sms), q, k, v, *descs, work_counter, *common,
         SWIZZLE=max(config.swizzle_heads // k.shape[2], 1), KV_STAGES=config.kv_stages, Q_STAGES=config.q_stages,

@@ -8,6 +8,8 @@ decode's many splits of few rows are thus all loaded at once. One kernel holds t
 rows, so that no count of rows compiles another. Operands are contiguous.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -28,13 +30,14 @@ def _merge_block(
     results: tl.tuple,
     num_parts: tl.tensor,
     num_rows: tl.tensor,
+    HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PARTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
     accs, maxes, sums = operands
-    out, lse = results
+    out, lse, tokens = results
     BLOCKS: tl.constexpr = max((DIM + BLOCK_D - 1) // BLOCK_D, 1)
     block = tl.program_id(0) % BLOCKS
     rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :, None]
@@ -56,9 +59,13 @@ def _merge_block(
         row_sum = row_sum * rescale + tl.sum(tl.where(used, weights * part_sums, 0.0), axis=0, keep_dims=True)
         row_max = new_max
     divisor = tl.where(row_sum == 0, 1.0, row_sum)
-    store_float(out + rows * DIM + channels, acc / divisor, (rows < num_rows) & (channels < DIM))
+    in_rows = rows < num_rows
+    if tokens is not None:
+        token = tl.load(tokens + rows // HEADS, mask=in_rows, other=-1)
+        rows, in_rows = token.to(tl.int64) * HEADS + rows % HEADS, token >= 0
+    store_float(out + rows * DIM + channels, acc / divisor, in_rows & (channels < DIM))
     if block == 0:
-        tl.store(lse + rows, tl.where(row_sum == 0, -float("inf"), row_max + tl.log(divisor)), mask=rows < num_rows)
+        tl.store(lse + rows, tl.where(row_sum == 0, -float("inf"), row_max + tl.log(divisor)), mask=in_rows)
 
 
 @triton.jit(do_not_specialize=["num_parts", "num_rows", "few_rows"])
@@ -68,9 +75,11 @@ def merge_parts(
     sums: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
+    tokens: tl.tensor,
     num_parts: tl.tensor,
     num_rows: tl.tensor,
     few_rows: tl.tensor,
+    HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PARTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -79,9 +88,9 @@ def merge_parts(
 ) -> None:
     release_and_wait(USE_PDL)
     if num_rows <= few_rows:
-        _merge_block((accs, maxes, sums), (out, lse), num_parts, num_rows, DIM, 32, 1, BLOCK_D)
+        _merge_block((accs, maxes, sums), (out, lse, tokens), num_parts, num_rows, HEADS, DIM, 32, 1, BLOCK_D)
     else:
-        _merge_block((accs, maxes, sums), (out, lse), num_parts, num_rows, DIM, PARTS, BLOCK_M, BLOCK_D)
+        _merge_block((accs, maxes, sums), (out, lse, tokens), num_parts, num_rows, HEADS, DIM, PARTS, BLOCK_M, BLOCK_D)
 
 
 def merge_forward(
@@ -94,15 +103,22 @@ def merge_forward(
 
 
 def merge_into(
-    out: torch.Tensor, lse: torch.Tensor, accs: torch.Tensor, maxes: torch.Tensor, sums: torch.Tensor | None
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    accs: torch.Tensor,
+    maxes: torch.Tensor,
+    sums: torch.Tensor | None,
+    tokens: torch.Tensor | None = None,
 ) -> None:
-    num_rows, dim = lse.numel(), accs.shape[-1]
+    """With `tokens`, the parts end in (heads, dim), and token i goes to `out[tokens[i]]`, or if -1, nowhere."""
+    num_rows, dim = math.prod(maxes.shape[1:]), accs.shape[-1]
     channels, warps, few_rows, rows, parts = merge_config(dim, target_of(accs.device).num_sms)
     row_blocks = num_rows if num_rows <= few_rows else ceil_div(num_rows, rows)
     launch(
         merge_parts, row_blocks * max(ceil_div(dim, channels), 1),
-        accs, maxes, sums, out, lse, accs.shape[0], num_rows, few_rows,
-        DIM=dim, PARTS=parts, BLOCK_M=rows, BLOCK_D=channels, num_warps=warps, **with_pdl(accs.device),
+        accs, maxes, sums, out, lse, tokens, accs.shape[0], num_rows, few_rows,
+        HEADS=1 if tokens is None else lse.shape[-1], DIM=dim, PARTS=parts, BLOCK_M=rows, BLOCK_D=channels,
+        num_warps=warps, **with_pdl(accs.device),
     )  # fmt: skip
 
 

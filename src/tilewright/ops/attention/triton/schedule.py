@@ -8,6 +8,9 @@ One program lists the blocks in a table, so that an empty sequence or a loose bo
 nothing. That launch takes as long as a short forward pass, so with few sequences the forward kernels skip it and scan
 the offsets themselves.
 
+With pages, the table is always made, and a block's first key is its row of the block table instead. Sequences of one
+query get no block there. They are listed as `Decodes`, for a launch with the decoding tiles.
+
 A block's *status* is 1 in a sequence, 0 outside any, and -1 where an offset or a length is bad.
 """
 
@@ -39,6 +42,13 @@ class Offsets(NamedTuple):
     queries: tl.tuple  # their offsets, their total, and the most that a sequence may have
     keys: tl.tuple
     sequences: tl.tensor
+
+
+class Decodes(NamedTuple):
+    """For each sequence of a packed batch: its row of q and its count of keys, or -1 and 0 if it has not one query."""
+
+    rows: torch.Tensor
+    lengths: torch.Tensor
 
 
 @triton.jit
@@ -85,10 +95,12 @@ def describe_segment(offsets: Offsets, segment: tl.tensor, is_valid: tl.tensor, 
     return q_first.to(tl.int32), q_len, kv_first.to(tl.int32), kv_len, is_sequence + is_valid - 1
 
 
-@triton.jit(do_not_specialize=range(2, 13))
+@triton.jit(do_not_specialize=range(4, 15))
 def list_blocks(
     table: tl.tensor,
     ends: tl.tensor,
+    decode_rows: tl.tensor,
+    decode_lengths: tl.tensor,
     flag: tl.tensor,
     q_offsets: tl.tensor,
     kv_offsets: tl.tensor,
@@ -112,6 +124,13 @@ def list_blocks(
     count = 0
     for first in range(0, sequences + 2, _LANES):
         blocks = count_blocks(offsets, first + lanes, is_valid, (rows_per_query, rows_per_key, block_rows))
+        if decode_rows is not None:
+            q_first, q_len, _kv_first, kv_len, status = describe_segment(offsets, first + lanes, is_valid, False)
+            sequence, is_decode = first + lanes - 1, (status == 1) & (q_len == 1)
+            exists = (sequence >= 0) & (sequence < sequences)
+            tl.store(decode_rows + sequence, tl.where(is_decode, q_first, -1), mask=exists)
+            tl.store(decode_lengths + sequence, tl.where(is_decode, kv_len, 0), mask=exists)
+            blocks = tl.where(is_decode, 0, blocks)
         tl.store(ends + first + lanes, count + tl.cumsum(blocks, axis=0), mask=first + lanes < sequences + 2)
         count += tl.sum(blocks)
     tl.store(table, count)
@@ -126,6 +145,8 @@ def list_blocks(
             span -= span // 2
         rank = block - tl.load(ends + segment - 1, mask=segment > 0, other=0)
         fields = (rank,) + describe_segment(offsets, segment, is_valid, rows_per_key != 0)  # noqa: RUF005 - Triton has no *
+        if decode_rows is not None:
+            fields = fields[0], fields[1], fields[2], segment - 1, fields[4], fields[5]
         for field in tl.static_range(FIELDS):
             tl.store(table + 1 + block.to(tl.int64) * FIELDS + field, fields[field], mask=block < count)
 
@@ -202,8 +223,11 @@ def locate(block: tl.tensor, table: tl.tensor, sizes: tl.tuple, blocks: tl.tenso
 
 @triton.jit
 def scan_offsets(table: tl.tensor, offsets: Offsets, lanes: tl.tensor, flag: tl.tensor, blocking: tl.tuple) -> tl.tuple:
-    """A packed batch's count of blocks, and what `locate_packed` needs. There are FEW_SEGMENTS `lanes`."""
-    if offsets.sequences + 2 <= FEW_SEGMENTS:
+    """A packed batch's count of blocks, and what `locate_packed` needs. There are FEW_SEGMENTS `lanes`.
+
+    With no offsets, the table is read however few the sequences are.
+    """
+    if offsets.sequences is not None and offsets.sequences + 2 <= FEW_SEGMENTS:
         is_valid = check_segments(are_bad(offsets, lanes), flag)
         blocks = count_blocks(offsets, lanes, is_valid, blocking)
         count, ends = tl.sum(blocks, axis=0), tl.cumsum(blocks, axis=0)
@@ -216,7 +240,7 @@ def scan_offsets(table: tl.tensor, offsets: Offsets, lanes: tl.tensor, flag: tl.
 def locate_packed(block: tl.tensor, table: tl.tensor, offsets: Offsets, scanned: tl.tuple) -> tl.tuple:
     """As `locate`, for a block of rows."""
     ends, is_valid = scanned
-    if offsets.sequences + 2 <= FEW_SEGMENTS:
+    if offsets.sequences is not None and offsets.sequences + 2 <= FEW_SEGMENTS:
         segment = tl.sum((ends <= block).to(tl.int32), axis=0)
         rank = block - tl.max(tl.where(ends <= block, ends, 0), axis=0)
         place = (0 * block, rank) + describe_segment(offsets, segment, is_valid, False)  # noqa: RUF005 - Triton has no *
@@ -241,8 +265,12 @@ def make_schedule(
     *,
     by_keys: bool = False,
     kernel_scans: bool = False,
+    decodes: Decodes | None = None,
 ) -> Schedule:
-    """Blocks of keys, or of GQA-packed rows. `kernel_scans` says that the kernel calls `scan_offsets`."""
+    """Blocks of keys, or of GQA-packed rows. `kernel_scans` says that the kernel calls `scan_offsets`.
+
+    With `decodes`, which this fills, k is a pool of pages.
+    """
     rows_per_query = 0 if by_keys else q.shape[2] // k.shape[2]
     rows = k.shape[1] if by_keys else q.shape[1] * rows_per_query
     whole = ceil_div(rows, block_rows)
@@ -255,7 +283,8 @@ def make_schedule(
     # With no rows, no other kernel would check the offsets.
     if not kernel_scans or segments > FEW_SEGMENTS.value or rows == 0:
         launch(
-            list_blocks, 1, table, new_output(q, (segments,), torch.int32), fault_flag(q), *offset_arguments(packing),
-            q.shape[1], k.shape[1], rows_per_query, int(by_keys), block_rows, num_warps=8, **with_pdl(q.device),
+            list_blocks, 1, table, new_output(q, (segments,), torch.int32), *(decodes or (None, None)), fault_flag(q),
+            *offset_arguments(packing), q.shape[1], k.shape[1] if decodes is None else contract.MAX_LENGTH,
+            rows_per_query, int(by_keys), block_rows, num_warps=8, **with_pdl(q.device),
         )  # fmt: skip
     return Schedule(table, grid_config(whole, parts).programs, whole + parts)
