@@ -25,7 +25,9 @@ from tilewright.spec import Tensor, ceil_div, clamp, next_power_of_two
 _FEW_TOKENS = 256
 # Shorter chunks would take no less time, and would compile kernels of their own.
 _SHORTEST_PADDED = 64
-_MOST_DECODE_RECORDINGS = 32
+_MOST_DECODE_RECORDINGS = 40
+# While this much is free, the commonest decodes are recorded ahead, since a capture stalls every reply.
+_SPARE_BYTES = 8 << 30
 # A chunk's recording holds its activations and a cuBLAS workspace, 55 MB or more. A model has one for each this much.
 _WEIGHT_BYTES_PER_RECORDING, _MOST_CHUNK_RECORDINGS = 768 << 20, 4
 
@@ -130,7 +132,9 @@ class Runner:
         """The last layer's output for each span's last token, and for any spare rows. A replay writes over it."""
         tokens = sum(span.stop - span.start for span in spans)
         shape = self._shape(len(spans), tokens, max(len(span.pages.tables[0]) for span in spans))
-        host = self._encode(spans, shape)
+        return self._run(shape, self._encode(spans, shape))
+
+    def _run(self, shape: Shape, host: np.ndarray) -> tuple[Tensor, Recording | None]:
         can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)
         if can_record and (recording := self._recordings.find(shape)):
             self._device.write(host, recording.inputs)
@@ -162,7 +166,12 @@ class Runner:
         }
         outputs = {}
         for shape in sorted(decodes | chunks):
-            hidden = self._forward(shape)(self._uploaded(self._encode([], shape)))
+            host, free = self._encode([], shape), self._device.free_bytes()
+            is_common = shape.length == 1 and shape.table_width <= (256 if shape.rows <= 32 else 16)
+            if is_common and free and free > _SPARE_BYTES:
+                hidden, _ = self._run(shape, host)
+            else:
+                hidden = self._forward(shape)(self._uploaded(host))
             outputs[hidden.shape[0]] = hidden
         return list(outputs.values())
 
