@@ -33,10 +33,12 @@ class ContextLengthError(ValueError):
         self.prompt_tokens = prompt_tokens
         self.context = context
         self.is_exact = is_exact
+        # Says which prompt of a batch it is.
+        self.prefix = ""
 
     def __str__(self) -> str:
         count = f"{'' if self.is_exact else 'more than '}{self.prompt_tokens}"
-        return f"the prompt has {count} tokens, and the context holds {self.context}"
+        return f"{self.prefix}the prompt has {count} tokens, and the context holds {self.context}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

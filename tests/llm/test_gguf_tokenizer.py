@@ -49,12 +49,12 @@ def test_the_same_ids_and_text(kind, weights, tmp_path):
         assert ours.detokenize([*ids, SIZE - 1]) == theirs.decode(ids)
 
     start, turn = map(theirs.token_to_id, ("<s>", "<turn>"))
-    prompt = ours._prompt_ids(CHAT)
+    prompt = ours.chat_tokens(CHAT)
     assert prompt == transformers.PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
         CHAT, add_generation_prompt=True, return_dict=False
     )
     assert prompt.count(start) == 1
-    assert ours._prompt_ids([{"role": "user", "content": "<turn>"}]).count(turn) == 2
+    assert ours.chat_tokens([{"role": "user", "content": "<turn>"}]).count(turn) == 2
 
 
 def test_scores_choose_the_merges_and_ties_go_to_the_left():

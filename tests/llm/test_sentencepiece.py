@@ -44,13 +44,13 @@ def test_the_same_ids(family, settings, tmp_path):
     for text in ("hi", " hi", "é😀\n hi", "hi</s>hi<end>"):
         assert ours.tokenize(text) == theirs(text).input_ids
     messages = [{"role": "user", "content": "hi"}] * 2
-    assert ours._prompt_ids(messages) == theirs.apply_chat_template(messages, return_dict=False)
+    assert ours.chat_tokens(messages) == theirs.apply_chat_template(messages, return_dict=False)
 
 
 def test_a_control_token_in_one_message_changes_no_other(tmp_path):
     ours, _ = load_both(tmp_path, "llama")
     plain, spelt = (
-        ours._prompt_ids([{"role": "user", "content": content} for content in ("hi", last)]) for last in ("hi", "<s>")
+        ours.chat_tokens([{"role": "user", "content": content} for content in ("hi", last)]) for last in ("hi", "<s>")
     )
     assert spelt[:7] == plain[:7] and spelt.count(1) == 1
 

@@ -14,6 +14,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 import tilewright as tw
 from tilewright.llm.text import chat_template
 from tilewright.llm.text.chat_template import ChatTemplate
+from tilewright.llm.text.json_data import JsonCopier
 
 CHAT = [{"role": "system", "content": " Sé <b>bref</b> 🙂\n"}, {"role": "user", "content": "a</think>b", "n": [1, 2.5]}]
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
@@ -102,7 +103,8 @@ def test_the_bounds_grow_with_the_conversation():
 
 
 def test_values_that_are_not_json():
-    messages = (MappingProxyType({"day": datetime.date(2020, 1, 2), "parts": range(2), "content": "\ud800"}),)
+    given = (MappingProxyType({"day": datetime.date(2020, 1, 2), "parts": range(2), "content": "\ud800"}),)
+    messages = JsonCopier("this", 10, 10).copy(given)
     assert render("{{ messages[0].values() | join(' ') }}", messages) == "2020-01-02 [0, 1] \ud800"
 
 

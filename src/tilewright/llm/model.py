@@ -6,14 +6,18 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from tilewright.errors import ContextLengthError
 from tilewright.llm.engine.engine import Engine
 from tilewright.llm.engine.request import Request
 from tilewright.llm.models.layers import Decoder
 from tilewright.llm.text.completion import Completion
+from tilewright.llm.text.defaults import with_defaults
 from tilewright.llm.text.generation import Generation
-from tilewright.llm.text.options import Options, checked, sampling
-from tilewright.llm.text.prompts import Prompt, PromptReader, as_list, is_chat
-from tilewright.llm.text.tokenizer import Messages, Tokenizer
+from tilewright.llm.text.messages import Messages
+from tilewright.llm.text.options import Options, checked
+from tilewright.llm.text.preparation import Preparer
+from tilewright.llm.text.prompts import Prompt, PromptReader, as_list
+from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.ops._common.operands import require_count
 from tilewright.runtime.arrays import to_numpy
 from tilewright.spec import Tensor
@@ -57,6 +61,7 @@ class Model:
         device: str,
         context: int,
         weight_bytes: int,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self._decoder, self._tokenizer, self._eos_tokens = decoder, tokenizer, eos_tokens
         self.engine = Engine(decoder, context, weight_bytes)
@@ -65,7 +70,10 @@ class Model:
         self.weight_bytes = weight_bytes
         self.dtype = decoder.dtype
         self.vocab_size: int = decoder.embedding.shape[0]
-        self.has_chat_template = tokenizer.has_template
+        self.has_chat_template = tokenizer.template is not None
+        # The checkpoint's settings for generation, which a call's own options override.
+        self.defaults = dict(defaults or {})
+        self._preparer = Preparer(decoder, tokenizer, context)
         self._prompts = PromptReader(tokenizer, self.vocab_size)
 
     def tokenize(self, text: str) -> list[int]:
@@ -89,8 +97,8 @@ class Model:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The prompt that `generate` would use."""
-        return self._prompt_ids(as_list(messages))
+        """The prompt that `generate` would use. Only one that is far past the context raises."""
+        return self._preparer.chat_tokens(messages, tools, chat_template_kwargs)
 
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
         """The float32 scores of each token's successor, `(len(tokens), vocab)`."""
@@ -120,10 +128,14 @@ class Model:
         if isinstance(prompts, str):
             raise TypeError("generate_batch takes a list of prompts, got one string")
         require_count("generate_batch", "batch_size", batch_size, least=1)
-        generations = []
+        # Once for all the prompts, since `stop` may be an iterator.
+        options, generations = checked(options, self.vocab_size), []
         for index, prompt in enumerate(prompts):
             try:
                 generations.append(self.prepare(prompt, **options))
+            except ContextLengthError as error:
+                error.prefix = f"prompt {index}: "
+                raise
             except (ValueError, TypeError, IndexError) as error:
                 kind = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
                 raise kind(f"prompt {index}: {error}") from None
@@ -132,19 +144,8 @@ class Model:
 
     def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Checks and tokenises, in any thread. Its request is for the caller to add to `engine`."""
-        options = checked(options, self.vocab_size)
-        stops, ignore_eos = list(options.get("stop") or ()), options.get("ignore_eos")
-        max_tokens = options.get("max_tokens", 256)
-        max_tokens = self.context if max_tokens is None else max_tokens
-        if stops and not self._tokenizer.is_present:
-            raise ValueError("generate: stop strings need a tokenizer, and this model has none")
-        # Special tokens leave no text, so a stop string that spells one is looked for by its id.
-        ends = {*(() if ignore_eos else self._eos_tokens), *self._tokenizer.special_tokens(stops)}
-        prompt = prompt if isinstance(prompt, str) else as_list(prompt)
-        ids = self._prompt_ids(prompt)
-        request = Request(ids, min(max_tokens, self.context - len(ids)), sampling(options), ends)
-        decode = self._tokenizer.decode if self._tokenizer.is_present else lambda _: ""
-        return Generation(request, decode, stops, () if is_chat(prompt) else ids)
+        merged = with_defaults(options, self.defaults, self.vocab_size)
+        return self._preparer.prepare(prompt, merged, self._eos_tokens, self.defaults)
 
     def run(self, request: Request) -> None:
         """Runs a request to its end, and raises its error."""
@@ -159,9 +160,6 @@ class Model:
     def __repr__(self) -> str:
         layers = len(self._decoder.layers)
         return f"Model(layers={layers}, dtype={self.dtype!r}, device={self.device!r}, context={self.context})"
-
-    def _prompt_ids(self, prompt: str | list[Any]) -> list[int]:
-        return self._prompts.ids(prompt, self.context)
 
     def _pieces(self, generation: Generation) -> Generator[str, None, Completion]:
         self.engine.add(generation.request)

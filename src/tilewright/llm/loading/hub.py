@@ -26,6 +26,7 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.json",
 )
 _HUB_SECONDS = 10

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.errors import FileFormatError, OutOfMemoryError
 from tilewright.llm.loading.config_file import read_config
+from tilewright.llm.loading.generation_defaults import read_defaults, read_gguf_defaults
 from tilewright.llm.loading.gguf.hparams import read_hparams
 from tilewright.llm.loading.gguf.parts import read_parts
 from tilewright.llm.loading.gguf.tensors import VISION_TENSORS, GGUFCheckpoint
@@ -17,7 +18,7 @@ from tilewright.llm.loading.gguf.tokenizer import read_gguf_tokenizer
 from tilewright.llm.loading.locate import locate
 from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRequest
 from tilewright.llm.loading.safetensors import CONFIG_FILE, VALUE_HEAD, SafetensorsCheckpoint, refuse_adapter
-from tilewright.llm.loading.text_files import read_optional_json
+from tilewright.llm.loading.text_files import is_present, read_optional_json
 from tilewright.llm.loading.tokenizer_files import read_tokenizer
 from tilewright.llm.loading.upload import THREADS, Uploader
 from tilewright.llm.model import Model
@@ -45,6 +46,7 @@ class _Plan(NamedTuple):
     requests: list[WeightRequest]
     tokenizer: Tokenizer
     eos_tokens: set[int]
+    defaults: dict[str, Any]
 
 
 def load(
@@ -71,7 +73,8 @@ def load(
     target = get_device(device)
 
     path = locate(source)
-    family, config, tensors, requests, tokenizer, eos_tokens = (_plan_folder if path.is_dir() else _plan_gguf)(path)
+    plan = (_plan_folder if path.is_dir() else _plan_gguf)(path)
+    family, config, tensors, requests, tokenizer, eos_tokens, defaults = plan
     limit = longest_context(config)
     if context is not None and context > limit:
         raise ValueError(f"load: a context of {context} tokens is past the checkpoint's limit of {limit}")
@@ -88,7 +91,7 @@ def load(
     with MemoryGuard(target, need), ThreadPoolExecutor(THREADS) as threads:
         uploader = Uploader(tensors, target.info.name, placement, threads, _counting(progress, total_bytes))
         decoder = family(config, uploader).decoder()
-    return Model(decoder, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes)
+    return Model(decoder, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults)
 
 
 def _plan_folder(folder: Path) -> _Plan:
@@ -108,7 +111,8 @@ def _plan_folder(folder: Path) -> _Plan:
     path = folder / "generation_config.json"
     generation = Config(path, read_optional_json(path))
     ends = (generation if generation.is_set("eos_token_id") else config).integers("eos_token_id")
-    return _Plan(family, config, tensors, planner.requests, tokenizer, {*ends, *tokenizer.eos_tokens()})
+    defaults = read_defaults(generation if is_present(path) else config, config.count("vocab_size"))
+    return _Plan(family, config, tensors, planner.requests, tokenizer, {*ends, *tokenizer.eos_tokens()}, defaults)
 
 
 def _plan_gguf(path: Path) -> _Plan:
@@ -121,7 +125,8 @@ def _plan_gguf(path: Path) -> _Plan:
     if unused := planner.unused(VISION_TENSORS):
         raise keys.error(f"a count is false, or this variant is not supported: nothing uses the tensor {unused[0]}")
     tokenizer, ends = read_gguf_tokenizer(keys)
-    return _Plan(family, config, tensors, planner.requests, tokenizer, ends | tokenizer.eos_tokens())
+    defaults = read_gguf_defaults(keys, config.count("vocab_size"))
+    return _Plan(family, config, tensors, planner.requests, tokenizer, ends | tokenizer.eos_tokens(), defaults)
 
 
 def _own_dtype(requests: list[WeightRequest], has_kernels: bool) -> str:

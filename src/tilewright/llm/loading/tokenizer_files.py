@@ -11,6 +11,7 @@ from tilewright.llm.loading.text_files import is_present, read_optional_json, re
 from tilewright.llm.text.chat_template import ChatTemplate
 from tilewright.llm.text.tokenizer import Tokenizer
 
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
 
@@ -100,14 +101,15 @@ def _add_tokens(tokenizer: Any, folder: Path, settings: Mapping[str, Any], speci
 
 def _read_template(folder: Path) -> ChatTemplate | None:
     if is_present(path := folder / "chat_template.jinja"):
-        return ChatTemplate(path, read_text(path))
+        other = folder / TOOL_TEMPLATE_FILE
+        return ChatTemplate(path, read_text(path), ChatTemplate(other, read_text(other)) if is_present(other) else None)
     for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
-        source = read_optional_json(path).get("chat_template")
+        source, for_tools = read_optional_json(path).get("chat_template"), None
         if isinstance(source, list):
-            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-            source = next(named, {}).get("template", source)
-        if source and not isinstance(source, str):
+            named = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
+            source, for_tools = named.get("default", source), named.get("tool_use")
+        if any(x and not isinstance(x, str) for x in (source, for_tools)):
             raise FileFormatError(path, "chat_template must be text, or a list with a template named 'default'")
         if source:
-            return ChatTemplate(path, source)
+            return ChatTemplate(path, source, ChatTemplate(path, for_tools) if for_tools else None)
     return None

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from tilewright.errors import FileFormatError, UnsupportedError
+from tilewright.llm.text.escaping import MARK
 from tilewright.spec import format_bytes
 
 _LONGEST_SOURCE = 1_000_000
@@ -28,22 +29,36 @@ _WATCH_SECONDS = 0.01
 
 
 class ChatTemplate:
-    def __init__(self, path: Path, source: str) -> None:
-        self._path, self._source = path, source
+    """`for_tools` is the one named `tool_use`, which some checkpoints have for conversations with tools."""
 
-    def render(self, messages: Sequence[Mapping[str, Any]], special_tokens: Mapping[str, str]) -> str:
-        if len(self._source) > _LONGEST_SOURCE:
-            raise FileFormatError(self._path, f"the chat template has over {_LONGEST_SOURCE:,} characters")
-        names = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-        names_json = json.dumps({**special_tokens, **names}, default=_plain)
-        limits = _limits(len(names_json))
-        outcome, detail = _worker.ask(f"[{json.dumps(self._source)}, {names_json}, {json.dumps(limits)}]\n", limits)
+    def __init__(self, path: Path, source: str, for_tools: "ChatTemplate | None" = None) -> None:
+        self._path, self.source, self.for_tools = path, source, for_tools
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        """Both are plain JSON data."""
+        outcome, detail = self._run(messages, variables)
         if outcome == "text":
             return detail
+        detail = detail.replace(MARK, "")
         if outcome == "refused":
             raise ValueError(f"the model's chat template refuses these messages: {detail}")
+        raise FileFormatError(self._path, f"the chat template failed: {detail}")
+
+    def attempt(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str | None:
+        """None if the template refuses or fails. Passing a limit still raises."""
+        outcome, detail = self._run(messages, variables)
+        return detail if outcome == "text" else None
+
+    def _run(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> tuple[str, str]:
+        if len(self.source) > _LONGEST_SOURCE:
+            raise FileFormatError(self._path, f"the chat template has over {_LONGEST_SOURCE:,} characters")
+        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+        names_json = json.dumps({**usual, **variables, "messages": messages})
+        limits = _limits(len(names_json))
+        outcome, detail = _worker.ask(f"[{json.dumps(self.source)}, {names_json}, {json.dumps(limits)}]\n", limits)
+        if outcome in ("text", "refused", "failed"):
+            return outcome, detail
         cause = {
-            "failed": f"failed: {detail}",
             "seconds": f"was stopped: it ran for over {limits.seconds:.0f} seconds",
             "memory": f"was stopped: it needed over {format_bytes(limits.memory)} of memory",
             "characters": f"was stopped: it wrote over {limits.characters:,} characters",
@@ -60,13 +75,6 @@ class _Limits(NamedTuple):
 def _limits(given: int) -> _Limits:
     """They grow with the conversation's `given` characters, so that its length alone never passes one."""
     return _Limits(seconds=2 + given / 500_000, memory=(128 << 20) + 64 * given, characters=1_000_000 + 8 * given)
-
-
-def _plain(value: object) -> object:
-    """A value of a message that JSON has no form for."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, bytes) else str(value)
 
 
 class _Worker:

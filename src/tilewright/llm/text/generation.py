@@ -1,25 +1,47 @@
 """Turns new tokens into text as they come, without splitting a character or showing part of a stop string."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from tilewright.llm.engine.request import Request
-from tilewright.llm.text.completion import Completion, Delta
+from tilewright.llm.text.completion import Completion, Delta, TokenLogprob, ToolCall
+from tilewright.llm.text.prompt_scores import PromptScores
+from tilewright.llm.text.reply_parser import ReplyParser, ReplyShape
 
 Decode = Callable[[Sequence[int]], str]
+
+
+class Piece(NamedTuple):
+    """A hidden one is a special token's name, which only a stop string sees."""
+
+    text: str
+    is_hidden: bool = False
 
 
 class Generation:
     """A request, and the reading of its tokens as text, which the engine's thread leaves to whoever waits for it.
 
-    `continued` is the text that the reply goes on from, which decides whether it starts with a space.
+    `continued` is the text that the reply goes on from, which decides whether it starts with a space. `specials` has
+    the special tokens that matter to this reply. `decode` leaves out the rest.
     """
 
-    def __init__(self, request: Request, decode: Decode, stops: Sequence[str], continued: Sequence[int] = ()) -> None:
-        self.request = request
+    def __init__(
+        self,
+        request: Request,
+        decode: Decode,
+        stops: Sequence[str],
+        continued: Sequence[int] = (),
+        shape: ReplyShape | None = None,
+        specials: Mapping[int, Piece] | None = None,
+    ) -> None:
+        self.request, self._stops, self._specials = request, stops, specials or {}
         self._detokenizer, self._stop_checker = _IncrementalDetokenizer(decode, continued), _StopChecker(stops)
-        self._pieces: list[str] = []
-        self._read = 0
-        # If a stop string sets it, the request is still running, and is for the caller to abort.
+        self._parser = ReplyParser(shape or ReplyShape())
+        self._text, self._reasoning = list[str](), list[str]()
+        self._calls, self._logprobs = list[ToolCall](), list[TokenLogprob]()
+        self._read = self._kept = 0
+        # If a stop string or a call sets it, the request is still running, and is for the caller to abort.
         self.completion: Completion | None = None
 
     @property
@@ -28,33 +50,59 @@ class Generation:
 
     def poll(self) -> Delta:
         """Reads the new tokens, and sets `completion` after the last. Raises the request's error, if it failed."""
-        request, checker, given = self.request, self._stop_checker, len(self._pieces)
-        reason, is_eos = request.finish_reason, False
-        for token in request.tokens[self._read :]:
-            self._read += 1
-            if not (is_eos := token in request.stop_tokens):
-                self._pieces.append(checker.feed(self._detokenizer.add(token)))
-            if checker.has_stopped:
-                break
-        if is_eos or checker.has_stopped or reason == "length":
-            if not checker.has_stopped:
-                self._pieces.append(checker.feed(self._detokenizer.rest()) + checker.held)
-            self.completion = self._completion(self._read - is_eos, is_eos or checker.has_stopped)
-        elif request.error and len(self._pieces) == given:
+        if self.completion:
+            return Delta("", "", [], [])
+        request, checker, parser, kept = self.request, self._stop_checker, self._parser, self._kept
+        reason = request.finish_reason
+        tokens = request.tokens[self._read :]
+        if reason and request.error and not tokens:
             raise request.error
-        return Delta("".join(self._pieces[given:]), "", [], [])
+        for token in tokens:
+            self._read += 1
+            if token not in request.stop_tokens:
+                self._kept += 1
+                self._add(token)
+            if token in request.stop_tokens or checker.found or parser.is_done:
+                reason = "stop"
+                break
+        if is_last := reason not in (None, "error"):
+            rest = "" if checker.found else checker.feed(Piece(self._detokenizer.flush()))
+            parser.feed(rest + checker.flush(), is_last=True)
+        delta = Delta(*parser.take(), [TokenLogprob(*entry) for entry in request.logprobs[kept : self._kept]])
+        self._text.append(delta.text)
+        self._reasoning.append(delta.reasoning)
+        self._calls += delta.tool_calls
+        self._logprobs += delta.logprobs
+        if is_last:
+            self.completion = self._completion("stop" if checker.found else str(reason))
+        return delta
 
-    def _completion(self, count: int, has_stopped: bool) -> Completion:
+    def _add(self, token: int) -> None:
+        special, checker = self._specials.get(token), self._stop_checker
+        for piece in (Piece(self._detokenizer.flush()), special) if special else (Piece(self._detokenizer.add(token)),):
+            if not checker.found:
+                self._parser.feed(checker.feed(piece))
+
+    def _completion(self, reason: str) -> Completion:
         request = self.request
         times, prompt, cached = request.times[: self._read + 1], len(request.prompt), request.cached_tokens
+        scores = request.score.entries if isinstance(request.score, PromptScores) else None
+        if scores and any(math.isnan(entry.logprob or 0) for entry in scores):
+            raise FloatingPointError("the model's logits are NaN: use bfloat16 for float16, or check its weights")
+        end = self._specials.get(request.tokens[self._kept]) if self._read > self._kept else None
         return Completion(
-            "".join(self._pieces),
-            request.tokens[:count],
-            "stop" if has_stopped else "length",
+            "".join(self._text),
+            request.tokens[: self._kept],
+            "tool_calls" if self._calls and reason == "stop" else reason,
             prompt,
             (prompt - cached) / (times[1] - times[0]) if len(times) > 1 else 0.0,
             (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 and times[-1] > times[1] else 0.0,
             cached,
+            "".join(self._reasoning),
+            self._calls,
+            self._stop_checker.found or (end.text if end and end.text in self._stops else None),
+            None if request.sampling.logprobs is None else self._logprobs,
+            scores,
         )
 
 
@@ -70,14 +118,19 @@ class _IncrementalDetokenizer:
 
     def add(self, token: int) -> str:
         self._tokens.append(token)
-        piece = self.rest()
+        piece = self._rest()
         # The replacement character stands for bytes that the next token may complete.
-        if not piece or piece.endswith("\ufffd"):
-            return ""
-        self._start, self._given = self._given, len(self._tokens)
+        return "" if piece.endswith("\ufffd") else self._give(piece)
+
+    def flush(self) -> str:
+        return self._give(self._rest())
+
+    def _give(self, piece: str) -> str:
+        if piece:
+            self._start, self._given = self._given, len(self._tokens)
         return piece
 
-    def rest(self) -> str:
+    def _rest(self) -> str:
         known = self._decode(self._tokens[self._start : self._given])
         whole = self._decode(self._tokens[self._start :])
         # With byte fallback, one bad byte turns its whole run into replacements, the bytes given out included.
@@ -86,17 +139,27 @@ class _IncrementalDetokenizer:
 
 class _StopChecker:
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self.held = ""
-        self.has_stopped = False
+        self._stops, self._held = stops, ""
+        # For each character that is held.
+        self._is_hidden: list[bool] = []
+        self.found: str | None = None
 
-    def feed(self, piece: str) -> str:
+    def feed(self, piece: Piece) -> str:
         """The text that can no longer be part of a stop string."""
-        text, self.held = self.held + piece, ""
-        if starts := [text.index(stop) for stop in self._stops if stop in text]:
-            self.has_stopped = True
-            return text[: min(starts)]
+        if not self._stops and not piece.is_hidden:
+            return piece.text
+        text = self._held = self._held + piece.text
+        self._is_hidden += [piece.is_hidden] * len(piece.text)
+        if starts := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            start, self.found = min(starts)
+            return self._release(start)
         opening = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        safe = next(opening, len(text))
-        self.held = text[safe:]
-        return text[:safe]
+        return self._release(next(opening, len(text)))
+
+    def flush(self) -> str:
+        return "" if self.found else self._release(len(self._held))
+
+    def _release(self, count: int) -> str:
+        shown = "".join(x for x, is_hidden in zip(self._held[:count], self._is_hidden, strict=False) if not is_hidden)
+        self._held, self._is_hidden = self._held[count:], self._is_hidden[count:]
+        return shown

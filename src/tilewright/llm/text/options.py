@@ -72,7 +72,7 @@ def sampling(options: Options) -> Sampling:
 
 
 _RANGES = {
-    "temperature": (0, math.inf),
+    "temperature": (0, 1e38),
     "top_p": (0, 1),
     "min_p": (0, 1),
     "repetition_penalty": (1 / _LARGEST, _LARGEST),

@@ -1,11 +1,12 @@
-"""Checks a prompt of any kind, and turns it into token ids."""
+"""Tells the kinds of prompt apart, and checks raw text and token ids."""
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from tilewright.errors import ContextLengthError
-from tilewright.llm.text.tokenizer import Messages, Tokenizer
+from tilewright.llm.text.messages import Messages
+from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.runtime.arrays import to_numpy
 
 Prompt = str | Iterable[int] | Messages
@@ -17,8 +18,6 @@ class PromptReader(NamedTuple):
 
     def ids(self, prompt: str | list[Any], context: int) -> list[int]:
         items = self.tokenizer.encode(prompt, context) if isinstance(prompt, str) else prompt
-        if is_chat(items):
-            items = self.tokenizer.encode_chat(_checked_messages(items), context)
         if not items:
             raise ValueError("the prompt is empty")
         return self.fitted(items, context)
@@ -50,12 +49,3 @@ def as_list(items: Any) -> list[Any]:
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise TypeError(f"expected a list of token ids, or of chat messages for a prompt, got {type(items).__name__}")
     return list(items)
-
-
-def _checked_messages(messages: list[Any]) -> Messages:
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise ValueError(f"message {index} must be a mapping with a 'role' and a 'content'")
-        if not isinstance(message.get("content"), str) and "tool_calls" not in message:
-            raise ValueError(f"message {index} must have text as its 'content'")
-    return messages

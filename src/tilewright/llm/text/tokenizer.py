@@ -1,23 +1,34 @@
-"""Text and conversations to token ids, and back."""
+"""Text to token ids, and back."""
 
 import functools
 import json
 import re
-import secrets
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from tilewright.errors import ContextLengthError, FileFormatError
 from tilewright.llm.text.chat_template import ChatTemplate
+from tilewright.llm.text.escaping import MARK
 
-Messages = Sequence[Mapping[str, Any]]
+# Longer text is first counted in pieces of this length, so that one far past the context is refused quickly.
+_QUICK_CHARACTERS = 1 << 18
+# More tokens than cutting through a word can add.
+_CUT_MARGIN = 256
+_BRIEF_CHARACTERS = 4096
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+# Byte-level BPE writes the bytes that print as themselves, and the others, in order, as the characters from U+0100.
+_PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTED} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTED)))
+}
 
-# Text longer than this is tokenised in growing prefixes, so that one far past the context is refused quickly.
-_QUICK_CHARACTERS = 1 << 19
-# Noncharacters around a random number, which no message will hold by chance.
-_MARK = f"\ufdd0{secrets.randbits(64)}\ufdd0"
+
+class AddedToken(NamedTuple):
+    id: int
+    is_special: bool
 
 
 class Tokenizer:
@@ -29,41 +40,66 @@ class Tokenizer:
     def __init__(self, core: Any, template: ChatTemplate | None, named_tokens: Mapping[str, str]) -> None:
         self._absence = core if isinstance(core, FileFormatError) else None
         self._loaded: Any = None if self._absence else core
-        self._template, self._named_tokens = template, named_tokens
-
-    @property
-    def has_template(self) -> bool:
-        return self._template is not None
+        self.template, self.named_tokens = template, named_tokens
+        self._unmarking: dict[frozenset[str], Any] = {}
+        self._lock = threading.Lock()
 
     @property
     def is_present(self) -> bool:
         return self._loaded is not None
 
+    @property
+    def size(self) -> int:
+        return int(self._core.get_vocab_size())
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[str, AddedToken]:
+        added = self._core.get_added_tokens_decoder()
+        return {token.content: AddedToken(id_, token.special) for id_, token in added.items()}
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """Those that `decode` leaves out."""
+        return {name: token.id for name, token in self.added_tokens.items() if token.is_special}
+
     def eos_tokens(self) -> set[int]:
-        name = self._named_tokens.get("eos_token")
+        name = self.named_tokens.get("eos_token")
         token = self._loaded.token_to_id(name) if self._loaded and name else None
         return set() if token is None else {token}
 
-    def special_tokens(self, names: Sequence[str]) -> list[int]:
-        return [self._core.token_to_id(name) for name in names if self._special_pattern.fullmatch(name)]
-
     def encode(self, text: str, context: int | None = None) -> list[int]:
-        self._require_usable(text, context)
-        return list(self._core.encode(text).ids)
+        self.require_room(text, context)
+        return _ids(self._core, text, adds_special=True)
 
-    def encode_chat(self, messages: Messages, context: int) -> list[int]:
-        """The template alone makes special tokens. One that is spelt out in a message stays text."""
-        if self._template is None:
-            raise ValueError("this model has no chat template; give it raw text or token ids")
-        text = self._template.render(self._marked(messages), self._named_tokens)
-        self._require_usable(text.replace(_MARK, ""), context)
-        return list((self._unmarking if _MARK in text else self._core).encode(text, add_special_tokens=False).ids)
+    def encode_marked(self, text: str, controls: frozenset[str], context: int | None) -> list[int]:
+        """Adds no BOS token. One of `controls` that has a mark inside stays text."""
+        self.require_room(text.replace(MARK, ""), context)
+        core = self._unmarker(controls) if MARK in text else self._core
+        return _ids(core, text, adds_special=False)
+
+    def require_room(self, text: str, context: int | None) -> None:
+        """Refuses only what is far past the context, without reading it all."""
+        count = 0
+        for stop in range(_QUICK_CHARACTERS, len(text) if context else 0, _QUICK_CHARACTERS):
+            count += len(_ids(self._core, text[stop - _QUICK_CHARACTERS : stop], adds_special=False)) - _CUT_MARGIN
+            if context and count > context:
+                raise ContextLengthError(count, context, is_exact=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._core.decode(list(tokens), skip_special_tokens=True))
 
     def token_bytes(self, token: int) -> bytes:
-        return str(self._core.decode([token], skip_special_tokens=False)).encode()
+        # An embedding may have rows past the vocabulary.
+        piece: str = self._core.id_to_token(token) or ""
+        if piece in self.added_tokens:
+            return piece.encode()
+        if self._is_byte_level:
+            return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+        byte = _BYTE_TOKEN.fullmatch(piece)
+        return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+
+    def to_json(self) -> str:
+        return str(self._core.to_str())
 
     @property
     def _core(self) -> Any:
@@ -72,35 +108,26 @@ class Tokenizer:
         return self._loaded
 
     @functools.cached_property
-    def _unmarking(self) -> Any:
-        """A copy that looks for special tokens first, and only then takes the marks out."""
-        layout = json.loads(self._core.to_str())
-        for token in layout["added_tokens"]:
-            token["normalized"] &= not token["special"]
-        unmark = {"type": "Replace", "pattern": {"String": _MARK}, "content": ""}
-        layout["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, [unmark, layout["normalizer"]]))}
-        return tokenizers.Tokenizer.from_str(json.dumps(layout))
+    def _is_byte_level(self) -> bool:
+        return self._core.decoder is not None and self._core.decoder.decode(["aĠa"]) == "a a"
 
-    @functools.cached_property
-    def _special_pattern(self) -> re.Pattern[str]:
-        added = self._core.get_added_tokens_decoder().values()
-        names = sorted((token.content for token in added if token.special and len(token.content) > 1), key=len)
-        return re.compile("|".join(map(re.escape, reversed(names))) or "(?!)")
+    def _unmarker(self, controls: frozenset[str]) -> Any:
+        """A copy that looks for `controls` first, and only then takes the marks out."""
+        with self._lock:
+            if controls not in self._unmarking:
+                layout = json.loads(self.to_json())
+                for token in layout["added_tokens"]:
+                    token["normalized"] &= token["content"] not in controls
+                steps = [{"type": "Replace", "pattern": {"String": MARK}, "content": ""}, layout["normalizer"]]
+                layout["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+                self._unmarking[controls] = tokenizers.Tokenizer.from_str(json.dumps(layout))
+            return self._unmarking[controls]
 
-    def _marked(self, value: Any) -> Any:
-        """`value` with marks inside each special token that its strings spell."""
-        if isinstance(value, str):
-            return self._special_pattern.sub(lambda found: _MARK.join(found[0]), value)
-        if isinstance(value, Mapping):
-            return {key: self._marked(item) for key, item in value.items()}
-        return [self._marked(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def _require_usable(self, text: str, context: int | None) -> None:
-        if surrogate := re.search("[\ud800-\udfff]", text):
-            raise ValueError(f"the text is not valid Unicode: it holds the lone surrogate {surrogate[0]!a}")
-        length = _QUICK_CHARACTERS
-        while context is not None and length < len(text):
-            # The margin covers the word that the prefix cuts through.
-            if (count := len(self._core.encode(text[:length]))) > context + 1024:
-                raise ContextLengthError(count - 1024, context, is_exact=False)
-            length *= 2
+def _ids(core: Any, text: str, adds_special: bool) -> list[int]:
+    if surrogate := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"the text is not valid Unicode: it holds the lone surrogate {surrogate[0]!a}")
+    if len(text) < _BRIEF_CHARACTERS:
+        return list(core.encode(text, add_special_tokens=adds_special).ids)
+    # This starts a pool of threads, and lets go of the GIL, so that other replies go on meanwhile.
+    return list(core.encode_batch_fast([text], add_special_tokens=adds_special)[0].ids)

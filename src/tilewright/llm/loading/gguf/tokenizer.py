@@ -174,10 +174,11 @@ def _numbered(keys: Config, tokens: list[str], types: list[int]) -> dict[str, in
 
 
 def _template(keys: Config) -> ChatTemplate | None:
-    source = keys.values.get("tokenizer.chat_template", "")
-    if not isinstance(source, str):
+    source, for_tools = (keys.values.get(f"tokenizer.chat_template{name}", "") for name in ("", ".tool_use"))
+    if not isinstance(source, str) or not isinstance(for_tools, str):
         raise keys.error("tokenizer.chat_template must be text")
-    return ChatTemplate(keys.path, source) if source else None
+    other = ChatTemplate(keys.path, for_tools) if for_tools else None
+    return ChatTemplate(keys.path, source, other) if source else None
 
 
 def _byte_level(keys: Config, ids: dict[str, int]) -> tuple[Any, bool]:

@@ -1,0 +1,109 @@
+"""Splits a reply, as it streams, into reasoning, text and tool calls."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.llm.text.completion import ToolCall
+from tilewright.llm.text.scanner import MalformedError, Scanner, Waiting
+from tilewright.llm.text.tool_formats import ToolFormat
+
+
+class Thinking(NamedTuple):
+    opener: str
+    closer: str
+
+
+THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
+
+
+@dataclass(frozen=True)
+class ReplyShape:
+    """What may come in a reply. By default, only text."""
+
+    # Reasoning may start the reply. If `is_thinking`, the prompt has opened it.
+    thinking: Thinking | None = None
+    is_thinking: bool = False
+    # The reply goes on from text, so the whitespace that it starts with counts.
+    is_continued: bool = False
+    tool_format: ToolFormat | None = None
+    tool_names: Collection[str] = ()
+    # The first call ends the reply.
+    is_single: bool = False
+
+
+class ReplyParser:
+    """Whitespace around reasoning is dropped, as is that which calls leave at either end of the text."""
+
+    def __init__(self, shape: ReplyShape) -> None:
+        self._shape, self._scanner = shape, Scanner()
+        self._text = _Output(holds_spaces=bool(shape.tool_names))
+        self._reasoning = _Output(holds_spaces=True, skips_spaces=not shape.is_continued)
+        self._calls: list[ToolCall] = []
+        self._steps = self._parse()
+        self.is_done = False
+
+    def feed(self, piece: str, is_last: bool = False) -> None:
+        self._scanner.text += piece
+        self._scanner.has_ended = is_last
+        self.is_done = next(self._steps, True) is True
+
+    def take(self) -> tuple[str, str, list[ToolCall]]:
+        """The text, reasoning and calls that have become certain."""
+        calls, self._calls = self._calls, []
+        return self._text.take(), self._reasoning.take(), calls
+
+    def _parse(self) -> Waiting[None]:
+        shape, scanner, text = self._shape, self._scanner, self._text
+        if shape.thinking and ((yield from scanner.accept(shape.thinking.opener)) or shape.is_thinking):
+            yield from scanner.until([shape.thinking.closer], self._reasoning.add)
+            text.skips_spaces = True
+        if not (form := shape.tool_format) or not shape.tool_names:
+            yield from scanner.until((), text.add)
+            return
+        has_called = form.may_be_bare and (yield from self._read_calls(form))
+        while not (has_called and shape.is_single) and (opener := (yield from scanner.until(form.openers, text.add))):
+            if (yield from self._read_calls(form)):
+                has_called = True
+            else:
+                text.add(opener)
+        if not has_called:
+            text.release_spaces()
+
+    def _read_calls(self, form: ToolFormat) -> Waiting[bool]:
+        """Passes nothing, unless all are whole calls of tools that were offered."""
+        start = self._scanner.at
+        try:
+            calls = yield from form.read(self._scanner)
+        except MalformedError:
+            calls = []
+        if not calls or any(name not in self._shape.tool_names for name, _ in calls):
+            self._scanner.at = start
+            return False
+        self._calls += [ToolCall(form.new_id(), *call) for call in calls[: 1 if self._shape.is_single else None]]
+        self._text.skips_spaces |= self._text.is_blank
+        return True
+
+
+class _Output:
+    def __init__(self, holds_spaces: bool, skips_spaces: bool = False) -> None:
+        self._holds_spaces = holds_spaces
+        self._ready = self._spaces = ""
+        self.skips_spaces = skips_spaces
+        self.is_blank = True
+
+    def add(self, piece: str) -> None:
+        if not (solid := piece.rstrip() if self._holds_spaces else piece):
+            self._spaces += piece
+            return
+        whole, self._spaces = self._spaces + solid, piece[len(solid) :]
+        if whole := whole.lstrip() if self.skips_spaces else whole:
+            self._ready += whole
+            self.skips_spaces = self.is_blank = False
+
+    def release_spaces(self) -> None:
+        self._ready += "" if self.skips_spaces else self._spaces
+
+    def take(self) -> str:
+        ready, self._ready = self._ready, ""
+        return ready

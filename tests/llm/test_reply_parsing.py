@@ -1,0 +1,140 @@
+"""Reasoning, tool calls and stop strings in a reply, as it streams."""
+
+import json
+import re
+
+import pytest
+from chats import FORMATS, MARKERS, TOOLS, load_chat, says, template
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilewright as tw
+from tilewright.llm.text import tool_formats
+from tilewright.llm.text.reply_parser import THINKING, ReplyParser, ReplyShape
+
+OSLO = tw.ToolCall("", "weather", {"city": "Oslo"})
+HERMES, HERMES_CALL = FORMATS["hermes"]
+FRAGMENTS = [*MARKERS, *(call for _, call in FORMATS.values()), *' \n{}[]",:;\\a<', "weather", '{"name": "weather"}']
+
+
+@pytest.fixture
+def load(tiny_llama, tmp_path):
+    return lambda *args, **kwargs: load_chat(tiny_llama, tmp_path, *args, **kwargs)[0]
+
+
+def parsed(pieces, **shape):
+    parser, taken = ReplyParser(ReplyShape(**shape)), []
+    for index, piece in enumerate(pieces):
+        parser.feed(piece, is_last=index == len(pieces) - 1)
+        taken.append(parser.take())
+    texts, thoughts, calls = zip(*taken, strict=True)
+    return "".join(texts), "".join(thoughts), [call for some in calls for call in some]
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=8), st.sampled_from(tool_formats.FORMATS), st.data())
+def test_any_split_of_a_stream_gives_the_same_result(fragments, form, data):
+    text = "".join(fragments)
+    cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=6))), len(text)]
+    shape = {"thinking": THINKING[0], "tool_format": form, "tool_names": {"weather"}}
+    shape |= {"is_thinking": data.draw(st.booleans()), "is_single": data.draw(st.booleans())}
+    whole = parsed([text], **shape)
+    assert parsed([text[cuts[at] : cuts[at + 1]] for at in range(len(cuts) - 1)], **shape) == whole
+    assert parsed([*text, ""], **shape) == whole
+    if not whole[2] and not shape["is_thinking"] and "<think>" not in text:
+        assert whole[0] == text
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.sampled_from(tool_formats.FORMATS), st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=4))
+def test_a_call_is_read_back_whatever_its_strings_hold(form, texts):
+    arguments = {"".join(texts): [texts, {"n": -1.5e-7}, None, True, False]}
+    written = form.write([("f", arguments)])
+    assert parsed([*written, ""], tool_format=form, tool_names={"f"}) == ("", "", [tw.ToolCall("", "f", arguments)])
+
+
+@pytest.mark.parametrize("special", [MARKERS, ()], ids=["special", "spelt"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_from_its_template(name, special, load):
+    source, call = FORMATS[name]
+    model = load(source, special)
+    reply = says(model, f"Let me look.\n{call}\n{call}\n", tools=TOOLS)
+    assert (reply.text, reply.tool_calls, reply.finish_reason) == ("Let me look.", [OSLO, OSLO], "tool_calls")
+    first, second = (call.id for call in reply.tool_calls)
+    assert first != second and re.fullmatch("[A-Za-z0-9]{9}" if "mistral" in name else r"call_\w+", first)
+    assert says(model, f"{call}\n{call} more", tools=TOOLS, parallel_tool_calls=False).tool_calls == [OSLO]
+
+    damaged = [call.replace("weather", "other"), call.replace('"Oslo"', "NaN"), call.replace('"Oslo"', r'"\ud800"')]
+    for text in [*damaged, *(call[:length] for length in range(1, len(call), 7))]:
+        reply = says(model, f" {text}", tools=TOOLS)
+        assert (reply.text, reply.tool_calls, reply.finish_reason) == (f" {text}", [], "stop")
+    for options in ({}, {"tools": TOOLS, "tool_choice": "none"}):
+        assert says(model, call, **options).text == call
+
+
+def test_calls_with_no_marker_and_answers_that_only_look_like_them(load):
+    llama = load(FORMATS["llama"][0])
+    bare = json.dumps({"type": "function", "name": "weather", "parameters": '{"city": "Oslo"}'})
+    assert says(llama, f"{bare}; {bare}", tools=TOOLS).tool_calls == [OSLO, OSLO]
+    for text in (
+        '{"name": "Ada"}',
+        '{"name": "weather", "city": "Oslo"}',
+        f"As in {bare}",
+        "[1] and {so} on",
+        "[" * 400,
+    ):
+        assert says(llama, text, tools=TOOLS).text == text
+
+
+def test_text_and_calls_are_given_out_before_the_reply_ends():
+    parser = ReplyParser(ReplyShape(THINKING[0], tool_format=tool_formats.Hermes(), tool_names={"weather"}))
+    steps = {"<think>\nHm</": ("", "Hm", []), "think>\n\nSo <tool": ("So", "", []), HERMES_CALL[5:]: ("", "", [OSLO])}
+    for piece, expected in (steps | {"<tool_call> is a tag": (" <tool_call> is a tag", "", [])}).items():
+        parser.feed(piece)
+        assert parser.take() == expected
+
+
+@pytest.mark.parametrize("special", [MARKERS, ()], ids=["special", "spelt"])
+def test_reasoning(special, load):
+    start = "{{ {'on': '<think>\n', 'off': '<think></think>\n'}[mode] }}"
+    model = load(HERMES.replace("assistant:", f"assistant:{start}"), special)
+
+    def split(text, mode=None, *prompt):
+        reply = says(model, text, *prompt, chat_template_kwargs={"mode": mode}, tools=TOOLS)
+        return reply.reasoning, reply.text
+
+    assert split("\n<think>\nHm, so\n</think>\n\nYes") == split("Hm, so\n</think>\n\nYes", "on") == ("Hm, so", "Yes")
+    assert split(f"<think>{HERMES_CALL} </thi") == (f"{HERMES_CALL} </thi", "")
+    assert split("Write <think>a</think>") == ("", "Write <think>a</think>")
+    assert split("<think>a", "off") == ("", "<think>a")
+    question = {"role": "user", "content": "<think>"}
+    assert split("Yes", None, [question]) == ("", "Yes")
+    assert split(" so</think> Yes", None, [question, {"role": "assistant", "content": "<think>Hm,"}]) == (" so", "Yes")
+
+
+def test_raw_text_is_not_parsed(load):
+    assert says(load(template(start="<think>"), ()), "<think>a</think> b", "raw").text == "<think>a</think> b"
+
+
+def test_a_call_in_an_unknown_format_keeps_its_special_tokens(load):
+    model = load(template(), ["<call>"])
+    assert says(model, "<call>weather()", tools=TOOLS).text == "<call>weather()"
+    with pytest.raises(ValueError, match="not a known one"):
+        model.prepare([{"role": "user", "content": "Hi"}], tools=TOOLS, tool_choice="required")
+
+
+@pytest.mark.parametrize(
+    ("stop", "said", "text", "found"),
+    [
+        ("<|im_start|>user", "Ok<|im_start|>user:abc", "Ok", "<|im_start|>user"),
+        ("<|im_start|>user", "Ok<|im_start|>us<|im_start|>", "Okus", None),
+        ("k<|im_start|>", "Ok<|im_start|>user", "O", "k<|im_start|>"),
+        ("<|im_start|>", "Ok<|im_start|>user", "Ok", "<|im_start|>"),
+        (["im", "ku"], "Ok<|im_start|>user", "O", "ku"),
+    ],
+)
+def test_a_stop_string_sees_the_special_tokens_that_it_names(stop, said, text, found, load):
+    model = load(template(), ["<|im_start|>"])
+    for prompt in ("raw", [{"role": "user", "content": "Hi"}]):
+        reply = says(model, said, prompt, stop=stop)
+        assert (reply.text, reply.stop_string, reply.finish_reason) == (text, found, "stop")
