@@ -50,7 +50,7 @@ def test_replies_match_the_schema(model):
     assert model.generate_batch(["raw", CHAT], schema=SCHEMA, temperature=1.0, seed=1) == replies
 
 
-@pytest.mark.parametrize("kind", ["llama-bpe", "sentencepiece"])
+@pytest.mark.parametrize("kind", ["llama-bpe", "llama-sentencepiece"])
 def test_a_ggufs_vocabulary(kind, tmp_path):
     folder = save_model(tmp_path / "model", vocab_size=SIZE)
     save_vocabulary(folder, kind)
