@@ -14,7 +14,11 @@ import tilewright as tw
 from tilewright.llm.loading.gguf.tokenizer import read_gguf_tokenizer
 from tilewright.llm.models.config import Config
 
-CHAT = [{"role": "user", "content": "café  🙂"}, {"role": "assistant", "content": " 123"}]
+CHAT = [
+    {"role": "user", "content": "café  🙂"},
+    {"role": "assistant", "content": " 123"},
+    {"role": "user", "content": "a"},
+]
 BYTES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
 
 

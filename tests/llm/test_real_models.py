@@ -1,5 +1,7 @@
 """Real checkpoints against transformers, in float32."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -41,9 +43,37 @@ def test_granite_logits_and_greedy_tokens():
         assert_matches(GRANITE, device, "The capital of France is", 4)
 
 
-def test_smollm_chat_template():
+def test_smollm_chat_template_and_schema():
     messages = [{"role": "user", "content": "Hi 🙂"}, {"role": "assistant", "content": "Hello"}] * 2
-    expected = transformers.AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(
-        messages, add_generation_prompt=True, return_dict=False
-    )
-    assert tw.load(SMOLLM, device="cpu")._prompt_ids(messages) == expected
+    model, theirs = tw.load(SMOLLM, device="cpu"), transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    expected = theirs.apply_chat_template(messages[:3], add_generation_prompt=True, return_dict=False)
+    assert model.chat_tokens(messages[:3]) == expected
+    expected = theirs.apply_chat_template(messages, continue_final_message=True, return_dict=False)
+    assert model.chat_tokens(messages) == expected
+
+    schema = {"type": "object", "properties": {"capital": {"type": "string"}}, "required": ["capital"]}
+    question = [{"role": "user", "content": "What is the capital of France? Answer in JSON."}]
+    reply = model.generate(question, schema=schema | {"additionalProperties": False})
+    assert json.loads(reply.text) == {"capital": "Paris"}
+
+
+@pytest.mark.gpu
+def test_granite_calls_a_tool_and_reads_its_result():
+    granite_round_trip(tw.load(GRANITE, dtype="float32"))
+
+
+def granite_round_trip(model):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": city}
+    options = {"tools": [{"type": "function", "function": function}], "max_tokens": 48}
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    reply = model.generate(messages, **options)
+    print(reply, b"".join(map(model.token_bytes, reply.tokens)))
+    assert (reply.tool_calls, reply.finish_reason) == ([tw.ToolCall("", "get_weather", {"city": "Oslo"})], "tool_calls")
+    messages += [
+        {"role": "assistant", "content": reply.text, "tool_calls": reply.tool_calls},
+        {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": '{"celsius": 17, "sky": "clear"}'},
+    ]
+    answer = model.generate(messages, **options)
+    print(answer)
+    assert "17" in answer.text and not answer.tool_calls
