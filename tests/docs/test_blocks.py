@@ -6,6 +6,7 @@
 | one that opens with a comment naming a path under src/ | it is added to the package, as that file |
 | `diff` | it is applied to the modules that it names |
 | `sh` | each `tilewright` line runs, cut short, but for `check` and `bench` of ops that the page did not add |
+| `tilewright serve` in one | it runs until the page ends, on a free port, which then stands for port 8000 |
 | `json5` | it makes a field |
 | `python signature`, `text` | test_mentions.py compares it with the code, as it does every command |
 """
@@ -28,6 +29,7 @@ import torch
 from gguf_files import convert
 from overlay import Overlay
 from PIL import Image
+from servers import serve_command
 
 import tilewright as tw
 from tilewright import cli
@@ -49,6 +51,7 @@ CUT_SHORT = {
 }
 # These set up or test a checkout, or need llama.cpp. tests/cli/test_install.py installs the package.
 NOT_RUN = ("source", "pip", "python3", "python", "micromamba", "scripts/test")
+SERVER = "127.0.0.1:8000"
 COMPARED = ("python signature", "text")
 
 
@@ -75,7 +78,7 @@ def overlay(stand_ins, tmp_path, monkeypatch):
         yield Overlay(tmp_path, undo)
 
 
-def run_command(line, overlay):
+def run_command(line, names, overlay):
     words, settings = shlex.split(line, comments=True), {}
     while words and "=" in words[0]:
         settings.update([words.pop(0).split("=")])
@@ -83,6 +86,9 @@ def run_command(line, overlay):
         return
     assert words[0] == "tilewright", f"nothing runs or excuses `{line}`"
     if words[1] in ("check", "bench") and not overlay.added:
+        return
+    if words[1] == "serve":
+        names["__server__"] = names["__undo__"].enter_context(serve_command(*words[2:], **settings)).address
         return
     if HAS_CUDA and settings.pop("TRITON_INTERPRET", None):
         # Triton has been imported for real, so the same kernels run on the GPU.
@@ -97,12 +103,13 @@ def run_block(page, block, names, overlay):
         overlay.add(path[1], block.text[path.end() :])
     elif block.kind == "python":
         # The blank lines make a traceback point into the page.
-        exec(compile("\n" * (block.line - 1) + block.text, page, "exec"), names)
+        text = block.text.replace(SERVER, names["__server__"]) if SERVER in block.text else block.text
+        exec(compile("\n" * (block.line - 1) + text, page, "exec"), names)
     elif block.kind == "diff":
         overlay.edit(block.text)
     elif block.kind == "sh":
         for line in block.text.splitlines():
-            run_command(line, overlay)
+            run_command(line, names, overlay)
     elif block.kind == "json5":
         Path("field.json").write_text(block.text)
         tw.Field(3, 1, "field.json", device="cpu")
@@ -112,6 +119,7 @@ def run_block(page, block, names, overlay):
 
 @pytest.mark.parametrize("page", list(filter(manual.blocks, manual.PAGES)), ids=lambda page: page.name)
 def test_page(page, overlay):
-    names = {"__name__": "__main__"}
-    for block in manual.blocks(page):
-        run_block(page, block, names, overlay)
+    with contextlib.ExitStack() as undo:
+        names = {"__name__": "__main__", "__undo__": undo}
+        for block in manual.blocks(page):
+            run_block(page, block, names, overlay)

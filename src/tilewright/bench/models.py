@@ -126,11 +126,12 @@ _LLAMA_8B = {
     "tie_word_embeddings": False,
 }
 LLAMA_1B = RandomModel("decode, Llama 1B", _LLAMA_1B)
+LLAMA_8B = RandomModel("decode, Llama 8B in bfloat16", _LLAMA_8B, is_written=False)
 MODELS = [
     LLAMA_1B,
     RandomModel("decode, Llama 1B at 32,768 tokens of context", _LLAMA_1B, is_written=False, long_context=32768),
     RandomModel("decode, Llama 1B in Q4_K", _LLAMA_1B, quantize="q4_k"),
-    RandomModel("decode, Llama 8B in bfloat16", _LLAMA_8B, is_written=False),
+    LLAMA_8B,
     RandomModel("decode, Llama 8B in Q4_K", _LLAMA_8B, quantize="q4_k", is_written=False),
     RandomModel(
         "decode, Gemma 3 1B",

@@ -87,10 +87,10 @@ def build_transformers(settings: Mapping[str, Any], device: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def build(model: RandomModel, device: str) -> Model:
+def build(model: RandomModel, device: str, tokenizer: Tokenizer | None = None) -> Model:
     path = Path(model.name)
     family, config = find_family(Config(path, model.settings))
     weights = _RandomWeights(model, device)
     decoder = family(config, weights).decoder()
-    tokenizer = Tokenizer(FileFormatError(path, "random weights have no tokenizer"), None, {})
+    tokenizer = tokenizer or Tokenizer(FileFormatError(path, "random weights have no tokenizer"), None, {})
     return Model(decoder, tokenizer, (), device, longest_context(config), weights.held_bytes)

@@ -8,6 +8,7 @@ import typer
 _MODULES = {
     "generate": "language",
     "chat": "language",
+    "serve": "serve",
     "fit": "fitting",
     "devices": "tools",
     "check": "tools",

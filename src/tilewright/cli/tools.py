@@ -63,7 +63,7 @@ def bench(
 ) -> None:
     """Time ops beside their baselines and the device's limits.
 
-    OP may also be decode, prefill, batch, startup, training, table, field, sweep or soak.
+    OP may also be decode, prefill, batch, startup, training, table, field, sweep, soak or serve.
     """
     from tilewright.bench import Bench, report
 
