@@ -48,14 +48,9 @@ def model(tiny_llama):
 
 
 @pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    server = mock_hub.MockHub(folder)
-    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
-    for name, value in {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "home", "NO_PROXY": "127.0.0.1"}.items():
-        monkeypatch.setenv(name, str(value))
-    yield server
-    server.resume.set()
-    server.shutdown()
+def hub(folder, tmp_path):
+    with mock_hub.serving(folder, tmp_path / "home") as server:
+        yield server
 
 
 def test_generate_streams_to_stdout_and_reports_on_stderr(tiny_llama, model):

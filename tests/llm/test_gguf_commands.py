@@ -29,14 +29,10 @@ def python(*arguments, typed=""):
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def hub(tmp_path):
     (tmp_path / "repository").mkdir()
-    server = mock_hub.MockHub(tmp_path / "repository")
-    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
-    for name, value in {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "home", "NO_PROXY": "127.0.0.1"}.items():
-        monkeypatch.setenv(name, str(value))
-    yield server
-    server.shutdown()
+    with mock_hub.serving(tmp_path / "repository", tmp_path / "home") as server:
+        yield server
 
 
 def test_chat_with_a_gguf_that_is_quantised_as_it_loads(tiny_llama, tmp_path):

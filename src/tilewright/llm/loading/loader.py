@@ -56,10 +56,12 @@ def load(
     dtype: object = None,
     quantize: str | None = None,
     context: int | None = None,
+    revision: str | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Load a folder of safetensors or a GGUF file, by its path, or from the hub as "owner/repo[/file.gguf]".
+    """Load a folder of safetensors or a GGUF file, by its path, or from the hub by its name or URL.
 
+    A name is "owner/repo", "owner/repo/file.gguf" or "owner/repo:Q4_K_M", and `revision` a branch, tag or commit.
     `dtype` is that of the dense weights, the activations and the KV cache, and defaults to the checkpoint's. `quantize`
     packs the matrices as "q8_0", "q4_0" or "q4_k" on their way to the device. `context` limits prompt and reply
     together, and defaults to the checkpoint's limit. `progress(done, total)` is told of bytes loaded.
@@ -72,7 +74,7 @@ def load(
         require_count("load", "context", context, least=1)
     target = get_device(device)
 
-    path = locate(source)
+    path = locate(source, revision)
     plan = (_plan_folder if path.is_dir() else _plan_gguf)(path)
     family, config, tensors, requests, tokenizer, eos_tokens, defaults = plan
     limit = longest_context(config)

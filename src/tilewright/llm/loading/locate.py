@@ -1,22 +1,38 @@
 """Turns a path or a hub name into a folder of safetensors or a GGUF file, on this machine."""
 
 import os
-import re
 from pathlib import Path
 
 from tilewright.errors import FileFormatError
 from tilewright.llm.loading.gguf.header import MAGIC
-from tilewright.llm.loading.gguf.parts import is_gguf_name, only_model
-from tilewright.llm.loading.hub import fetch_gguf, fetch_repository
+from tilewright.llm.loading.gguf.parts import is_gguf_name, only_model, tagged_model
+from tilewright.llm.loading.hub import fetch
+from tilewright.llm.loading.hub_names import read_hub_name
 from tilewright.llm.loading.safetensors import CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+)")
+
+def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """A path that exists wins over a hub name."""
+    if revision is not None and not isinstance(revision, str):
+        raise TypeError(f"load: revision must be text, got {type(revision).__name__}")
+    text = os.fspath(source)
+    if found := _local(text):
+        if revision is not None:
+            raise ValueError(f"{text} is on this machine, and only a model on the hub has a revision")
+        return found
+    # A GGUF that is missing from a folder here is not looked for on the hub.
+    is_file, parent = is_gguf_name(text), os.path.dirname(text)  # noqa: PTH120 - Path's own gives "." for none
+    is_mislaid = is_file and os.path.isdir(parent) and ":" not in text  # noqa: PTH112 - Path raises for a long name
+    if isinstance(source, str) and not is_mislaid and (name := read_hub_name(source, revision)):
+        return fetch(name)
+    kind, example = ("file", "owner/repo/file.gguf") if is_file else ("folder", "owner/model")
+    raise FileNotFoundError(f"{text!r} is neither a {kind} nor a hub name such as {example!r}")
 
 
-def locate(source: str | os.PathLike[str]) -> Path:
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's own raises on an unknown user
-    if path.is_dir() and source != "":
+def _local(source: str) -> Path | None:
+    text = os.path.expanduser(source)  # noqa: PTH111 - Path's own raises on an unknown user
+    path, (folder, _, tag) = Path(text), text.rpartition(":")
+    if text and path.is_dir():
         return _in_folder(path)
     if path.is_file():
         if path.name in (CONFIG_FILE, SINGLE_FILE, INDEX_FILE):
@@ -24,15 +40,9 @@ def locate(source: str | os.PathLike[str]) -> Path:
         if is_gguf_name(path.name) or _starts_as_gguf(path):
             return path
         raise FileFormatError(path, f"this is not a GGUF file; give one, or the folder that holds {CONFIG_FILE}")
-    if is_gguf_name(path.name):
-        if isinstance(source, str) and not path.parent.is_dir() and (found := _HUB_FILE.fullmatch(source)):
-            return fetch_gguf(found[1], found[2])
-        raise FileNotFoundError(
-            f"{os.fspath(source)!r} is neither a file nor a hub name such as 'owner/repo/file.gguf'"
-        )
-    if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
-        raise FileNotFoundError(f"{os.fspath(source)!r} is neither a folder nor a hub name such as 'owner/model'")
-    return fetch_repository(source)
+    if folder and tag[:1].isalnum() and Path(folder).is_dir():
+        return Path(folder, tagged_model(folder, (path.name for path in Path(folder).iterdir()), tag))
+    return None
 
 
 def _in_folder(folder: Path) -> Path:

@@ -31,7 +31,10 @@ def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 or UTF-32 with a byte order mark. Line ends become "\\n"."""
     if (size := require_content(path)) > MAX_TEXT_BYTES:
         raise FileFormatError(path, f"{format_bytes(size)} is past the limit of {format_bytes(MAX_TEXT_BYTES)}")
-    data = path.read_bytes()
+    return decode_text(path, path.read_bytes())
+
+
+def decode_text(path: str | Path, data: bytes) -> str:
     encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
@@ -47,7 +50,7 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if is_present(path) else {}
 
 
-def parse_json(path: Path, text: str | bytes) -> dict[str, Any]:
+def parse_json(path: str | Path, text: str | bytes) -> dict[str, Any]:
     try:
         values = json.loads(text)
     except (ValueError, RecursionError) as error:

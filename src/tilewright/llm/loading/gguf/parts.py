@@ -37,6 +37,14 @@ def only_model(place: str | Path, files: Iterable[str]) -> str | None:
     return next(iter(names), None)
 
 
+def tagged_model(place: str | Path, files: Iterable[str], tag: str) -> str:
+    """The one whose name has `tag` as a word, in either case. Q4_K is not Q4_K_M, and F16 is not BF16."""
+    names, word = model_names(files), re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.IGNORECASE)
+    if not (found := only_model(place, filter(word.search, names))):
+        raise FileNotFoundError(f"{place} has no GGUF in {tag}; its GGUF models: {', '.join(names) or 'none'}")
+    return found
+
+
 def read_parts(path: Path) -> tuple[Config, Metadata, dict[str, FileTensor]]:
     """The first part's keys, checked and raw, and every part's tensors."""
     paths = [path.with_name(name) for name in part_names(path.name)]
