@@ -111,7 +111,7 @@ CASES = [
     _greedy("no subgroups", _TIED, force=_NO_SUBGROUPS),
     _draw("a folded grid", normal((5, 40)), {}, force={"webgpu.device.grid_limit": 2}),
     _draw("logits that span bindings", normal((2, 700)), {}, force={"webgpu.device.binding_bytes": 2048}),
-    _rows("every method", normal((9, 200)), _MIXED, force=_LOW_MAX_K),
+    _rows("every method", normal((9, 200)), _MIXED, force={**_LOW_MAX_K, "webgpu.device.grid_limit": 4}),
     _rows("split rows", normal((3, 200)), _MIXED[::2][:3], force=_TWO_SPLITS),
     _rows("room for a large top_k", normal((2, 4112)), _MIXED[:7:6], compiled=True, slow=("webgpu",)),
     _rows("extreme settings", normal((6, 200)), _EXTREME),

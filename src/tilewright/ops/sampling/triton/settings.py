@@ -40,7 +40,8 @@ def filters_of(
     if settings is not None:
         temperature, top_k, top_p, min_p = _load(settings, row, VOCAB)
     temperature = tl.minimum(tl.maximum(tl.cast(temperature, tl.float32), _LEAST_NORMAL), _MOST_TEMPERATURE)
-    min_p = tl.cast(min_p, tl.float32)
+    # Above 1 it would keep no token, and rejection sampling would never end.
+    min_p = tl.minimum(tl.cast(min_p, tl.float32), 1.0)
     min_gap = tl.where(min_p > 0, tl.log(tl.maximum(min_p, _LEAST_NORMAL)), _LOWEST_GAP)
     return 1.0 / temperature, top_k, top_p, min_gap
 
