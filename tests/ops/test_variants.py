@@ -49,6 +49,13 @@ def paged_decode(arrays, size, dim):
     return (lambda: tw.attention(q, k, v, block_table=table, kv_len=lengths),)
 
 
+def paged_step(arrays, size, dim):
+    sequences, tokens = 1 + size % 41, size + 20
+    q, k, v = arrays.normal(tokens, 8, dim), *(arrays.normal(size, 64, 2, dim) for _ in range(2))
+    table, offsets = arrays.integers(size, sequences, size).int(), arrays.integers(size, sequences + 1).int()
+    return (lambda: tw.attention_packed(q, k, v, offsets, offsets, tokens, 64 * size, causal=True, block_table=table),)
+
+
 def cached_prefill(arrays, size, dim):
     batch, capacity = 1 + size % 3, size + size % 5
     qkv, caches = arrays.normal(batch, size, 3 * dim), [arrays.normal(batch, capacity, 1, dim) for _ in range(2)]
@@ -71,7 +78,7 @@ def quantized_linear(arrays, size, width):
     return (lambda: tw.linear(x, weight),)
 
 
-MORE_PAIRS = {pair.__name__: pair for pair in (paged_decode, cached_prefill, quantized_linear)}
+MORE_PAIRS = {pair.__name__: pair for pair in (paged_decode, paged_step, cached_prefill, quantized_linear)}
 # With a gradient, `linear` is torch's own matmul.
 JOBS = [job for job in sweep.JOBS if (job.pair, job.backward) != ("linear", True)]
 JOBS += [sweep.Job(name, ()) for name in MORE_PAIRS]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.ops.attention import attention
-from tilewright.spec import Tensor
+from tilewright.spec import Tensor, ceil_div
 
 
 def sdpa(backend: str) -> Callable[..., Callable[[], Any]]:
@@ -39,7 +39,20 @@ def flex(q: Tensor, k: Tensor, v: Tensor, window: int, **_: Any) -> Callable[[],
     return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=True)
 
 
-def contiguous(q: Tensor, k: Tensor, v: Tensor, block_table: Tensor, kv_len: Tensor) -> Callable[[], Any]:
+def contiguous(
+    q: Tensor, k: Tensor, v: Tensor, block_table: Tensor, kv_len: Tensor, **options: Any
+) -> Callable[[], Any]:
     """Our own attention, on the same keys gathered out of their pages beforehand."""
     k, v = (x[block_table].flatten(1, 2) for x in (k, v))
-    return lambda: attention(q, k, v, kv_len=kv_len)
+    return lambda: attention(q, k, v, kv_len=kv_len, **options)
+
+
+def contiguous_step(
+    q: Tensor, k: Tensor, v: Tensor, block_table: Tensor, q_offsets: Tensor, kv_offsets: Tensor, **_: Any
+) -> Callable[[], Any]:
+    """A packed step as two such calls: for its decodes, and for its last sequence, which is the one chunk."""
+    decodes, kv_len, calls = int(q_offsets[-2]), kv_offsets.diff(), []
+    for queries, rows in (q[:decodes, None], slice(decodes)), (q[None, decodes:], slice(decodes, None)):
+        pages = ceil_div(int(kv_len[rows].max()), k.shape[1])
+        calls.append(contiguous(queries, k, v, block_table[rows, :pages], kv_len[rows], causal=True))
+    return lambda: [call() for call in calls]

@@ -15,12 +15,16 @@ def _arrays(queries: tuple[int, ...], keys: tuple[int, ...], heads: int, kv_head
     return {"q": normal((*queries, heads, dim), "bfloat16"), "k": kv, "v": kv}
 
 
+def _shuffled_pages(batch: int, kv: int, page: int) -> dict[str, Data]:
+    table = Data((batch, kv // page), "int32", lambda rng: rng.permutation(batch * kv // page))
+    return {"block_table": table, "kv_len": given([kv] * batch)}
+
+
 def _decode(batch: int, kv: int, heads: int, kv_heads: int, dim: int, page: int | None = None) -> Workload:
     name = f"decode attention, {batch}×{kv} keys, {heads}/{kv_heads} heads of {dim}"
     arguments = _arrays((batch, 1), (batch, kv) if page is None else (batch * kv // page, page), heads, kv_heads, dim)
     if page is not None:
-        table = Data((batch, kv // page), "int32", lambda rng: rng.permutation(batch * kv // page))
-        name, arguments = f"{name}, pages of {page}", arguments | {"block_table": table, "kv_len": given([kv] * batch)}
+        name, arguments = f"{name}, pages of {page}", arguments | _shuffled_pages(batch, kv, page)
     return Workload(
         "attention",
         name,
@@ -52,6 +56,37 @@ def _prefill(
     )
 
 
+def _paged_prefill(length: int, kv: int, heads: int, kv_heads: int, dim: int, page: int = 64) -> Workload:
+    arrays = _arrays((1, length), (kv // page, page), heads, kv_heads, dim)
+    return Workload(
+        "attention",
+        f"causal prefill, the last {length} of {kv} tokens, {heads}/{kv_heads} heads of {dim}, pages of {page}",
+        arrays | _shuffled_pages(1, kv, page) | {"causal": True},
+        moved_bytes=4 * dim * (kv * kv_heads + length * heads),
+        flops=2 * length * (2 * kv - length) * heads * dim,
+        peers={"contiguous": baselines.contiguous},
+    )
+
+
+def _mixed_step(decodes: int, kv: int, tokens: int, heads: int, kv_heads: int, dim: int, page: int = 64) -> Workload:
+    """Decodes over `kv` keys each, and a new prompt's chunk for the rest of the `tokens`."""
+    chunk = tokens - decodes
+    lengths = np.array([kv] * decodes + [chunk])
+    is_used = np.arange(0, lengths.max(), page) < lengths[:, None]
+    table = np.full(is_used.shape, -1)
+    table[is_used] = np.random.default_rng(0).permutation(is_used.sum())
+    offsets = {"q_offsets": given([*range(decodes + 1), tokens]), "kv_offsets": given(np.cumsum([0, *lengths]))}
+    options = {"max_q_len": tokens, "max_kv_len": table.shape[1] * page, "block_table": given(table), "causal": True}
+    return Workload(
+        "attention_packed",
+        f"{decodes} decodes of {kv} keys and a chunk of {chunk}, {heads}/{kv_heads} heads of {dim}, pages of {page}",
+        _arrays((tokens,), (int(is_used.sum()), page), heads, kv_heads, dim) | offsets | options,
+        moved_bytes=4 * dim * (int(lengths.sum()) * kv_heads + tokens * heads),
+        flops=(4 * decodes * kv + 2 * chunk * chunk) * heads * dim,
+        peers={"contiguous": baselines.contiguous_step},
+    )
+
+
 def _packed(lengths: list[int], spare_offsets: int, heads: int, kv_heads: int, dim: int) -> Workload:
     total, offsets = sum(lengths), given(np.cumsum([0, *lengths, *[0] * spare_offsets]))
     packing = {"q_offsets": offsets, "kv_offsets": offsets, "max_q_len": total, "max_kv_len": total, "causal": True}
@@ -69,9 +104,18 @@ WORKLOADS = [
     _decode(1, 32768, 32, 8, 128),
     _decode(1, 32768, 8, 4, 256),
     _decode(32, 4096, 32, 8, 128),
+    # WebGPU has no peers, so these stand beside the paged ones.
+    _decode(1, 512, 32, 8, 128),
+    _decode(256, 256, 32, 8, 128),
     _decode(1, 32768, 32, 8, 128, page=16),
     _decode(32, 4096, 32, 8, 128, page=16),
+    *(_decode(batch, kv, 32, 8, 128, page=64) for batch, kv in ((1, 512), (1, 32768), (32, 4096), (256, 256))),
     _prefill(1, 8192, 32, 8, 128),
+    _paged_prefill(8192, 8192, 32, 8, 128),
+    _paged_prefill(2048, 8192, 16, 8, 256),
+    _paged_prefill(2048, 2048, 32, 8, 64),
+    _mixed_step(255, 256, 2048, 32, 8, 128),
+    _mixed_step(15, 8192, 2048, 32, 8, 128),
     _prefill(1, 8192, 16, 8, 256),
     _prefill(1, 8192, 32, 8, 128, window=1024),
     _prefill(1, 8192, 32, 8, 128, backward=True),

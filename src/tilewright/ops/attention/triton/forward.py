@@ -29,7 +29,16 @@ from tilewright.ops.attention.triton.config import (
 )
 from tilewright.ops.attention.triton.merge import merge_into
 from tilewright.ops.attention.triton.operands import can_use_tma, operands, stride_names, tma_descriptors
-from tilewright.ops.attention.triton.pages import FAULT, is_bad, is_in_pool, page_of, prefetch_row
+from tilewright.ops.attention.triton.pages import (
+    FAULT,
+    SCAN_LANES,
+    find_gaps,
+    is_bad,
+    is_in_pool,
+    page_of,
+    prefetch_row,
+    slot_of,
+)
 from tilewright.ops.attention.triton.schedule import (
     FEW_SEGMENTS,
     OFFSET_NAMES,
@@ -98,17 +107,13 @@ def mainloop(
     PRECISION: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> tl.tuple:
-    """Full tiles, pipelined. Only those on the edge of the causal mask or the window are masked.
-
-    Also gives whether a page was not in the pool, which spoils the state.
-    """
+    """Full tiles, pipelined. Only those on the edge of the causal mask or the window are masked. No page is a gap."""
     k, v, k_desc, v_desc = sources
     batch_idx, kv_first, kv_head = place
     bounds, span, unmasked = ranges
     BLOCK_D: tl.constexpr = queries.shape[1]
     acc, row_max, row_sum = state
-    block_table, row_offset, pool = table
-    has_gaps = tl.zeros((), tl.int1)
+    block_table, row_offset, _pool = table
     if block_table is not None:
         table_row = block_table + row_offset
         page = page_of(table_row, span[0], span[1], PAGE)
@@ -116,8 +121,7 @@ def mainloop(
         if block_table is None:
             tile = batch_idx, kv_first + first, kv_head
         else:
-            has_gaps |= ~is_in_pool(page, pool)
-            tile = tl.where(is_in_pool(page, pool), page, 0).to(tl.int32), tl.cast(first % PAGE, tl.int32), kv_head
+            tile = page.to(tl.int32), slot_of(first, PAGE, BLOCK_N), kv_head
             page = page_of(table_row, first + BLOCK_N, span[1], PAGE)
         keys = load_tile(k, k_desc, tile, BLOCK_N, DIM, BLOCK_D)
         scores, factor = apply_softcap(dot(queries, keys.T, None, PRECISION), scale, softcap)
@@ -128,7 +132,7 @@ def mainloop(
         probs = tl.exp2(scores * factor - new_max[:, None])
         values = load_tile(v, v_desc, tile, BLOCK_N, DIM, BLOCK_D)
         acc, row_max, row_sum = _accumulate((acc, row_max, row_sum), probs, new_max, values, PRECISION)
-    return (acc, row_max, row_sum), has_gaps
+    return acc, row_max, row_sum
 
 
 @triton.jit
@@ -180,10 +184,8 @@ def masked_loop(
             # The next page is loaded a step ahead, into a register, so it takes no stage of the pipeline.
             bad_pages |= is_bad(page, pool)
             present &= indices >= tl.where(is_in_pool(page, pool), lowest, stop)
-            k_rows, v_rows = page.to(tl.int64) * k_page_stride, page.to(tl.int64) * v_page_stride
-            if PAGE > RUN:
-                slot = tl.cast(first % PAGE, tl.int64)
-                k_rows, v_rows = k_rows + slot * k_stride, v_rows + slot * v_stride
+            wide, slot = page.to(tl.int64), slot_of(first, PAGE, RUN).to(tl.int64)
+            k_rows, v_rows = wide * k_page_stride + slot * k_stride, wide * v_page_stride + slot * v_stride
             page = page_of(table_row, first + BLOCK_N, stop, PAGE)
         else:
             runs = first // RUN + tl.arange(0, BLOCK_N // RUN)
@@ -303,7 +305,7 @@ def flash_attention(
         if schedule is None:
             release_and_wait(USE_PDL)
         table = block_table, (batch_idx + kv_first).to(tl.int64) * table_stride, pool
-        if block_table is not None and schedule is None and USE_PDL:
+        if block_table is not None and schedule is None and USE_PDL and not HAS_MAINLOOP:
             prefetch_row(block_table + table[1], table_stride)
         if decode_rows is not None:
             decode_row = tl.load(decode_rows + batch_idx).to(tl.int64)
@@ -335,14 +337,13 @@ def flash_attention(
             done += count_full_tiles(start, stop, length, BLOCK_N) * BLOCK_N
             if block_table is not None:
                 # A tile may start before the first key. Only a causal prefill masks that, and recovers from NaN there.
-                done = tl.where((start < span[0]) & ((q_len == 1) | (not CAUSAL)), start, done)
-            state, has_gaps = mainloop(
+                is_early = (start < span[0]) & ((q_len == 1) | (not CAUSAL))
+                gaps = find_gaps(block_table + table[1], (start, stop), pool, tl.arange(0, SCAN_LANES), flag, PAGE)
+                done = tl.where(is_early | (gaps != 0), start, done)
+            state = mainloop(
                 state, queries, (k, v, k_desc, v_desc), (batch_idx, kv_first, kv_head), table,
                 (bounds, (start, done), unmasked), scale, softcap, DIM, BLOCK_N, PAGE, PRECISION, CAUSAL,
             )  # fmt: skip
-            if block_table is not None:  # noqa: SIM102 - the outer test is made at compile time
-                if has_gaps:
-                    state, done = initial, start
         # Only now: held through the loop above, these addresses take the registers that TMA needs.
         # With pages, the batch index picks a row of the block table, and a page takes its place in k and v.
         origin = (batch_idx, kv_first, kv_head) if block_table is None else (0 * block, 0 * block, kv_head)
@@ -507,7 +508,7 @@ def _attend(
         launch_prefill(hopper, max_blocks * kv_heads * splits, q, k, v, (*paging, *common), constants)
     else:
         has_whole_tiles = page_size % flash.block_n == 0
-        has_mainloop = flash.has_mainloop and has_whole_tiles and k.shape[0] > 0
+        has_mainloop = flash.has_mainloop and has_whole_tiles
         # Several pages' numbers are loaded some stages before their keys, so as many keys in flight take more stages.
         masked_stages = flash.num_stages if has_whole_tiles else 2 * flash.num_stages - 1
         launch(

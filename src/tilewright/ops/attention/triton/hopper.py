@@ -32,7 +32,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tilewright.ops.attention.triton.config import HOPPER_RUN, HopperConfig
 from tilewright.ops.attention.triton.operands import stride_names
-from tilewright.ops.attention.triton.pages import FAULT, is_bad, is_in_pool, page_of
+from tilewright.ops.attention.triton.pages import SCAN_LANES, find_gaps, is_in_pool, page_of, slot_of
 from tilewright.ops.attention.triton.schedule import (
     FEW_SEGMENTS,
     OFFSET_NAMES,
@@ -337,21 +337,6 @@ def nan_safe_loop(work: WorkTile, consumer_row: gl.tensor, inputs: Inputs, outpu
 
 
 @gluon.jit
-def _find_gaps(work: WorkTile, span: gl.tuple, inputs: Inputs, flag: gl.tensor, PAGE: gl.constexpr) -> gl.tensor:
-    """1 if a page of `span` is a gap, and else 0. Each warp reads them all, which also brings them into L1."""
-    LANES: gl.constexpr = 64
-    lanes = gl.arange(0, LANES, gl.BlockedLayout([LANES // 32], [32], [4], [0]))
-    table_row, worst = _table_row(inputs, work.batch_idx + work.kv_first), gl.full_like(lanes, 0)
-    end = gl.where(span[0] < span[1], gl.cdiv(span[1], PAGE), 0)
-    for first in range(span[0] // PAGE, end, LANES):
-        pages = gl.load(table_row + first + lanes, mask=first + lanes < end, other=0)
-        worst = gl.maximum(worst, (pages == -1).to(gl.int32) + 2 * is_bad(pages, inputs.pool).to(gl.int32))
-    found = gl.max(worst, axis=0)
-    gl.store(flag, FAULT, mask=found == 2)
-    return gl.minimum(found, 1)
-
-
-@gluon.jit
 def _load_kv(
     kv_pipe: Pipeline,
     produced: gl.tensor,
@@ -379,7 +364,7 @@ def _load_kv(
         for run in gl.static_range(RUNS):
             page = gl.where(is_in_pool(pages[run], inputs.pool), pages[run], inputs.pool).to(gl.int32)
             key = first + run * RUN
-            slot = key % C.PAGE - gl.minimum(gl.maximum(key - ranges.last_first, 0), RUN)
+            slot = slot_of(key, C.PAGE, RUN) - gl.minimum(gl.maximum(key - ranges.last_first, 0), RUN)
             for slab in gl.static_range(SLABS):
                 box = boxes.index((stage * SLABS + slab) * RUNS + run)
                 _tma_load(source, [page, slot, work.kv_head, slab * SLAB], full, box)
@@ -435,7 +420,9 @@ def producer(memory: gl.tuple, inputs: Inputs, descs: gl.tuple, scheduling: gl.t
         block, first = (work, ranges, inputs), ranges.span[0]
         _load_kv(kv_pipe, produced, k_desc, block, first, C)
         if C.PAGE > 0:
-            has_gaps = _find_gaps(work, ranges.span, inputs, flag, C.PAGE)
+            entries = gl.arange(0, SCAN_LANES, gl.BlockedLayout([1], [32], [4], [0]))
+            table_row = _table_row(inputs, batch_idx + kv_first)
+            has_gaps = find_gaps(table_row, ranges.span, inputs.pool, entries, flag, C.PAGE)
             work = WorkTile(
                 rank, batch_idx, kv_head, split, q_first, q_len, kv_first, start, length, status, position, has_gaps
             )
