@@ -134,7 +134,9 @@ class Sampler:
 
     def _filters(self, sampling: Sampling) -> Filters:
         top_k = sampling.top_k if sampling.top_k < self._vocab else 0
-        return (sampling.temperature, top_k, sampling.top_p, sampling.min_p) if sampling.temperature else _GREEDY
+        # In float32 a smaller one would become 0, which breaks ties in another way.
+        temperature = max(sampling.temperature, 2.0**-126)
+        return (temperature, top_k, sampling.top_p, sampling.min_p) if sampling.temperature else _GREEDY
 
     def _arrays_like(self, host: dict[str, np.ndarray]) -> dict[str, Tensor]:
         return {name: self._device.empty(values.shape, values.dtype.name) for name, values in host.items()}
