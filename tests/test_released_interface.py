@@ -8,7 +8,8 @@ import pytest
 
 _LISTINGS = sorted((Path(__file__).parent / "samples").glob("interface_*.txt"))
 # Arguments that were changed on purpose. CHANGELOG.md has the upgrade step.
-_CHANGED = {"tw.nn.MoE": {"renormalize"}}
+_SAMPLING = {"max_tokens", "temperature", "top_k", "top_p", "min_p"}
+_CHANGED = {"tw.nn.MoE": {"renormalize"}, "tilewright.generate": _SAMPLING, "tilewright.chat": _SAMPLING}
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 

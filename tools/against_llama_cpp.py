@@ -18,9 +18,9 @@ from gguf_files import TWINS, convert
 from gguf_vocabularies import KINDS, SIZE, TEXTS, UNSEEN, save_vocabulary
 from huggingface_hub import snapshot_download
 from real_checkpoints import SMOLLM
-from scipy.special import log_softmax
 
 import tilewright as tw
+from tilewright.llm.perplexity import log_likelihoods
 
 CHUNK, CHUNKS = 256, 4
 PROSE = Path(__file__).parents[1] / "docs" / "architecture.md"
@@ -77,9 +77,8 @@ def smollm():
     log = llama("perplexity", "-m", path, "-f", PROSE, "--no-escape", *sizes)
     theirs = float(re.search(r"PPL = ([\d.]+)", log.stdout + log.stderr)[1])
     # As llama.cpp does, this scores only the second half of each chunk.
-    scored = np.arange(CHUNK // 2, CHUNK - 1)
     chunks = np.reshape(model.tokenize(text)[: CHUNKS * CHUNK], (CHUNKS, CHUNK))
-    ours = np.exp(-np.mean([log_softmax(model.logits(ids), axis=1)[scored, ids[scored + 1]] for ids in chunks]))
+    ours = np.exp(-np.mean([log_likelihoods(model, ids)[CHUNK // 2 :] for ids in chunks.tolist()]))
     yield (
         f"SmolLM2 in Q4_K_M and {model.dtype}",
         abs(ours / theirs - 1) < 0.01,

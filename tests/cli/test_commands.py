@@ -16,9 +16,9 @@ import tilewright as tw
 QUESTION = [{"role": "user", "content": "Why?"}]
 
 
-def start(*arguments, **environment):
+def start(*arguments, stdin=subprocess.DEVNULL, **environment):
     command = [sys.executable, "-m", "tilewright", *map(str, arguments)]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     # A shell's background job ignores Ctrl-C, and hands that on.
     hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     environment = os.environ | {"TILEWRIGHT_DEVICE": "cpu"} | environment
@@ -34,7 +34,7 @@ def finish(process, typed=""):
 
 
 def run(*arguments, typed="", **environment):
-    return finish(start(*arguments, **environment), typed)
+    return finish(start(*arguments, stdin=subprocess.PIPE, **environment), typed)
 
 
 def assert_mistake(outcome, cause):
@@ -86,6 +86,22 @@ def test_chat_remembers_until_it_is_reset(tiny_llama, model):
 )
 def test_mistakes(tiny_llama, arguments, cause):
     assert_mistake(run("generate", "Why?", "--model", tiny_llama, *arguments), cause)
+
+
+def test_a_silent_pipe_is_waited_for_with_a_notice(tiny_llama, model):
+    process = start("generate", "Why?", "--model", tiny_llama, "--max-tokens", 9, stdin=subprocess.PIPE)
+    assert b"</dev/null" in process.stderr.readline()
+    expected = model.generate([{"role": "user", "content": "Late\n\nWhy?"}], max_tokens=9).text
+    assert finish(process, "Late\n")[:2] == (0, expected + "\n")
+
+
+@pytest.mark.parametrize("arguments", [["generate"], ["chat"], ["perplexity", "-"]])
+def test_a_huge_stdin_is_refused_before_its_end(tiny_llama, tmp_path, arguments):
+    (path := tmp_path / "huge.txt").write_bytes(b"</s>" * (15 << 20))
+    with path.open("rb") as file:
+        assert_mistake(finish(start(*arguments, "--model", tiny_llama, stdin=file)), "is past the limit of 16 MiB")
+        assert file.tell() < 17 << 20
+    path.unlink()
 
 
 def test_damaged_weights(folder):

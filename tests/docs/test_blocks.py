@@ -94,7 +94,8 @@ def run_command(line, names, overlay):
         # Triton has been imported for real, so the same kernels run on the GPU.
         words[words.index("interpreter")] = "cuda"
     words += [option for word in words for option in CUT_SHORT.get(word, "").split()]
-    with mock.patch.dict(os.environ, settings), mock.patch.multiple(sys, argv=words, stdin=io.StringIO("Why?\n")):
+    stdin = io.TextIOWrapper(io.BytesIO(b"Why?\n"))
+    with mock.patch.dict(os.environ, settings), mock.patch.multiple(sys, argv=words, stdin=stdin):
         assert not cli.app(words[1:], standalone_mode=False), line
 
 

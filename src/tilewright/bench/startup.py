@@ -91,7 +91,9 @@ def _median_seconds(arguments: list[str], environment: Mapping[str, str]) -> flo
 def seconds_to_output(arguments: list[str], environment: Mapping[str, str]) -> float:
     with tempfile.TemporaryFile() as errors:
         command, start = [sys.executable, *arguments], time.perf_counter()
-        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=errors) as process:
+        with subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+        ) as process:
             assert process.stdout is not None
             process.stdout.read(1)
             seconds = time.perf_counter() - start

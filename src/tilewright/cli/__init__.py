@@ -3,12 +3,14 @@
 import gc
 import io
 import os
+import re
 import sys
 import warnings
 
 from tilewright.errors import UnsupportedError, is_out_of_memory
 
 _MISTAKES = (ValueError, TypeError, IndexError, OSError, FloatingPointError, UnsupportedError)
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def main() -> None:
@@ -62,7 +64,12 @@ def _was_interrupted(error: BaseException | None) -> bool:
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(harmless(text), file=sys.stderr, flush=True)
+
+
+def harmless(text: str) -> str:
+    """Spells out what a terminal would obey. A model can be led to write it, and a checkpoint's files may hold it."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def __getattr__(name: str) -> object:

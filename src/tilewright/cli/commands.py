@@ -2,13 +2,17 @@
 
 import importlib
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from tilewright import __version__
+
 _MODULES = {
-    "generate": "language",
-    "chat": "language",
+    "generate": "generate",
+    "chat": "chat",
     "serve": "serve",
+    "perplexity": "perplexity",
     "fit": "fitting",
     "devices": "tools",
     "check": "tools",
@@ -24,9 +28,23 @@ def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
-        # Without one, typer would take a lone command for the whole program.
-        callback=lambda: None,
+        callback=_options,
     )
-    for name in arguments[:1] if arguments and arguments[0] in _MODULES else _MODULES:
+    first = arguments[0] if arguments else None
+    for name in [first] if first in _MODULES else () if first == "--version" else _MODULES:
         app.command()(getattr(importlib.import_module(f"tilewright.cli.{_MODULES[name]}"), name))
     return app
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tilewright {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass

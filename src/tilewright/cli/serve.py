@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from tilewright.cli import loading
 from tilewright.cli.console import DeviceOption, note, note_slow_device
-from tilewright.cli.language import DEFAULT_MODEL, _Context, _Dtype, _load, _Quantize
 from tilewright.spec import format_bytes
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -17,9 +17,8 @@ _OPEN_FILES = 10240
 
 
 def serve(
-    source: Annotated[
-        str, typer.Option("--model", "-m", help="A folder, a GGUF file, or a name on the hub.")
-    ] = DEFAULT_MODEL,
+    source: loading.ModelOption = loading.DEFAULT_MODEL,
+    revision: loading.RevisionOption = None,
     device: DeviceOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
@@ -31,13 +30,13 @@ def serve(
         list[str] | None, typer.Option(help="Another name that clients know this server by. May be repeated.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="The model's name in replies. [default: --model]")] = None,
-    context: _Context = None,
+    context: loading.ContextOption = None,
     cache_tokens: Annotated[
         int | None, typer.Option(min=1, help="The size of the KV cache. [default: grows with the load]")
     ] = None,
     max_queue: Annotated[int, typer.Option(min=1, help="The most replies that run or wait at once.")] = 1024,
-    dtype: _Dtype = None,
-    quantize: _Quantize = None,
+    dtype: loading.DtypeOption = None,
+    quantize: loading.QuantizeOption = None,
 ) -> None:
     """Answer OpenAI's and Anthropic's clients over HTTP."""
     from tilewright.server import Server, Settings, warm_up
@@ -45,7 +44,7 @@ def serve(
     _allow_connections()
     with Server(Settings(name or source, host, port, api_key, no_api_key, allow_host or (), max_queue)) as server:
         note(f"Listening on {server.url}, and loading {source}")
-        model = _load(source, device, dtype, quantize, context)
+        model = loading.load_model(source, revision, device, dtype, quantize, context)
         note_slow_device(device)
         warm_up(model, cache_tokens)
         # A search for cycles among all that was imported and loaded would halt every stream.

@@ -1,0 +1,74 @@
+"""The options that name a language model, and its loading, for every command that runs one."""
+
+import contextlib
+import logging
+import os
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tilewright.cli.console import note, progress_bar
+
+if TYPE_CHECKING:
+    from tilewright.llm import Model
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_QUIET_SECONDS = 1.0
+
+ModelOption = Annotated[
+    str, typer.Option("--model", "-m", help="A folder, a GGUF file, or on the hub, owner/repo[:Q4_K_M] or a URL.")
+]
+RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub. [default: main]")]
+DtypeOption = Annotated[str | None, typer.Option(help="float32, float16 or bfloat16. [default: the checkpoint's]")]
+QuantizeOption = Annotated[str | None, typer.Option(help="Pack the weights as they load: q8_0, q4_0 or q4_k.")]
+ContextOption = Annotated[int | None, typer.Option(min=1, help="The most tokens in prompt and reply together.")]
+
+
+def load_model(
+    source: str,
+    revision: str | None,
+    device: str | None,
+    dtype: str | None,
+    quantize: str | None,
+    context: int | None,
+    *,
+    for_chat: bool = True,
+) -> "Model":
+    from tilewright.llm import load
+    from tilewright.llm.text.chat_template import start_early
+
+    if for_chat:
+        start_early()
+    # Its retries would bury the one line that names the cause.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    with contextlib.closing(_LoadingBar()) as bar:
+        model = load(
+            source, device=device, dtype=dtype, quantize=quantize, context=context, revision=revision,
+            progress=bar.advance,
+        )  # fmt: skip
+    if quantize and model.device == "cpu":
+        note("On the CPU, --quantize rounds the weights but saves no memory.")
+    return model
+
+
+class _LoadingBar:
+    """It appears after the download's own bars, and only for a load that is long enough to need one."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._shown_from: float | None = None
+
+    def advance(self, done: int, total: int) -> None:
+        self._shown_from = self._shown_from or time.monotonic() + _QUIET_SECONDS
+        if self._bar is None and time.monotonic() > self._shown_from:
+            self._bar = progress_bar(in_bytes=True)
+            self._bar.add_task("Loading")
+            self._bar.start()
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
