@@ -38,7 +38,7 @@ HAS_CUDA = torch.cuda.is_available()
 pytestmark = [pytest.mark.gpu] if HAS_CUDA else []
 
 FOLDERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "owner/repo")
-GGUFS = ("gemma-3-1b-it-Q4_K_M.gguf", "owner/repo/file.gguf")
+GGUFS = ("gemma-3-1b-it-Q4_K_M.gguf", "owner/repo/m-Q4_K_M.gguf")
 TETRAHEDRON = "v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
 # What torchrun would set, for one rank.
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
@@ -64,6 +64,7 @@ def stand_ins(tiny_llama, tmp_path_factory):
     for name in GGUFS:
         convert(tiny_llama, folder / name)
     Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3)).save(folder / "photo.jpg")
+    (folder / "text.txt").write_text("The sky is blue.")
     (folder / "mesh.obj").write_text(TETRAHEDRON)
     return folder
 
