@@ -66,6 +66,12 @@ def test_conventions(device):
         (dict.fromkeys(("q_offsets", "kv_offsets"), np.zeros(0, "int32")), ValueError, "the offsets need one entry"),
         ({"max_q_len": 4.0}, TypeError, "max_q_len must be an integer"),
         ({"window": 2}, ValueError, "window needs causal=True"),
+        ({"block_table": np.zeros((1, 2), "int32")}, ValueError, "k must have shape (pool, page_size, kv_heads, dim)"),
+        (
+            dict.fromkeys("kv", np.zeros((3, 4, 2, 8), "float32")) | {"block_table": np.zeros((2, 1), "int32")},
+            ValueError,
+            "block_table must have shape (1, 1), got (2, 1)",
+        ),
     ],
 )
 def test_a_packed_call_s_mistake(device, changes, error, cause):
@@ -130,6 +136,35 @@ def test_a_bad_offset_gives_nan_to_every_row(kernel_device, sequences, dim):
     arguments = normal_qkv((good[-1],), (good[-1],), dim) | {"max_q_len": 99, "max_kv_len": 99, "kv_offsets": good}
     arguments |= {"q_offsets": np.where(good == 9, 19, good), "good": {"q_offsets": good}}
     assert_nan_exactly_in(np.s_[:], results_of_a_fault(tw.attention_packed, kernel_device, **arguments))
+
+
+def paged_step(dim=16):
+    """Two decodes around a chunk of 40, then a row of padding. Each sequence has 150 keys."""
+    arguments = normal_qkv((43,), (9, 64), dim) | {"block_table": np.int32([[4, 0, 7], [8, 2, 5], [1, 6, 3]])}
+    offsets = {"q_offsets": np.int32([0, 1, 41, 42]), "kv_offsets": np.int32([0, 150, 300, 450])}
+    return arguments | offsets | {"max_q_len": 43, "max_kv_len": 192, "causal": True}
+
+
+def test_packed_pages_equal_the_gathered_keys():
+    arguments = paged_step()
+    gathered = {name: arguments[name][arguments["block_table"]].reshape(3, 192, 1, 16)[:, :150] for name in "kv"}
+    flat = {name: x.reshape(450, 1, 16) for name, x in gathered.items()} | {"block_table": None}
+    np.testing.assert_array_equal(tw.attention_packed(**arguments), tw.attention_packed(**arguments | flat))
+
+
+@pytest.mark.parametrize("dim", [16, pytest.param(128, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("name", "bad", "rows"),
+    [
+        # The chunk's queries stand at 110 to 149, and its last page starts at key 128.
+        ("block_table", [[4, 0, 7], [8, 2, 9], [1, -2, 3]], np.s_[19:42]),
+        ("kv_offsets", [0, 150, 149, 300], np.s_[:]),
+    ],
+)
+def test_what_a_fault_in_a_paged_step_makes_nan(kernel_device, name, bad, rows, dim):
+    arguments = paged_step(dim)
+    arguments |= {name: np.int32(bad), "good": {name: arguments[name]}}
+    assert_nan_exactly_in(rows, results_of_a_fault(tw.attention_packed, kernel_device, **arguments))
 
 
 def test_two_empty_parts_merge_to_nothing(device):

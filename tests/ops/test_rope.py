@@ -80,11 +80,23 @@ def test_pages_and_a_ring(device):
     assert tw.to_numpy(cache).reshape(4, 2).tolist() == [[0, 0], [12, 13], [0, 0], [14, 11]]
 
 
+def test_slots_count_through_the_pool(device):
+    cache, twin = (tw.zeros((3, 2, 1, 1), device=device) for _ in range(2))
+    k = tw.asarray(np.reshape([1, 2, 3, 4], (1, -1, 1, 1)), "float32", device=device)
+    slots = tw.asarray([[5, -1, 0, 3]], device=device)
+    tw.write_kv(k, k, cache, twin, slots=slots)
+    assert tw.to_numpy(cache).reshape(3, 2).tolist() == [[3, 0], [0, 4], [0, 1]]
+    with pytest.raises(ValueError, match="pass only one"):
+        tw.write_kv(k, k, cache, twin, slots=slots, block_table=slots)
+    with pytest.raises(TypeError, match="needs positions or slots"):
+        tw.write_kv(k, k, cache, twin)
+
+
 def test_a_position_past_one_sequence_does_not_reach_the_next(kernel_device):
     k_cache, v_cache = (tw.zeros((2, 2, 1, 1), device=kernel_device) for _ in range(2))
     k = tw.asarray(np.ones((2, 1, 1, 1), np.float32), device=kernel_device)
     tw.write_kv(k, k, k_cache, v_cache, tw.asarray([[2], [1]], device=kernel_device))
-    with pytest.raises(IndexError, match="write_kv: a position, or its page"):
+    with pytest.raises(IndexError, match="write_kv: a position, its page"):
         tw.synchronize(kernel_device)
     assert tw.to_numpy(k_cache).ravel().tolist() == [0, 0, 0, 1]
 
@@ -99,7 +111,7 @@ def test_a_bad_slot_gives_nan_for_that_token_alone(kernel_device, positions, blo
     caches = [tw.zeros((1, 4, 1, 16), device=kernel_device) for _ in range(2)]
     inputs = (tw.asarray(x, device=kernel_device) for x in (qkv, positions, inv_freq))
     q = tw.rope_and_cache(*inputs, *caches, block_table=table)
-    with pytest.raises(IndexError, match="rope_and_cache: a position, or its page"):
+    with pytest.raises(IndexError, match="rope_and_cache: a position, its page"):
         tw.synchronize(kernel_device)
     expected = tw.reference.rope(qkv.reshape(1, 4, 4, 16)[:, :, :2], np.array(positions), inv_freq)
     expected[:, 1] = np.nan
@@ -185,6 +197,8 @@ def test_shared_memory_is_refused(device):
         ("k_cache", (2, 5, 0, 8), "float32", "at least one head"),
         ("v_cache", (2, 4, 2, 8), "float32", r"v_cache must have shape \(2, 5, 2, 8\)"),
         ("block_table", (1, 4), "int32", r"block_table must have shape \(2, 4\)"),
+        ("slots", (3,), "int32", r"slots must have shape \(2, 3\)"),
+        ("slots", (2, 3), "float32", "slots must be int32 or int64"),
         ("q_norm", (8,), "float32", r"q_norm must be a tw\.Norm"),
     ],
 )

@@ -59,14 +59,14 @@ def check_write(
     slots: Tensor | None,
 ) -> Tensor:
     """Returns the positions. Slots leave them unused, and stand in for them."""
+    if positions is None and slots is None:
+        raise TypeError("write_kv: needs positions or slots, to say where each token goes")
     require_floats("write_kv", k=k, v=v)
     require_axes("write_kv", "batch, length, kv_heads, dim", k=k)
     _check_caches("write_kv", KVCache(k_cache, v_cache, block_table, slots), k)
     require_shape("write_kv", (*k.shape[:2], *k_cache.shape[2:]), k=k, v=v)
     if positions is not None:
         _check_positions("write_kv", positions, k)
-    elif slots is None:
-        raise TypeError("write_kv: needs positions or slots, to say where each token goes")
     return positions if slots is None else slots
 
 
