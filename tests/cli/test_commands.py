@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import mock_hub
 import pytest
@@ -102,6 +103,16 @@ def test_a_huge_stdin_is_refused_before_its_end(tiny_llama, tmp_path, arguments)
         assert_mistake(finish(start(*arguments, "--model", tiny_llama, stdin=file)), "is past the limit of 16 MiB")
         assert file.tell() < 17 << 20
     path.unlink()
+
+
+def test_under_nohup_and_an_ascii_locale(tiny_llama, tmp_path):
+    (schema := tmp_path / "schema.json").write_text(json.dumps({"enum": ["Köln"]}))
+    ascii_locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    with Path(os.devnull).open("wb") as stdin:
+        status, out, _ = finish(
+            start("generate", "Where?", "-m", tiny_llama, "--schema", schema, stdin=stdin, **ascii_locale)
+        )
+    assert (status, json.loads(out)) == (0, "Köln")
 
 
 def test_damaged_weights(folder):

@@ -19,8 +19,9 @@ def main() -> None:
         if stream is None:
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115 - it stands for a closed stream until exit
         elif name != "stdin" and isinstance(stream, io.TextIOWrapper):
-            # A reply may hold characters that the terminal's encoding lacks.
-            stream.reconfigure(errors="backslashreplace")
+            # A reply may hold characters that the locale's encoding lacks. A file or a pipe loses none.
+            is_data = name == "stdout" and not stream.isatty()
+            stream.reconfigure(encoding="utf-8" if is_data else None, errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
     # Imports make a million objects that stay, and by default every 700 start a search for cycles.
     gc.set_threshold(100_000)

@@ -1,5 +1,6 @@
 """Reads the text that a command is given, from a file or a pipe, and never past a limit."""
 
+import errno
 import io
 import sys
 import threading
@@ -29,6 +30,11 @@ def read_stdin() -> str:
     notice.start()
     try:
         return _read("stdin", sys.stdin.buffer)
+    except OSError as error:
+        # nohup leaves a stdin that is open only for writing.
+        if error.errno != errno.EBADF:
+            raise
+        return ""
     finally:
         notice.cancel()
 
