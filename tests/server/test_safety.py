@@ -88,6 +88,11 @@ def test_a_bad_body_is_told_why(server, body, words):
     assert words in refusal(server.ask(RAW, body), RAW)
 
 
+def test_a_number_that_cannot_be_sent_back_is_refused(server):
+    body = b'{"model": "m", "input": "a", "metadata": {"a": 1e999}}'
+    assert "Out of range" in refusal(server.ask(RESPONSES, body), RESPONSES)
+
+
 @pytest.mark.parametrize("path", [CHAT, MESSAGES])
 def test_a_large_body_is_refused(server, path):
     assert "32 MB" in refusal(server.ask(path, b"", {"content-length": "32000001"}), path, 413)

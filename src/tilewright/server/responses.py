@@ -17,6 +17,7 @@ from tilewright.server.protocol import (
     Exchange,
     Fields,
     Items,
+    dump,
     dump_arguments,
     field,
     function_call,
@@ -103,6 +104,8 @@ class Responses(Exchange[_Body]):
         offered = ((tool, f"tools.{index}") for index, tool in enumerate(body.tools))
         self._tools = [_Function.read(*pair) for pair in offered if field(pair[0], "type", str, pair[1]) == "function"]
         self.is_slow = bool(body.top_logprobs) or "message.output_text.logprobs" in body.include
+        # These are sent back, and a number such as 1e999 cannot be.
+        dump([body.metadata, body.tools, body.tool_choice, body.text.format.schema_])
         self._numbers = itertools.count()
         self._output: list[JSON] = []
         # The item that is being written, and its text and logprobs so far.
