@@ -59,21 +59,16 @@ def test_smollm_chat_template_and_schema():
 
 @pytest.mark.gpu
 def test_granite_calls_a_tool_and_reads_its_result():
-    granite_round_trip(tw.load(GRANITE, dtype="float32"))
-
-
-def granite_round_trip(model):
+    model = tw.load(GRANITE, dtype="float32")
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     function = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": city}
     options = {"tools": [{"type": "function", "function": function}], "max_tokens": 48}
     messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
     reply = model.generate(messages, **options)
-    print(reply, b"".join(map(model.token_bytes, reply.tokens)))
     assert (reply.tool_calls, reply.finish_reason) == ([tw.ToolCall("", "get_weather", {"city": "Oslo"})], "tool_calls")
     messages += [
         {"role": "assistant", "content": reply.text, "tool_calls": reply.tool_calls},
         {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": '{"celsius": 17, "sky": "clear"}'},
     ]
     answer = model.generate(messages, **options)
-    print(answer)
     assert "17" in answer.text and not answer.tool_calls

@@ -39,7 +39,7 @@ def read_defaults(file: Config, vocab_size: int) -> dict[str, Any]:
     options = _active(values, _OPTIONS)
     if file.flag("do_sample"):
         options["temperature"] = values["temperature"] if file.is_set("temperature") else 1.0
-    if file.is_set("max_new_tokens"):
+    if values.get("max_new_tokens"):
         options["max_tokens"] = file.count("max_new_tokens")
     if values.get("stop_strings"):
         options["stop"] = values["stop_strings"]

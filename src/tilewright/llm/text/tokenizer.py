@@ -79,10 +79,13 @@ class Tokenizer:
 
     def require_room(self, text: str, context: int | None) -> None:
         """Refuses only what is far past the context, without reading it all."""
+        # Text that may well fit is not tokenised twice.
+        if context is None or len(text) < 8 * context:
+            return
         count = 0
-        for stop in range(_QUICK_CHARACTERS, len(text) if context else 0, _QUICK_CHARACTERS):
+        for stop in range(_QUICK_CHARACTERS, len(text), _QUICK_CHARACTERS):
             count += len(_ids(self._core, text[stop - _QUICK_CHARACTERS : stop], adds_special=False)) - _CUT_MARGIN
-            if context and count > context:
+            if count > context:
                 raise ContextLengthError(count, context, is_exact=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
