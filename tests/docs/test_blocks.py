@@ -26,9 +26,12 @@ import manual
 import numpy as np
 import pytest
 import torch
+from chats import FORMATS
+from checkpoints import edit_json
 from gguf_files import convert
 from overlay import Overlay
 from PIL import Image
+from real_checkpoints import GRANITE
 from servers import serve_command
 
 import tilewright as tw
@@ -61,6 +64,8 @@ def stand_ins(tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand_ins")
     for name in FOLDERS:
         shutil.copytree(tiny_llama, folder / name)
+    (shutil.copytree(tiny_llama, folder / GRANITE) / "chat_template.jinja").write_text(FORMATS["granite"][0])
+    edit_json(folder / GRANITE / "config.json", max_position_embeddings=1024)
     for name in GGUFS:
         convert(tiny_llama, folder / name)
     Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3)).save(folder / "photo.jpg")
