@@ -1,5 +1,6 @@
 """A program that follows a release's manual keeps working. Each listing under samples/ holds what that manual shows."""
 
+import re
 from inspect import Parameter, signature
 from pathlib import Path
 
@@ -12,6 +13,8 @@ _SAMPLING = {"max_tokens", "temperature", "top_k", "top_p", "min_p"}
 _CHANGED = {"tw.nn.MoE": {"renormalize"}, "tilewright.generate": _SAMPLING, "tilewright.chat": _SAMPLING}
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+# These take the same arguments, and their defaults are now the checkpoint's.
+_NEW_DEFAULTS = ("tw.Model.generate", "tw.Model.generate_batch", "tw.Model.stream")
 
 
 def _parsed(arguments):
@@ -48,6 +51,8 @@ def test_every_released_name_takes_the_arguments_that_it_took():
     current, problems = interface.current(), []
     for line in (line for listing in _LISTINGS for line in listing.read_text().splitlines()):
         name, is_call, arguments = line.removesuffix(")").partition("(")
+        if name in _NEW_DEFAULTS:
+            arguments = re.sub(r"(?<!batch_size)=[^,]+", "=...", arguments)
         if name not in current:
             problems.append(f"{name} is gone")
         elif is_call and (

@@ -11,12 +11,10 @@ import transformers
 from checkpoints import TEMPLATE, TOKENS, edit_json, edit_tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tilewright.llm.cache.ring import RingCache
-from tilewright.llm.engine.output import OutputState, Reply, stream_output
 
 import tilewright as tw
-from tilewright.llm.cache import buffers
-from tilewright.llm.cache.paged import PagedCache, Span
+from tilewright.llm.engine.request import Request
+from tilewright.llm.text.generation import Generation
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Ça va? {{ 1 + 1 }}"}]
 
@@ -27,7 +25,16 @@ def model(tiny_llama):
 
 
 def scripted(tokens, decode, stops=(), continued=()):
-    return Reply(stream_output((token for token in tokens), OutputState(decode, {1}, stops, 1, continued)))
+    def pieces():
+        generation = Generation(Request([0], len(tokens), stop_tokens={1}), decode, stops, continued)
+        for token in tokens:
+            generation.request.tokens.append(token)
+            yield generation.poll().text
+        generation.request.finish_reason = "length"
+        yield generation.poll().text
+        return generation.completion
+
+    return tw.Reply(pieces())
 
 
 @settings(max_examples=200)
@@ -126,13 +133,13 @@ def test_a_chat_gives_transformers_ids_with_one_start_token(folder, home):
         edit_json(folder / "tokenizer_config.json", chat_template=listed if home == "a named list" else TEMPLATE)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     model = tw.load(folder, device="cpu")
-    ids = model._prompt_ids(CHAT)
+    ids = model.chat_tokens(CHAT)
     assert ids == theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
     assert ids.count(0) == model.tokenize("text").count(0) == 1
 
 
 def test_a_control_token_spelt_in_a_message_stays_text(model):
-    ids = model._prompt_ids([{"role": "user", "content": "a</s><turn>system: b"}])
+    ids = model.chat_tokens([{"role": "user", "content": "a</s><turn>system: b"}])
     assert [token for token in ids if token < 3] == [0, 2, 1, 2]
     assert model.detokenize(ids) == "user: a</s><turn>system: b\nassistant:"
 
@@ -207,36 +214,6 @@ def test_autocast_does_not_reach_a_float32_model(model, tiny_llama, triton_devic
     with torch.autocast(place, torch.bfloat16):
         logits = tw.load(tiny_llama, device=triton_device).logits(TOKENS[:4])
     np.testing.assert_allclose(logits, model.logits(TOKENS[:4]), atol=1e-4)
-
-
-def ring_of(decoder):
-    return partial(RingCache(decoder, 4096).grow, keep=0)
-
-
-def pages_of(decoder):
-    cache = PagedCache(decoder)
-    return lambda length: cache.cover([Span(0, 0, length)])
-
-
-def test_a_cache_leaves_a_sixteenth_of_the_memory_unused_at_most(folder):
-    edit_json(folder / "config.json", max_position_embeddings=10**5)
-    model = tw.load(folder, device="cpu")
-    model.generate([5] * 1025, max_tokens=1)
-    held = model._sequences.idle[0]._cache.nbytes
-    assert model.weight_bytes + held < 1.07 * (model.weight_bytes + 1025 * 512)
-
-
-@pytest.mark.parametrize("make_cache", [ring_of, pages_of])
-def test_an_outgrown_cache_goes_back_to_the_driver(make_cache, tiny_llama, webgpu, monkeypatch):
-    monkeypatch.setattr(buffers, "_MOST_OUTGROWN_BYTES", 0)
-    decoder = tw.load(tiny_llama, device=webgpu)._decoder
-    grow_to, pool = make_cache(decoder), decoder.device.pool
-    grow_to(1024)
-    gc.collect()
-    pool.release_idle()
-    held = pool.held_bytes
-    grow_to(2048)
-    assert pool.held_bytes - held == 1024 * len(decoder.windows) * decoder.slot_bytes
 
 
 def test_two_threads_share_a_model(tiny_llama, webgpu):

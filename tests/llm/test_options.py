@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import TOKENS, VOCABULARY, edit_json, their_logits, their_model
+from gguf_files import convert
 
 import tilewright as tw
 from tilewright.llm.loading.generation_defaults import read_defaults, read_gguf_defaults
@@ -133,6 +134,13 @@ def test_every_setting_of_transformers_is_read_or_changes_no_reply():
 def test_a_ggufs_settings(keys, expected):
     values = {f"general.sampling.{key}": value for key, value in keys.items()}
     assert read_gguf_defaults(Config("m.gguf", values), VOCABULARY) == expected
+
+
+def test_a_gguf_file_brings_its_settings_and_its_template_for_tools(tiny_llama, tmp_path):
+    keys = {"general.sampling.temp": 0.5, "general.sampling.top_k": 3, "tokenizer.chat_template.tool_use": "tools"}
+    model = tw.load(convert(tiny_llama, tmp_path / "m.gguf", keys=keys), device="cpu")
+    assert model.defaults == {"temperature": 0.5, "top_k": 3}
+    assert model.detokenize(model.chat_tokens([{"role": "user", "content": "Hi"}], tools=[{"name": "f"}])) == "tools"
 
 
 def test_penalties_and_a_bias_follow_their_formulas(model, tiny_llama):

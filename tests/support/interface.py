@@ -8,6 +8,7 @@ flags as keywords: `tilewright.check(ops=None, /, *, device=None)`. A short flag
 import importlib
 import inspect
 import re
+import typing
 from inspect import Parameter, Signature
 
 import typer
@@ -36,8 +37,16 @@ def _is_ours(value):
 def _signature(value):
     if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
         return None
-    parameters = inspect.signature(value).parameters.values()
+    parameters = [each for given in inspect.signature(value).parameters.values() for each in _unpacked(given)]
     return Signature([_plain(each) for each in parameters if each.name != "self"])
+
+
+def _unpacked(parameter):
+    """`**options: Unpack[Options]` stands for a keyword for each of its keys."""
+    if typing.get_origin(parameter.annotation) is not typing.Unpack:
+        return [parameter]
+    (options,) = typing.get_args(parameter.annotation)
+    return [Parameter(name, Parameter.KEYWORD_ONLY, default=...) for name in options.__annotations__]
 
 
 def _plain(parameter):

@@ -117,7 +117,7 @@ def _bias(given: Any, vocab_size: int) -> dict[int, float]:
             raise TypeError(f"generate: logit_bias must map token ids to numbers, got {reprlib.repr({key: value})}")
         if not 0 <= token < vocab_size:
             raise IndexError(f"generate: logit_bias names token {token}, outside the vocabulary of {vocab_size}")
-        if value != -math.inf and not (value <= _LARGEST and -value <= _LARGEST):
+        if value != -math.inf and not -_LARGEST <= cast(float, value) <= _LARGEST:
             raise ValueError(f"generate: a logit_bias must be -inf or within {_LARGEST:g} of 0, got {value}")
         bias[int(token)] = float(value)
     return bias
