@@ -201,6 +201,7 @@ def nested(depth):
         ([user("a")], {"chat_template_kwargs": nested(200)}, "nested over 100"),
         ([user("a")], {"chat_template_kwargs": {"a": range(10**9)}}, "over 200,000 values"),
         ([user("a")], {"chat_template_kwargs": {"a": "<turn>" * 10**6}}, "past the limit of 2,097,152"),
+        ([user("a")], {"chat_template_kwargs": {"a": "<" * 10**6}}, "past the limit of 131,072"),
         ("raw", {"tools": TOOLS}, "need chat messages"),
     ],
 )

@@ -80,10 +80,11 @@ class Chat:
     def _require_size(self, conversation: Conversation, context: int) -> None:
         self._tokenizer.require_room("".join(conversation.certain_text()), context)
         limit = max(CHARACTERS_PER_TOKEN * context, CHARACTERS_AT_LEAST)
-        if conversation.characters > limit:
-            raise ValueError(
-                f"the conversation has {conversation.characters:,} characters, past the limit of {limit:,}"
-            )
+        if (count := sum(map(len, conversation.strings))) > limit:
+            raise ValueError(f"the conversation has {count:,} characters, past the limit of {limit:,}")
+        # Each gets a mark, so this keeps the marked text to about twice the limit.
+        if (count := sum(text.count("<") + text.count("[") for text in conversation.strings)) > limit // 16:
+            raise ValueError(f"the conversation has {count:,} of '<' and '[', past the limit of {limit // 16:,}")
 
     def _shape(self, prompt: str, continued: str) -> ReplyShape:
         if not (thinking := self._thinking):

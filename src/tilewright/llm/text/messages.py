@@ -20,7 +20,8 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
-    characters: int
+    # All of them, keys included.
+    strings: list[str]
 
     @property
     def functions(self) -> dict[str, dict[str, Any]]:
@@ -43,7 +44,7 @@ def read_conversation(messages: Any, tools: Any, variables: Any) -> Conversation
     if taken := variables.keys() & {"messages", "tools"}:
         raise ValueError(f"chat_template_kwargs cannot set {min(taken)!r}, which is an argument of its own")
     checked = [_message(message, f"message {index}") for index, message in enumerate(messages)]
-    return Conversation(checked, _tools(tools), variables, sum(map(len, copier.strings)))
+    return Conversation(checked, _tools(tools), variables, copier.strings)
 
 
 def text_of(message: Message) -> str:
