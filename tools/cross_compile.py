@@ -122,6 +122,8 @@ def variant_of(kernel, args, constants):
         return kernel.__name__
     names = "BLOCK_M", "BLOCK_N", "BLOCK_K", "BLOCK_D", "ROWS", "COLUMNS", "STEP", "KEYS", "CHANNELS", "TILES"
     tiles = [constants.get(name) for name in (*names, "num_stages")]
+    # With no interpreter for Gluon, nothing else here would reach its code for pages.
+    tiles += [constants.get("PAGE")] * is_gluon(kernel)
     floats = [x.element_size() for x in args if hasattr(x, "is_floating_point") and x.is_floating_point()]
     return kernel.__name__, *tiles, *floats
 

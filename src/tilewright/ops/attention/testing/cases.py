@@ -22,7 +22,7 @@ _HOPPER_PATHS = {
     "triton.attention_dkdv.separate_dv": True,
 }
 # Each program then takes many blocks in turn.
-_TWO_SMS = {"force": {"triton.target.num_sms": 2}}
+_TWO_SMS: dict[str, Any] = {"force": {"triton.target.num_sms": 2}}
 __all__ = ["CASES", "WORKLOADS"]
 _WITH_NANS = normal((3, 4, 8)).with_value(np.s_[1], NAN).with_value(np.s_[:, 2], NAN)
 

@@ -76,7 +76,7 @@ def _mixed_step(decodes: int, kv: int, tokens: int, heads: int, kv_heads: int, d
     table = np.full(is_used.shape, -1)
     table[is_used] = np.random.default_rng(0).permutation(is_used.sum())
     offsets = {"q_offsets": given([*range(decodes + 1), tokens]), "kv_offsets": given(np.cumsum([0, *lengths]))}
-    options = {"max_q_len": tokens, "max_kv_len": table.shape[1] * page, "block_table": given(table), "causal": True}
+    options = {"max_q_len": tokens, "max_kv_len": len(table[0]) * page, "block_table": given(table), "causal": True}
     return Workload(
         "attention_packed",
         f"{decodes} decodes of {kv} keys and a chunk of {chunk}, {heads}/{kv_heads} heads of {dim}, pages of {page}",
