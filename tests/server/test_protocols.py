@@ -58,9 +58,10 @@ def message(server, is_streamed, messages=HELLO, max_tokens=300, **options):
 
 
 def test_on_each_device(checkpoint, alone, device):
-    expected = alone.generate(HELLO, max_tokens=3).text
+    expected = alone.generate("Hi", max_tokens=2).text
     with serving(tw.load(checkpoint, device=device)) as server:
-        assert chat(server, True, max_tokens=3).choices[0].message.content == expected
+        chunks = server.openai().completions.create(model="m", prompt="Hi", max_tokens=2, stream=True)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == expected != ""
 
 
 def test_32_at_once_equal_their_solo_runs(server, alone, puppet):

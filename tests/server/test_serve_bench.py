@@ -24,7 +24,8 @@ def test_a_row_has_its_baseline(job):
     assert next(iter(result.timings)) == OURS and "we are" in report.describe(result)
 
 
-def test_the_soak_preempts():
+def test_the_soak_preempts(monkeypatch):
+    monkeypatch.setattr(serve, "_LONG_REPLY", 135)
     notes = measure(JOBS[-1]).notes
     assert "equal to their solo runs" in notes["replies"] and " 0 preemptions" not in notes["replies"]
 

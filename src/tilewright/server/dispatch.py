@@ -17,7 +17,7 @@ from tilewright.llm.text.generation import Generation
 from tilewright.server.errors import APIError, failure
 
 # The time between deliveries: at least the first, and the second for each reply that the last one served.
-_LEAST_GAP_SECONDS, _GAP_SECONDS_PER_REPLY = 0.005, 150e-6
+_LEAST_GAP_SECONDS, _GAP_SECONDS_PER_REPLY = 0.005, 250e-6
 # On Windows, a wait with no limit would keep Ctrl-C from the main thread.
 _IDLE_SECONDS = 0.1
 

@@ -19,7 +19,7 @@ from tilewright.server.dispatch import Dispatcher
 _KEEP_ALIVE_SECONDS = 120
 _STALLED_SECONDS = 60
 # The engine gives up the GIL at each launch, and by default would wait 5 ms to get it back.
-_SWITCH_SECONDS = 0.0005
+_SWITCH_SECONDS = 0.0002
 
 
 class Server:
