@@ -10,10 +10,11 @@ from checkpoints import VOCABULARY, save_model
 from engines import assert_greedy, finish, prompts_of, queue_ahead, shrink
 
 import tilewright as tw
-from tilewright.llm.engine import runner
+from tilewright.llm.engine import runner, sampler
 from tilewright.llm.engine.request import Request, Sampling
 from tilewright.llm.models.layers import Decoder
 from tilewright.runtime.arrays import to_numpy
+from tilewright.runtime.host import HostDevice
 
 SETTINGS = [
     Sampling(),
@@ -185,3 +186,14 @@ def test_warming_up_leaves_no_trace(tiny_llama, monkeypatch):
     reply = model.generate([0] * 50, max_tokens=4, ignore_eos=True)
     assert reply.cached_tokens == 0
     assert_greedy(tiny_llama, [0] * 50, reply.tokens)
+
+
+def test_a_steady_reply_uploads_only_as_it_takes_a_page(tiny_llama, monkeypatch):
+    options = {"max_tokens": 100, "temperature": 1.0, "seed": 3, "repetition_penalty": 1.1, "ignore_eos": True}
+    with monkeypatch.context() as patch:
+        patch.setattr(sampler.Sampler, "run", lambda *args, run=sampler.Sampler.run: run(*args[:-1], None))
+        expected = tw.load(tiny_llama, device="cpu").generate([5, 6], **options)
+    queue_ahead(monkeypatch)
+    writes, write = [], HostDevice.write
+    monkeypatch.setattr(HostDevice, "write", lambda *args: writes.append(1) or write(*args))
+    assert tw.load(tiny_llama, device="cpu").generate([5, 6], **options) == expected and len(writes) < 15

@@ -125,7 +125,7 @@ def test_a_model_works_after_a_failure_at_any_point(tiny_llama, kernel_device, j
 def test_the_cache_of_a_failed_reply_is_gone_inside_its_handler(tiny_llama, webgpu):
     model = tw.load(tiny_llama, device=webgpu)
     model.generate(TOKENS[:3], max_tokens=2)
-    keys = weakref.ref(model.engine._cache.arrays()[0][0])
+    keys = weakref.ref(model.engine._cache.arrays()[0][0].allocation)
     with full_after(9, webgpu), pytest.raises(tw.OutOfMemoryError, match="a prompt of 3 tokens") as seen:
         model.generate(TOKENS[:3], max_tokens=2)
     assert seen.tb is not None and keys() is None

@@ -19,8 +19,12 @@ def used_bytes(webgpu):
     gc.enable()
 
 
-def test_replies(tiny_llama, webgpu, used_bytes):
+def test_replies(tiny_llama, webgpu, used_bytes, monkeypatch):
+    # The bounded caches are full from the first turn.
+    monkeypatch.setattr("tilewright.llm.engine.sampler._MOST_RECORDINGS", 1)
+    monkeypatch.setattr("tilewright.llm.engine.engine._REMEMBERED_PROMPTS", 1)
     before, model, held = used_bytes(), tw.load(tiny_llama, device=webgpu), set()
+    model.engine.reserve(256)
     for turn in range(3):
         options = {"max_tokens": 3, "temperature": 1 + turn / 10, "ignore_eos": True}
         next(model.stream(TOKENS[turn : turn + 3], **options), None)

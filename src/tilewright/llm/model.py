@@ -182,8 +182,8 @@ class Model:
                 while waiting and len(running) < batch_size:
                     running.append(waiting.popleft())
                     self.engine.add(running[-1].request)
-                self.engine.run_until(lambda: any(generation.has_news for generation in running))
-                for generation in running:
+                self.engine.run_until(lambda: next(_due(running), None))
+                for generation in _due(running):
                     generation.poll()
                     if generation.completion:
                         self.engine.abort(generation.request)
@@ -191,3 +191,8 @@ class Model:
         finally:
             for generation in running:
                 self.engine.abort(generation.request)
+
+
+def _due(running: list[Generation]) -> Iterator[Generation]:
+    """A batch's replies are read a few tokens at a time, and not all in one step, which would leave the device idle."""
+    return (each for at, each in enumerate(running) if each.request.finish_reason or each.unread >= 4 + at % 8)

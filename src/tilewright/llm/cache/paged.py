@@ -35,6 +35,9 @@ class Pages:
     tables: list[list[int]]
     # The hashes of its full pages so far, after that of the empty prefix.
     keys: list[bytes] = field(default_factory=lambda: [b""])
+    # The tokens that the tables have room for, and the count at which `advance` next has anything to do.
+    capacity: int = 0
+    next_event: int = 0
 
 
 class Prefix(NamedTuple):
@@ -182,6 +185,7 @@ class PagedCache:
         while len(pages.tables[0]) * PAGE_SIZE < length:
             for group, table in zip(self._groups, pages.tables, strict=True):
                 table.append(group.pool.take())
+        pages.capacity = len(pages.tables[0]) * PAGE_SIZE
 
     def advance(self, pages: Pages, tokens: Sequence[int], written: int) -> None:
         """Publish the pages that the first `written` tokens fill, and give back those that the next will not see."""
@@ -192,6 +196,9 @@ class PagedCache:
             while at >= 0 and table[at] >= 0:
                 group.pool.release(table[at])
                 table[at], at = -1, at - 1
+        windows = [(group.first_page(written), group.spec.window) for group in self._groups]
+        releases = [(first + 1) * PAGE_SIZE + window - 1 for first, window in windows if window]
+        pages.next_event = min([len(pages.keys) * PAGE_SIZE, *releases])
 
     def close(self, pages: Pages, tokens: Sequence[int], written: int) -> None:
         self.advance(pages, tokens, written)

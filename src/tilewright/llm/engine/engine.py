@@ -182,22 +182,21 @@ class Engine:
     def _launch(self, spans: list[Span]) -> int:
         """Returns how many steps may stay queued."""
         first, recording = spans[0], None
-        request, tokens = first.sequence.request, sum(span.stop - span.start for span in spans)
-        is_decoding = any(span.start >= len(span.sequence.request.prompt) for span in spans)
+        request, tokens = first.sequence.request, sum([span.stop - span.start for span in spans])
         if request.score and first.start < len(request.prompt):
             hidden = self._score(first, request.score)
         elif not tokens:
             hidden = self._prompt_ends[page_key(b"", request.prompt)]
         else:
-            hidden, recording = self._runner.last_hidden(spans)
+            hidden, recording = self._runner.last_hidden(spans, tokens)
             if len(spans) == 1 and first.stop == len(request.prompt):
                 self._remember(request.prompt, hidden)
         masks = self._masks(spans)
-        sequences = [
-            span.sequence if span.samples and span.sequence in self._scheduler.running else None for span in spans
-        ]
+        running = self._scheduler.running
+        sequences = [span.sequence if span.samples and span.sequence in running else None for span in spans]
         if any(sequences):
-            wait = self._sampler.run(hidden, sequences, masks, recording and recording.samplers)
+            samplers = recording.samplers if recording and tokens == len(spans) else None
+            wait = self._sampler.run(hidden, sequences, masks, samplers)
         else:
             wait = _without_results(self._device.start_read(self._sampler.tokens))
         self._queued.append(_Step(sequences, wait))
@@ -205,7 +204,7 @@ class Engine:
         if not request.max_tokens and first.stop == len(request.prompt):
             self._finish(first.sequence, "length")
         # A first token is not kept waiting while the decode step is compiled and recorded.
-        if not self._device.info.is_gpu or (any(sequences) and not is_decoding and len(spans) == 1):
+        if not self._device.info.is_gpu or (len(spans) == 1 and sequences[0] and first.start < len(request.prompt)):
             return 0
         return 2 if tokens <= _SHORT_STEP else 1
 

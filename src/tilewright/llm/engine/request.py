@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +10,9 @@ import numpy as np
 from tilewright.spec import Tensor
 
 MAX_LOGPROBS = 20
+# The temperature, top-k, top-p and min-p.
+Filters = tuple[float, int, float, float]
+GREEDY: Filters = 0.0, 0, 1.0, 0.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,20 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
+
+    @cached_property
+    def filters(self) -> Filters:
+        # In float32 a smaller temperature would become 0, which breaks ties in another way.
+        filters = max(self.temperature, 2.0**-126), min(self.top_k, 2**24), self.top_p, self.min_p
+        return filters if self.temperature else GREEDY
+
+    @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+
+    @cached_property
+    def is_adjusted(self) -> bool:
+        return bool(self.logit_bias) or self.penalties != (1, 0, 0)
 
 
 class Constraint(Protocol):

@@ -4,6 +4,7 @@ A step is rectangular where it can be, as decodes and a lone chunk are, which le
 is packed. Padding is token -1 at position -1, which the ops skip, so a few recorded shapes serve all steps.
 """
 
+import functools
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from tilewright.llm.cache.specs import KVCache
 from tilewright.llm.engine.scheduler import CHUNK_TOKENS, MAX_RUNNING, Span
 from tilewright.llm.models.layers import AttentionMetadata, Decoder, Packing
 from tilewright.ops.decoding import input_tokens
+from tilewright.ops.elementwise import add, copy
 from tilewright.ops.rows import gather_rows
 from tilewright.runtime.arrays import run_and_record
 from tilewright.spec import Tensor, ceil_div, clamp, next_power_of_two
@@ -45,6 +47,8 @@ class Shape(NamedTuple):
 class Recording:
     inputs: Tensor
     replay: Callable[[], Tensor]
+    # What `inputs` holds after the queued steps, if that is known.
+    held: bytes = b""
     # What the sampler has recorded on this one's output.
     samplers: dict[Any, Any] = field(default_factory=dict)
 
@@ -94,6 +98,8 @@ class _Inputs(NamedTuple):
     tokens: Tensor
     positions: Tensor
     kv_len: Tensor
+    # What a decode adds to those two as it ends, so that the next usually needs no upload.
+    advance: Tensor
     last: Tensor
     q_offsets: Tensor
     kv_offsets: Tensor
@@ -101,23 +107,29 @@ class _Inputs(NamedTuple):
     tables: Tensor
     slots: Tensor
 
-    @staticmethod
-    def shapes(shape: Shape, groups: int) -> list[tuple[int, ...]]:
-        rows, tokens = shape.rows, (1, shape.length) if shape.is_packed else (shape.rows, shape.length)
-        offsets, slots = ((rows + 1,), (groups, *tokens)) if shape.is_packed else ((0,), (0,))
-        return [tokens, tokens, (rows,), (rows, 1), offsets, offsets, (groups, rows, shape.table_width), slots]
-
-    @classmethod
-    def size(cls, shape: Shape, groups: int) -> int:
-        return sum(map(_aligned_size, cls.shapes(shape, groups)))
-
     @classmethod
     def of(cls, flat: Tensor, shape: Shape, groups: int) -> "_Inputs":
-        views, at = [], 0
-        for each in cls.shapes(shape, groups):
-            views.append(flat[at : at + math.prod(each)].reshape(each))
-            at += _aligned_size(each)
-        return cls(*views)
+        return cls(*[flat[part].reshape(each) for part, each in _layout(shape, groups).parts])
+
+
+class _Layout(NamedTuple):
+    parts: list[tuple[slice, tuple[int, ...]]]
+    size: int
+    # The positions and the lengths together, and what is added to them.
+    counters: slice
+    advance: slice
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(shape: Shape, groups: int) -> _Layout:
+    rows, tokens = shape.rows, (1, shape.length) if shape.is_packed else (shape.rows, shape.length)
+    offsets, slots = ((rows + 1,), (groups, *tokens)) if shape.is_packed else ((0,), (0,))
+    advance, tables = (2, _aligned(rows) if shape.length == 1 else 0), (groups, rows, shape.table_width)
+    parts, at = [], 0
+    for each in tokens, tokens, (rows,), advance, (rows, 1), offsets, offsets, tables, slots:
+        parts.append((slice(at, at + math.prod(each)), each))
+        at += _aligned(math.prod(each))
+    return _Layout(parts, at, slice(parts[1][0].start, parts[3][0].start), parts[3][0])
 
 
 class Runner:
@@ -128,23 +140,29 @@ class Runner:
         # With tensor cores, a chunk's launches take longer than its kernels. Without them, padding would cost more.
         self.has_tensor_cores = self._device.info.is_gpu and self._device.info.backend == "triton"
 
-    def last_hidden(self, spans: list[Span]) -> tuple[Tensor, Recording | None]:
+    def last_hidden(self, spans: list[Span], tokens: int) -> tuple[Tensor, Recording | None]:
         """The last layer's output for each span's last token, and for any spare rows. A replay writes over it."""
-        tokens = sum(span.stop - span.start for span in spans)
-        shape = self._shape(len(spans), tokens, max(len(span.pages.tables[0]) for span in spans))
+        shape = self._shape(len(spans), tokens, ceil_div(max([span.stop for span in spans]), PAGE_SIZE))
         return self._run(shape, self._encode(spans, shape))
 
     def _run(self, shape: Shape, host: np.ndarray) -> tuple[Tensor, Recording | None]:
         can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)
         if can_record and (recording := self._recordings.find(shape)):
-            self._device.write(host, recording.inputs)
-            return recording.replay(), recording
-        inputs, forward = self._uploaded(host), self._forward(shape)
-        if not can_record or (kept := self._recordings.make_room(shape)) is None:
-            return forward(inputs), None
-        hidden, replay = run_and_record(forward, inputs)
-        kept[shape] = Recording(inputs, replay)
-        return hidden, kept[shape]
+            held, recording.held = recording.held, b""
+            if host.tobytes() != held:
+                self._device.write(host, recording.inputs)
+            hidden = recording.replay()
+        else:
+            inputs, forward = self._uploaded(host), self._forward(shape)
+            if not can_record or (kept := self._recordings.make_room(shape)) is None:
+                return forward(inputs), None
+            hidden, replay = run_and_record(forward, inputs)
+            recording = kept[shape] = Recording(inputs, replay)
+        if shape.length == 1:
+            layout = _layout(shape, self._cache.group_count)
+            host[layout.counters] += host[layout.advance]
+            recording.held = host.tobytes()
+        return hidden, recording
 
     def all_hidden(self, span: Span) -> Tensor:
         """The last layer's output for every token of `span`, (tokens, width)."""
@@ -196,22 +214,26 @@ class Runner:
 
     def _encode(self, spans: list[Span], shape: Shape) -> np.ndarray:
         groups, count = self._cache.group_count, len(spans)
-        flat = np.full(_Inputs.size(shape, groups), -1, np.int32)
+        flat = np.full(_layout(shape, groups).size, -1, np.int32)
         inputs = _Inputs.of(flat, shape, groups)
+        tables = inputs.tables
         tokens: list[int] = []
         positions: list[int] = []
         for row, (sequence, pages, start, stop, _) in enumerate(spans):
             tokens += sequence.tokens[start:stop] or [-2 - sequence.row]
             positions += range(start, stop)
             for group, table in enumerate(pages.tables):
-                inputs.tables[group, row, : len(table)] = table
+                tables[group, row, : len(table)] = table
         # A lone chunk's padding comes first, so that its last query stands at its last key.
         first = shape.length - len(tokens) if shape.rows == 1 and not shape.is_packed else 0
         inputs.tokens.reshape(-1)[first : first + len(tokens)] = tokens
         inputs.positions.reshape(-1)[first : first + len(tokens)] = positions
         inputs.kv_len[:count], inputs.kv_len[count:] = [span.stop for span in spans], 0
+        if shape.length == 1:
+            inputs.advance[:, :count], inputs.advance[:, count:] = 1, 0
+            return flat
         inputs.q_offsets[:] = inputs.kv_offsets[:] = 0
-        if shape.length == 1 or not spans:
+        if not spans:
             return flat
         lengths = [span.stop - span.start for span in spans]
         ends = first + np.cumsum(lengths)
@@ -232,7 +254,7 @@ class Runner:
     def _forward(self, shape: Shape, only_last: bool = True) -> Callable[[Tensor], Tensor]:
         # It names no `self`: a cycle through a recording would keep the device's memory until a garbage collection.
         decoder, previous, groups = self._decoder, self._previous, self._cache.group_count
-        layers = self._cache.arrays()
+        layers, layout = self._cache.arrays(), _layout(shape, groups)
         picks = only_last and shape.length > 1
         picks_early = picks and (shape.is_packed or shape.length > _FEW_TOKENS)
 
@@ -244,6 +266,8 @@ class Runner:
             metadata = AttentionMetadata(inputs.positions, inputs.kv_len, packing, inputs.last if picks_early else None)
             caches = [KVCache(keys, values, tables[group], slots[group]) for keys, values, group in layers]
             hidden = decoder.hidden(input_tokens(inputs.tokens, previous), metadata, caches)
+            if shape.length == 1:
+                copy(add(flat[layout.counters], flat[layout.advance]), flat[layout.counters])
             hidden = hidden.reshape(-1, hidden.shape[-1])
             return gather_rows(hidden, inputs.last.reshape(-1)) if picks and not picks_early else hidden
 
@@ -256,6 +280,6 @@ def _padded_length(length: int) -> int:
     return ceil_div(length, step) * step
 
 
-def _aligned_size(shape: tuple[int, ...]) -> int:
+def _aligned(count: int) -> int:
     """Each view starts on 16 bytes, since Triton compiles for the alignment."""
-    return ceil_div(math.prod(shape), 4) * 4
+    return ceil_div(count, 4) * 4

@@ -4,12 +4,12 @@ A draw is a function of the request's seed and of how many draws came before, so
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.llm.engine.request import MAX_LOGPROBS, Logprobs, Request, Sampling, Sequence
+from tilewright.llm.engine.request import GREEDY, MAX_LOGPROBS, Filters, Logprobs, Request, Sampling, Sequence
 from tilewright.llm.engine.scheduler import MAX_RUNNING
 from tilewright.llm.models.layers import Decoder
 from tilewright.ops.decoding import adjust_logits, commit_tokens, top_logprobs
@@ -18,11 +18,9 @@ from tilewright.ops.sampling import sample, sample_rows
 from tilewright.runtime.arrays import run_and_record
 from tilewright.spec import Tensor, ceil_div
 
-Filters = tuple[float, int, float, float]
 # A row's token, which is -1 if its logits were NaN, and its log-probabilities if any row asked for them.
 Results = tuple[list[int], list[Logprobs] | None]
 
-_GREEDY: Filters = 0.0, 0, 1.0, 0.0
 _MOST_RECORDINGS = 4
 
 
@@ -42,11 +40,21 @@ class _History(NamedTuple):
     bias: Tensor
 
 
+@dataclass
+class _Recording:
+    arrays: dict[str, Tensor]
+    replay: Callable[[], tuple[Tensor, ...]]
+    # What each array holds after the queued steps, where that is known. An upload can cost as much as a step.
+    held: dict[str, bytes]
+
+
 class Sampler:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._device, self._vocab = decoder, decoder.device, decoder.head.shape[0]
         # The last step's tokens, from where the next step reads them.
         self.tokens = self._device.zeros((MAX_RUNNING,), "int32")
+        # A recording holds its logits, and on CUDA its capture would stall every other reply.
+        self._most_recorded_rows = 32 if self._device.info.backend == "webgpu" else 1
         self._history: _History | None = None
         self._lines: dict[Sequence, int] = {}
 
@@ -63,21 +71,25 @@ class Sampler:
         """
         rows = {row: sequence for row, sequence in enumerate(sequences) if sequence}
         variant, host = self._plan(hidden.shape[0], rows, masks)
-        # On CUDA these few launches cost little, and a capture would stall every reply.
-        if self._device.info.backend != "webgpu":
+        if hidden.shape[0] > self._most_recorded_rows:
             recordings = None
-        arrays, replay = (recordings or {}).get(variant) or (self._arrays_like(host), None)
-        for name, values in host.items():
-            self._device.write(values, arrays[name])
-        if replay:
-            scores = replay()
-        elif recordings is None:
-            scores = self._step(variant)(hidden, arrays)
+        if recordings is not None and (recording := recordings.get(variant)):
+            held, recording.held = recording.held, {}
+            self._write({name: x for name, x in host.items() if x.tobytes() != held.get(name)}, recording.arrays)
+            scores = recording.replay()
         else:
+            arrays = {name: self._device.empty(x.shape, x.dtype.name) for name, x in host.items()}
+            self._write(host, arrays)
+            if recordings is None:
+                return self._start_reading(len(sequences), self._step(variant)(hidden, arrays))
             if len(recordings) >= _MOST_RECORDINGS:
                 del recordings[next(iter(recordings))]
             scores, replay = run_and_record(self._step(variant), hidden, arrays)
-            recordings[variant] = arrays, replay
+            recording = recordings[variant] = _Recording(arrays, replay, {})
+        # `sample` counts a draw in every row's state. With settings by row, only some are counted.
+        if (random := host.pop("random", None)) is not None and variant.filters:
+            host["random"] = random + np.array([0, 0, 1, 0], np.int32)
+        recording.held = {name: x.tobytes() for name, x in host.items()}
         return self._start_reading(len(sequences), scores)
 
     def warm_up(self, hidden: Tensor) -> None:
@@ -86,6 +98,7 @@ class Sampler:
         filtered = [replace(plain, top_k=40), replace(plain, top_p=0.9), replace(plain, top_k=40, top_p=0.9, min_p=0.1)]
         others = [Sampling(logprobs=0), Sampling(logprobs=1), Sampling(repetition_penalty=1.1)]
         mask = {0: np.full(ceil_div(self._vocab, 32), -1, np.int32)}
+        steps: list[tuple[list[Sampling], dict[int, np.ndarray]]]
         steps = [([each], {}) for each in (greedy, plain, replace(plain, min_p=0.1), *filtered, *others)]
         for settings, masks in [*steps, ([greedy], mask), (others[-1:], mask), ([greedy, plain], {})]:
             sequences: list[Sequence | None] = [Sequence(Request([0], 1, each), [0]) for each in settings]
@@ -114,17 +127,17 @@ class Sampler:
             host[name][list(given)] = list(given.values())
 
         settings = {row: sequence.request.sampling for row, sequence in rows.items()}
-        filters = {row: self._filters(each) for row, each in settings.items()}
+        filters = {row: each.filters for row, each in settings.items()}
         shared = set(filters.values())
         if len(shared) > 1:
-            by_row("filters", np.float32, _GREEDY, filters)
-        if shared != {_GREEDY}:
+            by_row("filters", np.float32, GREEDY, filters)
+        if shared != {GREEDY}:
             states = {row: (each.seed % 2**32, each.seed >> 32, rows[row].draws, 0) for row, each in settings.items()}
             by_row("random", np.uint32, (0, 0, 0, 0), states)
             host["random"] = host["random"].view(np.int32)
-        if lines := {row: self._line(rows[row]) for row, each in settings.items() if _is_adjusted(each)}:
+        if lines := {row: self._line(rows[row]) for row, each in settings.items() if each.is_adjusted}:
             by_row("lines", np.int32, -1, lines)
-            by_row("penalties", np.float32, (1, 0, 0), {row: _penalties(settings[row]) for row in lines})
+            by_row("penalties", np.float32, (1, 0, 0), {row: settings[row].penalties for row in lines})
         if masks:
             by_row("mask", np.int32, np.full(ceil_div(self._vocab, 32), -1), masks)
         wanted = [each.logprobs for each in settings.values() if each.logprobs is not None]
@@ -132,14 +145,9 @@ class Sampler:
         history_lines = self._history.counts.shape[0] if self._history and lines else 0
         return _Variant(shared.pop() if len(shared) == 1 else None, history_lines, bool(masks), alternatives), host
 
-    def _filters(self, sampling: Sampling) -> Filters:
-        top_k = sampling.top_k if sampling.top_k < self._vocab else 0
-        # In float32 a smaller one would become 0, which breaks ties in another way.
-        temperature = max(sampling.temperature, 2.0**-126)
-        return (temperature, top_k, sampling.top_p, sampling.min_p) if sampling.temperature else _GREEDY
-
-    def _arrays_like(self, host: dict[str, np.ndarray]) -> dict[str, Tensor]:
-        return {name: self._device.empty(values.shape, values.dtype.name) for name, values in host.items()}
+    def _write(self, host: dict[str, np.ndarray], arrays: dict[str, Tensor]) -> None:
+        for name, values in host.items():
+            self._device.write(values, arrays[name])
 
     def _step(self, variant: _Variant) -> Callable[[Tensor, dict[str, Tensor]], tuple[Tensor, ...]]:
         decoder, sampled, history = self._decoder, self.tokens, self._history if variant.history_lines else None
@@ -199,11 +207,3 @@ def as_logprobs(values: np.ndarray, ids: np.ndarray) -> list[Logprobs]:
     """From the two results of `top_logprobs`."""
     pairs = (list(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True))
     return [Logprobs(*own, top) for own, *top in pairs]
-
-
-def _penalties(sampling: Sampling) -> tuple[float, float, float]:
-    return sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
-
-
-def _is_adjusted(sampling: Sampling) -> bool:
-    return bool(sampling.logit_bias) or _penalties(sampling) != (1, 0, 0)

@@ -58,7 +58,8 @@ class Scheduler:
                 continue
             sequence.computed, sequence.row = stop, row
             sequence.pending += samples
-            self._cache.advance(pages, sequence.tokens, min(stop, len(sequence.tokens)))
+            if (written := min(stop, len(sequence.tokens))) >= pages.next_event:
+                self._cache.advance(pages, sequence.tokens, written)
 
     def remove(self, sequence: Sequence) -> None:
         if (pages := self.running.pop(sequence, None)) is None:
@@ -77,7 +78,10 @@ class Scheduler:
             # A step of its own would write over the tokens that the others have yet to read on the device.
             if is_scoring and drain():
                 continue
-            needs = self._cache.to_extend((span.pages, span.stop) for span in spans)
+            growing = [(span.pages, span.stop) for span in spans if span.stop > span.pages.capacity]
+            if not growing:
+                break
+            needs = self._cache.to_extend(growing)
             if self._cache.make_room(needs, self._expected_lengths, CHUNK_TOKENS, must=len(self.running) == 1):
                 break
             if not drain():
@@ -85,8 +89,8 @@ class Scheduler:
                 self.remove(newest)
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
-        for span in spans:
-            self._cache.extend(span.pages, span.stop)
+        for pages, length in growing:
+            self._cache.extend(pages, length)
         self._has_scored = is_scoring
         return spans
 
@@ -94,10 +98,10 @@ class Scheduler:
         """A prompt that is scored takes turns with the rest, since it needs every token's logits."""
         spans, prefills, scored = [], [], None
         for sequence, pages in self.running.items():
-            length = sequence.length
-            if sequence.request.score and sequence.computed < len(sequence.request.prompt):
+            length, request = sequence.length, sequence.request
+            if request.score and sequence.computed < len(request.prompt):
                 scored = scored or sequence
-            elif sequence.draws >= sequence.request.max_tokens:
+            elif length - len(request.prompt) >= request.max_tokens:
                 continue
             elif length - sequence.computed == 1:
                 spans.append(Span(sequence, pages, length - 1, length, True))

@@ -46,7 +46,11 @@ class Generation:
 
     @property
     def has_news(self) -> bool:
-        return len(self.request.tokens) > self._read or self.request.finish_reason is not None
+        return self.unread > 0 or self.request.finish_reason is not None
+
+    @property
+    def unread(self) -> int:
+        return len(self.request.tokens) - self._read
 
     def poll(self) -> Delta:
         """Reads the new tokens, and sets `completion` after the last. Raises the request's error, if it failed."""

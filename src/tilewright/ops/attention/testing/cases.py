@@ -184,6 +184,7 @@ def _packed_pages() -> Iterator[Case]:
     yield case("a window, a soft cap and sinks", step(*mixed, 16, heads=4, window=20), softcap=2.0, sinks=SINKS)
     odd = step([2, 1, 0, 1], [30, 0, 4, 11], 7, heads=18, dim=20, dtype="float32")
     wide = {"q_offsets": given([1, 2, 4, 4, 5], "int64"), "kv_offsets": given([90, 120, 120, 124, 135], "int64")}
+    wide["q"] = normal(odd["q"].shape, "float32")
     yield case("odd sizes, late offsets, not causal", odd | wide, _NEW_SHADER, causal=False)
     yield case("only decodes", step([1, 1, 0], [70, 5, 0], 16), _NEW_SHADER, max_q_len=1)
     yield case("many sequences", step([1, 0, 0, 2] * 9, [3, 0, 5, 4] * 9, 16), _NEW_SHADER)
