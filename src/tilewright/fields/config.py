@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tilewright.errors import FileFormatError, UnsupportedError
-from tilewright.fields.files import read_start
 from tilewright.fields.network import Network, build_network, check_dims
 from tilewright.fields.schema import KINDS, Component, spelling_of, unknown
 from tilewright.ops.field_training.contract import Adam
+from tilewright.reading import read_start
 from tilewright.spec import format_bytes
 
 Source: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | None

@@ -12,8 +12,8 @@ import safetensors.numpy
 
 from tilewright.errors import FileFormatError, UnsupportedError
 from tilewright.fields.config import Config, build_config
-from tilewright.fields.files import read_start
 from tilewright.fields.trainer import array_dtypes
+from tilewright.reading import read_start
 from tilewright.saving import replacing
 
 FORMAT = "tilewright.field"

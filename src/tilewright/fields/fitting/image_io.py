@@ -20,8 +20,8 @@ import tifffile
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tilewright.errors import FileFormatError, is_out_of_memory
-from tilewright.fields.files import read_start
 from tilewright.fields.fitting.task import MESH_SUFFIXES
+from tilewright.reading import require_content
 
 MAX_PIXELS = 1 << 26
 
@@ -98,7 +98,7 @@ class _Refused(Exception):
 
 
 def read(path: Path) -> Picture:
-    read_start(path, 64)
+    require_content(path)
     try:
         with path.open("rb") as file:
             raster = _raster(file)

@@ -22,9 +22,9 @@ import numpy as np
 import trimesh
 
 from tilewright.errors import FileFormatError, is_out_of_memory
-from tilewright.fields.files import read_start
 from tilewright.fields.fitting.task import MESH_SUFFIXES
 from tilewright.fields.fitting.winding import area_vectors
+from tilewright.reading import read_start, require_content
 from tilewright.spec import format_bytes
 
 MAX_BYTES = 256 << 20
@@ -49,8 +49,7 @@ class _Polygons(NamedTuple):
 
 def read(path: Path) -> np.ndarray:
     """The triangles, in float64, as (count, 3 corners, 3 axes)."""
-    read_start(path, 64)
-    if (size := path.stat().st_size) > MAX_BYTES:
+    if (size := require_content(path)) > MAX_BYTES:
         raise FileFormatError(path, f"{format_bytes(size)} is past the limit of {format_bytes(MAX_BYTES)} for a mesh")
     reader = {".obj": _obj, ".ply": _ply, ".stl": _stl, ".glb": _glb, ".off": _off}[path.suffix.lower()]
     try:

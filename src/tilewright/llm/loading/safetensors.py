@@ -7,7 +7,8 @@ import safetensors
 
 from tilewright.errors import FileFormatError
 from tilewright.llm.loading.file_tensor import ENCODINGS, FLOAT_CODES, Encoding, FileTensor
-from tilewright.llm.loading.text_files import is_present, parse_json, read_json, require_content
+from tilewright.llm.loading.text_files import is_present, parse_json, read_json
+from tilewright.reading import require_content
 from tilewright.spec import Shape
 
 CONFIG_FILE = "config.json"

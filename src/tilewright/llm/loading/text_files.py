@@ -5,26 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import FileFormatError
+from tilewright.reading import require_content
 from tilewright.spec import format_bytes
 
 MAX_TEXT_BYTES = 200_000_000
-_LFS_POINTER = b"version https://git-lfs"
-
-
-def require_content(path: Path) -> int:
-    """The size of a file that exists, can be opened, and is more than a placeholder."""
-    if not path.is_file():
-        raise FileFormatError(path, "this is not a file" if path.exists() else "the file is missing")
-    try:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-    except OSError as error:
-        raise FileFormatError(path, f"the file cannot be read: {error.strerror}") from None
-    if not start:
-        raise FileFormatError(path, "the file is empty")
-    if start == _LFS_POINTER:
-        raise FileFormatError(path, "this is only a Git LFS pointer; run `git lfs pull` in its folder")
-    return path.stat().st_size
 
 
 def read_text(path: Path) -> str:

@@ -15,8 +15,8 @@ import numpy as np
 
 from tilewright.errors import FileFormatError
 from tilewright.llm.loading.file_tensor import ENCODINGS, Encoding, FileTensor
-from tilewright.llm.loading.text_files import require_content
 from tilewright.llm.models.config import Config
+from tilewright.reading import require_content
 from tilewright.spec import ceil_div, format_bytes
 
 MAGIC = b"GGUF"

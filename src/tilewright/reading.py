@@ -19,3 +19,11 @@ def read_start(path: Path, count: int) -> bytes:
     if start.startswith(b"version https://git-lfs"):
         raise FileFormatError(path, "this is only a Git LFS pointer; run `git lfs pull` in its folder")
     return start
+
+
+def require_content(path: Path) -> int:
+    """The size of a plain file that is more than a placeholder. A pipe or a device might never end."""
+    if path.exists() and not path.is_file():
+        raise FileFormatError(path, "this is not a file")
+    read_start(path, 64)
+    return path.stat().st_size
