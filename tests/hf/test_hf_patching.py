@@ -76,6 +76,22 @@ def test_a_copy_is_patched_and_has_its_own_weights(duplicate, monkeypatch):
     assert_same_bits(step(twin, input_ids=tokens()), step(stock, input_ids=tokens()))
 
 
+@pytest.mark.parametrize("fuses", [True, False])
+def test_a_model_that_0_1_0_pickled_opens(fuses):
+    """A stored sample would also pin transformers' own classes, so this writes what 0.1.0 did."""
+    model, stock = twins()
+    names = tuple(inspect.signature(model.forward).parameters)
+    model.forward.__setstate__((model.forward.func, (*model.forward.args[:2], names, fuses), {}, vars(model.forward)))
+    data = pickle.dumps(model, protocol=2)
+    for new, old in (b"patching\n_Record", b"configs\n_Record"), (b"patching\n_replicate", b"swap\n_replicate"):
+        assert new in data
+        data = data.replace(new, old)
+    assert b"layers\ngate_forward" in data and b"loss\nhead_forward" in data
+    twin = pickle.loads(data)
+    assert is_fused(twin) == fuses
+    assert_close(step(twin, input_ids=tokens()), step(stock, input_ids=tokens()))
+
+
 def test_a_data_parallel_replica_uses_its_own_weight():
     norm, x = twins()[0].model.norm, torch.randn(3, 32)
     replica = norm._replicate_for_data_parallel()

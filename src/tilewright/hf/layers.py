@@ -39,7 +39,7 @@ def norm_forward(module: Any, family: Family, hidden_states: torch.Tensor) -> to
     return rms_norm(hidden_states, module.weight, eps=module.variance_epsilon)
 
 
-def mlp_forward(module: Any, _family: Family, x: torch.Tensor) -> torch.Tensor:
+def gate_forward(module: Any, _family: Family, x: torch.Tensor) -> torch.Tensor:
     activation = activation_of(module)
     if activation is None or is_altered(module.act_fn):
         return type(module).forward(module, x)

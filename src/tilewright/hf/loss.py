@@ -11,10 +11,10 @@ from tilewright.hf.stock import is_altered, warn_of_stock
 from tilewright.ops.cross_entropy import linear_cross_entropy
 
 
-def head_forward(model: Any, family: Family, labels_at: int, *args: Any, **kwargs: Any) -> Any:
-    """`labels_at` is the place of `labels` among the stock method's parameters."""
-    labels = args[labels_at] if labels_at < len(args) else kwargs.get("labels")
-    if labels is None or not model.training:
+def head_forward(model: Any, family: Family, names: tuple[str, ...], fuses: bool, *args: Any, **kwargs: Any) -> Any:
+    """`names` are the stock method's parameters. A pickled model holds the first four arguments."""
+    labels = dict(zip(names, args, strict=False), **kwargs).get("labels")
+    if labels is None or not (fuses and model.training):
         return type(model).forward(model, *args, **kwargs)
     if reason := loss_obstacle(model):
         warn_of_stock("the loss", reason)

@@ -30,7 +30,7 @@ from tilewright.hf.stock import activation_of, forward_slot
 # By a class's name, less its family's: the forward method, and what the report calls it.
 _SWAPS: dict[str, tuple[Callable[..., Any], str]] = {
     "RMSNorm": (layers.norm_forward, "tw.rms_norm"),
-    "MLP": (layers.mlp_forward, "tw.gated"),
+    "MLP": (layers.gate_forward, "tw.gated"),
     "RotaryEmbedding": (layers.rotary_forward, "frequencies for tw.rope"),
     "Attention": (layers.attention_forward, "tw.rope"),
 }
@@ -153,7 +153,7 @@ def _swap_head(part: Part, report: PatchReport) -> None:
     if reason := _swap_obstacle(part) or loss_obstacle(part.module):
         report.skipped["loss"] = reason
     else:
-        _swap(part, head_forward, list(_signature_of(part).parameters).index("labels"))
+        _swap(part, head_forward, tuple(_signature_of(part).parameters), True)
         report.skipped.pop("loss", None)
         report.swapped["loss"] = "tw.linear_cross_entropy"
 
@@ -223,7 +223,7 @@ def _stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
 
 
-class _ConfigRecord:
+class _Record:
     """What `unpatch` needs to restore the configs. The model has copies, since others may share the originals."""
 
     def __init__(self) -> None:
@@ -268,8 +268,8 @@ def _configs(model: nn.Module) -> dict[int, Any]:
     return {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}
 
 
-def _copy_configs(model: nn.Module) -> _ConfigRecord:
-    record, memo = _ConfigRecord(), dict[int, Any]()
+def _copy_configs(model: nn.Module) -> _Record:
+    record, memo = _Record(), dict[int, Any]()
     # One memo keeps a text config the same object in its model and in the config around it.
     record.copies = [(copy.deepcopy(config, memo), config) for config in _configs(model).values()]
     _replace_configs(model, {id(config): own for own, config in record.copies})
