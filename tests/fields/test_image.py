@@ -115,12 +115,18 @@ def test_grey_of_every_depth(shown):
 @pytest.mark.parametrize(
     "values",
     [np.float32([[28, 228]]), np.float64([[-1, 3]]), np.float16([[0, 1e-3]]), np.int16([[-300, 9]]), np.int8([[-3, 9]]),
-     np.uint32([[70_000, 1]]), np.float32([[[0.5, 2, 900]]])],
+     np.uint32([[70_000, 1]]), np.float32([[[0.5, 2, 900]]]), np.uint16([[28, 228]]), np.uint16([[[9, 700, 4095]]])],
     ids=lambda values: str(values.dtype),
 )  # fmt: skip
 def test_measurements_keep_their_values(read, values):
     contents = tiff(values, photometric="rgb" if values.ndim == 3 else "minisblack")
     np.testing.assert_array_equal(read(contents, is_high_range=True), np.atleast_3d(values))
+
+
+def test_a_depth_map_in_16_bits_keeps_its_values(read):
+    depths = np.uint16([[30_000, 30_001, 31_500]])
+    for contents in imagecodecs.png_encode(depths), b"P5 3 1 65535\n" + depths.astype(">u2").tobytes():
+        np.testing.assert_array_equal(read(bytes(contents), is_high_range=True), depths[..., None])
 
 
 DEEP = np.uint16([[[1000, 30001, 65535], [3, 2, 1]]])

@@ -91,6 +91,7 @@ class _Raster(NamedTuple):
     is_premultiplied: bool = False
     is_high_range: bool = False
     has_more_frames: bool = False
+    white: int = 1  # the stored integer that stands for 1
 
 
 class _Refused(Exception):
@@ -217,7 +218,8 @@ def _by_pillow(file: io.BufferedIOBase) -> _Raster:
         mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
         samples = np.asarray(image.convert(mode + "A" * image.has_transparency_data))
     is_float = samples.dtype.kind == "f"
-    values = np.atleast_3d(samples if is_float else samples / np.float32(np.iinfo(samples.dtype).max))
+    white = 1 if is_float else np.iinfo(samples.dtype).max
+    values = np.atleast_3d(samples / np.float32(white))
     with_alpha = has_alpha(values) and image.mode != "CMYK"
     raster = _Raster(
         values[..., :-1] if with_alpha else values,
@@ -226,6 +228,7 @@ def _by_pillow(file: io.BufferedIOBase) -> _Raster:
         exif.get(ExifTags.Base.Orientation, 1),
         is_high_range=is_float and not _is_displayable(values),
         has_more_frames=has_more_frames,
+        white=white,
     )
     return _with_tga_alpha(raster, data) if image.format == "TGA" and with_alpha else raster
 
@@ -336,7 +339,9 @@ def _tiff(file: io.BufferedIOBase) -> _Raster:
             space = _Space(tuple(ratios[::2] / ratios[1::2]), 1.0 if is_high_range else None)
         alpha = None if at is None else values[..., at : at + 1]
         orientation = int(tag("Orientation", 1))
-        return _Raster(colour, alpha, space, orientation, 1 in extras, is_high_range, next(full, None) is not None)
+        white = 2 ** int(np.max(page.bitspersample)) - 1 if kind in ("MINISBLACK", "RGB") and not is_data else 1
+        has_more_frames = next(full, None) is not None
+        return _Raster(colour, alpha, space, orientation, 1 in extras, is_high_range, has_more_frames, white)
 
 
 def _exr(file: io.BufferedIOBase) -> _Raster:
@@ -406,13 +411,16 @@ def _require_few(width: int, height: int) -> None:
 
 
 def _is_displayable(values: np.ndarray) -> bool:
-    """Floats with no unit are shades if they lie in [0, 1], and 8 bits would not flatten them."""
+    """Values with no unit are shades if they lie in [0, 1], and 8 bits would not flatten them."""
     low, high = values.min(), values.max()
     return bool(low >= 0 and high <= 1 and high - low >= 1 / 8)
 
 
 def _shown(raster: _Raster) -> Picture:
     colour, alpha = raster.colour, raster.alpha
+    # A depth map or a sensor's counts use a small part of 16 bits, which 8 would flatten.
+    if raster.white > 255 and raster.space is None and np.ptp(colour) > 0 and not _is_displayable(colour):
+        colour, raster = np.rint(colour * raster.white), raster._replace(is_high_range=True)
     if not (np.isfinite(colour).all() and (alpha is None or np.isfinite(alpha).all())):
         raise _Refused("some of its pixels are NaN or infinite")
     if alpha is not None and not -0.01 <= alpha.min() <= alpha.max() <= 1.01:
