@@ -1,3 +1,4 @@
+import copy
 import gc
 import math
 import weakref
@@ -64,6 +65,22 @@ def test_torch_sparse_adam_takes_the_gradient(where):
             optimizer.step()
             optimizer.zero_grad()
     torch.testing.assert_close(table.weight.cpu(), twin.weight)
+
+
+@pytest.mark.parametrize("later", [[-1], [2, -1]])
+@pytest.mark.parametrize("duplicate", [lambda table: table, copy.deepcopy], ids=["built", "copied"])
+def test_torch_sparse_adam_moves_no_row_for_a_batch_of_skipped_ids(duplicate, later, where):
+    table, twin = duplicate(table_of(3, 2, where)), torch.nn.Embedding(3, 2, sparse=True)
+    twin.weight.data.copy_(table.weight)
+    optimizers = [torch.optim.SparseAdam(each.parameters(), lr=0.1) for each in (table, twin)]
+    for passes in [[0]], [[-1, -1], later], [[0]]:
+        for ids in map(torch.tensor, passes):
+            table(ids.to(where)).square().sum().backward()
+            twin(ids[ids >= 0]).square().sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.testing.assert_close(table.weight.cpu(), twin.weight)
 
 
 def test_lookups_and_passes_add_up_unrounded(where):

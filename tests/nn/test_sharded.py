@@ -90,8 +90,11 @@ def test_a_wrapper_keeps_the_rows_or_is_refused(results):
             assert rows == list(range(8)), name
     for state in results("replicated_training", 2):
         assert_close(state, one_process(3)[0])
-    for errors in results("whole_tables_under_wrappers", 2):
-        assert "no error" not in errors
+    for found in results("whole_tables_under_wrappers", 2):
+        assert len(found) == 8
+        for (table, wrapper, is_trained), error in found.items():
+            cause = "would drift apart" if wrapper == "replicate" else "has a sparse gradient"
+            assert f"UnsupportedError: {table}" in error and cause in error if is_trained else error == "no error"
 
 
 def test_torch_save_refuses_one_ranks_rows(results):

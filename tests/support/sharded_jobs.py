@@ -9,6 +9,7 @@ import copy
 import datetime
 import gc
 import io
+import itertools
 import multiprocessing
 import resource
 import sys
@@ -255,11 +256,13 @@ def wrappers(folder, rank, ranks):
 def whole_tables_under_wrappers(folder, rank, ranks):
     mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
 
-    def train_with(wrap):
-        model = wrap(torch.nn.Sequential(tw.nn.SparseEmbedding(8, 1), torch.nn.Linear(1, 1)))
-        model(torch.tensor([rank])).sum().backward()
+    def train_with(table, wrapper, is_trained):
+        model = torch.nn.Sequential(getattr(tw.nn, table)(8, 1).requires_grad_(is_trained), torch.nn.Linear(1, 1))
+        model = replicate(model) if wrapper == "replicate" else fully_shard(model, mesh=mesh)
+        model(torch.tensor([[rank]])).sum().backward()
 
-    return [refusal(lambda wrap=wrap: train_with(wrap)) for wrap in (replicate, lambda m: fully_shard(m, mesh=mesh))]
+    cases = itertools.product(("SparseEmbedding", "NGramEmbedding"), ("replicate", "fully_shard"), (True, False))
+    return {case: refusal(lambda case=case: train_with(*case)) for case in cases}
 
 
 def replicated_training(folder, rank, ranks):

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from tilewright.errors import FileFormatError
-from tilewright.nn.tables.embedding import ShardableTable, SparseEmbedding
+from tilewright.nn.tables.embedding import ShardableTable, Table
 from tilewright.nn.tables.ngram import KEY_PREFIX, NGramEmbedding
 from tilewright.nn.tables.sharding import Ranks, owners_of, shards_by_key
 
@@ -134,7 +134,7 @@ def _require_one_copy(model: torch.nn.Module, ranks: Ranks) -> None:
         for key, weight in table.named_parameters(name, recurse=False):
             if hasattr(weight, "shard_group") and not isinstance(table, ShardableTable):
                 raise ValueError(f"save_checkpoint: {key} is tied to a sharded table, and has one rank's rows alone")
-        if isinstance(table, ShardableTable | SparseEmbedding):
+        if isinstance(table, Table):
             group = getattr(table, "group", None)
             if (group is not None or table.weight.requires_grad) and owners_of(group) != ranks.members():
                 raise ValueError(

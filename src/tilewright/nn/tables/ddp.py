@@ -10,41 +10,32 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from tilewright.errors import UnsupportedError
-from tilewright.nn.tables.embedding import ShardableTable, SparseEmbedding
+from tilewright.nn.tables.embedding import tables_of
 from tilewright.nn.tables.sharding import owners_of
 
 
 def _exempt_tables(parent: torch.nn.Module, name: str, model: torch.nn.Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel) or name != "module" or model is None:
         return
-    # torch's `replicate` gives DDP a bare list of parameters, so a shard is known by its mark.
-    tables: dict[torch.Tensor, tuple[str, list[torch.Tensor]]] = {
-        each: (f"a sharded table's weight {key!r}", [])
-        for key, each in model.named_parameters()
-        if hasattr(each, "shard_group")
-    }
-    for path, each in model.named_modules():
-        if isinstance(each, ShardableTable | SparseEmbedding):
-            tables[each.weight] = f"{type(each).__name__} {path!r}", list(each.buffers())
-    for key, each in model.named_parameters():
-        if {key, f".{key}"} & parent.parameters_to_ignore:
-            tables.pop(each, None)
+    # torch's `replicate` gives DDP a bare list of parameters.
+    names = {each: key for key, each in model.named_parameters() if not {key, f".{key}"} & parent.parameters_to_ignore}
+    tables = tables_of(names)
     if not tables:
         return
     replicas = sorted(dist.get_process_group_ranks(parent.process_group))
     exempt: set[torch.Tensor] = set()
-    for weight, (described, buffers) in tables.items():
-        group = getattr(weight, "shard_group", None)
+    for weight, table in tables.items():
+        group = getattr(table, "group", None)
         owners = owners_of(group)
         if owners != replicas and weight.requires_grad:
             raise UnsupportedError(
-                f"{described} is held by ranks {owners}, but DistributedDataParallel runs on {replicas}, so copies of "
-                "it would drift apart; use ShardedEmbedding or NGramEmbedding, built after init_process_group and "
-                "with `group` set to those ranks"
+                f"{type(table).__name__} {names[weight].removesuffix('.weight')!r} is held by ranks {owners}, but "
+                f"DistributedDataParallel runs on {replicas}, so copies of it would drift apart; use ShardedEmbedding "
+                "or NGramEmbedding, built after init_process_group and with `group` set to those ranks"
             )
         # A frozen table that is whole is a replica like any other.
         if group is not None or weight.requires_grad:
-            exempt.update((weight, *buffers))
+            exempt.update((weight, *table.buffers()))
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     for key, tensor in named:
         if tensor in exempt:

@@ -1,19 +1,68 @@
 """Embedding tables whose gradient lists only the rows that were looked up."""
 
+import functools
+import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tilewright.errors import UnsupportedError
 from tilewright.nn.tables import all_to_all, sharding
 from tilewright.ops._common.operands import common_backend, require_count, require_floats, require_indices
-from tilewright.ops.sparse_optimizer.lookup import lookup
+from tilewright.ops.sparse_optimizer.lookup import lookup, without_blanks
+
+_tables: "weakref.WeakSet[Table]" = weakref.WeakSet()
 
 
-class SparseEmbedding(torch.nn.Module):
+class Table(torch.nn.Module):
+    """A module whose `weight` gets a sparse gradient. Code that is given bare parameters finds it by `tables_of`."""
+
+    weight: torch.nn.Parameter
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Here, because a copy or a pickle runs no __init__.
+        table = super().__new__(cls)
+        _tables.add(table)
+        _watch_sparse_adam()
+        return table
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if name == "weight" and param is not None and hasattr(param, "device_mesh") and param.requires_grad:
+            raise UnsupportedError(
+                f"{type(self).__name__} has a sparse gradient, which FSDP and tensor parallelism cannot reduce; use "
+                "ShardedEmbedding, or NGramEmbedding with `group`, and list its weight in fully_shard's ignored_params"
+            )
+        super().register_parameter(name, param)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # fully_shard goes behind register_parameter's back, unless a module overrides this.
+        super().__setattr__(name, value)
+
+
+def tables_of(parameters: Iterable[torch.Tensor]) -> dict[torch.Tensor, Table]:
+    """Those of `parameters` that are a table's weight, each with its table."""
+    known = {vars(table).get("_parameters", {}).get("weight"): table for table in list(_tables)}
+    return {weight: known[weight] for weight in parameters if weight in known}
+
+
+@functools.cache
+def _watch_sparse_adam() -> None:
+    """torch's SparseAdam would take a blank entry for a touch, and move that row by its momentum."""
+
+    def drop_blanks(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            for weight in tables_of(each for group in optimizer.param_groups for each in group["params"]):
+                if weight.grad is not None and weight.grad.is_sparse:
+                    weight.grad = without_blanks(weight.grad)
+
+    register_optimizer_step_pre_hook(drop_blanks)
+
+
+class SparseEmbedding(Table):
     """`weight[ids]`, with a sparse `weight.grad` for the optimizers of `tw.optim`.
 
     Id -1 gives zeros, and `padding_idx` gives its row, which starts as zeros. Neither gets a gradient.
@@ -54,10 +103,8 @@ class SparseEmbedding(torch.nn.Module):
         return f"{rows}, {dim}" + ("" if self.padding_idx is None else f", padding_idx={self.padding_idx}")
 
 
-class ShardableTable(torch.nn.Module):
+class ShardableTable(Table):
     """`weight` holds rows `first_row` onwards of a table of `num_rows`, which `group` shares. None holds it whole."""
-
-    weight: torch.nn.Parameter
 
     def __init__(
         self,
@@ -158,10 +205,6 @@ class ShardableTable(torch.nn.Module):
         super().register_parameter(name, param)
         if name == "weight" and param is not None:
             ShardableTable._weight_changed(self)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # fully_shard goes behind register_parameter's back, unless a module overrides this.
-        super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
         # The older FSDP and torch's parametrizations start by deleting the weight.

@@ -54,6 +54,15 @@ class _Lookup(torch.autograd.Function):
         return _deposit(ctx.anchor, entries), None, None, None
 
 
+def without_blanks(gradient: torch.Tensor) -> torch.Tensor:
+    """For code that does not know them. This waits for the device."""
+    values = gradient._values()
+    is_real = ((values != 0) | ~values.signbit()).any(1)
+    if is_real.all():
+        return gradient
+    return _sparse_view(gradient._indices()[0, is_real], values[is_real], len(gradient))
+
+
 def writable_rows(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     """`gather_rows`, never as a view: autograd forbids writing into one that a custom function made."""
     found = gather_rows(weight, ids)
