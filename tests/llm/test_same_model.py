@@ -73,6 +73,16 @@ def test_tensors_that_take_no_part_in_the_logits(folder):
     assert_runs(folder, expected)
 
 
+def test_tied_weights_that_are_stored_as_the_head(tmp_path):
+    model = their_model(save_model(tmp_path / "first", tie_word_embeddings=True))
+    model.config.save_pretrained(tmp_path)
+    safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    assert "model.embed_tokens.weight" not in safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert_runs(tmp_path, their_logits(tmp_path / "first", TOKENS))
+    edit_json(tmp_path / "config.json", tie_word_embeddings=False)
+    assert_refused(tmp_path, "model.embed_tokens.weight is missing")
+
+
 def test_shards_that_disagree(tmp_path):
     first, second, *_ = sorted(save_model(tmp_path, saving={"max_shard_size": "100KB"}).glob("*.safetensors"))
     (name, x), *_ = safetensors.torch.load_file(first).items()
@@ -85,6 +95,7 @@ def test_shards_that_disagree(tmp_path):
     "changes",
     [
         {"is_causal": False},
+        {"is_causal": None},
         {"is_encoder_decoder": True},
         {"sliding_window": 4},
         {"layer_types": ["sliding_attention", "full_attention"]},
@@ -169,6 +180,17 @@ def test_rope_settings_that_would_be_lost(folder):
     assert_refused(folder, "'rope_parameters.llama_4_scaling_beta' is 0.1")
     edit_json(folder / "config.json", rope_parameters={"rope_theta": 1e6}, rope_scaling={"type": "linear", "factor": 2})
     assert_refused(folder, "rope_scaling hides the rope_theta")
+
+
+def test_gemma_3s_rope_settings_must_name_their_layers(tmp_path):
+    path = save_model(tmp_path, "gemma3_text") / "config.json"
+    by_layer = json.loads(path.read_text())["rope_parameters"]
+    expected = their_logits(tmp_path, TOKENS)
+    edit_json(path, rope_parameters=by_layer | {"rope_type": "default", "rope_theta": 1e6, "factor": None})
+    assert_runs(tmp_path, expected)
+    for key, value in {"rope_theta": 500.0, "rope_type": "linear"}.items():
+        edit_json(path, rope_parameters={key: value})
+        assert_refused(tmp_path, f"rope_parameters.{key} names no type of layer")
 
 
 @pytest.fixture(scope="module")

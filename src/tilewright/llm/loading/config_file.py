@@ -74,7 +74,8 @@ def read_config(path: Path) -> tuple[type[Llama], Config]:
 
 
 def _is_harmless(key: str, value: Any, config: Config) -> bool:
-    if value is None or _HARMLESS.fullmatch(key):
+    # transformers takes a null is_causal for false.
+    if (value is None and key != "is_causal") or _HARMLESS.fullmatch(key):
         return True
     if key in _NEUTRAL:
         return value in _NEUTRAL[key]

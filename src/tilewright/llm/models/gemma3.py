@@ -32,10 +32,14 @@ class Gemma3(Gemma2):
         """The usual rotary keys are left describing the global layers, which alone `rope_scaling` reaches."""
         config = super().settings(config)
         rope = config.section("rope_parameters")
-        flat = {key: value for key, value in rope.values.items() if key not in (FULL, SLIDING)}
+        full = {**rope.section(FULL).values, **config.section("rope_scaling").values}
+        for key, value in rope.values.items():
+            # transformers would drop it without a word, and nothing says which layers it is for.
+            if key not in (FULL, SLIDING) and value not in (None, "default", full.get(key, config.values.get(key))):
+                raise config.error(f"rope_parameters.{key} names no type of layer; move it under {FULL} or {SLIDING}")
         config = config.with_values(
             {
-                "rope_parameters": {**flat, **rope.section(FULL).values, **config.section("rope_scaling").values},
+                "rope_parameters": full,
                 "rope_scaling": None,
                 "original_max_position_embeddings": None,
                 _LOCAL_ROTARY: {"rope_theta": config.number("rope_local_base_freq"), **rope.section(SLIDING).values},

@@ -97,8 +97,10 @@ class Llama:
             raise config.error(f"{self.kv_heads} KV heads do not divide {self.heads} attention heads")
 
     def decoder(self) -> Decoder:
-        table = self.weights.first_of(*(f"{root}.embed_tokens.weight" for root in self.ROOTS))
-        root = table.removesuffix(".embed_tokens.weight")
+        root = self.weights.first_of(*(f"{root}.norm.weight" for root in self.ROOTS)).removesuffix(".norm.weight")
+        # Of two tied tensors, safetensors' own `save_model` keeps the head.
+        heads = self.HEADS if self.config.flag("tie_word_embeddings") else ()
+        table = self.weights.first_of(f"{root}.embed_tokens.weight", *heads)
         embedding = self.weights.tensor(table, (self.config.count("vocab_size"), self.width))
         names = (f"{root}.layers.{index}" for index in range(self.config.count("num_hidden_layers")))
         layers = [(self.attention(layer), self.feed_forward(layer)) for layer in names]
@@ -174,6 +176,6 @@ class Llama:
     def _head(self, table: str, embedding: Tensor) -> Tensor:
         # As in transformers, a stored head that differs from the embedding overrides the flag.
         head, is_tied = self.weights.first_of(*self.HEADS), self.config.flag("tie_word_embeddings")
-        if is_tied and (not self.weights.has(head) or self.weights.repeats(head, table)):
+        if is_tied and (head == table or not self.weights.has(head) or self.weights.repeats(head, table)):
             return embedding
         return self.weights.tensor(head, (self.config.count("vocab_size"), self.width))
