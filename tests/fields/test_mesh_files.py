@@ -267,6 +267,16 @@ def test_an_unusable_file_is_named_with_its_cause(read, cause, suffix, contents)
         read(suffix, contents)
 
 
+@pytest.mark.parametrize("face", ["f\\\n1 2 3 4", "f 1// 2// 3//\\\n 4//"])
+def test_an_objs_line_may_be_continued_after_any_word(read, face):
+    assert len(read("obj", f"v 0 0 0\nv 1 0 0\nv 1 1 0\nv 0 1 0\n{face}\n")) == 2
+
+
+def test_an_offs_corners_are_counted_before_they_are_parsed(read):
+    with pytest.raises(FileFormatError, match="5,000,004 triangles"):
+        read("off", "OFF # a\n1 2 0\n9000000 0 0\n\n3000004 unread\n# b\n 2000004 unread\n")
+
+
 def test_too_many_triangles_are_refused_before_they_are_parsed(read, monkeypatch):
     monkeypatch.setattr(mesh_io, "_lines", lambda _: pytest.fail("parsing began"))
     with pytest.raises(FileFormatError, match="past the limit of 5,000,000"):

@@ -12,8 +12,9 @@ import math
 import re
 import struct
 from array import array
+from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -164,12 +165,12 @@ def _bad_line(number: int, words: list[str], expected: str) -> NoReturn:
 def _obj(data: bytes) -> _Polygons:
     text = _text(data)
     if "\\\n" in text:
-        text = re.sub(r"(?<=[\d \t])\\\n(?=[ \t]*[-+.\d])", " ", text)
+        text = re.sub(r"\\\n(?=[ \t]*[-+.\d])", " ", text)
     # Counting faces is nearly free, and counting their corners takes a tenth of the time that parsing does.
     _require_few(text.count("\nf "))
     count = 0
     for block in _blocks(text):
-        faces = re.findall(r"\n[ \t]*f[ \t][^#\n]*", "\n" + block)
+        faces = re.findall(r"\n[ \t]*[fF][oO]?[ \t][^#\n]*", "\n" + block)
         _require_few(count := count + len("".join(faces).split()) - 3 * len(faces))
     vertices, indices, sizes = array("d"), array("q"), array("q")
     for number, words in _lines(text):
@@ -202,6 +203,10 @@ def _off(data: bytes) -> _Polygons:
         _bad_line(number, words, "the counts of vertices and faces")
     vertex_count, face_count = int(words[0]), int(words[1])
     _require_few(face_count)
+    # A face's first word counts its corners. Reading only that is many times faster than parsing.
+    firsts = chain.from_iterable(re.findall(r"(?m)^[ \t]*([^\s#]+)", block) for block in _blocks(text[found.end() :]))
+    corners = Counter(islice(firsts, min(1 + vertex_count, len(text)), None))
+    _require_few(sum(max(int(word) - 2, 0) * count for word, count in corners.items() if word.isdecimal()))
     for number, words in lines:
         if len(vertices) == 3 * vertex_count and len(sizes) == face_count:
             _bad_line(number, words, f"absent, since the header counts {face_count:,} faces")
@@ -214,7 +219,6 @@ def _off(data: bytes) -> _Polygons:
                 indices.extend([int(words[1 + corner]) for corner in range(sizes[-1])])
         except (ValueError, IndexError):
             _bad_line(number, words, "a vertex of three numbers" if is_vertex else "a count, and that many vertices")
-        _require_few(len(indices) - 2 * len(sizes))
     if len(sizes) < face_count:
         raise ValueError(f"the file is cut short: it has {len(sizes):,} of its {face_count:,} faces")
     return _Polygons(vertices, indices, sizes)
