@@ -18,7 +18,9 @@ def _exempt_tables(parent: torch.nn.Module, name: str, model: torch.nn.Module | 
     if not isinstance(parent, DistributedDataParallel) or name != "module" or model is None:
         return
     # torch's `replicate` gives DDP a bare list of parameters.
-    names = {each: key for key, each in model.named_parameters() if not {key, f".{key}"} & parent.parameters_to_ignore}
+    names: dict[torch.Tensor, str] = {
+        each: key for key, each in model.named_parameters() if not {key, f".{key}"} & parent.parameters_to_ignore
+    }
     tables = tables_of(names)
     if not tables:
         return
