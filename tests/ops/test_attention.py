@@ -177,7 +177,9 @@ def test_an_unknown_release_of_triton_keeps_the_plain_kernel(place, monkeypatch)
     monkeypatch.setattr(config, "HAS_KNOWN_GLUON", False)
     monkeypatch.setitem(sys.modules, "tilewright.ops.attention.triton.hopper", None)
     x, launched = torch.zeros(1, 40, 1, 128, dtype=torch.float16, device=place), []
-    with forced({"triton.target.name": "sm_90"}), intercepted(lambda kernel, *_: launched.append(kernel.fn.__name__)):
+    # No real card has this target, whose launch settings would be cached already.
+    target = {"triton.target.name": "sm_90", "triton.target.num_sms": 77}
+    with forced(target), intercepted(lambda kernel, *_: launched.append(kernel.fn.__name__)):
         tw.attention(x, x, x)
     assert launched == ["flash_attention"]
 

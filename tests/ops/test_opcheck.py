@@ -63,7 +63,7 @@ def run_table(device):
 
 
 def given_names(case):
-    return [name for name, value in case.arguments.items() if value is not None]
+    return [(name, isinstance(value, tw.Quantized)) for name, value in case.arguments.items() if value is not None]
 
 
 def uses():

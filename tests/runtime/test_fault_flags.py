@@ -1,6 +1,8 @@
 """The error for a bad index goes to the thread that caused it, and is never lost."""
 
+import _thread
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,8 +10,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.runtime.fast_path import private
 from tilewright.runtime.torch import torch_device
+from tilewright.runtime.torch_faults import calling_thread
 
 
 @pytest.fixture
@@ -66,7 +68,6 @@ def test_flags_are_reused(place):
     assert flags_after_a_round() == flags_after_a_round() == flags_after_a_round()
 
 
-@pytest.mark.skipif(not private.ENABLED, reason="only a private name of torch tells who called backward")
 def test_a_backward_pass_is_charged_to_its_caller(place, on_other_thread):
     """On CUDA it runs on a thread of autograd's."""
     table, good, bad = torch.ones(4, 8, device=place), *torch.tensor([[1], [99]], device=place)
@@ -81,3 +82,16 @@ def test_a_backward_pass_is_charged_to_its_caller(place, on_other_thread):
     tw.synchronize()
     with pytest.raises(IndexError, match="gather_rows"):
         on_other_thread(tw.synchronize)
+
+
+def test_a_thread_that_python_did_not_start_finds_who_is_in_backward():
+    found, done = [], threading.Event()
+
+    def on_a_foreign_thread(_):
+        _thread.start_new_thread(lambda: (found.append(calling_thread()), done.set()), ())
+        done.wait()
+
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(on_a_foreign_thread)
+    x.sum().backward()
+    assert found == [threading.current_thread()]

@@ -1,6 +1,8 @@
 """A torch device's fault flags: words of pinned host memory, which kernels write and the host reads without waiting."""
 
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ from tilewright.runtime.faults import fault_error, is_for_this_thread
 
 # Memory cannot be pinned during a graph capture, so flags are made many at a time.
 _FLAGS_PER_BLOCK = 256
+_BACKWARD_CODE = torch.autograd.backward.__code__, torch.autograd.grad.__code__
 _caller: ContextVar[threading.Thread | None] = ContextVar("caller", default=None)
 
 
@@ -89,7 +92,20 @@ def calling_thread() -> threading.Thread | None:
     thread: threading.Thread | None = threading.current_thread()
     if type(thread).__name__ == "_DummyThread":
         context = private.backward_callers_context()
-        thread = context.get(_caller) if context else None
+        thread = context.get(_caller) if context else _sole_thread_in_backward()
     if _caller.get() is not thread:
         _caller.set(thread)
     return thread
+
+
+def _sole_thread_in_backward() -> threading.Thread | None:
+    """For a torch that does not pass on its caller's context, as 2.11 does not."""
+    frames = sys._current_frames()
+    callers = [
+        thread
+        for thread in threading.enumerate()
+        if type(thread).__name__ != "_DummyThread"
+        and thread.ident in frames
+        and any(frame.f_code in _BACKWARD_CODE for frame, _ in traceback.walk_stack(frames[thread.ident]))
+    ]
+    return callers[0] if len(callers) == 1 else None

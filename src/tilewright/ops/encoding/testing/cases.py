@@ -4,9 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tilewright.ops._common.case import EVERY_BACKEND, Case, Data, Layout, Workload, normal
 from tilewright.ops.encoding import encode, encode_backward
-from tilewright.ops.encoding.levels import table_size
+from tilewright.ops.encoding.levels import levels_of, table_size
 from tilewright.ops.encoding.parts import Encoding, Grid, Harmonics, Identity, Padding, Waves, width_of
 from tilewright.spec import Shape, Tensor
 
@@ -29,6 +31,18 @@ _SDF = (Grid(3, log2_size=19, scale=1.5),)
 
 def _points(shape: Shape, dtype: str = "float32", layout: Layout = "contiguous", reach: float = 0.0) -> Data:
     return Data(shape, dtype, lambda rng: rng.uniform(-reach, 1 + reach, shape), layout)
+
+
+def _inside_cells(count: int, grid: Grid, reach: float = 0.0) -> Data:
+    """The derivative jumps at a cell's face, where float64 may find another cell, which would excuse any error."""
+
+    def draw(rng: np.random.Generator) -> np.ndarray:
+        values = rng.uniform(-reach, 1 + reach, 2 * count * grid.dims)
+        positions = values[:, None] * [level.scale for level in levels_of(grid)] + 0.5
+        is_inside = (np.abs(positions - np.rint(positions)) > 0.004).all(axis=1)
+        return values[is_inside][: count * grid.dims].reshape(count, grid.dims)
+
+    return Data((count, grid.dims), "float32", draw)
 
 
 def _pair(
@@ -89,8 +103,8 @@ CASES = [
     *_pair("one point", _points((2,)), _PLANE),
     *_pair("only padding", _points((5, 2)), (Padding(3), Padding(0)), all_zeros=(False, True), slow=_SHADERS),
     *_pair("many points", _points((1 << 15, 5)), _TWO_GRIDS, gradients=True, compiled=True, **_LARGE),
-    *_pair("an image field", _points((40011, 2)), _IMAGE, out_dtype="float16", **_LARGE),
-    *_pair("a distance field", _points((5003, 3), reach=0.1), _SDF, out_dtype="float16", **_LARGE),
+    *_pair("an image field", _inside_cells(40011, *_IMAGE), _IMAGE, out_dtype="float16", **_LARGE),
+    *_pair("a distance field", _inside_cells(5003, *_SDF, reach=0.1), _SDF, out_dtype="float16", **_LARGE),
     *_pair("40 levels", _points((300, 3)), (Grid(3, 40, 8, 10, 2, 1.1, hash="reversed_prime"),), slow=_ON_GPU),
     *_pair("many waves", _points((300, 2)), (Waves(2, 32), Waves(2, 256, "one_blob")), slow=_ON_GPU),
 ]  # fmt: skip
