@@ -28,7 +28,7 @@ NAME = "batch"
 JOBS = [Job("batch of 32, Llama 1B", LLAMA_1B, prompts=32)]
 
 
-def measure(job: Job, device: Device, peer_device: Device | None, limits: Limits) -> Result:
+def measure(job: Job, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
     # A step reads the weights once, and each sequence's cache.
     cache_bytes = job.model.cache_bytes(job.prompt_tokens + job.new_tokens // 2)
     floor = limits.floor_seconds(job.model.bytes_per_token() // job.prompts + cache_bytes, 0)
@@ -44,7 +44,7 @@ def measure(job: Job, device: Device, peer_device: Device | None, limits: Limits
             return Timing(1 / statistics.median(rates[1:]))
 
         result.time_ours(partial(seconds_per_token, prompts))
-        result.time_peer("one sequence", partial(seconds_per_token, prompts[:1]))
+        result.time_baseline("one sequence", partial(seconds_per_token, prompts[:1]))
     return result
 
 

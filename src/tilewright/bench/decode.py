@@ -28,7 +28,7 @@ _PROMPT = np.random.default_rng(0).integers(10, 30000, 128).tolist()
 _NEW_TOKENS = 128
 
 
-def measure(model: RandomModel, device: Device, peer_device: Device | None, limits: Limits) -> Result:
+def measure(model: RandomModel, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
     if model.long_context:
         return _measure_long(model, model.long_context, device, limits)
     result = Result(NAME, model.name, limits.floor_seconds(model.bytes_per_token(), 0), tokens=1)
@@ -39,9 +39,9 @@ def measure(model: RandomModel, device: Device, peer_device: Device | None, limi
         model.write(Path(folder))
         make = partial(load, folder, device=device.info.name, quantize=model.quantize)
         result.time_ours(partial(_ours, model, make, device, result.memory))
-        if peer_device is not None and model.quantize is None:
+        if baseline_device is not None and model.quantize is None:
             for kind in ("eager", "compiled"):
-                result.time_peer(f"transformers, {kind}", partial(_transformers, folder, peer_device, kind))
+                result.time_baseline(f"transformers, {kind}", partial(_transformers, folder, baseline_device, kind))
     return result
 
 
@@ -119,5 +119,5 @@ def _transformers(folder: str, device: Device, kind: str) -> Timing:
         device.synchronize()
         return float((time.perf_counter() - prefilled[0]) / (tokens.shape[1] - len(_PROMPT) - 1))
 
-    # The best run, so that no warm-up counts against the peer.
+    # The best run, so that no warm-up counts against the baseline.
     return Timing(min(seconds_per_token() for _ in range(4 if kind == "compiled" else 2)))

@@ -23,8 +23,8 @@ def measure(workload: Workload, device: Device, baseline_device: Device | None, 
     op = workload.call or find_op(workload.op)
     result.time_ours(partial(_time, workload, device, lambda **arguments: partial(op, **arguments)))
     if baseline_device is not None and (baseline_device is device or not workload.backward):
-        for name, prepare in workload.peers.items():
-            result.time_peer(name, partial(_time, workload, baseline_device, prepare))
+        for name, prepare in workload.baselines.items():
+            result.time_baseline(name, partial(_time, workload, baseline_device, prepare))
     return result
 
 

@@ -26,14 +26,16 @@ JOBS = [Job(f"prefill, Llama 1B, {tokens:,} tokens", LLAMA_1B, tokens) for token
 _WARM_UPS = 3
 
 
-def measure(job: Job, device: Device, peer_device: Device | None, limits: Limits) -> Result:
+def measure(job: Job, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
     flops = job.model.prefill_flops(job.tokens)
     result = Result(NAME, job.name, limits.floor_seconds(job.model.bytes_per_token(), flops), flops, tokens=job.tokens)
     prompt = np.random.default_rng(0).integers(10, job.model.config["vocab_size"], (1, job.tokens))
     result.time_ours(partial(_ours, job.model, prompt[0].tolist(), device))
-    if peer_device is not None:
+    if baseline_device is not None:
         for kind in ("eager", "compiled"):
-            result.time_peer(f"transformers, {kind}", partial(_transformers, job.model, prompt, peer_device, kind))
+            result.time_baseline(
+                f"transformers, {kind}", partial(_transformers, job.model, prompt, baseline_device, kind)
+            )
     return result
 
 
@@ -62,7 +64,7 @@ def _transformers(shape: RandomModel, prompt: np.ndarray, device: Device, kind: 
         cache = [array for layer in output.past_key_values.layers for array in (layer.keys, layer.values)]
         return output.logits[0, -1].argmax(), cache
 
-    # This mode replays a CUDA graph, so the host's speed does not count against the peer.
+    # This mode replays a CUDA graph, so the host's speed does not count against the baseline.
     run = torch.compile(forward, mode="reduce-overhead", dynamic=False) if kind == "compiled" else forward
 
     def first_token() -> None:

@@ -50,7 +50,7 @@ class Result:
                 raise
             self.timings[OURS] = Timing(problem=str(error).partition("\n")[0])
 
-    def time_peer(self, name: str, measure: Callable[[], Timing]) -> None:
+    def time_baseline(self, name: str, measure: Callable[[], Timing]) -> None:
         try:
             self.timings[name] = measure()
         except ModuleNotFoundError as error:

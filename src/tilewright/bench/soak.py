@@ -96,7 +96,7 @@ def _field_steps(device: Device) -> Iterator[int]:
 JOBS = [Soak(100_000, "generated tokens", _replies), Soak(10_000, "field steps", _field_steps)]
 
 
-def measure(soak: Soak, device: Device, peer_device: Device | None, limits: Limits) -> Result:
+def measure(soak: Soak, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
     result = Result(NAME, soak.name, None)
     result.time_ours(partial(_run, soak, device, result))
     return result

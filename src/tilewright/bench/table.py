@@ -53,7 +53,7 @@ def measure(step: Step, device: Device, baseline_device: Device | None, limits: 
     result = Result(NAME, step.name, limits.floor_seconds(step.moved_bytes(ids), 0))
     result.time_ours(partial(_time, step, ids, device, result.memory))
     if baseline_device is device and step.method == "SparseAdamW":
-        result.time_peer(_BASELINE, partial(_time, step, ids, device, None))
+        result.time_baseline(_BASELINE, partial(_time, step, ids, device, None))
     return result
 
 

@@ -52,8 +52,8 @@ def measure(step: Step, device: Device, baseline_device: Device | None, limits: 
     result = Result(NAME, step.name, limits.floor_seconds(0, step.flops), step.flops)
     result.time_ours(partial(_time, step, device, _ours))
     if baseline_device is device:
-        result.time_peer("transformers", partial(_time, step, device, nullcontext))
-        result.time_peer("Liger", partial(_time, step, device, _liger))
+        result.time_baseline("transformers", partial(_time, step, device, nullcontext))
+        result.time_baseline("Liger", partial(_time, step, device, _liger))
     return result
 
 

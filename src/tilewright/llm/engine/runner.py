@@ -125,7 +125,7 @@ def _layout(shape: Shape, groups: int) -> _Layout:
     rows, tokens = shape.rows, (1, shape.length) if shape.is_packed else (shape.rows, shape.length)
     offsets, slots = ((rows + 1,), (groups, *tokens)) if shape.is_packed else ((0,), (0,))
     advance, tables = (2, _aligned(rows) if shape.length == 1 else 0), (groups, rows, shape.table_width)
-    parts, at = [], 0
+    parts, at = list[tuple[slice, tuple[int, ...]]](), 0
     for each in tokens, tokens, (rows,), advance, (rows, 1), offsets, offsets, tables, slots:
         parts.append((slice(at, at + math.prod(each)), each))
         at += _aligned(math.prod(each))

@@ -14,7 +14,7 @@ from tilewright.llm.text.chat_template import ChatTemplate
 from tilewright.llm.text.escaping import MARK
 
 # Longer text is first counted in pieces of this length, so that one far past the context is refused quickly.
-_QUICK_CHARACTERS = 1 << 18
+_SHORT_TEXT = 1 << 18
 # More tokens than cutting through a word can add.
 _CUT_MARGIN = 256
 _BRIEF_CHARACTERS = 4096
@@ -83,8 +83,8 @@ class Tokenizer:
         if context is None or len(text) < 8 * context:
             return
         count = 0
-        for stop in range(_QUICK_CHARACTERS, len(text), _QUICK_CHARACTERS):
-            count += len(_ids(self._core, text[stop - _QUICK_CHARACTERS : stop], adds_special=False)) - _CUT_MARGIN
+        for stop in range(_SHORT_TEXT, len(text), _SHORT_TEXT):
+            count += len(_ids(self._core, text[stop - _SHORT_TEXT : stop], adds_special=False)) - _CUT_MARGIN
             if count > context:
                 raise ContextLengthError(count, context, is_exact=False)
 

@@ -110,7 +110,7 @@ class Workload:
     arguments: Mapping[str, Any]
     moved_bytes: int = 0
     flops: int = 0
-    peers: Mapping[str, Callable[..., Callable[[], Any]]] = field(default_factory=dict)
+    baselines: Mapping[str, Callable[..., Callable[[], Any]]] = field(default_factory=dict)
     backward: bool = False
     # Time each call by the wall clock, host work included.
     wall_clock: bool = False

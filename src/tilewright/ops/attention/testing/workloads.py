@@ -31,7 +31,7 @@ def _decode(batch: int, kv: int, heads: int, kv_heads: int, dim: int, page: int 
         arguments,
         moved_bytes=4 * batch * dim * (kv * kv_heads + heads),
         flops=4 * batch * kv * heads * dim,
-        peers=_SDPA if page is None else {"contiguous": baselines.contiguous},
+        baselines=_SDPA if page is None else {"contiguous": baselines.contiguous},
     )
 
 
@@ -51,7 +51,7 @@ def _prefill(
         moved_bytes=(12 if backward else 4) * batch * length * dim * (kv_heads + heads),
         # Two matmuls forward, and the five that a backward pass cannot do without.
         flops=(14 if backward else 4) * batch * pairs * heads * dim,
-        peers=_SDPA if window is None else {"FlexAttention": baselines.flex},
+        baselines=_SDPA if window is None else {"FlexAttention": baselines.flex},
         backward=backward,
     )
 
@@ -64,7 +64,7 @@ def _paged_prefill(length: int, kv: int, heads: int, kv_heads: int, dim: int, pa
         arrays | _shuffled_pages(1, kv, page) | {"causal": True},
         moved_bytes=4 * dim * (kv * kv_heads + length * heads),
         flops=2 * length * (2 * kv - length) * heads * dim,
-        peers={"contiguous": baselines.contiguous},
+        baselines={"contiguous": baselines.contiguous},
     )
 
 
@@ -83,7 +83,7 @@ def _mixed_step(decodes: int, kv: int, tokens: int, heads: int, kv_heads: int, d
         _arrays((tokens,), (int(is_used.sum()), page), heads, kv_heads, dim) | offsets | options,
         moved_bytes=4 * dim * (int(lengths.sum()) * kv_heads + tokens * heads),
         flops=(4 * decodes * kv + 2 * chunk * chunk) * heads * dim,
-        peers={"contiguous": baselines.contiguous_step},
+        baselines={"contiguous": baselines.contiguous_step},
     )
 
 
@@ -104,7 +104,7 @@ WORKLOADS = [
     _decode(1, 32768, 32, 8, 128),
     _decode(1, 32768, 8, 4, 256),
     _decode(32, 4096, 32, 8, 128),
-    # WebGPU has no peers, so these stand beside the paged ones.
+    # WebGPU has no baselines, so these stand beside the paged ones.
     _decode(1, 512, 32, 8, 128),
     _decode(256, 256, 32, 8, 128),
     _decode(1, 32768, 32, 8, 128, page=16),

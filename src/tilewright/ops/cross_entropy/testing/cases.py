@@ -70,7 +70,7 @@ WORKLOADS = [
         "linear + cross-entropy, 8,192×2,048 to 128,256, with backward",
         _layer((8192,), 128256, "bfloat16", width=2048, weight=normal((128256, 2048), "bfloat16", 0.02)),
         flops=6 * 8192 * 2048 * 128256,
-        peers={"eager": baselines.eager, "Liger": baselines.liger},
+        baselines={"eager": baselines.eager, "Liger": baselines.liger},
         backward=True,
     )
 ]

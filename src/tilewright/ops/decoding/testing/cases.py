@@ -158,8 +158,8 @@ def _penalised(rows: int) -> Workload:
 
 def _scored(rows: int, count: int) -> Workload:
     arguments = {"logits": normal((rows, _VOCAB), scale=3.0), "tokens": integers((rows,), 0, _VOCAB), "count": count}
-    name, peers = f"{count} alternatives, {rows}×{_VOCAB}", {"eager": baselines.log_softmax}
-    return Workload("top_logprobs", name, arguments, moved_bytes=4 * rows * _VOCAB, peers=peers)
+    name, others = f"{count} alternatives, {rows}×{_VOCAB}", {"eager": baselines.log_softmax}
+    return Workload("top_logprobs", name, arguments, moved_bytes=4 * rows * _VOCAB, baselines=others)
 
 
 WORKLOADS = [_penalised(1), _penalised(64), _scored(1, 20), _scored(1024, 0), _scored(1024, 20)]

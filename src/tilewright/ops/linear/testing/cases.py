@@ -212,7 +212,7 @@ def _workload(rows: int, outputs: int, k: int) -> Workload:
         {"x": normal((rows, k), "bfloat16"), "weight": normal((outputs, k), "bfloat16", k**-0.5)},
         moved_bytes=2 * (outputs * k + rows * (outputs + k)),
         flops=2 * rows * outputs * k,
-        peers={"eager": baselines.eager},
+        baselines={"eager": baselines.eager},
     )
 
 

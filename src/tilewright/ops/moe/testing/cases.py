@@ -418,7 +418,7 @@ def _combine_workload(tokens: int, top_k: int, width: int) -> Workload:
             "weights": normal((tokens, top_k)),
         },
         moved_bytes=(routes + tokens) * width * 2 + routes * 8,
-        peers={"eager": baselines.eager_combine, "compiled": baselines.compiled_combine},
+        baselines={"eager": baselines.eager_combine, "compiled": baselines.compiled_combine},
     )
 
 
@@ -432,7 +432,7 @@ def _layer_workload(tokens: int, top_k: int, sizes: Shape, *, backward: bool = F
         _layer_arguments(_chosen(tokens, top_k, num_experts), sizes, "bfloat16"),
         moved_bytes=2 * routed_weights if tokens == 1 else 0,
         flops=0 if tokens == 1 else routed_weights * (6 if backward else 2),
-        peers={
+        baselines={
             "_grouped_mm": baselines.grouped_mm,
             "compiled": baselines.compiled_grouped_mm,
             "Liger": baselines.liger,

@@ -60,7 +60,7 @@ def _add_and_norm(rows: int, width: int, *, backward: bool = False, wall_clock: 
         f"add + norm, {rows}×{width}" + ", with backward" * backward + ", wall time" * wall_clock,
         {"x": x, "weight": normal((width,), "bfloat16"), "residual": x, "return_sum": True},
         moved_bytes=0 if wall_clock else rows * width * 2 * (8 if backward else 4),
-        peers={"eager": baselines.eager, "compiled": baselines.compiled, "Liger": baselines.liger},
+        baselines={"eager": baselines.eager, "compiled": baselines.compiled, "Liger": baselines.liger},
         backward=backward,
         wall_clock=wall_clock,
     )

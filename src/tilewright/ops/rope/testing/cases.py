@@ -204,7 +204,7 @@ def _layer(length: int, heads: int, kv_heads: int, dim: int) -> Workload:
         f"{length} tokens, {heads}+{kv_heads}+{kv_heads} heads of {dim}",
         {"qkv": qkv, "positions": positions, "inv_freq": frequencies(dim // 2), "k_cache": cache, "v_cache": cache},
         moved_bytes=length * qkv.shape[2] * 2 * 2,
-        peers={"eager": baselines.eager, "compiled": baselines.compiled},
+        baselines={"eager": baselines.eager, "compiled": baselines.compiled},
     )
 
 

@@ -201,7 +201,7 @@ def _lookup(count: int, rows: int, width: int) -> Workload:
         f"gather, {count} of {rows}×{width}",
         {"table": normal((rows, width), "bfloat16"), "idx": integers((count,), 0, rows)},
         moved_bytes=count * (width * 2 * 2 + 4),
-        peers={"eager": baselines.embedding},
+        baselines={"eager": baselines.embedding},
     )
 
 
@@ -214,7 +214,7 @@ def _timed_scatter(op: str, name: str, idx: Data, rows_moved: int, others: dict[
         f"{op.removesuffix('_rows').replace('_', '-')}, {_COUNT}×{_WIDTH} into {_ROWS}, {name}",
         {"src": normal((_COUNT, _WIDTH), "float16"), "idx": idx, "dst": normal((_ROWS, _WIDTH), "float16"), **options},
         moved_bytes=rows_moved * _WIDTH * 2 + _COUNT * 8,
-        peers=others,
+        baselines=others,
     )
 
 

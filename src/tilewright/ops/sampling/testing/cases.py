@@ -127,7 +127,7 @@ def _step(name: str, rows: int, vocab: int, **options: float) -> Workload:
         f"{name}, {rows}×{vocab}",
         {"logits": normal((rows, vocab), "float32", 3.0), "state": _STATE, **options},
         moved_bytes=rows * vocab * 4,
-        peers={"eager": baselines.nucleus if options else baselines.argmax},
+        baselines={"eager": baselines.nucleus if options else baselines.argmax},
     )
 
 
