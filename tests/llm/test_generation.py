@@ -60,6 +60,21 @@ def test_sentencepiece_spaces_and_byte_fallback_stream_as_they_decode():
     assert scripted([3, 4], tokenizer.decode, continued=[4, 5, 6]).finish() == tw.Completion(" ab", [3, 4], "length", 1)
 
 
+@pytest.mark.parametrize("token", [b"", b"\xff", b"\xac\xe2\x82"], ids=["left out", "invalid", "straddling"])
+def test_tokens_that_end_no_character_take_linear_time(token):
+    spellings, lengths = {2: token, 3: b"a\xe2\x82", 4: b"\xacb"}, []
+
+    def decode(tokens):
+        lengths.append(len(tokens))
+        return b"".join(map(spellings.get, tokens)).decode(errors="replace")
+
+    for count in *range(60, 70), 1000:
+        tokens = [3, *[2] * count, 4, *[2] * count]
+        streamed = "".join(scripted(tokens, decode))
+        assert max(lengths) < 150 and streamed == decode(tokens)
+        lengths.clear()
+
+
 def test_an_end_token_stops_the_reply_and_is_left_out(model, folder):
     free = model.generate(TOKENS, max_tokens=8, ignore_eos=True).tokens
     edit_json(folder / "generation_config.json", eos_token_id=[299, free[4]])

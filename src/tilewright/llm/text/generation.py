@@ -11,6 +11,9 @@ from tilewright.llm.text.reply_parser import ReplyParser, ReplyShape
 
 Decode = Callable[[Sequence[int]], str]
 
+# Each new token is decoded with all that are held, so a reply that never ends a character would take quadratic time.
+_MOST_HELD_TOKENS = 64
+
 
 class Piece(NamedTuple):
     """A hidden one is a special token's name, which only a stop string sees."""
@@ -119,23 +122,33 @@ class _IncrementalDetokenizer:
         self._tokens = list(next((tail for tail in tails if (text := decode(tail)) and "\ufffd" not in text), ()))
         self._start = 0
         self._given = len(self._tokens)
+        # Whether the last character of the tokens that were given out was kept back.
+        self._is_split = False
 
     def add(self, token: int) -> str:
         self._tokens.append(token)
         piece = self._rest()
         # The replacement character stands for bytes that the next token may complete.
-        return "" if piece.endswith("\ufffd") else self._give(piece)
+        if piece and not piece.endswith("\ufffd"):
+            return self._give(piece)
+        # A token that is left out. A space, too, may decode to nothing, but only the first.
+        if not self._decode([token, token]):
+            self._tokens.pop()
+        elif piece and len(self._tokens) - self._given >= _MOST_HELD_TOKENS:
+            self._start, self._given, self._is_split = len(self._tokens) - 4, len(self._tokens), True
+            return piece[:-1]
+        return ""
 
     def flush(self) -> str:
         return self._give(self._rest())
 
     def _give(self, piece: str) -> str:
         if piece:
-            self._start, self._given = self._given, len(self._tokens)
+            self._start, self._given, self._is_split = self._given, len(self._tokens), False
         return piece
 
     def _rest(self) -> str:
-        known = self._decode(self._tokens[self._start : self._given])
+        known = self._decode(self._tokens[self._start : self._given])[: -1 if self._is_split else None]
         whole = self._decode(self._tokens[self._start :])
         # With byte fallback, one bad byte turns its whole run into replacements, the bytes given out included.
         return whole[len(known) :] if whole.startswith(known) else self._decode(self._tokens[self._given :])
