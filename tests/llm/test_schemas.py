@@ -5,14 +5,14 @@ import subprocess
 import sys
 
 import jsonschema
-import numpy as np
 import pytest
-from chats import FORMATS, MARKERS, TOOLS, WEATHER, load_chat, template
+from chats import CLOCK, FORMATS, MARKERS, TOOLS, WEATHER, load_chat, says, template
 from checkpoints import save_model
 from gguf_files import convert
 from gguf_vocabularies import SIZE, save_vocabulary
 
 import tilewright as tw
+from tilewright.llm.text.tool_formats import MistralList
 
 CHAT = [{"role": "user", "content": "Hi"}]
 SCHEMA = {
@@ -36,7 +36,7 @@ def accepts(model, text, **options):
     """Whether the constraint lets the model say `text`, and then end."""
     constraint = model.prepare(CHAT, **options).request.constraint
     for token in [*model.tokenize(text)[1:], 1]:
-        if not np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little")[token]:
+        if (mask := constraint.allowed()) is not None and not mask[token // 32] >> token % 32 & 1:
             return False
         constraint.advance(token)
     return True
@@ -84,6 +84,78 @@ def test_what_each_choice_of_tool_allows(tiny_llama, tmp_path):
     for choice in ("auto", "none"):
         reply = model.generate(CHAT, tools=TOOLS, tool_choice=choice, logit_bias={opener: 100}, max_tokens=1)
         assert (reply.tokens == [opener]) == (choice == "auto")
+
+
+STRICT = [{"type": "function", "function": WEATHER["function"] | {"strict": True}}, CLOCK]
+
+
+@pytest.mark.parametrize("special", [MARKERS, ()], ids=["special", "spelt"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_strict_tool_holds_its_calls_and_leaves_text_free(name, special, tiny_llama, tmp_path):
+    model, _ = load_chat(tiny_llama, tmp_path, FORMATS[name][0], special)
+    call = FORMATS[name][1].replace(', "id": "a1b2c3d4e"', "")
+    call = call.replace("a1b2c3d4e", MistralList().fit_id("weather"))
+    for text in "", " Hi <b> [é]\n", '{"name": "Ada"}', call, f"Let me look.\n{call}":
+        assert accepts(model, text, tools=STRICT), text
+    for text in call.replace("Oslo", "Rome"), "So: " + call.replace("city", "town"), call[:-1]:
+        assert not accepts(model, text, tools=STRICT), text
+    assert says(model, call, tools=STRICT).tool_calls == [tw.ToolCall("", "weather", {"city": "Oslo"})]
+    assert model.prepare(CHAT, tools=TOOLS).request.constraint is None
+
+
+@pytest.mark.parametrize("name", ["granite", "llama"])
+def test_a_strict_call_with_no_opener(name, tiny_llama, tmp_path):
+    model, _ = load_chat(tiny_llama, tmp_path, FORMATS[name][0])
+    call = FORMATS[name][1].partition("|>")[2]
+    for text in call, "\n" + call.replace("{", '{"type": "function", ', 1):
+        assert accepts(model, text, tools=STRICT) and says(model, text, tools=STRICT).tool_calls
+        assert not accepts(model, text.replace("Oslo", "Rome"), tools=STRICT)
+    # The name comes too late to hold the arguments, so it is no call.
+    late = '{"arguments": {"city": "Rome"}, "name": "weather"}'
+    assert accepts(model, late, tools=STRICT) and says(model, late, tools=STRICT).text == late
+
+
+@pytest.mark.parametrize("special", [MARKERS, ()], ids=["special", "spelt"])
+def test_a_strict_tool_beside_reasoning_or_a_schema(special, tiny_llama, tmp_path):
+    source, call = FORMATS["hermes"]
+    model, _ = load_chat(tiny_llama, tmp_path, source + "{# <think> #}", special)
+    for answer, is_allowed in ("Hi", True), (call, True), (call.replace("Oslo", "Rome"), False):
+        thought = "So" if special else "A <tool_call> may do."
+        assert accepts(model, f"\n<think>{thought}</think>\n\n{answer}", tools=STRICT) == is_allowed
+    assert accepts(model, call, tools=STRICT, schema={})
+    assert not accepts(model, call.replace("Oslo", "Rome"), tools=STRICT, schema={})
+
+
+def test_tools_that_may_not_be_called_stay_out_of_the_prompt(tiny_llama, tmp_path):
+    model, _ = load_chat(tiny_llama, tmp_path, FORMATS["hermes"][0])
+    assert model.prepare(CHAT, tools=STRICT, tool_choice="none").request.prompt == model.chat_tokens(CHAT)
+
+
+def test_the_checkpoints_bans_hold_where_a_schema_leaves_a_choice(model, monkeypatch):
+    one, two = model.tokenize("12")[1:]
+    monkeypatch.setattr(model, "defaults", {"bad_words_ids": [[one, one]], "min_new_tokens": 3})
+    options = {"logit_bias": {1: 90, one: 60, two: 30}, "max_tokens": 8}
+    assert model.generate("a", schema={"type": "integer"}, **options).text == "121"
+    assert model.generate("a", schema={"const": 11}, **options).text.strip() == "11"
+
+
+def test_samples_share_no_state_of_their_grammar(model):
+    samples = list(model.prepare_samples([CHAT], 3, schema=SCHEMA, temperature=1.0, seed=1))
+    for seed, sample in enumerate(samples, 1):
+        model.run(sample.request)
+        assert sample.poll().text == model.generate(CHAT, schema=SCHEMA, temperature=1.0, seed=seed).text
+
+
+@pytest.mark.parametrize("special", [MARKERS, ()], ids=["special", "spelt"])
+def test_reasoning_is_closed_at_its_limit(special, tiny_llama, tmp_path):
+    model, _ = load_chat(tiny_llama, tmp_path, template(start="{{ '<think>' if opens }}"), special)
+    opened = {"chat_template_kwargs": {"opens": True}, "logit_bias": {model.tokenize("a")[1]: 100}, "max_tokens": 20}
+    reply = model.generate(CHAT, max_reasoning_tokens=3, **opened)
+    assert reply.reasoning == "aaa" and set(reply.text) == {"a"}
+    reply = model.generate(CHAT, max_reasoning_tokens=0, schema={"const": "a"}, **opened)
+    assert (reply.reasoning, reply.text.strip()) == ("", '"a"')
+    texts = ["abcde", " <think>a</think>abcde", "<think>ab</think>c", "<think>aé</think>c", "<think>abc</think>"]
+    assert [accepts(model, text, max_reasoning_tokens=2) for text in texts] == [True] * 4 + [False]
 
 
 @pytest.mark.parametrize("tokens", [(MARKERS, ()), ((), MARKERS), ((), ())], ids=["special", "added", "spelt"])

@@ -10,6 +10,7 @@ import pytest
 from servers import BODIES, HELLO, serving
 
 import tilewright as tw
+from tilewright.llm.text.grammar import Grammar
 
 # The client marks /v1/completions as deprecated, and harnesses still need it.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -175,6 +176,23 @@ def test_a_forced_call_follows_its_schema(server):
     assert json.loads(call.arguments) in ARGUMENTS
     tools, forced = [{"name": "weather", "input_schema": CITY}], {"type": "tool", "name": "weather"}
     assert message(server, False, tools=tools, tool_choice=forced).content[0].input in ARGUMENTS
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_a_strict_tool_brings_a_grammar(server, puppet, path, is_strict):
+    tool = {"name": "weather", "strict": is_strict, "input_schema" if "messages" in path else "parameters": CITY}
+    if "messages" not in path:
+        tool = {"type": "function", **({"function": tool} if "chat" in path else tool)}
+    assert server.ask(path, BODIES[path] | {"tools": [tool]}).status == 200
+    assert isinstance(puppet.requests[-1].constraint, Grammar) == is_strict
+
+
+def test_thinking_ends_at_its_budget(server, alone):
+    opened = [*HELLO, {"role": "assistant", "content": "<think>"}]
+    options = {"thinking": {"type": "enabled", "budget_tokens": 3}, "max_tokens": 13}
+    reply = message(server, False, opened, extra_body={"logit_bias": {alone.tokenize("a")[1]: 100}}, **options)
+    assert (reply.content[0].thinking, reply.content[1].text) == ("aaa", "aa")
 
 
 def test_a_reply_follows_its_schema(server):

@@ -8,9 +8,9 @@ import subprocess
 import sys
 
 import pytest
-from servers import BODIES, HELLO, Client, finish, serve_command, serving, wait_for
+from servers import BODIES, HELLO, Client, Puppet, finish, serve_command, serving, wait_for
 
-from tilewright.server import Server, Settings, app
+from tilewright.server import Server, Settings, app, warm_up
 from tilewright.server.access import Access
 from tilewright.server.errors import APIError
 
@@ -68,7 +68,39 @@ def test_a_bad_request_is_told_why(server, path, changes, words):
 @each_protocol
 def test_harmless_fields_are_taken(server, path):
     fields = {"metadata": {"user_id": "u"}} if path == MESSAGES else {"user": "u"}
-    assert server.ask(path, BODIES[path] | fields | {"suffix": None, "model": "../other"}).json["model"] == "tiny"
+    assert server.ask(path, BODIES[path] | fields | {"suffix": None, "model": "other"}).json["model"] == "tiny"
+
+
+@pytest.mark.parametrize("path", [*BODIES, f"{MESSAGES}/count_tokens"])
+def test_another_checkpoints_name_is_not_found(server, path):
+    protocol = path.removesuffix("/count_tokens")
+    assert "'tiny'" in refusal(server.ask(path, BODIES[protocol] | {"model": "owner/other"}), protocol, 404)
+
+
+def test_scores_count_toward_the_tokens_of_a_request(server, monkeypatch):
+    monkeypatch.setattr(app, "MAX_PROMPT_TOKENS", 1000)
+    body = BODIES[RAW] | {"prompt": [5] * 100, "max_tokens": 0, "echo": True}
+    assert server.ask(RAW, body | {"logprobs": 9}).status == 200
+    assert "their scores" in refusal(server.ask(RAW, body | {"logprobs": 10}), RAW)
+
+
+def test_a_body_counts_until_it_is_answered(alone, monkeypatch):
+    monkeypatch.setattr(app, "MAX_PENDING_BYTES", 3000)
+    puppet, body = Puppet(alone, monkeypatch), BODIES[RESPONSES] | {"metadata": {"a": "a" * 2000}}
+    with serving(alone) as server:
+        puppet.hold()
+        first = server.begin(RESPONSES, body)
+        wait_for(lambda: server.metric("waiting"))
+        second = server.begin(RESPONSES, body)
+        wait_for(lambda: server.metric("waiting") + server.metric("requests_total") == 2)
+        puppet.release()
+        assert [finish(first).status, finish(second).status] == [200, 429]
+
+
+def test_a_setting_that_would_refuse_every_request_stops_the_start(alone, monkeypatch):
+    monkeypatch.setitem(alone.defaults, "num_beams", 4)
+    with pytest.raises(ValueError, match="num_beams"):
+        warm_up(alone)
 
 
 @pytest.mark.parametrize(

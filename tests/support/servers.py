@@ -119,10 +119,10 @@ class Puppet:
     """Makes a real model say given text, by a constraint, and holds its steps. It keeps what it was asked."""
 
     def __init__(self, model, monkeypatch):
-        self._model, self._prepare, self._step = model, model.prepare, model.engine.step
+        self._model, self._prepare, self._step = model, model.prepare_samples, model.engine.step
         self._script, self._steps = None, None
         self.requests, self.options = [], []
-        monkeypatch.setattr(model, "prepare", self._scripted)
+        monkeypatch.setattr(model, "prepare_samples", self._scripted)
         monkeypatch.setattr(model.engine, "step", self._gated)
 
     def say(self, text, then=1):
@@ -140,13 +140,13 @@ class Puppet:
     def prompt(self):
         return b"".join(map(self._model.token_bytes, self.requests[-1].prompt)).decode()
 
-    def _scripted(self, prompt, **options):
-        generation = self._prepare(prompt, **options)
-        if self._script:
-            generation.request.constraint = _Script(self._script, self._model.vocab_size)
-        self.requests.append(generation.request)
-        self.options.append(options)
-        return generation
+    def _scripted(self, prompts, count, **options):
+        for generation in self._prepare(prompts, count, **options):
+            if self._script:
+                generation.request.constraint = _Script(self._script, self._model.vocab_size)
+            self.requests.append(generation.request)
+            self.options.append(options)
+            yield generation
 
     def _gated(self):
         while (steps := self._steps) and not steps.acquire(timeout=0.005):

@@ -144,8 +144,15 @@ class Model:
 
     def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Checks and tokenises, in any thread. Its request is for the caller to add to `engine`."""
+        return next(self.prepare_samples([prompt], 1, **options))
+
+    def prepare_samples(
+        self, prompts: Iterable[Prompt], count: int, **options: Unpack[Options]
+    ) -> Iterator[Generation]:
+        """`count` for each prompt, whose seeds count up from `seed`. What they share is worked out only once."""
         merged = with_defaults(options, self.defaults, self.vocab_size)
-        return self._preparer.prepare(prompt, merged, self._eos_tokens, self.defaults)
+        for prompt in prompts:
+            yield from self._preparer.prepare(prompt, count, merged, self._eos_tokens, self.defaults)
 
     def run(self, request: Request) -> None:
         """Runs a request to its end, and raises its error."""

@@ -29,9 +29,9 @@ from tilewright.server.protocol import JSON, MAX_CHOICES, Exchange, dump
 from tilewright.server.responses import Responses
 
 MAX_BODY_BYTES = 32_000_000
-# Of all the bodies that are being read or prepared.
+# Of all the bodies whose requests have not been answered.
 MAX_PENDING_BYTES = 8 * MAX_BODY_BYTES
-# Of all the choices of one request, each of which has its own copy.
+# Of all the choices of one request, each of which has its own copy, and its own scores.
 MAX_PROMPT_TOKENS = 2_000_000
 BODY_SECONDS = 60.0
 # Clients and proxies give up on a stream that is silent, as one is behind a long queue.
@@ -115,7 +115,7 @@ class App:
         self._name, self._access, self._created = settings.name, access, int(time.time())
         self._most_choices = min(MAX_CHOICES, settings.max_queue)
         self._queue = _Allowance(settings.max_queue, f"the queue of {settings.max_queue} replies is full")
-        self._bodies = _Allowance(MAX_PENDING_BYTES, "too many large requests are being read")
+        self._bodies = _Allowance(MAX_PENDING_BYTES, "too many large requests are under way")
         self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "tilewright-prepare")
         self._metrics, self._is_ready = Metrics(), False
         # Its telemetry would record exceptions' messages, which may quote a prompt.
@@ -174,9 +174,9 @@ class App:
 
     async def _count_tokens(self, request: Request) -> Response:
         async def respond(send: Send) -> int:
-            with self._queue.taking() as take:
+            with self._queue.taking() as take, self._bodies.taking() as take_bytes:
                 take(1)
-                count = await self._read(request, partial(count_tokens, model=self._model))
+                count = await self._read(request, take_bytes, partial(count_tokens, model=self._model, name=self._name))
             await _json(count)(request.scope, request.receive, send)
             return 200
 
@@ -186,9 +186,9 @@ class App:
         async def respond(send: Send) -> int:
             arrived = time.perf_counter()
             # The places are kept until the reply has been sent, which bounds the memory that slow readers hold.
-            with self._queue.taking() as take:
+            with self._queue.taking() as take, self._bodies.taking() as take_bytes:
                 take(1)
-                exchange = await self._read(request, partial(self._prepare, protocol, take))
+                exchange = await self._read(request, take_bytes, partial(self._prepare, protocol, take))
                 job = Job(exchange.generations, exchange.body.stream)
                 watcher = asyncio.create_task(self._abandon_on_leaving(request, job))
                 try:
@@ -219,24 +219,23 @@ class App:
             pass
         self._dispatcher.abandon(job)
 
-    async def _read(self, request: Request, understand: Callable[[bytes], Made]) -> Made:
+    async def _read(self, request: Request, take: Callable[[int], None], understand: Callable[[bytes], Made]) -> Made:
         _require_size(int(request.headers.get("content-length", 0)))
         if request.headers.get("content-encoding", "identity") != "identity":
             raise APIError(415, "the body must not be compressed")
-        with self._bodies.taking() as take:
-            chunks, size = [], 0
-            try:
-                async with asyncio.timeout(BODY_SECONDS):
-                    async for chunk in request.stream():
-                        _require_size(size := size + len(chunk))
-                        take(len(chunk))
-                        chunks.append(chunk)
-            except TimeoutError:
-                raise APIError(408, f"the body did not arrive within {BODY_SECONDS:.0f} seconds") from None
-            try:
-                return await asyncio.get_running_loop().run_in_executor(self._preparing, understand, b"".join(chunks))
-            except Exception as error:
-                raise refusal(error) from None
+        chunks, size = [], 0
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    _require_size(size := size + len(chunk))
+                    take(len(chunk))
+                    chunks.append(chunk)
+        except TimeoutError:
+            raise APIError(408, f"the body did not arrive within {BODY_SECONDS:.0f} seconds") from None
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._preparing, understand, b"".join(chunks))
+        except Exception as error:
+            raise refusal(error) from None
 
     def _prepare(self, protocol: type[Exchange[Any]], take: Callable[[int], None], data: bytes) -> Exchange[Any]:
         exchange, tokens = protocol(data, self._model, self._name), 0
@@ -246,9 +245,11 @@ class App:
         take(exchange.choices - 1)
         for generation in exchange.prepare():
             exchange.generations.append(generation)
-            tokens += len(generation.request.prompt)
+            request = generation.request
+            tokens += len(request.prompt) * (1 + (request.sampling.logprobs or 0) if request.score else 1)
             if tokens > max(MAX_PROMPT_TOKENS, self._model.context):
-                raise APIError(400, f"the prompts, times n, are past the limit of {MAX_PROMPT_TOKENS:,} tokens")
+                what = "the prompts, times n and their scores," if request.score else "the prompts, times n,"
+                raise APIError(400, f"{what} are past the limit of {MAX_PROMPT_TOKENS:,} tokens")
         return exchange
 
 

@@ -91,7 +91,7 @@ class Chat(ChoicesExchange[_Body]):
         self.is_slow, self._calls_sent = body.logprobs, [0] * body.n
         variables = reasoning_variables(body.reasoning_effort or body.reasoning.effort) | body.chat_template_kwargs
         return self.samples(
-            [_message(message, f"messages.{index}") for index, message in enumerate(body.messages)],
+            [[_message(message, f"messages.{index}") for index, message in enumerate(body.messages)]],
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             tools=body.tools or None,

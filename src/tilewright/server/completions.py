@@ -36,9 +36,8 @@ class Completions(ChoicesExchange[_Body]):
         body = self.body
         self.is_slow = body.echo or body.logprobs is not None
         self._offsets: dict[int, _Offsets] = {}
-        for prompt in self._prompts:
-            scored = body.logprobs if body.echo else None
-            yield from self.samples(prompt, max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=scored)
+        scored = body.logprobs if body.echo else None
+        return self.samples(self._prompts, max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=scored)
 
     def choice(self, index: int, completion: Completion) -> JSON:
         logprobs = [*(completion.logprobs or ()), *self._ending_logprobs(index, completion)]

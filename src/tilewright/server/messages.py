@@ -25,6 +25,7 @@ from tilewright.server.protocol import (
     named_event,
     part_texts,
     reasoning_variables,
+    require_model,
     thinking_variables,
 )
 
@@ -46,7 +47,7 @@ class _Message(Fields):
 
 
 class _Tool(Fields):
-    HARMLESS = ("cache_control", "strict", "eager_input_streaming", "defer_loading")
+    HARMLESS = ("cache_control", "eager_input_streaming", "defer_loading")
     # The other types are tools that Anthropic defines or runs.
     NEUTRAL: ClassVar = {"type": ["custom"], "allowed_callers": [["direct"]]}
 
@@ -54,10 +55,11 @@ class _Tool(Fields):
     description: str | None = None
     input_schema: JSON
     input_examples: Items[JSON] = []
+    strict: bool = False
 
     def function(self) -> JSON:
         examples = "".join(f"\n\nExample input: {dump_arguments(each)}" for each in self.input_examples)
-        return function_tool(self.name, (self.description or "") + examples or None, self.input_schema)
+        return function_tool(self.name, (self.description or "") + examples or None, self.input_schema, self.strict)
 
 
 class _ToolChoice(Fields):
@@ -67,10 +69,8 @@ class _ToolChoice(Fields):
 
 
 class _Thinking(Fields):
-    # The protocol makes the budget a target. max_tokens is the limit.
-    HARMLESS = ("budget_tokens",)
-
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    budget_tokens: int | None = pydantic.Field(default=None, ge=0)
     display: Literal["summarized", "omitted"] = "summarized"
 
 
@@ -147,8 +147,9 @@ def _add_block(chat: list[JSON], role: str, block: JSON, where: str) -> None:
         raise APIError(400, f"{problem}: no images or documents", param=where)
 
 
-def count_tokens(data: bytes, model: Model) -> JSON:
+def count_tokens(data: bytes, model: Model, name: str) -> JSON:
     body = _Conversation.parse(data)
+    require_model(body.model, name)
     try:
         return {"input_tokens": len(model.chat_tokens(body.chat(), **body.template_options()))}
     except ContextLengthError as error:
@@ -169,6 +170,7 @@ class Messages(Exchange[_Body]):
         yield self.model.prepare(
             body.chat(),
             max_tokens=body.max_tokens,
+            max_reasoning_tokens=body.thinking.budget_tokens,
             stop=body.stop_sequences,
             tool_choice=choices.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,

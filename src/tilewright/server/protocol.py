@@ -79,8 +79,6 @@ class Fields(pydantic.BaseModel):
 
 
 class Body(Fields):
-    """Any `model` is answered by the one that is served, whose name is in the reply."""
-
     model: str
     stream: bool = False
     temperature: float | None = None
@@ -114,6 +112,7 @@ class Exchange(ABC, Generic[Read]):
 
     def __init__(self, data: bytes, model: Model, name: str) -> None:
         self.body, self.model, self.name = self.BODY.parse(data), model, name
+        require_model(self.body.model, name)
         self.id, self.created = new_id(self.ID_PREFIX), int(time.time())
         self.generations: list[Generation] = []
         # Logprobs take long enough to write that another thread does it.
@@ -190,13 +189,8 @@ class ChoicesExchange(Exchange[Choices]):
     @abstractmethod
     def choice(self, index: int, completion: Completion) -> JSON: ...
 
-    def samples(self, prompt: Any, **options: Any) -> Iterator[Generation]:
-        body = self.body
-        options |= body.sampling() | {"stop": body.stop}
-        for index in range(body.n):
-            yield self.model.prepare(prompt, **options)
-            if body.seed is not None:
-                options["seed"] = (body.seed + index + 1) % 2**64
+    def samples(self, prompts: list[Any], **options: Any) -> Iterator[Generation]:
+        return self.model.prepare_samples(prompts, self.body.n, stop=self.body.stop, **self.body.sampling(), **options)
 
     def chunk(self, choice: str) -> str:
         return f'{self._chunk_head},"choices":[{choice}]}}\n\n'
@@ -223,6 +217,13 @@ class ChoicesExchange(Exchange[Choices]):
             "total_tokens": prompt + made,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
         }
+
+
+def require_model(asked: str, served: str) -> None:
+    """Agents ask for names of their own. One with a slash means a checkpoint, for which no other can stand in."""
+    if "/" in asked and asked != served:
+        problem = f"there is no model {asked[:200]!r}: the only one is {served!r}, and --name changes that name"
+        raise APIError(404, problem, "model_not_found", "model")
 
 
 def new_id(prefix: str) -> str:
@@ -288,8 +289,8 @@ def joined_texts(messages: list[JSON]) -> list[JSON]:
     return messages
 
 
-def function_tool(name: str, description: str | None, parameters: JSON | None) -> JSON:
-    function = {"name": name, "description": description, "parameters": parameters}
+def function_tool(name: str, description: str | None, parameters: JSON | None, strict: bool = False) -> JSON:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 

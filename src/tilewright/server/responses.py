@@ -35,11 +35,12 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 
 
 class _Function(Fields):
-    HARMLESS = ("type", "strict", "defer_loading", "output_schema", "allowed_callers")
+    HARMLESS = ("type", "defer_loading", "output_schema", "allowed_callers")
 
     name: str
     description: str | None = None
     parameters: JSON | None = None
+    strict: bool = False
 
 
 class _Format(Fields):
@@ -116,7 +117,7 @@ class Responses(Exchange[_Body]):
             _messages(body),
             max_tokens=body.max_output_tokens,
             logprobs=body.top_logprobs if self.is_slow else None,
-            tools=[function_tool(tool.name, tool.description, tool.parameters) for tool in self._tools] or None,
+            tools=[function_tool(**dict(tool)) for tool in self._tools] or None,
             tool_choice=_tool_choice(body.tool_choice),
             parallel_tool_calls=body.parallel_tool_calls,
             schema=body.text.format.required_schema(),
@@ -239,7 +240,7 @@ class Responses(Exchange[_Body]):
             **dict.fromkeys(unset),
             **{name: getattr(body, name) for name in echoed},
             **{name: getattr(sampling, name) for name in used},
-            "tools": [{"type": "function", **dict(tool), "strict": False} for tool in self._tools],
+            "tools": [{"type": "function", **dict(tool)} for tool in self._tools],
             "text": {"format": body.text.format.echo()},
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
             "truncation": "disabled",

@@ -80,11 +80,15 @@ class Server:
 
 def warm_up(model: Model, cache_tokens: int | None = None) -> None:
     """Do now what would keep a first request waiting: allocate, compile, and start the template and the grammar."""
+    # Raises if the checkpoint has a setting for which every request would be refused.
+    ends = model.prepare([0]).request.stop_tokens
     model.engine.reserve(cache_tokens)
     model.engine.warm_up()
     # A model that takes no chats or no schemas still serves the rest, and tells a request that needs them why not.
-    with contextlib.suppress(ValueError, UnsupportedError):
-        model.prepare([{"role": "user", "content": "Hi"}], schema={"type": "object"})
+    with contextlib.suppress(ValueError, IndexError, UnsupportedError):
+        # Text that spells a special token needs a tokenizer of its own.
+        text = "Hi" + "".join(model.token_bytes(token).decode(errors="replace") for token in ends)
+        model.prepare([{"role": "user", "content": text}], schema={"type": "object"})
 
 
 def _listening(listener: socket.socket, address: tuple[object, ...]) -> socket.socket:

@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.llm.text.json_data import JsonCopier
 from tilewright.llm.text.reply_parser import ReplyShape
 from tilewright.llm.text.tokenizer import Tokenizer
+from tilewright.llm.text.tool_formats import BARE_START, ToolFormat
 from tilewright.spec import ceil_div
 
 # For one schema, or all the tools that may be called. llguidance recurses on the native stack, so a schema that is too
@@ -23,6 +24,7 @@ _STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator"
 _STACK_BYTES, _STACK_LOCK = 128 << 20, threading.Lock()
 # Forcing would tokenise a schema's own text, and find the special tokens that it spells.
 _HEADER = '%llguidance {"no_forcing": true}'
+_ANY_TEXT = "/(?s:.*)/"
 _LONGEST_CAUSE = 300
 # The parts of an error that quote our grammar, which the caller never wrote.
 _ABOUT_LARK = re.compile(r"^at \S+ (failed to compile JSON schema: )?|(\n *\d+ \||<non-verbose/>).*", re.DOTALL)
@@ -32,12 +34,15 @@ class Grammar:
     """A `Constraint` for one request."""
 
     def __init__(self, matcher: Any, vocab_size: int) -> None:
-        self._matcher, self._words = matcher, ceil_div(vocab_size, 32)
+        self._matcher, self._vocab_size = matcher, vocab_size
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._vocab_size)
 
     def allowed(self) -> np.ndarray:
         mask = self._matcher.compute_bitmask()
         self._check()
-        return np.frombuffer(mask, np.int32, self._words)
+        return np.frombuffer(mask, np.int32, ceil_div(self._vocab_size, 32))
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -58,9 +63,17 @@ class GrammarCompiler:
         self._lock = threading.Lock()
 
     def compile(
-        self, shape: ReplyShape, schema: object, tools: Mapping[str, object], eos_tokens: Collection[int]
+        self,
+        shape: ReplyShape,
+        schema: object,
+        tools: Mapping[str, object],
+        eos_tokens: Collection[int],
+        allows_text: bool,
     ) -> Grammar:
-        """Any reasoning that `shape` allows is free. Then comes JSON that matches `schema`, or calls of `tools`."""
+        """Any reasoning that `shape` allows is free. Then comes JSON that matches `schema`, or calls of `tools`.
+
+        If it `allows_text`, the answer too is free, until it opens a call.
+        """
         import llguidance
 
         if schema is not None and not isinstance(schema, Mapping):
@@ -70,17 +83,17 @@ class GrammarCompiler:
         rules = {rule: f"%json {text}" for rule, text in _checked(schemas).items()}
         vocabulary = self._built(eos_tokens)
         answers = [] if schema is None else ["answer"]
-        if shape.tool_format and tools:
+        if shape.tool_format and allows_text:
+            answers += self._text_then_calls(shape.tool_format, names, shape.is_single, rules)
+        elif shape.tool_format and tools:
             answers.append(shape.tool_format.grammar(names, shape.is_single, self._literal))
         # SentencePiece starts a word with a space.
         start = f'" "? ({" | ".join(answers)})'
         if shape.thinking:
             opener, closer = shape.thinking
-            # The parser ends reasoning at the closer's text, even if that is also a special token.
-            rules["spelt[lazy]"] = f"/(?s:.*)/ {json.dumps(closer)}"
-            as_token = f" | /(?s:.*)/ {self._literal(closer)}" if self._is_special(closer) else ""
-            rules["thought"] = rf"(spelt{as_token}) /\n\n?/?"
-            start = f"thought {start}" if shape.is_thinking else f"({self._literal(opener)} thought)? {start}"
+            rules["thought"] = rf"{self._up_to(closer, 'closer', rules)} /\n\n?/?"
+            opening = self._up_to(opener, "opener", rules, r"/\s*/") if allows_text else self._literal(opener)
+            start = f"thought {start}" if shape.is_thinking else f"({opening} thought)? {start}"
         lark = "\n".join([_HEADER, *(f"{rule}: {body}" for rule, body in {"start": start, **rules}.items())])
 
         def build() -> Grammar:
@@ -90,6 +103,27 @@ class GrammarCompiler:
             return grammar
 
         return _on_deep_stack(build)
+
+    def _up_to(self, marker: str, rule: str, rules: dict[str, str], text: str = _ANY_TEXT) -> str:
+        """`text`, and the first `marker`. The parser knows that by its spelling, even if it is also a special token."""
+        rules[f"{rule}[lazy]"] = f"{text} {json.dumps(marker)}"
+        return f"({rule} | ({text})? {self._literal(marker)})" if self._is_special(marker) else rule
+
+    def _text_then_calls(
+        self, form: ToolFormat, names: Mapping[str, str], is_single: bool, rules: dict[str, str]
+    ) -> list[str]:
+        """The kinds of answer. A lazy lexeme that matches ends all others, so text cannot go on past an opener."""
+        opened = " | ".join(self._up_to(opener, f"calls_{at}", rules) for at, opener in enumerate(form.openers))
+        calls = form.grammar(names, is_single, self._literal, omitted=form.openers[0])
+        answers = [f"({_ANY_TEXT})?", f'({opened}) " "? {calls}']
+        if form.may_be_bare:
+            rules["more"] = form.later_calls(names, is_single, self._literal) + ' "]"?'
+            for name, rule in names.items():
+                before, after = form.around(name)
+                _, quoted, middle = before.partition(f": {json.dumps(name, ensure_ascii=False)}")
+                rules[f"bare_{rule}[lazy]"] = f"/{BARE_START}/ {json.dumps(quoted[2:], ensure_ascii=False)}"
+                answers.append(f"bare_{rule} {self._literal(middle)} {rule} {self._literal(after)} more")
+        return answers
 
     def _built(self, eos_tokens: Collection[int]) -> Any:
         import llguidance

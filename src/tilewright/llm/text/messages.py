@@ -122,6 +122,8 @@ def _tools(tools: Any) -> list[dict[str, Any]]:
             raise ValueError(f"tool {index} must be {form}")
         if not isinstance(function_of(tool).get("parameters") or {}, dict):
             raise ValueError(f"tool {index} must have a JSON Schema as its 'parameters'")
+        if function_of(tool).get("strict") not in (None, False, True):
+            raise ValueError(f"tool {index} must have true or false as its 'strict'")
         if (name := function_of(tool)["name"]) in names:
             raise ValueError(f"two tools are named {reprlib.repr(name)}")
         names.add(name)

@@ -20,6 +20,7 @@ class Options(TypedDict, total=False):
     """None is the same as leaving one out, except that `max_tokens=None` goes as far as the context."""
 
     max_tokens: int | None
+    max_reasoning_tokens: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -84,7 +85,7 @@ _RANGES = {
 def _check(name: str, value: Any) -> None:
     if name in _RANGES:
         require_number("generate", name, value, least=_RANGES[name][0], most=_RANGES[name][1])
-    elif name in ("max_tokens", "top_k", "logprobs", "prompt_logprobs"):
+    elif name in ("max_tokens", "max_reasoning_tokens", "top_k", "logprobs", "prompt_logprobs"):
         require_count("generate", name, value, least=0)
         if name.endswith("logprobs") and value > MAX_LOGPROBS:
             raise ValueError(f"generate: {name} must be at most {MAX_LOGPROBS}, got {value}")

@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import math
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from tilewright.llm.engine.request import Constraint, Request
+from tilewright.llm.engine.request import Request
 from tilewright.llm.models.layers import Decoder
 from tilewright.llm.text.bans import bans_for
 from tilewright.llm.text.chat import Chat
+from tilewright.llm.text.constraints import ReasoningLimit, combined
 from tilewright.llm.text.generation import Generation, Piece
-from tilewright.llm.text.grammar import GrammarCompiler
+from tilewright.llm.text.grammar import Grammar, GrammarCompiler
 from tilewright.llm.text.messages import Conversation, read_conversation
 from tilewright.llm.text.options import Options, sampling
 from tilewright.llm.text.prompt_scores import PromptScores
@@ -34,12 +35,12 @@ class Preparer:
 
     def chat_tokens(self, messages: Any, tools: Any, variables: Any) -> list[int]:
         conversation = read_conversation(as_list(messages), tools, variables)
-        return self._chat(conversation, may_call=True).prompt(conversation, self._context).ids
+        return self._chat(conversation).prompt(conversation, self._context).ids
 
     def prepare(
-        self, prompt: Any, options: Options, eos_tokens: Collection[int], bans: Mapping[str, Any]
-    ) -> Generation:
-        """`options` is checked, and holds the defaults."""
+        self, prompt: Any, count: int, options: Options, eos_tokens: Collection[int], bans: Mapping[str, Any]
+    ) -> Iterator[Generation]:
+        """`count` replies, with seeds that count up. `options` is checked, and holds the defaults."""
         tokenizer, stops = self._tokenizer, list(options.get("stop") or ())
         if stops and not tokenizer.is_present:
             raise ValueError("generate: stop strings need a tokenizer, and this model has none")
@@ -47,7 +48,10 @@ class Preparer:
         chat, functions = None, dict[str, Any]()
         if is_chat(prompt):
             conversation = read_conversation(prompt, options.get("tools"), options.get("chat_template_kwargs"))
-            chat, functions = self._chat(conversation, options.get("tool_choice") != "none"), conversation.functions
+            functions = conversation.functions
+            if options.get("tool_choice") == "none" and not self._needs_tools(conversation):
+                conversation = conversation._replace(tools=[])
+            chat = self._chat(conversation)
             ids, shape = chat.prompt(conversation, self._context)
             ids = self._prompts.ids(ids, self._context)
         elif options.get("tools") or options.get("chat_template_kwargs"):
@@ -58,8 +62,9 @@ class Preparer:
         offered, is_forced = _chosen(functions, options.get("tool_choice"))
         if chat and offered:
             is_single = not options.get("parallel_tool_calls", True) or isinstance(options.get("tool_choice"), Mapping)
+            is_strict = any(function.get("strict") for function in offered.values())
             shape = dataclasses.replace(
-                shape, tool_format=chat.tool_format, tool_names=set(offered), is_single=is_single
+                shape, tool_format=chat.tool_format, tool_names=set(offered), is_single=is_single, is_strict=is_strict
             )
         elif chat and functions and chat.tool_format:
             added = tokenizer.added_tokens
@@ -68,11 +73,9 @@ class Preparer:
             }
             settings = dataclasses.replace(settings, logit_bias={**settings.logit_bias, **openers})
 
-        constraint: Constraint | None
-        if is_forced or "schema" in options:
-            constraint = self._grammar(chat, shape, options, offered, is_forced, eos_tokens)
-        else:
-            constraint = bans_for(bans, ids, eos_tokens, self._vocab)
+        grammar = None
+        if is_forced or "schema" in options or shape.is_strict:
+            grammar = self._grammar(chat, shape, options, offered, is_forced, eos_tokens)
         specials = self._specials(stops, chat, is_unparsed=bool(offered) and not shape.tool_format)
         # A stop string that is one special token is known by its id, like an EOS token.
         ends = {token for token, piece in specials.items() if piece.text in stops}
@@ -82,18 +85,36 @@ class Preparer:
             options.get("max_tokens"),
             options.get("prompt_logprobs"),
         )
-        score = None if alternatives is None else PromptScores(self._device, ids, int(alternatives))
-        request = Request(ids, room if longest is None else min(int(longest), room), settings, ends, constraint, score)
+        longest = room if longest is None else min(int(longest), room)
         decode = tokenizer.decode if tokenizer.is_present else lambda _: ""
-        return Generation(request, decode, stops, () if chat and not shape.is_continued else ids, shape, specials)
+        for index in range(count):
+            constraint = combined(
+                grammar.copy() if grammar and index < count - 1 else grammar,
+                self._reasoning_limit(shape, options.get("max_reasoning_tokens"), longest),
+                bans_for(bans, ids, eos_tokens, self._vocab),
+            )
+            score = None if alternatives is None else PromptScores(self._device, ids, int(alternatives))
+            seeded = dataclasses.replace(settings, seed=(settings.seed + index) % 2**64)
+            request = Request(ids, longest, seeded, ends, constraint, score)
+            yield Generation(request, decode, stops, () if chat and not shape.is_continued else ids, shape, specials)
 
-    def _chat(self, conversation: Conversation, may_call: bool) -> Chat:
+    def _chat(self, conversation: Conversation) -> Chat:
         if (template := self._tokenizer.template) is None:
             raise ValueError("this model has no chat template; give it raw text or token ids")
         chat = self._chat_of(template.for_tools if conversation.tools and template.for_tools else template)
-        if conversation.tools and may_call and not chat.takes_tools:
+        if conversation.tools and not chat.takes_tools:
             raise ValueError("this model's chat template has no place for tools, so the model would never see them")
         return chat
+
+    def _needs_tools(self, conversation: Conversation) -> bool:
+        """A template that is only for tools is the one that can write earlier calls."""
+        template = self._tokenizer.template
+        return bool(template and template.for_tools) and any("tool_calls" in each for each in conversation.messages)
+
+    def _reasoning_limit(self, shape: ReplyShape, most: int | None, longest: int) -> ReasoningLimit | None:
+        if most is None or most >= longest or not shape.thinking:
+            return None
+        return ReasoningLimit(int(most), shape.thinking, shape.is_thinking, self._tokenizer, self._vocab)
 
     def _grammar(
         self,
@@ -103,19 +124,23 @@ class Preparer:
         offered: Mapping[str, Any],
         is_forced: bool,
         eos_tokens: Collection[int],
-    ) -> Constraint:
-        what = "a forced tool call" if is_forced else "a schema"
+    ) -> Grammar:
+        is_free = not is_forced and "schema" not in options
+        what = "a strict tool" if is_free else "a forced tool call" if is_forced else "a schema"
         if options.get("ignore_eos"):
             raise ValueError(f"generate: ignore_eos cannot go with {what}, which ends the reply")
-        if shape.is_continued and not shape.is_thinking:
+        if shape.is_continued and not (shape.is_thinking or is_free):
             raise ValueError(f"generate: {what} holds for a whole answer, so it cannot continue the assistant's text")
         if offered and not shape.tool_format:
             raise ValueError(f"generate: {what} needs the format of this model's tool calls, which is not a known one")
-        if not (shape.is_thinking or (chat and chat.reasons)):
+        if not (is_free or shape.is_thinking or (chat and chat.reasons)):
             shape = dataclasses.replace(shape, thinking=None)
-        # Beside a schema, a call that is not forced is as free as it is without one.
-        tools = {name: _arguments(offered[name]) if is_forced else {"type": "object"} for name in offered}
-        return self._grammars.compile(shape, None if is_forced else options["schema"], tools, eos_tokens)
+        tools = {
+            name: _arguments(function) if is_forced or function.get("strict") else {"type": "object"}
+            for name, function in offered.items()
+        }
+        schema = None if is_forced else options.get("schema")
+        return self._grammars.compile(shape, schema, tools, eos_tokens, allows_text=is_free)
 
     def _specials(self, stops: list[str], chat: Chat | None, is_unparsed: bool) -> dict[int, Piece]:
         """If calls are in an unknown format, any special token may be part of one."""

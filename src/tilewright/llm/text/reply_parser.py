@@ -1,12 +1,14 @@
 """Splits a reply, as it streams, into reasoning, text and tool calls."""
 
+import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.llm.text.completion import ToolCall
 from tilewright.llm.text.scanner import MalformedError, Scanner, Waiting
-from tilewright.llm.text.tool_formats import ToolFormat
+from tilewright.llm.text.tool_formats import BARE_START, ToolFormat
 
 
 class Thinking(NamedTuple):
@@ -30,6 +32,8 @@ class ReplyShape:
     tool_names: Collection[str] = ()
     # The first call ends the reply.
     is_single: bool = False
+    # A grammar holds the calls, so what that would not take for one is none.
+    is_strict: bool = False
 
 
 class ReplyParser:
@@ -61,7 +65,7 @@ class ReplyParser:
         if not (form := shape.tool_format) or not shape.tool_names:
             yield from scanner.until((), text.add)
             return
-        has_called = form.may_be_bare and (yield from self._read_calls(form))
+        has_called = form.may_be_bare and (yield from self._read_calls(form, is_bare=True))
         while not (has_called and shape.is_single) and (opener := (yield from scanner.until(form.openers, text.add))):
             if (yield from self._read_calls(form)):
                 has_called = True
@@ -70,13 +74,16 @@ class ReplyParser:
         if not has_called:
             text.release_spaces()
 
-    def _read_calls(self, form: ToolFormat) -> Waiting[bool]:
+    def _read_calls(self, form: ToolFormat, is_bare: bool = False) -> Waiting[bool]:
         """Passes nothing, unless all are whole calls of tools that were offered."""
         start = self._scanner.at
         try:
             calls = yield from form.read(self._scanner)
         except MalformedError:
             calls = []
+        if calls and is_bare and self._shape.is_strict:
+            held = re.compile(BARE_START + re.escape(json.dumps(calls[0][0], ensure_ascii=False)))
+            calls = calls if held.match(self._scanner.text, start) else []
         if not calls or any(name not in self._shape.tool_names for name, _ in calls):
             self._scanner.at = start
             return False

@@ -11,6 +11,10 @@ from typing import Any
 from tilewright.llm.text.scanner import MalformedError, Scanner, Waiting, parse_json
 
 Call = tuple[str, dict[str, Any]]
+Literal = Callable[[str], str]
+
+# Up to the name, in a call that has no opener. Both Python and llguidance read it.
+BARE_START = r'[ \n]*(\[[ \n]*)?\{[ \n]*("type": ?"function",[ \n]*)?"name": ?'
 
 
 class ToolFormat(ABC):
@@ -49,12 +53,22 @@ class ToolFormat(ABC):
         written = (_json(arguments).join(self.around(name)) for name, arguments in calls)
         return self.start + (self.separator or "").join(written) + self.end
 
-    def grammar(self, arguments: Mapping[str, str], is_single: bool, literal: Callable[[str], str]) -> str:
-        """A turn of calls, in Lark. `arguments` names the rule of each tool's schema."""
-        calls = (f" {rule} ".join(map(literal, self.around(name))) for name, rule in arguments.items())
-        call = f"({' | '.join(calls)})"
-        more = "" if is_single or self.separator is None else f"({literal(self.separator)} {call})*"
-        return f"{literal(self.start)} {call} {more} {literal(self.end)}"
+    def grammar(self, arguments: Mapping[str, str], is_single: bool, literal: Literal, omitted: str = "") -> str:
+        """A turn of calls, in Lark, less any `omitted` that it starts with. `arguments` names each tool's rule."""
+        first = self._any_call(arguments, literal, self.start, omitted)
+        return f"{first} {self.later_calls(arguments, is_single, literal)} {literal(self.end)}"
+
+    def later_calls(self, arguments: Mapping[str, str], is_single: bool, literal: Literal) -> str:
+        if is_single or self.separator is None:
+            return ""
+        return f"({literal(self.separator)} {self._any_call(arguments, literal)})*"
+
+    def _any_call(self, arguments: Mapping[str, str], literal: Literal, start: str = "", omitted: str = "") -> str:
+        calls = []
+        for name, rule in arguments.items():
+            before, after = self.around(name)
+            calls.append(f"{literal((start + before).removeprefix(omitted))} {rule} {literal(after)}")
+        return f"({' | '.join(calls)})"
 
 
 class Hermes(ToolFormat):
