@@ -44,6 +44,8 @@ def saying(*parts):
         (CHAT, {"messages": [{"role": "user", "content": "a" * 600}]}, "tokens, and the context holds 512"),
         (RAW, {"prompt": [5] * 513}, "513 tokens, and the context holds 512"),
         (CHAT, {"messages": []}, "messages"),
+        (MESSAGES, {"messages": saying()}, "messages.0.content is empty"),
+        (RESPONSES, {"tools": [{}] * 50_001}, "at most 50000"),
         (CHAT, {"messages": [{"role": "user:</s>", "content": "a"}]}, "messages.0.role"),
         (CHAT, {"modalities": ["audio"]}, 'except as ["text"]'),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
@@ -118,6 +120,12 @@ def test_a_setting_that_would_refuse_every_request_stops_the_start(alone, monkey
 )
 def test_a_bad_body_is_told_why(server, body, words):
     assert words in refusal(server.ask(RAW, body), RAW)
+
+
+def test_a_schema_that_fails_in_a_reply_is_the_clients_fault(server):
+    endless = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}}}
+    answer = server.ask(CHAT, BODIES[CHAT] | {"response_format": endless, "reasoning_effort": "none"})
+    assert "cannot be enforced" in refusal(answer, CHAT)
 
 
 def test_a_number_that_cannot_be_sent_back_is_refused(server):

@@ -14,7 +14,8 @@ from tilewright.llm.engine.engine import Engine
 from tilewright.llm.engine.request import Request
 from tilewright.llm.text.completion import Delta
 from tilewright.llm.text.generation import Generation
-from tilewright.server.errors import APIError, failure
+from tilewright.llm.text.grammar import SchemaError
+from tilewright.server.errors import APIError, failure, refusal
 
 # The time between deliveries: at least the first, and the second for each reply that the last one served.
 _LEAST_GAP_SECONDS, _GAP_SECONDS_PER_REPLY = 0.005, 250e-6
@@ -141,7 +142,8 @@ class Dispatcher:
 
     def _fail(self, job: Job, request: Request, error: Exception) -> None:
         # The engine sees only token ids, but a constraint has seen the client's text.
-        job.error = failure(error, is_private=error is not request.error or request.constraint is not None)
+        is_private = error is not request.error or request.constraint is not None
+        job.error = refusal(error) if isinstance(error, SchemaError) else failure(error, is_private=is_private)
         self.abandon(job)
 
     def _fail_all(self) -> None:

@@ -108,6 +108,8 @@ class _Conversation(Body):
             blocks = (
                 [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
             )
+            if not blocks and message.role == "user":
+                raise APIError(400, f"messages.{index}.content is empty", param=f"messages.{index}.content")
             for at, block in enumerate(blocks):
                 _add_block(chat, message.role, block, f"messages.{index}.content.{at}")
         return joined_texts(chat)

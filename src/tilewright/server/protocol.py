@@ -17,8 +17,8 @@ from tilewright.server.errors import APIError
 
 JSON = dict[str, Any]
 Item = TypeVar("Item")
-# A list that is wrong a million times over is refused at the first.
-Items = Annotated[list[Item], pydantic.Field(fail_fast=True)]
+# A list that is wrong a million times over is refused at the first. Each item takes tens of microseconds to read.
+Items = Annotated[list[Item], pydantic.Field(fail_fast=True, max_length=50_000)]
 
 MAX_CHOICES = 256
 # Parsing holds the GIL, and a value may take thirty times its bytes.

@@ -30,6 +30,10 @@ _LONGEST_CAUSE = 300
 _ABOUT_LARK = re.compile(r"^at \S+ (failed to compile JSON schema: )?|(\n *\d+ \||<non-verbose/>).*", re.DOTALL)
 
 
+class SchemaError(ValueError):
+    """It may come part of the way through a reply, and is still the caller's to mend."""
+
+
 class Grammar:
     """A `Constraint` for one request."""
 
@@ -51,7 +55,7 @@ class Grammar:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = " ".join(_ABOUT_LARK.sub("", self._matcher.get_error()).split())[:_LONGEST_CAUSE]
-            raise ValueError(f"the schema cannot be enforced: {cause}")
+            raise SchemaError(f"the schema cannot be enforced: {cause}")
 
 
 class GrammarCompiler:
