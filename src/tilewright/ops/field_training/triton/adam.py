@@ -39,9 +39,8 @@ def _one_minus_exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _clipped(x: tl.tensor, bound: float) -> tl.tensor:
-    """A bound of 0 is no bound."""
-    if bound != 0:
+def _clipped(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    if bound is not None:
         x = tl.where(x > bound, bound, tl.where(x < -bound, -bound, x))
     return x
 
@@ -69,9 +68,9 @@ def adam_update(
     l2_reg: float,
     relative: float,
     absolute: float,
-    bound: float,
+    bound: tl.tensor,
     table_l2_reg: float,
-    gradient_bound: float,
+    gradient_bound: tl.tensor,
     VECTORS: tl.constexpr,
     RAGGED: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -82,7 +81,7 @@ def adam_update(
     mask = (offs if RAGGED else vectors) < count
     gradient = tl.load(gradients + offs, mask=mask, other=0.0)
     in_matrix = offs < matrix_count
-    live = (gradient != 0) | (offs < sparse_start)
+    live = (gradient != 0) | (in_matrix if sparse_start is None else offs < sparse_start)
     touched = mask & (tl.max(live.to(tl.int32), axis=1, keep_dims=True) != 0)
     changes = live & (offs >= start) & (offs < stop) & (tl.abs(gradient) < _GRADIENT_LIMIT)
     weight = tl.load(parameters + offs, mask=touched, other=0.0)
@@ -125,8 +124,13 @@ def launch_adam(
     contract.require_own_memory(state, rate_factor)
     packed = [array.contiguous() for array in state]
     count, (vectors, num_warps) = parameters.numel(), config()
+    matrix_count, start, stop, sparse_start = ranges
+    *always_used, bound, table_l2_reg, gradient_bound = coefficients
+    # An option that is off is passed as None, which compiles it out.
     launch(
-        adam_update, ceil_div(count, 4 * vectors), *packed, rate_factor, count, *ranges, *coefficients,
+        adam_update, ceil_div(count, 4 * vectors), *packed, rate_factor, count,
+        matrix_count, start, stop, None if sparse_start == matrix_count else sparse_start,
+        *always_used, bound or None, table_l2_reg, gradient_bound or None,
         VECTORS=vectors, RAGGED=count % 4 != 0, num_warps=num_warps, **with_pdl(parameters.device),
     )  # fmt: skip
     for array, updated in zip(state, packed, strict=True):
