@@ -154,6 +154,13 @@ def moe_gate_up_gemv(
 
 
 @triton.jit
+def _repeated(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    """A row that holds each value TIMES times in turn."""
+    row = tl.broadcast_to(values[:, None], (values.shape[0], TIMES)).reshape(values.shape[0] * TIMES)
+    return tl.max_constancy(row, TIMES)[None, :]
+
+
+@triton.jit
 def moe_down_gemv(
     gated: tl.tensor,
     down: tl.tensor,
@@ -178,26 +185,29 @@ def moe_down_gemv(
     TILES_N: tl.constexpr = (HIDDEN + BLOCK_N - 1) // BLOCK_N
     token = (tl.program_id(0) // TILES_N).to(tl.int64)
     n = tl.program_id(0) % TILES_N * BLOCK_N + tl.arange(0, BLOCK_N)
-    choices = tl.arange(0, BLOCK_ROUTES)[:, None, None]
+    choices = tl.arange(0, BLOCK_ROUTES)
     routes = token * TOP_K + choices
     wait_for_inputs(USE_PDL)
 
-    expert = tl.load(experts + routes, mask=choices < TOP_K, other=-1).to(tl.int64)
+    expert = tl.load(experts + routes, mask=choices < TOP_K, other=-1)
+    weight = _repeated(load_float(weights + routes, choices < TOP_K), BLOCK_K)
+    expert = _repeated(expert, BLOCK_K).to(tl.int64)
     is_kept = (expert >= 0) & (expert < EXPERTS)
-    weight_rows = down + tl.where(is_kept, expert, 0) * expert_stride
-    weight_rows += tl.minimum(n, HIDDEN - 1).to(tl.int64)[None, :, None] * n_stride
     # A bad expert weighs NaN, which reaches all of its token's outputs.
-    weight = tl.where(is_kept | (expert == -1), load_float(weights + routes, is_kept), float("nan"))
+    weight = tl.where(is_kept, weight, tl.where(expert == -1, 0.0, float("nan")))
+    weight_rows = down + expert * expert_stride + tl.minimum(n, HIDDEN - 1).to(tl.int64)[:, None] * n_stride
     addend = tl.zeros((BLOCK_N,), tl.float32)
     if residual is not None:
         addend = load_float(residual + token * residual_stride + n, n < HIDDEN)
+    # The experts' tiles lie side by side along K. Triton 3.9 would pass a 3-D tile through shared memory.
+    columns = tl.arange(0, BLOCK_ROUTES * BLOCK_K)[None, :]
+    vectors = gated + (token * TOP_K + columns // BLOCK_K) * INNER
     acc = tl.zeros((BLOCK_N,), tl.float32)
     for start in range(0, INNER, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)[None, None, :]
+        k = start + columns % BLOCK_K
         mask = is_kept & (k < INNER)
         tile = _load_weights(weight_rows, k, k_stride, mask)
-        terms = tile * (weight * load_float(gated + routes * INNER + k, mask))
-        acc += tl.sum(tl.sum(terms, axis=2), axis=0)
+        acc += tl.sum(tile * (weight * load_float(vectors + k, mask)), axis=1)
     store_float(out + token * HIDDEN + n, addend + scale * acc, n < HIDDEN)
 
 
