@@ -3,7 +3,14 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
-from tilewright.runtime.triton.ptxas import INVARIANT, constant_descriptors, drop_operand_copies, edit_ptx, override_for
+from tilewright.runtime.triton.ptxas import (
+    INVARIANT,
+    always_constant_descriptors,
+    constant_descriptors,
+    drop_operand_copies,
+    edit_ptx,
+    override_for,
+)
 
 PTX = ".version {}\n.target sm_90a\n\tmov.b32 \t%r7, global_smem;\n\t{}.mma_async.sync.aligned;\n"
 
@@ -14,6 +21,12 @@ def test_only_wgmma_kernels_under_an_older_assembler_are_patched(tmp_path, monke
     patched = Path(override_for(kernel, PTX.format("9.0", "wgmma"))["ir_override"]).read_text()
     assert "%r7, 1024;" in patched and "trap" in patched and patched.startswith(".version 8.7")
     assert override_for(kernel, PTX.format("9.1", "wgmma")) == {} == override_for(kernel, PTX.format("8.7", "other"))
+
+
+def test_descriptors_can_be_constant_under_any_assembler():
+    old, new = PTX.format("9.0", "wgmma"), PTX.format("9.4", "wgmma")
+    assert always_constant_descriptors(old) == constant_descriptors(old)
+    assert always_constant_descriptors(new) == constant_descriptors(old).replace(".version 8.7", ".version 9.4")
 
 
 @pytest.mark.parametrize("line_info", ["", "\t.loc\t3 60 12 // numerics.py:60:12\n"])

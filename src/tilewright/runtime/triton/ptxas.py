@@ -21,6 +21,7 @@ _CONSTANT_ADDRESS = (
     r"{ .reg .b32 start; .reg .pred moved; mov.b32 start, global_smem; setp.ne.u32 moved, start, 1024; @moved trap; }"
     r" \1 1024;"
 )
+_ADDRESS = re.compile(r"(mov\.[bu]32\s+%r\d+,)\s+global_smem;")
 _VERSION = re.compile(r"^\.version (\d+)\.(\d+)", re.MULTILINE)
 _edits: dict[int, Edit] = {}
 
@@ -42,7 +43,7 @@ def constant_descriptors(ptx: str) -> str:
     """
     if "wgmma" not in ptx or _is_at_least(ptx, 9, 1):
         return ptx
-    patched, count = re.subn(r"(mov\.[bu]32\s+%r\d+,)\s+global_smem;", _CONSTANT_ADDRESS, ptx)
+    patched, count = _ADDRESS.subn(_CONSTANT_ADDRESS, ptx)
     if not _VERSION.search(ptx) or count == 0 or count != len(re.findall(r",\s*global_smem\b", ptx)):
         raise UnsupportedError(
             f"Triton {triton.__version__} assembles for Hopper with a ptxas that can miscompile this kernel, and "
@@ -50,6 +51,13 @@ def constant_descriptors(ptx: str) -> str:
         )
     # torch.compile gives Triton another assembler, so text from the cache may be too new for the present one.
     return _VERSION.sub(".version 8.7", patched, count=1)
+
+
+def always_constant_descriptors(ptx: str) -> str:
+    """As `constant_descriptors`, and under a later ptxas too, which would spill them in a kernel short of registers."""
+    if "wgmma" in ptx and _is_at_least(ptx, 9, 1):
+        return _ADDRESS.sub(_CONSTANT_ADDRESS, ptx)
+    return constant_descriptors(ptx)
 
 
 def drop_operand_copies(ptx: str) -> str:

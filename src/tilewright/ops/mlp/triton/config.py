@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+import triton
 
 from tilewright.ops.mlp.contract import FUSED_WIDTH, Form
 from tilewright.runtime.rules import launch_rule
@@ -16,6 +17,8 @@ from tilewright.spec import next_power_of_two
 # Of one sample's inputs to all layers, which the backward pass keeps in registers.
 _MAX_ROW_BYTES = 1536
 _ACC_PER_THREAD = 152
+# Triton 3.9 brings a ptxas that keeps a running wgmma's register operands intact, and that spills sooner.
+NEW_PTXAS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 
 
 # These two are constexprs. They are dataclasses because Triton would unpack a tuple.
@@ -56,6 +59,7 @@ class Config(NamedTuple):
     num_stages: int
     resident: bool  # the weights are loaded once, before the loop
     programs_per_sm: int
+    licm: bool = True  # the backward kernel's addresses are computed before its loop, and held in registers
 
 
 def describe(form: Form, x: torch.Tensor) -> tuple[Network, Problem]:
@@ -94,6 +98,7 @@ def backward_config(problem: Problem) -> Config:
     is_half = problem.operand_bytes == 2
     # float32 is compute-bound, so pipelining its loads only costs code and registers.
     config = Config(64 if is_half else 32, num_warps, 3 if resident and is_half else 1, resident, 8 // num_warps)
+    config = config._replace(licm=not (NEW_PTXAS and is_half and num_warps == 8))
     smaller = config._replace(block_m=32, num_stages=min(config.num_stages, 2))
     return config if _backward_smem(problem, config) <= problem.target.shared_bytes else smaller
 

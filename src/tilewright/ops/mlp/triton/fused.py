@@ -18,13 +18,22 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.activation.triton.functions import activate, slope
-from tilewright.ops.mlp.triton.config import Network, Problem, backward_config, backward_passes, forward_config
+from tilewright.ops.mlp.triton.config import (
+    NEW_PTXAS,
+    Network,
+    Problem,
+    backward_config,
+    backward_passes,
+    forward_config,
+)
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import dot, load_float, rounded, store_float
-from tilewright.runtime.triton.ptxas import constant_descriptors, edit_ptx
+from tilewright.runtime.triton.ptxas import always_constant_descriptors, constant_descriptors, edit_ptx
 from tilewright.spec import ceil_div
+
+_NEW_PTXAS = tl.constexpr(NEW_PTXAS)
 
 
 def as_rows_int32(x: torch.Tensor) -> tuple[torch.Tensor, int]:
@@ -212,7 +221,7 @@ def _flush_acc(
         tl.atomic_add(dparameters + offs_bias, dbias * factor, mask=bias_mask, sem="relaxed")
 
 
-@edit_ptx(constant_descriptors)
+@edit_ptx(always_constant_descriptors)
 @triton.jit(do_not_specialize=["num_rows"])
 def mlp_backward(
     x: tl.tensor,
@@ -229,6 +238,7 @@ def mlp_backward(
     STOP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     RESIDENT: tl.constexpr,
+    LICM: tl.constexpr,
 ) -> None:
     LAST: tl.constexpr = len(NET.layers) - 1
     INPUTS: tl.constexpr = NET.layers[0].inputs
@@ -242,7 +252,11 @@ def mlp_backward(
     for index in tl.static_range(FIRST, STOP):
         accs += (_zero_acc(NET.layers[index].in_padded, NET.layers[index].out_padded),)
 
-    for tile in tl.range(tl.program_id(0), tl.cdiv(num_rows, BLOCK_M), tl.num_programs(0), disable_licm=not RESIDENT):
+    if _NEW_PTXAS and LICM:
+        # If the loop might not run, ptxas may wait after every wgmma. An older ptxas is safer with those waits, and
+        # the assumption makes a kernel that is short of registers spill.
+        tl.assume(tl.program_id(0) < tl.cdiv(num_rows, BLOCK_M))
+    for tile in tl.range(tl.program_id(0), tl.cdiv(num_rows, BLOCK_M), tl.num_programs(0), disable_licm=not LICM):
         rows = row_tile(tile, num_rows, BLOCK_M)
         hiddens, slopes = (load_x(x, rows, x_stride, NET).T,), ()
         ptrs, mask = row_ptrs(grad_out, rows, grad_stride, NET.layers[LAST].outputs, NET.layers[LAST].out_padded)
@@ -296,5 +310,5 @@ def backward(
             mlp_backward, min(ceil_div(num_rows, config.block_m), config.programs_per_sm * problem.target.num_sms),
             x, parameters, grad_out, loss_scale, None if first else dx, dparameters, num_rows, x_stride, grad_stride,
             NET=network, FIRST=first, STOP=stop, BLOCK_M=config.block_m, RESIDENT=config.resident,
-            num_warps=config.num_warps, num_stages=config.num_stages,
+            LICM=config.resident and config.licm, num_warps=config.num_warps, num_stages=config.num_stages,
         )  # fmt: skip
