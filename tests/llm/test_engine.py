@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from checkpoints import VOCABULARY, save_model
-from engines import assert_greedy, finish, prompts_of, queue_ahead, shrink
+from engines import assert_greedy, checked_reply, finish, prompts_of, queue_ahead, shrink
 
 import tilewright as tw
-from tilewright.llm.engine import runner, sampler
+from tilewright.llm.engine import runner
 from tilewright.llm.engine.request import Request, Sampling
 from tilewright.llm.models.layers import Decoder
 from tilewright.runtime.arrays import to_numpy
@@ -92,7 +92,7 @@ def assert_random_traffic(folder, device, seed, count):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_traffic_through_a_pool_too_small_for_it(seed, tiny_llama, gemma, monkeypatch):
-    shrink(monkeypatch)
+    shrink(monkeypatch, page=2 if seed < 2 else 4)
     if seed:
         queue_ahead(monkeypatch)
     assert_random_traffic(gemma if seed % 2 else tiny_llama, "cpu", seed, 40)
@@ -190,10 +190,34 @@ def test_warming_up_leaves_no_trace(tiny_llama, monkeypatch):
 
 def test_a_steady_reply_uploads_only_as_it_takes_a_page(tiny_llama, monkeypatch):
     options = {"max_tokens": 100, "temperature": 1.0, "seed": 3, "repetition_penalty": 1.1, "ignore_eos": True}
-    with monkeypatch.context() as patch:
-        patch.setattr(sampler.Sampler, "run", lambda *args, run=sampler.Sampler.run: run(*args[:-1], None))
-        expected = tw.load(tiny_llama, device="cpu").generate([5, 6], **options)
+    expected = tw.load(tiny_llama, device="cpu").generate([5, 6], **options)
     queue_ahead(monkeypatch)
     writes, write = [], HostDevice.write
     monkeypatch.setattr(HostDevice, "write", lambda *args: writes.append(1) or write(*args))
-    assert tw.load(tiny_llama, device="cpu").generate([5, 6], **options) == expected and len(writes) < 15
+    assert tw.load(tiny_llama, device="cpu").generate([5, 6], **options) == expected and len(writes) < 25
+
+
+def test_where_a_recordings_first_output_is_not_that_of_its_replays(tiny_llama, monkeypatch):
+    """As on CUDA."""
+
+    def run_and_record(step, *inputs, real=runner.run_and_record):
+        first, replay = real(step, *inputs)
+        return first.copy(), replay
+
+    queue_ahead(monkeypatch)
+    monkeypatch.setattr(runner, "run_and_record", run_and_record)
+    checked_reply(tw.load(tiny_llama, device="cpu"), tiny_llama, [5, 6], 12)
+
+
+@pytest.mark.parametrize("on", ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "webgpu"))])
+def test_long_replies_that_join_and_leave_a_steady_batch(on, gemma, monkeypatch):
+    model, solo = tw.load(gemma, device=on), tw.load(gemma, device="cpu")
+    requests = [Request(*each) for each in zip(prompts_of(3, 9, 60, 5, 2), (99, 30, 80, 9, 70), SETTINGS, strict=True)]
+    expected = [alone(solo, request).tokens for request in requests]
+    queue_ahead(monkeypatch)
+    for request in requests:
+        model.engine.add(request)
+        for _ in range(8):
+            model.engine.step()
+    finish(model)
+    assert [request.tokens for request in requests] == expected

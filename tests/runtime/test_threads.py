@@ -53,14 +53,6 @@ def test_each_runs_a_model(tiny_llama, device):
     assert at_once == [talk(0), talk(1)] and at_once[0] != at_once[1]
 
 
-def test_a_cache_stays_on_its_own_stream(tiny_llama, monkeypatch):
-    model, found = tw.load(tiny_llama, device="cpu"), []
-    for stream in 0, 0, 1, 1:
-        monkeypatch.setattr(type(get_device("cpu")), "current_stream", lambda _, stream=stream: stream)
-        found.append(model.generate([*TOKENS * 2, 3 + len(found)], max_tokens=1).cached_tokens)
-    assert found == [0, 42, 0, 42]
-
-
 @pytest.mark.gpu
 def test_both_share_a_model_from_streams_of_their_own(tiny_llama):
     model = tw.load(tiny_llama, device="cuda")

@@ -8,7 +8,8 @@ import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from tilewright.llm.cache.block_pool import page_key
 from tilewright.llm.cache.paged import PAGE_SIZE, PagedCache
 from tilewright.llm.engine.request import Logprobs, Request, Sequence
 from tilewright.llm.engine.runner import Recordings, Runner
-from tilewright.llm.engine.sampler import Results, Sampler
+from tilewright.llm.engine.sampler import Sampler, Wait
 from tilewright.llm.engine.scheduler import MAX_RUNNING, Scheduler, Span
 from tilewright.llm.models.layers import Decoder
 from tilewright.ops.elementwise import copy
@@ -44,7 +45,19 @@ class _Step(NamedTuple):
     """One that is queued. A row that samples nothing has no sequence."""
 
     sequences: list[Sequence | None]
-    wait: Callable[[], Results]
+    wait: Wait
+
+
+@dataclass
+class _Steady:
+    """A decode that can be repeated as it is, since it leaves its successor's inputs on the device."""
+
+    sequences: list[Any]
+    forward: Callable[[], Tensor]
+    sample: Callable[[], Wait]
+    # Until a sequence needs a page or reaches its limit.
+    steps_left: int
+    ahead: int
 
 
 class Engine:
@@ -63,6 +76,7 @@ class Engine:
         self._sequences: dict[Request, Sequence] = {}
         self._queued: deque[_Step] = deque()
         self._spans: list[Span] = []
+        self._steady: _Steady | None = None
         self._changed: dict[Request, None] = {}
         # The last layer's output at the end of recent prompts. With it, a repeated call rounds as the first did.
         self._prompt_ends: OrderedDict[bytes, Tensor] = OrderedDict()
@@ -89,7 +103,7 @@ class Engine:
 
     def reserve(self, cache_tokens: int | None = None) -> None:
         """Allocate the KV cache now, and keep it. Only a sequence that runs alone makes it pass `cache_tokens`."""
-        self._kept_bytes = float("inf")
+        self._kept_bytes, self._steady = float("inf"), None
         with self._on_stream(), MemoryGuard(self._device, "the KV cache does not fit", forget=self._free):
             self._cache.reserve(cache_tokens, MAX_RUNNING * self._context)
 
@@ -150,11 +164,14 @@ class Engine:
         return changed
 
     def _step(self) -> None:
-        self._spans = []
-        self._take_requests()
-        spans = self._spans = self._scheduler.schedule(self._drain, self._can_repeat)
-        self._has_batched |= len(spans) > 1
-        ahead = self._launch(spans) if spans else 0
+        if self._steady and self._steady.steps_left and not (self._added or self._aborted):
+            ahead = self._repeat(self._steady)
+        else:
+            self._spans, self._steady = [], None
+            self._take_requests()
+            spans = self._spans = self._scheduler.schedule(self._drain, self._has_prompt_end)
+            self._has_batched |= len(spans) > 1
+            ahead = self._launch(spans) if spans else 0
         while len(self._queued) > ahead:
             self._collect(self._queued.popleft())
         if not self.has_work:
@@ -194,19 +211,31 @@ class Engine:
         masks = self._masks(spans)
         running = self._scheduler.running
         sequences = [span.sequence if span.samples and span.sequence in running else None for span in spans]
+        # A first token is not kept waiting while the decode step is compiled and recorded.
+        is_first = len(spans) == 1 and sequences[0] and first.start < len(request.prompt)
+        ahead = 0 if is_first or not self._device.info.is_gpu else 2 if tokens <= _SHORT_STEP else 1
         if any(sequences):
             samplers = recording.samplers if recording and tokens == len(spans) else None
-            wait = self._sampler.run(hidden, sequences, masks, samplers)
+            wait, again = self._sampler.run(hidden, sequences, masks, samplers)
+            if recording and (steps := self._scheduler.steady_steps(spans)):
+                self._steady = _Steady(sequences, recording.replay, again, steps, ahead)
         else:
             wait = _without_results(self._device.start_read(self._sampler.tokens))
         self._queued.append(_Step(sequences, wait))
         self._scheduler.commit(spans)
         if not request.max_tokens and first.stop == len(request.prompt):
             self._finish(first.sequence, "length")
-        # A first token is not kept waiting while the decode step is compiled and recorded.
-        if not self._device.info.is_gpu or (len(spans) == 1 and sequences[0] and first.start < len(request.prompt)):
-            return 0
-        return 2 if tokens <= _SHORT_STEP else 1
+        return ahead
+
+    def _repeat(self, steady: _Steady) -> int:
+        """Scheduling and uploading would take a small model on WebGPU longer than its kernels."""
+        steady.forward()
+        self._queued.append(_Step(steady.sequences, steady.sample()))
+        steady.steps_left -= 1
+        for sequence in steady.sequences:
+            sequence.computed += 1
+            sequence.pending += 1
+        return steady.ahead
 
     def _masks(self, spans: list[Span]) -> dict[int, np.ndarray]:
         """A constraint needs the last token on the host. The forward pass is queued, and runs meanwhile."""
@@ -232,7 +261,7 @@ class Engine:
         if len(self._prompt_ends) > _REMEMBERED_PROMPTS:
             self._prompt_ends.popitem(last=False)
 
-    def _can_repeat(self, sequence: Sequence) -> bool:
+    def _has_prompt_end(self, sequence: Sequence) -> bool:
         return not sequence.draws and page_key(b"", sequence.tokens) in self._prompt_ends
 
     def _drain(self) -> bool:
@@ -272,6 +301,7 @@ class Engine:
 
     def _finish(self, sequence: Sequence, reason: str, error: Exception | None = None) -> None:
         request, scheduler = sequence.request, self._scheduler
+        self._steady = None
         scheduler.remove(sequence)
         scheduler.max_running = min(scheduler.max_running + 1, MAX_RUNNING)
         self._sampler.release(sequence)
@@ -297,6 +327,7 @@ class Engine:
     def _restart(self) -> None:
         """Every request goes back to waiting, with the tokens that it has been given."""
         self._queued.clear()
+        self._steady = None
         self._cache.clear(keep_memory=True)
         self._sampler.release_all()
         self._sequences = {request: Sequence(request, request.prompt + request.tokens) for request in self._sequences}
@@ -304,10 +335,11 @@ class Engine:
 
     def _free(self) -> None:
         self._queued.clear()
+        self._steady = None
         self._cache.clear(keep_memory=False)
         self._sampler.clear()
 
 
-def _without_results(read: Callable[[], np.ndarray]) -> Callable[[], Results]:
+def _without_results(read: Callable[[], np.ndarray]) -> Wait:
     """Waiting for a step that samples nothing keeps the host from queueing a whole long prompt ahead of newcomers."""
     return lambda: (read().tolist(), None)

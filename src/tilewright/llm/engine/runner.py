@@ -6,6 +6,7 @@ is packed. Padding is token -1 at position -1, which the ops skip, so a few reco
 
 import functools
 import math
+from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -47,8 +48,6 @@ class Shape(NamedTuple):
 class Recording:
     inputs: Tensor
     replay: Callable[[], Tensor]
-    # What `inputs` holds after the queued steps, if that is known.
-    held: bytes = b""
     # What the sampler has recorded on this one's output.
     samplers: dict[Any, Any] = field(default_factory=dict)
 
@@ -98,7 +97,7 @@ class _Inputs(NamedTuple):
     tokens: Tensor
     positions: Tensor
     kv_len: Tensor
-    # What a decode adds to those two as it ends, so that the next usually needs no upload.
+    # What a decode adds to those two as it ends, so that it can be replayed with no upload.
     advance: Tensor
     last: Tensor
     q_offsets: Tensor
@@ -141,28 +140,22 @@ class Runner:
         self.has_tensor_cores = self._device.info.is_gpu and self._device.info.backend == "triton"
 
     def last_hidden(self, spans: list[Span], tokens: int) -> tuple[Tensor, Recording | None]:
-        """The last layer's output for each span's last token, and for any spare rows. A replay writes over it."""
+        """The last layer's output for each span's last token and for any spare rows, and the recording that made it."""
         shape = self._shape(len(spans), tokens, ceil_div(max([span.stop for span in spans]), PAGE_SIZE))
         return self._run(shape, self._encode(spans, shape))
 
     def _run(self, shape: Shape, host: np.ndarray) -> tuple[Tensor, Recording | None]:
         can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)
         if can_record and (recording := self._recordings.find(shape)):
-            held, recording.held = recording.held, b""
-            if host.tobytes() != held:
-                self._device.write(host, recording.inputs)
-            hidden = recording.replay()
-        else:
-            inputs, forward = self._uploaded(host), self._forward(shape)
-            if not can_record or (kept := self._recordings.make_room(shape)) is None:
-                return forward(inputs), None
-            hidden, replay = run_and_record(forward, inputs)
-            recording = kept[shape] = Recording(inputs, replay)
-        if shape.length == 1:
-            layout = _layout(shape, self._cache.group_count)
-            host[layout.counters] += host[layout.advance]
-            recording.held = host.tobytes()
-        return hidden, recording
+            self._device.write(host, recording.inputs)
+            return recording.replay(), recording
+        inputs, forward = self._uploaded(host), self._forward(shape)
+        if not can_record or (kept := self._recordings.make_room(shape)) is None:
+            return forward(inputs), None
+        # On CUDA this first output is not the array that the replays write.
+        hidden, replay = run_and_record(forward, inputs)
+        kept[shape] = Recording(inputs, replay)
+        return hidden, None
 
     def all_hidden(self, span: Span) -> Tensor:
         """The last layer's output for every token of `span`, (tokens, width)."""
@@ -216,27 +209,25 @@ class Runner:
         groups, count = self._cache.group_count, len(spans)
         flat = np.full(_layout(shape, groups).size, -1, np.int32)
         inputs = _Inputs.of(flat, shape, groups)
-        tables = inputs.tables
+        tables, lengths = inputs.tables, [span.stop - span.start for span in spans]
         tokens: list[int] = []
-        positions: list[int] = []
         for row, (sequence, pages, start, stop, _) in enumerate(spans):
             tokens += sequence.tokens[start:stop] or [-2 - sequence.row]
-            positions += range(start, stop)
             for group, table in enumerate(pages.tables):
                 tables[group, row, : len(table)] = table
         # A lone chunk's padding comes first, so that its last query stands at its last key.
         first = shape.length - len(tokens) if shape.rows == 1 and not shape.is_packed else 0
-        inputs.tokens.reshape(-1)[first : first + len(tokens)] = tokens
-        inputs.positions.reshape(-1)[first : first + len(tokens)] = positions
-        inputs.kv_len[:count], inputs.kv_len[count:] = [span.stop for span in spans], 0
+        ends, stops = first + np.cumsum(lengths, dtype=np.int32), np.array([span.stop for span in spans], np.int32)
+        used = slice(first, first + len(tokens))
+        inputs.tokens.reshape(-1)[used] = array("i", tokens)
+        inputs.positions.reshape(-1)[used] = np.arange(used.start, used.stop) + (stops - ends).repeat(lengths)
+        inputs.kv_len[:count], inputs.kv_len[count:] = stops, 0
         if shape.length == 1:
             inputs.advance[:, :count], inputs.advance[:, count:] = 1, 0
             return flat
         inputs.q_offsets[:] = inputs.kv_offsets[:] = 0
         if not spans:
             return flat
-        lengths = [span.stop - span.start for span in spans]
-        ends = first + np.cumsum(lengths)
         inputs.last[:count, 0] = ends - 1
         if shape.is_packed:
             inputs.q_offsets[1:] = np.pad(ends, (0, shape.rows - count), "edge")

@@ -4,7 +4,8 @@ A draw is a function of the request's seed and of how many draws came before, so
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from tilewright.spec import Tensor, ceil_div
 
 # A row's token, which is -1 if its logits were NaN, and its log-probabilities if any row asked for them.
 Results = tuple[list[int], list[Logprobs] | None]
+Wait = Callable[[], Results]
 
 _MOST_RECORDINGS = 4
 
@@ -40,14 +42,6 @@ class _History(NamedTuple):
     bias: Tensor
 
 
-@dataclass
-class _Recording:
-    arrays: dict[str, Tensor]
-    replay: Callable[[], tuple[Tensor, ...]]
-    # What each array holds after the queued steps, where that is known. An upload can cost as much as a step.
-    held: dict[str, bytes]
-
-
 class Sampler:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._device, self._vocab = decoder, decoder.device, decoder.head.shape[0]
@@ -64,33 +58,25 @@ class Sampler:
         sequences: list[Sequence | None],
         masks: dict[int, np.ndarray],
         recordings: dict[Any, Any] | None,
-    ) -> Callable[[], Results]:
-        """Queue the work, and return a function that waits for it. None marks a row whose token is not wanted.
+    ) -> tuple[Wait, Callable[[], Wait]]:
+        """Queues the work. Returns a wait for it, and a function that queues the same rows' next draws.
 
-        `recordings` keeps this work for later calls, which must pass the same `hidden`.
+        None marks a row whose token is not wanted. `recordings` keeps the work for later calls on the same `hidden`.
         """
-        rows = {row: sequence for row, sequence in enumerate(sequences) if sequence}
+        rows, count = {row: sequence for row, sequence in enumerate(sequences) if sequence}, len(sequences)
         variant, host = self._plan(hidden.shape[0], rows, masks)
-        if hidden.shape[0] > self._most_recorded_rows:
-            recordings = None
-        if recordings is not None and (recording := recordings.get(variant)):
-            held, recording.held = recording.held, {}
-            self._write({name: x for name, x in host.items() if x.tobytes() != held.get(name)}, recording.arrays)
-            scores = recording.replay()
-        else:
-            arrays = {name: self._device.empty(x.shape, x.dtype.name) for name, x in host.items()}
-            self._write(host, arrays)
-            if recordings is None:
-                return self._start_reading(len(sequences), self._step(variant)(hidden, arrays))
+        arrays, replay = (recordings or {}).get(variant) or (self._arrays_like(host), None)
+        for name, values in host.items():
+            self._device.write(values, arrays[name])
+        if replay is None and recordings is not None and hidden.shape[0] <= self._most_recorded_rows:
             if len(recordings) >= _MOST_RECORDINGS:
                 del recordings[next(iter(recordings))]
             scores, replay = run_and_record(self._step(variant), hidden, arrays)
-            recording = recordings[variant] = _Recording(arrays, replay, {})
-        # `sample` counts a draw in every row's state. With settings by row, only some are counted.
-        if (random := host.pop("random", None)) is not None and variant.filters:
-            host["random"] = random + np.array([0, 0, 1, 0], np.int32)
-        recording.held = {name: x.tobytes() for name, x in host.items()}
-        return self._start_reading(len(sequences), scores)
+            recordings[variant] = arrays, replay
+        else:
+            replay = replay or partial(self._step(variant), hidden, arrays)
+            scores = replay()
+        return self._start_reading(count, scores), lambda: self._start_reading(count, replay())
 
     def warm_up(self, hidden: Tensor) -> None:
         """Compiles each kind of step for so many rows."""
@@ -102,7 +88,7 @@ class Sampler:
         steps = [([each], {}) for each in (greedy, plain, replace(plain, min_p=0.1), *filtered, *others)]
         for settings, masks in [*steps, ([greedy], mask), (others[-1:], mask), ([greedy, plain], {})]:
             sequences: list[Sequence | None] = [Sequence(Request([0], 1, each), [0]) for each in settings]
-            self.run(hidden, sequences[: hidden.shape[0]], masks, None)()
+            self.run(hidden, sequences[: hidden.shape[0]], masks, None)[0]()
             self.release_all()
 
     def release(self, sequence: Sequence) -> None:
@@ -145,9 +131,8 @@ class Sampler:
         history_lines = self._history.counts.shape[0] if self._history and lines else 0
         return _Variant(shared.pop() if len(shared) == 1 else None, history_lines, bool(masks), alternatives), host
 
-    def _write(self, host: dict[str, np.ndarray], arrays: dict[str, Tensor]) -> None:
-        for name, values in host.items():
-            self._device.write(values, arrays[name])
+    def _arrays_like(self, host: dict[str, np.ndarray]) -> dict[str, Tensor]:
+        return {name: self._device.empty(values.shape, values.dtype.name) for name, values in host.items()}
 
     def _step(self, variant: _Variant) -> Callable[[Tensor, dict[str, Tensor]], tuple[Tensor, ...]]:
         decoder, sampled, history = self._decoder, self.tokens, self._history if variant.history_lines else None
@@ -169,7 +154,7 @@ class Sampler:
 
         return step
 
-    def _start_reading(self, count: int, scores: tuple[Tensor, ...]) -> Callable[[], Results]:
+    def _start_reading(self, count: int, scores: tuple[Tensor, ...]) -> Wait:
         reads = [self._device.start_read(x) for x in (self.tokens, *scores)]
 
         def finish() -> Results:

@@ -40,16 +40,28 @@ class Scheduler:
         self.max_running = MAX_RUNNING
         self.preemptions = 0
 
-    def schedule(self, drain: Callable[[], bool], can_repeat: Callable[[Sequence], bool]) -> list[Span]:
+    def schedule(self, drain: Callable[[], bool], has_prompt_end: Callable[[Sequence], bool]) -> list[Span]:
         """`drain` waits for the queued steps, and says whether there were any.
 
-        A sequence that `can_repeat` needs no forward pass for its first token, so all of its prompt may be cached.
+        One that `has_prompt_end` needs no forward pass for its first token, so all of its prompt may be cached.
         """
         preemptions = self.preemptions
         spans = self._continued(drain)
         if preemptions == self.preemptions and not self._has_scored:
-            self._admit(spans, can_repeat)
+            self._admit(spans, has_prompt_end)
         return spans
+
+    def steady_steps(self, spans: list[Span]) -> int:
+        """Before a step's `commit`: how many more would differ from it only in their positions."""
+        if self.waiting or len(spans) != len(self.running):
+            return 0
+        steps = []
+        for row, (sequence, pages, _, stop, _) in enumerate(spans):
+            # Its token must come from its own row on the device.
+            if not sequence.pending or sequence.row != row or sequence.request.constraint:
+                return 0
+            steps.append(min(pages.capacity - stop, sequence.request.max_tokens - sequence.draws - 1))
+        return max(min(steps), 0)
 
     def commit(self, spans: list[Span]) -> None:
         """The step has been queued. A sequence may have ended meanwhile."""
@@ -114,12 +126,12 @@ class Scheduler:
                 spans.append(self._chunk(sequence, budget))
         return spans, False
 
-    def _admit(self, spans: list[Span], can_repeat: Callable[[Sequence], bool]) -> None:
+    def _admit(self, spans: list[Span], has_prompt_end: Callable[[Sequence], bool]) -> None:
         cache = self._cache
         while self.waiting and len(self.running) < self.max_running and (budget := self._budget(spans)) > 0:
             sequence, is_alone = self.waiting[0], not self.running
             request, tokens = sequence.request, sequence.tokens
-            repeats = is_alone and len(self.waiting) == 1 and can_repeat(sequence)
+            repeats = is_alone and len(self.waiting) == 1 and has_prompt_end(sequence)
             prefix = cache.no_prefix() if request.score else cache.find_prefix(tokens if repeats else tokens[:-1])
             # With a page to spare for each running sequence, the newcomer is not preempted at once.
             needs = [need + len(self.running) for need in cache.to_admit(prefix, len(tokens), CHUNK_TOKENS)]
