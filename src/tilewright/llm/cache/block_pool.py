@@ -5,7 +5,7 @@ number is needed, the least recently used first.
 """
 
 import hashlib
-from array import array
+import struct
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import islice
@@ -17,7 +17,7 @@ _MOST_COMPARED = 16
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     """A cryptographic hash, since a collision would give one prompt another's keys and values."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(parent + struct.pack(f"{len(tokens)}i", *tokens)).digest()
 
 
 class _Entry(NamedTuple):

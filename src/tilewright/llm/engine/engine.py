@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.errors import OutOfMemoryError
-from tilewright.llm.cache.block_pool import page_key
 from tilewright.llm.cache.paged import PAGE_SIZE, PagedCache
 from tilewright.llm.engine.request import Logprobs, Request, Sequence
 from tilewright.llm.engine.runner import Recordings, Runner
@@ -79,7 +78,7 @@ class Engine:
         self._steady: _Steady | None = None
         self._changed: dict[Request, None] = {}
         # The last layer's output at the end of recent prompts. With it, a repeated call rounds as the first did.
-        self._prompt_ends: OrderedDict[bytes, Tensor] = OrderedDict()
+        self._prompt_ends: OrderedDict[tuple[int, ...], Tensor] = OrderedDict()
         self._has_batched = self._is_stepping = False
         self._turns = threading.Condition()
 
@@ -203,7 +202,7 @@ class Engine:
         if request.score and first.start < len(request.prompt):
             hidden = self._score(first, request.score)
         elif not tokens:
-            hidden = self._prompt_ends[page_key(b"", request.prompt)]
+            hidden = self._prompt_ends[tuple(request.prompt)]
         else:
             hidden, recording = self._runner.last_hidden(spans, tokens)
             if len(spans) == 1 and first.stop == len(request.prompt):
@@ -257,12 +256,12 @@ class Engine:
         return hidden[hidden.shape[0] - 1 :]
 
     def _remember(self, prompt: list[int], hidden: Tensor) -> None:
-        self._prompt_ends[page_key(b"", prompt)] = copy(hidden, self._device.zeros(hidden.shape, dtype_of(hidden)))
+        self._prompt_ends[tuple(prompt)] = copy(hidden, self._device.zeros(hidden.shape, dtype_of(hidden)))
         if len(self._prompt_ends) > _REMEMBERED_PROMPTS:
             self._prompt_ends.popitem(last=False)
 
     def _has_prompt_end(self, sequence: Sequence) -> bool:
-        return not sequence.draws and page_key(b"", sequence.tokens) in self._prompt_ends
+        return not sequence.draws and tuple(sequence.tokens) in self._prompt_ends
 
     def _drain(self) -> bool:
         had_any = bool(self._queued)

@@ -6,7 +6,7 @@ is packed. Padding is token -1 at position -1, which the ops skip, so a few reco
 
 import functools
 import math
-from array import array
+import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -219,7 +219,7 @@ class Runner:
         first = shape.length - len(tokens) if shape.rows == 1 and not shape.is_packed else 0
         ends, stops = first + np.cumsum(lengths, dtype=np.int32), np.array([span.stop for span in spans], np.int32)
         used = slice(first, first + len(tokens))
-        inputs.tokens.reshape(-1)[used] = array("i", tokens)
+        inputs.tokens.reshape(-1)[used] = np.frombuffer(struct.pack(f"{len(tokens)}i", *tokens), np.int32)
         inputs.positions.reshape(-1)[used] = np.arange(used.start, used.stop) + (stops - ends).repeat(lengths)
         inputs.kv_len[:count], inputs.kv_len[count:] = stops, 0
         if shape.length == 1:
