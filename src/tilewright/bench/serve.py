@@ -231,6 +231,8 @@ def _model(shape: RandomModel, device: Device) -> Model:
             raise UnsupportedError("a model of this size is timed only on a GPU")
         _forget_model()
         _kept[key] = build(shape, device.info.name, _tokenizer(shape.config["vocab_size"]))
+        # Or the KV cache would grow during whichever contender comes first.
+        _kept[key].engine.reserve()
     return _kept[key]
 
 

@@ -101,6 +101,8 @@ def calling_thread() -> threading.Thread | None:
 def _sole_thread_in_backward() -> threading.Thread | None:
     """For a torch that does not pass on its caller's context, as 2.11 does not."""
     frames = sys._current_frames()
+    # This frame would hold itself, and its callers' tensors, until a garbage collection.
+    del frames[threading.get_ident()]
     callers = [
         thread
         for thread in threading.enumerate()

@@ -141,7 +141,8 @@ class Runner:
 
     def last_hidden(self, spans: list[Span], tokens: int) -> tuple[Tensor, Recording | None]:
         """The last layer's output for each span's last token and for any spare rows, and the recording that made it."""
-        shape = self._shape(len(spans), tokens, ceil_div(max([span.stop for span in spans]), PAGE_SIZE))
+        # By the whole length, so that all chunks of a long prompt share one recording.
+        shape = self._shape(len(spans), tokens, ceil_div(max([span.sequence.length for span in spans]), PAGE_SIZE))
         return self._run(shape, self._encode(spans, shape))
 
     def _run(self, shape: Shape, host: np.ndarray) -> tuple[Tensor, Recording | None]:
