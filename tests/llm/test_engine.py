@@ -136,6 +136,7 @@ def test_a_sequence_that_fits_only_alone_runs_after_the_others(tiny_llama, monke
     for prompt, reply in zip(prompts, model.generate_batch(prompts, max_tokens=6, ignore_eos=True), strict=True):
         assert len(reply.tokens) == 6
         assert_greedy(tiny_llama, prompt, reply.tokens)
+    assert model.engine.statistics.cache_bytes == 16 * 512
 
 
 def test_a_failing_constraint_or_score_ends_only_its_own_request(tiny_llama):

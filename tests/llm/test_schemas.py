@@ -110,6 +110,8 @@ def test_a_strict_call_with_no_opener(name, tiny_llama, tmp_path):
     for text in call, "\n" + call.replace("{", '{"type": "function", ', 1):
         assert accepts(model, text, tools=STRICT) and says(model, text, tools=STRICT).tool_calls
         assert not accepts(model, text.replace("Oslo", "Rome"), tools=STRICT)
+    answer = call.replace("Oslo", "Rome")
+    assert says(model, answer, tools=STRICT, schema={}).text == answer
     # The name comes too late to hold the arguments, so it is no call.
     late = '{"arguments": {"city": "Rome"}, "name": "weather"}'
     assert accepts(model, late, tools=STRICT) and says(model, late, tools=STRICT).text == late

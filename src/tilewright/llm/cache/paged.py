@@ -94,6 +94,10 @@ class PagedCache:
         """Of the pages that running sequences hold."""
         return sum((group.pool.size - group.pool.available) * group.page_bytes for group in self._groups)
 
+    @property
+    def is_past_its_limit(self) -> bool:
+        return self._stated_budget is not None and self.nbytes > self._stated_budget
+
     def arrays(self) -> list[tuple[Tensor, Tensor, int]]:
         """Each layer's keys and values, and the index of its group."""
         return [(keys, values, group) for (keys, values), group in zip(self._arrays, self._group_of, strict=True)]

@@ -176,7 +176,10 @@ class Engine:
         if not self.has_work:
             self._queued.clear()
             self._spans = []
-            if self._has_batched and self._cache.nbytes > self._kept_bytes:
+            if self._cache.is_past_its_limit:
+                self._free()
+                self.reserve()
+            elif self._has_batched and self._cache.nbytes > self._kept_bytes:
                 self._free()
             self._has_batched, self._scheduler.max_running = False, MAX_RUNNING
 

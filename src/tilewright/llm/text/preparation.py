@@ -64,8 +64,9 @@ class Preparer:
             is_single = not options.get("parallel_tool_calls", True) or isinstance(options.get("tool_choice"), Mapping)
             is_strict = any(function.get("strict") for function in offered.values())
             shape = dataclasses.replace(
-                shape, tool_format=chat.tool_format, tool_names=set(offered), is_single=is_single, is_strict=is_strict
-            )
+                shape, tool_format=chat.tool_format, tool_names=set(offered), is_single=is_single, is_strict=is_strict,
+                has_schema="schema" in options and not is_forced,
+            )  # fmt: skip
         elif chat and functions and chat.tool_format:
             added = tokenizer.added_tokens
             openers = {

@@ -34,6 +34,8 @@ class ReplyShape:
     is_single: bool = False
     # A grammar holds the calls, so what that would not take for one is none.
     is_strict: bool = False
+    # JSON with no opener before it is the answer that a schema asked for, however like a call it looks.
+    has_schema: bool = False
 
 
 class ReplyParser:
@@ -65,7 +67,7 @@ class ReplyParser:
         if not (form := shape.tool_format) or not shape.tool_names:
             yield from scanner.until((), text.add)
             return
-        has_called = form.may_be_bare and (yield from self._read_calls(form, is_bare=True))
+        has_called = form.may_be_bare and not shape.has_schema and (yield from self._read_calls(form, is_bare=True))
         while not (has_called and shape.is_single) and (opener := (yield from scanner.until(form.openers, text.add))):
             if (yield from self._read_calls(form)):
                 has_called = True
