@@ -49,7 +49,7 @@ def hermes(tiny_llama, tmp_path_factory):
     return load_chat(tiny_llama, tmp_path_factory.mktemp("hermes"), HERMES)[0]
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "granite"])
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("granite", "phi")])
 def test_tools_calls_and_results_give_transformers_ids(name, load):
     ours, theirs = load(FORMATS[name][0])
     expected = their_ids(theirs, round_trip(), tools=TOOLS)
@@ -67,6 +67,19 @@ def test_a_template_that_drops_calls_gets_them_as_the_model_wrote_them(load):
     as_text = [user("Hi"), assistant(written), round_trip()[2]]
     expected = their_ids(theirs, as_text, tools=TOOLS)
     assert ours.chat_tokens(round_trip(call), tools=TOOLS) == ours.chat_tokens(as_text, tools=TOOLS) == expected
+
+
+@pytest.mark.parametrize("system", [None, "Be brief."])
+def test_phi_gets_its_tools_in_the_system_message(system, load):
+    source, written = FORMATS["phi"]
+    ours, theirs = load(source)
+    (call,) = says(ours, written, tools=TOOLS).tool_calls
+    start = {"role": "system", "content": system or ""}
+    functions = json.dumps([tool["function"] for tool in TOOLS], ensure_ascii=False)
+    expected = their_ids(theirs, [start | {"tools": functions}, user("Hi"), assistant(written), round_trip()[2]])
+    assert ours.chat_tokens([start] * bool(system) + round_trip(call), tools=TOOLS) == expected
+    spelt = {"type": "function", "function": {"name": "f", "description": "<turn>"}}
+    assert ours.chat_tokens([user("Hi")], tools=[spelt]).count(theirs.convert_tokens_to_ids("<turn>")) == 3
 
 
 def test_mistral_gets_ids_of_nine_characters_that_still_pair_up(load):

@@ -72,6 +72,24 @@ def test_each_format_from_its_template(name, special, load):
         assert says(model, call, **options).text == call
 
 
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_granites_reasoning(tools, load):
+    model = load(template(hint="<|tool_call|>, <think></think> and <response></response>"), special=())
+    for answer, text in [
+        ("<response>Five.</response>", "Five."),
+        ("\n<response>Use </response> here.</response>", "Use </response> here."),
+        ("<response>Cut", "Cut"),
+        ("No tags</response>", "No tags</response>"),
+    ]:
+        reply = says(model, f"<think>Add.</think>{answer}", tools=tools)
+        assert (reply.reasoning, reply.text) == ("Add.", text)
+    assert says(model, "<response>XML</response>", tools=tools).text == "<response>XML</response>"
+
+    model = load(template(hint="<|tool_call|>, 'Here is my thought process:' and 'Here is my response:'"), special=())
+    reply = says(model, "Here is my thought process:\nAdd.\n\nHere is my response:\nFive.", tools=tools)
+    assert (reply.reasoning, reply.text) == ("Add.", "Five.")
+
+
 def test_calls_with_no_marker_and_answers_that_only_look_like_them(load):
     llama = load(FORMATS["llama"][0])
     bare = json.dumps({"type": "function", "name": "weather", "parameters": '{"city": "Oslo"}'})

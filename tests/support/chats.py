@@ -48,6 +48,12 @@ FORMATS = {
         template(hint="Call with <|tool_call|>."),
         '<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]',
     ),
+    "phi": (
+        template(body="{{ m.content }}{% if 'tools' in m %}<|tool|>{{ m['tools'] }}<|/tool|>{% endif %}").replace(
+            "{% if tools %}", "{% if false %}"
+        ),
+        '<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]<|/tool_call|>',
+    ),
     "llama": (
         template(hint="ipython", call=f'{{"name": "{_NAME}", "parameters": {_ARGUMENTS}}}'),
         '<|python_tag|>{"name": "weather", "parameters": {"city": "Oslo"}}',
@@ -67,7 +73,7 @@ FORMATS = {
 }
 MARKERS = [
     "<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]",
-    "[CALL_ID]",
+    "[CALL_ID]", "<|/tool_call|>",
 ]  # fmt: skip
 
 

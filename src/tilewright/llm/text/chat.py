@@ -1,6 +1,7 @@
 """A conversation to its prompt, and what the model's template says of the reply."""
 
 import functools
+import json
 import re
 import secrets
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from tilewright.llm.text.chat_template import ChatTemplate
 from tilewright.llm.text.escaping import Escaper
 from tilewright.llm.text.messages import Conversation, Message, text_of
-from tilewright.llm.text.reply_parser import THINKING, ReplyShape
+from tilewright.llm.text.reply_parser import ANSWER_TAGS, THINKING, ReplyShape
 from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.llm.text.tool_formats import FORMATS
 
@@ -49,6 +50,7 @@ class Chat:
         # Whether the template expects reasoning. It is parsed, too, if only the vocabulary does.
         self.reasons = bool(named)
         self._thinking = next(iter(named or [pair for pair in THINKING if pair.opener in added]), None)
+        self._answer_tags = ANSWER_TAGS if named and "".join(ANSWER_TAGS) in source else None
         form = self.tool_format
         # What carries meaning in an assistant's text, even as a special token.
         self.markers = {*(self._thinking or ()), *((*form.openers, *form.inner_markers) if form else ())}
@@ -62,6 +64,11 @@ class Chat:
         if is_continued and "tool_calls" in last:
             raise ValueError("the last message calls tools, so it cannot be continued; add their results after it")
         messages = [self._adapted(message) for message in conversation.messages]
+        if conversation.tools and self.tool_format and self.tool_format.has_tools_in_system:
+            if messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": ""})
+            functions = json.dumps(list(conversation.functions.values()), ensure_ascii=False)
+            messages[0]["tools"] = escaper.marked(functions)
         if is_continued:
             content = messages[-1].setdefault("content", "")
             holder, key = (messages[-1], "content") if isinstance(content, str) else (content[-1], "text")
@@ -89,11 +96,13 @@ class Chat:
     def _shape(self, prompt: str, continued: str) -> ReplyShape:
         if not (thinking := self._thinking):
             return ReplyShape(is_continued=bool(continued))
+        tags = self._answer_tags
         if continued:
             is_open = continued.rfind(thinking.opener) > continued.rfind(thinking.closer)
-            return ReplyShape(thinking if is_open else None, is_open, is_continued=True)
+            return ReplyShape(thinking if is_open else None, is_open, is_continued=True, answer_tags=tags)
         end = prompt.rstrip()
-        return ReplyShape(None if end.endswith(thinking.closer) else thinking, end.endswith(thinking.opener))
+        may_think = not end.endswith(thinking.closer)
+        return ReplyShape(thinking if may_think else None, end.endswith(thinking.opener), answer_tags=tags)
 
     def _adapted(self, given: Message) -> Message:
         """A marked copy, without what this template would drop or misread."""

@@ -16,7 +16,14 @@ class Thinking(NamedTuple):
     closer: str
 
 
-THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
+THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    # Granite 3.2.
+    Thinking("Here is my thought process:", "Here is my response:"),
+)
+# Granite 3.3.
+ANSWER_TAGS = ("<response>", "</response>")
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class ReplyShape:
     is_strict: bool = False
     # JSON with no opener before it is the answer that a schema asked for, however like a call it looks.
     has_schema: bool = False
+    # They may enclose an answer that follows reasoning, and are then dropped.
+    answer_tags: tuple[str, str] | None = None
 
 
 class ReplyParser:
@@ -61,20 +70,31 @@ class ReplyParser:
 
     def _parse(self) -> Waiting[None]:
         shape, scanner, text = self._shape, self._scanner, self._text
+        closers: tuple[str, ...] = ()
         if shape.thinking and ((yield from scanner.accept(shape.thinking.opener)) or shape.is_thinking):
             yield from scanner.until([shape.thinking.closer], self._reasoning.add)
             text.skips_spaces = True
+            if shape.answer_tags and (yield from scanner.accept(shape.answer_tags[0])):
+                closers = shape.answer_tags[1:]
         if not (form := shape.tool_format) or not shape.tool_names:
-            yield from scanner.until((), text.add)
+            yield from self._text_until((), closers)
             return
         has_called = form.may_be_bare and not shape.has_schema and (yield from self._read_calls(form, is_bare=True))
-        while not (has_called and shape.is_single) and (opener := (yield from scanner.until(form.openers, text.add))):
+        while not (has_called and shape.is_single) and (opener := (yield from self._text_until(form.openers, closers))):
             if (yield from self._read_calls(form)):
                 has_called = True
             else:
                 text.add(opener)
         if not has_called:
             text.release_spaces()
+
+    def _text_until(self, openers: tuple[str, ...], closers: tuple[str, ...]) -> Waiting[str | None]:
+        """Drops a closer that ends the reply. Any other is part of the answer."""
+        scanner = self._scanner
+        while (found := (yield from scanner.until((*openers, *closers), self._text.add))) and found in closers:
+            if not (yield from scanner.is_at_end()):
+                self._text.add(found)
+        return found
 
     def _read_calls(self, form: ToolFormat, is_bare: bool = False) -> Waiting[bool]:
         """Passes nothing, unless all are whole calls of tools that were offered."""

@@ -60,6 +60,10 @@ class Scanner:
         self.text, self.at = self.text[found.end() :], 0
         return found[0]
 
+    def is_at_end(self) -> Waiting[bool]:
+        """Whether only whitespace is left."""
+        return (yield from self._run(_SPACES, self.at)) == len(self.text)
+
     def name(self) -> Waiting[str]:
         start = yield from self._run(_SPACES, self.at)
         self.at = yield from self._run(_NAME, start)

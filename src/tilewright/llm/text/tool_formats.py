@@ -26,6 +26,8 @@ class ToolFormat(ABC):
     inner_markers: tuple[str, ...] = ()
     # Whether an answer may also start with calls that have no opener.
     may_be_bare = False
+    # Whether the template takes the tools as JSON text, under the system message's key "tools".
+    has_tools_in_system = False
     # Around and between the calls of one turn. With no separator, a turn has one call.
     start, end = "", ""
     separator: str | None = ", "
@@ -103,6 +105,21 @@ class Granite3(ToolFormat):
         return _calls((yield from scanner.json()))
 
 
+class Phi4(ToolFormat):
+    openers, inner_markers, may_be_bare, has_tools_in_system = ("<|tool_call|>",), ("<|/tool_call|>",), True, True
+    start, end = "<|tool_call|>[", "]<|/tool_call|>"
+
+    def is_used_by(self, template: str) -> bool:
+        return "<|/tool|>" in template and bool(re.search(r"""\[['"]tools['"]\]""", template))
+
+    def read(self, scanner: Scanner) -> Waiting[list[Call]]:
+        calls = _calls((yield from scanner.json()))
+        # A call with no opener has no closer either.
+        if not (yield from scanner.accept("<|/tool_call|>")) and (yield from scanner.accept("<")):
+            raise MalformedError
+        return calls
+
+
 class Llama3(ToolFormat):
     openers, may_be_bare, separator = ("<|python_tag|>",), True, None
 
@@ -158,7 +175,7 @@ class MistralNamedWithId(MistralNamed):
 
 
 # The first that a template uses is its format.
-FORMATS = (MistralNamedWithId(), MistralNamed(), MistralList(), Granite3(), Hermes(), Llama3())
+FORMATS = (MistralNamedWithId(), MistralNamed(), MistralList(), Phi4(), Granite3(), Hermes(), Llama3())
 
 
 def _calls(value: Any) -> list[Call]:
