@@ -46,20 +46,21 @@ def tokens():
         folder = save_model(options.scratch / kind, vocab_size=SIZE)
         save_vocabulary(folder, kind if kind in KINDS else "gpt-2")
         path = convert(folder, folder / "m.gguf", pre=kind)
-        # llama.cpp only approximates Tekken's pattern, and cuts words at combining marks.
-        text = SAMPLE.replace("नमस्ते", "") if kind == "tekken" else SAMPLE
+        # llama.cpp only approximates these patterns, and cuts words at combining marks.
+        text = SAMPLE.replace("नमस्ते", "") if kind in ("tekken", "gpt-4o") else SAMPLE
         yield kind, *same_ids(tw.load(path, device="cpu"), path, text)
 
 
 def twins():
-    """The last token's logits. llama.cpp has no window in its llama, and its GELU is a table of float16."""
+    """The last token's logits. llama.cpp has no window in its llama or phi3, and its GELU is a table of float16."""
     prompt = "The quick brown fox jumps over"
-    for name in sorted(set(TWINS) - {"mistral_windowed"}):
+    for name in sorted(set(TWINS) - {"mistral_windowed", "phi3_windowed"}):
         family, changes = TWINS[name]
         folder = save_tokenizer(save_model(options.scratch / name, family, **changes))
         path = convert(folder, folder / "m.gguf")
         exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1
-        llama("debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", folder, *exact)
+        # Its context chooses LongRoPE's factors, and is padded to 256.
+        llama("debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", folder, "-c", 256, *exact)
         model = tw.load(path, device=options.device)
         error = np.abs(model.logits(model.tokenize(prompt))[-1] - np.fromfile(folder / "llamacpp-m.bin", "f4")).max()
         yield name, error < 5e-3, f"logits within {error:.1e}"

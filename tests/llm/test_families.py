@@ -6,8 +6,21 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from checkpoints import FAMILIES, TOKENS, edit_json, edit_tensors, save_model, save_multimodal_gemma, their_logits
-from engines import shrink
+import transformers
+from checkpoints import (
+    FAMILIES,
+    GROWING_QUERIES,
+    LONGROPE,
+    MULTIMODAL,
+    TOKENS,
+    edit_json,
+    edit_tensors,
+    save_model,
+    save_multimodal_gemma,
+    their_logits,
+)
+from engines import checked_reply, prompts_of, queue_ahead, shrink
+from gguf_files import convert
 
 import tilewright as tw
 from tilewright.llm.engine import engine
@@ -15,10 +28,11 @@ from tilewright.llm.models.llama import FULL, SLIDING
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 MOE_FAMILIES = [family for family, settings in FAMILIES.items() if "num_experts_per_tok" in settings]
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 # In software, these families and the ops' cases stand for the rest.
 IN_SOFTWARE = {
-    "webgpu": ("llama", "granitemoe", "mixtral", "gemma3_text"),
-    "interpreter": ("llama", "gemma3_text", *MOE_FAMILIES),
+    "webgpu": ("llama", "granitemoe", "mixtral", "gemma3_text", "phi3", "ministral3"),
+    "interpreter": ("llama", "gemma3_text", "ministral3", *MOE_FAMILIES),
 }
 
 
@@ -84,6 +98,17 @@ def test_stacked_experts_in_shards(family, tmp_path):
         ("mistral", {"sliding_window": None, "head_dim": 24}),
         ("qwen2", {"tie_word_embeddings": True, "sliding_window": 4, "max_window_layers": 0}),
         ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+        ("smollm3", {"no_rope_layers": [0, 1], "attention_bias": True, "mlp_bias": True}),
+        ("smollm3", {"layer_types": [SLIDING, FULL], "use_sliding_window": False, "rope_parameters": dict(YARN)}),
+        ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("phi3", {"rope_parameters": None, "partial_rotary_factor": 0.5, "sliding_window": None}),
+        ("phi3", {"rope_parameters": LONGROPE | {"factor": 4.0}}),
+        ("phi3", {"rope_parameters": LONGROPE | {"attention_factor": 1.7}}),
+        ("ministral3", {"sliding_window": 4, "rope_parameters": GROWING_QUERIES | {"mscale_all_dim": 0.5}}),
+        ("ministral3", {"rope_parameters": GROWING_QUERIES | {"llama_4_scaling_beta": 0.0}}),
+        ("ministral3", {"original_max_position_embeddings": 5}),
+        ("mistral3", {"tie_word_embeddings": True}),
+        ("qwen3_vl", {"tie_word_embeddings": True}),
         ("olmoe", {"norm_topk_prob": True, "attention_bias": True}),
         ("qwen3_moe", {"norm_topk_prob": False, "use_sliding_window": True, "sliding_window": 5}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [], "num_hidden_layers": 3}),
@@ -175,6 +200,16 @@ def test_which_layers_have_a_window(family, settings, windows, tmp_path):
         ("gemma2", {"layer_types": [FULL]}, "each of the 2 layers"),
         ("gemma2", {"layer_types": [FULL, "chunked_attention"]}, "unknown layer type 'chunked_attention'"),
         ("gemma2", {"final_logit_softcapping": 0}, "final_logit_softcapping must be a positive number"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers has no entry for layer 1"),
+        ("phi3", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "unknown rotary type 'linear'"),
+        ("phi3", {"rope_parameters": LONGROPE | {"short_mscale": 1.2}}, "'rope_parameters.short_mscale' is 1.2"),
+        ("phi3", {"rope_parameters": LONGROPE | {"short_factor": [1.0]}}, "1 rotary frequency factors.*6 pairs"),
+        ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.2}}, "rotates 3 of a head's 16 channels"),
+        ("phi3", {"full_attn_mod": 2}, "'full_attn_mod' is 2"),
+        ("ministral3", {"layer_types": [SLIDING, FULL]}, "'layer_types' is"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "unknown text model 'mistral4'"),
+        ("qwen3_vl", {"text_config": None}, "text_config is missing"),
+        ("qwen3_vl", {"text_config": {"use_sliding_window": True}}, "'use_sliding_window' is True"),
         ("qwen2", {"rope_parameters": {FULL: {"rope_type": "default"}}}, "each type of layer"),
         ("qwen2", {"rope_scaling": {"rope_type": "factors", "factors": [1, 2]}}, "2 rotary frequency factors.*8 pairs"),
         ("qwen2", {"rope_scaling": {"rope_type": "factors", "factors": [0] * 8}}, "a list of positive numbers"),
@@ -249,6 +284,66 @@ def test_a_stored_head_overrides_the_tied_flag_only_if_it_differs(folder):
 def test_each_step_past_a_window_of_4_equals_a_pass_with_no_cache(length, tmp_path):
     model = tw.load(save_model(tmp_path, "mixtral"), device="cpu")
     assert_greedy(tmp_path, TOKENS[:length], model.generate(TOKENS[:length], max_tokens=10, ignore_eos=True).tokens)
+
+
+@pytest.mark.parametrize("family", ["smollm3", "granite", "phi3", "ministral3", *MULTIMODAL])
+def test_decoding_across_chunks_pages_and_windows(family, tmp_path, monkeypatch):
+    shrink(monkeypatch, chunk=5)
+    model = assert_matches(save_model(tmp_path, family))
+    assert len(checked_reply(model, tmp_path, TOKENS[:13], 19).tokens) == 19
+
+
+def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path):
+    tokens = (TOKENS * 2)[:32]
+    assert_matches(save_model(tmp_path, "phi3"), tokens=tokens)
+    for source in (tmp_path, convert(tmp_path, tmp_path / "m.gguf")):
+        model = tw.load(source, device="cpu")
+        assert model.context == 32
+        with pytest.raises(tw.ContextLengthError):
+            model.logits([*tokens, 3])
+        with pytest.raises(ValueError, match=r"33 tokens is past 32, .*LongRoPE changes"):
+            tw.load(source, device="cpu", context=33)
+
+
+def test_growing_queries_in_a_batch_to_the_end_of_the_context(device, tmp_path, monkeypatch):
+    if device == "interpreter":
+        pytest.skip("too slow: the test of each family runs these kernels")
+    shrink(monkeypatch)
+    queue_ahead(monkeypatch)
+    rope = GROWING_QUERIES | {"factor": 2.5, "llama_4_scaling_beta": 1.0}
+    save_model(tmp_path, "ministral3", rope_parameters=rope, max_position_embeddings=20)
+    prompts = prompts_of(6, 17, 11)
+    replies = tw.load(tmp_path, device=device).generate_batch(prompts, ignore_eos=True)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert len(prompt + reply.tokens) == 20
+        assert_greedy(tmp_path, prompt, reply.tokens)
+
+
+def test_the_tables_of_growing_queries_are_bounded(tmp_path):
+    save_model(tmp_path, "ministral3", max_position_embeddings=2**31 - 1)
+    assert tw.load(tmp_path, device="cpu").context == 8192
+    with pytest.raises(ValueError, match=r"past 8192, .*llama_4_scaling_beta"):
+        tw.load(tmp_path, device="cpu", context=8193)
+
+
+@pytest.mark.parametrize("name", ["longrope", "su", "yarn"])
+def test_phi_4_minis_keys_as_published(name, tmp_path):
+    expected = their_logits(save_model(tmp_path, "phi3"), TOKENS)
+    scaling = {"type": name, **{key: LONGROPE[key] for key in ("short_factor", "long_factor")}}
+    older = {"rope_scaling": scaling, "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+    unread = {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False, "attention_bias": False}
+    edit_json(tmp_path / "config.json", "rope_parameters", **older, **unread)
+    np.testing.assert_allclose(tw.load(tmp_path, device="cpu").logits(TOKENS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_a_multimodal_checkpoint_with_keys_left_out(family, tmp_path):
+    path = save_model(tmp_path, family, tie_word_embeddings=family != "qwen3_vl") / "config.json"
+    text = json.loads(path.read_text())["text_config"]
+    optional = ("rope_parameters", "rms_norm_eps", "hidden_act", "max_position_embeddings", "sliding_window")
+    edit_json(path, "tie_word_embeddings", text_config={key: x for key, x in text.items() if key not in optional})
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path).text_config
+    assert assert_matches(tmp_path)._decoder.states[0].window == getattr(theirs, "sliding_window", None)
 
 
 def test_chunked_prefill_and_a_cache_that_grows(tiny_llama, device, monkeypatch):

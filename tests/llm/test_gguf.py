@@ -57,6 +57,40 @@ def test_gemma_3s_rotary_bases_under_ollamas_names(tmp_path):
     np.testing.assert_allclose(logits(convert(folder, tmp_path / "m.gguf", keys=keys)), logits(folder), atol=1e-4)
 
 
+def test_the_layers_of_smollm3_that_a_file_says_rotate(tmp_path):
+    folder = save_model(tmp_path, "smollm3", no_rope_layers=[0, 1], sliding_window=None)
+    key = "smollm3.attention.rope_pattern"
+    path = convert(folder, tmp_path / "m.gguf", keys={key: [False, True]})
+    np.testing.assert_allclose(logits(path), their_logits(folder, TOKENS), atol=2e-4)
+    with pytest.raises(tw.FileFormatError, match=f"{key} must be true or false for each of the 2 layers"):
+        logits(convert(folder, path, keys={key: [True]}))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("phi3", {"edit": lambda x: x.pop("rope_factors_short.weight")}, "rope_factors_short.weight must hold 6"),
+        ("phi3", {"edit": lambda x: x.update({"rope_freqs.weight": np.ones(6, "f4")})}, "nothing uses.*rope_freqs"),
+        ("phi3", {"keys": {"phi3.rope.scaling.factor": 2.0}}, "'phi3.rope.scaling.factor' is 2"),
+        ("granite", {"edit": lambda x: x.update({"rope_factors_long.weight": np.ones(8, "f4")})}, "nothing uses"),
+        ("ministral3", {"keys": {"mistral3.expert_count": 8}}, "'mistral3.expert_count' is 8"),
+        ("qwen3_vl", {"keys": {"qwen3vl.pooling_type": 3}}, "'qwen3vl.pooling_type' is 3"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_variants_that_are_refused(family, changes, cause, tmp_path):
+    with pytest.raises(tw.FileFormatError, match=cause):
+        logits(convert(save_model(tmp_path, family), tmp_path / "m.gguf", **changes))
+
+
+def test_a_granite_4_with_no_mamba_layer(tmp_path):
+    folder = save_model(tmp_path, "granite")
+    keys = {"granite.attention.head_count_kv": [2, 2], "granite.ssm.conv_kernel": 4, "granite.ssm.inner_size": 128}
+    np.testing.assert_allclose(logits(convert(folder, tmp_path / "m.gguf", keys=keys)), logits(folder), atol=1e-5)
+    with pytest.raises(tw.FileFormatError, match="head_count_kv must be a positive integer"):
+        logits(convert(folder, tmp_path / "m.gguf", keys=keys | {"granite.attention.head_count_kv": [2, 0]}))
+
+
 def test_a_granite_that_rotates_nothing_is_refused(tmp_path):
     keys = {"granitemoe.rope.scaling.finetuned": False}
     with pytest.raises(tw.FileFormatError, match="a model with no rotation"):

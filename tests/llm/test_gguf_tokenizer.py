@@ -4,11 +4,12 @@ import re
 import shutil
 
 import pytest
+import tokenizers
 import transformers
 from checkpoints import save_model
 from gguf import TokenType
 from gguf_files import convert, vocabulary
-from gguf_vocabularies import DECOMPOSED, KINDS, SIZE, TEXTS, UNSEEN, save_vocabulary
+from gguf_vocabularies import DECOMPOSED, KINDS, PATTERNS, SIZE, TEXTS, UNSEEN, save_vocabulary
 
 import tilewright as tw
 from tilewright.llm.loading.gguf.tokenizer import read_gguf_tokenizer
@@ -40,6 +41,34 @@ def sentencepiece(pieces, types=(), **keys):
     } | keys
     tokenizer, ends = read_gguf_tokenizer(Config("m.gguf", {f"tokenizer.ggml.{key}": x for key, x in keys.items()}))
     return tokenizer, lambda text: [keys["tokens"][id_] for id_ in tokenizer.encode(text)], ends
+
+
+@pytest.mark.parametrize(("architecture", "after"), [("phi3", ["▁a"]), ("llama", ["▁", "<0x0A>", "a"])])
+def test_phi_3s_markers_swallow_the_whitespace_after_them(architecture, after):
+    tokens = [*BYTES, "▁", "a", "▁a", "<|user|>"]
+    types = [TokenType.UNKNOWN, *[TokenType.CONTROL] * 2, *[TokenType.BYTE] * 256, *[TokenType.NORMAL] * 3]
+    keys = {"model": "llama", "tokens": tokens, "token_type": [*types, TokenType.CONTROL], "add_bos_token": False}
+    values = {f"tokenizer.ggml.{key}": x for key, x in keys.items()} | {"general.architecture": architecture}
+    tokenizer, _ = read_gguf_tokenizer(Config("m.gguf", values))
+    assert [tokens[id_] for id_ in tokenizer.encode("<|user|>\na")] == ["<|user|>", *after]
+    assert [tokens[id_] for id_ in tokenizer.encode("<s>\na")] == ["<s>", "▁", "<0x0A>", "a"]
+
+
+@pytest.mark.parametrize(("architecture", "ids"), [("smollm3", [4]), ("llama", [3, 2])])
+def test_smollm3_keeps_words_whole_under_smaugs_name(architecture, ids):
+    keys = {"model": "gpt2", "pre": "smaug-bpe", "tokens": ["a", "b", "c", "ab", "abc"], "merges": ["a b"]}
+    values = {f"tokenizer.ggml.{key}": x for key, x in keys.items()} | {"general.architecture": architecture}
+    assert read_gguf_tokenizer(Config("m.gguf", values))[0].encode("abc") == ids
+
+
+def test_mistral_3_cuts_as_tekken_whatever_pattern_it_was_published_with(tmp_path):
+    theirs = save_vocabulary(save_model(tmp_path, "mistral3"), "tekken")
+    theirs.add_special_tokens(["[INST]"])
+    published = tokenizers.Tokenizer.from_str(theirs.to_str())
+    published.pre_tokenizer[0] = tokenizers.pre_tokenizers.Split(tokenizers.Regex(PATTERNS["llama-bpe"]), "isolated")
+    published.save(str(tmp_path / "tokenizer.json"))
+    text = "".join(TEXTS)
+    assert tw.load(tmp_path, device="cpu").tokenize(text) == theirs.encode(text).ids != published.encode(text).ids
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -144,9 +144,7 @@ def test_every_key_that_transformers_saves_or_its_model_reads_is_known(model_typ
     source = inspect.getsource(inspect.getmodule(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]))
     read = set(re.findall(r"config\.([a-z]\w+)", source)) & config.to_dict().keys()
     # The others are for training, or for the cache.
-    assert {
-        key for key in read - family.DEFAULTS.keys() if not re.search("dropout|init|pad_|router_|cache", key)
-    } == set()
+    assert {key for key in read - family.DEFAULTS.keys() if not re.search("drop|init|pad_|router_|cache", key)} == set()
 
 
 def test_a_multimodal_gemma_caps_no_logits_and_has_its_text_keys_checked(tmp_path):

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers, with weights large enough for a wrong mask or rotation to show."""
 
+import copy
 import json
 
 import numpy as np
@@ -34,6 +35,21 @@ _SIZES = {
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.22}
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 4}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.5, 2.0, 2.5, 3.0],
+    "long_factor": [2.0, 4.0, 8.0, 16.0, 32.0, 64.0],
+}
+GROWING_QUERIES = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 64.0,
+    "original_max_position_embeddings": 8,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 FAMILIES = {
     "llama": {},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0},
@@ -52,11 +68,35 @@ FAMILIES = {
         "norm_topk_prob": True,
         "mlp_only_layers": [0],
     },
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 4},
+    "granite": _MULTIPLIERS | {"logits_scaling": 6.0},
+    "phi3": {"sliding_window": 4, "rope_parameters": LONGROPE, "original_max_position_embeddings": 32},
+    "ministral3": {"head_dim": 32, "rope_parameters": GROWING_QUERIES},
+}
+_TOWER = {"hidden_size": 8, "intermediate_size": 8}
+_PIXTRAL = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+_MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+# The model_type, its text model's settings, and its vision tower's.
+MULTIMODAL = {
+    "mistral3": ("mistral3", {"model_type": "mistral", "sliding_window": None, "head_dim": 32}, _PIXTRAL),
+    "mistral3_ministral3": ("mistral3", {"model_type": "ministral3", **FAMILIES["ministral3"]}, _PIXTRAL),
+    "qwen3_vl": (
+        "qwen3_vl",
+        {"head_dim": 32, "rope_parameters": _MROPE},
+        _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "patch_size": 2, "deepstack_visual_indexes": [0]},
+    ),
 }
 
 
 def save_model(folder, family="llama", dtype=torch.float32, saving=None, **changes):
-    config = transformers.AutoConfig.for_model(family, **_SIZES | FAMILIES[family] | changes)
+    """For a multimodal family, `changes` are to the outer settings."""
+    if family in MULTIMODAL:
+        family, text, vision = MULTIMODAL[family]
+        settings = {"text_config": _SIZES | text, "vision_config": vision, "tie_word_embeddings": False}
+    else:
+        settings = _SIZES | FAMILIES[family]
+    # transformers writes into the dictionaries that it is given.
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | changes))
     return _save_random(folder, config, dtype, saving)
 
 
@@ -70,9 +110,14 @@ def save_multimodal_gemma(folder, **changes):
     return _save_random(folder, config, torch.float32, None)
 
 
+def _auto_class(config):
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+
+
 def _save_random(folder, config, dtype, saving):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = _auto_class(config).from_config(config)
     # Gemma adds 1 to its norms' weights.
     gain = float(not config.model_type.startswith("gemma"))
     with torch.no_grad():
@@ -114,7 +159,7 @@ def edit_tensors(folder, edit):
 
 def their_model(source, dtype=torch.float32):
     # Only eager attention applies a soft cap.
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    return _auto_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(
         source, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
 

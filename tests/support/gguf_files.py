@@ -1,6 +1,7 @@
 """Writes a transformers folder as a GGUF, with the gguf package and by the conventions of llama.cpp's converter."""
 
 import json
+import math
 import re
 import zlib
 
@@ -11,7 +12,16 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
-ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
+ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "gemma3_text": "gemma3",
+    "qwen3_moe": "qwen3moe",
+    "ministral3": "mistral3",
+    "qwen3_vl": "qwen3vl",
+}
+
+_INTERLEAVED = ("llama", "granite", "granitemoe", "mistral3", "smollm3")
 
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _STRETCH = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
@@ -35,6 +45,14 @@ TWINS = {
     "gemma3_linear": ("gemma3_text", _GEMMA3 | {"rope_scaling": _LINEAR, "rope_local_base_freq": 300.0}),
     "olmoe": ("olmoe", {"num_key_value_heads": 4}),
     "granitemoe": ("granitemoe", {}),
+    "granite": ("granite", {}),
+    # Older files do not say which layers skip RoPE.
+    "smollm3": ("smollm3", {"num_hidden_layers": 5, "no_rope_layer_interval": 4, "sliding_window": None}),
+    "phi3_windowed": ("phi3", {"rope_parameters": None}),
+    "phi3_longrope": ("phi3", {"sliding_window": None, "original_max_position_embeddings": 256}),
+    "ministral3": ("mistral3_ministral3", {"tie_word_embeddings": True}),
+    "mistral3": ("mistral3", {}),
+    "qwen3_vl": ("qwen3_vl", {}),
 }
 
 _KEYS = {
@@ -72,6 +90,7 @@ def convert(folder, path, *, types=lambda _: "F32", decoded=False, keys=None, ed
     """`types` names each matrix's type, and `decoded` writes what that decodes to. A key of None is left out."""
     config = transformers.AutoConfig.from_pretrained(folder).to_dict()
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    config |= config.get("text_config", {})
     tensors = _tensors(folder, config, architecture)
     if edit:
         edit(tensors)
@@ -143,16 +162,34 @@ def _settings(config):
     if rope["rope_type"] in ("linear", "yarn"):
         values["rope.scaling.type"], values["rope.scaling.factor"] = rope["rope_type"], float(rope["factor"])
         values["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    if "llama_4_scaling_beta" in rope:
+        values["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
+        values["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+    if "mrope_section" in rope:
+        values |= {"rope.dimension_sections": [*rope["mrope_section"], 0], "n_deepstack_layers": 1}
+    if config["model_type"] == "phi3":
+        trained = config["original_max_position_embeddings"]
+        head_dim = config["hidden_size"] // config["num_attention_heads"]
+        values["rope.scaling.original_context_length"] = trained
+        values["rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
+        values["attention.sliding_window"] = config["sliding_window"] or 0
+        if rope["rope_type"] == "longrope":
+            values["rope.scaling.attn_factor"] = math.sqrt(math.log(config["max_position_embeddings"], trained))
     return values
 
 
 def _tensors(folder, config, architecture):
     saved = safetensors.torch.load_file(folder / "model.safetensors")
+    saved = {
+        re.sub(r"^(model\.)?language_model\.(model\.)?", "" if "lm_head" in name else "model.", name): tensor
+        for name, tensor in saved.items()
+        if not re.search("vis(ual|ion)|projector", name)
+    }
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper().replace("EMOE", "E_MOE")], 64)
     heads = {"q": config["num_attention_heads"], "k": config["num_key_value_heads"]}
     tensors = {}
     for name, array in _stacked({name: tensor.float().numpy() for name, tensor in saved.items()}).items():
-        if architecture in ("llama", "granitemoe") and (found := re.search(r"\.([qk])_proj", name)):
+        if architecture in _INTERLEAVED and (found := re.search(r"\.([qk])_proj", name)):
             array = array.reshape(heads[found[1]], 2, -1, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
         if architecture.startswith("gemma") and name.endswith("norm.weight"):
             array = array + 1
@@ -161,6 +198,9 @@ def _tensors(folder, config, architecture):
         scaled = transformers.AutoModel.from_pretrained(folder).rotary_emb.inv_freq.numpy()
         plain = config["rope_parameters"]["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled))
         tensors["rope_freqs.weight"] = (plain / scaled).astype(np.float32)
+    for length in ("long", "short"):
+        if factors := config["rope_parameters"].get(f"{length}_factor"):
+            tensors[f"rope_factors_{length}.weight"] = np.array(factors, np.float32)
     return tensors
 
 

@@ -29,6 +29,11 @@ _TEKKEN = (
     r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
     r"\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_GPT4O = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # As each family's tokenizer.json has it. With no pattern, GPT-2's is built in.
 PATTERNS = {
     "gpt-2": None,
@@ -38,6 +43,7 @@ PATTERNS = {
     "llama-bpe": _WORDS.replace("DIGITS", r"\p{N}{1,3}"),
     "qwen2": _WORDS.replace("DIGITS", r"\p{N}"),
     "tekken": _TEKKEN,
+    "gpt-4o": _GPT4O,
 }
 KINDS = [*PATTERNS, "llama-sentencepiece", "gemma-sentencepiece"]
 

@@ -14,7 +14,7 @@ from tilewright.llm import Model
 from tilewright.llm.models import find_family
 from tilewright.llm.models.config import Config
 from tilewright.llm.models.llama import Part, Weights
-from tilewright.llm.models.rotary import longest_context
+from tilewright.llm.models.rotary import context_limit
 from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.ops._common.case import normal
 from tilewright.ops._common.quantized_data import random_rows
@@ -93,4 +93,4 @@ def build(model: RandomModel, device: str, tokenizer: Tokenizer | None = None) -
     weights = _RandomWeights(model, device)
     decoder = family(config, weights).decoder()
     tokenizer = tokenizer or Tokenizer(FileFormatError(path, "random weights have no tokenizer"), None, {})
-    return Model(decoder, tokenizer, (), device, longest_context(config), weights.held_bytes)
+    return Model(decoder, tokenizer, (), device, context_limit(config).tokens, weights.held_bytes)

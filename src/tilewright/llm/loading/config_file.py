@@ -8,7 +8,7 @@ from tilewright.llm.loading.text_files import read_json
 from tilewright.llm.models import find_family
 from tilewright.llm.models.config import Config
 from tilewright.llm.models.llama import FULL, Llama
-from tilewright.llm.models.rotary import longest_context
+from tilewright.llm.models.rotary import context_limit
 
 _HARMLESS = re.compile(
     "|".join(
@@ -34,7 +34,8 @@ _HARMLESS = re.compile(
             r"(model_)?max_(seq_|sequence_)?len(gth)?|seq_length|layer_norm_eps(ilon)?|sliding_window_size",
             r"max_window_layers|dual_chunk_attention_config",
             # Images.
-            r"vision_config|mm_tokens_per_image",
+            r"vision_(config|feature_layer)|mm_tokens_per_image|spatial_merge_size",
+            r"projector_hidden_act|multimodal_projector_bias",
         )
     )
 )
@@ -43,6 +44,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("is_causal", "causal", "use_rope", "rotary", "norm_topk_prob", "scale_attn_weights"), (True,)),
     **dict.fromkeys(("rotary_pct", "rope_pct", "rope_ratio", "routed_scaling_factor", "logit_scale"), (1,)),
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), (1,)),
+    **dict.fromkeys(("full_attn_mod", "interpolate_factor"), (1,)),
     **dict.fromkeys(("activation_function", "hidden_activation"), ("silu", "swiglu")),
     "position_embedding_type": ("rope", "rotary"),
     "rope_type": ("default",),
@@ -82,7 +84,7 @@ def _is_harmless(key: str, value: Any, config: Config) -> bool:
     # These reach here only in a family with no sliding window.
     if key == "sliding_window":
         is_off = config.values.get("use_sliding_window") is False or not value
-        return is_off or config.count(key) >= longest_context(config)
+        return is_off or config.count(key) >= context_limit(config).tokens
     if key == "layer_types":
         return isinstance(value, list) and all(each in (FULL, "attention") for each in value)
     # A switch that is off, or a note.

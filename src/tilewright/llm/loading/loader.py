@@ -24,7 +24,8 @@ from tilewright.llm.loading.upload import THREADS, Uploader
 from tilewright.llm.model import Model
 from tilewright.llm.models import Llama, find_family
 from tilewright.llm.models.config import Config
-from tilewright.llm.models.rotary import longest_context
+from tilewright.llm.models.mistral3 import Mistral3
+from tilewright.llm.models.rotary import context_limit
 from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.ops._common.operands import require_count
 from tilewright.quant.encoding import require_format
@@ -77,9 +78,11 @@ def load(
     path = locate(source, revision)
     plan = (_plan_folder if path.is_dir() else _plan_gguf)(path)
     family, config, tensors, requests, tokenizer, eos_tokens, defaults = plan
-    limit = longest_context(config)
+    limit, cause = context_limit(config)
     if context is not None and context > limit:
-        raise ValueError(f"load: a context of {context} tokens is past the checkpoint's limit of {limit}")
+        own = f"the checkpoint's limit of {limit}"
+        passed = f"{limit}, the most that Tilewright can run exactly, since there {cause}" if cause else own
+        raise ValueError(f"load: a context of {context} tokens is past {passed}")
 
     has_kernels = target.info.backend != "reference"
     held = _own_dtype(requests, has_kernels) if dtype is None else dtype_name(dtype)
@@ -109,7 +112,7 @@ def _plan_folder(folder: Path) -> _Plan:
             f"the model in {CONFIG_FILE} does not use the tensor {unused[0]}{more}; "
             "correct that file if it is wrong, or else this variant is not supported",
         )
-    tokenizer = read_tokenizer(folder, config.values["model_type"])
+    tokenizer = read_tokenizer(folder, config.values["model_type"], is_tekken=issubclass(family, Mistral3))
     path = folder / "generation_config.json"
     generation = Config(path, read_optional_json(path))
     ends = (generation if generation.is_set("eos_token_id") else config).integers("eos_token_id")

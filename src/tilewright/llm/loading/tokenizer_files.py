@@ -7,6 +7,7 @@ from typing import Any
 import tokenizers
 
 from tilewright.errors import FileFormatError
+from tilewright.llm.loading.gguf.tokenizer import TEKKEN
 from tilewright.llm.loading.text_files import is_present, read_optional_json, read_text
 from tilewright.llm.text.chat_template import ChatTemplate
 from tilewright.llm.text.tokenizer import Tokenizer
@@ -15,7 +16,7 @@ TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
 
-def read_tokenizer(folder: Path, model_type: str) -> Tokenizer:
+def read_tokenizer(folder: Path, model_type: str, is_tekken: bool = False) -> Tokenizer:
     path = folder / "tokenizer.json"
     older = read_optional_json(folder / "special_tokens_map.json")
     settings = {key: x for key, x in read_optional_json(folder / "tokenizer_config.json").items() if x is not None}
@@ -27,6 +28,8 @@ def read_tokenizer(folder: Path, model_type: str) -> Tokenizer:
     core: Any = _absence(path)
     if is_present(path):
         core = _read_core(path, settings, model_type)
+        if is_tekken:
+            _cut_as_tekken(core)
         unnamed = extra or settings.get("additional_special_tokens")
         special = [*named_tokens.values(), *map(_content, unnamed if isinstance(unnamed, list) else ())]
         _add_tokens(core, folder, settings, [token for token in special if token and isinstance(token, str)])
@@ -67,6 +70,14 @@ def _place_spaces(tokenizer: Any, settings: Mapping[str, Any]) -> None:
     scheme = "never" if not settings.get("add_prefix_space", True) else "always" if settings.get("legacy") else "first"
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def _cut_as_tekken(tokenizer: Any) -> None:
+    """Mistral Small 3.1 was published with Llama 3's pattern in place of its own. transformers warns of this."""
+    steps, kinds = tokenizer.pre_tokenizer, tokenizers.pre_tokenizers
+    has_pattern = isinstance(steps, kinds.Sequence) and isinstance(next(iter(steps), None), kinds.Split)
+    if has_pattern and tokenizer.token_to_id("[INST]") is not None:
+        steps[0] = kinds.Split(tokenizers.Regex(TEKKEN), "isolated")
 
 
 def _add_tokens(tokenizer: Any, folder: Path, settings: Mapping[str, Any], special: list[str]) -> None:

@@ -3,44 +3,62 @@
 from tilewright.llm.models.config import Config
 from tilewright.llm.models.gemma2 import Gemma2
 from tilewright.llm.models.gemma3 import Gemma3
+from tilewright.llm.models.granite import Granite
 from tilewright.llm.models.granite_moe import GraniteMoE
 from tilewright.llm.models.llama import Llama
+from tilewright.llm.models.ministral3 import Ministral3
 from tilewright.llm.models.mistral import Mistral
+from tilewright.llm.models.mistral3 import Mistral3
 from tilewright.llm.models.mixtral import Mixtral
+from tilewright.llm.models.multimodal import text_settings
 from tilewright.llm.models.olmoe import OLMoE
+from tilewright.llm.models.phi3 import Phi3
 from tilewright.llm.models.qwen2 import Qwen2
 from tilewright.llm.models.qwen3 import Qwen3
 from tilewright.llm.models.qwen3_moe import Qwen3MoE
+from tilewright.llm.models.qwen3_vl import Qwen3VL
 from tilewright.llm.models.rotary import check_rotary
+from tilewright.llm.models.smollm3 import SmolLM3
 
 # By config.json's model_type.
 FAMILIES: dict[str, type[Llama]] = {
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
+    "granite": Granite,
     "granitemoe": GraniteMoE,
     "llama": Llama,
     "ministral": Mistral,
+    "ministral3": Ministral3,
     "mistral": Mistral,
+    "mistral3": Mistral3,
     "mixtral": Mixtral,
     "olmoe": OLMoE,
+    "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3MoE,
+    "qwen3_vl": Qwen3VL,
+    "qwen3_vl_text": Qwen3VL,
+    "smollm3": SmolLM3,
 }
-# What a multimodal configuration decides for the text model inside it.
-_OUTER_KEYS = ("eos_token_id", "tie_word_embeddings")
+# The text models that Mistral 3's text_config may name.
+_IN_MISTRAL3 = {"mistral": Mistral3, "ministral3": Ministral3}
 
 
 def find_family(config: Config) -> tuple[type[Llama], Config]:
     """The family and its text model's settings, with defaults. Bad rotary settings are refused before any download."""
     model_type = config.choice("model_type", FAMILIES, "architecture")
-    if model_type == "gemma3" and config.is_set("text_config"):
-        outer = {key: config.values[key] for key in _OUTER_KEYS if config.is_set(key)}
-        # transformers' multimodal class has a head of its own, with no soft cap.
-        outer |= {"model_type": "gemma3_text", "final_logit_softcapping": None}
-        config = config.section("text_config").with_values(outer)
     family = FAMILIES[model_type]
+    if model_type == "gemma3" and config.is_set("text_config"):
+        # transformers' multimodal class has a head of its own, with no soft cap.
+        config = text_settings(config).with_values({"model_type": "gemma3_text", "final_logit_softcapping": None})
+    elif model_type == "mistral3":
+        config = text_settings(config.with_defaults({"tie_word_embeddings": True}))
+        config = config.with_defaults({"model_type": "mistral"})
+        family = _IN_MISTRAL3[config.choice("model_type", _IN_MISTRAL3, "text model")]
+    elif model_type == "qwen3_vl":
+        config = text_settings(config).with_values({"model_type": "qwen3_vl_text"})
     config = family.settings(config)
     check_rotary(config)
     return family, config

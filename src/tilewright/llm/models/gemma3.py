@@ -8,12 +8,13 @@ from tilewright.llm.models.config import Config
 from tilewright.llm.models.gemma2 import Gemma2
 from tilewright.llm.models.layers import QKV, FusedQKV, Rotary
 from tilewright.llm.models.llama import FULL, SLIDING
+from tilewright.llm.models.multimodal import Multimodal
 from tilewright.llm.models.rotary import check_rotary
 
 _LOCAL_ROTARY = "local_rope_parameters"
 
 
-class Gemma3(Gemma2):
+class Gemma3(Multimodal, Gemma2):
     DEFAULTS: ClassVar[Mapping[str, Any]] = {
         **Gemma2.DEFAULTS,
         "vocab_size": 262208,
@@ -23,9 +24,6 @@ class Gemma3(Gemma2):
         "rope_local_base_freq": 1e4,
         "sliding_window_pattern": 6,
     }
-    IGNORED = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
-    ROOTS = ("model", "language_model.model", "model.language_model", "model.language_model.model", "language_model")
-    HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 
     @classmethod
     def settings(cls, config: Config) -> Config:

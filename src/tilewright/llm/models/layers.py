@@ -138,10 +138,11 @@ class GatedMLP:
     down: Projection
     activation: str
     out_norm: Norm | None = None
+    out_scale: float = 1.0
 
     def __call__(self, x: Tensor) -> Tensor:
         inner = _project_residual(x, self.norm, self.gate_up, activation=self.activation, gated=True)
-        return _add_to_residual(x, inner, self.down, self.out_norm)
+        return _add_to_residual(x, inner, self.down, self.out_norm, self.out_scale)
 
 
 @dataclass(frozen=True)

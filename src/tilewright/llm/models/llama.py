@@ -143,7 +143,7 @@ class Llama:
 
     def mlp(self, layer: str, norm_name: str) -> GatedMLP:
         inner = self.config.count("intermediate_size")
-        gate_up = self.projection({f"{layer}.mlp.{name}_proj": inner for name in ("gate", "up")}, self.width, "gate_up")
+        gate_up = self.gate_up_projection(layer, inner)
         down = self.projection({f"{layer}.mlp.down_proj": self.width}, inner, "down")
         return GatedMLP(self.norm(f"{layer}.{norm_name}"), gate_up, down, self.activation)
 
@@ -163,6 +163,9 @@ class Llama:
         heads = {letter: self.heads if letter == "q" else self.kv_heads for letter in letters}
         outputs = {f"{layer}.self_attn.{letter}_proj": count * self.head_dim for letter, count in heads.items()}
         return self.projection(outputs, self.width, "qkv")
+
+    def gate_up_projection(self, layer: str, inner: int) -> Projection:
+        return self.projection({f"{layer}.mlp.{name}_proj": inner for name in ("gate", "up")}, self.width, "gate_up")
 
     def projection(self, outputs: Mapping[str, int], inputs: int, role: Role) -> Projection:
         """The linear layers in `outputs`, stacked so that one matmul computes them all."""

@@ -1,7 +1,8 @@
 """The RoPE frequencies that a configuration asks for."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,13 +17,20 @@ _KEYS = (
     "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "mscale",
     "mscale_all_dim", "attn_factor", "finetuned",
 )  # fmt: skip
+_LIMIT = "exact_context"
+
+
+class ContextLimit(NamedTuple):
+    tokens: int
+    # What Tilewright cannot follow past them. With none, the limit is the checkpoint's own.
+    cause: str | None = None
 
 
 def frequencies(config: Config, head_dim: int) -> Scaled:
     """`inv_freq` and `scale`, as `tw.rope` takes them."""
     rope = _settings(config)
     if rope.number("partial_rotary_factor", 1.0) != 1:
-        raise config.error("partial_rotary_factor is not 1, and no supported family rotates part of a head")
+        raise config.error("partial_rotary_factor is not 1, and this architecture rotates the whole of a head")
     if head_dim % 2:
         raise config.error(f"a head must have an even size to be rotated, and has {head_dim}")
     # The exponent and the power are rounded to float32, as they were in training.
@@ -39,7 +47,28 @@ def check_rotary(config: Config) -> None:
     frequencies(config, head_dim=2 * pairs)
 
 
-def longest_context(config: Config) -> int:
+def stated_rotary(config: Config) -> Config:
+    """`rope_parameters`, or the older `rope_scaling`, unchecked."""
+    rope = config.section(_section_name(config))
+    return rope.with_defaults({"rope_type": rope.values.get("type", "default")})
+
+
+def replace_rotary(config: Config, changes: Mapping[str, Any]) -> Config:
+    """For a family with settings of its own. None takes one out."""
+    name = _section_name(config)
+    return config.with_values({name: {**config.section(name).values, **changes}})
+
+
+def limit_context(config: Config, tokens: int, cause: str) -> Config:
+    return config.with_values({_LIMIT: ContextLimit(tokens, cause)})
+
+
+def context_limit(config: Config) -> ContextLimit:
+    own, exact = ContextLimit(_trained_context(config)), config.values.get(_LIMIT)
+    return exact if isinstance(exact, ContextLimit) and exact.tokens < own.tokens else own
+
+
+def _trained_context(config: Config) -> int:
     """YaRN is often switched on by adding its settings alone, which leaves the stated limit at the old length."""
     rope, stated = _settings(config), config.count("max_position_embeddings")
     if rope.values["rope_type"] != "yarn":
@@ -49,14 +78,17 @@ def longest_context(config: Config) -> int:
     return clamp(stretched, stated, 2**31 - 1)
 
 
+def _section_name(config: Config) -> str:
+    return "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+
+
 def _settings(config: Config) -> Config:
-    """`rope_parameters`, or the older `rope_scaling`, with what older files keep beside it."""
-    name = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
-    rope, length = config.section(name), config.count("max_position_embeddings")
+    """The stated settings, with what older files keep beside them."""
+    name, rope, length = _section_name(config), stated_rotary(config), config.count("max_position_embeddings")
     if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
         raise config.error(f"rotary settings for each type of layer ({nested[0]}) do not suit this architecture")
     outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    rope = rope.with_defaults({**outer, "rope_type": rope.values.get("type", "default")})
+    rope = rope.with_defaults(outer)
     rope.choice("rope_type", _SCALINGS, "rotary type")
     for key, value in rope.values.items():
         if key not in _KEYS and value is not None and (key, value) != ("extrapolation_factor", 1):
@@ -76,11 +108,11 @@ def _linear(rope: Config, inv_freq: np.ndarray) -> Scaled:
 
 
 def _factors(rope: Config, inv_freq: np.ndarray) -> Scaled:
-    """A divisor for each pair, which is how GGUF stores llama3's scaling."""
+    """A divisor for each pair, which is how GGUF stores llama3's scaling, and what LongRoPE is to a short text."""
     factors = rope.numbers("factors")
     if len(factors) != len(inv_freq):
         raise rope.error(f"there are {len(factors)} rotary frequency factors, and a head has {len(inv_freq)} pairs")
-    return inv_freq / np.array(factors), 1.0
+    return inv_freq / np.array(factors), rope.number("attention_factor", 1)
 
 
 def _llama3(rope: Config, inv_freq: np.ndarray) -> Scaled:

@@ -11,7 +11,8 @@ from tilewright.llm.loading.gguf.header import Metadata
 from tilewright.llm.models.config import Config
 from tilewright.ops.attention.contract import MAX_DIM
 
-ROTARY_FACTORS = "rope_freqs.weight"
+_ROTARY_FACTORS = "rope_freqs.weight"
+_SHORT_FACTORS, _LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 
 # The starts of an architecture's keys that cannot change a result: the tensors' shapes settle them, or a key that is
 # read, or they are about images, or llama.cpp and transformers both ignore them.
@@ -58,6 +59,12 @@ class _Model:
     def count(self, key: str, unset: int | None = None) -> int:
         return self._keys.count(self.full(key), unset)
 
+    def uniform_count(self, key: str, layers: int, unset: int) -> int:
+        """One for all layers, which a file may repeat for each."""
+        value = self.get(key)
+        is_repeated = isinstance(value, list) and len(value) == layers and len(set(value)) == 1
+        return self._keys.with_values({self.full(key): value[0]} if is_repeated else {}).count(self.full(key), unset)
+
     def number(self, key: str, unset: float | None = None) -> float:
         return self._keys.number(self.full(key), unset)
 
@@ -100,6 +107,15 @@ class Architecture(NamedTuple):
     interleaves_heads: bool = False
     # Four norms a layer, all stored with their 1 added.
     has_gemma_norms: bool = False
+    # The family takes q, k and v as one matrix, and gate and up as another.
+    is_fused: bool = False
+    # It may rotate part of a head, and its only scaling is LongRoPE.
+    has_phi3_rotary: bool = False
+
+    @property
+    def rotary_tensors(self) -> tuple[str, ...]:
+        """Those that are read as settings."""
+        return (_SHORT_FACTORS, _LONG_FACTORS) if self.has_phi3_rotary else (_ROTARY_FACTORS,)
 
 
 def read_hparams(keys: Config, metadata: Metadata, tensors: Mapping[str, FileTensor]) -> tuple[Architecture, Config]:
@@ -110,7 +126,8 @@ def read_hparams(keys: Config, metadata: Metadata, tensors: Mapping[str, FileTen
     if not model.flag("attention.causal", True):
         raise keys.error("attention is not causal, so this is an embedding model, which cannot generate text")
     values = _common(model, metadata.lengths.get("tokenizer.ggml.tokens", 0), architecture.has_gemma_norms)
-    values |= {"model_type": architecture.model_type, "rope_scaling": _rotary_scaling(model, values["head_dim"])}
+    rotary = _phi3_rotary if architecture.has_phi3_rotary else _rotary_scaling
+    values |= {"model_type": architecture.model_type, "rope_scaling": rotary(model, values["head_dim"])}
     values |= architecture.settings(model, values)
     model.refuse_unread()
     return architecture, Config(keys.path, values)
@@ -123,8 +140,6 @@ def _common(model: _Model, token_count: int, is_gemma: bool) -> _Values:
     head_dim = model.count("attention.key_length", width // heads)
     if head_dim > MAX_DIM:
         raise model.error(f"a head has {head_dim:,} channels, past the limit of {MAX_DIM}")
-    if (rotated := model.count("rope.dimension_count", head_dim)) != head_dim or head_dim % 2:
-        raise model.error(f"{rotated} of a head's {head_dim} channels are rotated; it must be all, and in pairs")
     if "token_embd.weight" not in model.tensors:
         raise model.error("the tensor token_embd.weight is missing")
     vocab_size = model.tensors["token_embd.weight"].shape[0]
@@ -137,7 +152,7 @@ def _common(model: _Model, token_count: int, is_gemma: bool) -> _Values:
         "intermediate_size": model.count("feed_forward_length"),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": model.count("attention.head_count_kv", heads),
+        "num_key_value_heads": model.uniform_count("attention.head_count_kv", layers, heads),
         "head_dim": head_dim,
         "max_position_embeddings": model.count("context_length"),
         "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon", 1e-6 if is_gemma else None),
@@ -150,6 +165,8 @@ def _common(model: _Model, token_count: int, is_gemma: bool) -> _Values:
 
 
 def _rotary_scaling(model: _Model, head_dim: int) -> _Values | None:
+    if (rotated := model.count("rope.dimension_count", head_dim)) != head_dim or head_dim % 2:
+        raise model.error(f"{rotated} of a head's {head_dim} channels are rotated; it must be all, and in pairs")
     kind = model.choice("rope.scaling.type", ("none", "linear", "yarn"), "rotary type", unset="linear")
     factor = model.optional("rope.scaling.factor") or model.optional("rope.scale_linear") or 1
     model.require("rope.scaling.attn_factor", 1)
@@ -163,10 +180,10 @@ def _rotary_scaling(model: _Model, head_dim: int) -> _Values | None:
     is_scaled = kind != "none" and factor != 1
 
     # Llama 3's scaling arrives already worked out, as a divisor for each frequency.
-    if stored := model.tensors.get(ROTARY_FACTORS):
+    if stored := model.tensors.get(_ROTARY_FACTORS):
         if is_scaled or stored.shape != (head_dim // 2,):
             raise model.error(f"{stored.name} must hold {head_dim // 2} factors, and be the only rotary scaling")
-        return {"rope_type": "factors", "factors": stored.values(range(stored.rows)).astype(float).ravel().tolist()}
+        return {"rope_type": "factors", "factors": _listed(stored)}
     if not is_scaled:
         return None
     if kind == "linear":
@@ -176,8 +193,30 @@ def _rotary_scaling(model: _Model, head_dim: int) -> _Values | None:
     own = 1 + 0.1 * math.log(max(factor, 1))
     if not any(math.isclose(attention_factor, known, rel_tol=1e-3) for known in (1, own, 1 / own)):
         model.require("rope.scaling.yarn_attn_factor")
-    trained = model.count("rope.scaling.original_context_length", model.count("context_length"))
-    return {"rope_type": kind, "factor": factor, "original_max_position_embeddings": trained, **yarn}
+    return {"rope_type": kind, "factor": factor, "original_max_position_embeddings": _trained_length(model), **yarn}
+
+
+def _phi3_rotary(model: _Model, head_dim: int) -> _Values:
+    rotated = model.count("rope.dimension_count", head_dim)
+    # Rounded up, since the family rounds its product with the head's size down.
+    rope = {"partial_rotary_factor": math.nextafter(rotated / head_dim, math.inf)}
+    if not model.tensors.keys() & {_SHORT_FACTORS, _LONG_FACTORS}:
+        model.require("rope.scaling.attn_factor", 1)
+        model.require("rope.scaling.type", "none")
+        return rope
+    model.require("rope.scaling.type", "longrope")
+    if (short := model.tensors.get(_SHORT_FACTORS)) is None or short.shape != (rotated // 2,):
+        raise model.error(f"{_SHORT_FACTORS} must hold {rotated // 2} factors")
+    sharpness = model.number("rope.scaling.attn_factor", 1)
+    return {**rope, "rope_type": "longrope", "short_factor": _listed(short), "attention_factor": sharpness}
+
+
+def _listed(stored: FileTensor) -> Any:
+    return stored.values(range(stored.rows)).astype(float).ravel().tolist()
+
+
+def _trained_length(model: _Model) -> int:
+    return model.count("rope.scaling.original_context_length", model.count("context_length"))
 
 
 def _experts(model: _Model) -> _Values:
@@ -194,6 +233,42 @@ def _llama(model: _Model, _: _Values) -> _Values:
         model.require("expert_weights_norm", True)
         return {"model_type": "mixtral", "sliding_window": window, **_experts(model)}
     return {"model_type": "mistral", "sliding_window": window} if window else {}
+
+
+def _mistral3(model: _Model, values: _Values) -> _Values:
+    """Mistral Small 3 goes by this name too, and is Ministral 3 with neither YaRN nor growing queries."""
+    own = {
+        "llama_4_scaling_beta": model.optional("attention.temperature_scale"),
+        "original_max_position_embeddings": _trained_length(model),
+        # The converter drops mscale, which llama.cpp takes for 1.
+        "mscale": 1,
+        "mscale_all_dim": model.optional("rope.scaling.yarn_log_multiplier"),
+    }
+    window = model.optional("attention.sliding_window")
+    return {"rope_scaling": own | (values["rope_scaling"] or {}), "sliding_window": window}
+
+
+def _phi3(model: _Model, _: _Values) -> _Values:
+    """llama.cpp ignores the window, which the model was trained with."""
+    window = model.optional("attention.sliding_window")
+    return {"sliding_window": window, "original_max_position_embeddings": _trained_length(model)}
+
+
+def _smollm3(model: _Model, values: _Values) -> _Values:
+    """In a file with no pattern every fourth layer skips RoPE, which is the family's default too."""
+    key, layers = "attention.rope_pattern", values["num_hidden_layers"]
+    if (rotates := model.get(key)) is None:
+        return {}
+    if not isinstance(rotates, list) or len(rotates) != layers or any(each not in (0, 1) for each in rotates):
+        raise model.error(f"{model.full(key)} must be true or false for each of the {layers} layers")
+    return {"no_rope_layers": list(map(int, rotates))}
+
+
+def _qwen3_vl(model: _Model, _: _Values) -> _Values:
+    # Only images reach these.
+    model.get("rope.dimension_sections")
+    model.get("n_deepstack_layers")
+    return {}
 
 
 def _qwen3_moe(model: _Model, values: _Values) -> _Values:
@@ -215,13 +290,19 @@ def _olmoe(model: _Model, _: _Values) -> _Values:
 
 
 def _granite_moe(model: _Model, values: _Values) -> _Values:
+    return _granite(model, values) | _experts(model)
+
+
+def _granite(model: _Model, values: _Values) -> _Values:
+    # A Granite 4 with no Mamba layer still states their sizes. One that had any would leave its tensors unused.
+    for size in ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank"):
+        model.get(f"ssm.{size}")
     # For Granite, llama.cpp takes this key to say whether positions are rotated at all.
     if not model.flag("rope.scaling.finetuned", True):
         raise model.error(
             f"{model.full('rope.scaling.finetuned')} is false, and a model with no rotation is not supported"
         )
     return {
-        **_experts(model),
         "attention_multiplier": model.optional("attention.scale") or values["head_dim"] ** -0.5,
         "embedding_multiplier": model.optional("embedding_scale"),
         "residual_multiplier": model.optional("residual_scale"),
@@ -277,10 +358,15 @@ def _gemma(model: _Model, values: _Values, window: float | None, period: int, la
 ARCHITECTURES = {
     "gemma2": Architecture("gemma2", _gemma2, has_gemma_norms=True),
     "gemma3": Architecture("gemma3_text", _gemma3, has_gemma_norms=True),
+    "granite": Architecture("granite", _granite, interleaves_heads=True),
     "granitemoe": Architecture("granitemoe", _granite_moe, interleaves_heads=True),
     "llama": Architecture("llama", _llama, interleaves_heads=True),
+    "mistral3": Architecture("ministral3", _mistral3, interleaves_heads=True),
     "olmoe": Architecture("olmoe", _olmoe),
+    "phi3": Architecture("phi3", _phi3, is_fused=True, has_phi3_rotary=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
+    "qwen3vl": Architecture("qwen3_vl_text", _qwen3_vl),
+    "smollm3": Architecture("smollm3", _smollm3, interleaves_heads=True),
 }

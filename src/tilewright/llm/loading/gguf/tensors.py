@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from tilewright.errors import FileFormatError
 from tilewright.llm.loading.file_tensor import FileTensor
-from tilewright.llm.loading.gguf.hparams import ROTARY_FACTORS, Architecture
+from tilewright.llm.loading.gguf.hparams import Architecture
 from tilewright.llm.models.config import Config
 from tilewright.spec import Shape
 
@@ -32,6 +32,7 @@ _GEMMA_NORMS = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
+_FUSED = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 # The layer, the tensor's role, its expert in older files, and "weight" or "bias".
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)(?:\.(\d+))?\.(weight|bias)")
 _MAX_MATRICES = 1 << 16
@@ -44,9 +45,10 @@ class GGUFCheckpoint:
         self.path = config.path
         self._settings, self._architecture = config.values, architecture
         self._in_layer = _IN_LAYER | (_GEMMA_NORMS if architecture.has_gemma_norms else {})
+        self._in_layer |= _FUSED if architecture.is_fused else {}
         self.tensors: dict[str, FileTensor] = {}
         for each in stored.values():
-            for name, part in self._renamed(each) if each.name != ROTARY_FACTORS else ():
+            for name, part in self._renamed(each) if each.name not in architecture.rotary_tensors else ():
                 if (other := self.tensors.setdefault(name, part)) is not part:
                     raise config.error(f"{other.name} and {part.name} hold the same weights")
                 if len(self.tensors) > _MAX_MATRICES:
@@ -74,7 +76,8 @@ class GGUFCheckpoint:
         elif role in ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps", "ffn_gate_up_exps") and len(stored.shape) == 3:
             yield from _unstacked(stored, f"{prefix}.mlp.experts", role.split("_")[1:-1])
         else:
-            for own, part in self._split_qkv(stored) if role == "attn_qkv" else [(role, stored)]:
+            is_split = role == "attn_qkv" and not self._architecture.is_fused
+            for own, part in self._split_qkv(stored) if is_split else [(role, stored)]:
                 if self._architecture.interleaves_heads and own in ("attn_q", "attn_k"):
                     part = part._replace(interleaved=self._settings["head_dim"])
                 yield f"{prefix}.{self._in_layer.get(own, own)}.{kind}", part

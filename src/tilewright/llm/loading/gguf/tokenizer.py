@@ -40,6 +40,7 @@ _KNOWN_KEYS = re.compile(
 )
 _PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
 
+_PHI3_PLAIN = ("<unk>", "<s>", "<|endoftext|>")
 _SPACE, _SCHEMES = "▁", ("always", "first", "never")
 _LONGEST_PIECE = 512  # SentencePiece's own limit
 # In all pieces together. Each can make a merge, so this bounds the time and the memory that those take.
@@ -56,7 +57,11 @@ _LLAMA3, _QWEN2 = (
     rf"(?i:{_CONTRACTIONS})|{_LEAD}\p{{L}}+|\p{{N}}{digits}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
     for digits in ("{1,3}", "")
 )
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+TEKKEN, _GPT4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}|\p{{N}}{digits}|{_SYMBOLS}[\r\n/]*"
+    rf"|\s*[\r\n]+|{_SPACES}"
+    for ending, digits in (("", ""), (f"(?i:{_CONTRACTIONS})?", "{1,3}"))
+)
 # DeepSeek's classes. Its cased letters leave out some scripts, and the letters of later Unicode releases.
 _CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"
 _PUNCTUATION = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
@@ -78,6 +83,7 @@ class PreTokenizer(NamedTuple):
 PRE_TOKENIZERS = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     "gpt-2": PreTokenizer((_GPT2,)),
+    "gpt-4o": PreTokenizer((_GPT4O,)),
     "olmo": PreTokenizer((_GPT2,), composes=True),
     **dict.fromkeys(("refact", "smollm", "starcoder"), PreTokenizer((r"\p{N}", _GPT2))),
     **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer((_LLAMA3,))),
@@ -86,7 +92,7 @@ PRE_TOKENIZERS = {
     ),
     **dict.fromkeys(("deepseek-r1-qwen", "qwen2"), PreTokenizer((_QWEN2,), composes=True)),
     "megrez": PreTokenizer((_QWEN2,)),
-    **dict.fromkeys(("tekken", "pixtral"), PreTokenizer((_TEKKEN,), keeps_words=True, adds_bos=True)),
+    **dict.fromkeys(("tekken", "pixtral"), PreTokenizer((TEKKEN,), keeps_words=True, adds_bos=True)),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     "deepseek-llm": PreTokenizer((r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_PUNCTUATION}+", r"\s+\z", _CJK, r"\p{N}+")),
 }
@@ -117,8 +123,12 @@ def read_gguf_tokenizer(keys: Config) -> tuple[Tokenizer, set[int]]:
         types[ids[name]] = CONTROL
 
     core, adds_bos = _sentencepiece(keys, ids, types) if kind == "llama" else _byte_level(keys, ids)
+    # No key says that Phi-3's markers swallow the whitespace after them.
+    strips = kind == "llama" and keys.values.get("general.architecture") == "phi3"
     core.add_tokens([
-        AddedToken(token, special=types[id_] != USER_DEFINED, normalized=False)
+        AddedToken(
+            token, special=types[id_] != USER_DEFINED, normalized=False, rstrip=strips and token not in _PHI3_PLAIN
+        )
         for token, id_ in ids.items()
         if types[id_] in (UNKNOWN, CONTROL, USER_DEFINED)
     ])  # fmt: skip
@@ -199,10 +209,15 @@ def _byte_level(keys: Config, ids: dict[str, int]) -> tuple[Any, bool]:
 
 
 def _pre_tokenizer(keys: Config) -> PreTokenizer:
+    architecture = keys.values.get("general.architecture")
     if "tokenizer.ggml.pre" in keys.values:
-        return PRE_TOKENIZERS[keys.choice("tokenizer.ggml.pre", PRE_TOKENIZERS, "pre-tokenizer")]
+        name = keys.choice("tokenizer.ggml.pre", PRE_TOKENIZERS, "pre-tokenizer")
+        # SmolLM3 has Llama 3's tokenizer. Since it adds no BOS token, the converter takes it for Smaug's.
+        if (architecture, name) == ("smollm3", "smaug-bpe"):
+            return PRE_TOKENIZERS["llama-bpe"]._replace(adds_bos=False)
+        return PRE_TOKENIZERS[name]
     # Every Qwen from before the key had the same one.
-    if keys.values.get("general.architecture") == "qwen2":
+    if architecture == "qwen2":
         return PRE_TOKENIZERS["qwen2"]
     raise keys.error(
         "this old file names no pre-tokenizer, so text cannot be cut as it was in training; find a newer file, "
