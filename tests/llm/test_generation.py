@@ -237,3 +237,10 @@ def test_two_threads_share_a_model(tiny_llama, webgpu):
         prompts = ["one", "another", "a third", "more"]
         with ThreadPoolExecutor(2) as pool:
             assert list(pool.map(generate, prompts)) == list(map(generate, prompts))
+
+
+def test_sampling_recorded_in_inference_mode_works_outside_it(tiny_llama, triton_device):
+    model, options = tw.load(tiny_llama, device=triton_device), {"temperature": 1.0, "seed": 1, "ignore_eos": True}
+    with torch.inference_mode():
+        inside = model.generate([5], max_tokens=3, **options)
+    assert model.generate([5], max_tokens=3, **options) == inside

@@ -25,7 +25,8 @@ class TorchDevice(Device):
         self.faults = FaultFlags(place)
 
     def empty(self, shape: Shape, dtype: str) -> torch.Tensor:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.place)
+        with self._allocating(shape):
+            return torch.empty(shape, dtype=getattr(torch, dtype), device=self.place)
 
     def zeros(self, shape: Shape, dtype: str) -> torch.Tensor:
         with self._allocating(shape):

@@ -259,7 +259,7 @@ class Engine:
         return hidden[hidden.shape[0] - 1 :]
 
     def _remember(self, prompt: list[int], hidden: Tensor) -> None:
-        self._prompt_ends[tuple(prompt)] = copy(hidden, self._device.zeros(hidden.shape, dtype_of(hidden)))
+        self._prompt_ends[tuple(prompt)] = copy(hidden, self._device.empty(hidden.shape, dtype_of(hidden)))
         if len(self._prompt_ends) > _REMEMBERED_PROMPTS:
             self._prompt_ends.popitem(last=False)
 

@@ -239,7 +239,7 @@ class Runner:
         return flat
 
     def _uploaded(self, host: np.ndarray) -> Tensor:
-        inputs = self._device.zeros(host.shape, "int32")
+        inputs = self._device.empty(host.shape, "int32")
         self._device.write(host, inputs)
         return inputs
 
