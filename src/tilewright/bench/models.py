@@ -125,6 +125,19 @@ _LLAMA_8B = {
     "intermediate_size": 14336,
     "tie_word_embeddings": False,
 }
+SMALL_LLAMA = RandomModel(
+    "a small Llama",
+    {
+        "model_type": "llama",
+        "num_hidden_layers": 2,
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 8192,
+        "max_position_embeddings": 4096,
+    },
+)
 LLAMA_1B = RandomModel("decode, Llama 1B", _LLAMA_1B)
 LLAMA_8B = RandomModel("decode, Llama 8B in bfloat16", _LLAMA_8B, is_written=False)
 MODELS = [

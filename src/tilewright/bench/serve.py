@@ -22,7 +22,7 @@ import tokenizers
 
 from tilewright.bench.chat_checkpoint import write_chat_checkpoint
 from tilewright.bench.memory import held_bytes
-from tilewright.bench.models import LLAMA_1B, LLAMA_8B, RandomModel
+from tilewright.bench.models import LLAMA_1B, LLAMA_8B, SMALL_LLAMA, RandomModel
 from tilewright.bench.random_weights import build
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.errors import UnsupportedError
@@ -36,20 +36,9 @@ NAME = "serve"
 
 _Call = dict[str, Any]
 _CLIENTS = Path(__file__).with_name("serve_clients.py")
-_SMALL = RandomModel(
-    "a small Llama",
-    {
-        "model_type": "llama",
-        "num_hidden_layers": 2,
-        "hidden_size": 256,
-        "intermediate_size": 512,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "vocab_size": 8192,
-        "max_position_embeddings": 1024,
-        # With a tied head, random weights repeat the last token whatever came before it.
-        "tie_word_embeddings": False,
-    },
+# With a tied head, random weights repeat the last token whatever came before it.
+_SMALL = SMALL_LLAMA._replace(
+    config={**SMALL_LLAMA.config, "max_position_embeddings": 1024, "tie_word_embeddings": False}
 )
 # Where the two likeliest tokens are closer than this, a batch's rounding may rightly choose the other.
 _LEAST_MARGIN = 1e-4

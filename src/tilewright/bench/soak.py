@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.bench.chat_checkpoint import write_chat_checkpoint
 from tilewright.bench.field import Step
 from tilewright.bench.memory import held_bytes
-from tilewright.bench.models import RandomModel
+from tilewright.bench.models import SMALL_LLAMA
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.fields import Field
 from tilewright.llm import Model, load
@@ -22,19 +22,6 @@ __all__ = ["JOBS", "NAME", "measure"]
 
 NAME = "soak"
 
-_MODEL = RandomModel(
-    "a small Llama",
-    {
-        "model_type": "llama",
-        "num_hidden_layers": 2,
-        "hidden_size": 256,
-        "intermediate_size": 512,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "vocab_size": 8192,
-        "max_position_embeddings": 4096,
-    },
-)
 _LONGEST_PROMPT, _LONGEST_REPLY, _TURNS, _MOST_PROMPTS = 1000, 400, 4, 8
 _FIELD = Step("image", 2, 3, 15, batch=1 << 16)
 
@@ -54,7 +41,7 @@ class Soak(NamedTuple):
 def _replies(device: Device) -> Iterator[int]:
     """In turn: a chat, a raw prompt, a stream that is left unfinished and a batch. Sizes and sampling always change."""
     with tempfile.TemporaryDirectory() as folder:
-        write_chat_checkpoint(_MODEL, Path(folder))
+        write_chat_checkpoint(SMALL_LLAMA, Path(folder))
         model = load(folder, device=device.info.name)
     rng = np.random.default_rng(0)
     while True:

@@ -3,8 +3,9 @@
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -49,20 +50,19 @@ _AS_GIVEN = (
     "max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty",
     "frequency_penalty", "seed", "stop",
 )  # fmt: skip
-# Qwen and SmolLM read the first, and Granite and DeepSeek the second.
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _SEQUENCE_STARTS = re.compile(r"[\x1b\x80-\x9f]")
 
 
 def reply_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """From a command's flags to the options of `Model.prepare`. One that was not given is left to the checkpoint."""
     from tilewright.llm.loading.text_files import parse_json
+    from tilewright.llm.text.messages import thinking_variables
 
     options = {name: flags[name] for name in _AS_GIVEN if flags[name] not in (None, (), [])}
     if flags["schema"] is not None:
         options["schema"] = parse_json(flags["schema"], read_file(Path(flags["schema"])))
     if flags["think"] is not None:
-        options["chat_template_kwargs"] = dict.fromkeys(_THINKING_SWITCHES, flags["think"])
+        options["chat_template_kwargs"] = thinking_variables(flags["think"])
     return options
 
 
@@ -88,20 +88,15 @@ class Replier:
         return self.model.prepare(prompt, **self._options)
 
     def run(self, generation: "Generation", on_delta: Callable[["Delta"], object] = lambda _: None) -> "Completion":
-        engine, request = self.model.engine, generation.request
-        engine.add(request)
-        try:
-            while generation.completion is None:
-                engine.run_until(lambda: generation.has_news)
-                delta = generation.poll()
+        request = generation.request
+        with closing(self.model.deltas(generation)) as deltas:
+            for delta in deltas:
                 # Otherwise most models that reason would be cut off before they answer.
                 if delta.reasoning and not self._counts_reasoning:
                     room = self.model.context - len(request.prompt)
                     request.max_tokens = min(len(request.tokens) + self.max_tokens, room)
                 on_delta(delta)
-        finally:
-            engine.abort(request)
-        return generation.completion
+        return cast("Completion", generation.completion)
 
     def show(self, generation: "Generation") -> "Completion":
         """The answer goes to stdout, and reasoning and statistics to stderr."""
@@ -114,10 +109,11 @@ class Replier:
         return completion
 
     def _has_thinking_switch(self) -> bool:
+        from tilewright.llm.text.messages import thinking_variables
+
         question = [{"role": "user", "content": "?"}]
         on, off = (
-            self.model.chat_tokens(question, chat_template_kwargs=dict.fromkeys(_THINKING_SWITCHES, value))
-            for value in (True, False)
+            self.model.chat_tokens(question, chat_template_kwargs=thinking_variables(value)) for value in (True, False)
         )
         return on != off
 

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Unpack
+from contextlib import closing
+from typing import Any, Unpack, cast
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from tilewright.errors import ContextLengthError
 from tilewright.llm.engine.engine import Engine
 from tilewright.llm.engine.request import Request
 from tilewright.llm.models.layers import Decoder
-from tilewright.llm.text.completion import Completion
+from tilewright.llm.text.completion import Completion, Delta
 from tilewright.llm.text.defaults import with_defaults
 from tilewright.llm.text.generation import Generation
 from tilewright.llm.text.messages import Messages
@@ -164,23 +165,27 @@ class Model:
         if request.error:
             raise request.error
 
+    def deltas(self, generation: Generation) -> Generator[Delta, None, None]:
+        """Runs a generation, and gives what is new each time. Closing this aborts it."""
+        self.engine.add(generation.request)
+        try:
+            while generation.completion is None:
+                self.engine.run_until(lambda: generation.has_news)
+                delta = generation.poll()
+                if generation.completion:
+                    self.engine.abort(generation.request)
+                yield delta
+        finally:
+            self.engine.abort(generation.request)
+
     def __repr__(self) -> str:
         layers = len(self._decoder.layers)
         return f"Model(layers={layers}, dtype={self.dtype!r}, device={self.device!r}, context={self.context})"
 
     def _pieces(self, generation: Generation) -> Generator[str, None, Completion]:
-        self.engine.add(generation.request)
-        try:
-            while generation.completion is None:
-                self.engine.run_until(lambda: generation.has_news)
-                text = generation.poll().text
-                if generation.completion:
-                    self.engine.abort(generation.request)
-                if text:
-                    yield text
-        finally:
-            self.engine.abort(generation.request)
-        return generation.completion
+        with closing(self.deltas(generation)) as deltas:
+            yield from (delta.text for delta in deltas if delta.text)
+        return cast(Completion, generation.completion)
 
     def _run_batch(self, generations: list[Generation], batch_size: int) -> None:
         waiting, running = deque(generations), list[Generation]()

@@ -9,6 +9,7 @@ from tilewright.errors import ContextLengthError
 from tilewright.llm import Completion, Model, ToolCall
 from tilewright.llm.text.completion import Delta
 from tilewright.llm.text.generation import Generation
+from tilewright.llm.text.messages import thinking_variables
 from tilewright.server.errors import APIError
 from tilewright.server.protocol import (
     JSON,
@@ -26,7 +27,6 @@ from tilewright.server.protocol import (
     part_texts,
     reasoning_variables,
     require_model,
-    thinking_variables,
 )
 
 _ERROR_TYPES = {

@@ -13,6 +13,7 @@ import pydantic_core
 from tilewright.llm import Completion, Model, TokenLogprob
 from tilewright.llm.text.completion import Delta
 from tilewright.llm.text.generation import Generation
+from tilewright.llm.text.messages import thinking_variables
 from tilewright.server.errors import APIError
 
 JSON = dict[str, Any]
@@ -274,10 +275,6 @@ def reasoning_variables(effort: str | None) -> JSON:
     if effort is None:
         return {}
     return thinking_variables(effort != "none") | ({} if effort == "none" else {"reasoning_effort": effort})
-
-
-def thinking_variables(is_on: bool) -> JSON:
-    return {"enable_thinking": is_on, "thinking": is_on}
 
 
 def joined_texts(messages: list[JSON]) -> list[JSON]:

@@ -9,7 +9,6 @@ import numpy as np
 
 from tilewright.spec import Tensor
 
-MAX_LOGPROBS = 20
 # The temperature, top-k, top-p and min-p.
 Filters = tuple[float, int, float, float]
 GREEDY: Filters = 0.0, 0, 1.0, 0.0

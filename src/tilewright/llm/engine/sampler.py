@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.llm.engine.request import GREEDY, MAX_LOGPROBS, Filters, Logprobs, Request, Sampling, Sequence
+from tilewright.llm.engine.request import GREEDY, Filters, Logprobs, Request, Sampling, Sequence
 from tilewright.llm.engine.scheduler import MAX_RUNNING
 from tilewright.llm.models.layers import Decoder
 from tilewright.ops.decoding import adjust_logits, commit_tokens, top_logprobs
+from tilewright.ops.decoding.contract import MAX_LOGPROBS
 from tilewright.ops.elementwise import copy
 from tilewright.ops.sampling import sample, sample_rows
 from tilewright.runtime.arrays import run_and_record

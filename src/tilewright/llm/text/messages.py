@@ -133,3 +133,8 @@ def _tools(tools: Any) -> list[dict[str, Any]]:
 def _is_named(item: Any) -> bool:
     function = function_of(item) if isinstance(item, dict) else None
     return isinstance(function, dict) and isinstance(function.get("name"), str) and bool(function["name"])
+
+
+def thinking_variables(is_on: bool) -> dict[str, Any]:
+    """The templates of Qwen and SmolLM read the first, and those of Granite and DeepSeek the second."""
+    return {"enable_thinking": is_on, "thinking": is_on}

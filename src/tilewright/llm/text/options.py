@@ -8,8 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypedDict, cast
 
-from tilewright.llm.engine.request import MAX_LOGPROBS, Sampling
+from tilewright.llm.engine.request import Sampling
 from tilewright.ops._common.operands import require_count, require_number
+from tilewright.ops.decoding.contract import MAX_LOGPROBS
+from tilewright.ops.sampling.contract import check_seed
 
 MAX_STOPS, MAX_STOP_LENGTH = 256, 4096
 # Far past any use, and far from overflowing a float32 logit.
@@ -90,10 +92,7 @@ def _check(name: str, value: Any) -> None:
         if name.endswith("logprobs") and value > MAX_LOGPROBS:
             raise ValueError(f"generate: {name} must be at most {MAX_LOGPROBS}, got {value}")
     elif name == "seed":
-        if not _is_integer(value):
-            raise TypeError(f"generate: seed must be an integer or None, got {type(value).__name__}")
-        if not -(2**63) <= int(value) < 2**64:
-            raise ValueError("generate: seed must fit in 64 bits")
+        check_seed("generate", value)
     elif name in ("ignore_eos", "parallel_tool_calls") and value not in (False, True):
         raise TypeError(f"generate: {name} must be True or False, got {reprlib.repr(value)}")
 

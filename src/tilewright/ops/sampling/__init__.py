@@ -21,7 +21,7 @@ def random_state(seed: int | None, *, device: object = None) -> Tensor:
     """
     if seed is None:
         seed = secrets.randbits(64)
-    contract.check_seed(seed)
+    contract.check_seed("random_state", seed)
     high, low = divmod(int(seed) % 2**64, 2**32)
     return asarray(np.array([low, high, 0, 0], np.uint32).view(np.int32), device=device)
 

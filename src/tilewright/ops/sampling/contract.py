@@ -33,11 +33,11 @@ class Options(NamedTuple):
     min_p: float
 
 
-def check_seed(seed: int) -> None:
+def check_seed(op: str, seed: int) -> None:
     if isinstance(seed, bool) or not isinstance(seed, Integral):
-        raise TypeError(f"random_state: seed must be an integer or None, got {type(seed).__name__}")
+        raise TypeError(f"{op}: seed must be an integer or None, got {type(seed).__name__}")
     if not -(2**63) <= int(seed) < 2**64:
-        raise ValueError(f"random_state: seed must fit in 64 bits, got {seed}")
+        raise ValueError(f"{op}: seed must fit in 64 bits, got {seed}")
 
 
 def check(logits: Tensor, state: Tensor | None, temperature: float, top_k: int, top_p: float, min_p: float) -> Options:
