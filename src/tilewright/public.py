@@ -6,6 +6,7 @@ from tilewright.fields import Field
 from tilewright.llm import Completion, Model, Reply, TokenLogprob, ToolCall, load
 from tilewright.ops.activation import gated
 from tilewright.ops.attention import attention, attention_packed, merge_attention, merge_partials
+from tilewright.ops.convolution import causal_conv
 from tilewright.ops.cross_entropy import linear_cross_entropy
 from tilewright.ops.elementwise import add, copy, scaled
 from tilewright.ops.linear import linear
@@ -16,6 +17,7 @@ from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope import rope, rope_and_cache, write_kv
 from tilewright.ops.rows import gather_rows, scatter_add_rows, scatter_copy_rows
 from tilewright.ops.sampling import random_state, sample
+from tilewright.ops.scan import gated_delta_rule
 from tilewright.quant.quantize import quantize
 from tilewright.quant.weight import Quantized
 from tilewright.runtime.arrays import asarray, record, synchronize, to_numpy, zeros
@@ -43,9 +45,11 @@ __all__ = [
     "attention",
     "attention_packed",
     "backend_of",
+    "causal_conv",
     "copy",
     "devices",
     "gated",
+    "gated_delta_rule",
     "gather_rows",
     "grouped_linear",
     "linear",

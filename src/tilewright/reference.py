@@ -2,6 +2,7 @@
 
 from tilewright.ops.activation.reference import gated
 from tilewright.ops.attention.reference import attention, attention_packed, merge_attention, merge_partials
+from tilewright.ops.convolution.reference import causal_conv
 from tilewright.ops.cross_entropy.reference import linear_cross_entropy
 from tilewright.ops.elementwise.reference import add, copy, scaled
 from tilewright.ops.linear.reference import linear
@@ -11,13 +12,16 @@ from tilewright.ops.norm.reference import rms_norm
 from tilewright.ops.rope.reference import rope, rope_and_cache, write_kv
 from tilewright.ops.rows.reference import gather_rows, scatter_add_rows, scatter_copy_rows
 from tilewright.ops.sampling.reference import sample
+from tilewright.ops.scan.reference import gated_delta_rule
 
 __all__ = [
     "add",
     "attention",
     "attention_packed",
+    "causal_conv",
     "copy",
     "gated",
+    "gated_delta_rule",
     "gather_rows",
     "grouped_linear",
     "linear",

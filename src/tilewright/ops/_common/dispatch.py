@@ -15,6 +15,7 @@ _SHARED_LAUNCHER = {"webgpu": "shaders.launch", "vulkan": "shaders.launch"}
 _MODULES = {
     "activation": _TRITON | _WEBGPU,
     "attention": _TRITON | _WEBGPU,
+    "convolution": _TRITON | _WEBGPU,
     "cross_entropy": _TRITON,
     "decoding": _TRITON | _WEBGPU,
     # With nothing to fuse, torch's own kernels are the right ones on CUDA too.
@@ -22,12 +23,14 @@ _MODULES = {
     "encoding": _TRITON | _SHARED_LAUNCHER,
     "field_training": _TRITON | _SHARED_LAUNCHER,
     "linear": _TRITON | _WEBGPU | _VULKAN,
+    "mixers": _TRITON | _WEBGPU,
     "mlp": _TRITON | _WEBGPU | _VULKAN,
     "moe": _TRITON | _WEBGPU,
     "norm": _TRITON | _WEBGPU,
     "rope": _TRITON | _WEBGPU,
     "rows": _TRITON | _WEBGPU,
     "sampling": _TRITON | _WEBGPU,
+    "scan": _TRITON | _WEBGPU,
     "sparse_optimizer": _TRITON,
 }
 _THIS = sys.modules[__name__]

@@ -1,0 +1,41 @@
+"""Linear recurrences on a matrix of state: the gated delta rule, and Mamba-2's scan, which lacks its correction."""
+
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.fast_path import fast_path
+from tilewright.ops._common.operands import autocast, common_backend
+from tilewright.ops.scan import contract
+from tilewright.spec import Tensor
+
+__all__ = ["gated_delta_rule"]
+
+
+@fast_path
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    initial_state: Tensor | None = None,
+    return_state: bool = False,
+    offsets: Tensor | None = None,
+) -> Tensor:
+    """For each token: `S = exp(log_decay) * S`, then `S += outer(k, beta * (v - k @ S))`, and `out = scale * q @ S`.
+
+    q and k are (batch, length, heads, key_dim), v is (batch, length, value_heads, value_dim), and `log_decay` and
+    `beta` are (batch, length, value_heads). Value head h reads head `h // (value_heads // heads)`. `scale` defaults to
+    `key_dim ** -0.5`, and `normalize_qk` first divides q and k by `sqrt(Σ x² + 1e-6)`. The state is float32,
+    (batch, value_heads, key_dim, value_dim), and starts at zero. With `offsets` there is no batch axis, sequence i
+    is tokens `offsets[i]:offsets[i + 1]` with a state of its own, and tokens of no sequence give 0.
+    Returns the output in v's dtype, or with `return_state` also the final state.
+    """
+    backend = common_backend("gated_delta_rule", q, k, v, log_decay, beta, optional=(initial_state, offsets))
+    q, k, v = autocast(q, k, v)
+    factor = contract.check(q, k, v, log_decay, beta, scale, initial_state, offsets)
+    outputs = kernels("scan", backend).delta_rule(
+        q, k, v, log_decay, beta, initial_state, offsets, factor, bool(normalize_qk), bool(return_state)
+    )
+    return (outputs[0], outputs[1]) if return_state else outputs[0]

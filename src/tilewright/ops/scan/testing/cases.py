@@ -1,0 +1,3 @@
+from tilewright.ops._common.case import Case
+
+CASES: list[Case] = []
