@@ -2,11 +2,13 @@
 
 from tilewright.ops._common.operands import require_floats, require_number, require_same_dtype, require_shape
 from tilewright.ops._common.sequences import count_sequences
+from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor, dtype_of
 
 # A kernel holds a column of the state in registers.
 MAX_KEY_DIM = 256
 NORMALIZE_EPS = 1e-6
+BAD_SLOT = Fault("a slot of a recurrent state is neither -1 nor inside the pool")
 
 
 def check(
