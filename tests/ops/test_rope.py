@@ -61,6 +61,18 @@ def test_the_fused_reference_is_the_front_of_gemma_3s_attention():
     torch.testing.assert_close(caches, torch.zeros_like(caches).index_copy_(2, positions, torch.stack([k, v])))
 
 
+def test_k_eq_v_takes_the_values_before_the_keys_norm_and_rotation():
+    qk, inv_freq, positions = randn(2, 5, 6 * 16), 10000.0 ** -(torch.arange(8) / 8), torch.arange(5)
+    q, k = qk.view(2, 5, 6, 16).split([4, 2], dim=2)
+    norm, caches = tw.Norm(randn(16, seed=1)), torch.zeros(2, 2, 5, 2, 16)
+    ours = tw.reference.rope_and_cache(
+        qk, positions, inv_freq, *caches, q_norm=norm, k_norm=norm, v_norm=tw.Norm(None), k_eq_v=True
+    )
+    rotated = [tw.reference.rope(torch.rms_norm(x, (16,), norm.weight, 1e-6), positions, inv_freq) for x in (q, k)]
+    torch.testing.assert_close([ours, *caches], [*rotated, torch.rms_norm(k, (16,), eps=1e-6)])
+    torch.testing.assert_close(tw.reference.rope(q, positions, inv_freq, norm=norm), ours)
+
+
 def test_sines_and_cosines_are_accurate_at_every_distance(device):
     positions = np.concatenate([np.arange(-8, 56), np.arange(131008, 131072), 2 ** np.arange(31) - 1])
     inv_freq = (500000.0 ** -(np.arange(32) / 32)).astype(np.float32)
@@ -200,6 +212,7 @@ def test_shared_memory_is_refused(device):
         ("slots", (3,), "int32", r"slots must have shape \(2, 3\)"),
         ("slots", (2, 3), "float32", "slots must be int32 or int64"),
         ("q_norm", (8,), "float32", r"q_norm must be a tw\.Norm"),
+        ("v_norm", (8,), "float32", r"v_norm must be a tw\.Norm"),
     ],
 )
 def test_bad_arguments(device, name, shape, dtype, message):

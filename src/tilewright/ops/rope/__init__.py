@@ -11,18 +11,27 @@ __all__ = ["rope", "rope_and_cache", "write_kv"]
 
 
 @fast_path
-def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = False, scale: float = 1.0) -> Tensor:
+def rope(
+    x: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    *,
+    norm: Norm | None = None,
+    interleaved: bool = False,
+    scale: float = 1.0,
+) -> Tensor:
     """Rotate pair `i` of each head of `x`, `(batch, length, heads, dim)`, by `position * inv_freq[i]`.
 
     The pair is channels `(i, i + len(inv_freq))`, or `(2i, 2i + 1)` if `interleaved`. Later channels pass through.
     `positions` is `(batch, length)` or `(length,)`; they address nothing, so any integer is valid, and -1 is not
     special. As in transformers, the angle is a float32 product, and `scale` multiplies its cosine and sine.
+    `norm`, whose weight is `(dim,)`, normalises each head first.
 
-    On Triton only `x` has a derivative. WebGPU takes a `dim` of up to 2048.
+    On Triton `inv_freq` has no derivative. WebGPU takes a `dim` of up to 2048.
     """
-    backend = common_backend("rope", x, positions, inv_freq)
-    contract.check_rope(x, positions, inv_freq, scale)
-    return kernels("rope", backend).rotate(x, positions, inv_freq, bool(interleaved), float(scale))
+    backend = common_backend("rope", x, positions, inv_freq, optional=(norm_weight("rope", "norm", norm),))
+    contract.check_rope(x, positions, inv_freq, norm, scale)
+    return kernels("rope", backend).rotate(x, positions, inv_freq, norm, bool(interleaved), float(scale))
 
 
 @fast_path
@@ -67,23 +76,28 @@ def rope_and_cache(
     *,
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
+    v_norm: Norm | None = None,
+    k_eq_v: bool = False,
     interleaved: bool = False,
     scale: float = 1.0,
     block_table: Tensor | None = None,
     slots: Tensor | None = None,
 ) -> Tensor:
-    """In one launch: split `qkv`, normalise each head of q and k, `rope` them, `write_kv`, and return q.
+    """In one launch: split `qkv`, normalise each head of q, k and v, `rope` q and k, `write_kv`, and return q.
 
     `qkv` is `(batch, length, (heads + 2 * kv_heads) * dim)`, laid out q, k, v; the caches give `kv_heads` and `dim`.
+    With `k_eq_v` it ends after k, whose channels are also the values, before either norm and the rotation.
     A norm's weight is `(dim,)`. q is `(batch, length, heads, dim)` in qkv's dtype, and is computed for a token
     that -1 skips too. It is NaN for one whose position, page or slot is out of range. With `slots`, a position
     only rotates. Nothing is rounded between the steps. The rules and limits of `write_kv` hold.
     """
-    weights = norm_weight("rope_and_cache", "q_norm", q_norm), norm_weight("rope_and_cache", "k_norm", k_norm)
+    norms = contract.Norms(q_norm, k_norm, v_norm)
+    weights = norms.weights().values()
     backend = common_backend(
         "rope_and_cache", qkv, positions, inv_freq, k_cache, v_cache, optional=(block_table, slots, *weights)
     )
-    contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, q_norm, k_norm, scale, block_table, slots)
+    contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, norms, k_eq_v, scale, block_table, slots)
     return kernels("rope", backend).rotate_and_write(
-        qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, q_norm, k_norm, bool(interleaved), float(scale)
-    )
+        qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, norms,
+        bool(k_eq_v), bool(interleaved), float(scale),
+    )  # fmt: skip

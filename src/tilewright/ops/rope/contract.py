@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tilewright.ops._common.operands import require_axes, require_floats, require_indices, require_number, require_shape
 from tilewright.ops._common.overlap import require_separate
-from tilewright.ops.norm.contract import Norm, check_fused
+from tilewright.ops.norm.contract import Norm, check_fused, norm_weight
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor, dtype_of
 
@@ -34,19 +34,28 @@ class KVCache(NamedTuple):
         require_separate(op, {"k_cache": self.keys, "v_cache": self.values}, inputs)
 
 
-def norm_weights(q_norm: Norm | None, k_norm: Norm | None) -> dict[str, Tensor | None]:
-    return {"q_norm.weight": q_norm and q_norm.weight, "k_norm.weight": k_norm and k_norm.weight}
+class Norms(NamedTuple):
+    """Those of each head, under the names of their arguments."""
+
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    v_norm: Norm | None = None
+
+    def weights(self) -> dict[str, Tensor | None]:
+        named = zip(("q_norm", "k_norm", "v_norm"), self, strict=True)
+        return {f"{name}.weight": norm_weight("rope_and_cache", name, norm) for name, norm in named}
 
 
-def query_heads(qkv: Tensor, k_cache: Tensor) -> int:
-    return qkv.shape[2] // k_cache.shape[3] - 2 * k_cache.shape[2]
+def query_heads(qkv: Tensor, k_cache: Tensor, k_eq_v: bool) -> int:
+    return qkv.shape[2] // k_cache.shape[3] - (1 if k_eq_v else 2) * k_cache.shape[2]
 
 
-def check_rope(x: Tensor, positions: Tensor, inv_freq: Tensor, scale: float) -> None:
+def check_rope(x: Tensor, positions: Tensor, inv_freq: Tensor, norm: Norm | None, scale: float) -> None:
     require_floats("rope", x=x)
     require_axes("rope", "batch, length, heads, dim", x=x)
     _check_positions("rope", positions, x)
     _check_rotation("rope", inv_freq, scale, x.shape[3])
+    check_fused("rope", "norm", norm, x.shape[3])
 
 
 def check_write(
@@ -76,8 +85,8 @@ def check_fusion(
     inv_freq: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
+    norms: Norms,
+    k_eq_v: bool,
     scale: float,
     block_table: Tensor | None,
     slots: Tensor | None,
@@ -87,15 +96,16 @@ def check_fusion(
     require_axes(op, "batch, length, channels", qkv=qkv)
     _check_caches(op, KVCache(k_cache, v_cache, block_table, slots), qkv)
     kv_heads, dim = k_cache.shape[2:]
-    if qkv.shape[2] % dim or query_heads(qkv, k_cache) < 1:
+    if qkv.shape[2] % dim or query_heads(qkv, k_cache, k_eq_v) < 1:
         raise ValueError(
-            f"{op}: for these caches qkv must have (heads + 2 * {kv_heads}) * {dim} channels, "
+            f"{op}: for these caches qkv must have (heads + {'' if k_eq_v else '2 * '}{kv_heads}) * {dim} channels, "
             f"with at least one query head, got {qkv.shape[2]}"
         )
     _check_positions(op, positions, qkv)
     _check_rotation(op, inv_freq, scale, dim)
-    check_fused(op, "q_norm", q_norm, dim)
-    check_fused(op, "k_norm", k_norm, dim)
+    check_fused(op, "q_norm", norms.q_norm, dim)
+    check_fused(op, "k_norm", norms.k_norm, dim)
+    check_fused(op, "v_norm", norms.v_norm, dim)
 
 
 def _check_positions(op: str, positions: Tensor, x: Tensor) -> None:

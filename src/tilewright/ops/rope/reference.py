@@ -4,16 +4,24 @@ from tilewright.ops._common.array_api import arange, cast, namespace, widened
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
 from tilewright.ops.rope import contract
-from tilewright.ops.rope.contract import KVCache
+from tilewright.ops.rope.contract import KVCache, Norms
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["rope", "rope_and_cache", "write_kv"]
 
 
-def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = False, scale: float = 1.0) -> Tensor:
-    contract.check_rope(x, positions, inv_freq, scale)
-    return rotate(x, positions, inv_freq, bool(interleaved), float(scale))
+def rope(
+    x: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    *,
+    norm: Norm | None = None,
+    interleaved: bool = False,
+    scale: float = 1.0,
+) -> Tensor:
+    contract.check_rope(x, positions, inv_freq, norm, scale)
+    return rotate(x, positions, inv_freq, norm, bool(interleaved), float(scale))
 
 
 def write_kv(
@@ -39,20 +47,25 @@ def rope_and_cache(
     *,
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
+    v_norm: Norm | None = None,
+    k_eq_v: bool = False,
     interleaved: bool = False,
     scale: float = 1.0,
     block_table: Tensor | None = None,
     slots: Tensor | None = None,
 ) -> Tensor:
-    contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, q_norm, k_norm, scale, block_table, slots)
+    norms = Norms(q_norm, k_norm, v_norm)
+    contract.check_fusion(qkv, positions, inv_freq, k_cache, v_cache, norms, k_eq_v, scale, block_table, slots)
     return rotate_and_write(
-        qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, q_norm, k_norm, bool(interleaved), float(scale)
-    )
+        qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, norms,
+        bool(k_eq_v), bool(interleaved), float(scale),
+    )  # fmt: skip
 
 
-def rotate(x: Tensor, positions: Tensor, inv_freq: Tensor, interleaved: bool, scale: float) -> Tensor:
-    xp = namespace(x)
-    (wide,) = widened(x)
+def rotate(
+    x: Tensor, positions: Tensor, inv_freq: Tensor, norm: Norm | None, interleaved: bool, scale: float
+) -> Tensor:
+    xp, wide = namespace(x), _normalized(x, norm)
     pairs = inv_freq.shape[0]
     angles = cast(cast(positions, "float32")[..., None, None] * cast(inv_freq, "float32"), dtype_of(wide))
     cos, sin = scale * xp.cos(angles), scale * xp.sin(angles)
@@ -84,24 +97,26 @@ def rotate_and_write(
     v_cache: Tensor,
     block_table: Tensor | None,
     slots: Tensor | None,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
+    norms: Norms,
+    k_eq_v: bool,
     interleaved: bool,
     scale: float,
 ) -> Tensor:
-    cache, weights = KVCache(k_cache, v_cache, block_table, slots), contract.norm_weights(q_norm, k_norm)
+    cache, weights = KVCache(k_cache, v_cache, block_table, slots), norms.weights()
     cache.require_separate("rope_and_cache", qkv=qkv, positions=positions, inv_freq=inv_freq, **weights)
-    heads, (kv_heads, dim) = contract.query_heads(qkv, k_cache), k_cache.shape[2:]
-    wide, q_weight, k_weight = widened(qkv, *weights.values())
-    wide = namespace(qkv).reshape(wide, (*qkv.shape[:2], heads + 2 * kv_heads, dim))
-    q, k, v = wide[:, :, :heads], wide[:, :, heads:-kv_heads], wide[:, :, -kv_heads:]
-    if q_norm is not None:
-        q = normalized(q, q_weight, float(q_norm.eps), float(q_norm.weight_offset))
-    if k_norm is not None:
-        k = normalized(k, k_weight, float(k_norm.eps), float(k_norm.weight_offset))
-    q, k = (rotate(x, positions, inv_freq, interleaved, scale) for x in (q, k))
+    heads, (kv_heads, dim) = contract.query_heads(qkv, k_cache, k_eq_v), k_cache.shape[2:]
+    wide = namespace(qkv).reshape(widened(qkv, *weights.values())[0], (*qkv.shape[:2], qkv.shape[2] // dim, dim))
+    q = rotate(wide[:, :, :heads], positions, inv_freq, norms.q_norm, interleaved, scale)
+    k = rotate(wide[:, :, heads : heads + kv_heads], positions, inv_freq, norms.k_norm, interleaved, scale)
+    v = _normalized(wide[:, :, -kv_heads:], norms.v_norm)
     _store(k, v, cache, positions, contract.SLOT_FAULTS["rope_and_cache"])
     return cast(q, dtype_of(qkv))
+
+
+def _normalized(x: Tensor, norm: Norm | None) -> Tensor:
+    """x, widened."""
+    wide, weight = widened(x, None if norm is None else norm.weight)
+    return wide if norm is None else normalized(wide, weight, float(norm.eps), float(norm.weight_offset))
 
 
 def _store(k: Tensor, v: Tensor, cache: KVCache, positions: Tensor, fault: Fault) -> None:

@@ -1,7 +1,7 @@
-// (a, b) -> scale * (a cos θ - b sin θ, b cos θ + a sin θ), with θ = position * inv_freq, after an optional QK-norm.
+// (a, b) -> scale * (a cos θ - b sin θ, b cos θ + a sin θ), with θ = position * inv_freq, after an optional norm.
 //
 // One shader serves all three ops. A token has Q_HEADS heads of q, which go to `q_out`, then KV_HEADS each of k and v,
-// which go to the KV cache. They come from `x`, or from `k` and `v`.
+// which go to the KV cache. They come from `x`, or from `k` and `v`. With K_EQ_V, x's heads of k are also those of v.
 //
 // A workgroup owns some heads of one token, with THREADS_PER_HEAD threads on each. A thread takes two chunks of eight
 // channels: eight pairs for the first ROTARY_THREADS of a head, and for the others sixteen that pass through.
@@ -12,7 +12,7 @@
 // No two tokens may name the same slot.
 #include "math.wgsl"
 {# The name and the weight of each norm that is on. #}
-#set norms = [("q", q_weight)] * Q_NORM + [("k", k_weight)] * K_NORM
+#set norms = [("q", q_weight)] * Q_NORM + [("k", k_weight)] * K_NORM + [("v", v_weight)] * V_NORM
 
 const ALL_HEADS = Q_HEADS + 2u * KV_HEADS;
 const ROTARY_THREADS = (PAIRS + 7u) / 8u;
@@ -59,7 +59,10 @@ array({{ operand }}_load8({{ offset }} + chunks.start.x, chunks.count.x), {{ ope
 #endmacro
 
 fn load_head(token: u32, head: u32, chunks: Chunks) -> array<Floats8, 2> {
-#if x
+#if K_EQ_V
+    let source = select(head, head - KV_HEADS, head >= Q_HEADS + KV_HEADS);
+    return {{ load_chunks("x", "(token * (Q_HEADS + KV_HEADS) + source) * DIM") }};
+#elif x
     return {{ load_chunks("x", "(token * ALL_HEADS + head) * DIM") }};
 #else
     let offset = (token * KV_HEADS + head % KV_HEADS) * DIM;
@@ -121,6 +124,7 @@ fn run(group: u32, thread: u32) {
     let head = min(own_head, ALL_HEADS - 1u);
     let is_q = head < Q_HEADS;
     let is_k = !is_q && head < Q_HEADS + KV_HEADS;
+    let is_v = !is_q && !is_k;
     let chunks = chunks_of(lane);
 
     // Sequences may share one row of positions.
@@ -169,7 +173,7 @@ fn run(group: u32, thread: u32) {
     }
 #endfor
 #if PAIRS
-    if (is_q || is_k) && lane < ROTARY_THREADS {
+    if !is_v && lane < ROTARY_THREADS {
         values = rotated(values, lane);
     }
 #endif

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright.errors import UnsupportedError
 from tilewright.ops.norm.contract import Norm
-from tilewright.ops.rope.contract import SLOT_FAULTS, KVCache, norm_weights, query_heads
+from tilewright.ops.rope.contract import SLOT_FAULTS, KVCache, Norms, query_heads
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
@@ -36,10 +36,10 @@ class _Rotation(NamedTuple):
     scale: float = 1.0
 
 
-def rotate(x: Array, positions: Array, inv_freq: Array, interleaved: bool, scale: float) -> Array:
+def rotate(x: Array, positions: Array, inv_freq: Array, norm: Norm | None, interleaved: bool, scale: float) -> Array:
     y = new_output(x, x.shape)
     if y.size:
-        _launch("rope", {"x": x}, positions, _Rotation(inv_freq, interleaved, scale), y, None)
+        _launch("rope", {"x": x}, positions, _Rotation(inv_freq, interleaved, scale), y, None, Norms(norm))
     return y
 
 
@@ -48,7 +48,7 @@ def write(
 ) -> None:
     cache = KVCache(k_cache, v_cache, block_table, slots)
     cache.require_separate("write_kv", k=k, v=v, positions=positions)
-    _launch("write_kv", {"k": k, "v": v}, positions, _Rotation(), None, cache)
+    _launch("write_kv", {"k": k, "v": v}, positions, _Rotation(), None, cache, Norms())
 
 
 def rotate_and_write(
@@ -59,15 +59,15 @@ def rotate_and_write(
     v_cache: Array,
     block_table: Array | None,
     slots: Array | None,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
+    norms: Norms,
+    k_eq_v: bool,
     interleaved: bool,
     scale: float,
 ) -> Array:
     op, cache = "rope_and_cache", KVCache(k_cache, v_cache, block_table, slots)
-    cache.require_separate(op, qkv=qkv, positions=positions, inv_freq=inv_freq, **norm_weights(q_norm, k_norm))
-    q = new_output(qkv, (*qkv.shape[:2], query_heads(qkv, k_cache), k_cache.shape[3]))
-    _launch(op, {"x": qkv}, positions, _Rotation(inv_freq, interleaved, scale), q, cache, q_norm, k_norm)
+    cache.require_separate(op, qkv=qkv, positions=positions, inv_freq=inv_freq, **norms.weights())
+    q = new_output(qkv, (*qkv.shape[:2], query_heads(qkv, k_cache, k_eq_v), k_cache.shape[3]))
+    _launch(op, {"x": qkv}, positions, _Rotation(inv_freq, interleaved, scale), q, cache, norms, k_eq_v)
     return q
 
 
@@ -78,8 +78,8 @@ def _launch(
     rotation: _Rotation,
     q_out: Array | None,
     cache: KVCache | None,
-    q_norm: Norm | None = None,
-    k_norm: Norm | None = None,
+    norms: Norms,
+    k_eq_v: bool = False,
 ) -> None:
     source = next(iter(sources.values()))
     batch, length = source.shape[:2]
@@ -99,7 +99,7 @@ def _launch(
     inputs: dict[str, Array | None] = {"x": None, **sources}
     outputs = {"q_out": q_out}
     params: dict[str, int | float] = {"length": length, "position_count": positions.size, "scale": scale}
-    for name, norm in (("q", q_norm), ("k", k_norm)):
+    for name, norm in zip("qkv", norms, strict=True):
         inputs[f"{name}_weight"] = None if norm is None else norm.weight
         if norm is not None:
             params |= {f"{name}_eps": float(norm.eps), f"{name}_weight_offset": float(norm.weight_offset)}
@@ -125,8 +125,10 @@ def _launch(
             "DIM": dim,
             "PAIRS": pairs,
             "INTERLEAVED": interleaved,
-            "Q_NORM": q_norm is not None,
-            "K_NORM": k_norm is not None,
+            "K_EQ_V": k_eq_v,
+            "Q_NORM": norms.q_norm is not None,
+            "K_NORM": norms.k_norm is not None,
+            "V_NORM": norms.v_norm is not None,
         },
         params=params,
         fault=SLOT_FAULTS[op] if cache else None,

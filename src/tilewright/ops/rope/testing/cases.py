@@ -63,7 +63,9 @@ def fused(
     batch, length, heads, kv_heads, dim = shape
     weight = normal((dim,), dtype, layout=layout)
     arguments = {
-        "qkv": normal((batch, length, (heads + 2 * kv_heads) * dim), dtype, layout=layout),
+        "qkv": normal(
+            (batch, length, (heads + (1 if changes.get("k_eq_v") else 2) * kv_heads) * dim), dtype, layout=layout
+        ),
         "inv_freq": frequencies(pairs, layout),
         "q_norm": Norm(weight, 1e-6, 1.0),
         "k_norm": Norm(weight, 0.25),
@@ -124,6 +126,14 @@ CASES = [
     *(_rope_case(f"{layout} inputs", _rope(_SMALL, 8, "bfloat16", layout)) for layout in _LAYOUTS),
     _rope_case("shared int64 positions", _rope(_SMALL, 8, positions=integers((3,), 0, 99, "int64", "strided"))),
     _rope_case("far positions", _rope((1, 5, 1, 64), 32, positions=given([0, 131071, 2**24 + 1, 10**8, -70000]))),
+    _rope_case("a norm", _rope(_SMALL, 6, "bfloat16", norm=Norm(normal((16,), "bfloat16"), 0.25, 1.0))),
+    Case(
+        "rope",
+        "a norm, no gradients",
+        _rope((2, 19, 4, 256), 128, "bfloat16", norm=Norm(normal((256,)))),
+        compiled=True,
+    ),
+    _rope_case("a norm, no tokens", _rope((2, 0, 2, 16), 8, norm=Norm(None))),
     _rope_case("ragged tiles", _rope((3, 3, 9, 16), 8), force=_RAGGED),
     _rope_case("no tokens", _rope((2, 0, 2, 16), 8)),
     _rope_case("no heads", _rope((2, 3, 0, 16), 8)),
@@ -172,6 +182,16 @@ CASES = [
     *(_fused_case(f"{layout} inputs", fused(_SMALL_FUSED, 8, "bfloat16", layout, 2)) for layout in _LAYOUTS),
     _fused_case("only a q norm, with no weight", fused(_SMALL_FUSED, 8, q_norm=Norm(None, 0.5, 1.0), k_norm=None)),
     _fused_case("only a k norm", fused(_SMALL_FUSED, 8, "float16", q_norm=None, k_norm=Norm(normal((16,)), 0))),
+    _fused_case("only a v norm", fused(_SMALL_FUSED, 6, **_NO_NORMS, v_norm=Norm(normal((16,)), 0.5, 1.0))),
+    _fused_case("k_eq_v, no norms", fused((2, 3, 3, 2, 7), 3, "float16", "shifted", k_eq_v=True, **_NO_NORMS)),
+    *(
+        _fused_case(
+            f"k_eq_v, three norms, {length} tokens",
+            fused((1, length, 4, 2, 512), 256, "bfloat16", page_size=16, k_eq_v=True, v_norm=Norm(None)),
+            compiled=True,
+        )
+        for length in (1, 35)
+    ),
     _fused_case("float32 into 16-bit caches", fused(_SMALL_FUSED, 8, "float16", qkv=normal((2, 3, 128)))),
     _fused_case("bfloat16 into float32 caches", fused(_SMALL_FUSED, 8, qkv=normal((2, 3, 128), "bfloat16"))),
     _fused_case("int64 indices", fused(_SMALL_FUSED, 8, page_size=4, **_INT64)),

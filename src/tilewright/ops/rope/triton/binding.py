@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from tilewright.errors import UnsupportedError
+from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.norm.contract import Norm
-from tilewright.ops.rope.contract import query_heads
+from tilewright.ops.norm.triton.binding import normalize
+from tilewright.ops.rope.contract import Norms, query_heads
 from tilewright.ops.rope.triton import kernel
-from tilewright.runtime.triton.binding import bind
+from tilewright.runtime.triton.binding import bind, needs_gradient
 
 _CACHES = ("k_cache", "v_cache")
 
@@ -24,19 +26,28 @@ def _gradients(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     return _rotate(dy, *ctx.saved_tensors, ctx.interleaved, ctx.scale, not ctx.reverse), *[None] * 5
 
 
-def _fake_query(qkv: torch.Tensor, _positions: object, _inv_freq: object, k_cache: torch.Tensor, *_: Any) -> Any:
-    return qkv.new_empty((*qkv.shape[:2], query_heads(qkv, k_cache), k_cache.shape[3]))
+def _fake_query(qkv: torch.Tensor, _positions: object, _inv_freq: object, k_cache: torch.Tensor, *rest: Any) -> Any:
+    *_, k_eq_v, _interleaved, _scale = rest
+    return qkv.new_empty((*qkv.shape[:2], query_heads(qkv, k_cache, k_eq_v), k_cache.shape[3]))
 
 
 _rotate = bind("rope", kernel.rotate, fake=lambda x, *_: x.new_empty(x.shape), save=_save, backward=_gradients)
+_norm_and_rotate = bind("norm_and_rope", kernel.norm_and_rotate, fake=lambda x, *_: x.new_empty(x.shape))
 _rotate_and_write = bind("rope_and_cache", kernel.rotate_and_write, fake=_fake_query, mutates=_CACHES)
 write = bind("write_kv", kernel.write, fake=lambda *_: None, mutates=_CACHES)
 
 
 def rotate(
-    x: torch.Tensor, positions: torch.Tensor, inv_freq: torch.Tensor, interleaved: bool, scale: float
+    x: torch.Tensor, positions: torch.Tensor, inv_freq: torch.Tensor, norm: Norm | None, interleaved: bool, scale: float
 ) -> torch.Tensor:
-    return _rotate(x, positions, inv_freq, interleaved, scale, False)
+    if norm is None:
+        return _rotate(x, positions, inv_freq, interleaved, scale, False)
+    if not needs_gradient(x, norm.weight, inv_freq):
+        return _norm_and_rotate(x, positions, inv_freq, *_flattened(norm), interleaved, scale)
+    # Each of the two kernels has a derivative. In float32, nothing is rounded between them here either.
+    refuse_float64("rope", x)
+    (normed,) = normalize(x.float(), norm.weight, None, None, float(norm.eps), float(norm.weight_offset), 1.0, False)
+    return _rotate(normed, positions, inv_freq, interleaved, scale, False).to(x.dtype)
 
 
 def rotate_and_write(
@@ -47,13 +58,13 @@ def rotate_and_write(
     v_cache: torch.Tensor,
     block_table: torch.Tensor | None,
     slots: torch.Tensor | None,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
+    norms: Norms,
+    k_eq_v: bool,
     interleaved: bool,
     scale: float,
 ) -> torch.Tensor:
-    norms = *_flattened(q_norm), *_flattened(k_norm)
-    return _rotate_and_write(qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, *norms, interleaved, scale)
+    options = *(each for norm in norms for each in _flattened(norm)), k_eq_v, interleaved, scale
+    return _rotate_and_write(qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, *options)
 
 
 def _flattened(norm: Norm | None) -> tuple[torch.Tensor | None, float | None, float]:

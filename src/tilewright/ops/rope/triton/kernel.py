@@ -1,4 +1,4 @@
-"""(a, b) -> scale * (a cos θ - b sin θ, b cos θ + a sin θ), with θ = position * inv_freq, after an optional QK-norm.
+"""(a, b) -> scale * (a cos θ - b sin θ, b cos θ + a sin θ), with θ = position * inv_freq, after an optional norm.
 
 One kernel serves `rope`, `write_kv` and `rope_and_cache`: heads of q go to the output, heads of k and v to the KV
 cache, and either side may be absent. A program owns BLOCK_H heads of one of the three, for BLOCK_M tokens. In decode
@@ -243,6 +243,7 @@ def rope_kernel(
     v: tl.tensor, v_batch_stride: tl.tensor, v_token_stride: tl.tensor, v_head_stride: tl.tensor,
     q_weight: tl.tensor, q_eps: tl.tensor, q_weight_offset: float,
     k_weight: tl.tensor, k_eps: tl.tensor, k_weight_offset: float,
+    v_weight: tl.tensor, v_eps: tl.tensor, v_weight_offset: float,
     q_out: tl.tensor,
     k_cache: tl.tensor, key_page_stride: tl.tensor, key_slot_stride: tl.tensor, key_head_stride: tl.tensor,
     key_dim_stride: tl.tensor,
@@ -289,6 +290,7 @@ def rope_kernel(
         else:
             first_v = v + _head_offset(sequence, index, v_head, (v_batch_stride, v_token_stride, v_head_stride), ALIGN)
             vs = _load_heads(first_v, aligned(v_head_stride, ALIGN), mask, BLOCK_H, DIM, 0, False)
+            vs = _norm_and_rotate(vs, position, rotation, (v_weight, v_eps, v_weight_offset), DIM, 0, False)
             page, slot, has_slot, is_bad = _find_slot(position, sequence, paging)
             tl.store(fault + tl.zeros_like(position), FAULT, mask=is_bad)
             value = v_cache + _head_offset(
@@ -334,7 +336,7 @@ def _launch(
         positions, *(0, *positions.stride())[-2:], batch * length, length,
         None if inv_freq is None else inv_freq.contiguous(), cos_scale, sin_scale,
         *(each for x in sources for each in ((None, 0, 0, 0) if x is None else (x, *x.stride()[:3]))),
-        *_norm_arguments(q), *_norm_arguments(k), q_out, *_cache_arguments(cache),
+        *_norm_arguments(q), *_norm_arguments(k), *_norm_arguments(v), q_out, *_cache_arguments(cache),
         Q_HEADS=q_heads, KV_HEADS=kv_heads, DIM=dim, PAIRS=0 if inv_freq is None else inv_freq.shape[0],
         INTERLEAVED=interleaved, BLOCK_H=block_h, BLOCK_M=block_m, ALIGN=math.gcd(8, *strides),
         FAULT=SLOT_FAULTS[op].code if cache else 0, num_warps=num_warps, **with_pdl(positions.device),
@@ -370,6 +372,25 @@ def rotate(
     return y
 
 
+def norm_and_rotate(
+    x: torch.Tensor,
+    positions: torch.Tensor,
+    inv_freq: torch.Tensor,
+    weight: torch.Tensor | None,
+    eps: float,
+    weight_offset: float,
+    interleaved: bool,
+    scale: float,
+) -> torch.Tensor:
+    refuse_float64("rope", x, inv_freq, weight)
+    y = new_output(x, x.shape)
+    if y.numel():
+        _launch(
+            "rope", positions, _Rotation(inv_freq, interleaved, scale, scale), _Heads(x, weight, eps, weight_offset), y
+        )
+    return y
+
+
 def write(
     k: torch.Tensor,
     v: torch.Tensor,
@@ -399,19 +420,24 @@ def rotate_and_write(
     k_weight: torch.Tensor | None,
     k_eps: float | None,
     k_weight_offset: float,
+    v_weight: torch.Tensor | None,
+    v_eps: float | None,
+    v_weight_offset: float,
+    k_eq_v: bool,
     interleaved: bool,
     scale: float,
 ) -> torch.Tensor:
     op, cache = "rope_and_cache", KVCache(k_cache, v_cache, block_table, slots)
-    refuse_float64(op, qkv, inv_freq, k_cache, v_cache, q_weight, k_weight)
-    weights = {"q_norm.weight": q_weight, "k_norm.weight": k_weight}
+    refuse_float64(op, qkv, inv_freq, k_cache, v_cache, q_weight, k_weight, v_weight)
+    weights = {"q_norm.weight": q_weight, "k_norm.weight": k_weight, "v_norm.weight": v_weight}
     cache.require_separate(op, qkv=qkv, positions=positions, inv_freq=inv_freq, **weights)
-    heads, (kv_heads, dim) = query_heads(qkv, k_cache), k_cache.shape[2:]
-    q, k, v = qkv.view(*qkv.shape[:2], heads + 2 * kv_heads, dim).split_with_sizes((heads, kv_heads, kv_heads), 2)
+    heads, (kv_heads, dim) = query_heads(qkv, k_cache, k_eq_v), k_cache.shape[2:]
+    counts = (heads, kv_heads) if k_eq_v else (heads, kv_heads, kv_heads)
+    q, *kv = qkv.view(*qkv.shape[:2], sum(counts), dim).split_with_sizes(counts, 2)
     q_out = new_output(qkv, q.shape)
     _launch(
         op, positions, _Rotation(inv_freq, interleaved, scale, scale),
         _Heads(q, q_weight, q_eps, q_weight_offset), q_out,
-        _Heads(k, k_weight, k_eps, k_weight_offset), _Heads(v), cache,
+        _Heads(kv[0], k_weight, k_eps, k_weight_offset), _Heads(kv[-1], v_weight, v_eps, v_weight_offset), cache,
     )  # fmt: skip
     return q_out
