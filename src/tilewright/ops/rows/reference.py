@@ -2,7 +2,7 @@
 
 from tilewright.ops._common.array_api import arange, cast, namespace, working_dtype
 from tilewright.ops.rows import contract
-from tilewright.quant.weight import Quantized
+from tilewright.quant.weight import Quantized, Rows
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor, dtype_of
 
@@ -29,11 +29,16 @@ def scatter_copy_rows(src: Tensor, idx: Tensor, dst: Tensor, *, unique: bool = F
 
 
 def gather(table: Tensor, idx: Tensor) -> Tensor:
+    if isinstance(table, Quantized) and len(table.parts) == 1:
+        # A table may be too large to decode. A row of zero words, which -1 gives, decodes to zeros.
+        ((words, format),), width = table.parts, table.shape[1]
+        rows = gather(words, idx.reshape(-1))
+        return Quantized((Rows(rows, format),), (len(rows), width), table.dtype).dequantize().reshape(*idx.shape, width)
     table = table.dequantize() if isinstance(table, Quantized) else table
     xp = namespace(table)
-    rows, width = table.shape
+    count, width = table.shape
     indices = xp.reshape(idx, (-1,))
-    contract.GATHER_FAULT.raise_if(xp.any((indices < -1) | (indices >= rows)))
+    contract.GATHER_FAULT.raise_if(xp.any((indices < -1) | (indices >= count)))
     gathered = xp.zeros((indices.shape[0], width), dtype=table.dtype, device=table.device)
     present = indices >= 0
     gathered[present] = table[indices[present]]
