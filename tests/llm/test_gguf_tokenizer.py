@@ -118,7 +118,6 @@ def test_gemmas_runs_of_spaces_and_turn_markers():
     [
         ({"pre": "chatglm-bpe"}, "unknown pre-tokenizer 'chatglm-bpe'"),
         ({"normalizer.lowercase": True}, "'tokenizer.ggml.normalizer.lowercase' is True"),
-        ({"suppress_tokens": [5]}, "'tokenizer.ggml.suppress_tokens' is [5]"),
         ({"model": "bert"}, "unknown tokenizer 'bert'"),
         ({"tokens": [1, 2]}, "tokenizer.ggml.tokens must be a list of strings"),
         ({"tokens": ["a"] * 300}, "the token 'a' appears twice"),
@@ -152,6 +151,12 @@ def test_a_file_from_before_pre_tokenizers_had_names_is_refused_unless_it_is_a_q
         ("deepseek-llm", ["It", "'", "s", " ", "1234", " ", "好", "\n", "\n", " ", "ა", "b", "!", "  "]),
         ("falcon3", ["It", "'s", " ", "123", "4", " 好", "\n\n", " აb", "!", "  "]),
         ("megrez", ["It", "'s", " ", "1", "2", "3", "4", " 好", "\n\n", " აb", "!", "  "]),
+        ("qwen35", ["It", "'s", " ", "1", "2", " नमस्ते", "!\n", "/OpenAI", "  "]),
+        ("glm4", ["It", "'s", " ", "123", "4", " नमस", "्त", "े!\n", "/OpenAI好"]),
+        ("lfm2", ["It", "'s", " ", "123", "4", " नमस", "्त", "े!\n", "/OpenAI好"]),
+        ("kimi-k2", ["It's", " ", "123", "4", " नमस्ते", "!\n", "/Open", "AI", "好好", "あ"]),
+        ("deepseek-v3", ["It", "'s", " ", "123", "4", " नमस्ते", "!\n", "/OpenAI", "好あア", " ~\n"]),
+        ("granite-docling", ["It", "'s", " 1234", "!", "\n", "/", "OpenAI"]),
         ("pixtral", ["It", "'s", " ", "1", "2", "3", "4", " 好", "\n\n", " აb", "!", "  "]),
     ],
 )
@@ -176,6 +181,22 @@ def test_gemmas_closing_tag_is_text_and_ollamas_list_of_eos_tokens_is_read():
     tokens = ["<unk>", "<bos>", "<eos>", *BYTES[3:], "</s>", "<end_of_turn>"]
     tokenizer, _, ends = sentencepiece({"a": 0.0, "b": 0.0}, tokens=tokens, eos_token_ids=[7])
     assert ends == {2, 7, len(tokens) - 1} and tokenizer.decode([len(tokens) - 2]) == "</s>"
+
+
+def test_gemma_4_has_merges_and_always_a_bos_token():
+    pieces = dict.fromkeys(["a", "b", "▁", "\n", "▁a", "ab", "\n\n", "<turn|>", "<|tool_response>", '<|"|>'], 0.0)
+    keys = {"model": "gemma4", "merges": ["a b", "\n \n", "▁ a"], "bos_token_id": 1, "add_space_prefix": None}
+    types = {"</s>": TokenType.NORMAL, '<|"|>': TokenType.USER_DEFINED, "<|tool_response>": TokenType.USER_DEFINED}
+    tokenizer, cut, ends = sentencepiece(pieces, types, **keys)
+    assert cut('a ab\n\né<|"|>') == ["<s>", "a", "▁", "ab", "\n\n", "<0xC3>", "<0xA9>", '<|"|>']
+    assert tokenizer.decode(tokenizer.encode(' a<|"|>é')) == " aé"
+    assert {b"<turn|>", b"<|tool_response>"} <= set(map(tokenizer.token_bytes, ends))
+
+
+def test_a_ggufs_suppressed_tokens_are_never_written(tiny_llama, tmp_path):
+    (first,) = tw.load(tiny_llama, device="cpu").generate([7, 8, 9], max_tokens=1).tokens
+    path = convert(tiny_llama, tmp_path / "m.gguf", keys={"tokenizer.ggml.suppress_tokens": [first]})
+    assert first not in tw.load(path, device="cpu").generate([7, 8, 9], max_tokens=4).tokens
 
 
 def test_keys_that_change_a_prompts_ids():

@@ -1,7 +1,7 @@
 """Reads a checkpoint's settings for generation into `Model.defaults`. One that changes nothing is left out."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tilewright.llm.models.config import Config
@@ -54,9 +54,7 @@ def read_defaults(file: Config, vocab_size: int) -> dict[str, Any]:
 
     biases = _sequence_bias(file)
     bias = {run[0]: value for run, value in biases if len(run) == 1}
-    bias |= dict.fromkeys(file.integers("suppress_tokens"), -math.inf)
-    if bias := {token: value for token, value in bias.items() if 0 <= token < vocab_size}:
-        options["logit_bias"] = bias
+    options |= _logit_bias(bias, file.integers("suppress_tokens"), vocab_size)
     refused = _active(values, _REFUSED)
     if longer := [[run, value] for run, value in biases if len(run) > 1]:
         refused["sequence_bias"] = longer
@@ -70,11 +68,18 @@ def read_gguf_defaults(keys: Config, vocab_size: int) -> dict[str, Any]:
     options = {"temperature": given.get("temperature", 1.0)} if given else {}
     penalty, window = values.pop("penalty_repeat", 1), values.get("penalty_last_n", -1)
     options |= _active(given | {"repetition_penalty": penalty if window != 0 else 1}, _OPTIONS)
+    options |= _logit_bias({}, keys.integers("tokenizer.ggml.suppress_tokens"), vocab_size)
     refused = {key: x for key, x in values.items() if x and key not in _GGUF_DEPENDENT}
     # Our penalty looks at the whole context, as transformers' does.
     if "repetition_penalty" in options and window != -1:
         refused["penalty_last_n"] = window
     return _checked(keys, options, vocab_size) | refused
+
+
+def _logit_bias(given: dict[int, Any], suppressed: Iterable[int], vocab_size: int) -> dict[str, Any]:
+    bias = given | dict.fromkeys(suppressed, -math.inf)
+    bias = {token: value for token, value in bias.items() if 0 <= token < vocab_size}
+    return {"logit_bias": bias} if bias else {}
 
 
 def _active(values: Mapping[str, Any], idle: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from tilewright.llm.loading.safetensors import (
 _SMALL_FILES = (
     "generation_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -1,5 +1,7 @@
-"""A folder's chat template, and its tokenizer.json, as transformers corrects that from the files beside it."""
+"""A folder's chat template and tokenizer: tokenizer.json, as transformers corrects it, or Kimi's tiktoken.model."""
 
+import base64
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,12 +9,15 @@ from typing import Any
 import tokenizers
 
 from tilewright.errors import FileFormatError
-from tilewright.llm.loading.gguf.tokenizer import TEKKEN
+from tilewright.llm.loading.bpe import PRE_TOKENIZERS, byte_level, merges_by_score
 from tilewright.llm.loading.text_files import is_present, read_optional_json, read_text
 from tilewright.llm.text.chat_template import ChatTemplate
-from tilewright.llm.text.tokenizer import Tokenizer
+from tilewright.llm.text.tokenizer import BYTE_OF, Tokenizer
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+TIKTOKEN_FILE = "tiktoken.model"
+# The ids that follow those of the file, whether or not tokenizer_config.json names them.
+_KIMI_RESERVED = 256
 _TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
 
@@ -25,14 +30,19 @@ def read_tokenizer(folder: Path, model_type: str, is_tekken: bool = False) -> To
     extra = settings.get("extra_special_tokens")
     named = {key: _content(x) for key, x in (settings | (extra if isinstance(extra, dict) else {})).items()}
     named_tokens = {key: x for key, x in named.items() if key.endswith("_token") and isinstance(x, str)}
-    core: Any = _absence(path)
+    listed: Any = settings.get("added_tokens_decoder")
     if is_present(path):
         core = _read_core(path, settings, model_type)
-        if is_tekken:
-            _cut_as_tekken(core)
-        unnamed = extra or settings.get("additional_special_tokens")
-        special = [*named_tokens.values(), *map(_content, unnamed if isinstance(unnamed, list) else ())]
-        _add_tokens(core, folder, settings, [token for token in special if token and isinstance(token, str)])
+        _mend_pattern(core, model_type, is_tekken)
+    elif is_present(folder / TIKTOKEN_FILE) and _is_kimi(listed):
+        core = _read_tiktoken(folder / TIKTOKEN_FILE)
+        reserved = range(core.get_vocab_size(), core.get_vocab_size() + _KIMI_RESERVED)
+        listed = {str(id_): {"content": f"<|reserved_token_{id_}|>", "special": True} for id_ in reserved} | listed
+    else:
+        return Tokenizer(_absence(path), _read_template(folder), named_tokens)
+    unnamed = extra or settings.get("additional_special_tokens")
+    special = [*named_tokens.values(), *map(_content, unnamed if isinstance(unnamed, list) else ())]
+    _add_tokens(core, folder, listed, [token for token in special if token and isinstance(token, str)])
     return Tokenizer(core, _read_template(folder), named_tokens)
 
 
@@ -72,18 +82,44 @@ def _place_spaces(tokenizer: Any, settings: Mapping[str, Any]) -> None:
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
-def _cut_as_tekken(tokenizer: Any) -> None:
-    """Mistral Small 3.1 was published with Llama 3's pattern in place of its own. transformers warns of this."""
+def _mend_pattern(tokenizer: Any, model_type: str, is_tekken: bool) -> None:
     steps, kinds = tokenizer.pre_tokenizer, tokenizers.pre_tokenizers
-    has_pattern = isinstance(steps, kinds.Sequence) and isinstance(next(iter(steps), None), kinds.Split)
-    if has_pattern and tokenizer.token_to_id("[INST]") is not None:
-        steps[0] = kinds.Split(tokenizers.Regex(TEKKEN), "isolated")
+    if not isinstance(steps, kinds.Sequence) or not isinstance(next(iter(steps), None), kinds.Split):
+        return
+    # Mistral Small 3.1 was published with Llama 3's pattern in place of its own. transformers warns of this.
+    if is_tekken and tokenizer.token_to_id("[INST]") is not None:
+        PRE_TOKENIZERS["tekken"].apply_to(tokenizer)
+    # Qwen 3.5 names Qwen 2's class, so a copy that was saved through that has the wrong one. transformers ignores it.
+    elif model_type.startswith("qwen3_5"):
+        PRE_TOKENIZERS["qwen35"].apply_to(tokenizer)
 
 
-def _add_tokens(tokenizer: Any, folder: Path, settings: Mapping[str, Any], special: list[str]) -> None:
+def _is_kimi(listed: Any) -> bool:
+    """Or Moonlight. A tiktoken.model has no pattern, which is in the checkpoint's code, so it is known by a token."""
+    return isinstance(listed, dict) and "<|im_middle|>" in map(_content, listed.values())
+
+
+def _read_tiktoken(path: Path) -> Any:
+    """Each line has a token's bytes in base64, and its rank, which is its id."""
+    error, characters = functools.partial(FileFormatError, path), {byte: x for x, byte in BYTE_OF.items()}
+    ids = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        try:
+            if line.strip():
+                token, rank = line.split()
+                ids[base64.b64decode(token, validate=True).decode("latin-1").translate(characters)] = int(rank)
+        except ValueError:
+            raise error(f"line {number} is not a token in base64 and its rank") from None
+    if sorted(ids.values()) != list(range(len(ids))) or not ids.keys() >= BYTE_OF.keys():
+        raise error("the ranks must count up from 0, and each byte must be a token")
+    merges = merges_by_score({token: -rank for token, rank in ids.items()}, error)
+    return byte_level(ids, merges, PRE_TOKENIZERS["kimi-k2"])
+
+
+def _add_tokens(tokenizer: Any, folder: Path, listed: Any, special: list[str]) -> None:
     """Those that the other files list or name as special, and tokenizer.json would cut into pieces."""
     known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
-    path, listed = folder / "tokenizer_config.json", settings.get("added_tokens_decoder")
+    path = folder / "tokenizer_config.json"
     try:
         if listed is None:
             path = folder / "added_tokens.json"

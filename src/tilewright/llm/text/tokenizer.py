@@ -21,8 +21,16 @@ _BRIEF_CHARACTERS = 4096
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 # Byte-level BPE writes the bytes that print as themselves, and the others, in order, as the characters from U+0100.
 _PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTED} | {
+BYTE_OF = {chr(byte): byte for byte in _PRINTED} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTED)))
+}
+
+# By a token that only one family has, those that end its turns. Not every checkpoint's settings list them all.
+_TURN_ENDS = {
+    "<|call|>": ("<|return|>", "<|call|>"),  # gpt-oss
+    "<turn|>": ("<turn|>", "<|tool_response>"),  # Gemma 4
+    "<|observation|>": ("<|user|>", "<|observation|>"),  # GLM
+    "<|im_middle|>": ("<|im_end|>",),  # Kimi
 }
 
 
@@ -63,9 +71,13 @@ class Tokenizer:
         return {name: token.id for name, token in self.added_tokens.items() if token.is_special}
 
     def eos_tokens(self) -> set[int]:
-        name = self.named_tokens.get("eos_token")
-        token = self._loaded.token_to_id(name) if self._loaded and name else None
-        return set() if token is None else {token}
+        if not self.is_present:
+            return set()
+        names = [name for sign, ends in _TURN_ENDS.items() if sign in self.added_tokens for name in ends]
+        # Nemotron Nano 2 gave a spare token this job.
+        if self.template and "<SPECIAL_12>" in self.template.source:
+            names.append("<SPECIAL_12>")
+        return set(map(self._core.token_to_id, filter(None, [*names, self.named_tokens.get("eos_token")]))) - {None}
 
     def encode(self, text: str, context: int | None = None) -> list[int]:
         self.require_room(text, context)
@@ -97,7 +109,7 @@ class Tokenizer:
         if piece in self.added_tokens:
             return piece.encode()
         if self._is_byte_level:
-            return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+            return bytes(map(BYTE_OF.__getitem__, piece)) if BYTE_OF.keys() >= set(piece) else piece.encode()
         byte = _BYTE_TOKEN.fullmatch(piece)
         return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
 
