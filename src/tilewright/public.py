@@ -12,6 +12,7 @@ from tilewright.ops.elementwise import add, copy, scaled
 from tilewright.ops.linear import linear
 from tilewright.ops.mlp import mlp, mlp_backward
 from tilewright.ops.moe import grouped_linear, moe, moe_combine, moe_dispatch, moe_route
+from tilewright.ops.moe.contract import ClampedSwiGLU, SharedExpert
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope import rope, rope_and_cache, write_kv
@@ -27,6 +28,7 @@ from tilewright.runtime.shader.array import Array
 
 __all__ = [
     "Array",
+    "ClampedSwiGLU",
     "Completion",
     "ContextLengthError",
     "DeviceInfo",
@@ -37,6 +39,7 @@ __all__ = [
     "OutOfMemoryError",
     "Quantized",
     "Reply",
+    "SharedExpert",
     "TokenLogprob",
     "ToolCall",
     "UnsupportedError",

@@ -5,7 +5,7 @@ from tilewright.spec import Tensor
 
 ACTIVATIONS = (
     None, "relu", "leaky_relu", "sigmoid", "tanh", "exp", "sine", "softplus", "silu", "gelu", "gelu_tanh", "quick_gelu",
-    "softplus10", "squareplus10",
+    "softplus10", "squareplus10", "relu2",
 )  # fmt: skip
 
 

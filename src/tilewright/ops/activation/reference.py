@@ -27,6 +27,8 @@ def activate(x: Tensor, activation: str | None) -> Tensor:
     match activation:
         case "relu":
             return xp.where(x <= 0, xp.zeros_like(x), x)
+        case "relu2":
+            return activate(x, "relu") ** 2
         case "leaky_relu":
             return xp.where(x <= 0, 0.01 * x, x)
         case "sigmoid":
@@ -60,6 +62,8 @@ def slope(x: Tensor, activation: str | None) -> Tensor:
     match activation:
         case "relu" | "leaky_relu":
             return xp.where(x <= 0, xp.full_like(x, 0 if activation == "relu" else 0.01), xp.ones_like(x))
+        case "relu2":
+            return 2 * activate(x, "relu")
         case "sigmoid":
             return sigmoid(x) * sigmoid(-x)
         case "tanh":

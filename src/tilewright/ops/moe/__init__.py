@@ -4,6 +4,8 @@ from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import autocast, common_backend
 from tilewright.ops.moe import contract
+from tilewright.ops.moe.contract import Activation, Layer, Routing, SharedExpert
+from tilewright.ops.norm.contract import Norm, norm_weight
 from tilewright.quant.weight import stored
 from tilewright.spec import Tensor
 
@@ -12,17 +14,28 @@ __all__ = ["grouped_linear", "moe", "moe_combine", "moe_dispatch", "moe_route"]
 
 @fast_path
 def moe_route(
-    logits: Tensor, top_k: int, *, score: str = "softmax", renormalize: bool = True, bias: Tensor | None = None
+    logits: Tensor,
+    top_k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    eps: float = 0.0,
+    scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's `top_k` experts, best first, as `(weights, experts)`: float32 and int32, `(..., top_k)`.
 
     `score` is "softmax" or "sigmoid". `bias` is added to the scores for the choice only. Ties go to the lower index,
-    and NaN ranks last. With `renormalize`, a token's weights sum to 1.
+    and NaN ranks last. With `groups`, equal runs of experts, the choice is among the `top_groups` whose two best have
+    the highest sum. With `renormalize`, a token's weights are divided by their sum, to which a sigmoid adds `eps`.
+    Last, each is multiplied by its expert's entry in `scales`.
     """
-    backend = common_backend("moe_route", logits, optional=(bias,))
-    contract.check_route(logits, top_k, score, bias)
+    backend = common_backend("moe_route", logits, optional=(bias, scales))
+    routing = contract.check_route(logits, bias, scales, Routing(top_k, score, renormalize, eps, groups, top_groups))
     contract.require_kernel_limit("moe_route", backend, logits.shape[-1])
-    return kernels("moe", backend).route(logits, bias, int(top_k), score, bool(renormalize))
+    return kernels("moe", backend).route(logits, bias, scales, routing)
 
 
 @fast_path
@@ -64,17 +77,25 @@ def moe(
     experts: Tensor,
     weights: Tensor,
     *,
-    activation: str | None = "silu",
+    activation: Activation = "silu",
+    gated: bool = True,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    shared: SharedExpert | None = None,
+    norm: Norm | None = None,
     residual: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
     """`residual + scale * Σ_k weights[t, k] * down[e] @ (activation(gate[e] @ x[t]) * (up[e] @ x[t]))`.
 
     `e` is `experts[t, k]`, and -1 drops the route. `gate_up` is `(experts, 2 * inner, hidden)`, gate first, and `down`
-    is `(experts, hidden, inner)`. The result has residual's dtype, or without one, x's.
+    is `(experts, hidden, inner)`. Without `gated`, `gate_up` is half as tall, and all of it is activated. A bias has
+    its stack's first two axes. `norm` applies to x first, and `shared` is one more term of the sum.
+    The result has residual's dtype, or without one, x's.
     """
-    backend = common_backend("moe", x, stored(gate_up), stored(down), experts, weights, optional=(residual,))
-    contract.check_layer(x, gate_up, down, experts, weights, activation, residual, scale)
-    x, gate_up, down = autocast(x, gate_up, down)
+    others = gate_up_bias, down_bias, norm_weight("moe", "norm", norm), *map(stored, contract.shared_weights(shared))
+    backend = common_backend("moe", x, stored(gate_up), stored(down), experts, weights, optional=(residual, *others))
+    layer = Layer(gate_up, down, gate_up_bias, down_bias, shared, activation, gated)
+    x, layer = contract.check_layer(x, layer, experts, weights, norm, residual, scale)
     contract.require_kernel_limit("moe", backend, down.shape[0])
-    return kernels("moe", backend).mix(x, gate_up, down, experts, weights, residual, activation, float(scale))
+    return kernels("moe", backend).mix(x, layer, experts, weights, norm, residual, float(scale))

@@ -1,7 +1,10 @@
 """What the mixture-of-experts ops accept, and the ways in which their indices can be wrong."""
 
+from typing import NamedTuple
+
 from tilewright.errors import UnsupportedError
 from tilewright.ops._common.operands import (
+    autocast,
     require_axes,
     require_count,
     require_floats,
@@ -10,6 +13,8 @@ from tilewright.ops._common.operands import (
     require_shape,
 )
 from tilewright.ops.activation.contract import require_activation
+from tilewright.ops.norm.contract import Norm, check_fused
+from tilewright.quant.weight import Quantized
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor
 
@@ -27,6 +32,50 @@ BAD_SLOT = Fault(
 BAD_OFFSETS = Fault("grouped_linear: offsets must lie between 0 and the number of rows, and never decrease")
 
 
+class ClampedSwiGLU(NamedTuple):
+    """gpt-oss's activation, for `moe`: `g * sigmoid(alpha * g) * (clip(up, ±limit) + 1)`, `g = min(gate, limit)`."""
+
+    limit: float = 7.0
+    alpha: float = 1.702
+
+
+class SharedExpert(NamedTuple):
+    """An expert that takes every token, with weight `sigmoid(gate @ x)`, or with no `gate`, 1.
+
+    `gate_up` and `down` are matrices, of any inner width and format. `gate` is `(1, hidden)`.
+    """
+
+    gate_up: Tensor
+    down: Tensor
+    gate: Tensor | None = None
+
+
+Activation = str | ClampedSwiGLU | None
+
+
+class Layer(NamedTuple):
+    """The experts, as back ends take them."""
+
+    gate_up: Tensor
+    down: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    shared: SharedExpert | None
+    activation: Activation
+    gated: bool
+
+
+class Routing(NamedTuple):
+    """`moe_route`'s options, as back ends take them. With one group, any expert may be chosen."""
+
+    top_k: int
+    score: str
+    renormalize: bool
+    eps: float
+    groups: int
+    top_groups: int
+
+
 def check_choice(op: str, top_k: int, num_experts: int, score: str) -> None:
     require_count(op, "top_k", top_k, least=1)
     if top_k > num_experts:
@@ -35,11 +84,31 @@ def check_choice(op: str, top_k: int, num_experts: int, score: str) -> None:
         raise ValueError(f"{op}: unknown score {score!r}; choose from {', '.join(SCORES)}")
 
 
-def check_route(logits: Tensor, top_k: int, score: str, bias: Tensor | None) -> None:
-    require_floats("moe_route", logits=logits, bias=bias)
+def check_groups(op: str, top_k: int, num_experts: int, groups: int, top_groups: int) -> None:
+    require_count(op, "groups", groups, least=1)
+    require_count(op, "top_groups", top_groups, least=1)
+    size = num_experts // groups
+    if top_groups > groups:
+        raise ValueError(f"{op}: top_groups is {top_groups}, but there are only {groups} groups")
+    if num_experts % groups or (size < 2 and groups > 1):
+        raise ValueError(f"{op}: {num_experts} experts do not make {groups} equal groups of two or more")
+    if top_k > top_groups * size:
+        raise ValueError(f"{op}: top_k is {top_k}, but the top {top_groups} groups hold {top_groups * size} experts")
+
+
+def check_route(logits: Tensor, bias: Tensor | None, scales: Tensor | None, routing: Routing) -> Routing:
+    """Returns the options as plain types."""
+    top_k, score, renormalize, eps, groups, top_groups = routing
+    require_floats("moe_route", logits=logits, bias=bias, scales=scales)
     require_axes("moe_route", "..., experts", logits=logits)
-    require_shape("moe_route", (logits.shape[-1],), bias=bias)
+    require_shape("moe_route", (logits.shape[-1],), bias=bias, scales=scales)
     check_choice("moe_route", top_k, logits.shape[-1], score)
+    check_groups("moe_route", top_k, logits.shape[-1], groups, top_groups)
+    require_number("moe_route", "eps", eps, least=0.0)
+    if eps and not (score == "sigmoid" and renormalize):
+        raise ValueError("moe_route: eps is added to a sum of sigmoids, so it needs score='sigmoid' and renormalize")
+    grouping = (int(groups), int(top_groups)) if top_groups < groups else (1, 1)
+    return Routing(int(top_k), score, bool(renormalize), float(eps), *grouping)
 
 
 def check_dispatch(experts: Tensor, num_experts: int) -> None:
@@ -66,32 +135,67 @@ def check_combine(rows: Tensor, slots: Tensor, weights: Tensor) -> None:
     require_shape("moe_combine", slots.shape, weights=weights)
 
 
+def shared_weights(shared: SharedExpert | None) -> tuple[Tensor | None, ...]:
+    """The three fields of an optional `SharedExpert` argument."""
+    if shared is not None and not isinstance(shared, SharedExpert):
+        raise TypeError(f"moe: shared must be a tw.SharedExpert, got {type(shared).__name__}")
+    return (None, None, None) if shared is None else tuple(shared)
+
+
 def check_layer(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    experts: Tensor,
-    weights: Tensor,
-    activation: str | None,
-    residual: Tensor | None,
-    scale: float,
-) -> None:
+    x: Tensor, layer: Layer, experts: Tensor, weights: Tensor, norm: Norm | None, residual: Tensor | None, scale: float
+) -> tuple[Tensor, Layer]:
+    """Returns x and the layer as autocast leaves them, with the options as plain types."""
+    gate_up, down, gate_up_bias, down_bias, shared, activation, gated = layer
     require_floats("moe", x=x, gate_up=gate_up, down=down, weights=weights, residual=residual)
+    require_floats("moe", gate_up_bias=gate_up_bias, down_bias=down_bias)
     require_indices("moe", experts=experts)
     require_axes("moe", "..., hidden", x=x)
-    require_axes("moe", "experts, 2 * inner, hidden", gate_up=gate_up)
+    require_axes("moe", "experts, 2 * inner, hidden" if gated else "experts, inner, hidden", gate_up=gate_up)
     require_axes("moe", "experts, hidden, inner", down=down)
     require_axes("moe", "..., top_k", experts=experts)
     _require_an_expert("moe", "gate_up", gate_up)
     num_experts, stacked, hidden = gate_up.shape[0], gate_up.shape[1], x.shape[-1]
-    if stacked % 2:
+    if gated and stacked % 2:
         raise ValueError(f"moe: gate_up stacks gate over up, so its second axis must be even, got {stacked}")
     require_shape("moe", (num_experts, stacked, hidden), gate_up=gate_up)
-    require_shape("moe", (num_experts, hidden, stacked // 2), down=down)
+    require_shape("moe", (num_experts, hidden, stacked // 2 if gated else stacked), down=down)
+    require_shape("moe", (num_experts, stacked), gate_up_bias=gate_up_bias)
+    require_shape("moe", (num_experts, hidden), down_bias=down_bias)
     require_shape("moe", (*x.shape[:-1], experts.shape[-1]), experts=experts, weights=weights)
     require_shape("moe", x.shape, residual=residual)
-    require_activation("moe", activation)
+    check_fused("moe", "norm", norm, hidden)
     require_number("moe", "scale", scale)
+    activation, shared = _checked_activation(layer), _checked_shared(layer, hidden)
+    x, gate_up, down = autocast(x, gate_up, down)
+    return x, Layer(gate_up, down, gate_up_bias, down_bias, shared, activation, bool(gated))
+
+
+def _checked_activation(layer: Layer) -> Activation:
+    activation = layer.activation
+    if not isinstance(activation, ClampedSwiGLU):
+        require_activation("moe", activation)
+        return activation
+    if not layer.gated or layer.shared is not None:
+        raise ValueError("moe: a ClampedSwiGLU needs gated experts, and no shared one")
+    require_number("moe", "activation.limit", activation.limit, least=0.0, most=1e30)
+    require_number("moe", "activation.alpha", activation.alpha, least=0.0, most=1e30)
+    return ClampedSwiGLU(float(activation.limit), float(activation.alpha))
+
+
+def _checked_shared(layer: Layer, hidden: int) -> SharedExpert | None:
+    if layer.shared is None:
+        return None
+    gate_up, down, gate = shared_weights(layer.shared)
+    require_floats("moe", **{"shared.gate_up": gate_up, "shared.down": down, "shared.gate": gate})
+    require_axes("moe", "hidden, inner", **{"shared.down": down})
+    inner = layer.shared.down.shape[1]
+    require_shape("moe", (2 * inner if layer.gated else inner, hidden), **{"shared.gate_up": gate_up})
+    require_shape("moe", (hidden, inner), **{"shared.down": down})
+    require_shape("moe", (1, hidden), **{"shared.gate": gate})
+    if isinstance(gate, Quantized) or any(isinstance(x, Quantized) and len(x.parts) > 1 for x in (gate_up, down)):
+        raise ValueError("moe: shared.gate must be dense, and each of the shared matrices must have one format")
+    return SharedExpert(*[autocast(x)[0] for x in (gate_up, down, gate)])
 
 
 def require_kernel_limit(op: str, backend: str, num_experts: int) -> None:

@@ -8,6 +8,9 @@ from tilewright.ops._common.operands import autocast
 from tilewright.ops.activation.reference import activate, sigmoid
 from tilewright.ops.linear.reference import matmul
 from tilewright.ops.moe import contract
+from tilewright.ops.moe.contract import Activation, ClampedSwiGLU, Layer, Routing, SharedExpert
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.norm.reference import normalized
 from tilewright.quant.weight import dense
 from tilewright.spec import Tensor, dtype_of
 
@@ -15,10 +18,19 @@ __all__ = ["grouped_linear", "moe", "moe_combine", "moe_dispatch", "moe_route"]
 
 
 def moe_route(
-    logits: Tensor, top_k: int, *, score: str = "softmax", renormalize: bool = True, bias: Tensor | None = None
+    logits: Tensor,
+    top_k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    eps: float = 0.0,
+    scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    contract.check_route(logits, top_k, score, bias)
-    return route(logits, bias, top_k, score, renormalize)
+    routing = contract.check_route(logits, bias, scales, Routing(top_k, score, renormalize, eps, groups, top_groups))
+    return route(logits, bias, scales, routing)
 
 
 def moe_dispatch(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -44,29 +56,54 @@ def moe(
     experts: Tensor,
     weights: Tensor,
     *,
-    activation: str | None = "silu",
+    activation: Activation = "silu",
+    gated: bool = True,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    shared: SharedExpert | None = None,
+    norm: Norm | None = None,
     residual: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    contract.check_layer(x, gate_up, down, experts, weights, activation, residual, scale)
-    x, gate_up, down = autocast(x, gate_up, down)
-    return mix(x, gate_up, down, experts, weights, residual, activation, float(scale))
+    layer = Layer(gate_up, down, gate_up_bias, down_bias, shared, activation, gated)
+    x, layer = contract.check_layer(x, layer, experts, weights, norm, residual, scale)
+    return mix(x, layer, experts, weights, norm, residual, float(scale))
 
 
-def route(logits: Tensor, bias: Tensor | None, top_k: int, score: str, renormalize: bool) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, bias: Tensor | None, scales: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     xp = namespace(logits)
-    logits, bias = widened(logits, bias)
-    scores = _softmax(logits) if score == "softmax" else sigmoid(logits)
+    logits, bias, scales = widened(logits, bias, scales)
+    scores = _softmax(logits) if routing.score == "softmax" else sigmoid(logits)
     # Logits order the experts as their scores do, without the false ties of scores that round to 0 or 1.
-    ranked = logits if bias is None else scores + bias
-    ranked = xp.where(xp.isnan(ranked), xp.full_like(ranked, -math.inf), ranked)
-    experts = xp.argsort(-ranked, axis=-1, stable=True)[..., :top_k]
-    if renormalize:
+    experts = _best_first(logits if bias is None else scores + bias)
+    if routing.groups > 1:
+        is_out = _outside_top_groups(scores if bias is None else scores + bias, experts, routing)
+        experts = xp.take_along_axis(experts, xp.argsort(cast(is_out, "int32"), axis=-1, stable=True), axis=-1)
+    experts = experts[..., : routing.top_k]
+    weights = xp.take_along_axis(scores, experts, axis=-1)
+    if routing.eps:
+        weights = weights / (xp.sum(weights, axis=-1, keepdims=True) + routing.eps)
+    elif routing.renormalize:
         chosen = xp.take_along_axis(logits, experts, axis=-1)
-        weights = _softmax(chosen) if score == "softmax" else _normalized_sigmoid(chosen)
-    else:
-        weights = xp.take_along_axis(scores, experts, axis=-1)
-    return weights, cast(experts, "int32")
+        weights = _softmax(chosen) if routing.score == "softmax" else _normalized_sigmoid(chosen)
+    return weights if scales is None else weights * scales[experts], cast(experts, "int32")
+
+
+def _nan_lowest(values: Tensor) -> Tensor:
+    xp = namespace(values)
+    return xp.where(xp.isnan(values), xp.full_like(values, -math.inf), values)
+
+
+def _best_first(values: Tensor) -> Tensor:
+    return namespace(values).argsort(-_nan_lowest(values), axis=-1, stable=True)
+
+
+def _outside_top_groups(scores: Tensor, experts: Tensor, routing: Routing) -> Tensor:
+    """Whether each of `experts` is in a group that may not be chosen."""
+    xp, size = namespace(scores), scores.shape[-1] // routing.groups
+    ascending = xp.sort(xp.reshape(_nan_lowest(scores), (*scores.shape[:-1], routing.groups, size)), axis=-1)
+    ranks = xp.argsort(_best_first(ascending[..., -1] + ascending[..., -2]), axis=-1)
+    return xp.take_along_axis(ranks, experts // size, axis=-1) >= routing.top_groups
 
 
 def _softmax(logits: Tensor) -> Tensor:
@@ -120,23 +157,41 @@ def combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
 
 
 def mix(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    experts: Tensor,
-    weights: Tensor,
-    residual: Tensor | None,
-    activation: str | None,
-    scale: float,
+    x: Tensor, layer: Layer, experts: Tensor, weights: Tensor, norm: Norm | None, residual: Tensor | None, scale: float
 ) -> Tensor:
-    xp = namespace(x)
-    num_experts, hidden, inner = down.shape
+    xp, (num_experts, hidden, _) = namespace(x), layer.down.shape
+    dtype = working_dtype(x, layer.gate_up, layer.down)
     slots, tokens, offsets = dispatch(experts, num_experts)
-    flat = xp.reshape(cast(x, working_dtype(x, gate_up, down)), (math.prod(x.shape[:-1]), hidden))
-    both = multiply_groups(flat[cast(tokens, "int64")], gate_up, offsets)
-    rows = multiply_groups(activate(both[:, :inner], activation) * both[:, inner:], down, offsets)
-    total = scale * combine(rows, slots, weights)
+    flat = xp.reshape(cast(x, dtype), (math.prod(x.shape[:-1]), hidden))
+    if norm is not None:
+        flat = normalized(flat, None if norm.weight is None else cast(norm.weight, dtype), norm.eps, norm.weight_offset)
+
+    def multiply(rows: Tensor, stack: Tensor, bias: Tensor | None) -> Tensor:
+        rows = multiply_groups(rows, stack, offsets)
+        if bias is None:
+            return rows
+        owners = xp.searchsorted(offsets[1:], cast(arange(len(rows), offsets), "int32"), side="right")
+        # A row that no expert owns finds a row of zeros.
+        return rows + xp.concat([cast(bias, dtype), _zero_rows(rows, 1)])[owners]
+
+    rows = multiply(flat[cast(tokens, "int64")], layer.gate_up, layer.gate_up_bias)
+    total = combine(multiply(_activated(rows, layer), layer.down, layer.down_bias), slots, weights)
+    if layer.shared is not None:
+        gate_up, down, gate = layer.shared
+        rows = matmul(_activated(matmul(flat, dense(gate_up)), layer), dense(down))
+        total = total + xp.reshape(rows if gate is None else rows * sigmoid(matmul(flat, gate)), total.shape)
+    total = scale * total
     return cast(total, dtype_of(x)) if residual is None else cast(total + widened(residual)[0], dtype_of(residual))
+
+
+def _activated(rows: Tensor, layer: Layer) -> Tensor:
+    xp, activation, inner = namespace(rows), layer.activation, rows.shape[1] // 2
+    gate, up = rows[:, :inner], rows[:, inner:]
+    if isinstance(activation, ClampedSwiGLU):
+        limit, alpha = activation
+        gate = xp.clip(gate, None, limit)
+        return gate * sigmoid(alpha * gate) * (xp.clip(up, -limit, limit) + 1)
+    return activate(gate, activation) * up if layer.gated else activate(rows, activation)
 
 
 def _zero_rows(like: Tensor, count: int) -> Tensor:

@@ -47,6 +47,7 @@ float swish_slope(float x, float inner, float inner_slope) {
 #set VALUES = {
     none: "a",
     "relu": "(a <= 0.0 ? 0.0 : a)",
+    "relu2": "(a <= 0.0 ? 0.0 : a * a)",
     "leaky_relu": "(a <= 0.0 ? 0.01 * a : a)",
     "sigmoid": "sigmoid(a)",
     "tanh": "stable_tanh(a)",
@@ -64,6 +65,7 @@ float swish_slope(float x, float inner, float inner_slope) {
 #set SLOPES = {
     none: "1.0",
     "relu": "(a <= 0.0 ? 0.0 : 1.0)",
+    "relu2": "(a <= 0.0 ? 0.0 : 2.0 * a)",
     "leaky_relu": "(a <= 0.0 ? 0.01 : 1.0)",
     "sigmoid": "sigmoid(a) * sigmoid(-a)",
     "tanh": "4.0 * sigmoid(2.0 * a) * sigmoid(-2.0 * a)",

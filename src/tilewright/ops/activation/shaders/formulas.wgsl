@@ -50,6 +50,7 @@ fn {{ name }}4(x: vec4f) -> vec4f {
 {{ elementwise(name, {
     none: "x",
     "relu": "rectified(x)",
+    "relu2": "rectified(x) * rectified(x)",
     "leaky_relu": "select(x, 0.01 * x, x <= 0.0)",
     "sigmoid": "sigmoid(x)",
     "tanh": "stable_tanh(x)",
@@ -69,6 +70,7 @@ fn {{ name }}4(x: vec4f) -> vec4f {
 {{ elementwise(name, {
     none: "1.0",
     "relu": "select(1.0, 0.0, x <= 0.0)",
+    "relu2": "2.0 * rectified(x)",
     "leaky_relu": "select(1.0, 0.01, x <= 0.0)",
     "sigmoid": "sigmoid(x) * sigmoid(-x)",
     "tanh": "4.0 * sigmoid(2.0 * x) * sigmoid(-2.0 * x)",

@@ -27,6 +27,8 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     y = x
     if ACTIVATION == "relu":
         y = tl.where(x <= 0, 0.0, x)
+    elif ACTIVATION == "relu2":
+        y = tl.where(x <= 0, 0.0, x * x)
     elif ACTIVATION == "leaky_relu":
         y = tl.where(x <= 0, 0.01 * x, x)
     elif ACTIVATION == "sigmoid":
@@ -65,6 +67,8 @@ def slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     d = tl.full(x.shape, 1.0, tl.float32)
     if ACTIVATION == "relu":
         d = tl.where(x <= 0, 0.0, d)
+    elif ACTIVATION == "relu2":
+        d = tl.where(x <= 0, 0.0, 2 * x)
     elif ACTIVATION == "leaky_relu":
         d = tl.where(x <= 0, 0.01, d)
     elif ACTIVATION == "sigmoid":

@@ -66,7 +66,7 @@ def _each_activation() -> list[Case]:
     """Two a network, since each variant is compiled."""
     return [
         case
-        for hidden, last in zip(ACTIVATIONS[::2], ACTIVATIONS[1::2], strict=True)
+        for hidden, last in zip(ACTIVATIONS[::2], (*ACTIVATIONS[1::2], None), strict=True)
         for case in _pair(
             f"{hidden} then {last}", (21,), (3, 7, 2),
             options={"activation": hidden, "output_activation": last}, slow=_SHADERS,

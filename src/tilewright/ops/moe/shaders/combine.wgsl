@@ -2,7 +2,7 @@
 //
 // A thread owns eight columns of one token. It loads UNROLL rows before it uses any, with no branch between the
 // loads: a route that is skipped reads row 0, and its term is then replaced. Every byte moves once.
-// A bad slot makes its token NaN.
+// A bad slot makes its token NaN. `moe` also adds its experts' biases here, and its shared expert.
 #include "nan.wgsl"
 
 const CHUNKS = max((WIDTH + 7u) / 8u, 1u);
@@ -19,7 +19,11 @@ fn run(group: u32, thread: u32) {
         return;
     }
     let remaining = WIDTH - column;
+#if shared_rows
+    var acc = {{ "shared_weights_load(token) * " if shared_weights }}shared_rows_load8(token * WIDTH + column, remaining);
+#else
     var acc = Floats8();
+#endif
     var is_bad = false;
     for (var first = 0u; first < TOP_K; first += UNROLL) {
 #for step in range(UNROLL)
@@ -30,7 +34,10 @@ fn run(group: u32, thread: u32) {
 #endfor
 #if rows
 #for step in range(UNROLL)
-        let row{{ step }} = rows_load8(select(0u, u32(slot{{ step }}), is_kept{{ step }}) * WIDTH + column, remaining);
+        var row{{ step }} = rows_load8(select(0u, u32(slot{{ step }}), is_kept{{ step }}) * WIDTH + column, remaining);
+#if bias
+        row{{ step }} += bias_load8(select(0u, u32(experts_load(route{{ step }})), is_kept{{ step }}) * WIDTH + column, remaining);
+#endif
 #endfor
 #for step in range(UNROLL)
         acc += or_zero(weights_load(route{{ step }}) * row{{ step }}, is_kept{{ step }});

@@ -1,10 +1,10 @@
 // out[r] = x[r] · weight[e]ᵀ, for the expert e that owns row r: 0 where none does, and NaN if the offsets are bad
 //
 // A workgroup makes one tile of one expert's rows, which the table names. With `tokens`, row r is x[tokens[r]], so the
-// sorted copy of x is never made. If GATED, the weight stacks gate over up, and out = activation(gate) * up.
+// sorted copy of x is never made. If GATED, the weight stacks gate over up. `gate.wgsl` has the epilogue.
 #include "nan.wgsl"
 #include "ops/linear/shaders/gemm_mainloop.wgsl"
-#include "ops/activation/shaders/functions.wgsl"
+#include "gate.wgsl"
 #from "quant/shaders/matrix.wgsl" import matrix
 {{ matrix("weight", PARTS, K) }}
 
@@ -31,12 +31,21 @@ fn store_results(row: u32, column: u32, results: vec4f) {
     }
 }
 
+fn biased(sums: vec4f, column: u32, side: u32) -> vec4f {
+#if bias
+    let output = min(first_column + column, (OUTPUTS - 1u) / 4u * 4u);
+    return sums + bias_load4(first_weight_row + side * OUTPUTS + output, OUTPUTS - output);
+#else
+    return sums;
+#endif
+}
+
 fn store_tile(row: u32, column: u32, low: vec4f, high: vec4f) {
 #if GATED
-    store_results(row, column, activate4(low) * high);
+    store_results(row, column, apply_gate(biased(low, column, 0u), biased(high, column, 1u)));
 #else
-    store_results(row, column, low);
-    store_results(row, column + 64u, high);
+    store_results(row, column, apply_gate(biased(low, column, 0u), vec4f()));
+    store_results(row, column + 64u, apply_gate(biased(high, column + 64u, 0u), vec4f()));
 #endif
 }
 

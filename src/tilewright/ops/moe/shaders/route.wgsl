@@ -2,14 +2,22 @@
 //
 // A workgroup owns a token. An expert's rank is the number of experts that beat it, so all ranks are found at once,
 // and are distinct. They are counted on integer keys, in which NaN and the infinities are ordered like other values.
+// Few experts need a rank. The experts are dealt into PILES, and one that TOP_K piles' best keys beat is out already.
 #include "math.wgsl"
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("reduce_max", "f32", "max") }}
 {{ workgroup_reduce("reduce_sum", "f32", "sum") }}
 #set SOFTMAX = SCORE == "softmax"
 
+const PILES = min(EXPERTS, 32u);
+const WORDS = (EXPERTS + 31u) / 32u;
+const EXCLUDED = -0x7fffffff;
+
 var<workgroup> keys: array<i32, EXPERTS>;
+var<workgroup> pile_bests: array<i32, PILES>;
+var<workgroup> contenders: array<atomic<u32>, WORDS>;
 var<workgroup> chosen: array<f32, TOP_K>;
+var<workgroup> chosen_scales: array<f32, TOP_K>;
 
 // NaN ranks with -inf.
 fn sort_key(value: f32) -> i32 {
@@ -27,11 +35,48 @@ fn unnormalized(logit: f32, row_max: f32) -> f32 {
     return select(exp(exponent(logit) - row_max){{ " * sigmoid(abs(logit))" if not SOFTMAX }}, logit, is_nan(logit));
 }
 
+fn choice_score(row: u32, expert: u32, row_max: f32, row_sum: f32) -> f32 {
+    let logit = logits_load(row + expert);
+    return {{ "unnormalized(logit, row_max) / row_sum" if SOFTMAX else "sigmoid(logit)" }}{{ " + bias_load(expert)" if bias }};
+}
+
+#if GROUPS > 1
+const GROUP_SIZE = EXPERTS / GROUPS;
+var<workgroup> group_keys: array<i32, GROUPS>;
+
+fn value_of(key: i32) -> f32 {
+    return bitcast<f32>(select(u32(key), u32(-key) | 0x80000000u, key < 0));
+}
+
+// From the keys of the scores, which have the bias.
+fn rank_groups(thread: u32) {
+    for (var group = thread; group < GROUPS; group += THREADS) {
+        var best = EXCLUDED;
+        var second = EXCLUDED;
+        for (var member = 0u; member < GROUP_SIZE; member++) {
+            let key = keys[group * GROUP_SIZE + member];
+            second = max(second, min(best, key));
+            best = max(best, key);
+        }
+        group_keys[group] = select(sort_key(value_of(best) + value_of(second)), second, second == -0x7f800000);
+    }
+}
+
+fn is_in_top_group(expert: u32) -> bool {
+    let group = expert / GROUP_SIZE;
+    var rank = 0u;
+    for (var other = 0u; other < GROUPS; other++) {
+        rank += u32(group_keys[other] + i32(other < group) > group_keys[group]);
+    }
+    return rank < TOP_GROUPS;
+}
+#endif
+
 fn run(group: u32, thread: u32) {
     let row = group * EXPERTS;
     var row_max = LOWEST;
     var row_sum = 0.0;
-#if SOFTMAX and (bias or not RENORMALIZE)
+#if SOFTMAX and (bias or GROUPS > 1 or not RENORMALIZE)
     // Only these cases need the softmax over every expert. Without a bias, the logits rank as the scores do.
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         row_max = max(row_max, exponent(logits_load(row + expert)));
@@ -43,30 +88,71 @@ fn run(group: u32, thread: u32) {
     row_sum = reduce_sum(row_sum, thread);
 #endif
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
-        let logit = logits_load(row + expert);
-#if bias
-        keys[expert] = sort_key({{ "unnormalized(logit, row_max) / row_sum" if SOFTMAX else "sigmoid(logit)" }} + bias_load(expert));
-#else
-        keys[expert] = sort_key(logit);
-#endif
+        keys[expert] = sort_key({{ "choice_score(row, expert, row_max, row_sum)" if bias or GROUPS > 1 else "logits_load(row + expert)" }});
+    }
+    for (var word = thread; word < WORDS; word += THREADS) {
+        atomicStore(&contenders[word], 0u);
     }
     workgroupBarrier();
+#if GROUPS > 1
+    rank_groups(thread);
+    workgroupBarrier();
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        keys[expert] = select(EXCLUDED, {{ "keys[expert]" if bias else "sort_key(logits_load(row + expert))" }}, is_in_top_group(expert));
+    }
+    workgroupBarrier();
+#endif
 
+    for (var pile = thread; pile < PILES; pile += THREADS) {
+        var best = keys[pile];
+        for (var turn = 1u; turn < WORDS; turn++) {
+            best = max(best, keys[min(pile + turn * PILES, EXPERTS - 1u - (EXPERTS - 1u - pile) % PILES)]);
+        }
+        pile_bests[pile] = best;
+    }
+    workgroupBarrier();
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         let key = keys[expert];
+        var better = 0u;
+#for pile in range([EXPERTS, 32] | min)
+        better += u32(pile_bests[{{ pile }}] > key);
+#endfor
+        if better < TOP_K {
+            atomicOr(&contenders[expert / 32u], 1u << (expert % 32u));
+        }
+    }
+    workgroupBarrier();
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        if extractBits(atomicLoad(&contenders[expert / 32u]), expert % 32u, 1u) == 0u {
+            continue;
+        }
+        // Whatever beats a contender is one too.
+        let key = keys[expert];
+        let logit = logits_load(row + expert);
+        let scale = {{ "scales_load(expert)" if scales else "1.0" }};
         var rank = 0u;
-        for (var other = 0u; other < EXPERTS; other++) {
-            // Adding 1 lets the lower index win a tie.
-            rank += u32(keys[other] + i32(other < expert) > key);
+        for (var word = 0u; word < WORDS; word++) {
+            for (var others = atomicLoad(&contenders[word]); others != 0u; others &= others - 1u) {
+                let other = 32u * word + countTrailingZeros(others);
+                // Adding 1 lets the lower index win a tie.
+                rank += u32(keys[other] + i32(other < expert) > key);
+            }
         }
         if rank < TOP_K {
             experts_store(group * TOP_K + rank, i32(expert));
-            chosen[rank] = logits_load(row + expert);
+            chosen[rank] = logit;
+            chosen_scales[rank] = scale;
         }
     }
     workgroupBarrier();
 
-#if RENORMALIZE
+#if EPS
+    row_max = 0.0;
+    row_sum = {{ EPS }};
+    for (var k = 0u; k < TOP_K; k++) {
+        row_sum += unnormalized(chosen[k], row_max);
+    }
+#elif RENORMALIZE
     // The sum over every expert cancels, and leaves one over the chosen.
     row_max = LOWEST;
     row_sum = 0.0;
@@ -78,6 +164,6 @@ fn run(group: u32, thread: u32) {
     }
 #endif
     for (var k = thread; k < TOP_K; k += THREADS) {
-        weights_store(group * TOP_K + k, {{ "unnormalized(chosen[k], row_max) / row_sum" if SOFTMAX or RENORMALIZE else "sigmoid(chosen[k])" }});
+        weights_store(group * TOP_K + k, chosen_scales[k] * ({{ "unnormalized(chosen[k], row_max) / row_sum" if SOFTMAX or RENORMALIZE else "sigmoid(chosen[k])" }}));
     }
 }

@@ -4,14 +4,26 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.ops.moe.contract import BAD_EXPERT, BAD_OFFSETS, BAD_SLOT
+from tilewright.ops.linear.shaders.webgpu import multiply as linear
+from tilewright.ops.moe.contract import (
+    BAD_EXPERT,
+    BAD_OFFSETS,
+    BAD_SLOT,
+    Activation,
+    ClampedSwiGLU,
+    Layer,
+    Routing,
+    shared_weights,
+)
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.norm.shaders.webgpu import normalize
 from tilewright.quant.shaders.webgpu import Weight, bind
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.webgpu.launch import Operand, launch
-from tilewright.spec import ceil_div, clamp, next_power_of_two
+from tilewright.spec import ceil_div, clamp, dtype_of, next_power_of_two
 
 _ROUTE, _DISPATCH, _TILE_TABLE, _GROUPED, _COMBINE = (
     Path(__file__).with_name(f"{name}.wgsl") for name in ("route", "dispatch", "tile_table", "grouped_gemm", "combine")
@@ -80,14 +92,14 @@ def down_config(k: int, is_quantized: bool, is_gpu: bool) -> Threads:
     return Threads(_threads(k, is_quantized, is_gpu, 256))
 
 
-def route(logits: Array, bias: Array | None, top_k: int, score: str, renormalize: bool) -> tuple[Array, Array]:
-    num_experts, shape = logits.shape[-1], (*logits.shape[:-1], top_k)
+def route(logits: Array, bias: Array | None, scales: Array | None, routing: Routing) -> tuple[Array, Array]:
+    num_experts, shape = logits.shape[-1], (*logits.shape[:-1], routing.top_k)
     weights, experts = new_output(logits, shape, "float32"), new_output(logits, shape, "int32")
-    options = {"EXPERTS": num_experts, "TOP_K": top_k, "SCORE": score, "RENORMALIZE": renormalize}
+    options = {"EXPERTS": num_experts, **{name.upper(): value for name, value in routing._asdict().items()}}
     launch(
         _ROUTE,
         logits.size // num_experts,
-        reads={"logits": logits, "bias": bias},
+        reads={"logits": logits, "bias": bias, "scales": scales},
         writes={"weights": weights, "experts": experts},
         constants=options | {"THREADS": route_config(num_experts).threads},
     )
@@ -133,11 +145,22 @@ def _cut_tiles(offsets: Array, row_count: int) -> _Tiles:
     return _Tiles(table, block_m, row_count)
 
 
+def _gate(activation: Activation, gated: bool) -> dict[str, object]:
+    """The constants of `gate.wgsl`."""
+    if isinstance(activation, ClampedSwiGLU):
+        return {"ACTIVATION": None, "GATED": gated, "LIMIT": activation.limit, "ALPHA": activation.alpha}
+    return {"ACTIVATION": activation, "GATED": gated, "LIMIT": None}
+
+
 def _multiply(
-    x: Array, weight: Weight, tiles: _Tiles, tokens: Array | None = None, activation: str | None = None
+    x: Array,
+    weight: Weight,
+    tiles: _Tiles,
+    tokens: Array | None = None,
+    bias: Array | None = None,
+    activation: Activation = None,
+    gated: bool = False,
 ) -> Array:
-    """With `tokens`, this is the layer's first GEMM: gathered and gated."""
-    gated = tokens is not None
     _, n, k = weight.shape
     # A tile multiplies by 128 rows of the weight. Gated, they are 64 of gate and 64 of up.
     outputs, block_outputs = (n // 2, 64) if gated else (n, 128)
@@ -147,10 +170,11 @@ def _multiply(
     launch(
         _GROUPED,
         len(tiles.table) * tiles_n,
-        reads={"x": Operand(x, 4, k), **matrix, "tokens": Operand(tokens), "table": Operand(tiles.table, 4, 4)},
+        reads={"x": Operand(x, 4, k), **matrix, "tokens": Operand(tokens), "table": Operand(tiles.table, 4, 4)}
+        | {"bias": Operand(bias, 4, outputs)},
         writes={"out": Operand(out, 4, outputs)},
-        constants={"THREADS": 2 * tiles.block_m, "BLOCK_M": tiles.block_m, "GATED": gated, "ACTIVATION": activation}
-        | {"PARTS": parts, **sizes},
+        constants={"THREADS": 2 * tiles.block_m, "BLOCK_M": tiles.block_m, "PARTS": parts, **sizes}
+        | _gate(activation, gated),
     )
     return out
 
@@ -159,12 +183,21 @@ def multiply_groups(x: Array, weight: Weight, offsets: Array) -> Array:
     return _multiply(x, weight, _cut_tiles(offsets, len(x)))
 
 
+class _Terms(NamedTuple):
+    """More terms of the sum: a bias for each route's expert, and a row for each token, weighted."""
+
+    experts: Array | None = None
+    bias: Array | None = None
+    shared_rows: Array | None = None
+    shared_weights: Array | None = None
+
+
 def combine(rows: Array, slots: Array, weights: Array) -> Array:
-    return _sum_routes(rows, slots, weights, None, 1.0, BAD_SLOT)
+    return _sum_routes(rows, slots, weights, None, 1.0, BAD_SLOT, _Terms())
 
 
 def _sum_routes(
-    rows: Array, slots: Array, weights: Array, residual: Array | None, scale: float, fault: Fault | None
+    rows: Array, slots: Array, weights: Array, residual: Array | None, scale: float, fault: Fault | None, terms: _Terms
 ) -> Array:
     """Slots from our own sort need no `fault`: it has reported any bad expert."""
     (row_count, width), top_k, token_count = rows.shape, slots.shape[-1], math.prod(slots.shape[:-1])
@@ -172,6 +205,9 @@ def _sum_routes(
     threads, unroll = combine_config(top_k)
     # Slots are checked even where there are no rows or no columns.
     inputs = {"rows": Operand(rows if rows.size else None, 8, width), "residual": Operand(residual, 8, width)}
+    terms = terms if width else _Terms()
+    inputs |= {"bias": Operand(terms.bias, 8, width), "shared_rows": Operand(terms.shared_rows, 8, width)}
+    inputs |= {"experts": Operand(terms.experts), "shared_weights": Operand(terms.shared_weights)}
     launch(
         _COMBINE,
         ceil_div(token_count * max(ceil_div(width, 8), 1), threads),
@@ -191,57 +227,92 @@ def _sum_routes(
 
 
 def mix(
-    x: Array,
-    gate_up: Weight,
-    down: Weight,
-    experts: Array,
-    weights: Array,
-    residual: Array | None,
-    activation: str | None,
-    scale: float,
+    x: Array, layer: Layer, experts: Array, weights: Array, norm: Norm | None, residual: Array | None, scale: float
 ) -> Array:
-    num_experts, has_work = down.shape[0], math.prod(down.shape) and experts.size
+    gate_up, down, gate_up_bias, down_bias, shared, activation, gated = layer
+    num_experts, has_work = down.shape[0], 0 not in (*down.shape, experts.size, *(shared.down.shape if shared else ()))
     if math.prod(x.shape[:-1]) <= layer_config(num_experts, experts.shape[-1]).few_tokens and has_work:
-        return _gemv_layer(x, gate_up, down, experts, weights, residual, activation, scale)
+        return _down_gemv(x, layer, experts, weights, residual, scale, *_gate_up_gemv(x, layer, experts, norm))
+    if norm is not None:
+        x = normalize(x, norm.weight, None, None, float(norm.eps), float(norm.weight_offset), 1.0, False)[0]
     slots, tokens, offsets = dispatch(experts, num_experts)
     tiles = _cut_tiles(offsets, len(tokens))
-    rows = _multiply(x, gate_up, tiles, tokens, activation)
+    rows = _multiply(x, gate_up, tiles, tokens, gate_up_bias, activation, gated)
     rows = _multiply(rows, down, tiles)
-    return _sum_routes(rows, slots, weights, residual, scale, None)
+    terms = _Terms(experts, down_bias) if down_bias is not None and experts.size else _Terms()
+    if shared is not None:
+        assert not isinstance(activation, ClampedSwiGLU)
+        inner = linear(x, shared.gate_up, None, None, activation, gated, 1.0, None, dtype_of(x))
+        terms = terms._replace(shared_rows=linear(inner, shared.down, None, None, None, False, 1.0, None, dtype_of(x)))
+    if shared is not None and shared.gate is not None:
+        shares = linear(x, shared.gate, None, None, "sigmoid", False, 1.0, None, "float32")
+        terms = terms._replace(shared_weights=shares)
+    return _sum_routes(rows, slots, weights, residual, scale, None, terms)
 
 
-def _gemv_layer(
+def _bind_both(name: str, stack: Weight, shared: Weight | None) -> tuple[dict[str, Operand], dict[str, object]]:
+    """A GEMV's operands and constants for the routed experts' matrices, and the shared one's."""
+    reads, parts = bind(name, stack, 8)
+    shared_reads, shared_parts = ({}, ()) if shared is None else bind(f"shared_{name}", shared, 8)
+    return reads | shared_reads, {"PARTS": parts, "SHARED_PARTS": shared_parts}
+
+
+def _sizes(layer: Layer, experts: Array) -> dict[str, int]:
+    sizes = *layer.down.shape, layer.shared.down.shape[1] if layer.shared else 0, experts.shape[-1]
+    return dict(zip(("EXPERTS", "HIDDEN", "INNER", "SHARED_INNER", "TOP_K"), sizes, strict=True))
+
+
+def _gate_up_gemv(
+    x: Array, layer: Layer, experts: Array, norm: Norm | None
+) -> tuple[Array, Array | None, Array | None]:
+    """The inputs of each route's `down`, those of the shared expert's, and that expert's weights."""
+    sizes, (shared_gate_up, _, shared_gate) = _sizes(layer, experts), shared_weights(layer.shared)
+    _, hidden, inner, shared_inner, top_k = sizes.values()
+    tokens, (gain, eps, offset) = experts.size // top_k, norm or Norm(None)
+    gated = new_output(x, (experts.size, inner))
+    shared_gated = new_output(x, (tokens, shared_inner)) if shared_inner else None
+    shares = None if shared_gate is None else new_output(x, (tokens,), "float32")
+    matrices, parts = _bind_both("gate_up", layer.gate_up, shared_gate_up)
+    threads, unroll = gate_up_config(hidden, bool(parts["PARTS"]), x.owner.traits().is_gpu)
+    vectors = {"x": x, "gain": gain, "shared_gate": shared_gate}
+    launch(
+        _GATE_UP,
+        tokens * (top_k * ceil_div(inner, 4) + ceil_div(shared_inner, 4) + (shares is not None)),
+        reads={name: Operand(vector, 8, hidden) for name, vector in vectors.items()}
+        | {**matrices, "bias": Operand(layer.gate_up_bias, 4, inner), "experts": Operand(experts)},
+        writes={"gated": Operand(gated, 4, inner), "shared_gated": Operand(shared_gated, 4, shared_inner)}
+        | {"shared_weights": Operand(shares)},
+        constants={"THREADS": threads, "UNROLL": unroll, "NORMED": norm is not None, **parts, **sizes}
+        | _gate(layer.activation, layer.gated),
+        params={"tokens": tokens, "eps": float(eps), "weight_offset": float(offset)},
+        fault=BAD_EXPERT,
+    )
+    return gated, shared_gated, shares
+
+
+def _down_gemv(
     x: Array,
-    gate_up: Weight,
-    down: Weight,
+    layer: Layer,
     experts: Array,
     weights: Array,
     residual: Array | None,
-    activation: str | None,
     scale: float,
+    gated: Array,
+    shared_gated: Array | None,
+    shares: Array | None,
 ) -> Array:
-    (num_experts, hidden, inner), top_k, is_gpu = down.shape, experts.shape[-1], x.owner.traits().is_gpu
-    sizes = {"EXPERTS": num_experts, "HIDDEN": hidden, "INNER": inner, "TOP_K": top_k}
-    gated = new_output(x, (experts.size, inner))
-    matrix, parts = bind("gate_up", gate_up, 8)
-    threads, unroll = gate_up_config(hidden, bool(parts), is_gpu)
-    launch(
-        _GATE_UP,
-        experts.size * ceil_div(inner, 4),
-        reads={"x": Operand(x, 8, hidden), **matrix, "experts": experts},
-        writes={"gated": Operand(gated, 4, inner)},
-        constants={"THREADS": threads, "UNROLL": unroll, "ACTIVATION": activation, "PARTS": parts, **sizes},
-        fault=BAD_EXPERT,
-    )
-    out = new_output(x if residual is None else residual, x.shape)
-    matrix, parts = bind("down", down, 8)
-    inputs = {"gated": Operand(gated, 8, inner), **matrix}
+    sizes, out = _sizes(layer, experts), new_output(x if residual is None else residual, x.shape)
+    _, hidden, inner, shared_inner, top_k = sizes.values()
+    matrices, parts = _bind_both("down", layer.down, shared_weights(layer.shared)[1])
+    threads = down_config(top_k * inner + shared_inner, bool(parts["PARTS"]), x.owner.traits().is_gpu).threads
+    inputs = {"gated": Operand(gated, 8, inner), "shared_gated": Operand(shared_gated, 8, shared_inner), **matrices}
+    inputs |= {"bias": Operand(layer.down_bias, 4, hidden), "residual": Operand(residual, 4, hidden)}
     launch(
         _DOWN,
         experts.size // top_k * ceil_div(hidden, 4),
-        reads={"experts": experts, "weights": weights, "residual": Operand(residual, 4, hidden), **inputs},
+        reads={"experts": experts, "weights": weights, "shared_weights": shares, **inputs},
         writes={"out": Operand(out, 4, hidden)},
-        constants={"THREADS": down_config(top_k * inner, bool(parts), is_gpu).threads, "PARTS": parts, **sizes},
+        constants={"THREADS": threads, **parts, **sizes},
         params={"scale": scale},
     )
     return out

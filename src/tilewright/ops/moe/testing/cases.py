@@ -8,8 +8,9 @@ import numpy as np
 
 from tilewright.ops._common.case import KERNEL_FLOATS, Case, Data, Layout, Workload, given, integers, normal
 from tilewright.ops._common.quantized_data import random_weight
-from tilewright.ops.moe.contract import SCORES
+from tilewright.ops.moe.contract import SCORES, ClampedSwiGLU, SharedExpert
 from tilewright.ops.moe.testing import baselines
+from tilewright.ops.norm.contract import Norm
 from tilewright.quant.weight import Quantized
 from tilewright.spec import Shape
 
@@ -62,6 +63,8 @@ _SPECIAL = given(
     [[np.nan] * 4, [1.0, np.nan, 3.0, 2.0], [-np.inf, 0.5, -np.inf, -np.inf], [-0.0, 0.0, -1.0, 0.0]], "float32"
 )
 
+_GROUPED: dict[str, Any] = {"score": "sigmoid", "groups": 8, "top_groups": 4}
+
 _ROUTE_CASES = [
     _route("128 experts", normal((2, 11, 128), "bfloat16", 2.0), 8, compiled=True),
     _route("one token", normal((32,), "float16"), 8, score="sigmoid", bias=_bias(32), compiled=True),
@@ -83,6 +86,13 @@ _ROUTE_CASES = [
         Case("moe_route", f"{score}, NaN, infinities and zeros", {"logits": _SPECIAL, "top_k": 3, "score": score})
         for score in SCORES
     ),
+    _route("DeepSeek-V3's groups", normal((2, 256)), 8, **_GROUPED, bias=_bias(256), compiled=True),
+    _route("padded groups", normal((21, 30)), 4, groups=5, top_groups=2, renormalize=False, compiled=True),
+    _route("groups that tie", integers((9, 24), -1, 2, "float32"), 5, **_GROUPED),
+    Case("moe_route", "groups, NaN and infinities", {"logits": _SPECIAL, "top_k": 2, "score": "sigmoid", "groups": 2}),
+    _route("eps", normal((19, 13), scale=3.0), 3, score="sigmoid", eps=0.3, bias=_bias(13)),
+    _route("scales", normal((19, 70)), 3, scales=normal((70,), "bfloat16")),
+    Case("moe_route", "scales, no gradients", {"logits": normal((3, 70)), "top_k": 40, "scales": normal((70,))}),
     _route("ties", integers((18, 40), 0, 3, "float32"), 6, renormalize=False),
     _route("512 experts", normal((3, 512)), 10, renormalize=False),
     _route("every expert", normal((3, 5)), 5),
@@ -250,7 +260,50 @@ def _dropped_with_nan() -> dict[str, Any]:
     return arguments | {name: arguments[name].with_value(where, np.nan) for name, where in unread.items()}
 
 
+def _shared(hidden: int, inner: int, dtype: str = "float32", sides: int = 2, has_gate: bool = True) -> SharedExpert:
+    shapes = (sides * inner, hidden), (hidden, inner), (1, hidden)
+    return SharedExpert(*(normal(shape, dtype, max(shape[1], 1) ** -0.5) for shape in shapes[: 2 + has_gate]))
+
+
+def _biases(num_experts: int, hidden: int, stacked: int, layout: Layout = "contiguous") -> dict[str, Any]:
+    widths = {"gate_up_bias": stacked, "down_bias": hidden}
+    return {name: normal((num_experts, width), layout=layout) for name, width in widths.items()}
+
+
+def _norm(hidden: int, dtype: str = "float32") -> dict[str, Any]:
+    return {"norm": Norm(normal((hidden,), dtype, 0.3), 0.1, 1.0)}
+
+
+def _options_cases() -> list[Case]:
+    """Each with gradients, sorted without them, and unsorted."""
+    experts, clamped = given([[2, -1], [-1, -1], [1, 2], [0, 1]]), {"activation": ClampedSwiGLU(0.8, 1.3)}
+    ungated = {"gate_up": normal((3, 11, 37), scale=0.2), "gated": False, "activation": "relu2"}
+    variants = {
+        "biases, clamped": _layer_arguments(experts, _SMALL) | _biases(3, 24, 32, "strided") | clamped,
+        "a norm, a shared expert with a gate": _with_residual(_layer_arguments(experts, _SMALL))
+        | {"shared": _shared(24, 21), **_norm(24)},
+        "ungated, with biases and a shared expert": _with_residual(_layer_arguments(experts, (3, 37, 11)))
+        | {"shared": _shared(37, 40, sides=1, has_gate=False), **_biases(3, 37, 11), **ungated},
+    }
+    return [
+        case
+        for name, arguments in variants.items()
+        for case in (*_both_paths(name, arguments), Case("moe", f"{name}, no gradients", arguments, _SORTED))
+    ]
+
+
+_EVERY_OPTION = {"shared": _shared(128, 64, "bfloat16"), **_biases(2, 128, 128), **_norm(128, "bfloat16")}
 _LAYER_CASES = [
+    *_options_cases(),
+    *_both_paths(
+        "every option",
+        _layer_arguments(integers((3, 2), 0, 2), (2, 128, 64), "bfloat16") | _EVERY_OPTION,
+        compiled=True,
+        slow=("triton", "webgpu"),
+    ),
+    *_both_paths("only a shared expert", _layer_arguments(integers((3, 0), 0, 3), _SMALL) | {"shared": _shared(24, 8)}),
+    *_both_paths("an empty shared expert", _layer_arguments(_THREE_TOKENS, _SMALL) | {"shared": _shared(24, 0)}),
+    *_both_paths("biases, expert 3", _layer_arguments(given([[0, 3]]), _SMALL) | _biases(3, 24, 32), faults=True),
     _trained("full tiles", _layer_arguments(integers((150, 2), 0, 2), (2, 256, 256), "bfloat16"), compiled=True),
     Case("moe", "one token", _layer_arguments(integers((1, 8), 0, 2), (2, 1024, 32), "bfloat16"), compiled=True),
     _trained("low tiles", _layer_arguments(integers((20, 2), 0, 2), (2, 128, 128), "float16"), compiled=True),
@@ -374,7 +427,31 @@ def _quantized_layer(
     return Case("moe", f"quantised, {name}, {tokens} tokens", arguments | (changes or {}), precision=dtype, **settings)
 
 
+def _quantized_shared(formats: tuple[str, str], inner: int) -> dict[str, Any]:
+    gate_up, down = random_weight(formats[0], (2 * inner, 256)), random_weight(formats[1], (256, inner))
+    return {"shared": SharedExpert(gate_up, down, normal((1, 256), "bfloat16", 0.1)), **_norm(256, "bfloat16")}
+
+
+_CLAMPED = {"activation": ClampedSwiGLU(0.8, 1.3), **_biases(4, 256, 192)}
+_UNGATED = {"gate_up": random_weight("q4_k", (4, 96, 256)), "gated": False, "activation": "relu2"}
+_QUANTIZED_OPTIONS = {
+    "a shared expert in other formats": _quantized_shared(("q8_0", "q6_k"), 256),
+    "a dense shared expert": {"shared": _shared(256, 20, "bfloat16")},
+    "biases, clamped": _CLAMPED,
+    "ungated": _UNGATED,
+}
 _QUANTIZED_LAYER_CASES = [
+    *(
+        _quantized_layer(
+            name, tokens, ("q4_k", "q5_0"), changes=changes, compiled=tokens == 2, slow=_ON_A_GPU * (tokens > 2)
+        )
+        for name, changes in _QUANTIZED_OPTIONS.items()
+        for tokens in (2, 11)
+    ),
+    _quantized_layer(
+        "only the shared expert", 1, (None, None), 256, 8, _quantized_shared(("q4_0", "q4_0"), 32), slow=_ON_A_GPU
+    ),
+    _quantized_layer("in slabs, with biases", 5, ("q4_0", "q5_1"), 32, 32, _biases(4, 32, 64), **_in_slabs(8192)),
     *(_quantized_layer("two formats", tokens, ("q4_k", "q5_0"), compiled=True) for tokens in (1, 11)),
     *(_quantized_layer("q8_0 and q6_k", tokens, ("q8_0", "q6_k"), 160, 512, slow=_ON_A_GPU) for tokens in (2, 90)),
     *(

@@ -1,8 +1,8 @@
 """The backward launches of `grouped_linear` and `moe`, and the kernel that goes back through the gate.
 
-For the route (t, e) in row r, with weight w:  g = dy[t] @ down[e];  gated = activation(gate) * up
+For the route (t, e) in row r, with weight w:  g = dy[t] @ down[e];  gated = f(gate, up), as in `gate.py`
 
-  dgate = scale * w * g * up * activation'(gate);  dup = scale * w * g * activation(gate);  dw = scale * g · gated
+  dgate = scale * w * g * ∂f/∂gate;  dup = scale * w * g * ∂f/∂up;  dw = scale * g · gated
 
 The experts' outputs were never kept: dw comes from the narrow side of `down`. The kernel also stores
 scale * w * gated, whose matmul with dy is the gradient of `down`. A program owns BLOCK_ROUTES whole rows. This is not
@@ -16,8 +16,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.activation.triton.functions import activate, slope
 from tilewright.ops.moe.triton.combine import sum_routes
+from tilewright.ops.moe.triton.gate import Gate, gate_terms
 from tilewright.ops.moe.triton.grouped_gemm import gated_gradient_config, input_gradient_config, multiply
 from tilewright.ops.moe.triton.schedule import Groups
 from tilewright.ops.moe.triton.weight_gradient import weight_gradient
@@ -53,7 +53,7 @@ def moe_gate_backward(
     route_count: tl.tensor,
     scale: tl.tensor,
     INNER: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    GATE: tl.constexpr,
     BLOCK_ROUTES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -64,16 +64,18 @@ def moe_gate_backward(
     for start in range(0, INNER, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
         mask = (rows >= 0) & (columns < INNER)
-        at_gate = rows * (2 * INNER) + columns
+        at_gate = rows * (GATE.sides * INNER) + columns
         upstream = load_float(dgated + rows * INNER + columns, mask)
-        gate, up = load_float(preact + at_gate, mask), load_float(preact + at_gate + INNER, mask)
-        activated = activate(gate, ACTIVATION)
-        acc += upstream * activated * up
+        gate = load_float(preact + at_gate, mask)
+        up = load_float(preact + at_gate + INNER, mask) if GATE.gated else gate
+        result, by_gate, by_up = gate_terms(gate, up, GATE)
+        acc += upstream * result
         if weighted is not None:
-            store_float(weighted + rows * INNER + columns, weight * activated * up, mask)
+            store_float(weighted + rows * INNER + columns, weight * result, mask)
         upstream *= weight
-        store_float(dpreact + at_gate, upstream * up * slope(gate, ACTIVATION), mask)
-        store_float(dpreact + at_gate + INNER, upstream * activated, mask)
+        store_float(dpreact + at_gate, upstream * by_gate, mask)
+        if GATE.gated:
+            store_float(dpreact + at_gate + INNER, upstream * by_up, mask)
     # A slot below -1 is that of a bad expert.
     dweight = tl.where(rows < -1, float("nan"), scale * tl.sum(acc, axis=1, keep_dims=True))
     store_float(dweights + routes, dweight, routes < route_count)
@@ -84,7 +86,7 @@ def _gate_backward(
     preact: torch.Tensor,
     slots: torch.Tensor,
     weights: torch.Tensor,
-    activation: str | None,
+    gate: Gate,
     scale: float,
     weighted: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -95,7 +97,7 @@ def _gate_backward(
     launch(
         moe_gate_backward, ceil_div(route_count, block_routes),
         dgated, preact, slots, weights.contiguous(), dpreact, dweights, weighted, route_count, scale,
-        INNER=inner, ACTIVATION=activation, BLOCK_ROUTES=block_routes, BLOCK=block, num_warps=warps,
+        INNER=inner, GATE=gate, BLOCK_ROUTES=block_routes, BLOCK=block, num_warps=warps,
     )  # fmt: skip
     return dpreact, dweights
 
@@ -122,6 +124,9 @@ def layer(
     preact: torch.Tensor,
     dy: torch.Tensor,
     activation: str | None,
+    gated: bool,
+    limit: float | None,
+    alpha: float,
     scale: float,
     wants_x: bool,
     wants_down: bool,
@@ -131,7 +136,8 @@ def layer(
     dy = dy.reshape(math.prod(dy.shape[:-1]), dy.shape[-1])
     dgated = multiply(dy, down.mT, groups, gated_gradient_config, tokens=tokens)
     weighted = new_output(dy, dgated.shape) if wants_down else None
-    dpreact, dweights = _gate_backward(dgated, preact, slots, weights, activation, scale, weighted)
+    gate = Gate(activation, gated, limit, alpha)
+    dpreact, dweights = _gate_backward(dgated, preact, slots, weights, gate, scale, weighted)
     del dgated
     dx = sum_routes(multiply(dpreact, gate_up.mT, groups, input_gradient_config), slots, None) if wants_x else None
     return [result for result in (dpreact, dweights, dx, weighted) if result is not None]
@@ -141,6 +147,11 @@ def gate_up_gradient(
     gate_up: torch.Tensor, dpreact: torch.Tensor, x: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor
 ) -> torch.Tensor:
     return weight_gradient(x, dpreact, offsets, gate_up, tokens, transposed=True)
+
+
+def bias_gradient(bias: torch.Tensor, dpreact: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """A bias is the weight of an input that is always 1."""
+    return weight_gradient(dpreact, dpreact.new_ones((len(dpreact), 1)), offsets, bias[..., None]).reshape(bias.shape)
 
 
 def down_gradient(

@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 
+from tilewright.ops._common.operands import refuse_float64
+from tilewright.ops.moe.contract import ClampedSwiGLU, Layer, Routing, shared_weights
 from tilewright.ops.moe.triton import backward, forward
 from tilewright.ops.moe.triton.combine import combine_backward, combine_forward
 from tilewright.ops.moe.triton.dispatch import sort_tokens
+from tilewright.ops.moe.triton.gate import Gate
 from tilewright.ops.moe.triton.route import route_backward, route_forward
+from tilewright.ops.norm.contract import Norm
 from tilewright.quant.triton.dequantize import dense_like
 from tilewright.quant.weight import Quantized, stored
 from tilewright.runtime.triton.binding import bind, needs_gradient
@@ -33,22 +37,34 @@ def _spread(gradients: list[torch.Tensor], wanted: Sequence[bool]) -> list[torch
     return [gradients[sum(wanted[:index])] if wants else None for index, wants in enumerate(wanted)]
 
 
-def _fake_route(logits: torch.Tensor, _bias: object, top_k: int, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _fake_route(
+    logits: torch.Tensor, _bias: object, _scales: object, top_k: int, *_: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
     shape = (*logits.shape[:-1], top_k)
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
 def _save_route(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
-    logits, _, _, *ctx.options = inputs
+    logits, _, _, _, *ctx.options, _, _ = inputs
     ctx.save_for_backward(logits, output[1])
 
 
 def _route_gradients(ctx: Any, dweights: torch.Tensor, _dexperts: object) -> Gradients:
-    return _route_backward(*ctx.saved_tensors, dweights, *ctx.options), *[None] * 4
+    return _route_backward(*ctx.saved_tensors, dweights, *ctx.options), *[None] * 8
 
 
 _route_backward = bind("moe_route_backward", route_backward, fake=_fake_gradient)
-route = bind("moe_route", route_forward, fake=_fake_route, save=_save_route, backward=_route_gradients)
+_route = bind("moe_route", route_forward, fake=_fake_route, save=_save_route, backward=_route_gradients)
+
+
+def route(
+    logits: torch.Tensor, bias: torch.Tensor | None, scales: torch.Tensor | None, routing: Routing
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if scales is None or not needs_gradient(logits, scales):
+        return _route(logits, bias, scales, *routing)
+    refuse_float64("moe_route", scales)
+    weights, experts = _route(logits, bias, None, *routing)
+    return weights * scales.float()[experts], experts
 
 
 def _fake_dispatch(experts: torch.Tensor, num_experts: int) -> tuple[torch.Tensor, ...]:
@@ -111,19 +127,19 @@ combine = bind(
 
 
 def _fake_layer(*inputs: Any) -> torch.Tensor:
-    x, _, _, _, _, residual, *_ = inputs
+    x, residual, *_ = inputs
     return (x if residual is None else residual).new_empty(x.shape)
 
 
 def _fake_training_layer(*inputs: Any) -> tuple[torch.Tensor, ...]:
-    x, gate_up, _, experts, *_ = inputs
+    x, _, gate_up, _, _, experts, *_ = inputs
     preact = x.new_empty((experts.numel(), gate_up.shape[1]))
     return _fake_layer(*inputs), *_fake_dispatch(experts, gate_up.shape[0]), preact
 
 
 def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-    x, gate_up, down, _, weights, _, *ctx.options = inputs
-    ctx.save_for_backward(x, gate_up, down, weights, *output[1:])
+    x, _, gate_up, down, bias, _, weights, *ctx.options = inputs
+    ctx.save_for_backward(x, gate_up, down, bias, weights, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     # torch would otherwise fill a gradient of zeros for each saved output.
     ctx.set_materialize_grads(False)
@@ -131,9 +147,9 @@ def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, .
 
 def _layer_gradients(ctx: Any, dy: torch.Tensor | None, *_: object) -> Gradients:
     if dy is None:
-        return (None,) * 8
-    wants_x, wants_gate_up, wants_down, _, _, wants_residual, *_ = ctx.needs_input_grad
-    x, gate_up, down, weights, slots, tokens, offsets, preact = ctx.saved_tensors
+        return (None,) * 12
+    wants_x, wants_residual, wants_gate_up, wants_down, wants_bias, *_ = ctx.needs_input_grad
+    x, gate_up, down, bias, weights, slots, tokens, offsets, preact = ctx.saved_tensors
     # dy has the dtype of the residual, which may be wider than that of the GEMMs.
     dresidual, dy = dy if wants_residual else None, dy.to(x.dtype)
     results = _layer_backward(
@@ -145,22 +161,23 @@ def _layer_gradients(ctx: Any, dy: torch.Tensor | None, *_: object) -> Gradients
     if not torch.compiler.is_compiling():
         ctx.maybe_clear_saved_tensors()
     dgate_up = _gate_up_gradient(gate_up, dpreact, x, tokens, offsets) if wants_gate_up else None
+    dbias = _bias_gradient(bias, dpreact, offsets) if wants_bias else None
     del dpreact
     ddown = _down_gradient(down, weighted, dy, tokens, offsets) if wants_down else None
-    return dx, dgate_up, ddown, None, dweights, dresidual, None, None
+    return dx, dresidual, dgate_up, ddown, dbias, None, dweights, *[None] * 5
 
 
 def _fake_layer_backward(*inputs: Any) -> list[torch.Tensor]:
-    _, down, weights, _, _, _, preact, dy, _, _, wants_x, wants_down = inputs
+    _, down, weights, _, _, _, preact, dy, *_, wants_x, wants_down = inputs
     weighted = [preact.new_empty((preact.shape[0], down.shape[2]))] if wants_down else []
     return [*_fake_gradients((preact, weights, dy), (True, True, wants_x)), *weighted]
 
 
 _layer_backward = bind("moe_backward", backward.layer, fake=_fake_layer_backward)
 _gate_up_gradient = bind("moe_gate_up_gradient", backward.gate_up_gradient, fake=_fake_gradient)
+_bias_gradient = bind("moe_bias_gradient", backward.bias_gradient, fake=_fake_gradient)
 _down_gradient = bind("moe_down_gradient", backward.down_gradient, fake=_fake_gradient)
 _layer = bind("moe", forward.layer, fake=_fake_layer)
-_quantized_layer = bind("quantized_moe", forward.quantized_layer, fake=_fake_layer)
 _training_layer = bind(
     "moe_training", forward.training_layer, fake=_fake_training_layer, save=_save_layer, backward=_layer_gradients
 )
@@ -168,18 +185,47 @@ _training_layer = bind(
 
 def mix(
     x: torch.Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    layer: Layer,
+    experts: torch.Tensor,
+    weights: torch.Tensor,
+    norm: Norm | None,
+    residual: torch.Tensor | None,
+    scale: float,
+) -> torch.Tensor:
+    gate_up, down, gate_up_bias, down_bias, shared, activation, gated = layer
+    gate = (None, gated, *activation) if isinstance(activation, ClampedSwiGLU) else (activation, gated, None, 1.0)
+    gain, eps, offset = (None, None, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
+    shared_gate_up, shared_down, shared_gate = shared_weights(shared)
+    matrices = [gate_up, down, shared_gate_up, shared_down]
+    if needs_gradient(x, residual, *map(stored, matrices), gate_up_bias, down_bias, shared_gate, weights, gain):
+        return _mix_for_training(forward.normed(x, norm), layer, gate, experts, weights, residual, scale)
+    is_empty = 0 in experts.shape or any(0 in each.shape for each in matrices if each is not None)
+    matrices = [dense_like(x, each) if is_empty else each for each in matrices]
+    formats = ",".join([each.format if isinstance(each, Quantized) else "" for each in matrices])
+    arrays = [stored(each) for each in matrices]
+    return _layer(
+        x, residual, *arrays[:2], gate_up_bias, down_bias, *arrays[2:], shared_gate, experts, weights,
+        gain, eps, offset, formats, down.shape[0], *gate, scale,
+    )  # fmt: skip
+
+
+def _mix_for_training(
+    x: torch.Tensor,
+    layer: Layer,
+    gate: tuple[Any, ...],
     experts: torch.Tensor,
     weights: torch.Tensor,
     residual: torch.Tensor | None,
-    activation: str | None,
     scale: float,
 ) -> torch.Tensor:
-    rest = experts, weights, residual, activation, scale
-    if needs_gradient(x, stored(gate_up), stored(down), weights, residual):
-        return _training_layer(x, dense_like(x, gate_up), dense_like(x, down), *rest)[0]
-    formats = [stack.format if isinstance(stack, Quantized) else None for stack in (gate_up, down)]
-    if any(formats) and 0 not in down.shape and 0 not in experts.shape:
-        return _quantized_layer(x, stored(gate_up), stored(down), *rest, *formats, down.shape[0])
-    return _layer(x, dense_like(x, gate_up), dense_like(x, down), *rest)
+    """The shared expert and the biases of `down` join the residual, in float32, by ops that have derivatives."""
+    refuse_float64("moe", residual, layer.down_bias)
+    dtype = (x if residual is None else residual).dtype
+    rows, shares = forward.shared_terms(x, layer, Gate(*gate))
+    terms = [] if rows is None else [rows.float() if shares is None else rows * shares]
+    if layer.down_bias is not None:
+        terms.append(combine(layer.down_bias.float(), experts, weights))
+    for term in terms:
+        residual = scale * term if residual is None else torch.add(residual, term, alpha=scale)
+    stacks = dense_like(x, layer.gate_up), dense_like(x, layer.down)
+    return _training_layer(x, residual, *stacks, layer.gate_up_bias, experts, weights, *gate, scale)[0].to(dtype)

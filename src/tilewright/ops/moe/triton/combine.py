@@ -1,7 +1,7 @@
 """out[t] = residual[t] + scale * Σ_k weights[t, k] * rows[slots[t, k]], in k order
 
 A program owns a block of columns of BLOCK_TOKENS tokens, and loads up to eight of each one's rows at once. Every byte
-moves once. A bad slot makes its token NaN.
+moves once. A bad slot makes its token NaN. `moe` also adds its experts' biases here, and its shared expert.
 
 The backward pass sorts the routes by slot, so that a program owns a block of one row and meets the routes to it in
 a fixed order, however many there are:  drows[r] = Σ weights[t, k] * dy[t];  dweights[t, k] = dy[t] · rows[r]
@@ -21,10 +21,20 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _BAD_SLOT = tl.constexpr(BAD_SLOT.code)
 _REDUCE_BLOCK = 512
+
+
+class Terms(NamedTuple):
+    """More terms of the sum, all contiguous: a bias for each route's expert, and a row for each token, weighted."""
+
+    experts: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    shared_rows: torch.Tensor | None = None
+    shared_weights: torch.Tensor | None = None
 
 
 class Config(NamedTuple):
@@ -55,6 +65,10 @@ def moe_combine_forward(
     rows: tl.tensor,
     slots: tl.tensor,
     weights: tl.tensor,
+    experts: tl.tensor,
+    bias: tl.tensor,
+    shared_rows: tl.tensor,
+    shared_weights: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     fault: tl.tensor,
@@ -69,11 +83,17 @@ def moe_combine_forward(
     COLUMN_BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     tokens = (tl.program_id(0) // COLUMN_BLOCKS).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
     columns = tl.program_id(0) % COLUMN_BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
     in_tokens, in_columns = tokens < token_count, columns < WIDTH
+    wait_for_inputs(USE_PDL)
     acc = tl.zeros((BLOCK_TOKENS, BLOCK), tl.float32)
+    if shared_rows is not None:
+        acc = load_float(shared_rows + tokens * WIDTH + columns, in_tokens & in_columns)
+        if shared_weights is not None:
+            acc *= load_float(shared_weights + tokens, in_tokens)
     # Flagged at the end: a store in the loop would hold back the loads after it.
     is_bad = tokens < 0
     for first in range(0, TOP_K, UNROLL):
@@ -84,6 +104,9 @@ def moe_combine_forward(
             is_kept = (slot >= 0) & (slot < row_count)
             is_bad |= ~is_kept & (slot != -1)
             term = load_float(rows + slot * row_stride + columns, is_kept & in_columns)
+            if bias is not None:
+                expert = tl.load(experts + routes, mask=exists, other=0).to(tl.int64)
+                term += load_float(bias + expert * WIDTH + columns, is_kept & in_columns)
             if weights is not None:
                 term *= load_float(weights + routes, is_kept)
             acc += term
@@ -151,6 +174,7 @@ def sum_routes(
     residual: torch.Tensor | None = None,
     scale: float = 1.0,
     fault: torch.Tensor | None = None,
+    terms: Terms | None = None,
 ) -> torch.Tensor:
     """Without `weights`, each route weighs 1. The result has residual's dtype, or without one, that of rows.
 
@@ -165,10 +189,10 @@ def sum_routes(
     residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
     launch(
         moe_combine_forward, ceil_div(token_count, block_tokens) * column_blocks,
-        rows, slots.contiguous(), None if weights is None else weights.contiguous(), residual, out, fault,
-        token_count, row_count, row_stride, residual_stride, scale,
+        rows, slots.contiguous(), None if weights is None else weights.contiguous(), *(terms or Terms()),
+        residual, out, fault, token_count, row_count, row_stride, residual_stride, scale,
         WIDTH=width, TOP_K=top_k, UNROLL=clamp(top_k, 1, 8), COLUMN_BLOCKS=column_blocks, BLOCK=block,
-        BLOCK_TOKENS=block_tokens, num_warps=warps,
+        BLOCK_TOKENS=block_tokens, num_warps=warps, **with_pdl(rows.device),
     )  # fmt: skip
     return out
 

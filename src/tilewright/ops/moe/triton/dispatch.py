@@ -50,12 +50,12 @@ def _lowest_bit(word: tl.tensor) -> tl.tensor:
 def moe_sort_routes(
     experts: tl.tensor,
     slots: tl.tensor,
-    sources: tl.tensor,
+    tokens: tl.tensor,
     offsets: tl.tensor,
     fault: tl.tensor,
     route_count: tl.tensor,
     EXPERTS: tl.constexpr,
-    ROUTES_PER_SOURCE: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     expert = tl.program_id(0)
@@ -85,26 +85,20 @@ def moe_sort_routes(
             routes = start + 32 * words + _lowest_bit(pending)
             slot = tl.where((bad & pending & -pending) != 0, _SLOT_OF_BAD_EXPERT, -1)
             tl.store(slots + routes, tl.where(is_real, rows + step, slot), mask=step < counts)
-            tl.store(sources + rows + step, tl.where(is_real, routes // ROUTES_PER_SOURCE, -1), mask=step < counts)
+            tl.store(tokens + rows + step, tl.where(is_real, routes // TOP_K, -1), mask=step < counts)
             pending &= pending - 1
 
 
-def sort_routes(
-    experts: torch.Tensor, num_experts: int, routes_per_source: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Returns slots, sources and offsets. A row's source is its route's flat index over `routes_per_source`."""
-    count = experts.numel()
-    slots, sources, offsets = (
+def sort_tokens(experts: torch.Tensor, num_experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns slots, tokens and offsets."""
+    count, top_k = experts.numel(), max(experts.shape[-1], 1)
+    slots, tokens, offsets = (
         new_output(experts, shape, torch.int32) for shape in (experts.shape, (count,), (num_experts + 1,))
     )
     block, warps = config(count > 2048)
     launch(
         moe_sort_routes, num_experts + 1,
-        experts.contiguous(), slots, sources, offsets, fault_flag(experts), count,
-        EXPERTS=num_experts, ROUTES_PER_SOURCE=routes_per_source, BLOCK=block, num_warps=warps,
+        experts.contiguous(), slots, tokens, offsets, fault_flag(experts), count,
+        EXPERTS=num_experts, TOP_K=top_k, BLOCK=block, num_warps=warps,
     )  # fmt: skip
-    return slots, sources, offsets
-
-
-def sort_tokens(experts: torch.Tensor, num_experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    return sort_routes(experts, num_experts, max(experts.shape[-1], 1))
+    return slots, tokens, offsets

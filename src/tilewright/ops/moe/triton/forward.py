@@ -6,13 +6,20 @@ from typing import NamedTuple
 import torch
 
 from tilewright.ops._common.operands import refuse_float64
-from tilewright.ops.moe.triton import gemv, grouped_gemm, quantized
-from tilewright.ops.moe.triton.combine import sum_routes
-from tilewright.ops.moe.triton.dispatch import sort_routes, sort_tokens
+from tilewright.ops.linear.triton.binding import multiply as linear
+from tilewright.ops.moe.contract import Layer, SharedExpert
+from tilewright.ops.moe.triton import gemv, grouped_gemm, quantized, unsorted
+from tilewright.ops.moe.triton.combine import Terms, sum_routes
+from tilewright.ops.moe.triton.dispatch import sort_tokens
+from tilewright.ops.moe.triton.gate import Gate
 from tilewright.ops.moe.triton.schedule import Groups
+from tilewright.ops.norm.contract import Norm
+from tilewright.ops.norm.triton.binding import normalize
 from tilewright.quant.triton.dequantize import part_of
+from tilewright.quant.weight import Quantized
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
+from tilewright.spec import Shape, Tensor, dtype_of
 
 
 class Config(NamedTuple):
@@ -23,10 +30,6 @@ class Config(NamedTuple):
 def config(num_experts: int, top_k: int) -> Config:
     # Without the sort an expert is read once for each route to it, which pays while few routes share one.
     return Config(few_tokens=max(num_experts // (2 * max(top_k, 1)), 2))
-
-
-def _has_few_tokens(experts: torch.Tensor, num_experts: int) -> bool:
-    return math.prod(experts.shape[:-1]) <= config(num_experts, experts.shape[-1]).few_tokens
 
 
 def grouped_linear(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
@@ -43,82 +46,120 @@ def quantized_grouped_linear(x: torch.Tensor, words: torch.Tensor, format: str, 
 
 def layer(
     x: torch.Tensor,
+    residual: torch.Tensor | None,
     gate_up: torch.Tensor,
     down: torch.Tensor,
+    gate_up_bias: torch.Tensor | None,
+    down_bias: torch.Tensor | None,
+    shared_gate_up: torch.Tensor | None,
+    shared_down: torch.Tensor | None,
+    shared_gate: torch.Tensor | None,
     experts: torch.Tensor,
     weights: torch.Tensor,
-    residual: torch.Tensor | None,
+    gain: torch.Tensor | None,
+    eps: float | None,
+    weight_offset: float,
+    formats: str,
+    num_experts: int,
     activation: str | None,
+    gated: bool,
+    limit: float | None,
+    alpha: float,
     scale: float,
 ) -> torch.Tensor:
-    refuse_float64("moe", x, gate_up, down, weights, residual)
-    if _has_few_tokens(experts, len(down)) and down.numel():
-        return gemv.layer(x, gate_up, down, experts, weights, residual, activation, scale)
-    return _sorted_layer(x, gate_up, down, experts, weights, residual, activation, scale, None)[0]
+    """There is a norm if `eps` is given. `formats` lists those of the stacks and the shared matrices, with commas.
+
+    A quantised weight is its words, and is not empty. A dense one has a format of "".
+    """
+    small = gate_up_bias, down_bias, shared_gate_up, shared_down, shared_gate, experts, weights, gain
+    refuse_float64("moe", x, residual, gate_up, down, *small)
+    gate_up_bias, down_bias, shared_gate_up, shared_down, shared_gate, experts, weights, gain = map(_contiguous, small)
+    gate, names = Gate(activation, gated, limit, alpha), formats.split(",")
+    stacks, shared = _pair(x, gate_up, down, names[:2], (num_experts,), gate), None
+    if shared_gate_up is not None and shared_down is not None:
+        shared = SharedExpert(*_pair(x, shared_gate_up, shared_down, names[2:], (), gate), shared_gate)
+    own = Layer(*stacks, gate_up_bias, down_bias, shared, activation, gated)
+    norm = None if eps is None else Norm(gain, eps, weight_offset)
+    has_work = all(each.numel() for each in (down, experts, shared_down) if each is not None)
+    if math.prod(x.shape[:-1]) <= config(num_experts, experts.shape[-1]).few_tokens and has_work:
+        return unsorted.layer(x, own, gate, experts, weights, norm, residual, scale)
+    return _sorted_layer(normed(x, norm), own, gate, experts, weights, residual, scale, None)[0]
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    return None if x is None else x.contiguous()
+
+
+def _pair(
+    x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, formats: list[str], stack: Shape, gate: Gate
+) -> tuple[Tensor, Tensor]:
+    """The two weights of the experts, or with no `stack`, of one."""
+    hidden, rows = x.shape[-1], len(gate_up) // math.prod(stack) if formats[0] else gate_up.shape[-2]
+
+    def weight(array: torch.Tensor, format: str, shape: Shape) -> Tensor:
+        return Quantized((part_of(array, format),), (*stack, *shape), dtype_of(x)) if format else array
+
+    return weight(gate_up, formats[0], (rows, hidden)), weight(down, formats[1], (hidden, rows // gate.sides))
+
+
+def normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+    if norm is None:
+        return x
+    return normalize(x, norm.weight, None, None, float(norm.eps), float(norm.weight_offset), 1.0, False)[0]
+
+
+def shared_terms(x: torch.Tensor, layer: Layer, gate: Gate) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """The shared expert's rows and weights, where there are any, by `linear`, which has derivatives."""
+    if layer.shared is None:
+        return None, None
+    (gate_up, down, own_gate), dtype = layer.shared, dtype_of(x)
+    inner = linear(x, gate_up, None, None, gate.activation, gate.gated, 1.0, None, dtype)
+    weights = None if own_gate is None else linear(x, own_gate, None, None, "sigmoid", False, 1.0, None, "float32")
+    return linear(inner, down, None, None, None, False, 1.0, None, dtype), weights
 
 
 def training_layer(
     x: torch.Tensor,
+    residual: torch.Tensor | None,
     gate_up: torch.Tensor,
     down: torch.Tensor,
+    gate_up_bias: torch.Tensor | None,
     experts: torch.Tensor,
     weights: torch.Tensor,
-    residual: torch.Tensor | None,
     activation: str | None,
+    gated: bool,
+    limit: float | None,
+    alpha: float,
     scale: float,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """Returns the result, then what backward needs: slots, tokens, offsets, and each route's gate beside its up."""
-    refuse_float64("moe", x, gate_up, down, weights, residual)
-    preact = new_output(x, (experts.numel(), gate_up.shape[1]))
-    return *_sorted_layer(x, gate_up, down, experts, weights, residual, activation, scale, preact), preact
+    refuse_float64("moe", x, residual, gate_up, down, gate_up_bias, weights)
+    preact, gate = new_output(x, (experts.numel(), gate_up.shape[1])), Gate(activation, gated, limit, alpha)
+    own = Layer(gate_up, down, _contiguous(gate_up_bias), None, None, activation, gated)
+    return *_sorted_layer(x, own, gate, experts, weights, residual, scale, preact), preact
 
 
 def _sorted_layer(
     x: torch.Tensor,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
+    layer: Layer,
+    gate: Gate,
     experts: torch.Tensor,
     weights: torch.Tensor,
     residual: torch.Tensor | None,
-    activation: str | None,
     scale: float,
     preact: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    slots, tokens, offsets = sort_tokens(experts, len(down))
+    gate_up, down, bias = layer.gate_up, layer.down, layer.gate_up_bias
+    slots, tokens, offsets = sort_tokens(experts, down.shape[0])
     groups = Groups(offsets, len(tokens), is_trusted=True)
-    rows = grouped_gemm.multiply_gate_up(x, gate_up, tokens, groups, 1, activation, preact=preact)
-    rows = grouped_gemm.multiply(rows, down, groups)
-    return sum_routes(rows, slots, weights, residual, scale), slots, tokens, offsets
-
-
-def quantized_layer(
-    x: torch.Tensor,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
-    experts: torch.Tensor,
-    weights: torch.Tensor,
-    residual: torch.Tensor | None,
-    activation: str | None,
-    scale: float,
-    gate_up_format: str | None,
-    down_format: str | None,
-    num_experts: int,
-) -> torch.Tensor:
-    """A stack is its words, or with no format, dense. Neither stack is empty, and there is at least one route."""
-    refuse_float64("moe", x, gate_up, down, weights, residual)
-    if _has_few_tokens(experts, num_experts) and gate_up_format and down_format:
-        stacks = part_of(gate_up, gate_up_format), part_of(down, down_format)
-        rows, slots = quantized.unsorted_rows(x, *stacks, num_experts, experts, activation)
-        return sum_routes(rows, slots, weights, residual, scale)
-
-    slots, routes, offsets = sort_routes(experts, num_experts, routes_per_source=1)
-    groups, top_k = Groups(offsets, len(routes), is_trusted=True), experts.shape[-1]
-    if gate_up_format:
-        rows = quantized.multiply_gate_up(x, part_of(gate_up, gate_up_format), routes, groups, top_k, activation)
+    if isinstance(gate_up, Quantized):
+        rows = quantized.multiply_gate_up(x, gate_up.parts[0], bias, tokens, groups, gate)
     else:
-        rows = grouped_gemm.multiply_gate_up(x, gate_up, routes, groups, top_k, activation)
-    if down_format:
-        rows = quantized.multiply(rows, part_of(down, down_format), groups)
+        rows = grouped_gemm.multiply_gate_up(x, gate_up, bias, tokens, groups, gate, preact=preact)
+    if isinstance(down, Quantized):
+        rows = quantized.multiply(rows, down.parts[0], groups)
     else:
         rows = grouped_gemm.multiply(rows, down, groups)
-    return sum_routes(rows, slots, weights, residual, scale)
+    shared = map(_contiguous, shared_terms(x, layer, gate))
+    terms = Terms(None if layer.down_bias is None else experts, layer.down_bias, *shared)
+    return sum_routes(rows, slots, weights, residual, scale, terms=terms), slots, tokens, offsets

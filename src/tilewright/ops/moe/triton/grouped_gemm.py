@@ -4,7 +4,7 @@ A program takes one tile of one expert's rows from the table of `schedule.py`, a
 each token, and be gathered, so its sorted copy is never made. The weight may have any strides, so the gradient of x is
 the same kernel on its transpose. An expert's last tile is often nearly empty, and then runs with TAIL_M rows.
 
-The gate-up kernel stores `activation(gate) * up`. Its tiles interleave rows of gate and of up, which leaves each pair
+The gate-up kernel ends in `gate.py`'s epilogue. Its tiles interleave rows of gate and of up, which leaves each pair
 in one thread. The persistent kernel is for many rows on Hopper: one program on each SM takes tiles in turn through one
 pipeline, so a tile's store overlaps the next one's loads. It moves all but a gathered x by TMA, which needs alignment.
 """
@@ -17,7 +17,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.activation.triton.functions import activate
+from tilewright.ops.linear.triton.epilogue import weight_row
+from tilewright.ops.moe.triton.gate import Gate, store_gated
 from tilewright.ops.moe.triton.operands import (
     gemm_operands,
     load_ragged,
@@ -157,7 +158,7 @@ def moe_grouped_gemm(
         if (end - first <= TAIL_M) == (is_tail == 1):
             rows = first.to(tl.int64) + tl.arange(0, TAIL_M if is_tail else BLOCK_M)
             in_rows, is_owned = rows < end, rows < owned_end
-            x_rows = x + source_rows(tokens, rows, is_owned, 1) * x_stride
+            x_rows = x + source_rows(tokens, rows, is_owned) * x_stride
             acc = _mainloop(x_rows, is_owned, weight_rows, owned_n, k_stride, K, BLOCK_K, PRECISION)
             store_float(out + rows[:, None] * N + n[None, :], acc, in_rows[:, None] & in_n[None, :])
 
@@ -166,7 +167,8 @@ def moe_grouped_gemm(
 def moe_gate_up_gemm(
     x: tl.tensor,
     gate_up: tl.tensor,
-    routes: tl.tensor,
+    bias: tl.tensor,
+    tokens: tl.tensor,
     table: tl.tensor,
     gated: tl.tensor,
     preact: tl.tensor,
@@ -175,11 +177,10 @@ def moe_gate_up_gemm(
     n_stride: tl.tensor,
     k_stride: tl.tensor,
     K: tl.constexpr,
-    INNER: tl.constexpr,
+    N: tl.constexpr,
     PADDED_N: tl.constexpr,
-    TOP_K: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    GATE: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     TAIL_M: tl.constexpr,
@@ -189,25 +190,19 @@ def moe_gate_up_gemm(
     USE_PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(USE_PDL)
-    expert, first, end, tile_n = find_tile(table, (2 * INNER + BLOCK_N - 1) // BLOCK_N, GROUP_M)
+    expert, first, end, tile_n = find_tile(table, (N + BLOCK_N - 1) // BLOCK_N, GROUP_M)
     if first == end or expert < 0:
         return
     n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    stored_n = n if INTERLEAVED else n // 2 + n % 2 * INNER
+    stored_n = n if INTERLEAVED else weight_row(n, N, GATE.gated)
     weight_rows = gate_up + expert * expert_stride + stored_n.to(tl.int64) * n_stride
-    columns = tile_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
     for is_tail in tl.static_range(2 if TAIL_M else 1):
         if (end - first <= TAIL_M) == (is_tail == 1):
             rows = first.to(tl.int64) + tl.arange(0, TAIL_M if is_tail else BLOCK_M)
             in_rows = rows < end
-            x_rows = x + source_rows(routes, rows, in_rows, TOP_K) * x_stride
+            x_rows = x + source_rows(tokens, rows, in_rows) * x_stride
             acc = _mainloop(x_rows, in_rows, weight_rows, n < PADDED_N, k_stride, K, BLOCK_K, PRECISION)
-            gate, up = tl.split(tl.reshape(acc, (acc.shape[0], BLOCK_N // 2, 2)))
-            mask = in_rows[:, None] & (columns < INNER)
-            if preact is not None:
-                store_float(preact + rows[:, None] * (2 * INNER) + columns, gate, mask)
-                store_float(preact + rows[:, None] * (2 * INNER) + INNER + columns, up, mask)
-            store_float(gated + rows[:, None] * INNER + columns, activate(gate, ACTIVATION) * up, mask)
+            store_gated(acc, rows, in_rows, tile_n * BLOCK_N, N, expert, bias, gated, preact, N, GATE)
 
 
 @triton.jit
@@ -238,7 +233,7 @@ def moe_persistent_gemm(
         owned_end = tl.where(expert < 0, first, end)
         if tokens is not None:
             in_rows = tl.arange(0, BLOCK_M) < owned_end - first
-            x_rows = x + source_rows(tokens + first, tl.arange(0, BLOCK_M), in_rows, 1)[:, None] * x_stride
+            x_rows = x + source_rows(tokens + first, tl.arange(0, BLOCK_M), in_rows)[:, None] * x_stride
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for start in range(0, K, BLOCK_K):
             if tokens is None:
@@ -313,28 +308,28 @@ def _multiply_persistent(
 def multiply_gate_up(
     x: torch.Tensor,
     gate_up: torch.Tensor,
-    routes: torch.Tensor,
+    bias: torch.Tensor | None,
+    tokens: torch.Tensor,
     groups: Groups,
-    top_k: int,
-    activation: str | None,
+    gate: Gate,
     *,
     preact: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Row r is of token `routes[r] // top_k`. Also fills `preact`, if it is given, with gate beside up."""
+    """Row r is of token `tokens[r]`. Also fills `preact`, if it is given, with gate beside up."""
     x, n = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), gate_up.shape[1]
     # A transposed copy is made in a tile's order, so that its columns are adjacent.
-    interleaved = wants_transposing(x, gate_up, groups.typical_rows)
+    interleaved = gate.gated and wants_transposing(x, gate_up, groups.typical_rows)
     x, gate_up = gemm_operands(x, gate_up, groups.typical_rows, interleave=interleaved)
     _, padded_n, k = gate_up.shape
-    gated = new_output(x, (groups.row_count, n // 2)) if out is None else out
+    gated = new_output(x, (groups.row_count, n // gate.sides)) if out is None else out
     itemsize, precision = operand_format(x, gate_up)
     config = gate_up_config(target_of(x.device), itemsize, groups.typical_rows, n, k)
     table = groups.tiles(config.block_m, gated).table
     launch(
         moe_gate_up_gemm, len(table) * ceil_div(n, config.block_n),
-        x, gate_up, routes, table, gated, preact, x.stride(0), *gate_up.stride(),
-        K=k, INNER=n // 2, PADDED_N=padded_n, TOP_K=top_k, INTERLEAVED=interleaved,
-        ACTIVATION=activation, PRECISION=precision, **config.constants(), **with_pdl(x.device),
+        x, gate_up, bias, tokens, table, gated, preact, x.stride(0), *gate_up.stride(),
+        K=k, N=n, PADDED_N=padded_n, INTERLEAVED=interleaved,
+        GATE=gate, PRECISION=precision, **config.constants(), **with_pdl(x.device),
     )  # fmt: skip
     return gated

@@ -3,7 +3,7 @@
 A program holds the logits of BLOCK_TOKENS tokens in registers. It picks on integer keys, so that NaN and infinities are
 ordered like any other value and no expert is picked twice. With p the weights and g their gradient, both spread over
 all experts, dlogits is p * (g - Σ p g) for softmax, that times sigmoid(-logits) for a renormalised sigmoid, and
-p * g * sigmoid(-logits) for a plain one.
+p * g * sigmoid(-logits) for a plain one. Where experts are in groups, each group is padded to a power of two.
 """
 
 from typing import NamedTuple
@@ -46,10 +46,15 @@ def _softmax(logits: tl.tensor, among: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scores(logits: tl.tensor, among: tl.tensor, SCORE: tl.constexpr, RENORMALIZE: tl.constexpr) -> tl.tensor:
+def _scores(
+    logits: tl.tensor, among: tl.tensor, SCORE: tl.constexpr, RENORMALIZE: tl.constexpr, EPS: tl.constexpr
+) -> tl.tensor:
     """Softmax and renormalising are over the experts in `among`."""
     if SCORE == "softmax":
         scores = _softmax(logits, among)
+    elif EPS != 0:
+        unnormalized = tl.where(among, tl.sigmoid(logits), 0.0)
+        scores = unnormalized / (tl.sum(unnormalized, axis=1, keep_dims=True) + EPS)
     elif RENORMALIZE:
         unnormalized = _softmax(tl.where(logits < 0, logits, 0.0), among) * tl.sigmoid(tl.abs(logits))
         unnormalized = tl.where(among, unnormalized, 0.0)
@@ -66,10 +71,32 @@ def _sort_key(ranked: tl.tensor) -> tl.tensor:
     return tl.where(magnitude > _INFINITY_BITS, -_INFINITY_BITS, tl.where(bits < 0, -magnitude, magnitude))
 
 
+@triton.jit
+def _in_top_groups(
+    scores: tl.tensor, exists: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr
+) -> tl.tensor:
+    """Whether each expert's group is one of those whose two best scores have the highest sum."""
+    BLOCK_TOKENS: tl.constexpr = scores.shape[0]
+    BLOCK_GROUPS: tl.constexpr = scores.shape[1] // BLOCK_SIZE
+    scores = tl.where(exists & (scores == scores), scores, -float("inf"))
+    members = tl.reshape(scores, (BLOCK_TOKENS * BLOCK_GROUPS, BLOCK_SIZE))
+    best = tl.max(members, axis=1)
+    is_best = members == best[:, None]
+    below = tl.max(tl.where(is_best, -float("inf"), members), axis=1)
+    sums = best + tl.where(tl.sum(is_best.to(tl.int32), axis=1) > 1, best, below)
+    group = tl.arange(0, BLOCK_GROUPS)
+    keys = tl.where(group[None, :] < GROUPS, tl.reshape(_sort_key(sums), (BLOCK_TOKENS, BLOCK_GROUPS)), _TAKEN)
+    # Adding 1 lets the lower index win a tie.
+    beats = keys[:, None, :] + (group[None, :] < group[:, None]).to(tl.int32)[None, :, :] > keys[:, :, None]
+    is_top = tl.reshape(tl.sum(beats.to(tl.int32), axis=2), (BLOCK_TOKENS * BLOCK_GROUPS, 1)) < TOP_GROUPS
+    return tl.reshape(tl.broadcast_to(is_top, members.shape), scores.shape)
+
+
 @triton.jit(do_not_specialize=["token_count"])
 def moe_route_forward(
     logits: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     weights: tl.tensor,
     experts: tl.tensor,
     token_count: tl.tensor,
@@ -78,29 +105,40 @@ def moe_route_forward(
     TOP_K: tl.constexpr,
     SCORE: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    EPS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(USE_PDL)
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
-    ids = tl.broadcast_to(tl.arange(0, BLOCK_EXPERTS)[None, :], (BLOCK_TOKENS, BLOCK_EXPERTS))
-    exists = ids < EXPERTS
+    places = tl.broadcast_to(tl.arange(0, BLOCK_EXPERTS)[None, :], (BLOCK_TOKENS, BLOCK_EXPERTS))
+    ids, exists = places, places < EXPERTS
+    if GROUPS > 1 and GROUPS * BLOCK_SIZE != EXPERTS:
+        exists = (ids // BLOCK_SIZE < GROUPS) & (ids % BLOCK_SIZE < EXPERTS // GROUPS)
+        ids = ids // BLOCK_SIZE * (EXPERTS // GROUPS) + ids % BLOCK_SIZE
     values = load_float(logits + tokens * logits_stride + ids, (tokens < token_count) & exists)
-    ranked = values
+    factors = 1.0 if scales is None else load_float(scales + ids, exists)
+    ranked, biased = values, _scores(values, exists, SCORE, False, 0.0)
     if bias is not None:
-        ranked = _scores(values, exists, SCORE, False) + load_float(bias + ids, exists)
+        biased += load_float(bias + ids, exists)
+        ranked = biased
 
     keys = tl.where(exists, _sort_key(ranked), _TAKEN)
+    if GROUPS > 1:
+        keys = tl.where(_in_top_groups(biased, exists, GROUPS, TOP_GROUPS, BLOCK_SIZE), keys, _TAKEN)
     rank = tl.full((BLOCK_TOKENS, BLOCK_EXPERTS), -1, tl.int32)
     for k in range(TOP_K):
         is_best = keys == tl.max(keys, axis=1, keep_dims=True)
-        is_picked = ids == tl.min(tl.where(is_best, ids, BLOCK_EXPERTS), axis=1, keep_dims=True)
+        is_picked = places == tl.min(tl.where(is_best, places, BLOCK_EXPERTS), axis=1, keep_dims=True)
         rank = tl.where(is_picked, k, rank)
         keys = tl.where(is_picked, _TAKEN, keys)
 
     chosen = rank >= 0
-    scores = _scores(values, chosen if RENORMALIZE else exists, SCORE, RENORMALIZE)
+    scores = _scores(values, chosen if RENORMALIZE else exists, SCORE, RENORMALIZE, EPS) * factors
     tl.store(weights + tokens * TOP_K + rank, scores, mask=chosen & (tokens < token_count))
     tl.store(experts + tokens * TOP_K + rank, ids, mask=chosen & (tokens < token_count))
 
@@ -117,6 +155,7 @@ def moe_route_backward(
     TOP_K: tl.constexpr,
     SCORE: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    EPS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
@@ -131,7 +170,7 @@ def moe_route_backward(
         upstream = tl.where(is_picked, load_float(dweights + tokens * TOP_K + k, in_tokens), upstream)
         chosen |= is_picked
 
-    scores = _scores(values, chosen if RENORMALIZE else exists, SCORE, RENORMALIZE)
+    scores = _scores(values, chosen if RENORMALIZE else exists, SCORE, RENORMALIZE, EPS)
     if SCORE == "softmax" or RENORMALIZE:
         upstream -= tl.sum(scores * upstream, axis=1, keep_dims=True)
     result = scores * upstream
@@ -141,24 +180,32 @@ def moe_route_backward(
 
 
 def route_forward(
-    logits: torch.Tensor, bias: torch.Tensor | None, top_k: int, score: str, renormalize: bool
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    scales: torch.Tensor | None,
+    top_k: int,
+    score: str,
+    renormalize: bool,
+    eps: float,
+    groups: int,
+    top_groups: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    refuse_float64("moe_route", logits, bias)
-    shape = (*logits.shape[:-1], top_k)
+    refuse_float64("moe_route", logits, bias, scales)
+    shape, block_size = (*logits.shape[:-1], top_k), next_power_of_two(logits.shape[-1] // groups)
     weights, experts = new_output(logits, shape, torch.float32), new_output(logits, shape, torch.int32)
-    programs, token_count, constants = _settings(logits, top_k, score, renormalize)
+    programs, token_count, constants = _settings(logits, groups * block_size, top_k, score, renormalize, eps)
     logits, stride = as_rows(logits)
-    bias = None if bias is None else bias.contiguous()
-    constants |= with_pdl(logits.device)
-    launch(moe_route_forward, programs, logits, bias, weights, experts, token_count, stride, **constants)
+    bias, scales = (None if each is None else each.contiguous() for each in (bias, scales))
+    constants |= {"GROUPS": groups, "TOP_GROUPS": top_groups, "BLOCK_SIZE": block_size, **with_pdl(logits.device)}
+    launch(moe_route_forward, programs, logits, bias, scales, weights, experts, token_count, stride, **constants)
     return weights, experts
 
 
 def route_backward(
-    logits: torch.Tensor, experts: torch.Tensor, dweights: torch.Tensor, score: str, renormalize: bool
+    logits: torch.Tensor, experts: torch.Tensor, dweights: torch.Tensor, score: str, renormalize: bool, eps: float
 ) -> torch.Tensor:
     dlogits = new_output(logits, logits.shape)
-    programs, token_count, constants = _settings(logits, experts.shape[-1], score, renormalize)
+    programs, token_count, constants = _settings(logits, logits.shape[-1], experts.shape[-1], score, renormalize, eps)
     logits, stride = as_rows(logits)
     launch(
         moe_route_backward, programs, logits, experts, dweights.contiguous(), dlogits, token_count, stride, **constants
@@ -166,11 +213,13 @@ def route_backward(
     return dlogits
 
 
-def _settings(logits: torch.Tensor, top_k: int, score: str, renormalize: bool) -> tuple[int, int, dict[str, object]]:
+def _settings(
+    logits: torch.Tensor, places: int, top_k: int, score: str, renormalize: bool, eps: float
+) -> tuple[int, int, dict[str, object]]:
     """The number of programs, the number of tokens and the constants, which both kernels share."""
     num_experts = logits.shape[-1]
-    token_count, block_experts = logits.numel() // num_experts, next_power_of_two(num_experts)
+    token_count, block_experts = logits.numel() // num_experts, next_power_of_two(places)
     block_tokens, warps = config(block_experts, token_count > 16)
-    constants = {"EXPERTS": num_experts, "TOP_K": top_k, "SCORE": score, "RENORMALIZE": renormalize}
+    constants = {"EXPERTS": num_experts, "TOP_K": top_k, "SCORE": score, "RENORMALIZE": renormalize, "EPS": eps}
     constants |= {"BLOCK_EXPERTS": block_experts, "BLOCK_TOKENS": block_tokens, "num_warps": warps}
     return ceil_div(token_count, block_tokens), token_count, constants

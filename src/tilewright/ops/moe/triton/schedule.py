@@ -150,8 +150,8 @@ def find_tile(table: tl.tensor, TILES_N: tl.constexpr, GROUP_M: tl.constexpr) ->
 
 
 @triton.jit
-def source_rows(routes: tl.tensor, rows: tl.tensor, in_rows: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
-    """Where sorted `rows` lie in an operand. With `routes`, row r lies at routes[r] // TOP_K."""
-    if routes is not None:
-        rows = tl.load(routes + rows, mask=in_rows, other=0) // TOP_K
+def source_rows(tokens: tl.tensor, rows: tl.tensor, in_rows: tl.tensor) -> tl.tensor:
+    """Where sorted `rows` lie in an operand. With `tokens`, row r lies at tokens[r]."""
+    if tokens is not None:
+        rows = tl.load(tokens + rows, mask=in_rows, other=0)
     return rows.to(tl.int64)
