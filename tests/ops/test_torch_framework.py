@@ -30,7 +30,7 @@ def as_tuple(result):
 
 
 def is_written(name):
-    return name in ("dst", "state") or name.endswith("_cache")
+    return name in ("dst", "state", "states") or name.endswith("_cache")
 
 
 def results_of(op, arguments):

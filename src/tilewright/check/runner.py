@@ -139,7 +139,7 @@ class Call:
 
 
 def _is_written(name: str) -> bool:
-    return name in ("dst", "state") or name.endswith("_cache")
+    return name in ("dst", "state", "states") or name.endswith("_cache")
 
 
 def _torch_host() -> Device:

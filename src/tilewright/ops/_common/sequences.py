@@ -23,6 +23,11 @@ def count_sequences(op: str, axes: str, offsets: Tensor | None, **operands: Tens
     return offsets.shape[0] - 1
 
 
+def counts(x: Tensor, offsets: Tensor | None) -> tuple[int, int]:
+    """Of the sequences, and of all their tokens."""
+    return (x.shape[0], x.shape[0] * x.shape[1]) if offsets is None else (offsets.shape[0] - 1, x.shape[0])
+
+
 def over_sequences(
     batched: Callable[..., tuple[Tensor, Tensor]], inputs: list[Tensor], state: Tensor, offsets: Tensor | None
 ) -> tuple[Tensor, Tensor]:

@@ -3,14 +3,12 @@
 from typing import NamedTuple
 
 from tilewright.ops._common.operands import require_axes, require_floats, require_indices, require_shape
+from tilewright.ops._common.overlap import require_separate
 from tilewright.ops._common.sequences import count_sequences
 from tilewright.ops.convolution.contract import check_taps
 from tilewright.ops.norm.contract import Norm, check_fused
 from tilewright.ops.scan.contract import check_heads, require_state
-from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor
-
-BAD_SLOT = Fault("a slot of a recurrent state is neither -1 nor inside the pool")
 
 
 class Conv(NamedTuple):
@@ -60,6 +58,45 @@ def sizes(conv: Conv, scan: Tensor) -> Sizes:
     return Sizes(max(heads, 0), value_heads, key_dim, value_dim)
 
 
+class Layout(NamedTuple):
+    """For kernels: the sizes, and the channel at which each part starts. Mamba-2's C, B and x are q, k and v here."""
+
+    is_delta: bool
+    tiled_heads: bool
+    heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    # In a row of the projection.
+    convolved: int
+    z: int
+    b: int
+    a: int
+    # Among the convolved channels.
+    q: int
+    k: int
+    v: int
+    # The norm's groups.
+    groups: int
+    width: int
+
+
+def delta_layout(size: Sizes, tiled_heads: bool) -> Layout:
+    z = 2 * size.keys + size.values
+    b, norm = z + size.values, (size.value_heads, size.value_dim)
+    return Layout(True, tiled_heads, *size, 0, z, b, b + size.value_heads, 0, size.keys, 2 * size.keys, *norm)
+
+
+def mamba_layout(size: Sizes) -> Layout:
+    a, norm = 2 * (size.keys + size.values), (size.heads, size.values // size.heads)
+    return Layout(False, False, *size, size.values, 0, a, a, size.values + size.keys, size.values, 0, *norm)
+
+
+def require_own_memory(op: str, states: States, projected: Tensor) -> None:
+    pools = {"states.conv": states.conv} | ({} if states.scan is None else {"states.scan": states.scan})
+    require_separate(op, pools, {"projected": projected})
+
+
 def check_delta(
     projected: Tensor, conv: Conv, decay: Decay, norm: Norm, states: States, offsets: Tensor | None
 ) -> None:
@@ -96,6 +133,8 @@ def _check_scan(op: str, conv: Conv, decay: Decay, states: States) -> Sizes:
     check_taps(op, *conv, 2 * size.keys + size.values)
     require_floats(op, rate=decay.rate, step_bias=decay.step_bias)
     require_shape(op, (size.value_heads,), rate=decay.rate, step_bias=decay.step_bias)
+    if size.values == 0:
+        raise ValueError(f"{op}: states.scan has no values, with shape {tuple(states.scan.shape)}")
     return size
 
 

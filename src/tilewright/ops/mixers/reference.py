@@ -9,6 +9,7 @@ from tilewright.ops.mixers import contract
 from tilewright.ops.mixers.contract import Conv, Decay, States
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
+from tilewright.ops.scan.contract import BAD_SLOT
 from tilewright.ops.scan.reference import for_value_heads, scan, unit
 from tilewright.spec import Tensor, dtype_of
 
@@ -106,7 +107,7 @@ def _heads(x: Tensor, heads: int) -> Tensor:
 
 
 def _convolved(x: Tensor, conv: Conv, states: States, offsets: Tensor | None, activation: str | None) -> Tensor:
-    contract.BAD_SLOT.raise_if(namespace(x).any((states.slots < -1) | (states.slots >= states.conv.shape[0])))
+    BAD_SLOT.raise_if(namespace(x).any((states.slots < -1) | (states.slots >= states.conv.shape[0])))
     y, last = convolve(x, *conv, _read(states.conv, states.slots, x), offsets, activation, return_state=True)
     _write(last, states.conv, states.slots)
     return y

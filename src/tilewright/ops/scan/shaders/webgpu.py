@@ -1,0 +1,95 @@
+"""Launches the gated delta rule's shader, and tiles the recurrence for the mixers too."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.ops._common.sequences import BAD_OFFSETS, counts
+from tilewright.ops.scan.contract import NORMALIZE_EPS
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.shader.array import Array
+from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.spec import ceil_div, clamp
+
+_SHADER = Path(__file__).with_name("delta_rule.wgsl")
+_MAX_THREADS = 256
+_MAX_ROWS = 64
+# Of q, and as many of k: half of the workgroup memory that every adapter has.
+_STAGED_FLOATS = 1024
+
+
+class Config(NamedTuple):
+    rows: int  # of the state, in a thread; a multiple of 4
+    columns: int  # in a workgroup; a multiple of 4
+    tokens: int  # in a chunk, at most
+
+
+@launch_rule("webgpu.scan")
+def config(key_dim: int, value_dim: int, is_step: bool, wants_whole_heads: bool) -> Config:
+    """Narrow blocks of columns fill the GPU. A whole head lets a step normalise its own output, if it fits."""
+    keys, values = 4 * ceil_div(key_dim, 4), 4 * ceil_div(value_dim, 4)
+    if wants_whole_heads and values <= _MAX_THREADS:
+        rows = 4 * ceil_div(keys, 4 * (_MAX_THREADS // values))
+        if rows <= _MAX_ROWS:
+            return Config(max(rows, min(keys, 16)), values, tokens=1)
+    return Config(min(keys, 32), min(values, 32), tokens=1 if is_step else 8)
+
+
+class Recurrence(NamedTuple):
+    groups_per_sequence: int
+    has_whole_heads: bool
+    constants: dict[str, object]
+
+
+def recurrence(
+    heads: int, value_heads: int, key_dim: int, value_dim: int, *, is_step: bool, wants_whole_heads: bool = False
+) -> Recurrence:
+    """How `recurrence.wgsl` is launched. A caller adds CORRECTS, NORMALIZES and TILED_HEADS."""
+    rows, columns, tokens = config(key_dim, value_dim, is_step, wants_whole_heads)
+    parts = ceil_div(key_dim, rows)
+    # A thread stages four values of v.
+    tokens = min(tokens, 4 * parts, _STAGED_FLOATS // (parts * rows))
+    constants: dict[str, object] = {
+        "THREADS": parts * columns,
+        "ROWS": rows,
+        "PARTS": parts,
+        "COLUMNS": columns,
+        "TOKENS": tokens,
+        "STAGERS": clamp(parts * columns // tokens, 1, min(parts * rows // 4, 16)),
+        "HEADS": heads,
+        "VALUE_HEADS": value_heads,
+        "KEY_DIM": key_dim,
+        "VALUE_DIM": value_dim,
+        "NORMALIZE_EPS": NORMALIZE_EPS,
+    }
+    return Recurrence(value_heads * ceil_div(value_dim, columns), columns >= value_dim, constants)
+
+
+def delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    log_decay: Array,
+    beta: Array,
+    initial_state: Array | None,
+    offsets: Array | None,
+    scale: float,
+    normalize_qk: bool,
+    return_state: bool,
+) -> list[Array]:
+    (heads, key_dim), (value_heads, value_dim), (count, tokens) = k.shape[-2:], v.shape[-2:], counts(v, offsets)
+    out = new_output(v, v.shape)
+    last = new_output(v, (count, value_heads, key_dim, value_dim), "float32") if return_state else None
+    if value_dim:
+        plan = recurrence(heads, value_heads, key_dim, value_dim, is_step=offsets is None and tokens == count)
+        launch(
+            _SHADER,
+            (count + (offsets is not None)) * plan.groups_per_sequence,
+            reads={"q": Operand(q, 4, key_dim), "k": Operand(k, 4, key_dim), "v": Operand(v, 4, value_dim)}
+            | {"log_decay": log_decay, "beta": beta, "initial": initial_state, "offsets": offsets, "slots": None},
+            writes={"out": Operand(out, 4, value_dim), "last": last},
+            constants=plan.constants | {"CORRECTS": True, "NORMALIZES": normalize_qk, "TILED_HEADS": False},
+            params={"count": count, "tokens": tokens, "scale": scale},
+            fault=None if offsets is None else BAD_OFFSETS,
+        )
+    return [out] if last is None else [out, last]
