@@ -29,6 +29,7 @@ class Gate:
 @triton.jit
 def gate_terms(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The result, and its derivatives by gate and by up. Without a gate, `up` is not read."""
+    ACTIVATION: tl.constexpr = GATE.activation
     if GATE.limit is not None:
         # Comparisons let NaN through, where a minimum would not.
         is_high, is_far = gate > GATE.limit, tl.abs(up) > GATE.limit
@@ -41,10 +42,10 @@ def gate_terms(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tuple[tl.t
             tl.where(is_far, 0.0, activated),
         )
     elif GATE.gated:
-        activated = activate(gate, GATE.activation)
-        terms = activated * up, slope(gate, GATE.activation) * up, activated
+        activated = activate(gate, ACTIVATION)
+        terms = activated * up, slope(gate, ACTIVATION) * up, activated
     else:
-        terms = activate(gate, GATE.activation), slope(gate, GATE.activation), up
+        terms = activate(gate, ACTIVATION), slope(gate, ACTIVATION), up
     return terms
 
 

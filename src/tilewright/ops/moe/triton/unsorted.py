@@ -84,7 +84,8 @@ def _multiply(
 ) -> tl.tensor:
     """A tile of one row, in the interleaved order from `first_n`."""
     gain, eps, weight_offset = norm
-    if MATRIX.layout is None:
+    LAYOUT: tl.constexpr = MATRIX.layout
+    if LAYOUT is None:
         n = first_n + tl.arange(0, MATRIX.block_n)[:, None]
         rows = weight + weight_row(n, MATRIX.n, GATED).to(tl.int64) * n_stride
         sums, squares = dense_mainloop(x_row, gain, weight_offset, rows, n < end_n, k_stride, MATRIX.k, MATRIX.block_k)
@@ -92,7 +93,7 @@ def _multiply(
     else:
         acc, squares = gemv_mainloop(
             x_row, weight, gain, weight_offset, first_n, end_n,
-            MATRIX.n, GATED, MATRIX.layout, MATRIX.block_n, MATRIX.block_k, USE_PDL,
+            MATRIX.n, GATED, LAYOUT, MATRIX.block_n, MATRIX.block_k, USE_PDL,
         )  # fmt: skip
     if eps is not None:
         acc *= tl.rsqrt(tl.sum(squares) / MATRIX.k + eps)
