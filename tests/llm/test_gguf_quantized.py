@@ -76,9 +76,9 @@ def test_every_format_on_a_gpu(family, dtype, tolerance, kernel_device, tmp_path
     ("types", "notice"),
     [
         (
-            {"attn_v": "Q2_K", "attn_output": "Q3_K", "ffn_down": "IQ4_XS", "output": "Q4_1"},
-            "no kernel takes IQ4_XS or Q2_K or Q3_K or Q4_1, so 121.7 kB of weights are decoded at load, "
-            "and take 962.6 kB of memory in float32",
+            {"attn_output": "TQ1_0", "ffn_down": "TQ2_0"},
+            "no kernel takes TQ1_0 or TQ2_0, so 30.7 kB of weights are decoded at load, "
+            "and take 524.3 kB of memory in float32",
         ),
         ({"ffn_gate": "Q4_0", "ffn_up": "Q8_0"}, "no kernel takes this file's mix of types, so 106.5 kB"),
     ],
@@ -106,7 +106,7 @@ def test_quantize_rounds_every_matrix_but_the_routers(format, tmp_path):
 def test_quantize_packs_what_fits_and_never_widens(webgpu, tmp_path):
     folder = save_model(tmp_path, "mixtral", **WIDE | {"intermediate_size": 48})
     path = convert(
-        folder, tmp_path / "m.gguf", types=by_role({"output": "Q4_0", "token_embd": "Q8_0", "attn_q": "Q3_K"})
+        folder, tmp_path / "m.gguf", types=by_role({"output": "Q4_0", "token_embd": "Q8_0", "attn_q": "TQ2_0"})
     )
     decoder = tw.load(path, device=webgpu, quantize="q4_k")._decoder
     attend, experts = decoder.layers[0]

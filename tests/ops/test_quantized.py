@@ -6,8 +6,6 @@ import torch
 import tilewright as tw
 from tilewright.ops._common.quantized_data import random_rows
 from tilewright.quant import encoding
-from tilewright.quant.blocks import from_blocks
-from tilewright.quant.formats import FORMATS
 from tilewright.quant.weight import Rows
 from tilewright.spec import dtype_of
 
@@ -24,19 +22,6 @@ def relative_error(actual, expected):
 
 def gguf_type(name):
     return gguf.GGMLQuantizationType[name.upper()]
-
-
-def test_any_blocks_decode_to_the_bits_that_the_gguf_package_gives(device):
-    parts, expected = [], []
-    for format in FORMATS.values():
-        # With bit 6 of both its bytes clear, a float16 is finite.
-        data = np.random.default_rng(1).integers(0, 256, (2, 512 // format.block, format.file_bytes), np.uint8)
-        scale_bytes = np.s_[-2:] if format.name == "q6_k" else np.s_[: 2 + 2 * format.has_min]
-        data[..., scale_bytes] &= 0xBF
-        parts.append(Rows(tw.asarray(from_blocks(data.reshape(2, -1), format), device=device), format))
-        expected.append(gguf.dequantize(data.reshape(2, -1), gguf_type(format.name)))
-    weight = tw.Quantized(tuple(parts), (2 * len(parts), 512), "float32")
-    np.testing.assert_array_equal(tw.to_numpy(weight.dequantize()), np.concatenate(expected))
 
 
 @pytest.mark.parametrize(("name", "width"), [("q8_0", 96), ("q4_0", 96), ("q5_0", 96)])

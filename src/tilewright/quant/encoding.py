@@ -46,7 +46,8 @@ def _fields(rows: np.ndarray, format: Format) -> Fields:
     if not (np.isfinite(least).all() and np.isfinite(greatest).all()):
         raise ValueError("quantize: the weight holds NaN or an infinity")
     fit = _fit_asymmetric if format.has_min else _fit_symmetric
-    codes, sub_scales, scales = fit(values, least, greatest, format)
+    codes, sub_scales, scales, *_ = fit(values, least, greatest, format)
+    assert scales is not None
     if not np.isfinite(scales).all():
         raise ValueError(
             f"quantize: a value of size {max(-least.min(), greatest.max()):.3g} is too large for "

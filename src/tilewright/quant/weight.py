@@ -1,11 +1,12 @@
 """`tw.Quantized`: a matrix, or a stack of them, that stays packed on its device."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.quant.formats import Format
+from tilewright.quant.formats import ALL_FORMATS, Format
 from tilewright.quant.packing import decode
 from tilewright.runtime.arrays import to_numpy
 from tilewright.runtime.registry import backend_of, device_of
@@ -24,12 +25,18 @@ class Quantized:
     """Made by `tw.quantize` and `tw.load`. `linear`, `gather_rows`, `grouped_linear` and `moe` take it as a weight.
 
     `dtype` names the floats that it stands for. `parts` holds its rows in order: a checkpoint may give the queries,
-    keys and values of one matmul different formats. A stack of experts, or a gated weight, has one part.
+    keys and values of one matmul different formats. Each part of a stack has the same rows of every expert,
+    such as its gates.
     """
 
     parts: tuple[Rows, ...]
     shape: Shape
     dtype: str
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle's formats count only by name, as their other fields change between releases."""
+        parts = tuple(Rows(words, ALL_FORMATS[format.name]) for words, format in state["parts"])
+        vars(self).update(state, parts=parts)
 
     @property
     def format(self) -> str:
@@ -81,5 +88,7 @@ def dense(weight: Tensor, dtype: str = "float32") -> Tensor:
     is_numpy = isinstance(stored(weight), np.ndarray)
     rows = [decode(words if is_numpy else to_numpy(words), format, weight.shape[-1]) for words, format in weight.parts]
     with np.errstate(over="ignore"):
-        values = np.concatenate(rows).reshape(weight.shape).astype(NUMPY_DTYPES[dtype], copy=False)
+        experts = max(math.prod(weight.shape[:-2]), 1)
+        stacks = [each.reshape(experts, len(each) // experts, weight.shape[-1]) for each in rows]
+        values = np.concatenate(stacks, axis=1).reshape(weight.shape).astype(NUMPY_DTYPES[dtype], copy=False)
     return values if is_numpy else device_of(stored(weight)).upload(values)

@@ -5,25 +5,37 @@ import math
 import numpy as np
 
 from tilewright.ops._common.case import Data
-from tilewright.quant.formats import FORMATS, GROUP
-from tilewright.quant.packing import Fields, pack
+from tilewright.quant.formats import ALL_FORMATS, FORMATS
+from tilewright.quant.packing import ONES, decode
 from tilewright.quant.weight import Quantized, Rows
-from tilewright.spec import Shape
+from tilewright.spec import NUMPY_DTYPES, Shape
 
 
 def random_rows(name: str, rows: int, width: int) -> Rows:
     """Any codes and sub-scales, with scales that keep a matmul's results near 1."""
-    format = FORMATS[name]
+    format = ALL_FORMATS[name]
+    planes = format.planes(width)
 
     def draw(rng: np.random.Generator) -> np.ndarray:
-        codes = rng.integers(0, 2**format.bits, (rows, width), np.uint8)
-        sub_scales = rng.integers(0, 64 if format.has_min else 256, (rows, 2 * width // GROUP), np.uint8)
-        size = 2 ** (2 - format.bits) / math.sqrt(width) / (40 if format.has_sub_scales else 1)
-        scales = size * rng.uniform(-1, 1, (rows, width // format.block, 1))
-        scales = np.concatenate([scales, scales * 2 ** (format.bits - 1)], axis=-1) if format.has_min else scales
-        return pack(Fields(codes, sub_scales if format.has_sub_scales else None, scales.astype(np.float16)), format)
+        if format.scale is None:
+            return (rng.standard_normal((rows, width)) / math.sqrt(width)).astype(NUMPY_DTYPES[name]).view(np.int32)
+        words = rng.integers(0, 1 << 32, (rows, planes.row_words), np.uint32)
+        shape = rows, format.scale.count(width), 1
+        if format.zero_points:
+            words[:, planes.sub_scales : planes.scales] &= ONES * (2**format.bits - 1)
 
-    return Rows(Data((rows, format.planes(width).row_words), "int32", draw), format)
+        def with_scales(scales: np.ndarray, dtype: str) -> np.ndarray:
+            scales = np.concatenate([scales, scales * 2 ** (format.bits - 1)], axis=-1) if format.has_min else scales
+            codes = (np.log2(np.abs(scales)) + 127).astype(np.uint8) if dtype == "e8m0" else None
+            data = (scales.astype(NUMPY_DTYPES[dtype]) if codes is None else codes).view(np.uint8)
+            count = math.prod(data.shape[1:])
+            words.view(np.uint8)[:, 4 * planes.scales :][:, :count] = data.reshape(rows, count)
+            return words.view(np.int32)
+
+        size = decode(with_scales(np.ones(shape), format.scale.dtype)[:8], format, width).std() if rows else 1
+        return with_scales(rng.uniform(-2, 2, shape) / (size * math.sqrt(width)), format.scale.dtype)
+
+    return Rows(Data((rows, planes.row_words), "int32", draw), format)
 
 
 def random_weight(name: str, shape: Shape, dtype: str = "bfloat16") -> Quantized:
@@ -37,4 +49,4 @@ def mixed_weight(width: int, dtype: str = "bfloat16", **rows: int) -> Quantized:
 
 
 def every_format(width: int) -> Quantized:
-    return mixed_weight(width, "float32", **{name: 3 + index for index, name in enumerate(FORMATS)})
+    return mixed_weight(width, "float32", **{name: 3 + index for index, name in enumerate(list(FORMATS)[:7])})

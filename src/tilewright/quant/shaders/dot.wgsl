@@ -7,26 +7,32 @@ The inner loop of a quantised GEMV: one group of 32 weights times its inputs. `g
   <part>_packed_dot(packed, group, inputs)
 
 It is bound by instructions, and converting an integer is slow. So two codes are masked where they lie and unpacked
-as subnormal float16, which gives exactly code * 2^-24, or 16 times that for an upper nibble. The scale applies to the
-group's sum, and the min or zero point to the sum of its inputs.
-#}
-#from "quant/shaders/matrix.wgsl" import factors, in_its_part
+as subnormal float16, which gives exactly code * 2^-24, times a power of 2 for their place in a byte. The scale applies
+to the group's sum, and the min or zero point to the sum of its inputs.
 
-{# Codes `byte` and `byte` + 2 of a quad, one in each half of a word. #}
-#macro code_pair(bits, quad, byte)
-#if bits == 8
-(packed.{{ "low" if quad < 4 else "high" }}[{{ quad % 4 }}] >> {{ 8 * byte }}u) & 0x00ff00ffu
-#else
-#set lift = quad // 4 * 4
-((packed.low[{{ quad % 4 }}] >> {{ 8 * byte }}u) & {{ 0x000f000f * 2 ** lift }}u)
-#if bits > 4
-#set shift = 8 * byte + (quad if bits == 5 else quad % 4 * 2) - 4 - lift
-| ((packed.high[{{ 0 if bits == 5 else quad // 4 }}] {{ ">>" if shift > 0 else "<<" }} {{ shift | abs }}u) & {{ 0x00100010 * (2 ** (bits - 4) - 1) * 2 ** lift }}u)
-#endif
-#endif
+WGSL cannot permute bytes, so a table lies in workgroup memory. `as_inputs` writes it, and every thread writes all of
+it, which needs no barrier.
+#}
+#from "quant/shaders/matrix.wgsl" import dense4, factors, float_pair, float_unit, in_its_part
+
+{# One of a group's words of codes, as `pieces` numbers them. #}
+#macro word(element, index)
+#set in_low = [element.low_words, 4] | min
+packed.{{ "low[%d]" % index if index < in_low else "high[%d]" % (index - in_low) }}
+{%- endmacro %}
+
+{# Codes `byte` and `byte` + 2 of a quad, one in each half of a word, as far up as their lowest bits lie. #}
+#macro code_pair(element, quad, byte)
+#set pieces = element.pieces(quad)
+#for index, bit, count in pieces
+#set place = pieces[0][1] + (0 if loop.first else pieces[0][2])
+#set shift = 8 * byte + bit - place
+{{ "| " if not loop.first }}(({{ word(element, index) }} {{ ">>" if shift > 0 else "<<" }} {{ shift | abs }}u) & {{ 0x00010001 * (2 ** count - 1) * 2 ** place }}u)
+#endfor
 #endmacro
 
 #macro group_dot(name, parts)
+#set table = parts | map(attribute="format.element.table") | select | first | default(())
 struct Inputs {
     low: mat4x4f,
     high: mat4x4f,
@@ -36,10 +42,17 @@ struct Inputs {
 struct Packed {
     low: vec4u,
     high: vec4u,
-    factor_words: vec2u,
+    factor_words: vec4u,
 }
 
+#if table
+var<workgroup> code_values: array<atomic<u32>, 16>;
+#endif
+
 fn as_inputs(a: Floats8, b: Floats8, c: Floats8, d: Floats8) -> Inputs {
+#for value in table
+    atomicStore(&code_values[{{ loop.index0 }}], bitcast<u32>({{ value }}.0f));
+#endfor
     let low = a[0] + a[1] + b[0] + b[1];
     let high = c[0] + c[1] + d[0] + d[1];
     let sums = vec2f(low.x + low.y + low.z + low.w, high.x + high.y + high.z + high.w);
@@ -48,46 +61,96 @@ fn as_inputs(a: Floats8, b: Floats8, c: Floats8, d: Floats8) -> Inputs {
 
 #for part in parts
 #set format = part.format
+#set element = format.element
+#if element.is_dense
+// Dense values would take too many registers to load ahead.
+fn {{ part.name }}_fetch(row: u32, group: u32) -> Packed {
+    return Packed(vec4u(row * {{ part.planes.row_words }}u + group * {{ format.bits }}u), vec4u(), vec4u());
+}
+
+fn {{ part.name }}_packed_dot(packed: Packed, group: u32, inputs: Inputs) -> f32 {
+    let start = packed.low.x;
+    var sum = vec4f();
+#for quad in range(8)
+    sum += {{ dense4(part, "%du" % (4 * quad)) | trim }} * inputs.{{ "low" if quad < 4 else "high" }}[{{ quad % 4 }}];
+#endfor
+    return sum.x + sum.y + sum.z + sum.w;
+}
+#else
 {{ factors(part) }}
 
 fn {{ part.name }}_fetch(row: u32, group: u32) -> Packed {
     let start = row * {{ part.planes.row_words }}u;
     var packed = Packed();
-#for field in ("low", "high")[:2 if format.bits == 8 else 1]
+#for field in ("low", "high")[:element.low_words // 4]
 #if part.is_aligned
     packed.{{ field }} = {{ part.name }}_wide_unit(params.{{ part.name }}_wide_base / 4u + row * {{ part.planes.row_words // 4 }}u + {{ loop.length }}u * group + {{ loop.index0 }}u);
 #else
     packed.{{ field }} = {{ part.name }}_wide_load4(start + {{ 4 * loop.length }}u * group + {{ 4 * loop.index0 }}u, 4u);
 #endif
 #endfor
-#for word in range(format.bits % 4)
-    packed.high[{{ word }}] = {{ part.name }}_load(start + ({{ part.planes.high + word }}u + {{ loop.length }}u * group));
+#for index in range(element.low_words % 4)
+    packed.low[{{ index }}] = {{ part.name }}_load(start + ({{ index }}u + {{ loop.length }}u * group));
+#endfor
+#for index in range(0 if element.lattice else element.high_words)
+    packed.high[{{ index }}] = {{ part.name }}_load(start + ({{ part.planes.high + index }}u + {{ loop.length }}u * group));
 #endfor
     packed.factor_words = {{ part.name }}_factor_words(row, group);
     return packed;
 }
 
 fn {{ part.name }}_packed_dot(packed: Packed, group: u32, inputs: Inputs) -> f32 {
-    var low = 0.0;
-    var high = 0.0;
-#for quad in range(8)
-#set half = "low" if quad < 4 else "high"
-#for byte in range(2)
+#if element.lattice
+    let signs_and_extras = {{ part.name }}_signs_and_extras(packed.factor_words, group);
+#endif
+#for half in ("low", "high")
+#set sum = namespace(unit=none)
+    var {{ half }} = 0.0;
+#for quad in range(4 * loop.index0, 4 * loop.index)
+#set piece = (quad, 0, 8) if element.lattice else element.pieces(quad)[0]
+#set unit = 1 if element.table else float_unit.get(element.kind, 2 ** (24 - piece[1]))
+#if sum.unit not in (none, unit)
+    {{ half }} *= {{ sum.unit / unit }};
+#endif
+#set sum.unit = unit
     {
-        let codes = unpack2x16float({{ code_pair(format.bits, quad, byte).split() | join(" ") }});
-        {{ half }} = fma(codes.x, inputs.{{ half }}[{{ quad % 4 }}][{{ byte }}], {{ half }});
-        {{ half }} = fma(codes.y, inputs.{{ half }}[{{ quad % 4 }}][{{ byte + 2 }}], {{ half }});
+#if element.lattice
+        let bytes = {{ part.name }}_quad(packed.low[{{ quad * element.low_words // 8 }}], signs_and_extras, {{ quad }}u);
+#endif
+#for byte in range(2)
+#if element.table
+        let codes{{ byte }} = bitcast<vec2f>(vec2u(
+#for nibble in (byte, byte + 2)
+            atomicLoad(&code_values[(packed.low[{{ quad % 4 }}] >> {{ quad // 4 * 16 + 4 * nibble }}u) & 0xfu]),
+#endfor
+        ));
+#elif element.lattice
+        let codes{{ byte }} = unpack2x16float((bytes >> {{ 8 * byte }}u) & 0x00ff00ffu);
+#elif element.kind in float_unit
+        let codes{{ byte }} = unpack2x16float({{ float_pair(element.kind, word(element, piece[0]), 8 * byte + piece[1]) }});
+#else
+        let codes{{ byte }} = unpack2x16float({{ code_pair(element, quad, byte).split() | join(" ") }});
+#endif
+        {{ half }} = fma(codes{{ byte }}.x, inputs.{{ half }}[{{ quad % 4 }}][{{ byte }}], {{ half }});
+        {{ half }} = fma(codes{{ byte }}.y, inputs.{{ half }}[{{ quad % 4 }}][{{ byte + 2 }}], {{ half }});
+#endfor
     }
 #endfor
+    {{ half }} *= {{ sum.unit }}.0;
 #endfor
-    let halves = vec2f(low, high) * vec2f(0x1p24f, {{ "0x1p24f" if format.bits == 8 else "0x1p20f" }});
     let factors = {{ part.name }}_factors(packed.factor_words, group);
-#if format.has_min
-    return factors.x * (halves.x + halves.y) - factors.y * (inputs.sums.x + inputs.sums.y);
+#set is_shifted = element.kind in ("integer", "lattice")
+#if format.halves_differ and format.has_min
+    return dot(factors.xy, vec2f(low, high)) - dot(factors.zw, inputs.sums);
+#elif format.halves_differ
+    return dot(factors.xy, vec2f(low, high){{ " - factors.zw * inputs.sums" if is_shifted }});
+#elif format.has_min
+    return factors.x * (low + high) - factors.z * (inputs.sums.x + inputs.sums.y);
 #else
-    return dot(factors, halves - {{ format.zero_point }}.0 * inputs.sums);
+    return factors.x * (low + high{{ " - factors.z * (inputs.sums.x + inputs.sums.y)" if is_shifted }});
 #endif
 }
+#endif
 #endfor
 
 fn {{ name }}_dot(row: u32, group: u32, inputs: Inputs) -> f32 {

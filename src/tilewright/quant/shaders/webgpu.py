@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.quant.codebooks import codebook_on
 from tilewright.quant.formats import Format, Planes
 from tilewright.quant.weight import Quantized, stored
 from tilewright.runtime.outputs import new_output
@@ -21,7 +22,9 @@ class Part(NamedTuple):
     """What a shader is compiled against for the rows of one format. `name` is their operand's."""
 
     name: str
-    first_row: int
+    first_row: int  # in a stack, this and `rows` count within an expert
+    rows: int
+    experts: int
     format: Format
     planes: Planes
     is_aligned: bool  # to 16 bytes
@@ -33,14 +36,18 @@ def bind(name: str, weight: Weight, lanes: int) -> tuple[dict[str, Operand], tup
     if not isinstance(weight, Quantized):
         return {name: Operand(weight, lanes, width)}, ()
     reads, parts, first_row = {}, [], 0
+    experts = max(math.prod(weight.shape[:-2]), 1)
     for index, (words, format) in enumerate(weight.parts):
-        part = Part(f"{name}_part{index}", first_row, format, format.planes(width), words.offset % 4 == 0)
+        rows, is_aligned = len(words) // experts, words.offset % 4 == 0
+        part = Part(f"{name}_part{index}", first_row, rows, experts, format, format.planes(width), is_aligned)
         reads[part.name] = Operand(words, raw=True)
-        if lanes == 8:
+        if lanes == 8 and format.element.low_words in (4, 8):
             # A binding has one element type, and a GEMV loads both single words and fours.
             reads[f"{part.name}_wide"] = Operand(words, 4, part.planes.row_words, raw=True)
+        if format.element.lattice:
+            reads[f"{part.name}_codebook"] = Operand(codebook_on(words.owner, format.name), raw=True)
         parts.append(part)
-        first_row += len(words)
+        first_row += rows
     return reads, tuple(parts)
 
 

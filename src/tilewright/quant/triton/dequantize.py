@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.quant.formats import FORMATS, GROUP
-from tilewright.quant.triton.decode import SCALED_DOWN, layout_of, load_values
+from tilewright.quant.formats import ALL_FORMATS, GROUP
+from tilewright.quant.triton.decode import codebook_for, layout_of, load_values
 from tilewright.quant.weight import Quantized, Rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -36,19 +36,25 @@ def dequantize_config(width: int, target: Target) -> Config:
 
 @triton.jit
 def load_rows(
-    words: tl.tensor, rows: tl.tensor, first_group: tl.tensor, LAYOUT: tl.constexpr, BLOCK_GROUPS: tl.constexpr
+    words: tl.tensor,
+    codebook: tl.tensor,
+    rows: tl.tensor,
+    first_group: tl.tensor,
+    LAYOUT: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
 ) -> tl.tensor:
     """The exact float32 values of BLOCK_GROUPS groups of each of `rows`, which must exist."""
     BLOCK_ROWS: tl.constexpr = rows.shape[0]
     sources = tl.ravel(tl.broadcast_to(rows[:, None], (BLOCK_ROWS, BLOCK_GROUPS)))
     groups = first_group + tl.arange(0, BLOCK_ROWS * BLOCK_GROUPS) % BLOCK_GROUPS
-    values = load_values(words + sources * LAYOUT.row_words, groups, LAYOUT)
-    return tl.reshape(values, (BLOCK_ROWS, 32 * BLOCK_GROUPS)) * 2.0**SCALED_DOWN
+    values = load_values(words + sources * LAYOUT.row_words, groups, LAYOUT, codebook, EXACT=True)
+    return tl.reshape(values, (BLOCK_ROWS, 32 * BLOCK_GROUPS))
 
 
 @triton.jit(do_not_specialize=["row_count", "first_row"])
 def dequantize_rows(
     words: tl.tensor,
+    codebook: tl.tensor,
     out: tl.tensor,
     row_count: tl.tensor,
     first_row: tl.tensor,
@@ -62,7 +68,7 @@ def dequantize_rows(
     rows = (tl.program_id(0) // COLUMN_TILES).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     first_group, in_rows = tl.program_id(0) % COLUMN_TILES * BLOCK_GROUPS, rows < row_count
     wait_for_inputs(USE_PDL)
-    values = load_rows(words, tl.where(in_rows, rows, 0), first_group, LAYOUT, BLOCK_GROUPS)
+    values = load_rows(words, codebook, tl.where(in_rows, rows, 0), first_group, LAYOUT, BLOCK_GROUPS)
     columns = 32 * first_group + tl.arange(0, 32 * BLOCK_GROUPS)[None, :]
     store_float(out + (first_row + rows)[:, None] * WIDTH + columns, values, in_rows[:, None] & (columns < WIDTH))
 
@@ -72,7 +78,7 @@ def words_of(weight: Quantized) -> list[torch.Tensor]:
 
 
 def part_of(words: torch.Tensor, format: str) -> Rows:
-    return Rows(words.contiguous(), FORMATS[format])
+    return Rows(words.contiguous(), ALL_FORMATS[format])
 
 
 def parts_of(words: list[torch.Tensor], formats: str) -> list[Rows]:
@@ -86,7 +92,7 @@ def dequantize_into(parts: list[Rows], out: torch.Tensor) -> None:
     for words, format in parts:
         launch(
             dequantize_rows, ceil_div(len(words), block_rows) * ceil_div(width, GROUP * block_groups),
-            words, out, len(words), first_row,
+            words, codebook_for(words, format), out, len(words), first_row,
             LAYOUT=layout_of(format, width), BLOCK_ROWS=block_rows, BLOCK_GROUPS=block_groups,
             num_warps=4, **with_pdl(words.device),
         )  # fmt: skip
@@ -110,6 +116,9 @@ def dequantize(weight: Quantized, dtype: str) -> torch.Tensor:
     # The kernel's float32 values are exact.
     decoded = torch.float32 if dtype == "float64" else getattr(torch, dtype)
     rows = _dequantize(words_of(weight), weight.format, weight.shape[-1], decoded)
+    if weight.ndim == 3 and len(weight.parts) > 1:
+        stacks = rows.split([len(part.words) for part in weight.parts])
+        rows = torch.cat([stack.unflatten(0, (weight.shape[0], -1)) for stack in stacks], dim=1)
     return rows.reshape(weight.shape).to(getattr(torch, dtype))
 
 

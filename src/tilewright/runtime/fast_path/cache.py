@@ -12,7 +12,7 @@ import torch
 
 from tilewright.runtime import outputs
 from tilewright.runtime.fast_path import current_trace, interceptors, private
-from tilewright.runtime.fast_path.guards import PLAIN_TENSORS, SCALARS, Guards, fields_of
+from tilewright.runtime.fast_path.guards import PLAIN_TENSORS, SCALARS, Guards, fields_of, is_constant
 from tilewright.runtime.fast_path.program import MISS, Replay
 from tilewright.runtime.fast_path.trace import Trace
 from tilewright.runtime.recording import recordings
@@ -64,6 +64,8 @@ def _outline(values: Iterable[Any]) -> list[object]:
 
 
 def _inside(nest: Any) -> tuple[object, ...]:
+    if is_constant(nest):
+        return (id(nest),)
     if isinstance(nest, tuple | list):
         return tuple(_outline(nest))
     fields = fields_of(nest)

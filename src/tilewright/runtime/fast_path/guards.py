@@ -37,7 +37,7 @@ class Guards:
         kind, require = type(given), self.program.require
         if kind in PLAIN_TENSORS and _is_strided(given):
             self._add_operand(value, given)
-        elif given is None or kind in (bool, torch.dtype):
+        elif given is None or kind in (bool, torch.dtype) or is_constant(given):
             require("{} is {}", value, given)
         elif kind is float and (given == 0 or given != given):
             # 0.0 equals -0.0, and NaN equals nothing.
@@ -102,6 +102,11 @@ class Guards:
         now = getter()
         self.program.require("{}() == {}", getter, now)
         return now
+
+
+def is_constant(given: Any) -> bool:
+    """Whether its class says that it never changes, and that equal ones are nearly always one object."""
+    return hasattr(type(given), "IS_CONSTANT")
 
 
 def fields_of(given: Any) -> dict[Any, Any] | None:

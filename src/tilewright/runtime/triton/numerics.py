@@ -17,6 +17,12 @@ def dot_precision(dtype: torch.dtype) -> str:
     return "tf32" if dtype == torch.float32 and setting(private.matmul_precision) == "tf32" else "ieee"
 
 
+@triton.constexpr_function
+def runs_ptx() -> bool:
+    """Whether the kernel is being compiled for an NVIDIA GPU that is here."""
+    return not _INTERPRETED and tl.target_info.is_cuda()
+
+
 @triton.jit
 def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A float32 `value` in `dtype`, rounded to nearest."""

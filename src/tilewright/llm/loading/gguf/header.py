@@ -25,8 +25,9 @@ MAX_KEYS, MAX_TENSORS = 1 << 12, 1 << 14
 _VERSIONS = (2, 3)
 _OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 _CODES = {
-    0: "F32", 1: "F16", 2: "Q4_0", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 28: "F64",
-    30: "BF16",
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K",
+    13: "Q5_K", 14: "Q6_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S",
+    22: "IQ2_S", 23: "IQ4_XS", 28: "F64", 29: "IQ1_M", 30: "BF16", 39: "MXFP4", 40: "NVFP4",
 }  # fmt: skip
 
 # These bound the time and the memory that any file can take. A vocabulary of 262,144 tokens uses a quarter or less.

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from tilewright.ops.linear.triton.epilogue import Epilogue, store_interleaved, weight_row
 from tilewright.quant.formats import Format
-from tilewright.quant.triton.decode import SCALED_DOWN, layout_of, load_values
+from tilewright.quant.triton.decode import SCALED_DOWN, codebook_for, layout_of, load_values
 from tilewright.quant.weight import Rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -94,6 +94,7 @@ def gemm_mainloop(
     PRECISION: tl.constexpr,
     BLOCK_N: tl.constexpr,
     WARPS: tl.constexpr,
+    codebook: tl.tensor = None,
 ) -> tl.tensor:
     """The tile from `first_n` in the interleaved order, over some steps of K, given a pointer to each row of x."""
     n = tl.minimum(first_n + _permuted_n(BLOCK_N, WARPS), N - 1)
@@ -107,7 +108,9 @@ def gemm_mainloop(
             inputs = tl.load(x_rows[:, None] + k)
         else:
             inputs = tl.load(x_rows[:, None] + k, mask=k < 32 * LAYOUT.groups, other=0.0)
-        weights = load_values(weight_rows, 4 * step + tl.arange(0, 4 * BLOCK_N) % 4, LAYOUT) * 2.0**SCALE_FIRST
+        weights = (
+            load_values(weight_rows, 4 * step + tl.arange(0, 4 * BLOCK_N) % 4, LAYOUT, codebook) * 2.0**SCALE_FIRST
+        )
         weights = _as_mma_operand(rounded(weights, inputs.dtype), WARPS)
         if inputs.dtype == tl.float32:
             # One long chain of float32 additions would lose digits. The multiply keeps Triton from making it.
@@ -123,6 +126,7 @@ def gemm_mainloop(
 def quantized_gemm(
     x: tl.tensor,
     words: tl.tensor,
+    codebook: tl.tensor,
     partials: tl.tensor,
     M: tl.tensor,
     x_stride: tl.tensor,
@@ -156,7 +160,9 @@ def quantized_gemm(
     in_rows = rows < M
     # A row past the end repeats the last, which spares the loop a mask.
     x_rows, first_n = x + tl.minimum(rows, M - 1) * x_stride, tile_n * BLOCK_N
-    acc = gemm_mainloop(x_rows, words, first_n, first_step, end_step, N, GATED, LAYOUT, PRECISION, BLOCK_N, WARPS)
+    acc = gemm_mainloop(
+        x_rows, words, first_n, first_step, end_step, N, GATED, LAYOUT, PRECISION, BLOCK_N, WARPS, codebook
+    )
     if partials is None:
         epilogue = y, bias, residual, residual_stride, scale
         store_interleaved(acc, rows, in_rows, first_n, N, epilogue, y_stride, first_column, N, GATED, ACTIVATION)
@@ -206,7 +212,7 @@ def multiply(x: torch.Tensor, weight: Rows, epilogue: Epilogue, first_column: in
     constants = epilogue.constants() | {"N": n} | with_pdl(x.device)
     launch(
         quantized_gemm, ceil_div(m, config.block_m) * ceil_div(n, config.block_n) * split_k,
-        x, weight.words, partials, m, x_stride, split_k, steps_per_split, *arguments,
+        x, weight.words, codebook_for(*weight), partials, m, x_stride, split_k, steps_per_split, *arguments,
         **constants, **config.constants(x, weight.format),
     )  # fmt: skip
     if partials is not None:

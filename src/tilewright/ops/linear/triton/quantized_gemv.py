@@ -19,7 +19,15 @@ import triton.language as tl
 
 from tilewright.ops.linear.triton.epilogue import Epilogue, store_interleaved, weight_row
 from tilewright.quant.formats import GROUP, Format
-from tilewright.quant.triton.decode import code_shift, decode_half, layout_of, load_tile, subnormal_code
+from tilewright.quant.triton.decode import (
+    codebook_for,
+    decode_half,
+    element_shift,
+    layout_of,
+    load_dense,
+    load_tile,
+    subnormal_code,
+)
 from tilewright.quant.weight import Rows
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
@@ -95,7 +103,7 @@ def _load_inputs(
             half_sum += tl.sum(vector, axis=1)
             values = _unbind(vector)
             for index in tl.static_range(VECTOR):
-                inputs += (values[index] * 2.0 ** (_SCALED_UP - code_shift(start + index, LAYOUT.bits)),)
+                inputs += (values[index] * 2.0 ** (_SCALED_UP - element_shift(start + index, LAYOUT, True)),)
         sums += (half_sum,)
     return inputs, sums, squares
 
@@ -107,27 +115,39 @@ def _for_each_row(values: tl.tensor, tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _dense_dots(tile: tl.tuple, inputs: tl.tuple, groups: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    VECTOR: tl.constexpr = 128 // LAYOUT.bits
+    acc = tl.zeros(groups.shape, tl.float32)
+    for start in tl.static_range(0, 32, VECTOR):
+        values = _unbind(load_dense(tile, start, VECTOR, LAYOUT))
+        for index in tl.static_range(VECTOR):
+            acc += values[index] * _for_each_row(inputs[start + index], groups)
+    return acc
+
+
+@triton.jit
 def _group_dots(
-    tile: tl.tuple, inputs: tl.tuple, input_sums: tl.tuple, groups: tl.tensor, LAYOUT: tl.constexpr
+    tile: tl.tuple, codebook: tl.tensor, inputs: tl.tuple, input_sums: tl.tuple, groups: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
     """Σ x * weight over each group of each row, times 2^(_SCALED_UP - 149)."""
-    HALVES_DIFFER: tl.constexpr = LAYOUT.has_sub_scales and not LAYOUT.has_min
     UNIT: tl.constexpr = 2.0 ** (_SCALED_UP - 149)
     for half in tl.static_range(2):
-        words, scale, offset = decode_half(tile, groups, half, LAYOUT)
+        words, scale, offset = decode_half(tile, groups, half, LAYOUT, codebook, IN_PLACE=True)
         quads = _unbind(words)
         for index in tl.static_range(16):
-            term = subnormal_code(quads[index // 4], index % 4) * _for_each_row(inputs[16 * half + index], groups)
-            if index == 0 and (half == 0 or HALVES_DIFFER):
+            code = subnormal_code(quads[index // 4], half, index % 4, LAYOUT)
+            term = code * _for_each_row(inputs[16 * half + index], groups)
+            if index == 0 and (half == 0 or LAYOUT.halves_differ):
                 acc = term
             else:
                 acc += term
-        if half == 0:
-            first_half = scale * acc - offset * _for_each_row(input_sums[0] * UNIT, groups)
-    if HALVES_DIFFER:
-        result = first_half + scale * acc - offset * _for_each_row(input_sums[1] * UNIT, groups)
-    else:
-        result = scale * acc - offset * _for_each_row((input_sums[0] + input_sums[1]) * UNIT, groups)
+        if LAYOUT.halves_differ and half == 1:
+            result += scale * acc  # noqa: F821
+        else:
+            result = scale * acc
+        if LAYOUT.has_integer_codes:
+            input_sum = input_sums[half] if LAYOUT.halves_differ else input_sums[0] + input_sums[1]
+            result -= offset * _for_each_row(input_sum * UNIT, groups)
     return result
 
 
@@ -197,6 +217,7 @@ def gemv_mainloop(
     BLOCK_N: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     PREFETCH: tl.constexpr,
+    codebook: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile of one row, in the interleaved order from `first_n`, and partial sums of x²."""
     LANES: tl.constexpr = min(BLOCK_GROUPS, 32)
@@ -217,7 +238,11 @@ def gemv_mainloop(
                 _prefetch(words, later, tl.minimum(later + BLOCK_N, end_n), N, GATED, LAYOUT)
             tile, next_n = next_tile, tl.where(n + BLOCK_N < end_n, n + BLOCK_N, n)
             next_tile = load_tile(_pass_rows(words, next_n, offsets, BLOCK_N, N, GATED, LAYOUT), groups, LAYOUT)
-            dots = tl.reshape(_group_dots(tile, inputs, input_sums, groups, LAYOUT), acc.shape)
+            if LAYOUT.is_dense:
+                dots = _dense_dots(tile, inputs, groups, LAYOUT)
+            else:
+                dots = _group_dots(tile, codebook, inputs, input_sums, groups, LAYOUT)
+            dots = tl.reshape(dots, acc.shape)
             acc = tl.where(lane == index, acc + tl.sum(dots, axis=2, keep_dims=True), acc)
     return tl.reshape(tl.trans(tl.sum(acc, axis=1)), (1, LANES * BLOCK_N)) * 2.0 ** (149 - _SCALED_UP), squares
 
@@ -226,6 +251,7 @@ def gemv_mainloop(
 def quantized_gemv(
     x: tl.tensor,
     words: tl.tensor,
+    codebook: tl.tensor,
     gain: tl.tensor,
     M: tl.tensor,
     x_stride: tl.tensor,
@@ -253,8 +279,9 @@ def quantized_gemv(
         _prefetch(words, first_n, tl.minimum(first_n + _PREFETCH_PASSES * BLOCK_N, end_n), N, GATED, LAYOUT)
     wait_for_inputs(USE_PDL)
     acc, squares = gemv_mainloop(
-        x + row * x_stride, words, gain, weight_offset, first_n, end_n, N, GATED, LAYOUT, BLOCK_N, BLOCK_GROUPS, USE_PDL
-    )
+        x + row * x_stride, words, gain, weight_offset, first_n, end_n, N, GATED, LAYOUT, BLOCK_N, BLOCK_GROUPS,
+        USE_PDL, codebook,
+    )  # fmt: skip
     if NORMED:
         acc *= tl.rsqrt(tl.sum(squares) / (32 * LAYOUT.groups) + eps)
     rows = row + tl.zeros((1,), tl.int64)
@@ -290,7 +317,8 @@ def multiply(
     x, x_stride = as_rows(x)
     launch(
         quantized_gemv, programs,
-        x, weight.words, None if gain is None else gain.contiguous(), m, x_stride, passes, eps or 0.0, weight_offset,
+        x, weight.words, codebook_for(*weight), None if gain is None else gain.contiguous(),
+        m, x_stride, passes, eps or 0.0, weight_offset,
         *epilogue.arguments(), epilogue.y.shape[-1], first_column,
         **epilogue.constants(), NORMED=eps is not None, **constants,
     )  # fmt: skip

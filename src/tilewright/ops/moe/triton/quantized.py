@@ -16,6 +16,7 @@ from tilewright.ops.linear.triton.quantized_gemm import BLOCK_K, GROUP_M, gemm_c
 from tilewright.ops.moe.triton import grouped_gemm
 from tilewright.ops.moe.triton.gate import Gate, store_gated
 from tilewright.ops.moe.triton.schedule import Groups, find_tile, source_rows
+from tilewright.quant.triton.decode import codebook_for
 from tilewright.quant.triton.dequantize import dequantize_into
 from tilewright.quant.weight import Rows
 from tilewright.runtime.outputs import new_output
@@ -40,6 +41,7 @@ def slab_config(typical_rows: int) -> SlabConfig:
 def moe_quantized_gemm(
     x: tl.tensor,
     words: tl.tensor,
+    codebook: tl.tensor,
     table: tl.tensor,
     tokens: tl.tensor,
     x_stride: tl.tensor,
@@ -67,7 +69,7 @@ def moe_quantized_gemm(
     # A row past the end repeats the last, which spares the loop a mask.
     x_rows = x + source_rows(tokens, tl.minimum(rows, end - 1), rows < owned_end) * x_stride
     first_n = tile_n * BLOCK_N
-    acc = gemm_mainloop(x_rows, words, first_n, 0, end_step, N, GATE.gated, LAYOUT, PRECISION, BLOCK_N, WARPS)
+    acc = gemm_mainloop(x_rows, words, first_n, 0, end_step, N, GATE.gated, LAYOUT, PRECISION, BLOCK_N, WARPS, codebook)
     store_gated(acc, rows, in_rows, first_n, N, expert, bias, out, None, N, GATE)
 
 
@@ -86,7 +88,7 @@ def _gemm(
     x, x_stride = as_rows(x)
     launch(
         moe_quantized_gemm, len(table) * ceil_div(n, config.block_n),
-        x, stack.words, table, tokens, x_stride, ceil_div(k, BLOCK_K.value), bias, out,
+        x, stack.words, codebook_for(*stack), table, tokens, x_stride, ceil_div(k, BLOCK_K.value), bias, out,
         GATE=gate, N=n, **config.constants(x, stack.format), **with_pdl(x.device),
     )  # fmt: skip
 

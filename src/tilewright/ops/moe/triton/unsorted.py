@@ -23,7 +23,7 @@ from tilewright.ops.moe.triton.combine import Terms, sum_routes
 from tilewright.ops.moe.triton.gate import Gate, store_gated
 from tilewright.ops.moe.triton.gemv import Config, dense_mainloop, load_weights
 from tilewright.ops.norm.contract import Norm
-from tilewright.quant.triton.decode import Layout
+from tilewright.quant.triton.decode import Layout, codebook_for
 from tilewright.quant.weight import Quantized, stored
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -74,6 +74,7 @@ def _multiply(
     x_row: tl.tensor,
     norm: tl.tuple,
     weight: tl.tensor,
+    codebook: tl.tensor,
     n_stride: tl.tensor,
     k_stride: tl.tensor,
     first_n: tl.tensor,
@@ -93,7 +94,7 @@ def _multiply(
     else:
         acc, squares = gemv_mainloop(
             x_row, weight, gain, weight_offset, first_n, end_n,
-            MATRIX.n, GATED, LAYOUT, MATRIX.block_n, MATRIX.block_k, USE_PDL,
+            MATRIX.n, GATED, LAYOUT, MATRIX.block_n, MATRIX.block_k, USE_PDL, codebook,
         )  # fmt: skip
     if eps is not None:
         acc *= tl.rsqrt(tl.sum(squares) / MATRIX.k + eps)
@@ -105,6 +106,7 @@ def moe_gemv(
     x: tl.tensor,
     x_stride: tl.tensor,
     weight: tl.tensor,
+    codebook: tl.tensor,
     expert_stride: tl.tensor,
     n_stride: tl.tensor,
     k_stride: tl.tensor,
@@ -115,6 +117,7 @@ def moe_gemv(
     shared_x: tl.tensor,
     shared_x_stride: tl.tensor,
     shared: tl.tensor,
+    shared_codebook: tl.tensor,
     shared_out: tl.tensor,
     shared_programs: tl.tensor,
     shared_passes: tl.tensor,
@@ -142,7 +145,9 @@ def moe_gemv(
             if own < shared_programs:
                 token, start, end = _find_rows(own, shared_passes, SHARED)
                 x_row = shared_x + token * shared_x_stride
-                sums = _multiply(x_row, norm, shared, SHARED.k, 1, start, end, SHARED, GATE.gated, USE_PDL)
+                sums = _multiply(
+                    x_row, norm, shared, shared_codebook, SHARED.k, 1, start, end, SHARED, GATE.gated, USE_PDL
+                )
                 store_gated(sums, token + one_row, one_row == 0, start, end, 0, None, shared_out, None, SHARED.n, GATE)
             elif shared_gate is not None:
                 gated_token = (own - shared_programs).to(tl.int64)
@@ -160,7 +165,7 @@ def moe_gemv(
     if (expert < 0) | (expert >= EXPERTS):
         return
     own_x, own_weight = x + route // ROUTES_PER_ROW * x_stride, weight + expert * expert_stride
-    acc = _multiply(own_x, norm, own_weight, n_stride, k_stride, first_n, end_n, MATRIX, GATE.gated, USE_PDL)
+    acc = _multiply(own_x, norm, own_weight, codebook, n_stride, k_stride, first_n, end_n, MATRIX, GATE.gated, USE_PDL)
     store_gated(acc, route + one_row, one_row == 0, first_n, end_n, expert, bias, out, None, MATRIX.n, GATE)
 
 
@@ -276,6 +281,10 @@ def _plan(x: torch.Tensor, weight: Tensor, launch_weights: int) -> _Plan:
     return _Plan(matrix, programs // rows, passes, options)
 
 
+def _codebook(weight: Tensor) -> torch.Tensor | None:
+    return codebook_for(*weight.parts[0]) if isinstance(weight, Quantized) else None
+
+
 class _Rows(NamedTuple):
     """A row for each route, and with a shared expert, one for each token."""
 
@@ -305,16 +314,16 @@ def _multiply_routes(
     words = stored(stack)
     strides = (n * words.shape[1], words.shape[1], 1) if isinstance(stack, Quantized) else stack.stride()
     options, programs = plan.options, routes * plan.programs
-    shared_matrix, shared_out, shared_arguments = None, None, (None, 0, None, None, 0, 0)
+    shared_matrix, shared_out, shared_arguments = None, None, (None, 0, None, None, None, 0, 0)
     if shared is not None and x.shared is not None:
         shared_matrix, each, passes, own = _plan(x.shared, shared, launch_weights)
         shared_out = new_output(like, (tokens, shared.shape[0] // gate.sides))
-        shared_arguments = (*as_rows(x.shared), stored(shared), shared_out, tokens * each, passes)
+        shared_arguments = (*as_rows(x.shared), stored(shared), _codebook(shared), shared_out, tokens * each, passes)
         options = options | own | {"num_warps": max(options["num_warps"], own["num_warps"])}
         programs += tokens * (each + (shared_gate is not None))
     launch(
         moe_gemv, programs,
-        *as_rows(like), words, *strides, bias, out, routes * plan.programs, plan.passes,
+        *as_rows(like), words, _codebook(stack), *strides, bias, out, routes * plan.programs, plan.passes,
         *shared_arguments, shared_gate, shared_weights, *(norm or (None, None, 0.0)),
         experts, slots, fault_flag(like) if is_first else None,
         EXPERTS=num_experts, ROUTES_PER_ROW=top_k if is_first else 1, MATRIX=plan.matrix, SHARED=shared_matrix,

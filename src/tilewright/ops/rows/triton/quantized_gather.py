@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tilewright.ops.rows.contract import GATHER_FAULT
 from tilewright.quant.formats import GROUP
-from tilewright.quant.triton.decode import layout_of
+from tilewright.quant.triton.decode import codebook_for, layout_of
 from tilewright.quant.triton.dequantize import dequantize_config, load_rows, parts_of, words_of
 from tilewright.quant.weight import Quantized
 from tilewright.runtime.outputs import new_output
@@ -26,6 +26,7 @@ _GATHER_FAULT = tl.constexpr(GATHER_FAULT.code)
 @triton.jit(do_not_specialize=["count", "first", "end", "table_rows"])
 def quantized_gather(
     words: tl.tensor,
+    codebook: tl.tensor,
     idx: tl.tensor,
     out: tl.tensor,
     fault: tl.tensor,
@@ -48,7 +49,7 @@ def quantized_gather(
     tl.store(fault + tl.zeros_like(rows), _GATHER_FAULT, mask=is_bad)
     is_held = (index >= first) & (index < end)
     is_written = in_rows & (is_held | (is_bad | (index == -1)) & (first + tl.zeros_like(rows) == 0))
-    values = load_rows(words, tl.where(is_held, index - first, 0), first_group, LAYOUT, BLOCK_GROUPS)
+    values = load_rows(words, codebook, tl.where(is_held, index - first, 0), first_group, LAYOUT, BLOCK_GROUPS)
     values = tl.where(is_held[:, None], values, tl.where(is_bad, float("nan"), 0.0)[:, None])
     columns = 32 * first_group + tl.arange(0, 32 * BLOCK_GROUPS)[None, :]
     store_float(out + rows[:, None] * WIDTH + columns, values, is_written[:, None] & (columns < WIDTH))
@@ -64,7 +65,8 @@ def _forward(
     for part, format in parts_of(words, formats):
         launch(
             quantized_gather, ceil_div(count, block_rows) * ceil_div(width, GROUP * block_groups),
-            part, idx.contiguous(), out, fault, count, first, first + len(part), table_rows,
+            part, codebook_for(part, format), idx.contiguous(), out, fault,
+            count, first, first + len(part), table_rows,
             LAYOUT=layout_of(format, width), BLOCK_ROWS=block_rows, BLOCK_GROUPS=block_groups,
             num_warps=4, **with_pdl(part.device),
         )  # fmt: skip
