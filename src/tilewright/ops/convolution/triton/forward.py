@@ -98,9 +98,10 @@ def weighted_sum(
     F: tl.constexpr, USES_STATE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The result before its activation. `in_row` masks the channels, and `mask` those and the positions."""
+    UNROLL: tl.constexpr = F.UNROLL
     total = tl.zeros(mask.shape, tl.float32)
-    for first in range(0, F.TAPS, F.UNROLL):
-        for step in tl.static_range(F.UNROLL):
+    for first in range(0, F.TAPS, UNROLL):
+        for step in tl.static_range(UNROLL):
             tap = first + step
             value = load_input(conv, span, position + tap - (F.TAPS - 1), channels, mask, F, USES_STATE)
             total += value * load_float(conv.weight + channels * F.TAPS + tap, in_row)
@@ -114,9 +115,10 @@ def _store_outputs(
     conv: Operands, y: tl.tensor, span: Span, token: tl.tensor, is_own: tl.tensor, channels: tl.tensor,
     F: tl.constexpr, USES_STATE: tl.constexpr,
 ) -> None:  # fmt: skip
+    ACTIVATION: tl.constexpr = F.ACTIVATION
     in_row = channels < F.CHANNELS
     mask = is_own & in_row & (span.target + 0 * channels >= 0)
-    result = activate(weighted_sum(conv, span, token - span.start, channels, in_row, mask, F, USES_STATE), F.ACTIVATION)
+    result = activate(weighted_sum(conv, span, token - span.start, channels, in_row, mask, F, USES_STATE), ACTIVATION)
     if F.GATED:
         result *= load_float(conv.x + token * aligned(conv.stride, F.ALIGN) + F.CHANNELS + channels, mask)
     store_float(y + token * F.CHANNELS + channels, tl.where(mask, result, span.fill), is_own & in_row)
