@@ -117,7 +117,7 @@ def test_a_windowed_layer_holds_its_window_and_not_the_context(gemma, small_page
     monkeypatch.setattr(paged, "_LEAST_PREFIX_BYTES", 0)
     model = tw.load(gemma, device="cpu")
     np.testing.assert_allclose(model.logits(LONG[:300]), their_logits(gemma, LONG[:300]), atol=1e-3)
-    windowed, whole = (keys.shape[0] for keys, _, _ in model.engine._cache.arrays())
+    windowed, whole = (keys.shape[0] for keys, _, _ in model.engine._cache.arrays().values())
     assert windowed <= 16 and whole >= 150
 
 

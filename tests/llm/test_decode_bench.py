@@ -41,7 +41,7 @@ def test_the_written_gemma_is_one_that_transformers_reads_alike(tmp_path):
 def test_a_model_made_on_the_device_holds_every_weight_and_fills_every_row(name):
     shape = small(name)
     model = build(shape, "cpu")
-    assert 1 <= model.weight_bytes / sum(map(shape.file_bytes, shape.shapes().values())) < 1.15
+    assert 1 <= model.weight_bytes / shape.weight_bytes() < 1.15
     logits = model.logits(TOKENS[:3])
     assert np.isfinite(logits).all()
     assert np.abs(logits).max(axis=0).min() > 0

@@ -87,8 +87,8 @@ def test_a_granite_4_with_no_mamba_layer(tmp_path):
     folder = save_model(tmp_path, "granite")
     keys = {"granite.attention.head_count_kv": [2, 2], "granite.ssm.conv_kernel": 4, "granite.ssm.inner_size": 128}
     np.testing.assert_allclose(logits(convert(folder, tmp_path / "m.gguf", keys=keys)), logits(folder), atol=1e-5)
-    with pytest.raises(tw.FileFormatError, match="head_count_kv must be a positive integer"):
-        logits(convert(folder, tmp_path / "m.gguf", keys=keys | {"granite.attention.head_count_kv": [2, 0]}))
+    with pytest.raises(tw.FileFormatError, match="head_count_kv differs between layers"):
+        logits(convert(folder, tmp_path / "m.gguf", keys=keys | {"granite.attention.head_count_kv": [2, 1]}))
 
 
 def test_a_granite_that_rotates_nothing_is_refused(tmp_path):

@@ -20,7 +20,7 @@ TEMPLATE = (
     "{% endfor %}\n{% if add_generation_prompt %}<turn>assistant:{% endif %}"
 )
 
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 48,
@@ -92,18 +92,22 @@ def save_model(folder, family="llama", dtype=torch.float32, saving=None, **chang
     """For a multimodal family, `changes` are to the outer settings."""
     if family in MULTIMODAL:
         family, text, vision = MULTIMODAL[family]
-        settings = {"text_config": _SIZES | text, "vision_config": vision, "tie_word_embeddings": False}
+        settings = {"text_config": SIZES | text, "vision_config": vision, "tie_word_embeddings": False}
     else:
-        settings = _SIZES | FAMILIES[family]
+        settings = SIZES | FAMILIES[family]
+    return save_random(folder, family, settings | changes, dtype, saving)
+
+
+def save_random(folder, model_type, settings, dtype=torch.float32, saving=None):
     # transformers writes into the dictionaries that it is given.
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | changes))
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     return _save_random(folder, config, dtype, saving)
 
 
 def save_multimodal_gemma(folder, **changes):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.Gemma3Config(
-        text_config=_SIZES | FAMILIES["gemma3_text"] | changes,
+        text_config=SIZES | FAMILIES["gemma3_text"] | changes,
         vision_config=vision | {"image_size": 8, "patch_size": 4},
         mm_tokens_per_image=4,
     )
@@ -111,7 +115,7 @@ def save_multimodal_gemma(folder, **changes):
 
 
 def _auto_class(config):
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_causal = config.get_text_config() is config
     return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
 
 
@@ -125,6 +129,12 @@ def _save_random(folder, config, dtype, saving):
             parameter.normal_(
                 gain * ("norm" in name), 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-1] ** -0.5
             )
+            if name.endswith("A_log"):
+                # A memory of tens of tokens, so that a wrong state shows.
+                parameter.normal_(-2.5, 1)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("_bias", "layer_scalar")):
+                buffer.normal_(float("scalar" in name), 0.2)
         if not gain:
             # Gemma scales its embedding up, and at full size a tied head would only ever repeat the last token.
             model.get_input_embeddings().weight *= 0.3

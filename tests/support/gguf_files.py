@@ -86,16 +86,23 @@ _RANDOM_BLOCKS = {
 }
 
 
-def convert(folder, path, *, types=lambda _: "F32", decoded=False, keys=None, edit=None, pre="gpt-2", **options):
-    """`types` names each matrix's type, and `decoded` writes what that decodes to. A key of None is left out."""
+def convert(folder, path, **options):
     config = transformers.AutoConfig.from_pretrained(folder).to_dict()
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     config |= config.get("text_config", {})
     tensors = _tensors(folder, config, architecture)
+    return write_gguf(folder, path, config["vocab_size"], architecture, common_keys(config), tensors, **options)
+
+
+def write_gguf(
+    folder, path, vocab_size, architecture, own_keys, tensors,
+    *, types=lambda _: "F32", decoded=False, keys=None, edit=None, pre="gpt-2", **options,
+):  # fmt: skip
+    """`types` names each matrix's type, and `decoded` writes what that decodes to. A key of None is left out."""
     if edit:
         edit(tensors)
-    values = {f"{architecture}.{key}": value for key, value in _settings(config).items()}
-    values |= vocabulary(folder, pre, config["vocab_size"]) if (folder / "tokenizer.json").exists() else {}
+    values = {f"{architecture}.{key}": value for key, value in own_keys.items()}
+    values |= vocabulary(folder, pre, vocab_size) if (folder / "tokenizer.json").exists() else {}
 
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in (values | (keys or {})).items():
@@ -106,7 +113,8 @@ def convert(folder, path, *, types=lambda _: "F32", decoded=False, keys=None, ed
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, array in tensors.items():
-        kind = Type[types(name)] if array.ndim > 1 and "gate_inp" not in name else Type.F32
+        is_matrix = array.ndim > 1 and name.endswith(".weight") and not re.search(r"gate_inp|conv(1d)?\.w|norm", name)
+        kind = Type[types(name)] if is_matrix else Type.F32
         data = _random_blocks(name, array, kind) if kind in _RANDOM_BLOCKS else gguf.quantize(array, kind)
         if decoded:
             data, kind = gguf.dequantize(data, kind), Type.F32
@@ -151,7 +159,7 @@ def vocabulary(folder, pre, size):
     return named | {"tokenizer.chat_template": tokenizer.chat_template}
 
 
-def _settings(config):
+def common_keys(config):
     values = {key: kind(config[theirs]) for theirs, (key, kind) in _KEYS.items() if config.get(theirs)}
     if head_dim := config.get("head_dim"):
         values |= {"attention.key_length": head_dim, "attention.value_length": head_dim}
@@ -178,22 +186,35 @@ def _settings(config):
     return values
 
 
-def _tensors(folder, config, architecture):
-    saved = safetensors.torch.load_file(folder / "model.safetensors")
-    saved = {
-        re.sub(r"^(model\.)?language_model\.(model\.)?", "" if "lm_head" in name else "model.", name): tensor
-        for name, tensor in saved.items()
-        if not re.search("vis(ual|ion)|projector", name)
+def saved_tensors(folder):
+    """The text model's, in float32."""
+    root = re.compile(r"^(model\.)?language_model\.(model\.)?")
+    return {
+        root.sub("" if "lm_head" in name else "model.", name): tensor.float().numpy()
+        for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items()
+        if not re.search("vis(ual|ion)|projector|audio", name)
     }
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper().replace("EMOE", "E_MOE")], 64)
+
+
+def renamed(architecture, tensors):
+    (number,) = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, 64)
+    return {names.get_name(name, (".weight", ".bias")): np.ascontiguousarray(x) for name, x in tensors.items()}
+
+
+def interleaved(array, heads):
+    return array.reshape(heads, 2, -1, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+
+
+def _tensors(folder, config, architecture):
     heads = {"q": config["num_attention_heads"], "k": config["num_key_value_heads"]}
-    tensors = {}
-    for name, array in _stacked({name: tensor.float().numpy() for name, tensor in saved.items()}).items():
+    tensors = stacked(saved_tensors(folder))
+    for name, array in tensors.items():
         if architecture in _INTERLEAVED and (found := re.search(r"\.([qk])_proj", name)):
-            array = array.reshape(heads[found[1]], 2, -1, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+            tensors[name] = interleaved(array, heads[found[1]])
         if architecture.startswith("gemma") and name.endswith("norm.weight"):
-            array = array + 1
-        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = np.ascontiguousarray(array)
+            tensors[name] = array + 1
+    tensors = renamed(architecture, tensors)
     if config["rope_parameters"].get("rope_type") == "llama3":
         scaled = transformers.AutoModel.from_pretrained(folder).rotary_emb.inv_freq.numpy()
         plain = config["rope_parameters"]["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled))
@@ -204,7 +225,7 @@ def _tensors(folder, config, architecture):
     return tensors
 
 
-def _stacked(saved):
+def stacked(saved):
     """Each layer's experts become three stacks."""
     roles, tensors, experts = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}, {}, {}
     for name, array in saved.items():

@@ -1,18 +1,56 @@
 """Real models' shapes, and checkpoints of random weights in those shapes."""
 
+import functools
 import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
+from tilewright.llm.cache.specs import KVSpec, RecurrentSpec, StateSpec
+from tilewright.llm.models import find_family
+from tilewright.llm.models.config import Config
+from tilewright.llm.models.llama import Part, Weights
 from tilewright.ops._common.case import normal
 from tilewright.quant.encoding import fitting_format
-from tilewright.quant.formats import Format
+from tilewright.quant.formats import FORMATS, Format
 from tilewright.spec import NUMPY_DTYPES, Shape
+
+_ROUTER = re.compile(r"\.(gate|router(\.\w+)?|shared_expert_gate)\.weight")
+_GIVEN_MORE_BITS = re.compile(r"layers\.(\d+)\..*\.(v_proj|in_proj_qkv|down_proj)")
+
+
+class _Shapes(Weights):
+    """Notes what a family asks for."""
+
+    def __init__(self, spellings: tuple[str, ...]) -> None:
+        self._spellings = spellings
+        self.shapes: dict[str, Shape] = {}
+        self.states: list[StateSpec] = []
+
+    def has(self, name: str) -> bool:
+        return name.endswith(self._spellings)
+
+    def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> None:
+        self.shapes |= {part[0]: part[1] for part in parts}
+
+    def computed(self, name: str, shape: Shape, compute: object = None, dtype: str = "float32") -> None:
+        self.shapes[name] = shape
+
+    def constant(self, values: np.ndarray) -> None:
+        return None
+
+
+@functools.cache
+def _asked(settings: str, spellings: tuple[str, ...]) -> _Shapes:
+    family, config = find_family(Config(Path("config.json"), json.loads(settings)))
+    asked = _Shapes(spellings)
+    asked.states = family(config, asked).decoder().states
+    return asked
 
 
 class RandomModel(NamedTuple):
@@ -20,71 +58,60 @@ class RandomModel(NamedTuple):
 
     name: str
     config: Mapping[str, Any]
-    quantize: str | None = None
+    quantize: str | None = None  # a format, or "q4_k_m" for llama.cpp's mix
     is_written: bool = True  # or else made on the device, since a file would take minutes
     long_context: int | None = None  # the prompt's tokens, where decode is timed after a long one
+    spellings: tuple[str, ...] = ()  # the ends of its tensors' names, where a family knows several
 
     @property
     def settings(self) -> dict[str, Any]:
         return {"tie_word_embeddings": True, **self.config}
 
     def shapes(self) -> dict[str, Shape]:
-        width, inner = self.config["hidden_size"], self.config["intermediate_size"]
-        head_dim, table = self._head_dim(), (self.config["vocab_size"], width)
-        q_width = self.config["num_attention_heads"] * head_dim
-        layer: dict[str, Shape] = {
-            "input_layernorm": (width,),
-            "post_attention_layernorm": (width,),
-            "self_attn.q_proj": (q_width, width),
-            "self_attn.o_proj": (width, q_width),
-            **{f"self_attn.{letter}_proj": (self._kv_width(), width) for letter in "kv"},
-        }
-        if self.config["model_type"] == "gemma3_text":
-            layer |= {f"{side}_feedforward_layernorm": (width,) for side in ("pre", "post")}
-            layer |= {f"self_attn.{letter}_norm": (head_dim,) for letter in "qk"}
-        if experts := self.config.get("num_local_experts"):
-            layer["block_sparse_moe.router.layer"] = experts, width
-            layer["block_sparse_moe.input_linear"] = experts, 2 * inner, width
-            layer["block_sparse_moe.output_linear"] = experts, width, inner
-        else:
-            layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
-        indices = range(self.config["num_hidden_layers"])
-        return {
-            "model.embed_tokens.weight": table,
-            **({} if self.settings["tie_word_embeddings"] else {"lm_head.weight": table}),
-            "model.norm.weight": (width,),
-            **{f"model.layers.{index}.{name}.weight": shape for index in indices for name, shape in layer.items()},
-        }
+        return _asked(json.dumps(self.settings), self.spellings).shapes
 
     def weight_bytes(self) -> int:
-        return sum(map(self.file_bytes, self.shapes().values()))
+        return sum(self.file_bytes(*each) for each in self.shapes().items())
 
     def bytes_per_token(self) -> int:
-        """The weights that one decode step reads: all, less an untied embedding and the experts not chosen."""
-        chosen, shapes = self.config.get("num_experts_per_tok", 0), self.shapes()
-        if "lm_head.weight" in shapes:
-            del shapes["model.embed_tokens.weight"]
-        return sum(self.file_bytes((chosen, *shape[1:]) if len(shape) == 3 else shape) for shape in shapes.values())
+        """What one decode step moves, KV cache aside: not an untied embedding, nor the experts that are not chosen."""
+        weights = sum(self.file_bytes(name, shape) * self._share(name) for name, shape in self.shapes().items())
+        return int(weights) + 2 * self._recurrent_bytes()
 
     def prefill_flops(self, tokens: int) -> int:
-        """Of a dense model. The last layer needs one projection of every token, and the rest for the last."""
-        layers, width = self.config["num_hidden_layers"], self.config["hidden_size"]
-        weights = sum(math.prod(shape) for name, shape in self.shapes().items() if ".0." in name and len(shape) == 2)
-        q_width = self.config["num_attention_heads"] * self._head_dim()
-        whole_layer = tokens * weights + q_width * tokens * (tokens + 1)
-        last_layer = weights + (tokens - 1) * (q_width + 2 * self._kv_width()) * width + 2 * q_width * tokens
-        return int(2 * ((layers - 1) * whole_layer + last_layer + self.config["vocab_size"] * width))
+        """Of matrices and attention. The last layer needs its first projection of every token, and no more."""
+        states, total = self._states(), 0.0
+        for name, shape in self.shapes().items():
+            is_last = f"layers.{len(states) - 1}." in name and not re.search(r"\.([qkv]|in)_proj", name)
+            if len(shape) > 1:
+                total += math.prod(shape) * self._share(name) * (1 if is_last or ".layers." not in name else tokens)
+        for layer, state in enumerate(states):
+            if isinstance(state, KVSpec):
+                seen = np.minimum(np.arange(tokens) + 1, state.window or tokens)
+                pairs = int(seen.sum() if layer < len(states) - 1 else seen[-1])
+                total += pairs * self.config["num_attention_heads"] * sum(state.dims)
+        return int(2 * total)
 
-    def format(self, shape: Shape) -> Format | None:
-        return fitting_format(self.quantize, shape[-1]) if self.quantize and len(shape) > 1 else None
+    def format(self, name: str, shape: Shape) -> Format | None:
+        if not self.quantize or len(shape) == 1 or "conv" in name or _ROUTER.search(name):
+            return None
+        if self.quantize != "q4_k_m":
+            return fitting_format(self.quantize, shape[-1])
+        layers, found = self.config["num_hidden_layers"], _GIVEN_MORE_BITS.search(name)
+        at = int(found[1]) if found else 0
+        has_more = found and (at < layers // 8 or at >= 7 * layers // 8 or (at - layers // 8) % 3 == 2)
+        if has_more or (".layers." not in name and self._share(name)):
+            return FORMATS["q8_0" if shape[-1] % 256 else "q6_k"]
+        return fitting_format("q4_k", shape[-1])
 
-    def file_bytes(self, shape: Shape) -> int:
+    def file_bytes(self, name: str, shape: Shape) -> int:
         """Of one tensor, as a GGUF would hold it if it is quantised."""
-        format = self.format(shape)
+        format = self.format(name, shape)
         return math.prod(shape) // format.block * format.file_bytes if format else 2 * math.prod(shape)
 
     def cache_bytes(self, tokens: int) -> int:
-        return 4 * tokens * self.config["num_hidden_layers"] * self._kv_width()
+        paged = sum(state.token_bytes("bfloat16") for state in self._states() if isinstance(state, KVSpec))
+        return tokens * paged + self._recurrent_bytes()
 
     def write(self, folder: Path) -> None:
         shapes = self.shapes()
@@ -100,11 +127,20 @@ class RandomModel(NamedTuple):
         safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(self.settings))
 
-    def _kv_width(self) -> int:
-        return int(self.config["num_key_value_heads"] * self._head_dim())
+    def _states(self) -> list[StateSpec]:
+        return _asked(json.dumps(self.settings), self.spellings).states
 
-    def _head_dim(self) -> int:
-        return int(self.config.get("head_dim", self.config["hidden_size"] // self.config["num_attention_heads"]))
+    def _recurrent_bytes(self) -> int:
+        return sum(state.slot_bytes("bfloat16") for state in self._states() if isinstance(state, RecurrentSpec))
+
+    def _share(self, name: str) -> float:
+        """How much of a tensor one token uses."""
+        if "embed_tokens" in name:
+            return float(name.endswith("embed_tokens.weight") and self.settings["tie_word_embeddings"])
+        if re.search(r"\.(experts\.|(in|out)put_linear)", name) and "shared" not in name:
+            count = self.config.get("num_local_experts") or self.config["num_experts"]
+            return float(self.config["num_experts_per_tok"] / count)
+        return 1.0
 
 
 _LLAMA_1B = {
@@ -140,6 +176,9 @@ SMALL_LLAMA = RandomModel(
 )
 LLAMA_1B = RandomModel("decode, Llama 1B", _LLAMA_1B)
 LLAMA_8B = RandomModel("decode, Llama 8B in bfloat16", _LLAMA_8B, is_written=False)
+# transformers' defaults are this size.
+_QWEN3_5 = {"model_type": "qwen3_5_text", "num_attention_heads": 16, "vocab_size": 248320, "tie_word_embeddings": False}
+QWEN3_5_9B = RandomModel("decode, Qwen3.5-9B in bfloat16", _QWEN3_5, is_written=False)
 MODELS = [
     LLAMA_1B,
     RandomModel("decode, Llama 1B at 32,768 tokens of context", _LLAMA_1B, is_written=False, long_context=32768),
@@ -179,5 +218,7 @@ MODELS = [
             "residual_multiplier": 0.22,
             "logits_scaling": 6.0,
         },
+        spellings=("block_sparse_moe.router.layer.weight", "input_linear.weight"),
     ),
+    QWEN3_5_9B,
 ]

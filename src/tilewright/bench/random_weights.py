@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,26 +33,43 @@ class _RandomWeights(Weights):
     """Each matrix has memory of its own, filled from a small stock of rows. Their values do not affect the time."""
 
     def __init__(self, model: RandomModel, device: str) -> None:
-        self._model, self._device, self._names = model, device, set(model.shapes())
+        self._model, self._device = model, device
         self._stocks: dict[tuple[Format | None, int], Tensor] = {}
         self._starts = itertools.cycle(range(_DRAWN_ROWS))
         self.held_bytes = 0
 
     def has(self, name: str) -> bool:
-        return name in self._names
+        return name.endswith(self._model.spellings)
 
     def constant(self, values: np.ndarray) -> Tensor:
         return asarray(values, device=self._device)
 
+    def computed(
+        self, name: str, shape: Shape, compute: Callable[[np.ndarray], np.ndarray] = np.asarray, dtype: str = "float32"
+    ) -> Tensor:
+        values = compute(normal(shape, scale=0.1).values(np.random.default_rng(0)))
+        weight = asarray(np.ascontiguousarray(values), dtype, device=self._device)
+        self.held_bytes += weight.nbytes
+        return weight
+
     def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:
+        runs = self._runs(parts)
         if len(shape) == 1:
             weight = asarray(np.ones(shape, np.float32), "bfloat16", device=self._device)
-        elif format := self._model.format(shape):
-            weight = Quantized((Rows(self._rows(shape, format), format),), shape, "bfloat16")
+        elif all(format for format, _ in runs):
+            packed = (Rows(self._rows((rows, shape[-1]), format), format) for format, rows in runs if format)
+            weight = Quantized(tuple(packed), shape, "bfloat16")
         else:
             weight = self._rows(shape, None).reshape(shape)
         self.held_bytes += weight.nbytes
         return weight
+
+    def _runs(self, parts: Iterable[Part]) -> list[tuple[Format | None, int]]:
+        """The count of rows in each run of one format."""
+        return [
+            (format, sum(len(part[2]) if len(part) == 3 else math.prod(part[1][:-1]) for part in run))
+            for format, run in itertools.groupby(parts, key=lambda part: self._model.format(part[0], part[1]))
+        ]
 
     def _rows(self, shape: Shape, format: Format | None) -> Tensor:
         stock, count = self._stock(format, shape[-1])[next(self._starts) :], math.prod(shape[:-1])

@@ -22,7 +22,7 @@ def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 class _Entry(NamedTuple):
     key: bytes
-    start: tuple[bytes, int]
+    start: tuple[bytes, int] | None
 
 
 class BlockPool:
@@ -52,7 +52,7 @@ class BlockPool:
         self._references += [0] * (size - self.size)
 
     def take(self) -> int:
-        page = self._free.pop() if self._free else self._evict()
+        page = self._free.pop() if self._free else self._evict(next(iter(self._evictable)))
         self._references[page] = 1
         return page
 
@@ -71,12 +71,18 @@ class BlockPool:
     def is_held(self, page: int) -> bool:
         return self._references[page] > 0
 
-    def publish(self, page: int, key: bytes, parent: bytes, tokens: Sequence[int]) -> None:
-        """Let later prompts find `page`, whose slots for `tokens` will not be written again."""
+    def publish(self, page: int, key: bytes, parent: bytes = b"", tokens: Sequence[int] = ()) -> None:
+        """Let later prompts find `page`, whose slots for `tokens` will not be written again. With none, only whole."""
         if key not in self._by_key and page not in self._entries:
-            self._entries[page] = entry = _Entry(key, (parent, tokens[0]))
+            self._entries[page] = entry = _Entry(key, (parent, tokens[0]) if tokens else None)
             self._by_key[key] = page
-            self._by_start.setdefault(entry.start, {})[page] = tokens
+            if entry.start:
+                self._by_start.setdefault(entry.start, {})[page] = tokens
+
+    def forget(self, key: bytes) -> None:
+        """Free the page of `key`, unless it is held or gone."""
+        if (page := self._by_key.get(key, -1)) in self._evictable:
+            self._free.append(self._evict(page))
 
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
@@ -87,12 +93,13 @@ class BlockPool:
         newest = islice(reversed(pages.items()), _MOST_COMPARED)
         return max(((_common_length(tokens, cached), page) for page, cached in newest), default=(0, -1))
 
-    def _evict(self) -> int:
-        page, _ = self._evictable.popitem(last=False)
+    def _evict(self, page: int) -> int:
         key, start = self._entries.pop(page)
-        del self._by_key[key], self._by_start[start][page]
-        if not self._by_start[start]:
-            del self._by_start[start]
+        del self._evictable[page], self._by_key[key]
+        if start:
+            del self._by_start[start][page]
+            if not self._by_start[start]:
+                del self._by_start[start]
         return page
 
 

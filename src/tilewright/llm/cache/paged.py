@@ -2,7 +2,7 @@
 
 A sequence takes pages as it grows, and gives back those that leave its window. The memory grows on demand, a layer at
 a time, so it needs little spare room. Everything runs in one queue, so a page may be handed on while steps that use it
-are still queued.
+are still queued. A hybrid model's sequences also have a recurrent state, and resume only where it has a snapshot.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright.llm.cache.block_pool import BlockPool, page_key
-from tilewright.llm.cache.specs import KVSpec
+from tilewright.llm.cache.recurrent import Slots, StatePool
+from tilewright.llm.cache.specs import KVSpec, RecurrentSpec, SharedKV, StateSpec
 from tilewright.ops.elementwise import copy
 from tilewright.runtime.device import Device
 from tilewright.spec import Tensor, ceil_div, next_power_of_two
@@ -38,6 +39,7 @@ class Pages:
     # The tokens that the tables have room for, and the count at which `advance` next has anything to do.
     capacity: int = 0
     next_event: int = 0
+    slots: Slots | None = None
 
 
 class Prefix(NamedTuple):
@@ -67,17 +69,21 @@ class _Group:
 
 class PagedCache:
     def __init__(
-        self, specs: Sequence[KVSpec], dtype: str, device: Device, weight_bytes: int, on_move: Callable[[], None]
+        self, specs: Sequence[StateSpec], dtype: str, device: Device, weight_bytes: int, on_move: Callable[[], None]
     ) -> None:
         """`on_move` is called before the arrays are replaced, and must drop whatever holds them."""
         self._dtype, self._device, self._weight_bytes, self._on_move = dtype, device, weight_bytes, on_move
+        paged = {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, KVSpec)}
         self._groups = []
-        for spec in dict.fromkeys(specs):
-            layers = [index for index, each in enumerate(specs) if each == spec]
-            self._groups.append(_Group(spec, layers, len(layers) * PAGE_SIZE * spec.token_bytes(dtype)))
-        self._group_of = [list(dict.fromkeys(specs)).index(spec) for spec in specs]
+        # With no attention at all, a group of no layers still counts and hashes the pages.
+        for spec in dict.fromkeys(paged.values()) or [KVSpec(1, 1)]:
+            layers = [layer for layer, each in paged.items() if each == spec]
+            self._groups.append(_Group(spec, layers, max(len(layers), 1) * PAGE_SIZE * spec.token_bytes(dtype)))
+        self._shared = {layer: spec.layer for layer, spec in enumerate(specs) if isinstance(spec, SharedKV)}
         self._page_bytes = sum(group.page_bytes for group in self._groups)
-        self._arrays: list[list[Tensor]] = [[] for _ in specs]
+        self._arrays: dict[int, list[Tensor]] = {}
+        recurrent = {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, RecurrentSpec)}
+        self.states = StatePool(recurrent, dtype, device, on_move) if recurrent else None
         self._stated_budget: int | None = None
         self._measured_budget: int | None = None
 
@@ -87,25 +93,39 @@ class PagedCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(group.pool.size * group.page_bytes for group in self._groups)
+        return self._paged_bytes + (self.states.nbytes if self.states else 0)
 
     @property
     def held_bytes(self) -> int:
-        """Of the pages that running sequences hold."""
-        return sum((group.pool.size - group.pool.available) * group.page_bytes for group in self._groups)
+        """Of the pages and the states that running sequences hold."""
+        pages = sum((group.pool.size - group.pool.available) * group.page_bytes for group in self._groups)
+        return pages + (self.states.held_bytes if self.states else 0)
 
     @property
     def is_past_its_limit(self) -> bool:
-        return self._stated_budget is not None and self.nbytes > self._stated_budget
+        return self._stated_budget is not None and self._paged_bytes > self._stated_budget
 
-    def arrays(self) -> list[tuple[Tensor, Tensor, int]]:
-        """Each layer's keys and values, and the index of its group."""
-        return [(keys, values, group) for (keys, values), group in zip(self._arrays, self._group_of, strict=True)]
+    @property
+    def _paged_bytes(self) -> int:
+        return sum(group.pool.size * group.page_bytes for group in self._groups)
+
+    @property
+    def _prefix_bytes(self) -> int:
+        return max(self._weight_bytes // 16, _LEAST_PREFIX_BYTES)
+
+    def arrays(self) -> dict[int, tuple[Tensor, Tensor, int]]:
+        """By layer, the keys and values that it attends to, and the index of their group."""
+        own = {
+            layer: (self._arrays[layer][0], self._arrays[layer][1], at)
+            for at, group in enumerate(self._groups)
+            for layer in group.layers
+        }
+        return own | {layer: own[source] for layer, source in self._shared.items()}
 
     def find_prefix(self, tokens: Sequence[int]) -> Prefix:
         """The longest start of `tokens` from which a sequence can go on."""
         keys, found = [b""], [list[int | None]() for _ in self._groups]
-        count, last_missing = 0, [-1] * len(self._groups)
+        count, in_pages, last_missing = 0, 0, [-1] * len(self._groups)
         for index in range(len(tokens) // PAGE_SIZE):
             keys.append(page_key(keys[-1], tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]))
             for at, group in enumerate(self._groups):
@@ -114,22 +134,37 @@ class PagedCache:
                     last_missing[at] = index
             pairs = list(zip(self._groups, last_missing, strict=True))
             if all(missing < group.first_page((index + 1) * PAGE_SIZE) for group, missing in pairs):
-                count = index + 1
+                in_pages = index + 1
+                if not self.states or self.states.find(keys[-1]) is not None:
+                    count = in_pages
             elif any(missing >= 0 and group.spec.window is None for group, missing in pairs):
                 break
-        rest = tokens[count * PAGE_SIZE : (count + 1) * PAGE_SIZE][: PAGE_SIZE - 1]
+        rest = () if self.states else tokens[count * PAGE_SIZE : (count + 1) * PAGE_SIZE][: PAGE_SIZE - 1]
         lengths, partial = zip(*(group.pool.find_partial(keys[count], rest) for group in self._groups), strict=True)
         length = count * PAGE_SIZE + min(lengths)
         if length < _LEAST_REUSE:
-            return self.no_prefix()
+            count, length, lengths = 0, 0, (0,)
         tables = [
             [-1 if page is None or at < group.first_page(length) else page for at, page in enumerate(pages[:count])]
             for group, pages in zip(self._groups, found, strict=True)
         ]
-        return Prefix(length, Pages(tables, keys[: count + 1]), list(partial) if min(lengths) else [])
+        pages = Pages(tables, keys[: count + 1])
+        if self.states:
+            snapshot = self.states.find(keys[count])
+            pages.slots = Slots(-1 if snapshot is None else snapshot, marks=_marks(count, in_pages, len(tokens)))
+        return Prefix(length, pages, list(partial) if min(lengths) else [])
 
     def no_prefix(self) -> Prefix:
-        return Prefix(0, Pages([[] for _ in self._groups]), [])
+        return Prefix(0, Pages([[] for _ in self._groups], slots=Slots() if self.states else None), [])
+
+    def chunk_end(self, pages: Pages, start: int, stop: int, length: int) -> int:
+        """Where a chunk of a prompt of `length` ends, at `stop` or before, so that the next can leave a snapshot."""
+        if not pages.slots:
+            return stop
+        ends = [mark * PAGE_SIZE for mark in pages.slots.marks]
+        if stop < length:
+            ends.append(stop - stop % PAGE_SIZE)
+        return min([stop, *(end for end in ends if end > start)])
 
     def to_admit(self, prefix: Prefix, length: int, chunk: int) -> list[int]:
         """By group, the available pages that a sequence would use up on its way from `prefix` to `length`."""
@@ -151,11 +186,11 @@ class PagedCache:
         """
         for group, need in zip(self._groups, needs, strict=True):
             pool = group.pool
-            keeps_prefixes = self.nbytes * 2 <= max(self._weight_bytes // 16, _LEAST_PREFIX_BYTES)
+            keeps_prefixes = self._paged_bytes * 2 <= self._prefix_bytes
             if need <= (pool.free if keeps_prefixes else pool.available):
                 continue
             least = pool.size + max(need - pool.available, 0)
-            most = pool.size + max(self._budget() - self.nbytes, 0) // self._page_bytes
+            most = pool.size + max(self._budget() - self._paged_bytes, 0) // self._page_bytes
             if least > most and not must:
                 return False
             expected = lengths()
@@ -166,13 +201,24 @@ class PagedCache:
             self._grow(group, max(min(max(roomy, geometric, _SMALLEST_POOL), most), least))
         return True
 
-    def reserve(self, tokens: int | None, most_tokens: int) -> None:
-        """Allocate now, for `tokens` and no more. With None, for twice the weights' size, which may still grow."""
+    def make_room_for_state(self, prefix: Prefix, sequences: int) -> bool:
+        """Whether one that starts from `prefix` can have its recurrent state. It plans for so many `sequences`."""
+        if not (self.states and prefix.pages.slots):
+            return True
+        return self.states.make_room(prefix.pages.slots, sequences, self._prefix_bytes, self._budget())
+
+    def reserve(self, tokens: int | None, sequences: int, context: int) -> None:
+        """Allocate now, for `tokens` and no more. With None, for twice the weights' size, which may still grow.
+
+        Recurrent states may take as much again.
+        """
         if tokens is not None:
             self._stated_budget = ceil_div(tokens, PAGE_SIZE) * self._page_bytes
         size = self._stated_budget or min(self._budget(), max(2 * self._weight_bytes, _LEAST_BUDGET))
         for group in self._groups:
-            self._grow(group, min(size // self._page_bytes, ceil_div(most_tokens, PAGE_SIZE)))
+            self._grow(group, min(size // self._page_bytes, ceil_div(sequences * context, PAGE_SIZE)))
+        if self.states:
+            self.states.reserve(2 * sequences, size)
 
     def open(self, prefix: Prefix) -> Pages:
         """The pages of a new sequence. It gets a copy of a page that it shares in part, since it will write there."""
@@ -183,15 +229,28 @@ class PagedCache:
             if prefix.partial:
                 table.append(group.pool.take())
                 self._copy_page(group, prefix.partial[at], table[-1])
+        if self.states and prefix.pages.slots:
+            self.states.open(prefix.pages.slots)
         return prefix.pages
 
-    def extend(self, pages: Pages, length: int) -> None:
-        while len(pages.tables[0]) * PAGE_SIZE < length:
+    def extend(self, pages: Pages, start: int, stop: int) -> None:
+        """For the next step, which computes these positions."""
+        if self.states and pages.slots and start % PAGE_SIZE == 0:
+            self.states.snapshot(pages.slots, start // PAGE_SIZE)
+        while len(pages.tables[0]) * PAGE_SIZE < stop:
             for group, table in zip(self._groups, pages.tables, strict=True):
                 table.append(group.pool.take())
         pages.capacity = len(pages.tables[0]) * PAGE_SIZE
 
-    def advance(self, pages: Pages, tokens: Sequence[int], written: int) -> None:
+    def commit(self, pages: Pages, tokens: Sequence[int], written: int, has_run: bool) -> None:
+        """A step has been queued. The first `written` tokens are computed, and known to the host."""
+        if written >= pages.next_event:
+            self._advance(pages, tokens, written)
+        if self.states and pages.slots and has_run:
+            self.states.commit(pages.slots)
+            self.states.publish(pages.slots, pages.keys)
+
+    def _advance(self, pages: Pages, tokens: Sequence[int], written: int) -> None:
         """Publish the pages that the first `written` tokens fill, and give back those that the next will not see."""
         while len(pages.keys) * PAGE_SIZE <= written:
             pages.keys.append(self._publish(pages, tokens, len(pages.keys) * PAGE_SIZE))
@@ -205,7 +264,10 @@ class PagedCache:
         pages.next_event = min([len(pages.keys) * PAGE_SIZE, *releases])
 
     def close(self, pages: Pages, tokens: Sequence[int], written: int) -> None:
-        self.advance(pages, tokens, written)
+        self._advance(pages, tokens, written)
+        if self.states and pages.slots:
+            self.states.publish(pages.slots, pages.keys)
+            self.states.close(pages.slots)
         if written % PAGE_SIZE:
             self._publish(pages, tokens, written)
         for group, table in zip(self._groups, pages.tables, strict=True):
@@ -219,9 +281,11 @@ class PagedCache:
         for group in self._groups:
             size, group.pool = group.pool.size, BlockPool()
             group.pool.grow(size if keep_memory else 0)
+        if self.states:
+            self.states.clear(keep_memory=keep_memory)
         if not keep_memory:
             self._on_move()
-            self._arrays, self._measured_budget = [[] for _ in self._arrays], None
+            self._arrays, self._measured_budget = {}, None
 
     def _publish(self, pages: Pages, tokens: Sequence[int], stop: int) -> bytes:
         index, parent = len(pages.keys) - 1, pages.keys[-1]
@@ -236,7 +300,8 @@ class PagedCache:
         if self._measured_budget is None:
             free = self._device.free_bytes()
             # The rest is for the activations and the recordings.
-            self._measured_budget = max(self._weight_bytes, _LEAST_BUDGET) if free is None else free * 2 // 3
+            whole = max(self._weight_bytes, _LEAST_BUDGET) if free is None else free * 2 // 3
+            self._measured_budget = whole // 2 if self.states else whole
         return self._stated_budget or self._measured_budget
 
     def _copy_page(self, group: _Group, source: int, target: int) -> None:
@@ -252,7 +317,7 @@ class PagedCache:
         self._on_move()
         outgrown = 0
         for layer in group.layers:
-            self._arrays[layer] = self._grown(self._arrays[layer], group.spec, size, kept)
+            self._arrays[layer] = self._grown(self._arrays.get(layer, []), group.spec, size, kept)
             outgrown += kept * group.page_bytes // len(group.layers)
             if outgrown > _MOST_OUTGROWN_BYTES:
                 self._device.release_idle()
@@ -260,7 +325,17 @@ class PagedCache:
         group.pool.grow(size)
 
     def _grown(self, old: list[Tensor], spec: KVSpec, size: int, kept: int) -> list[Tensor]:
-        grown = [self._device.zeros((size, PAGE_SIZE, spec.kv_heads, spec.head_dim), self._dtype) for _ in "kv"]
+        grown = [self._device.zeros((size, PAGE_SIZE, spec.kv_heads, dim), self._dtype) for dim in spec.dims]
         for source, target in zip(old, grown, strict=True) if kept else ():
             copy(source[:kept], target[:kept])
         return grown
+
+
+def _marks(restored: int, in_pages: int, length: int) -> list[int]:
+    """The counts of pages after which a prompt of `length` leaves a snapshot.
+
+    One is a little short of its end, since a chat's next turn often rewrites the last few tokens. Another is where it
+    parts from an earlier prompt, of which it found `in_pages` pages, but a snapshot after only `restored`.
+    """
+    last = (length - PAGE_SIZE // 4) // PAGE_SIZE
+    return [in_pages, last] if restored + 1 < in_pages < last else [last]

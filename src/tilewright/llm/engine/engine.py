@@ -104,7 +104,7 @@ class Engine:
         """Allocate the KV cache now, and keep it. Only a sequence that runs alone makes it pass `cache_tokens`."""
         self._kept_bytes, self._steady = float("inf"), None
         with self._on_stream(), MemoryGuard(self._device, "the KV cache does not fit", forget=self._free):
-            self._cache.reserve(cache_tokens, MAX_RUNNING * self._context)
+            self._cache.reserve(cache_tokens, MAX_RUNNING, self._context)
 
     def warm_up(self) -> None:
         """Compile what requests will need. Call it after `reserve`, and before any is added."""

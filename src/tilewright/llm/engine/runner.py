@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.llm.cache.paged import PAGE_SIZE, PagedCache
-from tilewright.llm.cache.specs import KVCache
+from tilewright.llm.cache.specs import KVCache, RecurrentCache
 from tilewright.llm.engine.scheduler import CHUNK_TOKENS, MAX_RUNNING, Span
 from tilewright.llm.models.layers import AttentionMetadata, Decoder, Packing
 from tilewright.ops.decoding import input_tokens
@@ -102,6 +102,8 @@ class _Inputs(NamedTuple):
     last: Tensor
     q_offsets: Tensor
     kv_offsets: Tensor
+    # The slot that each row's recurrent state is read from, and that it is written to.
+    states: Tensor
     # By group of layers.
     tables: Tensor
     slots: Tensor
@@ -122,10 +124,10 @@ class _Layout(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def _layout(shape: Shape, groups: int) -> _Layout:
     rows, tokens = shape.rows, (1, shape.length) if shape.is_packed else (shape.rows, shape.length)
-    offsets, slots = ((rows + 1,), (groups, *tokens)) if shape.is_packed else ((0,), (0,))
+    offsets, slots = (rows + 1,), (groups, *tokens) if shape.is_packed else (0,)
     advance, tables = (2, _aligned(rows) if shape.length == 1 else 0), (groups, rows, shape.table_width)
     parts, at = list[tuple[slice, tuple[int, ...]]](), 0
-    for each in tokens, tokens, (rows,), advance, (rows, 1), offsets, offsets, tables, slots:
+    for each in tokens, tokens, (rows,), advance, (rows, 1), offsets, offsets, (2, rows), tables, slots:
         parts.append((slice(at, at + math.prod(each)), each))
         at += _aligned(math.prod(each))
     return _Layout(parts, at, slice(parts[1][0].start, parts[3][0].start), parts[3][0])
@@ -216,6 +218,8 @@ class Runner:
             tokens += sequence.tokens[start:stop] or [-2 - sequence.row]
             for group, table in enumerate(pages.tables):
                 tables[group, row, : len(table)] = table
+            if pages.slots:
+                inputs.states[:, row] = pages.slots.read, pages.slots.write
         # A lone chunk's padding comes first, so that its last query stands at its last key.
         first = shape.length - len(tokens) if shape.rows == 1 and not shape.is_packed else 0
         ends, stops = first + np.cumsum(lengths, dtype=np.int32), np.array([span.stop for span in spans], np.int32)
@@ -230,8 +234,8 @@ class Runner:
         if not spans:
             return flat
         inputs.last[:count, 0] = ends - 1
+        inputs.q_offsets[0], inputs.q_offsets[1 : count + 1], inputs.q_offsets[count + 1 :] = first, ends, ends[-1]
         if shape.is_packed:
-            inputs.q_offsets[1:] = np.pad(ends, (0, shape.rows - count), "edge")
             inputs.kv_offsets[1:] = np.cumsum(inputs.kv_len)
             page, offset = np.divmod(inputs.positions[0, : len(tokens)], PAGE_SIZE)
             pages_written = inputs.tables[:, np.repeat(np.arange(count), lengths), page]
@@ -246,7 +250,8 @@ class Runner:
     def _forward(self, shape: Shape, only_last: bool = True) -> Callable[[Tensor], Tensor]:
         # It names no `self`: a cycle through a recording would keep the device's memory until a garbage collection.
         decoder, previous, groups = self._decoder, self._previous, self._cache.group_count
-        layers, layout = self._cache.arrays(), _layout(shape, groups)
+        paged, layout = self._cache.arrays(), _layout(shape, groups)
+        recurrent = dict(self._cache.states.arrays) if self._cache.states else {}
         picks = only_last and shape.length > 1
         picks_early = picks and (shape.is_packed or shape.length > _FEW_TOKENS)
 
@@ -256,7 +261,11 @@ class Runner:
             slots = [inputs.slots[group] if shape.is_packed else None for group in range(groups)]
             packing = Packing(inputs.q_offsets, inputs.kv_offsets) if shape.is_packed else None
             metadata = AttentionMetadata(inputs.positions, inputs.kv_len, packing, inputs.last if picks_early else None)
-            caches = [KVCache(keys, values, tables[group], slots[group]) for keys, values, group in layers]
+            caches: list[Any] = [None] * len(decoder.layers)
+            for layer, (keys, values, group) in paged.items():
+                caches[layer] = KVCache(keys, values, tables[group], slots[group])
+            for layer, pools in recurrent.items():
+                caches[layer] = RecurrentCache(*pools, inputs.states, inputs.q_offsets if shape.length > 1 else None)
             hidden = decoder.hidden(input_tokens(inputs.tokens, previous), metadata, caches)
             if shape.length == 1:
                 copy(add(flat[layout.counters], flat[layout.advance]), flat[layout.counters])

@@ -60,18 +60,19 @@ class Scheduler:
             # Its token must come from its own row on the device.
             if not sequence.pending or sequence.row != row or sequence.request.constraint:
                 return 0
+            if pages.slots and not pages.slots.is_steady:
+                return 0
             steps.append(min(pages.capacity - stop, sequence.request.max_tokens - sequence.draws - 1))
         return max(min(steps), 0)
 
     def commit(self, spans: list[Span]) -> None:
         """The step has been queued. A sequence may have ended meanwhile."""
-        for row, (sequence, pages, _, stop, samples) in enumerate(spans):
+        for row, (sequence, pages, start, stop, samples) in enumerate(spans):
             if sequence not in self.running:
                 continue
             sequence.computed, sequence.row = stop, row
             sequence.pending += samples
-            if (written := min(stop, len(sequence.tokens))) >= pages.next_event:
-                self._cache.advance(pages, sequence.tokens, written)
+            self._cache.commit(pages, sequence.tokens, min(stop, len(sequence.tokens)), has_run=start < stop)
 
     def remove(self, sequence: Sequence) -> None:
         if (pages := self.running.pop(sequence, None)) is None:
@@ -90,10 +91,10 @@ class Scheduler:
             # A step of its own would write over the tokens that the others have yet to read on the device.
             if is_scoring and drain():
                 continue
-            growing = [(span.pages, span.stop) for span in spans if span.stop > span.pages.capacity]
+            growing = [span for span in spans if span.stop > span.pages.capacity]
             if not growing:
                 break
-            needs = self._cache.to_extend(growing)
+            needs = self._cache.to_extend((span.pages, span.stop) for span in growing)
             if self._cache.make_room(needs, self._expected_lengths, CHUNK_TOKENS, must=len(self.running) == 1):
                 break
             if not drain():
@@ -101,8 +102,8 @@ class Scheduler:
                 self.remove(newest)
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
-        for pages, length in growing:
-            self._cache.extend(pages, length)
+        for span in growing:
+            self._cache.extend(span.pages, span.start, span.stop)
         self._has_scored = is_scoring
         return spans
 
@@ -137,6 +138,8 @@ class Scheduler:
             needs = [need + len(self.running) for need in cache.to_admit(prefix, len(tokens), CHUNK_TOKENS)]
             if not cache.make_room(needs, self._expected_lengths, CHUNK_TOKENS, must=is_alone):
                 return
+            if not cache.make_room_for_state(prefix, min(len(self.running) + len(self.waiting), self.max_running)):
+                return
             self.running[self.waiting.popleft()] = pages = cache.open(prefix)
             sequence.computed = prefix.length
             if not request.times:
@@ -144,14 +147,15 @@ class Scheduler:
                 request.cached_tokens = prefix.length
             if not request.score:
                 spans.append(self._chunk(sequence, budget))
-                cache.extend(pages, spans[-1].stop)
+                cache.extend(pages, spans[-1].start, spans[-1].stop)
             if request.score or repeats:
                 return
 
     def _chunk(self, sequence: Sequence, budget: int) -> Span:
-        stop = min(sequence.computed + budget, sequence.length)
+        pages, start = self.running[sequence], sequence.computed
+        stop = self._cache.chunk_end(pages, start, min(start + budget, sequence.length), sequence.length)
         samples = stop == sequence.length and sequence.request.max_tokens > 0
-        return Span(sequence, self.running[sequence], sequence.computed, stop, samples)
+        return Span(sequence, pages, start, stop, samples)
 
     def _budget(self, spans: list[Span]) -> int:
         """The tokens of prefill that a step has room for, beside `spans`."""

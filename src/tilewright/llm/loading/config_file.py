@@ -29,7 +29,7 @@ _HARMLESS = re.compile(
             # The tensors settle these, since the model must use them all.
             r"(use_|add_)?(qkv_|attention_|attn_|attention_out_|mlp_|lm_head_)?bias|(use_)?qk_norm|kv_channels",
             r"(moe|shared|shared_expert)_intermediate_size|(padded|unpadded|ori|original)_vocab_size",
-            r"num_nextn_predict_layers",
+            r"num_nextn_predict_layers|mtp_.*",
             # Older names and left-overs beside the keys that are read. transformers ignores them too.
             r"(model_)?max_(seq_|sequence_)?len(gth)?|seq_length|layer_norm_eps(ilon)?|sliding_window_size",
             r"max_window_layers|dual_chunk_attention_config",
@@ -70,7 +70,11 @@ def read_config(path: Path) -> tuple[type[Llama], Config]:
     for section in (stated, stated.section("text_config")) if is_multimodal else (stated,):
         for key, value in section.values.items():
             is_read = key in family.DEFAULTS or (is_multimodal and key == "text_config")
-            if not is_read and not _is_harmless(key, value, config):
+            if key in family.FIXED:
+                is_known = value in (None, *family.FIXED[key])
+            else:
+                is_known = is_read or _is_harmless(key, value, config)
+            if not is_known:
                 raise stated.unsupported(key, value)
     return family, config
 

@@ -52,7 +52,7 @@ class FileTensor(NamedTuple):
     shape: Shape
     start: int
     interleaved: int = 0  # the two halves of each run of this many rows alternate in the file
-    added: float = 0.0
+    undo: Callable[[np.ndarray], np.ndarray] | None = None  # of each float32 value
 
     @property
     def size(self) -> int:
@@ -73,6 +73,9 @@ class FileTensor(NamedTuple):
     def from_row(self, first: int, shape: Shape) -> "FileTensor":
         return self._replace(shape=shape, start=self.start + first * self.row_bytes)
 
+    def cut(self, rows: range) -> "FileTensor":
+        return self.from_row(rows.start, (len(rows), self.width) if len(self.shape) > 1 else (len(rows),))
+
     def pieces(self) -> list[range]:
         run = self.interleaved or 1
         step = run * max(_PIECE_ELEMENTS // (run * self.width), 1)
@@ -86,7 +89,7 @@ class FileTensor(NamedTuple):
         if self.encoding.decode:
             return self.encoding.decode(data)
         values = data.view(NUMPY_DTYPES[FLOAT_CODES[self.encoding.code]])
-        return values.astype(np.float32) - np.float32(self.added) if self.added else values
+        return self.undo(values.astype(np.float32)) if self.undo else values
 
     def words(self, piece: range) -> np.ndarray:
         """Packed, as devices hold this format."""

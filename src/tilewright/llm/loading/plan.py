@@ -4,7 +4,7 @@ A model is built twice: on a `Planner`, to check and size it, and then on an `Up
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -28,6 +28,7 @@ class WeightRequest(NamedTuple):
     shape: Shape
     is_matrix: bool  # and not a router, where a small error would change which experts run
     may_mix_formats: bool
+    dtype: str | None = None  # where it is not the model's
 
 
 class Placement(NamedTuple):
@@ -48,7 +49,7 @@ class Placement(NamedTuple):
                 4 * part.rows * format.planes(part.width).row_words
                 for part, format in zip(request.parts, formats, strict=True)
             )
-        return math.prod(request.shape) * itemsize(self.dtype)
+        return math.prod(request.shape) * itemsize(request.dtype or self.dtype)
 
     def description(self, requests: Sequence[WeightRequest]) -> str:
         names = {format.name for request in requests for format in self.formats(request) or () if self.has_kernels}
@@ -111,13 +112,23 @@ class Planner(Weights):
         return sorted({self._checkpoint.tensors[name].name for name in names})
 
     def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:
-        found = {name: self._checkpoint.find(name, part_shape) for name, part_shape in parts}
-        self._unused.difference_update(found)
-        is_matrix = len(shape) > 1 and not any(name.endswith(_ROUTERS) for name in found)
-        return self._place(WeightRequest(list(found.values()), shape, is_matrix, len(shape) == 2 and not gated))
+        parts = list(parts)
+        is_matrix = len(shape) > 1 and not any(part[0].endswith(_ROUTERS) for part in parts)
+        return self._place(WeightRequest(list(map(self._find, parts)), shape, is_matrix, len(shape) == 2 and not gated))
+
+    def computed(
+        self, name: str, shape: Shape, compute: Callable[[np.ndarray], np.ndarray] = np.asarray, dtype: str = "float32"
+    ) -> Tensor:
+        self.requests.append(WeightRequest([self._find((name, shape))], shape, False, False, dtype))
+        return None
 
     def constant(self, values: np.ndarray) -> Tensor:
         return None
+
+    def _find(self, part: Part) -> FileTensor:
+        found = self._checkpoint.find(part[0], part[1])
+        self._unused.discard(part[0])
+        return found.cut(part[2]) if len(part) == 3 else found
 
     def _place(self, request: WeightRequest) -> Tensor:
         self.requests.append(request)

@@ -43,6 +43,14 @@ class Uploader(Planner):
     def constant(self, values: np.ndarray) -> Tensor:
         return asarray(values, device=self._device)
 
+    def computed(
+        self, name: str, shape: Shape, compute: Callable[[np.ndarray], np.ndarray] = np.asarray, dtype: str = "float32"
+    ) -> Tensor:
+        stored = self._find((name, shape))
+        values = compute(stored.values(range(stored.rows)).astype(np.float32).reshape(shape))
+        self._advance(stored.size * itemsize(dtype))
+        return asarray(np.ascontiguousarray(values), dtype, device=self._device)
+
     def _place(self, request: WeightRequest) -> Tensor:
         formats, dtype = self._placement.formats(request), self._placement.dtype
         pairs = zip(request.parts, formats or itertools.repeat(None), strict=False)

@@ -15,6 +15,7 @@ from tilewright.llm.models.olmoe import OLMoE
 from tilewright.llm.models.phi3 import Phi3
 from tilewright.llm.models.qwen2 import Qwen2
 from tilewright.llm.models.qwen3 import Qwen3
+from tilewright.llm.models.qwen3_5 import Qwen3_5
 from tilewright.llm.models.qwen3_moe import Qwen3MoE
 from tilewright.llm.models.qwen3_vl import Qwen3VL
 from tilewright.llm.models.rotary import check_rotary
@@ -37,6 +38,8 @@ FAMILIES: dict[str, type[Llama]] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen3_5,
+    "qwen3_5_text": Qwen3_5,
     "qwen3_moe": Qwen3MoE,
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_text": Qwen3VL,
@@ -57,8 +60,8 @@ def find_family(config: Config) -> tuple[type[Llama], Config]:
         config = text_settings(config.with_defaults({"tie_word_embeddings": True}))
         config = config.with_defaults({"model_type": "mistral"})
         family = _IN_MISTRAL3[config.choice("model_type", _IN_MISTRAL3, "text model")]
-    elif model_type == "qwen3_vl":
-        config = text_settings(config).with_values({"model_type": "qwen3_vl_text"})
+    elif model_type != "gemma3" and f"{model_type}_text" in FAMILIES:
+        config = text_settings(config).with_values({"model_type": f"{model_type}_text"})
     config = family.settings(config)
     check_rotary(config)
     return family, config

@@ -1,7 +1,12 @@
-"""Reads a layer of experts, under any of the names and layouts that checkpoints use."""
+"""A layer of experts, read under any of the names and layouts that checkpoints use."""
 
-from tilewright.llm.models.layers import Experts
+from dataclasses import dataclass
+
+from tilewright.llm.models.layers import normed
 from tilewright.llm.models.llama import Llama, Weights
+from tilewright.ops.linear import linear
+from tilewright.ops.moe import moe, moe_route
+from tilewright.ops.norm.contract import Norm
 from tilewright.spec import Tensor
 
 # transformers takes either key in every family, and has changed which one it writes.
@@ -10,6 +15,27 @@ _BLOCKS = ("mlp", "block_sparse_moe")
 _ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
 # Gate over up, then down.
 _STACKED = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
+
+
+@dataclass(frozen=True)
+class Experts:
+    norm: Norm
+    router: Tensor
+    gate_up: Tensor
+    down: Tensor
+    activation: str
+    top_k: int
+    renormalize: bool
+    out_scale: float = 1.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        inputs = normed(x, self.norm)
+        logits = linear(inputs, self.router, out_dtype="float32")
+        weights, experts = moe_route(logits, self.top_k, renormalize=self.renormalize)
+        return moe(
+            inputs, self.gate_up, self.down, experts, weights,
+            activation=self.activation, residual=x, scale=self.out_scale,
+        )  # fmt: skip
 
 
 def read_experts(family: Llama, layer: str, *, inner_key: str, renormalize: bool, default_count: int) -> Experts:

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from tilewright.llm.models.experts import EXPERT_COUNTS, read_experts
+from tilewright.llm.models.experts import EXPERT_COUNTS, Experts, read_experts
 from tilewright.llm.models.granite import Granite
-from tilewright.llm.models.layers import Experts
 
 
 class GraniteMoE(Granite):

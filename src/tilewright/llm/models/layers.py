@@ -1,14 +1,15 @@
 """The parts of a decoder, in public ops. Each layer takes the residual stream and returns it, added to."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from tilewright.llm.cache.specs import KVCache, KVSpec
+from tilewright.llm.cache.specs import KVCache, KVSpec, SharedKV, StateSpec
+from tilewright.ops.activation import gated
 from tilewright.ops.attention import attention, attention_packed
 from tilewright.ops.elementwise import copy, scaled
 from tilewright.ops.linear import linear
-from tilewright.ops.moe import moe, moe_route
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope import rope_and_cache
@@ -46,16 +47,16 @@ class AttentionMetadata(NamedTuple):
     wanted: Tensor | None = None
 
 
-def _converted(x: Tensor, dtype: str) -> Tensor:
+def converted(x: Tensor, dtype: str) -> Tensor:
     return x if dtype_of(x) == dtype else copy(x, device_of(x).empty(tuple(x.shape), dtype))
 
 
-def _picked(x: Tensor, wanted: Tensor) -> Tensor:
+def picked(x: Tensor, wanted: Tensor) -> Tensor:
     """(batch, 1, ...) of x, which is (batch, length, ...)."""
     return gather_rows(x.reshape(-1, math.prod(x.shape[2:])), wanted).reshape(-1, 1, *x.shape[2:])
 
 
-def _normed(x: Tensor, norm: Norm, **options: Any) -> Tensor:
+def normed(x: Tensor, norm: Norm, **options: Any) -> Tensor:
     return rms_norm(x, norm.weight, eps=norm.eps, weight_offset=norm.weight_offset, **options)
 
 
@@ -64,20 +65,32 @@ def _suits(x: Tensor, dtype: str) -> bool:
     return dtype_of(x) == dtype or math.prod(x.shape[:-1]) == 1
 
 
-def _project_residual(x: Tensor, norm: Norm, projection: Projection, **options: Any) -> Tensor:
+def project_residual(x: Tensor, norm: Norm, projection: Projection, **options: Any) -> Tensor:
     """A projection of the normalised residual stream, in the weights' dtype even if the stream's is wider."""
     dtype = dtype_of(projection.weight)
     if _suits(x, dtype):
         options.setdefault("out_dtype", dtype)
         return linear(x, *projection, norm=norm, **options)
-    return linear(_converted(_normed(x, norm), dtype), *projection, **options)
+    return linear(converted(normed(x, norm), dtype), *projection, **options)
 
 
-def _add_to_residual(x: Tensor, inner: Tensor, projection: Projection, norm: Norm | None, scale: float = 1.0) -> Tensor:
+def add_to_residual(x: Tensor, inner: Tensor, projection: Projection, norm: Norm | None, scale: float = 1.0) -> Tensor:
     """x plus a projection of `inner`, which `norm` normalises first."""
     if norm is None:
         return linear(inner, *projection, scale=scale, residual=x)
-    return _normed(linear(inner, *projection, scale=scale, out_dtype=dtype_of(x)), norm, post_residual=x)
+    return normed(linear(inner, *projection, scale=scale, out_dtype=dtype_of(x)), norm, post_residual=x)
+
+
+FeedForward = Callable[[Tensor], Tensor]
+
+
+class Mixer(Protocol):
+    """The half of a layer that looks at earlier tokens. It returns only the rows that `metadata` wants."""
+
+    @property
+    def state(self) -> StateSpec: ...
+
+    def __call__(self, x: Tensor, metadata: AttentionMetadata, cache: Any) -> Tensor: ...
 
 
 class QKV(Protocol):
@@ -93,7 +106,7 @@ class FusedQKV:
     k_norm: Norm | None = None
 
     def queries(self, x: Tensor, norm: Norm, positions: Tensor, cache: KVCache) -> Tensor:
-        qkv = _project_residual(x, norm, self.projection)
+        qkv = project_residual(x, norm, self.projection)
         inv_freq, scale = self.rotary
         return rope_and_cache(
             qkv, positions, inv_freq, cache.keys, cache.values,
@@ -106,29 +119,36 @@ class Attention:
     norm: Norm
     qkv: QKV
     out: Projection
-    state: KVSpec
+    state: KVSpec | SharedKV
     score_scale: float | None = None
     out_scale: float = 1.0
     softcap: float | None = None
     out_norm: Norm | None = None
+    sinks: Tensor | None = None
+    # Its sigmoid multiplies the heads' outputs.
+    gate: Projection | None = None
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata, cache: KVCache) -> Tensor:
         q = self.qkv.queries(x, self.norm, metadata.positions, cache)
         if metadata.wanted is not None:
-            q, x = _picked(q, metadata.wanted), _picked(x, metadata.wanted)
+            q, x = picked(q, metadata.wanted), picked(x, metadata.wanted)
         keys, values, table, _ = cache
         options: dict[str, Any] = {
             "causal": True,
             "window": self.state.window,
             "softcap": self.softcap,
             "scale": self.score_scale,
+            "sinks": self.sinks,
         }
         if metadata.packing is None or metadata.wanted is not None:
             mixed = attention(q, keys, values, kv_len=metadata.kv_len, block_table=table, **options)
         else:
             longest = q.shape[1], table.shape[1] * keys.shape[1]
             mixed = attention_packed(q[0], keys, values, *metadata.packing, *longest, block_table=table, **options)
-        return _add_to_residual(x, mixed.reshape(*x.shape[:2], -1), self.out, self.out_norm, self.out_scale)
+        mixed = mixed.reshape(*x.shape[:2], -1)
+        if self.gate is not None:
+            mixed = gated(project_residual(x, self.norm, self.gate), mixed, activation="sigmoid")
+        return add_to_residual(x, mixed, self.out, self.out_norm, self.out_scale)
 
 
 @dataclass(frozen=True)
@@ -141,35 +161,14 @@ class GatedMLP:
     out_scale: float = 1.0
 
     def __call__(self, x: Tensor) -> Tensor:
-        inner = _project_residual(x, self.norm, self.gate_up, activation=self.activation, gated=True)
-        return _add_to_residual(x, inner, self.down, self.out_norm, self.out_scale)
-
-
-@dataclass(frozen=True)
-class Experts:
-    norm: Norm
-    router: Tensor
-    gate_up: Tensor
-    down: Tensor
-    activation: str
-    top_k: int
-    renormalize: bool
-    out_scale: float = 1.0
-
-    def __call__(self, x: Tensor) -> Tensor:
-        normed = _normed(x, self.norm)
-        logits = linear(normed, self.router, out_dtype="float32")
-        weights, experts = moe_route(logits, self.top_k, renormalize=self.renormalize)
-        return moe(
-            normed, self.gate_up, self.down, experts, weights,
-            activation=self.activation, residual=x, scale=self.out_scale,
-        )  # fmt: skip
+        inner = project_residual(x, self.norm, self.gate_up, activation=self.activation, gated=True)
+        return add_to_residual(x, inner, self.down, self.out_norm, self.out_scale)
 
 
 @dataclass(frozen=True)
 class Decoder:
     embedding: Tensor
-    layers: list[tuple[Attention, GatedMLP | Experts]]
+    layers: list[tuple[Mixer, FeedForward]]
     norm: Norm
     head: Tensor
     embedding_scale: float = 1.0
@@ -187,26 +186,26 @@ class Decoder:
         return device_of(stored(self.embedding))
 
     @property
-    def states(self) -> list[KVSpec]:
-        return [attend.state for attend, _ in self.layers]
+    def states(self) -> list[StateSpec]:
+        return [mixer.state for mixer, _ in self.layers]
 
-    def hidden(self, tokens: Tensor, metadata: AttentionMetadata, caches: list[KVCache]) -> Tensor:
+    def hidden(self, tokens: Tensor, metadata: AttentionMetadata, caches: list[Any]) -> Tensor:
         """The residual stream, (batch, length, width), after the last layer, for `tokens` of (batch, length)."""
-        x = _converted(gather_rows(self.embedding, tokens), self.residual_dtype or self.dtype)
+        x = converted(gather_rows(self.embedding, tokens), self.residual_dtype or self.dtype)
         if self.embedding_scale != 1:
             x = scaled(x, self.embedding_scale)
         # Every token's keys and values are needed in every layer, so only the last can leave any out.
         per_layer = [metadata._replace(wanted=None)] * (len(self.layers) - 1) + [metadata]
-        for (attend, feed_forward), own_metadata, cache in zip(self.layers, per_layer, caches, strict=True):
-            x = feed_forward(attend(x, own_metadata, cache))
+        for (mix, feed_forward), own_metadata, cache in zip(self.layers, per_layer, caches, strict=True):
+            x = feed_forward(mix(x, own_metadata, cache))
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         cap = self.logit_softcap
         if cap is None:
             head = Projection(self.head, None)
-            return _project_residual(hidden, self.norm, head, scale=self.logit_scale, out_dtype="float32")
+            return project_residual(hidden, self.norm, head, scale=self.logit_scale, out_dtype="float32")
         # cap * tanh(z / cap), with the division made before the matmul.
-        x = _normed(hidden, self.norm, scale=self.logit_scale / cap)
-        x = x if _suits(x, self.dtype) else _converted(x, self.dtype)
+        x = normed(hidden, self.norm, scale=self.logit_scale / cap)
+        x = x if _suits(x, self.dtype) else converted(x, self.dtype)
         return linear(x, self.head, activation="tanh", scale=cap, out_dtype="float32")

@@ -1,7 +1,7 @@
 """Llama 1 to 3, SmolLM and their kin, and the base of every other family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -9,15 +9,26 @@ import numpy as np
 
 from tilewright.llm.cache.specs import KVSpec
 from tilewright.llm.models.config import Config
-from tilewright.llm.models.layers import QKV, Attention, Decoder, Experts, FusedQKV, GatedMLP, Projection, Rotary
-from tilewright.llm.models.rotary import frequencies
+from tilewright.llm.models.layers import (
+    QKV,
+    Attention,
+    Decoder,
+    FeedForward,
+    FusedQKV,
+    GatedMLP,
+    Mixer,
+    Projection,
+    Rotary,
+)
+from tilewright.llm.models.rotary import frequencies, rotated_channels
 from tilewright.ops.norm.contract import Norm
 from tilewright.spec import Shape, Tensor
 
-Part = tuple[str, Shape]
+# A tensor's name and shape, and perhaps the rows that are wanted of it. A vector counts as a column.
+Part = tuple[str, Shape] | tuple[str, Shape, range]
 Role = Literal["qkv", "out", "gate_up", "down"]
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -46,6 +57,12 @@ class Weights(ABC):
     @abstractmethod
     def constant(self, values: np.ndarray) -> Tensor:
         """A computed array, which keeps its own dtype."""
+
+    @abstractmethod
+    def computed(
+        self, name: str, shape: Shape, compute: Callable[[np.ndarray], np.ndarray] = np.asarray, dtype: str = "float32"
+    ) -> Tensor:
+        """A small tensor, as `compute` rearranges its float32 values on the host, in `dtype` whatever the model's."""
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
         return self.joined([(name, shape)], shape)
@@ -77,6 +94,8 @@ class Llama:
         **dict.fromkeys(("rope_parameters", "rope_scaling", "partial_rotary_factor")),
         "original_max_position_embeddings": None,
     }
+    # Keys that describe a variant, with the only values that the family computes.
+    FIXED: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     # The starts of the names of tensors that text does not need.
     IGNORED: ClassVar[tuple[str, ...]] = ()
     # The names that writers give the decoder and the head.
@@ -104,9 +123,12 @@ class Llama:
         table = self.weights.first_of(f"{root}.embed_tokens.weight", *heads)
         embedding = self.weights.tensor(table, (self.config.count("vocab_size"), self.width))
         names = (f"{root}.layers.{index}" for index in range(self.config.count("num_hidden_layers")))
-        layers = [(self.attention(layer), self.feed_forward(layer)) for layer in names]
+        layers = [(self.mixer(layer), self.feed_forward(layer)) for layer in names]
         norm, head = self.norm(f"{root}.norm"), self._head(table, embedding)
         return Decoder(embedding, layers, norm, head)
+
+    def mixer(self, layer: str) -> Mixer:
+        return self.attention(layer)
 
     def attention(self, layer: str) -> Attention:
         qkv = self.qkv(layer)
@@ -125,20 +147,23 @@ class Llama:
 
     def is_sliding(self, layer: str, unlisted: bool) -> bool:
         """What `layer_types` says, or `unlisted` in a file from before that key."""
+        return self.layer_type(layer, (SLIDING, FULL), SLIDING if unlisted else FULL) == SLIDING
+
+    def layer_type(self, layer: str, known: Collection[str], unlisted: str) -> str:
         types, count = self.config.values.get("layer_types"), self.config.count("num_hidden_layers")
         if types is None:
             return unlisted
         if not isinstance(types, list) or len(types) != count:
             raise self.config.error(f"layer_types must list the type of each of the {count} layers")
         listed = self.config.with_values({"layer_types": types[layer_index(layer)]})
-        return listed.choice("layer_types", (SLIDING, FULL), "layer type") == SLIDING
+        return listed.choice("layer_types", known, "layer type")
 
     def head_norms(self, layer: str) -> tuple[Norm, Norm]:
         """Those of each head of the queries and of the keys."""
         q_norm, k_norm = (self.norm(f"{layer}.self_attn.{letter}_norm", self.head_dim) for letter in "qk")
         return q_norm, k_norm
 
-    def feed_forward(self, layer: str) -> GatedMLP | Experts:
+    def feed_forward(self, layer: str) -> FeedForward:
         return self.mlp(layer, "post_attention_layernorm")
 
     def mlp(self, layer: str, norm_name: str) -> GatedMLP:
@@ -152,7 +177,7 @@ class Llama:
         return self.rotary_for(self.config)
 
     def rotary_for(self, config: Config) -> Rotary:
-        inv_freq, scale = frequencies(config, self.head_dim)
+        inv_freq, scale = frequencies(config, rotated_channels(config, self.head_dim))
         return Rotary(self.weights.constant(inv_freq), scale)
 
     def norm(self, name: str, width: int | None = None) -> Norm:

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from tilewright.llm.models.experts import EXPERT_COUNTS, read_experts
-from tilewright.llm.models.layers import Experts
+from tilewright.llm.models.experts import EXPERT_COUNTS, Experts, read_experts
 from tilewright.llm.models.llama import Llama
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright.llm.cache.specs import KVCache
-from tilewright.llm.models.experts import EXPERT_COUNTS, read_experts
-from tilewright.llm.models.layers import QKV, Experts, Projection, Rotary
+from tilewright.llm.models.experts import EXPERT_COUNTS, Experts, read_experts
+from tilewright.llm.models.layers import QKV, Projection, Rotary
 from tilewright.llm.models.llama import Llama
 from tilewright.ops.linear import linear
 from tilewright.ops.norm import rms_norm

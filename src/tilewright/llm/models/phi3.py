@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from tilewright.llm.models.config import Config
-from tilewright.llm.models.layers import Projection, Rotary
+from tilewright.llm.models.layers import Projection
 from tilewright.llm.models.llama import Llama, Role
-from tilewright.llm.models.rotary import frequencies, limit_context, replace_rotary, stated_rotary
+from tilewright.llm.models.rotary import allow_partial, limit_context, replace_rotary, stated_rotary
 
-_PARTIAL, _ROTATED = "partial_rotary_factor", "rotated_fraction"
 # Older files call LongRoPE by the last two names.
 _ROTARY_TYPES = ("default", "longrope", "su", "yarn")
 
@@ -28,10 +27,8 @@ class Phi3(Llama):
 
     @classmethod
     def settings(cls, config: Config) -> Config:
-        config = super().settings(config)
+        config = allow_partial(super().settings(config))
         rope = stated_rotary(config)
-        fraction = rope.number(_PARTIAL, config.number(_PARTIAL, 1))
-        config = replace_rotary(config.with_values({_PARTIAL: None, _ROTATED: fraction}), {_PARTIAL: None})
         if rope.choice("rope_type", _ROTARY_TYPES, "rotary type") == "default":
             return config
         trained = config.count("original_max_position_embeddings")
@@ -47,13 +44,6 @@ class Phi3(Llama):
 
     def window(self, layer: str) -> int | None:
         return self.config.optional_count("sliding_window")
-
-    def rotary_for(self, config: Config) -> Rotary:
-        rotated = int(self.head_dim * config.number(_ROTATED))
-        if rotated % 2 or not 0 < rotated <= self.head_dim:
-            raise config.error(f"{_PARTIAL} rotates {rotated} of a head's {self.head_dim} channels; it must be pairs")
-        inv_freq, scale = frequencies(config, rotated)
-        return Rotary(self.weights.constant(inv_freq), scale)
 
     def qkv_projection(self, layer: str, letters: str) -> Projection:
         rows = (self.heads + 2 * self.kv_heads) * self.head_dim

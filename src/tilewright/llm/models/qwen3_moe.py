@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from tilewright.llm.models.experts import EXPERT_COUNTS, read_experts
-from tilewright.llm.models.layers import QKV, Experts, FusedQKV, GatedMLP
+from tilewright.llm.models.layers import QKV, FeedForward, FusedQKV
 from tilewright.llm.models.llama import Llama, layer_index
 
 
@@ -33,7 +33,7 @@ class Qwen3MoE(Llama):
     def window(self, layer: str) -> int | None:
         return self.config.optional_count("sliding_window") if self.config.flag("use_sliding_window") else None
 
-    def feed_forward(self, layer: str) -> GatedMLP | Experts:
+    def feed_forward(self, layer: str) -> FeedForward:
         index, step = layer_index(layer), self.config.count("decoder_sparse_step", 1)
         if index in self.config.integers("mlp_only_layers") or (index + 1) % step:
             return super().feed_forward(layer)

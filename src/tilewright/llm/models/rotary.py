@@ -18,6 +18,7 @@ _KEYS = (
     "mscale_all_dim", "attn_factor", "finetuned",
 )  # fmt: skip
 _LIMIT = "exact_context"
+_PARTIAL, _ROTATED = "partial_rotary_factor", "rotated_fraction"
 
 
 class ContextLimit(NamedTuple):
@@ -38,6 +39,19 @@ def frequencies(config: Config, head_dim: int) -> Scaled:
     inv_freq = 1 / (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
     scaled, scale = _SCALINGS[rope.values["rope_type"]](rope, inv_freq)
     return scaled.astype(np.float32), scale
+
+
+def allow_partial(config: Config) -> Config:
+    """For a family that may rotate only the start of a head."""
+    fraction = stated_rotary(config).number(_PARTIAL, config.number(_PARTIAL, 1))
+    return replace_rotary(config.with_values({_PARTIAL: None, _ROTATED: fraction}), {_PARTIAL: None})
+
+
+def rotated_channels(config: Config, head_dim: int) -> int:
+    rotated = int(head_dim * config.number(_ROTATED, 1))
+    if config.is_set(_ROTATED) and (rotated % 2 or not 0 < rotated <= head_dim):
+        raise config.error(f"{_PARTIAL} rotates {rotated} of a head's {head_dim} channels; it must be pairs")
+    return rotated
 
 
 def check_rotary(config: Config) -> None:

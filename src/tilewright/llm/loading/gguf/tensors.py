@@ -1,11 +1,11 @@
 """A GGUF's tensors under transformers' names, with the converter's changes undone."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from tilewright.errors import FileFormatError
 from tilewright.llm.loading.file_tensor import FileTensor
-from tilewright.llm.loading.gguf.hparams import Architecture
+from tilewright.llm.loading.gguf.architectures.common import Architecture, Named
 from tilewright.llm.models.config import Config
 from tilewright.spec import Shape
 
@@ -26,26 +26,20 @@ _IN_LAYER = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
     "ffn_gate_inp": "mlp.gate",
+    "experts": "mlp.experts",
 }
-_GEMMA_NORMS = {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
-_FUSED = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
-# The layer, the tensor's role, its expert in older files, and "weight" or "bias".
-_NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)(?:\.(\d+))?\.(weight|bias)")
+_BLOCK = re.compile(r"(?:blk\.(\d{1,9})\.)?(.*)", re.DOTALL)
+# The tensor's role, its expert in older files, and "weight" or "bias".
+_NAME = re.compile(r"(\w+)(?:\.(\d+))?\.(weight|bias)")
+_STACKS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps", "ffn_gate_up_exps")
 _MAX_MATRICES = 1 << 16
-
-_Named = Iterator[tuple[str, FileTensor]]
 
 
 class GGUFCheckpoint:
     def __init__(self, config: Config, architecture: Architecture, stored: Mapping[str, FileTensor]) -> None:
         self.path = config.path
         self._settings, self._architecture = config.values, architecture
-        self._in_layer = _IN_LAYER | (_GEMMA_NORMS if architecture.has_gemma_norms else {})
-        self._in_layer |= _FUSED if architecture.is_fused else {}
+        self._in_layer, self._outer = {**_IN_LAYER, **architecture.names}, {**_OUTER, **architecture.outer_names}
         self.tensors: dict[str, FileTensor] = {}
         for each in stored.values():
             for name, part in self._renamed(each) if each.name not in architecture.rotary_tensors else ():
@@ -62,43 +56,48 @@ class GGUFCheckpoint:
             raise FileFormatError(stored.path, f"{stored.name} has shape {stored.shape}, but the keys imply {shape}")
         return stored
 
-    def _renamed(self, stored: FileTensor) -> _Named:
+    def _renamed(self, stored: FileTensor) -> Named:
         """A tensor that no family has keeps its name, and is reported as unused."""
-        found = _NAME.fullmatch(stored.name)
-        layer, role, expert, kind = found.groups() if found else (None, "", None, "")
-        if self._architecture.has_gemma_norms and role.endswith("norm"):
-            stored = stored._replace(added=1.0)
-        prefix = f"model.layers.{layer}"
-        if layer is None:
-            yield f"{_OUTER[role]}.{kind}" if role in _OUTER else stored.name, stored
-        elif expert and role in ("ffn_gate", "ffn_up", "ffn_down"):
-            yield f"{prefix}.mlp.experts.{expert}.{role[4:]}_proj.{kind}", stored
-        elif role in ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps", "ffn_gate_up_exps") and len(stored.shape) == 3:
-            yield from _unstacked(stored, f"{prefix}.mlp.experts", role.split("_")[1:-1])
-        else:
-            is_split = role == "attn_qkv" and not self._architecture.is_fused
-            for own, part in self._split_qkv(stored) if is_split else [(role, stored)]:
-                if self._architecture.interleaves_heads and own in ("attn_q", "attn_k"):
-                    part = part._replace(interleaved=self._settings["head_dim"])
-                yield f"{prefix}.{self._in_layer.get(own, own)}.{kind}", part
+        layer, own = _BLOCK.findall(stored.name)[0]
+        if layer and 0 <= int(layer) - self._settings["num_hidden_layers"] < self._settings["num_nextn_predict_layers"]:
+            return
+        is_split = layer and own.startswith("attn_qkv.") and "attn_qkv" not in self._in_layer
+        for whole in self._split_qkv(stored) if is_split else [(own, stored)]:
+            for name, part in self._architecture.undo(*whole, self._settings):
+                if layer:
+                    yield from ((f"model.layers.{layer}.{each}", x) for each, x in self._within_layer(name, part))
+                else:
+                    yield _translated(name, self._outer), part
 
-    def _split_qkv(self, stored: FileTensor) -> _Named:
+    def _within_layer(self, name: str, stored: FileTensor) -> Named:
+        found, experts = _NAME.fullmatch(name), self._in_layer["experts"]
+        if found and found[1] in _STACKS and found[1] not in self._in_layer and len(stored.shape) == 3:
+            return _unstacked(stored, experts, found[1].split("_")[1:-1])
+        if found and found[2] and found[1] in ("ffn_gate", "ffn_up", "ffn_down"):
+            return [(f"{experts}.{found[2]}.{found[1][4:]}_proj.{found[3]}", stored)]
+        return [(_translated(name, self._in_layer), stored)]
+
+    def _split_qkv(self, stored: FileTensor) -> Named:
         q, k = (self._settings[f"num_{each}_heads"] * self._settings["head_dim"] for each in ("attention", "key_value"))
         if stored.shape[0] != q + 2 * k:
             raise FileFormatError(stored.path, f"{stored.name} has shape {stored.shape}, and needs {q + 2 * k} rows")
         for letter, first, rows in (("q", 0, q), ("k", q, k), ("v", q + k, k)):
-            yield f"attn_{letter}", stored.from_row(first, (rows, *stored.shape[1:]))
+            yield f"attn_{letter}.{stored.name.rpartition('.')[2]}", stored.from_row(first, (rows, *stored.shape[1:]))
 
     def _file_name(self, name: str) -> str:
-        stem, _, kind = name.rpartition(".")
-        if found := re.fullmatch(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(\w+)_proj", stem):
-            return f"blk.{found[1]}.ffn_{found[3]}_exps.{kind} (expert {found[2]})"
-        found = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", stem)
-        prefix, table, own = (f"blk.{found[1]}.", self._in_layer, found[2]) if found else ("", _OUTER, stem)
-        return next((f"{prefix}{role}.{kind}" for role, theirs in table.items() if theirs == own), name)
+        if found := re.fullmatch(r"model\.layers\.(\d+)\.[\w.]*experts\.(\d+)\.(\w+)_proj\.(\w+)", name):
+            return f"blk.{found[1]}.ffn_{found[3]}_exps.{found[4]} (expert {found[2]})"
+        found = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
+        prefix, table, own = (f"blk.{found[1]}.", self._in_layer, found[2]) if found else ("", self._outer, name)
+        return prefix + _translated(own, {theirs: role for role, theirs in table.items()})
 
 
-def _unstacked(stored: FileTensor, prefix: str, roles: list[str]) -> _Named:
+def _translated(name: str, table: Mapping[str, str]) -> str:
+    stem, _, kind = name.rpartition(".")
+    return table.get(name, f"{table[stem]}.{kind}" if stem in table else name)
+
+
+def _unstacked(stored: FileTensor, prefix: str, roles: list[str]) -> Named:
     count, rows, width = stored.shape
     if rows % len(roles):
         raise FileFormatError(stored.path, f"{stored.name} has shape {stored.shape}, which has no equal gate and up")

@@ -13,7 +13,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from tilewright.llm.loading.bpe import PRE_TOKENIZERS, PreTokenizer, byte_level, merges_by_score
-from tilewright.llm.loading.gguf.hparams import unsupported
+from tilewright.llm.loading.gguf.keys import unsupported
 from tilewright.llm.models.config import Config
 from tilewright.llm.text.chat_template import ChatTemplate
 from tilewright.llm.text.tokenizer import Tokenizer
