@@ -12,7 +12,7 @@ from tilewright.llm.cache.block_pool import BlockPool
 from tilewright.llm.cache.specs import RecurrentSpec
 from tilewright.ops.elementwise import copy
 from tilewright.runtime.device import Device
-from tilewright.spec import Tensor, next_power_of_two
+from tilewright.spec import Tensor, clamp, next_power_of_two
 
 # What one turn of a chat leaves: where it parts from other prompts, its last chunk, its prompt, and its reply.
 _SNAPSHOTS_OF_A_TURN = 4
@@ -63,8 +63,8 @@ class StatePool:
         need = 1 + (slots.read >= 0 and not pool.is_held(slots.read))
         if pool.available < need or pool.free <= _SNAPSHOTS_OF_A_TURN:
             least = next_power_of_two(sequences) + _SNAPSHOTS_OF_A_TURN
-            wanted = max(least, min(2 * pool.size, least + snapshot_bytes // self._slot_bytes))
-            self.reserve(wanted, budget)
+            roomy = max(2 * pool.size, (1 + _SNAPSHOTS_OF_A_TURN) * sequences)
+            self.reserve(clamp(roomy, least, least + snapshot_bytes // self._slot_bytes), budget)
         return pool.available >= need
 
     def reserve(self, size: int, budget: int) -> None:
@@ -94,6 +94,8 @@ class StatePool:
     def snapshot(self, slots: Slots, pages: int) -> None:
         """Before a step that starts after so many full pages. With no slot to spare, there is none."""
         if slots.read == slots.write and self._pool.available:
+            if slots.replaceable and not self._pool.free:
+                self._pool.forget(slots.replaceable)
             self._pool.hold(slots.read)
             slots.unpublished[pages], slots.write = slots.read, self._pool.take()
 
