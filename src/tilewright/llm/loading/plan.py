@@ -18,7 +18,11 @@ from tilewright.spec import Shape, Tensor, format_bytes, itemsize
 
 # Old checkpoints store these, which follow from the configuration.
 _BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")
-_ROUTERS = (".gate.weight", ".router.weight", ".router.layer.weight")
+# Routers, where a small error would change which experts run, and the experts' biases.
+_NEVER_PACKED = (
+    ".gate.weight", ".router.weight", ".router.layer.weight", ".router.proj.weight", ".shared_expert_gate.weight",
+    "bias",
+)  # fmt: skip
 
 
 class WeightRequest(NamedTuple):
@@ -26,7 +30,7 @@ class WeightRequest(NamedTuple):
 
     parts: list[FileTensor]
     shape: Shape
-    is_matrix: bool  # and not a router, where a small error would change which experts run
+    is_matrix: bool  # that may be packed
     may_mix_formats: bool
     dtype: str | None = None  # where it is not the model's
 
@@ -113,7 +117,7 @@ class Planner(Weights):
 
     def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:
         parts = list(parts)
-        is_matrix = len(shape) > 1 and not any(part[0].endswith(_ROUTERS) for part in parts)
+        is_matrix = len(shape) > 1 and not any(part[0].endswith(_NEVER_PACKED) for part in parts)
         return self._place(WeightRequest(list(map(self._find, parts)), shape, is_matrix, len(shape) == 2 and not gated))
 
     def computed(

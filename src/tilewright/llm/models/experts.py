@@ -1,66 +1,194 @@
 """A layer of experts, read under any of the names and layouts that checkpoints use."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from tilewright.llm.models.config import Config
 from tilewright.llm.models.layers import normed
 from tilewright.llm.models.llama import Llama, Weights
 from tilewright.ops.linear import linear
 from tilewright.ops.moe import moe, moe_route
+from tilewright.ops.moe.contract import Activation, SharedExpert, check_groups
 from tilewright.ops.norm.contract import Norm
 from tilewright.spec import Tensor
 
 # transformers takes either key in every family, and has changed which one it writes.
 EXPERT_COUNTS = dict.fromkeys(("num_local_experts", "num_experts"))
-_BLOCKS = ("mlp", "block_sparse_moe")
+_BLOCKS = ("mlp", "block_sparse_moe", "feed_forward", "mixer")
 _ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
 # Gate over up, then down.
 _STACKED = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
+# Up to here the router's and the experts' GEMVs each apply the norm, which saves its launch.
+_FUSED_NORM_TOKENS = 2
+
+
+@dataclass(frozen=True)
+class Router:
+    weight: Tensor
+    top_k: int
+    bias: Tensor | None = None  # of the logits
+    options: Mapping[str, Any] = field(default_factory=dict)  # of `moe_route`
+
+    def __call__(self, x: Tensor, norm: Norm | None = None) -> tuple[Tensor, Tensor]:
+        """The weights and the experts."""
+        logits = linear(x, self.weight, self.bias, norm=norm, out_dtype="float32")
+        return moe_route(logits, self.top_k, **self.options)
 
 
 @dataclass(frozen=True)
 class Experts:
     norm: Norm
-    router: Tensor
+    router: Router
     gate_up: Tensor
     down: Tensor
-    activation: str
-    top_k: int
-    renormalize: bool
+    activation: Activation
+    gated: bool = True
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    shared: SharedExpert | None = None
+    # The matrices into and out of a narrower space, in which the routed experts work.
+    latent: tuple[Tensor, Tensor] | None = None
     out_scale: float = 1.0
 
     def __call__(self, x: Tensor) -> Tensor:
-        inputs = normed(x, self.norm)
-        logits = linear(inputs, self.router, out_dtype="float32")
-        weights, experts = moe_route(logits, self.top_k, renormalize=self.renormalize)
-        return moe(
-            inputs, self.gate_up, self.down, experts, weights,
-            activation=self.activation, residual=x, scale=self.out_scale,
-        )  # fmt: skip
+        inputs, norm = (x, self.norm) if math.prod(x.shape[:-1]) <= _FUSED_NORM_TOKENS else (normed(x, self.norm), None)
+        weights, experts = self.router(inputs, norm)
+        stacks = self.gate_up, self.down, experts, weights
+        gate: dict[str, Any] = {"activation": self.activation, "gated": self.gated}
+        options = gate | {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
+        if self.latent is None:
+            return moe(inputs, *stacks, shared=self.shared, norm=norm, residual=x, scale=self.out_scale, **options)
+        into, out_of = self.latent
+        mixed = moe(linear(inputs, into, norm=norm), *stacks, **options)
+        x = linear(mixed, out_of, residual=x, scale=self.out_scale)
+        if self.shared is None:
+            return x
+        inner = linear(inputs, self.shared.gate_up, norm=norm, **gate)
+        return linear(inner, self.shared.down, residual=x, scale=self.out_scale)
 
 
-def read_experts(family: Llama, layer: str, *, inner_key: str, renormalize: bool, default_count: int) -> Experts:
-    config, weights = family.config, family.weights
-    count = config.count("num_local_experts", config.count("num_experts", default_count))
-    top_k = config.count("num_experts_per_tok")
+class Sigmoid(NamedTuple):
+    """Routing by sigmoids, as `moe_route` takes it. `scale` multiplies every weight."""
+
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    eps: float = 0.0
+    has_bias: bool = True
+
+
+def grouped_sigmoid(config: Config) -> Sigmoid:
+    """DeepSeek-V3's routing, under its keys."""
+    groups = config.count("n_group", 1)
+    return Sigmoid(config.number("routed_scaling_factor", 1), groups, config.count("topk_group", groups))
+
+
+def read_experts(
+    family: Llama,
+    layer: str,
+    *,
+    inner_key: str,
+    renormalize: bool,
+    default_count: int,
+    norm: Norm | None = None,
+    sigmoid: Sigmoid | None = None,
+    shared_inner: int | None = None,
+    has_shared_gate: bool = False,
+    gated: bool = True,
+    has_biases: bool = False,
+    latent: int | None = None,
+) -> Experts:
+    """`has_biases` is about the router and the routed experts. `latent` is their width, if not the model's."""
+    config, weights, width = family.config, family.weights, family.width
+    count = config.count("n_routed_experts", default_count)
+    count = config.count("num_local_experts", config.count("num_experts", count))
+    top_k, inner = config.count("num_experts_per_tok"), config.count(inner_key)
     if top_k > count:
         raise config.error(f"num_experts_per_tok is {top_k}, but there are only {count} experts")
     routers = {f"{layer}.{block}.{name}": f"{layer}.{block}" for block in _BLOCKS for name in _ROUTERS}
     router_name = weights.first_of(*routers)
-    router = weights.tensor(router_name, (count, family.width))
-    gate_up, down = _stacks(weights, routers[router_name], count, family.width, config.count(inner_key))
-    norm = family.norm(f"{layer}.post_attention_layernorm")
-    return Experts(norm, router, gate_up, down, family.activation, top_k, renormalize)
+    block = routers[router_name]
+    router = Router(
+        weights.tensor(router_name, (count, width)),
+        top_k,
+        weights.tensor(f"{router_name.removesuffix('.weight')}.bias", (count,)) if has_biases else None,
+        {"renormalize": renormalize}
+        | ({} if sigmoid is None else _sigmoid_options(family, block, count, top_k, sigmoid, renormalize)),
+    )
+    stacks = read_stacks(weights, block, count, latent or width, inner, gated)
+    biases = _biases(weights, block, count, width, inner) if has_biases else (None, None)
+    shared = _shared(weights, layer, block, width, shared_inner, gated, has_shared_gate) if shared_inner else None
+    projections = None
+    if latent is not None:
+        into = weights.tensor(f"{block}.fc1_latent_proj.weight", (latent, width))
+        projections = into, weights.tensor(f"{block}.fc2_latent_proj.weight", (width, latent))
+    norm = norm or family.norm(f"{layer}.post_attention_layernorm")
+    return Experts(norm, router, *stacks, family.activation, gated, *biases, shared, projections)
 
 
-def _stacks(weights: Weights, block: str, count: int, width: int, inner: int) -> tuple[Tensor, Tensor]:
-    gate_up_shape, down_shape = (count, 2 * inner, width), (count, width, inner)
-    for gate_up, down in _STACKED:
+def _sigmoid_options(
+    family: Llama, block: str, count: int, top_k: int, sigmoid: Sigmoid, renormalize: bool
+) -> dict[str, Any]:
+    weights, (scale, groups, top_groups, eps, has_bias) = family.weights, sigmoid
+    try:
+        check_groups("the groups of experts are wrong", top_k, count, groups, top_groups)
+    except ValueError as error:
+        raise family.config.error(str(error)) from None
+    bias = weights.first_of(f"{block}.gate.e_score_correction_bias", f"{block}.expert_bias")
+    return {
+        "score": "sigmoid",
+        # Its entries are often large and nearly equal, so they stay in float32.
+        "bias": weights.computed(bias, (count,)) if has_bias else None,
+        "groups": groups,
+        "top_groups": top_groups,
+        "eps": eps if renormalize else 0.0,
+        "scales": None if scale == 1 else weights.constant(np.full(count, scale, np.float32)),
+    }
+
+
+def read_stacks(
+    weights: Weights, block: str, count: int, width: int, inner: int, gated: bool = True
+) -> tuple[Tensor, Tensor]:
+    """`gate_up` and `down`, as `moe` takes them."""
+    gate_up_shape, down_shape = (count, (1 + gated) * inner, width), (count, width, inner)
+    for gate_up, down in _STACKED if gated else [("experts.up_proj", "experts.down_proj")]:
         if weights.has(f"{block}.{gate_up}") or weights.has(f"{block}.{down}"):
             return weights.tensor(f"{block}.{gate_up}", gate_up_shape), weights.tensor(f"{block}.{down}", down_shape)
 
     experts = [f"{block}.experts.{index}" for index in range(count)]
     is_numbered = any(weights.has(f"{expert}.w1.weight") for expert in experts)
     gate, up, down = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
-    gates_and_ups = [(f"{expert}.{name}.weight", (inner, width)) for expert in experts for name in (gate, up)]
+    sides = (gate, up) if gated else (up,)
+    gates_and_ups = [(f"{expert}.{name}.weight", (inner, width)) for expert in experts for name in sides]
     downs = [(f"{expert}.{down}.weight", (width, inner)) for expert in experts]
-    return weights.joined(gates_and_ups, gate_up_shape, gated=True), weights.joined(downs, down_shape)
+    return weights.joined(gates_and_ups, gate_up_shape, gated=gated), weights.joined(downs, down_shape)
+
+
+def _biases(weights: Weights, block: str, count: int, width: int, inner: int) -> tuple[Tensor, Tensor]:
+    gate_up_shape, down_shape, stem = (count, 2 * inner), (count, width), f"{block}.experts"
+    if weights.has(f"{stem}.gate_up_proj") or weights.has(f"{stem}.gate_up_proj_bias"):
+        gate_up = weights.tensor(f"{stem}.gate_up_proj_bias", gate_up_shape)
+        return gate_up, weights.tensor(f"{stem}.down_proj_bias", down_shape)
+    gates_and_ups = [(f"{stem}.{at}.{name}_proj.bias", (inner,)) for at in range(count) for name in ("gate", "up")]
+    downs = [(f"{stem}.{at}.down_proj.bias", (width,)) for at in range(count)]
+    return weights.joined(gates_and_ups, gate_up_shape), weights.joined(downs, down_shape)
+
+
+def _shared(
+    weights: Weights, layer: str, block: str, width: int, inner: int, gated: bool, has_gate: bool
+) -> SharedExpert:
+    shape = ((1 + gated) * inner, width)
+    names = [f"{block}.{name}.down_proj.weight" for name in ("shared_expert", "shared_experts")]
+    down = weights.first_of(*names, f"{layer}.shared_mlp.output_linear.weight")
+    stem = down.rsplit(".", 2)[0]
+    if down in names:
+        parts = [(f"{stem}.{side}_proj.weight", (inner, width)) for side in (("gate", "up") if gated else ("up",))]
+        gate_up = weights.joined(parts, shape, gated=gated)
+    else:
+        gate_up = weights.tensor(f"{stem}.input_linear.weight", shape)
+    gate = weights.tensor(f"{block}.shared_expert_gate.weight", (1, width)) if has_gate else None
+    return SharedExpert(gate_up, weights.tensor(down, (width, inner)), gate)

@@ -26,13 +26,19 @@ _IN_LAYER = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
     "ffn_gate_inp": "mlp.gate",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     "experts": "mlp.experts",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{role}_shexp": f"mlp.shared_expert.{role}_proj" for role in ("gate", "up", "down")},
+    "ffn_latent_down": "mlp.fc1_latent_proj",
+    "ffn_latent_up": "mlp.fc2_latent_proj",
 }
 _BLOCK = re.compile(r"(?:blk\.(\d{1,9})\.)?(.*)", re.DOTALL)
 # The tensor's role, its expert in older files, and "weight" or "bias".
 _NAME = re.compile(r"(\w+)(?:\.(\d+))?\.(weight|bias)")
 _STACKS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps", "ffn_gate_up_exps")
-_MAX_MATRICES = 1 << 16
+_AXES = {"weight": 3, "bias": 2}
+_MAX_MATRICES = 1 << 17
 
 
 class GGUFCheckpoint:
@@ -71,8 +77,10 @@ class GGUFCheckpoint:
 
     def _within_layer(self, name: str, stored: FileTensor) -> Named:
         found, experts = _NAME.fullmatch(name), self._in_layer["experts"]
-        if found and found[1] in _STACKS and found[1] not in self._in_layer and len(stored.shape) == 3:
-            return _unstacked(stored, experts, found[1].split("_")[1:-1])
+        if found and found[1] in _STACKS and found[1] not in self._in_layer and len(stored.shape) == _AXES[found[3]]:
+            return _unstacked(stored, experts, found[1].split("_")[1:-1], found[3])
+        if name == "ffn_gate_inp_shexp.weight" and len(stored.shape) == 1:
+            stored = stored._replace(shape=(1, *stored.shape))
         if found and found[2] and found[1] in ("ffn_gate", "ffn_up", "ffn_down"):
             return [(f"{experts}.{found[2]}.{found[1][4:]}_proj.{found[3]}", stored)]
         return [(_translated(name, self._in_layer), stored)]
@@ -97,11 +105,12 @@ def _translated(name: str, table: Mapping[str, str]) -> str:
     return table.get(name, f"{table[stem]}.{kind}" if stem in table else name)
 
 
-def _unstacked(stored: FileTensor, prefix: str, roles: list[str]) -> Named:
-    count, rows, width = stored.shape
+def _unstacked(stored: FileTensor, prefix: str, roles: list[str], kind: str) -> Named:
+    count, rows, *width = stored.shape
     if rows % len(roles):
         raise FileFormatError(stored.path, f"{stored.name} has shape {stored.shape}, which has no equal gate and up")
     rows //= len(roles)
+    stored = stored._replace(shape=(count * len(roles) * rows, *width))
     for index in range(count * len(roles)):
         expert, role = divmod(index, len(roles))
-        yield f"{prefix}.{expert}.{roles[role]}_proj.weight", stored.from_row(index * rows, (rows, width))
+        yield f"{prefix}.{expert}.{roles[role]}_proj.{kind}", stored.from_row(index * rows, (rows, *width))
