@@ -221,4 +221,19 @@ MODELS = [
         spellings=("block_sparse_moe.router.layer.weight", "input_linear.weight"),
     ),
     QWEN3_5_9B,
+    RandomModel(
+        "decode, Gemma 4 12B in bfloat16",
+        {
+            "model_type": "gemma4_unified_text",
+            "num_hidden_layers": 48,
+            "hidden_size": 3840,
+            "intermediate_size": 15360,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 8,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+            "final_logit_softcapping": 30.0,
+        },
+        is_written=False,
+    ),
 ]

@@ -16,6 +16,7 @@ _HARMLESS = re.compile(
             # What transformers and other tools note about a file, and how they should run it.
             r"_.*|model_type|architectures|auto_map|custom_pipelines|.*(version|dtype|name|path|implementation)",
             r"(unsloth|transformers[._]js|neuron|onnx|peft|lora|tokenizer|task_specific|finetun|train).*",
+            r"serialize_explicit_per_layer_config|allow_global_per_layer_attribute_access",
             r"is_llama_config|is_decoder|torchscript|tf_legacy_loss|use_bfloat16|[bf][fp](16|32)|.*_(tp|pp|ep)_plan",
             r".*(flash_att|fuse|liger|kernel|cache|checkpointing|recompute).*|pretraining_tp|chunk_size_feed_forward",
             r"output_(attentions|hidden_states|router_logits|scores|past)|return_dict.*|tie_encoder_decoder",
@@ -33,7 +34,8 @@ _HARMLESS = re.compile(
             # Older names and left-overs beside the keys that are read. transformers ignores them too.
             r"(model_)?max_(seq_|sequence_)?len(gth)?|seq_length|layer_norm_eps(ilon)?|sliding_window_size",
             r"max_window_layers|dual_chunk_attention_config",
-            # Images.
+            # Images and sound.
+            r"audio_config|vision_soft_tokens_per_image",
             r"vision_(config|feature_layer)|mm_tokens_per_image|spatial_merge_size",
             r"projector_hidden_act|multimodal_projector_bias",
         )

@@ -20,9 +20,10 @@ from tilewright.spec import Shape, Tensor, format_bytes, itemsize
 _BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")
 # Routers, where a small error would change which experts run, and the experts' biases.
 _NEVER_PACKED = (
-    ".gate.weight", ".router.weight", ".router.layer.weight", ".router.proj.weight", ".shared_expert_gate.weight",
+    ".gate.weight", ".router.weight", ".router.layer.weight", ".router.proj.weight", ".router.proj.weight", ".shared_expert_gate.weight",
     "bias",
 )  # fmt: skip
+_LOOKUPS = (".embed_tokens_per_layer.weight",)
 
 
 class WeightRequest(NamedTuple):
@@ -33,6 +34,7 @@ class WeightRequest(NamedTuple):
     is_matrix: bool  # that may be packed
     may_mix_formats: bool
     dtype: str | None = None  # where it is not the model's
+    is_lookup: bool = False  # only a few of its rows are read at a time
 
 
 class Placement(NamedTuple):
@@ -47,8 +49,12 @@ class Placement(NamedTuple):
         found = [format for part in request.parts if (format := self._format(part))] if request.is_matrix else []
         return found if len(found) == len(request.parts) and (request.may_mix_formats or len(set(found)) == 1) else None
 
+    def packed_formats(self, request: WeightRequest) -> list[Format] | None:
+        """The same, if the device keeps the weight packed."""
+        return self.formats(request) if self.has_kernels or request.is_lookup else None
+
     def bytes_held(self, request: WeightRequest) -> int:
-        if self.has_kernels and (formats := self.formats(request)):
+        if formats := self.packed_formats(request):
             return sum(
                 4 * part.rows * format.planes(part.width).row_words
                 for part, format in zip(request.parts, formats, strict=True)
@@ -56,7 +62,7 @@ class Placement(NamedTuple):
         return math.prod(request.shape) * itemsize(request.dtype or self.dtype)
 
     def description(self, requests: Sequence[WeightRequest]) -> str:
-        names = {format.name for request in requests for format in self.formats(request) or () if self.has_kernels}
+        names = {format.name for request in requests for format in self.packed_formats(request) or ()}
         return " and ".join(sorted(names)) or self.dtype
 
     def notice(self, requests: Sequence[WeightRequest]) -> str | None:
@@ -118,13 +124,17 @@ class Planner(Weights):
     def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:
         parts = list(parts)
         is_matrix = len(shape) > 1 and not any(part[0].endswith(_NEVER_PACKED) for part in parts)
-        return self._place(WeightRequest(list(map(self._find, parts)), shape, is_matrix, len(shape) == 2 and not gated))
+        request = WeightRequest(list(map(self._find, parts)), shape, is_matrix, len(shape) == 2 and not gated)
+        return self._place(request._replace(is_lookup=parts[0][0].endswith(_LOOKUPS)))
 
     def computed(
         self, name: str, shape: Shape, compute: Callable[[np.ndarray], np.ndarray] = np.asarray, dtype: str = "float32"
     ) -> Tensor:
         self.requests.append(WeightRequest([self._find((name, shape))], shape, False, False, dtype))
         return None
+
+    def ignore(self, *prefixes: str) -> None:
+        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
 
     def constant(self, values: np.ndarray) -> Tensor:
         return None

@@ -51,10 +51,17 @@ class Uploader(Planner):
         self._advance(stored.size * itemsize(dtype))
         return asarray(np.ascontiguousarray(values), dtype, device=self._device)
 
+    def number(self, name: str) -> float:
+        stored = self._find((name, (1,)))
+        if not math.isfinite(value := float(stored.values(range(1)).item())):
+            raise FileFormatError(stored.path, f"{stored.name} is {value}, so the weights are damaged")
+        self._advance(itemsize("float32"))
+        return value
+
     def _place(self, request: WeightRequest) -> Tensor:
         formats, dtype = self._placement.formats(request), self._placement.dtype
         pairs = zip(request.parts, formats or itertools.repeat(None), strict=False)
-        if not (formats and self._placement.has_kernels):
+        if not (formats and self._placement.packed_formats(request)):
             jobs = (partial(_values, part, piece, format, dtype) for part, format in pairs for piece in part.pieces())
             return self._filled(request.shape, dtype, jobs)
         runs = itertools.groupby(zip(request.parts, formats, strict=True), key=lambda pair: pair[1])

@@ -3,6 +3,8 @@
 from tilewright.llm.models.config import Config
 from tilewright.llm.models.gemma2 import Gemma2
 from tilewright.llm.models.gemma3 import Gemma3
+from tilewright.llm.models.gemma4 import Gemma4
+from tilewright.llm.models.gemma4_unified import Gemma4Unified
 from tilewright.llm.models.granite import Granite
 from tilewright.llm.models.granite_moe import GraniteMoE
 from tilewright.llm.models.llama import Llama
@@ -26,6 +28,10 @@ FAMILIES: dict[str, type[Llama]] = {
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_text": Gemma4,
+    "gemma4_unified": Gemma4Unified,
+    "gemma4_unified_text": Gemma4Unified,
     "granite": Granite,
     "granitemoe": GraniteMoE,
     "llama": Llama,

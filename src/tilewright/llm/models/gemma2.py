@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from tilewright.llm.models.config import Config
-from tilewright.llm.models.layers import Attention, Decoder, GatedMLP
+from tilewright.llm.models.layers import Attention, Decoder, FeedForward
 from tilewright.llm.models.llama import Llama, Role, layer_index
 from tilewright.ops.norm.contract import Norm
 
@@ -55,7 +55,7 @@ class Gemma2(Llama):
             out_norm=self.norm(f"{layer}.post_attention_layernorm"),
         )
 
-    def feed_forward(self, layer: str) -> GatedMLP:
+    def feed_forward(self, layer: str) -> FeedForward:
         mlp = self.mlp(layer, "pre_feedforward_layernorm")
         return replace(mlp, out_norm=self.norm(f"{layer}.post_feedforward_layernorm"))
 

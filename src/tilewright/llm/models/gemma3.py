@@ -45,7 +45,7 @@ class Gemma3(Multimodal, Gemma2):
                 "attn_logit_softcapping": None,
             }
         )
-        check_rotary(_local(config))
+        check_rotary(local_settings(config))
         return config
 
     def qkv(self, layer: str) -> QKV:
@@ -59,8 +59,8 @@ class Gemma3(Multimodal, Gemma2):
 
     @cached_property
     def _local_rotary(self) -> Rotary:
-        return self.rotary_for(_local(self.config))
+        return self.rotary_for(local_settings(self.config))
 
 
-def _local(config: Config) -> Config:
+def local_settings(config: Config) -> Config:
     return config.with_values({"rope_parameters": config.values[_LOCAL_ROTARY]})

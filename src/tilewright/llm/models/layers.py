@@ -65,6 +65,10 @@ def _suits(x: Tensor, dtype: str) -> bool:
     return dtype_of(x) == dtype or math.prod(x.shape[:-1]) == 1
 
 
+def suited(x: Tensor, dtype: str) -> Tensor:
+    return x if _suits(x, dtype) else converted(x, dtype)
+
+
 def project_residual(x: Tensor, norm: Norm, projection: Projection, **options: Any) -> Tensor:
     """A projection of the normalised residual stream, in the weights' dtype even if the stream's is wider."""
     dtype = dtype_of(projection.weight)
@@ -104,13 +108,15 @@ class FusedQKV:
     rotary: Rotary
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    v_norm: Norm | None = None
+    k_eq_v: bool = False
 
     def queries(self, x: Tensor, norm: Norm, positions: Tensor, cache: KVCache) -> Tensor:
         qkv = project_residual(x, norm, self.projection)
         inv_freq, scale = self.rotary
         return rope_and_cache(
-            qkv, positions, inv_freq, cache.keys, cache.values,
-            q_norm=self.q_norm, k_norm=self.k_norm, scale=scale, **cache.destination,
+            qkv, positions, inv_freq, cache.keys, cache.values, q_norm=self.q_norm, k_norm=self.k_norm,
+            v_norm=self.v_norm, k_eq_v=self.k_eq_v, scale=scale, **cache.destination,
         )  # fmt: skip
 
 
@@ -189,11 +195,13 @@ class Decoder:
     def states(self) -> list[StateSpec]:
         return [mixer.state for mixer, _ in self.layers]
 
+    def embedded(self, tokens: Tensor) -> Tensor:
+        x = converted(gather_rows(self.embedding, tokens), self.residual_dtype or self.dtype)
+        return x if self.embedding_scale == 1 else scaled(x, self.embedding_scale)
+
     def hidden(self, tokens: Tensor, metadata: AttentionMetadata, caches: list[Any]) -> Tensor:
         """The residual stream, (batch, length, width), after the last layer, for `tokens` of (batch, length)."""
-        x = converted(gather_rows(self.embedding, tokens), self.residual_dtype or self.dtype)
-        if self.embedding_scale != 1:
-            x = scaled(x, self.embedding_scale)
+        x = self.embedded(tokens)
         # Every token's keys and values are needed in every layer, so only the last can leave any out.
         per_layer = [metadata._replace(wanted=None)] * (len(self.layers) - 1) + [metadata]
         for (mix, feed_forward), own_metadata, cache in zip(self.layers, per_layer, caches, strict=True):
@@ -206,6 +214,5 @@ class Decoder:
             head = Projection(self.head, None)
             return project_residual(hidden, self.norm, head, scale=self.logit_scale, out_dtype="float32")
         # cap * tanh(z / cap), with the division made before the matmul.
-        x = normed(hidden, self.norm, scale=self.logit_scale / cap)
-        x = x if _suits(x, self.dtype) else converted(x, self.dtype)
+        x = suited(normed(hidden, self.norm, scale=self.logit_scale / cap), self.dtype)
         return linear(x, self.head, activation="tanh", scale=cap, out_dtype="float32")

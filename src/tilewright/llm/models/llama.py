@@ -65,6 +65,15 @@ class Weights(ABC):
     ) -> Tensor:
         """A small tensor, as `compute` rearranges its float32 values on the host, in `dtype` whatever the model's."""
 
+    def number(self, name: str) -> float:
+        """The value of a tensor of shape (1,), or 1 where no values are read."""
+        self.computed(name, (1,))
+        return 1.0
+
+    def ignore(self, *prefixes: str) -> None:
+        """The checkpoint may hold tensors under these that the model does not use."""
+        return
+
     def tensor(self, name: str, shape: Shape) -> Tensor:
         return self.joined([(name, shape)], shape)
 
@@ -117,8 +126,12 @@ class Llama:
         if self.heads % self.kv_heads:
             raise config.error(f"{self.kv_heads} KV heads do not divide {self.heads} attention heads")
 
+    @cached_property
+    def root(self) -> str:
+        return self.weights.first_of(*(f"{root}.norm.weight" for root in self.ROOTS)).removesuffix(".norm.weight")
+
     def decoder(self) -> Decoder:
-        root = self.weights.first_of(*(f"{root}.norm.weight" for root in self.ROOTS)).removesuffix(".norm.weight")
+        root = self.root
         # Of two tied tensors, safetensors' own `save_model` keeps the head.
         heads = self.HEADS if self.config.flag("tie_word_embeddings") else ()
         table = self.weights.first_of(f"{root}.embed_tokens.weight", *heads)
@@ -167,8 +180,8 @@ class Llama:
     def feed_forward(self, layer: str) -> FeedForward:
         return self.mlp(layer, "post_attention_layernorm")
 
-    def mlp(self, layer: str, norm_name: str) -> GatedMLP:
-        inner = self.config.count("intermediate_size")
+    def mlp(self, layer: str, norm_name: str, inner: int | None = None) -> GatedMLP:
+        inner = inner or self.config.count("intermediate_size")
         gate_up = self.gate_up_projection(layer, inner)
         down = self.projection({f"{layer}.mlp.down_proj": self.width}, inner, "down")
         return GatedMLP(self.norm(f"{layer}.{norm_name}"), gate_up, down, self.activation)

@@ -30,7 +30,7 @@ class ContextLimit(NamedTuple):
 def frequencies(config: Config, head_dim: int) -> Scaled:
     """`inv_freq` and `scale`, as `tw.rope` takes them."""
     rope = _settings(config)
-    if rope.number("partial_rotary_factor", 1.0) != 1:
+    if rope.number("partial_rotary_factor", 1.0) != 1 and rope.values["rope_type"] != "proportional":
         raise config.error("partial_rotary_factor is not 1, and this architecture rotates the whole of a head")
     if head_dim % 2:
         raise config.error(f"a head must have an even size to be rotated, and has {head_dim}")
@@ -121,6 +121,14 @@ def _linear(rope: Config, inv_freq: np.ndarray) -> Scaled:
     return inv_freq / rope.number("factor"), 1.0
 
 
+def _proportional(rope: Config, inv_freq: np.ndarray) -> Scaled:
+    """Only the first pairs turn. Unlike a partial rotation, they keep the whole head's frequencies and channels."""
+    if (fraction := rope.number("partial_rotary_factor", 1)) > 1:
+        raise rope.error(f"partial_rotary_factor is {fraction}, which is more than a head")
+    is_turning = np.arange(len(inv_freq)) < int(fraction * len(inv_freq))
+    return inv_freq * is_turning / rope.number("factor", 1), 1.0
+
+
 def _factors(rope: Config, inv_freq: np.ndarray) -> Scaled:
     """A divisor for each pair, which is how GGUF stores llama3's scaling, and what LongRoPE is to a short text."""
     factors = rope.numbers("factors")
@@ -168,5 +176,6 @@ _SCALINGS: dict[str, Callable[[Config, np.ndarray], Scaled]] = {
     "factors": _factors,
     "linear": _linear,
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

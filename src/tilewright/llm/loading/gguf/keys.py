@@ -9,11 +9,11 @@ from tilewright.llm.loading.file_tensor import FileTensor
 from tilewright.llm.models.config import Config
 
 # The starts of an architecture's keys that cannot change a result: the tensors' shapes settle them, or a key that is
-# read, or they are about images, or llama.cpp and transformers both ignore them.
+# read, or they are about images or sound, or llama.cpp and transformers both ignore them.
 _HARMLESS = (
     "vocab_size", "tensor_data_layout", "attention.value_length", "expert_feed_forward_length",
     "expert_shared_feed_forward_length", "rope.scaling.original_context_length", "rope.scaling.finetuned",
-    "rope.scale_linear", "vision.", "mm.", "attention.layer_norm_epsilon", "use_parallel_residual",
+    "rope.scale_linear", "vision.", "audio.", "mm.", "attention.layer_norm_epsilon", "use_parallel_residual",
 )  # fmt: skip
 # An architecture's keys for which 1 is the plain case, as 0 is for the rest. A gating function of 1 is softmax.
 _PLAIN_AT_ONE = ("expert_group_count", "expert_group_used_count", "expert_gating_func", "expert_weights_scale")

@@ -9,8 +9,8 @@ from tilewright.llm.loading.gguf.architectures.common import Architecture, Named
 from tilewright.llm.models.config import Config
 from tilewright.spec import Shape
 
-# Ollama keeps the vision tower and its projector in the same file.
-VISION_TENSORS = ("v.", "mm.")
+# Ollama keeps the vision and audio towers and their projectors in the same file.
+VISION_TENSORS = ("v.", "a.", "mm.")
 
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_LAYER = {
@@ -68,7 +68,7 @@ class GGUFCheckpoint:
         if layer and 0 <= int(layer) - self._settings["num_hidden_layers"] < self._settings["num_nextn_predict_layers"]:
             return
         is_split = layer and own.startswith("attn_qkv.") and "attn_qkv" not in self._in_layer
-        for whole in self._split_qkv(stored) if is_split else [(own, stored)]:
+        for whole in self._split_qkv(stored, layer) if is_split else [(own, stored)]:
             for name, part in self._architecture.undo(*whole, self._settings):
                 if layer:
                     yield from ((f"model.layers.{layer}.{each}", x) for each, x in self._within_layer(name, part))
@@ -85,8 +85,9 @@ class GGUFCheckpoint:
             return [(f"{experts}.{found[2]}.{found[1][4:]}_proj.{found[3]}", stored)]
         return [(_translated(name, self._in_layer), stored)]
 
-    def _split_qkv(self, stored: FileTensor) -> Named:
-        q, k = (self._settings[f"num_{each}_heads"] * self._settings["head_dim"] for each in ("attention", "key_value"))
+    def _split_qkv(self, stored: FileTensor, layer: str) -> Named:
+        sizes = {**self._settings, **self._settings.get("per_layer_config", {}).get(layer, {})}
+        q, k = (sizes[f"num_{each}_heads"] * sizes["head_dim"] for each in ("attention", "key_value"))
         if stored.shape[0] != q + 2 * k:
             raise FileFormatError(stored.path, f"{stored.name} has shape {stored.shape}, and needs {q + 2 * k} rows")
         for letter, first, rows in (("q", 0, q), ("k", q, k), ("v", q + k, k)):

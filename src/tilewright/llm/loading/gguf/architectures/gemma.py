@@ -2,6 +2,7 @@
 
 from tilewright.llm.loading.gguf.architectures.common import Architecture, Values, plus_one
 from tilewright.llm.loading.gguf.keys import Keys
+from tilewright.llm.models.llama import FULL, SLIDING
 
 NORMS = {
     "post_attention_norm": "post_attention_layernorm",
@@ -36,20 +37,25 @@ def _gemma3(model: Keys, values: Values) -> Values:
     }
 
 
-def _gemma(model: Keys, values: Values, window: float | None, period: int, layers_of_27b: int) -> Values:
-    layers, pattern = values["num_hidden_layers"], "attention.sliding_window_pattern"
+def layer_types(model: Keys, layers: int, period: int) -> list[str]:
+    pattern = "attention.sliding_window_pattern"
     is_windowed = model.get(pattern)
     if not isinstance(is_windowed, list):
         period = model.count(pattern, period)
         is_windowed = [(index + 1) % period != 0 for index in range(layers)]
     if len(is_windowed) != layers:
         raise model.error(f"{model.full(pattern)} has {len(is_windowed)} entries, for {layers} layers")
+    return [SLIDING if each else FULL for each in is_windowed]
+
+
+def _gemma(model: Keys, values: Values, window: float | None, period: int, layers_of_27b: int) -> Values:
+    layers = values["num_hidden_layers"]
     # The converter stores no query scale. The one size that differs is known by its depth.
     scalar = values["hidden_size"] / values["num_attention_heads"] if layers == layers_of_27b else values["head_dim"]
     scale = model.optional("attention.scale")
     return {
         "sliding_window": window,
-        "layer_types": ["sliding_attention" if window and each else "full_attention" for each in is_windowed],
+        "layer_types": [each if window else FULL for each in layer_types(model, layers, period)],
         "query_pre_attn_scalar": scale**-2 if scale else scalar,
     }
 
