@@ -13,7 +13,7 @@ from tilewright.ops._common.operands import (
     require_shape,
 )
 from tilewright.runtime.faults import Fault
-from tilewright.spec import Tensor
+from tilewright.spec import Shape, Tensor
 
 MAX_DIM = 512
 # Positions are int32 in the kernels, with room to add a window or a tile.
@@ -46,7 +46,7 @@ def check_arrays(
     require_axes("attention", "batch, q_len, heads, dim", q=q)
     require_axes("attention", f"{'batch, kv' if block_table is None else 'pool, page_size'}, kv_heads, dim", k=k)
     batch, _, _, dim = q.shape
-    require_shape("attention", (batch if block_table is None else k.shape[0], *k.shape[1:3], dim), k=k, v=v)
+    require_shape("attention", (batch if block_table is None else k.shape[0], *k.shape[1:3], dim), k=k)
     require_shape("attention", (batch,), kv_start=kv_start, kv_len=kv_len, q_start=q_start)
     if q_start is not None and not causal:
         raise ValueError("attention: q_start needs causal=True")
@@ -65,7 +65,7 @@ def check_packed(
     require_indices(op, q_offsets=q_offsets, kv_offsets=kv_offsets, block_table=block_table)
     require_axes(op, "queries, heads, dim", q=q)
     require_axes(op, f"{'keys' if block_table is None else 'pool, page_size'}, kv_heads, dim", k=k)
-    require_shape(op, (*k.shape[:-1], q.shape[2]), k=k, v=v)
+    require_shape(op, (*k.shape[:-1], q.shape[2]), k=k)
     require_axes(op, "sequences + 1", q_offsets=q_offsets)
     require_shape(op, q_offsets.shape, kv_offsets=kv_offsets)
     if q_offsets.shape[0] == 0:
@@ -90,13 +90,15 @@ def _check_pages(op: str, k: Tensor, block_table: Tensor, axis: str, sequences: 
 
 def _check_heads(op: str, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, keys: int) -> None:
     (queries, heads, dim), kv_heads = q.shape[-3:], k.shape[-2]
+    require_shape(op, (*k.shape[:-1], v.shape[-1] if v.ndim == k.ndim else dim), v=v)
     require_floats(op, q=q, k=k, v=v, sinks=sinks)
     require_same_dtype(op, q=q, k=k, v=v)
     require_shape(op, (heads,), sinks=sinks)
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"{op}: the {heads} query heads must be a multiple of the {kv_heads} KV heads")
-    if not 1 <= dim <= MAX_DIM:
-        raise ValueError(f"{op}: the head size must be from 1 to {MAX_DIM}, got {dim}")
+    for size in dim, v.shape[-1]:
+        if not 1 <= size <= MAX_DIM:
+            raise ValueError(f"{op}: the head size must be from 1 to {MAX_DIM}, got {size}")
     if max(queries * heads, keys) > MAX_LENGTH:
         raise UnsupportedError(f"{op}: the limit is {MAX_LENGTH:,} keys, and as many queries times heads")
 
@@ -133,6 +135,15 @@ def check_merge(op: str, **operands: Tensor) -> None:
     require_floats(op, **operands)
     require_axes(op, "parts, ..., dim", **{name: vectors})
     require_shape(op, vectors.shape[:-1], **dict(numbers))
+
+
+def is_latent(q: Tensor, k: Tensor) -> bool:
+    """Whether a key is k followed by v, and q as wide as both. Back ends take that with pages, for `ops.latent`."""
+    return q.shape[-1] > k.shape[-1]
+
+
+def out_shape(q: Tensor, v: Tensor) -> Shape:
+    return (*q.shape[:-1], v.shape[-1])
 
 
 def capacity(k: Tensor, block_table: Tensor | None) -> int:

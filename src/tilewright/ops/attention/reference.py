@@ -92,7 +92,7 @@ def attend(
     xp, dtype = namespace(q), working_dtype(q)
     batch, q_len, heads, _ = q.shape
     if batch * q_len * heads == 0:
-        return q * 0, cast(q[..., 0], dtype)
+        return xp.broadcast_to(q[..., :1], contract.out_shape(q, v)) * 0, cast(q[..., 0], dtype)
     capacity = contract.capacity(k, block_table)
     outs, lses = [], []
     for batch_idx in range(batch):
@@ -107,6 +107,8 @@ def attend(
         start = min(start, length)
         keys, values, present = _sequence(k, v, block_table, batch_idx, start, length)
         keys, values = cast(keys, dtype), cast(values, dtype)
+        if contract.is_latent(q, k):
+            keys = xp.concat([keys, values], axis=-1)
 
         step = max(_SCORES_AT_ONCE // (heads * max(length - start, 1)), 1)
         for first in range(0, q_len, step):
@@ -121,7 +123,8 @@ def attend(
                 out, lse = _attend_block(queries, keys[low:high], values[low:high], keep, sinks, softcap, scale)
             outs.append(out)
             lses.append(lse)
-    return cast(xp.reshape(xp.concat(outs), q.shape), dtype_of(q)), xp.reshape(xp.concat(lses), q.shape[:3])
+    out = xp.reshape(xp.concat(outs), contract.out_shape(q, v))
+    return cast(out, dtype_of(q)), xp.reshape(xp.concat(lses), q.shape[:3])
 
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -180,8 +183,8 @@ def _sequence(
     pages, slots = block_table[batch_idx][indices // k.shape[1]], indices % k.shape[1]
     contract.OUT_OF_RANGE.raise_if(xp.any((pages < -1) | (pages >= k.shape[0])))
     if k.shape[0] == 0:
-        nothing = xp.zeros((stop - start, *k.shape[2:]), dtype=k.dtype, device=k.device)
-        return nothing, nothing, pages >= 0
+        keys, values = (xp.zeros((stop - start, *x.shape[2:]), dtype=x.dtype, device=x.device) for x in (k, v))
+        return keys, values, pages >= 0
     return k[pages, slots], v[pages, slots], pages >= 0
 
 
@@ -208,7 +211,8 @@ def _attend_block(
     out = xp.where(keep, probs[..., :-1], 0.0) @ xp.where(finite, v, 0.0)
     sees_non_finite = xp.any(keep & ~xp.all(finite, axis=-1)[:, :, None, :], axis=-1, keepdims=True)
     out = xp.permute_dims(xp.where(sees_non_finite, math.nan, out), (2, 0, 1, 3))
-    return xp.reshape(out, q.shape), xp.reshape(xp.permute_dims(lse, (2, 0, 1)), (queries, heads))
+    lse = xp.reshape(xp.permute_dims(lse, (2, 0, 1)), (queries, heads))
+    return xp.reshape(out, contract.out_shape(q, v)), lse
 
 
 def _qk(q: Tensor, k: Tensor) -> Tensor:

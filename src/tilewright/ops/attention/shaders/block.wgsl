@@ -3,6 +3,8 @@
 //
 // With pages, tiles start on a run of RUN keys, which lies in one page. A tile of one or two runs looks up their pages
 // once, and any other does so for each key.
+//
+// k has DIM channels and v has V_DIM. In LATENT attention a key is k followed by v, and q's Q_DIM is their sum.
 #include "math.wgsl"
 #set RUNS = KEYS // RUN if table else 0
 
@@ -26,7 +28,7 @@ struct Block {
 }
 var<private> block: Block;
 
-// Offsets from BAD_PAGE up are never read.
+// Indices from BAD_PAGE up are never read.
 const ABSENT = 0xffffffffu;
 const BAD_PAGE = ABSENT - 1u;
 const QUIET_NAN = 0x7fc00000u;
@@ -147,16 +149,16 @@ fn has_no_gaps(tile: Tile) -> bool {
 #endif
 }
 
-// Where the channels of a tile's key start in k and in v, or ABSENT, or BAD_PAGE.
+// Which vector of k and of v a tile's key is, or ABSENT, or BAD_PAGE.
 fn key_offset(tile: Tile, index: u32) -> u32 {
     let key = tile.first + i32(index);
 #if table
     let page = {{ "select(tile.pages.x, tile.pages.y, index >= RUN)" if RUNS <= 2 else "page_of(key)" }};
     let slot = u32(page) * PAGE + u32(key) % PAGE;
-    let offset = select(select(BAD_PAGE, ABSENT, page == -1), (slot * KV_HEADS + block.kv_head) * DIM, bitcast<u32>(page) < params.pool);
+    let offset = select(select(BAD_PAGE, ABSENT, page == -1), slot * KV_HEADS + block.kv_head, bitcast<u32>(page) < params.pool);
 #else
     let slot = block.batch_idx * params.capacity + block.kv_first + u32(key);
-    let offset = (slot * KV_HEADS + block.kv_head) * DIM;
+    let offset = slot * KV_HEADS + block.kv_head;
 #endif
     return select(ABSENT, offset, key < block.stop);
 }
@@ -189,7 +191,7 @@ fn masked4(scores: vec4f, first_row: u32, tile: Tile, index: u32) -> vec4f {
 
 // Stores four channels of a row, from its row max, row sum and accumulator.
 fn store_row(row: u32, channel: u32, keys_max: f32, keys_sum: f32, acc: vec4f) {
-    if block.first_row + row >= block.q_len * GROUP || channel >= DIM {
+    if block.first_row + row >= block.q_len * GROUP || channel >= V_DIM {
         return;
     }
     var row_max = keys_max;
@@ -209,7 +211,7 @@ fn store_row(row: u32, channel: u32, keys_max: f32, keys_sum: f32, acc: vec4f) {
     let at = block.split * params.vectors + vector_of(row);
 #endif
     let divisor = select(row_sum, 1.0, row_sum == 0.0);
-    out_store4(at * DIM + channel, DIM - channel, bitcast<vec4f>(bitcast<vec4u>(result / divisor) | vec4u(block.nan_bits)));
+    out_store4(at * V_DIM + channel, V_DIM - channel, bitcast<vec4f>(bitcast<vec4u>(result / divisor) | vec4u(block.nan_bits)));
     if channel == 0u {
         let lse_bits = select(bitcast<u32>(row_max + log(divisor)), NEGATIVE_INFINITY_BITS, row_sum == 0.0);
         lse_store(at, lse_bits | block.nan_bits);

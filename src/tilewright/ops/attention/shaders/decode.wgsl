@@ -3,7 +3,12 @@
 // The threads form SLICES slices. A slice's CHUNKS threads read a key side by side, eight channels each, and take BATCH
 // keys of every tile. Q and the accumulators stay in registers, and the next tile is prefetched. Only the partial sums
 // of each score pass through shared memory. Each slice runs its own online softmax, and they are merged at the end.
+//
+// In LATENT attention the eight channels are v's, and serve as key and then as value. Each thread also takes TAIL of k's.
 #include "block.wgsl"
+#set SCORED = ((V_DIM if LATENT else DIM) + 7) // 8
+#set TAIL = (DIM + SCORED - 1) // SCORED if LATENT else 0
+#set keys = "v" if LATENT else "k"
 {% macro of_row(values, row) %}{{ values if ROWS == 1 else "%s[%s]" % (values, row) }}{% endmacro %}
 
 // One value for each row.
@@ -26,9 +31,35 @@ fn readable_offset(tile: Tile, slot: u32) -> u32 {
     return select(0u, offset, is_readable(offset));
 }
 
+#macro fetch_key(step, declare)
+    let offset{{ step }} = readable_offset(tile, slot{{ step }});
+#if LATENT
+    {{ declare }} key{{ step }} = v_fetch8(offset{{ step }} * V_DIM + v_channel, V_DIM - v_channel);
+#for lane in range(TAIL)
+    {{ declare }} tail{{ step }}_{{ lane }} = k_load(offset{{ step }} * DIM + min(tail_channel{{ lane }}, DIM - 1u));
+#endfor
+#else
+    {{ declare }} at{{ step }} = offset{{ step }} * V_DIM + v_channel;
+    {{ declare }} key{{ step }} = k_fetch8(offset{{ step }} * DIM + channel, DIM - channel);
+#endif
+#endmacro
+
+// A wide head has few keys and many chunks, so FOLDS threads first sum each key's chunks into the first FOLDS.
+fn fold(thread: u32) {
+    let slot = thread % KEYS;
+    let own = thread / KEYS;
+    if own < FOLDS {
+        var qk = partials[own].halves[slot / HALF][slot % HALF];
+        for (var chunk = own + FOLDS; chunk < {{ SCORED }}u; chunk += FOLDS) {
+            qk += partials[chunk].halves[slot / HALF][slot % HALF];
+        }
+        partials[own].halves[slot / HALF][slot % HALF] = qk;
+    }
+}
+
 fn score_of(tile: Tile, slot: u32) -> Rows {
     var qk = partials[0].halves[slot / HALF][slot % HALF];
-    for (var chunk = 1u; chunk < (DIM + 7u) / 8u; chunk++) {
+    for (var chunk = 1u; chunk < {{ [FOLDS, SCORED] | min if FOLDS > 1 else SCORED }}u; chunk++) {
         qk += partials[chunk].halves[slot / HALF][slot % HALF];
     }
     return masked4(scores4(vec4f(qk)), 0u, tile, slot){{ ".x" if ROWS == 1 }};
@@ -51,18 +82,33 @@ fn run(group: u32, thread: u32) {
     let chunk = thread % CHUNKS;
     // A spare thread repeats the first, and nothing reads its results.
     let channel = select(0u, 8u * chunk, 8u * chunk < DIM);
+    let v_channel = select(0u, 8u * chunk, 8u * chunk < V_DIM);
+#for lane in range(TAIL)
+    let tail_channel{{ lane }} = chunk + {{ lane * SCORED }}u;
+#endfor
     // A tile's pages are loaded one step before its keys.
     var tile = tile_at(block.start);
     var next = tile_at(block.start + i32(KEYS));
 #for step in range(BATCH)
     let slot{{ step }} = {{ step }}u * SLICES + key_slice;
-    var at{{ step }} = readable_offset(tile, slot{{ step }}) + channel;
-    var key{{ step }} = k_fetch8(at{{ step }}, DIM - channel);
-    var value{{ step }} = v_fetch8(at{{ step }}, DIM - channel);
+{{ fetch_key(step, "var") }}
+#if not LATENT
+    var value{{ step }} = v_fetch8(at{{ step }}, V_DIM - v_channel);
+#endif
 #endfor
 #for row in range(ROWS)
+#if LATENT
+    let query{{ row }} = q_load8(vector_of({{ row }}u) * Q_DIM + DIM + v_channel, V_DIM - v_channel);
+#else
     let query{{ row }} = q_load8(vector_of({{ row }}u) * DIM + channel, DIM - channel);
+#endif
     var acc{{ row }} = Floats8();
+#endfor
+#for lane in range(TAIL)
+    var tail_query{{ lane }} = Rows();
+    if tail_channel{{ lane }} < DIM {
+        tail_query{{ lane }} = Rows({% for row in range(ROWS) %}q_load(vector_of({{ row }}u) * Q_DIM + tail_channel{{ lane }}), {% endfor %});
+    }
 #endfor
     // Above a masked score, whose probability is therefore 0.
     var row_max = Rows(LOWEST / 2.0);
@@ -71,9 +117,16 @@ fn run(group: u32, thread: u32) {
     for (var first = block.start; first < block.stop; first += i32(KEYS)) {
 #for step in range(BATCH)
         {
-            let key = k_decode8(key{{ step }});
-            partials[chunk].halves[slot{{ step }} / HALF][slot{{ step }} % HALF] = Rows({% for row in range(ROWS) %}add_dot8(0.0, key, query{{ row }}), {% endfor %});
+            let key = {{ keys }}_decode8(key{{ step }});
+            var qk = Rows({% for row in range(ROWS) %}add_dot8(0.0, key, query{{ row }}), {% endfor %});
+#for lane in range(TAIL)
+            qk += tail{{ step }}_{{ lane }} * tail_query{{ lane }};
+#endfor
+            partials[chunk].halves[slot{{ step }} / HALF][slot{{ step }} % HALF] = qk;
         }
+#if LATENT
+        let value{{ step }} = key{{ step }};
+#endif
 #endfor
         let has_next = first + i32(KEYS) < block.stop;
         let scored = Tile(first, tile.pages);
@@ -81,12 +134,15 @@ fn run(group: u32, thread: u32) {
         if has_next {
             tile = Tile(first + i32(KEYS), next.pages);
 #for step in range(BATCH)
-            at{{ step }} = readable_offset(tile, slot{{ step }}) + channel;
-            key{{ step }} = k_fetch8(at{{ step }}, DIM - channel);
+{{ fetch_key(step, "") }}
 #endfor
             next = tile_at(first + 2 * i32(KEYS));
         }
         workgroupBarrier();
+#if FOLDS > 1
+        fold(thread);
+        workgroupBarrier();
+#endif
         for (var slot = thread; slot < KEYS; slot += THREADS) {
             scores[slot] = score_of(scored, slot);
         }
@@ -112,11 +168,13 @@ fn run(group: u32, thread: u32) {
 #endfor
         }
 #endfor
+#if not LATENT
         if has_next {
 #for step in range(BATCH)
-            value{{ step }} = v_fetch8(at{{ step }}, DIM - channel);
+            value{{ step }} = v_fetch8(at{{ step }}, V_DIM - v_channel);
 #endfor
         }
+#endif
     }
 
     if chunk == 0u {

@@ -5,19 +5,37 @@
 // and for V, which keeps the whole within 24 KiB at any head size.
 // Twice the rows were slower on an H200, from lower occupancy.
 #include "block.wgsl"
-#set SPANS = (DIM + 63) // 64
+#set SPANS = (V_DIM + 63) // 64
 
 const ROW_QUADS = ROWS / 4u;
 const LINE = ROW_QUADS + 16u;
 var<workgroup> stage: array<vec4f, 1024>;
 var<workgroup> probs: array<vec4f, 64u * ROW_QUADS>;
 
+// The channels of a score. Those that are v's start on a multiple of four.
+const V_FIRST = (DIM + 3u) / 4u * 4u;
+const CHANNELS = {{ "V_FIRST + V_DIM" if LATENT else "DIM" }};
+
+fn query_channels(row: u32, channel: u32) -> vec4f {
+#if LATENT
+    if channel >= V_FIRST {
+        return q_load4(vector_of(row) * Q_DIM + DIM + channel - V_FIRST, CHANNELS - channel);
+    }
+#endif
+    return q_load4(vector_of(row) * Q_DIM + channel, DIM - channel);
+}
+
 fn key_channels(tile: Tile, index: u32, channel: u32) -> vec4f {
     let offset = key_offset(tile, index);
     if !is_readable(offset) {
         return vec4f();
     }
-    return k_load4(offset + channel, DIM - channel);
+#if LATENT
+    if channel >= V_FIRST {
+        return v_load4(offset * V_DIM + channel - V_FIRST, CHANNELS - channel);
+    }
+#endif
+    return k_load4(offset * DIM + channel, DIM - channel);
 }
 
 // Stages 32 channels of the rows and of the keys, one line for each channel.
@@ -28,11 +46,11 @@ fn stage_operands(tile: Tile, first_channel: u32, thread: u32) {
         let line = (piece / (2u * LINE) * 2u + piece % 2u) * 4u;
         let channel = first_channel + line;
         var values = mat4x4f();
-        if channel < DIM && quad < ROW_QUADS {
+        if channel < CHANNELS && quad < ROW_QUADS {
 #for lane in range(4)
-            values[{{ lane }}] = q_load4(vector_of(4u * quad + {{ lane }}u) * DIM + channel, DIM - channel);
+            values[{{ lane }}] = query_channels(4u * quad + {{ lane }}u, channel);
 #endfor
-        } else if channel < DIM {
+        } else if channel < CHANNELS {
 #for lane in range(4)
             values[{{ lane }}] = key_channels(tile, quad - ROW_QUADS + {{ 16 * lane }}u, channel);
 #endfor
@@ -49,8 +67,8 @@ fn stage_values(tile: Tile, first_channel: u32, thread: u32) {
     for (var piece = thread; piece < 1024u; piece += THREADS) {
         let offset = key_offset(tile, piece / 16u);
         var values = vec4f();
-        if is_readable(offset) && channel < DIM {
-            values = v_load4(offset + channel, DIM - channel);
+        if is_readable(offset) && channel < V_DIM {
+            values = v_load4(offset * V_DIM + channel, V_DIM - channel);
         }
         stage[piece] = values;
     }
@@ -102,7 +120,7 @@ fn run(group: u32, thread: u32) {
         let tile = tile_at(first);
         // scores[j] is for the key `first + column + 16 j`.
         var scores = mat4x4f();
-        for (var channel = 0u; channel < DIM; channel += 32u) {
+        for (var channel = 0u; channel < CHANNELS; channel += 32u) {
             stage_operands(tile, channel, thread);
             workgroupBarrier();
             for (var line = 0u; line < 32u * LINE; line += LINE) {

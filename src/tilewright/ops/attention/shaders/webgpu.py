@@ -24,6 +24,7 @@ class Config(NamedTuple):
     threads: int
     batch: int  # keys that a decoding thread loads at once
     full_wave: int  # workgroups that fill the device; WebGPU does not say, so this suits a large GPU
+    folds: int = 1  # threads that sum each key's partial scores, if there are as many to spare
 
 
 class MergeConfig(NamedTuple):
@@ -37,13 +38,15 @@ def attention_config(has_few_rows: bool, is_tiny_batch: bool, keys: int, dim: in
     has_32_kib = traits.shared_bytes >= 32 * 1024
     if has_32_kib and not has_few_rows:
         return Config("prefill.wgsl", rows=32, threads=128, batch=1, full_wave=256 if traits.is_gpu else 4)
+    folds = 8 if dim > 256 else 1
     if not (has_32_kib and traits.is_gpu):
-        return Config("decode.wgsl", rows=4, threads=64, batch=2, full_wave=1024 if traits.is_gpu else 4)
+        return Config("decode.wgsl", rows=4, threads=64, batch=2, full_wave=1024 if traits.is_gpu else 4, folds=folds)
     if is_tiny_batch and keys * dim <= 1024 * 128:
         # Bound by latency, not bandwidth. For the shortest, splitting saves less than its merge costs.
-        return Config("decode.wgsl", rows=1, threads=256, batch=4, full_wave=1 if keys * dim <= 256 * 128 else 256)
+        full_wave = 1 if keys * dim <= 256 * 128 else 256
+        return Config("decode.wgsl", rows=1, threads=256, batch=4, full_wave=full_wave, folds=folds)
     threads = 64 if dim <= 128 else 128
-    return Config("decode.wgsl", rows=4, threads=threads, batch=8, full_wave=32768 // threads)
+    return Config("decode.wgsl", rows=4, threads=threads, batch=8, full_wave=32768 // threads, folds=folds)
 
 
 @launch_rule("webgpu.merge")
@@ -70,14 +73,17 @@ def attend(
     results: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
     """A packed batch with pages leaves out its decodes. A second call adds them to the first's `results`."""
-    (batch, q_len, heads, dim), kv_heads = q.shape, k.shape[2]
+    (batch, q_len, heads, _), (kv_heads, k_dim), v_dim = q.shape, k.shape[2:], v.shape[3]
+    dim = max(k_dim, v_dim)
     group, (max_q_len, max_kv_len) = heads // kv_heads, contract.longest(q, k, block_table, packing)
     page = 0 if block_table is None else k.shape[1]
     if results and packing:
         batch, q_len, max_q_len = packing.q_offsets.shape[0] - 1, 1, 1
     reach = contract.reach(max_q_len, max_kv_len, window)
     is_tiny_batch = batch * q_len * heads <= _TINY_BATCH_ROWS
-    config = attention_config(max_q_len * group <= 16, is_tiny_batch, next_power_of_two(reach), dim, q.owner.traits())
+    is_latent = contract.is_latent(q, k)
+    has_few_rows = max_q_len * group <= 16 or (is_latent and max_q_len == 1)
+    config = attention_config(has_few_rows, is_tiny_batch, next_power_of_two(reach), dim, q.owner.traits())
     chunks = next_power_of_two(ceil_div(dim, 8))
     keys, lanes = (config.threads // chunks * config.batch, 8) if config.shader == "decode.wgsl" else (64, 4)
     row_blocks = ceil_div(q_len * group, config.rows)
@@ -99,21 +105,26 @@ def attend(
     if results and splits == 1:
         out, lse = results
     else:
-        out, lse = new_output(q, (*shape, dim), None if splits == 1 else "float32"), new_output(q, shape, "float32")
+        out, lse = new_output(q, (*shape, v_dim), None if splits == 1 else "float32"), new_output(q, shape, "float32")
     launch(
         _FOLDER / config.shader,
         groups * splits,
-        reads={name: Operand(x, lanes, dim) for name, x in (("q", q), ("k", k), ("v", v))}
+        reads={"q": Operand(q, lanes, math.gcd(q.shape[3], k_dim)), "v": Operand(v, lanes, v_dim)}
+        | {"k": k if is_latent and config.shader == "decode.wgsl" else Operand(k, lanes, k_dim)}
         | {"sinks": sinks, "kv_start": kv_start, "kv_len": kv_len, "q_start": q_start, "table": block_table}
         | offsets,
-        writes={"out": Operand(out, 4, dim), "lse": Operand(lse, raw=True)},
+        writes={"out": Operand(out, 4, v_dim), "lse": Operand(lse, raw=True)},
         constants={
             "THREADS": config.threads,
             "ROWS": config.rows,
             "KEYS": keys,
             "CHUNKS": chunks,
             "BATCH": config.batch,
-            "DIM": dim,
+            "Q_DIM": q.shape[3],
+            "DIM": k_dim,
+            "V_DIM": v_dim,
+            "LATENT": is_latent,
+            "FOLDS": clamp(config.threads // keys, 1, config.folds),
             "KV_HEADS": kv_heads,
             "GROUP": group,
             "PAGE": page,
@@ -186,10 +197,10 @@ def attend_packed_pages(
         reads={"q_offsets": q_offsets, "kv_offsets": kv_offsets},
         writes={"out": out, "lse": Operand(lse, raw=True)},
         constants={"THREADS": 256},
-        params=_bounds(k, block_table, packing) | {"q_len": q.shape[0], "rows": lse.size, "dim": q.shape[2]},
+        params=_bounds(k, block_table, packing) | {"q_len": q.shape[0], "rows": lse.size, "dim": v.shape[3]},
         fault=contract.BAD_OFFSETS,
     )
-    return out.reshape(q.shape), lse.reshape(q.shape[:2])
+    return out.reshape(contract.out_shape(q, v)), lse.reshape(q.shape[:2])
 
 
 def merge(accs: Array, maxes: Array, sums: Array | None, dtype: object = None) -> tuple[Array, Array]:

@@ -379,6 +379,34 @@ def _for_both_kernels(q_len: int) -> Iterator[Case]:
     yield case("a small device", pair, {"force": small_device}, causal=True, splits=2)
 
 
+def with_values_of(arrays: dict[str, Any], v_dim: int) -> dict[str, Any]:
+    """The same keys, beside values of another size that are NaN in the same slots."""
+    k = arrays["k"]
+    is_stale = np.isnan(k.values(np.random.default_rng(0)).astype(np.float32)[..., 0])
+    return arrays | {"v": normal((*k.shape[:-1], v_dim), k.dtype, layout=k.layout).with_value(is_stale, NAN)}
+
+
+def _values_of_another_size() -> Iterator[Case]:
+    def lone(q_len: int, kv: int, dim: int, v_dim: int, dtype: str = "bfloat16") -> dict[str, Any]:
+        return with_values_of(qkv(q_len, kv, dim, dtype, heads=2, kv_heads=1), v_dim)
+
+    for dim, v_dim in (192, 128), (20, 77), (64, 256), (128, 64), (512, 24), (40, 300):
+        name, is_quick = f"keys of {dim} and values of {v_dim}", dim in (192, 20)
+        settings = {"compiled": dim == 192} if is_quick else _GPU_ONLY
+        yield _case(f"{name}, decode", lone(2, 150, dim, v_dim), settings, causal=True, splits=2)
+        arrays = lone(*((70, 90) if is_quick else (300, 420)), dim, v_dim)
+        yield _case(f"{name}, gradients", arrays, settings | {"gradients": True}, causal=True)
+        arrays = with_values_of(step([1, 40, 0, 1], [150, 70, 9, 1], 64, dim=dim, dtype="bfloat16"), v_dim)
+        yield Case("attention_packed", f"pages, {name}", arrays, **(settings if dim == 192 else _GPU_ONLY))
+    name, gradients = "values of another size", {"gradients": True} | _NEW_SHADER
+    yield _case(f"{name}, slices of a wide head", lone(9, 16, 24, 300, "float32"), gradients, causal=True)
+    arrays = with_values_of(poisoned(qkv(70, 200, 192, "bfloat16"), np.s_[0, -1]), 128)
+    yield _case(f"{name}, NaN that only the last query sees", arrays, _GPU_ONLY, causal=True)
+    arrays = with_values_of(packed([0, 3, 3, 27], [0, 2, 7, 37], dim=48), 16)
+    yield Case("attention_packed", name, arrays | {"causal": True}, **gradients)
+    yield _case(f"{name}, no queries", lone(0, 8, 32, 16))
+
+
 def _webgpu_decodes() -> Iterator[Case]:
     """The rows of one query mask alike. A GPU takes a short cache a row at a time, and a long one four at a time."""
     arrays = poisoned(qkv(1, 150, 24, "float16", heads=8), np.s_[0, :3], np.s_[0, 141:])
@@ -420,6 +448,7 @@ CASES = [
     *_for_both_kernels(3),
     *_for_both_kernels(70),
     _case("one query", qkv(1, 1000, 64, "bfloat16", batch=2, heads=8), kv_len=given([1000, 129]), causal=True),
+    *_values_of_another_size(),
     *_webgpu_decodes(),
     _case("a square of several tiles", qkv(330, 330), causal=True, splits=1),
     _case("TMA", qkv(70, 400, 48, batch=2), {"force": {"triton.attention.use_tma": True}}, causal=True),

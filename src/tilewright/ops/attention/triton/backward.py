@@ -26,7 +26,7 @@ from tilewright.ops.attention.triton.config import (
     dv_config,
     precision,
 )
-from tilewright.ops.attention.triton.operands import operands, stride_names, tma_descriptors
+from tilewright.ops.attention.triton.operands import operands, stride_names, tile_widths, tma_descriptors
 from tilewright.ops.attention.triton.schedule import count_waves, locate, make_schedule, nan_if_bad, valid_keys
 from tilewright.ops.attention.triton.tiles import (
     LOG2_E,
@@ -51,7 +51,7 @@ from tilewright.runtime.triton.launch import fault_flag, launch, target_of
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.runtime.triton.ptxas import drop_operand_copies, edit_ptx
-from tilewright.spec import ceil_div, next_power_of_two
+from tilewright.spec import ceil_div
 
 _SPLITS, _ELEMENTS = tl.constexpr(4), tl.constexpr(512)
 
@@ -65,6 +65,23 @@ def _store_partial(
         store_float(gradient + at, tile, mask)
     else:
         tl.store(partials + at, tile, mask=mask)
+
+
+@triton.jit
+def _store_keys(
+    gradient: tl.tensor,
+    partials: tl.tensor,
+    splits: tl.tensor,
+    target: tl.tuple,
+    tile: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    first_row, first_channel, exists = target
+    channels = first_channel + tl.arange(0, tile.shape[1])[None, :]
+    # A scalar and offsets that are constants. As 64 bits for each element, they would spill.
+    at, lanes = first_row * DIM, tl.arange(0, tile.shape[0]).to(tl.int64)[:, None] * (KV_HEADS * DIM) + channels
+    _store_partial(gradient + at, partials + at, splits, lanes, tile, exists[:, None] & (channels < DIM))
 
 
 @triton.jit(do_not_specialize=["splits", "rows"])
@@ -141,6 +158,8 @@ def attention_dq(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    QK_DIM: tl.constexpr,  # DIM without its padding
     OUT_DIM: tl.constexpr,
     ALIGN: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -148,12 +167,13 @@ def attention_dq(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    SLICES: tl.constexpr,  # if there are several, BLOCK_V is BLOCK_D
     HAS_MAINLOOP: tl.constexpr,
     SWIZZLE: tl.constexpr,
     REG_TILES: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_M rows. It also leaves their base-2 lse and delta, head by head, for `attention_dkdv`."""
-    SLICES: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
     CAN_FAULT: tl.constexpr = flag is not None or schedule is not None
     q = operand(q, q_batch_stride, q_stride, q_head_stride, ALIGN)
     k = operand(k, k_batch_stride, k_stride, k_head_stride, ALIGN)
@@ -178,13 +198,13 @@ def attention_dq(
         q_rows = addresses(q, batch_idx, token, head), has_keys
         dout_rows = addresses(dout, batch_idx, token, head), has_keys
         queries = load_rows(q_rows, first_channel, DIM, BLOCK_D)
-        douts = load_rows(dout_rows, first_channel, DIM, BLOCK_D)
+        douts = load_rows(dout_rows, first_channel, V_DIM, BLOCK_V)
 
         lses = tl.load(lse + at) * LOG2_E
         deltas = tl.zeros_like(lses) if dlse is None else -tl.load(dlse + at)
         for part in tl.static_range(SLICES):
-            incoming = douts if SLICES == 1 else load_rows(dout_rows, part * BLOCK_D, DIM, BLOCK_D)
-            outs = load_rows((out + at * OUT_DIM, has_keys), part * BLOCK_D, OUT_DIM, BLOCK_D)
+            incoming = douts if SLICES == 1 else load_rows(dout_rows, part * BLOCK_V, V_DIM, BLOCK_V)
+            outs = load_rows((out + at * OUT_DIM, has_keys), part * BLOCK_V, OUT_DIM, BLOCK_V)
             deltas += tl.sum(outs.to(tl.float32) * incoming.to(tl.float32), axis=1)
         deltas = tl.where(lses == -float("inf"), 0.0, deltas)
         by_head = (batch_idx.to(tl.int64) * (KV_HEADS * GROUP) + head) * tokens + token
@@ -199,7 +219,7 @@ def attention_dq(
             done += count_full_tiles(span[0], span[1], length, BLOCK_N) * BLOCK_N
             for first in range(span[0], done, BLOCK_N):
                 keys = load_tile(k, k_desc, (batch_idx, kv_first + first, kv_head), BLOCK_N, DIM, BLOCK_D)
-                values = load_tile(v, v_desc, (batch_idx, kv_first + first, kv_head), BLOCK_N, DIM, BLOCK_D)
+                values = load_tile(v, v_desc, (batch_idx, kv_first + first, kv_head), BLOCK_N, V_DIM, BLOCK_V)
                 scores, factor = apply_softcap(dot(queries, keys.T, None, PRECISION), scale, softcap)
                 probs = tl.exp2(scores * factor - lses[:, None])
                 if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
@@ -218,10 +238,10 @@ def attention_dq(
             k_rows = addresses(k, batch_idx, kv_first + indices, kv_head), indices < span[1]
             v_rows = addresses(v, batch_idx, kv_first + indices, kv_head), indices < span[1]
             keys = load_rows(k_rows, first_channel, DIM, BLOCK_D)
-            values = load_rows(v_rows, first_channel, DIM, BLOCK_D)
-            scores = dot_sliced((queries, keys), (q_rows, k_rows), first_channel, DIM, PRECISION)
+            values = load_rows(v_rows, first_channel, V_DIM, BLOCK_V)
+            scores = dot_sliced((queries, keys), (q_rows, k_rows), first_channel, DIM, SLICES, PRECISION)
             scores, factor = apply_softcap(scores, scale, softcap)
-            dprobs = dot_sliced((douts, values), (dout_rows, v_rows), first_channel, DIM, PRECISION)
+            dprobs = dot_sliced((douts, values), (dout_rows, v_rows), first_channel, V_DIM, SLICES, PRECISION)
             probs = tl.exp2(scores * factor - lses[:, None])
             dscores = softmax_backward(probs, dprobs, deltas[:, None], scores, softcap)
             dscores = tl.where(in_bounds(indices, bounds), dscores, 0.0)
@@ -229,9 +249,9 @@ def attention_dq(
 
         channels = first_channel + tl.arange(0, BLOCK_D)[None, :]
         at += split.to(tl.int64) * batch * tokens * (KV_HEADS * GROUP)
-        mask = in_rows[:, None] & (channels < OUT_DIM)
+        mask = in_rows[:, None] & (channels < QK_DIM)
         acc *= nan_if_bad(scale, status, CAN_FAULT)
-        _store_partial(dq, dq_partials, splits, at[:, None] * OUT_DIM + channels, acc, mask)
+        _store_partial(dq, dq_partials, splits, at[:, None] * QK_DIM + channels, acc, mask)
 
 
 @triton.jit
@@ -303,6 +323,8 @@ def attention_dkdv(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    QK_DIM: tl.constexpr,  # DIM without its padding
     OUT_DIM: tl.constexpr,
     ALIGN: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -310,6 +332,8 @@ def attention_dkdv(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    SLICES: tl.constexpr,  # if there are several, BLOCK_V is BLOCK_D
     HAS_MAINLOOP: tl.constexpr,
     SWIZZLE: tl.constexpr,
     REG_TILES: tl.constexpr,
@@ -319,7 +343,6 @@ def attention_dkdv(
 
     Where both accumulators would not fit in registers, `dk` or `dv` is None, and a second launch does the other.
     """
-    SLICES: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
     CAN_FAULT: tl.constexpr = flag is not None or schedule is not None
     DTYPE: tl.constexpr = q.dtype.element_ty
     q = operand(q, q_batch_stride, q_stride, q_head_stride, ALIGN)
@@ -346,11 +369,12 @@ def attention_dkdv(
         )
         k_rows = addresses(k, batch_idx, kv_first + key, kv_head), is_seen
         v_rows = addresses(v, batch_idx, kv_first + key, kv_head), is_seen
-        keys, values = load_rows(k_rows, first_channel, DIM, BLOCK_D), load_rows(v_rows, first_channel, DIM, BLOCK_D)
+        keys = load_rows(k_rows, first_channel, DIM, BLOCK_D)
+        values = load_rows(v_rows, first_channel, V_DIM, BLOCK_V)
         keys, values = in_registers(keys, REG_TILES > 0), in_registers(values, REG_TILES > 1)
         first_row = batch_idx.to(tl.int64) * (KV_HEADS * GROUP) * tokens + q_first
 
-        dk_acc, dv_acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32), tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
+        dk_acc, dv_acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32), tl.zeros((BLOCK_N, BLOCK_V), tl.float32)
         # A step takes BLOCK_M queries of one head.
         steps, done = tl.cdiv(span[1] - span[0], BLOCK_M) * GROUP, tl.zeros_like(split)
         if HAS_MAINLOOP:
@@ -361,7 +385,7 @@ def attention_dkdv(
                 first = tl.minimum(first_new, q_len - BLOCK_M)
                 row = first_row + head.to(tl.int64) * tokens + first
                 queries = load_tile(q, q_desc, (batch_idx, q_first + first, head), BLOCK_M, DIM, BLOCK_D)
-                douts = load_tile(dout, dout_desc, (batch_idx, q_first + first, head), BLOCK_M, DIM, BLOCK_D)
+                douts = load_tile(dout, dout_desc, (batch_idx, q_first + first, head), BLOCK_M, V_DIM, BLOCK_V)
                 scores, factor = apply_softcap(dot(keys, queries.T, None, PRECISION), scale, softcap)
                 # One load for both: as two, each thread would copy every number that it needs.
                 stats = tl.load(row_stats + 2 * row + tl.arange(0, 2 * BLOCK_M))
@@ -378,7 +402,8 @@ def attention_dkdv(
                     dscores = softmax_backward(probs, dprobs, tile_deltas[None, :], scores, softcap)
                     dk_acc = dot(rounded(dscores, DTYPE), queries, dk_acc, PRECISION)
             if CAUSAL:
-                saw_nan = has_nan(tl.where(is_seen[:, None], dk_acc + dv_acc, 0.0))
+                both = dk_acc + (dv_acc if BLOCK_V == BLOCK_D else tl.sum(dv_acc, axis=1, keep_dims=True))
+                saw_nan = has_nan(tl.where(is_seen[:, None], both, 0.0))
                 dk_acc, dv_acc = tl.where(saw_nan, 0.0, dk_acc), tl.where(saw_nan, 0.0, dv_acc)
                 done = tl.where(saw_nan, 0, done)
 
@@ -392,14 +417,14 @@ def attention_dkdv(
             q_rows = addresses(q, batch_idx, q_first + query, head), present
             dout_rows = addresses(dout, batch_idx, q_first + query, head), present
             queries = load_rows(q_rows, first_channel, DIM, BLOCK_D)
-            douts = load_rows(dout_rows, first_channel, DIM, BLOCK_D)
+            douts = load_rows(dout_rows, first_channel, V_DIM, BLOCK_V)
             lses = tl.load(row_stats + 2 * by_head, mask=present, other=0.0)[None, :]
             deltas = tl.load(row_stats + 2 * by_head + 1, mask=present, other=0.0)[None, :]
-            scores = dot_sliced((keys, queries), (k_rows, q_rows), first_channel, DIM, PRECISION)
+            scores = dot_sliced((keys, queries), (k_rows, q_rows), first_channel, DIM, SLICES, PRECISION)
             scores, factor = apply_softcap(scores, scale, softcap)
             probs, kept = tl.exp2(scores * factor - lses), in_bounds(query, bounds)
             if dk is not None:
-                dprobs = dot_sliced((values, douts), (v_rows, dout_rows), first_channel, DIM, PRECISION)
+                dprobs = dot_sliced((values, douts), (v_rows, dout_rows), first_channel, V_DIM, SLICES, PRECISION)
                 dscores = tl.where(kept, softmax_backward(probs, dprobs, deltas, scores, softcap), 0.0)
                 dk_acc = dot(rounded(dscores, DTYPE), finite_part(queries), dk_acc, PRECISION)
             if dv is not None:
@@ -407,18 +432,14 @@ def attention_dkdv(
                 probs = tl.where(kept, probs + 0.0 * deltas, 0.0)
                 dv_acc = dot(rounded(probs, DTYPE), finite_part(douts), dv_acc, PRECISION)
 
-        channels = first_channel + tl.arange(0, BLOCK_D)[None, :]
-        # A scalar and offsets that are constants. As 64 bits for each element, they would spill.
         first_token = (split.to(tl.int64) * batch + batch_idx) * capacity + kv_first + rank * BLOCK_N
-        at = (first_token * KV_HEADS + kv_head) * OUT_DIM
-        lanes = tl.arange(0, BLOCK_N).to(tl.int64)[:, None] * (KV_HEADS * OUT_DIM) + channels
-        mask = (key < (capacity if schedule is None else length))[:, None] & (channels < OUT_DIM)
+        target = first_token * KV_HEADS + kv_head, first_channel, key < (capacity if schedule is None else length)
         if dk is not None:
             dk_tile = nan_if_bad(tl.where(is_seen[:, None], dk_acc * scale, 0.0), status, CAN_FAULT)
-            _store_partial(dk + at, dk_partials + at, splits, lanes, dk_tile, mask)
+            _store_keys(dk, dk_partials, splits, target, dk_tile, KV_HEADS, QK_DIM)
         if dv is not None:
             dv_tile = nan_if_bad(tl.where(is_seen[:, None], dv_acc, 0.0), status, CAN_FAULT)
-            _store_partial(dv + at, dv_partials + at, splits, lanes, dv_tile, mask)
+            _store_keys(dv, dv_partials, splits, target, dv_tile, KV_HEADS, OUT_DIM)
 
 
 def backward(
@@ -449,8 +470,9 @@ def backward(
         q, k, v, dout = q[None], k[None], v[None], dout[None]
     (batch, tokens, heads, dim), (capacity, kv_heads) = q.shape, k.shape[1:3]
     group, target = heads // kv_heads, target_of(q.device)
-    problem = max(next_power_of_two(dim), 16), q.element_size(), target
-    (q, k, v, dout), strides, padded_dim, alignment = operands(q, k, v, dout, are_reread=True)
+    v_dim, whole_widths = v.shape[3], tile_widths(k, v)
+    problem = max(whole_widths), q.element_size(), target
+    (q, k, v, dout), strides, dims, alignment = operands(q, k, v, dout, are_reread=True)
 
     row_stats = new_output(q, (batch, heads, tokens, 2), torch.float32)
     ranges = [None if x is None else x.contiguous() for x in (kv_start, kv_len, q_start)]
@@ -460,12 +482,18 @@ def backward(
         batch, tokens, capacity, window, scale, softcap,
     )  # fmt: skip
 
+    def slices(config: BackwardConfig) -> int:
+        return ceil_div(max(dim, v_dim), config.block_d)
+
+    def widths(config: BackwardConfig) -> tuple[int, int]:
+        return whole_widths if slices(config) == 1 else (config.block_d, config.block_d)
+
     def constants(config: BackwardConfig) -> dict[str, Any]:
         return {
-            "KV_HEADS": kv_heads, "GROUP": group, "DIM": padded_dim, "OUT_DIM": dim, "ALIGN": alignment,
-            "CAUSAL": causal, "PRECISION": precision(q.dtype, problem[0], target),
-            "BLOCK_D": config.block_d, "HAS_MAINLOOP": config.has_mainloop,
-            "SWIZZLE": max(config.swizzle_heads // kv_heads, 1),
+            "KV_HEADS": kv_heads, "GROUP": group, "DIM": dims[0], "V_DIM": dims[1], "QK_DIM": dim, "OUT_DIM": v_dim,
+            "ALIGN": alignment, "CAUSAL": causal, "PRECISION": precision(q.dtype, problem[0], target),
+            "BLOCK_D": widths(config)[0], "BLOCK_V": widths(config)[1], "SLICES": slices(config),
+            "HAS_MAINLOOP": config.has_mainloop, "SWIZZLE": max(config.swizzle_heads // kv_heads, 1),
             "REG_TILES": config.reg_tiles, **compiler_options(config, softcap),
         }  # fmt: skip
 
@@ -473,13 +501,13 @@ def backward(
     config = dq_config(*problem)
     longest_q, longest_kv = contract.longest(q, k, None, packing)
     table, blocks, _ = make_schedule(q, k, packing, config.block_outer)
-    programs = blocks * kv_heads * ceil_div(dim, config.block_d)
+    programs = blocks * kv_heads * slices(config)
     splits = backward_splits(programs, 1, contract.reach(longest_q, longest_kv, window), config, target).splits
     dq_partials = _new_partials(dq, splits, row_stats)
     launch(
         attention_dq, programs * splits,
         dq_partials, dq, splits, out.contiguous(), lse.contiguous(), None if dlse is None else dlse.contiguous(),
-        *tma_descriptors(config.use_tma, config.block_inner, config.block_d, k, v), table, *common,
+        *tma_descriptors(config.use_tma, config.block_inner, widths(config), k, v), table, *common,
         BLOCK_M=config.block_outer, BLOCK_N=config.block_inner, **constants(config),
     )  # fmt: skip
     _reduce_partials(dq, splits, dq_partials)
@@ -494,9 +522,9 @@ def backward(
     for config, *results in passes:
         table, blocks, _ = make_schedule(q, k, packing, config.block_outer, by_keys=True)
         launch(
-            attention_dkdv, blocks * kv_heads * splits * ceil_div(dim, config.block_d),
+            attention_dkdv, blocks * kv_heads * splits * slices(config),
             dk_partials, dv_partials, *results, splits,
-            *tma_descriptors(config.use_tma, config.block_inner, config.block_d, q, dout), table, *common,
+            *tma_descriptors(config.use_tma, config.block_inner, widths(config), q, dout), table, *common,
             BLOCK_M=config.block_inner, BLOCK_N=config.block_outer, STAGES=config.num_stages, **constants(config),
         )  # fmt: skip
     _reduce_partials(dk, splits, dk_partials)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from tilewright.errors import UnsupportedError
+from tilewright.ops.attention.contract import out_shape
 from tilewright.ops.attention.triton import backward, forward
 from tilewright.ops.attention.triton.merge import merge_backward, merge_forward
 from tilewright.runtime.triton.binding import bind
@@ -12,8 +13,8 @@ from tilewright.runtime.triton.binding import bind
 Gradients = tuple[torch.Tensor | None, ...]
 
 
-def _fake_attend(q: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
+def _fake_attend(q: torch.Tensor, _k: object, v: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
+    return q.new_empty(out_shape(q, v)), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
 def _fake_merge(accs: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:

@@ -35,8 +35,9 @@ class ForwardConfig(NamedTuple):
 
 
 @launch_rule("triton.attention")
-def forward_config(packed_rows: int, block_d: int, itemsize: int, target: Target) -> ForwardConfig:
+def forward_config(packed_rows: int, block_k: int, block_v: int, itemsize: int, target: Target) -> ForwardConfig:
     """`packed_rows` is queries × heads per KV head. Two sizes of tile serve them all, so lengths compile nothing."""
+    block_d = max(block_k, block_v)
     row_bytes = block_d * itemsize
     if packed_rows <= DECODE_ROWS and _uses_bf16x6(block_d, itemsize, target):
         # A larger tile's three bfloat16 parts would spill.
@@ -58,7 +59,7 @@ def forward_config(packed_rows: int, block_d: int, itemsize: int, target: Target
         best = ForwardConfig(128, 64, 8, 3, has_mainloop=True, use_tma=target.is_hopper, programs_per_sm=1)
 
     # Q, each stage's K and V, and scratch to pass the probabilities between the two matmuls.
-    while (best.block_m + 2 * best.num_stages * best.block_n) * row_bytes + 2048 > target.shared_bytes:
+    while _forward_elements(best, block_k, block_v) * itemsize + 2048 > target.shared_bytes:
         if best.num_stages > 2:
             best = best._replace(num_stages=best.num_stages - 1)
         elif best.block_m > 2 * best.block_n or (best.block_n == 16 and best.block_m > 16):
@@ -68,6 +69,12 @@ def forward_config(packed_rows: int, block_d: int, itemsize: int, target: Target
         else:
             return best._replace(num_stages=1)
     return best
+
+
+def _forward_elements(config: ForwardConfig, block_k: int, block_v: int) -> int:
+    """Where the widths differ, Q is counted as latent attention's, which has both."""
+    q_width = block_k if block_k == block_v else block_k + block_v
+    return config.block_m * q_width + config.num_stages * config.block_n * (block_k + block_v)
 
 
 class HopperConfig(NamedTuple):

@@ -8,6 +8,8 @@ are never loaded. For prefill, a pipelined mainloop takes the full tiles, throug
 
 A packed batch with pages takes two launches: one for its chunks, and one for its decodes, which are a dense batch whose
 rows of q and of the results are looked up.
+
+In LATENT attention a key is k followed by v, so one tile of v serves both matmuls. `queries` is then a pair of tiles.
 """
 
 import math
@@ -28,7 +30,7 @@ from tilewright.ops.attention.triton.config import (
     precision,
 )
 from tilewright.ops.attention.triton.merge import merge_into
-from tilewright.ops.attention.triton.operands import can_use_tma, operands, stride_names, tma_descriptors
+from tilewright.ops.attention.triton.operands import can_use_tma, operands, stride_names, tile_widths, tma_descriptors
 from tilewright.ops.attention.triton.pages import (
     FAULT,
     SCAN_LANES,
@@ -92,9 +94,23 @@ def _accumulate(
 
 
 @triton.jit
+def _scores(queries: tl.tuple, keys: tl.tensor, values: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    scores = dot(queries[0], keys.T, None, PRECISION)
+    if len(queries) > 1:
+        scores = dot(queries[1], values.T, scores, PRECISION)
+    return scores
+
+
+@triton.jit
+def _load_queries(rows: tl.tensor, DIM: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tensor:
+    channels = tl.arange(0, BLOCK_D)[None, :]
+    return tl.load(rows[:, None] + channels, mask=channels < DIM, other=0.0)
+
+
+@triton.jit
 def mainloop(
     state: tl.tuple,
-    queries: tl.tensor,
+    queries: tl.tuple,
     sources: tl.tuple,
     place: tl.tuple,
     table: tl.tuple,
@@ -102,6 +118,7 @@ def mainloop(
     scale: float,
     softcap: tl.tensor,
     DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PAGE: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -111,8 +128,9 @@ def mainloop(
     k, v, k_desc, v_desc = sources
     batch_idx, kv_first, kv_head = place
     bounds, span, unmasked = ranges
-    BLOCK_D: tl.constexpr = queries.shape[1]
     acc, row_max, row_sum = state
+    BLOCK_D: tl.constexpr = queries[0].shape[1]
+    BLOCK_V: tl.constexpr = acc.shape[1]
     block_table, row_offset, _pool = table
     if block_table is not None:
         table_row = block_table + row_offset
@@ -124,13 +142,15 @@ def mainloop(
             tile = page.to(tl.int32), slot_of(first, PAGE, BLOCK_N), kv_head
             page = page_of(table_row, first + BLOCK_N, span[1], PAGE)
         keys = load_tile(k, k_desc, tile, BLOCK_N, DIM, BLOCK_D)
-        scores, factor = apply_softcap(dot(queries, keys.T, None, PRECISION), scale, softcap)
+        values = load_tile(v, v_desc, tile, BLOCK_N, V_DIM, BLOCK_V) if len(queries) > 1 else None
+        scores, factor = apply_softcap(_scores(queries, keys, values, PRECISION), scale, softcap)
         if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
             if (first < unmasked[0]) | (first + BLOCK_N > unmasked[1]):
                 scores = tl.where(in_bounds(first + tl.arange(0, BLOCK_N), bounds), scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, axis=1) * factor)
         probs = tl.exp2(scores * factor - new_max[:, None])
-        values = load_tile(v, v_desc, tile, BLOCK_N, DIM, BLOCK_D)
+        if len(queries) == 1:
+            values = load_tile(v, v_desc, tile, BLOCK_N, V_DIM, BLOCK_V)
         acc, row_max, row_sum = _accumulate((acc, row_max, row_sum), probs, new_max, values, PRECISION)
     return acc, row_max, row_sum
 
@@ -144,7 +164,7 @@ def _repeat(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
 @triton.jit
 def masked_loop(
     state: tl.tuple,
-    queries: tl.tensor,
+    queries: tl.tuple,
     source: tl.tuple,
     paging: tl.tuple,
     bounds: tl.tuple,
@@ -152,6 +172,7 @@ def masked_loop(
     scale: float,
     softcap: tl.tensor,
     DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PAGE: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -163,13 +184,13 @@ def masked_loop(
     table, k_page_stride, v_page_stride, flag = paging
     block_table, row_offset, pool = table
     start, stop, lowest = span
-    channels = tl.arange(0, queries.shape[1])[None, :]
     acc, row_max, row_sum = state
+    channels, v_channels = tl.arange(0, queries[0].shape[1])[None, :], tl.arange(0, acc.shape[1])[None, :]
     # A run of keys lies in one page, so its page is looked up, checked and turned into an address once.
     RUN: tl.constexpr = BLOCK_N if block_table is None else min(PAGE & -PAGE, BLOCK_N)
     lanes = tl.arange(0, BLOCK_N)
     k += (lanes % RUN).to(tl.int64)[:, None] * k_stride + channels
-    v += (lanes % RUN).to(tl.int64)[:, None] * v_stride + channels
+    v += (lanes % RUN).to(tl.int64)[:, None] * v_stride + v_channels
     bad_pages = tl.zeros((BLOCK_N // RUN,), tl.int1)
     if block_table is not None:
         table_row = block_table + row_offset
@@ -198,9 +219,9 @@ def masked_loop(
             if PAGE > RUN:
                 slots = _repeat(runs % (PAGE // RUN) * RUN, RUN).to(tl.int64)[:, None]
                 k_rows, v_rows = k_rows + slots * k_stride, v_rows + slots * v_stride
-        mask = present[:, None] & (channels < DIM)
-        keys, values = tl.load(k + k_rows, mask=mask, other=0.0), tl.load(v + v_rows, mask=mask, other=0.0)
-        scores, factor = apply_softcap(dot(queries, keys.T, None, PRECISION), scale, softcap)
+        keys = tl.load(k + k_rows, mask=present[:, None] & (channels < DIM), other=0.0)
+        values = tl.load(v + v_rows, mask=present[:, None] & (v_channels < V_DIM), other=0.0)
+        scores, factor = apply_softcap(_scores(queries, keys, values, PRECISION), scale, softcap)
         keep = present[None, :] & in_bounds(indices, bounds)
         scores = tl.where(keep, scores * factor, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, axis=1))
@@ -266,7 +287,9 @@ def flash_attention(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     OUT_DIM: tl.constexpr,
+    LATENT: tl.constexpr,
     ALIGN: tl.constexpr,
     PAGE: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -274,6 +297,7 @@ def flash_attention(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     HAS_MAINLOOP: tl.constexpr,
     MASKED_STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -300,7 +324,7 @@ def flash_attention(
             place = locate_packed(block, schedule, offsets, scanned)
         batch_idx, rank, q_first, q_len, kv_first, _kv_capacity, _status = place
         query, head, in_rows, ends = query_rows(rank, q_len, kv_head, tl.arange(0, BLOCK_M), GROUP, BLOCK_M)
-        channels = tl.arange(0, BLOCK_D)[None, :]
+        channels = tl.arange(0, BLOCK_V)[None, :]
         q_rows = addresses(q, batch_idx, q_first + query, head)
         if schedule is None:
             release_and_wait(USE_PDL)
@@ -311,11 +335,14 @@ def flash_attention(
             decode_row = tl.load(decode_rows + batch_idx).to(tl.int64)
             q_rows += tl.maximum(decode_row, 0) * q[2]
         # Issued before the lengths' loads, so that both arrive together.
-        queries = tl.load(q_rows[:, None] + channels, mask=channels < DIM, other=0.0)
+        own = _load_queries(q_rows, DIM, BLOCK_D)
+        latent = _load_queries(q_rows + DIM, V_DIM, BLOCK_V) if LATENT else None
         start, length, position, status = valid_keys(place, kv_start, kv_len, q_start, flag)
         if NEGATED:
-            queries = rounded(-queries.to(tl.float32), queries.dtype)
-        queries = in_registers(queries, REG_TILES)
+            tl.static_assert(not LATENT)
+            own = rounded(-own.to(tl.float32), own.dtype)
+        own = in_registers(own, REG_TILES)
+        queries = (own, latent) if LATENT else (own,)
 
         bounds, span, unmasked = visible_keys(query, ends, position, start, length, window, CAUSAL, q_start is not None)
         start = span[0]
@@ -330,7 +357,7 @@ def flash_attention(
             sink = tl.where((split == 0) & (status != 0), sink, -float("inf"))
             row_max = tl.maximum(row_max, sink)
             row_sum = tl.exp2(sink - row_max)
-        initial = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), row_max, row_sum
+        initial = tl.zeros((BLOCK_M, BLOCK_V), tl.float32), row_max, row_sum
 
         state, done = initial, start
         if HAS_MAINLOOP:
@@ -342,7 +369,7 @@ def flash_attention(
                 done = tl.where(is_early | (gaps != 0), start, done)
             state = mainloop(
                 state, queries, (k, v, k_desc, v_desc), (batch_idx, kv_first, kv_head), table,
-                (bounds, (start, done), unmasked), scale, softcap, DIM, BLOCK_N, PAGE, PRECISION, CAUSAL,
+                (bounds, (start, done), unmasked), scale, softcap, DIM, V_DIM, BLOCK_N, PAGE, PRECISION, CAUSAL,
             )  # fmt: skip
         # Only now: held through the loop above, these addresses take the registers that TMA needs.
         # With pages, the batch index picks a row of the block table, and a page takes its place in k and v.
@@ -351,7 +378,7 @@ def flash_attention(
         paging = table, k[1], v[1], flag
         acc, row_max, row_sum = masked_loop(
             state, queries, source, paging, bounds, (done, stop, span[0]),
-            scale, softcap, DIM, BLOCK_N, PAGE, PRECISION, MASKED_STAGES, False,
+            scale, softcap, DIM, V_DIM, BLOCK_N, PAGE, PRECISION, MASKED_STAGES, False,
         )  # fmt: skip
         # A NaN value that one row keeps reaches the rows that mask it, as 0 × NaN. That is rare, so only then
         # is the block recomputed, with such values taken out.
@@ -360,7 +387,7 @@ def flash_attention(
                 if has_nan(acc):
                     acc, row_max, row_sum = masked_loop(
                         initial, queries, source, paging, bounds, (start, stop, span[0]),
-                        scale, softcap, DIM, 16, PAGE, PRECISION, 1, True,
+                        scale, softcap, DIM, V_DIM, 16, PAGE, PRECISION, 1, True,
                     )  # fmt: skip
 
         at = ((split.to(tl.int64) * batch + batch_idx) * tokens + q_first + query) * (KV_HEADS * GROUP) + head
@@ -456,23 +483,24 @@ def _attend(
     results: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """With `packing`, this fills `decodes` and leaves them out. With none, it computes them, into `results`."""
-    (_sinks, *ranges, block_table), (causal, window, softcap, scale), shape = optional, options, q.shape
+    (_sinks, *ranges, block_table), (causal, window, softcap, scale) = optional, options
+    shape, is_latent = contract.out_shape(q, v), contract.is_latent(q, k)
     if packing is not None:
         q, k, v = (q[None], k[None], v[None]) if block_table is None else (q[None], k, v)
     decode_rows = decodes.rows if decodes and packing is None else None
     # Only a packed batch with no pages has kernels that scan the offsets themselves.
     scanned = packing if block_table is None else None
-    (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
-    group, block_d, target = heads // kv_heads, max(next_power_of_two(dim), 16), target_of(q.device)
+    (batch, tokens, heads, _), kv_heads = q.shape, k.shape[2]
+    group, widths, target = heads // kv_heads, tile_widths(k, v), target_of(q.device)
     max_q_len, max_kv_len = contract.longest(q, k, block_table, packing)
     is_prefill, page_size = max_q_len * group > DECODE_ROWS, 0 if block_table is None else k.shape[1]
-    (q, k, v), strides, padded_dim, alignment = operands(q, k, v, are_reread=is_prefill and block_table is None)
-    flash = forward_config(min(next_power_of_two(max_q_len * group), 128), block_d, q.element_size(), target)
-    hopper = hopper_config(block_d, q.element_size(), target)
-    use_hopper = hopper.enabled and is_prefill and can_use_tma(k, v)
+    (q, k, v), strides, dims, alignment = operands(q, k, v, are_reread=is_prefill and block_table is None)
+    flash = forward_config(min(next_power_of_two(max_q_len * group), 128), *widths, q.element_size(), target)
+    hopper = hopper_config(max(widths), q.element_size(), target)
+    use_hopper = hopper.enabled and is_prefill and not is_latent and can_use_tma(k, v)
     if block_table is not None:
         # With pages, no operand has been aligned or padded.
-        is_aligned = page_size % HOPPER_RUN == 0 and dim % 8 == 0 and can_use_tma(q)
+        is_aligned = page_size % HOPPER_RUN == 0 and math.gcd(*dims) % 8 == 0 and can_use_tma(q)
         use_hopper = use_hopper and is_aligned and decode_rows is None
     config = hopper if use_hopper else flash
     table, blocks, max_blocks = make_schedule(
@@ -499,8 +527,8 @@ def _attend(
         batch, tokens, contract.capacity(k, block_table), window, splits, abs(scale), softcap,
     )  # fmt: skip
     constants = {
-        "KV_HEADS": kv_heads, "GROUP": group, "DIM": padded_dim, "OUT_DIM": dim, "CAUSAL": causal,
-        "NEGATED": scale < 0, "BLOCK_N": config.block_n, "BLOCK_D": block_d, "PAGE": page_size, **with_pdl(q.device),
+        "KV_HEADS": kv_heads, "GROUP": group, "DIM": dims[0], "V_DIM": dims[1], "OUT_DIM": shape[-1],
+        "CAUSAL": causal, "NEGATED": scale < 0, "BLOCK_N": config.block_n, "PAGE": page_size, **with_pdl(q.device),
     }  # fmt: skip
     if use_hopper:
         from tilewright.ops.attention.triton.hopper import launch_prefill
@@ -513,10 +541,11 @@ def _attend(
         masked_stages = flash.num_stages if has_whole_tiles else 2 * flash.num_stages - 1
         launch(
             flash_attention, blocks * kv_heads * splits,
-            q, k, v, *tma_descriptors(has_mainloop and flash.use_tma, flash.block_n, block_d, k, v),
-            *paging, decode_rows, *common, ALIGN=alignment, BLOCK_M=flash.block_m,
+            q, k, v, *tma_descriptors(has_mainloop and flash.use_tma, flash.block_n, widths, k, v),
+            *paging, decode_rows, *common, ALIGN=alignment, LATENT=is_latent,
+            BLOCK_M=flash.block_m, BLOCK_D=widths[0], BLOCK_V=widths[1],
             HAS_MAINLOOP=has_mainloop, MASKED_STAGES=1 if has_mainloop else masked_stages, REG_TILES=flash.reg_tiles,
-            PRECISION=precision(q.dtype, block_d, target), **compiler_options(flash, softcap), **constants,
+            PRECISION=precision(q.dtype, max(widths), target), **compiler_options(flash, softcap), **constants,
         )  # fmt: skip
     if splits > 1:
         merge_into(out, lse, out_partials, lse_partials, None, decode_rows)

@@ -31,7 +31,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tilewright.ops.attention.triton.config import HOPPER_RUN, HopperConfig
-from tilewright.ops.attention.triton.operands import stride_names
+from tilewright.ops.attention.triton.operands import stride_names, tile_widths
 from tilewright.ops.attention.triton.pages import SCAN_LANES, find_gaps, is_in_pool, page_of, slot_of
 from tilewright.ops.attention.triton.schedule import (
     FEW_SEGMENTS,
@@ -73,18 +73,20 @@ _cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_glo
 _reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 # A thread starts with its even share of the SM's registers. The producer then hands most of its own to the consumers.
 _LAUNCH_REGS = gl.constexpr(168)
-_TILE_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=4)
+_TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
 
 
 class Constants(NamedTuple):
     KV_HEADS: gl.constexpr
     GROUP: gl.constexpr
     DIM: gl.constexpr
+    V_DIM: gl.constexpr
     OUT_DIM: gl.constexpr
     CAUSAL: gl.constexpr
     NEGATED: gl.constexpr
     BLOCK_N: gl.constexpr
     BLOCK_D: gl.constexpr
+    BLOCK_V: gl.constexpr  # BLOCK_D or half of it, and then a tile of V fills the first half of its stage
     PAGE: gl.constexpr  # 0 with no pages
     SWIZZLE: gl.constexpr
     HAS_Q_START: gl.constexpr
@@ -309,20 +311,21 @@ def nan_safe_loop(work: WorkTile, consumer_row: gl.tensor, inputs: Inputs, outpu
     """Recomputes a consumer's rows key by key, so that no value is weighted for a row that masks it. Very slow."""
     LAYOUT: gl.constexpr = row_layout(C.DIM)
     channels = gl.arange(0, C.BLOCK_D, gl.SliceLayout(0, LAYOUT))[None, :]
+    v_channels = gl.arange(0, C.BLOCK_V, gl.SliceLayout(0, LAYOUT))[None, :]
     for first_row in range(consumer_row, consumer_row + CONSUMER_M, _NAN_SAFE_M):
         rows = rows_of(work, first_row, _NAN_SAFE_M, C.GROUP, LAYOUT)
         ranges = keys_of(work, rows, inputs, C)
         queries = _load(addresses(inputs.q, work.batch_idx, work.q_first + rows[0], rows[1])[:, None], channels, C.DIM)
-        acc = gl.full_like(queries, 0)
+        acc = gl.zeros([_NAN_SAFE_M, C.BLOCK_V], gl.float32, LAYOUT)
         row_max, row_sum = initial_max_and_sum(inputs.sinks, work, rows[1])
         for index in range(ranges.span[0], ranges.span[1]):
             if C.PAGE > 0:
                 page = gl.load(_table_row(inputs, work.batch_idx + work.kv_first) + index // C.PAGE)
-                slot, dim = index % C.PAGE, gl.where(is_in_pool(page, inputs.pool), C.DIM, 0)
+                slot, present = index % C.PAGE, is_in_pool(page, inputs.pool).to(gl.int32)
             else:
-                page, slot, dim = work.batch_idx, work.kv_first + index, C.DIM
-            key = _load(addresses(inputs.k, page, slot, work.kv_head), channels, dim)
-            value = _load(addresses(inputs.v, page, slot, work.kv_head), channels, dim)
+                page, slot, present = work.batch_idx, work.kv_first + index, 1
+            key = _load(addresses(inputs.k, page, slot, work.kv_head), channels, present * C.DIM)
+            value = _load(addresses(inputs.v, page, slot, work.kv_head), v_channels, present * C.V_DIM)
             scores, factor = _softcapped(gl.sum(queries * key, axis=1)[:, None], inputs, C.NEGATED)
             if C.PAGE > 0:
                 scores = gl.where(is_in_pool(page, inputs.pool), scores, _gap_score(page))
@@ -337,12 +340,26 @@ def nan_safe_loop(work: WorkTile, consumer_row: gl.tensor, inputs: Inputs, outpu
 
 
 @gluon.jit
+def _stage_buffer(kv_pipe: Pipeline, stage: gl.tensor, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The first WIDTH channels of a stage."""
+    buffers = kv_pipe.buffers
+    PARTS: gl.constexpr = buffers.shape[4] // WIDTH
+    if PARTS > 1:
+        parts = _reinterpret(buffers, buffers.dtype, [buffers.shape[0] * PARTS, 1, buffers.shape[2], 1, WIDTH], _TILE)
+        buffer = parts.index(stage * PARTS)
+    else:
+        buffer = buffers.index(stage)
+    return buffer
+
+
+@gluon.jit
 def _load_kv(
     kv_pipe: Pipeline,
     produced: gl.tensor,
     source: tma.tensor_descriptor,
     block: gl.tuple,
     first: gl.tensor,
+    WIDTH: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     """The tile from key `first`. Boxes that are out of bounds count their bytes like any other."""
@@ -357,7 +374,7 @@ def _load_kv(
             pages += (page_of(table_row, first + run * RUN, ranges.span[1], C.PAGE),)
     stage = producer_acquire(kv_pipe, produced)
     full = kv_pipe.full.index(stage)
-    mbarrier.expect(full, 2 * C.BLOCK_N * C.BLOCK_D)
+    mbarrier.expect(full, 2 * C.BLOCK_N * WIDTH)
     if C.PAGE > 0:
         BOXES: gl.constexpr = kv_pipe.buffers.shape[0] * SLABS * RUNS
         boxes = _reinterpret(kv_pipe.buffers, kv_pipe.buffers.dtype, [BOXES, 1, RUN, 1, SLAB], source.layout)
@@ -365,12 +382,12 @@ def _load_kv(
             page = gl.where(is_in_pool(pages[run], inputs.pool), pages[run], inputs.pool).to(gl.int32)
             key = first + run * RUN
             slot = slot_of(key, C.PAGE, RUN) - gl.minimum(gl.maximum(key - ranges.last_first, 0), RUN)
-            for slab in gl.static_range(SLABS):
+            for slab in gl.static_range(WIDTH // SLAB):
                 box = boxes.index((stage * SLABS + slab) * RUNS + run)
                 _tma_load(source, [page, slot, work.kv_head, slab * SLAB], full, box)
     else:
         key = work.kv_first + gl.minimum(first, ranges.last_first)
-        _tma_load(source, [work.batch_idx, key, work.kv_head, 0], full, kv_pipe.buffers.index(stage))
+        _tma_load(source, [work.batch_idx, key, work.kv_head, 0], full, _stage_buffer(kv_pipe, stage, WIDTH))
 
 
 @gluon.jit
@@ -418,7 +435,7 @@ def producer(memory: gl.tuple, inputs: Inputs, descs: gl.tuple, scheduling: gl.t
         ranges = keys_of(work, rows_of(work, 0, CONSUMER_M, C.GROUP, row_layout(C.DIM)), inputs, C)
 
         block, first = (work, ranges, inputs), ranges.span[0]
-        _load_kv(kv_pipe, produced, k_desc, block, first, C)
+        _load_kv(kv_pipe, produced, k_desc, block, first, C.BLOCK_D, C)
         if C.PAGE > 0:
             entries = gl.arange(0, SCAN_LANES, gl.BlockedLayout([1], [32], [4], [0]))
             table_row = _table_row(inputs, batch_idx + kv_first)
@@ -430,10 +447,10 @@ def producer(memory: gl.tuple, inputs: Inputs, descs: gl.tuple, scheduling: gl.t
         _load_q(q_pipe, stage, inputs.q, work, C)
         _publish_work(memory, stage, works_produced, work)
         for tile in range(1, ranges.num_tiles):
-            _load_kv(kv_pipe, produced + 1, k_desc, block, first + tile * C.BLOCK_N, C)
-            _load_kv(kv_pipe, produced + 2, v_desc, block, first + (tile - 1) * C.BLOCK_N, C)
+            _load_kv(kv_pipe, produced + 1, k_desc, block, first + tile * C.BLOCK_N, C.BLOCK_D, C)
+            _load_kv(kv_pipe, produced + 2, v_desc, block, first + (tile - 1) * C.BLOCK_N, C.BLOCK_V, C)
             produced += 2
-        _load_kv(kv_pipe, produced + 1, v_desc, block, first + (ranges.num_tiles - 1) * C.BLOCK_N, C)
+        _load_kv(kv_pipe, produced + 1, v_desc, block, first + (ranges.num_tiles - 1) * C.BLOCK_N, C.BLOCK_V, C)
 
         program, works_produced, produced = programs, works_produced + 1, produced + 2
         if programs > gl.num_programs(0):
@@ -449,9 +466,9 @@ def _mma_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _kv_tile(kv_pipe: Pipeline, stage: gl.tensor) -> gl.shared_memory_descriptor:
+def _kv_tile(kv_pipe: Pipeline, stage: gl.tensor, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
     """Keys by channels, without the descriptor's axes for the batch and the head."""
-    return kv_pipe.buffers.index(stage).reshape([kv_pipe.buffers.shape[2], kv_pipe.buffers.shape[4]])
+    return _stage_buffer(kv_pipe, stage, WIDTH).reshape([kv_pipe.buffers.shape[2], WIDTH])
 
 
 @gluon.jit
@@ -513,14 +530,14 @@ def _mainloop(
     """acc, row max and row sum after a block's tiles, which follow `consumed` others through the pipeline."""
     row_max, row_sum = start
     DTYPE: gl.constexpr = queries.dtype
-    ACC_LAYOUT: gl.constexpr = _mma_layout(C.BLOCK_D)
+    ACC_LAYOUT: gl.constexpr = _mma_layout(C.BLOCK_V)
     P_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, ACC_LAYOUT, 2)
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, ACC_LAYOUT)
     unused = gl.zeros([CONSUMER_M, C.BLOCK_N], gl.float32, _mma_layout(C.BLOCK_N))
-    acc = gl.zeros([CONSUMER_M, C.BLOCK_D], gl.float32, ACC_LAYOUT)
+    acc = gl.zeros([CONSUMER_M, C.BLOCK_V], gl.float32, ACC_LAYOUT)
 
     stage = consumer_wait(kv_pipe, consumed)
-    scores = warpgroup_mma(queries, _kv_tile(kv_pipe, stage).permute((1, 0)), unused, use_acc=False)
+    scores = warpgroup_mma(queries, _kv_tile(kv_pipe, stage, C.BLOCK_D).permute((1, 0)), unused, use_acc=False)
     mbarrier.arrive(kv_pipe.empty.index(stage))
     mbarrier.arrive(q_empty, pred=ranges.num_tiles == 1)
     scores, factor = _softcapped(scores, inputs, C.NEGATED)
@@ -529,9 +546,10 @@ def _mainloop(
     p = gl.convert_layout(probs.to(DTYPE), P_LAYOUT)
     stage = consumer_wait(kv_pipe, consumed + 1)
     for tile in range(1, ranges.num_tiles):
-        qk = warpgroup_mma(queries, _kv_tile(kv_pipe, stage).permute((1, 0)), unused, use_acc=False, is_async=True)
+        keys = _kv_tile(kv_pipe, stage, C.BLOCK_D).permute((1, 0))
+        qk = warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
         v_stage = consumer_wait(kv_pipe, consumed + 2)
-        pv = warpgroup_mma(p, _kv_tile(kv_pipe, v_stage), acc, is_async=True)
+        pv = warpgroup_mma(p, _kv_tile(kv_pipe, v_stage, C.BLOCK_V), acc, is_async=True)
         scores = warpgroup_mma_wait(1, deps=[qk])
         mbarrier.arrive(kv_pipe.empty.index(stage))
         mbarrier.arrive(q_empty, pred=tile == ranges.num_tiles - 1)
@@ -545,7 +563,7 @@ def _mainloop(
         acc *= gl.convert_layout(rescale, ROW_LAYOUT)[:, None]
         p = gl.convert_layout(probs.to(DTYPE), P_LAYOUT)
         consumed += 2
-    acc = warpgroup_mma(p, _kv_tile(kv_pipe, stage), acc)
+    acc = warpgroup_mma(p, _kv_tile(kv_pipe, stage, C.BLOCK_V), acc)
     mbarrier.arrive(kv_pipe.empty.index(stage))
     return acc, gl.convert_layout(row_max, ROW_LAYOUT), gl.convert_layout(row_sum, ROW_LAYOUT)
 
@@ -634,11 +652,13 @@ def hopper_prefill(
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     DIM: gl.constexpr,
+    V_DIM: gl.constexpr,
     OUT_DIM: gl.constexpr,
     CAUSAL: gl.constexpr,
     NEGATED: gl.constexpr,
     BLOCK_N: gl.constexpr,
     BLOCK_D: gl.constexpr,
+    BLOCK_V: gl.constexpr,
     PAGE: gl.constexpr,
     SWIZZLE: gl.constexpr,
     KV_STAGES: gl.constexpr,
@@ -647,7 +667,7 @@ def hopper_prefill(
     USE_PDL: gl.constexpr,
 ) -> None:
     C: gl.constexpr = Constants(
-        KV_HEADS, GROUP, DIM, OUT_DIM, CAUSAL, NEGATED, BLOCK_N, BLOCK_D, PAGE, SWIZZLE,
+        KV_HEADS, GROUP, DIM, V_DIM, OUT_DIM, CAUSAL, NEGATED, BLOCK_N, BLOCK_D, BLOCK_V, PAGE, SWIZZLE,
         q_start is not None, flag is not None,
     )  # fmt: skip
     DTYPE: gl.constexpr = q.dtype.element_ty
@@ -691,10 +711,15 @@ def launch_prefill(
     work_counter, num_sms = new_output(q, (1,), torch.int32), target_of(q.device).num_sms
     if max_blocks > num_sms:
         launch(clear_counter, 1, work_counter, num_warps=1, **with_pdl(q.device))
-    box = [1, RUN.value, 1, SLAB.value] if constants["PAGE"] else [1, config.block_n, 1, constants["BLOCK_D"]]
-    descs = [TensorDescriptor.from_tensor(x, box, _TILE_LAYOUT) for x in (k, v)]
+    block_d, block_v = max(tile_widths(k, v)), max(tile_widths(k, v)[1], 128)
+    boxes = [(RUN.value, SLAB.value) if constants["PAGE"] else (config.block_n, n) for n in (block_d, block_v)]
+    descs = [
+        TensorDescriptor.from_tensor(x, [1, keys, 1, channels], _TILE.value)
+        for x, (keys, channels) in zip((k, v), boxes, strict=True)
+    ]
     launch(
         hopper_prefill, min(max_blocks, num_sms), q, k, v, *descs, work_counter, *common,
         SWIZZLE=max(config.swizzle_heads // k.shape[2], 1), KV_STAGES=config.kv_stages, Q_STAGES=config.q_stages,
-        CONSUMER_REGS=config.consumer_regs, num_warps=4, maxnreg=_LAUNCH_REGS.value, **constants,
+        BLOCK_D=block_d, BLOCK_V=block_v, CONSUMER_REGS=config.consumer_regs,
+        num_warps=4, maxnreg=_LAUNCH_REGS.value, **constants,
     )  # fmt: skip

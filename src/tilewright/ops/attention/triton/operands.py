@@ -25,7 +25,7 @@ _WIDEST_LOAD = 16  # bytes
 class Operands(NamedTuple):
     tensors: list[torch.Tensor]
     strides: list[int]  # of each tensor's batch, token and head
-    dim: int  # with any padding
+    dims: tuple[int, int]  # of k and of v, with any padding
     alignment: int  # in elements; divides every stride
 
 
@@ -70,21 +70,23 @@ def pad_heads(
 def operands(*given: torch.Tensor, are_reread: bool) -> Operands:
     """Of q, k, v and perhaps dout. Where rows are read many times, it pays to align them and pad them with 0."""
     tensors = [with_adjacent_channels(x) for x in given]
-    dim, widest = tensors[0].shape[3], _WIDEST_LOAD // tensors[0].element_size()
-    if are_reread:
-        dim = ceil_div(dim, widest) * widest
-        tensors[::3], tensors[1:3] = _padded(tensors[::3], dim), _padded(tensors[1:3], dim)
+    widest = _WIDEST_LOAD // tensors[0].element_size()
+    if are_reread and tensors[1].shape == tensors[2].shape:
+        tensors[::3], tensors[1:3] = _padded(tensors[::3], widest), _padded(tensors[1:3], widest)
+    elif are_reread:
+        tensors = [_padded([x], widest)[0] for x in tensors]
     strides = [stride for x in tensors for stride in x.stride()[:3]]
-    return Operands(tensors, strides, dim, math.gcd(widest, *strides))
+    return Operands(tensors, strides, (tensors[1].shape[3], tensors[2].shape[3]), math.gcd(widest, *strides))
 
 
 def _is_aligned(x: torch.Tensor) -> bool:
     return math.gcd(x.data_ptr(), math.gcd(*x.stride()[:3]) * x.element_size()) % _WIDEST_LOAD == 0
 
 
-def _padded(pair: list[torch.Tensor], dim: int) -> list[torch.Tensor]:
+def _padded(pair: list[torch.Tensor], multiple: int) -> list[torch.Tensor]:
     """One launch copies those of one or two tensors, of the same shape, that need it."""
     batch, tokens, heads, given_dim = pair[0].shape
+    dim = ceil_div(given_dim, multiple) * multiple
     copies = [x if given_dim == dim and _is_aligned(x) else new_output(x, (batch, tokens, heads, dim)) for x in pair]
     if moves := [(x, copy) for x, copy in zip(pair, copies, strict=True) if copy is not x]:
         (x, padded_x), (y, padded_y) = [*moves, (None, None)][:2]
@@ -98,13 +100,20 @@ def _padded(pair: list[torch.Tensor], dim: int) -> list[torch.Tensor]:
     return copies
 
 
+def tile_widths(k: torch.Tensor, v: torch.Tensor) -> tuple[int, int]:
+    """BLOCK_D and BLOCK_V. A matmul takes no fewer channels."""
+    return max(next_power_of_two(k.shape[-1]), 16), max(next_power_of_two(v.shape[-1]), 16)
+
+
 def can_use_tma(*tensors: torch.Tensor) -> bool:
     """Whether TMA can read them all."""
     return all(_is_aligned(x) and min(x.stride()) > 0 and x.stride(3) == 1 and x.numel() > 0 for x in tensors)
 
 
-def tma_descriptors(wanted: bool, step: int, channels: int, *tensors: torch.Tensor) -> list[TensorDescriptor | None]:
-    """For `load_tile`: one for each tensor, or None for each."""
+def tma_descriptors(
+    wanted: bool, step: int, widths: tuple[int, int], *tensors: torch.Tensor
+) -> list[TensorDescriptor | None]:
+    """For `load_tile`: one for each tensor, whose tiles have these `widths`, or None for each."""
     if wanted and can_use_tma(*tensors):
-        return [TensorDescriptor.from_tensor(x, [1, step, 1, channels]) for x in tensors]
+        return [TensorDescriptor.from_tensor(x, [1, step, 1, n]) for x, n in zip(tensors, widths, strict=True)]
     return [None] * len(tensors)

@@ -1,8 +1,9 @@
 """The device functions that attention's kernels share: scores, masks and tile loads.
 
 An *operand* is a tensor's pointer with its batch, token and head strides. *Rows* are a vector of pointers, each to
-adjacent channels, with a mask of those that may be read. Operands have DIM channels, padding included, and results have
-OUT_DIM. Under GQA, the GROUP query heads of one KV head are packed into a tile's rows: row r is query r // GROUP.
+adjacent channels, with a mask of those that may be read. q and k have DIM channels, padding included, in tiles of
+BLOCK_D, and v has V_DIM, in tiles of BLOCK_V. The output has OUT_DIM. Under GQA, the GROUP query heads of one KV head
+are packed into a tile's rows: row r is query r // GROUP.
 """
 
 import triton
@@ -152,11 +153,15 @@ def load_tile(
 
 @triton.jit
 def dot_sliced(
-    tiles: tl.tuple, rows: tl.tuple, first_channel: tl.tensor, DIM: tl.constexpr, PRECISION: tl.constexpr
+    tiles: tl.tuple,
+    rows: tl.tuple,
+    first_channel: tl.tensor,
+    DIM: tl.constexpr,
+    SLICES: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """a·b for all pairs of two sets of `rows`. The `tiles` hold a slice of their channels, and the rest is loaded."""
     BLOCK_D: tl.constexpr = tiles[0].shape[1]
-    SLICES: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
     acc = dot(tiles[0], tiles[1].T, None, PRECISION)
     if SLICES > 1:
         for step in tl.range(1, SLICES, num_stages=1):
