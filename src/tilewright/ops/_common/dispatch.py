@@ -22,6 +22,7 @@ _MODULES = {
     "elementwise": {"triton": "reference"} | _SHARED_LAUNCHER,
     "encoding": _TRITON | _SHARED_LAUNCHER,
     "field_training": _TRITON | _SHARED_LAUNCHER,
+    "latent": _TRITON | _WEBGPU,
     "linear": _TRITON | _WEBGPU | _VULKAN,
     "mixers": _TRITON | _WEBGPU,
     "mlp": _TRITON | _WEBGPU | _VULKAN,

@@ -1,0 +1,42 @@
+"""Binds latent attention's steps to torch."""
+
+from typing import Any
+
+import torch
+
+from tilewright.ops.latent.contract import expanded_shapes, rest_dim
+from tilewright.ops.latent.triton import kernels
+from tilewright.runtime.triton.binding import bind
+
+
+def _fake_write(projected: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return projected.new_empty((*projected.shape[:2], rest_dim(projected, *rest[-4:-2])))
+
+
+def _fake_rotate(q: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return q.new_empty((*q.shape[:2], rest[-1] - rest[-2], q.shape[3]))
+
+
+def _fake_absorb(q: torch.Tensor, _positions: object, inv_freq: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return q.new_empty((*q.shape[:3], 2 * inv_freq.shape[0] + rest[-1].shape[2]))
+
+
+def _fake_values(mixed: torch.Tensor, up: torch.Tensor, nope_dim: int) -> torch.Tensor:
+    return mixed.new_empty((*mixed.shape[:3], up.shape[1] - nope_dim))
+
+
+def _fake_expand(
+    k_cache: torch.Tensor, _v_cache: object, up: torch.Tensor, table: torch.Tensor, _kv_len: object, nope_dim: int
+) -> tuple[torch.Tensor, ...]:
+    return *map(up.new_empty, expanded_shapes(k_cache, up, table, nope_dim)), table.new_empty(table.shape)
+
+
+def join_heads(parts: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(parts, 2)
+
+
+write = bind("cache_latent", kernels.write, fake=_fake_write, mutates=("k_cache", "v_cache"))
+rotate_heads = bind("latent_rotate_heads", kernels.rotate_heads, fake=_fake_rotate)
+absorb = bind("latent_absorb", kernels.absorb, fake=_fake_absorb)
+to_values = bind("latent_to_values", kernels.to_values, fake=_fake_values)
+expand = bind("latent_expand", kernels.expand, fake=_fake_expand)
