@@ -25,8 +25,9 @@ def attend(device, q, k, v, **options):
     return [tw.to_numpy(x).ravel() for x in tw.attention(q, k, v, return_lse=True, **options)]
 
 
-def test_the_reference_against_torch():
-    q, (k, v) = torch.randn(2, 5, 6, 16, dtype=torch.float64), torch.randn(2, 2, 9, 2, 16, dtype=torch.float64)
+@pytest.mark.parametrize("v_dim", [16, 5, 24])
+def test_the_reference_against_torch(v_dim):
+    q, k, v = (torch.randn(2, *shape, dtype=torch.float64) for shape in ((5, 6, 16), (9, 2, 16), (9, 2, v_dim)))
     behind = torch.arange(4, 9)[:, None] - torch.arange(9)
     expected = torch.nn.functional.scaled_dot_product_attention(
         *(x.transpose(1, 2) for x in (q, k, v)), attn_mask=(behind >= 0) & (behind < 3), enable_gqa=True
