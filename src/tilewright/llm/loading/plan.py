@@ -20,7 +20,7 @@ from tilewright.spec import Shape, Tensor, format_bytes, itemsize
 _BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")
 # Routers, where a small error would change which experts run, and the experts' biases.
 _NEVER_PACKED = (
-    ".gate.weight", ".router.weight", ".router.layer.weight", ".router.proj.weight", ".router.proj.weight", ".shared_expert_gate.weight",
+    ".gate.weight", ".router.weight", ".router.layer.weight", ".router.proj.weight", ".shared_expert_gate.weight",
     "bias",
 )  # fmt: skip
 _LOOKUPS = (".embed_tokens_per_layer.weight",)
