@@ -23,7 +23,13 @@ def small(name):
 
 @pytest.mark.parametrize(
     ("name", "gigabytes"),
-    [("Llama 1B", 2.47), ("Llama 8B in bfloat16", 15.01), ("Llama 8B in Q4_K", 4.22), ("Gemma 3 1B", 2.0)],
+    [
+        ("Llama 1B", 2.47),
+        ("Llama 8B in bfloat16", 15.01),
+        ("Llama 8B in Q4_K", 4.22),
+        ("Gemma 3 1B", 2.0),
+        ("gpt-oss-20b in MXFP4", 3.71),
+    ],
 )
 def test_bytes_read_for_a_token(name, gigabytes):
     assert round(BY_NAME[name].bytes_per_token() / 1e9, 2) == gigabytes

@@ -58,7 +58,7 @@ class RandomModel(NamedTuple):
 
     name: str
     config: Mapping[str, Any]
-    quantize: str | None = None  # a format, or "q4_k_m" for llama.cpp's mix
+    quantize: str | None = None  # a format, "q4_k_m" for llama.cpp's mix, or "mxfp4" for the experts alone
     is_written: bool = True  # or else made on the device, since a file would take minutes
     long_context: int | None = None  # the prompt's tokens, where decode is timed after a long one
     spellings: tuple[str, ...] = ()  # the ends of its tensors' names, where a family knows several
@@ -95,6 +95,8 @@ class RandomModel(NamedTuple):
     def format(self, name: str, shape: Shape) -> Format | None:
         if not self.quantize or len(shape) == 1 or "conv" in name or _ROUTER.search(name):
             return None
+        if self.quantize == "mxfp4":
+            return FORMATS["mxfp4"] if ".experts." in name else None
         if self.quantize != "q4_k_m":
             return fitting_format(self.quantize, shape[-1])
         layers, found = self.config["num_hidden_layers"], _GIVEN_MORE_BITS.search(name)
@@ -219,6 +221,20 @@ MODELS = [
             "logits_scaling": 6.0,
         },
         spellings=("block_sparse_moe.router.layer.weight", "input_linear.weight"),
+    ),
+    RandomModel(
+        "decode, gpt-oss-20b in MXFP4",
+        # transformers' defaults are the 120b's, which differs only in these.
+        {
+            "model_type": "gpt_oss",
+            "num_hidden_layers": 24,
+            "num_local_experts": 32,
+            "num_experts_per_tok": 4,
+            "num_attention_heads": 64,
+            "tie_word_embeddings": False,
+        },
+        quantize="mxfp4",
+        is_written=False,
     ),
     QWEN3_5_9B,
     RandomModel(

@@ -61,9 +61,12 @@ _ABOUT_ARITHMETIC = re.compile(r"att(n|ention)|rope|rotary|position|norm|activ|_
 def read_config(path: Path) -> tuple[type[Llama], Config]:
     """The family, and its text model's settings. No code that `auto_map` names is ever run."""
     stated = Config(path, read_json(path))
+    if stated.values.get("model_type") == "gpt_oss" and _method(stated, "quantization_config") == "mxfp4":
+        # The tensors say which weights are packed.
+        stated = stated.with_values({"quantization_config": None})
     # MLX writes the second.
     for key in filter(stated.values.get, ("quantization_config", "quantization")):
-        method = stated.section(key).values.get("quant_method", "an unnamed method")
+        method = _method(stated, key)
         raise stated.error(
             f"the weights are quantised with {method}, which is not supported; use a GGUF, or the original model"
         )
@@ -79,6 +82,10 @@ def read_config(path: Path) -> tuple[type[Llama], Config]:
             if not is_known:
                 raise stated.unsupported(key, value)
     return family, config
+
+
+def _method(config: Config, key: str) -> object:
+    return config.section(key).values.get("quant_method", "an unnamed method")
 
 
 def _is_harmless(key: str, value: Any, config: Config) -> bool:

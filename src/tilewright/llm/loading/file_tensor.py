@@ -44,7 +44,7 @@ ENCODINGS = {
 
 
 class FileTensor(NamedTuple):
-    """A vector counts as a column. The last two fields undo what a converter did."""
+    """A vector counts as a column. The last three fields undo what a converter did."""
 
     path: Path
     name: str
@@ -53,6 +53,7 @@ class FileTensor(NamedTuple):
     start: int
     interleaved: int = 0  # the two halves of each run of this many rows alternate in the file
     undo: Callable[[np.ndarray], np.ndarray] | None = None  # of each float32 value
+    gather: Callable[[range], np.ndarray] | None = None  # makes rows of bytes, where the file does not hold them so
 
     @property
     def size(self) -> int:
@@ -85,7 +86,7 @@ class FileTensor(NamedTuple):
         """In the file's own float dtype, or else in float32."""
         if format := self.encoding.format:
             return decode(self.words(piece), format, self.width)
-        data = self._bytes(piece)
+        data = self.read(piece)
         if self.encoding.decode:
             return self.encoding.decode(data)
         values = data.view(NUMPY_DTYPES[FLOAT_CODES[self.encoding.code]])
@@ -93,19 +94,24 @@ class FileTensor(NamedTuple):
 
     def words(self, piece: range) -> np.ndarray:
         """Packed, as devices hold this format."""
-        return from_blocks(self._bytes(piece), FORMATS[self.encoding.code.lower()])
+        return from_blocks(self.read(piece), FORMATS[self.encoding.code.lower()])
 
     def equals(self, other: "FileTensor") -> bool:
         return (self.encoding, self.shape) == (other.encoding, other.shape) and all(
-            np.array_equal(self._bytes(piece), other._bytes(piece)) for piece in self.pieces()
+            np.array_equal(self.read(piece), other.read(piece)) for piece in self.pieces()
         )
 
-    def _bytes(self, piece: range) -> np.ndarray:
+    def read(self, piece: range) -> np.ndarray:
+        """Rows of bytes."""
+        data = self.gather(piece) if self.gather else self._stored(piece)
+        if self.interleaved:
+            return data.reshape(-1, self.interleaved // 2, 2, self.row_bytes).swapaxes(1, 2).reshape(data.shape)
+        return data
+
+    def _stored(self, piece: range) -> np.ndarray:
         data = np.empty((len(piece), self.row_bytes), np.uint8)
         with self.path.open("rb") as file:
             file.seek(self.start + piece.start * self.row_bytes)
             if file.readinto(data.data) != data.nbytes:
                 raise FileFormatError(self.path, f"the file was cut short while {self.name} was being read")
-        if self.interleaved:
-            return data.reshape(-1, self.interleaved // 2, 2, self.row_bytes).swapaxes(1, 2).reshape(data.shape)
         return data

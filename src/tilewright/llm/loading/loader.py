@@ -15,6 +15,7 @@ from tilewright.llm.loading.gguf.hparams import read_hparams
 from tilewright.llm.loading.gguf.parts import read_parts
 from tilewright.llm.loading.gguf.tensors import VISION_TENSORS, GGUFCheckpoint
 from tilewright.llm.loading.gguf.tokenizer import read_gguf_tokenizer
+from tilewright.llm.loading.gpt_oss_stacks import restack
 from tilewright.llm.loading.locate import locate
 from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRequest
 from tilewright.llm.loading.safetensors import CONFIG_FILE, VALUE_HEAD, SafetensorsCheckpoint, refuse_adapter
@@ -24,6 +25,7 @@ from tilewright.llm.loading.upload import THREADS, Uploader
 from tilewright.llm.model import Model
 from tilewright.llm.models import Llama, find_family
 from tilewright.llm.models.config import Config
+from tilewright.llm.models.gpt_oss import GptOss
 from tilewright.llm.models.mistral3 import Mistral3
 from tilewright.llm.models.rotary import context_limit
 from tilewright.llm.text.tokenizer import Tokenizer
@@ -103,6 +105,8 @@ def _plan_folder(folder: Path) -> _Plan:
     refuse_adapter(folder, [path.name for path in folder.iterdir()])
     family, config = read_config(folder / CONFIG_FILE)
     tensors = SafetensorsCheckpoint(folder)
+    if issubclass(family, GptOss):
+        restack(tensors.tensors)
     planner = Planner(tensors)
     family(config, planner).decoder()
     if unused := planner.unused((*family.IGNORED, VALUE_HEAD)):

@@ -46,7 +46,7 @@ class SafetensorsCheckpoint:
         stored = self.tensors[name]
         if stored.shape != shape:
             raise FileFormatError(stored.path, f"{name} has shape {stored.shape}, but config.json implies {shape}")
-        if not stored.encoding.dtype:
+        if not (stored.encoding.dtype or stored.encoding.format):
             supported = ", ".join(FLOAT_CODES)
             raise FileFormatError(stored.path, f"{name} is stored as {stored.encoding.code}; supported: {supported}")
         return stored

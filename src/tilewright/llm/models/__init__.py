@@ -5,6 +5,7 @@ from tilewright.llm.models.gemma2 import Gemma2
 from tilewright.llm.models.gemma3 import Gemma3
 from tilewright.llm.models.gemma4 import Gemma4
 from tilewright.llm.models.gemma4_unified import Gemma4Unified
+from tilewright.llm.models.gpt_oss import GptOss
 from tilewright.llm.models.granite import Granite
 from tilewright.llm.models.granite_moe import GraniteMoE
 from tilewright.llm.models.llama import Llama
@@ -32,6 +33,7 @@ FAMILIES: dict[str, type[Llama]] = {
     "gemma4_text": Gemma4,
     "gemma4_unified": Gemma4Unified,
     "gemma4_unified_text": Gemma4Unified,
+    "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoE,
     "llama": Llama,
