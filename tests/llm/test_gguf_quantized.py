@@ -13,6 +13,7 @@ import tilewright as tw
 from tilewright.llm.loading import file_tensor
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4, "head_dim": 64}
+NARROWER = {"hidden_size": 64, "intermediate_size": 32, "head_dim": 16}
 EVERY_FORMAT = {
     "token_embd": "Q5_0", "attn_q": "Q4_K", "attn_k": "Q4_K", "attn_v": "Q6_K", "attn_output": "Q5_K",
     "ffn_gate": "Q4_0", "ffn_up": "Q4_0", "ffn_down": "Q5_1", "output": "Q8_0",
@@ -72,18 +73,22 @@ def test_every_format_on_a_gpu(family, dtype, tolerance, kernel_device, tmp_path
         assert model.generate(TOKENS, max_tokens=6).tokens == theirs.tokens
 
 
-@pytest.mark.parametrize(
-    ("types", "notice"),
-    [
-        (
-            {"attn_output": "TQ1_0", "ffn_down": "TQ2_0"},
-            "no kernel takes TQ1_0 or TQ2_0, so 30.7 kB of weights are decoded at load, "
-            "and take 524.3 kB of memory in float32",
-        ),
-        ({"ffn_gate": "Q4_0", "ffn_up": "Q8_0"}, "no kernel takes this file's mix of types, so 106.5 kB"),
-    ],
-)
-def test_other_types_are_decoded_with_a_notice(types, notice, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_any_mix_of_types_stays_packed(family, triton_device, tmp_path):
+    types = {"attn_k": "F32", "ffn_gate": "Q4_0", "ffn_up": "MXFP4", "ffn_gate_inp": "F32"}
+    path, expected = twins(save_model(tmp_path, family, **WIDE | NARROWER), by_role(types, "Q4_0"))
+    told = []
+    model = tw.load(path, device=triton_device, dtype="float32", progress=lambda *both: told.append(both))
+    attend, feed_forward = model._decoder.layers[0]
+    gate_up = feed_forward.gate_up if family == "mixtral" else feed_forward.gate_up.weight
+    assert (attend.qkv.projection.weight.format, gate_up.format) == ("q4_0+float32+q4_0", "q4_0+mxfp4")
+    assert told[-1] == (model.weight_bytes,) * 2
+    np.testing.assert_allclose(model.logits(TOKENS[:1]), expected[:1], atol=1e-3)
+
+
+def test_other_types_are_decoded_with_a_notice(tmp_path):
+    types = {"attn_output": "TQ1_0", "ffn_gate": "TQ2_0", "ffn_up": "Q4_0"}
+    notice = "no kernel takes TQ1_0 or TQ2_0, so 30.7 kB of weights are decoded at load, and take 524.3 kB of memory"
     path, expected = twins(save_model(tmp_path, **WIDE), by_role(types))
     with pytest.warns(UserWarning, match=re.escape(notice)):
         assert_logits(tw.load(path, device="cpu"), expected)
@@ -112,7 +117,7 @@ def test_quantize_packs_what_fits_and_never_widens(webgpu, tmp_path):
     attend, experts = decoder.layers[0]
     packed = (decoder.head, decoder.embedding, attend.qkv.projection.weight, experts.gate_up)
     assert [weight.format for weight in packed] == ["q4_0", "q4_k", "q4_k", "q4_k"]
-    assert isinstance(experts.router, tw.Array) and isinstance(experts.down, tw.Array)
+    assert isinstance(experts.router.weight, tw.Array) and isinstance(experts.down, tw.Array)
 
 
 def test_mistakes_with_quantize(folder):

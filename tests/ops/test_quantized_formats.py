@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.check import run_case
+from tilewright.ops._common.case import Case, normal
+from tilewright.ops._common.quantized_data import random_weight
 from tilewright.quant.blocks import from_blocks
 from tilewright.quant.formats import ALL_FORMATS, FORMATS
 from tilewright.quant.packing import from_codes
@@ -15,6 +18,7 @@ from tilewright.quant.weight import Rows
 # Where a block's float16 scales have their top bytes, if not in its second.
 SCALE_BYTES = {"q4_1": [1, 3], "q5_1": [1, 3], "q4_k": [1, 3], "q5_k": [1, 3], "q2_k": [81, 83], "q3_k": [109]}
 SCALE_BYTES |= {"q6_k": [209], "iq1_m": [55], "mxfp4": [], "nvfp4": []}
+INTEGERS = ["int4_g32_bf16", "int4_g64_f16_zp", "int4_g128_bf16_zp", "int4_row_f16", "int8_g128_f16", "int8_row_f32_zp"]
 
 
 def decoded(words, format, width, device):
@@ -72,10 +76,7 @@ def test_nvfp4_rows_have_their_own_global_scales(device):
     np.testing.assert_array_equal(decoded(words, format, 96, device), expected)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["int4_g32_bf16", "int4_g64_f16_zp", "int4_g128_bf16_zp", "int4_row_f16", "int8_g128_f16", "int8_row_f32_zp"],
-)
+@pytest.mark.parametrize("name", INTEGERS)
 def test_integers(name, device):
     format, rng, width = ALL_FORMATS[name], np.random.default_rng(0), 672
     codes, shape = rng.integers(0, 2**format.bits, (5, width), np.uint8), (5, format.scale.count(width))
@@ -87,6 +88,26 @@ def test_integers(name, device):
     expected = (codes - zeros) * spread(scales, format.scale.block, width)
     words = from_codes(format, codes, scales, zero_points=zero_points)
     np.testing.assert_array_equal(decoded(words, format, width, device), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "float32"), (5, "bfloat16"), (70, "float16"), (300, "bfloat16")])
+@pytest.mark.parametrize("name", [*FORMATS, "fp8", "fp8_g128", *INTEGERS, "bfloat16", "float16", "float32"])
+def test_every_format_in_each_matmul(name, rows, dtype, kernel_device):
+    arguments = {"x": normal((rows, 1280), dtype), "weight": random_weight(name, (260, 1280)), "gated": True}
+    run_case(Case("linear", name, arguments, precision=dtype), kernel_device)
+
+
+def test_a_stack_has_each_experts_gate_over_its_up(device):
+    values = np.random.default_rng(0).standard_normal((2, 3, 4, 32), np.float32)
+    gates, ups = (
+        tw.quantize(tw.asarray(side, device=device), name) for side, name in zip(values, ("q4_0", "q8_0"), strict=True)
+    )
+    stack = tw.Quantized(gates.parts + ups.parts, (3, 8, 32), "float32")
+    expected = np.concatenate([tw.to_numpy(side.dequantize()) for side in (gates, ups)], axis=1)
+    np.testing.assert_array_equal(tw.to_numpy(stack.dequantize()), expected)
+    with pytest.raises(ValueError, match=r"weight must have one format, got q4_0\+q8_0"):
+        tw.grouped_linear(tw.zeros((1, 32), device=device), stack, tw.asarray([0, 1, 1, 1], device=device))
 
 
 CODES, ONE = np.zeros((2, 64), np.uint8), np.ones((2, 1), np.float32)

@@ -3,6 +3,7 @@
 A model is built twice: on a `Planner`, to check and size it, and then on an `Uploader`.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from tilewright.llm.loading.file_tensor import FileTensor
 from tilewright.llm.models.llama import Part, Weights
 from tilewright.quant.encoding import fitting_format
-from tilewright.quant.formats import Format
+from tilewright.quant.formats import ALL_FORMATS, Format
 from tilewright.spec import Shape, Tensor, format_bytes, itemsize
 
 # Old checkpoints store these, which follow from the configuration.
@@ -32,7 +33,7 @@ class WeightRequest(NamedTuple):
     parts: list[FileTensor]
     shape: Shape
     is_matrix: bool  # that may be packed
-    may_mix_formats: bool
+    gated: bool  # its parts are gate and up in turn
     dtype: str | None = None  # where it is not the model's
     is_lookup: bool = False  # only a few of its rows are read at a time
 
@@ -45,9 +46,13 @@ class Placement(NamedTuple):
     has_kernels: bool  # the reference would decode a packed weight at every call
 
     def formats(self, request: WeightRequest) -> list[Format] | None:
-        """Each part's, if together they make a weight that the kernels take."""
-        found = [format for part in request.parts if (format := self._format(part))] if request.is_matrix else []
-        return found if len(found) == len(request.parts) and (request.may_mix_formats or len(set(found)) == 1) else None
+        """Each part's, if any is packed and together they make a weight that the kernels take."""
+        packed = list(map(self._format, request.parts)) if request.is_matrix else []
+        if not any(packed):
+            return None
+        found = [format or ALL_FORMATS["float32" if self.dtype == "float64" else self.dtype] for format in packed]
+        sides = 1 + request.gated
+        return found if len(request.shape) == 2 or found[sides:] == found[:-sides] else None
 
     def packed_formats(self, request: WeightRequest) -> list[Format] | None:
         """The same, if the device keeps the weight packed."""
@@ -70,14 +75,14 @@ class Placement(NamedTuple):
         parts = [
             part
             for request in requests
-            if request.is_matrix and not self.formats(request)
-            for part in request.parts
-            if not part.encoding.dtype
+            if request.is_matrix
+            for part, format in itertools.zip_longest(request.parts, self.formats(request) or ())
+            if not part.encoding.dtype and (format is None or format.element.is_dense)
         ]
         if not parts:
             return None
         codes = sorted({part.encoding.code for part in parts if not part.encoding.format})
-        cause = f"no kernel takes {' or '.join(codes)}" if codes else "no kernel takes this file's mix of types"
+        cause = f"no kernel takes {' or '.join(codes)}" if codes else "no kernel takes experts of mixed types"
         held = format_bytes(sum(part.size for part in parts) * itemsize(self.dtype))
         stored = format_bytes(sum(part.rows * part.row_bytes for part in parts))
         advice = '; quantize="q4_k" (--quantize q4_k) packs them again' if self.has_kernels else ""
@@ -124,7 +129,7 @@ class Planner(Weights):
     def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:
         parts = list(parts)
         is_matrix = len(shape) > 1 and not any(part[0].endswith(_NEVER_PACKED) for part in parts)
-        request = WeightRequest(list(map(self._find, parts)), shape, is_matrix, len(shape) == 2 and not gated)
+        request = WeightRequest(list(map(self._find, parts)), shape, is_matrix, gated)
         return self._place(request._replace(is_lookup=parts[0][0].endswith(_LOOKUPS)))
 
     def computed(

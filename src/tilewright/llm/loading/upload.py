@@ -19,7 +19,7 @@ from tilewright.quant.formats import Format
 from tilewright.quant.packing import decode
 from tilewright.quant.weight import Quantized, Rows
 from tilewright.runtime.arrays import asarray, zeros
-from tilewright.spec import Shape, Tensor, dtype_of, itemsize
+from tilewright.spec import NUMPY_DTYPES, Shape, Tensor, dtype_of, itemsize
 
 THREADS = min(os.cpu_count() or 1, 8)
 
@@ -64,7 +64,11 @@ class Uploader(Planner):
         if not (formats and self._placement.packed_formats(request)):
             jobs = (partial(_values, part, piece, format, dtype) for part, format in pairs for piece in part.pieces())
             return self._filled(request.shape, dtype, jobs)
-        runs = itertools.groupby(zip(request.parts, formats, strict=True), key=lambda pair: pair[1])
+        placed = list(zip(request.parts, formats, strict=True))
+        if len(request.shape) == 3 and len(set(formats)) > 1:
+            # All the gates, then all the ups.
+            placed = placed[::2] + placed[1::2]
+        runs = itertools.groupby(placed, key=lambda pair: pair[1])
         return Quantized(tuple(self._rows([part for part, _ in run], each) for each, run in runs), request.shape, dtype)
 
     def _rows(self, parts: list[FileTensor], format: Format) -> Rows:
@@ -99,6 +103,8 @@ class Uploader(Planner):
 def _words(part: FileTensor, piece: range, format: Format) -> np.ndarray:
     if part.encoding.format == format:
         return part.words(piece)
+    if format.element.is_dense:
+        return _values(part, piece, None, format.name).astype(NUMPY_DTYPES[format.name], order="C").view(np.int32)
     values = part.values(piece)
     try:
         return encode(values, format)
@@ -107,7 +113,7 @@ def _words(part: FileTensor, piece: range, format: Format) -> np.ndarray:
 
 
 def _values(part: FileTensor, piece: range, format: Format | None, dtype: str) -> np.ndarray:
-    values = decode(_words(part, piece, format), format, part.width) if format else part.values(piece)
+    values = decode(_words(part, piece, format), format, part.width) if format and format.scale else part.values(piece)
     if dtype == "float16" != values.dtype.name:
         largest = float(np.abs(values.astype(np.float32, copy=False)).max())
         if largest > float(np.finfo(np.float16).max):

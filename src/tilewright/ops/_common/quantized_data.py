@@ -5,10 +5,17 @@ import math
 import numpy as np
 
 from tilewright.ops._common.case import Data
-from tilewright.quant.formats import ALL_FORMATS, FORMATS
+from tilewright.quant.formats import ALL_FORMATS
 from tilewright.quant.packing import ONES, decode
 from tilewright.quant.weight import Quantized, Rows
 from tilewright.spec import NUMPY_DTYPES, Shape
+
+COMMONEST = ("q8_0", "q4_0", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k")
+# With those, every kind of element and of scale. WebGPU binds only so many parts at once.
+OTHER_CODECS = {
+    "2 and 3 bits, zero points and a table": ("q2_k", "q3_k", "int4_g128_bf16_zp", "iq4_xs"),
+    "narrow floats and lattices": ("mxfp4", "nvfp4", "fp8_g128", "iq1_s", "iq3_xxs"),
+}
 
 
 def random_rows(name: str, rows: int, width: int) -> Rows:
@@ -48,5 +55,10 @@ def mixed_weight(width: int, dtype: str = "bfloat16", **rows: int) -> Quantized:
     return Quantized(parts, (sum(rows.values()), width), dtype)
 
 
-def every_format(width: int) -> Quantized:
-    return mixed_weight(width, "float32", **{name: 3 + index for index, name in enumerate(list(FORMATS)[:7])})
+def mixed_stack(gate: str, up: str, shape: Shape) -> Quantized:
+    parts = tuple(random_rows(name, math.prod(shape[:-1]) // 2, shape[-1]) for name in (gate, up))
+    return Quantized(parts, shape, "bfloat16")
+
+
+def several_formats(width: int, names: tuple[str, ...] = COMMONEST) -> Quantized:
+    return mixed_weight(width, "float32", **{name: 3 + index for index, name in enumerate(names)})

@@ -125,6 +125,7 @@ def check_grouped(x: Tensor, weight: Tensor, offsets: Tensor) -> None:
     _require_an_expert("grouped_linear", "weight", weight)
     require_shape("grouped_linear", (weight.shape[0], weight.shape[1], x.shape[1]), weight=weight)
     require_shape("grouped_linear", (weight.shape[0] + 1,), offsets=offsets)
+    _require_formats("grouped_linear", "weight", weight)
 
 
 def check_combine(rows: Tensor, slots: Tensor, weights: Tensor) -> None:
@@ -164,6 +165,8 @@ def check_layer(
     require_shape("moe", (num_experts, hidden), down_bias=down_bias)
     require_shape("moe", (*x.shape[:-1], experts.shape[-1]), experts=experts, weights=weights)
     require_shape("moe", x.shape, residual=residual)
+    _require_formats("moe", "gate_up", gate_up, gated)
+    _require_formats("moe", "down", down)
     check_fused("moe", "norm", norm, hidden)
     require_number("moe", "scale", scale)
     activation, shared = _checked_activation(layer), _checked_shared(layer, hidden)
@@ -193,8 +196,10 @@ def _checked_shared(layer: Layer, hidden: int) -> SharedExpert | None:
     require_shape("moe", (2 * inner if layer.gated else inner, hidden), **{"shared.gate_up": gate_up})
     require_shape("moe", (hidden, inner), **{"shared.down": down})
     require_shape("moe", (1, hidden), **{"shared.gate": gate})
-    if isinstance(gate, Quantized) or any(isinstance(x, Quantized) and len(x.parts) > 1 for x in (gate_up, down)):
-        raise ValueError("moe: shared.gate must be dense, and each of the shared matrices must have one format")
+    if isinstance(gate, Quantized):
+        raise ValueError("moe: shared.gate must be dense")
+    _require_formats("moe", "shared.gate_up", gate_up, layer.gated)
+    _require_formats("moe", "shared.down", down)
     return SharedExpert(*[autocast(x)[0] for x in (gate_up, down, gate)])
 
 
@@ -204,6 +209,13 @@ def require_kernel_limit(op: str, backend: str, num_experts: int) -> None:
             f"{op}: the kernels take up to {MAX_KERNEL_EXPERTS} experts, got {num_experts}; "
             f"tw.reference.{op} has no limit"
         )
+
+
+def _require_formats(op: str, name: str, weight: Tensor, gated: bool = False) -> None:
+    rows = [part.words.shape[0] for part in weight.parts] if isinstance(weight, Quantized) else []
+    if len(rows) > 1 and not (gated and len(rows) == 2 and rows[0] == rows[1]):
+        allowed = "one format for its gates and one for its ups" if gated else "one format"
+        raise ValueError(f"{op}: {name} must have {allowed}, got {weight.format}")
 
 
 def _require_an_expert(op: str, name: str, stack: Tensor) -> None:

@@ -5,10 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.ops._common.case import EVERY_BACKEND, KERNEL_FLOATS, Case, Layout, Workload, normal
-from tilewright.ops._common.quantized_data import every_format, mixed_weight, random_weight
+from tilewright.ops._common.quantized_data import (
+    OTHER_CODECS,
+    mixed_stack,
+    mixed_weight,
+    random_weight,
+    several_formats,
+)
 from tilewright.ops.linear.testing import baselines
 from tilewright.ops.norm.contract import Norm
-from tilewright.quant.formats import FORMATS
+from tilewright.quant.formats import ALL_FORMATS
 from tilewright.quant.weight import Quantized
 
 
@@ -170,14 +176,24 @@ def _quantized(
 
 _ON_A_GPU = ("triton", "webgpu")
 _ONLY_ON_CUDA: dict[str, Any] = {"backends": ("triton",), "slow": ("triton",)}
-_EVERY_FORMAT = every_format(512)
+_SEVEN_FORMATS = several_formats(512)
 _QKV = mixed_weight(768, q4_k=20, q6_k=7)
 _ODD = random_weight("q5_0", (38, 96))
 
 CASES += [
-    _quantized("every format", 1, _EVERY_FORMAT, "float32"),
-    _quantized("every format", 33, every_format(256), "float32", slow=("webgpu",)),
-    *(_quantized("every format, fused", rows, _EVERY_FORMAT, fused=True, slow=_ON_A_GPU) for rows in (2, 19)),
+    _quantized("seven formats", 1, _SEVEN_FORMATS, "float32"),
+    _quantized("seven formats", 33, several_formats(256), "float32", slow=("webgpu",)),
+    *(_quantized("seven formats, fused", rows, _SEVEN_FORMATS, fused=True, slow=_ON_A_GPU) for rows in (2, 19)),
+    *(_quantized(name, 1, several_formats(512, names), "float32") for name, names in OTHER_CODECS.items()),
+    _quantized(
+        "a table, e2m1 and a lattice", 19, several_formats(256, ("iq4_xs", "mxfp4", "iq3_xxs")), slow=("webgpu",)
+    ),
+    *(
+        _quantized(
+            "a dense gate and a packed up", rows, mixed_stack("bfloat16", "q4_0", (12, 96)), gated=True, **settings
+        )
+        for rows, settings in ((1, {"compiled": True}), (9, {"slow": ("webgpu",)}))
+    ),
     _quantized("two formats, fused", 1, _QKV, fused=True),
     _quantized("two formats, fused", 37, _QKV, fused=True, slow=("webgpu",)),
     *(_quantized("gated q4_k", rows, random_weight("q4_k", (44, 1280)), gated=True, compiled=True) for rows in (1, 37)),
@@ -217,12 +233,13 @@ def _workload(rows: int, outputs: int, k: int) -> Workload:
 
 
 def _quantized_workload(name: str, rows: int, outputs: int, k: int) -> Workload:
-    format = FORMATS[name]
+    format = ALL_FORMATS[name]
+    row_bytes = k // format.block * format.file_bytes or 4 * format.planes(k).row_words
     return Workload(
         "linear",
         f"linear, {name}, {rows}×{k} → {outputs}",
         {"x": normal((rows, k), "bfloat16"), "weight": random_weight(name, (outputs, k))},
-        moved_bytes=outputs * k // format.block * format.file_bytes + 2 * rows * (outputs + k),
+        moved_bytes=outputs * row_bytes + 2 * rows * (outputs + k),
         flops=2 * rows * outputs * k,
     )
 
@@ -230,7 +247,7 @@ def _quantized_workload(name: str, rows: int, outputs: int, k: int) -> Workload:
 WORKLOADS = [
     *(_workload(rows, *shape) for rows in (1, 32) for shape in ((16384, 2048), (2048, 8192))),
     _workload(2048, 8192, 2048),
-    *(_quantized_workload(name, 1, 28672, 4096) for name in ("q4_k", "q6_k", "q8_0")),
+    *(_quantized_workload(name, 1, 28672, 4096) for name in ("q4_k", "q6_k", "q8_0", "mxfp4", "iq4_xs", "q2_k", "fp8")),
     _quantized_workload("q4_k", 1, 4096, 14336),
     *(_quantized_workload("q4_k", rows, 28672, 4096) for rows in (32, 2048)),
 ]

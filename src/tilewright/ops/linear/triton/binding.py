@@ -90,6 +90,10 @@ def multiply(
     rows, dtype, is_training = math.prod(x.shape[:-1]), getattr(torch, out_dtype), needs_gradient(*floats)
     weight = dense_like(x, weight) if is_training else weight
     is_quantized = isinstance(weight, Quantized)
+    if is_quantized and gated and len(weight.parts) > 1 and rows <= _QUANTIZED_GEMM_ROWS:
+        # A kernel pairs a gate with its up only within one format.
+        y = multiply(x, weight, bias, norm, None, False, 1.0, None, "float32")
+        return _finish(y, residual, activation, gated, scale, dtype)
     suits_kernels = is_quantized or (rows > 0 and weight.numel() > 0 and weight.stride(1) == 1 and not is_training)
     is_gemv = suits_kernels and rows <= _GEMV_ROWS
     if eps is not None and not is_gemv:
@@ -168,6 +172,18 @@ def _multiply_in_torch(
     # bfloat16 has float32's range, so a matmul may be stored in it on its way to a gate, which halves the traffic.
     is_last_rounding = residual is None and scale == 1 and (not is_activated or dtype == torch.bfloat16)
     y = _matmul(x, weight, bias, dtype if is_last_rounding else torch.float32)
+    return _finish(y, residual, activation, gated, scale, dtype)
+
+
+def _finish(
+    y: torch.Tensor,
+    residual: torch.Tensor | None,
+    activation: str | None,
+    gated: bool,
+    scale: float,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """The epilogue, from after the bias."""
     if gated:
         y = apply_gate(*y.tensor_split(2, dim=-1), activation)
     elif activation is not None:

@@ -28,7 +28,7 @@ fn eight_inputs(token: u32, column: u32) -> Floats8 {
 #macro accumulate(weight, parts, inner)
 fn accumulate_{{ weight }}(token: u32, expert: u32, first: u32, thread: u32) {
 #for n in range(4)
-    let row{{ n }} = expert * SIDES * {{ inner }} + min(first + {{ n }}u, {{ inner }} - 1u);
+    let row{{ n }} = expert * {{ "SIDES * " if parts | length < 2 }}{{ inner }} + min(first + {{ n }}u, {{ inner }} - 1u);
 #endfor
 #set sides = [("gate", ""), ("up", " + " ~ inner)][:2 if GATED else 1]
 #if parts
@@ -36,7 +36,8 @@ fn accumulate_{{ weight }}(token: u32, expert: u32, first: u32, thread: u32) {
         let inputs = as_inputs(eight_inputs(token, column), eight_inputs(token, column + 8u), eight_inputs(token, column + 16u), eight_inputs(token, column + 24u));
 #for n in range(4)
 #for side, offset in sides
-        {{ side }}[{{ n }}] += {{ parts[0].name }}_packed_dot({{ parts[0].name }}_fetch(row{{ n }}{{ offset }}, column / 32u), column / 32u, inputs);
+#set part = parts[-loop.index0].name
+        {{ side }}[{{ n }}] += {{ part }}_packed_dot({{ part }}_fetch(row{{ n }}{{ offset if parts | length == 1 }}, column / 32u), column / 32u, inputs);
 #endfor
 #endfor
     }

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ops._common.case import KERNEL_FLOATS, Case, Data, Layout, Workload, given, integers, normal
-from tilewright.ops._common.quantized_data import random_weight
+from tilewright.ops._common.quantized_data import mixed_stack, random_weight
 from tilewright.ops.moe.contract import SCORES, ClampedSwiGLU, SharedExpert
 from tilewright.ops.moe.testing import baselines
 from tilewright.ops.norm.contract import Norm
@@ -440,7 +440,18 @@ _QUANTIZED_OPTIONS = {
     "biases, clamped": _CLAMPED,
     "ungated": _UNGATED,
 }
+_MIXED = {"gate_up": mixed_stack("iq2_xxs", "mxfp4", (4, 64, 256)), **_biases(4, 256, 64)}
+_MIXED_SHARED = {"shared": SharedExpert(mixed_stack("q4_0", "q8_0", (64, 256)), random_weight("q4_0", (256, 32)))}
 _QUANTIZED_LAYER_CASES = [
+    *(
+        _quantized_layer(f"gate and up differ{name}", tokens, (None, "q4_0"), 256, 32, changes, **settings)
+        for name, tokens, changes, settings in (
+            ("", 2, _MIXED | _quantized_shared(("q4_0", "q4_0"), 32), {"compiled": True}),
+            ("", 11, _MIXED, {}),
+            (" in the shared expert", 2, _MIXED_SHARED, {"slow": _ON_A_GPU}),
+            (" in both", 2, _MIXED | _MIXED_SHARED, {"slow": _ON_A_GPU}),
+        )
+    ),
     *(
         _quantized_layer(
             name, tokens, ("q4_k", "q5_0"), changes=changes, compiled=tokens == 2, slow=_ON_A_GPU * (tokens > 2)

@@ -16,7 +16,7 @@ from tilewright.ops.moe.triton.dispatch import sort_tokens
 from tilewright.ops.moe.triton.gate import Gate
 from tilewright.ops.moe.triton.route import route_backward, route_forward
 from tilewright.ops.norm.contract import Norm
-from tilewright.quant.triton.dequantize import dense_like
+from tilewright.quant.triton.dequantize import dense_like, words_of
 from tilewright.quant.weight import Quantized, stored
 from tilewright.runtime.triton.binding import bind, needs_gradient
 from tilewright.spec import Tensor
@@ -202,11 +202,15 @@ def mix(
     is_empty = 0 in experts.shape or any(0 in each.shape for each in matrices if each is not None)
     matrices = [dense_like(x, each) if is_empty else each for each in matrices]
     formats = ",".join([each.format if isinstance(each, Quantized) else "" for each in matrices])
-    arrays = [stored(each) for each in matrices]
+    arrays = [_parts(matrices[0]), stored(matrices[1]), _parts(matrices[2]), stored(matrices[3])]
     return _layer(
         x, residual, *arrays[:2], gate_up_bias, down_bias, *arrays[2:], shared_gate, experts, weights,
         gain, eps, offset, formats, down.shape[0], *gate, scale,
     )  # fmt: skip
+
+
+def _parts(weight: Tensor | None) -> list[torch.Tensor]:
+    return words_of(weight) if isinstance(weight, Quantized) else [] if weight is None else [weight]
 
 
 def _mix_for_training(

@@ -8,14 +8,14 @@ import torch
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.linear.triton.binding import multiply as linear
 from tilewright.ops.moe.contract import Layer, SharedExpert
-from tilewright.ops.moe.triton import gemv, grouped_gemm, quantized, unsorted
+from tilewright.ops.moe.triton import gemv, grouped_gemm, quantized, sides, unsorted
 from tilewright.ops.moe.triton.combine import Terms, sum_routes
 from tilewright.ops.moe.triton.dispatch import sort_tokens
 from tilewright.ops.moe.triton.gate import Gate
 from tilewright.ops.moe.triton.schedule import Groups
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.triton.binding import normalize
-from tilewright.quant.triton.dequantize import part_of
+from tilewright.quant.triton.dequantize import part_of, parts_of
 from tilewright.quant.weight import Quantized
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -47,11 +47,11 @@ def quantized_grouped_linear(x: torch.Tensor, words: torch.Tensor, format: str, 
 def layer(
     x: torch.Tensor,
     residual: torch.Tensor | None,
-    gate_up: torch.Tensor,
+    gate_up: list[torch.Tensor],
     down: torch.Tensor,
     gate_up_bias: torch.Tensor | None,
     down_bias: torch.Tensor | None,
-    shared_gate_up: torch.Tensor | None,
+    shared_gate_up: list[torch.Tensor],
     shared_down: torch.Tensor | None,
     shared_gate: torch.Tensor | None,
     experts: torch.Tensor,
@@ -69,19 +69,22 @@ def layer(
 ) -> torch.Tensor:
     """There is a norm if `eps` is given. `formats` lists those of the stacks and the shared matrices, with commas.
 
-    A quantised weight is its words, and is not empty. A dense one has a format of "".
+    A quantised weight is its words, and is not empty. A dense one has a format of "". A `gate_up` lists its parts.
     """
-    small = gate_up_bias, down_bias, shared_gate_up, shared_down, shared_gate, experts, weights, gain
-    refuse_float64("moe", x, residual, gate_up, down, *small)
-    gate_up_bias, down_bias, shared_gate_up, shared_down, shared_gate, experts, weights, gain = map(_contiguous, small)
+    small = gate_up_bias, down_bias, shared_down, shared_gate, experts, weights, gain
+    refuse_float64("moe", x, residual, *gate_up, down, *shared_gate_up, *small)
+    gate_up_bias, down_bias, shared_down, shared_gate, experts, weights, gain = map(_contiguous, small)
+    shared_gate_up = list(map(_contiguous, shared_gate_up))
     gate, names = Gate(activation, gated, limit, alpha), formats.split(",")
     stacks, shared = _pair(x, gate_up, down, names[:2], (num_experts,), gate), None
-    if shared_gate_up is not None and shared_down is not None:
+    if shared_down is not None:
         shared = SharedExpert(*_pair(x, shared_gate_up, shared_down, names[2:], (), gate), shared_gate)
     own = Layer(*stacks, gate_up_bias, down_bias, shared, activation, gated)
     norm = None if eps is None else Norm(gain, eps, weight_offset)
     has_work = all(each.numel() for each in (down, experts, shared_down) if each is not None)
-    if math.prod(x.shape[:-1]) <= config(num_experts, experts.shape[-1]).few_tokens and has_work:
+    # The GEMVs split a shared expert's gate from its up only along with the stack's.
+    suits_gemvs = has_work and len(shared_gate_up) <= len(gate_up)
+    if math.prod(x.shape[:-1]) <= config(num_experts, experts.shape[-1]).few_tokens and suits_gemvs:
         return unsorted.layer(x, own, gate, experts, weights, norm, residual, scale)
     return _sorted_layer(normed(x, norm), own, gate, experts, weights, residual, scale, None)[0]
 
@@ -91,15 +94,15 @@ def _contiguous(x: Tensor) -> Tensor:
 
 
 def _pair(
-    x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, formats: list[str], stack: Shape, gate: Gate
+    x: torch.Tensor, gate_up: list[torch.Tensor], down: torch.Tensor, formats: list[str], stack: Shape, gate: Gate
 ) -> tuple[Tensor, Tensor]:
     """The two weights of the experts, or with no `stack`, of one."""
-    hidden, rows = x.shape[-1], len(gate_up) // math.prod(stack) if formats[0] else gate_up.shape[-2]
+    hidden, rows = x.shape[-1], sum(map(len, gate_up)) // math.prod(stack) if formats[0] else gate_up[0].shape[-2]
 
-    def weight(array: torch.Tensor, format: str, shape: Shape) -> Tensor:
-        return Quantized((part_of(array, format),), (*stack, *shape), dtype_of(x)) if format else array
+    def weight(arrays: list[torch.Tensor], format: str, shape: Shape) -> Tensor:
+        return Quantized(tuple(parts_of(arrays, format)), (*stack, *shape), dtype_of(x)) if format else arrays[0]
 
-    return weight(gate_up, formats[0], (rows, hidden)), weight(down, formats[1], (hidden, rows // gate.sides))
+    return weight(gate_up, formats[0], (rows, hidden)), weight([down], formats[1], (hidden, rows // gate.sides))
 
 
 def normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
@@ -152,7 +155,12 @@ def _sorted_layer(
     gate_up, down, bias = layer.gate_up, layer.down, layer.gate_up_bias
     slots, tokens, offsets = sort_tokens(experts, down.shape[0])
     groups = Groups(offsets, len(tokens), is_trusted=True)
-    if isinstance(gate_up, Quantized):
+    if sides.is_mixed(gate_up):
+        each = zip(gate_up.parts, sides.split_bias(bias), strict=True)
+        gates, ups = (quantized.multiply_gate_up(x, part, own, tokens, groups, Gate()) for part, own in each)
+        rows = sides.join(gates, ups, gate)
+        del gates, ups
+    elif isinstance(gate_up, Quantized):
         rows = quantized.multiply_gate_up(x, gate_up.parts[0], bias, tokens, groups, gate)
     else:
         rows = grouped_gemm.multiply_gate_up(x, gate_up, bias, tokens, groups, gate, preact=preact)

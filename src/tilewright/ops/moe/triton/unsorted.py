@@ -10,6 +10,7 @@ each take the same few rows of all of a token's experts. Otherwise it is `moe_ge
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ import triton.language as tl
 from tilewright.ops.linear.triton.epilogue import weight_row
 from tilewright.ops.linear.triton.quantized_gemv import gemv_mainloop, gemv_settings
 from tilewright.ops.moe.contract import BAD_EXPERT, SLOT_OF_BAD_EXPERT, Layer
+from tilewright.ops.moe.triton import sides
 from tilewright.ops.moe.triton.combine import Terms, sum_routes
 from tilewright.ops.moe.triton.gate import Gate, store_gated
 from tilewright.ops.moe.triton.gemv import Config, dense_mainloop, load_weights
@@ -347,10 +349,19 @@ def layer(
     is_dense = not any(isinstance(down, Quantized) for down in (layer.down, shared_down))
     slots = None if is_dense else new_output(x, experts.shape, torch.int32)
     shared_weights = None if shared_gate is None else new_output(x, x.shape[:-1], torch.float32)
-    gated = _multiply_routes(
-        _Rows(x, x), layer.gate_up, shared_gate_up, experts, gate, is_first=True, bias=layer.gate_up_bias, norm=norm,
-        shared_gate=shared_gate, shared_weights=shared_weights, slots=slots,
+    first = partial(
+        _multiply_routes, _Rows(x, x), experts=experts, is_first=True, norm=norm, shared_gate=shared_gate,
+        shared_weights=shared_weights, slots=slots,
     )  # fmt: skip
+    if sides.is_mixed(layer.gate_up):
+        each = zip(
+            *map(sides.split, (layer.gate_up, shared_gate_up)), sides.split_bias(layer.gate_up_bias), strict=True
+        )
+        gates, ups = (first(stack, shared, gate=Gate(), bias=bias) for stack, shared, bias in each)
+        own = None if gates.shared is None or ups.shared is None else sides.join(gates.shared, ups.shared, gate)
+        gated = _Rows(sides.join(gates.routed, ups.routed, gate), own)
+    else:
+        gated = first(layer.gate_up, shared_gate_up, gate=gate, bias=layer.gate_up_bias)
     if slots is not None:
         rows = _multiply_routes(gated, layer.down, shared_down, experts, Gate(), is_first=False)
         terms = Terms(experts, layer.down_bias, rows.shared, shared_weights)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ops._common.case import KERNEL_FLOATS, Case, Data, Layout, Workload, given, integers, normal
-from tilewright.ops._common.quantized_data import every_format, random_weight
+from tilewright.ops._common.quantized_data import COMMONEST, random_weight, several_formats
 from tilewright.ops.rows.testing import baselines
 from tilewright.quant.weight import Quantized
 
@@ -50,10 +50,10 @@ def _quantized(name: str, table: Quantized, idx: Data, **settings: Any) -> Case:
     return Case("gather_rows", f"quantised, {name}", {"table": table, "idx": idx}, **settings)
 
 
-_EVERY_FORMAT = every_format(512)
+_MIXED = several_formats(512, (*COMMONEST, "iq2_s", "float16"))
 _Q6_K = random_weight("q6_k", (9, 768))
 _QUANTIZED_GATHERS = [
-    _quantized("every format", _EVERY_FORMAT, given(np.arange(_EVERY_FORMAT.shape[0] - 1, -2, -1))),
+    _quantized("nine formats", _MIXED, given(np.arange(_MIXED.shape[0] - 1, -2, -1))),
     _quantized("q6_k", _Q6_K, integers((3, 7), -1, 9), compiled=True),
     _quantized(
         "strided int64 indices", random_weight("q5_1", (9, 96), "float16"), integers((9,), -1, 9, "int64", "strided")
