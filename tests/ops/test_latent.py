@@ -73,10 +73,10 @@ def zeros(*shape, dtype="bfloat16"):
     ("op", "changes", "cause"),
     [
         (latent_attention, {"kv_len": None}, "needs one of kv_len and offsets"),
-        (latent_attention, {"up": zeros(4, 16, 64)}, "needs heads with unrotated channels and values"),
+        (latent_attention, {"up": zeros(4, 16, 64)}, "a value must have from 1 to 512 channels, got 0"),
         (latent_attention, {"up": zeros(4, 40, 32)}, "up must have shape (4, 40, 64)"),
         (latent_attention, {"k_cache": zeros(5, 64, 1, 16)}, "k_cache must have shape (5, 64, 1, 8)"),
-        (latent_attention, {"v_cache": zeros(5, 64, 1, 513)}, "a latent of 1 to 512"),
+        (latent_attention, {"v_cache": zeros(5, 64, 1, 513)}, "a latent must have from 1 to 512 channels"),
         (cache_latent, {"block_table": None}, "needs one of block_table and slots"),
         (cache_latent, {"projected": zeros(2, 3, 576)}, "more channels than a latent and a key"),
     ],

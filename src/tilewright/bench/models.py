@@ -93,7 +93,7 @@ class RandomModel(NamedTuple):
         return int(2 * total)
 
     def format(self, name: str, shape: Shape) -> Format | None:
-        if not self.quantize or len(shape) == 1 or "conv" in name or _ROUTER.search(name):
+        if not self.quantize or len(shape) == 1 or "conv" in name or "kv_b_proj" in name or _ROUTER.search(name):
             return None
         if self.quantize == "mxfp4":
             return FORMATS["mxfp4"] if ".experts." in name else None

@@ -19,10 +19,10 @@ from tilewright.spec import Shape, Tensor, format_bytes, itemsize
 
 # Old checkpoints store these, which follow from the configuration.
 _BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids")
-# Routers, where a small error would change which experts run, and the experts' biases.
+# Routers, where a small error would change which experts run, the experts' biases, and what latent attention absorbs.
 _NEVER_PACKED = (
     ".gate.weight", ".router.weight", ".router.layer.weight", ".router.proj.weight", ".shared_expert_gate.weight",
-    "bias",
+    "bias", ".kv_b_proj.weight", ".k_b_proj.weight",
 )  # fmt: skip
 _LOOKUPS = (".embed_tokens_per_layer.weight",)
 

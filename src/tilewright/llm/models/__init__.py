@@ -1,10 +1,12 @@
 """One file for each architecture. All but Llama's say only how they differ from it."""
 
 from tilewright.llm.models.config import Config
+from tilewright.llm.models.deepseek_v3 import DeepSeekV3
 from tilewright.llm.models.gemma2 import Gemma2
 from tilewright.llm.models.gemma3 import Gemma3
 from tilewright.llm.models.gemma4 import Gemma4
 from tilewright.llm.models.gemma4_unified import Gemma4Unified
+from tilewright.llm.models.glm4_moe_lite import GLM4MoELite
 from tilewright.llm.models.gpt_oss import GptOss
 from tilewright.llm.models.granite import Granite
 from tilewright.llm.models.granite_moe import GraniteMoE
@@ -26,6 +28,7 @@ from tilewright.llm.models.smollm3 import SmolLM3
 
 # By config.json's model_type.
 FAMILIES: dict[str, type[Llama]] = {
+    "deepseek_v3": DeepSeekV3,
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
@@ -34,6 +37,7 @@ FAMILIES: dict[str, type[Llama]] = {
     "gemma4_unified": Gemma4Unified,
     "gemma4_unified_text": Gemma4Unified,
     "gpt_oss": GptOss,
+    "glm4_moe_lite": GLM4MoELite,
     "granite": Granite,
     "granitemoe": GraniteMoE,
     "llama": Llama,

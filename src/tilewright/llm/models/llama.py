@@ -163,14 +163,14 @@ class Llama:
         """What `layer_types` says, or `unlisted` in a file from before that key."""
         return self.layer_type(layer, (SLIDING, FULL), SLIDING if unlisted else FULL) == SLIDING
 
-    def layer_type(self, layer: str, known: Collection[str], unlisted: str) -> str:
-        types, count = self.config.values.get("layer_types"), self.config.count("num_hidden_layers")
+    def layer_type(self, layer: str, known: Collection[str], unlisted: str, key: str = "layer_types") -> str:
+        types, count = self.config.values.get(key), self.config.count("num_hidden_layers")
         if types is None:
             return unlisted
         if not isinstance(types, list) or len(types) != count:
-            raise self.config.error(f"layer_types must list the type of each of the {count} layers")
-        listed = self.config.with_values({"layer_types": types[layer_index(layer)]})
-        return listed.choice("layer_types", known, "layer type")
+            raise self.config.error(f"{key} must list the type of each of the {count} layers")
+        listed = self.config.with_values({key: types[layer_index(layer)]})
+        return listed.choice(key, known, "layer type")
 
     def head_norms(self, layer: str) -> tuple[Norm, Norm]:
         """Those of each head of the queries and of the keys."""

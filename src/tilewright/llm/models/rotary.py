@@ -54,6 +54,13 @@ def rotated_channels(config: Config, head_dim: int) -> int:
     return rotated
 
 
+def score_growth(config: Config) -> float:
+    """What DeepSeek's YaRN multiplies whole scores by, beside the `scale` of their rotated channels."""
+    rope = _settings(config)
+    strength = 0 if rope.values["rope_type"] == "default" else rope.number("mscale_all_dim", 0, may_be_zero=True)
+    return (1 + 0.1 * strength * math.log(max(_yarn_factor(rope), 1))) ** 2 if strength else 1.0
+
+
 def check_rotary(config: Config) -> None:
     """Refuses settings that no head size could make right."""
     rope = _settings(config)

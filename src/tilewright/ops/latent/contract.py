@@ -80,11 +80,9 @@ def check_attention(
     require_number(op, "scale", scale, least=0.0)
     (batch, length, heads, dim), nope_dim = q.shape, q.shape[3] - k_cache.shape[3]
     require_shape(op, (heads, up.shape[1], v_cache.shape[3]), up=up)
-    if heads == 0 or not 0 < nope_dim < up.shape[1] or max(dim, up.shape[1] - nope_dim) > MAX_DIM:
-        raise ValueError(
-            f"{op}: needs heads with unrotated channels and values, of at most {MAX_DIM} channels, "
-            f"got q of {tuple(q.shape)}, up of {tuple(up.shape)} and a rotated key of {k_cache.shape[3]}"
-        )
+    check_sizes(op, nope_dim, dim - nope_dim, up.shape[1] - nope_dim, up.shape[2])
+    if heads == 0:
+        raise ValueError(f"{op}: needs at least one head")
     if (kv_len is None) == (offsets is None):
         raise ValueError(f"{op}: needs one of kv_len and offsets, to say how long each sequence is")
     if offsets is None:
@@ -98,6 +96,17 @@ def check_attention(
         require_shape(op, (block_table.shape[0] + 1,), q_offsets=offsets[0], kv_offsets=offsets[1])
     if max(batch * length * heads, block_table.shape[1] * k_cache.shape[1]) > MAX_LENGTH:
         raise UnsupportedError(f"{op}: the limit is {MAX_LENGTH:,} keys, and as many queries times heads")
+
+
+def check_sizes(op: str, nope_dim: int, rope_dim: int, v_dim: int, latent_dim: int) -> None:
+    for what, size, most in (
+        ("a rotated key", rope_dim, MAX_ROPE_DIM),
+        ("the rest of a key", nope_dim, MAX_DIM - rope_dim),
+        ("a value", v_dim, MAX_DIM),
+        ("a latent", latent_dim, MAX_DIM),
+    ):
+        if not 1 <= size <= most:
+            raise ValueError(f"{op}: {what} must have from 1 to {most} channels, got {size}")
 
 
 def rest_dim(projected: Tensor, k_cache: Tensor, v_cache: Tensor) -> int:
@@ -122,11 +131,9 @@ def _check_shared(op: str, x: Tensor, positions: Tensor, rotation: Rotation, k_c
     (pool, page_size, _, latent_dim), rope_dim = v_cache.shape, 2 * rotation.inv_freq.shape[0]
     require_shape(op, (pool, page_size, 1, rope_dim), k_cache=k_cache)
     require_shape(op, (pool, page_size, 1, latent_dim), v_cache=v_cache)
-    if page_size == 0 or not (0 < rope_dim <= MAX_ROPE_DIM and 0 < latent_dim <= MAX_DIM):
-        raise ValueError(
-            f"{op}: needs pages with room for a token, a rotated key of 2 to {MAX_ROPE_DIM} channels and a latent of "
-            f"1 to {MAX_DIM}, got {page_size}, {rope_dim} and {latent_dim}"
-        )
+    check_sizes(op, 1, rope_dim, 1, latent_dim)
+    if page_size == 0:
+        raise ValueError(f"{op}: a page must hold at least one token")
 
 
 def _check_table(op: str, block_table: Tensor, sequences: int) -> None:

@@ -41,7 +41,7 @@ def _common(model: Keys, token_count: int, architecture: Architecture) -> Values
         return counts[0] if counts else None
 
     heads = of_all_layers("attention.head_count") or model.count("attention.head_count")
-    head_dim = model.count("attention.key_length", width // heads)
+    head_dim = model.count(architecture.head_dim_key, width // heads)
     if head_dim > MAX_DIM:
         raise model.error(f"a head has {head_dim:,} channels, past the limit of {MAX_DIM}")
     if "token_embd.weight" not in model.tensors:

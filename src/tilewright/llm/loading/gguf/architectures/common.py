@@ -116,3 +116,4 @@ class Architecture(NamedTuple):
     rotary_tensors: tuple[str, ...] = (_ROTARY_FACTORS,)
     # `settings` reads each layer's counts of KV heads and of the MLP's units. Otherwise they must agree, or be 0.
     varies_by_layer: bool = False
+    head_dim_key: str = "attention.key_length"
