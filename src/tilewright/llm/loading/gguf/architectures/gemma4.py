@@ -39,8 +39,9 @@ def _gemma4(model: Keys, values: Values) -> Values:
     kv_heads = model.layer_counts("attention.head_count_kv", layers, values["num_attention_heads"])
     shared = model.count("attention.shared_kv_layers") if model.get("attention.shared_kv_layers") else 0
     table = model.tensors.get("per_layer_token_embd.weight")
-    # The tensors' shapes check these two for every layer.
-    is_double = len(set(model.layer_counts("feed_forward_length", layers, 0))) > 1
+    inner = model.layer_counts("feed_forward_length", layers, 0)
+    if is_double := len(set(inner)) > 1:
+        model.require("feed_forward_length", [inner[0] * (1 + (index >= layers - shared)) for index in range(layers)])
     k_eq_v = not model.tensors.keys() & {f"blk.{types.index(FULL)}.attn_{role}.weight" for role in ("v", "qkv")}
     return {
         "sliding_window": window,
