@@ -71,7 +71,7 @@ def _gguf(config, saved):
 
 
 MODELS = {
-    "gemma4": Tiny("gemma4", _SMALL, _gguf, _TOWERS, in_software=True),
+    "gemma4": Tiny("gemma4", _SMALL, _gguf, _TOWERS),
     "gemma4_moe": Tiny("gemma4_text", _LARGE | _EXPERTS | {"hidden_size_per_layer_input": 0}, _gguf),
     "gemma4_unified": Tiny("gemma4_unified", _LARGE, _gguf, _EMBEDDERS),
 }
