@@ -5,6 +5,7 @@ from torch.nn import functional
 import tilewright as tw
 
 ACTIVATIONS = {
+    "relu2": lambda x: x.relu().square(),
     "relu": functional.relu,
     "leaky_relu": functional.leaky_relu,
     "sigmoid": torch.sigmoid,

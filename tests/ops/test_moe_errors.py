@@ -156,6 +156,12 @@ GOOD_ARGUMENTS = {
         ("moe_route", {"top_k": 2.0}, TypeError, "top_k must be an integer"),
         ("moe_route", {"score": "relu"}, ValueError, "unknown score 'relu'"),
         ("moe_route", {"bias": floats(5)}, ValueError, r"bias must have shape \(4,\)"),
+        ("moe_route", {"scales": floats(5)}, ValueError, r"scales must have shape \(4,\)"),
+        ("moe_route", {"groups": 3}, ValueError, "4 experts do not make 3 equal groups"),
+        ("moe_route", {"groups": 4}, ValueError, "groups of two or more"),
+        ("moe_route", {"groups": 2, "top_groups": 3}, ValueError, "there are only 2 groups"),
+        ("moe_route", {"groups": 2, "top_k": 3}, ValueError, "the top 1 groups hold 2 experts"),
+        ("moe_route", {"eps": 1e-6}, ValueError, "needs score='sigmoid'"),
         ("moe_dispatch", {"experts": floats(5, 2)}, TypeError, "experts must be int32 or int64"),
         ("moe_dispatch", {"num_experts": 0}, ValueError, "num_experts must be at least 1"),
         ("grouped_linear", {"offsets": ints(4)}, ValueError, r"offsets must have shape \(5,\)"),
@@ -168,13 +174,28 @@ GOOD_ARGUMENTS = {
         ("moe", {"experts": ints(6, 2)}, ValueError, r"experts must have shape \(5, 2\)"),
         ("moe", {"residual": floats(8)}, ValueError, r"residual must have shape \(5, 8\)"),
         ("moe", {"activation": "swiglu"}, ValueError, "unknown activation 'swiglu'"),
+        ("moe", {"gated": False}, ValueError, r"down must have shape \(4, 8, 6\)"),
+        ("moe", {"gate_up_bias": floats(4, 3)}, ValueError, r"gate_up_bias must have shape \(4, 6\)"),
+        ("moe", {"down_bias": floats(8)}, ValueError, r"down_bias must have shape \(4, 8\)"),
+        ("moe", {"activation": tw.ClampedSwiGLU(-1.0)}, ValueError, "activation.limit must be"),
+        ("moe", {"shared": (floats(2, 8), floats(8, 1))}, TypeError, "must be a tw.SharedExpert, got tuple"),
+        ("moe", {"shared": tw.SharedExpert(floats(3, 8), floats(8, 1))}, ValueError, r"gate_up must .* \(2, 8\)"),
+        ("moe", {"shared": tw.SharedExpert(floats(2, 8), None)}, TypeError, "needs both gate_up and down"),
+        (
+            "moe",
+            {"shared": tw.SharedExpert(floats(2, 8), floats(8, 1)), "activation": tw.ClampedSwiGLU()},
+            ValueError,
+            "no shared one",
+        ),
     ],
 )
 def test_a_bad_argument_is_named(device, op, change, error, message):
-    arguments = {
-        name: tw.asarray(value, device=device) if isinstance(value, np.ndarray) else value
-        for name, value in (GOOD_ARGUMENTS[op] | change).items()
-    }
+    def placed(value):
+        if isinstance(value, tw.SharedExpert):
+            return tw.SharedExpert(*map(placed, value))
+        return tw.asarray(value, device=device) if isinstance(value, np.ndarray) else value
+
+    arguments = {name: placed(value) for name, value in (GOOD_ARGUMENTS[op] | change).items()}
     with pytest.raises(error, match=f"{op}: .*{message}"):
         getattr(tw, op)(**arguments)
 

@@ -140,6 +140,8 @@ def shared_weights(shared: SharedExpert | None) -> tuple[Tensor | None, ...]:
     """The three fields of an optional `SharedExpert` argument."""
     if shared is not None and not isinstance(shared, SharedExpert):
         raise TypeError(f"moe: shared must be a tw.SharedExpert, got {type(shared).__name__}")
+    if shared is not None and (shared.gate_up is None or shared.down is None):
+        raise TypeError("moe: a SharedExpert needs both gate_up and down")
     return (None, None, None) if shared is None else tuple(shared)
 
 

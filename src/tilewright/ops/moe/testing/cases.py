@@ -276,7 +276,7 @@ def _norm(hidden: int, dtype: str = "float32") -> dict[str, Any]:
 
 def _options_cases() -> list[Case]:
     """Each with gradients, sorted without them, and unsorted."""
-    experts, clamped = given([[2, -1], [-1, -1], [1, 2], [0, 1]]), {"activation": ClampedSwiGLU(0.8, 1.3)}
+    experts, clamped = integers((9, 2), -1, 3).with_value(1, -1), {"activation": ClampedSwiGLU(0.8, 1.3)}
     ungated = {"gate_up": normal((3, 11, 37), scale=0.2), "gated": False, "activation": "relu2"}
     variants = {
         "biases, clamped": _layer_arguments(experts, _SMALL) | _biases(3, 24, 32, "strided") | clamped,
@@ -292,12 +292,12 @@ def _options_cases() -> list[Case]:
     ]
 
 
-_EVERY_OPTION = {"shared": _shared(128, 64, "bfloat16"), **_biases(2, 128, 128), **_norm(128, "bfloat16")}
+_EVERY_OPTION = {"shared": _shared(128, 64, "float16"), **_biases(2, 128, 128), **_norm(128, "float16")}
 _LAYER_CASES = [
     *_options_cases(),
     *_both_paths(
         "every option",
-        _layer_arguments(integers((3, 2), 0, 2), (2, 128, 64), "bfloat16") | _EVERY_OPTION,
+        _layer_arguments(integers((5, 2), 0, 2), (2, 128, 64), "float16") | _EVERY_OPTION,
         compiled=True,
         slow=("triton", "webgpu"),
     ),

@@ -1,0 +1,109 @@
+"""Groups, biases, other activations and the shared expert, against plain torch."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from moe_layers import each_path, layer_inputs, on_path, upload, with_gradients
+
+import tilewright as tw
+
+
+def randn(*shapes, dtype=torch.float64):
+    rng = torch.Generator().manual_seed(2)
+    return [0.4 * torch.randn(shape, generator=rng, dtype=dtype) for shape in shapes]
+
+
+def test_the_reference_routes_in_groups_as_torchs_topk():
+    logits, bias, scales = randn((50, 24), (24,), (24,))
+
+    def with_topk(logits, scales):
+        ranked = (logits.sigmoid() + bias).reshape(50, 6, 4)
+        is_out = torch.ones(50, 6, dtype=torch.bool).scatter(1, ranked.topk(2).values.sum(-1).topk(2).indices, False)
+        experts = ranked.masked_fill(is_out[..., None], -torch.inf).flatten(1).topk(5).indices
+        weights = logits.sigmoid().gather(1, experts)
+        return weights / (weights.sum(-1, keepdim=True) + 0.1) * scales[experts], experts.int()
+
+    def ours(logits, scales):
+        return tw.reference.moe_route(
+            logits, 5, score="sigmoid", bias=bias, groups=6, top_groups=2, eps=0.1, scales=scales
+        )
+
+    assert torch.equal(ours(logits, scales)[1], with_topk(logits, scales)[1])
+    assert not torch.equal(ours(logits, scales)[1], tw.reference.moe_route(logits, 5, score="sigmoid", bias=bias)[1])
+    torch.testing.assert_close(*(with_gradients(lambda *x, f=f: f(*x)[0], [logits, scales]) for f in (ours, with_topk)))
+
+
+def test_a_group_is_judged_by_its_two_best(device):
+    """The first has the best expert, and the second the best sum. The third's NaN counts for nothing."""
+    logits = tw.asarray([[9.0, -9.0, -9.0, 1.0, 1.0, 1.0, np.nan, 2.0, 2.0]], "float32", device=device)
+    _, experts = tw.moe_route(logits, 6, score="sigmoid", groups=3, top_groups=2)
+    assert tw.to_numpy(experts).tolist() == [[7, 8, 3, 4, 5, 6]]
+
+
+def clamped(both):
+    gate, up = both.chunk(2, dim=-1)
+    gate = gate.clamp(max=0.5)
+    return gate * torch.sigmoid(1.3 * gate) * (up.clamp(-0.5, 0.5) + 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "inner", "between"),
+    [
+        ({"activation": tw.ClampedSwiGLU(0.5, 1.3)}, 16, clamped),
+        ({"activation": "relu2", "gated": False}, 32, lambda x: x.relu() ** 2),
+    ],
+)
+def test_the_reference_with_biases_is_a_loop_over_routes(options, inner, between):
+    x, gate_up, _, experts, weights = layer_inputs(dtype=torch.float64)
+    inputs = [x, gate_up, weights, *randn((3, 24, inner), (3, 32), (3, 24))]
+
+    def looped(x, gate_up, weights, down, first, second):
+        each = [F.linear(between(F.linear(x, gate_up[e], first[e])), down[e], second[e]) for e in range(3)]
+        return sum((weights * (experts == e)).sum(1, keepdim=True) * rows for e, rows in enumerate(each))
+
+    def ours(x, gate_up, weights, down, first, second):
+        return tw.reference.moe(x, gate_up, down, experts, weights, gate_up_bias=first, down_bias=second, **options)
+
+    torch.testing.assert_close(with_gradients(ours, inputs), with_gradients(looped, inputs))
+
+
+def test_the_reference_adds_a_shared_expert_of_the_normalised_token():
+    x, *routed = layer_inputs(dtype=torch.float64)
+    gain, gate_up, down, gate = randn((24,), (10, 24), (24, 5), (1, 24))
+    shared, normed = tw.SharedExpert(gate_up, down, gate), F.rms_norm(x, (24,), gain, 0.1)
+    term = (F.silu(normed @ gate_up[:5].T) * (normed @ gate_up[5:].T)) @ down.T * (normed @ gate.T).sigmoid()
+    y = tw.reference.moe(x, *routed, shared=shared, norm=tw.Norm(gain, 0.1), residual=x, scale=0.3)
+    torch.testing.assert_close(y, x + 0.3 * (tw.reference.moe(normed, *routed) + term))
+
+
+@each_path
+@pytest.mark.parametrize("row", [0, 16], ids=["gate", "up"])
+def test_the_clamp_hides_no_nan(device, path, row):
+    x, gate_up, down, experts, weights = layer_inputs(4)
+    gate_up[1, row, 0] = torch.nan
+    inputs = upload(device, x, gate_up, down, experts, weights)
+    with on_path(path, inputs[0]):
+        y = tw.to_numpy(tw.moe(*inputs, activation=tw.ClampedSwiGLU()))
+    is_routed = (experts == 1).any(1).tolist()
+    assert np.isnan(y).all(1).tolist() == np.isnan(y).any(1).tolist() == is_routed and len(set(is_routed)) == 2
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_every_option_compiles_whole_and_replays(place, trains):
+    x, gate_up, down, _, _ = layer_inputs(2, num_experts=4, place=place)
+    shapes = (4,), (4, 32), (4, 24), (24,), (10, 24), (24, 5), (1, 24)
+    inputs = [x, gate_up, down, *(each.to(place) for each in randn(*shapes, dtype=torch.float32))]
+
+    def layer(ops, x, gate_up, down, scales, first, second, gain, *shared):
+        weights, experts = ops.moe_route(x[:, :4], 2, score="sigmoid", groups=2, eps=0.1, scales=scales)
+        y = ops.moe(x, gate_up, down, experts, weights, shared=tw.SharedExpert(*shared), norm=tw.Norm(gain))
+        options = {"gate_up_bias": first, "down_bias": second, "activation": tw.ClampedSwiGLU(0.5)}
+        return ops.moe(y, gate_up, down, experts, weights, residual=x, **options)
+
+    def results(function, ops):
+        return with_gradients(lambda *x: function(ops, *x), inputs) if trains else function(ops, *inputs)
+
+    expected = results(layer, tw.reference)
+    for function in (torch.compile(layer, fullgraph=True, backend="aot_eager"), layer, layer, layer):
+        torch.testing.assert_close(results(function, tw), expected, atol=1e-4, rtol=1e-4)
