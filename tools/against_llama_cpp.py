@@ -1,6 +1,8 @@
 """Compares token ids, logits and perplexity with llama.cpp's, on the same GGUF files. CI does not run this.
 
-python tools/against_llama_cpp.py LLAMA_CPP_BIN SCRATCH [--device NAME] [--only tokens twins smollm]
+python tools/against_llama_cpp.py LLAMA_CPP_BIN SCRATCH [--device NAME] [--only tokens twins converted smollm]
+
+`converted` runs llama.cpp's own converter: put its source folder, and the gguf-py there, on PYTHONPATH.
 """
 
 import argparse
@@ -12,9 +14,11 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
+import gguf
 import numpy as np
-from checkpoints import save_model, save_tokenizer
-from gguf_files import TWINS, convert
+from checkpoints import edit_json, save_model, save_tokenizer, their_logits
+from families import MODELS
+from gguf_files import TWINS, convert, vocabulary
 from gguf_vocabularies import KINDS, SIZE, TEXTS, UNSEEN, save_vocabulary
 from huggingface_hub import snapshot_download
 from real_checkpoints import SMOLLM
@@ -24,6 +28,7 @@ from tilewright.llm.perplexity import log_likelihoods
 
 CHUNK, CHUNKS = 256, 4
 PROSE = Path(__file__).parents[1] / "docs" / "architecture.md"
+PROMPT = "The quick brown fox jumps over"
 SAMPLE = "".join(TEXTS + UNSEEN[1:]).replace("\0", "")
 
 
@@ -53,17 +58,63 @@ def tokens():
 
 def twins():
     """The last token's logits. llama.cpp has no window in its llama or phi3, and its GELU is a table of float16."""
-    prompt = "The quick brown fox jumps over"
     for name in sorted(set(TWINS) - {"mistral_windowed", "phi3_windowed"}):
         family, changes = TWINS[name]
         folder = save_tokenizer(save_model(options.scratch / name, family, **changes))
         path = convert(folder, folder / "m.gguf")
-        exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1
-        # Its context chooses LongRoPE's factors, and is padded to 256.
-        llama("debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", folder, "-c", 256, *exact)
         model = tw.load(path, device=options.device)
-        error = np.abs(model.logits(model.tokenize(prompt))[-1] - np.fromfile(folder / "llamacpp-m.bin", "f4")).max()
+        error = np.abs(model.logits(model.tokenize(PROMPT))[-1] - last_logits(path)).max()
         yield name, error < 5e-3, f"logits within {error:.1e}"
+
+
+def last_logits(path):
+    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1
+    # Its context chooses LongRoPE's factors, and is padded to 256.
+    llama("debug", "-m", path, "-p", PROMPT, "--save-logits", "--logits-output-dir", path.parent, "-c", 256, *exact)
+    return np.fromfile(path.parent / f"llamacpp-{path.stem}.bin", "f4")
+
+
+def converted():
+    """Our logits from the converter's file, against transformers' from the folder and llama.cpp's from that file."""
+    for name in options.models or [name for name, tiny in MODELS.items() if tiny.gguf]:
+        folder = save_tokenizer(MODELS[name].save(options.scratch / name))
+        model = tw.load(path := run_converter(folder), device=options.device)
+        ours = model.logits(tokens := model.tokenize(PROMPT))
+        errors = np.abs(ours - their_logits(folder, tokens)).max(), np.abs(ours[-1] - last_logits(path)).max()
+        yield (
+            name,
+            errors[0] < 5e-4 and errors[1] < 2e-2,
+            "within {:.1e} of transformers, {:.1e} of llama.cpp".format(*errors),
+        )
+
+
+def run_converter(folder):
+    from conversion import get_model_class
+    from conversion.base import ModelBase, ModelType, get_model_architecture
+
+    config = json.loads((folder / "config.json").read_text())
+    # The converter knows these only as they were published.
+    if config["model_type"] == "granitemoehybrid":
+        types = ["attention" if "full" in each else "mamba" for each in config["layer_types"]]
+        edit_json(folder / "config.json", layer_types=types)
+    elif "mlp" in config.get("layers_block_type", ()):
+        pattern = "".join({"lin": "M", "ful": "*", "mlp": "-"}[each[:3]] for each in config["layers_block_type"])
+        removed = "layers_block_type", "num_experts_per_tok"
+        edit_json(folder / "config.json", *removed, hybrid_override_pattern=pattern, num_hidden_layers=len(pattern))
+    kind = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
+    # A tiny model has no layers that draft further tokens, and no tokenizer that the converter knows.
+    kind.no_mtp = True
+    converter = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "converted.gguf", eager=True)
+
+    def set_vocab():
+        for key, value in vocabulary(folder, "gpt-2", config.get("text_config", config)["vocab_size"]).items():
+            if value is not None:
+                kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+                converter.gguf_writer.add_key_value(key, value, kind)
+
+    converter.set_vocab = set_vocab
+    converter.write()
+    return converter.fname_out
 
 
 def smollm():
@@ -88,13 +139,14 @@ def smollm():
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (tokens, twins, smollm)}
+    checks = {check.__name__: check for check in (tokens, twins, converted, smollm)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder that holds llama-quantize")
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", help="for SmolLM2")
     parser.add_argument("--only", nargs="+", choices=checks, default=checks)
+    parser.add_argument("--models", nargs="+", choices=MODELS, help="for `converted`")
     options = parser.parse_args()
     options.scratch.mkdir(parents=True, exist_ok=True)
     failures = 0

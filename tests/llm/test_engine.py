@@ -1,93 +1,32 @@
 """Requests that share an engine: each gets what it gets alone, whatever happens to the others."""
 
-import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
-import numpy as np
 import pytest
-from checkpoints import VOCABULARY, save_model
-from engines import assert_greedy, checked_reply, finish, prompts_of, queue_ahead, shrink
+from checkpoints import save_model
+from engines import (
+    SETTINGS,
+    OnlyMultiples,
+    alone,
+    assert_greedy,
+    assert_random_traffic,
+    checked_reply,
+    finish,
+    prompts_of,
+    queue_ahead,
+    shrink,
+)
 
 import tilewright as tw
 from tilewright.llm.engine import runner
 from tilewright.llm.engine.request import Request, Sampling
 from tilewright.llm.models.layers import Decoder
-from tilewright.runtime.arrays import to_numpy
 from tilewright.runtime.host import HostDevice
-
-SETTINGS = [
-    Sampling(),
-    Sampling(1.0, seed=1),
-    Sampling(1.5, top_k=20, top_p=0.9, seed=2**63 + 5, logprobs=3),
-    Sampling(repetition_penalty=1.5, frequency_penalty=0.5, logprobs=0),
-    Sampling(0.7, min_p=0.05, seed=3, presence_penalty=1.0, logit_bias={7: 4.0, 9: -100.0}),
-]
 
 
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("gemma"), "gemma3_text", sliding_window=4)
-
-
-class OnlyMultiples:
-    """Each token is a multiple of one more than the number before it."""
-
-    def __init__(self):
-        self.count = 0
-
-    def allowed(self):
-        bits = np.arange(-VOCABULARY // 32 * -32) % (self.count + 1) == 0
-        return np.packbits(bits, bitorder="little").view(np.int32)
-
-    def advance(self, token):
-        assert token % (self.count + 1) == 0
-        self.count += 1
-
-
-def alone(model, request):
-    fresh = replace(request, constraint=request.constraint and OnlyMultiples(), score=None)
-    model.run(fresh)
-    return fresh
-
-
-def random_request(rng, stems, scores):
-    stem = rng.choice(stems)
-    prompt = stem[: rng.randrange(len(stem))] + [rng.randrange(VOCABULARY) for _ in range(rng.randint(1, 3))]
-    request = Request(prompt, rng.randint(0, 12), rng.choice(SETTINGS), range(0, VOCABULARY, 17))
-    if rng.random() < 0.15:
-        request.constraint = OnlyMultiples()
-    if rng.random() < 0.15:
-        rows = scores[request] = {}
-        request.score = lambda start, logits: rows.update(enumerate(to_numpy(logits), start))
-    return request
-
-
-def assert_random_traffic(folder, device, seed, count):
-    rng, stems, scores = random.Random(seed), prompts_of(6, 15, 26), {}
-    model, solo = tw.load(folder, device=device), tw.load(folder, device="cpu")
-    model.engine.reserve(48)
-    requests = [random_request(rng, stems, scores) for _ in range(count)]
-    for index, request in enumerate(requests):
-        model.engine.add(request)
-        for _ in range(rng.choice([0, 0, 1, 3])):
-            model.engine.step()
-        if rng.random() < 0.2:
-            model.engine.abort(rng.choice(requests[: index + 1]))
-    finish(model)
-    for request in requests:
-        expected, length = alone(solo, request), len(request.tokens)
-        assert request.error is None and request.tokens == expected.tokens[:length]
-        for ours, theirs in zip(request.logprobs, expected.logprobs[:length], strict=True):
-            assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-3) and len(ours.top) == len(theirs.top)
-        if request.finish_reason != "abort":
-            assert (length, request.finish_reason) == (len(expected.tokens), expected.finish_reason)
-            if rows := scores.get(request):
-                logits = [rows[at] for at in range(len(request.prompt))]
-                np.testing.assert_allclose(logits, solo.logits(request.prompt), atol=1e-3)
-    statistics = model.engine.statistics
-    assert statistics.preemptions and any(each.cached_tokens for each in requests)
-    assert (statistics.running, statistics.waiting, statistics.held_bytes) == (0, 0, 0)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -176,4 +176,4 @@ def their_model(source, dtype=torch.float32):
 
 def their_logits(source, tokens, dtype=torch.float32):
     with torch.no_grad():
-        return their_model(source, dtype)(torch.tensor([tokens])).logits[0].float().numpy()
+        return their_model(source, dtype)(torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()

@@ -238,6 +238,18 @@ MODELS = [
     ),
     QWEN3_5_9B,
     RandomModel(
+        "decode, Qwen3.5-35B-A3B in Q4_K_M",
+        {
+            **_QWEN3_5,
+            "model_type": "qwen3_5_moe_text",
+            "num_hidden_layers": 40,
+            "num_experts": 256,
+            "num_experts_per_tok": 8,
+        },
+        quantize="q4_k_m",
+        is_written=False,
+    ),
+    RandomModel(
         "decode, Gemma 4 12B in bfloat16",
         {
             "model_type": "gemma4_unified_text",

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.bench.models import LLAMA_1B, RandomModel
+from tilewright.bench.models import LLAMA_1B, QWEN3_5_9B, RandomModel
 from tilewright.bench.random_weights import build_on_gpu, build_transformers
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.bench.timing import wall_seconds
@@ -22,6 +22,7 @@ class Job(NamedTuple):
 
 NAME = "prefill"
 JOBS = [Job(f"prefill, Llama 1B, {tokens:,} tokens", LLAMA_1B, tokens) for tokens in (2048, 128)]
+JOBS.append(Job("prefill, Qwen3.5-9B, 8,192 tokens", QWEN3_5_9B, 8192))
 # Enough for each contender to compile and record whatever it does.
 _WARM_UPS = 3
 
@@ -31,7 +32,7 @@ def measure(job: Job, device: Device, baseline_device: Device | None, limits: Li
     result = Result(NAME, job.name, limits.floor_seconds(job.model.bytes_per_token(), flops), flops, tokens=job.tokens)
     prompt = np.random.default_rng(0).integers(10, job.model.config["vocab_size"], (1, job.tokens))
     result.time_ours(partial(_ours, job.model, prompt[0].tolist(), device))
-    if baseline_device is not None:
+    if baseline_device is not None and job.model.is_written:
         for kind in ("eager", "compiled"):
             result.time_baseline(
                 f"transformers, {kind}", partial(_transformers, job.model, prompt, baseline_device, kind)

@@ -5,12 +5,19 @@ from tiny_models import Tiny
 _ROPE = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.25}
 _HYBRID = {
     "num_hidden_layers": 4,
+    "intermediate_size": 64,
     "head_dim": 32,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
     "rope_parameters": _ROPE | {"mrope_section": [2, 1, 1], "mrope_interleaved": True},
+}
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
 }
 _TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 64, "patch_size": 2}
 
@@ -58,6 +65,11 @@ def _gguf(config, saved):
 
 MODELS = {
     "qwen3_5": Tiny("qwen3_5", _HYBRID, _gguf, {"vision_config": _TOWER}, in_software=True),
+    "qwen3_5_moe": Tiny("qwen3_5_moe", _HYBRID | _EXPERTS, _gguf, {"vision_config": _TOWER}),
+    "qwen3_next": Tiny("qwen3_next", _HYBRID | _EXPERTS | {"rope_parameters": _ROPE}, _gguf),
+    "qwen3_next_with_dense_layers": Tiny(
+        "qwen3_next", _HYBRID | _EXPERTS | {"rope_parameters": _ROPE, "decoder_sparse_step": 2, "norm_topk_prob": False}
+    ),
     "qwen3_5_text": Tiny(
         "qwen3_5_text",
         _HYBRID

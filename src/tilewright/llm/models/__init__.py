@@ -9,19 +9,23 @@ from tilewright.llm.models.gemma4_unified import Gemma4Unified
 from tilewright.llm.models.glm4_moe_lite import GLM4MoELite
 from tilewright.llm.models.gpt_oss import GptOss
 from tilewright.llm.models.granite import Granite
+from tilewright.llm.models.granite_hybrid import GraniteHybrid
 from tilewright.llm.models.granite_moe import GraniteMoE
+from tilewright.llm.models.lfm2 import LFM2, LFM2MoE
 from tilewright.llm.models.llama import Llama
 from tilewright.llm.models.ministral3 import Ministral3
 from tilewright.llm.models.mistral import Mistral
 from tilewright.llm.models.mistral3 import Mistral3
 from tilewright.llm.models.mixtral import Mixtral
 from tilewright.llm.models.multimodal import text_settings
+from tilewright.llm.models.nemotron_h import NemotronH
 from tilewright.llm.models.olmoe import OLMoE
 from tilewright.llm.models.phi3 import Phi3
 from tilewright.llm.models.qwen2 import Qwen2
 from tilewright.llm.models.qwen3 import Qwen3
 from tilewright.llm.models.qwen3_5 import Qwen3_5
 from tilewright.llm.models.qwen3_moe import Qwen3MoE
+from tilewright.llm.models.qwen3_next import Qwen3_5MoE, Qwen3Next
 from tilewright.llm.models.qwen3_vl import Qwen3VL
 from tilewright.llm.models.rotary import check_rotary
 from tilewright.llm.models.smollm3 import SmolLM3
@@ -40,19 +44,26 @@ FAMILIES: dict[str, type[Llama]] = {
     "glm4_moe_lite": GLM4MoELite,
     "granite": Granite,
     "granitemoe": GraniteMoE,
+    "granitemoehybrid": GraniteHybrid,
+    "lfm2": LFM2,
+    "lfm2_moe": LFM2MoE,
     "llama": Llama,
     "ministral": Mistral,
     "ministral3": Ministral3,
     "mistral": Mistral,
     "mistral3": Mistral3,
     "mixtral": Mixtral,
+    "nemotron_h": NemotronH,
     "olmoe": OLMoE,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_5": Qwen3_5,
+    "qwen3_5_moe": Qwen3_5MoE,
+    "qwen3_5_moe_text": Qwen3_5MoE,
     "qwen3_5_text": Qwen3_5,
     "qwen3_moe": Qwen3MoE,
+    "qwen3_next": Qwen3Next,
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_text": Qwen3VL,
     "smollm3": SmolLM3,

@@ -21,6 +21,10 @@ class Config:
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         return Config(self.path, {**self.values, **values})
 
+    def with_aliases(self, aliases: Mapping[str, str]) -> "Config":
+        """Each key of `aliases` that is set gives its value to the key that it stands for."""
+        return self.with_values({key: self.values[alias] for alias, key in aliases.items() if self.is_set(alias)})
+
     def is_set(self, key: str) -> bool:
         return self.values.get(key) is not None
 

@@ -26,7 +26,7 @@ from tilewright.spec import Shape, Tensor
 
 # A tensor's name and shape, and perhaps the rows that are wanted of it. A vector counts as a column.
 Part = tuple[str, Shape] | tuple[str, Shape, range]
-Role = Literal["qkv", "out", "gate_up", "down"]
+Role = Literal["qkv", "out", "gate_up", "down", "recurrent"]
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _ACTIVATIONS = {
@@ -111,6 +111,7 @@ class Llama:
     # The names that writers give the decoder and the head.
     ROOTS: ClassVar[tuple[str, ...]] = ("model",)
     HEADS: ClassVar[tuple[str, ...]] = ("lm_head.weight",)
+    EMBEDDING, FINAL_NORM = "embed_tokens", "norm"
 
     @classmethod
     def settings(cls, config: Config) -> Config:
@@ -128,18 +129,19 @@ class Llama:
 
     @cached_property
     def root(self) -> str:
-        return self.weights.first_of(*(f"{root}.norm.weight" for root in self.ROOTS)).removesuffix(".norm.weight")
+        return self.weights.first_of(*(f"{root}.{self.FINAL_NORM}.weight" for root in self.ROOTS)).rsplit(".", 2)[0]
 
     def decoder(self) -> Decoder:
         root = self.root
         # Of two tied tensors, safetensors' own `save_model` keeps the head.
         heads = self.HEADS if self.config.flag("tie_word_embeddings") else ()
-        table = self.weights.first_of(f"{root}.embed_tokens.weight", *heads)
+        table = self.weights.first_of(f"{root}.{self.EMBEDDING}.weight", *heads)
         embedding = self.weights.tensor(table, (self.config.count("vocab_size"), self.width))
-        names = (f"{root}.layers.{index}" for index in range(self.config.count("num_hidden_layers")))
-        layers = [(self.mixer(layer), self.feed_forward(layer)) for layer in names]
-        norm, head = self.norm(f"{root}.norm"), self._head(table, embedding)
-        return Decoder(embedding, layers, norm, head)
+        return Decoder(embedding, self.layers(), self.norm(f"{root}.{self.FINAL_NORM}"), self._head(table, embedding))
+
+    def layers(self) -> list[tuple[Mixer, FeedForward]]:
+        names = (f"{self.root}.layers.{index}" for index in range(self.config.count("num_hidden_layers")))
+        return [(self.mixer(layer), self.feed_forward(layer)) for layer in names]
 
     def mixer(self, layer: str) -> Mixer:
         return self.attention(layer)
@@ -189,6 +191,11 @@ class Llama:
     @cached_property
     def rotary(self) -> Rotary:
         return self.rotary_for(self.config)
+
+    @cached_property
+    def no_rotary(self) -> Rotary:
+        """An angle of zero changes nothing, and lets every layer share one kernel."""
+        return Rotary(self.weights.constant(np.zeros(self.head_dim // 2, np.float32)), scale=1.0)
 
     def rotary_for(self, config: Config) -> Rotary:
         inv_freq, scale = frequencies(config, rotated_channels(config, self.head_dim))

@@ -1,14 +1,17 @@
 """Layers that carry a state of fixed size in place of keys and values."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tilewright.llm.cache.specs import RecurrentCache, RecurrentSpec
 from tilewright.llm.models.config import Config
 from tilewright.llm.models.layers import AttentionMetadata, Projection, add_to_residual, picked, project_residual
-from tilewright.llm.models.llama import Weights
+from tilewright.llm.models.llama import Llama, Weights
+from tilewright.ops.mixers import mamba_mixer
 from tilewright.ops.mixers.contract import Conv, Decay, Sizes, States
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.scan.contract import check_heads
@@ -51,3 +54,31 @@ def read_decay(weights: Weights, mixer: str, heads: int) -> Decay:
     """In float32, since a long memory multiplies their error."""
     rate = weights.computed(f"{mixer}.A_log", (heads,), lambda log: -np.exp(log))
     return Decay(rate, weights.computed(f"{mixer}.dt_bias", (heads,)))
+
+
+def read_mamba(family: Llama, name: str, norm: Norm, size: Sizes, taps: int, has_conv_bias: bool) -> Recurrent:
+    weights, channels = family.weights, size.values + 2 * size.keys
+    rows = size.values + channels + size.value_heads
+    projection = family.projection({f"{name}.in_proj": rows}, family.width, "recurrent")
+    mix = partial(
+        mamba_mixer,
+        conv=read_conv(weights, f"{name}.conv1d", channels, taps, has_conv_bias),
+        decay=read_decay(weights, name, size.value_heads),
+        skip=weights.computed(f"{name}.D", (size.value_heads,)),
+        norm=family.norm(f"{name}.norm", size.values),
+        step_limits=_step_limits(family.config),
+    )
+    out = family.projection({f"{name}.out_proj": family.width}, size.values, "recurrent")
+    return Recurrent(norm, projection, mix, out, RecurrentSpec((taps - 1, channels), size[1:]))
+
+
+def _step_limits(config: Config) -> tuple[float, float]:
+    match config.values["time_step_limit"]:
+        case None:
+            return 0.0, math.inf
+        # This is how transformers keeps its JSON valid.
+        case [int() | float() as least, {"__float__": "Infinity"}] if 0 <= least < math.inf:
+            return least, math.inf
+        case [int() | float() as least, int() | float() as most] if 0 <= least <= most:
+            return least, most
+    raise config.error("time_step_limit must be a least and a most step")

@@ -1,12 +1,9 @@
 """SmolLM3: Llama, with some layers that skip RoPE and may have a window."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, ClassVar
 
-import numpy as np
-
-from tilewright.llm.models.layers import QKV, FusedQKV, Rotary
+from tilewright.llm.models.layers import QKV, FusedQKV
 from tilewright.llm.models.llama import Llama, layer_index
 
 
@@ -26,16 +23,11 @@ class SmolLM3(Llama):
     }
 
     def qkv(self, layer: str) -> QKV:
-        return FusedQKV(self.qkv_projection(layer, "qkv"), self.rotary if self._rotates(layer) else self._still)
+        return FusedQKV(self.qkv_projection(layer, "qkv"), self.rotary if self._rotates(layer) else self.no_rotary)
 
     def window(self, layer: str) -> int | None:
         unlisted = self.config.flag("use_sliding_window") and not self._rotates(layer)
         return self.config.optional_count("sliding_window") if self.is_sliding(layer, unlisted) else None
-
-    @cached_property
-    def _still(self) -> Rotary:
-        """An angle of zero changes nothing, and lets every layer share one kernel."""
-        return Rotary(self.weights.constant(np.zeros(self.head_dim // 2, np.float32)), scale=1.0)
 
     def _rotates(self, layer: str) -> bool:
         index = layer_index(layer)

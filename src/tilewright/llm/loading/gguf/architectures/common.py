@@ -11,6 +11,17 @@ from tilewright.llm.loading.gguf.keys import Keys
 
 _ROTARY_FACTORS = "rope_freqs.weight"
 
+# transformers' names within a Mamba-2 mixer, most of which Gated DeltaNet shares.
+MAMBA_NAMES = {
+    "ssm_in": "in_proj",
+    "ssm_conv1d": "conv1d",
+    "ssm_dt.bias": "dt_bias",
+    "ssm_a": "A_log",
+    "ssm_d": "D",
+    "ssm_norm": "norm",
+    "ssm_out": "out_proj",
+}
+
 # The keys and values of a config.json.
 Values = dict[str, Any]
 Named = Iterable[tuple[str, FileTensor]]
@@ -56,6 +67,11 @@ def listed(stored: FileTensor) -> Any:
     return stored.values(range(stored.rows)).astype(float).ravel().tolist()
 
 
+def has_tensor(model: Keys, role: str) -> bool:
+    """In any layer."""
+    return any(name.endswith(f".{role}") for name in model.tensors)
+
+
 def trained_length(model: Keys) -> int:
     return model.count("rope.scaling.original_context_length", model.count("context_length"))
 
@@ -88,13 +104,13 @@ def plus_one(name: str, stored: FileTensor, _: Values) -> Named:
     return [(name, stored._replace(undo=lambda gain: gain - 1) if name.endswith("norm.weight") else stored)]
 
 
-def recurrent_parts(name: str, stored: FileTensor) -> FileTensor:
+def recurrent_parts(name: str, stored: FileTensor, _: Values) -> Named:
     """The converter stores `-exp(A_log)`, and gives or takes axes of size 1."""
-    if name == "ssm_conv1d.weight":
-        return stored._replace(shape=(stored.shape[0], 1, stored.shape[-1]))
-    if name in ("ssm_a", "ssm_d", "ssm_norm.weight"):
-        stored = stored._replace(shape=(stored.size,))
-    return stored._replace(undo=_log_of_rate) if name == "ssm_a" else stored
+    if name in ("ssm_conv1d.weight", "shortconv.conv.weight"):
+        stored = stored._replace(shape=(stored.shape[0], 1, stored.shape[-1]))
+    elif name in ("ssm_a", "ssm_d", "ssm_norm.weight"):
+        stored = stored._replace(shape=(stored.size,), undo=_log_of_rate if name == "ssm_a" else None)
+    return [(name, stored)]
 
 
 def _log_of_rate(rate: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from functools import partial
 
 from tilewright.llm.loading.file_tensor import FileTensor
 from tilewright.llm.loading.gguf.architectures.common import (
+    MAMBA_NAMES,
     Architecture,
     Named,
     Values,
@@ -16,17 +17,13 @@ from tilewright.llm.loading.gguf.keys import Keys
 from tilewright.llm.models.llama import FULL, LINEAR
 
 _MIXER = {
+    **MAMBA_NAMES,
     "attn_qkv": "in_proj_qkv",
     "attn_gate": "in_proj_z",
     "ssm_in": "in_proj_qkvz",
     "ssm_beta": "in_proj_b",
     "ssm_alpha": "in_proj_a",
     "ssm_ba": "in_proj_ba",
-    "ssm_conv1d": "conv1d",
-    "ssm_dt.bias": "dt_bias",
-    "ssm_a": "A_log",
-    "ssm_norm": "norm",
-    "ssm_out": "out_proj",
 }
 _NAMES = {"post_attention_norm": "post_attention_layernorm"} | {
     role: f"linear_attn.{name}" for role, name in _MIXER.items()
@@ -67,7 +64,7 @@ def _undo(name: str, stored: FileTensor, values: Values) -> Named:
         return _in_two(stored, "attn_qkv", "attn_gate", heads * values["linear_value_head_dim"])
     if name == "ssm_beta_alpha.weight":
         return _in_two(stored, "ssm_beta", "ssm_alpha", heads)
-    return [(name, recurrent_parts(name, stored))] if name.startswith("ssm_") else plus_one(name, stored, values)
+    return (recurrent_parts if name.startswith("ssm_") else plus_one)(name, stored, values)
 
 
 def _in_two(stored: FileTensor, first: str, second: str, second_rows: int) -> Named:
