@@ -125,6 +125,15 @@ def test_variables_reasoning_and_the_developer_role(load):
     assert ours.chat_tokens(messages) == their_ids(theirs, messages)
 
 
+@pytest.mark.parametrize("later", ["", "{{ raise_exception('too late') }}", "{{ m.content }}"])
+def test_a_later_system_message_joins_the_first_where_it_would_be_lost(later, load):
+    body = "{% if m.role == 'system' and not loop.first %}LATER{% else %}{{ m.content }}{% endif %}"
+    ours, theirs = load(template(body.replace("LATER", later)))
+    first, second, both = ({"role": "system", "content": text} for text in ("A", "B", "A\n\nB"))
+    messages = [first, user("Hi"), second]
+    assert ours.chat_tokens(messages) == their_ids(theirs, messages if "content" in later else [both, user("Hi")])
+
+
 @pytest.mark.parametrize("is_listed", [False, True])
 def test_the_template_named_tool_use_is_for_tools(is_listed, folder):
     if is_listed:

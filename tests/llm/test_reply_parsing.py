@@ -9,12 +9,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tilewright.llm.text import tool_formats
-from tilewright.llm.text.reply_parser import THINKING, ReplyParser, ReplyShape
+from tilewright.llm.text import formats
+from tilewright.llm.text.reply_parser import ANALYSIS, THINKING, ReplyParser, ReplyShape
 
 OSLO = tw.ToolCall("", "weather", {"city": "Oslo"})
 HERMES, HERMES_CALL = FORMATS["hermes"]
 FRAGMENTS = [*MARKERS, *(call for _, call in FORMATS.values()), *' \n{}[]",:;\\a<', "weather", '{"name": "weather"}']
+HARMONY = formats.Harmony()
+
+
+def fragments_of(form, thinking):
+    call = form.write([("weather", {"city": "Oslo", "n": [1, {"a": None}]})])
+    own = [*form.openers, *form.inner_markers, *thinking[:2], *thinking.sequels, call, call, call[:-9], call[9:]]
+    return st.lists(st.sampled_from(own) | st.sampled_from(FRAGMENTS), max_size=8).map("".join)
 
 
 @pytest.fixture
@@ -31,26 +38,29 @@ def parsed(pieces, **shape):
     return "".join(texts), "".join(thoughts), [call for some in calls for call in some]
 
 
-@settings(max_examples=300, deadline=None, derandomize=True)
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=8), st.sampled_from(tool_formats.FORMATS), st.data())
-def test_any_split_of_a_stream_gives_the_same_result(fragments, form, data):
-    text = "".join(fragments)
+@settings(max_examples=400, deadline=None, derandomize=True)
+@given(st.sampled_from([*formats.FORMATS, HARMONY, HARMONY]), st.data())
+def test_any_split_of_a_stream_gives_the_same_result(form, data):
+    thinking = {formats.Harmony: ANALYSIS, formats.Gemma4: THINKING[-1]}.get(type(form), THINKING[0])
+    text = data.draw(fragments_of(form, thinking))
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=6))), len(text)]
-    shape = {"thinking": THINKING[0], "tool_format": form, "tool_names": {"weather"}}
+    shape = {"thinking": thinking, "tool_format": form, "tools": {"weather": {}}}
     shape |= {"is_thinking": data.draw(st.booleans()), "is_single": data.draw(st.booleans())}
     whole = parsed([text], **shape)
     assert parsed([text[cuts[at] : cuts[at + 1]] for at in range(len(cuts) - 1)], **shape) == whole
     assert parsed([*text, ""], **shape) == whole
-    if not whole[2] and not shape["is_thinking"] and "<think>" not in text:
+    if not whole[2] and not shape["is_thinking"] and not re.search(r"<think>|channel|<\|(start|end)\|>", text):
         assert whole[0] == text
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
-@given(st.sampled_from(tool_formats.FORMATS), st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=4))
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.sampled_from(formats.FORMATS), st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=4))
 def test_a_call_is_read_back_whatever_its_strings_hold(form, texts):
-    arguments = {"".join(texts): [texts, {"n": -1.5e-7}, None, True, False]}
-    written = form.write([("f", arguments)])
-    assert parsed([*written, ""], tool_format=form, tool_names={"f"}) == ("", "", [tw.ToolCall("", "f", arguments)])
+    text, values = "".join(texts), [texts, {"n": -1.5e-7}, None, True, False]
+    arguments = {"a": text, "b": values} if form.syntax else {text: values}
+    shape = {"tool_format": form, "tools": {"f": {"properties": {"a": {"type": "string"}}}}}
+    shape["thinking"] = ANALYSIS if isinstance(form, formats.Harmony) else None
+    assert parsed([*form.write([("f", arguments)]), ""], **shape) == ("", "", [tw.ToolCall("", "f", arguments)])
 
 
 @pytest.mark.parametrize("special", [MARKERS, ()], ids=["special", "spelt"])
@@ -105,7 +115,7 @@ def test_calls_with_no_marker_and_answers_that_only_look_like_them(load):
 
 
 def test_text_and_calls_are_given_out_before_the_reply_ends():
-    parser = ReplyParser(ReplyShape(THINKING[0], tool_format=tool_formats.Hermes(), tool_names={"weather"}))
+    parser = ReplyParser(ReplyShape(THINKING[0], tool_format=formats.Hermes(), tools={"weather": {}}))
     steps = {"<think>\nHm</": ("", "Hm", []), "think>\n\nSo <tool": ("So", "", []), HERMES_CALL[5:]: ("", "", [OSLO])}
     for piece, expected in (steps | {"<tool_call> is a tag": (" <tool_call> is a tag", "", [])}).items():
         parser.feed(piece)

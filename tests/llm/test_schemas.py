@@ -6,13 +6,13 @@ import sys
 
 import jsonschema
 import pytest
-from chats import CLOCK, FORMATS, MARKERS, TOOLS, WEATHER, load_chat, says, template
+from chats import CLOCK, FORMATS, MARKERS, TOOLS, WEATHER, accepts, load_chat, says, template
 from checkpoints import save_model
 from gguf_files import convert
 from gguf_vocabularies import SIZE, save_vocabulary
 
 import tilewright as tw
-from tilewright.llm.text.tool_formats import MistralList
+from tilewright.llm.text.formats.json_calls import MistralList
 
 CHAT = [{"role": "user", "content": "Hi"}]
 SCHEMA = {
@@ -30,16 +30,6 @@ SCHEMA = {
 @pytest.fixture(scope="module")
 def model(tiny_llama):
     return tw.load(tiny_llama, device="cpu")
-
-
-def accepts(model, text, **options):
-    """Whether the constraint lets the model say `text`, and then end."""
-    constraint = model.prepare(CHAT, **options).request.constraint
-    for token in [*model.tokenize(text)[1:], 1]:
-        if (mask := constraint.allowed()) is not None and not mask[token // 32] >> token % 32 & 1:
-            return False
-        constraint.advance(token)
-    return True
 
 
 def test_replies_match_the_schema(model):

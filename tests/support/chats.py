@@ -100,3 +100,13 @@ def says(model, text, prompt=({"role": "user", "content": "Hi"},), **options):
     assert "".join(delta.reasoning for delta in deltas) == done.reasoning
     assert [call for delta in deltas for call in delta.tool_calls] == done.tool_calls
     return done
+
+
+def accepts(model, text, prompt=({"role": "user", "content": "Hi"},), **options):
+    """Whether the constraint lets the model say `text`, and then end."""
+    constraint = model.prepare(prompt, **options).request.constraint
+    for token in [*model.tokenize(text)[1:], 1]:
+        if (mask := constraint.allowed()) is not None and not mask[token // 32] >> token % 32 & 1:
+            return False
+        constraint.advance(token)
+    return True

@@ -14,7 +14,7 @@ from tilewright.llm.engine.engine import Engine
 from tilewright.llm.engine.request import Request
 from tilewright.llm.text.completion import Delta
 from tilewright.llm.text.generation import Generation
-from tilewright.llm.text.grammar import SchemaError
+from tilewright.llm.text.lark import SchemaError
 from tilewright.server.errors import APIError, failure, refusal
 
 # The time between deliveries: at least the first, and the second for each reply that the last one served.

@@ -1,18 +1,20 @@
 """A conversation to its prompt, and what the model's template says of the reply."""
 
 import functools
-import json
 import re
 import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tilewright.llm.text.chat_template import ChatTemplate
-from tilewright.llm.text.escaping import Escaper
+from tilewright.llm.text.escaping import MARK, Escaper
+from tilewright.llm.text.formats import FORMATS
+from tilewright.llm.text.formats.base import system_message
+from tilewright.llm.text.formats.harmony import TURN, Harmony
+from tilewright.llm.text.lark import pieces
 from tilewright.llm.text.messages import Conversation, Message, text_of
-from tilewright.llm.text.reply_parser import ANSWER_TAGS, THINKING, ReplyShape
+from tilewright.llm.text.reply_parser import ANALYSIS, ANSWER_TAGS, THINKING, ReplyShape
 from tilewright.llm.text.tokenizer import Tokenizer
-from tilewright.llm.text.tool_formats import FORMATS
 
 # The most in a conversation, for each token of the context, and whatever the context.
 CHARACTERS_PER_TOKEN, CHARACTERS_AT_LEAST = 32, 1 << 21
@@ -44,16 +46,19 @@ class Chat:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._tokenizer, self._template = tokenizer, template
         source, added = template.source, tokenizer.added_tokens
-        self.tool_format = next((form for form in FORMATS if form.is_used_by(source)), None)
-        self.takes_tools = bool(re.search(r"\btools\b", source))
+        form = self.tool_format = next((form for form in FORMATS if form.is_used_by(source)), None)
+        self._reads_tools = bool(re.search(r"\btools\b", source))
+        # A model that was only distilled from one that calls tools has its template, and not its tokens.
+        self.takes_tools = self._reads_tools or bool(form and form.describe([]) and form.openers[0] in added)
         named = [pair for pair in THINKING if pair.opener in source or pair.closer in source]
+        named = [ANALYSIS] if isinstance(form, Harmony) else named
         # Whether the template expects reasoning. It is parsed, too, if only the vocabulary does.
         self.reasons = bool(named)
         self._thinking = next(iter(named or [pair for pair in THINKING if pair.opener in added]), None)
         self._answer_tags = ANSWER_TAGS if named and "".join(ANSWER_TAGS) in source else None
-        form = self.tool_format
+        markers = [*(self._thinking or ())[:2], *((*form.openers, *form.inner_markers) if form else ())]
         # What carries meaning in an assistant's text, even as a special token.
-        self.markers = {*(self._thinking or ()), *((*form.openers, *form.inner_markers) if form else ())}
+        self.markers = frozenset(piece for marker in markers for piece in pieces(marker) if piece in added)
         self._has_developer = bool(re.search("""['"]developer['"]""", source))
         self._takes_parts: dict[str, bool] = {}
 
@@ -63,18 +68,21 @@ class Chat:
         is_continued = last["role"] == "assistant" and "add_generation_prompt" not in conversation.variables
         if is_continued and "tool_calls" in last:
             raise ValueError("the last message calls tools, so it cannot be continued; add their results after it")
-        messages = [self._adapted(message) for message in conversation.messages]
-        if conversation.tools and self.tool_format and self.tool_format.has_tools_in_system:
-            if messages[0]["role"] != "system":
-                messages.insert(0, {"role": "system", "content": ""})
-            functions = json.dumps(list(conversation.functions.values()), ensure_ascii=False)
-            messages[0]["tools"] = escaper.marked(functions)
+        messages = [self._adapted(message) for message in self._with_system_first(conversation.messages)]
+        variables = {"add_generation_prompt": not is_continued, "tools": escaper.marked(conversation.tools) or None}
+        variables |= escaper.marked(conversation.variables)
+        if form := self.tool_format:
+            form.fit(messages, variables)
+            if conversation.tools and not self._reads_tools:
+                system, functions = system_message(messages), escaper.marked(list(conversation.functions.values()))
+                system["content"] = "\n\n".join(filter(None, [text_of(system), form.describe(functions)]))
         if is_continued:
             content = messages[-1].setdefault("content", "")
             holder, key = (messages[-1], "content") if isinstance(content, str) else (content[-1], "text")
             holder[key] += _END
-        variables = {"add_generation_prompt": not is_continued, "tools": escaper.marked(conversation.tools) or None}
-        text = self._render(messages, variables | escaper.marked(conversation.variables))
+        text = self._render(messages, variables)
+        if form and variables["add_generation_prompt"]:
+            text = form.finished(text)
         if is_continued:
             text, found, rest = text.rpartition(_END.strip())
             if not found:
@@ -96,13 +104,27 @@ class Chat:
     def _shape(self, prompt: str, continued: str) -> ReplyShape:
         if not (thinking := self._thinking):
             return ReplyShape(is_continued=bool(continued))
-        tags = self._answer_tags
+        if thinking == ANALYSIS:
+            return ReplyShape(thinking, is_continued=not prompt.endswith(TURN))
+        # Some templates open the reasoning themselves, even before text that is continued.
+        end = (
+            prompt.replace(MARK, "").rstrip().removesuffix(continued.strip()).rstrip() if continued else prompt.rstrip()
+        )
+        is_open = end.endswith(thinking.opener)
         if continued:
-            is_open = continued.rfind(thinking.opener) > continued.rfind(thinking.closer)
-            return ReplyShape(thinking if is_open else None, is_open, is_continued=True, answer_tags=tags)
-        end = prompt.rstrip()
-        may_think = not end.endswith(thinking.closer)
-        return ReplyShape(thinking if may_think else None, end.endswith(thinking.opener), answer_tags=tags)
+            opened, closed = (continued.rfind(marker) for marker in (thinking.opener, thinking.closer))
+            is_open = is_open if opened == closed else opened > closed
+        may_think = is_open or thinking.is_loose or not (continued or end.endswith(thinking.closer))
+        return ReplyShape(thinking if may_think else None, is_open, bool(continued), answer_tags=self._answer_tags)
+
+    def _with_system_first(self, messages: list[Message]) -> list[Message]:
+        """Joins the system messages into one, if any comes later and the template would drop or refuse it."""
+        roles = ("system", "developer")
+        if not any(message["role"] in roles for message in messages[1:]) or not self._takes_one_system:
+            return messages
+        texts = [text_of(message) for message in messages if message["role"] in roles]
+        others = [message for message in messages if message["role"] not in roles]
+        return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
 
     def _adapted(self, given: Message) -> Message:
         """A marked copy, without what this template would drop or misread."""
@@ -113,16 +135,14 @@ class Chat:
             del message["content"]
         else:
             content = content if isinstance(content, str) or self._reads_parts(role) else text_of(given)
-            message["content"] = escaper.marked(content, keeps_markers=role == "assistant")
+            message["content"] = escaper.marked(content, self._kept.get(role, frozenset()))
         calls = message.get("tool_calls", [])
-        for holder, key in [(message, "tool_call_id"), *((call, "id") for call in calls)]:
-            if form and key in holder:
-                holder[key] = form.fit_id(holder[key])
-        if calls and "tool_calls" not in self._template.source:
+        if calls and not (form.is_written_by(self._template.source) if form else "tool_calls" in self._template.source):
             if not form:
                 raise ValueError("this model's chat template has no place for tool calls")
             written = form.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
-            message["content"] = "\n".join(filter(None, [text_of(message), written]))
+            message["content"] = form.after_text.join(filter(None, [text_of(message), written]))
+            del message["tool_calls"]
         return message
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
@@ -145,7 +165,13 @@ class Chat:
         return self._takes_parts.get(role, False)
 
     @functools.cached_property
-    def _controls(self) -> frozenset[str]:
+    def _takes_one_system(self) -> bool:
+        first, later = ({"role": "system", "content": text} for text in ("31415", "27182"))
+        both = self._probe([first, _USER, _ASSISTANT, later, _USER])
+        return "31415" in self._probe([first, _USER]) and not ("31415" in both and "27182" in both)
+
+    @functools.cached_property
+    def _framing(self) -> frozenset[str]:
         """The special tokens, and other added ones that the template puts around turns, as DeepSeek's and Qwen's do."""
         added = self._tokenizer.added_tokens
         special = {name for name in added if added[name].is_special}
@@ -154,5 +180,21 @@ class Chat:
         return frozenset({*special, *(name for name in others if name in turns and not name.isalnum())})
 
     @functools.cached_property
+    def _controls(self) -> frozenset[str]:
+        """Those too that mark reasoning and calls, or that the template may write."""
+        tags = {piece for piece in pieces(self._template.source) if piece[0] in "<["}
+        return self._framing | self.markers | (tags & self._tokenizer.added_tokens.keys())
+
+    @functools.cached_property
+    def _kept(self) -> dict[str, frozenset[str]]:
+        """The controls that a role's content may hold. Instructions may name markers, and gpt-oss's all frame turns."""
+        named = self._controls - self._framing
+        return {
+            "system": named,
+            "developer": named,
+            "assistant": frozenset() if self._thinking == ANALYSIS else self.markers,
+        }
+
+    @functools.cached_property
     def _escaper(self) -> Escaper:
-        return Escaper(self._controls, self.markers, self._template.source)
+        return Escaper(self._controls, self._template.source)

@@ -1,12 +1,12 @@
 """A limit on the length of reasoning, and how one request follows several constraints."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tilewright.llm.engine.request import Constraint
-from tilewright.llm.text.reply_parser import Thinking
+from tilewright.llm.text.reply_parser import ReplyShape, Thinking
 from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.spec import ceil_div
 
@@ -14,34 +14,46 @@ from tilewright.spec import ceil_div
 class ReasoningLimit:
     """A `Constraint` for one request. Once the reasoning has `most` tokens, it makes the model write the closer."""
 
-    def __init__(self, most: int, thinking: Thinking, is_thinking: bool, tokenizer: Tokenizer, vocab: int) -> None:
-        self._left, self._thinking, self._tokenizer, self._vocab = most, thinking, tokenizer, vocab
-        self._is_thinking, self._is_over = is_thinking, False
-        self._closer, self._written = tokenizer.encode_marked(thinking.closer, frozenset(), None), 0
+    def __init__(self, most: int, thinking: Thinking, shape: ReplyShape, tokenizer: Tokenizer, vocab: int) -> None:
+        self._left, self._opener, self._tokenizer, self._vocab = most, thinking.opener, tokenizer, vocab
+        self._ends = (thinking.closer, *(shape.openers if shape.has_loose_thinking else ()))
+        self._is_thinking, self._is_over = shape.is_thinking, False
+        self._closer, *self._sequels = (
+            tokenizer.encode_marked(text, frozenset(), None) for text in (thinking.closer, *thinking.sequels)
+        )
+        self._written = 0
         self._decoder, self._tail = codecs.getincrementaldecoder("utf-8")("replace"), ""
 
     def allowed(self) -> np.ndarray | None:
+        if self._is_over:
+            return self._mask(sequel[0] for sequel in self._sequels) if self._sequels and all(self._sequels) else None
         # A character that has been started is finished first.
-        if self._is_over or not self._is_thinking or self._left > 0 or self._decoder.getstate()[0]:
+        if not self._is_thinking or self._left > 0 or self._decoder.getstate()[0]:
             return None
-        word, bit = divmod(self._closer[self._written], 32)
-        mask = np.zeros(ceil_div(self._vocab, 32), np.uint32)
-        mask[word] = 1 << bit
-        return mask.view(np.int32)
+        return self._mask([self._closer[self._written]])
 
     def advance(self, token: int) -> None:
         if self._is_over:
+            self._sequels = [sequel[1:] for sequel in self._sequels if sequel[:1] == [token]]
             return
-        opener, closer = self._thinking
         text = self._tail + self._decoder.decode(self._tokenizer.token_bytes(token))
         if self._is_thinking:
             self._written = self._written + 1 if token == self._closer[self._written] else int(token == self._closer[0])
             self._left -= 1
-            self._tail, self._is_over = text[-len(closer) :], closer in text or self._written == len(self._closer)
+            self._tail = text[-max(map(len, self._ends)) :]
+            self._is_over = any(end in text for end in self._ends) or self._written == len(self._closer)
         else:
             self._tail = text = text.lstrip()
-            self._is_thinking = text.startswith(opener)
-            self._is_over = not (self._is_thinking or opener.startswith(text))
+            self._is_thinking = text.startswith(self._opener)
+            self._is_over = not (self._is_thinking or self._opener.startswith(text))
+        if self._is_over and self._left >= 0:
+            self._sequels = []
+
+    def _mask(self, tokens: Iterable[int]) -> np.ndarray:
+        mask = np.zeros(ceil_div(self._vocab, 32), np.uint32)
+        for token in tokens:
+            mask[token // 32] |= 1 << token % 32
+        return mask.view(np.int32)
 
 
 class _Combined:

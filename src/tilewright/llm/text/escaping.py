@@ -4,6 +4,7 @@ A template joins, trims and cuts strings, so looking for whole tokens beforehand
 mark goes after every character that could start one. After it, the marks that break a token stay, and the rest go.
 """
 
+import functools
 import itertools
 import re
 import secrets
@@ -18,25 +19,23 @@ _TAG = re.compile(r"</?[\w|]{1,40}>|\[/?[A-Z_]{1,40}\]")
 
 
 class Escaper:
-    """`markers` are those control tokens that an assistant's own text may hold."""
-
-    def __init__(self, controls: Collection[str], markers: Collection[str], template: str) -> None:
+    def __init__(self, controls: Collection[str], template: str) -> None:
         controls = [token for token in controls if len(token) > 1]
         self._controls = re.compile(_any_of(controls))
         # The template may look for these in a message.
         tags = {tag for tag in _TAG.findall(template) if not any(token.startswith(tag) for token in controls)}
         unusual = _any_of(token for token in controls if token[0] not in _BRACKETS)
-        self._starts, self._starts_but_markers = (
-            re.compile(f"(?=[<[]|{unusual})(?!{_any_of(whole)})(.)", re.DOTALL) for whole in (tags, {*tags, *markers})
+        self._starts = functools.cache(
+            lambda kept: re.compile(f"(?=[<[]|{unusual})(?!{_any_of({*tags, *kept})})(.)", re.DOTALL)
         )
 
-    def marked(self, value: Any, keeps_markers: bool = False) -> Any:
-        """A copy of JSON data."""
+    def marked(self, value: Any, kept: frozenset[str] = frozenset()) -> Any:
+        """A copy of JSON data. Its text may still hold the control tokens that are `kept`."""
         if isinstance(value, str):
-            return (self._starts_but_markers if keeps_markers else self._starts).sub(_with_mark, value)
+            return self._starts(kept).sub(_with_mark, value)
         if isinstance(value, dict):
-            return {self.marked(key): self.marked(item, keeps_markers) for key, item in value.items()}
-        return [self.marked(item, keeps_markers) for item in value] if isinstance(value, list) else value
+            return {self.marked(key): self.marked(item, kept) for key, item in value.items()}
+        return [self.marked(item, kept) for item in value] if isinstance(value, list) else value
 
     def needed_marks(self, rendered: str) -> str:
         pieces = rendered.split(MARK)

@@ -1,6 +1,5 @@
 """Holds a reply to a JSON Schema, or to calls of some tools, with llguidance."""
 
-import json
 import re
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -9,29 +8,24 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.llm.text.formats.argument_grammar import ArgumentGrammar
+from tilewright.llm.text.formats.base import ToolFormat
+from tilewright.llm.text.formats.harmony import Harmony
+from tilewright.llm.text.formats.json_calls import BARE_START
 from tilewright.llm.text.json_data import JsonCopier
-from tilewright.llm.text.reply_parser import ReplyShape
+from tilewright.llm.text.lark import ANY_TEXT, LINE_END, Rules, SchemaError, either, plain
+from tilewright.llm.text.reply_parser import ANALYSIS, ReplyShape
 from tilewright.llm.text.tokenizer import Tokenizer
-from tilewright.llm.text.tool_formats import BARE_START, ToolFormat
 from tilewright.spec import ceil_div
 
 # For one schema, or all the tools that may be called. llguidance recurses on the native stack, so a schema that is too
 # deep would end the process, and its time grows as the square of some keywords' entries.
 MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH, MAX_REFERENCE_DEPTH = 200_000, 20_000, 64, 4096
 MAX_ENTRIES = {"properties": 500, "required": 500, "prefixItems": 500, "oneOf": 100, "patternProperties": 8}
-# One line, since a small model that may write any whitespace can do so for ever.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": False}
 _STACK_BYTES, _STACK_LOCK = 128 << 20, threading.Lock()
-# Forcing would tokenise a schema's own text, and find the special tokens that it spells.
-_HEADER = '%llguidance {"no_forcing": true}'
-_ANY_TEXT = "/(?s:.*)/"
 _LONGEST_CAUSE = 300
 # The parts of an error that quote our grammar, which the caller never wrote.
 _ABOUT_LARK = re.compile(r"^at \S+ (failed to compile JSON schema: )?|(\n *\d+ \||<non-verbose/>).*", re.DOTALL)
-
-
-class SchemaError(ValueError):
-    """It may come part of the way through a reply, and is still the caller's to mend."""
 
 
 class Grammar:
@@ -55,7 +49,7 @@ class Grammar:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = " ".join(_ABOUT_LARK.sub("", self._matcher.get_error()).split())[:_LONGEST_CAUSE]
-            raise SchemaError(f"the schema cannot be enforced: {cause}")
+            raise SchemaError(cause)
 
 
 class GrammarCompiler:
@@ -70,7 +64,7 @@ class GrammarCompiler:
         self,
         shape: ReplyShape,
         schema: object,
-        tools: Mapping[str, object],
+        tools: Mapping[str, Any],
         eos_tokens: Collection[int],
         allows_text: bool,
     ) -> Grammar:
@@ -82,52 +76,28 @@ class GrammarCompiler:
 
         if schema is not None and not isinstance(schema, Mapping):
             raise TypeError(f"schema must be a JSON Schema as a mapping, got {type(schema).__name__}")
-        names = {name: f"tool_{index}" for index, name in enumerate(tools)}
-        schemas = {names[name]: tools[name] for name in tools} | ({} if schema is None else {"answer": schema})
-        rules = {rule: f"%json {text}" for rule, text in _checked(schemas).items()}
-        vocabulary = self._built(eos_tokens)
-        answers = [] if schema is None else ["answer"]
-        if shape.tool_format and allows_text:
-            answers += self._text_then_calls(shape.tool_format, names, shape.is_single, rules)
-        elif shape.tool_format and tools:
-            answers.append(shape.tool_format.grammar(names, shape.is_single, self._literal))
-        # SentencePiece starts a word with a space.
-        start = f'" "? ({" | ".join(answers)})'
-        if shape.thinking:
-            opener, closer = shape.thinking
-            rules["thought"] = rf"{self._up_to(closer, 'closer', rules)} /\n\n?/?"
-            opening = self._up_to(opener, "opener", rules, r"/\s*/") if allows_text else self._literal(opener)
-            start = f"thought {start}" if shape.is_thinking else f"({opening} thought)? {start}"
-        lark = "\n".join([_HEADER, *(f"{rule}: {body}" for rule, body in {"start": start, **rules}.items())])
+        copier = JsonCopier("the schema", MAX_VALUES, MAX_DEPTH)
+        tools = {name: _checked(parameters, copier) for name, parameters in tools.items()}
+        vocabulary, rules = self._built(eos_tokens), Rules(self._special_id)
+        answer = None if schema is None else rules.json(_checked(schema, copier))
 
-        def build() -> Grammar:
+        def started(lark: str) -> Grammar:
             limits = llguidance.LLParserLimits(verbose_errors=False)
             grammar = Grammar(llguidance.LLMatcher(vocabulary, lark, log_level=0, limits=limits), self._vocab_size)
             grammar.allowed()
             return grammar
 
+        def build() -> Grammar:
+            argument_rule: Callable[[Any], str] = rules.json
+            if tools and shape.tool_format and shape.tool_format.syntax:
+                # llguidance refuses a keyword that is unknown or misused, and a oneOf whose parts overlap.
+                as_json = Rules(self._special_id)
+                started(as_json.text(either(*map(as_json.json, tools.values()))))
+                argument_rule = ArgumentGrammar(rules, shape.tool_format.syntax).rule
+            arguments = {name: argument_rule(parameters) for name, parameters in tools.items()}
+            return started(rules.text(_reply(rules, shape, arguments, ANY_TEXT if allows_text else answer)))
+
         return _on_deep_stack(build)
-
-    def _up_to(self, marker: str, rule: str, rules: dict[str, str], text: str = _ANY_TEXT) -> str:
-        """`text`, and the first `marker`. The parser knows that by its spelling, even if it is also a special token."""
-        rules[f"{rule}[lazy]"] = f"{text} {json.dumps(marker)}"
-        return f"({rule} | ({text})? {self._literal(marker)})" if self._is_special(marker) else rule
-
-    def _text_then_calls(
-        self, form: ToolFormat, names: Mapping[str, str], is_single: bool, rules: dict[str, str]
-    ) -> list[str]:
-        """The kinds of answer. A lazy lexeme that matches ends all others, so text cannot go on past an opener."""
-        opened = " | ".join(self._up_to(opener, f"calls_{at}", rules) for at, opener in enumerate(form.openers))
-        calls = form.grammar(names, is_single, self._literal, omitted=form.openers[0])
-        answers = [f"({_ANY_TEXT})?", f'({opened}) " "? {calls}']
-        if form.may_be_bare:
-            rules["more"] = form.later_calls(names, is_single, self._literal) + ' "]"?'
-            for name, rule in names.items():
-                before, after = form.around(name)
-                _, quoted, middle = before.partition(f": {json.dumps(name, ensure_ascii=False)}")
-                rules[f"bare_{rule}[lazy]"] = f"/{BARE_START}/ {json.dumps(quoted[2:], ensure_ascii=False)}"
-                answers.append(f"bare_{rule} {self._literal(middle)} {rule} {self._literal(after)} more")
-        return answers
 
     def _built(self, eos_tokens: Collection[int]) -> Any:
         import llguidance
@@ -140,17 +110,43 @@ class GrammarCompiler:
                 self._vocabulary = llguidance.LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=ends)
             return self._vocabulary
 
-    def _is_special(self, text: str) -> bool:
-        """To llguidance, which never takes such a token as text."""
+    def _special_id(self, text: str) -> int | None:
+        """If it is special to llguidance, which never takes such a token as text."""
         token = self._tokenizer.added_tokens.get(text)
-        return token is not None and self._vocabulary.is_special_token(token.id)
+        return token.id if token is not None and self._vocabulary.is_special_token(token.id) else None
 
-    def _literal(self, text: str) -> str:
-        pieces = filter(None, re.split(r"(<[^<>\s]+>|\[/?[A-Z_]+\])", text))
-        added = self._tokenizer.added_tokens
-        return " ".join(
-            f"<[{added[x].id}]>" if self._is_special(x) else json.dumps(x, ensure_ascii=False) for x in pieces
-        )
+
+def _reply(rules: Rules, shape: ReplyShape, arguments: Mapping[str, str], answer: str | None) -> str:
+    """Reasoning, and then calls or the `answer`. If that is ANY_TEXT, text may also come before the calls."""
+    form, is_free = shape.tool_format, answer == ANY_TEXT
+    if shape.thinking == ANALYSIS:
+        return Harmony().reply_grammar(rules, arguments, answer, shape.is_continued)
+    answers = [answer] if answer else []
+    if form and is_free:
+        answers = _text_then_calls(rules, form, arguments, shape.is_single)
+    elif form and arguments:
+        answers.append(f"{form.grammar(arguments, shape.is_single, rules.literal)} {LINE_END}")
+    # SentencePiece starts a word with a space.
+    start = f'" "? {either(*answers)}'
+    if not shape.thinking:
+        return start
+    thought = rf"{rules.up_to(shape.thinking.closer)} /\n\n?/?"
+    opener = shape.thinking.opener
+    opening = rules.up_to(opener, r"/\s*/") if is_free else f"{LINE_END} {rules.literal(opener)}"
+    return f"{thought} {start}" if shape.is_thinking else f"({opening} {thought})? {start}"
+
+
+def _text_then_calls(rules: Rules, form: ToolFormat, arguments: Mapping[str, str], is_single: bool) -> list[str]:
+    """The kinds of answer. A lazy lexeme that matches ends all others, so text cannot go on past an opener."""
+    calls = form.grammar(arguments, is_single, rules.literal, omitted=form.openers[0])
+    answers = [f"({ANY_TEXT})?", f'{either(*map(rules.up_to, form.openers))} " "? {calls} {LINE_END}']
+    if form.may_be_bare:
+        more = rules.rule(form.later_calls(arguments, is_single, rules.literal) + ' "]"?')
+        for name, rule in arguments.items():
+            before, after = form.around(name)
+            start, middle = rules.lazy(f"/{BARE_START}/ {plain(plain(name))}"), before.partition(f": {plain(name)}")[2]
+            answers.append(f"{start} {rules.literal(middle)} {rule} {rules.literal(after)} {more}")
+    return answers
 
 
 def _on_deep_stack(build: Callable[[], Grammar]) -> Grammar:
@@ -165,22 +161,17 @@ def _on_deep_stack(build: Callable[[], Grammar]) -> Grammar:
         return result.result()
 
 
-def _checked(schemas: Mapping[str, object]) -> dict[str, str]:
-    """Each as JSON text."""
-    copier = JsonCopier("the schema", MAX_VALUES, MAX_DEPTH)
-    copies = {rule: copier.copy(schema) for rule, schema in schemas.items()}
+def _checked(schema: object, copier: JsonCopier) -> Any:
+    """A copy. The limits hold for all that `copier` has copied."""
+    copy = copier.copy(schema)
     if sum(map(len, copier.strings)) > MAX_CHARACTERS:
         raise ValueError(f"the schema has over {MAX_CHARACTERS:,} characters")
-    for schema in copies.values():
-        references: dict[str, int] = {}
-        _walk(schema, 1, references)
-        # No chain of references can be deeper than this.
-        if sum(references.values()) > MAX_REFERENCE_DEPTH:
-            raise ValueError(f"the schema has too many $refs: their depths add up to over {MAX_REFERENCE_DEPTH}")
-    try:
-        return {rule: json.dumps(schema | {"x-guidance": _STYLE}, allow_nan=False) for rule, schema in copies.items()}
-    except ValueError as error:
-        raise ValueError(f"the schema is not valid JSON: {error}") from None
+    references: dict[str, int] = {}
+    _walk(copy, 1, references)
+    # No chain of references can be deeper than this.
+    if sum(references.values()) > MAX_REFERENCE_DEPTH:
+        raise ValueError(f"the schema has too many $refs: their depths add up to over {MAX_REFERENCE_DEPTH}")
+    return copy
 
 
 def _walk(value: object, depth: int, references: dict[str, int]) -> None:

@@ -60,13 +60,14 @@ class Preparer:
             ids, shape = self._prompts.ids(prompt, self._context), ReplyShape()
 
         offered, is_forced = _chosen(functions, options.get("tool_choice"))
+        shape = dataclasses.replace(shape, has_schema="schema" in options and not is_forced)
         if chat and offered:
             is_single = not options.get("parallel_tool_calls", True) or isinstance(options.get("tool_choice"), Mapping)
-            is_strict = any(function.get("strict") for function in offered.values())
+            is_strict = is_forced or any(function.get("strict") for function in offered.values())
+            tools = {name: function.get("parameters") or {} for name, function in offered.items()}
             shape = dataclasses.replace(
-                shape, tool_format=chat.tool_format, tool_names=set(offered), is_single=is_single, is_strict=is_strict,
-                has_schema="schema" in options and not is_forced,
-            )  # fmt: skip
+                shape, tool_format=chat.tool_format, tools=tools, is_single=is_single, is_strict=is_strict
+            )
         elif chat and functions and chat.tool_format:
             added = tokenizer.added_tokens
             openers = {
@@ -75,7 +76,7 @@ class Preparer:
             settings = dataclasses.replace(settings, logit_bias={**settings.logit_bias, **openers})
 
         grammar = None
-        if is_forced or "schema" in options or shape.is_strict:
+        if shape.has_schema or shape.is_strict:
             grammar = self._grammar(chat, shape, options, offered, is_forced, eos_tokens)
         specials = self._specials(stops, chat, is_unparsed=bool(offered) and not shape.tool_format)
         # A stop string that is one special token is known by its id, like an EOS token.
@@ -115,7 +116,7 @@ class Preparer:
     def _reasoning_limit(self, shape: ReplyShape, most: int | None, longest: int) -> ReasoningLimit | None:
         if most is None or most >= longest or not shape.thinking:
             return None
-        return ReasoningLimit(int(most), shape.thinking, shape.is_thinking, self._tokenizer, self._vocab)
+        return ReasoningLimit(int(most), shape.thinking, shape, self._tokenizer, self._vocab)
 
     def _grammar(
         self,

@@ -12,10 +12,9 @@ T = TypeVar("T")
 Waiting = Generator[None, None, T]
 
 _SPACES = re.compile(r"\s*")
-_NAME = re.compile(r"[^\s\[<]*")
 # Up to the next bracket or quote of JSON, and up to the end of a string.
 _BETWEEN = re.compile(r"[\s\d.+\-,:Etrufalsen]*")
-_INSIDE = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
+_INSIDE = {quote: re.compile(rf"(?:[^{quote}\\]++|\\.)*+", re.DOTALL) for quote in "\"'"}
 
 
 class MalformedError(Exception):
@@ -44,6 +43,23 @@ class Scanner:
         if not (yield from self.accept(*options)):
             raise MalformedError
 
+    def is_at(self, *options: str) -> Waiting[bool]:
+        """As `accept`, but passes nothing."""
+        at = self.at
+        is_found, self.at = (yield from self.accept(*options)), at
+        return is_found
+
+    def up_to(self, marker: str) -> Waiting[str]:
+        """The text before the first `marker`. Passes both."""
+        start = at = self.at
+        while (end := self.text.find(marker, at)) < 0:
+            if self.has_ended:
+                raise MalformedError
+            at = max(start, len(self.text) - len(marker))
+            yield
+        self.at = end + len(marker)
+        return self.text[start:end]
+
     def until(self, markers: Sequence[str], emit: Callable[[str], None]) -> Waiting[str | None]:
         """Gives `emit` the text before the first marker, and forgets it. Returns the marker, or None at the end."""
         pattern, longest = re.compile("|".join(map(re.escape, markers)) or "(?!)"), max(map(len, markers), default=0)
@@ -64,10 +80,11 @@ class Scanner:
         """Whether only whitespace is left."""
         return (yield from self._run(_SPACES, self.at)) == len(self.text)
 
-    def name(self) -> Waiting[str]:
+    def before(self, characters: str) -> Waiting[str]:
+        """A name or a word, trimmed, up to one of `characters` or the end of its line."""
         start = yield from self._run(_SPACES, self.at)
-        self.at = yield from self._run(_NAME, start)
-        return self.text[start : self.at]
+        self.at = yield from self._run(re.compile(rf"[^\n{re.escape(characters)}]*"), start)
+        return self.text[start : self.at].rstrip()
 
     def json(self) -> Waiting[Any]:
         """An object or an array."""
@@ -77,19 +94,21 @@ class Scanner:
             self.at = yield from self._run(_BETWEEN, self.at)
             mark, self.at = self.text[self.at : self.at + 1], self.at + 1
             if mark == '"':
-                yield from self._string()
+                yield from self.string(mark)
             elif mark and mark in "{[]}":
                 depth += 1 if mark in "{[" else -1
             else:
                 raise MalformedError
         return parse_json(self.text[start : self.at])
 
-    def _string(self) -> Waiting[None]:
+    def string(self, quote: str) -> Waiting[str]:
+        """What follows an opening `quote`, still escaped. Passes the closing one too."""
+        start = self.at
         while True:
-            self.at = _end(_INSIDE, self.text, self.at)
-            if self.text.startswith('"', self.at):
+            self.at = _end(_INSIDE[quote], self.text, self.at)
+            if self.text.startswith(quote, self.at):
                 self.at += 1
-                return
+                return self.text[start : self.at - 1]
             if self.has_ended:
                 raise MalformedError
             yield
