@@ -5,6 +5,7 @@ from engines import assert_greedy, assert_random_traffic, checked_reply, prompts
 from families import MODELS
 
 import tilewright as tw
+from tilewright.llm.cache import recurrent
 from tilewright.llm.engine import runner
 from tilewright.llm.engine.request import Request
 from tilewright.llm.models.layers import Decoder
@@ -30,12 +31,15 @@ def test_random_traffic_through_a_pool_too_small_for_it(seed, name, tmp_path, mo
     shrink(monkeypatch, page=4 if seed == 1 else 2)
     if seed:
         queue_ahead(monkeypatch)
+        # Enough slots for snapshots to outlive their sequences.
+        monkeypatch.setattr(recurrent, "_SNAPSHOTS_OF_A_TURN", 30)
     assert_random_traffic(MODELS[name].save(tmp_path), "cpu", seed, 40)
 
 
 @pytest.mark.gpu
 def test_random_traffic_on_the_kernels(qwen, kernel_device, monkeypatch):
     shrink(monkeypatch)
+    monkeypatch.setattr(recurrent, "_SNAPSHOTS_OF_A_TURN", 12)
     assert_random_traffic(qwen, kernel_device, 5, 100)
 
 
@@ -77,7 +81,7 @@ def test_a_repeated_prompt_gives_the_same_bits(qwen):
 
 def test_a_long_reply_does_not_evict_another_chats_snapshot(qwen, monkeypatch):
     shrink(monkeypatch)
-    model, (first, second) = tw.load(qwen, device="cpu"), prompts_of(8, 3)
+    model, (first, second) = tw.load(qwen, device="cpu"), prompts_of(9, 3)
     checked_reply(model, qwen, first, 1)
     checked_reply(model, qwen, second, 90)
     assert checked_reply(model, qwen, [*first, 5], 1).cached_tokens == 8

@@ -54,7 +54,7 @@ def _nemotron(config, saved):
     keys = common_keys(
         config | {"num_hidden_layers": len(types), "rope_parameters": {"rope_type": "", "rope_theta": 1}}
     )
-    keys["attention.layer_norm_rms_epsilon"] = config["layer_norm_epsilon"]
+    keys["attention.layer_norm_epsilon"] = config["layer_norm_epsilon"]
     keys["feed_forward_length"] = [{"mlp": 64, "moe": 32}.get(kind, 0) for kind in types]
     if "moe" in types:
         keys |= {"expert_count": 4, "expert_shared_feed_forward_length": 64, "expert_shared_count": 1}
@@ -71,7 +71,9 @@ def _nemotron(config, saved):
 MODELS = {
     "granitemoehybrid": Tiny("granitemoehybrid", _GRANITE, _granite),
     "granite_4_dense": Tiny(
-        "granitemoehybrid", _GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0}, _granite
+        "granitemoehybrid",
+        _GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 64},
+        _granite,
     ),
     "granite_4_with_rope_and_limits": Tiny(
         "granitemoehybrid",

@@ -50,6 +50,8 @@ def _common(model: Keys, token_count: int, architecture: Architecture) -> Values
     # Ollama's Gemma 3 lists an image token that has no embedding, and may leave out the norms' epsilon.
     if token_count > vocab_size + is_gemma:
         raise model.error(f"the count of tokens is {token_count}, and token_embd.weight has {vocab_size} rows")
+    # Nemotron-H's goes by LayerNorm's name.
+    epsilon = 1e-6 if is_gemma else model.optional("attention.layer_norm_epsilon")
     return {
         "vocab_size": vocab_size,
         "hidden_size": width,
@@ -60,7 +62,7 @@ def _common(model: Keys, token_count: int, architecture: Architecture) -> Values
         "num_key_value_heads": of_all_layers("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "max_position_embeddings": model.count("context_length"),
-        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon", 1e-6 if is_gemma else None),
+        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon", epsilon),
         "rope_theta": model.number("rope.freq_base", 1e4),
         "sliding_window": None,
         "tie_word_embeddings": "output.weight" not in model.tensors,

@@ -13,7 +13,7 @@ from tilewright.llm.models.config import Config
 _HARMLESS = (
     "vocab_size", "tensor_data_layout", "attention.value_length", "expert_feed_forward_length",
     "expert_shared_feed_forward_length", "rope.scaling.original_context_length", "rope.scaling.finetuned",
-    "rope.scale_linear", "vision.", "audio.", "mm.", "attention.layer_norm_epsilon", "use_parallel_residual",
+    "rope.scale_linear", "vision.", "audio.", "mm.", "use_parallel_residual",
 )  # fmt: skip
 # An architecture's keys for which 1 is the plain case, as 0 is for the rest. A gating function of 1 is softmax.
 _PLAIN_AT_ONE = ("expert_group_count", "expert_group_used_count", "expert_gating_func", "expert_weights_scale")

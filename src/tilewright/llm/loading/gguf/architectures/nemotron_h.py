@@ -34,7 +34,10 @@ def _dense(model: Keys, values: Values) -> Values:
         next((letter for name, letter in _BLOCKS.items() if f"blk.{index}.{name}" in model.tensors), "-")
         for index in range(values["num_hidden_layers"])
     )
+    ups = (stored for name, stored in model.tensors.items() if name.endswith(".ffn_up.weight"))
     return {
+        # Where there are experts too, the converter gives the MLPs no size.
+        "intermediate_size": next((up.shape[0] for up in ups), None),
         "hybrid_override_pattern": "".join(pattern),
         "n_groups": model.count("ssm.group_count"),
         "mamba_num_heads": heads,
