@@ -77,7 +77,9 @@ def last_logits(path):
 def converted():
     """Our logits from the converter's file, against transformers' from the folder and llama.cpp's from that file."""
     for name in options.models or [name for name, tiny in MODELS.items() if tiny.gguf]:
-        folder = save_tokenizer(MODELS[name].save(options.scratch / name))
+        # The converter cuts Gemma's embedding to its own count of the tokenizer's tokens.
+        sizes = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 262) if name.startswith("gemma") else {}
+        folder = save_tokenizer(MODELS[name].save(options.scratch / name, **sizes))
         model = tw.load(path := run_converter(folder), device=options.device)
         ours = model.logits(tokens := model.tokenize(PROMPT))
         errors = np.abs(ours - their_logits(folder, tokens)).max(), np.abs(ours[-1] - last_logits(path)).max()

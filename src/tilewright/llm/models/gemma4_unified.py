@@ -36,9 +36,9 @@ class Gemma4Unified(Gemma3):
     @classmethod
     def settings(cls, config: Config) -> Config:
         key = "use_bidirectional_attention"
-        changes = {key: config.values.get(key) not in (None, False, "vision")}
-        changes["rope_parameters"] = config.values.get("rope_parameters") or _ROTARY
-        config = super().settings(config.with_values(changes))
+        covers_text = config.values.get(key) not in (None, False, "vision")
+        rope = config.values.get("rope_parameters") or _ROTARY
+        config = super().settings(config.with_values({key: covers_text, "rope_parameters": rope}))
         if _first_shared(config) < 1:
             raise config.error("num_kv_shared_layers covers every layer, so this is an assistant, which only drafts")
         return config
