@@ -168,6 +168,11 @@ def test_gemma_is_given_a_turn_where_its_template_opens_none(load):
     assert prompt_text(model, [USER]) == "<|turn>user\nHi<turn|>\n<|turn>model\n"
 
 
+def test_gemma_gets_its_tools_in_openais_wrapping(load):
+    model = load("gemma", source="{{ tools[0].function.name }}")
+    assert prompt_text(model, [USER], tools=[CLOCK["function"]]) == "clock"
+
+
 def test_kimis_calls_and_results_get_ids_that_name_the_tool(load):
     model = load("kimi", source=template("{{ m.tool_call_id }}{{ m.content }}", call="{{ c.id }} "))
     turn = {"role": "assistant", "tool_calls": [tw.ToolCall("x", "f", {}), tw.ToolCall("y", "clock", {})]}
@@ -272,6 +277,8 @@ def test_a_forced_call_allows_each_kind_of_value(name, kind, load):
     for value in 5, None, "", "5 a", 'a "b"\n</c>', [], [3, 4]:
         assert allows(value, RICH["properties"]["Union"]), value
     assert allows({"b c": [{"d": "e"}, 1.5]}, {}) and allows("[a] b", {})
+    for value in "a" + "b" * 9, ["a"], 12:
+        assert allows(value, {"type": ["string", "array", "integer"], "maxLength": 5000}), value
     formats = {
         "date-time": ("2024-02-29T23:59:01.5Z", "2023-02-30T00:00:00Z"),
         "duration": ("P1DT2H", "P1H"),

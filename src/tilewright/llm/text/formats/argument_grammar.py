@@ -29,6 +29,8 @@ _REFUSED = ("patternProperties", "minProperties", "maxProperties", "additionalIt
 # For the schemas that references and unions expand to: how deep they go, and how much text they are.
 _DEEPEST, _MOST_CHARACTERS = 64, 2_000_000
 
+# Unlike any text, its opposite is plainly empty. llguidance would otherwise try every length that a string has left.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 _WORDS = {None: "null|None", True: "true|True", False: "false|False"}
 # All that the parser may take for another kind than a string.
 _NUMBER = r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?"
@@ -38,9 +40,8 @@ _LOOKALIKES = {
     "number": _NUMBER,
     "boolean": f"{_WORDS[True]}|{_WORDS[False]}",
     "null": _WORDS[None],
-    "array": r"\[(?s:.*)",
-    "object": r"\{(?s:.*)",
 }
+_BRACKETS = {"array": "[", "object": "{"}
 
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE += "|[0-9]{2}(0[48]|[2468][048]|[13579][26])-02-29|2000-02-29"
@@ -201,7 +202,7 @@ class ArgumentGrammar:
         listed = [value for value in constants(schema) or () if isinstance(value, str)]
         if not (end := syntax.quote or syntax.value_end):
             return self._rules.json(own | {"type": "string"} | ({"enum": listed} if listed else {}))
-        terms = [either(*map(plain, listed)) if listed else ANY_TEXT, f"~({ANY_TEXT} {plain(end.strip())} {ANY_TEXT})"]
+        terms = [either(*map(plain, listed)) if listed else ANY_TEXT, f"~({ANY_TEXT} {plain(end.strip())} {_ANY_BYTES})"]
         if own.keys() & {"minLength", "maxLength"}:
             terms.append(f"/(?s:.{{{own.get('minLength', 0)},{own.get('maxLength', '')}}})/")
         if "format" in own:
@@ -210,11 +211,13 @@ class ArgumentGrammar:
             terms.append(_regex(_FORMATS[own["format"]]))
         if "pattern" in own:
             terms.append(_regex(_anchored(own["pattern"])))
-        if other_kinds and not listed:
-            # The lexer would also take the first character of the end as more of a string.
-            looks = "|".join(_LOOKALIKES[kind] for kind in sorted(other_kinds))
-            padded = _regex(f"{_SPACES}({looks}){_SPACES}")
-            terms.append(f"~({padded} ({plain(end[0])} {ANY_TEXT})?)")
+        for kind in () if listed else sorted(other_kinds):
+            if kind in _BRACKETS:
+                terms.append(f"~({_regex(_SPACES)} {plain(_BRACKETS[kind])} {_ANY_BYTES})")
+            else:
+                # The lexer would also take the first character of the end as more of a string.
+                padded = _regex(f"{_SPACES}({_LOOKALIKES[kind]}){_SPACES}")
+                terms.append(f"~({padded} ({plain(end[0])} {_ANY_BYTES})?)")
         return f"{self._rules.literal(syntax.quote)} {self._rules.ended(' & '.join(terms), end)}"
 
     def _key(self, text: str, syntax: Syntax) -> str:

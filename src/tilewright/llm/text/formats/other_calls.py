@@ -14,6 +14,7 @@ from tilewright.llm.text.formats.syntax import (
     read_members,
     read_value,
 )
+from tilewright.llm.text.messages import Message, function_of
 from tilewright.llm.text.scanner import MalformedError, Scanner, Waiting
 
 
@@ -90,6 +91,10 @@ class Gemma4(ToolFormat):
 
     def around(self, name: str) -> tuple[str, str]:
         return f"<|tool_call>call:{name}", "<tool_call|>"
+
+    def fit(self, messages: list[Message], variables: dict[str, Any]) -> None:
+        if variables["tools"]:
+            variables["tools"] = [{"type": "function", "function": function_of(x)} for x in variables["tools"]]
 
     def finished(self, prompt: str) -> str:
         """After calls that came with text, the template ends the turn, and opens no other."""
