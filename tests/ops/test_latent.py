@@ -6,8 +6,10 @@ import torch
 
 import tilewright as tw
 from tilewright.ops._common.case import map_data
+from tilewright.ops._common.dispatch import kernels
+from tilewright.ops._common.operands import common_backend
 from tilewright.ops.latent import cache_latent, forms, latent_attention
-from tilewright.ops.latent.testing.cases import CASES, REAL, SMALL, dense
+from tilewright.ops.latent.testing.cases import CASES, REAL, SMALL, dense, packed
 from tilewright.runtime.rules import forced
 
 
@@ -41,10 +43,11 @@ def test_each_form_is_attention_over_the_expanded_heads(form, interleaved):
 
 
 @pytest.mark.parametrize("sizes", REAL.values(), ids=REAL)
-def test_long_chunks_expand_within_their_scratch(sizes):
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_long_chunks_expand_within_their_scratch(sizes, is_packed):
     def form(queries, keys):
         q, up = (1, queries, sizes.heads, sizes.nope + 64), (sizes.heads, sizes.nope + sizes.value, 512)
-        return forms._choose(q, up, 64, keys, 2)
+        return forms.choose_form(q, up, 64, keys, 2, is_packed)
 
     for keys in 4096, 131072:
         assert [form(queries, keys).expands for queries in (1, 128, 512, 2048)] == [False, False, True, True]
@@ -63,6 +66,29 @@ def test_a_recording_follows_the_length(kernel_device, q_len):
     tw.copy(tw.asarray([150], "int32", device=kernel_device), kv_len)
     actual, expected = (x.astype(np.float32) for x in (tw.to_numpy(replay()), latent_attention(**host)))
     np.testing.assert_allclose(actual, expected, atol=0.02)
+
+
+def test_a_chunk_set_apart_changes_no_result():
+    given = arrays_of(packed([1, 70, 0, 60], [150, 130, 9, 64], SMALL, "float32"))
+    with forced({"reference.latent.expands": True}):
+        actual = latent_attention(**given)
+    np.testing.assert_allclose(actual, latent_attention(**given), atol=1e-5)
+
+
+@pytest.mark.parametrize(("break_even", "chosen"), [(20.0, 290), (70.0, None)])
+def test_the_sequence_that_gains_most_is_set_apart(device, break_even, chosen):
+    queries, lengths, table = np.ones(300, int), np.full(300, 500), np.arange(300 * 260).reshape(300, 260)
+    # The third is past the capacity.
+    queries[[7, 290, 291]], lengths[[7, 290, 291]] = (70, 60, 500), (80, 900, 1001)
+    given = [tw.asarray(x, "int32", device=device) for x in (np.cumsum([0, *queries]), np.cumsum([0, *lengths]), table)]
+    steps = kernels("latent", common_backend("set_apart", *given))
+    others, own_queries, own_keys, row = map(tw.to_numpy, steps.set_apart(*given, 1000, break_even))
+    if chosen is None:
+        assert own_queries[0] == own_queries[1] and not own_keys.any() and (row == -1).all()
+    else:
+        assert own_queries.tolist() == [359, 419] and own_keys.tolist() == [0, 900] and (row == table[chosen]).all()
+        lengths[chosen] = 0
+    assert np.diff(others).tolist() == lengths.tolist()
 
 
 def zeros(*shape, dtype="bfloat16"):

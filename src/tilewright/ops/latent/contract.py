@@ -119,6 +119,12 @@ def expanded_shapes(k_cache: Tensor, up: Tensor, block_table: Tensor, nope_dim: 
     return [(*slots, nope_dim + k_cache.shape[3]), (*slots, up.shape[1] - nope_dim)]
 
 
+def apart_results(q_offsets: Tensor, kv_offsets: Tensor, block_table: Tensor) -> list[tuple[Tensor, Shape]]:
+    """For each result of `set_apart`, the operand whose dtype it has, and its shape."""
+    row = 1, block_table.shape[1]
+    return [(kv_offsets, tuple(kv_offsets.shape)), (q_offsets, (2,)), (kv_offsets, (2,)), (block_table, row)]
+
+
 def _check_shared(op: str, x: Tensor, positions: Tensor, rotation: Rotation, k_cache: Tensor, v_cache: Tensor) -> None:
     require_indices(op, positions=positions)
     require_shape(op, x.shape[:2], positions=positions)

@@ -107,6 +107,25 @@ def expand(
     return xp.concat([both[..., :nope_dim], rotated], axis=-1), both[..., nope_dim:], table
 
 
+def set_apart(
+    q_offsets: Tensor, kv_offsets: Tensor, block_table: Tensor, capacity: int, break_even: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`kv_offsets` without the keys of the sequence that gains most, then its own two offsets, and its table.
+
+    If none gains, it is an empty one. A sequence of a bad length stays, for attention to report.
+    """
+    xp, (sequences, pages) = namespace(q_offsets), block_table.shape
+    lengths = zip(*((x[1:] - x[:-1]).tolist() for x in (q_offsets, kv_offsets)), strict=True)
+    gains = [q * (k - q / 2) - break_even * k if 0 < q <= k <= capacity else 0.0 for q, k in lengths]
+    if max(gains, default=0) <= 0:
+        nothing = xp.zeros(2, dtype=kv_offsets.dtype, device=kv_offsets.device)
+        return kv_offsets, nothing, nothing, xp.full((1, pages), -1, dtype=block_table.dtype, device=block_table.device)
+    at = gains.index(max(gains))
+    own_keys = kv_offsets[at : at + 2] - kv_offsets[at]
+    others = xp.where(arange(sequences + 1, kv_offsets) > at, kv_offsets - own_keys[1], kv_offsets)
+    return others, q_offsets[at : at + 2], own_keys, block_table[at : at + 1]
+
+
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
     """x is (a, b, heads or 1, inputs), and `matrices` (heads, inputs, outputs)."""
     xp, (wide, matrices) = namespace(x), widened(x, matrices)

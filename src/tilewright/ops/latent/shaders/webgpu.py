@@ -104,6 +104,20 @@ def expand(
     return k, v, table
 
 
+def set_apart(q_offsets: Array, kv_offsets: Array, block_table: Array, capacity: int, break_even: float) -> list[Array]:
+    results = [new_output(*each) for each in contract.apart_results(q_offsets, kv_offsets, block_table)]
+    sequences, pages = block_table.shape
+    launch(
+        _FOLDER / "set_apart.wgsl",
+        1,
+        reads={"q_offsets": q_offsets, "kv_offsets": kv_offsets, "block_table": block_table},
+        writes=dict(zip(("others", "own_queries", "own_keys", "row"), results, strict=True)),
+        constants={"THREADS": _THREADS},
+        params={"sequences": sequences, "pages": pages, "capacity": capacity, "break_even": float(break_even)},
+    )
+    return results
+
+
 def _move(x: Array, x_first: int, out: Array, out_first: int, positions: Array | None, rotation: Rotation) -> None:
     tokens, moved, dim = x.shape[0] * x.shape[1], min(x.shape[2], out.shape[2]), x.shape[3]
     rope_dim = 0 if positions is None else 2 * rotation.inv_freq.size

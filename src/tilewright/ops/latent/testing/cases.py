@@ -91,6 +91,14 @@ def _attention_cases() -> Iterator[Case]:
     yield case("heads in two passes", chunk, force=_forced(heads_per_pass=2), **_NEW_SHADER)
     yield case("an absorbed chunk, padding first", dense(70, [50], SMALL), force=_forced(expands=False))
     yield case("decodes beside chunks", packed([1, 20, 0, 1, 3], [150, 70, 9, 1, 3], SMALL), **_NEW_SHADER)
+    step, apart = packed([1, 70, 0, 60], [150, 130, 9, 64], SMALL), {"force": _forced(expands=True)} | _NEW_SHADER
+    yield case("a chunk set apart", step, **apart)
+    yield case("no chunk to set apart", packed([1, 20, 0, 1, 3], [150, 70, 9, 1, 3], SMALL), **apart)
+    for name, changes in {
+        "a bad page in a chunk set apart": {"block_table": step["block_table"].with_value((1, 1), 99)},
+        "a chunk past its table": {"offsets": (step["offsets"][0], given([0, 150, 400, 409, 473]))},
+    }.items():
+        yield case(name, step | changes, faults=True, **apart)
     for q_len, expands in (1, False), (9, False), (9, True):
         arguments = dense(q_len, [30, 11], ODD, "float32", page=7, interleaved=False)
         settings = {"force": _forced(expands=expands, heads_per_pass=1)} | (_NEW_SHADER if q_len > 1 else {})
@@ -107,6 +115,8 @@ def _attention_cases() -> Iterator[Case]:
         yield case(f"{model}, decode", dense(1, [700, 3], sizes), **settings)
         yield case(f"{model}, a chunk", dense(450, [600], sizes), **settings)
         yield case(f"{model}, a packed step", packed([1, 70, 1, 5], [300, 200, 1, 5], sizes), **settings)
+    arguments = packed([1, 500, 2], [300, 1100, 2], REAL["Moonlight"])
+    yield case("Moonlight, a long chunk in a packed step", arguments, compiled=True, **_GPU_ONLY)
     for q_len in 1, 5:
         arguments = dense(q_len, [100], REAL["GLM-4.7-Flash"], "float32")
         yield case(f"a latent of 512 in float32, {q_len} queries", arguments, compiled=q_len == 1, **_GPU_ONLY)

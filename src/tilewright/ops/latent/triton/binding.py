@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.latent.contract import expanded_shapes, rest_dim
+from tilewright.ops.latent.contract import apart_results, expanded_shapes, rest_dim
 from tilewright.ops.latent.triton import kernels
 from tilewright.runtime.triton.binding import bind
 
@@ -31,6 +31,10 @@ def _fake_expand(
     return *map(up.new_empty, expanded_shapes(k_cache, up, table, nope_dim)), table.new_empty(table.shape)
 
 
+def _fake_apart(*given: Any) -> list[torch.Tensor]:
+    return [like.new_empty(shape) for like, shape in apart_results(*given[:3])]
+
+
 def join_heads(parts: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat(parts, 2)
 
@@ -39,4 +43,5 @@ write = bind("cache_latent", kernels.write, fake=_fake_write, mutates=("k_cache"
 rotate_heads = bind("latent_rotate_heads", kernels.rotate_heads, fake=_fake_rotate)
 absorb = bind("latent_absorb", kernels.absorb, fake=_fake_absorb)
 to_values = bind("latent_to_values", kernels.to_values, fake=_fake_values)
+set_apart = bind("latent_set_apart", kernels.set_apart, fake=_fake_apart)
 expand = bind("latent_expand", kernels.expand, fake=_fake_expand)

@@ -26,6 +26,7 @@ _BAD_SLOT = tl.constexpr(contract.BAD_SLOT.code)
 # Of the channels that the cache write passes through, a program copies this many.
 _COPIED = tl.constexpr(512)
 _ROTATED_ROWS = tl.constexpr(16)
+_LANES = tl.constexpr(256)
 _FEW_ROWS = 64
 
 
@@ -171,6 +172,38 @@ def head_matmul(
         tl.store(out + N + lanes, tl.load(k_cache + slot * ROPE + lanes, mask=in_key), mask=in_key)
 
 
+@triton.jit(do_not_specialize=["sequences", "pages", "capacity"])
+def choose_sequence(
+    q_offsets: tl.tensor, kv_offsets: tl.tensor, block_table: tl.tensor,
+    others: tl.tensor, own_queries: tl.tensor, own_keys: tl.tensor, row: tl.tensor,
+    sequences: tl.tensor, pages: tl.tensor, capacity: tl.tensor, break_even: float, USE_PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program does all of `set_apart`. If no sequence gains, it takes an empty one after the last."""
+    lanes = tl.arange(0, _LANES)
+    gains, owners = tl.zeros((_LANES,), tl.float32), 0 * lanes + sequences
+    wait_for_inputs(USE_PDL)
+    for first in range(0, sequences, _LANES):
+        at = tl.minimum(first + lanes, sequences - 1)
+        q_len = tl.load(q_offsets + at + 1) - tl.load(q_offsets + at)
+        kv_len = tl.load(kv_offsets + at + 1) - tl.load(kv_offsets + at)
+        gain = q_len * (kv_len - 0.5 * q_len) - break_even * kv_len
+        is_better = (gain > gains) & (q_len > 0) & (kv_len >= q_len) & (kv_len <= capacity)
+        gains, owners = tl.where(is_better, gain, gains), tl.where(is_better, at, owners)
+    chosen = tl.min(tl.where(gains == tl.max(gains), owners, sequences))
+    end, ends = tl.minimum(chosen + 1, sequences), tl.arange(0, 2)
+    keys = tl.load(kv_offsets + end) - tl.load(kv_offsets + chosen)
+    tl.store(own_queries + ends, tl.load(q_offsets + tl.where(ends == 0, chosen, end)))
+    tl.store(own_keys + ends, ends * keys)
+    for first in range(0, sequences + 1, _LANES):
+        at = tl.minimum(first + lanes, sequences)
+        tl.store(others + at, tl.load(kv_offsets + at) - tl.where(at > chosen, keys, 0))
+    for first in range(0, pages, _LANES):
+        at = tl.minimum(first + lanes, pages - 1)
+        tl.store(
+            row + at, tl.load(block_table + chosen.to(tl.int64) * pages + at, mask=0 * at + chosen < end, other=-1)
+        )
+
+
 def write(
     projected: torch.Tensor,
     positions: torch.Tensor,
@@ -253,6 +286,18 @@ def expand(
     _multiply(v_cache, up, 0, k, k_cache.shape[3], paging=(k_cache.contiguous(), *paging, table))
     _multiply(v_cache, up, nope_dim, v, 0, paging=(None, *paging, None))
     return k, v, table
+
+
+def set_apart(
+    q_offsets: torch.Tensor, kv_offsets: torch.Tensor, block_table: torch.Tensor, capacity: int, break_even: float
+) -> list[torch.Tensor]:
+    given = q_offsets, kv_offsets, block_table
+    results = [new_output(*each) for each in contract.apart_results(*given)]
+    launch(
+        choose_sequence, 1, *_contiguous(*given), *results, *block_table.shape, capacity, break_even,
+        **with_pdl(q_offsets.device),
+    )  # fmt: skip
+    return results
 
 
 def _contiguous(*tensors: torch.Tensor | None) -> list[torch.Tensor | None]:
