@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import TOKENS, edit_json, edit_tensors, their_logits
-from families.gpt_oss import MODELS
+from families.gpt_oss import MODELS, YARN
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tilewright as tw
@@ -21,7 +21,7 @@ DOWN = "model.layers.0.mlp.experts.down_proj"
 def twins(tmp_path_factory):
     """Random codes and scales as OpenAI stores them, and the values that transformers decodes from those."""
     root, rng, stacks = tmp_path_factory.mktemp("gpt_oss"), torch.Generator().manual_seed(0), {}
-    packed = TINY.save(root / "packed")
+    packed = TINY.save(root / "packed", rope_parameters=YARN | {"truncate": False})
     dense = shutil.copytree(packed, root / "dense")
 
     def pack(tensors):
@@ -55,8 +55,11 @@ def test_pieces_that_cut_through_experts(twins, twin, monkeypatch):
     np.testing.assert_allclose(logits, their_logits(twins[1], TOKENS), atol=5e-4)
 
 
-def test_a_gguf_in_mxfp4(twins, tmp_path):
-    path = TINY.convert(twins[1], tmp_path / "m.gguf", types=lambda name: "MXFP4" if "exps" in name else "F32")
+def test_a_gguf_in_mxfp4_that_does_not_say_whether_yarn_truncates(twins, tmp_path):
+    keys = {"gpt-oss.rope.scaling.yarn_truncate": None}
+    path = TINY.convert(
+        twins[1], tmp_path / "m.gguf", types=lambda name: "MXFP4" if "exps" in name else "F32", keys=keys
+    )
     np.testing.assert_allclose(tw.load(path, device="cpu").logits(TOKENS), their_logits(twins[1], TOKENS), atol=5e-4)
 
 

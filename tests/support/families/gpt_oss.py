@@ -1,14 +1,15 @@
 from gguf_files import common_keys, renamed
 from tiny_models import Tiny
 
-_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
-SETTINGS = {
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+_SETTINGS = {
     "intermediate_size": 96,
     "head_dim": 32,
     "sliding_window": 4,
     "num_local_experts": 4,
     "num_experts_per_tok": 2,
-    "rope_parameters": _YARN | {"truncate": False},
+    # llama.cpp always truncates.
+    "rope_parameters": YARN | {"truncate": True},
 }
 
 
@@ -26,7 +27,8 @@ def _gguf(config, saved):
             for side, role in enumerate(("gate", "up")):
                 tensors[f"{stem.replace('gate_up', role)}.{kind}"] = array[:, side::2]
     keys = common_keys(config) | {"expert_feed_forward_length": config["intermediate_size"]}
+    keys["rope.scaling.yarn_truncate"] = config["rope_parameters"]["truncate"]
     return "gpt-oss", keys, renamed("gpt-oss", tensors)
 
 
-MODELS = {"gpt_oss": Tiny("gpt_oss", SETTINGS, _gguf)}
+MODELS = {"gpt_oss": Tiny("gpt_oss", _SETTINGS, _gguf)}

@@ -59,7 +59,7 @@ class Experts:
         weights, experts = self.router(inputs, norm)
         stacks = self.gate_up, self.down, experts, weights
         gate: dict[str, Any] = {"activation": self.activation, "gated": self.gated}
-        options = gate | {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
+        options: dict[str, Any] = gate | {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
         if self.latent is None:
             return moe(inputs, *stacks, shared=self.shared, norm=norm, residual=x, scale=self.out_scale, **options)
         into, out_of = self.latent
@@ -119,15 +119,15 @@ def read_experts(
         {"renormalize": renormalize}
         | ({} if sigmoid is None else _sigmoid_options(family, block, count, top_k, sigmoid, renormalize)),
     )
-    stacks = read_stacks(weights, block, count, latent or width, inner, gated)
-    biases = _biases(weights, block, count, width, inner) if has_biases else (None, None)
+    gate_up, down = read_stacks(weights, block, count, latent or width, inner, gated)
+    gate_up_bias, down_bias = _biases(weights, block, count, width, inner) if has_biases else (None, None)
     shared = _shared(weights, layer, block, width, shared_inner, gated, has_shared_gate) if shared_inner else None
     projections = None
     if latent is not None:
         into = weights.tensor(f"{block}.fc1_latent_proj.weight", (latent, width))
         projections = into, weights.tensor(f"{block}.fc2_latent_proj.weight", (width, latent))
     norm = norm or family.norm(f"{layer}.post_attention_layernorm")
-    return Experts(norm, router, *stacks, family.activation, gated, *biases, shared, projections)
+    return Experts(norm, router, gate_up, down, family.activation, gated, gate_up_bias, down_bias, shared, projections)
 
 
 def _sigmoid_options(

@@ -279,7 +279,7 @@ def _plan(x: torch.Tensor, weight: Tensor, launch_weights: int) -> _Plan:
     rows = ceil_div(launch_weights, n * k)
     programs, passes, constants = gemv_settings(x, rows, n, weight.parts[0].format)
     matrix = Matrix(n, k, constants["LAYOUT"], constants["BLOCK_N"], constants["BLOCK_GROUPS"])
-    options = {name: constants[name] for name in ("num_warps", "maxnreg") if name in constants}
+    options: dict[str, Any] = {name: constants[name] for name in ("num_warps", "maxnreg") if name in constants}
     return _Plan(matrix, programs // rows, passes, options)
 
 
@@ -316,7 +316,8 @@ def _multiply_routes(
     words = stored(stack)
     strides = (n * words.shape[1], words.shape[1], 1) if isinstance(stack, Quantized) else stack.stride()
     options, programs = plan.options, routes * plan.programs
-    shared_matrix, shared_out, shared_arguments = None, None, (None, 0, None, None, None, 0, 0)
+    shared_matrix, shared_out = None, None
+    shared_arguments: tuple[Any, ...] = (None, 0, None, None, None, 0, 0)
     if shared is not None and x.shared is not None:
         shared_matrix, each, passes, own = _plan(x.shared, shared, launch_weights)
         shared_out = new_output(like, (tokens, shared.shape[0] // gate.sides))
