@@ -91,10 +91,12 @@ def test_a_granite_4_with_no_mamba_layer(tmp_path):
         logits(convert(folder, tmp_path / "m.gguf", keys=keys | {"granite.attention.head_count_kv": [2, 1]}))
 
 
-def test_a_granite_that_rotates_nothing_is_refused(tmp_path):
+def test_a_granite_that_rotates_nothing(tmp_path):
     keys = {"granitemoe.rope.scaling.finetuned": False}
-    with pytest.raises(tw.FileFormatError, match="a model with no rotation"):
-        logits(convert(save_model(tmp_path, "granitemoe"), tmp_path / "m.gguf", keys=keys))
+    path = convert(save_model(tmp_path, "granitemoe"), tmp_path / "m.gguf", keys=keys)
+    # Every angle is then next to nothing.
+    edit_json(tmp_path / "config.json", rope_parameters={"rope_type": "linear", "factor": 1e9, "rope_theta": 1e4})
+    np.testing.assert_allclose(logits(path), their_logits(tmp_path, TOKENS), atol=2e-4)
 
 
 def one_by_one(tensors):
