@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from checkpoints import TOKENS, save_model, their_logits
+from checkpoints import TOKENS, edit_json, save_model, their_logits
 from gguf_files import TWINS, convert
 
 import tilewright as tw
