@@ -16,7 +16,7 @@ from tilewright.ops.attention.contract import capacity
 from tilewright.ops.elementwise import add
 from tilewright.ops.latent.contract import Rotation
 from tilewright.runtime.rules import launch_rule
-from tilewright.spec import Shape, Tensor, dtype_of, itemsize
+from tilewright.spec import Shape, Tensor, clamp, dtype_of, itemsize
 
 _SCRATCH_BYTES = 256 << 20
 # In a packed batch with no more keys to a sequence than this, the second form's launches cost more than they save.
@@ -38,7 +38,7 @@ def choose_form(q_shape: Shape, up_shape: Shape, rope_dim: int, keys: int, width
     else:
         expands = keys > 0 and queries > 1 and queries * keys * saving > (keys - queries) * projection
     most = _SCRATCH_BYTES // max(batch * keys * (rope_dim + up_rows) * width, 1)
-    heads_per_pass = max((n for n in range(1, min(most, heads) + 1) if heads % n == 0), default=1)
+    heads_per_pass = max([n for n in range(1, clamp(most, 1, heads) + 1) if heads % n == 0])
     return Form(expands, heads_per_pass, projection / max(saving, 1))
 
 

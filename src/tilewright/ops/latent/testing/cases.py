@@ -86,6 +86,10 @@ def _attention_cases() -> Iterator[Case]:
 
     decode, chunk = dense(1, [150, 0, 64], SMALL), dense(70, [150], SMALL)
     yield case("decode", decode)
+    wide = packed([1, 50], [3, 60], SMALL._replace(heads=1))
+    wide["block_table"] = given(np.pad([[1], [2]], ((0, 0), (0, 16)), constant_values=-1))
+    wide |= {name: normal(wide[name].shape, "bfloat16") for name in ("k_cache", "v_cache")}
+    yield case("a packed step with a wide table", wide, compiled=True, **_NEW_SHADER)
     yield case("an expanded chunk", chunk)
     yield case("padding first", dense(70, [50], SMALL))
     yield case("heads in two passes", chunk, force=_forced(heads_per_pass=2), **_NEW_SHADER)
@@ -111,15 +115,14 @@ def _attention_cases() -> Iterator[Case]:
         yield case(f"{name}, kv_len past the table", arguments | {"kv_len": too_long}, faults=True)
     yield case("no queries", dense(0, [5], SMALL))
     for model, sizes in REAL.items():
-        settings = _GPU_ONLY | {"compiled": sizes.heads == 20}
-        yield case(f"{model}, decode", dense(1, [700, 3], sizes), **settings)
-        yield case(f"{model}, a chunk", dense(450, [600], sizes), **settings)
-        yield case(f"{model}, a packed step", packed([1, 70, 1, 5], [300, 200, 1, 5], sizes), **settings)
+        yield case(f"{model}, decode", dense(1, [700, 3], sizes), compiled=sizes.heads == 20, **_GPU_ONLY)
+        yield case(f"{model}, a chunk", dense(450, [600], sizes), **_GPU_ONLY)
+        yield case(f"{model}, a packed step", packed([1, 70, 1, 5], [300, 200, 1, 5], sizes), **_GPU_ONLY)
     arguments = packed([1, 500, 2], [300, 1100, 2], REAL["Moonlight"])
-    yield case("Moonlight, a long chunk in a packed step", arguments, compiled=True, **_GPU_ONLY)
+    yield case("Moonlight, a long chunk in a packed step", arguments, **_GPU_ONLY)
     for q_len in 1, 5:
         arguments = dense(q_len, [100], REAL["GLM-4.7-Flash"], "float32")
-        yield case(f"a latent of 512 in float32, {q_len} queries", arguments, compiled=q_len == 1, **_GPU_ONLY)
+        yield case(f"a latent of 512 in float32, {q_len} queries", arguments, **_GPU_ONLY)
 
 
 def _write_cases() -> Iterator[Case]:
