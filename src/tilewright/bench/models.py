@@ -236,6 +236,20 @@ MODELS = [
         quantize="mxfp4",
         is_written=False,
     ),
+    RandomModel(
+        "decode, GLM-4.7-Flash in Q4_K_M",
+        # transformers' defaults are this size.
+        {
+            "model_type": "glm4_moe_lite",
+            "num_hidden_layers": 47,
+            "num_local_experts": 64,
+            "num_experts_per_tok": 4,
+            "num_attention_heads": 20,
+            "tie_word_embeddings": False,
+        },
+        quantize="q4_k_m",
+        is_written=False,
+    ),
     QWEN3_5_9B,
     RandomModel(
         "decode, Qwen3.5-35B-A3B in Q4_K_M",

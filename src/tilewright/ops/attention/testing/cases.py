@@ -392,12 +392,12 @@ def _values_of_another_size() -> Iterator[Case]:
 
     for dim, v_dim in (192, 128), (20, 77), (64, 256), (128, 64), (512, 24), (40, 300):
         name, is_quick = f"keys of {dim} and values of {v_dim}", dim in (192, 20)
-        settings = {"compiled": dim == 192} if is_quick else _GPU_ONLY
-        yield _case(f"{name}, decode", lone(2, 150, dim, v_dim), settings, causal=True, splits=2)
+        settings = ({"compiled": True} | _NEW_SHADER if dim == 192 else {}) if is_quick else _GPU_ONLY
+        yield _case(f"{name}, decode", lone(2, 150, dim, v_dim), {} if dim == 20 else _GPU_ONLY, causal=True, splits=2)
         arrays = lone(*((70, 90) if is_quick else (300, 420)), dim, v_dim)
         yield _case(f"{name}, gradients", arrays, settings | {"gradients": True}, causal=True)
         arrays = with_values_of(step([1, 40, 0, 1], [150, 70, 9, 1], 64, dim=dim, dtype="bfloat16"), v_dim)
-        yield Case("attention_packed", f"pages, {name}", arrays, **(settings if dim == 192 else _GPU_ONLY))
+        yield Case("attention_packed", f"pages, {name}", arrays, **_GPU_ONLY)
     name, gradients = "values of another size", {"gradients": True} | _NEW_SHADER
     yield _case(f"{name}, slices of a wide head", lone(9, 16, 24, 300, "float32"), gradients, causal=True)
     arrays = with_values_of(poisoned(qkv(70, 200, 192, "bfloat16"), np.s_[0, -1]), 128)

@@ -10,7 +10,8 @@ from tilewright.ops.latent.contract import Rotation
 from tilewright.ops.norm.contract import Norm
 
 NAN = float("nan")
-_GPU_ONLY: dict[str, Any] = {"slow": ("triton", "webgpu"), "backends": ("triton", "webgpu")}
+_SLOW: dict[str, Any] = {"slow": ("triton", "webgpu")}
+_GPU_ONLY = _SLOW | {"backends": ("triton", "webgpu")}
 _NEW_SHADER: dict[str, Any] = {"slow": ("webgpu",)}
 
 
@@ -84,18 +85,18 @@ def _attention_cases() -> Iterator[Case]:
     def case(name: str, arguments: dict[str, Any], **settings: Any) -> Case:
         return Case("latent_attention", name, arguments, **settings)
 
-    decode, chunk = dense(1, [150, 0, 64], SMALL), dense(70, [150], SMALL)
-    yield case("decode", decode)
+    decode, chunk = dense(1, [150, 0, 64], SMALL), dense(70, [150], SMALL._replace(heads=2))
+    yield case("decode", decode, compiled=True)
     wide = packed([1, 50], [3, 60], SMALL._replace(heads=1))
     wide["block_table"] = given(np.pad([[1], [2]], ((0, 0), (0, 16)), constant_values=-1))
     wide |= {name: normal(wide[name].shape, "bfloat16") for name in ("k_cache", "v_cache")}
     yield case("a packed step with a wide table", wide, compiled=True, **_NEW_SHADER)
     yield case("an expanded chunk", chunk)
-    yield case("padding first", dense(70, [50], SMALL))
-    yield case("heads in two passes", chunk, force=_forced(heads_per_pass=2), **_NEW_SHADER)
-    yield case("an absorbed chunk, padding first", dense(70, [50], SMALL), force=_forced(expands=False))
-    yield case("decodes beside chunks", packed([1, 20, 0, 1, 3], [150, 70, 9, 1, 3], SMALL), **_NEW_SHADER)
-    step, apart = packed([1, 70, 0, 60], [150, 130, 9, 64], SMALL), {"force": _forced(expands=True)} | _NEW_SHADER
+    yield case("padding first", dense(70, [50], SMALL._replace(heads=2)))
+    yield case("heads in two passes", chunk, force=_forced(heads_per_pass=1), **_NEW_SHADER)
+    yield case("an absorbed chunk, padding first", dense(70, [50], SMALL), force=_forced(expands=False), **_NEW_SHADER)
+    yield case("decodes beside chunks", packed([1, 20, 0, 1, 3], [150, 70, 9, 1, 3], SMALL), **_SLOW)
+    step, apart = packed([1, 70, 0, 60], [150, 130, 9, 64], SMALL), {"force": _forced(expands=True)} | _SLOW
     yield case("a chunk set apart", step, **apart)
     yield case("no chunk to set apart", packed([1, 20, 0, 1, 3], [150, 70, 9, 1, 3], SMALL), **apart)
     for name, changes in {
@@ -105,7 +106,7 @@ def _attention_cases() -> Iterator[Case]:
         yield case(name, step | changes, faults=True, **apart)
     for q_len, expands in (1, False), (9, False), (9, True):
         arguments = dense(q_len, [30, 11], ODD, "float32", page=7, interleaved=False)
-        settings = {"force": _forced(expands=expands, heads_per_pass=1)} | (_NEW_SHADER if q_len > 1 else {})
+        settings = {"force": _forced(expands=expands, heads_per_pass=1)} | (_SLOW if q_len > 1 else {})
         yield case(f"odd sizes, {q_len} queries{', expanded' * expands}", arguments, **settings)
     for name, arguments in ("decode", decode), ("a chunk", chunk):
         table = arguments["block_table"]
