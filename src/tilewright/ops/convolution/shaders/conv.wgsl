@@ -25,19 +25,6 @@ fn load_token(token: u32, channel: u32) -> vec4f {
     return value;
 }
 
-// Row `row` of the initial state followed by the sequence.
-fn load_history(span: Span, row: u32, channel: u32) -> vec4f {
-    var value = vec4f();
-    if row >= KEPT {
-        value = load_token(span.start + row - KEPT, channel);
-#if source
-    } else if span.reads >= 0 {
-        value = {{ source }}_load4((u32(span.reads) * KEPT + row) * CHANNELS + channel, CHANNELS - channel);
-#endif
-    }
-    return value;
-}
-
 fn load_tap(tap: u32, channel: u32) -> vec4f {
     let at = min(channel + vec4u(0u, 1u, 2u, 3u), vec4(CHANNELS - 1u)) * TAPS + tap;
     return vec4(weight_load(at.x), weight_load(at.y), weight_load(at.z), weight_load(at.w));
@@ -51,25 +38,42 @@ fn store_output(span: Span, token: u32, channel: u32, total: vec4f) {
     y_store4(token * CHANNELS + channel, CHANNELS - channel, if_live(span, result));
 }
 
+// The window of inputs stays in registers, so the loads of the state are all in flight at once.
 fn run_edge(span: Span, index: u32, channel: u32) {
-    for (var position = 0u; position < min(span.length, KEPT); position++) {
-        var total = vec4f();
-        for (var tap = 0u; tap < TAPS; tap++) {
-            total += load_history(span, position + tap, channel) * load_tap(tap, channel);
+#if TAPS > 1
+    var window: array<vec4f, KEPT>;
+#if source
+    if span.reads >= 0 {
+        for (var row = 0u; row < KEPT; row++) {
+            window[row] = {{ source }}_load4((u32(span.reads) * KEPT + row) * CHANNELS + channel, CHANNELS - channel);
         }
-        store_output(span, span.start + position, channel, total);
     }
-#if pool
-    // Oldest first, so that each row is read before it is replaced.
-    for (var row = 0u; row < KEPT && span.writes >= 0; row++) {
-        let value = load_history(span, span.length + row, channel);
-        pool_store4((u32(span.writes) * KEPT + row) * CHANNELS + channel, CHANNELS - channel, value);
+#endif
+    for (var position = 0u; position < min(span.length, KEPT); position++) {
+        let newest = load_token(span.start + position, channel);
+        var total = vec4f();
+        for (var tap = 0u; tap < KEPT; tap++) {
+            total += window[tap] * load_tap(tap, channel);
+            window[tap] = select(window[min(tap + 1u, KEPT - 1u)], newest, tap + 1u == KEPT);
+        }
+        store_output(span, span.start + position, channel, total + newest * load_tap(KEPT, channel));
     }
-#elif last
+#if pool or last
+    if span.length > KEPT {
+        for (var row = 0u; row < KEPT; row++) {
+            window[row] = load_token(span.start + span.length - KEPT + row, channel);
+        }
+    }
     for (var row = 0u; row < KEPT; row++) {
-        let value = if_live(span, load_history(span, span.length + row, channel));
-        last_store4((index * KEPT + row) * CHANNELS + channel, CHANNELS - channel, value);
+#if last
+        last_store4((index * KEPT + row) * CHANNELS + channel, CHANNELS - channel, if_live(span, window[row]));
+#else
+        if span.writes >= 0 {
+            pool_store4((u32(span.writes) * KEPT + row) * CHANNELS + channel, CHANNELS - channel, window[row]);
+        }
+#endif
     }
+#endif
 #endif
 }
 

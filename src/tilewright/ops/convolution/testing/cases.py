@@ -39,27 +39,40 @@ def _case(name: str, arguments: dict[str, Any], **settings: Any) -> Case:
     return Case("causal_conv", name, arguments, gradients=not settings.get("faults"), **settings)
 
 
-# Of 1, 0, 2, 3, 4 and 37 tokens.
-_OFFSETS = [2, 3, 3, 5, 8, 12, 49]
+# Of 1, 0, 2, 3, 4 and 7 tokens.
+_OFFSETS = [2, 3, 3, 5, 8, 12, 19]
 _PLAIN: dict[str, Any] = {"bias": None, "activation": None, "initial_state": None, "return_state": False}
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "expanded")
 _SMALL_TILES = {"triton.conv.block_t": 8, "triton.conv.block_c": 8}
 _GPU_ONLY = ("triton", "webgpu")
 
 CASES = [
-    _case("packed", _arguments((53, 24), offsets=_OFFSETS), compiled=True),
+    _case("packed", _arguments((21, 24), offsets=_OFFSETS), compiled=True),
     *(_case(f"every option, {dtype}", _arguments((2, 21, 24), dtype)) for dtype in KERNEL_FLOATS),
-    _case("no option", _arguments((2, 21, 24), **_PLAIN), compiled=True),
-    _case("packed, no option", _arguments((53, 24), "float32", _OFFSETS, **_PLAIN)),
+    _case("no option", _arguments((1, 140, 24), **_PLAIN)),
+    _case("packed, no option", _arguments((21, 24), "float32", _OFFSETS, **_PLAIN), slow=("webgpu",)),
     _case("a final state from none", _arguments((2, 2, 24), initial_state=None)),
-    _case("an initial state alone", _arguments((2, 5, 24), return_state=False, activation=None)),
-    _case("an activation that is not 0 at 0", _arguments((9, 24), offsets=[1, 3, 7], activation="sigmoid")),
+    _case("an initial state alone", _arguments((2, 5, 24), return_state=False, activation=None), slow=("webgpu",)),
+    _case(
+        "an activation that is not 0 at 0",
+        _arguments((9, 24), offsets=[1, 3, 7], activation="sigmoid"),
+        slow=("webgpu",),
+    ),
     _case("one token", _arguments((3, 1, 24))),
-    _case("mixed dtypes", _arguments((1, 9, 24), "float32", x=normal((1, 9, 24), "bfloat16"))),
-    *(_case(f"{taps} taps", _arguments((2, 9, 7), "float32", taps=taps)) for taps in (1, 2, 3)),
-    _case("more taps than a tile has tokens", _arguments((18, 9), "float32", [0, 3, 17], taps=11), force=_SMALL_TILES),
-    _case("several blocks of channels", _arguments((1, 5, 264))),
-    *(_case(f"{layout} inputs", _arguments((2, 5, 24), "float16", layout=layout)) for layout in _LAYOUTS),
+    _case("mixed dtypes", _arguments((1, 9, 24), "float32", x=normal((1, 9, 24), "bfloat16")), slow=("webgpu",)),
+    *(_case(f"{taps} taps", _arguments((2, 9, 7), "float32", taps=taps), slow=_GPU_ONLY) for taps in (1, 2)),
+    _case("9 taps", _arguments((1, 10, 7), "float32", taps=9)),
+    _case(
+        "more taps than a tile has tokens",
+        _arguments((30, 9), "float32", [0, 3, 29], taps=11),
+        force=_SMALL_TILES,
+        slow=_GPU_ONLY,
+    ),
+    _case("several blocks of channels", _arguments((1, 5, 264)), slow=_GPU_ONLY),
+    *(
+        _case(f"{layout} inputs", _arguments((2, 5, 24), "float16", layout=layout), slow=("webgpu",))
+        for layout in _LAYOUTS
+    ),
     _case("strided offsets", _arguments((9, 24), offsets=[0, 2, 9], layout="strided")),
     _case("no tokens", _arguments((2, 0, 24))),
     _case("no rows", _arguments((0, 5, 24)), all_zeros=True),

@@ -55,14 +55,14 @@ def causal_conv_dweight(
 
     gradient = load_float(dy + token.to(tl.int64) * aligned(dy_stride, F.ALIGN) + channels, mask)
     if dsum is not None:
-        gradient *= slope(weighted_sum(conv, span, position, channels, in_row, mask, F, True), ACTIVATION)
+        gradient *= slope(weighted_sum(conv, span, position, channels, in_row, mask, F), ACTIVATION)
         store_float(dsum + token.to(tl.int64) * F.CHANNELS + channels, gradient, mask)
     if partials is not None:
         gradient = tl.where(mask, gradient, span.fill)
         partials += tile.to(tl.int64) * ((F.TAPS + 1) * F.CHANNELS) + channels
         for first in range(0, F.TAPS, UNROLL):
             for step in tl.static_range(UNROLL):
-                value = load_input(conv, span, position + (first + step) - (F.TAPS - 1), channels, mask, F, True)
+                value = load_input(conv, span, position + (first + step) - (F.TAPS - 1), channels, mask, F)
                 tl.store(partials + (first + step) * F.CHANNELS, tl.sum(gradient * value, 0, keep_dims=True), in_row)
         tl.store(partials + F.TAPS * F.CHANNELS, tl.sum(gradient, 0, keep_dims=True), in_row)
 

@@ -34,7 +34,8 @@ class Config(NamedTuple):
 
 @launch_rule("triton.conv")
 def config(channels: int) -> Config:
-    return Config(block_t=32, block_c=min(next_power_of_two(channels), 128), num_warps=4)
+    """With fewer channels than threads, each thread loads its own weights, and they skip shared memory."""
+    return Config(block_t=64, block_c=min(next_power_of_two(channels), 64), num_warps=4)
 
 
 class Form(NamedTuple):
@@ -73,19 +74,16 @@ class Operands(NamedTuple):
 
 @triton.jit
 def load_input(
-    conv: Operands, span: Span, position: tl.tensor, channels: tl.tensor, mask: tl.tensor, F: tl.constexpr,
-    USES_STATE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    conv: Operands, span: Span, position: tl.tensor, channels: tl.tensor, mask: tl.tensor, F: tl.constexpr
+) -> tl.tensor:
     """The input at `position` in its sequence. Those before 0 are the initial state."""
     at = conv.x + (span.start + position) * aligned(conv.stride, F.ALIGN) + channels
-    is_token = mask
-    if USES_STATE:
-        is_token = mask & (position + 0 * channels >= 0)
+    is_token = mask & (position + 0 * channels >= 0)
     value = load_float(at, is_token)
     if F.GATED:
         # Rounded as the state will hold it.
         value = rounded(value * load_float(at + 2 * F.CHANNELS, is_token), conv.final.dtype.element_ty).to(tl.float32)
-    if USES_STATE and conv.initial is not None:
+    if conv.initial is not None:
         row = span.source * (F.TAPS - 1) + position + (F.TAPS - 1)
         is_kept = mask & (position + 0 * channels < 0) & (span.source + 0 * channels >= 0)
         value = tl.where(is_token, value, load_float(conv.initial + row * F.CHANNELS + channels, is_kept))
@@ -95,33 +93,30 @@ def load_input(
 @triton.jit
 def weighted_sum(
     conv: Operands, span: Span, position: tl.tensor, channels: tl.tensor, in_row: tl.tensor, mask: tl.tensor,
-    F: tl.constexpr, USES_STATE: tl.constexpr,
+    F: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The result before its activation. `in_row` masks the channels, and `mask` those and the positions."""
     UNROLL: tl.constexpr = F.UNROLL
     total = tl.zeros(mask.shape, tl.float32)
     for first in range(0, F.TAPS, UNROLL):
         for step in tl.static_range(UNROLL):
-            tap = first + step
-            value = load_input(conv, span, position + tap - (F.TAPS - 1), channels, mask, F, USES_STATE)
-            total += value * load_float(conv.weight + channels * F.TAPS + tap, in_row)
+            value = load_input(conv, span, position + (first + step) - (F.TAPS - 1), channels, mask, F)
+            total += value * load_float(conv.weight + channels * F.TAPS + (first + step), in_row)
     if conv.bias is not None:
         total += load_float(conv.bias + channels, in_row)
     return total
 
 
 @triton.jit
-def _store_outputs(
-    conv: Operands, y: tl.tensor, span: Span, token: tl.tensor, is_own: tl.tensor, channels: tl.tensor,
-    F: tl.constexpr, USES_STATE: tl.constexpr,
-) -> None:  # fmt: skip
+def _outputs(
+    conv: Operands, span: Span, position: tl.tensor, channels: tl.tensor, mask: tl.tensor, F: tl.constexpr
+) -> tl.tensor:
     ACTIVATION: tl.constexpr = F.ACTIVATION
-    in_row = channels < F.CHANNELS
-    mask = is_own & in_row & (span.target + 0 * channels >= 0)
-    result = activate(weighted_sum(conv, span, token - span.start, channels, in_row, mask, F, USES_STATE), ACTIVATION)
+    result = activate(weighted_sum(conv, span, position, channels, channels < F.CHANNELS, mask, F), ACTIVATION)
     if F.GATED:
-        result *= load_float(conv.x + token * aligned(conv.stride, F.ALIGN) + F.CHANNELS + channels, mask)
-    store_float(y + token * F.CHANNELS + channels, tl.where(mask, result, span.fill), is_own & in_row)
+        row = conv.x + (span.start + position) * aligned(conv.stride, F.ALIGN)
+        result *= load_float(row + F.CHANNELS + channels, mask)
+    return result
 
 
 @triton.jit
@@ -131,7 +126,7 @@ def save_state(conv: Operands, span: Span, target: tl.tensor, channels: tl.tenso
         rows = first + tl.arange(0, F.EDGE_T)[:, None]
         mask = (rows < F.TAPS - 1) & (channels < F.CHANNELS)
         is_live = mask & (span.target + 0 * rows >= 0)
-        value = load_input(conv, span, span.length - (F.TAPS - 1) + rows, channels, is_live, F, True)
+        value = load_input(conv, span, span.length - (F.TAPS - 1) + rows, channels, is_live, F)
         # In place, a row moves over one that another thread reads.
         tl.debug_barrier()
         at = conv.final + (target * (F.TAPS - 1) + rows) * F.CHANNELS + channels
@@ -145,21 +140,31 @@ def convolve_block(
     """One of `F.programs`."""
     BLOCKS: tl.constexpr = (F.CHANNELS + F.BLOCK_C - 1) // F.BLOCK_C
     block, channels = program // BLOCKS, program % BLOCKS * F.BLOCK_C + tl.arange(0, F.BLOCK_C)[None, :]
-    is_valid = check_offsets(sequences, flag)
     if block < sequences.count:
-        span = span_of(sequences, block, is_valid)
+        span = span_of(sequences, block, check_offsets(sequences, flag))
         for first in range(0, F.TAPS - 1, F.EDGE_T):
             position = first + tl.arange(0, F.EDGE_T)[:, None]
-            is_edge = position < tl.minimum(span.length, F.TAPS - 1)
-            _store_outputs(conv, y, span, span.start + position, is_edge, channels, F, True)
+            is_edge = (position < tl.minimum(span.length, F.TAPS - 1)) & (channels < F.CHANNELS)
+            edge = tl.where(span.target >= 0, _outputs(conv, span, position, channels, is_edge, F), span.fill)
+            store_float(y + (span.start + position) * F.CHANNELS + channels, edge, is_edge)
         if conv.final is not None:
             # A state of the op's own shows a fault as NaN, and a pool is left as it was.
             save_state(conv, span, block.to(tl.int64) if sequences.slots is None else span.target, channels, F)
     else:
-        token = (block - sequences.count) * F.BLOCK_T + tl.arange(0, F.BLOCK_T)[:, None]
-        spans = span_of(sequences, sequence_of(sequences, token), is_valid)
-        is_body = (token < sequences.tokens) & ((spans.length == 0) | (token - spans.start >= F.TAPS - 1))
-        _store_outputs(conv, y, spans, token.to(tl.int64), is_body, channels, F, False)
+        # So that no load waits for the offsets, all tokens are taken for one sequence, and what is wrong is dropped.
+        start = (block - sequences.count) * F.BLOCK_T
+        token = start + tl.arange(0, F.BLOCK_T)[:, None]
+        mask = (token < sequences.tokens) & (channels < F.CHANNELS)
+        stateless = Operands(conv.x, conv.stride, conv.weight, conv.bias, None, conv.final)
+        body = _outputs(stateless, Span(0, 0, -1, -1, 0.0), token.to(tl.int64), channels, mask, F)
+        at, is_valid = y + token.to(tl.int64) * F.CHANNELS + channels, check_offsets(sequences, flag)
+        own = span_of(sequences, sequence_of(sequences, start), is_valid)
+        if (own.target >= 0) & (start - own.start >= F.TAPS - 1) & (start + F.BLOCK_T <= own.start + own.length):
+            store_float(at, body, mask)
+        else:
+            spans = span_of(sequences, sequence_of(sequences, token), is_valid)
+            is_body = (spans.length == 0) | (token - spans.start >= F.TAPS - 1)
+            store_float(at, tl.where(spans.target >= 0, body, spans.fill), mask & is_body)
 
 
 @triton.jit(do_not_specialize=["stride", "count", "tokens"])

@@ -3,33 +3,35 @@
 #from "ops/activation/shaders/formulas.wgsl" import helpers
 {{ helpers() }}
 #set SCALE = KEY_DIM ** -0.5 if IS_DELTA else 1.0
+#set QUERIES, KEYS, VALUES = "convolved", "convolved", "convolved"
 #include "ops/scan/shaders/recurrence.wgsl"
 
 const STATE = VALUE_HEADS * KEY_DIM * VALUE_DIM;
 
-fn load_q(token: u32, head: u32, channel: u32) -> vec4f {
-    return convolved_load4(token * CHANNELS + Q + head * KEY_DIM + channel, KEY_DIM - channel);
+fn q_at(token: u32, head: u32) -> u32 {
+    return token * CHANNELS + Q + head * KEY_DIM;
 }
 
-fn load_k(token: u32, head: u32, channel: u32) -> vec4f {
-    return convolved_load4(token * CHANNELS + K + head * KEY_DIM + channel, KEY_DIM - channel);
+fn k_at(token: u32, head: u32) -> u32 {
+    return token * CHANNELS + K + head * KEY_DIM;
 }
 
-fn load_v(token: u32, head: u32, column: u32) -> vec4f {
-    return convolved_load4(token * CHANNELS + V + head * VALUE_DIM + column, VALUE_DIM - column);
+fn v_at(token: u32, head: u32) -> u32 {
+    return token * CHANNELS + V + head * VALUE_DIM;
 }
 
-fn load_gates(token: u32, head: u32) -> vec2f {
-    return vec2(projected_load(token * STRIDE + A + head), projected_load(token * STRIDE + B + head));
+fn load_gates(token: u32, head: u32) -> vec4f {
+    let row = token * STRIDE + head;
+    return vec4(projected_load(row + A), projected_load(row + B), rate_load(head), step_bias_load(head));
 }
 
-fn decode_gates(loaded: vec2f, head: u32) -> vec2f {
-    var size = softplus(loaded.x + step_bias_load(head));
+fn decode_gates(loaded: vec4f) -> vec2f {
+    var size = softplus(loaded.x + loaded.w);
 #if IS_DELTA
-    return vec2(rate_load(head) * size, sigmoid(loaded.y));
+    return vec2(loaded.z * size, sigmoid(loaded.y));
 #else
     size = select(clamp(size, params.least_step, params.most_step), size, is_nan(size));
-    return vec2(rate_load(head) * size, size);
+    return vec2(loaded.z * size, size);
 #endif
 }
 
@@ -43,25 +45,31 @@ fn store_state(span: Span, cell: u32, value: f32) {
     }
 }
 
-fn store_output(span: Span, token: u32, head: u32, column: u32, values: vec4f) {
-    let remaining = VALUE_DIM - column;
-    var result = values;
 #if FUSES_NORM
-    let z = projected_load4(token * STRIDE + Z + head * VALUE_DIM + column, remaining);
-    result *= z * vec4(sigmoid(z.x), sigmoid(z.y), sigmoid(z.z), sigmoid(z.w));
-#if weight
-    result *= weight_load4(column, remaining) + params.weight_offset;
-#endif
+// What multiplies the normalised output.
+var<workgroup> gains: array<f32, COLUMNS>;
+
+fn store_output(span: Span, token: u32, head: u32, column: u32, values: vec4f) {
     var squares = vec4f();
     for (var at = 0u; at < COLUMNS; at += 4u) {
-        let other = vec4(staged_values[at], staged_values[at + 1u], staged_values[at + 2u], staged_values[at + 3u]);
-        squares = fma(other, other, squares);
+        squares += staged_quad(0u, at) * staged_quad(0u, at);
     }
-    result = if_live(span, result * inverseSqrt(dot(squares, vec4(1.0)) / f32(VALUE_DIM) + params.eps));
-#endif
-    out_store4((token * VALUE_HEADS + head) * VALUE_DIM + column, remaining, result);
+    let rstd = inverseSqrt(dot(squares, vec4(1.0)) / f32(VALUE_DIM) + params.eps);
+    let gain = vec4(gains[column], gains[column + 1u], gains[column + 2u], gains[column + 3u]);
+    out_store4((token * VALUE_HEADS + head) * VALUE_DIM + column, VALUE_DIM - column, if_live(span, values * rstd * gain));
 }
+#else
+fn store_output(span: Span, token: u32, head: u32, column: u32, values: vec4f) {
+    out_store4((token * VALUE_HEADS + head) * VALUE_DIM + column, VALUE_DIM - column, values);
+}
+#endif
 
 fn run(group: u32, thread: u32) {
+#if FUSES_NORM
+    if thread < VALUE_DIM {
+        let z = projected_load(group / VALUE_HEADS * STRIDE + Z + group % VALUE_HEADS * VALUE_DIM + thread);
+        gains[thread] = z * sigmoid(z){{ " * (weight_load(thread) + params.weight_offset)" if weight }};
+    }
+#endif
     scan(group, thread, offsets_are_valid(thread));
 }

@@ -77,7 +77,7 @@ def _mix(
     y = new_output(projected, (*projected.shape[:-1], sizes.values))
     scanned = y if fuses_norm else new_output(projected, y.shape, "float32")
     reads = {
-        "convolved": Operand(convolved, 4, math.gcd(layout.key_dim, layout.value_dim)),
+        "convolved": Operand(convolved, 8, math.gcd(layout.key_dim, layout.value_dim)),
         "projected": Operand(projected, 4, math.gcd(stride, layout.z, layout.value_dim)),
         "offsets": offsets,
         "slots": states.slots,

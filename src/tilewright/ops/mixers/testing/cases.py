@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ Slots = Sequence[Sequence[int]]
 _SMALL = Sizes(heads=2, value_heads=4, key_dim=16, value_dim=16)
 _ODD = Sizes(heads=1, value_heads=3, key_dim=5, value_dim=7)
 _QWEN, _GRANITE, _NEMOTRON = Sizes(16, 32, 128, 128), Sizes(1, 128, 128, 64), Sizes(8, 128, 128, 80)
-_GPU_ONLY = ("triton", "webgpu")
+_LFM2 = Sizes(1, 1, 1, 2048)
 
 
 def _near_one(shape: Shape, dtype: str, layout: Layout) -> Data:
@@ -41,7 +42,8 @@ def _arguments(
 ) -> dict[str, Any]:
     """LFM2's convolution has `size.values` channels. Padding holds NaN, and so does each state that nothing reads."""
     channels = size.values + 2 * size.keys * (op != "conv_mixer")
-    width = 3 * channels if op == "conv_mixer" else channels + size.values + size.value_heads * (1 + (op == "delta_mixer"))  # fmt: skip
+    gates = size.value_heads * (2 if op == "delta_mixer" else 1)
+    width = 3 * channels if op == "conv_mixer" else channels + size.values + gates
     is_real = np.array(slots[1]) != -1
     unread = [slot for slot in range(pool) if slot not in np.array(slots[0])[is_real]]
     if offsets is None:
@@ -74,85 +76,74 @@ def _arguments(
     return arguments | changes
 
 
-def _case(op: str, name: str, *call: Any, settings: dict[str, Any] | None = None, **options: Any) -> Case:
+def _case(op: str, name: str, *call: Any, quick: bool = False, **options: Any) -> Case:
+    """Only a `quick` one is tested with no GPU. `options` are those of `_arguments` and of `Case`."""
+    settings = {key: options.pop(key) for key in ("compiled", "faults", "force") if key in options}
     # Between launches, a prefill's activations are rounded to the projection's dtype.
     precision = None if name.startswith("decode") else options.get("dtype", "bfloat16")
-    return Case(op, name, _arguments(op, *call, **options), precision=precision, **settings or {})
+    slow = () if quick else ("triton", "webgpu")
+    return Case(op, name, _arguments(op, *call, **options), precision=precision, slow=slow, **settings)
 
 
+_TWO_ROWS = (2, 1), [[1, 0], [1, 2]]
 # In place, from zeros, two from one slot, and padding that names a slot to read.
-_DECODE = (6, 1), [[2, -1, 0, 0, -1, 2], [2, 5, 1, 4, -1, -1]]
-_CHUNK = (24,), [[3], [3]], [5, 24]
-# Of 1, 0, 2, 1, 0, 3 (padding) and 37 tokens, with tokens of no sequence on each side.
-_PACKED = (49,), [[0, 1, 2, -1, -1, -1, 1], [0, 3, 2, 4, 5, -1, 6]], [1, 2, 2, 4, 5, 5, 8, 45]
+_DECODE = (5, 1), [[2, -1, 0, 0, 2], [2, 5, 1, 4, -1]]
 _SHORT = (9,), [[0, 1, -1], [0, 2, 3]], [0, 1, 3, 8]
-_COMPILED, _FAULTS = {"compiled": True}, {"faults": True}
+# Of 1, 0, 2, 0, 3 (padding) and 6 tokens, with tokens of no sequence on each side.
+_PACKED = (15,), [[0, 1, 2, -1, -1, 1], [0, 3, 2, 5, -1, 6]], [1, 2, 2, 4, 4, 7, 13]
+_SMALL_BINDINGS = {"webgpu.device.binding_bytes": 8192}
 
 
 def _cases_of(op: str) -> list[Case]:
-    def case(name: str, *call: Any, **options: Any) -> Case:
-        return _case(op, name, *call, **options)
+    case, is_delta = partial(_case, op), op == "delta_mixer"
 
     def both(name: str, **options: Any) -> list[Case]:
-        return [case(f"decode, {name}", (2, 1), [[1, 0], [1, 2]], **options), case(name, *_SHORT, **options)]
+        return [case(f"decode, {name}", *_TWO_ROWS, **options), case(name, *_SHORT, **options)]
 
+    odd = {"size": _ODD, "taps": 3, "layout": "shifted", "index_dtype": "int64"}
     return [
-        *(
-            case(f"decode, {dtype}", *_DECODE, dtype=dtype, settings={"compiled": dtype == "bfloat16"})
-            for dtype in KERNEL_FLOATS
-        ),  # fmt: skip
-        case("a packed step", *_PACKED, settings=_COMPILED),
+        case("decode, odd sizes", (1, 1), [[1], [1]], quick=op == "mamba_mixer", compiled=True, **odd),
+        case("odd sizes", *_SHORT, **odd),
+        *(case(f"decode, {dtype}", *_DECODE, dtype=dtype, quick=dtype == "bfloat16") for dtype in KERNEL_FLOATS),
+        case("a packed step", *_PACKED, quick=True, compiled=True),
         case("a packed step, float32", *_PACKED, dtype="float32"),
-        case("a padded chunk", *_CHUNK),
+        case("a padded chunk", (200,), [[3], [3]], [5, 200], dtype="float16"),
         case("a batch", (3, 6), [[0, -1, 2], [0, 1, -1]], dtype="float16"),
         case("a batch shorter than the taps", (2, 2), [[0, 1], [0, 2]]),
         case("no tokens", (2, 0), [[0, -1], [1, 2]]),
         case("no sequences", (3,), np.zeros((2, 0), int), [1]),
-        *both("odd sizes, shifted", size=_ODD, taps=3, layout="shifted", index_dtype="int64"),
+        case("many sequences", (600,), [range(530)] * 2, range(20, 551), size=_ODD, pool=530),
         *both("padded, a float32 state", layout="padded", state_dtype="float32"),
         *both("strided, one tap", layout="strided", taps=1),
-        *both("a pool that spans bindings", settings={"force": {"webgpu.device.binding_bytes": 8192}}),
-        case("decode, a slot past the pool", (2, 1), [[0, 1], [0, 7]], settings=_FAULTS),
-        case("decode, a slot of -2", (2, 1), [[0, -2], [0, 1]], settings=_FAULTS),
-        case("a slot past the pool", (9,), [[0, 7], [0, 1]], [0, 4, 9], settings=_FAULTS),
-        case("offsets that decrease", (9,), [[0, 1], [0, 1]], [0, 6, 4], settings=_FAULTS),
-        case("offsets past the end", (9,), [[0, 1], [0, 1]], [0, 4, 10], settings=_FAULTS),
+        *both("a pool that spans bindings", force=_SMALL_BINDINGS),
+        case("decode, a slot past the pool", (2, 1), [[0, 1], [0, 7]], faults=True, quick=is_delta),
+        case("decode, a slot of -2", (2, 1), [[0, -2], [0, 1]], faults=True),
+        case("a slot past the pool", (4,), [[0, 7], [0, 1]], [0, 2, 4], faults=True, quick=op == "conv_mixer"),
+        case("offsets that decrease", (4,), [[0, 1], [0, 1]], [0, 3, 2], faults=True, quick=op == "conv_mixer"),
+        case("offsets past the end", (4,), [[0, 1], [0, 1]], [0, 2, 5], faults=True),
     ]
 
 
 def _real_cases(op: str, name: str, size: Sizes, **options: Any) -> list[Case]:
-    options |= {"size": size, "pool": 4, "settings": {"slow": _GPU_ONLY}}
+    """In float16: most values of so wide a row are under the rounding of its largest to bfloat16."""
+    options |= {"size": size, "pool": 4, "dtype": "float16"}
     return [
         _case(op, f"decode, {name}", (3, 1), [[0, 1, -1], [0, 2, -1]], **options),
         _case(op, name, (150,), [[0, 1, -1], [0, 2, 3]], [0, 1, 2, 141], **options),
     ]
 
 
-_ONE_ROW = (1, 1), [[0], [0]]
-_WIDE = Sizes(1, 2, 128, 80)
 CASES = [
     *(case for op in ("delta_mixer", "mamba_mixer", "conv_mixer") for case in _cases_of(op)),
-    _case("delta_mixer", "decode, tiled heads", *_DECODE, tiled_heads=True, norm=Norm(None)),
+    _case("delta_mixer", "decode, tiled heads", *_TWO_ROWS, tiled_heads=True, norm=Norm(None), quick=True),
     _case("delta_mixer", "tiled heads", *_SHORT, tiled_heads=True, norm=Norm(None)),
-    _case("delta_mixer", "decode, heads of 128", *_ONE_ROW, size=Sizes(1, 2, 128, 128)),
-    _case("delta_mixer", "decode, wide values", *_ONE_ROW, size=Sizes(1, 1, 16, 272)),
-    _case("mamba_mixer", "decode, limits on the step", *_DECODE, step_limits=(0.4, 0.9)),
+    _case("delta_mixer", "decode, the largest heads", *_TWO_ROWS, size=Sizes(1, 1, 256, 272)),
+    _case("mamba_mixer", "decode, limits on the step", *_TWO_ROWS, step_limits=(0.4, 0.9), quick=True),
     _case("mamba_mixer", "limits on the step", *_SHORT, step_limits=(0.4, 0.9)),
-    _case("mamba_mixer", "decode, values of 80", *_ONE_ROW, size=_WIDE),
-    _case(
-        "conv_mixer",
-        "many sequences",
-        (600,),
-        [range(530), range(530)],
-        range(20, 551),
-        size=_ODD,
-        pool=530,
-        settings={"slow": ("triton",)},
-    ),
     *_real_cases("delta_mixer", "Qwen3.5", _QWEN),
     *_real_cases("mamba_mixer", "Granite 4", _GRANITE),
     *_real_cases("mamba_mixer", "Nemotron-H", _NEMOTRON),
-    *_real_cases("conv_mixer", "LFM2", Sizes(1, 1, 1, 2048), taps=3),
+    *_real_cases("conv_mixer", "LFM2", _LFM2, taps=3),
 ]
 
 
@@ -175,5 +166,5 @@ def _workload(op: str, name: str, size: Sizes, decodes: int, chunk: int = 0, tap
 WORKLOADS = [
     *(_workload("delta_mixer", "Qwen3.5", _QWEN, *work) for work in ((1, 0), (32, 0), (0, 2048), (64, 1984))),
     *(_workload("mamba_mixer", "Granite 4", _GRANITE, *work) for work in ((1, 0), (32, 0), (0, 2048))),
-    *(_workload("conv_mixer", "LFM2", Sizes(1, 1, 1, 2048), *work, taps=3) for work in ((1, 0), (0, 2048))),
+    *(_workload("conv_mixer", "LFM2", _LFM2, *work, taps=3) for work in ((1, 0), (0, 2048))),
 ]

@@ -1,7 +1,7 @@
-"""The launch after a scan: the norm and the gate `silu(z)`. After `step`, further programs move the convolution's state.
+"""The launch after a scan: the norm and the gate `silu(z)`. After `step`, it also moves the convolution's state.
 
-A program owns BLOCK_G of one token's groups, each whole. The kernel before is always the scan, which writes only its
-state and `scanned`. So all else is loaded while that still runs.
+A program owns some of one token's heads: a block of them, or for Mamba-2 the group that is normalised together.
+`step` writes only the scan's state and `scanned`, so all else is loaded while it still runs.
 """
 
 from typing import NamedTuple
@@ -29,16 +29,18 @@ _MOVED_PER_PROGRAM = tl.constexpr(256)
 
 
 class Config(NamedTuple):
-    block_g: int
+    heads: int
     num_warps: int
 
 
 @launch_rule("triton.mixer_finish")
-def config(groups: int, width: int, is_step: bool) -> Config:
+def config(layout: Layout, is_step: bool) -> Config:
     """A step is too short to be bound by memory, so its threads take fewer elements each."""
-    block_n = next_power_of_two(width)
-    block_g = clamp((512 if is_step else 2048) // block_n, 1, next_power_of_two(groups))
-    return Config(block_g, num_warps=clamp(block_n // (256 if is_step else 512), 4, 16))
+    block_v = next_power_of_two(layout.value_dim)
+    heads = layout.width // layout.value_dim
+    if layout.is_delta:
+        heads = clamp((512 if is_step else 2048) // block_v, 1, layout.value_heads)
+    return Config(heads, num_warps=clamp(next_power_of_two(heads) * block_v // (256 if is_step else 1024), 4, 16))
 
 
 @triton.jit(do_not_specialize=["stride", "count", "tokens", "pool"])
@@ -61,36 +63,42 @@ def mixer_finish(
     weight_offset: float,
     F: tl.constexpr,
     L: tl.constexpr,
-    BLOCK_G: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    HEADS: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (L.groups + BLOCK_G - 1) // BLOCK_G
+    BLOCKS: tl.constexpr = (L.value_heads + HEADS - 1) // HEADS
     program, sequences = tl.program_id(0), Sequences(offsets, slots, count, tokens, pool)
     if program < tokens * BLOCKS:
-        token = (program // BLOCKS).to(tl.int64)
-        groups, lanes = program % BLOCKS * BLOCK_G + tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_N)[None, :]
-        channels, mask = groups * L.width + lanes, (groups < L.groups) & (lanes < L.width)
-        z = load_float(projected + token * aligned(stride, F.ALIGN) + L.z + channels, mask)
+        token, rows = (program // BLOCKS).to(tl.int64), tl.arange(0, BLOCK_H)[:, None]
+        heads, lanes = program % BLOCKS * HEADS + rows, tl.arange(0, BLOCK_V)[None, :]
+        channels, is_head = heads * L.value_dim + lanes, (rows < HEADS) & (heads < L.value_heads)
+        cells, mask = token * (L.value_heads * L.value_dim) + channels, is_head & (lanes < L.value_dim)
+        if conv_states is None:
+            wait_for_inputs(USE_PDL)
+            value = load_float(scanned + cells, mask)
+        gate = activate(load_float(projected + token * aligned(stride, F.ALIGN) + L.z + channels, mask), "silu")
         gain = 1.0
         if weight is not None:
-            gain = load_float(weight + (lanes + 0 * groups if L.is_delta else channels), mask) + weight_offset
+            gain = load_float(weight + (lanes + 0 * heads if L.is_delta else channels), mask) + weight_offset
         if skip is not None:
-            x = load_float(convolved + token * F.CHANNELS + L.v + channels, mask)
-            skipped = x * load_float(skip + channels // L.value_dim, mask)
+            value += load_float(convolved + token * F.CHANNELS + L.v + channels, mask) * load_float(
+                skip + heads, is_head
+            )
         span = span_of(sequences, sequence_of(sequences, program // BLOCKS), check_offsets(sequences, flag))
-        gate = activate(z, "silu")
-        wait_for_inputs(USE_PDL)
+        if conv_states is not None:
+            wait_for_inputs(USE_PDL)
+            value = load_float(scanned + cells, mask)
 
-        value = load_float(scanned + token * (L.groups * L.width) + channels, mask)
-        if skip is not None:
-            value += skipped
         if L.is_delta:
             gain *= gate
+            squares = tl.sum(value * value, axis=1, keep_dims=True)
         else:
             value *= gate
-        result = value * tl.rsqrt(tl.sum(value * value, axis=1, keep_dims=True) / L.width + eps) * gain
-        store_float(y + token * (L.groups * L.width) + channels, tl.where(span.target >= 0, result, span.fill), mask)
+            squares = tl.sum(value * value)
+        result = value * tl.rsqrt(squares / L.width + eps) * gain
+        store_float(y + cells, tl.where(span.target >= 0, result, span.fill), mask)
     elif conv_states is not None:
         MOVERS: tl.constexpr = (F.CHANNELS + _MOVED_PER_PROGRAM - 1) // _MOVED_PER_PROGRAM
         row, block = (program - tokens * BLOCKS) // MOVERS, (program - tokens * BLOCKS) % MOVERS
@@ -115,13 +123,13 @@ def finish(
     """With nothing `convolved`, this follows `step`. The rows of `projected` must need no copy."""
     (count, tokens), (rows, stride), is_step = counts(projected, offsets), as_rows(projected), convolved is None
     y = new_output(projected, (*projected.shape[:-1], layout.groups * layout.width))
-    block_g, num_warps = config(layout.groups, layout.width, is_step)
+    heads, num_warps = config(layout, is_step)
     movers = count * ceil_div(conv.weight.shape[0], _MOVED_PER_PROGRAM.value) if is_step else 0
     launch(
-        mixer_finish, tokens * ceil_div(layout.groups, block_g) + movers,
+        mixer_finish, tokens * ceil_div(layout.value_heads, heads) + movers,
         scanned, rows, convolved, skip, norm.weight, states.conv if is_step else None, states.slots, offsets, y,
         fault_flag(rows), stride, count, tokens, states.conv.shape[0], norm.eps, norm.weight_offset,
-        F=form_of(conv.weight, stride, "silu"), L=layout, BLOCK_G=block_g, BLOCK_N=next_power_of_two(layout.width),
-        num_warps=num_warps, **with_pdl(rows.device),
+        F=form_of(conv.weight, stride, "silu"), L=layout, HEADS=heads, BLOCK_H=next_power_of_two(heads),
+        BLOCK_V=next_power_of_two(layout.value_dim), num_warps=num_warps, **with_pdl(rows.device),
     )  # fmt: skip
     return y

@@ -1,4 +1,4 @@
-"""The launch before a scan: the convolution on the pool, and in further programs the gates. It is all of `conv_mixer`."""
+"""The launch before a scan, and all of `conv_mixer`: the convolution on the pool. Further programs make the gates."""
 
 import torch
 import triton

@@ -22,7 +22,7 @@ from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import aligned, as_rows
 from tilewright.runtime.triton.numerics import load_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
-from tilewright.spec import ceil_div, next_power_of_two
+from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _EPS = tl.constexpr(NORMALIZE_EPS)
 
@@ -34,8 +34,10 @@ class Config(NamedTuple):
 
 
 @launch_rule("triton.mixer_step")
-def config(value_dim: int) -> Config:
-    return Config(block_v=min(next_power_of_two(value_dim), 32), num_warps=4, prefetching=512)
+def config(key_dim: int, value_dim: int) -> Config:
+    """With more threads than a key has channels, Triton has each convolve many of them again, at half the speed."""
+    num_warps = clamp(next_power_of_two(key_dim) // 32, 1, 4)
+    return Config(block_v=min(next_power_of_two(value_dim), 32), num_warps=num_warps, prefetching=512)
 
 
 @triton.jit
@@ -54,7 +56,7 @@ def _convolved(
     conv: Operands, span: Span, first: tl.tensor, lanes: tl.tensor, WIDTH: tl.constexpr, F: tl.constexpr
 ) -> tl.tensor:
     mask = lanes < WIDTH
-    return activate(weighted_sum(conv, span, 0, first + lanes, mask, mask, F, True), "silu")
+    return activate(weighted_sum(conv, span, 0, first + lanes, mask, mask, F), "silu")
 
 
 @triton.jit(do_not_specialize=["stride", "count", "pool"])
@@ -139,7 +141,7 @@ def step(
     """The scan's output in float32, with Mamba-2's skip. The rows of padding are not written."""
     count, (rows, stride) = projected.shape[0], as_rows(projected)
     out = new_output(projected, (count, layout.value_heads * layout.value_dim), torch.float32)
-    block_v, num_warps, prefetching = config(layout.value_dim)
+    block_v, num_warps, prefetching = config(layout.key_dim, layout.value_dim)
     launch(
         mixer_step, count * layout.value_heads * ceil_div(layout.value_dim, block_v),
         rows, *conv, *decay, skip, *states, out, stride, count, states.conv.shape[0], *step_limits,

@@ -1,29 +1,29 @@
 // The gated delta rule on separate arrays. With offsets, one more sequence's workgroups fill the tokens of none.
-#set SCALE = "params.scale"
+#set SCALE, QUERIES, KEYS, VALUES = "params.scale", "q", "k", "v"
 #include "recurrence.wgsl"
 
 const STATE = VALUE_HEADS * KEY_DIM * VALUE_DIM;
 
 var<private> sequence: u32;
 
-fn load_q(token: u32, head: u32, channel: u32) -> vec4f {
-    return q_load4((token * HEADS + head) * KEY_DIM + channel, KEY_DIM - channel);
+fn q_at(token: u32, head: u32) -> u32 {
+    return (token * HEADS + head) * KEY_DIM;
 }
 
-fn load_k(token: u32, head: u32, channel: u32) -> vec4f {
-    return k_load4((token * HEADS + head) * KEY_DIM + channel, KEY_DIM - channel);
+fn k_at(token: u32, head: u32) -> u32 {
+    return q_at(token, head);
 }
 
-fn load_v(token: u32, head: u32, column: u32) -> vec4f {
-    return v_load4((token * VALUE_HEADS + head) * VALUE_DIM + column, VALUE_DIM - column);
+fn v_at(token: u32, head: u32) -> u32 {
+    return (token * VALUE_HEADS + head) * VALUE_DIM;
 }
 
-fn load_gates(token: u32, head: u32) -> vec2f {
-    return vec2(log_decay_load(token * VALUE_HEADS + head), beta_load(token * VALUE_HEADS + head));
+fn load_gates(token: u32, head: u32) -> vec4f {
+    return vec4(log_decay_load(token * VALUE_HEADS + head), beta_load(token * VALUE_HEADS + head), 0.0, 0.0);
 }
 
-fn decode_gates(loaded: vec2f, head: u32) -> vec2f {
-    return loaded;
+fn decode_gates(loaded: vec4f) -> vec2f {
+    return loaded.xy;
 }
 
 fn load_state(slot: u32, cell: u32) -> f32 {
@@ -37,7 +37,7 @@ fn store_state(span: Span, cell: u32, value: f32) {
 }
 
 fn store_output(span: Span, token: u32, head: u32, column: u32, values: vec4f) {
-    out_store4((token * VALUE_HEADS + head) * VALUE_DIM + column, VALUE_DIM - column, if_live(span, values));
+    out_store4(v_at(token, head) + column, VALUE_DIM - column, if_live(span, values));
 }
 
 #if offsets

@@ -5,26 +5,20 @@
 // A token costs one barrier, since q and k both multiply the old state: q @ S_new = decay * q @ S + (q · k) * update.
 // Without tensor cores the matmul form of a chunk saves no arithmetic.
 //
-// The shader that includes this calls `scan`, and defines how memory is reached. A vec4 is four channels.
-//   load_q(token, head, channel), load_k(...), load_v(...)
-//   load_gates(token, head) -> vec2f, and decode_gates(loaded, head), which gives log_decay and beta
+// The shader that includes this sets SCALE, and QUERIES, KEYS and VALUES, which name operands of 8 lanes. It calls
+// `scan`, and defines how memory is reached:
+//   q_at(token, head), k_at(...), v_at(...)     where a head starts
+//   load_gates(token, head) -> vec4f, and decode_gates(loaded), which gives log_decay and beta
 //   load_state(slot, cell), store_state(span, cell, value)
-//   store_output(span, token, head, column, values); its neighbours are in `staged_values`
+//   store_output(span, token, head, column, values), for four columns; the others are in `staged_values`
 #include "ops/_common/sequences.wgsl"
 #set quads = ROWS // 4
-#set fetches = (PARTS * quads + STAGERS - 1) // STAGERS
 
-const QUADS = PARTS * ROWS / 4u;
+// Threads that stage one token's q and k, and its v, eight channels each.
+const KEY_STAGERS = PARTS * ROWS / 8u;
+const VALUE_STAGERS = COLUMNS / 8u;
 const BLOCKS = (VALUE_DIM + COLUMNS - 1u) / COLUMNS;
 const GROUPS_PER_SEQUENCE = VALUE_HEADS * BLOCKS;
-
-// What one thread fetches of a chunk.
-struct Fetched {
-    q: array<vec4f, {{ fetches }}>,
-    k: array<vec4f, {{ fetches }}>,
-    v: vec4f,
-    gates: vec2f,
-}
 
 // A token's scalars. The factors that normalise q and k are applied to their products.
 struct Factors {
@@ -35,73 +29,54 @@ struct Factors {
     q_dot_k: f32,
 }
 
-var<workgroup> staged_q: array<vec4f, TOKENS * QUADS>;
-var<workgroup> staged_k: array<vec4f, TOKENS * QUADS>;
+// Nested, so that one bounds check serves a run of constant indices.
+var<workgroup> staged_q: array<array<vec4f, ROWS / 4u>, TOKENS * PARTS>;
+var<workgroup> staged_k: array<array<vec4f, ROWS / 4u>, TOKENS * PARTS>;
 // v, and then the output in its place.
-var<workgroup> staged_values: array<f32, TOKENS * COLUMNS>;
-var<workgroup> partial_dots: array<vec3f, TOKENS * STAGERS>;
+var<workgroup> staged_values: array<array<f32, COLUMNS>, TOKENS>;
+var<workgroup> partial_dots: array<array<vec3f, KEY_STAGERS>, TOKENS>;
 var<workgroup> factors: array<Factors, TOKENS>;
-var<workgroup> partial_sums: array<vec2f, 2u * THREADS>;
+// Two sets, as some threads start the next token while others still read.
+var<workgroup> partial_sums: array<array<array<vec2f, COLUMNS>, PARTS>, 2>;
 
-fn fetch(first: u32, stop: u32, head: u32, first_column: u32, thread: u32) -> Fetched {
-    var fetched = Fetched();
-    let key_head = {{ "head % HEADS" if TILED_HEADS else "head / (VALUE_HEADS / HEADS)" }};
-    let token = first + thread / STAGERS;
-#for index in range(fetches)
-    {
-        let channel = 4u * (thread % STAGERS + {{ index }}u * STAGERS);
-        if thread < TOKENS * STAGERS && token < stop && channel < KEY_DIM {
-            fetched.q[{{ index }}] = load_q(token, key_head, channel);
-            fetched.k[{{ index }}] = load_k(token, key_head, channel);
-        }
-    }
-#endfor
-    let row = 4u * thread / COLUMNS;
-    let column = first_column + 4u * thread % COLUMNS;
-    if row < TOKENS && first + row < stop && column < VALUE_DIM {
-        fetched.v = load_v(first + row, head, column);
-    }
-    if thread < TOKENS && first + thread < stop {
-        fetched.gates = load_gates(first + thread, head);
-    }
-    return fetched;
+fn staged_quad(token: u32, column: u32) -> vec4f {
+    let row = &staged_values[token];
+    return vec4((*row)[column], (*row)[column + 1u], (*row)[column + 2u], (*row)[column + 3u]);
 }
 
-fn stage(fetched: Fetched, head: u32, thread: u32) {
-    if thread < TOKENS * STAGERS {
-        var dots = vec3f();
-#for index in range(fetches)
-        if thread % STAGERS + {{ index }}u * STAGERS < QUADS {
-            let q = fetched.q[{{ index }}];
-            let k = fetched.k[{{ index }}];
-            let at = thread / STAGERS * QUADS + thread % STAGERS + {{ index }}u * STAGERS;
-            staged_q[at] = q;
-            staged_k[at] = k;
-            dots += vec3(dot(q, q), dot(k, k), dot(q, k));
-        }
+fn zero_if(is_outside: bool, values: Floats8) -> Floats8 {
+    return Floats8(select(values[0], vec4f(), is_outside), select(values[1], vec4f(), is_outside));
+}
+
+fn stage(q: Floats8, k: Floats8, v: Floats8, gates: vec4f, thread: u32) {
+    if thread < TOKENS * KEY_STAGERS {
+#for half in range(2)
+        staged_q[8u * thread / ROWS][8u * thread % ROWS / 4u + {{ half }}u] = q[{{ half }}];
+        staged_k[8u * thread / ROWS][8u * thread % ROWS / 4u + {{ half }}u] = k[{{ half }}];
 #endfor
-        partial_dots[thread] = dots;
+        partial_dots[thread / KEY_STAGERS][thread % KEY_STAGERS] = vec3(dot8(q, q), dot8(k, k), dot8(q, k));
     }
-    if 4u * thread < TOKENS * COLUMNS {
-#for lane in range(4)
-        staged_values[4u * thread + {{ lane }}u] = fetched.v[{{ lane }}];
+    if thread < TOKENS * VALUE_STAGERS {
+#for lane in range(8)
+        staged_values[thread / VALUE_STAGERS][8u * (thread % VALUE_STAGERS) + {{ lane }}u] = v[{{ lane // 4 }}][{{ lane % 4 }}];
 #endfor
     }
+    let decoded = decode_gates(gates);
     workgroupBarrier();
     if thread < TOKENS {
         var dots = vec3f();
-#for stager in range(STAGERS)
-        dots += partial_dots[thread * STAGERS + {{ stager }}u];
-#endfor
-        let gates = decode_gates(fetched.gates, head);
+        for (var stager = 0u; stager < KEY_STAGERS; stager++) {
+            dots += partial_dots[thread][stager];
+        }
         let units = {{ "1.0 / sqrt(dots.xy + %r)" % NORMALIZE_EPS if NORMALIZES else "vec2(1.0)" }};
-        factors[thread] = Factors(exp(gates.x), gates.y, {{ SCALE }} * units.x, units.y, dots.z);
+        factors[thread] = Factors(exp(decoded.x), decoded.y, {{ SCALE }} * units.x, units.y, dots.z);
     }
     workgroupBarrier();
 }
 
 fn scan(group: u32, thread: u32, is_valid: bool) {
     let head = group / BLOCKS % VALUE_HEADS;
+    let key_head = {{ "head % HEADS" if TILED_HEADS else "head / (VALUE_HEADS / HEADS)" }};
     let first_column = group % BLOCKS * COLUMNS;
     let part = thread / COLUMNS;
     let lane = thread % COLUMNS;
@@ -110,7 +85,22 @@ fn scan(group: u32, thread: u32, is_valid: bool) {
     let stop = bounds.start + bounds.length;
     let cell = (head * KEY_DIM + part * ROWS) * VALUE_DIM + first_column + lane;
     let in_state = first_column + lane < VALUE_DIM;
-    var fetched = fetch(bounds.start, stop, head, first_column, thread);
+
+    // Fetches have no branch and are not decoded, so nothing waits for them. Those out of range repeat a valid one.
+    let is_past_key = 8u * (thread % KEY_STAGERS) >= KEY_DIM;
+    let is_past_value = first_column + 8u * (thread % VALUE_STAGERS) >= VALUE_DIM;
+    let channel = select(8u * (thread % KEY_STAGERS), 0u, is_past_key);
+    let column = select(first_column + 8u * (thread % VALUE_STAGERS), 0u, is_past_value);
+    let last_token = max(stop, 1u) - 1u;
+#macro fetch(declare, first)
+#set key_token = "min(%s + thread / KEY_STAGERS %% TOKENS, last_token)" % first
+    {{ declare }}next_q = {{ QUERIES }}_fetch8(q_at({{ key_token }}, key_head) + channel, KEY_DIM - channel);
+    {{ declare }}next_k = {{ KEYS }}_fetch8(k_at({{ key_token }}, key_head) + channel, KEY_DIM - channel);
+#set value_token = "min(%s + thread / VALUE_STAGERS %% TOKENS, last_token)" % first
+    {{ declare }}next_v = {{ VALUES }}_fetch8(v_at({{ value_token }}, head) + column, VALUE_DIM - column);
+    {{ declare }}next_gates = load_gates(min({{ first }} + thread % TOKENS, last_token), head);
+#endmacro
+{{ fetch("var ", "bounds.start") }}
 
 #for quad in range(quads)
     var state{{ quad }} = vec4f();
@@ -128,40 +118,47 @@ fn scan(group: u32, thread: u32, is_valid: bool) {
     }
 
     for (var first = bounds.start; first < stop; first += TOKENS) {
-        stage(fetched, head, thread);
-        fetched = fetch(first + TOKENS, stop, head, first_column, thread);
+        let q = zero_if(is_past_key, {{ QUERIES }}_decode8(next_q));
+        let k = zero_if(is_past_key, {{ KEYS }}_decode8(next_k));
+        stage(q, k, zero_if(is_past_value, {{ VALUES }}_decode8(next_v)), next_gates, thread);
+#if not IS_STEP
+{{ fetch("", "first + TOKENS") }}
+#endif
         let count = min(TOKENS, stop - first);
         for (var token = 0u; token < count; token++) {
-            let row = token * QUADS + part * (ROWS / 4u);
             var by_q = vec4f();
             var by_k = vec4f();
 #for quad in range(quads)
-            let k{{ quad }} = staged_k[row + {{ quad }}u];
-            by_q = fma(staged_q[row + {{ quad }}u], state{{ quad }}, by_q);
+            let k{{ quad }} = staged_k[token * PARTS + part][{{ quad }}];
+            by_q = fma(staged_q[token * PARTS + part][{{ quad }}], state{{ quad }}, by_q);
 #if CORRECTS
             by_k = fma(k{{ quad }}, state{{ quad }}, by_k);
 #endif
 #endfor
-            // Two sets, as some threads start the next token while others still read.
-            let sums = token % 2u * THREADS + lane;
-            partial_sums[sums + part * COLUMNS] = vec2(dot(by_q, vec4(1.0)), dot(by_k, vec4(1.0)));
+            partial_sums[token % 2u][part][lane] = vec2(dot(by_q, vec4(1.0)), dot(by_k, vec4(1.0)));
             let factor = factors[token];
-            let v = staged_values[token * COLUMNS + lane];
+            let v = staged_values[token][lane];
             workgroupBarrier();
-            let products = factor.decay * ({% for other in range(PARTS) %}{{ " + " if other }}partial_sums[sums + {{ other }}u * COLUMNS]{% endfor %});
+            var products = vec2f();
+#for other in range(PARTS)
+            products += partial_sums[token % 2u][{{ other }}][lane];
+#endfor
+            products *= factor.decay;
             let update = factor.k * factor.beta * (v - factor.k * products.y);
 #for quad in range(quads)
             state{{ quad }} = fma(k{{ quad }}, vec4(update), factor.decay * state{{ quad }});
 #endfor
             if part == 0u {
-                staged_values[token * COLUMNS + lane] = factor.q * fma(factor.q_dot_k, update, products.x);
+                staged_values[token][lane] = factor.q * fma(factor.q_dot_k, update, products.x);
             }
         }
         workgroupBarrier();
-        let at = 4u * thread;
-        if at / COLUMNS < count && first_column + at % COLUMNS < VALUE_DIM {
-            let values = vec4(staged_values[at], staged_values[at + 1u], staged_values[at + 2u], staged_values[at + 3u]);
-            store_output(span, first + at / COLUMNS, head, first_column + at % COLUMNS, values);
+        // Each thread stores what it staged, so the next chunk needs no barrier.
+        let row = thread / VALUE_STAGERS;
+        if row < count && !is_past_value {
+            for (var at = column; at < min(column + 8u, VALUE_DIM); at += 4u) {
+                store_output(span, first + row, head, at, staged_quad(row, at - first_column));
+            }
         }
     }
 

@@ -9,7 +9,7 @@ from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.webgpu.launch import Operand, launch
-from tilewright.spec import ceil_div, clamp
+from tilewright.spec import ceil_div
 
 _SHADER = Path(__file__).with_name("delta_rule.wgsl")
 _MAX_THREADS = 256
@@ -19,20 +19,19 @@ _STAGED_FLOATS = 1024
 
 
 class Config(NamedTuple):
-    rows: int  # of the state, in a thread; a multiple of 4
-    columns: int  # in a workgroup; a multiple of 4
-    tokens: int  # in a chunk, at most
+    rows: int  # of the state, in a thread; a multiple of 8
+    columns: int  # in a workgroup; a multiple of 8
 
 
 @launch_rule("webgpu.scan")
-def config(key_dim: int, value_dim: int, is_step: bool, wants_whole_heads: bool) -> Config:
+def config(key_dim: int, value_dim: int, wants_whole_heads: bool) -> Config:
     """Narrow blocks of columns fill the GPU. A whole head lets a step normalise its own output, if it fits."""
-    keys, values = 4 * ceil_div(key_dim, 4), 4 * ceil_div(value_dim, 4)
+    keys, values = 8 * ceil_div(key_dim, 8), 8 * ceil_div(value_dim, 8)
     if wants_whole_heads and values <= _MAX_THREADS:
-        rows = 4 * ceil_div(keys, 4 * (_MAX_THREADS // values))
+        rows = max(8 * ceil_div(keys, 8 * (_MAX_THREADS // values)), min(keys, 16))
         if rows <= _MAX_ROWS:
-            return Config(max(rows, min(keys, 16)), values, tokens=1)
-    return Config(min(keys, 32), min(values, 32), tokens=1 if is_step else 8)
+            return Config(rows, values)
+    return Config(min(keys, 32), min(values, 32))
 
 
 class Recurrence(NamedTuple):
@@ -45,17 +44,17 @@ def recurrence(
     heads: int, value_heads: int, key_dim: int, value_dim: int, *, is_step: bool, wants_whole_heads: bool = False
 ) -> Recurrence:
     """How `recurrence.wgsl` is launched. A caller adds CORRECTS, NORMALIZES and TILED_HEADS."""
-    rows, columns, tokens = config(key_dim, value_dim, is_step, wants_whole_heads)
+    rows, columns = config(key_dim, value_dim, wants_whole_heads)
     parts = ceil_div(key_dim, rows)
-    # A thread stages four values of v.
-    tokens = min(tokens, 4 * parts, _STAGED_FLOATS // (parts * rows))
+    # A thread stages eight channels of q, k and v.
+    tokens = 1 if is_step else min(8, 8 * columns // rows, _STAGED_FLOATS // (parts * rows))
     constants: dict[str, object] = {
         "THREADS": parts * columns,
         "ROWS": rows,
         "PARTS": parts,
         "COLUMNS": columns,
         "TOKENS": tokens,
-        "STAGERS": clamp(parts * columns // tokens, 1, min(parts * rows // 4, 16)),
+        "IS_STEP": is_step,
         "HEADS": heads,
         "VALUE_HEADS": value_heads,
         "KEY_DIM": key_dim,
@@ -85,7 +84,7 @@ def delta_rule(
         launch(
             _SHADER,
             (count + (offsets is not None)) * plan.groups_per_sequence,
-            reads={"q": Operand(q, 4, key_dim), "k": Operand(k, 4, key_dim), "v": Operand(v, 4, value_dim)}
+            reads={"q": Operand(q, 8, key_dim), "k": Operand(k, 8, key_dim), "v": Operand(v, 8, value_dim)}
             | {"log_decay": log_decay, "beta": beta, "initial": initial_state, "offsets": offsets, "slots": None},
             writes={"out": Operand(out, 4, value_dim), "last": last},
             constants=plan.constants | {"CORRECTS": True, "NORMALIZES": normalize_qk, "TILED_HEADS": False},
