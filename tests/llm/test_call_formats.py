@@ -163,14 +163,24 @@ def test_gemmas_strings_hold_anything_and_its_thoughts_may_come_anywhere(load):
     assert not accepts(model, "<|channel>thought\nFirst.", tools=tools(), max_reasoning_tokens=3)
 
 
-def test_gemma_is_given_a_turn_where_its_template_opens_none(load):
-    model = load("gemma", source="{% for m in messages %}<|turn>user\n{{ m.content }}<turn|>\n{% endfor %}")
-    assert prompt_text(model, [USER]) == "<|turn>user\nHi<turn|>\n<|turn>model\n"
+@pytest.mark.parametrize("thought", ["", "<|channel>thought\n<channel|>"])
+def test_gemma_is_given_a_turn_where_its_template_opens_none(thought, load):
+    model = load("gemma", source="{% for m in messages %}{{ m.content }}<turn|>\n{% endfor %}" + thought)
+    assert prompt_text(model, [USER]) == f"Hi<turn|>\n<|turn>model\n{thought}"
 
 
 def test_gemma_gets_its_tools_in_openais_wrapping(load):
     model = load("gemma", source="{{ tools[0].function.name }}")
     assert prompt_text(model, [USER], tools=[CLOCK["function"]]) == "clock"
+
+
+def test_gemmas_first_template_gets_results_beside_their_calls(load):
+    results = "{% for r in m.tool_responses %}{{ r.name }}={{ r.response }}<tool_response|>{% endfor %}"
+    source = f"{{% for m in messages %}}<|turn>model\n{{{{ m.tool_calls | length }}}}{results}{{% endfor %}}"
+    turn = {"role": "assistant", "tool_calls": [tw.ToolCall("x", "f", {}), tw.ToolCall("y", "clock", {})]}
+    messages = [turn, *({"role": "tool", "tool_call_id": id_, "content": id_} for id_ in "yx")]
+    expected = "<|turn>model\n" + "2f=x<tool_response|>clock=y<tool_response|>" * 2
+    assert prompt_text(load("gemma", source=source), messages * 2) == expected
 
 
 def test_kimis_calls_and_results_get_ids_that_name_the_tool(load):

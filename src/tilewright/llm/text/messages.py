@@ -57,6 +57,23 @@ def function_of(item: dict[str, Any]) -> dict[str, Any]:
     return item.get("function", item)
 
 
+def with_results(messages: list[Message]) -> list[tuple[Message, list[list[Message]]]]:
+    """Each message, and the results of each of its calls, which are found by id or else by their order."""
+    turns: list[tuple[Message, list[list[Message]]]] = []
+    results: list[list[Message]] = []
+    places, count = dict[str | None, int](), 0
+    for message in messages:
+        if results and message["role"] == "tool":
+            place = places.get(message.get("tool_call_id", ""), count) if len(places) == len(results) else count
+            results[min(place, len(results) - 1)].append(message)
+            count += 1
+        else:
+            calls = message.get("tool_calls", ())
+            results, places, count = [[] for _ in calls], {call.get("id"): at for at, call in enumerate(calls)}, 0
+            turns.append((message, results))
+    return turns
+
+
 def _message(given: Any, where: str) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise ValueError(f"{where} must be a mapping with a 'role' and a 'content'")

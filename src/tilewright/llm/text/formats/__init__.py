@@ -14,10 +14,10 @@ from tilewright.llm.text.formats.json_calls import (
     Nemotron,
     Phi4,
 )
-from tilewright.llm.text.formats.other_calls import GLM, LFM2, Gemma4, QwenXML
+from tilewright.llm.text.formats.other_calls import GLM, LFM2, FirstGemma4, Gemma4, QwenXML
 
 # The first that a template uses is its format.
 FORMATS = (
-    Harmony(), Gemma4(), QwenXML(), GLM("\n"), GLM(""), LFM2(), Kimi(), DeepSeek3(), DeepSeek31(), Nemotron(),
-    MistralNamedWithId(), MistralNamed(), MistralList(), Phi4(), Granite3(), Hermes(), Llama3(),
+    Harmony(), FirstGemma4(), Gemma4(), QwenXML(), GLM("\n"), GLM(""), LFM2(), Kimi(), DeepSeek3(), DeepSeek31(),
+    Nemotron(), MistralNamedWithId(), MistralNamed(), MistralList(), Phi4(), Granite3(), Hermes(), Llama3(),
 )  # fmt: skip

@@ -202,7 +202,10 @@ class ArgumentGrammar:
         listed = [value for value in constants(schema) or () if isinstance(value, str)]
         if not (end := syntax.quote or syntax.value_end):
             return self._rules.json(own | {"type": "string"} | ({"enum": listed} if listed else {}))
-        terms = [either(*map(plain, listed)) if listed else ANY_TEXT, f"~({ANY_TEXT} {plain(end.strip())} {_ANY_BYTES})"]
+        terms = [
+            either(*map(plain, listed)) if listed else ANY_TEXT,
+            f"~({ANY_TEXT} {plain(end.strip())} {_ANY_BYTES})",
+        ]
         if own.keys() & {"minLength", "maxLength"}:
             terms.append(f"/(?s:.{{{own.get('minLength', 0)},{own.get('maxLength', '')}}})/")
         if "format" in own:

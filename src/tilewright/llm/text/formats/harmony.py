@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tilewright.llm.text.formats.base import Call, Literal, ToolFormat, Tools, to_json
 from tilewright.llm.text.lark import ANY_TEXT, Rules, either, plain
-from tilewright.llm.text.messages import Message, function_of, text_of
+from tilewright.llm.text.messages import Message, function_of, text_of, with_results
 from tilewright.llm.text.scanner import MalformedError, Scanner, Waiting
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
@@ -88,34 +88,15 @@ class Harmony(ToolFormat):
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
     """The template writes only a message's first call, and takes each result for that of the last call before it."""
-    calls: list[dict[str, Any]] = []
-    results: list[Message] = []
-    turn: Message = {}
-    for message in [*messages, {"role": None}]:
-        if calls and message["role"] == "tool":
-            results.append(message)
-            continue
-        for call, own in zip(calls, _paired(calls, results), strict=True):
-            yield turn | {"tool_calls": [call]}
-            yield from own
-            turn = {"role": "assistant"}
-        calls, results = message.get("tool_calls", []), []
-        if calls:
-            # It also refuses a preamble beside reasoning, and writes either as analysis.
-            thought = "\n\n".join(filter(None, [message.get("thinking"), text_of(message)]))
-            turn = {"role": "assistant"} | ({"thinking": thought} if thought else {})
-        elif message["role"] is not None:
+    for message, results in with_results(messages):
+        if not results:
             yield message
-
-
-def _paired(calls: list[dict[str, Any]], results: list[Message]) -> list[list[Message]]:
-    """Each call's results: by id, or else by their order."""
-    places = {call.get("id"): index for index, call in enumerate(calls)}
-    paired: list[list[Message]] = [[] for _ in calls]
-    for index, result in enumerate(results):
-        place = places.get(result.get("tool_call_id", ""), index) if len(places) == len(calls) else index
-        paired[min(place, len(calls) - 1)].append(result)
-    return paired
+            continue
+        # It also refuses a preamble beside reasoning, and writes either as analysis.
+        thought = "\n\n".join(filter(None, [message.get("thinking"), text_of(message)]))
+        for index, (call, own) in enumerate(zip(message["tool_calls"], results, strict=True)):
+            yield {"role": "assistant", "tool_calls": [call]} | ({"thinking": thought} if thought and not index else {})
+            yield from own
 
 
 def _fitted(function: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from tilewright.llm.text.formats.syntax import (
     read_members,
     read_value,
 )
-from tilewright.llm.text.messages import Message, function_of
+from tilewright.llm.text.messages import Message, function_of, text_of, with_results
 from tilewright.llm.text.scanner import MalformedError, Scanner, Waiting
 
 
@@ -98,7 +98,28 @@ class Gemma4(ToolFormat):
 
     def finished(self, prompt: str) -> str:
         """After calls that came with text, the template ends the turn, and opens no other."""
-        return prompt + "<|turn>model\n" if prompt.endswith("<turn|>\n") else prompt
+        turns = prompt.removesuffix("<|channel>thought\n<channel|>")
+        return f"{turns}<|turn>model\n{prompt[len(turns) :]}" if turns.endswith("<turn|>\n") else prompt
+
+
+class FirstGemma4(Gemma4):
+    """The template that Gemma 4 was first published with reads results only from the message that made the calls."""
+
+    def is_used_by(self, template: str) -> bool:
+        return super().is_used_by(template) and "tool_responses" in template and "tool_call_id" not in template
+
+    def fit(self, messages: list[Message], variables: dict[str, Any]) -> None:
+        super().fit(messages, variables)
+        turns = with_results(messages)
+        for message, results in turns:
+            for call, own in zip(message.get("tool_calls", ()), results, strict=True):
+                responses = [{"name": call["function"]["name"], "response": text_of(result)} for result in own]
+                message.setdefault("tool_responses", []).extend(responses)
+        messages[:] = [message for message, _ in turns]
+
+    def finished(self, prompt: str) -> str:
+        """The model's turn goes on after results, and this template opens it again."""
+        return super().finished(prompt.replace("<tool_response|><|turn>model\n", "<tool_response|>"))
 
 
 class LFM2(ToolFormat):
