@@ -1,6 +1,6 @@
 """The recurrences a token at a time, in plain array code."""
 
-from tilewright.ops._common.array_api import cast, full_precision, namespace, widened
+from tilewright.ops._common.array_api import arange, cast, full_precision, namespace, widened
 from tilewright.ops._common.operands import autocast
 from tilewright.ops._common.sequences import over_sequences
 from tilewright.ops.scan import contract
@@ -47,6 +47,12 @@ def delta_rule(
     if state is None:
         sequences = v.shape[0] if offsets is None else offsets.shape[0] - 1
         state = xp.zeros((sequences, v.shape[-2], k.shape[-1], v.shape[-1]), dtype=v.dtype, device=v.device)
+    if offsets is not None:
+        # Otherwise a NaN in a token of no sequence would reach that token's gradients.
+        token = arange(v.shape[0], v)[:, None]
+        is_used = (offsets[0] <= token) & (token < offsets[-1])
+        q, k = (xp.where(is_used[..., None], x, xp.zeros_like(x)) for x in (q, k))
+        log_decay = xp.where(is_used, log_decay, xp.zeros_like(log_decay))
     q, k = (for_value_heads(unit(x) if normalize_qk else x, v.shape[-2]) for x in (q, k))
     out, state = scan(scale * q, k, v, log_decay, beta, state, offsets, corrects=True)
     return [cast(out, dtype), state][: 1 + return_state]

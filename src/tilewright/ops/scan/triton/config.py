@@ -1,0 +1,77 @@
+"""What the chunked kernels are compiled for: the sizes of the heads, and the tiles that suit them."""
+
+from typing import NamedTuple
+
+import torch
+
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.launch import Target, target_of
+from tilewright.runtime.triton.layout import as_rows
+from tilewright.runtime.triton.numerics import dot_precision
+from tilewright.spec import next_power_of_two
+
+_MAX_CHUNK = 64
+
+
+class Config(NamedTuple):
+    chunk: int
+    block_k: int
+    block_v: int  # the columns of a state that one program carries
+    carry_stages: int
+    gradient_block_v: int
+    gradient_stages: int
+
+
+@launch_rule("triton.scan")
+def config(key_dim: int, value_dim: int, element_size: int, target: Target) -> Config:
+    """A chunk of keys takes at most 16 KB. Float32 matmuls are unrolled, so their tiles are smaller still."""
+    block_k, widest = max(next_power_of_two(key_dim), 16), _MAX_CHUNK if element_size == 2 else 32
+    chunk = min(widest, 16384 // (block_k * element_size))
+    block_v = min(max(next_power_of_two(value_dim), 16), chunk)
+    stage_bytes = chunk * (2 * block_k + block_v + 2 * chunk) * element_size
+    stages = min(max((target.shared_bytes - 32768) // stage_bytes, 1), 3)
+    return Config(chunk, block_k, block_v, stages, min(block_v, 32), min(stages, 2))
+
+
+class Problem(NamedTuple):
+    """One compile-time argument. The strides are between tokens: as constants, they leave an address one register."""
+
+    HEADS: int
+    VALUE_HEADS: int
+    KEY_DIM: int
+    VALUE_DIM: int
+    Q_STRIDE: int
+    K_STRIDE: int
+    V_STRIDE: int
+    NORMALIZE: bool
+    CORRECTS: bool
+    TILED: bool
+    CHUNK: int
+    TF32: bool
+
+
+class Operands(NamedTuple):
+    """With one axis of tokens, for all sequences."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    log_decay: torch.Tensor
+    beta: torch.Tensor
+
+
+def token_rows(x: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """A row for each token, and their stride. Offsets within a chunk must fit in int32."""
+    rows, stride = as_rows(x.flatten(-2))
+    return (rows, stride) if stride * _MAX_CHUNK < 2**31 else as_rows(rows.contiguous())
+
+
+def describe(given: Operands, normalize: bool, corrects: bool, tiled: bool) -> tuple[Operands, Problem, Config]:
+    (heads, key_dim), (value_heads, value_dim) = given.k.shape[-2:], given.v.shape[-2:]
+    (q, q_stride), (k, k_stride), (v, v_stride) = map(token_rows, given[:3])
+    tiles = config(key_dim, value_dim, v.element_size(), target_of(v.device))
+    problem = Problem(
+        heads, value_heads, key_dim, value_dim, q_stride, k_stride, v_stride, normalize, corrects, tiled, tiles.chunk,
+        dot_precision(v.dtype) == "tf32",
+    )  # fmt: skip
+    return Operands(q, k, v, given.log_decay.contiguous(), given.beta.contiguous()), problem, tiles

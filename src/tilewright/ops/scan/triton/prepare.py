@@ -1,0 +1,166 @@
+"""All of a chunk's work that does not depend on the state, for every chunk at once.
+
+With D the decays between tokens, a those from the chunk's start, b those to its end and d that across it, a chunk that
+starts from the state S writes the values U, gives the outputs O, and leaves S':
+
+    U = T diag(beta) (V - diag(a) K S)      T = (I + diag(beta) strictly_lower(D * K Kᵀ))⁻¹
+    O = diag(a) Q S + (D * Q Kᵀ) U
+    S' = d S + Kᵀ diag(b) U
+
+This kernel stores `mix`, which is T diag(beta), `scores`, which is D * Q Kᵀ, and the diagonal factors, as `gates`. The
+scale and the norms of q and k are folded into them. With no correction U is diag(beta) V, so beta is folded in too.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.scan.triton.config import Config, Operands, Problem
+from tilewright.ops.scan.triton.schedule import Schedule, filler, find_chunk
+from tilewright.ops.scan.triton.tiles import decays, key_head_of, load_per_token, load_unit, matmul, store_tile
+from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.launch import Target, launch, target_of
+from tilewright.runtime.triton.numerics import dot
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
+
+# A token's gates: the factors of Q S, of K S, of U in the new state, and of K S with beta.
+QUERY_GATE, READ_GATE, WRITE_GATE, ERASE_GATE, GATES = map(tl.constexpr, range(5))
+
+
+@triton.jit
+def _solver_operand(x: tl.tensor, SOLVE: tl.constexpr) -> tl.tensor:
+    if SOLVE == "float16":
+        x = x.to(tl.float16)
+    elif SOLVE == "tf32":
+        # Tensor cores drop the low bits, so this rounds to nearest. It leaves NaN alone.
+        x = tl.where(x == x, (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True), x)
+    return x
+
+
+@triton.jit
+def _inverse(lower: tl.tensor, rows: tl.tensor, SOLVE: tl.constexpr) -> tl.tensor:
+    """Of I + `lower`. Each round joins the inverses of pairs of diagonal blocks.
+
+    Every intermediate is then part of the result. A series in the powers of `lower` takes as many matmuls, but for
+    repeated keys its terms grow like binomial coefficients, and cancel.
+    """
+    PRECISION: tl.constexpr = "tf32" if SOLVE == "tf32" else "ieee"
+    apart = rows[:, None] ^ rows[None, :]
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
+    negated = _solver_operand(-lower, SOLVE)
+    for level in tl.static_range(1, 6):
+        if 1 << level < rows.shape[0]:
+            blocks = _solver_operand(inverse, SOLVE)
+            corners = tl.where(apart >> level == 1, dot(blocks, negated, None, PRECISION), 0.0)
+            inverse = dot(_solver_operand(corners, SOLVE), blocks, inverse, PRECISION)
+    return inverse
+
+
+@triton.jit(do_not_specialize=["length", "tokens"])
+def prepare_chunks(
+    q: tl.tensor,
+    k: tl.tensor,
+    log_decay: tl.tensor,
+    beta: tl.tensor,
+    scores: tl.tensor,
+    mix: tl.tensor,
+    inverse: tl.tensor,
+    gates: tl.tensor,
+    across: tl.tensor,
+    out: tl.tensor,
+    chunks: tl.tensor,
+    length: tl.tensor,
+    tokens: tl.tensor,
+    scale: tl.tensor,
+    P: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SOLVE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Also fills `out` where no sequence will."""
+    head, rows, channels = tl.program_id(0) % P.VALUE_HEADS, tl.arange(0, P.CHUNK), tl.arange(0, BLOCK_K)
+    wait_for_inputs(USE_PDL)
+    first, count, status = find_chunk(chunks, tl.program_id(0) // P.VALUE_HEADS, length, P.CHUNK)
+    span, own = (first, count, rows), (head.to(tl.int64) * tokens + first, count, rows)
+    if count == 0:
+        return
+    if chunks is not None and status != 1:
+        if out is not None:
+            fill = tl.full((P.CHUNK, 16), filler(status), tl.float32)
+            for start in range(0, P.VALUE_DIM, 16):
+                columns = start + tl.arange(0, 16)
+                store_tile(out + head * P.VALUE_DIM, fill, span, columns, P.VALUE_HEADS * P.VALUE_DIM, P.VALUE_DIM)
+        return
+
+    key_start = key_head_of(head, P.HEADS, P.VALUE_HEADS, P.TILED) * P.KEY_DIM
+    logs, betas = (
+        load_per_token(log_decay + head, span, P.VALUE_HEADS),
+        load_per_token(beta + head, span, P.VALUE_HEADS),
+    )
+    keys, key_factor, _ = load_unit(k + key_start, span, channels, P.K_STRIDE, P)
+    queries, query_factor, _ = load_unit(q + key_start, span, channels, P.Q_STRIDE, P)
+    between, from_start, to_end, whole = decays(logs, rows)
+    query_factor *= scale
+    write_factor = key_factor if P.CORRECTS else key_factor * betas
+    token_gates = gates + (own[0] + rows) * GATES
+    tl.store(token_gates + QUERY_GATE, from_start * query_factor, mask=rows < count)
+    tl.store(token_gates + READ_GATE, -from_start * key_factor, mask=rows < count)
+    tl.store(token_gates + WRITE_GATE, to_end * write_factor, mask=rows < count)
+    tl.store(token_gates + ERASE_GATE, -from_start * key_factor * betas, mask=rows < count)
+    tl.store(across + tl.program_id(0), whole)
+
+    between *= write_factor[None, :]
+    products = matmul(queries, tl.trans(keys), None, P)
+    store_tile(scores, products * between * query_factor[:, None], own, rows, P.CHUNK, P.CHUNK)
+    if P.CORRECTS:
+        lower = matmul(keys, tl.trans(keys), None, P) * between * (betas * key_factor)[:, None]
+        solved = _inverse(tl.where(rows[:, None] > rows[None, :], lower, 0.0), rows, SOLVE)
+        store_tile(mix, solved * betas[None, :], own, rows, P.CHUNK, P.CHUNK)
+        if inverse is not None:
+            store_tile(inverse, solved, own, rows, P.CHUNK, P.CHUNK)
+
+
+class Prepared(NamedTuple):
+    scores: torch.Tensor  # (value_heads, tokens, chunk), like the next two
+    mix: torch.Tensor | None
+    inverse: torch.Tensor | None  # T, for the backward pass
+    gates: torch.Tensor
+    across: torch.Tensor  # d, (chunks, value_heads)
+
+
+class Solver(NamedTuple):
+    operands: str
+
+
+@launch_rule("triton.scan_solver")
+def _solver(dtype: torch.dtype, normalize: bool, target: Target) -> Solver:
+    """bfloat16 has too few digits for the inverse. Float16 has the range for it only if the keys are bounded."""
+    if dtype == torch.float32:
+        return Solver("ieee")
+    if normalize or dtype == torch.float16:
+        return Solver("float16")
+    return Solver("tf32" if target.capability else "ieee")
+
+
+def prepare(
+    operands: Operands, problem: Problem, tiles: Config, schedule: Schedule, scale: float, out: torch.Tensor | None
+) -> Prepared:
+    """For the forward pass, or with no `out`, for the backward pass."""
+    q, k, _, log_decay, beta = operands
+    rows = problem.VALUE_HEADS, schedule.tokens
+    prepared = Prepared(
+        new_output(q, (*rows, tiles.chunk)),
+        new_output(q, (*rows, tiles.chunk)) if problem.CORRECTS else None,
+        new_output(q, (*rows, tiles.chunk)) if out is None else None,
+        new_output(q, (*rows, GATES.value), torch.float32),
+        new_output(q, (schedule.max_chunks, problem.VALUE_HEADS), torch.float32),
+    )
+    launch(
+        prepare_chunks, schedule.max_chunks * problem.VALUE_HEADS, q, k, log_decay, beta, *prepared, out,
+        schedule.chunks, schedule.length, schedule.tokens, scale, P=problem, BLOCK_K=tiles.block_k,
+        SOLVE=_solver(q.dtype, problem.NORMALIZE, target_of(q.device)).operands, num_stages=1, **with_pdl(q.device),
+    )  # fmt: skip
+    return prepared

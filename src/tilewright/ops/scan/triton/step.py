@@ -1,0 +1,94 @@
+"""Sequences of one token or none, in one launch. All the time goes into reading and writing their states."""
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.scan.triton.config import Operands, Problem
+from tilewright.ops.scan.triton.schedule import Schedule, filler, find_sequence
+from tilewright.ops.scan.triton.tiles import EPS, key_head_of, load_tile, state_span, store_tile
+from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
+from tilewright.spec import ceil_div, next_power_of_two
+
+
+@triton.jit
+def _load_vector(x: tl.tensor, channels: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    vector = load_float(x + channels[:, None], channels[:, None] < P.KEY_DIM)
+    if P.NORMALIZE:
+        vector *= tl.rsqrt(tl.sum(vector * vector) + EPS)
+    return vector
+
+
+@triton.jit(do_not_specialize=["length", "q_stride", "k_stride", "v_stride"])
+def scan_step(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    log_decay: tl.tensor,
+    beta: tl.tensor,
+    out: tl.tensor,
+    initial: tl.tensor,
+    final: tl.tensor,
+    segments: tl.tensor,
+    length: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    scale: tl.tensor,
+    P: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = (P.VALUE_DIM + BLOCK_V - 1) // BLOCK_V
+    part, head = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS % P.VALUE_HEADS
+    channels, columns = tl.arange(0, BLOCK_K), part * BLOCK_V + tl.arange(0, BLOCK_V)
+    wait_for_inputs(USE_PDL)
+    sequence = find_sequence(segments, tl.program_id(0) // PARTS // P.VALUE_HEADS, length, P.CHUNK)
+    if sequence.length <= 1:
+        state = tl.zeros((BLOCK_K, BLOCK_V), tl.float32)
+        if initial is not None:
+            source = state_span(sequence.source, head, channels, P.VALUE_HEADS, P.KEY_DIM)
+            state = load_tile(initial, source, columns, P.VALUE_DIM, P.VALUE_DIM)
+        if sequence.length == 1:
+            token, key_start = sequence.first, key_head_of(head, P.HEADS, P.VALUE_HEADS, P.TILED) * P.KEY_DIM
+            query = _load_vector(q + token * q_stride + key_start, channels, P)
+            key = _load_vector(k + token * k_stride + key_start, channels, P)
+            value = load_float(v + token * v_stride + head * P.VALUE_DIM + columns, columns < P.VALUE_DIM)
+            at = token * P.VALUE_HEADS + head
+            state *= tl.exp(tl.load(log_decay + at).to(tl.float32))
+            if P.CORRECTS:
+                value -= tl.sum(key * state, axis=0)
+            state += key * (tl.load(beta + at).to(tl.float32) * value)[None, :]
+            result = scale * tl.sum(query * state, axis=0)
+            if segments is not None:
+                result = tl.where(sequence.status == 1, result, filler(sequence.status))
+            store_float(out + at * P.VALUE_DIM + columns, result, columns < P.VALUE_DIM)
+        if final is not None:
+            target = state_span(sequence.target, head, channels, P.VALUE_HEADS, P.KEY_DIM)
+            if segments is not None:
+                state += filler(sequence.status)
+            store_tile(final, state, target, columns, P.VALUE_DIM, P.VALUE_DIM)
+
+
+def step(
+    operands: Operands,
+    problem: Problem,
+    schedule: Schedule,
+    scale: float,
+    out: torch.Tensor,
+    initial: torch.Tensor | None,
+    final: torch.Tensor | None,
+) -> None:
+    block_k = next_power_of_two(problem.KEY_DIM)
+    block_v = min(next_power_of_two(problem.VALUE_DIM), max(4096 // block_k, 32))
+    launch(
+        scan_step, schedule.sequences * problem.VALUE_HEADS * ceil_div(problem.VALUE_DIM, block_v),
+        *operands, out, initial, final, schedule.segments, schedule.length,
+        problem.Q_STRIDE, problem.K_STRIDE, problem.V_STRIDE, scale,
+        # The stride of a slice such as `q[:, -1:]` depends on a length.
+        P=problem._replace(Q_STRIDE=0, K_STRIDE=0, V_STRIDE=0), BLOCK_K=block_k, BLOCK_V=block_v,
+        **with_pdl(out.device),
+    )  # fmt: skip
