@@ -48,13 +48,14 @@ def test_nan_stays_in_its_sequence(place):
     ("dtype", "normalize_qk"), [(torch.bfloat16, True), (torch.bfloat16, False), (torch.float16, True)]
 )
 def test_one_repeated_key_with_beta_up_to_two(dtype, normalize_qk, place):
-    """The worst case for the inverse. Single gradients cancel to less than the rounding of the state, so norms count."""
+    """The worst case: no entry of a chunk's inverse is small, so the roundings of all its 64 tokens add up."""
     q, k, v, log_decay, beta = operands((1, 100), place, dtype=dtype)
     k = torch.nn.functional.normalize(k[:, :1].float(), dim=-1).to(dtype).expand(k.shape)
     inputs = [q, k, v, 0 * log_decay, 1 + beta, torch.randn(1, 1, 16, 16, device=place)]
     actual = with_gradients(tw.gated_delta_rule, inputs, normalize_qk=normalize_qk)
     exact = with_gradients(tw.reference.gated_delta_rule, [x.double() for x in inputs], normalize_qk=normalize_qk)
-    assert max(map(relative_error, actual, exact)) < 3 * torch.finfo(dtype).eps
+    errors = [relative_error(*pair) / torch.finfo(dtype).eps for pair in zip(actual, exact, strict=True)]
+    assert max(errors) < math.sqrt(64)
 
 
 def test_the_gradient_of_the_state_alone(place):

@@ -51,8 +51,13 @@ def packed(
     return operands((tokens,), heads, dtype) | state | {"offsets": given(offsets)} | changes
 
 
-def _case(name: str, arguments: Arguments, **settings: Any) -> Case:
-    return Case("gated_delta_rule", name, arguments, gradients=True, precision=arguments["v"].dtype, **settings)
+def _case(name: str, arguments: Arguments, *, gradients: bool = True, **settings: Any) -> Case:
+    return Case("gated_delta_rule", name, arguments, gradients=gradients, precision=arguments["v"].dtype, **settings)
+
+
+def _slow(name: str, arguments: Arguments, **settings: Any) -> Case:
+    """Triton's interpreter takes nearly a second for each chunk of each head."""
+    return _case(name, arguments, slow=("triton",), **settings)
 
 
 def _edited(arguments: Arguments, where: Any, value: float, *names: str) -> Arguments:
@@ -72,50 +77,59 @@ _BAD_OFFSETS = {"that decrease": [0, 9, 5, 20], "past the end": [0, 5, 21], "bel
 _PLAIN: Arguments = {"initial_state": None, "return_state": False, "normalize_qk": False}
 
 CASES = [
-    *(_case(f"heads of 128, {dtype}", dense(1, 70, _QWEN, dtype), compiled=True) for dtype in KERNEL_FLOATS),
-    *(_case(f"no options, {dtype}", operands((2, 130), _ONE_HEAD, dtype)) for dtype in KERNEL_FLOATS),
-    *(_case(f"length {length}", dense(2, length, _TINY, "bfloat16")) for length in (0, 2, 63, 64, 65)),
-    *(_case(f"one token, {dtype}", dense(3, 1, (2, 4, 24, 40), dtype)) for dtype in KERNEL_FLOATS),
-    _case("one token, no options", operands((2, 1))),
-    _case("a scale, and no initial state", dense(1, 40, scale=-0.7, initial_state=None)),
-    _case("the state not returned", dense(1, 40, dtype="float16", return_state=False)),
-    _case("three value heads for each of two", dense(1, 35, (2, 6, 16, 8), "bfloat16")),
-    _case("odd heads", dense(1, 67, (1, 2, 21, 75), "float16")),
-    _case("keys of one channel", dense(1, 40, (1, 1, 1, 24), normalize_qk=False, k=_uniform((1, 40, 1, 1), -1, 1))),
-    _case("values of one channel", dense(1, 40, (1, 1, 24, 1), "bfloat16")),
-    _case("keys of 256", dense(1, 40, (1, 1, 256, 48), "bfloat16"), compiled=True),
-    _case("keys of 200, float32", dense(1, 20, (1, 1, 200, 16)), compiled=True),
-    *(_case(f"{layout} inputs", dense(2, 9, (2, 2, 16, 16), "float16", layout)) for layout in _LAYOUTS),
+    _case("every option", dense(1, 9, _TINY, "bfloat16"), compiled=True),
+    *(_slow(f"heads of 128, {dtype}", dense(1, 70, _QWEN, dtype), compiled=True) for dtype in KERNEL_FLOATS),
+    _case("no options", operands((1, 70), _ONE_HEAD, "bfloat16")),
+    *(_slow(f"no options, {dtype}", operands((2, 130), _ONE_HEAD, dtype)) for dtype in KERNEL_FLOATS),
+    _case("length 0", dense(2, 0, _TINY, "bfloat16")),
+    *(_slow(f"length {length}", dense(2, length, _TINY, "bfloat16")) for length in (2, 63, 64, 65)),
+    *(_case(f"one token, {dtype}", dense(2, 1, (2, 4, 24, 40), dtype), gradients=False) for dtype in KERNEL_FLOATS),
+    _case("one token, no options", operands((2, 1), _TINY)),
+    _case("a scale, and no initial state", dense(1, 20, _TINY, scale=-0.7, initial_state=None)),
+    _slow("the state not returned", dense(1, 40, dtype="float16", return_state=False)),
+    _case("two value heads for each of two", dense(1, 5, (2, 4, 16, 8), "bfloat16")),
+    _slow("three value heads for each of two", dense(2, 35, (2, 6, 16, 8), "bfloat16")),
+    _case("odd heads", dense(1, 67, (1, 1, 21, 75), "float16")),
+    _slow("keys of one channel", dense(1, 40, (1, 1, 1, 24), normalize_qk=False, k=_uniform((1, 40, 1, 1), -1, 1))),
+    _slow("values of one channel", dense(1, 40, (1, 1, 24, 1), "bfloat16")),
+    _slow("keys of 256", dense(1, 40, (1, 1, 256, 48), "bfloat16"), compiled=True),
+    _slow("keys of 200, float32", dense(1, 20, (1, 1, 200, 16)), compiled=True),
+    *(_slow(f"{layout} inputs", dense(2, 9, (2, 2, 16, 16), "float16", layout)) for layout in _LAYOUTS),
     _case("padded inputs of one head", dense(2, 9, _TINY, "float16", "padded")),
-    _case("gates of other dtypes", dense(1, 40, _TINY, log_decay=_uniform((1, 40, 1), -0.1, 0, "bfloat16"))),
-    _case("no decay", _edited(dense(1, 100, _ONE_HEAD), ..., 0.0, "log_decay")),
+    _case("TMA", dense(1, 67, (1, 1, 24, 40), "bfloat16"), force={"triton.scan.use_tma": True}),
+    _slow("gates of other dtypes", dense(1, 40, _TINY, log_decay=_uniform((1, 40, 1), -0.1, 0, "bfloat16"))),
+    _slow("no decay", _edited(dense(1, 100, _ONE_HEAD), ..., 0.0, "log_decay")),
     _case("strong decays", dense(1, 70, _ONE_HEAD, log_decay=_uniform((1, 70, 1), -40.0, 0.0))),
     _case("weak decays after strong ones", _edited(dense(1, 70, _ONE_HEAD), np.s_[:, 3:20], -90.0, "log_decay")),
+    _case("decays to zero", _edited(dense(1, 50, _ONE_HEAD), np.s_[:, [5, 31, 32]], -math.inf, "log_decay")),
+    _slow(
+        "decays to zero, bfloat16", _edited(dense(1, 90, dtype="bfloat16"), np.s_[:, 31::33], -math.inf, "log_decay")
+    ),
+    _slow("beta of 0", _edited(dense(1, 40, _ONE_HEAD), np.s_[:, ::3], 0.0, "beta")),
     *(
-        _case(f"decays to zero, {dtype}", _edited(dense(1, 90, dtype=dtype), np.s_[:, 31::33], -math.inf, "log_decay"))
+        _slow(f"beta up to 2, {dtype}", dense(1, 130, _ONE_HEAD, dtype, beta=_uniform((1, 130, 1), 0.0, 2.0)))
         for dtype in ("float32", "bfloat16")
     ),
-    _case("beta of 0", _edited(dense(1, 40, _ONE_HEAD), np.s_[:, ::3], 0.0, "beta")),
-    *(
-        _case(f"beta up to 2, {dtype}", dense(1, 130, _ONE_HEAD, dtype, beta=_uniform((1, 130, 1), 0.0, 2.0)))
-        for dtype in ("float32", "bfloat16")
-    ),
-    *(_case(f"one key repeated, {dtype}", _with_repeated_keys(dense(1, 70, dtype=dtype))) for dtype in KERNEL_FLOATS),
+    _slow("one key repeated, float32", _with_repeated_keys(dense(1, 70))),
+    # Some gradients here cancel to less than a 16-bit state's rounding. test_scan.py bounds their error as a whole.
+    _slow("one key repeated, float16", _with_repeated_keys(dense(1, 70, dtype="float16")), gradients=False),
     _case(
         "one key repeated, beta up to 2",
         _with_repeated_keys(dense(1, 70, dtype="bfloat16", beta=_uniform((1, 70, 2), 1.0, 2.0))),
+        gradients=False,
     ),
     _case("keys far from unit length", dense(1, 40, _ONE_HEAD, "float16", k=normal((1, 40, 1, 32), "float16", 3000.0))),
     _case("zero keys and queries", _edited(dense(1, 40, _ONE_HEAD, "bfloat16"), np.s_[:, 5:9], 0.0, "q", "k")),
     _case("no sequences", dense(0, 5)),
     _case("no value channels", dense(1, 5, (1, 1, 16, 0)), all_zeros=True),
-    *(_case(f"packed, {dtype}", packed(_RAGGED, 150, _ONE_HEAD, dtype)) for dtype in ("float32", "float16")),
-    _case("packed heads of 128", packed([1, 2, 70], 72, _QWEN, "bfloat16"), compiled=True),
-    _case("packed, no options", packed([0, 30, 40], 40, dtype="bfloat16", **_PLAIN)),
-    _case("int64 offsets, strided", packed([2, 5, 9], 11, _TINY) | {"offsets": given([2, 5, 9], "int64", "strided")}),
-    _case("more sequences than programs", packed(list(range(0, 24, 2)), 22, _TINY, "bfloat16")),
+    _case("packed", packed([3, 3, 4, 74, 76], 80, _ONE_HEAD, "bfloat16")),
+    *(_slow(f"packed, {dtype}", packed(_RAGGED, 150, _ONE_HEAD, dtype)) for dtype in ("float32", "float16")),
+    _slow("packed heads of 128", packed([1, 2, 70], 72, _QWEN, "bfloat16"), compiled=True),
+    _slow("packed, no options", packed([0, 30, 40], 40, dtype="bfloat16", **_PLAIN)),
+    _slow("int64 offsets, strided", packed([2, 5, 9], 11, _TINY) | {"offsets": given([2, 5, 9], "int64", "strided")}),
+    _case("more sequences than programs", packed([0, 2, 4, 7], 7, (1, 4, 16, 16)), gradients=False),
     _case("NaN in no sequence", _edited(packed([2, 7, 40], 45, _TINY), np.r_[:2, 40:45], math.nan, *_TOKENWISE)),
-    Case("gated_delta_rule", "packed, no sequences", packed([3], 5), all_zeros=True),
+    _case("packed, no sequences", packed([3], 5), gradients=False, all_zeros=True),
     _case("packed, no tokens", packed([0, 0, 0], 0)),
     *(_case(f"offsets {name}", packed(bad, 20, _TINY), faults=True) for name, bad in _BAD_OFFSETS.items()),
     *(

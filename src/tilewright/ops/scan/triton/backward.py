@@ -15,13 +15,13 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.scan.triton.carry import carry_with_gradient
-from tilewright.ops.scan.triton.config import Operands, describe
+from tilewright.ops.scan.triton.config import Operands, by_token, describe, tiled
 from tilewright.ops.scan.triton.prepare import prepare
 from tilewright.ops.scan.triton.schedule import filler, find_chunk, make_schedule
 from tilewright.ops.scan.triton.tiles import (
     LEAST_LOG,
     decays,
-    key_head_of,
+    fill,
     load_per_token,
     load_tile,
     load_unit,
@@ -30,9 +30,10 @@ from tilewright.ops.scan.triton.tiles import (
 )
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch
-from tilewright.runtime.triton.numerics import dot, rounded, store_float
+from tilewright.runtime.triton.numerics import dot, load_float, rounded, store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.runtime.triton.ptxas import always_constant_descriptors, edit_ptx
+from tilewright.spec import ceil_div
 
 
 @triton.jit
@@ -42,59 +43,59 @@ def _row_dots(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store_unit_gradient(
-    dx: tl.tensor, gradient: tl.tensor, unit: tl.tuple, span: tl.tuple, channels: tl.tensor, P: tl.constexpr
+    dx: tl.tensor, gradient: tl.tensor, unit: tl.tuple, span: tl.tuple, head: tl.tensor, P: tl.constexpr
 ) -> None:
     """`gradient` is that of `load_unit`'s tile with its factors held fixed. A norm removes the part along each row."""
     tile, pending, applied = unit
     if P.NORMALIZE:
         along = _row_dots(gradient, tile) * pending * pending
         gradient = (gradient - along[:, None] * tile.to(tl.float32)) * applied[:, None]
-    store_tile(dx, gradient, span, channels, P.VALUE_HEADS * P.KEY_DIM, P.KEY_DIM)
+    store_tile(dx, gradient, span, (head, 0), P.VALUE_HEADS * P.KEY_DIM, P.KEY_DIM)
 
 
 @triton.jit
-def _passing_over(pairs: tl.tensor, rows: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _load_state(
+    states: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, P: tl.constexpr
+) -> tl.tensor:
+    span = tl.program_id(0).to(tl.int64) * P.VALUE_DIM + start, P.VALUE_DIM - start, tl.arange(0, BLOCK_V)
+    return load_tile(states, span, (0, 0), BLOCK_K, P.KEY_DIM, P.KEY_DIM)
+
+
+@triton.jit
+def _passing_over(pairs: tl.tensor, rows: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """For each token t, the sum of `pairs[i, j]` with j < t <= i.
 
     A running sum of each row's total less its column's is cheaper, but its rounding swamps what a strong decay leaves.
     """
-    is_before = rows[:, None] < rows[None, :]
-    ones = tl.where(is_before, 1.0, 0.0)
-    if DTYPE == tl.float32:
-        sums = dot(pairs, ones, None, "ieee")
+    ones = tl.where(rows[:, None] <= rows[None, :], 1.0, 0.0)
+    if dtype == tl.float32:
+        sums = dot(ones, pairs, None, "ieee")
     else:
         high, ones = rounded(pairs, tl.bfloat16), rounded(ones, tl.bfloat16)
-        sums = dot(high, ones, None, "ieee")
-        if DTYPE == tl.float16:
-            sums = dot(rounded(pairs - high.to(tl.float32), tl.bfloat16), ones, sums, "ieee")
-    return tl.sum(tl.where(is_before, 0.0, sums), axis=0)
-
-
-@triton.jit
-def _fill(x: tl.tensor, value: tl.tensor, span: tl.tuple, P: tl.constexpr, DIM: tl.constexpr) -> None:
-    for start in range(0, DIM, 16):
-        tile = tl.full((P.CHUNK, 16), value, tl.float32)
-        store_tile(x, tile, span, start + tl.arange(0, 16), P.VALUE_HEADS * DIM, DIM)
+        sums = dot(ones, high, None, "ieee")
+        if dtype == tl.float16:
+            sums = dot(ones, rounded(pairs - high.to(tl.float32), tl.bfloat16), sums, "ieee")
+    return tl.sum(tl.where(rows[:, None] > rows[None, :], sums, 0.0), axis=1)
 
 
 @edit_ptx(always_constant_descriptors)
 @triton.jit(do_not_specialize=["length", "tokens"])
 def chunk_gradients(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
     log_decay: tl.tensor,
     beta: tl.tensor,
+    dlog_decay: tl.tensor,
+    dbeta: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    dq: tl.tensor,
+    dk: tl.tensor,
+    v: tl.tensor,
+    dv: tl.tensor,
     dout: tl.tensor,
     states: tl.tensor,
     written: tl.tensor,
     dstates: tl.tensor,
     dright: tl.tensor,
-    dq: tl.tensor,
-    dk: tl.tensor,
-    dv: tl.tensor,
-    dlog_decay: tl.tensor,
-    dbeta: tl.tensor,
     chunks: tl.tensor,
     length: tl.tensor,
     tokens: tl.tensor,
@@ -105,85 +106,103 @@ def chunk_gradients(
     STAGES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """`dq` and `dk` have a head for each value head."""
-    DTYPE: tl.constexpr = v.dtype.element_ty
+    """`dq` and `dk` have a head for each value head. In this order, registers hold at most two wide sums."""
     V: tl.constexpr = P.VALUE_DIM
-    head, rows, channels = tl.program_id(0) % P.VALUE_HEADS, tl.arange(0, P.CHUNK), tl.arange(0, BLOCK_K)
+    head, rows = tl.program_id(0) % P.VALUE_HEADS, tl.arange(0, P.CHUNK)
     wait_for_inputs(USE_PDL)
     first, count, status = find_chunk(chunks, tl.program_id(0) // P.VALUE_HEADS, length, P.CHUNK)
     span, own = (first, count, rows), (head.to(tl.int64) * tokens + first, count, rows)
-    per_token, first_row = (first + rows) * P.VALUE_HEADS + head, tl.program_id(0).to(tl.int64) * V
-    dq, dk = dq + head * P.KEY_DIM, dk + head * P.KEY_DIM
-    v, dv, dout = v + head * V, dv + head * V, dout + head * V
+    per_token = (first + rows) * P.VALUE_HEADS + head
     if count == 0:
         return
     if chunks is not None and status != 1:
-        _fill(dq, filler(status), span, P, P.KEY_DIM)
-        _fill(dk, filler(status), span, P, P.KEY_DIM)
-        _fill(dv, filler(status), span, P, V)
+        fill(dq, filler(status), span, head, BLOCK_K, P.KEY_DIM, P)
+        fill(dk, filler(status), span, head, BLOCK_K, P.KEY_DIM, P)
+        fill(dv, filler(status), span, head, BLOCK_V, V, P)
         store_float(dlog_decay + per_token, tl.full((P.CHUNK,), filler(status), tl.float32), rows < count)
         store_float(dbeta + per_token, tl.full((P.CHUNK,), filler(status), tl.float32), rows < count)
         return
 
-    logs, betas = (
-        load_per_token(log_decay + head, span, P.VALUE_HEADS),
-        load_per_token(beta + head, span, P.VALUE_HEADS),
-    )
+    logs = load_per_token(log_decay + head, span, P.VALUE_HEADS)
+    betas = load_per_token(beta + head, span, P.VALUE_HEADS)
     dscores, dlower = tl.full((P.CHUNK, P.CHUNK), 0.0, tl.float32), tl.full((P.CHUNK, P.CHUNK), 0.0, tl.float32)
     dbetas = tl.full((P.CHUNK,), 0.0, tl.float32)
     for start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
-        columns = start + tl.arange(0, BLOCK_V)
-        u, w = tl.trans(load_tile(written, own, columns, V, V)), load_tile(dright, own, columns, V, V)
-        dscores = matmul(load_tile(dout, span, columns, P.VALUE_HEADS * V, V), u, dscores, P)
-        dlower = matmul(w, u, dlower, P)
-        dbetas += _row_dots(w, load_tile(v, span, columns, P.V_STRIDE, V))
-        store_tile(dv, w.to(tl.float32) * betas[:, None], span, columns, P.VALUE_HEADS * V, V)
+        u, w = load_tile(written, own, (0, start), BLOCK_V, V, V), load_tile(dright, own, (0, start), BLOCK_V, V, V)
+        dscores = matmul(load_tile(dout, span, (head, start), BLOCK_V, P.VALUE_HEADS * V, V), tl.trans(u), dscores, P)
+        dlower = matmul(w, tl.trans(u), dlower, P)
+        dbetas += _row_dots(w, load_tile(v, span, (head, start), BLOCK_V, P.V_STRIDE, V))
+        store_tile(dv, w.to(tl.float32) * betas[:, None], span, (head, start), P.VALUE_HEADS * V, V)
 
-    key_start = key_head_of(head, P.HEADS, P.VALUE_HEADS, P.TILED) * P.KEY_DIM
-    unit_keys = load_unit(k + key_start, span, channels, P.K_STRIDE, P)
-    unit_queries = load_unit(q + key_start, span, channels, P.Q_STRIDE, P)
+    unit_keys = load_unit(k, span, head, BLOCK_K, P.K_STRIDE, P)
+    unit_queries = load_unit(q, span, head, BLOCK_K, P.Q_STRIDE, P)
     keys, key_factor, queries, query_factor = unit_keys[0], unit_keys[1], unit_queries[0], unit_queries[1] * scale
-    between, from_start, to_end, whole = decays(logs, rows)
+    between, from_start, to_end, whole = decays(logs, rows, dscores)
     between *= key_factor[None, :]
-    is_earlier = rows[:, None] > rows[None, :]
     dscores *= between * query_factor[:, None]
-    dlower = tl.where(is_earlier, -dlower * between * key_factor[:, None], 0.0)
+    dlower = tl.where(rows[:, None] > rows[None, :], -dlower * between * key_factor[:, None], 0.0)
     pairs = dlower * matmul(keys, tl.trans(keys), None, P)
     dbetas += tl.sum(pairs, axis=1)
-    dlower = rounded(dlower * betas[:, None], DTYPE)
-    pairs = pairs * betas[:, None] + tl.where(is_earlier, dscores * matmul(queries, tl.trans(keys), None, P), 0.0)
-    dscores = rounded(dscores, DTYPE)
-    dlogs = _passing_over(pairs, rows, DTYPE)
+    dlower = rounded(dlower * betas[:, None], keys.dtype)
+    pairs = pairs * betas[:, None] + dscores * matmul(queries, tl.trans(keys), None, P)
+    dscores = rounded(dscores, keys.dtype)
+    dlogs = _passing_over(pairs, rows, keys.dtype)
 
-    dqueries = tl.full((P.CHUNK, BLOCK_K), 0.0, tl.float32)
+    dqueries, overlap = tl.full((P.CHUNK, BLOCK_K), 0.0, tl.float32), tl.zeros((BLOCK_V, BLOCK_K // 8), tl.float32)
     for start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
-        columns = start + tl.arange(0, BLOCK_V)
-        state = load_tile(states, (first_row, V, columns), channels, P.KEY_DIM, P.KEY_DIM)
-        dqueries = matmul(load_tile(dout, span, columns, P.VALUE_HEADS * V, V), state, dqueries, P)
+        state = _load_state(states, start, BLOCK_K, BLOCK_V, P)
+        dqueries = matmul(load_tile(dout, span, (head, start), BLOCK_V, P.VALUE_HEADS * V, V), state, dqueries, P)
+        products = state.to(tl.float32) * _load_state(dstates, start, BLOCK_K, BLOCK_V, P).to(tl.float32)
+        # A thread holds eight neighbours.
+        overlap += tl.sum(products.reshape(BLOCK_V, BLOCK_K // 8, 8), axis=2)
+    dlogs += whole * tl.sum(overlap)
     dqueries *= (from_start * query_factor)[:, None]
     ending = _row_dots(dqueries, queries)
-    _store_unit_gradient(dq, matmul(dscores, keys, dqueries, P), unit_queries, span, channels, P)
+    _store_unit_gradient(dq, matmul(dscores, keys, dqueries, P), unit_queries, span, head, P)
 
-    dread, dkeys = tl.full((P.CHUNK, BLOCK_K), 0.0, tl.float32), tl.full((P.CHUNK, BLOCK_K), 0.0, tl.float32)
-    overlap = tl.zeros((BLOCK_V,), tl.float32)
+    dkeys = tl.full((P.CHUNK, BLOCK_K), 0.0, tl.float32)
     for start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
-        columns = start + tl.arange(0, BLOCK_V)
-        state = load_tile(states, (first_row, V, columns), channels, P.KEY_DIM, P.KEY_DIM)
-        dstate = load_tile(dstates, (first_row, V, columns), channels, P.KEY_DIM, P.KEY_DIM)
-        dread = matmul(load_tile(dright, own, columns, V, V), state, dread, P)
-        dkeys = matmul(load_tile(written, own, columns, V, V), dstate, dkeys, P)
-        overlap += _row_dots(state, dstate)
-    dread *= (-from_start * key_factor)[:, None]
-    dkeys *= (to_end * key_factor)[:, None]
-    erased, leaving = _row_dots(dread, keys), _row_dots(dkeys, keys)
-    dkeys = matmul(dlower, keys, dkeys + dread * betas[:, None], P)
-    dkeys = matmul(tl.trans(dlower), keys, dkeys, P)
-    _store_unit_gradient(dk, matmul(tl.trans(dscores), queries, dkeys, P), unit_keys, span, channels, P)
-
+        w = load_tile(dright, own, (0, start), BLOCK_V, V, V)
+        dkeys = matmul(w, _load_state(states, start, BLOCK_K, BLOCK_V, P), dkeys, P)
+    erased = _row_dots(dkeys, keys) * (-from_start * key_factor)
+    dkeys = matmul(dlower, keys, dkeys * (-from_start * key_factor * betas)[:, None], P)
+    dkeys = matmul(tl.trans(dscores), queries, matmul(tl.trans(dlower), keys, dkeys, P), P)
     store_float(dbeta + per_token, dbetas + erased, rows < count)
     ending += erased * betas
-    dlogs += tl.sum(tl.where(is_earlier, leaving[None, :], ending[None, :]), axis=1) + whole * tl.sum(overlap)
+
+    dwrite = tl.full((P.CHUNK, BLOCK_K), 0.0, tl.float32)
+    for start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
+        u = load_tile(written, own, (0, start), BLOCK_V, V, V)
+        dwrite = matmul(u, _load_state(dstates, start, BLOCK_K, BLOCK_V, P), dwrite, P)
+    leaving = _row_dots(dwrite, keys) * (to_end * key_factor)
+    _store_unit_gradient(dk, dkeys + dwrite * (to_end * key_factor)[:, None], unit_keys, span, head, P)
+    dlogs += tl.sum(tl.where(rows[:, None] < rows[None, :], leaving[:, None], ending[:, None]), axis=0)
     store_float(dlog_decay + per_token, tl.where(logs < LEAST_LOG, 0.0, dlogs), rows < count)
+
+
+@triton.jit(do_not_specialize=["count"])
+def sum_groups(
+    dq_parts: tl.tensor,
+    dk_parts: tl.tensor,
+    dq: tl.tensor,
+    dk: tl.tensor,
+    count: tl.tensor,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Over the value heads that share a head of q and k. torch's sum takes three times as long."""
+    rows, channels = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    mask = (rows < count) & (channels < DIM)
+    dqueries, dkeys = tl.zeros((ROWS, BLOCK_K), tl.float32), tl.zeros((ROWS, BLOCK_K), tl.float32)
+    wait_for_inputs(USE_PDL)
+    for member in range(GROUP):
+        dqueries += load_float(dq_parts + (rows * GROUP + member) * DIM + channels, mask)
+        dkeys += load_float(dk_parts + (rows * GROUP + member) * DIM + channels, mask)
+    store_float(dq + rows * DIM + channels, dqueries, mask)
+    store_float(dk + rows * DIM + channels, dkeys, mask)
 
 
 def backward(
@@ -202,22 +221,30 @@ def backward(
     """The gradients of the first five, and of `initial_state` if there is one."""
     operands, problem, tiles = describe(Operands(q, k, v, log_decay, beta), normalize_qk, True, False)
     schedule = make_schedule(log_decay, offsets, tiles.chunk, shortest=0)
-    dout = dout.contiguous()
+    dout = by_token(dout.contiguous())
     initial, dfinal = (None if x is None else x.contiguous() for x in (initial_state, dfinal))
     dinitial = None if initial is None else new_output(initial, initial.shape)
     prepared = prepare(operands, problem, tiles, schedule, scale, None)
     carried = carry_with_gradient(operands, problem, tiles, schedule, prepared, dout, (initial, dfinal, dinitial))
     del prepared
 
-    rest = [new_output(x, x.shape) for x in (v, log_decay, beta)]
+    dv, dlog_decay, dbeta = (new_output(x, x.shape) for x in (v, log_decay, beta))
     dq, dk = (new_output(q, (*v.shape[:-1], problem.KEY_DIM)) for _ in range(2))
+    block_v = tiles.gradient_block_v
     launch(
-        chunk_gradients, schedule.max_chunks * problem.VALUE_HEADS, *operands, dout, *carried, dq, dk, *rest,
-        schedule.chunks, schedule.length, schedule.tokens, scale, P=problem, BLOCK_K=tiles.block_k,
-        BLOCK_V=tiles.gradient_block_v, STAGES=tiles.gradient_stages, num_stages=tiles.gradient_stages,
+        chunk_gradients, schedule.max_chunks * problem.VALUE_HEADS, *operands[3:], dlog_decay, dbeta,
+        *(tiled(by_token(x), tiles.chunk, tiles.block_k, tiles) for x in (operands.q, operands.k, dq, dk)),
+        *(tiled(by_token(x), tiles.chunk, block_v, tiles) for x in (operands.v, dv, dout)),
+        *carried.tiled(block_v, tiles), schedule.chunks, schedule.length, schedule.tokens, scale, P=problem,
+        BLOCK_K=tiles.block_k, BLOCK_V=block_v, STAGES=tiles.gradient_stages, num_stages=tiles.gradient_stages,
         **with_pdl(q.device),
     )  # fmt: skip
     del carried
     if problem.VALUE_HEADS != problem.HEADS:
-        dq, dk = (x.unflatten(-2, (problem.HEADS, problem.VALUE_HEADS // problem.HEADS)).sum(-2) for x in (dq, dk))
-    return [dq, dk, *rest] if dinitial is None else [dq, dk, *rest, dinitial]
+        parts, count, rows = (dq, dk), schedule.tokens * problem.HEADS, 2048 // tiles.block_k
+        dq, dk = new_output(q, q.shape), new_output(k, k.shape)
+        launch(
+            sum_groups, ceil_div(count, rows), *parts, dq, dk, count, GROUP=problem.VALUE_HEADS // problem.HEADS,
+            DIM=problem.KEY_DIM, ROWS=rows, BLOCK_K=tiles.block_k, **with_pdl(q.device),
+        )  # fmt: skip
+    return [x for x in (dq, dk, dv, dlog_decay, dbeta, dinitial) if x is not None]

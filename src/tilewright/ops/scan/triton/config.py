@@ -1,12 +1,13 @@
 """What the chunked kernels are compiled for: the sizes of the heads, and the tiles that suit them."""
 
+import math
 from typing import NamedTuple
 
 import torch
+from triton.tools.ragged_tma import create_ragged_descriptor
 
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, target_of
-from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import dot_precision
 from tilewright.spec import next_power_of_two
 
@@ -20,6 +21,9 @@ class Config(NamedTuple):
     carry_stages: int
     gradient_block_v: int
     gradient_stages: int
+    use_tma: bool
+    tma_prepare: bool = True
+    prepare_registers: int = 0
 
 
 @launch_rule("triton.scan")
@@ -30,7 +34,7 @@ def config(key_dim: int, value_dim: int, element_size: int, target: Target) -> C
     block_v = min(max(next_power_of_two(value_dim), 16), chunk)
     stage_bytes = chunk * (2 * block_k + block_v + 2 * chunk) * element_size
     stages = min(max((target.shared_bytes - 32768) // stage_bytes, 1), 3)
-    return Config(chunk, block_k, block_v, stages, min(block_v, 32), min(stages, 2))
+    return Config(chunk, block_k, block_v, stages, min(block_v, 32), stages, False)
 
 
 class Problem(NamedTuple):
@@ -51,7 +55,7 @@ class Problem(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """With one axis of tokens, for all sequences."""
+    """After `describe`, q, k and v are (tokens, heads, dim), for all sequences."""
 
     q: torch.Tensor
     k: torch.Tensor
@@ -60,18 +64,27 @@ class Operands(NamedTuple):
     beta: torch.Tensor
 
 
-def token_rows(x: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """A row for each token, and their stride. Offsets within a chunk must fit in int32."""
-    rows, stride = as_rows(x.flatten(-2))
-    return (rows, stride) if stride * _MAX_CHUNK < 2**31 else as_rows(rows.contiguous())
+def by_token(x: torch.Tensor) -> torch.Tensor:
+    """As (tokens, heads, dim), with a token's values side by side. Offsets within a chunk must fit in int32."""
+    x = x.flatten(0, -3)
+    return x if x[:1].is_contiguous() and x.stride(0) * _MAX_CHUNK < 2**31 else x.contiguous()
 
 
-def describe(given: Operands, normalize: bool, corrects: bool, tiled: bool) -> tuple[Operands, Problem, Config]:
+def tiled(x: torch.Tensor | None, rows: int, columns: int, tiles: Config) -> object:
+    """What `load_tile` and `store_tile` take for x, (rows, heads, dim): a TMA descriptor if they can use one."""
+    if x is None or not tiles.use_tma or x.numel() == 0 or min(x.stride()) == 0 or x.stride(2) != 1:
+        return x
+    if math.gcd(x.data_ptr(), math.gcd(*x.stride()[:2]) * x.element_size()) % 16:
+        return x
+    return create_ragged_descriptor(x, [rows, 1, columns])
+
+
+def describe(given: Operands, normalize: bool, corrects: bool, tiled_heads: bool) -> tuple[Operands, Problem, Config]:
     (heads, key_dim), (value_heads, value_dim) = given.k.shape[-2:], given.v.shape[-2:]
-    (q, q_stride), (k, k_stride), (v, v_stride) = map(token_rows, given[:3])
+    q, k, v = map(by_token, given[:3])
     tiles = config(key_dim, value_dim, v.element_size(), target_of(v.device))
     problem = Problem(
-        heads, value_heads, key_dim, value_dim, q_stride, k_stride, v_stride, normalize, corrects, tiled, tiles.chunk,
-        dot_precision(v.dtype) == "tf32",
+        heads, value_heads, key_dim, value_dim, *(x.stride(0) for x in (q, k, v)), normalize, corrects, tiled_heads,
+        tiles.chunk, dot_precision(v.dtype) == "tf32",
     )  # fmt: skip
     return Operands(q, k, v, given.log_decay.contiguous(), given.beta.contiguous()), problem, tiles

@@ -17,17 +17,26 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.scan.triton.config import Config, Operands, Problem
+from tilewright.ops.scan.triton.config import Config, Operands, Problem, tiled
 from tilewright.ops.scan.triton.schedule import Schedule, filler, find_chunk
-from tilewright.ops.scan.triton.tiles import decays, key_head_of, load_per_token, load_unit, matmul, store_tile
+from tilewright.ops.scan.triton.tiles import decays, fill, load_per_token, load_unit, matmul, store_tile
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.numerics import dot
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 
-# A token's gates: the factors of Q S, of K S, of U in the new state, and of K S with beta.
-QUERY_GATE, READ_GATE, WRITE_GATE, ERASE_GATE, GATES = map(tl.constexpr, range(5))
+
+class Gates(NamedTuple):
+    """A factor for each token."""
+
+    query: tl.tensor  # of Q S
+    read: tl.tensor  # of K S
+    write: tl.tensor  # of U, in the new state
+    erase: tl.tensor  # of K S, with beta
+
+
+_GATES = tl.constexpr(len(Gates._fields))
 
 
 @triton.jit
@@ -41,6 +50,13 @@ def _solver_operand(x: tl.tensor, SOLVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _corners(x: tl.tensor, rows: tl.tensor, LEVEL: tl.constexpr) -> tl.tensor:
+    """Of a lower triangle, what lies between each pair of diagonal blocks of 2 ** LEVEL rows."""
+    # A select would be moved after the rounding to float16, and take twice the instructions.
+    return x * (((rows >> LEVEL) ^ 1)[:, None] == (rows >> LEVEL)[None, :]).to(tl.float32)
+
+
+@triton.jit
 def _inverse(lower: tl.tensor, rows: tl.tensor, SOLVE: tl.constexpr) -> tl.tensor:
     """Of I + `lower`. Each round joins the inverses of pairs of diagonal blocks.
 
@@ -48,23 +64,22 @@ def _inverse(lower: tl.tensor, rows: tl.tensor, SOLVE: tl.constexpr) -> tl.tenso
     repeated keys its terms grow like binomial coefficients, and cancel.
     """
     PRECISION: tl.constexpr = "tf32" if SOLVE == "tf32" else "ieee"
-    apart = rows[:, None] ^ rows[None, :]
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
+    inverse = tl.where(rows[:, None] == rows[None, :], 1.0, _corners(-lower, rows, 0))
     negated = _solver_operand(-lower, SOLVE)
     for level in tl.static_range(1, 6):
         if 1 << level < rows.shape[0]:
             blocks = _solver_operand(inverse, SOLVE)
-            corners = tl.where(apart >> level == 1, dot(blocks, negated, None, PRECISION), 0.0)
+            corners = _corners(dot(blocks, negated, None, PRECISION), rows, level)
             inverse = dot(_solver_operand(corners, SOLVE), blocks, inverse, PRECISION)
     return inverse
 
 
 @triton.jit(do_not_specialize=["length", "tokens"])
 def prepare_chunks(
-    q: tl.tensor,
-    k: tl.tensor,
     log_decay: tl.tensor,
     beta: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
     scores: tl.tensor,
     mix: tl.tensor,
     inverse: tl.tensor,
@@ -81,7 +96,7 @@ def prepare_chunks(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Also fills `out` where no sequence will."""
-    head, rows, channels = tl.program_id(0) % P.VALUE_HEADS, tl.arange(0, P.CHUNK), tl.arange(0, BLOCK_K)
+    head, rows = tl.program_id(0) % P.VALUE_HEADS, tl.arange(0, P.CHUNK)
     wait_for_inputs(USE_PDL)
     first, count, status = find_chunk(chunks, tl.program_id(0) // P.VALUE_HEADS, length, P.CHUNK)
     span, own = (first, count, rows), (head.to(tl.int64) * tokens + first, count, rows)
@@ -89,46 +104,53 @@ def prepare_chunks(
         return
     if chunks is not None and status != 1:
         if out is not None:
-            fill = tl.full((P.CHUNK, 16), filler(status), tl.float32)
-            for start in range(0, P.VALUE_DIM, 16):
-                columns = start + tl.arange(0, 16)
-                store_tile(out + head * P.VALUE_DIM, fill, span, columns, P.VALUE_HEADS * P.VALUE_DIM, P.VALUE_DIM)
+            fill(out, filler(status), span, head, 16, P.VALUE_DIM, P)
         return
 
-    key_start = key_head_of(head, P.HEADS, P.VALUE_HEADS, P.TILED) * P.KEY_DIM
-    logs, betas = (
-        load_per_token(log_decay + head, span, P.VALUE_HEADS),
-        load_per_token(beta + head, span, P.VALUE_HEADS),
-    )
-    keys, key_factor, _ = load_unit(k + key_start, span, channels, P.K_STRIDE, P)
-    queries, query_factor, _ = load_unit(q + key_start, span, channels, P.Q_STRIDE, P)
-    between, from_start, to_end, whole = decays(logs, rows)
+    logs = load_per_token(log_decay + head, span, P.VALUE_HEADS)
+    betas = load_per_token(beta + head, span, P.VALUE_HEADS)
+    keys, key_factor, _ = load_unit(k, span, head, BLOCK_K, P.K_STRIDE, P)
+    queries, query_factor, _ = load_unit(q, span, head, BLOCK_K, P.Q_STRIDE, P)
+    products = matmul(queries, tl.trans(keys), None, P)
+    between, from_start, to_end, whole = decays(logs, rows, products)
     query_factor *= scale
     write_factor = key_factor if P.CORRECTS else key_factor * betas
-    token_gates = gates + (own[0] + rows) * GATES
-    tl.store(token_gates + QUERY_GATE, from_start * query_factor, mask=rows < count)
-    tl.store(token_gates + READ_GATE, -from_start * key_factor, mask=rows < count)
-    tl.store(token_gates + WRITE_GATE, to_end * write_factor, mask=rows < count)
-    tl.store(token_gates + ERASE_GATE, -from_start * key_factor * betas, mask=rows < count)
+    gates += (tl.program_id(0).to(tl.int64) * P.CHUNK + rows) * _GATES
+    tl.store(gates, from_start * query_factor)
+    tl.store(gates + 1, -from_start * key_factor)
+    tl.store(gates + 2, to_end * write_factor)
+    tl.store(gates + 3, -from_start * key_factor * betas)
     tl.store(across + tl.program_id(0), whole)
 
     between *= write_factor[None, :]
-    products = matmul(queries, tl.trans(keys), None, P)
-    store_tile(scores, products * between * query_factor[:, None], own, rows, P.CHUNK, P.CHUNK)
+    store_tile(scores, products * between * query_factor[:, None], own, (0, 0), P.CHUNK, P.CHUNK)
     if P.CORRECTS:
         lower = matmul(keys, tl.trans(keys), None, P) * between * (betas * key_factor)[:, None]
         solved = _inverse(tl.where(rows[:, None] > rows[None, :], lower, 0.0), rows, SOLVE)
-        store_tile(mix, solved * betas[None, :], own, rows, P.CHUNK, P.CHUNK)
+        store_tile(mix, solved * betas[None, :], own, (0, 0), P.CHUNK, P.CHUNK)
         if inverse is not None:
-            store_tile(inverse, solved, own, rows, P.CHUNK, P.CHUNK)
+            store_tile(inverse, solved, own, (0, 0), P.CHUNK, P.CHUNK)
+
+
+@triton.jit
+def load_gates(gates: tl.tensor, index: tl.tensor, CHUNK: tl.constexpr) -> Gates:
+    """As one tile. Triton 3.6 would have every thread that needs a value of a vector copy it."""
+    tile = tl.load(gates + index * (CHUNK * _GATES) + tl.arange(0, CHUNK)[:, None] * _GATES + tl.arange(0, _GATES))
+    even, odd = tl.split(tile.reshape(CHUNK, 2, 2))
+    query, write = tl.split(even)
+    read, erase = tl.split(odd)
+    return Gates(query[None, :], read[None, :], write[None, :], erase[None, :])
 
 
 class Prepared(NamedTuple):
-    scores: torch.Tensor  # (value_heads, tokens, chunk), like the next two
+    scores: torch.Tensor  # (value_heads * tokens, 1, chunk), like the next two
     mix: torch.Tensor | None
     inverse: torch.Tensor | None  # T, for the backward pass
-    gates: torch.Tensor
+    gates: torch.Tensor  # (chunks, value_heads, chunk, gates)
     across: torch.Tensor  # d, (chunks, value_heads)
+
+    def matrices(self, tiles: Config) -> list[object]:
+        return [tiled(x, tiles.chunk, tiles.chunk, tiles) for x in self[:3]]
 
 
 class Solver(NamedTuple):
@@ -150,17 +172,20 @@ def prepare(
 ) -> Prepared:
     """For the forward pass, or with no `out`, for the backward pass."""
     q, k, _, log_decay, beta = operands
-    rows = problem.VALUE_HEADS, schedule.tokens
+    square, chunks = (problem.VALUE_HEADS * schedule.tokens, 1, tiles.chunk), (schedule.max_chunks, problem.VALUE_HEADS)
     prepared = Prepared(
-        new_output(q, (*rows, tiles.chunk)),
-        new_output(q, (*rows, tiles.chunk)) if problem.CORRECTS else None,
-        new_output(q, (*rows, tiles.chunk)) if out is None else None,
-        new_output(q, (*rows, GATES.value), torch.float32),
-        new_output(q, (schedule.max_chunks, problem.VALUE_HEADS), torch.float32),
+        new_output(q, square),
+        new_output(q, square) if problem.CORRECTS else None,
+        new_output(q, square) if out is None else None,
+        new_output(q, (*chunks, tiles.chunk, _GATES.value), torch.float32),
+        new_output(q, chunks, torch.float32),
     )
+    tiles = tiles._replace(use_tma=tiles.use_tma and tiles.tma_prepare)
     launch(
-        prepare_chunks, schedule.max_chunks * problem.VALUE_HEADS, q, k, log_decay, beta, *prepared, out,
+        prepare_chunks, schedule.max_chunks * problem.VALUE_HEADS, log_decay, beta,
+        *(tiled(x, tiles.chunk, tiles.block_k, tiles) for x in (q, k)), *prepared.matrices(tiles), *prepared[3:], out,
         schedule.chunks, schedule.length, schedule.tokens, scale, P=problem, BLOCK_K=tiles.block_k,
         SOLVE=_solver(q.dtype, problem.NORMALIZE, target_of(q.device)).operands, num_stages=1, **with_pdl(q.device),
+        **({"maxnreg": tiles.prepare_registers} if tiles.prepare_registers else {}),
     )  # fmt: skip
     return prepared

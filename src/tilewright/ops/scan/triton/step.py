@@ -50,10 +50,10 @@ def scan_step(
     if sequence.length <= 1:
         state = tl.zeros((BLOCK_K, BLOCK_V), tl.float32)
         if initial is not None:
-            source = state_span(sequence.source, head, channels, P.VALUE_HEADS, P.KEY_DIM)
-            state = load_tile(initial, source, columns, P.VALUE_DIM, P.VALUE_DIM)
+            source = state_span(sequence.source, head, BLOCK_K, P)
+            state = load_tile(initial, source, (0, part * BLOCK_V), BLOCK_V, P.VALUE_DIM, P.VALUE_DIM)
         if sequence.length == 1:
-            token, key_start = sequence.first, key_head_of(head, P.HEADS, P.VALUE_HEADS, P.TILED) * P.KEY_DIM
+            token, key_start = sequence.first, key_head_of(head, P) * P.KEY_DIM
             query = _load_vector(q + token * q_stride + key_start, channels, P)
             key = _load_vector(k + token * k_stride + key_start, channels, P)
             value = load_float(v + token * v_stride + head * P.VALUE_DIM + columns, columns < P.VALUE_DIM)
@@ -67,10 +67,10 @@ def scan_step(
                 result = tl.where(sequence.status == 1, result, filler(sequence.status))
             store_float(out + at * P.VALUE_DIM + columns, result, columns < P.VALUE_DIM)
         if final is not None:
-            target = state_span(sequence.target, head, channels, P.VALUE_HEADS, P.KEY_DIM)
+            target = state_span(sequence.target, head, BLOCK_K, P)
             if segments is not None:
                 state += filler(sequence.status)
-            store_tile(final, state, target, columns, P.VALUE_DIM, P.VALUE_DIM)
+            store_tile(final, state, target, (0, part * BLOCK_V), P.VALUE_DIM, P.VALUE_DIM)
 
 
 def step(
