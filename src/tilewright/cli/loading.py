@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -43,28 +44,30 @@ def load_model(
     # Its retries would bury the one line that names the cause.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    with contextlib.closing(_LoadingBar()) as bar:
+    with contextlib.closing(_LoadingBars()) as bars:
         model = load(
             source, device=device, dtype=dtype, quantize=quantize, context=context, revision=revision,
-            progress=bar.advance,
+            progress=partial(bars.advance, "Loading"), compile_progress=partial(bars.advance, "Compiling kernels"),
         )  # fmt: skip
     if quantize and model.device == "cpu":
         note("On the CPU, --quantize rounds the weights but saves no memory.")
     return model
 
 
-class _LoadingBar:
-    """It appears after the download's own bars, and only for a load that is long enough to need one."""
+class _LoadingBars:
+    """They appear after the download's own, one at a time, and only for a load that is long enough to need them."""
 
     def __init__(self) -> None:
         self._bar: Any = None
+        self._stage: str | None = None
         self._shown_from: float | None = None
 
-    def advance(self, done: int, total: int) -> None:
+    def advance(self, stage: str, done: int, total: int) -> None:
         self._shown_from = self._shown_from or time.monotonic() + _QUIET_SECONDS
-        if self._bar is None and time.monotonic() > self._shown_from:
-            self._bar = progress_bar(in_bytes=True)
-            self._bar.add_task("Loading")
+        if stage != self._stage and time.monotonic() > self._shown_from:
+            self.close()
+            self._bar, self._stage = progress_bar(in_bytes=stage == "Loading"), stage
+            self._bar.add_task(stage)
             self._bar.start()
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total)

@@ -50,7 +50,7 @@ def _halves(blocks: np.ndarray, start: int, count: int = 1) -> np.ndarray:
 
 def _scale_and_added_min(blocks: np.ndarray, count: int) -> np.ndarray:
     """GGUF adds the min of a block of 32, where it subtracts that of a super-block."""
-    return _halves(blocks, 0, count) * np.array([1, -1], np.float16)[:count]
+    return (_view(blocks, 0, 2 * count, np.uint16) ^ np.array([0, 0x8000], np.uint16)[:count]).view(np.float16)
 
 
 def _q8_0(blocks: np.ndarray) -> Fields:

@@ -8,9 +8,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from tilewright.spec import Shape, Tensor
+from tilewright.spec import NUMPY_DTYPES, Shape, Tensor, dtype_of
 
 Outputs = TypeVar("Outputs")
+# How much is done, and of how much.
+Progress = Callable[[int, int], None]
+Rehearse = Callable[[Callable[[], object]], None]
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,21 @@ class DeviceInfo:
     backend: str
     description: str
     is_gpu: bool
+
+
+class Staging:
+    """Host memory that the device copies from at the speed of its bus, while the host goes on."""
+
+    def __init__(self, device: "Device", size: int) -> None:
+        self._device, self._host = device, np.empty(size, np.uint8)
+
+    def open(self) -> np.ndarray:
+        """Its bytes, once the last `send` has read them. Any thread may fill them, until the next."""
+        return self._host
+
+    def send(self, dst: Tensor) -> None:
+        """Queue a copy of its first bytes into `dst`, which is flat, and starts an array of whole 32-bit words."""
+        dst[...] = self._device.upload(self._host[: dst.nbytes].view(NUMPY_DTYPES[dtype_of(dst)]))
 
 
 class Device(ABC):
@@ -45,6 +63,16 @@ class Device(ABC):
     def write(self, host: np.ndarray, dst: Tensor) -> None:
         """Queue a copy of `host`, of 32-bit values, into `dst`. Unlike `upload`, this does not wait for the device."""
         dst[...] = self.upload(host)
+
+    def staging(self, size: int) -> Staging:
+        return Staging(self, size)
+
+    def compiling(self, progress: Progress | None = None) -> AbstractContextManager[Rehearse]:
+        """A block whose end waits for the kernels of all work that was rehearsed in it, where compiling is slow.
+
+        A rehearsal launches no kernel, but may run torch's ops on the garbage that they leave.
+        """
+        return nullcontext(lambda work: None)
 
     @abstractmethod
     def start_read(self, x: Tensor) -> Callable[[], np.ndarray]:

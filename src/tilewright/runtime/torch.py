@@ -9,7 +9,7 @@ import torch
 
 from tilewright.errors import OutOfMemoryError, is_out_of_memory
 from tilewright.runtime import graphs
-from tilewright.runtime.device import Device, DeviceInfo, Outputs
+from tilewright.runtime.device import Device, DeviceInfo, Outputs, Progress, Rehearse, Staging
 from tilewright.runtime.host import HostDevice, replay_by_calling
 from tilewright.runtime.once import once
 from tilewright.runtime.torch_faults import FaultFlags, calling_thread
@@ -76,6 +76,20 @@ class TorchDevice(Device):
         return HostDevice().free_bytes() if self.place.type == "cpu" else None
 
 
+class _PinnedStaging(Staging):
+    def __init__(self, place: torch.device, size: int) -> None:
+        self._place, self._sent = place, torch.cuda.Event()
+        self._pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def open(self) -> np.ndarray:
+        self._sent.synchronize()
+        return self._pinned.numpy()
+
+    def send(self, dst: torch.Tensor) -> None:
+        dst.view(torch.uint8).copy_(self._pinned[: dst.nbytes], non_blocking=True)
+        self._sent.record(torch.cuda.current_stream(self._place))
+
+
 class CudaDevice(TorchDevice):
     _PINNED_READ_BYTES = 1 << 20
 
@@ -122,6 +136,14 @@ class CudaDevice(TorchDevice):
 
     def write(self, host: np.ndarray, dst: torch.Tensor) -> None:
         dst.copy_(torch.from_numpy(host).pin_memory(), non_blocking=True)
+
+    def staging(self, size: int) -> Staging:
+        return _PinnedStaging(self.place, size)
+
+    def compiling(self, progress: Progress | None = None) -> AbstractContextManager[Rehearse]:
+        from tilewright.runtime.triton.compiling import compiling
+
+        return compiling(progress)
 
     def this_stream(self) -> Callable[[], AbstractContextManager[object]]:
         return partial(torch.cuda.stream, torch.cuda.current_stream(self.place))

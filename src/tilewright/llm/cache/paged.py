@@ -220,6 +220,12 @@ class PagedCache:
         if self.states:
             self.states.reserve(2 * sequences, size)
 
+    def allocate_least(self) -> None:
+        for group in self._groups:
+            self._grow(group, _SMALLEST_POOL)
+        if self.states:
+            self.states.reserve(_SMALLEST_POOL, budget=0)
+
     def open(self, prefix: Prefix) -> Pages:
         """The pages of a new sequence. It gets a copy of a page that it shares in part, since it will write there."""
         for at, (group, table) in enumerate(zip(self._groups, prefix.pages.tables, strict=True)):

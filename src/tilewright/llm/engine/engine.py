@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewright.errors import OutOfMemoryError
 from tilewright.llm.cache.paged import PAGE_SIZE, PagedCache
-from tilewright.llm.engine.request import Logprobs, Request, Sequence
+from tilewright.llm.engine.request import Logprobs, Request, Sampling, Sequence
 from tilewright.llm.engine.runner import Recordings, Runner
 from tilewright.llm.engine.sampler import Sampler, Wait
 from tilewright.llm.engine.scheduler import MAX_RUNNING, Scheduler, Span
@@ -105,6 +105,16 @@ class Engine:
         self._kept_bytes, self._steady = float("inf"), None
         with self._on_stream(), MemoryGuard(self._device, "the KV cache does not fit", forget=self._free):
             self._cache.reserve(cache_tokens, MAX_RUNNING, self._context)
+
+    def rehearse(self, sampling: Sampling) -> None:
+        """The steps of a first short reply, for `Device.compiling`. Call it before any request is added."""
+        with self._on_stream(), self._device.without_autocast():
+            self._cache.allocate_least()
+            for tokens in 128, 64, 1:
+                hidden = self._runner.rehearse(tokens)
+            for each in sampling, Sampling():
+                self._sampler.run(hidden, [Sequence(Request([0], 1, each), [0])], {}, None)
+            self._free()
 
     def warm_up(self) -> None:
         """Compile what requests will need. Call it after `reserve`, and before any is added."""

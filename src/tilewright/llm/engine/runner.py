@@ -8,7 +8,7 @@ import functools
 import math
 import struct
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -137,7 +137,7 @@ class Runner:
     def __init__(self, decoder: Decoder, cache: PagedCache, recordings: Recordings, previous: Tensor) -> None:
         """`previous` holds the tokens that the last step sampled."""
         self._decoder, self._cache, self._recordings, self._previous = decoder, cache, recordings, previous
-        self._device = decoder.device
+        self._device, self._rehearsed = decoder.device, set[Shape]()
         # With tensor cores, a chunk's launches take longer than its kernels. Without them, padding would cost more.
         self.has_tensor_cores = self._device.info.is_gpu and self._device.info.backend == "triton"
 
@@ -145,7 +145,23 @@ class Runner:
         """The last layer's output for each span's last token and for any spare rows, and the recording that made it."""
         # By the whole length, so that all chunks of a long prompt share one recording.
         shape = self._shape(len(spans), tokens, ceil_div(max([span.sequence.length for span in spans]), PAGE_SIZE))
+        if _size_class(shape) not in self._rehearsed:
+            self._compile([shape])
         return self._run(shape, self._encode(spans, shape))
+
+    def rehearse(self, tokens: int) -> Tensor:
+        """A step of a lone short sequence."""
+        return self._on_padding(self._shape(1, tokens, ceil_div(tokens, PAGE_SIZE)))
+
+    def _on_padding(self, shape: Shape) -> Tensor:
+        self._rehearsed.add(_size_class(shape))
+        return self._forward(shape)(self._uploaded(self._encode([], shape)))
+
+    def _compile(self, shapes: Iterable[Shape]) -> None:
+        with self._device.compiling() as rehearse:
+            for shape in shapes:
+                self._rehearsed.add(_size_class(shape))
+                rehearse(functools.partial(self._on_padding, shape))
 
     def _run(self, shape: Shape, host: np.ndarray) -> tuple[Tensor, Recording | None]:
         can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)
@@ -178,14 +194,15 @@ class Runner:
             for rows in (1, 2, 32)
             for pages in ((1, most_pages) if length == next_power_of_two(length) else (1,))
         }
+        self._compile({_size_class(shape): shape for shape in sorted(decodes | chunks)}.values())
         outputs = {}
         for shape in sorted(decodes | chunks):
-            host, free = self._encode([], shape), self._device.free_bytes()
+            free = self._device.free_bytes()
             is_common = shape.length == 1 and shape.table_width <= (256 if shape.rows <= 32 else 16)
             if is_common and free and free > _SPARE_BYTES:
-                hidden, _ = self._run(shape, host)
+                hidden, _ = self._run(shape, self._encode([], shape))
             else:
-                hidden = self._forward(shape)(self._uploaded(host))
+                hidden = self._on_padding(shape)
             outputs[hidden.shape[0]] = hidden
         return list(outputs.values())
 
@@ -273,6 +290,11 @@ class Runner:
             return gather_rows(hidden, inputs.last.reshape(-1)) if picks and not picks_early else hidden
 
         return forward
+
+
+def _size_class(shape: Shape) -> Shape:
+    """Steps of one class share most of their kernels."""
+    return Shape(next_power_of_two(shape.rows), next_power_of_two(shape.length), 0, shape.is_packed)
 
 
 def _padded_length(length: int) -> int:

@@ -3,8 +3,9 @@
 The pages of a memory map would count against the process until the whole model was in, so the bytes are read here.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from tilewright.quant.packing import decode
 from tilewright.spec import NUMPY_DTYPES, Shape, itemsize
 
 FLOAT_CODES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_PIECE_ELEMENTS = 4 << 20
+_PIECE_ELEMENTS = 2 << 20
 
 
 class Encoding(NamedTuple):
@@ -110,8 +111,19 @@ class FileTensor(NamedTuple):
 
     def _stored(self, piece: range) -> np.ndarray:
         data = np.empty((len(piece), self.row_bytes), np.uint8)
-        with self.path.open("rb") as file:
-            file.seek(self.start + piece.start * self.row_bytes)
-            if file.readinto(data.data) != data.nbytes:
-                raise FileFormatError(self.path, f"the file was cut short while {self.name} was being read")
+        read_into(data, [(self._replace(interleaved=0), piece)])
         return data
+
+
+def read_into(rows: np.ndarray, pieces: Iterable[tuple[FileTensor, range]]) -> None:
+    """Fills rows of bytes with the pieces, end to end."""
+    for path, run in itertools.groupby(pieces, key=lambda pair: pair[0].path):
+        with path.open("rb") as file:
+            for tensor, piece in run:
+                own, rows = rows[: len(piece)], rows[len(piece) :]
+                if tensor.gather or tensor.interleaved:
+                    own[:] = tensor.read(piece)
+                    continue
+                file.seek(tensor.start + piece.start * tensor.row_bytes)
+                if file.readinto(own.data) != own.nbytes:
+                    raise FileFormatError(path, f"the file was cut short while {tensor.name} was being read")

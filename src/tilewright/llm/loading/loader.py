@@ -4,11 +4,12 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.errors import FileFormatError, OutOfMemoryError
+from tilewright.llm.engine.request import Sampling
 from tilewright.llm.loading.config_file import read_config
 from tilewright.llm.loading.generation_defaults import read_defaults, read_gguf_defaults
 from tilewright.llm.loading.gguf.hparams import read_hparams
@@ -21,7 +22,7 @@ from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRe
 from tilewright.llm.loading.safetensors import CONFIG_FILE, VALUE_HEAD, SafetensorsCheckpoint, refuse_adapter
 from tilewright.llm.loading.text_files import is_present, read_optional_json
 from tilewright.llm.loading.tokenizer_files import read_tokenizer
-from tilewright.llm.loading.upload import THREADS, Uploader
+from tilewright.llm.loading.upload import Uploader
 from tilewright.llm.model import Model
 from tilewright.llm.models import Llama, find_family
 from tilewright.llm.models.config import Config
@@ -31,11 +32,10 @@ from tilewright.llm.models.rotary import context_limit
 from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.ops._common.operands import require_count
 from tilewright.quant.encoding import require_format
+from tilewright.runtime.device import Progress
 from tilewright.runtime.exhaustion import MemoryGuard
 from tilewright.runtime.registry import get_device
 from tilewright.spec import dtype_name, format_bytes
-
-Progress = Callable[[int, int], None]
 
 _DTYPES = ("float32", "float16", "bfloat16")
 
@@ -61,13 +61,15 @@ def load(
     context: int | None = None,
     revision: str | None = None,
     progress: Progress | None = None,
+    compile_progress: Progress | None = None,
 ) -> Model:
     """Load a folder of safetensors or a GGUF file, by its path, or from the hub by its name or URL.
 
     A name is "owner/repo", "owner/repo/file.gguf" or "owner/repo:Q4_K_M", and `revision` a branch, tag or commit.
     `dtype` is that of the dense weights, the activations and the KV cache, and defaults to the checkpoint's. `quantize`
     packs the matrices as "q8_0", "q4_0" or "q4_k" on their way to the device. `context` limits prompt and reply
-    together, and defaults to the checkpoint's limit. `progress(done, total)` is told of bytes loaded.
+    together, and defaults to the checkpoint's limit. `progress(done, total)` is told of bytes loaded, and then
+    `compile_progress` of kernels compiled.
     """
     if dtype is not None and (dtype if isinstance(dtype, str) else dtype_name(dtype)) not in _DTYPES:
         raise TypeError(f"load: unknown dtype {dtype!r}; use one of {', '.join(_DTYPES)}")
@@ -95,10 +97,14 @@ def load(
     need = f"{source} needs {format_bytes(total_bytes)} in {placement.description(requests)}"
     if (free := target.free_bytes()) is not None and total_bytes > free:
         raise OutOfMemoryError(f"{need}, and {target.info.name} has {format_bytes(free)} free")
-    with MemoryGuard(target, need), ThreadPoolExecutor(THREADS) as threads:
-        uploader = Uploader(tensors, target.info.name, placement, threads, _counting(progress, total_bytes))
+    with MemoryGuard(target, need), target.compiling(compile_progress) as rehearse:
+        uploader = Uploader(tensors, target, placement, _counting(progress, total_bytes))
         decoder = family(config, uploader).decoder()
-    return Model(decoder, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults)
+        model = Model(decoder, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults)
+        filters = {key: defaults[key] for key in ("temperature", "top_k", "top_p", "min_p") if defaults.get(key)}
+        rehearse(partial(model.engine.rehearse, Sampling(**filters)))
+        uploader.fill()
+    return model
 
 
 def _plan_folder(folder: Path) -> _Plan:

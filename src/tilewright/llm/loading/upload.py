@@ -1,47 +1,74 @@
-"""Fills device arrays in pieces, so that the host never holds a whole tensor. Threads read and repack ahead."""
+"""Allocates a model's arrays as its family asks for them, and then fills them all in one stream of batches.
+
+Threads read each batch from the file straight into memory that the device copies from, and the device repacks it.
+So the host never holds a whole tensor, and reading overlaps uploading.
+"""
 
 import itertools
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
-from functools import partial
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.errors import FileFormatError
-from tilewright.llm.loading.file_tensor import FileTensor
+from tilewright.llm.loading.file_tensor import FileTensor, read_into
 from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRequest
 from tilewright.ops.elementwise import copy
 from tilewright.quant.encoding import encode
 from tilewright.quant.formats import Format
 from tilewright.quant.packing import decode
+from tilewright.quant.repack import only_moves_bits, repack, repack_table
 from tilewright.quant.weight import Quantized, Rows
-from tilewright.runtime.arrays import asarray, zeros
-from tilewright.spec import NUMPY_DTYPES, Shape, Tensor, dtype_of, itemsize
+from tilewright.runtime.arrays import asarray
+from tilewright.runtime.device import Device, Staging
+from tilewright.spec import NUMPY_DTYPES, Shape, Tensor, ceil_div, itemsize
 
-THREADS = min(os.cpu_count() or 1, 8)
+_THREADS = min(os.cpu_count() or 1, 8)
+# Beside those that threads are filling, so many are on their way to the device.
+_IN_TRANSIT = 3
+_BATCH_BYTES = 8 << 20
 
-_Job = Callable[[], np.ndarray]
+
+class _Route(NamedTuple):
+    """How rows of `width` reach their array: as `dtype`, `row_bytes` each."""
+
+    dtype: str
+    row_bytes: int
+    # What the host makes of them. With none, they are the file's own bytes.
+    prepare: Callable[[FileTensor, range, Any], np.ndarray] | None = None
+    argument: Any = None
+    # Their format and width, if the device repacks them.
+    blocks: tuple[Format, int] | None = None
+
+
+class _Batch(NamedTuple):
+    route: _Route
+    pieces: list[tuple[FileTensor, range]]
+    target: Tensor  # (rows, ...)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.target.shape[0]) * self.route.row_bytes
 
 
 class Uploader(Planner):
-    """`advance` is told how many more bytes are on the device."""
+    """Its arrays hold nothing until `fill`. `advance` is told how many more bytes are on the device."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        device: str,
-        placement: Placement,
-        threads: Executor,
-        advance: Callable[[int], None],
+        self, checkpoint: Checkpoint, device: Device, placement: Placement, advance: Callable[[int], None]
     ) -> None:
         super().__init__(checkpoint)
-        self._device, self._placement, self._threads, self._advance = device, placement, threads, advance
+        self._device, self._placement, self._advance = device, placement, advance
+        self._batches: list[_Batch] = []
+        self._landings: dict[str, Tensor] = {}
+        self._tables: dict[tuple[Format, int], Tensor] = {}
 
     def constant(self, values: np.ndarray) -> Tensor:
-        return asarray(values, device=self._device)
+        return asarray(values, device=self._device.info.name)
 
     def computed(
         self, name: str, shape: Shape, compute: Callable[[np.ndarray], np.ndarray] = np.asarray, dtype: str = "float32"
@@ -49,7 +76,7 @@ class Uploader(Planner):
         stored = self._find((name, shape))
         values = compute(stored.values(range(stored.rows)).astype(np.float32).reshape(shape))
         self._advance(stored.size * itemsize(dtype))
-        return asarray(np.ascontiguousarray(values), dtype, device=self._device)
+        return asarray(np.ascontiguousarray(values), dtype, device=self._device.info.name)
 
     def number(self, name: str) -> float:
         stored = self._find((name, (1,)))
@@ -58,12 +85,44 @@ class Uploader(Planner):
         self._advance(itemsize("float32"))
         return value
 
+    def fill(self) -> None:
+        size = 4 * ceil_div(max(batch.nbytes for batch in self._batches), 4)
+        # It must outlive the threads that write to it.
+        ring = [self._device.staging(size) for _ in range(min(_THREADS + _IN_TRANSIT, len(self._batches)))]
+        reading: deque[tuple[Future[None], Staging, _Batch]] = deque()
+        with ThreadPoolExecutor(_THREADS) as threads:
+            for staging, batch in zip(itertools.cycle(ring), self._batches):
+                reading.append((threads.submit(_read, batch, staging.open()), staging, batch))
+                if len(reading) == min(_THREADS, len(ring)):
+                    self._land(*reading.popleft(), size)
+            while reading:
+                self._land(*reading.popleft(), size)
+        self._device.synchronize()
+        self._batches, self._landings, self._tables = [], {}, {}
+
+    def _land(self, read: Future[None], staging: Staging, batch: _Batch, size: int) -> None:
+        read.result()
+        route, _, target = batch
+        if route.dtype not in self._landings:
+            self._landings[route.dtype] = self._device.empty((size // itemsize(route.dtype),), route.dtype)
+        landed = self._landings[route.dtype][: ceil_div(batch.nbytes, itemsize(route.dtype))]
+        staging.send(landed)
+        if route.blocks:
+            if route.blocks not in self._tables:
+                self._tables[route.blocks] = self._device.upload(repack_table(*route.blocks))
+            repack(landed, self._tables[route.blocks], target, route.row_bytes)
+        else:
+            copy(landed, target.reshape(-1))
+        self._advance(target.nbytes)
+
     def _place(self, request: WeightRequest) -> Tensor:
         formats, dtype = self._placement.formats(request), self._placement.dtype
-        pairs = zip(request.parts, formats or itertools.repeat(None), strict=False)
         if not (formats and self._placement.packed_formats(request)):
-            jobs = (partial(_values, part, piece, format, dtype) for part, format in pairs for piece in part.pieces())
-            return self._filled(request.shape, dtype, jobs)
+            pairs = zip(request.parts, formats or itertools.repeat(None), strict=False)
+            array = self._device.empty(request.shape, dtype)
+            routed = [(part, _dense_route(part, format, dtype)) for part, format in pairs]
+            self._plan(routed, array.reshape(-1, request.parts[0].width))
+            return array
         placed = list(zip(request.parts, formats, strict=True))
         if len(request.shape) == 3 and len(set(formats)) > 1:
             # All the gates, then all the ups.
@@ -72,39 +131,53 @@ class Uploader(Planner):
         return Quantized(tuple(self._rows([part for part, _ in run], each) for each, run in runs), request.shape, dtype)
 
     def _rows(self, parts: list[FileTensor], format: Format) -> Rows:
-        shape = (sum(part.rows for part in parts), format.planes(parts[0].width).row_words)
-        jobs = (partial(_words, part, piece, format) for part in parts for piece in part.pieces())
-        return Rows(self._filled(shape, "int32", jobs), format)
+        width = parts[0].width
+        words = self._device.empty((sum(part.rows for part in parts), format.planes(width).row_words), "int32")
+        by_host = _Route("int32", 4 * words.shape[1], _words, format)
+        raw = _Route("int32", width // format.block * format.file_bytes, blocks=(format, width))
+        can_repack = self._placement.has_kernels and only_moves_bits(format)
+        self._plan([(part, raw if can_repack and part.encoding.format == format else by_host) for part in parts], words)
+        return Rows(words, format)
 
-    def _filled(self, shape: Shape, dtype: str, jobs: Iterable[_Job]) -> Tensor:
-        size, filled = math.prod(shape), 0
-        flat: Tensor = None
-        for piece in self._results(jobs):
-            uploaded = asarray(piece.reshape(-1), "float32" if piece.dtype == np.float64 else None, device=self._device)
-            if piece.size == size and dtype_of(uploaded) == dtype:
-                flat = uploaded
-            else:
-                flat = zeros(size, dtype, device=self._device) if flat is None else flat
-                copy(uploaded, flat[filled : filled + piece.size])
-            filled += piece.size
-            self._advance(piece.size * itemsize(dtype))
-        return flat.reshape(shape)
+    def _plan(self, parts: Iterable[tuple[FileTensor, _Route]], array: Tensor) -> None:
+        """Experts are many and small, so a batch has as many pieces as fit."""
+        done = 0
+        for route, run in itertools.groupby(parts, key=lambda pair: pair[1]):
+            pieces, rows = list[tuple[FileTensor, range]](), 0
+            for part, _ in run:
+                for piece in part.pieces():
+                    # The host's own work is spread over the threads a piece at a time.
+                    if pieces and (route.prepare or (rows + len(piece)) * route.row_bytes > _BATCH_BYTES):
+                        self._batches.append(_Batch(route, pieces, array[done : done + rows]))
+                        pieces, rows, done = [], 0, done + rows
+                    pieces.append((part, piece))
+                    rows += len(piece)
+            self._batches.append(_Batch(route, pieces, array[done : done + rows]))
+            done += rows
 
-    def _results(self, jobs: Iterable[_Job]) -> Iterator[np.ndarray]:
-        running: deque[Future[np.ndarray]] = deque()
-        for job in jobs:
-            running.append(self._threads.submit(job))
-            if len(running) == THREADS:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+
+def _dense_route(part: FileTensor, format: Format | None, dtype: str) -> _Route:
+    own = part.encoding.dtype
+    # Values on their way to float16 are checked for its range.
+    if own and own != "float64" and not (format or part.undo or dtype == "float16" != own):
+        return _Route(own, part.row_bytes)
+    return _Route("float32", 4 * part.width, _values, (format, dtype))
+
+
+def _read(batch: _Batch, host: np.ndarray) -> None:
+    route, rows = batch.route, host[: batch.nbytes].reshape(-1, batch.route.row_bytes)
+    if route.prepare is None:
+        read_into(rows, batch.pieces)
+    else:
+        ((part, piece),) = batch.pieces
+        rows.view(NUMPY_DTYPES[route.dtype])[:] = route.prepare(part, piece, route.argument)
 
 
 def _words(part: FileTensor, piece: range, format: Format) -> np.ndarray:
     if part.encoding.format == format:
         return part.words(piece)
     if format.element.is_dense:
-        return _values(part, piece, None, format.name).astype(NUMPY_DTYPES[format.name], order="C").view(np.int32)
+        return _values(part, piece, (None, format.name)).astype(NUMPY_DTYPES[format.name], order="C").view(np.int32)
     values = part.values(piece)
     try:
         return encode(values, format)
@@ -112,7 +185,8 @@ def _words(part: FileTensor, piece: range, format: Format) -> np.ndarray:
         raise FileFormatError(part.path, f"{part.name} cannot be held in {format.name}: {error}") from None
 
 
-def _values(part: FileTensor, piece: range, format: Format | None, dtype: str) -> np.ndarray:
+def _values(part: FileTensor, piece: range, rounding: tuple[Format | None, str]) -> np.ndarray:
+    format, dtype = rounding
     values = decode(_words(part, piece, format), format, part.width) if format and format.scale else part.values(piece)
     if dtype == "float16" != values.dtype.name:
         largest = float(np.abs(values.astype(np.float32, copy=False)).max())

@@ -15,6 +15,7 @@ from tilewright.spec import ceil_div
 Weight = Array | Quantized
 
 _DEQUANTIZE = Path(__file__).with_name("dequantize.wgsl")
+_REPACK = Path(__file__).with_name("repack.wgsl")
 _THREADS = 256
 
 
@@ -63,3 +64,15 @@ def dequantize(weight: Quantized, dtype: str) -> Array:
         params={"rows": math.prod(weight.shape[:-1])},
     )
     return out
+
+
+def repack(blocks: Array, table: Array, words: Array, row_bytes: int) -> None:
+    sizes = {"count": words.size, "row_words": words.shape[1], "row_bits": 8 * row_bytes}
+    launch(
+        _REPACK,
+        ceil_div(words.size, _THREADS),
+        reads={"blocks": Operand(blocks, raw=True), "table": Operand(table, raw=True)},
+        writes={"words": Operand(words, raw=True)},
+        constants={"THREADS": _THREADS},
+        params={**sizes, "windows": len(table) // 2, "block_words": blocks.size},
+    )

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 current_trace: ContextVar["Trace | None"] = ContextVar("current_trace", default=None)
-# The last of these, if there is any, gets each launch instead of the GPU.
-interceptors: list[Callable[..., None]] = []
+# It gets each of its thread's launches instead of the GPU.
+interceptor: ContextVar[Callable[..., None] | None] = ContextVar("interceptor", default=None)
 
 
 def every_time(function: Callable[..., Result], *args: Any) -> Result:

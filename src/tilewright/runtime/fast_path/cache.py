@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.runtime import outputs
-from tilewright.runtime.fast_path import current_trace, interceptors, private
+from tilewright.runtime.fast_path import current_trace, interceptor, private
 from tilewright.runtime.fast_path.guards import PLAIN_TENSORS, SCALARS, Guards, fields_of, is_constant
 from tilewright.runtime.fast_path.program import MISS, Replay
 from tilewright.runtime.fast_path.trace import Trace
@@ -39,7 +39,7 @@ def call(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any])
         not private.ENABLED
         or forced_settings
         or recordings
-        or interceptors
+        or interceptor.get() is not None
         or outputs.redirections
         or current_trace.get() is not None
         or (private.count_function_modes() and _is_rewritten())

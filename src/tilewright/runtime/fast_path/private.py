@@ -135,3 +135,20 @@ def launcher_of(binary: Any, constexprs: tuple[Any, ...]) -> Launcher:
         return Launcher(run.launch, (*head, *scratch, *metadata), constexprs, False, binary)
     header = *head, *metadata, *scratch, run.arg_annotations, run.kernel_signature
     return Launcher(run.launch, header, constexprs, True, binary)
+
+
+def start_triton() -> None:
+    """What the first compile sets up, and threads would each do again: the driver's C module, and Triton's own hash."""
+    if ENABLED:
+        from triton.runtime import cache, driver
+
+        driver.active.get_current_target()
+        cache.triton_key()
+
+
+def build_launcher(binary: Any) -> None:
+    """Triton 3.6 runs a C compiler for each kernel's launcher, and keeps the result on disk."""
+    import triton
+
+    if ENABLED and _release(triton.__version__) == "3.6":
+        triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.runtime.fast_path import current_trace, every_time, interceptors, private
+from tilewright.runtime.fast_path import current_trace, every_time, interceptor, private
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.torch import torch_device
 from tilewright.runtime.triton.ptxas import edit_options
@@ -35,7 +35,7 @@ _compiled: dict[tuple[object, ...], private.Launcher] = {}
 _IS_NVIDIA = torch.version.hip is None
 _LAUNCHES_DIRECTLY = private.ENABLED and _IS_NVIDIA
 # The interpreter keeps its state in globals, and Triton 3.6 loads every kernel's launcher into one module.
-_triton_lock = threading.Lock()
+triton_lock = threading.Lock()
 
 
 @launch_rule("triton.target")
@@ -61,8 +61,8 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     """
     if programs == 0:
         return
-    if interceptors:
-        interceptors[-1](kernel, args, constants)
+    if receiver := interceptor.get():
+        receiver(kernel, args, constants)
     elif (trace := current_trace.get()) is None:
         _run(kernel, programs, args, constants)
     else:
@@ -98,18 +98,28 @@ def _run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str,
         else:
             run(programs, 1, 1, private.current_raw_stream(device), *header, *values, *constexprs)
         return known
-    # Triton is changing its default to separate multiplies and adds.
-    options = constants | {"enable_fp_fusion": True}
-    with _triton_lock:
-        binary = kernel[(programs,)](*args, **options, **edit_options(kernel, args, options))
+    with triton_lock:
+        binary = kernel[(programs,)](*args, **options_for(kernel, args, constants))
     if values is None or binary is None:
         return None
     constexprs = tuple(constants.get(name) for name in kernel.arg_names[len(args) :])
     return _compiled.setdefault(tuple(key), private.launcher_of(binary, constexprs))
 
 
+def options_for(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> dict[str, Any]:
+    # Triton is changing its default to separate multiplies and adds.
+    options = constants | {"enable_fp_fusion": True}
+    return options | edit_options(kernel, args, options)
+
+
+def new_variant(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> object | None:
+    """What identifies the binary of a launch, unless that has run already."""
+    key: list[object] = [id(kernel), args[0].get_device(), *constants.items()]
+    return None if _describe(args, key) is None or tuple(key) in _compiled else tuple(key)
+
+
 def _interpret(kernel: Any, programs: int, constants: dict[str, Any], *args: Any) -> None:
-    with _triton_lock:
+    with triton_lock:
         kernel[(programs,)](*args, **constants)
 
 
@@ -141,9 +151,9 @@ def _describe(args: tuple[Any, ...], key: list[object]) -> list[object] | None:
 
 @contextmanager
 def intercepted(receiver: Callable[..., None]) -> Iterator[None]:
-    """Hand each launch's kernel, arguments and constants to `receiver` instead, to compile them for another GPU."""
-    interceptors.append(receiver)
+    """Hand each launch's kernel, arguments and constants to `receiver` instead, to compile them."""
+    token = interceptor.set(receiver)
     try:
         yield
     finally:
-        interceptors.pop()
+        interceptor.reset(token)

@@ -19,7 +19,7 @@ from tilewright.runtime.webgpu import native, shader
 from tilewright.runtime.webgpu.adapters import adapters, describe
 from tilewright.runtime.webgpu.faults import FaultFlags, Flag
 from tilewright.runtime.webgpu.launch import launch
-from tilewright.runtime.webgpu.transfer import Transfers
+from tilewright.runtime.webgpu.transfer import MappedStaging, Transfers
 from tilewright.spec import format_bytes
 
 _CACHED_BIND_GROUPS = 8192
@@ -84,6 +84,9 @@ class WebGPUDevice(QueuedDevice):
     def write(self, host: np.ndarray, dst: Array) -> None:
         with self._lock:
             self._transfers.write(dst, host)
+
+    def staging(self, size: int) -> MappedStaging:
+        return MappedStaging(self, self._create_buffer(size, wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC))
 
     def start_read(self, x: Array) -> Callable[[], np.ndarray]:
         refuse_while_recording("read an array")

@@ -114,16 +114,29 @@ def _address(pointer: object) -> int:
 
 def read_mapped(device: Any, buffer: Any, size: int, ticket: int) -> bytearray:
     """The first `size` bytes of a MAP_READ buffer, once the submission that fills it has run."""
-    handle = buffer._internal
+    _map(device, buffer._internal, lib.WGPUMapMode_Read, size, ticket)
+    data = bytearray(ffi.buffer(lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, size), size))
+    unmap(buffer)
+    return data
+
+
+def map_to_write(device: Any, buffer: Any, ticket: int) -> Any:
+    """The memory of a MAP_WRITE buffer, once the submission that reads it has run. It is valid until `unmap`."""
+    _map(device, buffer._internal, lib.WGPUMapMode_Write, buffer.size, ticket)
+    return ffi.buffer(lib.wgpuBufferGetMappedRange(buffer._internal, 0, buffer.size), buffer.size)
+
+
+def unmap(buffer: Any) -> None:
+    lib.wgpuBufferUnmap(buffer._internal)
+
+
+def _map(device: Any, handle: Any, mode: int, size: int, ticket: int) -> None:
     # Wait first: Ctrl-C then lands here, and not in the callback, where cffi would swallow it.
     wait(device, ticket)
     callback = ffi.new("WGPUBufferMapCallbackInfo *")
     callback.mode, callback.callback, callback.userdata1 = lib.WGPUCallbackMode_AllowProcessEvents, _on_mapped, handle
-    libf.wgpuBufferMapAsync(handle, lib.WGPUMapMode_Read, 0, size, callback[0])
+    libf.wgpuBufferMapAsync(handle, mode, 0, size, callback[0])
     while _address(handle) not in _map_results:
         wait(device, ticket)
     if _map_results.pop(_address(handle)) != lib.WGPUMapAsyncStatus_Success:
-        raise RuntimeError("the WebGPU device was lost before a result could be read")
-    data = bytearray(ffi.buffer(lib.wgpuBufferGetConstMappedRange(handle, 0, size), size))
-    lib.wgpuBufferUnmap(handle)
-    return data
+        raise RuntimeError("the WebGPU device was lost before a transfer could end")

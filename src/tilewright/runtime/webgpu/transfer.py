@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewright.runtime.device import Staging
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.shader.memory import Pool
 from tilewright.runtime.webgpu import native
@@ -15,6 +16,24 @@ if TYPE_CHECKING:
 
 _PIECE_BYTES = 32 << 20
 _POOLED_READ_BYTES = 4096
+
+
+class MappedStaging(Staging):
+    """`write_buffer` would allocate a buffer for each piece, and copy into it on one thread."""
+
+    def __init__(self, device: "WebGPUDevice", buffer: Any) -> None:
+        self._owner, self._buffer, self._ticket = device, buffer, device.submit()
+
+    def open(self) -> np.ndarray:
+        return np.frombuffer(native.map_to_write(self._owner.gpu, self._buffer, self._ticket), np.uint8)
+
+    def send(self, dst: Array) -> None:
+        native.unmap(self._buffer)
+        copies, done = [], 0
+        for buffer, offset, size in dst.allocation.pieces(0, dst.nbytes + -dst.nbytes % 4, _PIECE_BYTES):
+            copies.append(native.Transfer(self._buffer, done, buffer, offset, size))
+            done += size
+        self._ticket = self._owner.submit(copies)
 
 
 class Transfers:
