@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from types import ModuleType
 
-from tilewright.bench import batch, decode, field, ops, prefill, serve, soak, startup, sweep, table, training
+from tilewright.bench import batch, decode, field, loading, ops, prefill, serve, soak, startup, sweep, table, training
 from tilewright.bench.results import Limits, Result
 from tilewright.bench.timing import cuda_twin, measure_limits
 from tilewright.errors import UnsupportedError
@@ -13,7 +13,7 @@ from tilewright.runtime.registry import get_device
 __all__ = ["Bench", "Limits", "Result"]
 
 # Workloads that are more than one op. Each module has a NAME, JOBS that have names, and `measure`, as `ops` has.
-_SUITES: list[ModuleType] = [table, field, training, decode, prefill, batch, sweep, startup, soak, serve]
+_SUITES: list[ModuleType] = [table, field, training, decode, prefill, batch, sweep, loading, startup, soak, serve]
 
 
 class Bench:

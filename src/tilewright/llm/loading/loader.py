@@ -104,6 +104,8 @@ def load(
         filters = {key: defaults[key] for key in ("temperature", "top_k", "top_p", "min_p") if defaults.get(key)}
         rehearse(partial(model.engine.rehearse, Sampling(**filters)))
         uploader.fill()
+    # The rehearsal and the upload have left blocks that no step will fit.
+    target.release_idle()
     return model
 
 

@@ -28,5 +28,5 @@ class Granite(Llama):
             out_scale=self.config.number("residual_multiplier", 1),
         )
 
-    def mlp(self, layer: str, norm_name: str) -> GatedMLP:
-        return replace(super().mlp(layer, norm_name), out_scale=self.config.number("residual_multiplier", 1))
+    def mlp(self, layer: str, norm_name: str, inner: int | None = None) -> GatedMLP:
+        return replace(super().mlp(layer, norm_name, inner), out_scale=self.config.number("residual_multiplier", 1))

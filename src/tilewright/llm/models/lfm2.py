@@ -54,9 +54,10 @@ class LFM2(Llama):
         attends = not config.is_set("full_attn_idxs") or layer_index(layer) in config.integers("full_attn_idxs")
         if self.layer_type(layer, (CONV, FULL), FULL if attends else CONV) == FULL:
             projection = self.qkv_projection(layer, "qkv")
-            norms = (self.norm(f"{layer}.self_attn.{letter}_layernorm", self.head_dim) for letter in "qk")
+            q_norm, k_norm = (self.norm(f"{layer}.self_attn.{letter}_layernorm", self.head_dim) for letter in "qk")
             out = self.projection({f"{layer}.self_attn.out_proj": self.width}, self.heads * self.head_dim, "out")
-            return Attention(norm, FusedQKV(projection, self.rotary, *norms), out, KVSpec(self.kv_heads, self.head_dim))
+            qkv = FusedQKV(projection, self.rotary, q_norm, k_norm)
+            return Attention(norm, qkv, out, KVSpec(self.kv_heads, self.head_dim))
         taps = config.count("conv_L_cache")
         conv = read_conv(self.weights, f"{layer}.conv.conv", self.width, taps, config.flag("conv_bias"))
         projection = self.projection({f"{layer}.conv.in_proj": 3 * self.width}, self.width, "recurrent")

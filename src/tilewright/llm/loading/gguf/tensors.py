@@ -68,8 +68,8 @@ class GGUFCheckpoint:
         if layer and 0 <= int(layer) - self._settings["num_hidden_layers"] < self._settings["num_nextn_predict_layers"]:
             return
         is_split = layer and own.startswith("attn_qkv.") and "attn_qkv" not in self._in_layer
-        for whole in self._split_qkv(stored, layer) if is_split else [(own, stored)]:
-            for name, part in self._architecture.undo(*whole, self._settings):
+        for whole_name, whole in self._split_qkv(stored, layer) if is_split else [(own, stored)]:
+            for name, part in self._architecture.undo(whole_name, whole, self._settings):
                 if layer:
                     yield from ((f"model.layers.{layer}.{each}", x) for each, x in self._within_layer(name, part))
                 else:
