@@ -45,9 +45,14 @@ def launch_conv(
     launch(
         _SHADER,
         (count + has_body * ceil_div(tokens, _BLOCK_T)) * ceil_div(channels, 4 * _THREADS),
-        reads={"x": Operand(x, 4, math.gcd(stride, first, channels)), "weight": weight}
-        | {"bias": Operand(bias, 4, channels), "initial": Operand(initial, 4, channels)}
-        | {"offsets": offsets, "slots": slots},
+        reads={
+            "x": Operand(x, 4, math.gcd(stride, first, channels)),
+            "weight": weight,
+            "bias": Operand(bias, 4, channels),
+            "initial": Operand(initial, 4, channels),
+            "offsets": offsets,
+            "slots": slots,
+        },
         writes={name: Operand(array, 4, channels) for name, array in {"y": y, "last": last, "pool": states}.items()},
         constants={
             "THREADS": _THREADS,

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from tilewright.ops._common.sequences import counts
 from tilewright.ops.activation.triton.functions import slope
-from tilewright.ops.convolution.triton.forward import Operands, config, form_of, load_input, packed, weighted_sum
+from tilewright.ops.convolution.triton.forward import Operands, config, contiguous, form_of, load_input, weighted_sum
 from tilewright.ops.convolution.triton.sequences import Sequences, Span, check_offsets, sequence_of, span_of
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import fault_flag, launch
@@ -143,7 +143,7 @@ def backward(
         return [*outputs, x.new_empty((taps + 1, 0), dtype=torch.float32)] if needs_dweight else outputs
 
     (x, stride), (dy, dy_stride) = as_rows(x), as_rows(dy)
-    weight, bias, initial_state, offsets, dfinal = packed(weight, bias, initial_state, offsets, dfinal)
+    weight, bias, initial_state, offsets, dfinal = contiguous(weight, bias, initial_state, offsets, dfinal)
     form, num_warps = form_of(weight, math.gcd(stride, dy_stride, channels), activation), config(channels).num_warps
     tiles, blocks = ceil_div(tokens, form.BLOCK_T), ceil_div(channels, form.BLOCK_C)
     flag = None if offsets is None else fault_flag(x)

@@ -7,7 +7,7 @@ The mixers' kernels call these device functions too.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -188,7 +188,7 @@ def causal_conv_kernel(
     convolve_block(tl.program_id(0), conv, y, Sequences(offsets, None, count, tokens, count), flag, F)
 
 
-def packed(*arrays: torch.Tensor | None) -> list[torch.Tensor | None]:
+def contiguous(*arrays: torch.Tensor | None) -> list[Any]:
     return [None if x is None else x.contiguous() for x in arrays]
 
 
@@ -211,7 +211,7 @@ def forward(
         form = form_of(weight, stride, activation)
         launch(
             causal_conv_kernel, form.programs(count, tokens, offsets is not None),
-            x, *packed(weight, bias, initial_state), final, y, *packed(offsets),
+            x, *contiguous(weight, bias, initial_state), final, y, *contiguous(offsets),
             None if offsets is None else fault_flag(x), stride, count, tokens,
             F=form, num_warps=config(channels).num_warps, **with_pdl(x.device),
         )  # fmt: skip

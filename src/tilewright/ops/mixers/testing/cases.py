@@ -50,7 +50,7 @@ def _arguments(
         is_padding = ~is_real
     else:
         is_padding = np.ones(tokens, bool)
-        for index in np.flatnonzero(is_real):
+        for index in np.flatnonzero(is_real).tolist():
             is_padding[offsets[index] : offsets[index + 1]] = False
     scan = normal((pool, *size[1:]), scale=0.3).with_value(unread, np.nan)
     arguments = {
@@ -100,7 +100,7 @@ def _cases_of(op: str) -> list[Case]:
     def both(name: str, **options: Any) -> list[Case]:
         return [case(f"decode, {name}", *_TWO_ROWS, **options), case(name, *_SHORT, **options)]
 
-    odd = {"size": _ODD, "taps": 3, "layout": "shifted", "index_dtype": "int64"}
+    odd: dict[str, Any] = {"size": _ODD, "taps": 3, "layout": "shifted", "index_dtype": "int64"}
     return [
         case("decode, odd sizes", (1, 1), [[1], [1]], quick=op == "mamba_mixer", compiled=True, **odd),
         case("odd sizes", *_SHORT, **odd),

@@ -4,7 +4,7 @@ import torch
 
 from tilewright.errors import UnsupportedError
 from tilewright.ops._common.operands import refuse_float64
-from tilewright.ops.convolution.triton.forward import packed
+from tilewright.ops.convolution.triton.forward import contiguous
 from tilewright.ops.mixers import contract
 from tilewright.ops.mixers.contract import Conv, Decay, States
 from tilewright.ops.mixers.triton.finish import finish
@@ -43,8 +43,8 @@ def _scan_mixer(
 ) -> torch.Tensor:
     """Mamba-2 if there is a `skip`, or else Gated DeltaNet."""
     # Every copy is made now, since `finish` reads its operands while the kernel before it runs.
-    conv, decay, limits = Conv(*packed(weight, bias)), Decay(*packed(rate, step_bias)), (least_step, most_step)
-    slots, offsets, skip, norm_weight = packed(slots, offsets, skip, norm_weight)
+    conv, decay, limits = Conv(*contiguous(weight, bias)), Decay(*contiguous(rate, step_bias)), (least_step, most_step)
+    slots, offsets, skip, norm_weight = contiguous(slots, offsets, skip, norm_weight)
     states, norm = States(conv_states, scan_states, slots), Norm(norm_weight, eps, weight_offset)
     _check("delta_mixer" if skip is None else "mamba_mixer", projected, states, *conv, *decay, skip, norm_weight)
     projected = as_rows(projected)[0].view(projected.shape)
@@ -75,7 +75,7 @@ def _conv_mixer(
 ) -> torch.Tensor:
     states = States(conv_states, None, slots.contiguous())
     _check("conv_mixer", projected, states, weight, bias)
-    return prepare(projected, Conv(*packed(weight, bias)), states, *packed(offsets))[0]
+    return prepare(projected, Conv(*contiguous(weight, bias)), states, contiguous(offsets)[0])[0]
 
 
 def _fake_scan(projected: torch.Tensor, _conv: object, scan_states: torch.Tensor, *_: object) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """The launch before a scan, and all of `conv_mixer`: the convolution on the pool. Further programs make the gates."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -90,7 +92,7 @@ def prepare(
     layout: Layout | None = None,
     decay: Decay | None = None,
     step_limits: tuple[float, float] = (0.0, 0.0),
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+) -> tuple[torch.Tensor, Any]:
     """The convolved channels, and `log_decay` stacked on `beta`. With no `layout`, LFM2's result and no gates."""
     (count, tokens), channels, leading = counts(projected, offsets), conv.weight.shape[0], projected.shape[:-1]
     y = new_output(projected, (*leading, channels))
