@@ -44,7 +44,7 @@ _MAX_MATRICES = 1 << 17
 class GGUFCheckpoint:
     def __init__(self, config: Config, architecture: Architecture, stored: Mapping[str, FileTensor]) -> None:
         self.path = config.path
-        self._settings, self._architecture = config.values, architecture
+        self._settings, self._architecture = dict(config.values), architecture
         self._in_layer, self._outer = {**_IN_LAYER, **architecture.names}, {**_OUTER, **architecture.outer_names}
         self.tensors: dict[str, FileTensor] = {}
         for each in stored.values():
