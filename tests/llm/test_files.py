@@ -58,7 +58,7 @@ def test_damaged_files(folder, file, damage, cause):
         ({"hidden_act": "xielu"}, "unknown activation 'xielu'"),
         ({"hidden_size": "64"}, "hidden_size must be a positive integer, and is '64'"),
         ({"num_key_value_heads": 3}, "3 KV heads do not divide 4"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"quantization": {"bits": 4}}, "quantised with an unnamed method"),
     ],
 )

@@ -81,10 +81,10 @@ def test_settings_that_are_left_out(twins, tmp_path):
     [
         (lambda tensors: tensors.pop(f"{DOWN}_scales"), "down_proj_scales is missing"),
         (lambda tensors: tensors.pop(f"{DOWN}_blocks"), "down_proj is missing"),
-        (lambda tensors: tensors.update({f"{DOWN}_scales": tensors[f"{DOWN}_scales"].float()}), "F32.* not MXFP4"),
-        (lambda tensors: tensors.update({f"{DOWN}_scales": tensors[f"{DOWN}_scales"][:2]}), "not MXFP4"),
+        (lambda tensors: tensors.update({f"{DOWN}_scales": tensors[f"{DOWN}_scales"].float()}), "F32.* does not fit"),
+        (lambda tensors: tensors.update({f"{DOWN}_scales": tensors[f"{DOWN}_scales"][:2]}), "does not fit"),
         (lambda tensors: tensors.update({DOWN: torch.zeros(4, 96, 64)}), "does not use the tensor .*down_proj_blocks"),
-        (lambda tensors: tensors[f"{DOWN}_scales"].fill_(255), "down_proj_scales holds a scale"),
+        (lambda tensors: tensors[f"{DOWN}_scales"].fill_(255), "down_proj_blocks is damaged: one of the scales"),
     ],
 )
 def test_damaged_mxfp4_is_refused(twins, tmp_path, edit, message):

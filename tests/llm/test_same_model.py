@@ -139,7 +139,7 @@ def test_keys_that_publishers_and_tools_leave(folder):
 def test_every_key_that_transformers_saves_or_its_model_reads_is_known(model_type, tmp_path):
     config = transformers.AutoConfig.for_model(model_type)
     config.to_json_file(tmp_path / "config.json", use_diff=False)
-    family, _ = config_file.read_config(tmp_path / "config.json")
+    family, *_ = config_file.read_config(tmp_path / "config.json")
     assert family is models.FAMILIES[model_type]
     source = inspect.getsource(inspect.getmodule(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]))
     read = set(re.findall(r"config\.([a-z]\w+)", source)) & config.to_dict().keys()

@@ -97,20 +97,23 @@ def from_codes(
 ) -> np.ndarray:
     """The words of a checkpoint's rows, for a format with no mins and no lattice. Raises ValueError if they are bad.
 
-    `codes` is uint8, `(rows, width)`. Each factor broadcasts to `(rows, blocks)`, and is as in `Fields`.
+    `codes` is uint8, `(rows, width)`; or with 4 bits, the low plane. Each factor broadcasts to `(rows, blocks)`, and is
+    as in `Fields`.
     """
     if format.has_min or format.element.lattice or format.scale is None:
         raise ValueError(f"{format.name} is not made from codes and scales alone")
-    if codes.dtype != np.uint8 or codes.ndim != 2 or not codes.shape[1] or codes.shape[1] % GROUP:
+    is_low_plane = codes.dtype == np.uint32 and format.bits == 4
+    shape = (*codes.shape[:-1], 8 * codes.shape[-1]) if is_low_plane else codes.shape
+    if not (is_low_plane or codes.dtype == np.uint8) or len(shape) != 2 or not shape[1] or shape[1] % GROUP:
         raise ValueError(f"codes must be uint8 rows of whole groups of {GROUP}, got {codes.dtype} {codes.shape}")
-    if format.bits < 8 and codes.max(initial=0) >> format.bits:
+    if format.bits < 8 and not is_low_plane and codes.max(initial=0) >> format.bits:
         raise ValueError(f"a code of {format.name} has more than {format.bits} bits")
-    if format.element.kind == "e4m3" and (codes & 127).max(initial=0) == 127:
+    if format.element.kind == "e4m3" and (codes.max(initial=0) == 255 or codes.view(np.int8).max(initial=0) == 127):
         raise ValueError("a weight is NaN")
-    sub_scales = _checked("sub-scales", sub_scales, format.sub_scale, codes.shape)
-    zero_points = _checked("zero points", zero_points, format.zero_points, codes.shape)
+    sub_scales = _checked("sub-scales", sub_scales, format.sub_scale, shape)
+    zero_points = _checked("zero points", zero_points, format.zero_points, shape)
     second = zero_points if sub_scales is None else sub_scales
-    return pack(Fields(codes, second, _checked("scales", scales, format.scale, codes.shape)), format)
+    return pack(Fields(codes, second, _checked("scales", scales, format.scale, shape)), format)
 
 
 def _checked(name: str, values: np.ndarray | None, scale: Scale | None, shape: tuple[int, ...]) -> np.ndarray | None:

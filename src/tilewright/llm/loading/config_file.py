@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tilewright.llm.loading.quantized.schemes import KEYS, Quantization, read_quantization
 from tilewright.llm.loading.text_files import read_json
 from tilewright.llm.models import find_family
 from tilewright.llm.models.config import Config
@@ -58,34 +59,22 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 _ABOUT_ARITHMETIC = re.compile(r"att(n|ention)|rope|rotary|position|norm|activ|_act|expert|rout|embed|layer|quant|mlp")
 
 
-def read_config(path: Path) -> tuple[type[Llama], Config]:
-    """The family, and its text model's settings. No code that `auto_map` names is ever run."""
+def read_config(path: Path) -> tuple[type[Llama], Config, Quantization | None]:
+    """The family, its text model's settings, and how it is quantised. No code that `auto_map` names is ever run."""
     stated = Config(path, read_json(path))
-    if stated.values.get("model_type") == "gpt_oss" and _method(stated, "quantization_config") == "mxfp4":
-        # The tensors say which weights are packed.
-        stated = stated.with_values({"quantization_config": None})
-    # MLX writes the second.
-    for key in filter(stated.values.get, ("quantization_config", "quantization")):
-        method = _method(stated, key)
-        raise stated.error(
-            f"the weights are quantised with {method}, which is not supported; use a GGUF, or the original model"
-        )
+    quantization = read_quantization(stated)
     family, config = find_family(stated)
     is_multimodal = stated.values["model_type"] != config.values["model_type"]
     for section in (stated, stated.section("text_config")) if is_multimodal else (stated,):
         for key, value in section.values.items():
-            is_read = key in family.DEFAULTS or (is_multimodal and key == "text_config")
+            is_read = key in family.DEFAULTS or key in KEYS or (is_multimodal and key == "text_config")
             if key in family.FIXED:
                 is_known = value in (None, *family.FIXED[key])
             else:
                 is_known = is_read or _is_harmless(key, value, config)
             if not is_known:
                 raise stated.unsupported(key, value)
-    return family, config
-
-
-def _method(config: Config, key: str) -> object:
-    return config.section(key).values.get("quant_method", "an unnamed method")
+    return family, config, quantization
 
 
 def _is_harmless(key: str, value: Any, config: Config) -> bool:

@@ -28,6 +28,8 @@ class Encoding(NamedTuple):
     block: int
     block_bytes: int
     decode: Callable[[np.ndarray], np.ndarray] | None = None
+    layout: Format | None = None  # set where the rows are already a device's words
+    fp8_activations: bool = False  # the checkpoint asks for them
 
     @property
     def dtype(self) -> str | None:
@@ -35,7 +37,7 @@ class Encoding(NamedTuple):
 
     @property
     def format(self) -> Format | None:
-        return FORMATS.get(self.code.lower())
+        return self.layout or FORMATS.get(self.code.lower())
 
 
 ENCODINGS = {
@@ -73,6 +75,10 @@ class FileTensor(NamedTuple):
         return self.width // self.encoding.block * self.encoding.block_bytes
 
     def from_row(self, first: int, shape: Shape) -> "FileTensor":
+        if whole := self.gather:
+            return self._replace(
+                shape=shape, gather=lambda piece: whole(range(first + piece.start, first + piece.stop))
+            )
         return self._replace(shape=shape, start=self.start + first * self.row_bytes)
 
     def cut(self, rows: range) -> "FileTensor":
@@ -95,6 +101,8 @@ class FileTensor(NamedTuple):
 
     def words(self, piece: range) -> np.ndarray:
         """Packed, as devices hold this format."""
+        if self.encoding.layout:
+            return self.read(piece).view(np.int32)
         return from_blocks(self.read(piece), FORMATS[self.encoding.code.lower()])
 
     def equals(self, other: "FileTensor") -> bool:

@@ -12,6 +12,7 @@ from tilewright.errors import FileFormatError
 from tilewright.llm.loading.config_file import read_config
 from tilewright.llm.loading.gguf.parts import model_names, only_model, part_names, tagged_model
 from tilewright.llm.loading.hub_names import HubName
+from tilewright.llm.loading.quantized.schemes import MODELOPT_FILE
 from tilewright.llm.loading.safetensors import (
     CONFIG_FILE,
     INDEX_FILE,
@@ -125,6 +126,8 @@ def _fetch_folder(repository: _Repository) -> Path:
     if CONFIG_FILE not in files:
         raise FileFormatError(name, f"this repository has no {CONFIG_FILE}")
     config = repository.fetch(CONFIG_FILE)
+    if MODELOPT_FILE in files:
+        repository.fetch(MODELOPT_FILE)
     # What cannot run is refused before its weights are fetched.
     read_config(config)
     if not files & {SINGLE_FILE, INDEX_FILE}:

@@ -19,6 +19,7 @@ from tilewright.llm.loading.gguf.tokenizer import read_gguf_tokenizer
 from tilewright.llm.loading.gpt_oss_stacks import restack
 from tilewright.llm.loading.locate import locate
 from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRequest
+from tilewright.llm.loading.quantized.tensors import assemble, is_blank_bias
 from tilewright.llm.loading.safetensors import CONFIG_FILE, VALUE_HEAD, SafetensorsCheckpoint, refuse_adapter
 from tilewright.llm.loading.text_files import is_present, read_optional_json
 from tilewright.llm.loading.tokenizer_files import read_tokenizer
@@ -111,13 +112,16 @@ def load(
 
 def _plan_folder(folder: Path) -> _Plan:
     refuse_adapter(folder, [path.name for path in folder.iterdir()])
-    family, config = read_config(folder / CONFIG_FILE)
+    family, config, quantization = read_config(folder / CONFIG_FILE)
     tensors = SafetensorsCheckpoint(folder)
+    if quantization:
+        assemble(tensors.tensors, quantization, family.IGNORED)
     if issubclass(family, GptOss):
         restack(tensors.tensors)
     planner = Planner(tensors)
     family(config, planner).decoder()
-    if unused := planner.unused((*family.IGNORED, VALUE_HEAD)):
+    unused = planner.unused((*family.IGNORED, VALUE_HEAD))
+    if unused := [name for name in unused if not is_blank_bias(name, tensors.tensors)]:
         more = f", or {len(unused) - 1} more" * (len(unused) > 1)
         raise FileFormatError(
             tensors.path,

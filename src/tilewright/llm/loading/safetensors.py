@@ -3,13 +3,15 @@
 from collections.abc import Collection
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
 import safetensors
 
 from tilewright.errors import FileFormatError
-from tilewright.llm.loading.file_tensor import ENCODINGS, FLOAT_CODES, Encoding, FileTensor
+from tilewright.llm.loading.file_tensor import FLOAT_CODES, Encoding, FileTensor
 from tilewright.llm.loading.text_files import is_present, parse_json, read_json
 from tilewright.reading import require_content
-from tilewright.spec import Shape
+from tilewright.spec import NUMPY_DTYPES, Shape
 
 CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"
@@ -18,6 +20,14 @@ INDEX_FILE = "model.safetensors.index.json"
 VALUE_HEAD = "v_head."
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 PICKLE_ADVICE = "the weights are pickles, which can run code, so they are not opened; convert them to safetensors"
+# Those that weights, codes and their factors may have.
+DTYPES = {
+    **{code: np.dtype(NUMPY_DTYPES[name]) for code, name in FLOAT_CODES.items()},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 32, 64)},
+    "U8": np.dtype(np.uint8),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
 
 _MAX_HEADER_BYTES = 100_000_000
 
@@ -42,11 +52,13 @@ class SafetensorsCheckpoint:
 
     def find(self, name: str, shape: Shape) -> FileTensor:
         if name not in self.tensors:
-            raise FileFormatError(self.path, f"the tensor {name} is missing")
+            codes = (f"{name.removesuffix('weight')}qweight", f"{name}_packed", f"{name}_blocks")
+            hint = f", and {CONFIG_FILE} does not say how it is quantised" * any(map(self.tensors.get, codes))
+            raise FileFormatError(self.path, f"the tensor {name} is missing{hint}")
         stored = self.tensors[name]
         if stored.shape != shape:
             raise FileFormatError(stored.path, f"{name} has shape {stored.shape}, but config.json implies {shape}")
-        if not (stored.encoding.dtype or stored.encoding.format):
+        if not (stored.encoding.dtype or stored.encoding.format or stored.encoding.decode):
             supported = ", ".join(FLOAT_CODES)
             raise FileFormatError(stored.path, f"{name} is stored as {stored.encoding.code}; supported: {supported}")
         return stored
@@ -97,4 +109,4 @@ def _read_header(path: Path) -> list[FileTensor]:
 
 def _encoding(code: str) -> Encoding:
     """Any other dtype is refused only if the model asks for that tensor."""
-    return ENCODINGS.get(code, Encoding(code, 1, 1))
+    return Encoding(code, 1, DTYPES[code].itemsize if code in DTYPES else 1)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.errors import FileFormatError
-from tilewright.llm.loading.file_tensor import FileTensor, read_into
+from tilewright.llm.loading.file_tensor import Encoding, FileTensor, read_into
 from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRequest
 from tilewright.ops.elementwise import copy
 from tilewright.quant.encoding import encode
@@ -136,7 +136,13 @@ class Uploader(Planner):
         by_host = _Route("int32", 4 * words.shape[1], _words, format)
         raw = _Route("int32", width // format.block * format.file_bytes, blocks=(format, width))
         can_repack = self._placement.has_kernels and only_moves_bits(format)
-        self._plan([(part, raw if can_repack and part.encoding.format == format else by_host) for part in parts], words)
+
+        def route(encoding: Encoding) -> _Route:
+            if encoding.layout == format:
+                return _Route("int32", by_host.row_bytes)
+            return raw if can_repack and encoding.format == format else by_host
+
+        self._plan([(part, route(part.encoding)) for part in parts], words)
         return Rows(words, format)
 
     def _plan(self, parts: Iterable[tuple[FileTensor, _Route]], array: Tensor) -> None:
