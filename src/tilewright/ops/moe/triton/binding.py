@@ -16,7 +16,6 @@ from tilewright.ops.moe.triton.dispatch import sort_tokens
 from tilewright.ops.moe.triton.gate import Gate
 from tilewright.ops.moe.triton.route import route_backward, route_forward
 from tilewright.ops.norm.contract import Norm
-from tilewright.ops.rows import gather_rows
 from tilewright.quant.triton.dequantize import dense_like, words_of
 from tilewright.quant.weight import Quantized, stored
 from tilewright.runtime.triton.binding import bind, needs_gradient
@@ -65,7 +64,8 @@ def route(
         return _route(logits, bias, scales, *routing)
     refuse_float64("moe_route", scales)
     weights, experts = _route(logits, bias, None, *routing)
-    return weights * gather_rows(scales.float()[:, None], experts)[..., 0], experts
+    # Each route is combined alone, with rows of one column.
+    return combine(scales.float()[:, None], experts[..., None], weights[..., None])[..., 0], experts
 
 
 def _fake_dispatch(experts: torch.Tensor, num_experts: int) -> tuple[torch.Tensor, ...]:
