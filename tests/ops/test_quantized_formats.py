@@ -9,10 +9,11 @@ import torch
 import tilewright as tw
 from tilewright.check import run_case
 from tilewright.ops._common.case import Case, normal
-from tilewright.ops._common.quantized_data import random_weight
+from tilewright.ops._common.quantized_data import random_rows, random_weight
 from tilewright.quant.blocks import from_blocks
+from tilewright.quant.codebooks import codebook_on
 from tilewright.quant.formats import ALL_FORMATS, FORMATS
-from tilewright.quant.packing import from_codes
+from tilewright.quant.packing import decode, from_codes
 from tilewright.quant.weight import Rows
 
 # Where a block's float16 scales have their top bytes, if not in its second.
@@ -133,3 +134,17 @@ CODES, ONE = np.zeros((2, 64), np.uint8), np.ones((2, 1), np.float32)
 def test_bad_codes_and_scales_are_refused(name, codes, scales, others, message):
     with pytest.raises(ValueError, match=message):
         from_codes(ALL_FORMATS[name], codes, scales, **others)
+
+
+def test_a_codebook_outlives_recordings_and_replays(kernel_device):
+    """The first call uploads it, and the third on Triton takes the fast path."""
+    codebook_on.cache_clear()
+    words, format = random_rows("iq3_xxs", 3, 256)
+    words, ones = words.values(np.random.default_rng(0)), np.ones((1, 256), np.float32)
+    weight = tw.Quantized((Rows(tw.asarray(words, device=kernel_device), format),), (3, 256), "float32")
+    x = tw.asarray(ones, device=kernel_device)
+    step = tw.record(lambda x: tw.linear(x, weight), x)
+    results = [tw.to_numpy(step())]
+    del step
+    results += [tw.to_numpy(tw.linear(x, weight)) for _ in range(3)]
+    np.testing.assert_allclose(results, [ones @ decode(words, format, 256).T] * 4, atol=1e-5)

@@ -136,7 +136,10 @@ class Format(NamedTuple):
     block: int = GROUP  # which must divide the width
     file_bytes: int = 0  # of a block, in GGUF
 
-    IS_CONSTANT = True  # type: ignore[misc]  # the fast path compares it by identity
+    @property
+    def guarded_by_identity(self) -> bool:
+        """Spares the eager fast path a check of each field."""
+        return True
 
     @property
     def bits(self) -> int:

@@ -80,9 +80,10 @@ def _pack_quads(quads: np.ndarray, element: Element) -> np.ndarray:
     """From `(groups, 8)` to `(words, groups)`."""
     words = np.zeros((element.bits, len(quads)), np.uint32)
     for quad in range(8):
-        done = 0
+        done, codes = 0, quads[:, quad].copy()
         for word, bit, count in element.pieces(quad):
-            words[word] |= (quads[:, quad] >> done & ONES * (2**count - 1)) << bit
+            piece = codes << bit - done if bit >= done else codes >> done - bit
+            words[word] |= np.bitwise_and(piece, ONES * (2**count - 1 << bit), out=piece)
             done += count
     return words
 

@@ -169,11 +169,16 @@ def _lookup_ptx(table: str) -> str:
     """A selector's top bit gives the sign of a byte, so each half of the sizes gives 0 for the other's codes."""
     sizes = bytes(abs(byte - 128) for byte in bytes.fromhex(table))
     a, b, c, d = (int.from_bytes(sizes[at : at + 4], "little") for at in (0, 4, 8, 12))
+    # ptxas would copy a constant operand into a register for each permute, so it must not know that `one` is 1.
     return f"""{{
-    .reg .b32 down, up;
-    prmt.b32 down, {a}, {b}, $1;
+    .reg .b32 one, first, down, up;
+    mov.u32 one, %lanemask_eq;
+    popc.b32 one, one;
+    mul.lo.u32 first, one, {a};
+    prmt.b32 down, first, {b}, $1;
+    mul.lo.u32 first, one, {c};
     xor.b32 up, $1, 0x8888;
-    prmt.b32 up, {c}, {d}, up;
+    prmt.b32 up, first, {d}, up;
     sub.s32 up, up, down;
     add.s32 $0, up, 0x80808080;
     }}"""
@@ -318,6 +323,12 @@ def subnormal_code(quads: tl.tensor, HALF: tl.constexpr, BYTE: tl.constexpr, LAY
         # The multiply makes two copies of a nibble: one with its sign at bit 31, and one with the rest at bit 22.
         pair = quads >> 8 * (BYTE % 2) & 0x000F000F << 4 * HALF
         value = (pair * (0x10400000 >> 4 * HALF + 16 * (BYTE // 2)) & -0x7E400000).to(tl.float32, bitcast=True)
+    elif LAYOUT.kind == "table" and BYTE % 3 == 0 and runs_ptx():
+        # The lookups keep the integer pipe full, and a dot product takes the FMA pipe.
+        CODE: tl.constexpr = "dp4a.u32.u32 $0, $1, " + ("0x1000000, 0;" if BYTE else "1, 0;")
+        value = tl.inline_asm_elementwise(CODE, "=r,r", [quads], tl.float32, is_pure=True, pack=1)
+    elif LAYOUT.bits == 8 and BYTE == 3:
+        value = (quads.to(tl.uint32, bitcast=True) >> 24).to(tl.float32, bitcast=True)
     else:
         bits = quads >> 8 & 255 << 16 if BYTE == 3 else quads & 255 << 8 * BYTE
         value = bits.to(tl.float32, bitcast=True)
@@ -327,7 +338,7 @@ def subnormal_code(quads: tl.tensor, HALF: tl.constexpr, BYTE: tl.constexpr, LAY
 @triton.constexpr_function
 def code_shift(index: int, bits: int) -> int:
     """The bit at which `subnormal_code` leaves a group's integer number `index`. Upper nibbles are not moved down."""
-    return 8 * min(index % 4, 2) + 4 * (bits == 4 and index >= 16)
+    return (0, 8, 16, 0 if bits == 8 else 16)[index % 4] + 4 * (bits == 4 and index >= 16)
 
 
 @triton.constexpr_function

@@ -106,7 +106,7 @@ class Guards:
 
 def is_constant(given: Any) -> bool:
     """Whether its class says that it never changes, and that equal ones are nearly always one object."""
-    return hasattr(type(given), "IS_CONSTANT")
+    return hasattr(type(given), "guarded_by_identity")
 
 
 def fields_of(given: Any) -> dict[Any, Any] | None:

@@ -141,10 +141,10 @@ def _group_dots(
                 acc = term
             else:
                 acc += term
-        if LAYOUT.halves_differ and half == 1:
-            result += scale * acc  # noqa: F821
-        else:
+        if half == 0 or not LAYOUT.halves_differ:
             result = scale * acc
+        else:
+            result += scale * acc
         if LAYOUT.has_integer_codes:
             input_sum = input_sums[half] if LAYOUT.halves_differ else input_sums[0] + input_sums[1]
             result -= offset * _for_each_row(input_sum * UNIT, groups)
