@@ -62,7 +62,7 @@ def config(n: int, k: int, bits: int, target: Target) -> Config:
     choices = [groups for groups in (widest, 256, 128, 64, 32) if groups <= widest]
     groups = min(choices, key=lambda groups: ceil_div(k, GROUP * groups) * (rows_per_thread(groups) + 4))
     threads, rows = max(groups, 128), rows_per_thread(groups)
-    rows_per_pass = 4 if bits == 4 and rows > 32 else 2
+    rows_per_pass = 4 if bits <= 4 and rows > 32 else 2
     passes = ceil_div(rows, rows_per_pass)
     waves = ceil_div(passes, min(groups, 32))
     return Config(groups, rows_per_pass * threads // groups, threads // 32, ceil_div(passes, waves))
