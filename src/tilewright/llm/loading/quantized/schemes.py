@@ -66,6 +66,7 @@ _HARMLESS = re.compile(
             r"batch_size|pad_token_id|(model_)?seqlen|cache_block_outputs|module_name_preceding_first_block",
             r"amp|iters|(minmax_)?lr|n_?samples|gradient_accumulate_steps|train_bs|low_[cg]pu_mem_usage",
             r"enable_(minmax_tuning|quanted_input|norm_bias_tuning|alg_ext|torch_compile)|disable_opt_rtn",
+            r"model_free|use_quant_input",
             # How activations and the KV cache may be rounded, where here they keep more bits.
             r"activation_scale_ub|(in|out)put_activations|act_(bits|data_type|group_size|sym|dynamic)",
             r"kv_cache_.*|static_(kv|attention)_(dtype|granularity)",
@@ -98,7 +99,7 @@ def read_quantization(config: Config) -> Quantization | None:
 
 def _fp8(stated: Config) -> Quantization:
     formats = {"fmt": ("e4m3",), "scale_fmt": ("float", "ue8m0"), "activation_scheme": ("dynamic", "static")}
-    _check(stated, "weight_block_size", **formats)
+    _check(stated, "weight_block_size", expert_dtype=("fp8",), **formats)
     if not stated.is_set("weight_block_size"):
         return Quantization("rows", _FP8_UNBLOCKED, fp8_activations=True)
     return Quantization("rows", frozenset({Scheme("e4m3", _block(stated, "weight_block_size"))}), fp8_activations=True)
