@@ -23,6 +23,7 @@ from checkpoints import save_model, save_tokenizer
 from published import METHODS, Method, publish
 
 from tilewright.llm.loading.loader import _plan_folder
+from tilewright.llm.loading.plan import Placement
 
 # What was checked, its folder, and each quantised matrix as the library reads it.
 Checks = Iterator[tuple[str, Path, dict[str, torch.Tensor]]]
@@ -40,7 +41,7 @@ def with_gptqmodel(original: Path, fresh: Callable[[], Path]) -> Checks:
     for settings in (
         {"bits": 4, "group_size": 128},
         {"bits": 4, "group_size": 32, "sym": False, "desc_act": True},
-        {"bits": 4, "group_size": -1, "sym": False, "format": "gptq_v2"},
+        {"bits": 4, "group_size": -1, "sym": False, "format": "gptq_v2", "act_group_aware": False},
         {"bits": 8, "group_size": 64, "sym": False, "dynamic": {r"+:.*up_proj": {"bits": 4}, r"-:.*v_proj": {}}},
     ):
         model = GPTQModel.load(str(original), QuantizeConfig(**settings, device="cpu", offload_to_disk=False))
@@ -123,7 +124,9 @@ def with_modelopt(original: Path, fresh: Callable[[], Path]) -> Checks:
     for name in ("FP8_DEFAULT", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_2D_BLOCKWISE_WEIGHT_ONLY", "NVFP4_DEFAULT", "mixed"):
         model = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.bfloat16)
         settings = getattr(quantization, f"{'NVFP4_DEFAULT' if name == 'mixed' else name}_CFG")
-        fp8 = [{"quantizer_name": f"*_attn*{side}_quantizer", "cfg": {"num_bits": (4, 3)}} for side in ("weight", "input")]
+        fp8 = [
+            {"quantizer_name": f"*_attn*{side}_quantizer", "cfg": {"num_bits": (4, 3)}} for side in ("weight", "input")
+        ]
         settings = settings | {"quant_cfg": [*settings["quant_cfg"], *fp8 * (name == "mixed")]}
         quantization.quantize(model, settings, lambda model: model(SAMPLES[0]))
         # Exporting runs the model once, and only a GPU can round to FP4 there.
@@ -189,7 +192,10 @@ def main() -> int:
         for library in sys.argv[1:] or LIBRARIES:
             for name, folder, theirs in LIBRARIES[library](original, lambda: Path(tempfile.mkdtemp(dir=root))):
                 results.append(differing(folder, theirs))
-                print(f"{'DIFFERS' if results[-1] else 'same'}: {library}, {name}", *results[-1], flush=True)
+                print(f"{'DIFFERS' if results[-1] else 'same'}: {library}, {name}", *results[-1], end="; ")
+                print(
+                    "held in", Placement("float16", None, True).description(_plan_folder(folder).requests), flush=True
+                )
     return int(any(results))
 
 

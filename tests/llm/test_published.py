@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 import torch
 from checkpoints import FAMILIES, MULTIMODAL, TOKENS, edit_json, edit_tensors, save_model, their_logits
+from engines import checked_reply
 from families import MODELS
 from published import METHODS, SIZES, in_a_layer, publish
 
@@ -40,7 +41,7 @@ def test_every_weight_has_its_exact_value(name, original, tmp_path, monkeypatch)
         np.testing.assert_array_equal(found.reshape(expected.shape), expected, key)
     format = tensors[f"{DOWN}.weight"].encoding.format
     assert (format and format.name) == METHODS[name].format
-    np.testing.assert_array_equal(logits(packed), logits(dense))
+    np.testing.assert_allclose(logits(packed), logits(dense), atol=5e-5)
 
 
 def need_gpu_unless(is_cheap):
@@ -83,12 +84,42 @@ def test_every_family(family, tmp_path):
         is_stack = tensor.ndim == 3 and name.endswith(("_proj", "_linear.weight")) and "gpt_oss" not in family
         return is_stack or (in_a_layer(name, tensor) and name.endswith(".weight"))
 
-    packed, dense = publish(original, tmp_path / "fp8", METHODS["fbgemm"], picks)
-    np.testing.assert_array_equal(logits(packed), logits(dense))
-    packed, dense = publish(
-        original, tmp_path / "awq", METHODS["awq"], lambda name, x: picks(name, x) and x.ndim == 2 and len(x) % 8 == 0
-    )
-    np.testing.assert_array_equal(logits(packed), logits(dense))
+    def picks_whole_words(name, tensor):
+        return picks(name, tensor) and tensor.ndim == 2 and not any(size % 8 for size in tensor.shape)
+
+    for name, own in ("fbgemm", picks), ("awq", picks_whole_words), ("gptq with act-order", picks_whole_words):
+        packed, dense = publish(original, tmp_path / name, METHODS[name], own)
+        np.testing.assert_allclose(logits(packed), logits(dense), atol=2e-4, err_msg=name)
+
+
+@pytest.mark.filterwarnings("error:.*no kernel takes")
+def test_act_order_stays_packed(kernel_device, original, tmp_path):
+    packed, dense = publish(original, tmp_path, METHODS["gptq with act-order"])
+    model = tw.load(packed, device=kernel_device, dtype="float32")
+    np.testing.assert_allclose(model.logits(FEW), their_logits(dense, FEW), atol=5e-4)
+    checked_reply(model, dense, FEW, 3)
+    attend, mlp = model._decoder.layers[0]
+    assert {each.weight.format for each in (attend.qkv.projection, attend.out, mlp.gate_up, mlp.down)} == {
+        "int4_g32_f16_zp"
+    }
+
+
+@pytest.mark.parametrize("change", ["another order", "uneven groups", "dense"])
+def test_act_order_that_a_projection_does_not_share(change, original, tmp_path):
+    def picks(name, tensor):
+        return in_a_layer(name, tensor) and not (change == "dense" and "up_proj" in name)
+
+    def edit(tensors):
+        groups = tensors["model.layers.0.mlp.gate_proj.g_idx"]
+        groups.copy_(groups.roll(1) if change == "another order" else groups.clamp(max=2 + (change == "dense")))
+
+    packed, dense = publish(original, tmp_path, METHODS["gptq with act-order"], picks)
+    edit_tensors(packed, edit)
+    gate = loader._plan_folder(packed).tensors.tensors[name := "model.layers.0.mlp.gate_proj.weight"]
+    edit_tensors(dense, lambda tensors: tensors.update({name: torch.from_numpy(gate.values(range(gate.rows)))}))
+    with pytest.warns(UserWarning, match="no kernel takes int4 with act-order"):
+        model = tw.load(packed, device="cpu")
+    np.testing.assert_allclose(model.logits(FEW), logits(dense), atol=5e-5)
 
 
 def test_a_quantised_head_that_is_tied_is_held_once(tmp_path):

@@ -59,7 +59,8 @@ def _words(codes, bits):
 def _integers(weight, bits, group, act_order=False):
     rng, (rows, width) = torch.Generator().manual_seed(weight.numel()), weight.shape
     groups = torch.arange(width) // (group if group > 0 else width)
-    groups = groups[torch.randperm(width, generator=rng)] if act_order else groups
+    # Layers that take the same input have the same order.
+    groups = groups[torch.randperm(width, generator=torch.Generator().manual_seed(0))] if act_order else groups
     shape, middle = (rows, int(groups.max()) + 1), 2 ** (bits - 1)
     scales = (weight.abs().max() / middle * (0.5 + torch.rand(shape, generator=rng))).half()
     zeros = torch.randint(0, 2 * middle, shape, generator=rng)
@@ -79,6 +80,13 @@ def awq(weight, group=32):
         _words(x.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]], 4)[..., 0] for x in (codes, zeros)
     )
     return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}, values
+
+
+def compressed_with_act_order(weight):
+    """As compressed-tensors wrote it, until it dropped this order."""
+    codes, scales, zeros, groups, values = _integers(weight, 8, 32, act_order=True)
+    tensors = {"_packed": _words(codes, 8), "_scale": scales, "_zero_point": _words(zeros.T, 8).T, "_g_idx": groups}
+    return tensors | {"_shape": torch.tensor(weight.shape)}, values
 
 
 def _by_shape(square, other, weight):
@@ -125,6 +133,18 @@ METHODS = {
     "gptq in long groups": _gptq("int4_g128_f16_zp", group=256),
     "gptq in short groups": _gptq(None, group=16),
     "gptq with act-order": _gptq(None, group=32, act_order=True),
+    "compressed-tensors with act-order": Method(
+        {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "config_groups": {
+                "a": {"weights": {"num_bits": 8, "group_size": 32, "symmetric": False, "actorder": "group"}}
+            },
+            "sparsity_config": {"format": "dense", "global_sparsity": 0.1},
+        },
+        compressed_with_act_order,
+        None,
+    ),
     "awq": Method(
         {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True},
         awq,

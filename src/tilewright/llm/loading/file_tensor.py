@@ -46,8 +46,15 @@ ENCODINGS = {
 }
 
 
+class Reordered(NamedTuple):
+    """A matrix whose column j is another's column `order[j]`."""
+
+    tensor: "FileTensor"
+    order: np.ndarray
+
+
 class FileTensor(NamedTuple):
-    """A vector counts as a column. The last three fields undo what a converter did."""
+    """A vector counts as a column. `interleaved`, `undo` and `gather` undo what a converter did."""
 
     path: Path
     name: str
@@ -57,6 +64,7 @@ class FileTensor(NamedTuple):
     interleaved: int = 0  # the two halves of each run of this many rows alternate in the file
     undo: Callable[[np.ndarray], np.ndarray] | None = None  # of each float32 value
     gather: Callable[[range], np.ndarray] | None = None  # makes rows of bytes, where the file does not hold them so
+    reordered: Reordered | None = None  # where the kernels take it only in another order
 
     @property
     def size(self) -> int:
@@ -76,9 +84,11 @@ class FileTensor(NamedTuple):
 
     def from_row(self, first: int, shape: Shape) -> "FileTensor":
         if whole := self.gather:
-            return self._replace(
-                shape=shape, gather=lambda piece: whole(range(first + piece.start, first + piece.stop))
-            )
+
+            def gather(piece: range) -> np.ndarray:
+                return whole(range(first + piece.start, first + piece.stop))
+
+            return self._replace(shape=shape, gather=gather, reordered=None)
         return self._replace(shape=shape, start=self.start + first * self.row_bytes)
 
     def cut(self, rows: range) -> "FileTensor":

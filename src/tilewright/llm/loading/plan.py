@@ -127,10 +127,15 @@ class Planner(Weights):
         return sorted({self._checkpoint.tensors[name].name for name in names})
 
     def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:
-        parts = list(parts)
-        is_matrix = len(shape) > 1 and not any(part[0].endswith(_NEVER_PACKED) for part in parts)
-        request = WeightRequest(list(map(self._find, parts)), shape, is_matrix, gated)
-        return self._place(request._replace(is_lookup=parts[0][0].endswith(_LOOKUPS)))
+        return self._place(self._request(list(parts), shape, gated))
+
+    def reordered(self, parts: Iterable[Part], shape: Shape, gated: bool) -> tuple[Tensor, Tensor | None]:
+        request = self._request(list(parts), shape, gated)
+        found = [part.reordered for part in request.parts if part.reordered]
+        # Layers that take the same input are given the same order, as it follows from that input.
+        if len(found) < len(request.parts) or not all(np.array_equal(each.order, found[0].order) for each in found):
+            return self._place(request), None
+        return self._place(request._replace(parts=[each.tensor for each in found])), self.constant(found[0].order)
 
     def computed(
         self, name: str, shape: Shape, compute: Callable[[np.ndarray], np.ndarray] = np.asarray, dtype: str = "float32"
@@ -143,6 +148,11 @@ class Planner(Weights):
 
     def constant(self, values: np.ndarray) -> Tensor:
         return None
+
+    def _request(self, parts: list[Part], shape: Shape, gated: bool) -> WeightRequest:
+        is_matrix = len(shape) > 1 and not any(part[0].endswith(_NEVER_PACKED) for part in parts)
+        found = list(map(self._find, parts))
+        return WeightRequest(found, shape, is_matrix, gated, is_lookup=parts[0][0].endswith(_LOOKUPS))
 
     def _find(self, part: Part) -> FileTensor:
         found = self._checkpoint.find(part[0], part[1])

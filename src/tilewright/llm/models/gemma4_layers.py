@@ -72,7 +72,7 @@ class Gemma4FeedForward:
     def __call__(self, x: Tensor) -> Tensor:
         mlp = self.mlp
         inner = project_residual(x, mlp.norm, mlp.gate_up, activation=mlp.activation, gated=True)
-        output = linear(inner, *mlp.down, out_dtype=dtype_of(x))
+        output = mlp.down(inner, out_dtype=dtype_of(x))
         if self.experts is not None:
             output = self.experts(x, output)
         return normed(output, self.out_norm, post_residual=x, scale=self.stream_scale)

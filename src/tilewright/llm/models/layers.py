@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from tilewright.llm.cache.specs import KVCache, KVSpec, SharedKV, StateSpec
 from tilewright.ops.activation import gated
 from tilewright.ops.attention import attention, attention_packed
-from tilewright.ops.elementwise import copy, scaled
+from tilewright.ops.elementwise import copy, scaled, take_columns
 from tilewright.ops.linear import linear
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
@@ -23,6 +23,13 @@ from tilewright.spec import Tensor, dtype_of
 class Projection(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+    # The input that each column of the weight takes, where the loader has reordered them.
+    order: Tensor | None = None
+
+    def __call__(self, x: Tensor, norm: Norm | None = None, **options: Any) -> Tensor:
+        if self.order is not None:
+            x, norm = take_columns(x if norm is None else normed(x, norm), self.order), None
+        return linear(x, self.weight, self.bias, norm=norm, **options)
 
 
 class Rotary(NamedTuple):
@@ -74,15 +81,15 @@ def project_residual(x: Tensor, norm: Norm, projection: Projection, **options: A
     dtype = dtype_of(projection.weight)
     if _suits(x, dtype):
         options.setdefault("out_dtype", dtype)
-        return linear(x, *projection, norm=norm, **options)
-    return linear(converted(normed(x, norm), dtype), *projection, **options)
+        return projection(x, norm, **options)
+    return projection(converted(normed(x, norm), dtype), **options)
 
 
 def add_to_residual(x: Tensor, inner: Tensor, projection: Projection, norm: Norm | None, scale: float = 1.0) -> Tensor:
     """x plus a projection of `inner`, which `norm` normalises first."""
     if norm is None:
-        return linear(inner, *projection, scale=scale, residual=x)
-    return normed(linear(inner, *projection, scale=scale, out_dtype=dtype_of(x)), norm, post_residual=x)
+        return projection(inner, scale=scale, residual=x)
+    return normed(projection(inner, scale=scale, out_dtype=dtype_of(x)), norm, post_residual=x)
 
 
 FeedForward = Callable[[Tensor], Tensor]

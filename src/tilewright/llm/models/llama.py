@@ -65,6 +65,10 @@ class Weights(ABC):
     ) -> Tensor:
         """A small tensor, as `compute` rearranges its float32 values on the host, in `dtype` whatever the model's."""
 
+    def reordered(self, parts: Iterable[Part], shape: Shape, gated: bool) -> tuple[Tensor, Tensor | None]:
+        """As `joined`, but free to reorder the matrix's columns. If it does, it also gives each one's first place."""
+        return self.joined(parts, shape, gated), None
+
     def number(self, name: str) -> float:
         """The value of a tensor of shape (1,), or 1 where no values are read."""
         self.computed(name, (1,))
@@ -217,12 +221,9 @@ class Llama:
         """The linear layers in `outputs`, stacked so that one matmul computes them all."""
         total = sum(outputs.values())
         parts = [(f"{name}.weight", (n, inputs)) for name, n in outputs.items()]
-        weight = self.weights.joined(parts, (total, inputs), gated=role == "gate_up")
-        if not self.has_bias(role):
-            return Projection(weight, None)
-        return Projection(
-            weight, self.weights.joined([(f"{name}.bias", (n,)) for name, n in outputs.items()], (total,))
-        )
+        weight, order = self.weights.reordered(parts, (total, inputs), gated=role == "gate_up")
+        biases = [(f"{name}.bias", (n,)) for name, n in outputs.items()]
+        return Projection(weight, self.weights.joined(biases, (total,)) if self.has_bias(role) else None, order)
 
     def _head(self, table: str, embedding: Tensor) -> Tensor:
         # As in transformers, a stored head that differs from the embedding overrides the flag.

@@ -8,7 +8,6 @@ from tilewright.llm.cache.specs import KVCache
 from tilewright.llm.models.experts import EXPERT_COUNTS, Experts, read_experts
 from tilewright.llm.models.layers import QKV, Projection, Rotary
 from tilewright.llm.models.llama import Llama
-from tilewright.ops.linear import linear
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope import rope, write_kv
@@ -24,7 +23,7 @@ class _WideNormedQKV:
 
     def queries(self, x: Tensor, norm: Norm, positions: Tensor, cache: KVCache) -> Tensor:
         in_heads = (*x.shape[:2], -1, cache.keys.shape[3])
-        q, k, v = (linear(x, *projection, norm=norm) for projection in self.projections)
+        q, k, v = (projection(x, norm) for projection in self.projections)
         q, k = (rms_norm(y, own.weight, eps=own.eps) for y, own in ((q, self.q_norm), (k, self.k_norm)))
         q, k = (rope(y.reshape(in_heads), positions, self.rotary.inv_freq, scale=self.rotary.scale) for y in (q, k))
         write_kv(k, v.reshape(in_heads), cache.keys, cache.values, positions, **cache.destination)

@@ -1,4 +1,4 @@
-"""Copying, adding and scaling whole arrays."""
+"""Copying, adding, scaling and reordering whole arrays."""
 
 from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.fast_path import fast_path
@@ -6,7 +6,7 @@ from tilewright.ops._common.operands import common_backend
 from tilewright.ops.elementwise import contract
 from tilewright.spec import Tensor
 
-__all__ = ["add", "copy", "scaled"]
+__all__ = ["add", "copy", "scaled", "take_columns"]
 
 
 @fast_path
@@ -31,3 +31,11 @@ def scaled(x: Tensor, factor: float) -> Tensor:
     backend = common_backend("scaled", x)
     contract.check_scaled(x, factor)
     return kernels("elementwise", backend).scaled(x, float(factor))
+
+
+@fast_path
+def take_columns(x: Tensor, order: Tensor) -> Tensor:
+    """`x[..., order]`, where `order` is a permutation. That is not checked, so only the models use this."""
+    backend = common_backend("take_columns", x, order)
+    contract.check_take_columns(x, order)
+    return kernels("elementwise", backend).take_columns(x, order)

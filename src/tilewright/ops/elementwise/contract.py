@@ -1,4 +1,4 @@
-"""What `copy`, `add` and `scaled` accept."""
+"""What `copy`, `add`, `scaled` and `take_columns` accept."""
 
 from tilewright.ops._common.operands import (
     require_floats,
@@ -30,3 +30,9 @@ def check_add(a: Tensor, b: Tensor) -> None:
 def check_scaled(x: Tensor, factor: float) -> None:
     require_floats("scaled", x=x)
     require_number("scaled", "factor", factor)
+
+
+def check_take_columns(x: Tensor, order: Tensor) -> None:
+    require_floats("take_columns", x=x)
+    require_indices("take_columns", order=order)
+    require_shape("take_columns", x.shape[-1:], order=order)

@@ -1,4 +1,4 @@
-"""`copy`, `add` and `scaled` in plain array code."""
+"""`copy`, `add`, `scaled` and `take_columns` in plain array code."""
 
 from tilewright.ops._common.array_api import cast, widened
 from tilewright.ops._common.operands import is_compiling
@@ -6,7 +6,7 @@ from tilewright.ops._common.overlap import overlaps
 from tilewright.ops.elementwise import contract
 from tilewright.spec import Tensor, dtype_of
 
-__all__ = ["add", "copy", "scaled"]
+__all__ = ["add", "copy", "scaled", "take_columns"]
 
 
 def copy(src: Tensor, dst: Tensor) -> Tensor:
@@ -30,3 +30,8 @@ def scaled(x: Tensor, factor: float) -> Tensor:
     contract.check_scaled(x, factor)
     # torch widens inside its kernel, which saves two launches.
     return cast((x if hasattr(x, "is_cuda") else widened(x)[0]) * float(factor), dtype_of(x))
+
+
+def take_columns(x: Tensor, order: Tensor) -> Tensor:
+    contract.check_take_columns(x, order)
+    return x.index_select(-1, order) if hasattr(x, "is_cuda") else x.take(order, axis=-1)

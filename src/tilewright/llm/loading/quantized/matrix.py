@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from tilewright.errors import FileFormatError
-from tilewright.llm.loading.file_tensor import Encoding, FileTensor
+from tilewright.llm.loading.file_tensor import Encoding, FileTensor, Reordered
 from tilewright.llm.loading.quantized import nibbles
 from tilewright.quant.formats import ALL_FORMATS, GROUP, Format
 from tilewright.quant.packing import from_codes
@@ -57,7 +57,24 @@ class Matrix(NamedTuple):
             )
         row_bytes = self.width * self.bits // 8 + 5 * ceil_div(self.width, self.group)
         encoding = Encoding(name, self.width, row_bytes, self._decode)
-        return self.stored._replace(encoding=encoding, shape=self.shape, gather=self._plain_rows)
+        expanded = self.stored._replace(encoding=encoding, shape=self.shape, gather=self._plain_rows)
+        return expanded._replace(reordered=self._by_group())
+
+    def _by_group(self) -> Reordered | None:
+        """With each group's columns together again."""
+        if self.column_groups is None:
+            return None
+        order = np.argsort(self.column_groups, kind="stable").astype(np.int32)
+        if not np.array_equal(self.column_groups[order], np.arange(self.width) // self.group):
+            return None
+
+        def codes(piece: range) -> np.ndarray:
+            if self.bits == 8:
+                return self.codes(piece).take(order, axis=1)
+            return nibbles.packed(nibbles.unpacked(self.codes(piece)).take(order, axis=1))
+
+        ordered = self._replace(codes=codes, column_groups=None)
+        return Reordered(ordered.tensor(fp8_activations=False), order) if ordered._format() else None
 
     def _format(self) -> Format | None:
         if self.width % GROUP or self.column_groups is not None:

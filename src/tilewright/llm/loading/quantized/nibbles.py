@@ -24,6 +24,12 @@ def unpacked(codes: np.ndarray) -> np.ndarray:
     return ((wide | wide << 4) & 0x0F0F).view(np.uint8)
 
 
+def packed(codes: np.ndarray) -> np.ndarray:
+    """The reverse."""
+    pairs = codes.view(np.uint16)
+    return (pairs | pairs >> 4).astype(np.uint8)
+
+
 def from_awq(words: np.ndarray) -> np.ndarray:
     """From uint32 (inputs, outputs / 8) to a row of bytes in order for each output: each 8 by 8 tile is transposed."""
     tiles = np.ascontiguousarray(words).reshape(-1, 8, words.shape[1]).transpose(1, 2, 0).copy()

@@ -1,4 +1,4 @@
-"""Launches the shaders of `copy`, `add` and `scaled`, on WebGPU and on Vulkan."""
+"""Launches the shaders of `copy`, `add` and `scaled`, on WebGPU and on Vulkan, and `take_columns` on WebGPU."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from tilewright.spec import ceil_div
 
 _ADD = Path(__file__).with_name("add")
 _SCALE = Path(__file__).with_name("scale")
+_TAKE_COLUMNS = Path(__file__).with_name("take_columns")
 _THREADS = 256
 
 
@@ -44,5 +45,20 @@ def scaled(x: Array, factor: float) -> Array:
         writes={"y": Operand(y, 4, x.size)},
         constants={"THREADS": _THREADS},
         params={"count": x.size, "factor": factor},
+    )
+    return y
+
+
+def take_columns(x: Array, order: Array) -> Array:
+    y, width = new_output(x, x.shape), max(order.size, 1)
+    rows, chunks = x.size // width, ceil_div(width, 4)
+    launch_on(
+        x,
+        _TAKE_COLUMNS,
+        ceil_div(rows * chunks, _THREADS),
+        reads={"x": x, "order": order},
+        writes={"y": Operand(y, 4, width)},
+        constants={"THREADS": _THREADS},
+        params={"rows": rows, "width": width, "chunks": chunks},
     )
     return y

@@ -1,9 +1,14 @@
-"""Cases for `copy`, `add` and `scaled`."""
+"""Cases for `copy`, `add`, `scaled` and `take_columns`."""
 
 from dataclasses import replace
 from itertools import product
 
-from tilewright.ops._common.case import EVERY_BACKEND, KERNEL_FLOATS, Case, integers, normal
+from tilewright.ops._common.case import EVERY_BACKEND, KERNEL_FLOATS, Case, Data, given, integers, normal
+
+
+def _shuffled(width: int) -> Data:
+    return given([5 * column % width for column in range(width)])
+
 
 _CASES = [
     *(
@@ -30,4 +35,8 @@ CASES = [
     *(replace(case, backends=EVERY_BACKEND) for case in _CASES),
     Case("add", "int64", {"a": _LONGS, "b": _LONGS}, backends=_WITH_TORCH),
     Case("copy", "int64", {"src": _LONGS, "dst": _LONGS}, backends=_WITH_TORCH),
+    *(
+        Case("take_columns", f"{dtype}, {width} wide", {"x": normal((2, 3, width), dtype), "order": _shuffled(width)})
+        for dtype, width in (("float32", 288), ("bfloat16", 288), ("float16", 13))
+    ),
 ]
