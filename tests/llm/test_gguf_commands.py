@@ -74,6 +74,13 @@ def test_a_busy_hub_is_asked_again(hub, tiny_llama):
     assert python("-c", LOAD_EACH, mock_hub.NAME).stdout.decode().strip() == str(reply) and not hub.busy
 
 
+def test_modelopts_settings_are_fetched_before_any_weights(hub, tiny_llama):
+    shutil.copytree(tiny_llama, hub.folder, dirs_exist_ok=True)
+    (hub.folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    assert b"unknown ModelOpt quantisation 'W4A8_AWQ'" in python("-c", LOAD_EACH, mock_hub.NAME).stdout
+    assert "model.safetensors" not in hub.sent
+
+
 def test_an_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(hub, tiny_llama):
     shutil.copytree(tiny_llama, hub.folder, dirs_exist_ok=True)
     (hub.folder / "adapter_config.json").write_text("{}")

@@ -8,6 +8,7 @@ import torch
 import transformers
 from checkpoints import TOKENS, edit_json, edit_tensors, their_logits
 from families.gpt_oss import MODELS, YARN
+from published import METHODS, publish
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tilewright as tw
@@ -61,6 +62,12 @@ def test_a_gguf_in_mxfp4_that_does_not_say_whether_yarn_truncates(twins, tmp_pat
         twins[1], tmp_path / "m.gguf", types=lambda name: "MXFP4" if "exps" in name else "F32", keys=keys
     )
     np.testing.assert_allclose(tw.load(path, device="cpu").logits(TOKENS), their_logits(twins[1], TOKENS), atol=5e-4)
+
+
+def test_a_stack_in_another_format_is_refused(twins, tmp_path):
+    packed, _ = publish(twins[1], tmp_path, METHODS["fp8 by tensor"], lambda name, _: name == DOWN)
+    with pytest.raises(tw.FileFormatError, match="down_proj is quantised, but not in OpenAI's MXFP4"):
+        tw.load(packed, device="cpu")
 
 
 def test_the_limit_and_alpha_are_read(tmp_path):

@@ -83,11 +83,10 @@ def read_quantization(config: Config) -> Quantization | None:
     stated = next((each.section(key) for each in holders for key in KEYS if each.values.get(key)), None)
     if stated is None:
         path = config.path.with_name(MODELOPT_FILE)
-        if not is_present(path):
-            return None
-        whole = Config(path, read_json(path))
-        return _modelopt(whole.section("quantization") if whole.is_set("quantization") else whole)
-    method = stated.values.get("quant_method") or ("modelopt" if "quant_algo" in stated.values else None)
+        return _modelopt(Config(path, read_json(path))) if is_present(path) else None
+    method = stated.values.get("quant_method") or (
+        "modelopt" if {"quant_algo", "producer"} & {*stated.values} else None
+    )
     if not isinstance(method, str) or method.lower() not in _METHODS:
         unnamed = "MLX" if {"bits", "group_size"} <= stated.values.keys() else "an unnamed method"
         raise stated.error(
@@ -111,6 +110,7 @@ def _mxfp4(stated: Config) -> Quantization:
 
 
 def _modelopt(stated: Config) -> Quantization:
+    stated = stated.section("quantization") if stated.is_set("quantization") else stated
     # ModelOpt derives config_groups from the algorithms.
     _check(stated, "quant_algo", "quantized_layers", "group_size", "config_groups")
     is_mixed = stated.values.get("quant_algo") == "MIXED_PRECISION"
