@@ -44,6 +44,16 @@ fn staged_quad(token: u32, column: u32) -> vec4f {
     return vec4((*row)[column], (*row)[column + 1u], (*row)[column + 2u], (*row)[column + 3u]);
 }
 
+// The built-in one may be several ULP off, always the same way, and a state is multiplied by it at every token.
+fn precise_exp(x: f32) -> f32 {
+    let bounded = clamp(x, -87.0, 88.0);
+    let n = round(bounded * 1.4426950408889634);
+    let r = fma(n, 2.1219444005469057e-4, fma(n, -0.693359375, bounded));
+    let series = 0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r / 5040.0))));
+    let result = ldexp(1.0 + fma(r * r, series, r), i32(n));
+    return select(select(result, 0.0, x < -87.0), x, is_nan(x));
+}
+
 fn zero_if(is_outside: bool, values: Floats8) -> Floats8 {
     return Floats8(select(values[0], vec4f(), is_outside), select(values[1], vec4f(), is_outside));
 }
@@ -62,6 +72,7 @@ fn stage(q: Floats8, k: Floats8, v: Floats8, gates: vec4f, thread: u32) {
 #endfor
     }
     let decoded = decode_gates(gates);
+    let decay = precise_exp(decoded.x);
     workgroupBarrier();
     if thread < TOKENS {
         var dots = vec3f();
@@ -69,7 +80,7 @@ fn stage(q: Floats8, k: Floats8, v: Floats8, gates: vec4f, thread: u32) {
             dots += partial_dots[thread][stager];
         }
         let units = {{ "1.0 / sqrt(dots.xy + %r)" % NORMALIZE_EPS if NORMALIZES else "vec2(1.0)" }};
-        factors[thread] = Factors(exp(decoded.x), decoded.y, {{ SCALE }} * units.x, units.y, dots.z);
+        factors[thread] = Factors(decay, decoded.y, {{ SCALE }} * units.x, units.y, dots.z);
     }
     workgroupBarrier();
 }
