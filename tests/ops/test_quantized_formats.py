@@ -95,7 +95,7 @@ def test_integers(name, device):
 @pytest.mark.parametrize(("rows", "dtype"), [(1, "float32"), (5, "bfloat16"), (70, "float16"), (300, "bfloat16")])
 @pytest.mark.parametrize("name", [*FORMATS, "fp8", "fp8_g128", *INTEGERS, "bfloat16", "float16", "float32"])
 def test_every_format_in_each_matmul(name, rows, dtype, kernel_device):
-    arguments = {"x": normal((rows, 1280), dtype), "weight": random_weight(name, (260, 1280)), "gated": True}
+    arguments = {"x": normal((rows, 1280), dtype), "weight": random_weight(name, (260, 1280))}
     run_case(Case("linear", name, arguments, precision=dtype), kernel_device)
 
 
