@@ -95,6 +95,7 @@ def run_converter(folder):
     from conversion.base import ModelBase, ModelType, get_model_architecture
 
     config = json.loads((folder / "config.json").read_text())
+    options = {}
     # The converter knows these only as they were published.
     if config["model_type"] == "granitemoehybrid":
         types = ["attention" if "full" in each else "mamba" for each in config["layer_types"]]
@@ -103,10 +104,12 @@ def run_converter(folder):
         pattern = "".join({"lin": "M", "ful": "*", "mlp": "-"}[each[:3]] for each in config["layers_block_type"])
         removed = "layers_block_type", "num_experts_per_tok"
         edit_json(folder / "config.json", *removed, hybrid_override_pattern=pattern, num_hidden_layers=len(pattern))
+        # Read through transformers, it would gain the default experts.
+        options = {"hparams": json.loads((folder / "config.json").read_text())}
     kind = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
     # A tiny model has no layers that draft further tokens, and no tokenizer that the converter knows.
     kind.no_mtp = True
-    converter = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "converted.gguf", eager=True)
+    converter = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "converted.gguf", eager=True, **options)
 
     def set_vocab():
         for key, value in vocabulary(folder, "gpt-2", config.get("text_config", config)["vocab_size"]).items():

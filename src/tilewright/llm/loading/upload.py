@@ -8,7 +8,7 @@ import itertools
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -34,10 +34,11 @@ _BATCH_BYTES = 8 << 20
 
 
 class _Route(NamedTuple):
-    """How rows of `width` reach their array: as `dtype`, `row_bytes` each."""
+    """How rows reach their array: as `dtype`, `row_bytes` each. There they have `row_size` elements."""
 
     dtype: str
     row_bytes: int
+    row_size: int
     # What the host makes of them. With none, they are the file's own bytes.
     prepare: Callable[[FileTensor, range, Any], np.ndarray] | None = None
     argument: Any = None
@@ -48,7 +49,7 @@ class _Route(NamedTuple):
 class _Batch(NamedTuple):
     route: _Route
     pieces: list[tuple[FileTensor, range]]
-    target: Tensor  # (rows, ...)
+    target: Tensor  # (rows, row_size)
 
     @property
     def nbytes(self) -> int:
@@ -121,7 +122,7 @@ class Uploader(Planner):
             pairs = zip(request.parts, formats or itertools.repeat(None), strict=False)
             array = self._device.empty(request.shape, dtype)
             routed = [(part, _dense_route(part, format, dtype)) for part, format in pairs]
-            self._plan(routed, array.reshape(-1, request.parts[0].width))
+            self._plan(routed, array)
             return array
         placed = list(zip(request.parts, formats, strict=True))
         if len(request.shape) == 3 and len(set(formats)) > 1:
@@ -133,8 +134,8 @@ class Uploader(Planner):
     def _rows(self, parts: list[FileTensor], format: Format) -> Rows:
         width = parts[0].width
         words = self._device.empty((sum(part.rows for part in parts), format.planes(width).row_words), "int32")
-        by_host = _Route("int32", 4 * words.shape[1], _words, format)
-        raw = _Route("int32", width // format.block * format.file_bytes, blocks=(format, width))
+        by_host = _Route("int32", 4 * words.shape[1], words.shape[1], _words, format)
+        raw = _Route("int32", width // format.block * format.file_bytes, words.shape[1], blocks=(format, width))
         can_repack = self._placement.has_kernels and only_moves_bits(format)
 
         def route(encoding: Encoding) -> _Route:
@@ -146,28 +147,33 @@ class Uploader(Planner):
         return Rows(words, format)
 
     def _plan(self, parts: Iterable[tuple[FileTensor, _Route]], array: Tensor) -> None:
-        """Experts are many and small, so a batch has as many pieces as fit."""
-        done = 0
+        rest = array.reshape(-1)
         for route, run in itertools.groupby(parts, key=lambda pair: pair[1]):
-            pieces, rows = list[tuple[FileTensor, range]](), 0
-            for part, _ in run:
-                for piece in part.pieces():
-                    # The host's own work is spread over the threads a piece at a time.
-                    if pieces and (route.prepare or (rows + len(piece)) * route.row_bytes > _BATCH_BYTES):
-                        self._batches.append(_Batch(route, pieces, array[done : done + rows]))
-                        pieces, rows, done = [], 0, done + rows
-                    pieces.append((part, piece))
-                    rows += len(piece)
-            self._batches.append(_Batch(route, pieces, array[done : done + rows]))
-            done += rows
+            for pieces in _batched(route, (part for part, _ in run)):
+                size = sum(len(piece) for _, piece in pieces) * route.row_size
+                self._batches.append(_Batch(route, pieces, rest[:size].reshape(-1, route.row_size)))
+                rest = rest[size:]
+
+
+def _batched(route: _Route, parts: Iterable[FileTensor]) -> Iterator[list[tuple[FileTensor, range]]]:
+    """Experts are many and small, so a batch has as many pieces as fit. But one that the host prepares has one."""
+    pieces, rows = list[tuple[FileTensor, range]](), 0
+    for part in parts:
+        for piece in part.pieces():
+            if pieces and (route.prepare or (rows + len(piece)) * route.row_bytes > _BATCH_BYTES):
+                yield pieces
+                pieces, rows = [], 0
+            pieces.append((part, piece))
+            rows += len(piece)
+    yield pieces
 
 
 def _dense_route(part: FileTensor, format: Format | None, dtype: str) -> _Route:
     own = part.encoding.dtype
     # Values on their way to float16 are checked for its range.
     if own and own != "float64" and not (format or part.undo or dtype == "float16" != own):
-        return _Route(own, part.row_bytes)
-    return _Route("float32", 4 * part.width, _values, (format, dtype))
+        return _Route(own, part.row_bytes, part.width)
+    return _Route("float32", 4 * part.width, part.width, _values, (format, dtype))
 
 
 def _read(batch: _Batch, host: np.ndarray) -> None:
