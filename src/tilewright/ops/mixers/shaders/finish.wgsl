@@ -4,6 +4,9 @@
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("group_sum", "f32", "sum") }}
 
+// Then no load is in a branch, where it would wait for the one before.
+const IS_FULL = WIDTH % (4u * THREADS) == 0u;
+
 fn load_gate(token: u32, channel: u32, remaining: u32) -> vec4f {
     return activate4(projected_load4(token * STRIDE + Z + channel, remaining));
 }
@@ -11,7 +14,7 @@ fn load_gate(token: u32, channel: u32, remaining: u32) -> vec4f {
 // What is normalised.
 fn load_value(token: u32, first: u32, column: u32) -> vec4f {
     var value = vec4f();
-    if column < WIDTH {
+    if IS_FULL || column < WIDTH {
         let channel = first + column;
         value = scanned_load4(token * (GROUPS * WIDTH) + channel, WIDTH - column);
 #if not IS_DELTA
@@ -25,7 +28,7 @@ fn load_value(token: u32, first: u32, column: u32) -> vec4f {
 }
 
 fn store_result(span: Span, token: u32, first: u32, column: u32, normalized: vec4f) {
-    if column < WIDTH {
+    if IS_FULL || column < WIDTH {
         var result = normalized;
 #if weight
         result *= weight_load4({{ "column" if IS_DELTA else "first + column" }}, WIDTH - column) + params.weight_offset;

@@ -112,7 +112,8 @@ def _cases_of(op: str) -> list[Case]:
         case("a batch shorter than the taps", (2, 2), [[0, 1], [0, 2]]),
         case("no tokens", (2, 0), [[0, -1], [1, 2]]),
         case("no sequences", (3,), np.zeros((2, 0), int), [1]),
-        case("many sequences", (600,), [range(530)] * 2, range(20, 551), size=_ODD, pool=530),
+        # Among so many narrow rows, one cancels, and its norm would magnify bfloat16's rounding between launches.
+        case("many sequences", (600,), [range(530)] * 2, range(20, 551), size=_ODD, pool=530, dtype="float32"),
         *both("padded, a float32 state", layout="padded", state_dtype="float32"),
         *both("strided, one tap", layout="strided", taps=1),
         *both("a pool that spans bindings", force=_SMALL_BINDINGS),

@@ -37,7 +37,7 @@ class Config(NamedTuple):
 def config(key_dim: int, value_dim: int) -> Config:
     """With more threads than a key has channels, Triton has each convolve many of them again, at half the speed."""
     num_warps = clamp(next_power_of_two(key_dim) // 32, 1, 4)
-    return Config(block_v=min(next_power_of_two(value_dim), 32), num_warps=num_warps, prefetching=512)
+    return Config(block_v=next_power_of_two(value_dim) if value_dim <= 64 else 32, num_warps=num_warps, prefetching=512)
 
 
 @triton.jit
