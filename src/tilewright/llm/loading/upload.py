@@ -140,7 +140,7 @@ class Uploader(Planner):
 
         def route(encoding: Encoding) -> _Route:
             if encoding.layout == format:
-                return _Route("int32", by_host.row_bytes)
+                return by_host._replace(prepare=None, argument=None)
             return raw if can_repack and encoding.format == format else by_host
 
         self._plan([(part, route(part.encoding)) for part in parts], words)
