@@ -14,7 +14,6 @@ from tilewright.ops.linear import linear
 from tilewright.ops.moe import moe, moe_route
 from tilewright.ops.moe.contract import Activation, SharedExpert, check_groups
 from tilewright.ops.norm.contract import Norm
-from tilewright.runtime.registry import backend_of
 from tilewright.spec import Tensor
 
 # transformers takes either key in every family, and has changed which one it writes.
@@ -23,7 +22,7 @@ _BLOCKS = ("mlp", "block_sparse_moe", "feed_forward", "mixer")
 _ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
 # Gate over up, then down.
 _STACKED = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
-# Up to here the router's and the experts' GEMVs each apply the norm on WebGPU. On Triton, its own launch costs less.
+# Up to here the router's and the experts' GEMVs each apply the norm, which saves its launch.
 _FUSED_NORM_TOKENS = 2
 
 
@@ -56,8 +55,7 @@ class Experts:
     out_scale: float = 1.0
 
     def __call__(self, x: Tensor) -> Tensor:
-        is_fused = backend_of(x) == "webgpu" and math.prod(x.shape[:-1]) <= _FUSED_NORM_TOKENS
-        inputs, norm = (x, self.norm) if is_fused else (normed(x, self.norm), None)
+        inputs, norm = (x, self.norm) if math.prod(x.shape[:-1]) <= _FUSED_NORM_TOKENS else (normed(x, self.norm), None)
         weights, experts = self.router(inputs, norm)
         stacks = self.gate_up, self.down, experts, weights
         gate: dict[str, Any] = {"activation": self.activation, "gated": self.gated}

@@ -18,6 +18,7 @@ from tilewright.ops.moe.contract import (
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.shaders.webgpu import normalize
 from tilewright.quant.shaders.webgpu import Weight, bind
+from tilewright.quant.weight import Quantized
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
@@ -72,9 +73,10 @@ def combine_config(top_k: int) -> Unrolled:
 
 
 @launch_rule("webgpu.moe")
-def layer_config(num_experts: int, top_k: int) -> LayerConfig:
+def layer_config(num_experts: int, top_k: int, is_quantized: bool, is_gpu: bool) -> LayerConfig:
     # Without the sort an expert is read once for each route to it. With no tensor cores, even a low tile costs more.
-    return LayerConfig(few_tokens=2 * num_experts // max(top_k, 1))
+    routes_per_expert = (8 if is_quantized else 4) if is_gpu else 2
+    return LayerConfig(few_tokens=routes_per_expert * num_experts // max(top_k, 1))
 
 
 def _threads(k: int, is_quantized: bool, is_gpu: bool, most: int) -> int:
@@ -84,6 +86,9 @@ def _threads(k: int, is_quantized: bool, is_gpu: bool, most: int) -> int:
 
 @launch_rule("webgpu.moe_gate_up_gemv")
 def gate_up_config(hidden: int, is_quantized: bool, is_gpu: bool) -> Unrolled:
+    if is_gpu and is_quantized and hidden < 4096:
+        # In a short row, what counts is that few threads idle.
+        return Unrolled(32 if hidden % 2048 else 64, unroll=2)
     return Unrolled(_threads(hidden, is_quantized, is_gpu, 128), unroll=2 if is_gpu else 1)
 
 
@@ -231,7 +236,9 @@ def mix(
 ) -> Array:
     gate_up, down, gate_up_bias, down_bias, shared, activation, gated = layer
     num_experts, has_work = down.shape[0], 0 not in (*down.shape, experts.size, *(shared.down.shape if shared else ()))
-    if math.prod(x.shape[:-1]) <= layer_config(num_experts, experts.shape[-1]).few_tokens and has_work:
+    is_quantized = isinstance(gate_up, Quantized) and isinstance(down, Quantized)
+    few_tokens = layer_config(num_experts, experts.shape[-1], is_quantized, x.owner.traits().is_gpu).few_tokens
+    if math.prod(x.shape[:-1]) <= few_tokens and has_work:
         return _down_gemv(x, layer, experts, weights, residual, scale, *_gate_up_gemv(x, layer, experts, norm))
     if norm is not None:
         x = normalize(x, norm.weight, None, None, float(norm.eps), float(norm.weight_offset), 1.0, False)[0]

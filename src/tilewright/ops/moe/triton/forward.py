@@ -27,9 +27,9 @@ class Config(NamedTuple):
 
 
 @launch_rule("triton.moe")
-def config(num_experts: int, top_k: int) -> Config:
+def config(num_experts: int, top_k: int, is_quantized: bool) -> Config:
     # Without the sort an expert is read once for each route to it, which pays while few routes share one.
-    return Config(few_tokens=max(num_experts // (2 * max(top_k, 1)), 2))
+    return Config(few_tokens=max(num_experts // ((1 if is_quantized else 2) * max(top_k, 1)), 2))
 
 
 def grouped_linear(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
@@ -84,7 +84,8 @@ def layer(
     has_work = all(each.numel() for each in (down, experts, shared_down) if each is not None)
     # The GEMVs split a shared expert's gate from its up only along with the stack's.
     suits_gemvs = has_work and len(shared_gate_up) <= len(gate_up)
-    if math.prod(x.shape[:-1]) <= config(num_experts, experts.shape[-1]).few_tokens and suits_gemvs:
+    few_tokens = config(num_experts, experts.shape[-1], all(names[:2])).few_tokens
+    if math.prod(x.shape[:-1]) <= few_tokens and suits_gemvs:
         return unsorted.layer(x, own, gate, experts, weights, norm, residual, scale)
     return _sorted_layer(normed(x, norm), own, gate, experts, weights, residual, scale, None)[0]
 

@@ -270,17 +270,20 @@ class _Plan(NamedTuple):
     options: dict[str, Any]
 
 
-def _plan(x: torch.Tensor, weight: Tensor, launch_weights: int) -> _Plan:
+def _plan(x: torch.Tensor, weight: Tensor, launch_weights: int, least_warps: int = 1) -> _Plan:
     """For one of the matrices of a launch that reads `launch_weights` weights in all."""
     n, k = weight.shape[-2:]
     if not isinstance(weight, Quantized):
         pairs, block_k, warps = dense_config(k)
-        return _Plan(Matrix(n, k, None, 2 * pairs, block_k), ceil_div(n, 2 * pairs), 1, {"num_warps": warps})
-    rows = ceil_div(launch_weights, n * k)
-    programs, passes, constants = gemv_settings(x, rows, n, weight.parts[0].format)
-    matrix = Matrix(n, k, constants["LAYOUT"], constants["BLOCK_N"], constants["BLOCK_GROUPS"])
-    options: dict[str, Any] = {name: constants[name] for name in ("num_warps", "maxnreg") if name in constants}
-    return _Plan(matrix, programs // rows, passes, options)
+        matrix = Matrix(n, k, None, 2 * pairs, block_k)
+        return _Plan(matrix, ceil_div(n, 2 * pairs), 1, {"num_warps": max(warps, least_warps)})
+    _, passes, constants = gemv_settings(x, ceil_div(launch_weights, n * k), n, weight.parts[0].format)
+    # With more threads than groups, x would reach them through shared memory.
+    warps = max(constants["BLOCK_GROUPS"] // 32, least_warps)
+    block_n = constants["BLOCK_N"] * warps // constants["num_warps"]
+    options = {"num_warps": warps} | ({"maxnreg": constants["maxnreg"]} if "maxnreg" in constants else {})
+    matrix = Matrix(n, k, constants["LAYOUT"], block_n, constants["BLOCK_GROUPS"])
+    return _Plan(matrix, ceil_div(n, block_n * passes), passes, options)
 
 
 def _codebook(weight: Tensor) -> torch.Tensor | None:
@@ -312,17 +315,18 @@ def _multiply_routes(
     (num_experts, n, k), routes, top_k = stack.shape, experts.numel(), experts.shape[-1]
     tokens, like = routes // top_k, x.routed
     launch_weights = routes * n * k + (0 if shared is None else tokens * math.prod(shared.shape))
-    plan, out = _plan(like, stack, launch_weights), new_output(like, (routes, n // gate.sides))
+    warps = 1 if shared is None or x.shared is None else _plan(x.shared, shared, launch_weights).options["num_warps"]
+    plan, out = _plan(like, stack, launch_weights, warps), new_output(like, (routes, n // gate.sides))
     words = stored(stack)
     strides = (n * words.shape[1], words.shape[1], 1) if isinstance(stack, Quantized) else stack.stride()
     options, programs = plan.options, routes * plan.programs
     shared_matrix, shared_out = None, None
     shared_arguments: tuple[Any, ...] = (None, 0, None, None, None, 0, 0)
     if shared is not None and x.shared is not None:
-        shared_matrix, each, passes, own = _plan(x.shared, shared, launch_weights)
+        shared_matrix, each, passes, own = _plan(x.shared, shared, launch_weights, options["num_warps"])
         shared_out = new_output(like, (tokens, shared.shape[0] // gate.sides))
         shared_arguments = (*as_rows(x.shared), stored(shared), _codebook(shared), shared_out, tokens * each, passes)
-        options = options | own | {"num_warps": max(options["num_warps"], own["num_warps"])}
+        options = options | own
         programs += tokens * (each + (shared_gate is not None))
     launch(
         moe_gemv, programs,
