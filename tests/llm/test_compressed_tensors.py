@@ -102,6 +102,14 @@ def test_the_values_are_the_librarys(case, original, tmp_path, monkeypatch):
     assert tensors[f"{LAYER}.mlp.down_proj.weight"].encoding.format.name == format
 
 
+@pytest.mark.parametrize("asks", [False, True])
+def test_fp8_activations_are_only_for_checkpoints_that_ask(asks, original, tmp_path, webgpu):
+    scheme = preset("FP8_DYNAMIC")
+    compress(original, tmp_path, [scheme if asks else scheme.model_copy(update={"input_activations": None})])
+    attend, mlp = tw.load(tmp_path, device=webgpu)._decoder.layers[0]
+    assert attend.qkv.projection.weight.fp8_activations == mlp.down.weight.fp8_activations == asks
+
+
 def test_zero_points_that_are_due_must_be_there(original, tmp_path):
     compress(original, tmp_path, CASES["W4A16_ASYM"][0])
     edit_tensors(tmp_path, lambda tensors: tensors.pop(f"{LAYER}.mlp.down_proj.weight_zero_point"))

@@ -55,6 +55,7 @@ def test_matrices_and_embeddings_stay_packed(name, kernel_device, original, tmp_
     packed, dense = publish(original, tmp_path, METHODS[name], lambda _, tensor: tensor.ndim == 2)
     model = tw.load(packed, device=kernel_device, dtype="float32")
     np.testing.assert_allclose(model.logits(FEW), their_logits(dense, FEW), atol=5e-4)
+    assert model._decoder.layers[0][0].out.weight.fp8_activations == (name in ("fp8 by block", "modelopt mixed"))
     # Rows this short are mostly padding past their codes.
     assert model.weight_bytes < 1.5 * (packed / "model.safetensors").stat().st_size
 

@@ -32,6 +32,8 @@ class Quantized:
     parts: tuple[Rows, ...]
     shape: Shape
     dtype: str
+    # Whether its checkpoint rounds this layer's input to fp8, which lets `linear` do so where that is faster.
+    fp8_activations: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle's formats count only by name, as their other fields change between releases."""

@@ -129,7 +129,8 @@ class Uploader(Planner):
             # All the gates, then all the ups.
             placed = placed[::2] + placed[1::2]
         runs = itertools.groupby(placed, key=lambda pair: pair[1])
-        return Quantized(tuple(self._rows([part for part, _ in run], each) for each, run in runs), request.shape, dtype)
+        parts = tuple(self._rows([part for part, _ in run], each) for each, run in runs)
+        return Quantized(parts, request.shape, dtype, all(part.encoding.fp8_activations for part in request.parts))
 
     def _rows(self, parts: list[FileTensor], format: Format) -> Rows:
         width = parts[0].width
