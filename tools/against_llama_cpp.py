@@ -102,7 +102,7 @@ def run_converter(folder):
         edit_json(folder / "config.json", layer_types=types)
     elif "mlp" in config.get("layers_block_type", ()):
         pattern = "".join({"lin": "M", "ful": "*", "mlp": "-"}[each[:3]] for each in config["layers_block_type"])
-        removed = "layers_block_type", "num_experts_per_tok"
+        removed = "layers_block_type", *(key for key in config if re.search("expert|moe|group$", key))
         edit_json(folder / "config.json", *removed, hybrid_override_pattern=pattern, num_hidden_layers=len(pattern))
         # Read through transformers, it would gain the default experts.
         options = {"hparams": json.loads((folder / "config.json").read_text())}

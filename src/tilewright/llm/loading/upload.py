@@ -172,7 +172,7 @@ def _batched(route: _Route, parts: Iterable[FileTensor]) -> Iterator[list[tuple[
 def _dense_route(part: FileTensor, format: Format | None, dtype: str) -> _Route:
     own = part.encoding.dtype
     # Values on their way to float16 are checked for its range.
-    if own and own != "float64" and not (format or part.undo or dtype == "float16" != own):
+    if own and own != "float64" and not (format or part.undo or part.encoding.decode or dtype == "float16" != own):
         return _Route(own, part.row_bytes, part.width)
     return _Route("float32", 4 * part.width, part.width, _values, (format, dtype))
 
