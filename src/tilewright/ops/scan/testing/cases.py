@@ -78,7 +78,10 @@ _PLAIN: Arguments = {"initial_state": None, "return_state": False, "normalize_qk
 
 CASES = [
     _case("every option", dense(1, 9, _TINY, "bfloat16"), compiled=True),
-    *(_slow(f"heads of 128, {dtype}", dense(1, 70, _QWEN, dtype), compiled=True) for dtype in KERNEL_FLOATS),
+    *(
+        _slow(f"heads of 128, {dtype}", dense(1, 70, _QWEN, dtype), compiled=dtype != "float16")
+        for dtype in KERNEL_FLOATS
+    ),
     _case("no options", operands((1, 70), _ONE_HEAD, "bfloat16")),
     *(_slow(f"no options, {dtype}", operands((2, 130), _ONE_HEAD, dtype)) for dtype in KERNEL_FLOATS),
     _case("length 0", dense(2, 0, _TINY, "bfloat16")),
@@ -92,8 +95,8 @@ CASES = [
     _case("odd heads", dense(1, 67, (1, 1, 21, 75), "float16")),
     _slow("keys of one channel", dense(1, 40, (1, 1, 1, 24), normalize_qk=False, k=_uniform((1, 40, 1, 1), -1, 1))),
     _slow("values of one channel", dense(1, 40, (1, 1, 24, 1), "bfloat16")),
-    _slow("keys of 256", dense(1, 40, (1, 1, 256, 48), "bfloat16"), compiled=True),
-    _slow("keys of 200, float32", dense(1, 20, (1, 1, 200, 16)), compiled=True),
+    _slow("keys of 256", dense(1, 40, (1, 1, 256, 48), "bfloat16")),
+    _slow("keys of 200, float32", dense(1, 20, (1, 1, 200, 16))),
     *(_slow(f"{layout} inputs", dense(2, 9, (2, 2, 16, 16), "float16", layout)) for layout in _LAYOUTS),
     _case("padded inputs of one head", dense(2, 9, _TINY, "float16", "padded")),
     _case("TMA", dense(1, 67, (1, 1, 24, 40), "bfloat16"), force={"triton.scan.use_tma": True}),

@@ -33,8 +33,9 @@ def config(key_dim: int, value_dim: int, element_size: int, target: Target) -> C
     chunk = min(widest, 16384 // (block_k * element_size))
     block_v = min(max(next_power_of_two(value_dim), 16), chunk)
     stage_bytes = chunk * (2 * block_k + block_v + 2 * chunk) * element_size
-    stages = min(max((target.shared_bytes - 32768) // stage_bytes, 1), 3)
-    return Config(chunk, block_k, block_v, stages, min(block_v, 32), stages, False)
+    # Only wgmma reads its operands in place. Elsewhere, one stage is in registers.
+    stages = min(max((target.shared_bytes - 32768) // stage_bytes + (not target.is_hopper), 1), 3)
+    return Config(chunk, block_k, block_v, stages, min(block_v, 32), stages, target.is_hopper and element_size == 2)
 
 
 class Problem(NamedTuple):
