@@ -20,6 +20,16 @@ MISTAKES = [
     (lambda z: tw.moe_combine(z(2, 8), z(1, 2, dtype="int32"), None), TypeError, "got NoneType; see tw.asarray"),
     (lambda z: tw.scaled(z(8), "2"), TypeError, "factor must be a number, got str"),
     (lambda z: tw.copy(z(8), z(9)), ValueError, "copy: dst must have shape (8,), got (9,)"),
+    (
+        lambda z: tw.gated_delta_rule(*[z(1, 2, 2, 8)] * 2, z(1, 2, 3, 8), *[z(1, 2, 3)] * 2),
+        ValueError,
+        "the 3 value heads must be a multiple of the 2 heads",
+    ),
+    (
+        lambda z: tw.gated_delta_rule(*[z(1, 2, 1, 257)] * 3, *[z(1, 2, 1)] * 2),
+        ValueError,
+        "from 1 to 256 channels, got 257",
+    ),
     (lambda z: tw.attention(z(1, 2, 8), z(1, 2, 8), z(1, 2, 8)), ValueError, "q must have shape (batch,"),
     (lambda z: tw.attention(z(1, 1, 3, 8), *[z(1, 4, 2, 8)] * 2), ValueError, "heads"),
     (lambda z: tw.attention(z(1, 4, 2, 16), *[z(1, 4, 2, 8)] * 2), ValueError, "k must have shape (1, 4, 2, 16)"),

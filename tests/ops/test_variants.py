@@ -78,10 +78,28 @@ def quantized_linear(arrays, size, width):
     return (lambda: tw.linear(x, weight),)
 
 
-MORE_PAIRS = {pair.__name__: pair for pair in (paged_decode, paged_step, cached_prefill, quantized_linear)}
+def _delta_operands(arrays, tokens, dim):
+    return [arrays.normal(*tokens, *shape) for shape in [(2, dim), (2, dim), (4, dim), (4,), (4,)]]
+
+
+def delta_rule(arrays, size, dim):
+    operands = _delta_operands(arrays, (1 + size % 3, size), dim)
+    return (lambda: tw.gated_delta_rule(*operands),)
+
+
+def packed_delta_rule(arrays, size, dim):
+    operands, offsets = _delta_operands(arrays, (size,), dim), arrays.integers(size, 2 + size % 41).int()
+    return (lambda: tw.gated_delta_rule(*operands, offsets=offsets),)
+
+
+MORE_PAIRS = {
+    pair.__name__: pair
+    for pair in (paged_decode, paged_step, cached_prefill, quantized_linear, delta_rule, packed_delta_rule)
+}
 # With a gradient, `linear` is torch's own matmul.
 JOBS = [job for job in sweep.JOBS if (job.pair, job.backward) != ("linear", True)]
 JOBS += [sweep.Job(name, ()) for name in MORE_PAIRS]
+JOBS += [sweep.Job(name, (), backward=True) for name in ("delta_rule", "packed_delta_rule")]
 
 
 @functools.cache

@@ -85,7 +85,7 @@ def describe(given: Operands, normalize: bool, corrects: bool, tiled_heads: bool
     q, k, v = map(by_token, given[:3])
     tiles = config(key_dim, value_dim, v.element_size(), target_of(v.device))
     problem = Problem(
-        heads, value_heads, key_dim, value_dim, *(x.stride(0) for x in (q, k, v)), normalize, corrects, tiled_heads,
-        tiles.chunk, dot_precision(v.dtype) == "tf32",
+        heads, value_heads, key_dim, value_dim, q.stride(0), k.stride(0), v.stride(0), normalize, corrects,
+        tiled_heads, tiles.chunk, dot_precision(v.dtype) == "tf32",
     )  # fmt: skip
     return Operands(q, k, v, given.log_decay.contiguous(), given.beta.contiguous()), problem, tiles
