@@ -15,6 +15,7 @@ from tilewright.runtime.triton.launch import intercepted
 ROUNDED = {
     "attention": ("q", "k", "v"),
     "attention_packed": ("q", "k", "v"),
+    "gated_delta_rule": ("q", "k", "v"),
     "linear": ("x", "weight"),
     "linear_cross_entropy": ("x", "weight"),
     "grouped_linear": ("x", "weight"),
