@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import triton
 from triton.tools.ragged_tma import create_ragged_descriptor
 
 from tilewright.runtime.rules import launch_rule
@@ -22,8 +23,6 @@ class Config(NamedTuple):
     gradient_block_v: int
     gradient_stages: int
     use_tma: bool
-    tma_prepare: bool = True
-    prepare_registers: int = 0
 
 
 @launch_rule("triton.scan")
@@ -35,7 +34,8 @@ def config(key_dim: int, value_dim: int, element_size: int, target: Target) -> C
     stage_bytes = chunk * (2 * block_k + block_v + 2 * chunk) * element_size
     # Only wgmma reads its operands in place. Elsewhere, one stage is in registers.
     stages = min(max((target.shared_bytes - 32768) // stage_bytes + (not target.is_hopper), 1), 3)
-    return Config(chunk, block_k, block_v, stages, min(block_v, 32), stages, target.is_hopper and element_size == 2)
+    use_tma = target.is_hopper and element_size == 2 and triton.__version__.startswith("3.6.")
+    return Config(chunk, block_k, block_v, stages, min(block_v, 32), stages, use_tma)
 
 
 class Problem(NamedTuple):

@@ -180,12 +180,12 @@ def prepare(
         new_output(q, (*chunks, tiles.chunk, _GATES.value), torch.float32),
         new_output(q, chunks, torch.float32),
     )
-    tiles = tiles._replace(use_tma=tiles.use_tma and tiles.tma_prepare)
+    target = target_of(q.device)
+    # A third program then fits on an SM.
+    registers = {"maxnreg": 168} if target.is_hopper and q.element_size() == 2 else {}
     launch(
-        prepare_chunks, schedule.max_chunks * problem.VALUE_HEADS, log_decay, beta,
-        *(tiled(x, tiles.chunk, tiles.block_k, tiles) for x in (q, k)), *prepared.matrices(tiles), *prepared[3:], out,
+        prepare_chunks, schedule.max_chunks * problem.VALUE_HEADS, log_decay, beta, q, k, *prepared, out,
         schedule.chunks, schedule.length, schedule.tokens, scale, P=problem, BLOCK_K=tiles.block_k,
-        SOLVE=_solver(q.dtype, problem.NORMALIZE, target_of(q.device)).operands, num_stages=1, **with_pdl(q.device),
-        **({"maxnreg": tiles.prepare_registers} if tiles.prepare_registers else {}),
+        SOLVE=_solver(q.dtype, problem.NORMALIZE, target).operands, num_stages=1, **registers, **with_pdl(q.device),
     )  # fmt: skip
     return prepared

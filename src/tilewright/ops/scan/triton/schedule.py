@@ -1,6 +1,6 @@
 """Which tokens each chunk and each sequence has.
 
-A dense batch needs only arithmetic. With offsets or slots, one program checks them and fills three tables, so that no
+A dense batch needs only arithmetic. With offsets or slots, one program checks them and fills tables, so that no
 other kernel meets a bad index. Its *segments* are the tokens before the first offset, the sequences, and the tokens
 after the last offset. If any offset is bad, the last segment has every token.
 
@@ -36,11 +36,18 @@ def _bound(offsets: tl.tensor, index: tl.tensor, sizes: tl.tuple) -> tl.tensor:
     return tl.where(index > sequences + 1, tokens, bound)
 
 
+@triton.jit
+def _append(items: tl.tensor, count: tl.tensor, values: tl.tensor, is_kept: tl.tensor) -> tl.tensor:
+    tl.store(items + count + tl.cumsum(is_kept.to(tl.int32), 0), values, mask=is_kept)
+    return count + tl.sum(is_kept.to(tl.int32))
+
+
 @triton.jit(do_not_specialize=["sequences", "length", "tokens", "pool", "shortest", "chunk_length"])
 def list_chunks(
     segments: tl.tensor,
     chunks: tl.tensor,
     carried: tl.tensor,
+    stepped: tl.tensor,
     offsets: tl.tensor,
     slots: tl.tensor,
     flag: tl.tensor,
@@ -52,7 +59,7 @@ def list_chunks(
     chunk_length: tl.tensor,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """`chunks` and `carried` start with their counts. A sequence of under `shortest` tokens is in neither."""
+    """The lists start with their counts. A sequence of under `shortest` tokens has no chunks, and is `stepped`."""
     lanes, sizes = tl.arange(0, _LANES), (sequences, length, tokens)
     wait_for_inputs(USE_PDL)
     is_valid = 1
@@ -61,7 +68,7 @@ def list_chunks(
         is_valid = tl.minimum(is_valid, tl.min(in_order.to(tl.int32)))
     tl.store(flag, _BAD_OFFSETS, mask=is_valid == 0)
 
-    num_chunks, num_carried = 0, 0
+    num_chunks, num_carried, num_stepped = 0, 0, 0
     for start in range(0, sequences + 2, _LANES):
         segment = start + lanes
         first = tl.where(segment > sequences + 1, tokens, _bound(offsets, segment, sizes) * is_valid).to(tl.int32)
@@ -80,12 +87,12 @@ def list_chunks(
         fields = first, end - first, status, num_chunks + tl.cumsum(count, 0) - count, source, target
         for field in tl.static_range(_SEGMENT_FIELDS):
             tl.store(segments + segment * _SEGMENT_FIELDS + field, fields[field], mask=segment < sequences + 2)
-        is_carried = (is_sequence & ~is_short & (target >= 0)).to(tl.int32)
-        tl.store(carried + num_carried + tl.cumsum(is_carried, 0), segment - 1, mask=is_carried == 1)
+        num_carried = _append(carried, num_carried, segment - 1, is_sequence & ~is_short & (target >= 0))
+        num_stepped = _append(stepped, num_stepped, segment - 1, is_short & ((target >= 0) | (end > first)))
         num_chunks += tl.sum(count)
-        num_carried += tl.sum(is_carried)
     tl.store(chunks, num_chunks)
     tl.store(carried, num_carried)
+    tl.store(stepped, num_stepped)
     tl.debug_barrier()
 
     for start in range(0, num_chunks, _LANES):
@@ -147,6 +154,7 @@ class Schedule(NamedTuple):
     segments: torch.Tensor | None
     chunks: torch.Tensor | None
     carried: torch.Tensor | None  # the sequences whose state goes from chunk to chunk
+    stepped: torch.Tensor | None  # the short ones that have a token or a state to store
     sequences: int
     length: int  # of a dense batch's sequences
     tokens: int
@@ -167,17 +175,18 @@ def make_schedule(
         sequences, length, heads = log_decay.shape
         tokens, max_chunks, at_once = sequences * length, sequences * ceil_div(length, chunk), sequences
         if slots is None:
-            return Schedule(None, None, None, sequences, length, tokens, max_chunks, at_once)
+            return Schedule(None, None, None, None, sequences, length, tokens, max_chunks, at_once)
     else:
         (tokens, heads), sequences, length = log_decay.shape, offsets.shape[0] - 1, 0
         max_chunks = min(tokens // chunk + sequences + 2, tokens)
         # Most sequences of a model's step are short, and a program that finds no work still holds an SM for a while.
         at_once = min(sequences, max(tokens // 256, ceil_div(2 * target_of(log_decay.device).num_sms, max(heads, 1))))
-    sizes = (sequences + 2) * _SEGMENT_FIELDS.value, 1 + max_chunks * _CHUNK_FIELDS.value, 1 + sequences
-    segments, chunks, carried = (new_output(log_decay, (size,), torch.int32) for size in sizes)
+    sizes = (sequences + 2) * _SEGMENT_FIELDS.value, 1 + max_chunks * _CHUNK_FIELDS.value, 1 + sequences, 1 + sequences
+    segments, chunks, carried, stepped = (new_output(log_decay, (size,), torch.int32) for size in sizes)
+    offsets, slots = (None if x is None else x.contiguous() for x in (offsets, slots))
     launch(
-        list_chunks, 1, segments, chunks, carried, *(None if x is None else x.contiguous() for x in (offsets, slots)),
-        fault_flag(log_decay), sequences, length, tokens, pool, shortest, chunk, num_warps=8,
+        list_chunks, 1, segments, chunks, carried, stepped, offsets, slots, fault_flag(log_decay),
+        sequences, length, tokens, pool, shortest, chunk, num_warps=8,
         **with_pdl(log_decay.device),
     )  # fmt: skip
-    return Schedule(segments, chunks, carried, sequences, length, tokens, max_chunks, at_once)
+    return Schedule(segments, chunks, carried, stepped, sequences, length, tokens, max_chunks, at_once)

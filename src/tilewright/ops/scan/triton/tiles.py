@@ -117,7 +117,7 @@ def decays(logs: tl.tensor, rows: tl.tensor, like: tl.tensor) -> tl.tuple:
     swamp a weak one. So each log is split into a multiple of 2⁻¹⁰, whose sums are exact, and the small rest.
     """
     logs = tl.where(logs < LEAST_LOG, LEAST_LOG, logs)
-    coarse = tl.ceil(logs * 1024.0) / 1024.0
+    coarse = tl.ceil(logs * 1024.0) * (1 / 1024)
     high, low = tl.cumsum(coarse, 0), tl.cumsum(logs - coarse, 0)
     all_high, all_low = tl.sum(coarse), tl.sum(logs - coarse)
     # `like` is a matmul's result. Starting from it gives the square its layout, and saves a trip through memory.
