@@ -10,9 +10,9 @@ from tilewright.ops.attention.testing.workloads import WORKLOADS
 
 NAN, INF = float("nan"), float("inf")
 SINKS = given([0.5, 6.0, -INF, -2.0], "float32")
-_GPU_ONLY = {"slow": ("triton", "webgpu")}
+_GPU_ONLY: dict[str, Any] = {"slow": ("triton", "webgpu")}
 # A software driver takes seconds to compile each variant of a shader.
-_NEW_SHADER = {"slow": ("webgpu",)}
+_NEW_SHADER: dict[str, Any] = {"slow": ("webgpu",)}
 _ONE_SPLIT = {"triton.attention_backward.splits": 1}
 _SWIZZLED = {"triton.attention_dq.swizzle_heads": 2, "triton.attention_dkdv.swizzle_heads": 3}
 _HOPPER_PATHS = {
@@ -407,6 +407,22 @@ def _values_of_another_size() -> Iterator[Case]:
     yield _case(f"{name}, no queries", lone(0, 8, 32, 16))
 
 
+def _real_heads() -> Iterator[Case]:
+    """A lone decode over a long cache has many splits, and a batch has few."""
+    settings = _GPU_ONLY | {"backends": ("triton", "webgpu")}
+    for model, heads, kv_heads, dim, window in (
+        ("Gemma 4", 16, 1, 512, None),
+        ("Qwen 3.5", 16, 2, 256, None),
+        ("gpt-oss", 64, 8, 64, None),
+        ("gpt-oss's window", 64, 8, 64, 128),
+    ):
+        options = {"causal": True, "window": window, "sinks": normal((heads,), scale=3.0) if dim == 64 else None}
+        for name, q_len, lengths in ("a long decode", 1, [8000]), ("decodes", 1, [500, 1, 70]), ("a chunk", 150, [900]):
+            arrays = paged(lengths, 64, dim, "bfloat16", kv_heads) | {"kv_len": given(lengths)}
+            arrays["q"] = normal((len(lengths), q_len, heads, dim), "bfloat16")
+            yield _case(f"the heads of {model}, {name}", arrays, settings, **options)
+
+
 def _webgpu_decodes() -> Iterator[Case]:
     """The rows of one query mask alike. A GPU takes a short cache a row at a time, and a long one four at a time."""
     arrays = poisoned(qkv(1, 150, 24, "float16", heads=8), np.s_[0, :3], np.s_[0, 141:])
@@ -449,6 +465,7 @@ CASES = [
     *_for_both_kernels(70),
     _case("one query", qkv(1, 1000, 64, "bfloat16", batch=2, heads=8), kv_len=given([1000, 129]), causal=True),
     *_values_of_another_size(),
+    *_real_heads(),
     *_webgpu_decodes(),
     _case("a square of several tiles", qkv(330, 330), causal=True, splits=1),
     _case("TMA", qkv(70, 400, 48, batch=2), {"force": {"triton.attention.use_tma": True}}, causal=True),

@@ -11,6 +11,8 @@ from tilewright.runtime.triton.numerics import dot_precision
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 DECODE_ROWS = 16
+# The merge of a decode's splits takes this many in one step. Few KV heads make more, which get a deeper tile.
+MERGE_PARTS = 32
 # hopper.py loads pages this many keys at a time, so it takes those whose size is a multiple.
 HOPPER_RUN = 64
 # Gluon's interface changes from one release to the next, so other releases must not import hopper.py.
@@ -42,12 +44,20 @@ def forward_config(packed_rows: int, block_k: int, block_v: int, itemsize: int, 
     if packed_rows <= DECODE_ROWS and _uses_bf16x6(block_d, itemsize, target):
         # A larger tile's three bfloat16 parts would spill.
         best = ForwardConfig(DECODE_ROWS, 16 if block_d == 128 else 32, 4, 3, False, False, programs_per_sm=2)
+    elif packed_rows <= DECODE_ROWS and block_k > 256 and itemsize == 2:
+        best = ForwardConfig(DECODE_ROWS, 32, 8, 3, has_mainloop=False, use_tma=False, programs_per_sm=1)
     elif packed_rows <= DECODE_ROWS:
         # Wide heads leave shared memory for one program only.
         per_sm = 2 if row_bytes <= 256 else 1
         best = ForwardConfig(DECODE_ROWS, 64, 4, 3, has_mainloop=False, use_tma=False, programs_per_sm=per_sm)
     elif _uses_bf16x6(block_d, itemsize, target):
         best = ForwardConfig(64, 32, 4, 2, has_mainloop=False, use_tma=False, programs_per_sm=2)
+    elif target.is_hopper and itemsize == 2 and packed_rows <= 32 and block_k <= 256 < block_v:
+        # A third size, for the decode of latent attention with a few more heads than DECODE_ROWS.
+        best = ForwardConfig(32, 32, 4, 4, has_mainloop=False, use_tma=False, programs_per_sm=1)
+    elif target.is_hopper and itemsize == 2 and block_d > 256:
+        # The accumulator of these 64 rows takes half the registers of two warpgroups.
+        best = ForwardConfig(64, 32, 8, 3, has_mainloop=True, use_tma=block_k <= 256, programs_per_sm=1)
     elif itemsize == 4 or block_d > 256:
         best = ForwardConfig(32, 32, 4 if block_d <= 64 else 8, 2, has_mainloop=False, use_tma=False, programs_per_sm=1)
     elif target.is_hopper and block_d <= 128:
@@ -172,6 +182,8 @@ class MergeConfig(NamedTuple):
     few_rows: int  # up to this count, a program takes one row and many parts
     block_m: int  # and past it, this many rows and parts
     parts: int
+    deep_parts: int  # the tile of one row, where there are more parts than MERGE_PARTS
+    deep_block_d: int
 
 
 @launch_rule("triton.merge")
@@ -179,7 +191,8 @@ def merge_config(dim: int, num_sms: int) -> MergeConfig:
     block_d = min(next_power_of_two(dim), 64)
     # Rows that are not aligned load element by element, and so need more loads in flight.
     parts = 2 if dim % 8 == 0 else 4
-    return MergeConfig(block_d, num_warps=2, few_rows=8 * num_sms, block_m=min(512 // block_d, 64), parts=parts)
+    deep = {"deep_parts": 128, "deep_block_d": min(block_d, 16)}
+    return MergeConfig(block_d, num_warps=2, few_rows=8 * num_sms, block_m=min(512 // block_d, 64), parts=parts, **deep)
 
 
 class MergeBackwardConfig(NamedTuple):

@@ -15,13 +15,15 @@ import triton
 import triton.language as tl
 
 from tilewright.ops._common.operands import refuse_float64
-from tilewright.ops.attention.triton.config import merge_backward_config, merge_config
+from tilewright.ops.attention.triton.config import MERGE_PARTS, merge_backward_config, merge_config
 from tilewright.ops.attention.triton.tiles import LOWEST, release_and_wait
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.runtime.triton.pdl import with_pdl
 from tilewright.spec import ceil_div
+
+_PARTS = tl.constexpr(MERGE_PARTS)
 
 
 @triton.jit
@@ -84,13 +86,18 @@ def merge_parts(
     PARTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    DEEP_PARTS: tl.constexpr,
+    DEEP_D: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     release_and_wait(USE_PDL)
-    if num_rows <= few_rows:
-        _merge_block((accs, maxes, sums), (out, lse, tokens), num_parts, num_rows, HEADS, DIM, 32, 1, BLOCK_D)
+    operands, results = (accs, maxes, sums), (out, lse, tokens)
+    if num_rows > few_rows:
+        _merge_block(operands, results, num_parts, num_rows, HEADS, DIM, PARTS, BLOCK_M, BLOCK_D)
+    elif num_parts <= _PARTS:
+        _merge_block(operands, results, num_parts, num_rows, HEADS, DIM, _PARTS, 1, BLOCK_D)
     else:
-        _merge_block((accs, maxes, sums), (out, lse, tokens), num_parts, num_rows, HEADS, DIM, PARTS, BLOCK_M, BLOCK_D)
+        _merge_block(operands, results, num_parts, num_rows, HEADS, DIM, DEEP_PARTS, 1, DEEP_D)
 
 
 def merge_forward(
@@ -112,13 +119,14 @@ def merge_into(
 ) -> None:
     """With `tokens`, the parts end in (heads, dim), and token i goes to `out[tokens[i]]`, or if -1, nowhere."""
     num_rows, dim = math.prod(maxes.shape[1:]), accs.shape[-1]
-    channels, warps, few_rows, rows, parts = merge_config(dim, target_of(accs.device).num_sms)
+    block_d, warps, few_rows, rows, parts, deep_parts, deep_d = merge_config(dim, target_of(accs.device).num_sms)
+    channels = deep_d if num_rows <= few_rows and accs.shape[0] > MERGE_PARTS else block_d
     row_blocks = num_rows if num_rows <= few_rows else ceil_div(num_rows, rows)
     launch(
         merge_parts, row_blocks * max(ceil_div(dim, channels), 1),
         accs, maxes, sums, out, lse, tokens, accs.shape[0], num_rows, few_rows,
-        HEADS=1 if tokens is None else lse.shape[-1], DIM=dim, PARTS=parts, BLOCK_M=rows, BLOCK_D=channels,
-        num_warps=warps, **with_pdl(accs.device),
+        HEADS=1 if tokens is None else lse.shape[-1], DIM=dim, PARTS=parts, BLOCK_M=rows, BLOCK_D=block_d,
+        DEEP_PARTS=deep_parts, DEEP_D=deep_d, num_warps=warps, **with_pdl(accs.device),
     )  # fmt: skip
 
 

@@ -51,9 +51,14 @@ def write(
     launch(
         _FOLDER / "write.wgsl",
         batch * length * parts,
-        reads={"x": Operand(projected, 4, math.gcd(rest_dim, latent_dim, rope_dim))}
-        | {"weight": Operand(weight, 4, latent_dim), "positions": positions, "inv_freq": inv_freq}
-        | {"block_table": block_table, "slots": slots},
+        reads={
+            "x": Operand(projected, 4, math.gcd(rest_dim, latent_dim, rope_dim)),
+            "weight": Operand(weight, 4, latent_dim),
+            "positions": positions,
+            "inv_freq": inv_freq,
+            "block_table": block_table,
+            "slots": slots,
+        },
         writes={
             name: Operand(x, 4, x.shape[-1]) for name, x in (("rest", rest), ("k_cache", k_cache), ("v_cache", v_cache))
         },
