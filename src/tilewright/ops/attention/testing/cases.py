@@ -473,6 +473,7 @@ CASES = [
     _case("no batch", qkv(4, 8, batch=0)),
     *(case for dtype in KERNEL_FLOATS for case in _merges(dtype, normal((5, 2, 3, 72), dtype), compiled=True)),
     *_merges("many parts", normal((301, 2, 17)), gradients=False),
+    *_merges("a step of many parts", normal((70, 3, 40)), gradients=False),
     *_merges("many rows", normal((3, 1100, 8), "float16"), compiled=True),
     # The reference's error sets the tolerance, and over one row's two gradients that is a matter of luck.
     *_merges("one wide vector", normal((2, 1300)), given([4.0, 5.0], "float32"), gradients=False),

@@ -482,11 +482,14 @@ def backward(
         batch, tokens, capacity, window, scale, softcap,
     )  # fmt: skip
 
+    # A float32 dot adds its terms one by one. Beside narrower keys, a longer sum than this is most of their error.
+    longest_sum = 256 if q.element_size() == 4 and whole_widths[0] < whole_widths[1] else contract.MAX_DIM
+
     def slices(config: BackwardConfig) -> int:
-        return ceil_div(max(dim, v_dim), config.block_d)
+        return ceil_div(max(dim, v_dim), min(config.block_d, longest_sum))
 
     def widths(config: BackwardConfig) -> tuple[int, int]:
-        return whole_widths if slices(config) == 1 else (config.block_d, config.block_d)
+        return whole_widths if slices(config) == 1 else (min(config.block_d, longest_sum),) * 2
 
     def constants(config: BackwardConfig) -> dict[str, Any]:
         return {

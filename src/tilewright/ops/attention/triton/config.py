@@ -44,7 +44,7 @@ def forward_config(packed_rows: int, block_k: int, block_v: int, itemsize: int, 
     if packed_rows <= DECODE_ROWS and _uses_bf16x6(block_d, itemsize, target):
         # A larger tile's three bfloat16 parts would spill.
         best = ForwardConfig(DECODE_ROWS, 16 if block_d == 128 else 32, 4, 3, False, False, programs_per_sm=2)
-    elif packed_rows <= DECODE_ROWS and block_k > 256 and itemsize == 2:
+    elif target.is_hopper and itemsize == 2 and packed_rows <= DECODE_ROWS and block_k > 256:
         best = ForwardConfig(DECODE_ROWS, 32, 8, 3, has_mainloop=False, use_tma=False, programs_per_sm=1)
     elif packed_rows <= DECODE_ROWS:
         # Wide heads leave shared memory for one program only.
