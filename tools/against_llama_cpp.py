@@ -100,6 +100,9 @@ def run_converter(folder):
     if config["model_type"] == "granitemoehybrid":
         types = ["attention" if "full" in each else "mamba" for each in config["layer_types"]]
         edit_json(folder / "config.json", layer_types=types)
+    elif config["model_type"] == "glm4_moe_lite":
+        # Without this, llama.cpp knows its routing only by the published model's sizes.
+        edit_json(folder / "config.json", scoring_func="sigmoid")
     elif "mlp" in config.get("layers_block_type", ()):
         pattern = "".join({"lin": "M", "ful": "*", "mlp": "-"}[each[:3]] for each in config["layers_block_type"])
         removed = "layers_block_type", *(key for key in config if re.search("expert|moe|group$", key))
@@ -118,6 +121,9 @@ def run_converter(folder):
                 converter.gguf_writer.add_key_value(key, value, kind)
 
     converter.set_vocab = set_vocab
+    # Likewise it knows a model with no low-rank queries only by its depth.
+    if config.get("q_lora_rank", 0) is None:
+        converter.gguf_writer.add_q_lora_rank(0)
     converter.write()
     return converter.fname_out
 
