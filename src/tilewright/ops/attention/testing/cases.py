@@ -398,7 +398,7 @@ def _values_of_another_size() -> Iterator[Case]:
         yield _case(f"{name}, gradients", arrays, settings | {"gradients": True}, causal=True)
         arrays = with_values_of(step([1, 40, 0, 1], [150, 70, 9, 1], 64, dim=dim, dtype="bfloat16"), v_dim)
         yield Case("attention_packed", f"pages, {name}", arrays, **_GPU_ONLY)
-    name, gradients = "values of another size", {"gradients": True} | _NEW_SHADER
+    name, gradients = "values of another size", dict[str, Any](gradients=True) | _NEW_SHADER
     yield _case(f"{name}, slices of a wide head", lone(9, 16, 24, 300, "float32"), gradients, causal=True)
     arrays = with_values_of(poisoned(qkv(70, 200, 192, "bfloat16"), np.s_[0, -1]), 128)
     yield _case(f"{name}, NaN that only the last query sees", arrays, _GPU_ONLY, causal=True)
