@@ -27,10 +27,9 @@ from triton_sources import import_kernels
 
 from tilewright.check.runner import Call
 from tilewright.ops._common import catalog
-from tilewright.ops.attention.triton.config import HAS_KNOWN_GLUON
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
-from tilewright.runtime.triton.launch import Target, intercepted, target_of
+from tilewright.runtime.triton.launch import HAS_KNOWN_GLUON, Target, intercepted, target_of
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Target("sm_80", 108, 163 * 1024)),
@@ -123,7 +122,7 @@ def variant_of(kernel, args, constants):
     names = "BLOCK_M", "BLOCK_N", "BLOCK_K", "BLOCK_D", "ROWS", "COLUMNS", "STEP", "KEYS", "CHANNELS", "TILES"
     tiles = [constants.get(name) for name in (*names, "num_stages")]
     # With no interpreter for Gluon, nothing else here would reach its code for pages.
-    tiles += [constants.get("PAGE")] * is_gluon(kernel)
+    tiles += [constants.get("PAGE"), constants.get("T")] * is_gluon(kernel)
     floats = [x.element_size() for x in args if hasattr(x, "is_floating_point") and x.is_floating_point()]
     return kernel.__name__, *tiles, *floats
 

@@ -8,7 +8,8 @@ from triton_sources import kernel_files
 
 SCRIPT = Path(__file__).parents[2] / "tools" / "cross_compile.py"
 TARGETS = ("sm_80", "sm_89", "sm_90", "gfx942")
-ONLY_FOR_HOPPER = {"hopper_prefill", "clear_counter", "moe_persistent_gemm"}
+ONLY_FOR_HOPPER = {"hopper_prefill", "clear_counter", "moe_persistent_gemm", "quantized_hopper_gemm", "permute_inputs"}
+ONLY_WITH_FP8 = {"fp8_gemm", "quantize_inputs"}
 
 
 def launched_kernels():
@@ -26,4 +27,5 @@ def test_every_kernel_compiles_and_fits():
     for target in TARGETS:
         built = {line.split()[0] for line in run.stdout.splitlines() if f" on {target}," in line}
         expected = launched_kernels() - (set() if target == "sm_90" else ONLY_FOR_HOPPER)
+        expected -= set() if target in ("sm_89", "sm_90") else ONLY_WITH_FP8
         assert built == expected, f"every kernel needs a case with compiled=True that launches it on {target}"

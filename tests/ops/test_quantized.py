@@ -144,7 +144,7 @@ def test_a_recorded_step_follows_its_routes(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 2, 16, 32, 64, 130, 1100])
+@pytest.mark.parametrize("rows", [1, 2, 16, 32, 64, 130, 600, 2100])
 @pytest.mark.parametrize(("name", "n", "k"), [("q4_k", 28672, 4096), ("q6_k", 4096, 14336), ("q5_0", 13824, 1152)])
 def test_a_real_layers_shapes(name, n, k, rows):
     """They reach the launch rules that small cases do not."""
@@ -159,7 +159,8 @@ def test_a_real_layers_shapes(name, n, k, rows):
 
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_long_prompt_takes_the_weight_in_slabs(gated, triton_device, monkeypatch):
-    for name, value in {"_QUANTIZED_GEMM_ROWS": 2, "_SLAB_BYTES": 6 * 32 * 4, "_SLAB_ALIGNMENT": 2}.items():
+    monkeypatch.setattr("tilewright.ops.linear.triton.quantized._GEMM_ROWS", 2)
+    for name, value in {"_SLAB_BYTES": 6 * 32 * 4, "_SLAB_ALIGNMENT": 2}.items():
         monkeypatch.setattr(f"tilewright.ops.linear.triton.binding.{name}", value)
     sizes = {"q8_0": 14} if gated else {"q8_0": 5, "q4_0": 9}
     parts = [tw.quantize(tw.asarray(normal(rows, 32), device=triton_device), name) for name, rows in sizes.items()]
@@ -174,3 +175,24 @@ def test_a_long_prompt_takes_the_weight_in_slabs(gated, triton_device, monkeypat
     with torch.autocast(x.device.type, torch.bfloat16):
         narrow = tw.linear(x, weight, bias.half(), **options)
     torch.testing.assert_close(narrow.float(), expected, rtol=0, atol=0.03 * expected.abs().max().item())
+
+
+@pytest.mark.parametrize(("name", "run"), [("fp8", 384), ("fp8_g128", 128)])
+def test_fp8_activations_are_rounded_after_the_norm_and_only_if_asked(name, run, place):
+    words, format = random_rows(name, 24, 384)
+    part = Rows(torch.from_numpy(words.values(np.random.default_rng(0))).to(place), format)
+    asking, silent = (tw.Quantized((part,), (24, 384), "bfloat16", asks) for asks in (True, False))
+    x, gain = (torch.from_numpy(normal(*shape)).to(place).bfloat16() for shape in ((70, 384), (384,)))
+    x[3] = 0
+    normed = tw.reference.rms_norm(x.float(), gain.float(), eps=1e-5).reshape(70, -1, run)
+    scales = normed.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+    rounded = (normed / scales).to(torch.float8_e4m3fn).float() * scales
+
+    def error(weight, inputs, rows):
+        y = tw.linear(x[:rows], weight, norm=tw.Norm(gain, 1e-5), out_dtype="float32")
+        return relative_error(tw.to_numpy(y), tw.to_numpy(inputs[:rows].flatten(1) @ weight.dequantize("float32").T))
+
+    has_fp8 = not x.is_cuda or torch.cuda.get_device_capability() >= (8, 9)
+    assert error(asking, rounded if has_fp8 else normed, 70) < 0.006
+    assert max(error(asking, normed, 4), error(silent, normed, 70)) < 0.006
+    assert relative_error(tw.to_numpy(rounded), tw.to_numpy(normed)) > 0.02

@@ -29,6 +29,7 @@ SIZE_CLASSES = {
     "attention": 2,
     "prefill": 2,
     "linear": 3,
+    "quantized_linear": 7,
     "moe": 4,
     "grouped_linear": 4,
 }
@@ -102,10 +103,16 @@ JOBS += [sweep.Job(name, ()) for name in MORE_PAIRS]
 JOBS += [sweep.Job(name, (), backward=True) for name in ("delta_rule", "packed_delta_rule")]
 
 
-@functools.cache
+BINDERS = {}
+
+
 def binder_of(kernel):
-    compiled = kernel if isinstance(kernel, JITFunction) else JITFunction(kernel.fn, **kernel.kwargs)
-    return create_function_from_signature(compiled.signature, compiled.params, make_backend(GPUTarget("cuda", 90, 32)))
+    """By id, since a Gluon kernel that calls interpreted functions has no hash."""
+    if id(kernel) not in BINDERS:
+        compiled = kernel if isinstance(kernel, JITFunction) else JITFunction(kernel.fn, **kernel.kwargs)
+        backend = make_backend(GPUTarget("cuda", 90, 32))
+        BINDERS[id(kernel)] = create_function_from_signature(compiled.signature, compiled.params, backend)
+    return BINDERS[id(kernel)]
 
 
 def variants_at(job, width, size, place):

@@ -4,7 +4,7 @@ from importlib import import_module
 from pathlib import Path
 
 import tilewright
-from tilewright.ops.attention.triton.config import HAS_KNOWN_GLUON
+from tilewright.runtime.triton.launch import HAS_KNOWN_GLUON
 
 PACKAGE = Path(tilewright.__file__).parent
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.bench.models import LLAMA_1B, RandomModel
+from tilewright.bench.models import LLAMA_1B, LLAMA_8B, RandomModel
+from tilewright.bench.random_weights import build_on_gpu
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.llm import Model, load
 from tilewright.runtime.device import Device
@@ -25,7 +26,10 @@ class Job(NamedTuple):
 
 
 NAME = "batch"
-JOBS = [Job("batch of 32, Llama 1B", LLAMA_1B, prompts=32)]
+JOBS = [
+    Job("batch of 32, Llama 1B", LLAMA_1B, prompts=32),
+    *(Job(f"batch of {count}, Llama 8B in Q4_K_M", LLAMA_8B._replace(quantize="q4_k_m"), count) for count in (4, 32)),
+]
 
 
 def measure(job: Job, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
@@ -36,8 +40,11 @@ def measure(job: Job, device: Device, baseline_device: Device | None, limits: Li
     prompts = np.random.default_rng(0).integers(10, job.model.config["vocab_size"], (job.prompts, job.prompt_tokens))
     runs = 6 if device.info.is_gpu else 2
     with tempfile.TemporaryDirectory() as folder:
-        job.model.write(Path(folder))
-        loaded = cache(partial(load, folder, device=device.info.name))
+        if job.model.is_written:
+            job.model.write(Path(folder))
+            loaded = cache(partial(load, folder, device=device.info.name))
+        else:
+            loaded = cache(partial(build_on_gpu, job.model, device))
 
         def seconds_per_token(rows: np.ndarray) -> Timing:
             rates = [_tokens_per_s(loaded(), rows.tolist(), job.new_tokens) for _ in range(runs)]

@@ -17,7 +17,7 @@ from tilewright.llm.models.config import Config
 from tilewright.llm.models.llama import Part, Weights
 from tilewright.ops._common.case import normal
 from tilewright.quant.encoding import fitting_format
-from tilewright.quant.formats import FORMATS, Format
+from tilewright.quant.formats import ALL_FORMATS, FORMATS, Format
 from tilewright.spec import NUMPY_DTYPES, Shape
 
 _ROUTER = re.compile(r"\.(gate|router(\.\w+)?|shared_expert_gate)\.weight")
@@ -58,7 +58,8 @@ class RandomModel(NamedTuple):
 
     name: str
     config: Mapping[str, Any]
-    quantize: str | None = None  # a format, "q4_k_m" for llama.cpp's mix, or "mxfp4" for the experts alone
+    # A format, "q4_k_m" for llama.cpp's mix, "mxfp4" for the experts alone, or "fp8" for the layers and their inputs.
+    quantize: str | None = None
     is_written: bool = True  # or else made on the device, since a file would take minutes
     long_context: int | None = None  # the prompt's tokens, where decode is timed after a long one
     spellings: tuple[str, ...] = ()  # the ends of its tensors' names, where a family knows several
@@ -97,6 +98,8 @@ class RandomModel(NamedTuple):
             return None
         if self.quantize == "mxfp4":
             return FORMATS["mxfp4"] if ".experts." in name else None
+        if self.quantize == "fp8":
+            return ALL_FORMATS["fp8"] if ".layers." in name else None
         if self.quantize != "q4_k_m":
             return fitting_format(self.quantize, shape[-1])
         layers, found = self.config["num_hidden_layers"], _GIVEN_MORE_BITS.search(name)
@@ -109,7 +112,9 @@ class RandomModel(NamedTuple):
     def file_bytes(self, name: str, shape: Shape) -> int:
         """Of one tensor, as a GGUF would hold it if it is quantised."""
         format = self.format(name, shape)
-        return math.prod(shape) // format.block * format.file_bytes if format else 2 * math.prod(shape)
+        if format is None:
+            return 2 * math.prod(shape)
+        return math.prod(shape) // format.block * (format.file_bytes or format.block * format.bits // 8)
 
     def cache_bytes(self, tokens: int) -> int:
         paged = sum(state.token_bytes("bfloat16") for state in self._states() if isinstance(state, KVSpec))

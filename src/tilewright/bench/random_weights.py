@@ -58,7 +58,7 @@ class _RandomWeights(Weights):
             weight = asarray(np.ones(shape, np.float32), "bfloat16", device=self._device)
         elif all(format for format, _ in runs):
             packed = (Rows(self._rows((rows, shape[-1]), format), format) for format, rows in runs if format)
-            weight = Quantized(tuple(packed), shape, "bfloat16")
+            weight = Quantized(tuple(packed), shape, "bfloat16", fp8_activations=self._model.quantize == "fp8")
         else:
             weight = self._rows(shape, None).reshape(shape)
         self.held_bytes += weight.nbytes

@@ -40,6 +40,7 @@ _CLIENTS = Path(__file__).with_name("serve_clients.py")
 _SMALL = SMALL_LLAMA._replace(
     config={**SMALL_LLAMA.config, "max_position_embeddings": 1024, "tie_word_embeddings": False}
 )
+_FP8 = LLAMA_8B._replace(quantize="fp8")
 # Where the two likeliest tokens are closer than this, a batch's rounding may rightly choose the other.
 _LEAST_MARGIN = 1e-4
 _LONG_REPLY = 200
@@ -336,5 +337,6 @@ JOBS = [
     Job("256 clients, 128 tokens in and 128 out: Llama 8B", _throughput, LLAMA_8B, 128, 128, clients=256, requests=3),
     Job("longest wait of 16 streams, as 8,192 tokens arrive: Llama 8B", _long_prompt, LLAMA_8B, 8192, 128, 16, 3),
     Job("first token with 4,096 cached: Llama 8B", _cached_prompt, LLAMA_8B, 4096 + 64, 1, requests=5),
+    Job("256 clients, 128 tokens in and 128 out: Llama 8B in fp8", _throughput, _FP8, 128, 128, 256, 3),
     Job("10,000 requests, a fifth abandoned, in a small pool", _soak, _SMALL, 200, 24, clients=100, requests=100),
 ]

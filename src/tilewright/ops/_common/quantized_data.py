@@ -28,6 +28,10 @@ def random_rows(name: str, rows: int, width: int) -> Rows:
             return (rng.standard_normal((rows, width)) / math.sqrt(width)).astype(NUMPY_DTYPES[name]).view(np.int32)
         words = rng.integers(0, 1 << 32, (rows, planes.row_words), np.uint32)
         shape = rows, format.scale.count(width), 1
+        if format.element.kind == "e4m3":
+            # No weight is NaN.
+            values = words.view(np.uint8)[:, :width]
+            values -= values & 127 == 127
         if format.zero_points:
             words[:, planes.sub_scales : planes.scales] &= ONES * (2**format.bits - 1)
 

@@ -165,7 +165,7 @@ def _table_word(table: str, index: int) -> int:
 
 
 @triton.constexpr_function
-def _lookup_ptx(table: str) -> str:
+def lookup_ptx(table: str) -> str:
     """A selector's top bit gives the sign of a byte, so each half of the sizes gives 0 for the other's codes."""
     sizes = bytes(abs(byte - 128) for byte in bytes.fromhex(table))
     a, b, c, d = (int.from_bytes(sizes[at : at + 4], "little") for at in (0, 4, 8, 12))
@@ -189,7 +189,7 @@ def _look_up(nibbles: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """The table's byte for each of the four lowest nibbles."""
     TABLE: tl.constexpr = LAYOUT.table
     if runs_ptx():
-        quads = tl.inline_asm_elementwise(_lookup_ptx(TABLE), "=r,r", [nibbles], tl.int32, is_pure=True, pack=1)
+        quads = tl.inline_asm_elementwise(lookup_ptx(TABLE), "=r,r", [nibbles], tl.int32, is_pure=True, pack=1)
     else:
         quads = tl.zeros_like(nibbles)
         for byte in tl.static_range(4):
@@ -269,7 +269,28 @@ def _half_quads(tile: tl.tuple, HALF: tl.constexpr, LAYOUT: tl.constexpr, IN_PLA
 
 
 @triton.jit
-def _half_factors(
+def half_scales(
+    sub_scales: tl.tensor, scales: tl.tensor, groups: tl.tensor, HALF: tl.constexpr, LAYOUT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scale, and the min or else the zero point, from the words that hold them. Gluon calls this too."""
+    SCALE: tl.constexpr = LAYOUT.scale_entries
+    SUB: tl.constexpr = LAYOUT.sub_entries
+    scales = _entry(scales, groups, SCALE.bits, SCALE.shift)
+    scale = _number(scales, 0, SCALE)
+    shift = _number(scales, 1, SCALE) if LAYOUT.has_min else (0 * groups + LAYOUT.zero_point).to(tl.float32)
+    if LAYOUT.has_zero_points:
+        shift = _number(_entry(sub_scales, groups, SUB.bits, SUB.shift), 0, SUB)
+    if LAYOUT.has_sub_scales:
+        sub_scales = _entry(sub_scales, groups, SUB.bits, SUB.shift)
+        FIRST: tl.constexpr = HALF * LAYOUT.halves_differ * (1 + LAYOUT.has_min)
+        scale *= _number(sub_scales, FIRST, SUB)
+        if LAYOUT.has_min:
+            shift *= _number(sub_scales, FIRST + 1, SUB)
+    return scale, shift
+
+
+@triton.jit
+def half_factors(
     tile: tl.tuple,
     groups: tl.tensor,
     HALF: tl.constexpr,
@@ -278,20 +299,8 @@ def _half_factors(
     IN_PLACE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """As `decode_half`, but with the min, or else the zero point, for the offset."""
-    SCALE: tl.constexpr = LAYOUT.scale_entries
-    SUB: tl.constexpr = LAYOUT.sub_entries
     groups = tl.minimum(groups, LAYOUT.groups - 1)
-    scales = _entry(tile[3], groups, SCALE.bits, SCALE.shift)
-    scale = _number(scales, 0, SCALE)
-    shift = _number(scales, 1, SCALE) if LAYOUT.has_min else tl.full(scale.shape, LAYOUT.zero_point, tl.float32)
-    if LAYOUT.has_zero_points:
-        shift = _number(_entry(tile[2], groups, SUB.bits, SUB.shift), 0, SUB)
-    if LAYOUT.has_sub_scales:
-        sub_scales = _entry(tile[2], groups, SUB.bits, SUB.shift)
-        FIRST: tl.constexpr = HALF * LAYOUT.halves_differ * (1 + LAYOUT.has_min)
-        scale *= _number(sub_scales, FIRST, SUB)
-        if LAYOUT.has_min:
-            shift *= _number(sub_scales, FIRST + 1, SUB)
+    scale, shift = half_scales(tile[2], tile[3], groups, HALF, LAYOUT)
     if LAYOUT.kind == "lattice":
         quads, factor = _lattice_half(tile, groups, codebook, HALF, LAYOUT)
         scale *= factor
@@ -310,7 +319,7 @@ def decode_half(
     IN_PLACE: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One half of each group: its four quads, with a code in each byte, then its scale and its offset."""
-    quads, scale, shift = _half_factors(tile, groups, HALF, LAYOUT, codebook, IN_PLACE)
+    quads, scale, shift = half_factors(tile, groups, HALF, LAYOUT, codebook, IN_PLACE)
     return quads, scale, shift if LAYOUT.has_min else scale * shift
 
 
@@ -358,7 +367,7 @@ def load_dense(tile: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, LAYOUT:
 
 
 @triton.jit
-def _half_values(
+def half_values(
     tile: tl.tuple,
     groups: tl.tensor,
     HALF: tl.constexpr,
@@ -371,7 +380,7 @@ def _half_values(
     if LAYOUT.is_dense:
         result = tl.reshape(load_dense(tile, 16 * HALF, 16, LAYOUT), (groups.shape[0], 4, 2, 2)) * UNIT
     else:
-        quads, scale, shift = _half_factors(tile, groups, HALF, LAYOUT, codebook, False)
+        quads, scale, shift = half_factors(tile, groups, HALF, LAYOUT, codebook, False)
         scale, shift = scale[:, None], shift[:, None]
         values: tl.tuple = ()
         for byte in tl.static_range(4):
@@ -396,6 +405,6 @@ def load_values(
 ) -> tl.tensor:
     """A tile's weights times 2^-SCALED_DOWN, or if EXACT, the weights: `(groups, 32)` in float32."""
     tile = load_tile(rows, groups, LAYOUT)
-    first = _half_values(tile, groups, 0, LAYOUT, codebook, EXACT)
-    halves = tl.join(first, _half_values(tile, groups, 1, LAYOUT, codebook, EXACT))
+    first = half_values(tile, groups, 0, LAYOUT, codebook, EXACT)
+    halves = tl.join(first, half_values(tile, groups, 1, LAYOUT, codebook, EXACT))
     return tl.reshape(tl.permute(halves, (0, 4, 1, 2, 3)), (groups.shape[0], 32))

@@ -7,11 +7,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 from tilewright.runtime.fast_path import current_trace, every_time, interceptor, private
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.torch import torch_device
 from tilewright.runtime.triton.ptxas import edit_options
+
+# Gluon's interface changes from one release to the next, so other releases must not import a hopper*.py.
+HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
 
 
 class Target(NamedTuple):

@@ -31,6 +31,11 @@ def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         bits = value.to(tl.uint32, bitcast=True)
         bits = tl.where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
         result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif _INTERPRETED and dtype == tl.float8e4nv:
+        # The interpreter drops a carry into the exponent. A float32 this large has e4m3's spacing.
+        power = (value.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        large = tl.maximum(power, 2.0**-6) * (1.5 * 2.0**20)
+        result = (value + large - large).to(dtype)
     else:
         result = value.to(dtype)
     return result

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import torch
-import triton
 
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.launch import Target
+from tilewright.runtime.triton.launch import HAS_KNOWN_GLUON, Target
 from tilewright.runtime.triton.numerics import dot_precision
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
@@ -15,8 +14,6 @@ DECODE_ROWS = 16
 MERGE_PARTS = 32
 # hopper.py loads pages this many keys at a time, so it takes those whose size is a multiple.
 HOPPER_RUN = 64
-# Gluon's interface changes from one release to the next, so other releases must not import hopper.py.
-HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
 
 
 class ForwardConfig(NamedTuple):

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tilewright.ops._common.case import EVERY_BACKEND, KERNEL_FLOATS, Case, Layout, Workload, normal
+import numpy as np
+
+from tilewright.ops._common.case import EVERY_BACKEND, KERNEL_FLOATS, Case, Data, Layout, Workload, normal
 from tilewright.ops._common.quantized_data import (
     OTHER_CODECS,
     mixed_stack,
@@ -179,6 +181,26 @@ _ONLY_ON_CUDA: dict[str, Any] = {"backends": ("triton",), "slow": ("triton",)}
 _SEVEN_FORMATS = several_formats(512)
 _QKV = mixed_weight(768, q4_k=20, q6_k=7)
 _ODD = random_weight("q5_0", (38, 96))
+_ON_TRITON: dict[str, Any] = {"backends": ("triton",)}
+_PORTABLE = {"triton.quantized_linear.hopper_rows": 0}
+_FEW_AND_MANY: tuple[tuple[int, str, Layout], ...] = (
+    (3, "bfloat16", "shifted"), (13, "bfloat16", "padded"), (8, "float16", "contiguous"), (150, "float16", "padded"),
+)  # fmt: skip
+
+
+def _fp8(name: str, rows: int, shape: tuple[int, int], gated: bool = False, **settings: Any) -> Case:
+    """fp8 holds these inputs exactly, so the result is that of 16-bit activations."""
+
+    def draw(rng: np.random.Generator) -> np.ndarray:
+        values = rng.integers(-7, 8, (rows, shape[1]))
+        values[:, ::32] = 7
+        return values / 2.0 ** (rng.integers(3, size=(rows, 1)) + np.arange(shape[1]) // 128 % 3)
+
+    weight = replace(random_weight(name, shape), fp8_activations=True)
+    changes = {"x": Data((1, rows, shape[1]), "bfloat16", draw), "norm": Norm(None)}
+    name = f"{name} with fp8 activations"
+    return _quantized(name, rows, weight, fused=True, gated=gated, changes=changes, **_ON_TRITON, **settings)
+
 
 CASES += [
     _quantized("seven formats", 1, _SEVEN_FORMATS, "float32"),
@@ -197,7 +219,9 @@ CASES += [
     _quantized("two formats, fused", 1, _QKV, fused=True),
     _quantized("two formats, fused", 37, _QKV, fused=True, slow=("webgpu",)),
     *(_quantized("gated q4_k", rows, random_weight("q4_k", (44, 1280)), gated=True, compiled=True) for rows in (1, 37)),
-    _quantized("an odd count of groups", 2, _ODD, "float16", gated=True, layout="shifted"),
+    _quantized("an odd count of groups", 2, _ODD, "float16", gated=True, layout="shifted", compiled=True),
+    _quantized("an odd count of groups", 20, _ODD, gated=True, compiled=True, **_ON_TRITON),
+    _quantized("gated q6_k", 4, random_weight("q6_k", (12, 256)), gated=True, compiled=True, **_ON_TRITON),
     _quantized("an odd count of groups", 9, _ODD, "float16", gated=True, layout="padded", slow=("webgpu",)),
     *(
         _quantized(f"gated {name}, a large K", rows, random_weight(name, (260, k)), gated=True, slow=_ON_A_GPU)
@@ -207,7 +231,28 @@ CASES += [
     _quantized("one group", 1, random_weight("q4_0", (1, 32)), changes={"out_dtype": "float32"}),
     _quantized("a large x", 1, _QKV, changes={"x": normal((1, 768), "bfloat16", 1e9)}, slow=("webgpu",)),
     _quantized("a small x", 1, _QKV, changes={"x": normal((1, 768), "bfloat16", 1e-15)}, slow=("webgpu",)),
-    _quantized("split-K", 5, _QKV, fused=True, force={"triton.quantized_gemm.split_k": 4}),
+    _quantized("split-K", 17, _QKV, fused=True, force=_PORTABLE | {"triton.quantized_gemm.split_k": 4}),
+    *(
+        _quantized("gated q5_k", rows, random_weight("q5_k", (44, 768)), gated=True, force=_PORTABLE, **_ON_TRITON)
+        for rows in (3, 16)
+    ),
+    *(
+        _quantized(f"a norm and two formats, {dtype}", rows, _QKV, dtype, fused=True, layout=layout, **_ONLY_ON_CUDA)
+        for rows, dtype, layout in _FEW_AND_MANY
+    ),
+    *(
+        _quantized(f"gated {name}", rows, random_weight(name, (300, 4352)), gated=True, **_ONLY_ON_CUDA)
+        for name, rows in (("mxfp4", 7), ("fp8_g128", 12), ("int4_g128_f16_zp", 130), ("q8_0", 30))
+    ),
+    *(
+        _quantized(f"{what} x", 4, _QKV, changes={"x": normal((4, 768), "bfloat16", size)}, backends=("triton",))
+        for what, size in (("a large", 1e9), ("a small", 1e-15))
+    ),
+    _fp8("fp8", 37, (44, 416), gated=True, compiled=True),
+    _fp8("fp8_g128", 37, (20, 672), compiled=True),
+    _fp8("fp8", 40, (24, 672), force={"triton.fp8_gemm.split_k": 4, "triton.fp8_gemm.use_tma": True}),
+    _fp8("fp8_g128", 40, (24, 672), gated=True, force={"triton.fp8_gemm.use_tma": True}),
+    *(_fp8(name, 300, (600, 2080), gated=name != "fp8", slow=("triton",)) for name in ("fp8", "fp8_g128")),
     _quantized(
         "two formats, fused", 400, mixed_weight(64, q4_0=5, q5_1=3), fused=True, compiled=True, slow=("webgpu",)
     ),
@@ -232,15 +277,18 @@ def _workload(rows: int, outputs: int, k: int) -> Workload:
     )
 
 
-def _quantized_workload(name: str, rows: int, outputs: int, k: int) -> Workload:
+def _quantized_workload(name: str, rows: int, outputs: int, k: int, fp8_activations: bool = False) -> Workload:
     format = ALL_FORMATS[name]
+    weight = replace(random_weight(name, (outputs, k)), fp8_activations=fp8_activations)
     row_bytes = k // format.block * format.file_bytes or 4 * format.planes(k).row_words
     return Workload(
         "linear",
-        f"linear, {name}, {rows}×{k} → {outputs}",
-        {"x": normal((rows, k), "bfloat16"), "weight": random_weight(name, (outputs, k))},
+        f"linear, {name}{' with fp8 activations' * fp8_activations}, {rows}×{k} → {outputs}",
+        {"x": normal((rows, k), "bfloat16"), "weight": weight},
         moved_bytes=outputs * row_bytes + 2 * rows * (outputs + k),
-        flops=2 * rows * outputs * k,
+        # The limit is for 16 bits, and fp8 tensor cores are twice as fast.
+        flops=(1 if fp8_activations else 2) * rows * outputs * k,
+        baselines={"eager": baselines.eager},
     )
 
 
@@ -249,5 +297,7 @@ WORKLOADS = [
     _workload(2048, 8192, 2048),
     *(_quantized_workload(name, 1, 28672, 4096) for name in ("q4_k", "q6_k", "q8_0", "mxfp4", "iq4_xs", "q2_k", "fp8")),
     _quantized_workload("q4_k", 1, 4096, 14336),
-    *(_quantized_workload("q4_k", rows, 28672, 4096) for rows in (32, 2048)),
+    *(_quantized_workload("q4_k", rows, 28672, 4096) for rows in (4, 16, 32, 64, 256, 2048)),
+    *(_quantized_workload(name, rows, 4096, 14336) for name in ("q4_k", "q6_k") for rows in (4, 32)),
+    *(_quantized_workload(name, rows, 28672, 4096, True) for name in ("fp8", "fp8_g128") for rows in (256, 2048)),
 ]

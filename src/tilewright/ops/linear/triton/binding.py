@@ -12,7 +12,7 @@ from tilewright.ops._common.array_api import full_precision
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.activation.triton.binding import apply_gate
 from tilewright.ops.linear.contract import result_shape
-from tilewright.ops.linear.triton import gemv, quantized_gemm, quantized_gemv, skinny_gemm
+from tilewright.ops.linear.triton import gemv, quantized, skinny_gemm
 from tilewright.ops.linear.triton.epilogue import Epilogue
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.triton.binding import normalize
@@ -20,16 +20,14 @@ from tilewright.quant.triton.dequantize import dense_like, parts_of, words_of
 from tilewright.quant.weight import Quantized, Rows, stored
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.binding import bind, needs_gradient
-from tilewright.spec import Tensor, ceil_div
+from tilewright.spec import Tensor, ceil_div, dtype_of
 
-# A GEMV reads and decodes the weight once per row, from cache after the first. Past this, tensor cores win.
+# A GEMV reads the weight once per row, from cache after the first. Past this, tensor cores win.
 _GEMV_ROWS = 2
 # Up to here a GEMM is short and bound by its weight, so fusion and PDL count for more than its tiles do.
 _SKINNY_ROWS = 64
 # Triton vectorises and pipelines its loads only where rows start at multiples of 16. Otherwise a longer K is torch's.
 _UNALIGNED_K = 512
-# Past this, dequantising the weight once for torch's matmul beats decoding it for each tile of x.
-_QUANTIZED_GEMM_ROWS = 256
 _SLAB_BYTES, _SLAB_ALIGNMENT = 32 << 20, 128
 
 
@@ -37,6 +35,7 @@ def _quantized_forward(
     x: torch.Tensor,
     words: list[torch.Tensor],
     formats: str,
+    fp8_activations: bool,
     bias: torch.Tensor | None,
     gain: torch.Tensor | None,
     residual: torch.Tensor | None,
@@ -47,15 +46,23 @@ def _quantized_forward(
     scale: float,
     out_dtype: torch.dtype,
 ) -> torch.Tensor:
-    """A launch for each part of the weight. There is a norm if `eps` is given, which only a GEMV allows."""
-    y = new_output(x, (*x.shape[:-1], sum(map(len, words)) // (2 if gated else 1)), out_dtype)
-    epilogue, first_column = Epilogue(y, bias, residual, activation, gated, scale), 0
-    for part in parts_of(words, formats) if x.numel() else ():
-        if math.prod(x.shape[:-1]) <= _GEMV_ROWS:
-            quantized_gemv.multiply(x, part, epilogue, first_column, gain, eps, weight_offset)
-        else:
-            quantized_gemm.multiply(x, part, epilogue, first_column)
-        first_column += len(part.words)
+    """There is a norm if `eps` is given."""
+    parts, n = parts_of(words, formats) if x.numel() else [], sum(map(len, words))
+    kernel = quantized.choose(x, parts, fp8_activations)
+    if eps is not None and not quantized.fuses_norm(kernel, x, gain, weight_offset):
+        x, gain, eps = normalize(x, gain, None, None, eps, weight_offset, 1.0, False)[0], None, None
+    options = activation, gated, scale, out_dtype
+    if kernel == "slabs":
+        return _multiply_slabs(x, Quantized(tuple(parts), (n, x.shape[-1]), dtype_of(x)), bias, residual, *options)
+    if gated and len(parts) > 1:
+        # A kernel pairs a gate with its up only within one format.
+        both = new_output(x, (*x.shape[:-1], n), torch.float32)
+        quantized.multiply(kernel, x, parts, Epilogue(both, bias), gain, eps, weight_offset)
+        return _finish(both, residual, *options)
+    y = new_output(x, (*x.shape[:-1], n // (2 if gated else 1)), out_dtype)
+    quantized.multiply(
+        kernel, x, parts, Epilogue(y, bias, residual, activation, gated, scale), gain, eps, weight_offset
+    )
     return y
 
 
@@ -89,21 +96,15 @@ def multiply(
     refuse_float64("linear", *floats)
     rows, dtype, is_training = math.prod(x.shape[:-1]), getattr(torch, out_dtype), needs_gradient(*floats)
     weight = dense_like(x, weight) if is_training else weight
-    is_quantized = isinstance(weight, Quantized)
-    if is_quantized and gated and len(weight.parts) > 1 and rows <= _QUANTIZED_GEMM_ROWS:
-        # A kernel pairs a gate with its up only within one format.
-        y = multiply(x, weight, bias, norm, None, False, 1.0, None, "float32")
-        return _finish(y, residual, activation, gated, scale, dtype)
-    suits_kernels = is_quantized or (rows > 0 and weight.numel() > 0 and weight.stride(1) == 1 and not is_training)
+    options = activation, gated, scale, dtype
+    if isinstance(weight, Quantized):
+        packed = words_of(weight), weight.format, weight.fp8_activations
+        return _quantized(x, *packed, bias, gain, residual, eps, offset, *options)
+
+    suits_kernels = rows > 0 and weight.numel() > 0 and weight.stride(1) == 1 and not is_training
     is_gemv = suits_kernels and rows <= _GEMV_ROWS
     if eps is not None and not is_gemv:
         x, gain, eps = normalize(x, gain, None, None, eps, offset, 1.0, False)[0], None, None
-
-    options = activation, gated, scale, dtype
-    if is_quantized and rows > _QUANTIZED_GEMM_ROWS and weight.shape[0]:
-        return _multiply_slabs(x, weight, bias, residual, *options)
-    if is_quantized:
-        return _quantized(x, words_of(weight), weight.format, bias, gain, residual, eps, offset, *options)
     if is_gemv:
         return _gemv(x, weight, bias, gain, residual, eps, offset, *options)
     if suits_kernels and rows <= _SKINNY_ROWS and _suits_skinny_gemm(x, weight):

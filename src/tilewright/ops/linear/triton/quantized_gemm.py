@@ -1,7 +1,7 @@
 """y = epilogue(x · weightᵀ) on tensor cores, for many rows of x and a quantised weight
 
 A program takes BLOCK_M rows of x and BLOCK_N rows of the weight. At each step of K it decodes four groups of each
-weight row, rounds them to x's dtype, and multiplies. The weight is the MMA's A operand, which Hopper takes from
+weight row into x's dtype, and multiplies. The weight is the MMA's A operand, which Hopper takes from
 registers. There, four neighbouring threads hold pairs of K in turn, so a step's K is permuted to match, in x too: each
 thread then multiplies the group that it decoded. Any order of K gives the same sums.
 
@@ -17,13 +17,14 @@ import triton.language as tl
 
 from tilewright.ops.linear.triton.epilogue import Epilogue, store_interleaved, weight_row
 from tilewright.quant.formats import Format
-from tilewright.quant.triton.decode import SCALED_DOWN, codebook_for, layout_of, load_values
+from tilewright.quant.triton.decode import SCALED_DOWN, codebook_for, layout_of, load_tile
+from tilewright.quant.triton.pairs import decode_operand
 from tilewright.quant.weight import Rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
-from tilewright.runtime.triton.numerics import dot, dot_precision, load_float, rounded
+from tilewright.runtime.triton.numerics import dot, dot_precision, load_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
@@ -41,7 +42,8 @@ class Config(NamedTuple):
 
     def constants(self, x: torch.Tensor, format: Format) -> dict[str, Any]:
         """For a kernel around `gemm_mainloop`."""
-        operands = {"LAYOUT": layout_of(format, x.shape[-1]), "PRECISION": dot_precision(x.dtype)}
+        operands: dict[str, Any] = {"LAYOUT": layout_of(format, x.shape[-1]), "PRECISION": dot_precision(x.dtype)}
+        operands["USE_PTX"] = target_of(x.device).capability >= 80
         tile = {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n, "WARPS": self.warps}
         return {**operands, **tile, "num_warps": self.warps, "num_stages": self.stages}
 
@@ -68,14 +70,14 @@ def _permuted_k() -> tl.tensor:
 
 @triton.jit
 def _permuted_n(BLOCK_N: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
-    """The weight row of each of a tile's groups. A load gives each warp 8 rows in turn, but an MMA gives it 16."""
+    """The weight row of each of a tile's groups. A thread's two rows are adjacent, like a gate and its up."""
     n = tl.arange(0, 4 * BLOCK_N) // 4
-    return n // (16 * WARPS) * (16 * WARPS) + n // 8 % WARPS * 16 + n // (8 * WARPS) % 2 * 8 + n % 8
+    return n // (16 * WARPS) * (16 * WARPS) + n // 8 % WARPS * 16 + n % 8 * 2 + n // (8 * WARPS) % 2
 
 
 @triton.jit
 def _as_mma_operand(values: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
-    """Puts K in the order of `_permuted_k`, and undoes `_permuted_n`. No value leaves its thread."""
+    """Puts K in the order of `_permuted_k`, and each warp's 16 rows together. No value leaves its thread."""
     BLOCK_N: tl.constexpr = values.shape[0] // 4
     values = tl.reshape(values, (BLOCK_N // (16 * WARPS), 2, WARPS, 8, 4, 16, 2))
     return tl.reshape(tl.permute(values, (0, 2, 1, 3, 5, 4, 6)), (BLOCK_N, BLOCK_K))
@@ -94,32 +96,40 @@ def gemm_mainloop(
     PRECISION: tl.constexpr,
     BLOCK_N: tl.constexpr,
     WARPS: tl.constexpr,
-    codebook: tl.tensor = None,
+    codebook: tl.tensor,
+    USE_PTX: tl.constexpr,
 ) -> tl.tensor:
-    """The tile from `first_n` in the interleaved order, over some steps of K, given a pointer to each row of x."""
+    """The tile from `first_n` in the interleaved order, over some steps of K, given a pointer to each row of x.
+
+    The weight is read even if there are no steps.
+    """
+    dtype: tl.constexpr = x_rows.dtype.element_ty
     n = tl.minimum(first_n + _permuted_n(BLOCK_N, WARPS), N - 1)
     weight_rows = words + weight_row(n, N, GATED).to(tl.int64) * LAYOUT.row_words
-    # Where x's dtype has the range for scaled-down weights, scaling acc instead saves a multiply for each.
-    SCALE_FIRST: tl.constexpr = SCALED_DOWN if x_rows.dtype.element_ty == tl.float16 else 0
+    groups = 4 * first_step + tl.arange(0, 4 * BLOCK_N) % 4
     acc = tl.zeros((BLOCK_N, x_rows.shape[0]), tl.float32)
-    for step in range(first_step, end_step):
-        k = step * BLOCK_K + _permuted_k()[None, :]
+    # In registers. Triton's own pipeline would copy each word to shared memory, which is far slower for scattered ones.
+    next_tile = load_tile(weight_rows, groups, LAYOUT)
+    for index in range(end_step - first_step):
+        k = (first_step + index) * BLOCK_K + _permuted_k()[None, :]
         if LAYOUT.groups % 4 == 0:
             inputs = tl.load(x_rows[:, None] + k)
         else:
             inputs = tl.load(x_rows[:, None] + k, mask=k < 32 * LAYOUT.groups, other=0.0)
-        weights = (
-            load_values(weight_rows, 4 * step + tl.arange(0, 4 * BLOCK_N) % 4, LAYOUT, codebook) * 2.0**SCALE_FIRST
-        )
-        weights = _as_mma_operand(rounded(weights, inputs.dtype), WARPS)
-        if inputs.dtype == tl.float32:
+        tile, next_tile = next_tile, load_tile(weight_rows, groups + 4 * index + 4, LAYOUT)
+        weights = _as_mma_operand(decode_operand(tile, groups + 4 * index, codebook, LAYOUT, dtype, USE_PTX), WARPS)
+        if dtype == tl.float32:
             # One long chain of float32 additions would lose digits. The multiply keeps Triton from making it.
             acc += dot(weights, tl.trans(inputs), None, PRECISION) * 2.0**SCALED_DOWN
         else:
             acc = dot(weights, tl.trans(inputs), acc, PRECISION)
-    if x_rows.dtype.element_ty == tl.bfloat16:
+            if USE_PTX:
+                # This use makes Triton wait for the wgmmas here, before ptxas can overwrite their register operands.
+                acc = tl.inline_asm_elementwise("", "=r,0", [acc], tl.float32, is_pure=True, pack=1)
+    if dtype == tl.bfloat16:
         acc *= 2.0**SCALED_DOWN
-    return tl.trans(acc)
+    acc = tl.permute(tl.reshape(acc, (BLOCK_N // 16, 2, 8, x_rows.shape[0])), (3, 0, 2, 1))
+    return tl.reshape(acc, (x_rows.shape[0], BLOCK_N))
 
 
 @triton.jit(do_not_specialize=["M", "split_k", "steps_per_split", "first_column"])
@@ -147,6 +157,7 @@ def quantized_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     WARPS: tl.constexpr,
+    USE_PTX: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
@@ -161,7 +172,7 @@ def quantized_gemm(
     # A row past the end repeats the last, which spares the loop a mask.
     x_rows, first_n = x + tl.minimum(rows, M - 1) * x_stride, tile_n * BLOCK_N
     acc = gemm_mainloop(
-        x_rows, words, first_n, first_step, end_step, N, GATED, LAYOUT, PRECISION, BLOCK_N, WARPS, codebook
+        x_rows, words, first_n, first_step, end_step, N, GATED, LAYOUT, PRECISION, BLOCK_N, WARPS, codebook, USE_PTX
     )
     if partials is None:
         epilogue = y, bias, residual, residual_stride, scale
@@ -200,6 +211,16 @@ def quantized_gemm_reduce(
     store_interleaved(acc, rows, rows >= 0, first_n, N, epilogue, y_stride, first_column, N, GATED, ACTIVATION)
 
 
+def add_splits(partials: torch.Tensor, epilogue: Epilogue, first_column: int) -> None:
+    """`partials` is `(rows, splits, n)`, in the interleaved order."""
+    m, split_k, n = partials.shape
+    launch(
+        quantized_gemm_reduce, m * ceil_div(n, _REDUCE_BLOCK),
+        partials, split_k, *epilogue.arguments(), epilogue.y.shape[-1], first_column,
+        **epilogue.constants(), N=n, BLOCK=_REDUCE_BLOCK, **with_pdl(partials.device),
+    )  # fmt: skip
+
+
 def multiply(x: torch.Tensor, weight: Rows, epilogue: Epilogue, first_column: int) -> None:
     m, n, k = x.numel() // x.shape[-1], len(weight.words), x.shape[-1]
     config = gemm_config(min(next_power_of_two(m), 4096), n, k, x.element_size(), target_of(x.device))
@@ -216,5 +237,4 @@ def multiply(x: torch.Tensor, weight: Rows, epilogue: Epilogue, first_column: in
         **constants, **config.constants(x, weight.format),
     )  # fmt: skip
     if partials is not None:
-        programs = m * ceil_div(n, _REDUCE_BLOCK)
-        launch(quantized_gemm_reduce, programs, partials, split_k, *arguments, **constants, BLOCK=_REDUCE_BLOCK)
+        add_splits(partials, epilogue, first_column)

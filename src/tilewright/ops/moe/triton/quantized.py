@@ -55,6 +55,7 @@ def moe_quantized_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     WARPS: tl.constexpr,
+    USE_PTX: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(USE_PDL)
@@ -63,13 +64,15 @@ def moe_quantized_gemm(
         return
     # Rows that no expert owns get zeros.
     end_step, owned_end = tl.where(expert < 0, 0, steps), tl.where(expert < 0, 0, end)
-    words += expert * N * LAYOUT.row_words
+    words += tl.maximum(expert, 0) * N * LAYOUT.row_words
     rows = first.to(tl.int64) + tl.arange(0, BLOCK_M)
     in_rows = rows < end
     # A row past the end repeats the last, which spares the loop a mask.
     x_rows = x + source_rows(tokens, tl.minimum(rows, end - 1), rows < owned_end) * x_stride
     first_n = tile_n * BLOCK_N
-    acc = gemm_mainloop(x_rows, words, first_n, 0, end_step, N, GATE.gated, LAYOUT, PRECISION, BLOCK_N, WARPS, codebook)
+    acc = gemm_mainloop(
+        x_rows, words, first_n, 0, end_step, N, GATE.gated, LAYOUT, PRECISION, BLOCK_N, WARPS, codebook, USE_PTX
+    )
     store_gated(acc, rows, in_rows, first_n, N, expert, bias, out, None, N, GATE)
 
 
