@@ -98,13 +98,20 @@ def load(
     need = f"{source} needs {format_bytes(total_bytes)} in {placement.description(requests)}"
     if (free := target.free_bytes()) is not None and total_bytes > free:
         raise OutOfMemoryError(f"{need}, and {target.info.name} has {format_bytes(free)} free")
-    with MemoryGuard(target, need), target.compiling(compile_progress) as rehearse:
+    filters = {key: defaults[key] for key in ("temperature", "top_k", "top_p", "min_p") if defaults.get(key)}
+
+    # A function, so that the guard can drop its variables, which hold the weights.
+    def build() -> Model:
         uploader = Uploader(tensors, target, placement, _counting(progress, total_bytes))
         decoder = family(config, uploader).decoder()
         model = Model(decoder, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults)
-        filters = {key: defaults[key] for key in ("temperature", "top_k", "top_p", "min_p") if defaults.get(key)}
-        rehearse(partial(model.engine.rehearse, Sampling(**filters)))
-        uploader.fill()
+        with target.compiling(compile_progress) as rehearse:
+            rehearse(partial(model.engine.rehearse, Sampling(**filters)))
+            uploader.fill()
+        return model
+
+    with MemoryGuard(target, need):
+        model = build()
     # The rehearsal and the upload have left blocks that no step will fit.
     target.release_idle()
     return model

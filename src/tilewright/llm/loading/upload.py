@@ -88,21 +88,20 @@ class Uploader(Planner):
 
     def fill(self) -> None:
         size = 4 * ceil_div(max(batch.nbytes for batch in self._batches), 4)
-        # It must outlive the threads that write to it.
         ring = [self._device.staging(size) for _ in range(min(_THREADS + _IN_TRANSIT, len(self._batches)))]
-        reading: deque[tuple[Future[None], Staging, _Batch]] = deque()
+        reading: deque[Future[tuple[Staging, _Batch]]] = deque()
         with ThreadPoolExecutor(_THREADS) as threads:
             for staging, batch in zip(itertools.cycle(ring), self._batches):
-                reading.append((threads.submit(_read, batch, staging.open()), staging, batch))
+                reading.append(threads.submit(_read, staging, batch, staging.open()))
                 if len(reading) == min(_THREADS, len(ring)):
-                    self._land(*reading.popleft(), size)
+                    # In a variable, a future would make a cycle with its error's traceback, and keep the weights.
+                    self._land(*reading.popleft().result(), size)
             while reading:
-                self._land(*reading.popleft(), size)
+                self._land(*reading.popleft().result(), size)
         self._device.synchronize()
         self._batches, self._landings, self._tables = [], {}, {}
 
-    def _land(self, read: Future[None], staging: Staging, batch: _Batch, size: int) -> None:
-        read.result()
+    def _land(self, staging: Staging, batch: _Batch, size: int) -> None:
         route, _, target = batch
         if route.dtype not in self._landings:
             self._landings[route.dtype] = self._device.empty((size // itemsize(route.dtype),), route.dtype)
@@ -177,13 +176,15 @@ def _dense_route(part: FileTensor, format: Format | None, dtype: str) -> _Route:
     return _Route("float32", 4 * part.width, part.width, _values, (format, dtype))
 
 
-def _read(batch: _Batch, host: np.ndarray) -> None:
+def _read(staging: Staging, batch: _Batch, host: np.ndarray) -> tuple[Staging, _Batch]:
+    """`host` is the memory of `staging`, which is held here since a second Ctrl-C ends the wait for this thread."""
     route, rows = batch.route, host[: batch.nbytes].reshape(-1, batch.route.row_bytes)
     if route.prepare is None:
         read_into(rows, batch.pieces)
     else:
         ((part, piece),) = batch.pieces
         rows.view(NUMPY_DTYPES[route.dtype])[:] = route.prepare(part, piece, route.argument)
+    return staging, batch
 
 
 def _words(part: FileTensor, piece: range, format: Format) -> np.ndarray:
