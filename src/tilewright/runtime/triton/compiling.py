@@ -5,7 +5,7 @@ The work is rehearsed: its launches go to a pool of threads, and not to the GPU.
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,15 +35,14 @@ def compiling(progress: Progress | None) -> Iterator[Rehearse]:
 
     try:
         yield rehearse
-        # The lock keeps launches out while launchers are built, which only spoils the copies that are dropped here.
-        with triton_lock:
-            launchers = []
-            for done, job in enumerate(as_completed(jobs.values()), 1):
-                launchers.append(pool.submit(private.build_launcher, job.result()))
-                if progress:
-                    progress(done, len(jobs))
-            for each in launchers:
-                each.result()
+        pending = set(jobs.values())
+        while pending:
+            done, pending = wait(pending, return_when=FIRST_COMPLETED)
+            # The lock keeps launches out while launchers are built, which only spoils the copies that are dropped here.
+            with triton_lock, ThreadPoolExecutor(_THREADS) as builders:
+                list(builders.map(private.build_launcher, [job.result() for job in done]))
+            if progress:
+                progress(len(jobs) - len(pending), len(jobs))
     finally:
         pool.shutdown(cancel_futures=True)
 
