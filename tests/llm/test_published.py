@@ -156,6 +156,16 @@ def test_other_places_for_the_settings(place, tmp_path):
     np.testing.assert_array_equal(logits(packed), logits(dense))
 
 
+@pytest.mark.parametrize(
+    ("name", "note"),
+    [("gptq", {"pack_impl": "cpu"}), ("modelopt mixed", {"packed_modules_mapping": {"qkv": ["q", "k", "v"]}})],
+)
+def test_notes_that_quantisers_leave(name, note, original, tmp_path):
+    packed, dense = publish(original, tmp_path, METHODS[name])
+    edit_json(packed / "config.json", quantization_config=METHODS[name].config | note)
+    np.testing.assert_allclose(logits(packed), logits(dense), atol=5e-5)
+
+
 def test_only_zeros_may_stand_for_no_bias(original, tmp_path):
     packed, dense = publish(original, tmp_path, METHODS["gptq"])
     edit_tensors(packed, lambda tensors: tensors.update({f"{DOWN}.bias": torch.zeros(128).half()}))

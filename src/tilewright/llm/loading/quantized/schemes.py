@@ -57,6 +57,7 @@ _HARMLESS = re.compile(
             r"_.*|quant_method|method|.*version|producer|provider|quant_library|meta|model_(name_or_path|file_base_name)",
             r"use_(cuda_fp16|exllama.*)|disable_exllama.*|exllama_config|do_fuse|fuse_max_seq_len|modules_to_fuse",
             r"max_input_length|dequantize|run_compressed|global_compression_ratio|registry_requires_subclass",
+            r"pack_impl|packed_modules_mapping",
             # Which layers are quantised, and in what order their groups lie. The tensors settle these.
             r"modules_(to_not_convert|to_convert|in_block_to_quantize)|ignore(d_layers)?|exclude_modules|targets",
             r"lm_head|.*block_(name_to_quantize|names|list)|supported_types|sym|zero_point|desc_act|actorder",
