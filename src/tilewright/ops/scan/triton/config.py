@@ -27,10 +27,10 @@ class Config(NamedTuple):
 
 @launch_rule("triton.scan")
 def config(key_dim: int, value_dim: int, element_size: int, target: Target) -> Config:
-    """A chunk of keys takes at most 16 KB. Float32 matmuls are unrolled, so their tiles are smaller still."""
-    block_k, widest = max(next_power_of_two(key_dim), 16), _MAX_CHUNK if element_size == 2 else 32
-    chunk = min(widest, 16384 // (block_k * element_size))
-    block_v = min(max(next_power_of_two(value_dim), 16), chunk)
+    """A tile takes at most 16 KB. In float32, the sums of a longer chunk would lose the last digits."""
+    block_k = max(next_power_of_two(key_dim), 16)
+    rows = min(128 // element_size, 16384 // (block_k * element_size))
+    chunk, block_v = rows if element_size == 2 else 16, min(max(next_power_of_two(value_dim), 16), rows)
     stage_bytes = chunk * (2 * block_k + block_v + 2 * chunk) * element_size
     # Only wgmma reads its operands in place. Elsewhere, one stage is in registers.
     stages = min(max((target.shared_bytes - 32768) // stage_bytes + (not target.is_hopper), 1), 3)
