@@ -58,6 +58,11 @@ def test_the_keys_that_deepseek_published(copied, saved):
     assert_same_model(copied, saved)
 
 
+def test_kimi_k2_is_deepseek_v3_by_another_name(copied, saved):
+    edit_json(copied / "config.json", model_type="kimi_k2")
+    assert_same_model(copied, saved)
+
+
 def test_a_drafting_layer_is_ignored_and_no_other_is(copied, saved):
     def add_layer(tensors):
         tensors |= {name.replace(".2.", ".3.", 1): x.clone() for name, x in tensors.items() if "layers.2." in name}

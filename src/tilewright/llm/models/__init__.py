@@ -45,6 +45,7 @@ FAMILIES: dict[str, type[Llama]] = {
     "granite": Granite,
     "granitemoe": GraniteMoE,
     "granitemoehybrid": GraniteHybrid,
+    "kimi_k2": DeepSeekV3,
     "lfm2": LFM2,
     "lfm2_moe": LFM2MoE,
     "llama": Llama,
