@@ -14,7 +14,12 @@ from tilewright.ops.mixers import conv_mixer
 from tilewright.spec import ceil_div
 
 CONV = "conv"
-_ALIASES = {"tie_embedding": "tie_word_embeddings", "block_ff_dim": "intermediate_size", "norm_eps": "rms_norm_eps"}
+_ALIASES = {
+    "tie_embedding": "tie_word_embeddings",
+    "block_ff_dim": "intermediate_size",
+    "norm_eps": "rms_norm_eps",
+    "theta": "rope_theta",
+}
 # From the code that trained it. They repeat other keys, or only set the first weights.
 _LEFT_OVER = (
     "block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads", "block_mlp_init_scale",
@@ -42,6 +47,8 @@ class LFM2(Llama):
     FIXED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **dict.fromkeys(("block_use_swiglu", "use_pos_enc"), (True,)),
         "hidden_act": ("silu",),
+        # It names how training laid out the usual MLP.
+        "block__name_mlp": ("parallel_mlp_merged",),
     }
     FINAL_NORM = "embedding_norm"
 

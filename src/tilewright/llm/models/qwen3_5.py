@@ -60,11 +60,12 @@ class Qwen3_5(Multimodal):
     def attention(self, layer: str) -> Attention:
         """`q_proj` has each head's queries, then its gate."""
         name, dim, rows = f"{layer}.self_attn", self.head_dim, self.kv_heads * self.head_dim
+        # This comes first, since its shape checks the count of heads, each of which is then listed.
+        out = self.projection({f"{name}.o_proj": self.width}, self.heads * dim, "out")
         halves = [
             (f"{name}.q_proj", 2 * self.heads * dim, range(at * dim, (at + 1) * dim)) for at in range(2 * self.heads)
         ]
         qkv = self._joined([*halves[::2], *((f"{name}.{letter}_proj", rows, range(rows)) for letter in "kv")])
-        out = self.projection({f"{name}.o_proj": self.width}, self.heads * dim, "out")
         return Attention(
             self.norm(f"{layer}.input_layernorm"), FusedQKV(qkv, self.rotary, *self.head_norms(layer)), out,
             KVSpec(self.kv_heads, dim), gate=self._joined(halves[1::2]),
@@ -87,6 +88,8 @@ class Qwen3_5(Multimodal):
     def _delta_net(self, layer: str) -> Recurrent:
         name, size = f"{layer}.linear_attn", read_sizes(self.config, *map(self.config.count, _SIZES))
         channels, taps = 2 * size.keys + size.values, self.config.count("linear_conv_kernel_dim")
+        # As in `attention`, this checks the count of heads.
+        decay = read_decay(self.weights, name, size.value_heads)
         parts = [
             *self._inputs(name, {"qkv": channels, "z": size.values}, size),
             *self._inputs(name, dict.fromkeys("ba", size.value_heads), size),
@@ -95,7 +98,7 @@ class Qwen3_5(Multimodal):
         mix = partial(
             delta_mixer,
             conv=read_conv(self.weights, f"{name}.conv1d", channels, taps, has_bias=False),
-            decay=read_decay(self.weights, name, size.value_heads),
+            decay=decay,
             norm=super().norm(f"{name}.norm", size.value_dim),
             tiled_heads=self.config.flag("tiled_value_heads"),
         )
