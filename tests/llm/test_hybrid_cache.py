@@ -5,7 +5,7 @@ from engines import assert_greedy, assert_random_traffic, checked_reply, prompts
 from families import MODELS
 
 import tilewright as tw
-from tilewright.llm.cache import recurrent
+from tilewright.llm.cache import paged, recurrent
 from tilewright.llm.engine import runner
 from tilewright.llm.engine.request import Request
 from tilewright.llm.models.layers import Decoder
@@ -95,3 +95,13 @@ def test_warming_up_runs_no_token_through_a_state(qwen, monkeypatch):
     model.engine.reserve(256)
     model.engine.warm_up()
     assert_greedy(qwen, [0] * 50, model.generate([0] * 50, max_tokens=4, ignore_eos=True).tokens)
+
+
+def test_a_page_computed_again_leaves_no_gap_in_a_full_pool(qwen, monkeypatch):
+    """Each turn finds a page past its snapshot, and computes it again."""
+    monkeypatch.setattr(paged, "_LEAST_PREFIX_BYTES", 0)
+    model, (history, *turns) = tw.load(qwen, device="cpu"), prompts_of(70, *[194] * 5)
+    for index, turn in enumerate(turns):
+        model.run(request := Request(history, 3))
+        assert request.cached_tokens == max(192 * (index - 1), 0)
+        history = history[:-2] + turn

@@ -299,6 +299,9 @@ class PagedCache:
         key = page_key(parent, content)
         for group, table in zip(self._groups, pages.tables, strict=True):
             if table[index] >= 0:
+                if self.states:
+                    # Past its snapshot, a prompt computes cached pages again. An older copy would be evicted first.
+                    group.pool.forget(key)
                 group.pool.publish(table[index], key, parent, content)
         return key
 
