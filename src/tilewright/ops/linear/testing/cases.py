@@ -248,6 +248,8 @@ CASES += [
         _quantized(f"{what} x", 4, _QKV, changes={"x": normal((4, 768), "bfloat16", size)}, backends=("triton",))
         for what, size in (("a large", 1e9), ("a small", 1e-15))
     ),
+    _quantized("two formats, no norm", 29, _QKV, fused=True, changes={"norm": None}, **_ONLY_ON_CUDA),
+    _quantized("many outputs", 29, random_weight("q4_0", (13000, 384)), **_ONLY_ON_CUDA),
     _fp8("fp8", 37, (44, 416), gated=True, compiled=True),
     _fp8("fp8_g128", 37, (20, 672), compiled=True),
     _fp8("fp8", 40, (24, 672), force={"triton.fp8_gemm.split_k": 4, "triton.fp8_gemm.use_tma": True}),

@@ -54,13 +54,18 @@ class Config(NamedTuple):
 
 
 @launch_rule("triton.hopper_gemm")
-def config(block_m: int, tiles_m: int, n: int, k: int, target: Target) -> Config:
+def config(block_m: int, tiles_m: int, n: int, k: int, is_normed: bool, target: Target) -> Config:
+    is_wide = n >= 96 * target.num_sms
     if block_m <= 16:
-        warps = (4, 2) if n >= 96 * target.num_sms else (1, 8)
-        return Config(block_m, *warps, 1, 0, registers=80, warm_stages=2, pipeline_kb=110, split_k=1)
+        warps, warm_stages = (4, 2) if is_wide else (1, 8), 2 if k <= 8192 else 0
+        return Config(block_m, *warps, 1, 0, registers=80, warm_stages=warm_stages, pipeline_kb=110, split_k=1)
+    if block_m == 32 and n <= 32 * target.num_sms and not is_normed:
+        # One wave, and one launch in place of three.
+        return Config(block_m, 1, 8, 1, 0, registers=168, warm_stages=0, pipeline_kb=190, split_k=1)
     if block_m <= 64:
         split_k = clamp(2 * target.num_sms // ceil_div(n, 128), 1, ceil_div(k, 512))
-        return Config(block_m, 4, 1, 1, 1, registers=128, warm_stages=0, pipeline_kb=94, split_k=split_k)
+        steps, pipeline_kb = (2, 102) if block_m == 32 and is_wide else (1, 94)
+        return Config(block_m, 4, 1, steps, 1, registers=128, warm_stages=0, pipeline_kb=pipeline_kb, split_k=split_k)
     split_k = clamp(target.num_sms // (tiles_m * ceil_div(n, 256)), 1, ceil_div(k, 512))
     return Config(block_m, 4, 1, 1, 2, registers=168, warm_stages=0, pipeline_kb=192, split_k=split_k)
 
@@ -679,7 +684,7 @@ def multiply(
     """One launch for one or two `parts`. There is a norm if `eps` is given, as `quantized.fuses_norm` allows."""
     m, n, k = x.numel() // x.shape[-1], sum(len(part.words) for part in parts), x.shape[-1]
     block_m = clamp(next_power_of_two(m), 8, 128)
-    *shape, pipeline_kb, split_k = config(block_m, ceil_div(m, block_m), n, k, target_of(x.device))
+    *shape, pipeline_kb, split_k = config(block_m, ceil_div(m, block_m), n, k, eps is not None, target_of(x.device))
     tiling = Tiling(*shape, stages=0)  # type: ignore[misc]
     tiled = _tile_parts(parts, k, 2 * tiling.consumers * tiling.side_rows)
     stages = clamp(1024 * pipeline_kb // max(_stage_bytes(part, tiling) for part in tiled.each), 2, 8)

@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 @launch_rule("triton.quantized_linear")
 def plan(target: Target) -> Plan:
     has_fp8 = target.capability >= 89 or target.name == "interpreter"
-    return Plan(1024 if HAS_KNOWN_GLUON and target.is_hopper else 0, has_fp8, fp8_rows=32)
+    return Plan(2048 if HAS_KNOWN_GLUON and target.is_hopper else 0, has_fp8, fp8_rows=32)
 
 
 def choose(x: torch.Tensor, parts: list[Rows], fp8_activations: bool) -> str:
