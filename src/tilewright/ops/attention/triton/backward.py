@@ -482,8 +482,8 @@ def backward(
         batch, tokens, capacity, window, scale, softcap,
     )  # fmt: skip
 
-    # A float32 dot adds its terms one by one. Beside narrower keys, a longer sum than this is most of their error.
-    longest_sum = 256 if q.element_size() == 4 and whole_widths[0] < whole_widths[1] else contract.MAX_DIM
+    # A float32 dot adds its terms one by one. Beside narrow keys, a sum over wide values is most of their error.
+    longest_sum = 128 if q.element_size() == 4 and whole_widths[0] <= 256 < whole_widths[1] else contract.MAX_DIM
 
     def slices(config: BackwardConfig) -> int:
         return ceil_div(max(dim, v_dim), min(config.block_d, longest_sum))

@@ -167,7 +167,11 @@ def dot_sliced(
         for step in tl.range(1, SLICES, num_stages=1):
             other = (first_channel // BLOCK_D + step) % SLICES * BLOCK_D
             a, b = load_rows(rows[0], other, DIM, BLOCK_D), load_rows(rows[1], other, DIM, BLOCK_D)
-            acc += dot(a, b.T, None, PRECISION)
+            if a.dtype == tl.float32:
+                # Triton would fold an addition into the dot, whose terms would then join one long sum.
+                acc -= dot(-a, b.T, None, PRECISION)
+            else:
+                acc += dot(a, b.T, None, PRECISION)
     return acc
 
 
