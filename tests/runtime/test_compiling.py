@@ -1,11 +1,14 @@
-"""Compiling ahead, with a stand-in for the compiler, which needs a GPU."""
+"""Compiling ahead. Where there is no GPU, a stand-in takes the compiler's place."""
 
-import contextlib
+import os
 import time
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
-from checkpoints import TOKENS
+import triton
+from checkpoints import TOKENS, save_model
 
 import tilewright as tw
 from tilewright.llm.engine.request import Sampling
@@ -14,28 +17,63 @@ from tilewright.runtime.triton import compiling
 from tilewright.runtime.triton.launch import intercepted, launch, triton_lock
 
 
-@pytest.mark.parametrize("is_interrupted", [False, True])
-def test_the_lock_is_held_for_launchers_and_not_for_progress(is_interrupted, monkeypatch):
-    """A callback that launched a new kernel would wait for the lock for ever."""
-    built, told = [], []
+@pytest.fixture
+def compile_sizes(tmp_path, monkeypatch):
+    """Returns the sizes that other processes compiled. A size of 0 fails, and one of -1 hangs."""
 
-    def build(_):
-        time.sleep(0.02)
-        built.append(triton_lock.locked())
+    def warmup(*_, SIZE, **__):
+        time.sleep(1000 * (SIZE < 0) + 0 / SIZE)
+        (tmp_path / f"{os.getpid()}.{SIZE}.log").touch()
 
-    def progress(done, total):
-        told.append((done, total, triton_lock.locked()))
-        if is_interrupted:
-            raise KeyboardInterrupt
+    def run(*sizes, progress=None):
+        with compiling.compiling(lambda: [launch(kernel, 1, torch.zeros(4), SIZE=size) for size in sizes], progress):
+            pass
+        logs = list(tmp_path.glob("*.log"))
+        assert not any(psutil.pid_exists(int(log.name.split(".")[0])) for log in logs)
+        return sorted(int(log.unlink() or log.name.split(".")[1]) for log in logs)
 
-    monkeypatch.setattr(compiling, "_compile", lambda *_: None)
-    monkeypatch.setattr(private, "start_triton", lambda: None)
-    monkeypatch.setattr(private, "build_launcher", build)
-    ending = pytest.raises(KeyboardInterrupt) if is_interrupted else contextlib.nullcontext()
-    with ending, compiling.compiling(progress) as rehearse:
-        rehearse(lambda: [launch(print, 1, torch.zeros(4), SIZE=size) for size in (1, 2, 2, 3)])
-    assert told[-1] == (len(built), 3, False) and not any(is_locked for *_, is_locked in told)
-    assert all(built) and (is_interrupted or len(built) == 3)
+    kernel = SimpleNamespace(warmup=warmup, cache_key="stand-in")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_target=str)))
+    monkeypatch.setattr(private, "detach_from_gpu", lambda: str)
+    monkeypatch.setattr(private, "build_launcher", str)
+    monkeypatch.setattr(compiling, "_most_workers", lambda: 2)
+    return run
+
+
+def test_each_variant_is_compiled_once_and_progress_is_told_outside_the_lock(compile_sizes):
+    told = []
+    assert compile_sizes(1, 2, 2, 3, progress=lambda *counts: told.append((*counts, triton_lock.locked()))) == [1, 2, 3]
+    assert told[-1] == (3, 3, False)
+    assert compile_sizes(1, 2, 3, 4, 5) == [4, 5]
+
+
+def test_a_kernel_that_fails_or_hangs_is_left_to_its_launch(compile_sizes, monkeypatch):
+    monkeypatch.setattr(compiling, "_PATIENCE_SECONDS", 2)
+    children = len(psutil.Process().children())
+    assert compile_sizes(0, -1, 1, 2) == [1, 2]
+    assert len(psutil.Process().children()) == children
+
+
+def test_ctrl_c_ends_the_workers(compile_sizes):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    children = len(psutil.Process().children())
+    with pytest.raises(KeyboardInterrupt):
+        compile_sizes(1, -1, progress=interrupt)
+    assert len(psutil.Process().children()) == children
+
+
+@pytest.mark.gpu
+def test_a_first_reply_finds_its_kernels_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    # Sizes that no other test has compiled in this process.
+    model = tw.load(save_model(tmp_path, hidden_size=88, head_dim=40, intermediate_size=56), device="cuda")
+    hits = []
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit))
+    model.generate(TOKENS[:9], max_tokens=3, ignore_eos=True)
+    assert sum(hits) > 0.8 * len(hits) > 3
 
 
 def test_a_rehearsal_changes_no_reply(tiny_llama, triton_device):

@@ -1,4 +1,4 @@
-"""Times `tw.load` of a GGUF in the page cache, in a new process that has opened its device and compiled no kernel."""
+"""Times `tw.load` of a GGUF in the page cache, in a new process that has opened its device."""
 
 import json
 import math
@@ -61,7 +61,7 @@ _DRAWN_BLOCKS = 4099
 class Job(NamedTuple):
     name: str
     model: RandomModel
-    # With none, the time ends when `tw.load` returns.
+    # A reply is timed with an empty cache of kernels. With none, a second load is, until `tw.load` returns.
     reply_tokens: int = 0
 
 
@@ -83,11 +83,13 @@ def _ours(job: Job, device: Device, result: Result) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(job.model, path := Path(folder) / "model.gguf")
         command = [sys.executable, "-m", __name__, str(path), device.info.name, str(job.reply_tokens)]
-        child = subprocess.run(
-            command, env=os.environ | {"TRITON_CACHE_DIR": folder}, capture_output=True, text=True, check=False
-        )
-        if child.returncode:
-            raise UnsupportedError(f"the load failed: {child.stderr.strip().splitlines()[-1:]}")
+        environment = os.environ | {"TRITON_CACHE_DIR": folder}
+        for is_first in (True,) if job.reply_tokens else (True, False):
+            child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+            if child.returncode:
+                raise UnsupportedError(f"the load failed: {child.stderr.strip().splitlines()[-1:]}")
+            if is_first:
+                result.notes["with no compiled kernels"] = f"{json.loads(child.stdout)[0]:.1f} s"
         seconds, uploaded, result.memory["host growth on load"] = json.loads(child.stdout)
         result.notes["its weights"] = f"{path.stat().st_size / 1e9:.1f} GB, on the device after {uploaded:.1f} s"
     return Timing(seconds)

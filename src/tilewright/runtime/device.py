@@ -13,7 +13,6 @@ from tilewright.spec import NUMPY_DTYPES, Shape, Tensor, dtype_of
 Outputs = TypeVar("Outputs")
 # How much is done, and of how much.
 Progress = Callable[[int, int], None]
-Rehearse = Callable[[Callable[[], object]], None]
 
 
 @dataclass(frozen=True)
@@ -67,12 +66,12 @@ class Device(ABC):
     def staging(self, size: int) -> Staging:
         return Staging(self, size)
 
-    def compiling(self, progress: Progress | None = None) -> AbstractContextManager[Rehearse]:
-        """A block whose end waits for the kernels of all work that was rehearsed in it, where compiling is slow.
+    def compiling(self, work: Callable[[], object], progress: Progress | None = None) -> AbstractContextManager[object]:
+        """A block during which the kernels of `work` are compiled, where that is slow. Its end waits for them.
 
-        A rehearsal launches no kernel, but may run torch's ops on the garbage that they leave.
+        `work` may be rehearsed, which launches no kernel, but runs torch's ops on the garbage that they leave.
         """
-        return nullcontext(lambda work: None)
+        return nullcontext()
 
     @abstractmethod
     def start_read(self, x: Tensor) -> Callable[[], np.ndarray]:

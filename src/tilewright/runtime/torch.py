@@ -9,7 +9,7 @@ import torch
 
 from tilewright.errors import OutOfMemoryError, is_out_of_memory
 from tilewright.runtime import graphs
-from tilewright.runtime.device import Device, DeviceInfo, Outputs, Progress, Rehearse, Staging
+from tilewright.runtime.device import Device, DeviceInfo, Outputs, Progress, Staging
 from tilewright.runtime.host import HostDevice, replay_by_calling
 from tilewright.runtime.once import once
 from tilewright.runtime.torch_faults import FaultFlags, calling_thread
@@ -140,10 +140,12 @@ class CudaDevice(TorchDevice):
     def staging(self, size: int) -> Staging:
         return _PinnedStaging(self.place, size)
 
-    def compiling(self, progress: Progress | None = None) -> AbstractContextManager[Rehearse]:
+    @contextmanager
+    def compiling(self, work: Callable[[], object], progress: Progress | None = None) -> Iterator[None]:
         from tilewright.runtime.triton.compiling import compiling
 
-        return compiling(progress)
+        with torch.cuda.device(self.place), compiling(work, progress):
+            yield
 
     def this_stream(self) -> Callable[[], AbstractContextManager[object]]:
         return partial(torch.cuda.stream, torch.cuda.current_stream(self.place))

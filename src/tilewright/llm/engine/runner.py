@@ -8,7 +8,7 @@ import functools
 import math
 import struct
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -157,11 +157,14 @@ class Runner:
         self._rehearsed.add(_size_class(shape))
         return self._forward(shape)(self._uploaded(self._encode([], shape)))
 
-    def _compile(self, shapes: Iterable[Shape]) -> None:
-        with self._device.compiling() as rehearse:
+    def _compile(self, shapes: Collection[Shape]) -> None:
+        def steps() -> None:
             for shape in shapes:
-                self._rehearsed.add(_size_class(shape))
-                rehearse(functools.partial(self._on_padding, shape))
+                self._on_padding(shape)
+
+        self._rehearsed.update(map(_size_class, shapes))
+        with self._device.compiling(steps):
+            pass
 
     def _run(self, shape: Shape, host: np.ndarray) -> tuple[Tensor, Recording | None]:
         can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)

@@ -105,8 +105,7 @@ def load(
         uploader = Uploader(tensors, target, placement, _counting(progress, total_bytes))
         decoder = family(config, uploader).decoder()
         model = Model(decoder, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults)
-        with target.compiling(compile_progress) as rehearse:
-            rehearse(partial(model.engine.rehearse, Sampling(**filters)))
+        with target.compiling(partial(model.engine.rehearse, Sampling(**filters)), compile_progress):
             uploader.fill()
         return model
 

@@ -137,18 +137,26 @@ def launcher_of(binary: Any, constexprs: tuple[Any, ...]) -> Launcher:
     return Launcher(run.launch, header, constexprs, True, binary)
 
 
-def start_triton() -> None:
-    """What the first compile sets up, and threads would each do again: the driver's C module, and Triton's own hash."""
-    if ENABLED:
-        from triton.runtime import cache, driver
+def detach_from_gpu() -> Callable[[], None]:
+    """A function after which a forked process compiles for this GPU, with no call to its driver."""
+    from triton.runtime import cache, driver
 
-        driver.active.get_current_target()
-        cache.triton_key()
+    # Each process would hash Triton's library again.
+    cache.triton_key()
+    active = driver.active
+    device, target = active.get_current_device(), active.get_current_target()
+    properties = active.utils.get_device_properties(device)
+
+    def detach() -> None:
+        active.get_current_device, active.get_current_target = lambda: device, lambda: target
+        active.get_current_stream, active.utils.get_device_properties = lambda _: 0, lambda _: properties
+
+    return detach
 
 
 def build_launcher(binary: Any) -> None:
     """Triton 3.6 runs a C compiler for each kernel's launcher, and keeps the result on disk."""
     import triton
 
-    if ENABLED and _release(triton.__version__) == "3.6":
+    if _release(triton.__version__) == "3.6":
         triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)

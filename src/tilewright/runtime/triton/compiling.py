@@ -1,52 +1,118 @@
 """Compiles the kernels that some work will need side by side, where its launches would compile them one by one.
 
-The work is rehearsed: its launches go to a pool of threads, and not to the GPU. Most of a compile holds no GIL.
+The work is rehearsed: its launches are noted, and never reach the GPU. Triton's compiler holds the GIL, so forked
+processes compile them, which have nothing to import and touch no GPU. They only fill Triton's cache on disk. A kernel
+that they fail on is compiled by its first launch, which raises the error.
 """
 
+import contextlib
+import gc
+import hashlib
 import os
+import select
+import signal
+import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
-import torch
+import psutil
+import triton
+from triton.runtime.cache import get_cache_manager
 
-from tilewright.runtime.device import Progress, Rehearse
+from tilewright.runtime.device import Progress
 from tilewright.runtime.fast_path import private
 from tilewright.runtime.triton.launch import intercepted, new_variant, options_for, triton_lock
 
-# More would only queue for the GIL, and each takes a few hundred megabytes.
-_THREADS = min(os.cpu_count() or 1, 12)
+_MOST_WORKERS, _BYTES_PER_WORKER = 16, 1 << 30
+# A job is named by one byte in a pipe.
+_MOST_JOBS = 256
+# A fork may inherit a lock that another thread held. With no kernel done for so long, the workers are given up.
+_PATIENCE_SECONDS = 60
+_MARK = "compiled-ahead"
 
 
-@contextmanager
-def compiling(progress: Progress | None) -> Iterator[Rehearse]:
-    pool, jobs = ThreadPoolExecutor(_THREADS), dict[object, Future[Any]]()
+class _Job(NamedTuple):
+    kernel: Any
+    args: tuple[Any, ...]
+    constants: dict[str, Any]
+    # Where Triton's cache notes that it has this variant.
+    marks: Any
 
-    def submit(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
-        if (key := new_variant(kernel, args, constants)) is not None and key not in jobs:
-            if not jobs:
-                private.start_triton()
-            jobs[key] = pool.submit(_compile, kernel, args, constants)
 
-    def rehearse(work: Callable[[], object]) -> None:
-        with intercepted(submit):
-            work()
-
+@contextlib.contextmanager
+def compiling(work: Callable[[], object], progress: Progress | None) -> Iterator[None]:
+    jobs = _rehearsed(work)[:_MOST_JOBS] if private.ENABLED and hasattr(os, "fork") else []
+    if (count := len(jobs) > 1 and min(len(jobs), _most_workers())) < 2:
+        del jobs
+        yield
+        return
+    total, workers = len(jobs), list[int]()
+    (todo, feed), (finished, report) = os.pipe(), os.pipe()
     try:
-        yield rehearse
-        pending = set(jobs.values())
-        while pending:
-            done, pending = wait(pending, return_when=FIRST_COMPLETED)
-            # The lock keeps launches out while launchers are built, which only spoils the copies that are dropped here.
-            with triton_lock, ThreadPoolExecutor(_THREADS) as builders:
-                list(builders.map(private.build_launcher, [job.result() for job in done]))
+        try:
+            with os.fdopen(feed, "wb") as pipe:
+                pipe.write(bytes(range(total)))
+            with triton_lock, warnings.catch_warnings():
+                detach = private.detach_from_gpu()
+                warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+                # Where the system has no room for more processes, fewer do the work.
+                with contextlib.suppress(OSError):
+                    for _ in range(count):
+                        workers.append(os.fork() or _work(jobs, detach, todo, report))
+        finally:
+            os.close(report)
+        del jobs
+        yield
+        done = 0
+        while done < total and select.select([finished], [], [], _PATIENCE_SECONDS)[0]:
+            if not (news := os.read(finished, total)):
+                break
+            done += len(news)
             if progress:
-                progress(len(jobs) - len(pending), len(jobs))
+                progress(done, total)
     finally:
-        pool.shutdown(cancel_futures=True)
+        for worker in workers:
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.kill(worker, signal.SIGKILL)
+                os.waitpid(worker, 0)
+        os.close(todo)
+        os.close(finished)
 
 
-def _compile(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
-    with torch.cuda.device(args[0].device):
-        return kernel.warmup(*args, grid=(1,), **options_for(kernel, args, constants))
+def _rehearsed(work: Callable[[], object]) -> list[_Job]:
+    """The variants that neither this process nor the cache on disk has."""
+    launches: dict[tuple[object, ...], tuple[Any, tuple[Any, ...], dict[str, Any]]] = {}
+
+    def note(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+        if (key := new_variant(kernel, args, constants)) is not None:
+            launches.setdefault(key, (kernel, args, constants))
+
+    with intercepted(note):
+        work()
+    jobs = []
+    for (_, _, *variant), (kernel, args, constants) in launches.items():
+        name = triton.__version__, triton.runtime.driver.active.get_current_target(), kernel.cache_key, variant
+        marks = get_cache_manager(hashlib.sha256(repr(name).encode()).hexdigest())
+        if not marks.get_file(_MARK):
+            jobs.append(_Job(kernel, args, constants, marks))
+    return jobs
+
+
+def _most_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_WORKERS, int(psutil.virtual_memory().available) // _BYTES_PER_WORKER)
+
+
+def _work(jobs: list[_Job], detach: Callable[[], None], todo: int, report: int) -> NoReturn:
+    try:
+        # The collector might destroy one of the parent's CUDA objects.
+        gc.disable()
+        detach()
+        while taken := os.read(todo, 1):
+            kernel, args, constants, marks = jobs[taken[0]]
+            with contextlib.suppress(Exception):
+                private.build_launcher(kernel.warmup(*args, grid=(1,), **options_for(kernel, args, constants)))
+                marks.put("", _MARK, binary=False)
+            os.write(report, taken)
+    finally:
+        os._exit(0)

@@ -116,7 +116,7 @@ def options_for(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -
     return options | edit_options(kernel, args, options)
 
 
-def new_variant(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> object | None:
+def new_variant(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> tuple[object, ...] | None:
     """What identifies the binary of a launch, unless that has run already."""
     key: list[object] = [id(kernel), args[0].get_device(), *constants.items()]
     return None if _describe(args, key) is None or tuple(key) in _compiled else tuple(key)

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import re
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import triton
@@ -81,11 +80,8 @@ def edit_options(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) ->
     """The options that make Triton assemble the edited PTX, if this launch's needs an edit."""
     if id(kernel) not in _edits:
         return {}
-    knobs = triton.knobs.compilation
-    # A scope puts the environment back as it ends, which threads would race over.
-    with knobs.scope() if knobs.store_binary_only else nullcontext():
-        if knobs.store_binary_only:
-            knobs.store_binary_only = False
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.store_binary_only = False
         binary = kernel.warmup(*args, grid=(1,), **options)
     return override_for(kernel, binary.asm["ptx"]) if "ptx" in binary.asm else {}
 
