@@ -58,6 +58,21 @@ def test_one_repeated_key_with_beta_up_to_two(dtype, normalize_qk, place):
     assert max(errors) < math.sqrt(64)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_many_programs_give_the_same_bits_each_time(is_packed):
+    """Few programs hid a fault of Triton 3.9's wgmma kernels."""
+    offsets = torch.tensor([3, 3, 4, 74, 76, 76, 77, 141, 400], device="cuda") if is_packed else None
+    inputs = operands((411,) if is_packed else (1, 411), "cuda", (16, 32, 128, 128), torch.bfloat16)
+    inputs.append(torch.randn(8 if is_packed else 1, 32, 128, 128, device="cuda"))
+    options = {"offsets": offsets, "normalize_qk": True}
+    first, *later = (with_gradients(tw.gated_delta_rule, inputs, **options) for _ in range(6))
+    exact = with_gradients(tw.reference.gated_delta_rule, [x.double() for x in inputs], **options)
+    errors = [relative_error(*pair) for pair in zip(first, exact, strict=True)]
+    assert all(error < torch.finfo(torch.bfloat16).eps for error in errors), errors
+    torch.testing.assert_close(later, [first] * len(later), rtol=0, atol=0)
+
+
 def test_the_gradient_of_the_state_alone(place):
     inputs = [x.requires_grad_() for x in operands((1, 5), place)]
     actual, expected = (

@@ -137,7 +137,7 @@ def chunk_gradients(
     unit_keys = load_unit(k, span, head, BLOCK_K, P.K_STRIDE, P)
     unit_queries = load_unit(q, span, head, BLOCK_K, P.Q_STRIDE, P)
     keys, key_factor, queries, query_factor = unit_keys[0], unit_keys[1], unit_queries[0], unit_queries[1] * scale
-    between, from_start, to_end, whole = decays(logs, rows, dscores)
+    between, from_start, to_end, whole = decays(logs, rows, dscores, keys.dtype)
     between *= key_factor[None, :]
     dscores *= between * query_factor[:, None]
     dlower = tl.where(rows[:, None] > rows[None, :], -dlower * between * key_factor[:, None], 0.0)

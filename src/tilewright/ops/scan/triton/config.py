@@ -13,6 +13,8 @@ from tilewright.runtime.triton.numerics import dot_precision
 from tilewright.spec import next_power_of_two
 
 _MAX_CHUNK = 64
+# With Triton 3.9, the pipelined wgmma kernels gave NaN, or other bits from run to run, and the cause is not known.
+_TRUSTS_WGMMA = triton.__version__.startswith("3.6.")
 
 
 class Config(NamedTuple):
@@ -29,12 +31,15 @@ class Config(NamedTuple):
 def config(key_dim: int, value_dim: int, element_size: int, target: Target) -> Config:
     """A tile takes at most 16 KB. In float32, the sums of a longer chunk would lose the last digits."""
     block_k = max(next_power_of_two(key_dim), 16)
-    rows = min(128 // element_size, 16384 // (block_k * element_size))
+    avoids_wgmma = target.is_hopper and not _TRUSTS_WGMMA
+    rows = min(32 if avoids_wgmma else 128 // element_size, 16384 // (block_k * element_size))
     chunk, block_v = rows if element_size == 2 else 16, min(max(next_power_of_two(value_dim), 16), rows)
     stage_bytes = chunk * (2 * block_k + block_v + 2 * chunk) * element_size
     # Only wgmma reads its operands in place. Elsewhere, one stage is in registers.
     stages = min(max((target.shared_bytes - 32768) // stage_bytes + (not target.is_hopper), 1), 3)
-    use_tma = target.is_hopper and element_size == 2 and triton.__version__.startswith("3.6.")
+    if avoids_wgmma:
+        stages = 1
+    use_tma = target.is_hopper and element_size == 2 and not avoids_wgmma
     return Config(chunk, block_k, block_v, stages, min(block_v, 32), stages, use_tma)
 
 

@@ -112,7 +112,7 @@ def prepare_chunks(
     keys, key_factor, _ = load_unit(k, span, head, BLOCK_K, P.K_STRIDE, P)
     queries, query_factor, _ = load_unit(q, span, head, BLOCK_K, P.Q_STRIDE, P)
     products = matmul(queries, tl.trans(keys), None, P)
-    between, from_start, to_end, whole = decays(logs, rows, products)
+    between, from_start, to_end, whole = decays(logs, rows, products, keys.dtype)
     query_factor *= scale
     write_factor = key_factor if P.CORRECTS else key_factor * betas
     gates += (tl.program_id(0).to(tl.int64) * P.CHUNK + rows) * _GATES
@@ -182,7 +182,7 @@ def prepare(
     )
     target = target_of(q.device)
     # A third program then fits on an SM.
-    registers = {"maxnreg": 168} if target.is_hopper and q.element_size() == 2 else {}
+    registers = {"maxnreg": 168} if target.is_hopper and tiles.chunk == 64 else {}
     launch(
         prepare_chunks, schedule.max_chunks * problem.VALUE_HEADS, log_decay, beta, q, k, *prepared, out,
         schedule.chunks, schedule.length, schedule.tokens, scale, P=problem, BLOCK_K=tiles.block_k,

@@ -11,6 +11,7 @@ from tilewright.ops.scan.contract import NORMALIZE_EPS
 from tilewright.runtime.triton.numerics import dot, load_float, rounded
 
 EPS = tl.constexpr(NORMALIZE_EPS)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 # Its exp is 0 in float32. Lower logs are raised to it, so that their sums stay finite.
 LEAST_LOG = tl.constexpr(-128.0)
 
@@ -110,7 +111,13 @@ def load_per_token(x: tl.tensor, span: tl.tuple, STRIDE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def decays(logs: tl.tensor, rows: tl.tensor, like: tl.tensor) -> tl.tuple:
+def _exp(high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    """Of their sum. `tl.exp` rounds a product with log₂ e, which costs a large argument digits. This one is exact."""
+    return tl.exp2(high * 1.4375) * tl.exp2(high * (_LOG2_E - 1.4375) + low * _LOG2_E)
+
+
+@triton.jit
+def decays(logs: tl.tensor, rows: tl.tensor, like: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
     """From token j to token i, or 0 if j is later; from the chunk's start to each; from each to its end; and across it.
 
     Each is the exp of a difference of running sums. After a strong decay those are large, and their rounding would
@@ -120,10 +127,16 @@ def decays(logs: tl.tensor, rows: tl.tensor, like: tl.tensor) -> tl.tuple:
     coarse = tl.ceil(logs * 1024.0) * (1 / 1024)
     high, low = tl.cumsum(coarse, 0), tl.cumsum(logs - coarse, 0)
     all_high, all_low = tl.sum(coarse), tl.sum(logs - coarse)
-    # `like` is a matmul's result. Starting from it gives the square its layout, and saves a trip through memory.
-    between = 0.0 * like + high[:, None] - high[None, :] + low[:, None] - low[None, :]
-    between = tl.exp(tl.where(rows[:, None] >= rows[None, :], between, -float("inf")))
-    return between, tl.exp(high + low), tl.exp((all_high - high) + (all_low - low)), tl.exp(all_high + all_low)
+    is_causal = rows[:, None] >= rows[None, :]
+    if dtype == tl.float32:
+        between = _exp(tl.where(is_causal, high[:, None] - high[None, :], LEAST_LOG), low[:, None] - low[None, :])
+        result = between, _exp(high, low), _exp(all_high - high, all_low - low), _exp(all_high, all_low)
+    else:
+        # `like` is a matmul's result. Starting from it gives the square its layout, and saves a trip through memory.
+        between = 0.0 * like + high[:, None] - high[None, :] + low[:, None] - low[None, :]
+        between = tl.exp(tl.where(is_causal, between, -float("inf")))
+        result = between, tl.exp(high + low), tl.exp((all_high - high) + (all_low - low)), tl.exp(all_high + all_low)
+    return result
 
 
 @triton.jit
