@@ -13,8 +13,10 @@ Shape: TypeAlias = tuple[int, ...]
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int32", "int64")
+# Only a KV cache is held in this. It has NaN, and no infinity.
+FP8, FP8_MAX = "float8_e4m3fn", 448.0
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in FLOATS + INTEGERS
+    name: np.dtype(getattr(ml_dtypes, name, name)) for name in (*FLOATS, *INTEGERS, FP8)
 }
 
 
@@ -23,10 +25,10 @@ def dtype_of(x: Tensor) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
-def dtype_name(dtype: object) -> str:
+def dtype_name(dtype: object, *, or_fp8: bool = False) -> str:
     """The name of a dtype that a user gave as a string, or as NumPy's or torch's."""
     name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype).removeprefix("torch.")
-    if name not in FLOATS + INTEGERS:
+    if name not in FLOATS + INTEGERS and not (or_fp8 and name == FP8):
         raise TypeError(f"unknown dtype {name!r}; use one of {', '.join(FLOATS + INTEGERS)}")
     return name
 

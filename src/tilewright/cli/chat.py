@@ -44,13 +44,14 @@ def chat(
     system: replies.System = None,
     dtype: loading.DtypeOption = None,
     quantize: loading.QuantizeOption = None,
+    cache_dtype: loading.CacheDtypeOption = None,
     context: loading.ContextOption = None,
 ) -> None:
     """Hold a conversation. From a pipe, each line is a message."""
     if str(schema) == "-":
         raise ValueError("chat reads its messages from stdin, so --schema needs a file")
     options = replies.reply_options(call.params)
-    model = loading.load_model(source, revision, device, dtype, quantize, context)
+    model = loading.load_model(source, revision, device, dtype, quantize, cache_dtype, context)
     if not model.has_chat_template:
         raise ValueError(f"{source} has no chat template; use `tilewright generate --raw`")
     conversation, has_failed = _Conversation(replies.Replier(model, options, _USUAL_TOKENS), system), False

@@ -36,6 +36,7 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")] = False,
     dtype: loading.DtypeOption = None,
     quantize: loading.QuantizeOption = None,
+    cache_dtype: loading.CacheDtypeOption = None,
     context: loading.ContextOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -46,7 +47,7 @@ def generate(
     # A schema may come from stdin, so it is read first.
     options = replies.reply_options(call.params)
     text = _with_piped_text(None if prompt == "-" else prompt)
-    model = loading.load_model(source, revision, device, dtype, quantize, context, for_chat=not raw)
+    model = loading.load_model(source, revision, device, dtype, quantize, cache_dtype, context, for_chat=not raw)
     if not raw and not model.has_chat_template and not needs_template:
         note(f"{source} has no chat template, so the prompt is continued as it is.")
         raw = True

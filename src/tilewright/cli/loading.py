@@ -23,6 +23,7 @@ ModelOption = Annotated[
 RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub. [default: main]")]
 DtypeOption = Annotated[str | None, typer.Option(help="float32, float16 or bfloat16. [default: the checkpoint's]")]
 QuantizeOption = Annotated[str | None, typer.Option(help="Pack the weights as they load: q8_0, q4_0 or q4_k.")]
+CacheDtypeOption = Annotated[str | None, typer.Option(help="fp8 holds the KV cache in 8 bits. [default: as --dtype]")]
 ContextOption = Annotated[int | None, typer.Option(min=1, help="The most tokens in prompt and reply together.")]
 
 
@@ -32,6 +33,7 @@ def load_model(
     device: str | None,
     dtype: str | None,
     quantize: str | None,
+    cache_dtype: str | None,
     context: int | None,
     *,
     for_chat: bool = True,
@@ -46,7 +48,8 @@ def load_model(
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     with contextlib.closing(_LoadingBars()) as bars:
         model = load(
-            source, device=device, dtype=dtype, quantize=quantize, context=context, revision=revision,
+            source, device=device, dtype=dtype, quantize=quantize, cache_dtype=cache_dtype, context=context,
+            revision=revision,
             progress=partial(bars.advance, "Loading"), compile_progress=partial(bars.advance, "Compiling kernels"),
         )  # fmt: skip
     if quantize and model.device == "cpu":

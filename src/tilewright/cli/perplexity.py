@@ -27,6 +27,7 @@ def perplexity(
     ] = None,
     dtype: loading.DtypeOption = None,
     quantize: loading.QuantizeOption = None,
+    cache_dtype: loading.CacheDtypeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure how well a model predicts a text."""
@@ -34,7 +35,7 @@ def perplexity(
 
     if not (text := read_file(file)):
         raise ValueError(f"{file}: there is no text to score")
-    model = loading.load_model(source, revision, device, dtype, quantize, context, for_chat=False)
+    model = loading.load_model(source, revision, device, dtype, quantize, cache_dtype, context, for_chat=False)
     note_slow_device(device)
     with progress_bar() as bar:
         task = bar.add_task("Scoring", total=None)

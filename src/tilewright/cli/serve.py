@@ -37,6 +37,7 @@ def serve(
     max_queue: Annotated[int, typer.Option(min=1, help="The most replies that run or wait at once.")] = 1024,
     dtype: loading.DtypeOption = None,
     quantize: loading.QuantizeOption = None,
+    cache_dtype: loading.CacheDtypeOption = None,
 ) -> None:
     """Answer OpenAI's and Anthropic's clients over HTTP."""
     from tilewright.server import Server, Settings, warm_up
@@ -44,7 +45,7 @@ def serve(
     _allow_connections()
     with Server(Settings(name or source, host, port, api_key, no_api_key, allow_host or (), max_queue)) as server:
         note(f"Listening on {server.url}, and loading {source}")
-        model = loading.load_model(source, revision, device, dtype, quantize, context)
+        model = loading.load_model(source, revision, device, dtype, quantize, cache_dtype, context)
         note_slow_device(device)
         warm_up(model, cache_tokens)
         # A search for cycles among all that was imported and loaded would halt every stream.

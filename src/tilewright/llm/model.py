@@ -63,9 +63,10 @@ class Model:
         context: int,
         weight_bytes: int,
         defaults: Mapping[str, Any] | None = None,
+        cache_dtype: str | None = None,
     ) -> None:
         self._decoder, self._tokenizer, self._eos_tokens = decoder, tokenizer, eos_tokens
-        self.engine = Engine(decoder, context, weight_bytes)
+        self.engine = Engine(decoder, context, weight_bytes, cache_dtype or decoder.dtype)
         self.device = device
         self.context = context
         self.weight_bytes = weight_bytes

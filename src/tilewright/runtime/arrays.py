@@ -27,7 +27,7 @@ def asarray(data: Any, dtype: object = None, *, device: object = None) -> Tensor
         host = np.asarray(data)
         if name is None and host.dtype == np.float64 and not isinstance(data, np.generic):
             name = "float32"
-    if host.dtype.kind not in "biuf" and host.dtype != NUMPY_DTYPES["bfloat16"]:
+    if host.dtype.kind not in "biuf" and host.dtype.name not in NUMPY_DTYPES:
         raise TypeError(f"tw.asarray takes real numbers, got {host.dtype.name}")
     if name is None:
         name = host.dtype.name if host.dtype.name in NUMPY_DTYPES else "int64"
@@ -38,7 +38,7 @@ def asarray(data: Any, dtype: object = None, *, device: object = None) -> Tensor
 
 def zeros(shape: int | Iterable[int], dtype: object = "float32", *, device: object = None) -> Tensor:
     target = get_device(device)
-    return target.zeros(as_shape(shape), target.holds(dtype_name(dtype)))
+    return target.zeros(as_shape(shape), target.holds(dtype_name(dtype, or_fp8=True)))
 
 
 def to_numpy(x: Tensor) -> np.ndarray:

@@ -13,7 +13,7 @@ from tilewright.runtime.device import Device, DeviceInfo, Outputs, Progress, Sta
 from tilewright.runtime.host import HostDevice, replay_by_calling
 from tilewright.runtime.once import once
 from tilewright.runtime.torch_faults import FaultFlags, calling_thread
-from tilewright.spec import NUMPY_DTYPES, Shape
+from tilewright.spec import FP8, NUMPY_DTYPES, Shape
 
 
 class TorchDevice(Device):
@@ -39,6 +39,8 @@ class TorchDevice(Device):
         with self._allocating(host.shape):
             if host.dtype == NUMPY_DTYPES["bfloat16"]:
                 return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16).to(self.place, copy=True)
+            if host.dtype == NUMPY_DTYPES[FP8]:
+                return torch.from_numpy(host.view(np.uint8)).view(torch.float8_e4m3fn).to(self.place, copy=True)
             return torch.from_numpy(host).to(self.place, copy=True)
 
     @contextmanager
@@ -168,4 +170,6 @@ def torch_device(place: torch.device) -> TorchDevice:
 def _as_numpy(x: torch.Tensor) -> np.ndarray:
     if x.dtype == torch.bfloat16:
         return x.view(torch.int16).numpy().view(NUMPY_DTYPES["bfloat16"])
+    if x.dtype == torch.float8_e4m3fn:
+        return x.view(torch.uint8).numpy().view(NUMPY_DTYPES[FP8])
     return x.numpy()

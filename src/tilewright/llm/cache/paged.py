@@ -69,7 +69,13 @@ class _Group:
 
 class PagedCache:
     def __init__(
-        self, specs: Sequence[StateSpec], dtype: str, device: Device, weight_bytes: int, on_move: Callable[[], None]
+        self,
+        specs: Sequence[StateSpec],
+        dtype: str,
+        state_dtype: str,
+        device: Device,
+        weight_bytes: int,
+        on_move: Callable[[], None],
     ) -> None:
         """`on_move` is called before the arrays are replaced, and must drop whatever holds them."""
         self._dtype, self._device, self._weight_bytes, self._on_move = dtype, device, weight_bytes, on_move
@@ -83,7 +89,7 @@ class PagedCache:
         self._page_bytes = sum(group.page_bytes for group in self._groups)
         self._arrays: dict[int, list[Tensor]] = {}
         recurrent = {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, RecurrentSpec)}
-        self.states = StatePool(recurrent, dtype, device, on_move) if recurrent else None
+        self.states = StatePool(recurrent, state_dtype, device, on_move) if recurrent else None
         self._stated_budget: int | None = None
         self._measured_budget: int | None = None
 

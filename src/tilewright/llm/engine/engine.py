@@ -22,7 +22,7 @@ from tilewright.llm.engine.scheduler import MAX_RUNNING, Scheduler, Span
 from tilewright.llm.models.layers import Decoder
 from tilewright.ops.elementwise import copy
 from tilewright.runtime.exhaustion import MemoryGuard
-from tilewright.spec import Tensor, ceil_div, dtype_of
+from tilewright.spec import FP8, FP8_MAX, Tensor, ceil_div, dtype_of
 
 _LOGITS_AT_ONCE = 16 << 20
 # A batch's KV cache is kept for later calls, if it is within this or a quarter of the weights.
@@ -62,12 +62,15 @@ class _Steady:
 class Engine:
     """`add` and `abort` are for any thread, at any time. Threads take turns at `step` through `run_until`."""
 
-    def __init__(self, decoder: Decoder, context: int, weight_bytes: int) -> None:
+    def __init__(self, decoder: Decoder, context: int, weight_bytes: int, cache_dtype: str) -> None:
+        self._cache_dtype = cache_dtype
         self._decoder, self._device, self._context = decoder, decoder.device, context
         self._kept_bytes: float = max(weight_bytes // 4, _KEPT_BYTES)
         self._on_stream = self._device.this_stream()
         recordings, self._sampler = Recordings(weight_bytes), Sampler(decoder)
-        self._cache = PagedCache(decoder.states, decoder.dtype, self._device, weight_bytes, on_move=recordings.clear)
+        self._cache = PagedCache(
+            decoder.states, cache_dtype, decoder.dtype, self._device, weight_bytes, on_move=recordings.clear
+        )
         self._runner = Runner(decoder, self._cache, recordings, self._sampler.tokens)
         self._scheduler = Scheduler(self._cache, prefills_quickly=self._runner.has_tensor_cores)
         self._added: deque[Request] = deque()
@@ -295,6 +298,11 @@ class Engine:
             if token < 0:
                 advice = "its activations are past float16's range; use bfloat16"
                 cause = advice if self._decoder.dtype == "float16" else "its weights may be damaged"
+                if self._cache_dtype == FP8:
+                    cause = (
+                        f"a key or value is likely past the fp8 cache's range of ±{FP8_MAX:g}, so load it without "
+                        f"cache_dtype (--cache-dtype); otherwise {cause}"
+                    )
                 raise FloatingPointError(f"the model's logits are NaN: {cause}")
             if request.constraint:
                 request.constraint.advance(token)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tilewright.errors import FileFormatError, OutOfMemoryError
+from tilewright.errors import FileFormatError, OutOfMemoryError, UnsupportedError
 from tilewright.llm.engine.request import Sampling
 from tilewright.llm.loading.config_file import read_config
 from tilewright.llm.loading.generation_defaults import read_defaults, read_gguf_defaults
@@ -27,6 +27,7 @@ from tilewright.llm.loading.upload import Uploader
 from tilewright.llm.model import Model
 from tilewright.llm.models import Llama, find_family
 from tilewright.llm.models.config import Config
+from tilewright.llm.models.deepseek_v3 import DeepSeekV3
 from tilewright.llm.models.gpt_oss import GptOss
 from tilewright.llm.models.mistral3 import Mistral3
 from tilewright.llm.models.rotary import context_limit
@@ -36,7 +37,7 @@ from tilewright.quant.encoding import require_format
 from tilewright.runtime.device import Progress
 from tilewright.runtime.exhaustion import MemoryGuard
 from tilewright.runtime.registry import get_device
-from tilewright.spec import dtype_name, format_bytes
+from tilewright.spec import FP8, dtype_name, format_bytes
 
 _DTYPES = ("float32", "float16", "bfloat16")
 
@@ -59,6 +60,7 @@ def load(
     device: object = None,
     dtype: object = None,
     quantize: str | None = None,
+    cache_dtype: str | None = None,
     context: int | None = None,
     revision: str | None = None,
     progress: Progress | None = None,
@@ -70,10 +72,12 @@ def load(
     `dtype` is that of the dense weights, the activations and the KV cache, and defaults to the checkpoint's. `quantize`
     packs the matrices as "q8_0", "q4_0" or "q4_k" on their way to the device. `context` limits prompt and reply
     together, and defaults to the checkpoint's limit. `progress(done, total)` is told of bytes loaded, and then
-    `compile_progress` of kernels compiled.
+    `compile_progress` of kernels compiled. `cache_dtype="fp8"` holds keys and values as e4m3, a byte each.
     """
     if dtype is not None and (dtype if isinstance(dtype, str) else dtype_name(dtype)) not in _DTYPES:
         raise TypeError(f"load: unknown dtype {dtype!r}; use one of {', '.join(_DTYPES)}")
+    if cache_dtype not in (None, "fp8"):
+        raise ValueError(f"load: unknown cache_dtype {cache_dtype!r}; use 'fp8', or leave it out for the model's dtype")
     if quantize is not None:
         require_format(quantize)
     if context is not None:
@@ -83,6 +87,8 @@ def load(
     path = locate(source, revision)
     plan = (_plan_folder if path.is_dir() else _plan_gguf)(path)
     family, config, tensors, requests, tokenizer, eos_tokens, defaults = plan
+    if cache_dtype and issubclass(family, DeepSeekV3):
+        raise UnsupportedError(f"load: {source} has latent attention, which takes no fp8 cache; leave out cache_dtype")
     limit, cause = context_limit(config)
     if context is not None and context > limit:
         own = f"the checkpoint's limit of {limit}"
@@ -104,7 +110,10 @@ def load(
     def build() -> Model:
         uploader = Uploader(tensors, target, placement, _counting(progress, total_bytes))
         decoder = family(config, uploader).decoder()
-        model = Model(decoder, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults)
+        model = Model(
+            decoder, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults,
+            FP8 if cache_dtype else None,
+        )  # fmt: skip
         with target.compiling(partial(model.engine.rehearse, Sampling(**filters)), compile_progress):
             uploader.fill()
         return model

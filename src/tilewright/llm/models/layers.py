@@ -191,7 +191,7 @@ class Decoder:
 
     @property
     def dtype(self) -> str:
-        """That of the activations and the KV cache."""
+        """That of the activations, and by default of the KV cache."""
         return dtype_of(self.embedding)
 
     @property

@@ -29,7 +29,7 @@ def attention(
 ) -> Tensor:
     """softmax(scale * q·k) v, for q of (batch, q_len, heads, dim) and k, v of (batch, kv, kv_heads, dim).
 
-    The head size of v, and so of the output, may differ from that of q and k.
+    The head size of v, and so of the output, may differ from that of q and k. For inference, k and v may be fp8.
     The valid keys are `kv_start <= j < kv_len`, and query i stands at `p = q_start + i`, where `q_start` is by
     default `kv_len - q_len`. `causal` keeps `j <= p`, and `window` also `j > p - window`. With `block_table` of
     (batch, pages), k and v are (pool, page_size, kv_heads, dim). Returns the output, or with `return_lse` also the

@@ -13,7 +13,7 @@ from tilewright.ops._common.operands import (
     require_shape,
 )
 from tilewright.runtime.faults import Fault
-from tilewright.spec import Shape, Tensor
+from tilewright.spec import FP8, Shape, Tensor, dtype_of
 
 MAX_DIM = 512
 # Positions are int32 in the kernels, with room to add a window or a tile.
@@ -91,8 +91,12 @@ def _check_pages(op: str, k: Tensor, block_table: Tensor, axis: str, sequences: 
 def _check_heads(op: str, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, keys: int) -> None:
     (queries, heads, dim), kv_heads = q.shape[-3:], k.shape[-2]
     require_shape(op, (*k.shape[:-1], v.shape[-1] if v.ndim == k.ndim else dim), v=v)
-    require_floats(op, q=q, k=k, v=v, sinks=sinks)
-    require_same_dtype(op, q=q, k=k, v=v)
+    if dtype_of(k) == FP8:
+        require_floats(op, q=q, sinks=sinks)
+        require_same_dtype(op, k=k, v=v)
+    else:
+        require_floats(op, q=q, k=k, v=v, sinks=sinks)
+        require_same_dtype(op, q=q, k=k, v=v)
     require_shape(op, (heads,), sinks=sinks)
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"{op}: the {heads} query heads must be a multiple of the {kv_heads} KV heads")

@@ -7,12 +7,12 @@ from tilewright.ops._common.operands import (
     require_same_dtype,
     require_shape,
 )
-from tilewright.spec import INTEGERS, Tensor, dtype_of
+from tilewright.spec import FP8, INTEGERS, Tensor, dtype_of
 
 
 def check_copy(src: Tensor, dst: Tensor) -> None:
     require_shape("copy", src.shape, dst=dst)
-    if dtype_of(src) in INTEGERS:
+    if dtype_of(src) in (*INTEGERS, FP8):
         require_same_dtype("copy", src=src, dst=dst)
     else:
         require_floats("copy", src=src, dst=dst)

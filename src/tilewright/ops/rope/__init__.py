@@ -51,6 +51,7 @@ def write_kv(
     `(pool, page_size, kv_heads, dim)`, and position `p` is slot `p % page_size` of page
     `block_table[b, p // page_size]`. A position or page of -1 skips the token. Any other that is out of range skips
     it too, and raises IndexError. The caches may share no memory with each other or with an input.
+    Both may be float8_e4m3fn, where a value past ±448 becomes NaN.
 
     In place of a table, `slots` of `(batch, length)` gives each token's `page * page_size + offset`, or -1 to skip it.
     The caches are then pools, so a row may hold tokens of many sequences, and `positions` is not needed.

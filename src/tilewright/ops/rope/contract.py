@@ -6,7 +6,7 @@ from tilewright.ops._common.operands import require_axes, require_floats, requir
 from tilewright.ops._common.overlap import require_separate
 from tilewright.ops.norm.contract import Norm, check_fused, norm_weight
 from tilewright.runtime.faults import Fault
-from tilewright.spec import Tensor, dtype_of
+from tilewright.spec import FP8, Tensor, dtype_of
 
 SLOT_FAULTS = {
     op: Fault(f"{op}: a position, its page in block_table, or a slot is neither -1 nor inside the cache")
@@ -129,7 +129,8 @@ def _check_caches(op: str, cache: KVCache, x: Tensor) -> None:
     (k_cache, v_cache, block_table, slots), (batch, length) = cache, x.shape[:2]
     if block_table is not None and slots is not None:
         raise ValueError(f"{op}: block_table and slots both say where the tokens go; pass only one")
-    require_floats(op, k_cache=k_cache, v_cache=v_cache)
+    if not dtype_of(k_cache) == dtype_of(v_cache) == FP8:
+        require_floats(op, k_cache=k_cache, v_cache=v_cache)
     axes = "batch, capacity" if block_table is None and slots is None else "pool, page_size"
     require_axes(op, f"{axes}, kv_heads, dim", k_cache=k_cache)
     if k_cache.shape[2] == 0 or k_cache.shape[3] == 0:

@@ -1,12 +1,14 @@
 """Rotary embedding and the KV cache write in plain array code."""
 
+import math
+
 from tilewright.ops._common.array_api import arange, cast, namespace, widened
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
 from tilewright.ops.rope import contract
 from tilewright.ops.rope.contract import KVCache, Norms
 from tilewright.runtime.faults import Fault
-from tilewright.spec import Tensor, dtype_of
+from tilewright.spec import FP8, FP8_MAX, Tensor, dtype_of
 
 __all__ = ["rope", "rope_and_cache", "write_kv"]
 
@@ -134,4 +136,12 @@ def _store(k: Tensor, v: Tensor, cache: KVCache, positions: Tensor, fault: Fault
     fault.raise_if(xp.any((pages < -1) | (pages >= num_pages)))
     mapped = pages >= 0
     for source, target in ((k, cache.keys), (v, cache.values)):
-        target[pages[mapped], positions[mapped] % page_size] = cast(source[has_slot][mapped], dtype_of(target))
+        target[pages[mapped], positions[mapped] % page_size] = _narrowed(source[has_slot][mapped], dtype_of(target))
+
+
+def _narrowed(x: Tensor, dtype: str) -> Tensor:
+    if dtype == FP8:
+        # A cast may saturate.
+        (x,) = widened(x)
+        x = namespace(x).where(abs(x) > FP8_MAX, math.nan, x)
+    return cast(x, dtype)

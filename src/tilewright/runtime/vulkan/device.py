@@ -21,7 +21,7 @@ from tilewright.runtime.shader.queue import QueuedDevice
 from tilewright.runtime.vulkan import shader
 from tilewright.runtime.vulkan.adapters import adapters, describe
 from tilewright.runtime.vulkan.launch import Traits, launch
-from tilewright.spec import format_bytes
+from tilewright.spec import FP8, format_bytes
 
 _USAGE = slangpy.BufferUsage
 _STORAGE = _USAGE.shader_resource | _USAGE.unordered_access | _USAGE.copy_source | _USAGE.copy_destination
@@ -57,6 +57,11 @@ class VulkanDevice(QueuedDevice):
         self._pipelines: dict[Variant, shader.Pipeline] = {}
         self._in_flight: deque[int] = deque()
         self._small_staging = Pool(self._new_staging)
+
+    def holds(self, dtype: str) -> str:
+        if dtype == FP8:
+            raise UnsupportedError("the 'vulkan' device has no fp8 arrays; 'webgpu' has them")
+        return super().holds(dtype)
 
     def upload(self, host: np.ndarray) -> Array:
         data = np.require(host, requirements=("C", "W")).reshape(-1).view(np.uint8)

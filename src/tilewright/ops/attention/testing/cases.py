@@ -1,12 +1,14 @@
 """The cases of attention, forward and backward, and of its merges."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tilewright.ops._common.case import KERNEL_FLOATS, Case, Data, Layout, given, normal
 from tilewright.ops.attention.testing.workloads import WORKLOADS
+from tilewright.spec import FP8
 
 NAN, INF = float("nan"), float("inf")
 SINKS = given([0.5, 6.0, -INF, -2.0], "float32")
@@ -443,6 +445,27 @@ def _webgpu_decodes() -> Iterator[Case]:
         yield _case(f"a long cache, {q_len} queries", arrays, settings, causal=True, kv_len=given([2090]))
 
 
+def _fp8_caches() -> Iterator[Case]:
+    def fp8(arrays: dict[str, Any]) -> dict[str, Any]:
+        return arrays | {name: replace(arrays[name], dtype=FP8) for name in "kv"}
+
+    def pages(q_len: int, lengths: list[int], page: int, dim: int, dtype: str) -> dict[str, Any]:
+        q = normal((len(lengths), q_len, 4, dim), dtype)
+        return fp8(paged(lengths, page, dim, dtype)) | {"q": q, "kv_len": given(lengths), "causal": True}
+
+    decode = pages(1, [200, 65], 64, 128, "bfloat16")
+    yield _case("fp8, a decode", decode, splits=1)
+    yield _case("fp8, a split decode", decode, _NEW_SHADER, splits=3)
+    yield _case("fp8, a chunk", pages(40, [170], 64, 64, "float16"), _NEW_SHADER)
+    yield _case("fp8, a window over small pages", pages(9, [90], 16, 20, "float32"), _NEW_SHADER, window=30)
+    yield _case("fp8, wide heads", pages(40, [300], 64, 256, "bfloat16"), _GPU_ONLY)
+    dense = fp8(qkv(20, 90, 17, heads=2, kv_heads=1))
+    spoilt = {"k": dense["k"].with_value(np.s_[0, 88, 0, 3], NAN), "v": dense["v"].with_value(np.s_[0, 85], NAN)}
+    yield _case("fp8, no pages, an odd size, NaN under a soft cap", dense | spoilt, causal=True, softcap=2.0)
+    mixed = fp8(step([1, 40, 0, 1], [150, 170, 9, 1], 64, heads=4, dim=128, dtype="bfloat16"))
+    yield Case("attention_packed", "fp8, decodes beside a chunk", mixed, compiled=True, **_NEW_SHADER)
+
+
 def _merges(name: str, outs: Data, lses: Data | None = None, **settings: Any) -> Iterator[Case]:
     lses = lses or normal(outs.shape[:-1], scale=3.0, layout=outs.layout)
     settings = {"gradients": True} | settings
@@ -455,6 +478,7 @@ CASES = [
     *_backward_cases(),
     *_packed_cases(),
     *_packed_pages(),
+    *_fp8_caches(),
     *_hopper_with_every_option(),
     *_hopper_with_few_options(),
     *_hopper_packed(),

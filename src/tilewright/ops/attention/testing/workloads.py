@@ -6,6 +6,7 @@ import numpy as np
 
 from tilewright.ops._common.case import Data, Workload, given, normal
 from tilewright.ops.attention.testing import baselines
+from tilewright.spec import FP8
 
 _SDPA = {"SDPA flash": baselines.sdpa("FLASH_ATTENTION"), "cuDNN": baselines.sdpa("CUDNN_ATTENTION")}
 
@@ -32,6 +33,17 @@ def _decode(batch: int, kv: int, heads: int, kv_heads: int, dim: int, page: int 
         moved_bytes=4 * batch * dim * (kv * kv_heads + heads),
         flops=4 * batch * kv * heads * dim,
         baselines=_SDPA if page is None else {"contiguous": baselines.contiguous},
+    )
+
+
+def _fp8_decode(kv: int, heads: int, kv_heads: int, dim: int, page: int = 64) -> Workload:
+    pool = normal((kv // page, page, kv_heads, dim), FP8)
+    return Workload(
+        "attention",
+        f"decode attention, 1×{kv} keys, {heads}/{kv_heads} heads of {dim}, pages of {page}, fp8 cache",
+        {"q": normal((1, 1, heads, dim), "bfloat16"), "k": pool, "v": pool} | _shuffled_pages(1, kv, page),
+        moved_bytes=2 * dim * (kv * kv_heads + 2 * heads),
+        flops=4 * kv * heads * dim,
     )
 
 
@@ -110,6 +122,7 @@ WORKLOADS = [
     _decode(1, 32768, 32, 8, 128, page=16),
     _decode(32, 4096, 32, 8, 128, page=16),
     *(_decode(batch, kv, 32, 8, 128, page=64) for batch, kv in ((1, 512), (1, 32768), (32, 4096), (256, 256))),
+    _fp8_decode(32768, 32, 8, 128),
     _prefill(1, 8192, 32, 8, 128),
     _paged_prefill(8192, 8192, 32, 8, 128),
     _paged_prefill(2048, 8192, 16, 8, 256),

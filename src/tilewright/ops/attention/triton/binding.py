@@ -46,6 +46,8 @@ def _attention_gradients(ctx: Any, dout: torch.Tensor | None, dlse: torch.Tensor
             "gather the pages first, or use attention_packed or tw.reference.attention"
         )
     out, *saved = ctx.saved_tensors
+    if any(x is not None and x.dtype == torch.float8_e4m3fn for x in saved):
+        raise UnsupportedError("attention has no derivative with fp8 keys and values on Triton; widen them first")
     dout = torch.zeros_like(out) if dout is None else dout
     return _padded(_attend_backward(dout, dlse, out, *saved, *ctx.options), ctx)
 

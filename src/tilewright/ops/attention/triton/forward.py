@@ -10,6 +10,7 @@ A packed batch with pages takes two launches: one for its chunks, and one for it
 rows of q and of the results are looked up.
 
 In LATENT attention a key is k followed by v, so one tile of v serves both matmuls. `queries` is then a pair of tiles.
+Tiles of an fp8 KV cache are widened to q's dtype as they are loaded.
 """
 
 import math
@@ -73,6 +74,7 @@ from tilewright.ops.attention.triton.tiles import (
     visible_keys,
 )
 from tilewright.runtime.outputs import new_output
+from tilewright.runtime.triton.fp8 import kernel_view, widened
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
 from tilewright.runtime.triton.layout import with_adjacent_channels
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
@@ -141,7 +143,7 @@ def mainloop(
         else:
             tile = page.to(tl.int32), slot_of(first, PAGE, BLOCK_N), kv_head
             page = page_of(table_row, first + BLOCK_N, span[1], PAGE)
-        keys = load_tile(k, k_desc, tile, BLOCK_N, DIM, BLOCK_D)
+        keys = widened(load_tile(k, k_desc, tile, BLOCK_N, DIM, BLOCK_D), queries[0].dtype)
         values = load_tile(v, v_desc, tile, BLOCK_N, V_DIM, BLOCK_V) if len(queries) > 1 else None
         scores, factor = apply_softcap(_scores(queries, keys, values, PRECISION), scale, softcap)
         if CAUSAL:  # noqa: SIM102 - the outer test is made at compile time
@@ -150,7 +152,7 @@ def mainloop(
         new_max = tl.maximum(row_max, tl.max(scores, axis=1) * factor)
         probs = tl.exp2(scores * factor - new_max[:, None])
         if len(queries) == 1:
-            values = load_tile(v, v_desc, tile, BLOCK_N, V_DIM, BLOCK_V)
+            values = widened(load_tile(v, v_desc, tile, BLOCK_N, V_DIM, BLOCK_V), keys.dtype)
         acc, row_max, row_sum = _accumulate((acc, row_max, row_sum), probs, new_max, values, PRECISION)
     return acc, row_max, row_sum
 
@@ -221,6 +223,7 @@ def masked_loop(
                 k_rows, v_rows = k_rows + slots * k_stride, v_rows + slots * v_stride
         keys = tl.load(k + k_rows, mask=present[:, None] & (channels < DIM), other=0.0)
         values = tl.load(v + v_rows, mask=present[:, None] & (v_channels < V_DIM), other=0.0)
+        keys, values = widened(keys, queries[0].dtype), widened(values, queries[0].dtype)
         scores, factor = apply_softcap(_scores(queries, keys, values, PRECISION), scale, softcap)
         keep = present[None, :] & in_bounds(indices, bounds)
         scores = tl.where(keep, scores * factor, -float("inf"))
@@ -494,10 +497,16 @@ def _attend(
     group, widths, target = heads // kv_heads, tile_widths(k, v), target_of(q.device)
     max_q_len, max_kv_len = contract.longest(q, k, block_table, packing)
     is_prefill, page_size = max_q_len * group > DECODE_ROWS, 0 if block_table is None else k.shape[1]
-    (q, k, v), strides, dims, alignment = operands(q, k, v, are_reread=is_prefill and block_table is None)
+    is_fp8 = k.element_size() == 1
+    (q, k, v), strides, dims, alignment = operands(
+        q, kernel_view(k), kernel_view(v), are_reread=is_prefill and block_table is None and not is_fp8
+    )
     flash = forward_config(min(next_power_of_two(max_q_len * group), 128), *widths, q.element_size(), target)
+    if is_fp8:
+        # Its tiles pass through registers. Their stages and one widened copy fit in the room of wider stages.
+        flash = flash._replace(use_tma=False, reg_tiles=False, maxnreg=None)
     hopper = hopper_config(max(widths), q.element_size(), target)
-    use_hopper = hopper.enabled and is_prefill and not is_latent and can_use_tma(k, v)
+    use_hopper = hopper.enabled and is_prefill and not is_latent and not is_fp8 and can_use_tma(k, v)
     if block_table is not None:
         # With pages, no operand has been aligned or padded.
         is_aligned = page_size % HOPPER_RUN == 0 and math.gcd(*dims) % 8 == 0 and can_use_tma(q)

@@ -70,7 +70,7 @@ def pad_heads(
 def operands(*given: torch.Tensor, are_reread: bool) -> Operands:
     """Of q, k, v and perhaps dout. Where rows are read many times, it pays to align them and pad them with 0."""
     tensors = [with_adjacent_channels(x) for x in given]
-    widest = _WIDEST_LOAD // tensors[0].element_size()
+    widest = _WIDEST_LOAD // tensors[1].element_size()
     if are_reread and tensors[1].shape == tensors[2].shape:
         tensors[::3], tensors[1:3] = _padded(tensors[::3], widest), _padded(tensors[1:3], widest)
     elif are_reread:

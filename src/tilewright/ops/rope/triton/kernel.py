@@ -22,9 +22,10 @@ from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.rope.contract import SLOT_FAULTS, KVCache, query_heads
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.fp8 import kernel_view, narrowed
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.layout import aligned, with_adjacent_channels
-from tilewright.runtime.triton.numerics import load_float, store_float
+from tilewright.runtime.triton.numerics import load_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
@@ -96,6 +97,11 @@ def _load_heads(
 
 
 @triton.jit
+def _store(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, narrowed(value, pointers.dtype.element_ty), mask=mask)
+
+
+@triton.jit
 def _store_heads(
     first: tl.tensor,
     head_stride: tl.tensor,
@@ -125,14 +131,14 @@ def _store_head(
     if PAIRS > 0:
         if INTERLEAVED:
             offsets = _offsets(2 * PAIRS).to(tl.int64)
-            store_float(head + offsets * dim_stride, tl.interleave(a, b), mask & (offsets < 2 * PAIRS))
+            _store(head + offsets * dim_stride, tl.interleave(a, b), mask & (offsets < 2 * PAIRS))
         else:
             offsets = _offsets(PAIRS).to(tl.int64)
-            store_float(head + offsets * dim_stride, a, mask & (offsets < PAIRS))
-            store_float(head + (PAIRS + offsets) * dim_stride, b, mask & (offsets < PAIRS))
+            _store(head + offsets * dim_stride, a, mask & (offsets < PAIRS))
+            _store(head + (PAIRS + offsets) * dim_stride, b, mask & (offsets < PAIRS))
     if DIM > 2 * PAIRS:
         channels = 2 * PAIRS + _offsets(DIM - 2 * PAIRS).to(tl.int64)
-        store_float(head + channels * dim_stride, rest, mask & (channels < DIM))
+        _store(head + channels * dim_stride, rest, mask & (channels < DIM))
 
 
 @triton.jit
@@ -356,7 +362,7 @@ def _cache_arguments(cache: KVCache | None) -> tuple[object, ...]:
     strides = next((x.stride() for x in (table, slots) if x is not None), (0, 0))
     num_pages, page_size = k_cache.shape[:2]
     return (
-        k_cache, *k_cache.stride(), v_cache, *v_cache.stride(), table, slots, *strides,
+        kernel_view(k_cache), *k_cache.stride(), kernel_view(v_cache), *v_cache.stride(), table, slots, *strides,
         num_pages, max(page_size, 1), cache.capacity, fault_flag(k_cache),
     )  # fmt: skip
 

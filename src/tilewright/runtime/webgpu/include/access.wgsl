@@ -12,17 +12,19 @@ every float dtype, an i32 for int32, or the bits in a u32 for a raw operand.
 
 `count` is how many elements remain in the row, at least 1. Lanes past it load as 0 and are not stored. An aligned
 operand moves whole units of 8 or 16 bytes; any other moves words, and its 16-bit stores are atomic, because a
-neighbour may own the other half. An aligned 16-bit operand with 8 lanes has no x_store4.
+neighbour may own the other half. An aligned 16-bit operand with 8 lanes has no x_store4. An fp8 operand is
+like a 16-bit one, with units of 4 or 8 bytes.
 #}
 #macro accessors(binding, slot, float_atomics)
 #set x = binding.name
 #set is_half = binding.dtype in ("float16", "bfloat16")
+#set is_byte = binding.dtype == "float8_e4m3fn"
 #set type = "u32" if binding.raw else "i32" if binding.dtype == "int32" else "f32"
-#set codec = "raw" if binding.raw else binding.dtype
-#set words = 1 if not binding.aligned else 2 if is_half and binding.lanes == 4 else 4
+#set codec = ("bytes" if binding.raw else "e4m3") if is_byte else "raw" if binding.raw else binding.dtype
+#set words = 1 if not binding.aligned else binding.lanes // 4 if is_byte else 2 if is_half and binding.lanes == 4 else 4
 #set unit = "u32" if words == 1 else "vec%du" % words
-#set per_unit = words * (2 if is_half else 1)
-#set is_atomic = binding.atomic or (binding.writable and is_half and words == 1)
+#set per_unit = words * (4 if is_byte else 2 if is_half else 1)
+#set is_atomic = binding.atomic or (binding.writable and (is_half or is_byte) and not binding.aligned)
 #set cell = "f32" if binding.atomic and type == "f32" and float_atomics else "u32"
 #set eight = "Floats8" if type == "f32" else "array<vec4<%s>, 2>" % type
 #set segment_units = binding.segment_bytes // (4 * words)
@@ -56,6 +58,8 @@ fn {{ x }}_load(index: u32) -> {{ type }} {
 #if is_half
     let pair = unpack_{{ codec }}(word);
     return select(pair.x, pair.y, i % 2u == 1u);
+#elif is_byte
+    return unpack_{{ codec }}(word >> (i % 4u * 8u)).x;
 #else
     return bitcast<{{ type }}>(word);
 #endif
@@ -75,6 +79,8 @@ fn {{ x }}_load4(index: u32, count: u32) -> vec4<{{ type }}> {
 #if is_half
     let pairs = {{ "select(unit.xy, unit.zw, i % 8u == 4u)" if words == 4 else "unit" }};
     return vec4(unpack_{{ codec }}(pairs.x), unpack_{{ codec }}(pairs.y));
+#elif is_byte
+    return unpack_{{ codec }}({{ "select(unit.x, unit.y, i % 8u == 4u)" if words == 2 else "unit" }});
 #else
     return bitcast<vec4<{{ type }}>>(unit);
 #endif
@@ -83,7 +89,7 @@ fn {{ x }}_load4(index: u32, count: u32) -> vec4<{{ type }}> {
 #endif
 
 #if binding.lanes == 8
-#set fetched = "vec4u" if per_unit == 8 else eight
+#set fetched = unit if per_unit == 8 else eight
 fn {{ x }}_fetch8(index: u32, count: u32) -> {{ fetched }} {
 #if per_unit == 8
     return {{ x }}_unit((params.{{ x }}_base + index) / 8u);
@@ -93,7 +99,9 @@ fn {{ x }}_fetch8(index: u32, count: u32) -> {{ fetched }} {
 }
 
 fn {{ x }}_decode8(fetched: {{ fetched }}) -> {{ eight }} {
-#if per_unit == 8
+#if per_unit == 8 and is_byte
+    return {{ eight }}(unpack_{{ codec }}(fetched.x), unpack_{{ codec }}(fetched.y));
+#elif per_unit == 8
     return {{ eight }}(
         vec4(unpack_{{ codec }}(fetched.x), unpack_{{ codec }}(fetched.y)),
         vec4(unpack_{{ codec }}(fetched.z), unpack_{{ codec }}(fetched.w)),
@@ -139,6 +147,16 @@ fn {{ x }}_raise(index: u32, value: u32) {
     atomicMax(&{{ place }}, value);
 #endcall
 }
+#elif is_atomic and is_byte
+fn {{ x }}_store(index: u32, value: {{ type }}) {
+    let i = params.{{ x }}_base + index;
+    let at = i / 4u;
+    let byte_mask = 0xffu << (i % 4u * 8u);
+#call(place) in_its_segment()
+    atomicAnd(&{{ place }}, ~byte_mask);
+    atomicOr(&{{ place }}, pack_{{ codec }}(vec4(value)) & byte_mask);
+#endcall
+}
 #elif is_atomic
 fn {{ x }}_store(index: u32, value: {{ type }}) {
     let i = params.{{ x }}_base + index;
@@ -168,6 +186,8 @@ fn {{ x }}_store4(index: u32, count: u32, values: vec4<{{ type }}>) {
     for (var lane = 0u; lane < 4u; lane++) {
         if lane < count { {{ x }}_store(index + lane, values[lane]); }
     }
+#elif is_byte
+    {{ x }}_set_unit((params.{{ x }}_base + index) / 4u, pack_{{ codec }}(values));
 #elif is_half
     {{ x }}_set_unit((params.{{ x }}_base + index) / 4u, vec2u(pack_{{ codec }}(values.xy), pack_{{ codec }}(values.zw)));
 #else
@@ -178,7 +198,9 @@ fn {{ x }}_store4(index: u32, count: u32, values: vec4<{{ type }}>) {
 
 #if binding.lanes == 8
 fn {{ x }}_store8(index: u32, count: u32, values: {{ eight }}) {
-#if per_unit == 8
+#if per_unit == 8 and is_byte
+    {{ x }}_set_unit((params.{{ x }}_base + index) / 8u, vec2u(pack_{{ codec }}(values[0]), pack_{{ codec }}(values[1])));
+#elif per_unit == 8
     {{ x }}_set_unit((params.{{ x }}_base + index) / 8u, vec4u(
         pack_{{ codec }}(values[0].xy), pack_{{ codec }}(values[0].zw),
         pack_{{ codec }}(values[1].xy), pack_{{ codec }}(values[1].zw),

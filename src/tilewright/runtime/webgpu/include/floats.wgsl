@@ -1,4 +1,4 @@
-// 16-bit floats as bits, so that no adapter needs shader-f16. WGSL leaves the rounding of its own packing
+// Narrow floats as bits, so that no adapter needs shader-f16. WGSL leaves the rounding of its own packing
 // functions open, and may assume that no value is infinite or NaN: both are handled here in integers.
 
 const LOWEST = -3.0e38;
@@ -59,4 +59,31 @@ fn pack_float16(pair: vec2f) -> u32 {
     let finite = select(min(normal, vec2u(0x7c00u)), subnormal, magnitude < vec2u(0x38800000u));
     let sign_bit = (bits >> vec2u(16u)) & vec2u(0x8000u);
     return pack_raw(sign_bit | select(finite, vec2u(0x7e00u), magnitude > vec2u(0x7f800000u)));
+}
+
+fn unpack_bytes(word: u32) -> vec4u {
+    return (vec4u(word) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(0xffu);
+}
+
+fn pack_bytes(bytes: vec4u) -> u32 {
+    return bytes.x | (bytes.y << 8u) | (bytes.z << 16u) | (bytes.w << 24u);
+}
+
+fn unpack_e4m3(word: u32) -> vec4f {
+    // The even bytes and the odd, as float16 that is 256 times too small. Only NaN carries into the exponent's top bit.
+    let bytes = vec2u(word << 8u, word);
+    let magnitude = (bytes >> vec2u(1u)) & vec2u(0x3f803f80u);
+    let halves = magnitude | ((magnitude + 0x00800080u) & vec2u(0x40004000u)) | (bytes & vec2u(0x80008000u));
+    return vec4f(unpack2x16float(halves.x), unpack2x16float(halves.y)).xzyw * 256.0;
+}
+
+// NaN past 448.
+fn pack_e4m3(values: vec4f) -> u32 {
+    let bits = bitcast<vec4u>(values);
+    let magnitude = bits & vec4u(0x7fffffffu);
+    let normal = (magnitude - 0x3c000000u + 0x7ffffu + ((magnitude >> vec4u(20u)) & vec4u(1u))) >> vec4u(20u);
+    let subnormal = vec4u(round(bitcast<vec4f>(min(magnitude, vec4u(0x3c800000u))) * 512.0));
+    let finite = select(normal, subnormal, magnitude < vec4u(0x3c800000u));
+    let sign_bit = (bits >> vec4u(24u)) & vec4u(0x80u);
+    return pack_bytes(sign_bit | select(finite, vec4u(0x7fu), magnitude > vec4u(0x43e00000u)));
 }
