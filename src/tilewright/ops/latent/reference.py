@@ -6,7 +6,7 @@ from tilewright.ops.latent.contract import Rotation
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
 from tilewright.ops.rope.contract import KVCache
-from tilewright.ops.rope.reference import _store, rotate
+from tilewright.ops.rope.reference import rotate, store_kv
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["cache_latent", "latent_attention"]
@@ -63,7 +63,7 @@ def write(
     wide, weight = widened(projected[:, :, None], weight)
     latent = normalized(wide[..., rest:-rope_dim], weight, eps, weight_offset)
     key = rotate(wide[..., -rope_dim:], positions, inv_freq, None, interleaved, scale)
-    _store(key, latent, KVCache(k_cache, v_cache, block_table, slots), positions, contract.BAD_SLOT)
+    store_kv(key, latent, KVCache(k_cache, v_cache, block_table, slots), positions, contract.BAD_SLOT)
     return namespace(projected).asarray(projected[..., :rest], copy=True)
 
 

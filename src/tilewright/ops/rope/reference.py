@@ -88,7 +88,7 @@ def write(
 ) -> None:
     cache = KVCache(k_cache, v_cache, block_table, slots)
     cache.require_separate("write_kv", k=k, v=v, positions=positions)
-    _store(k, v, cache, positions, contract.SLOT_FAULTS["write_kv"])
+    store_kv(k, v, cache, positions, contract.SLOT_FAULTS["write_kv"])
 
 
 def rotate_and_write(
@@ -111,7 +111,7 @@ def rotate_and_write(
     q = rotate(wide[:, :, :heads], positions, inv_freq, norms.q_norm, interleaved, scale)
     k = rotate(wide[:, :, heads : heads + kv_heads], positions, inv_freq, norms.k_norm, interleaved, scale)
     v = _normalized(wide[:, :, -kv_heads:], norms.v_norm)
-    _store(k, v, cache, positions, contract.SLOT_FAULTS["rope_and_cache"])
+    store_kv(k, v, cache, positions, contract.SLOT_FAULTS["rope_and_cache"])
     return cast(q, dtype_of(qkv))
 
 
@@ -121,7 +121,7 @@ def _normalized(x: Tensor, norm: Norm | None) -> Tensor:
     return wide if norm is None else normalized(wide, weight, float(norm.eps), float(norm.weight_offset))
 
 
-def _store(k: Tensor, v: Tensor, cache: KVCache, positions: Tensor, fault: Fault) -> None:
+def store_kv(k: Tensor, v: Tensor, cache: KVCache, positions: Tensor, fault: Fault) -> None:
     xp = namespace(k)
     num_pages, page_size = cache.keys.shape[:2]
     positions = xp.broadcast_to(positions, k.shape[:2]) if cache.slots is None else cache.slots

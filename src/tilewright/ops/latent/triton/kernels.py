@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.latent import contract
-from tilewright.ops.rope.triton.kernel import _find_slot, _sin_cos
+from tilewright.ops.rope.triton.kernel import find_slot, sin_cos
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import fault_flag, launch
@@ -61,7 +61,7 @@ def _rotated(
         pair, is_second, partner = channels % (ROPE // 2), channels >= ROPE // 2, (channels + ROPE // 2) % ROPE
     mask &= channels < ROPE
     own, other = load_float(rows + channels, mask), load_float(rows + partner, mask)
-    sin, cos = _sin_cos(position.to(tl.float32) * load_float(inv_freq + pair, channels < ROPE))
+    sin, cos = sin_cos(position.to(tl.float32) * load_float(inv_freq + pair, channels < ROPE))
     return channels, mask, own * (cos * scale) + tl.where(is_second, other, -other) * (sin * scale)
 
 
@@ -81,7 +81,7 @@ def write_latent(
     wait_for_inputs(USE_PDL)
     position = tl.load(positions + token)
     paging = block_table, slots, token % length, pages, 1, pool, page_size, capacity
-    page, slot, has_slot, is_bad = _find_slot(position, token // length, paging)
+    page, slot, has_slot, is_bad = find_slot(position, token // length, paging)
     if part == 0:
         lanes, at = tl.arange(0, BLOCK_L)[None, :], page * page_size + slot
         latent, gain = load_float(x + REST + lanes, lanes < LATENT), load_float(weight + lanes, lanes < LATENT)

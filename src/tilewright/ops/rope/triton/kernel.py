@@ -142,7 +142,7 @@ def _store_head(
 
 
 @triton.jit
-def _sin_cos(x: tl.tensor) -> tl.tuple:
+def sin_cos(x: tl.tensor) -> tl.tuple:
     """Within about 1e-7 up to |x| = 2^30. `tl.sin` and `tl.cos` each reduce x, with a loop in memory past 105,615."""
     # x / 2π modulo 1, in units of 2^-32. The top two bits are the quadrant.
     turns = (x.to(tl.float64) * tl.full((1, 1), 683565275.5764316, tl.float64)).to(tl.int64).to(tl.int32)
@@ -173,7 +173,7 @@ def _norm_and_rotate(
         gain_a, gain_b, gain_rest = _load_head(weight, tl.full((1, 1), True, tl.int1), DIM, PAIRS, INTERLEAVED)
     if PAIRS > 0:
         offsets = _offsets(PAIRS)
-        sin, cos = _sin_cos(position.to(tl.float32)[:, None] * load_float(inv_freq + offsets, offsets < PAIRS))
+        sin, cos = sin_cos(position.to(tl.float32)[:, None] * load_float(inv_freq + offsets, offsets < PAIRS))
         sin, cos = sin * sin_scale, cos * cos_scale
     results: tl.tuple = ()
     for index in tl.static_range(len(heads)):
@@ -206,7 +206,7 @@ def _with_nan(heads: tl.tuple, is_bad: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _find_slot(position: tl.tensor, sequence: tl.tensor, paging: tl.tuple) -> tl.tuple:
+def find_slot(position: tl.tensor, sequence: tl.tensor, paging: tl.tuple) -> tl.tuple:
     """Each token's page, its slot there, whether it has one, and whether its position or page is out of range."""
     block_table, slots, index, table_batch_stride, table_page_stride, num_pages, page_size, capacity = paging
     if slots is not None:
@@ -281,7 +281,7 @@ def rope_kernel(
             qs = _load_heads(first_q, aligned(q_head_stride, ALIGN), mask, BLOCK_H, DIM, PAIRS, INTERLEAVED)
             qs = _norm_and_rotate(qs, position, rotation, (q_weight, q_eps, q_weight_offset), DIM, PAIRS, INTERLEAVED)
             if k is not None:
-                qs = _with_nan(qs, _find_slot(position, sequence, paging)[3])
+                qs = _with_nan(qs, find_slot(position, sequence, paging)[3])
             _store_heads(q_out + (token.to(tl.int64) * Q_HEADS + head) * DIM, DIM, 1, qs, mask, DIM, PAIRS, INTERLEAVED)
     elif k is not None:
         k_head, v_head = head - Q_HEADS, head - Q_HEADS - KV_HEADS
@@ -289,7 +289,7 @@ def rope_kernel(
             first_k = k + _head_offset(sequence, index, k_head, (k_batch_stride, k_token_stride, k_head_stride), ALIGN)
             ks = _load_heads(first_k, aligned(k_head_stride, ALIGN), mask, BLOCK_H, DIM, PAIRS, INTERLEAVED)
             ks = _norm_and_rotate(ks, position, rotation, (k_weight, k_eps, k_weight_offset), DIM, PAIRS, INTERLEAVED)
-            page, slot, has_slot, is_bad = _find_slot(position, sequence, paging)
+            page, slot, has_slot, is_bad = find_slot(position, sequence, paging)
             tl.store(fault + tl.zeros_like(position), FAULT, mask=is_bad)
             key = k_cache + _head_offset(page, slot, k_head, (key_page_stride, key_slot_stride, key_head_stride), ALIGN)
             _store_heads(key, aligned(key_head_stride, ALIGN), key_dim_stride, ks, has_slot, DIM, PAIRS, INTERLEAVED)
@@ -297,7 +297,7 @@ def rope_kernel(
             first_v = v + _head_offset(sequence, index, v_head, (v_batch_stride, v_token_stride, v_head_stride), ALIGN)
             vs = _load_heads(first_v, aligned(v_head_stride, ALIGN), mask, BLOCK_H, DIM, 0, False)
             vs = _norm_and_rotate(vs, position, rotation, (v_weight, v_eps, v_weight_offset), DIM, 0, False)
-            page, slot, has_slot, is_bad = _find_slot(position, sequence, paging)
+            page, slot, has_slot, is_bad = find_slot(position, sequence, paging)
             tl.store(fault + tl.zeros_like(position), FAULT, mask=is_bad)
             value = v_cache + _head_offset(
                 page, slot, v_head, (value_page_stride, value_slot_stride, value_head_stride), ALIGN

@@ -30,8 +30,8 @@ fn turns_of(x: f32) -> u32 {
     let first_bit = max((bits >> 23u) & 0xffu, 118u) - 118u;
     let word = first_bit / 32u;
     let shift = first_bit % 32u;
-    let high = (inverse_tau[word] << shift) | (inverse_tau[word + 1u] >> 1u >> (31u - shift));
-    let low = (inverse_tau[word + 1u] << shift) | (inverse_tau[word + 2u] >> 1u >> (31u - shift));
+    let high = (inverse_tau[word] << shift) | ((inverse_tau[word + 1u] >> 1u) >> (31u - shift));
+    let low = (inverse_tau[word + 1u] << shift) | ((inverse_tau[word + 2u] >> 1u) >> (31u - shift));
     return mantissa * high + u32(f32(mantissa) * f32(low) * (1.0 / 4294967296.0));
 }
 
