@@ -16,6 +16,7 @@ from unittest import mock
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
+import torch
 import triton
 from triton._C.libtriton import amd, nvidia
 from triton.backends.amd.compiler import HIPBackend
@@ -27,6 +28,7 @@ from triton_sources import import_kernels
 
 from tilewright.check.runner import Call
 from tilewright.ops._common import catalog
+from tilewright.quant.repack import repack
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
 from tilewright.runtime.triton.launch import HAS_KNOWN_GLUON, Target, intercepted, target_of
@@ -131,6 +133,9 @@ def named_launches(target, only):
     """Each launch of the chosen cases, or, if all are chosen, the first of each variant."""
     cases = [case for case in catalog.cases() if case.compiled and only in str(case)]
     found = [(str(case), launch) for case in cases for launch in launches_of(partial(run_case, case), target)]
+    if only in "repack":
+        words = torch.zeros((3, 8), dtype=torch.int32)
+        found += [("repack", launch) for launch in launches_of(partial(repack, words.ravel(), words, words, 8), target)]
     # Forced settings would hide the real tiles, so they serve only to reach kernels that small inputs do not.
     reached = {launch[0] for _, launch in found}
     for case in cases:

@@ -92,7 +92,7 @@ def test_nan_raises_and_spoils_no_later_batch(model, folder):
 
 
 def test_the_benchmark_times_a_batch_and_one_sequence():
-    (job,) = bench.JOBS
+    job = bench.JOBS[0]
     sizes = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 32, "vocab_size": 50}
     small = bench.Job("small", job.model._replace(config={**job.model.config, **sizes}), 3, 4, 4)
     result = bench.measure(small, HostDevice(), None, Limits(1e9, None))

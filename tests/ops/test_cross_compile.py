@@ -27,6 +27,5 @@ def test_every_kernel_compiles_and_fits():
     for target in TARGETS:
         built = {line.split()[0] for line in run.stdout.splitlines() if f" on {target}," in line}
         expected = launched_kernels() - (set() if target == "sm_90" else ONLY_FOR_HOPPER)
-        expected -= set() if target in ("sm_89", "sm_90") else FOR_FP8
         expected -= set() if target in ("sm_89", "sm_90") else ONLY_WITH_FP8
         assert built == expected, f"every kernel needs a case with compiled=True that launches it on {target}"

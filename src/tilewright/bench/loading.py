@@ -56,6 +56,7 @@ _KEYS = {
 # Where a block has its float16 scales, and values that keep the activations finite.
 _SCALES = {"q4_k": {0: 8e-5, 2: 6e-4}, "q6_k": {208: 1.5e-5}}
 _DRAWN_BLOCKS = 4099
+_CHILD = f"import sys, {__name__} as loading; loading.time_here(*sys.argv[1:])"
 
 
 class Job(NamedTuple):
@@ -82,7 +83,7 @@ def _ours(job: Job, device: Device, result: Result) -> Timing:
         raise UnsupportedError("a model of this size is timed only on a GPU")
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(job.model, path := Path(folder) / "model.gguf")
-        command = [sys.executable, "-m", __name__, str(path), device.info.name, str(job.reply_tokens)]
+        command = [sys.executable, "-c", _CHILD, str(path), device.info.name, str(job.reply_tokens)]
         environment = os.environ | {"TRITON_CACHE_DIR": folder}
         for is_first in (True,) if job.reply_tokens else (True, False):
             child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -134,16 +135,12 @@ def _random_tensor(shape: Shape, format: Format | None) -> np.ndarray:
     return np.resize(blocks, (math.prod(shape) // format.block, format.file_bytes))
 
 
-def _time_here(path: str, device: str, reply_tokens: int) -> tuple[float, float, int]:
+def time_here(path: str, device: str, reply_tokens: str) -> None:
     get_device(device).zeros((1,), "float32")
     start, times = time.perf_counter(), []
     model, host_peak = with_host_peak(
         partial(load, path, device=device, progress=lambda *_: times.append(time.perf_counter()))
     )
-    if reply_tokens:
-        model.generate(list(range(10, 40)), max_tokens=reply_tokens, ignore_eos=True)
-    return time.perf_counter() - start, times[-1] - start, host_peak
-
-
-if __name__ == "__main__":
-    print(json.dumps(_time_here(sys.argv[1], sys.argv[2], int(sys.argv[3]))))
+    if int(reply_tokens):
+        model.generate(list(range(10, 40)), max_tokens=int(reply_tokens), ignore_eos=True)
+    print(json.dumps([time.perf_counter() - start, times[-1] - start, host_peak]))

@@ -1,7 +1,12 @@
+import inspect
+
 import numpy as np
 from gguf_files import common_keys, interleaved, renamed, stacked
 from tiny_models import Tiny
+from transformers.models.granitemoehybrid.modeling_granitemoehybrid import GraniteMoeHybridRMSNormGated
 
+# transformers 5.17 normalises over all groups together, unlike Mamba-2, llama.cpp and later releases.
+_GROUPS = 1 + ("group_size" in inspect.signature(GraniteMoeHybridRMSNormGated).parameters)
 _GRANITE = {
     "num_hidden_layers": 3,
     "layer_types": ["mamba", "attention", "mamba"],
@@ -78,7 +83,7 @@ MODELS = {
     "granite_4_with_rope_and_limits": Tiny(
         "granitemoehybrid",
         _GRANITE
-        | {"position_embedding_type": "rope", "time_step_limit": (0.3, 1.0), "mamba_n_groups": 2}
+        | {"position_embedding_type": "rope", "time_step_limit": (0.3, 1.0), "mamba_n_groups": _GROUPS}
         | {"mamba_proj_bias": True, "mamba_conv_bias": False, "attention_bias": True},
     ),
     "granite_4_with_no_attention": Tiny("granitemoehybrid", _GRANITE | {"layer_types": None, "num_local_experts": 0}),
