@@ -1,6 +1,5 @@
 """Chooses the devices under test. A missing back end fails; only a test that needs a real GPU may skip."""
 
-import dataclasses
 import gc
 import importlib
 import os
@@ -18,9 +17,7 @@ if not HAS_CUDA:
 # Triton reads that setting as it is imported, and some tests unset it for a while.
 importlib.import_module("triton.language")
 if not HAS_CUDA:
-    # By default each integer operation is repeated in 64 bits, for an assertion that is dropped unless `debug` is set.
-    builder = importlib.import_module("triton.runtime.interpreter").interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    importlib.import_module("interpreter").speed_up()
 os.environ.pop("TILEWRIGHT_DEVICE", None)
 torch.set_num_threads(1)
 # Imports and interpreted kernels make millions of small objects, and by default every 700 start a search for cycles.
