@@ -205,7 +205,7 @@ def test_a_size_past_a_limit_is_refused_before_it_is_allocated(in_dims, out_dims
 
 
 def test_a_field_that_would_not_fit_is_refused(monkeypatch):
-    monkeypatch.setattr("tilewright.runtime.host.HostDevice.free_bytes", lambda self: 10**6)
+    monkeypatch.setattr("tilewright.runtime.cpu.device.CPUDevice.free_bytes", lambda self: 10**6)
     with pytest.raises(tw.UnsupportedError, match=r"cpu has 1\.0 MB free"):
         tw.Field(3, 1, device="cpu")
 

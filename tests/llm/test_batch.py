@@ -6,7 +6,7 @@ from engines import prompts_of, queue_ahead, shrink
 import tilewright as tw
 from tilewright.bench import batch as bench
 from tilewright.bench.results import OURS, Limits
-from tilewright.runtime.host import HostDevice
+from tilewright.runtime.cpu.device import CPUDevice
 
 
 def assert_as_alone(model, prompts, batch_size=32, **options):
@@ -95,7 +95,7 @@ def test_the_benchmark_times_a_batch_and_one_sequence():
     job = bench.JOBS[0]
     sizes = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 32, "vocab_size": 50}
     small = bench.Job("small", job.model._replace(config={**job.model.config, **sizes}), 3, 4, 4)
-    result = bench.measure(small, HostDevice(), None, Limits(1e9, None))
+    result = bench.measure(small, CPUDevice(), None, Limits(1e9, None))
     assert result.timings[OURS].seconds > 0 and result.timings["one sequence"].seconds > 0
 
 

@@ -21,7 +21,7 @@ import tilewright as tw
 from tilewright.llm.engine import runner
 from tilewright.llm.engine.request import Request, Sampling
 from tilewright.llm.models.layers import Decoder
-from tilewright.runtime.host import HostDevice
+from tilewright.runtime.cpu.device import CPUDevice
 
 
 @pytest.fixture(scope="module")
@@ -132,8 +132,8 @@ def test_a_steady_reply_uploads_only_as_it_takes_a_page(tiny_llama, monkeypatch)
     options = {"max_tokens": 100, "temperature": 1.0, "seed": 3, "repetition_penalty": 1.1, "ignore_eos": True}
     expected = tw.load(tiny_llama, device="cpu").generate([5, 6], **options)
     queue_ahead(monkeypatch)
-    writes, write = [], HostDevice.write
-    monkeypatch.setattr(HostDevice, "write", lambda *args: writes.append(1) or write(*args))
+    writes, write = [], CPUDevice.write
+    monkeypatch.setattr(CPUDevice, "write", lambda *args: writes.append(1) or write(*args))
     assert tw.load(tiny_llama, device="cpu").generate([5, 6], **options) == expected and len(writes) < 25
 
 

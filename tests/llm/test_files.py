@@ -12,7 +12,7 @@ from checkpoints import TOKENS, edit_json, edit_tensors, save_model
 import tilewright as tw
 from tilewright.llm.loading import file_tensor
 from tilewright.llm.loading.safetensors import INDEX_FILE
-from tilewright.runtime.host import HostDevice
+from tilewright.runtime.cpu.device import CPUDevice
 
 WEIGHTS, UP = "model.safetensors", "model.layers.1.mlp.up_proj.weight"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 269060552\n"
@@ -108,7 +108,7 @@ def test_a_shard_that_is_missing_or_elsewhere(tmp_path):
 
 
 def test_a_model_too_big_for_the_device(tiny_llama, monkeypatch):
-    monkeypatch.setattr(HostDevice, "free_bytes", lambda _: 100_000)
+    monkeypatch.setattr(CPUDevice, "free_bytes", lambda _: 100_000)
     with pytest.raises(tw.UnsupportedError, match=r"needs 326.9 kB in float32, and cpu has 100.0 kB free"):
         tw.load(tiny_llama, device="cpu")
 

@@ -9,7 +9,7 @@ def runs():
     for case in catalog.cases():
         for backend in case.backends:
             device = DEVICES[backend]
-            on_gpu = needs_gpu(case, backend) or (HAS_CUDA and backend != "reference")
+            on_gpu = needs_gpu(case, backend) or (HAS_CUDA and backend != "cpu")
             yield pytest.param(case, device, id=f"{device}-{case}", marks=[pytest.mark.gpu] if on_gpu else [])
 
 

@@ -61,11 +61,11 @@ SLOW = {
     },
 }  # fmt: skip
 HAS_CUDA = torch.cuda.is_available()
-DEVICES = {"reference": "cpu", "webgpu": "webgpu", "vulkan": "vulkan", "triton": "cuda" if HAS_CUDA else "interpreter"}
+DEVICES = {"cpu": "cpu", "webgpu": "webgpu", "vulkan": "vulkan", "triton": "cuda" if HAS_CUDA else "interpreter"}
 
 
 def needs_gpu(case, backend):
     # Such a case is there for the other back end's settings.
     is_foreign = case.force and not any(key.startswith(backend) for key in case.force) and not case.gradients
     is_slow = backend in case.slow or str(case) in SLOW.get(backend, ())
-    return backend != "reference" and bool(is_foreign or is_slow)
+    return backend != "cpu" and bool(is_foreign or is_slow)

@@ -12,8 +12,8 @@ from tilewright.llm.cache import paged
 from tilewright.llm.engine import engine, runner, scheduler
 from tilewright.llm.engine.request import Request, Sampling
 from tilewright.runtime.arrays import to_numpy
+from tilewright.runtime.cpu.device import CPUDevice
 from tilewright.runtime.device import DeviceInfo
-from tilewright.runtime.host import HostDevice
 
 SETTINGS = [
     Sampling(),
@@ -51,7 +51,7 @@ def shrink(monkeypatch, page=2, chunk=10):
 
 
 def queue_ahead(monkeypatch):
-    monkeypatch.setattr(HostDevice, "info", DeviceInfo("cpu", "reference", "queues as a GPU does", is_gpu=True))
+    monkeypatch.setattr(CPUDevice, "info", DeviceInfo("cpu", "cpu", "queues as a GPU does", is_gpu=True))
 
 
 def finish(model):

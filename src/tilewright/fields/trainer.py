@@ -52,7 +52,7 @@ class Trainer:
         # Set once Adam is launched, for a caller that must know whether a step that failed had got so far.
         self.has_updated = False
         # float16 is for tensor cores and bandwidth. NumPy only emulates it.
-        self.dtype = "float32" if device.info.backend == "reference" else "float16"
+        self.dtype = "float32" if device.info.backend in ("cpu", "reference") else "float16"
 
     def add_gradients(self, x: Tensor, grad_out: Tensor) -> Tensor:
         """Returns the gradient of x."""

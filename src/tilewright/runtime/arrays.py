@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.runtime.device import Outputs
+from tilewright.runtime.device import Device, Outputs
 from tilewright.runtime.recording import arrays_in, recording_on, refuse_while_recording
 from tilewright.runtime.registry import device_of, get_device, opened_devices
 from tilewright.runtime.shader.array import Array
@@ -31,7 +31,7 @@ def asarray(data: Any, dtype: object = None, *, device: object = None) -> Tensor
         raise TypeError(f"tw.asarray takes real numbers, got {host.dtype.name}")
     if name is None:
         name = host.dtype.name if host.dtype.name in NUMPY_DTYPES else "int64"
-        name = "float32" if name == "float64" and target.info.backend != "reference" else name
+        name = "float32" if name == "float64" and target.info.backend not in ("cpu", "reference") else name
     refuse_while_recording("upload")
     return target.upload(_converted(host, target.holds(name)))
 
@@ -59,29 +59,33 @@ def record(fn: Callable[..., Outputs], *inputs: Any) -> Callable[[], Outputs]:
 
     The inputs choose the device; with none it is the default one. `fn` may not upload or read back.
     """
-    owners = {device_of(x) for x in arrays_in(inputs)}
-    if len(owners) > 1:
-        names = " and ".join(sorted(owner.info.name for owner in owners))
-        raise ValueError(f"record: the inputs are on different devices, {names}")
-    device = owners.pop() if owners else get_device()
-    with recording_on(device):
+    with recording_on(device := _common_device(inputs)):
         return device.record(lambda: fn(*inputs))
 
 
 def run_and_record(fn: Callable[..., Outputs], *inputs: Any) -> tuple[Outputs, Callable[[], Outputs]]:
-    """As `record`, with the outputs of its one real run, for work that must not be done twice."""
+    """As `record`, with the outputs of its one real run, for work that is all ops and must not be done twice."""
     first: list[Outputs] = []
 
-    def keeping_first(*inputs: Any) -> Outputs:
+    def keeping_first() -> Outputs:
         outputs = fn(*inputs)
         if not is_recorded and not first:
             first.append(outputs)
         return outputs
 
     is_recorded = False
-    replay = record(keeping_first, *inputs)
+    with recording_on(device := _common_device(inputs)):
+        replay = device.record_ops(keeping_first)
     is_recorded = True
     return first.pop(), replay
+
+
+def _common_device(inputs: tuple[Any, ...]) -> Device:
+    owners = {device_of(x) for x in arrays_in(inputs)}
+    if len(owners) > 1:
+        names = " and ".join(sorted(owner.info.name for owner in owners))
+        raise ValueError(f"record: the inputs are on different devices, {names}")
+    return owners.pop() if owners else get_device()
 
 
 def _is_array(data: object) -> bool:

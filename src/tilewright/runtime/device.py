@@ -85,6 +85,10 @@ class Device(ABC):
     def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         """Run `step` once, and return a function that repeats its launches."""
 
+    def record_ops(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
+        """The same, for a step that is made of nothing but ops which have kernels."""
+        return self.record(step)
+
     @abstractmethod
     def free_bytes(self) -> int | None:
         """How much more can be allocated, or None where the driver does not say."""

@@ -9,12 +9,12 @@ from importlib.util import find_spec
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.runtime.cpu.device import CPUDevice
 from tilewright.runtime.device import Device, DeviceInfo
-from tilewright.runtime.host import HostDevice
 from tilewright.runtime.shader.array import Array
 from tilewright.spec import Tensor
 
-_HOST = HostDevice()
+_HOST = CPUDevice()
 _INSTALL_TORCH = "pip install 'tilewright[torch]'"
 # On Linux itself, and under WSL.
 _ROCM_DEVICES = ("/dev/kfd", "/dev/dxg")
@@ -63,14 +63,14 @@ def device_of(x: Tensor) -> Device:
 
 
 def backend_of(x: Tensor) -> str:
-    """Which kernels an op on `x` runs: "triton", "webgpu", "vulkan" or "reference"."""
+    """Which kernels an op on `x` runs: "triton", "webgpu", "vulkan", "cpu" or "reference"."""
     # Attributes, not isinstance: torch may be absent, and torch.compile traces this function.
     if hasattr(x, "is_cuda"):
         return "triton" if x.is_cuda or (x.is_cpu and interpreting()) else "reference"
     if isinstance(x, Array):
         return x.owner.info.backend
     if isinstance(x, np.ndarray | np.generic):
-        return "reference"
+        return "cpu"
     raise TypeError(f"expected a NumPy array, a torch tensor or a tw.Array, got {type(x).__name__}; see tw.asarray")
 
 

@@ -9,8 +9,8 @@ import torch
 
 from tilewright.errors import OutOfMemoryError, is_out_of_memory
 from tilewright.runtime import graphs
+from tilewright.runtime.cpu.device import CPUDevice, replay_by_calling
 from tilewright.runtime.device import Device, DeviceInfo, Outputs, Progress, Staging
-from tilewright.runtime.host import HostDevice, replay_by_calling
 from tilewright.runtime.once import once
 from tilewright.runtime.torch_faults import FaultFlags, calling_thread
 from tilewright.spec import FP8, NUMPY_DTYPES, Shape
@@ -75,7 +75,7 @@ class TorchDevice(Device):
         return torch.autocast(self.place.type, enabled=False)
 
     def free_bytes(self) -> int | None:
-        return HostDevice().free_bytes() if self.place.type == "cpu" else None
+        return CPUDevice().free_bytes() if self.place.type == "cpu" else None
 
 
 class _PinnedStaging(Staging):

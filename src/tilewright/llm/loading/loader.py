@@ -95,7 +95,7 @@ def load(
         passed = f"{limit}, the most that Tilewright can run exactly, since there {cause}" if cause else own
         raise ValueError(f"load: a context of {context} tokens is past {passed}")
 
-    has_kernels = target.info.backend != "reference"
+    has_kernels = target.info.backend not in ("cpu", "reference")
     held = _own_dtype(requests, has_kernels) if dtype is None else dtype_name(dtype)
     placement = Placement(held, quantize, has_kernels)
     if notice := placement.notice(requests):

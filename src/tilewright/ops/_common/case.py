@@ -15,7 +15,7 @@ from tilewright.quant.weight import Quantized
 from tilewright.spec import NUMPY_DTYPES, Shape
 
 KERNEL_FLOATS = ("float32", "float16", "bfloat16")
-EVERY_BACKEND = ("reference", "triton", "webgpu", "vulkan")
+EVERY_BACKEND = ("cpu", "triton", "webgpu", "vulkan")
 
 # How a torch or NumPy input lies in memory. A tw.Array is contiguous, so there only "shifted" differs.
 #   shifted: starts at an odd element     padded: rows are slices of wider rows     strided: every other element
@@ -91,7 +91,7 @@ class Case:
     # A property test drew the inputs, which may be degenerate, so the case is not refused for that.
     drawn: bool = False
     # The back ends that have the op.
-    backends: tuple[str, ...] = ("reference", "triton", "webgpu")
+    backends: tuple[str, ...] = ("cpu", "triton", "webgpu")
     # Those on which the tests run it only with a GPU.
     slow: tuple[str, ...] = ()
     # How the labels start of results that are summed in any order, and so may differ between two runs.

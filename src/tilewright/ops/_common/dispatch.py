@@ -9,30 +9,31 @@ from tilewright.errors import UnsupportedError
 _TRITON = {"triton": "triton.binding"}
 _WEBGPU = {"webgpu": "shaders.webgpu"}
 _VULKAN = {"vulkan": "shaders.vulkan"}
+_CPU, _PLAIN_ON_CPU = {"cpu": "cpu"}, {"cpu": "reference"}
 _SHARED_LAUNCHER = {"webgpu": "shaders.launch", "vulkan": "shaders.launch"}
 
 # Every family also runs its `reference`.
 _MODULES = {
-    "activation": _TRITON | _WEBGPU,
-    "attention": _TRITON | _WEBGPU,
-    "convolution": _TRITON | _WEBGPU,
-    "cross_entropy": _TRITON,
-    "decoding": _TRITON | _WEBGPU,
+    "activation": _TRITON | _WEBGPU | _CPU,
+    "attention": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "convolution": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "cross_entropy": _TRITON | _PLAIN_ON_CPU,
+    "decoding": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
     # With nothing to fuse, torch's own kernels are the right ones on CUDA too.
-    "elementwise": {"triton": "reference"} | _SHARED_LAUNCHER,
-    "encoding": _TRITON | _SHARED_LAUNCHER,
-    "field_training": _TRITON | _SHARED_LAUNCHER,
-    "latent": _TRITON | _WEBGPU,
-    "linear": _TRITON | _WEBGPU | _VULKAN,
-    "mixers": _TRITON | _WEBGPU,
-    "mlp": _TRITON | _WEBGPU | _VULKAN,
-    "moe": _TRITON | _WEBGPU,
-    "norm": _TRITON | _WEBGPU,
-    "rope": _TRITON | _WEBGPU,
-    "rows": _TRITON | _WEBGPU,
-    "sampling": _TRITON | _WEBGPU,
-    "scan": _TRITON | _WEBGPU,
-    "sparse_optimizer": _TRITON,
+    "elementwise": {"triton": "reference"} | _SHARED_LAUNCHER | _CPU,
+    "encoding": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
+    "field_training": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
+    "latent": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "linear": _TRITON | _WEBGPU | _VULKAN | _PLAIN_ON_CPU,
+    "mixers": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "mlp": _TRITON | _WEBGPU | _VULKAN | _PLAIN_ON_CPU,
+    "moe": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "norm": _TRITON | _WEBGPU | _CPU,
+    "rope": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "rows": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "sampling": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "scan": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "sparse_optimizer": _TRITON | _PLAIN_ON_CPU,
 }
 _THIS = sys.modules[__name__]
 

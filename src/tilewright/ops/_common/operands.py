@@ -28,6 +28,9 @@ def common_backend(op: str, first: Tensor, *others: Tensor, optional: tuple[Tens
         raise UnsupportedError(f"{op}: the 'vulkan' device runs mlp, linear and Field; 'webgpu' has the other ops")
     if recordings and not is_compiling(first):
         require_recorded(op, device_of(first))
+    if backend == "cpu" and any(x is not None and x.dtype == "float64" for x in (first, *others, *optional)):
+        # Kernels compute in float32.
+        return "reference"
     return backend
 
 

@@ -42,7 +42,9 @@ def choose_form(q_shape: Shape, up_shape: Shape, rope_dim: int, keys: int, width
     return Form(expands, heads_per_pass, projection / max(saving, 1))
 
 
-_FORMS = {backend: launch_rule(f"{backend}.latent")(choose_form) for backend in ("reference", "triton", "webgpu")}
+_FORMS = {
+    backend: launch_rule(f"{backend}.latent")(choose_form) for backend in ("reference", "cpu", "triton", "webgpu")
+}
 
 
 def attend(

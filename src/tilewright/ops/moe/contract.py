@@ -206,7 +206,7 @@ def _checked_shared(layer: Layer, hidden: int) -> SharedExpert | None:
 
 
 def require_kernel_limit(op: str, backend: str, num_experts: int) -> None:
-    if backend != "reference" and num_experts > MAX_KERNEL_EXPERTS:
+    if backend not in ("cpu", "reference") and num_experts > MAX_KERNEL_EXPERTS:
         raise UnsupportedError(
             f"{op}: the kernels take up to {MAX_KERNEL_EXPERTS} experts, got {num_experts}; "
             f"tw.reference.{op} has no limit"

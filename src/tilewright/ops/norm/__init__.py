@@ -3,9 +3,10 @@
 Every op family has this shape. Read it in this order:
 
     contract.py     what the op accepts, checked once for all back ends
-    reference.py    the maths: the specification, and the CPU back end
+    reference.py    the maths: the specification
     triton/         the kernels, each with its config and launcher, and their binding to torch
     shaders/        the WGSL kernel and its launcher
+    cpu.py          the CPU kernel and its launcher
     testing/        the cases that every back end must pass, and what `tilewright bench` times
 
 Each back end has a `normalize` with the same arguments, and `kernels` picks the module.

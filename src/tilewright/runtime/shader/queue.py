@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import OutOfMemoryError, UnsupportedError
+from tilewright.runtime.cpu.device import CPUDevice
 from tilewright.runtime.device import Device, Outputs
-from tilewright.runtime.host import HostDevice
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.shader.launch import Operand
@@ -125,7 +125,7 @@ class QueuedDevice(Device):
         if self.info.is_gpu:
             return None
         with self._lock:
-            return HostDevice().free_bytes() + self.pool.held_bytes - self.pool.used_bytes()
+            return CPUDevice().free_bytes() + self.pool.held_bytes - self.pool.used_bytes()
 
     def release_idle(self) -> None:
         with self._lock:

@@ -29,7 +29,7 @@ def _every_option(dtype: str, reduction: str, layout: Layout = "contiguous") -> 
 def _case(name: str, arguments: dict[str, Any], **settings: Any) -> Case:
     # dlogits are rounded to the operands' dtype for the GEMMs.
     settings = {"gradients": True, "precision": arguments["x"].dtype} | settings
-    return Case(OP, name, arguments, backends=("reference", "triton"), **settings)
+    return Case(OP, name, arguments, backends=("cpu", "triton"), **settings)
 
 
 _SMALL_CHUNKS = {"triton.cross_entropy.block": 32, "triton.cross_entropy_chunks.rows": 4}

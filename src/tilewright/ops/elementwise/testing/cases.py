@@ -30,7 +30,7 @@ _CASES = [
     *(Case("scaled", dtype, {"x": normal((3, 347), dtype), "factor": 0.22}, gradients=True) for dtype in KERNEL_FLOATS),
     Case("scaled", "nothing", {"x": normal((0, 4)), "factor": 2}),
 ]
-_LONGS, _WITH_TORCH = integers((9,), -(2**61), 2**61, "int64"), ("reference", "triton")
+_LONGS, _WITH_TORCH = integers((9,), -(2**61), 2**61, "int64"), ("cpu", "triton")
 CASES = [
     *(replace(case, backends=EVERY_BACKEND) for case in _CASES),
     Case("add", "int64", {"a": _LONGS, "b": _LONGS}, backends=_WITH_TORCH),

@@ -29,7 +29,7 @@ _GATHERS = [
         _gather(f"{layout} inputs", normal((9, 40), "float16", 1.0, layout), integers((3, 7), -1, 9, layout=layout))
         for layout in _LAYOUTS
     ),
-    _gather("int64", _LONGS, backends=("reference", "triton"), compiled=True),
+    _gather("int64", _LONGS, backends=("cpu", "triton"), compiled=True),
     _gather("int64 indices", _TABLE, integers((600,), -1, 9, "int64", "strided"), compiled=True),
     _gather("a single index", _TABLE, given(8)),
     _gather("NaN in rows that are not asked for", _TABLE.with_value([0, 8], np.nan), given([-1, 3, -1, 7])),
@@ -172,7 +172,7 @@ _SCATTERS = [
     _atomic("row_map", _TABLE, "float16", row_map=_ROW_MAP),
     _add("atomic, index 9", _TABLE, given([0, 9]), atomic=True, faults=True, force=_AS_MANY),
     _copy("int32", integers((9, 12), -(2**31), 2**31), None, integers((2, 3, 12), -(2**31), 2**31)),
-    _copy("int64", _LONGS, None, integers((2, 3, 12), -(2**62), 2**62, "int64"), backends=("reference", "triton")),
+    _copy("int64", _LONGS, None, integers((2, 3, 12), -(2**62), 2**62, "int64"), backends=("cpu", "triton")),
     _copy("unique", normal((19, 768), "float16"), distinct(17, 19), unique=True, compiled=True),
     _copy("unique odd rows", normal((19, 3), "float16"), distinct(17, 19).with_value([2, 5], -1), unique=True),
     _copy("unique, index 9", _TABLE, given([0, 9]), unique=True, faults=True),

@@ -72,7 +72,7 @@ _TOKENWISE = "q", "k", "v", "log_decay", "beta"
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed", "swapped", "expanded")
 _ONE_HEAD, _TINY, _QWEN = (1, 1, 32, 16), (1, 1, 16, 16), (1, 2, 128, 128)
 _RAGGED = [3, 3, 4, 74, 76, 76, 77, 141]
-_GPU_ONLY = ("reference", "triton", "webgpu")
+_GPU_ONLY = ("cpu", "triton", "webgpu")
 _BAD_OFFSETS = {"that decrease": [0, 9, 5, 20], "past the end": [0, 5, 21], "below 0": [-1, 5, 20]}
 _PLAIN: Arguments = {"initial_state": None, "return_state": False, "normalize_qk": False}
 

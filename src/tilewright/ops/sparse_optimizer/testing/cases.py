@@ -14,7 +14,7 @@ _SKIPPED = given([4, -1, 7, 3, 4, _ROWS, 3, 0])
 
 
 def _case(op: str, name: str, arguments: dict[str, Any], **case: Any) -> Case:
-    return Case(op, name, arguments, **{"backends": ("reference", "triton"), **case})
+    return Case(op, name, arguments, **{"backends": ("cpu", "triton"), **case})
 
 
 def _entries(name: str, ids: Data, width: int, dtype: str, layout: Layout = "contiguous", **case: Any) -> Case:

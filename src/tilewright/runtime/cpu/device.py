@@ -1,4 +1,4 @@
-"""The "cpu" device: NumPy arrays, run by the reference."""
+"""The "cpu" device: NumPy arrays. An op has finished, or raised, by the time that it returns."""
 
 import platform
 from collections.abc import Callable
@@ -6,16 +6,17 @@ from collections.abc import Callable
 import numpy as np
 import psutil
 
+from tilewright.runtime.cpu.recording import allocate
 from tilewright.runtime.device import Device, DeviceInfo, Outputs
 from tilewright.runtime.recording import arrays_in
 from tilewright.spec import NUMPY_DTYPES, Shape
 
 
-class HostDevice(Device):
-    info = DeviceInfo("cpu", "reference", f"{platform.machine()} processor, NumPy {np.__version__}", is_gpu=False)
+class CPUDevice(Device):
+    info = DeviceInfo("cpu", "cpu", f"{platform.machine()} processor", is_gpu=False)
 
     def empty(self, shape: Shape, dtype: str) -> np.ndarray:
-        return np.empty(shape, NUMPY_DTYPES[dtype])
+        return allocate(shape, dtype)
 
     def zeros(self, shape: Shape, dtype: str) -> np.ndarray:
         return np.zeros(shape, NUMPY_DTYPES[dtype])
@@ -28,9 +29,13 @@ class HostDevice(Device):
         return lambda: snapshot
 
     def synchronize(self) -> None:
-        """The reference has finished, or raised, by the time that it returns."""
+        """There is nothing to wait for."""
 
     def record(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
+        """A user's function may mix NumPy's work with ops, so it is called again."""
+        return replay_by_calling(step)
+
+    def record_ops(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         return replay_by_calling(step)
 
     def free_bytes(self) -> int:

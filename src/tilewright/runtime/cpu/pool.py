@@ -1,0 +1,198 @@
+"""The threads that run kernels, without the GIL.
+
+The caller leads: it opens each launch of a program in turn, and every thread takes runs of its tasks until none is
+left. A launch ends when its tasks do, so nobody waits for a thread that the system has put aside, unless it holds one.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import psutil
+from llvmlite import ir
+
+from tilewright.runtime.cpu.kernel import kernel, subroutine
+from tilewright.runtime.cpu.recording import Program
+from tilewright.runtime.cpu.simd import Number, Value, View, builder, call, full, simd, target
+from tilewright.runtime.faults import fault_error
+from tilewright.spec import ceil_div
+
+# The words that threads share. Tasks are numbered on from launch to launch. Those written often have their own lines.
+_TAKEN, _END, _START, _GRAIN, _LAUNCH, _DONE = 0, 1, 2, 3, 4, 16
+_RUNNING, _FAULT, _THREADS, _SCRATCH, _SCRATCH_BYTES, _YIELD, _WORDS = 32, 33, 34, 35, 36, 37, 48
+# In spins of about 20 ns: when a waiting thread offers its core to others, and when an idle one goes to sleep.
+_WORKER_YIELDS, _LEADER_YIELDS, _SLEEPS = 1 << 9, 1 << 12, 1 << 16
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_INT64 = ir.IntType(64)
+
+
+def thread_count() -> int:
+    """$TILEWRIGHT_THREADS, or else the cores that this process may use."""
+    if text := os.environ.get("TILEWRIGHT_THREADS"):
+        if not (text.isdecimal() and 1 <= int(text) <= 1024):
+            raise ValueError(f"TILEWRIGHT_THREADS must be a whole number from 1 to 1024, got {text!r}")
+        return int(text)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A core's second hardware thread helps only while there are too few to fill the memory bus.
+    count = min(allowed, max(psutil.cpu_count(logical=False) or allowed, 4))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, math.ceil(quota / period))
+    return count
+
+
+def _word(shared: View, index: int) -> ir.Value:
+    return builder().bitcast(shared.address(index), _INT64.as_pointer())
+
+
+@simd
+def _read(shared: View, index: int) -> Value:
+    return Value(builder().load_atomic(_word(shared, index), "acquire", 8))
+
+
+@simd
+def _write(shared: View, index: int, value: Number) -> None:
+    builder().store_atomic(full(value, "int64").llvm, _word(shared, index), "release", 8)
+
+
+@simd
+def _add(shared: View, index: int, value: Value) -> None:
+    builder().atomic_rmw("add", _word(shared, index), value.llvm, "acq_rel")
+
+
+@simd
+def _exchange(shared: View, index: int, old: Value, new: Value) -> Value:
+    result = builder().cmpxchg(_word(shared, index), old.llvm, new.llvm, "acq_rel", "acquire")
+    return Value(builder().extract_value(result, 1))
+
+
+@simd
+def _address(view: View, index: Value) -> Value:
+    return Value(builder().ptrtoint(view.address(index), _INT64))
+
+
+def _call_at(address: Value, *arguments: Number) -> Value:
+    function = builder().inttoptr(address.llvm, ir.FunctionType(_INT64, [_INT64] * len(arguments)).as_pointer())
+    return Value(builder().call(function, [full(each, "int64").llvm for each in arguments]))
+
+
+@simd
+def _run(shared: View, launch: Value, first: Number, last: Number, thread: Number) -> None:
+    words = View(builder().inttoptr(launch.llvm, shared.data.type), "int64", (1,))
+    code = _call_at(words[0], launch + 32, first, last, shared[_SCRATCH] + shared[_SCRATCH_BYTES] * thread)
+    with builder().if_then((code != 0).llvm):
+        _write(shared, _FAULT, code)
+
+
+@simd
+def _spin(shared: View, spins: Value, yields: int) -> None:
+    if target().architecture == "x86_64":
+        call("llvm.x86.sse2.pause", ir.VoidType())
+    with builder().if_then((spins % yields == 0).llvm):
+        _call_at(shared[_YIELD])
+
+
+@subroutine
+def _take_and_run(shared: View, thread: int) -> bool:
+    """False if there was no task left."""
+    taken, end = _read(shared, _TAKEN), _read(shared, _END)
+    if taken >= end:
+        return False
+    # Long runs first, which stream well, and short ones last, so that all threads end together.
+    count, grain = (end - taken) // (2 * shared[_THREADS]), _read(shared, _GRAIN)
+    count = grain if count < grain else count
+    count = end - taken if end - taken < count else count
+    if _exchange(shared, _TAKEN, taken, taken + count):
+        # The launch cannot end before these tasks do, so it is still theirs.
+        _run(shared, shared[_LAUNCH], taken - shared[_START], taken - shared[_START] + count, thread)
+        _add(shared, _DONE, count)
+    return True
+
+
+@kernel
+def _serve(thread: int, unused: int, scratch: View, shared: View, program: View) -> None:
+    """Thread 0 leads `program`. The others help until they have been idle for a while."""
+    at = spins = 0
+    while thread > 0 and (spins < _SLEEPS or _read(shared, _RUNNING)):
+        spins += 1
+        if _take_and_run(shared, thread):
+            spins = 0
+        else:
+            _spin(shared, spins, _WORKER_YIELDS)
+    while at < len(program) and not shared[_FAULT]:
+        tasks, grain, launch = program[at + 1], program[at + 2], _address(program, at)
+        at += 4 + program[at + 3]
+        if tasks <= grain or shared[_THREADS] == 1:
+            _run(shared, launch, 0, tasks, 0)
+            continue
+        end = shared[_END] + tasks
+        shared[_START], shared[_LAUNCH] = shared[_END], launch
+        _write(shared, _GRAIN, grain)
+        _write(shared, _END, end)
+        while _take_and_run(shared, 0):
+            spins = 0
+        while _read(shared, _DONE) < end:
+            spins += 1
+            _spin(shared, spins, _LEADER_YIELDS)
+
+
+class Pool:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        vector = np.dtype(np.int64), 1
+        self._serve = _Entry(_serve.address(vector, vector))
+        self._shared = _on_a_page(8 * _WORDS).view(np.int64)
+        give_way = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        self._shared[[_THREADS, _YIELD]] = threads, ctypes.cast(give_way, ctypes.c_void_p).value
+        self._arguments = (ctypes.c_int64 * 4)(self._shared.ctypes.data, _WORDS, 0, 0)
+        self._one_at_a_time, self._wanted = threading.Lock(), threading.Event()
+        self._grow_scratch(1)
+        for thread in range(1, threads):
+            threading.Thread(target=self._help, args=(thread,), name=f"tilewright-cpu-{thread}", daemon=True).start()
+
+    def run(self, program: Program) -> None:
+        with self._one_at_a_time:
+            if 4 * program.scratch > self._shared[_SCRATCH_BYTES]:
+                self._grow_scratch(4 * program.scratch)
+            self._arguments[2:] = program.words.ctypes.data, len(program.words)
+            self._shared[_FAULT], self._shared[_RUNNING] = 0, program.is_parallel
+            try:
+                if program.is_parallel:
+                    self._wanted.set()
+                self._serve(self._arguments, 0, 0, None)
+            finally:
+                self._shared[_RUNNING] = 0
+                self._wanted.clear()
+            if code := int(self._shared[_FAULT]):
+                raise fault_error(code)
+
+    def _grow_scratch(self, size: int) -> None:
+        size = 4096 * ceil_div(size, 4096)
+        scratch = _on_a_page(size * self.threads)
+        self._shared[[_SCRATCH, _SCRATCH_BYTES]], self._scratch = (scratch.ctypes.data, size), scratch
+
+    def _help(self, thread: int) -> None:
+        arguments = (ctypes.c_int64 * 4)(self._shared.ctypes.data, _WORDS, 0, 0)
+        while self._wanted.wait():
+            self._serve(arguments, thread, 0, None)
+
+
+def _on_a_page(size: int) -> np.ndarray:
+    block = np.zeros(size + 4096, np.uint8)
+    return block[-block.ctypes.data % 4096 :][:size]
+
+
+@functools.cache
+def pool() -> Pool:
+    return Pool(thread_count())
+
+
+if hasattr(os, "register_at_fork"):
+    # A child has none of its parent's threads.
+    os.register_at_fork(after_in_child=pool.cache_clear)
