@@ -45,6 +45,10 @@ def repack(blocks: Tensor, table: Tensor, words: Tensor, row_bytes: int) -> None
         from tilewright.quant.triton.repack import repack as on_triton
 
         return on_triton(blocks, table, words, row_bytes)
+    if backend_of(blocks) == "cpu":
+        from tilewright.quant.cpu.repack import repack as on_cpu
+
+        return on_cpu(blocks, table, words, row_bytes)
     from tilewright.quant.shaders import webgpu
 
     return webgpu.repack(blocks, table, words, row_bytes)

@@ -24,7 +24,7 @@ _MODULES = {
     "encoding": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
     "field_training": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
     "latent": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
-    "linear": _TRITON | _WEBGPU | _VULKAN | _PLAIN_ON_CPU,
+    "linear": _TRITON | _WEBGPU | _VULKAN | {"cpu": "cpu.epilogue"},
     "mixers": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
     "mlp": _TRITON | _WEBGPU | _VULKAN | _PLAIN_ON_CPU,
     "moe": _TRITON | _WEBGPU | _PLAIN_ON_CPU,

@@ -1,0 +1,84 @@
+"""Matmuls for a few rows, which run at the speed of memory. A task is a tile of one segment's weights.
+
+The processor's own prefetcher stops at each page, and cannot follow a tile's rows, so the kernels fetch ahead.
+"""
+
+from tilewright.ops.linear.cpu.inputs import GROUP_WORDS
+from tilewright.ops.linear.cpu.products import add_products, read_group
+from tilewright.quant.cpu.decode import Layout, Tile, whole_tile
+from tilewright.quant.formats import GROUP
+from tilewright.runtime.cpu.kernel import kernel
+from tilewright.runtime.cpu.maths import fma, reduced
+from tilewright.runtime.cpu.simd import Value, Variable, View, full, lanes, loop, reshaped, simd, vectors
+from tilewright.spec import ceil_div
+
+_LINE, _BYTES_AHEAD = 64, 4096
+
+
+@simd
+def _packed_tile(x: View, rows: View, ahead: View, y: View, layout: Layout, product: str, scratch: View) -> None:
+    tile, tile_bytes = Tile(rows, layout, scratch), 4 * lanes() * layout.row_words
+    step, upcoming = ceil_div(tile_bytes, layout.width // GROUP), reshaped(ahead, "uint8", tile_bytes)
+    totals = [Variable(full(0, "float32", lanes())) for _ in range(2)]
+    is_small = product == "int8" and not layout.format.element.lattice
+    for index, group in enumerate(tile.groups(8 if is_small else 1)):
+        for line in range(0, step, _LINE):
+            upcoming.prefetch(group * step + line, level=2)
+        if product == "int8":
+            add_products([[totals[index % 2]]], [x[group * GROUP_WORDS :]], [read_group(tile, layout, group)], layout)
+            continue
+        # Short chains are quicker, and lose fewer digits.
+        sums = [full(0, "float32", lanes())] * 4
+        for column, value in enumerate(tile.values(group)):
+            sums[column % 4] = fma(value, x[group * GROUP + column], sums[column % 4])
+        totals[0].value += sums[0] + sums[1]
+        totals[1].value += sums[2] + sums[3]
+    y.store(0, totals[0].value + totals[1].value, y.shape[0])
+
+
+@kernel
+def packed_gemv(
+    first: int, last: int, scratch: View, x: View, stack: View, y: View, segments: View | None, picks: View | None,
+    layout: Layout, product: str,
+) -> None:  # fmt: skip
+    tiles, spare = (y.shape[1] + lanes() - 1) // lanes(), scratch[lanes() * stack.shape[2] :]
+    for task in range(first, last):
+        segment, start = task // tiles, task % tiles * lanes()
+        expert, begin, end = 0, 0, len(y)
+        if segments is not None:
+            expert, begin, end = segments[segment, 0], segments[segment, 1], segments[segment, 2]
+        for row in range(begin, end):
+            rows = whole_tile(stack[expert], start, spare)
+            # The next task's weights, unless another thread will have them.
+            ahead = stack[expert][start + lanes() * (task + 1 < last) :]
+            own = x[row] if picks is None else x[picks[row]]
+            _packed_tile(own, rows, ahead, y[row][start : start + lanes()], layout, product, scratch)
+
+
+@simd
+def _dense_row(weights: View, x: View) -> Value:
+    sums, step = [Variable(full(0, "float32", lanes())) for _ in range(4)], 4 * lanes()
+    whole = weights.shape[0] & -step
+    for start in loop(0, whole, step):
+        for at in range(0, step, _LINE // weights.itemsize):
+            weights.prefetch(start + at + _BYTES_AHEAD // weights.itemsize, level=2)
+        for index, each in enumerate(sums):
+            each.value = fma(weights.load(start + index * lanes()), x.load(start + index * lanes()), each.value)
+    for start, count in vectors(weights.shape[0] - whole):
+        sums[0].value = fma(weights.load(whole + start, count), x.load(whole + start), sums[0].value)
+    return reduced((sums[0].value + sums[1].value) + (sums[2].value + sums[3].value))
+
+
+@kernel
+def dense_gemv(
+    first: int, last: int, scratch: View, x: View, stack: View, y: View, segments: View | None, picks: View | None
+) -> None:
+    tiles = (y.shape[1] + lanes() - 1) // lanes()
+    for task in range(first, last):
+        segment, start = task // tiles, task % tiles * lanes()
+        expert, begin, end = 0, 0, len(y)
+        if segments is not None:
+            expert, begin, end = segments[segment, 0], segments[segment, 1], segments[segment, 2]
+        for column in range(start, start + len(y[0][start : start + lanes()])):
+            for row in range(begin, end):
+                y[row, column] = _dense_row(stack[expert, column], x[row] if picks is None else x[picks[row]])
