@@ -29,7 +29,7 @@ _MODULES = {
     "mlp": _TRITON | _WEBGPU | _VULKAN | _PLAIN_ON_CPU,
     "moe": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
     "norm": _TRITON | _WEBGPU | _CPU,
-    "rope": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "rope": _TRITON | _WEBGPU | _CPU,
     "rows": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
     "sampling": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
     "scan": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
