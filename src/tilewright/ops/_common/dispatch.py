@@ -16,7 +16,7 @@ _SHARED_LAUNCHER = {"webgpu": "shaders.launch", "vulkan": "shaders.launch"}
 _MODULES = {
     "activation": _TRITON | _WEBGPU | _CPU,
     "attention": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
-    "convolution": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "convolution": _TRITON | _WEBGPU | _CPU,
     "cross_entropy": _TRITON | _PLAIN_ON_CPU,
     "decoding": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
     # With nothing to fuse, torch's own kernels are the right ones on CUDA too.
@@ -25,14 +25,14 @@ _MODULES = {
     "field_training": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
     "latent": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
     "linear": _TRITON | _WEBGPU | _VULKAN | {"cpu": "cpu.epilogue"},
-    "mixers": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "mixers": _TRITON | _WEBGPU | _CPU,
     "mlp": _TRITON | _WEBGPU | _VULKAN | _PLAIN_ON_CPU,
     "moe": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
     "norm": _TRITON | _WEBGPU | _CPU,
     "rope": _TRITON | _WEBGPU | _CPU,
     "rows": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
     "sampling": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
-    "scan": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "scan": _TRITON | _WEBGPU | _CPU,
     "sparse_optimizer": _TRITON | _PLAIN_ON_CPU,
 }
 _THIS = sys.modules[__name__]
