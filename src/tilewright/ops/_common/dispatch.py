@@ -15,7 +15,7 @@ _SHARED_LAUNCHER = {"webgpu": "shaders.launch", "vulkan": "shaders.launch"}
 # Every family also runs its `reference`.
 _MODULES = {
     "activation": _TRITON | _WEBGPU | _CPU,
-    "attention": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "attention": _TRITON | _WEBGPU | _CPU,
     "convolution": _TRITON | _WEBGPU | _CPU,
     "cross_entropy": _TRITON | _PLAIN_ON_CPU,
     "decoding": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
