@@ -193,9 +193,7 @@ def main() -> int:
             for name, folder, theirs in LIBRARIES[library](original, lambda: Path(tempfile.mkdtemp(dir=root))):
                 results.append(differing(folder, theirs))
                 print(f"{'DIFFERS' if results[-1] else 'same'}: {library}, {name}", *results[-1], end="; ")
-                print(
-                    "held in", Placement("float16", None, True).description(_plan_folder(folder).requests), flush=True
-                )
+                print("held in", Placement("float16", None).description(_plan_folder(folder).requests), flush=True)
     return int(any(results))
 
 

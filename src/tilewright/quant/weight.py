@@ -70,6 +70,10 @@ class Quantized:
             from tilewright.quant.shaders import webgpu
 
             return webgpu.dequantize(self, name)
+        if backend == "cpu" and name != "float64":
+            from tilewright.quant.cpu.dequantize import dequantize as on_cpu
+
+            return on_cpu(self, name)
         return dense(self, name)
 
     def __repr__(self) -> str:

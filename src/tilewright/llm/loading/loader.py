@@ -95,15 +95,14 @@ def load(
         passed = f"{limit}, the most that Tilewright can run exactly, since there {cause}" if cause else own
         raise ValueError(f"load: a context of {context} tokens is past {passed}")
 
-    has_kernels = target.info.backend not in ("cpu", "reference")
-    held = _own_dtype(requests, has_kernels) if dtype is None else dtype_name(dtype)
-    placement = Placement(held, quantize, has_kernels)
+    placement = Placement(_own_dtype(requests) if dtype is None else dtype_name(dtype), quantize)
     if notice := placement.notice(requests):
         warnings.warn(f"{tensors.path}: {notice}", stacklevel=2)
     total_bytes = sum(map(placement.bytes_held, requests))
     need = f"{source} needs {format_bytes(total_bytes)} in {placement.description(requests)}"
     if (free := target.free_bytes()) is not None and total_bytes > free:
-        raise OutOfMemoryError(f"{need}, and {target.info.name} has {format_bytes(free)} free")
+        advice = placement.what_would_fit(requests, free)
+        raise OutOfMemoryError(f"{need}, and {target.info.name} has {format_bytes(free)} free; {advice}")
     filters = {key: defaults[key] for key in ("temperature", "top_k", "top_p", "min_p") if defaults.get(key)}
 
     # A function, so that the guard can drop its variables, which hold the weights.
@@ -165,12 +164,12 @@ def _plan_gguf(path: Path) -> _Plan:
     return _Plan(family, config, tensors, planner.requests, tokenizer, ends | tokenizer.eos_tokens(), defaults)
 
 
-def _own_dtype(requests: list[WeightRequest], has_kernels: bool) -> str:
-    """That of most weights. Quantised ones have none: a GPU wants range in 16 bits, and the CPU their exact values."""
+def _own_dtype(requests: list[WeightRequest]) -> str:
+    """That of most weights. Quantised ones have none, and want range in 16 bits."""
     elements: Counter[str] = Counter()
     for request in requests:
         for part in request.parts:
-            elements[part.encoding.dtype or ("bfloat16" if has_kernels else "float32")] += part.size
+            elements[part.encoding.dtype or "bfloat16"] += part.size
     commonest = elements.most_common(1)[0][0]
     return commonest if commonest in _DTYPES else "float32"
 

@@ -24,7 +24,8 @@ _NEVER_PACKED = (
     ".gate.weight", ".router.weight", ".router.layer.weight", ".router.proj.weight", ".shared_expert_gate.weight",
     "bias", ".kv_b_proj.weight", ".k_b_proj.weight",
 )  # fmt: skip
-_LOOKUPS = (".embed_tokens_per_layer.weight",)
+# Of the free memory. The rest is for the KV cache and the activations.
+_WEIGHTS_SHARE = 0.9
 
 
 class WeightRequest(NamedTuple):
@@ -35,7 +36,6 @@ class WeightRequest(NamedTuple):
     is_matrix: bool  # that may be packed
     gated: bool  # its parts are gate and up in turn
     dtype: str | None = None  # where it is not the model's
-    is_lookup: bool = False  # only a few of its rows are read at a time
 
 
 class Placement(NamedTuple):
@@ -43,7 +43,6 @@ class Placement(NamedTuple):
 
     dtype: str
     quantize: str | None
-    has_kernels: bool  # the reference would decode a packed weight at every call
 
     def formats(self, request: WeightRequest) -> list[Format] | None:
         """Each part's, if any is packed and together they make a weight that the kernels take."""
@@ -54,12 +53,8 @@ class Placement(NamedTuple):
         sides = 1 + request.gated
         return found if len(request.shape) == 2 or found[sides:] == found[:-sides] else None
 
-    def packed_formats(self, request: WeightRequest) -> list[Format] | None:
-        """The same, if the device keeps the weight packed."""
-        return self.formats(request) if self.has_kernels or request.is_lookup else None
-
     def bytes_held(self, request: WeightRequest) -> int:
-        if formats := self.packed_formats(request):
+        if formats := self.formats(request):
             return sum(
                 4 * part.rows * format.planes(part.width).row_words
                 for part, format in zip(request.parts, formats, strict=True)
@@ -67,8 +62,19 @@ class Placement(NamedTuple):
         return math.prod(request.shape) * itemsize(request.dtype or self.dtype)
 
     def description(self, requests: Sequence[WeightRequest]) -> str:
-        names = {format.name for request in requests for format in self.packed_formats(request) or ()}
+        names = {format.name for request in requests for format in self.formats(request) or ()}
         return " and ".join(sorted(names)) or self.dtype
+
+    def what_would_fit(self, requests: Sequence[WeightRequest], free: int) -> str:
+        """The most accurate way to load the model within `free` bytes, or else the size of file to look for."""
+        narrow = "bfloat16" if self.dtype == "float32" else self.dtype
+        options = {'dtype="bfloat16" (--dtype bfloat16)': self._replace(dtype=narrow)}
+        options |= {f'quantize="{name}" (--quantize {name})': self._replace(quantize=name) for name in ("q8_0", "q4_k")}
+        usable = _WEIGHTS_SHARE * free
+        for option, placement in options.items():
+            if (size := sum(map(placement.bytes_held, requests))) <= usable:
+                return f"it would fit with {option}, in {format_bytes(size)}"
+        return f"a smaller model or quantisation would fit, in a file of up to {format_bytes(usable)}"
 
     def notice(self, requests: Sequence[WeightRequest]) -> str | None:
         """What it costs to decode the weights that are quantised in the file, and that no kernel takes."""
@@ -85,7 +91,7 @@ class Placement(NamedTuple):
         cause = f"no kernel takes {' or '.join(codes)}" if codes else "no kernel takes experts of mixed types"
         held = format_bytes(sum(part.size for part in parts) * itemsize(self.dtype))
         stored = format_bytes(sum(part.rows * part.row_bytes for part in parts))
-        advice = '; quantize="q4_k" (--quantize q4_k) packs them again' if self.has_kernels else ""
+        advice = '; quantize="q4_k" (--quantize q4_k) packs them again'
         return f"{cause}, so {stored} of weights are decoded at load, and take {held} of memory in {self.dtype}{advice}"
 
     def _format(self, part: FileTensor) -> Format | None:
@@ -152,7 +158,7 @@ class Planner(Weights):
     def _request(self, parts: list[Part], shape: Shape, gated: bool) -> WeightRequest:
         is_matrix = len(shape) > 1 and not any(part[0].endswith(_NEVER_PACKED) for part in parts)
         found = list(map(self._find, parts))
-        return WeightRequest(found, shape, is_matrix, gated, is_lookup=parts[0][0].endswith(_LOOKUPS))
+        return WeightRequest(found, shape, is_matrix, gated)
 
     def _find(self, part: Part) -> FileTensor:
         found = self._checkpoint.find(part[0], part[1])

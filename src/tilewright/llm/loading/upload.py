@@ -20,7 +20,6 @@ from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRe
 from tilewright.ops.elementwise import copy
 from tilewright.quant.encoding import encode
 from tilewright.quant.formats import Format
-from tilewright.quant.packing import decode
 from tilewright.quant.repack import only_moves_bits, repack, repack_table
 from tilewright.quant.weight import Quantized, Rows
 from tilewright.runtime.arrays import asarray
@@ -117,11 +116,9 @@ class Uploader(Planner):
 
     def _place(self, request: WeightRequest) -> Tensor:
         formats, dtype = self._placement.formats(request), self._placement.dtype
-        if not (formats and self._placement.packed_formats(request)):
-            pairs = zip(request.parts, formats or itertools.repeat(None), strict=False)
+        if not formats:
             array = self._device.empty(request.shape, dtype)
-            routed = [(part, _dense_route(part, format, dtype)) for part, format in pairs]
-            self._plan(routed, array)
+            self._plan([(part, _dense_route(part, dtype)) for part in request.parts], array)
             return array
         placed = list(zip(request.parts, formats, strict=True))
         if len(request.shape) == 3 and len(set(formats)) > 1:
@@ -136,7 +133,7 @@ class Uploader(Planner):
         words = self._device.empty((sum(part.rows for part in parts), format.planes(width).row_words), "int32")
         by_host = _Route("int32", 4 * words.shape[1], words.shape[1], _words, format)
         raw = _Route("int32", width // format.block * format.file_bytes, words.shape[1], blocks=(format, width))
-        can_repack = self._placement.has_kernels and only_moves_bits(format)
+        can_repack = only_moves_bits(format)
 
         def route(encoding: Encoding) -> _Route:
             if encoding.layout == format:
@@ -168,12 +165,12 @@ def _batched(route: _Route, parts: Iterable[FileTensor]) -> Iterator[list[tuple[
     yield pieces
 
 
-def _dense_route(part: FileTensor, format: Format | None, dtype: str) -> _Route:
+def _dense_route(part: FileTensor, dtype: str) -> _Route:
     own = part.encoding.dtype
     # Values on their way to float16 are checked for its range.
-    if own and own != "float64" and not (format or part.undo or part.encoding.decode or dtype == "float16" != own):
+    if own and own != "float64" and not (part.undo or part.encoding.decode or dtype == "float16" != own):
         return _Route(own, part.row_bytes, part.width)
-    return _Route("float32", 4 * part.width, part.width, _values, (format, dtype))
+    return _Route("float32", 4 * part.width, part.width, _values, dtype)
 
 
 def _read(staging: Staging, batch: _Batch, host: np.ndarray) -> tuple[Staging, _Batch]:
@@ -191,7 +188,7 @@ def _words(part: FileTensor, piece: range, format: Format) -> np.ndarray:
     if part.encoding.format == format:
         return part.words(piece)
     if format.element.is_dense:
-        return _values(part, piece, (None, format.name)).astype(NUMPY_DTYPES[format.name], order="C").view(np.int32)
+        return _values(part, piece, format.name).astype(NUMPY_DTYPES[format.name], order="C").view(np.int32)
     values = part.values(piece)
     try:
         return encode(values, format)
@@ -199,9 +196,8 @@ def _words(part: FileTensor, piece: range, format: Format) -> np.ndarray:
         raise FileFormatError(part.path, f"{part.name} cannot be held in {format.name}: {error}") from None
 
 
-def _values(part: FileTensor, piece: range, rounding: tuple[Format | None, str]) -> np.ndarray:
-    format, dtype = rounding
-    values = decode(_words(part, piece, format), format, part.width) if format and format.scale else part.values(piece)
+def _values(part: FileTensor, piece: range, dtype: str) -> np.ndarray:
+    values = part.values(piece)
     if dtype == "float16" != values.dtype.name:
         largest = float(np.abs(values.astype(np.float32, copy=False)).max())
         if largest > float(np.finfo(np.float16).max):

@@ -2,7 +2,7 @@
 
 from tilewright.ops._common.array_api import arange, cast, namespace, working_dtype
 from tilewright.ops.rows import contract
-from tilewright.quant.weight import Quantized, Rows
+from tilewright.quant.weight import Quantized, Rows, dense
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor, dtype_of
 
@@ -33,8 +33,9 @@ def gather(table: Tensor, idx: Tensor) -> Tensor:
         # A table may be too large to decode. A row of zero words, which -1 gives, decodes to zeros.
         ((words, format),), width = table.parts, table.shape[1]
         rows = gather(words, idx.reshape(-1))
-        return Quantized((Rows(rows, format),), (len(rows), width), table.dtype).dequantize().reshape(*idx.shape, width)
-    table = table.dequantize() if isinstance(table, Quantized) else table
+        picked = Quantized((Rows(rows, format),), (len(rows), width), table.dtype)
+        return dense(picked, table.dtype).reshape(*idx.shape, width)
+    table = dense(table, table.dtype)
     xp = namespace(table)
     count, width = table.shape
     indices = xp.reshape(idx, (-1,))

@@ -1,7 +1,9 @@
 """The "cpu" device: NumPy arrays. An op has finished, or raised, by the time that it returns."""
 
+import contextlib
 import platform
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -10,6 +12,8 @@ from tilewright.runtime.cpu.recording import allocate
 from tilewright.runtime.device import Device, DeviceInfo, Outputs
 from tilewright.runtime.recording import arrays_in
 from tilewright.spec import NUMPY_DTYPES, Shape
+
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 class CPUDevice(Device):
@@ -39,7 +43,13 @@ class CPUDevice(Device):
         return replay_by_calling(step)
 
     def free_bytes(self) -> int:
-        return int(psutil.virtual_memory().available)
+        free = int(psutil.virtual_memory().available)
+        # A container may have a limit of its own, against which the files that it has read count until they must go.
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            limit, used = (int((_CGROUP / f"memory.{name}").read_text()) for name in ("max", "current"))
+            counts = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+            free = min(free, max(limit - used + int(counts["active_file"]) + int(counts["inactive_file"]), 0))
+        return free
 
 
 def replay_by_calling(step: Callable[[], Outputs]) -> Callable[[], Outputs]:
