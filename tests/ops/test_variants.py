@@ -145,3 +145,13 @@ def test_sizes_fall_into_a_few_classes(job, width, place):
         assert new <= known, f"{kernel} compiles again, for {differences(known | new)}"
         uses = max(len(call[kernel]) for call in first)
         assert len(known) <= classes * uses, f"{kernel} has {len(known)} variants, by {differences(known)}"
+
+
+def test_the_launches_of_a_backward_pass_are_intercepted_too(place):
+    """On a GPU, autograd has a thread of its own."""
+    x, launches = torch.ones(3, 64, device=place, requires_grad=True), []
+    with intercepted(lambda *launch: launches.append(launch)):
+        y = tw.rms_norm(x, torch.ones(64, device=place))
+        launches.clear()
+        y.sum().backward()
+    assert launches

@@ -158,6 +158,8 @@ def intercepted(receiver: Callable[..., None]) -> Iterator[None]:
     """Hand each launch's kernel, arguments and constants to `receiver` instead, to compile them."""
     token = interceptor.set(receiver)
     try:
-        yield
+        # On a GPU, autograd's own thread would not see `receiver`, and would run kernels on results never written.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         interceptor.reset(token)
