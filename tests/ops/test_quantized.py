@@ -196,3 +196,13 @@ def test_fp8_activations_are_rounded_after_the_norm_and_only_if_asked(name, run,
     assert error(asking, rounded if has_fp8 else normed, 70) < 0.006
     assert max(error(asking, normed, 4), error(silent, normed, 70)) < 0.006
     assert relative_error(tw.to_numpy(rounded), tw.to_numpy(normed)) > 0.02
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8_g128"])
+def test_fp8_activations_that_are_not_finite_spoil_their_own_rows(name, place):
+    words, format = random_rows(name, 6, 160)
+    part = Rows(torch.from_numpy(words.values(np.random.default_rng(0))).to(place), format)
+    x = torch.from_numpy(normal(40, 160)).to(place).bfloat16()
+    x[3, 7], x[39, -1] = torch.nan, -torch.inf
+    y = tw.linear(x, tw.Quantized((part,), (6, 160), "bfloat16", True))
+    assert torch.equal(y.isfinite(), x.isfinite().all(1, keepdim=True).expand_as(y))

@@ -79,7 +79,8 @@ def quantize_inputs(
     inverse_rms = tl.rsqrt(tl.sum(values * values) / K + eps) if NORMED else 1.0
     if gain is not None:
         values *= load_float(gain + k, k < K) + weight_offset
-    largest = tl.max(tl.abs(values), axis=1, keep_dims=True)
+    # A max skips NaN, and not every cast to e4m3 keeps it, so it goes into the scale.
+    largest = tl.max(tl.where(values == values, tl.abs(values), float("inf")), axis=1, keep_dims=True)
     scale = tl.maximum((largest if BY_GROUP else tl.max(largest)) / _LARGEST, 1e-37)
     store_float(codes + row * K + k, values * (1 / scale), k < K)
     if BY_GROUP:
