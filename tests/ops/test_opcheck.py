@@ -13,6 +13,7 @@ from triton_sources import import_kernels
 import tilewright as tw
 from tilewright.check.runner import Call
 from tilewright.ops._common import catalog
+from tilewright.runtime.outputs import outputs_from
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.triton.launch import intercepted
 
@@ -111,3 +112,15 @@ def test_opcheck(name, use_of, triton_device):
     args, needs_gradient = calls_of(use_of[name], triton_device)[name]
     args = [x.requires_grad_() if needs else x for x, needs in zip(args, needs_gradient, strict=True)]
     opcheck(getattr(torch.ops.tilewright, name.partition("::")[2]), args)
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if name != "tilewright::table_lookup"])
+def test_results_hold_nothing_of_their_memorys_past(name, use_of, triton_device, place):
+    args, _ = calls_of(use_of[name], triton_device)[name]
+
+    def results(fill):
+        with outputs_from(lambda shape, dtype: torch.full(shape, fill, dtype=getattr(torch, dtype), device=place)):
+            op = getattr(torch.ops.tilewright, name.partition("::")[2])
+            return [x for x in tree_leaves(op(*tree_map_only(torch.Tensor, torch.clone, args))) if x is not None]
+
+    torch.testing.assert_close(results(0), results(100), equal_nan=True)

@@ -72,6 +72,17 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
 
 
 @triton.jit
+def add_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """As `dot`, for a step of a long sum. A float32 dot adds its terms one by one, so here it starts from 0."""
+    if a.dtype == tl.float32 and PRECISION == "ieee":
+        # Triton would fold an addition back into the dot.
+        total -= dot(-a, b, None, PRECISION)
+    else:
+        total = dot(a, b, total, PRECISION)
+    return total
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """Triton has none that runs on every vendor and in the interpreter. The series keeps small values' digits."""
     s = x * x

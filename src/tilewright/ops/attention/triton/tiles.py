@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from tilewright.runtime.triton.layout import aligned
-from tilewright.runtime.triton.numerics import dot, invariant_operand, tanh
+from tilewright.runtime.triton.numerics import add_dot, dot, invariant_operand, tanh
 from tilewright.runtime.triton.pdl import wait_for_inputs
 
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
@@ -167,11 +167,7 @@ def dot_sliced(
         for step in tl.range(1, SLICES, num_stages=1):
             other = (first_channel // BLOCK_D + step) % SLICES * BLOCK_D
             a, b = load_rows(rows[0], other, DIM, BLOCK_D), load_rows(rows[1], other, DIM, BLOCK_D)
-            if a.dtype == tl.float32:
-                # Triton would fold an addition into the dot, whose terms would then join one long sum.
-                acc -= dot(-a, b.T, None, PRECISION)
-            else:
-                acc += dot(a, b.T, None, PRECISION)
+            acc = add_dot(a, b.T, acc, PRECISION)
     return acc
 
 

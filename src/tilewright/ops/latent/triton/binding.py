@@ -6,6 +6,7 @@ import torch
 
 from tilewright.ops.latent.contract import apart_results, expanded_shapes, rest_dim
 from tilewright.ops.latent.triton import kernels
+from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.binding import bind
 
 
@@ -25,14 +26,25 @@ def _fake_values(mixed: torch.Tensor, up: torch.Tensor, nope_dim: int) -> torch.
     return mixed.new_empty((*mixed.shape[:3], up.shape[1] - nope_dim))
 
 
-def _fake_expand(
-    k_cache: torch.Tensor, _v_cache: object, up: torch.Tensor, table: torch.Tensor, _kv_len: object, nope_dim: int
-) -> tuple[torch.Tensor, ...]:
-    return *map(up.new_empty, expanded_shapes(k_cache, up, table, nope_dim)), table.new_empty(table.shape)
+def _fake_table(*given: Any) -> torch.Tensor:
+    return given[-3].new_empty(given[-3].shape)
 
 
 def _fake_apart(*given: Any) -> list[torch.Tensor]:
     return [like.new_empty(shape) for like, shape in apart_results(*given[:3])]
+
+
+def expand(
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    up: torch.Tensor,
+    block_table: torch.Tensor,
+    kv_len: torch.Tensor,
+    nope_dim: int,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Most of the pools may stay unwritten and unread, so they are scratch that the op fills, and not its results."""
+    k, v = (new_output(up, shape) for shape in expanded_shapes(k_cache, up, block_table, nope_dim))
+    return k, v, _expand_into(k, v, k_cache, v_cache, up, block_table, kv_len, nope_dim)
 
 
 def join_heads(parts: list[torch.Tensor]) -> torch.Tensor:
@@ -44,4 +56,4 @@ rotate_heads = bind("latent_rotate_heads", kernels.rotate_heads, fake=_fake_rota
 absorb = bind("latent_absorb", kernels.absorb, fake=_fake_absorb)
 to_values = bind("latent_to_values", kernels.to_values, fake=_fake_values)
 set_apart = bind("latent_set_apart", kernels.set_apart, fake=_fake_apart)
-expand = bind("latent_expand", kernels.expand, fake=_fake_expand)
+_expand_into = bind("latent_expand", kernels.expand_into, fake=_fake_table, mutates=("k", "v"))

@@ -18,7 +18,7 @@ from tilewright.ops.rope.triton.kernel import find_slot, sin_cos
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import fault_flag, launch
-from tilewright.runtime.triton.numerics import dot, dot_precision, load_float, store_float
+from tilewright.runtime.triton.numerics import add_dot, dot_precision, load_float, store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
@@ -160,7 +160,7 @@ def head_matmul(
         for first in range(0, K, BLOCK_K):
             inputs = tl.load(x + first + steps[None, :], mask=is_live & (first + steps[None, :] < K), other=0.0)
             in_w = (columns < N) & (first + steps[:, None] < K)
-            acc = dot(inputs, tl.load(w + first * (N if ABSORBS else 1), mask=in_w, other=0.0), acc, PRECISION)
+            acc = add_dot(inputs, tl.load(w + first * (N if ABSORBS else 1), mask=in_w, other=0.0), acc, PRECISION)
         store_float(out + (ROPE if ABSORBS else 0) + columns, acc, is_live & (columns < N))
     elif ABSORBS:
         position = tl.load(positions + rows, mask=is_live, other=0)
@@ -273,19 +273,21 @@ def to_values(mixed: torch.Tensor, up: torch.Tensor, nope_dim: int) -> torch.Ten
     return out
 
 
-def expand(
+def expand_into(
+    k: torch.Tensor,
+    v: torch.Tensor,
     k_cache: torch.Tensor,
     v_cache: torch.Tensor,
     up: torch.Tensor,
     block_table: torch.Tensor,
     kv_len: torch.Tensor,
     nope_dim: int,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    k, v = (new_output(up, shape) for shape in contract.expanded_shapes(k_cache, up, block_table, nope_dim))
+) -> torch.Tensor:
+    """Fills only the slots of k and v that hold a token, and returns their block table."""
     table, paging = new_output(block_table, block_table.shape), _contiguous(block_table, kv_len)
     _multiply(v_cache, up, 0, k, k_cache.shape[3], paging=(k_cache.contiguous(), *paging, table))
     _multiply(v_cache, up, nope_dim, v, 0, paging=(None, *paging, None))
-    return k, v, table
+    return table
 
 
 def set_apart(
