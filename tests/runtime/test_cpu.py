@@ -1,0 +1,170 @@
+"""What the CPU's kernels stand on: the compiler, its cache, the threads and recordings."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.ops.elementwise import copy, take_columns
+from tilewright.runtime.cpu import device, pool
+from tilewright.runtime.cpu.kernel import kernel
+from tilewright.runtime.cpu.recording import record_launches
+from tilewright.runtime.cpu.targets import usable_targets
+from tilewright.spec import FP8, NUMPY_DTYPES
+
+X = np.random.default_rng(0).standard_normal((300, 1000), np.float32)
+TARGETS = sorted({usable_targets()[0], "portable"})
+
+
+def python(code, **environment):
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_numba_is_imported_only_to_compile(tmp_path):
+    code = """import sys, numpy as np, tilewright as tw
+tw.devices(), tw.load, tw.Field
+print("llvmlite" in sys.modules, tw.rms_norm(np.full(4, 3, "float32"), eps=0)[0], "numba" in sys.modules)"""
+    assert python(code, XDG_CACHE_HOME=str(tmp_path)) == ["False", "1.0", "True"]
+    assert python(code, XDG_CACHE_HOME=str(tmp_path)) == ["False", "1.0", "False"]
+    for entry in (tmp_path / "tilewright" / "cpu").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert python(code, XDG_CACHE_HOME=str(tmp_path)) == ["False", "1.0", "True"]
+
+
+@kernel
+def _convert(first, last, scratch, src, dst):
+    for index in range(first, last):
+        dst[index] = src[index]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", FP8])
+def test_narrow_floats_convert_as_numpy_does(dtype, target, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CPU_TARGET", target)
+    kind = NUMPY_DTYPES[dtype]
+    every = np.arange(256**kind.itemsize, dtype=f"u{kind.itemsize}").view(kind)
+    wide = np.empty(every.shape, np.float32)
+    _convert(len(every), every, wide, cost=1)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(wide, every.astype(np.float32))
+        ties = wide[:-1] / 2 + wide[1:] / 2
+        values = np.concatenate([wide, wide * 2, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+        narrow = np.empty(values.shape, kind)
+        _convert(len(values), values, narrow, cost=1)
+        np.testing.assert_array_equal(narrow.astype(np.float32), values.astype(kind).astype(np.float32))
+
+
+def test_a_target_that_the_processor_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CPU_TARGET", "avx2" if "neon" in usable_targets() else "neon")
+    with pytest.raises(tw.UnsupportedError, match=r"but this processor runs .*portable"):
+        tw.rms_norm(X)
+
+
+def test_float64_keeps_its_digits():
+    x = X.astype(np.float64) + 1e-12
+    np.testing.assert_array_equal(tw.rms_norm(x), tw.reference.rms_norm(x))
+
+
+@kernel
+def _count(first, last, scratch, counts):
+    for task in range(first, last):
+        counts[task] += 1
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+def test_each_task_runs_once(threads, monkeypatch):
+    own = pool.Pool(threads)
+    monkeypatch.setattr(pool, "pool", lambda: own)
+    counts = np.zeros(500, np.int32)
+    replay = record_launches(lambda: [_count(tasks, counts, cost=1 << 20) for tasks in range(501)])
+    for _ in range(19):
+        replay()
+    np.testing.assert_array_equal(counts, 20 * np.arange(500, 0, -1))
+
+
+def test_threads_follow_the_cores_that_may_be_used(monkeypatch):
+    monkeypatch.delenv("TILEWRIGHT_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3}, raising=False)
+    assert pool.thread_count() == 1
+    monkeypatch.setenv("TILEWRIGHT_THREADS", "5")
+    assert pool.thread_count() == 5
+    monkeypatch.setenv("TILEWRIGHT_THREADS", "0")
+    with pytest.raises(ValueError, match="TILEWRIGHT_THREADS must be"):
+        pool.thread_count()
+
+
+def test_free_memory_is_within_a_containers_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(device, "_CGROUP", tmp_path)
+    for name, text in {"max": "9000\n", "current": "8000\n", "stat": "anon 5\nactive_file 20\ninactive_file 3"}.items():
+        (tmp_path / f"memory.{name}").write_text(text)
+    assert device.CPUDevice().free_bytes() == 1023
+    (tmp_path / "memory.max").write_text("max\n")
+    assert device.CPUDevice().free_bytes() > 10**7
+
+
+def test_callers_on_several_threads_get_their_own_results():
+    expected = [tw.rms_norm(X + shift) for shift in range(4)] * 10
+    with ThreadPoolExecutor(4) as threads:
+        np.testing.assert_array_equal(list(threads.map(lambda at: tw.rms_norm(X + at % 4), range(40))), expected)
+
+
+@kernel
+def _wait_for(first, last, scratch, flags):
+    pool._write(flags, 0, 1)
+    while not pool._read(flags, 1):
+        pass
+
+
+def test_python_runs_while_a_kernel_does():
+    """Were the GIL held, this would never end."""
+    flags = np.zeros(2, np.int64)
+    thread = threading.Thread(target=_wait_for, args=(1, flags), kwargs={"cost": 1})
+    thread.start()
+    while thread.is_alive() and not flags[0]:
+        thread.join(0.01)
+    assert thread.is_alive()
+    flags[1] = 1
+    thread.join()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_has_threads_of_its_own():
+    expected = tw.rms_norm(X)
+    with pool.pool()._one_at_a_time, multiprocessing.get_context("fork").Pool(1) as child:
+        np.testing.assert_array_equal(child.apply_async(tw.rms_norm, (X,)).get(60), expected)
+
+
+def test_a_replay_sees_new_values_through_any_layout_and_raises_faults():
+    x, out, order = X.copy(), np.zeros((300, 1000), np.float32).T, np.arange(300, dtype=np.int32)[::-1].copy()
+    replay = record_launches(lambda: copy(take_columns(tw.rms_norm(x.T), order), out))
+    x += 1
+    np.testing.assert_array_equal(replay(), tw.rms_norm(x.T)[:, ::-1])
+    order[7] = 300
+    with pytest.raises(IndexError, match="column"):
+        replay()
+
+
+def test_a_recording_reuses_the_memory_of_arrays_that_die():
+    def step():
+        x = X
+        for _ in range(30):
+            x = tw.rms_norm(x, scale=0.5)
+        return x
+
+    expected = step()
+    tracemalloc.start()
+    replay = record_launches(step)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 3 * X.nbytes
+    np.testing.assert_array_equal(replay(), expected)
