@@ -4,7 +4,7 @@ import torch
 from transformers.generation import logits_process
 
 import tilewright as tw
-from tilewright.ops.decoding import adjust_logits, commit_tokens, input_tokens, top_logprobs
+from tilewright.ops.decoding import adjust_logits, commit_tokens, input_tokens, reference, top_logprobs
 
 VOCAB = 75
 LOGITS = 3 * np.random.default_rng(0).standard_normal((1, VOCAB), np.float32)
@@ -80,8 +80,7 @@ def test_a_recorded_step_feeds_on_its_own_tokens(device):
         np.testing.assert_allclose(values, expected[ids], atol=1e-5)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("on", ["cuda", "webgpu"])
+@pytest.mark.parametrize("on", ["cpu", *(pytest.param(on, marks=pytest.mark.gpu) for on in ("cuda", "webgpu"))])
 @pytest.mark.parametrize("vocab", [49155, 128256, 262144])
 def test_a_real_vocabulary(on, vocab):
     rng = np.random.default_rng(0)
@@ -94,7 +93,7 @@ def test_a_real_vocabulary(on, vocab):
         "mask": rng.integers(-(2**31), 2**31, (5, -(-vocab // 32)), np.int32),
     }
     adjusted = adjust_logits(tw.asarray(logits, device=on), **{k: tw.asarray(x, device=on) for k, x in history.items()})
-    np.testing.assert_allclose(tw.to_numpy(adjusted), adjust_logits(logits, **history), atol=1e-5)
+    np.testing.assert_allclose(tw.to_numpy(adjusted), reference.adjust_logits(logits, **history), atol=1e-5)
     results = top_logprobs(adjusted, ints(tokens, on), 20)
-    for ours, expected in zip(results, top_logprobs(tw.to_numpy(adjusted), tokens, 20), strict=True):
+    for ours, expected in zip(results, reference.top_logprobs(tw.to_numpy(adjusted), tokens, 20), strict=True):
         np.testing.assert_allclose(tw.to_numpy(ours), expected, rtol=0, atol=1e-5)

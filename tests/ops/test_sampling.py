@@ -34,6 +34,10 @@ def draw(device, logits, seed=0, **options):
     return tw.to_numpy(tw.sample(tw.asarray(logits, device=device), state, **options))
 
 
+def reference_draw(logits, seed=0, **options):
+    return tw.reference.sample(tw.asarray(logits, device="cpu"), tw.random_state(seed, device="cpu"), **options)
+
+
 def assert_follows(tokens, shares):
     """Pearson's chi-square test, at one chance in a thousand."""
     counts, kept = np.bincount(tokens, minlength=shares.size), shares > 0
@@ -50,11 +54,21 @@ def test_tokens_follow_transformers_distribution(filters):
 
 
 @pytest.mark.parametrize("filters", [FILTERS[0], FILTERS[-1]], ids=str)
-def test_a_seed_gives_the_same_tokens_on_every_device(kernel_device, filters):
+def test_a_seed_gives_the_same_tokens_on_every_device(device, filters):
     # The interpreter runs a few programs a second.
-    logits = np.tile(LOGITS, (3 if kernel_device == "interpreter" else 2000, 1))
-    ours, expected = (draw(device, logits, -5, temperature=1.3, **filters) for device in (kernel_device, "cpu"))
-    np.testing.assert_array_equal(ours, expected)
+    logits = np.tile(LOGITS, (3 if device == "interpreter" else 2000, 1))
+    ours = draw(device, logits, -5, temperature=1.3, **filters)
+    np.testing.assert_array_equal(ours, reference_draw(logits, -5, temperature=1.3, **filters))
+
+
+@pytest.mark.parametrize("filters", [*FILTERS, {"top_p": 0.05}, {"top_k": 900, "top_p": 0.5}], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_blocks_that_the_cpu_skips_hold_no_winner(filters, dtype):
+    """From flat rows to rows with one likely token. In bfloat16, many tie at each threshold."""
+    logits = np.geomspace(0.01, 20, 100)[:, None] * np.random.default_rng(0).standard_normal((100, 5003))
+    logits = tw.asarray(logits, dtype, device="cpu")
+    ours = draw("cpu", logits, temperature=0.9, **filters)
+    np.testing.assert_array_equal(ours, reference_draw(logits.astype(np.float64), temperature=0.9, **filters))
 
 
 def test_steps_and_neighbouring_seeds_are_independent():
@@ -179,8 +193,8 @@ def test_compiles_with_changing_options_on_logits_that_need_a_gradient(op, place
 def test_a_real_vocabulary(vocab, dtype, filters):
     logits = (3 * torch.randn(4, vocab, generator=torch.Generator().manual_seed(0))).to(dtype)
     assert tw.sample(logits.cuda()).tolist() == logits.argmax(-1).tolist()
-    expected = draw("cpu", logits, temperature=0.9, **filters)
-    for device in ("cuda", "webgpu"):
+    expected = reference_draw(logits, temperature=0.9, **filters)
+    for device in ("cuda", "webgpu", "cpu"):
         np.testing.assert_array_equal(draw(device, logits, temperature=0.9, **filters), expected)
 
 

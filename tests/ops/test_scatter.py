@@ -95,6 +95,22 @@ def test_the_sum_is_rounded_once_with_the_row(device):
     assert tw.to_numpy(tw.scatter_add_rows(src, tw.zeros(2, "int32", device=device), dst)).tolist() == [[258]]
 
 
+def test_the_cpu_sums_in_the_references_order():
+    rng = np.random.default_rng(0)
+    idx = rng.permutation(np.repeat(np.arange(70), np.arange(70)))
+    src, dst = (rng.standard_normal((rows, 19), np.float32) for rows in (len(idx), 70))
+    ours, expected = (each.scatter_add_rows(src, idx, dst.copy()) for each in (tw, tw.reference))
+    assert ours.tobytes() == expected.tobytes()
+
+
+@each_scatter
+def test_a_read_only_table_is_refused(scatter):
+    dst = np.frombuffer(bytes(16), np.float32).reshape(1, 4)
+    with pytest.raises(ValueError, match="read-only"):
+        scatter(np.ones((1, 4), np.float32), np.array([0]), dst)
+    assert not dst.any()
+
+
 @each_scatter
 def test_minus_one_is_not_the_last_row(device, scatter):
     src, idx, dst = on(device, np.ones((3, 4), np.float32), [0, 5, -1], np.zeros((8, 4), np.float32))
@@ -121,10 +137,11 @@ def test_a_bad_index_spoils_nothing_and_raises_once(kernel_device, scatter):
     assert tw.to_numpy(dst).tolist() == [[3], [0], [1]]
 
 
-def test_the_reference_raises_before_it_writes():
-    dst = np.zeros((3, 1))
+@pytest.mark.parametrize("op", [tw.scatter_add_rows, tw.reference.scatter_add_rows], ids=["cpu", "reference"])
+def test_the_host_raises_before_it_writes(op):
+    dst = np.zeros((3, 1), np.float32)
     with pytest.raises(IndexError, match="its entry in row_map"):
-        tw.scatter_add_rows(np.ones((2, 1)), np.array([0, 1]), dst, np.array([0, 3]))
+        op(np.ones((2, 1), np.float32), np.array([0, 1]), dst, np.array([0, 3]))
     assert not dst.any()
 
 

@@ -18,7 +18,7 @@ _MODULES = {
     "attention": _TRITON | _WEBGPU | _CPU,
     "convolution": _TRITON | _WEBGPU | _CPU,
     "cross_entropy": _TRITON | _PLAIN_ON_CPU,
-    "decoding": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "decoding": _TRITON | _WEBGPU | _CPU,
     # With nothing to fuse, torch's own kernels are the right ones on CUDA too.
     "elementwise": {"triton": "reference"} | _SHARED_LAUNCHER | _CPU,
     "encoding": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
@@ -30,8 +30,8 @@ _MODULES = {
     "moe": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
     "norm": _TRITON | _WEBGPU | _CPU,
     "rope": _TRITON | _WEBGPU | _CPU,
-    "rows": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
-    "sampling": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "rows": _TRITON | _WEBGPU | _CPU,
+    "sampling": _TRITON | _WEBGPU | _CPU,
     "scan": _TRITON | _WEBGPU | _CPU,
     "sparse_optimizer": _TRITON | _PLAIN_ON_CPU,
 }

@@ -95,6 +95,7 @@ _SPECIAL_PAIRS = {
 _ADJUST_CASES = [
     _adjust("everything", _adjusting(1072), compiled=True),
     _adjust("an odd vocabulary", _ADJUSTING),
+    _adjust("rows of several runs", _adjusting(8201), backends=("cpu",)),
     _adjust("no mask", _ADJUSTING | {"mask": None}, compiled=True),
     _adjust("a mask alone", _ADJUSTING | _NO_LINES, compiled=True),
     _adjust("NaN and infinities", _ADJUSTING | _SPECIAL_PAIRS),

@@ -160,6 +160,17 @@ _SCATTERS = [
     _add("few hot rows", normal((3, 203), "float16"), zipf(23, 3), force=_SHORT_STEPS),
     _add("narrow hot rows", normal((3, 19), "float16"), zipf(80, 3).with_value([3, 40], -1), force=_SHORT_MERGES),
     _add("a row in slices", normal((2, 35), "bfloat16", layout="strided"), given([1] * 5 + [0]), force=_SLICED),
+    *(
+        case
+        for rows in (255, 256, 65537)
+        for case in _both(
+            f"{rows} rows",
+            normal((rows, 2)),
+            zipf(300, rows).with_value(1, -1).with_value(9, rows - 1),
+            backends=("cpu",),
+        )
+    ),
+    *_both("wide strided rows", normal((3, 2050), layout="strided"), zipf(20, 3), backends=("cpu",)),
     _add("row_map", _TABLE, given([0, 3, -1, 1, 6, 7, 10, 2, 9, 0]), row_map=_ROW_MAP, compiled=True),
     _add("a strided int64 row_map", _TABLE, row_map=integers((9,), -1, 9, "int64", "strided")),
     _add("a bad entry of row_map that is not used", _TABLE, given([0, 2]), row_map=given([1, 99, 1])),

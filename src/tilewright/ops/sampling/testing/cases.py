@@ -111,6 +111,12 @@ CASES = [
     _greedy("no subgroups", _TIED, force=_NO_SUBGROUPS),
     _draw("a folded grid", normal((5, 40)), {}, force={"webgpu.device.grid_limit": 2}),
     _draw("logits that span bindings", normal((2, 700)), {}, force={"webgpu.device.binding_bytes": 2048}),
+    *(
+        case
+        for vocab in (256, 257, 1023)
+        for case in _both(f"{vocab} tokens", normal((9, vocab)).with_value((0, -1), 9), backends=("cpu",))
+    ),
+    *_both("blocks of NaN and infinities", normal((5, 700)).edited(_non_finite), backends=("cpu",)),
     _rows("every method", normal((9, 200)), _MIXED, force={**_LOW_MAX_K, "webgpu.device.grid_limit": 4}),
     _rows("split rows", normal((3, 200)), _MIXED[::2][:3], force=_TWO_SPLITS),
     _rows("room for a large top_k", normal((2, 4112)), _MIXED[:7:6], compiled=True, slow=("webgpu",)),
