@@ -5,7 +5,6 @@ fields are at the same bits in each, a scale is one vector for a whole group, an
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -95,12 +94,8 @@ class Tile:
             for index, word in enumerate(self._four_words(start)):
                 self._kept[start + index - self._first_kept].store(0, word)
 
-    def groups(self, most_unrolled: int) -> Iterator[Value]:
-        """Unrolled, so that the shifts which find a group's factors are constants."""
-        unroll = math.gcd(self._groups, most_unrolled)
-        for run in loop(0, self._groups // unroll):
-            for index in range(unroll):
-                yield run * unroll + index
+    def groups(self) -> Iterator[Value]:
+        return loop(0, self._groups)
 
     def quads(self, group: Value) -> list[Value]:
         """Eight vectors, with a code in each byte."""

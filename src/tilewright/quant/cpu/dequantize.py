@@ -26,7 +26,7 @@ def stack_of(part: Rows, experts: int) -> np.ndarray:
 def expand(rows: View, layout: Layout, scratch: View, columns: View) -> None:
     """Fills `columns`, which is (width, lanes), with a tile's values."""
     tile = Tile(rows, layout, scratch)
-    for group in tile.groups(1):
+    for group in tile.groups():
         for index, value in enumerate(tile.values(group)):
             columns[group * GROUP + index].store(0, value)
 

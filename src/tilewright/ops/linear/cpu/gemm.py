@@ -30,7 +30,7 @@ def _unpack(rows: View, layout: Layout, product: str, scratch: View, panel: View
         expand(rows, layout, scratch, panel)
         return
     tile = Tile(rows, layout, scratch)
-    for group in tile.groups(1):
+    for group in tile.groups():
         vectors = [vector for part in read_group(tile, layout, group) for vector in part]
         for index, vector in enumerate(vectors):
             panel[group * len(vectors) + index].store(0, vector.bitcast("float32"))

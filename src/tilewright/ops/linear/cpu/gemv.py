@@ -19,21 +19,19 @@ _LINE, _BYTES_AHEAD = 64, 4096
 def _packed_tile(x: View, rows: View, ahead: View, y: View, layout: Layout, product: str, scratch: View) -> None:
     tile, tile_bytes = Tile(rows, layout, scratch), 4 * lanes() * layout.row_words
     step, upcoming = ceil_div(tile_bytes, layout.width // GROUP), reshaped(ahead, "uint8", tile_bytes)
-    totals = [Variable(full(0, "float32", lanes())) for _ in range(2)]
-    is_small = product == "int8" and not layout.format.element.lattice
-    for index, group in enumerate(tile.groups(8 if is_small else 1)):
+    total = Variable(full(0, "float32", lanes()))
+    for group in tile.groups():
         for line in range(0, step, _LINE):
             upcoming.prefetch(group * step + line, level=2)
         if product == "int8":
-            add_products([[totals[index % 2]]], [x[group * GROUP_WORDS :]], [read_group(tile, layout, group)], layout)
+            add_products([[total]], [x[group * GROUP_WORDS :]], [read_group(tile, layout, group)], layout)
             continue
         # Short chains are quicker, and lose fewer digits.
         sums = [full(0, "float32", lanes())] * 4
         for column, value in enumerate(tile.values(group)):
             sums[column % 4] = fma(value, x[group * GROUP + column], sums[column % 4])
-        totals[0].value += sums[0] + sums[1]
-        totals[1].value += sums[2] + sums[3]
-    y.store(0, totals[0].value + totals[1].value, y.shape[0])
+        total.value += (sums[0] + sums[1]) + (sums[2] + sums[3])
+    y.store(0, total.value, y.shape[0])
 
 
 @kernel
