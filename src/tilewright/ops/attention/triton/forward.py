@@ -63,6 +63,7 @@ from tilewright.ops.attention.triton.tiles import (
     addresses,
     apply_softcap,
     count_full_tiles,
+    dot_rows,
     has_nan,
     in_bounds,
     in_registers,
@@ -77,7 +78,7 @@ from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.fp8 import kernel_view, widened
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
 from tilewright.runtime.triton.layout import with_adjacent_channels
-from tilewright.runtime.triton.numerics import add_dot, dot, rounded, store_float
+from tilewright.runtime.triton.numerics import dot, rounded, store_float
 from tilewright.runtime.triton.pdl import with_pdl
 from tilewright.runtime.triton.ptxas import drop_operand_copies, edit_ptx
 from tilewright.spec import ceil_div, next_power_of_two
@@ -96,29 +97,10 @@ def _accumulate(
 
 
 @triton.jit
-def _even_and_odd(tile: tl.tensor) -> tl.tuple:
-    return tl.split(tile.reshape(tile.shape[0], tile.shape[1] // 2, 2))
-
-
-@triton.jit
-def _add_scores(queries: tl.tensor, keys: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """A float32 dot adds its terms one by one, so the widest heads take four sums, of every fourth channel."""
-    if keys.dtype == tl.float32 and PRECISION == "ieee" and keys.shape[1] > 256:
-        q_halves, k_halves = _even_and_odd(queries), _even_and_odd(keys)
-        for half in tl.static_range(2):
-            q_parts, k_parts = _even_and_odd(q_halves[half]), _even_and_odd(k_halves[half])
-            for part in tl.static_range(2):
-                total = add_dot(q_parts[part], k_parts[part].T, total, PRECISION)
-    else:
-        total = dot(queries, keys.T, total, PRECISION)
-    return total
-
-
-@triton.jit
 def _scores(queries: tl.tuple, keys: tl.tensor, values: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    scores = _add_scores(queries[0], keys, tl.zeros((queries[0].shape[0], keys.shape[0]), tl.float32), PRECISION)
+    scores = dot_rows(queries[0], keys, None, PRECISION)
     if len(queries) > 1:
-        scores = _add_scores(queries[1], values, scores, PRECISION)
+        scores = dot_rows(queries[1], values, scores, PRECISION)
     return scores
 
 

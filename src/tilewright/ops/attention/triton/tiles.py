@@ -152,6 +152,26 @@ def load_tile(
 
 
 @triton.jit
+def _even_and_odd(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tile.reshape(tile.shape[0], tile.shape[1] // 2, 2))
+
+
+@triton.jit
+def dot_rows(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + a @ b.T`, where `total` may be None. The widest float32 heads take four sums of every fourth channel."""
+    if a.dtype == tl.float32 and PRECISION == "ieee" and a.shape[1] > 256:
+        acc = tl.zeros((a.shape[0], b.shape[0]), tl.float32) if total is None else total
+        a_halves, b_halves = _even_and_odd(a), _even_and_odd(b)
+        for half in tl.static_range(2):
+            a_parts, b_parts = _even_and_odd(a_halves[half]), _even_and_odd(b_halves[half])
+            for part in tl.static_range(2):
+                acc = add_dot(a_parts[part], b_parts[part].T, acc, PRECISION)
+    else:
+        acc = dot(a, b.T, total, PRECISION)
+    return acc
+
+
+@triton.jit
 def dot_sliced(
     tiles: tl.tuple,
     rows: tl.tuple,
@@ -162,7 +182,7 @@ def dot_sliced(
 ) -> tl.tensor:
     """a·b for all pairs of two sets of `rows`. The `tiles` hold a slice of their channels, and the rest is loaded."""
     BLOCK_D: tl.constexpr = tiles[0].shape[1]
-    acc = dot(tiles[0], tiles[1].T, None, PRECISION)
+    acc = dot_rows(tiles[0], tiles[1], None, PRECISION)
     if SLICES > 1:
         for step in tl.range(1, SLICES, num_stages=1):
             other = (first_channel // BLOCK_D + step) % SLICES * BLOCK_D
