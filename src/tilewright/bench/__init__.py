@@ -3,7 +3,21 @@
 from collections.abc import Collection, Iterator
 from types import ModuleType
 
-from tilewright.bench import batch, decode, field, loading, ops, prefill, serve, soak, startup, sweep, table, training
+from tilewright.bench import (
+    batch,
+    cpu,
+    decode,
+    field,
+    loading,
+    ops,
+    prefill,
+    serve,
+    soak,
+    startup,
+    sweep,
+    table,
+    training,
+)
 from tilewright.bench.results import Limits, Result
 from tilewright.bench.timing import cuda_twin, measure_limits
 from tilewright.errors import UnsupportedError
@@ -13,7 +27,7 @@ from tilewright.runtime.registry import get_device
 __all__ = ["Bench", "Limits", "Result"]
 
 # Workloads that are more than one op. Each module has a NAME, JOBS that have names, and `measure`, as `ops` has.
-_SUITES: list[ModuleType] = [table, field, training, decode, prefill, batch, sweep, loading, startup, soak, serve]
+_SUITES: list[ModuleType] = [table, field, training, decode, prefill, batch, sweep, loading, startup, soak, serve, cpu]
 
 
 class Bench:
@@ -30,6 +44,7 @@ class Bench:
         if self.device.info.name == "interpreter":
             raise UnsupportedError("the interpreter's times say nothing about a kernel; choose another device")
         self._baseline_device = cuda_twin(self.device) if baselines else None
+        self._has_baselines = baselines
         self.limits = measure_limits(self.device)
 
     def __len__(self) -> int:
@@ -37,4 +52,6 @@ class Bench:
 
     def __iter__(self) -> Iterator[Result]:
         for run, job in self._jobs:
-            yield run(job, self.device, self._baseline_device, self.limits)
+            # The other suites' baselines need torch on a GPU.
+            baseline_device = self.device if run is cpu.measure and self._has_baselines else self._baseline_device
+            yield run(job, self.device, baseline_device, self.limits)

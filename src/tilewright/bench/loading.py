@@ -1,7 +1,6 @@
 """Times `tw.load` of a GGUF in the page cache, in a new process that has opened its device."""
 
 import json
-import math
 import os
 import subprocess
 import sys
@@ -11,17 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from tilewright.bench.memory import with_host_peak
 from tilewright.bench.models import LLAMA_8B, RandomModel
+from tilewright.bench.random_gguf import write_gguf
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.errors import UnsupportedError
 from tilewright.llm import load
-from tilewright.quant.formats import Format
 from tilewright.runtime.device import Device
 from tilewright.runtime.registry import get_device
-from tilewright.spec import Shape
 
 __all__ = ["JOBS", "NAME", "measure"]
 
@@ -41,21 +37,6 @@ _QWEN3_30B = {
     "max_position_embeddings": 40960,
     "tie_word_embeddings": False,
 }
-_KEYS = {
-    "num_hidden_layers": "block_count",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "moe_intermediate_size": "expert_feed_forward_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "num_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "max_position_embeddings": "context_length",
-}
-# Where a block has its float16 scales, and values that keep the activations finite.
-_SCALES = {"q4_k": {0: 8e-5, 2: 6e-4}, "q6_k": {208: 1.5e-5}}
-_DRAWN_BLOCKS = 4099
 _CHILD = f"import sys, {__name__} as loading; loading.time_here(*sys.argv[1:])"
 
 
@@ -94,45 +75,6 @@ def _ours(job: Job, device: Device, result: Result) -> Timing:
         seconds, uploaded, result.memory["host growth on load"] = json.loads(child.stdout)
         result.notes["its weights"] = f"{path.stat().st_size / 1e9:.1f} GB, on the device after {uploaded:.1f} s"
     return Timing(seconds)
-
-
-def write_gguf(model: RandomModel, path: Path) -> None:
-    """Of a Llama or a Qwen3-MoE in Q4_K and Q6_K, a tensor at a time."""
-    import gguf
-
-    experts = model.config.get("num_experts")
-    architecture = gguf.MODEL_ARCH.QWEN3MOE if experts else gguf.MODEL_ARCH.LLAMA
-    names = gguf.get_tensor_name_map(architecture, model.config["num_hidden_layers"])
-    tensors: dict[str, tuple[Shape, Format | None]] = {}
-    for name, shape in model.shapes().items():
-        if ".experts." not in name or ".experts.0." in name:
-            own = str(names.get_name(name.replace(".experts.0.", ".experts."), (".weight",)))
-            tensors[own] = (experts, *shape) if experts and ".experts." in name else shape, model.format(name, shape)
-
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
-    for theirs in _KEYS.keys() & model.config.keys():
-        writer.add_uint32(f"{writer.arch}.{_KEYS[theirs]}", model.config[theirs])
-    writer.add_layer_norm_rms_eps(1e-6)
-    for name, (shape, format) in tensors.items():
-        kind = gguf.GGMLQuantizationType[format.name.upper() if format else "F32"]
-        size = math.prod(shape) // format.block * format.file_bytes if format else 4 * math.prod(shape)
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for shape, format in tensors.values():
-        writer.write_tensor_data(_random_tensor(shape, format))
-    writer.close()
-
-
-def _random_tensor(shape: Shape, format: Format | None) -> np.ndarray:
-    rng = np.random.default_rng(0)
-    if format is None:
-        return np.ones(shape, np.float32) if len(shape) == 1 else 0.02 * rng.standard_normal(shape, np.float32)
-    blocks = rng.integers(0, 256, (_DRAWN_BLOCKS, format.file_bytes), np.uint8)
-    for start, scale in _SCALES[format.name].items():
-        blocks[:, start : start + 2] = np.array([scale], np.float16).view(np.uint8)
-    return np.resize(blocks, (math.prod(shape) // format.block, format.file_bytes))
 
 
 def time_here(path: str, device: str, reply_tokens: str) -> None:

@@ -21,7 +21,7 @@ from tilewright.quant.formats import ALL_FORMATS, FORMATS, Format
 from tilewright.spec import NUMPY_DTYPES, Shape
 
 _ROUTER = re.compile(r"\.(gate|router(\.\w+)?|shared_expert_gate)\.weight")
-_GIVEN_MORE_BITS = re.compile(r"layers\.(\d+)\..*\.(v_proj|in_proj_qkv|down_proj)")
+_GIVEN_MORE_BITS = re.compile(r"layers\.(\d+)\..*\.(v_proj|in_proj_qkv|down_proj|output_linear)")
 
 
 class _Shapes(Weights):
@@ -186,6 +186,26 @@ LLAMA_8B = RandomModel("decode, Llama 8B in bfloat16", _LLAMA_8B, is_written=Fal
 # transformers' defaults are this size.
 _QWEN3_5 = {"model_type": "qwen3_5_text", "num_attention_heads": 16, "vocab_size": 248320, "tie_word_embeddings": False}
 QWEN3_5_9B = RandomModel("decode, Qwen3.5-9B in bfloat16", _QWEN3_5, is_written=False)
+GRANITE_MOE = RandomModel(
+    "decode, Granite-MoE 1B",
+    {
+        "model_type": "granitemoe",
+        "num_hidden_layers": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 512,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "vocab_size": 49155,
+        "max_position_embeddings": 131072,
+        "embedding_multiplier": 12.0,
+        "attention_multiplier": 0.015625,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 6.0,
+    },
+    spellings=("block_sparse_moe.router.layer.weight", "input_linear.weight"),
+)
 MODELS = [
     LLAMA_1B,
     RandomModel("decode, Llama 1B at 32,768 tokens of context", _LLAMA_1B, is_written=False, long_context=32768),
@@ -207,26 +227,7 @@ MODELS = [
             "max_position_embeddings": 32768,
         },
     ),
-    RandomModel(
-        "decode, Granite-MoE 1B",
-        {
-            "model_type": "granitemoe",
-            "num_hidden_layers": 24,
-            "hidden_size": 1024,
-            "intermediate_size": 512,
-            "num_local_experts": 32,
-            "num_experts_per_tok": 8,
-            "num_attention_heads": 16,
-            "num_key_value_heads": 8,
-            "vocab_size": 49155,
-            "max_position_embeddings": 131072,
-            "embedding_multiplier": 12.0,
-            "attention_multiplier": 0.015625,
-            "residual_multiplier": 0.22,
-            "logits_scaling": 6.0,
-        },
-        spellings=("block_sparse_moe.router.layer.weight", "input_linear.weight"),
-    ),
+    GRANITE_MOE,
     RandomModel(
         "decode, gpt-oss-20b in MXFP4",
         # transformers' defaults are the 120b's, which differs only in these.

@@ -75,8 +75,13 @@ def write_hub_cache(model: RandomModel, cache: Path) -> Path:
 
 def _time(source: str, cache: str, device: Device, notes: dict[str, str]) -> Timing:
     environment = os.environ | {"HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": "1"}
-    command = ["-m", "tilewright", "generate", "Why is the sky blue?", "--max-tokens", "1"]
-    seconds = _median_seconds([*command, "--model", source, "--device", device.info.name], environment)
+    command = ["-m", "tilewright", "generate", "Why is the sky blue?", "--model", source, "--device", device.info.name]
+    # On the CPU, a step that is queued ahead runs at once, and so may hold up the first token.
+    command += ["--max-tokens", "1" if device.info.is_gpu else "8"]
+    if device.info.backend == "cpu":
+        environment["XDG_CACHE_HOME"] = cache
+        notes["with no compiled kernels"] = f"{seconds_to_output(command, environment):.1f} s"
+    seconds = _median_seconds(command, environment)
     if device.info.backend == "triton":
         torch_seconds = _median_seconds(["-c", "import torch; print(flush=True)"], environment)
         notes["import torch"] = f"{torch_seconds:.2f} s, and this is {seconds - torch_seconds:.2f} s more"

@@ -63,7 +63,7 @@ def bench(
 ) -> None:
     """Time ops beside their baselines and the device's limits.
 
-    OP may also be decode, prefill, batch, startup, training, table, field, sweep, soak or serve.
+    OP may also be decode, prefill, batch, startup, training, table, field, sweep, soak, serve or cpu.
     """
     from tilewright.bench import Bench, report
 
@@ -71,7 +71,7 @@ def bench(
         _require_chart(plot)
     workloads = Bench(ops or (), device, match=match, baselines=peers)
     info = workloads.device.info
-    if not info.is_gpu:
+    if not info.is_gpu and not (ops and set(ops) <= {"cpu", "startup"}):
         note(f"{info.name} is not a GPU, and the workloads are sized for one: some will take minutes.")
     show = note if as_json else print
     show(f"{info.name} ({info.description}); {report.describe_limits(workloads.limits)}")

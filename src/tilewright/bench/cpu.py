@@ -1,0 +1,201 @@
+"""Times whole models on the CPU beside llama.cpp's `llama-bench`, if it is on the PATH: one GGUF, the same threads.
+
+Each runs in a new process, one after the other, and its figure is the median of as many runs. Ours includes sampling.
+"""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+from tilewright.bench.models import GRANITE_MOE, LLAMA_1B, LLAMA_8B, RandomModel
+from tilewright.bench.random_gguf import write_gguf
+from tilewright.bench.results import OURS, Limits, Result, Timing
+from tilewright.bench.startup import SMOLLM2
+from tilewright.errors import UnsupportedError
+from tilewright.llm import load
+from tilewright.runtime.device import Device
+
+__all__ = ["JOBS", "NAME", "measure"]
+
+NAME = "cpu"
+_CHILD = [sys.executable, "-c", f"import sys, {__name__} as cpu; cpu.time_here(*sys.argv[1:])"]
+# Beside a busy core, threads that spin for each other can slow down without limit.
+_BUSY_SECONDS = 90
+
+
+class Work(NamedTuple):
+    name: str
+    depth: int  # tokens in the KV cache before the clock starts
+    prompt: int
+    decodes: int
+
+
+DECODE, PREFILL = Work("decode", 128, 0, 128), Work("prefill", 0, 512, 0)
+BUSY, MEMORY = DECODE._replace(name="one core busy"), Work("memory", 0, 512, 16)
+
+
+class Job(NamedTuple):
+    work: Work
+    model: RandomModel
+    dtype: str
+    runs: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.work.name}, {self.model.name}"
+
+
+_FILES = [
+    (SMOLLM2._replace(name="SmolLM2-135M in F16"), "float16", 5),
+    (SMOLLM2._replace(name="SmolLM2-135M in BF16"), "bfloat16", 5),
+    *(
+        (model._replace(name=f"{name} in Q4_K_M", quantize="q4_k_m"), "float16", runs)
+        for model, name, runs in (
+            (SMOLLM2, "SmolLM2-135M", 5), (LLAMA_1B, "Llama 1B", 3), (GRANITE_MOE, "Granite-MoE 1B", 3),
+            (LLAMA_8B, "Llama 8B", 1),
+        )
+    ),
+]  # fmt: skip
+JOBS = [Job(work, *file) for work in (DECODE, PREFILL, MEMORY) for file in _FILES]
+JOBS += [Job(BUSY, model, dtype, 3) for model, dtype, _ in _FILES[2:4]]
+
+
+def measure(job: Job, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
+    result = Result(NAME, job.name, None, tokens=0 if job.work == MEMORY else job.work.prompt + job.work.decodes)
+    if device.info.backend != "cpu":
+        result.timings[OURS] = Timing(problem="it needs --device cpu")
+        return result
+    from tilewright.runtime.cpu.pool import thread_count
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(job.model, path := Path(folder) / "model.gguf", job.dtype, has_tokenizer=True)
+        # Or the system would write it out while a contender runs.
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+        result.time_ours(partial(_memory if job.work == MEMORY else _ours, job, path, result))
+        if baseline_device is not None and job.work != MEMORY:
+            result.time_baseline("llama.cpp", partial(_llama_bench, job, path, thread_count()))
+        result.notes["threads"] = str(thread_count())
+    return result
+
+
+def _ours(job: Job, path: Path, result: Result) -> Timing:
+    def seconds(path: Path, runs: int) -> float:
+        return float(statistics.median(json.loads(_output([*_CHILD, str(path), json.dumps([job.work, runs])]))))
+
+    if job.runs == 1:
+        # Two layers compile the same kernels, in less time than a warm-up of all.
+        thin = job.model._replace(config={**job.model.config, "num_hidden_layers": 2})
+        write_gguf(thin, thin_path := path.with_name("thin.gguf"), job.dtype)
+        seconds(thin_path, 1)
+        thin_path.unlink()
+    else:
+        seconds(path, 1)
+    idle = seconds(path, job.runs)
+    if job.work != BUSY:
+        return Timing(idle)
+    with _busy_core():
+        busy = seconds(path, job.runs)
+    result.notes["when idle"] = f"{result.tokens / idle:,.1f} tok/s, of which this is {idle / busy:.2f}×"
+    return Timing(busy)
+
+
+def time_here(path: str, settings: str) -> None:
+    (_, depth, prompt, decodes), runs = json.loads(settings)
+    model, times = load(path, device="cpu"), []
+    tokens = np.random.default_rng(0).integers(10, model.vocab_size, depth + prompt).tolist()
+    if depth:
+        model.generate(tokens, max_tokens=1, ignore_eos=True)
+    for run in range(runs):
+        # A run's own token is its first that the KV cache lacks. After a cached prompt, that is the first decode.
+        own = [*tokens[:depth], 10 + run, *tokens[depth + 1 :]]
+        start = time.perf_counter()
+        reply = model.generate(own, max_tokens=max(decodes, 1), temperature=0, ignore_eos=True)
+        times.append(time.perf_counter() - start)
+        if (reply.cached_tokens, len(reply.tokens)) != (depth, max(decodes, 1)):
+            raise AssertionError(f"{len(reply.tokens)} tokens came after {reply.cached_tokens} cached ones")
+    print(json.dumps(times))
+
+
+def _llama_bench(job: Job, path: Path, threads: int) -> Timing:
+    if (program := shutil.which("llama-bench")) is None:
+        return Timing(problem="llama-bench is not on the PATH")
+    options = {"-m": path, "-t": threads, "-r": job.runs, "-dev": "none", "-ngl": 0, "-o": "json"}
+    options |= {"-d": job.work.depth, "-p": job.work.prompt, "-n": job.work.decodes}
+    command = [program, *(str(each) for pair in options.items() for each in pair)]
+    if job.runs == 1 and job.work.prompt:
+        command.append("--no-warmup")
+    try:
+        with _busy_core() if job.work == BUSY else nullcontext():
+            (test,) = json.loads(_output(command, _BUSY_SECONDS if job.work == BUSY else None))
+    except subprocess.TimeoutExpired:
+        return Timing(problem=f"its {job.runs} runs had not ended after {_BUSY_SECONDS} s")
+    return Timing(statistics.median(test["samples_ns"]) / 1e9)
+
+
+def _memory(job: Job, path: Path, result: Result) -> Timing:
+    """The peak of the whole `generate` command, which is higher while it compiles. The time is its second run's."""
+    command = [sys.executable, "-m", "tilewright", "generate", " a" * job.work.prompt, "--raw", "--json"]
+    command += ["--model", str(path), "--device", "cpu", "--max-tokens", str(job.work.decodes)]
+    environment = os.environ | {"XDG_CACHE_HOME": str(path.parent)}
+    needed = path.stat().st_size + job.model.cache_bytes(job.work.prompt + job.work.decodes)
+    result.memory["file and KV cache"] = needed
+    for name in ("peak above that with no compiled kernels", "and with them"):
+        start, peaks = time.perf_counter(), [0]
+        if (count := json.loads(_output(command, None, environment, peaks))["prompt_tokens"]) != job.work.prompt:
+            raise AssertionError(f"the prompt came to {count} tokens")
+        result.memory[name] = max(peaks) - needed
+    return Timing(time.perf_counter() - start)
+
+
+def _output(
+    command: list[str],
+    timeout: float | None = None,
+    environment: Mapping[str, str] | None = None,
+    resident_bytes: list[int] | None = None,
+) -> bytes:
+    """The command's stdout. Its memory is sampled into `resident_bytes`, if that is given."""
+    with (
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryFile() as errors,
+        _running(command, env=environment, stdout=output, stderr=errors) as process,
+    ):
+        while resident_bytes is not None and process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                resident_bytes.append(psutil.Process(process.pid).memory_info().rss)
+            time.sleep(0.002)
+        if process.wait(timeout):
+            errors.seek(0)
+            cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise UnsupportedError(f"the command failed with status {process.returncode}: {cause}")
+        output.seek(0)
+        return output.read()
+
+
+@contextmanager
+def _running(command: list[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _busy_core() -> AbstractContextManager[object]:
+    """A process that spins until it is ended, or its parent is."""
+    return _running(
+        [sys.executable, "-c", "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**6))"]
+    )
