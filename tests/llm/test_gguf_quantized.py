@@ -3,6 +3,7 @@
 import re
 import warnings
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ from gguf_files import convert
 
 import tilewright as tw
 from tilewright.llm.loading import file_tensor
+from tilewright.quant.formats import FORMATS
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4, "head_dim": 64}
 NARROWER = {"hidden_size": 64, "intermediate_size": 32, "head_dim": 16}
@@ -126,3 +128,23 @@ def test_mistakes_with_quantize(folder):
     edit_tensors(folder, lambda tensors: tensors["lm_head.weight"][0].fill_(np.nan))
     with pytest.raises(tw.FileFormatError, match=r"lm_head.weight cannot be held in q8_0: .*NaN"):
         tw.load(folder, device="cpu", quantize="q8_0")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_blocks_that_are_refused_are_those_that_gguf_decodes_to_no_number(name):
+    blocks = np.random.default_rng(0).integers(0, 256, (1000, FORMATS[name].file_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        are_finite = np.isfinite(gguf.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])).all(axis=1)
+    expected = blocks[:, 0] < 255 if name == "mxfp4" else are_finite
+    assert [file_tensor.has_finite_scales(block, FORMATS[name]) for block in blocks] == expected.tolist()
+
+
+@pytest.mark.parametrize(("kind", "at", "scale"), [("Q4_K", 2, np.nan), ("Q6_K", 208, -np.inf), ("TQ2_0", 64, np.inf)])
+def test_a_damaged_scale_is_refused_by_its_tensor(kind, at, scale, kernel_device, tmp_path):
+    path = convert(save_model(tmp_path, "mixtral", **WIDE), tmp_path / "m.gguf", types=by_role({"ffn_up": kind}))
+    (tensor,) = (each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "blk.0.ffn_up_exps.weight")
+    tensor.data[2, 7, at : at + 2] = np.array([scale], np.float16).view(np.uint8)
+    warnings.filterwarnings("ignore", message=".*no kernel takes")
+    for device in "cpu", kernel_device:
+        with pytest.raises(tw.FileFormatError, match=r"blk.0.ffn_up_exps.weight has a NaN or infinite scale"):
+            tw.load(path, device=device)

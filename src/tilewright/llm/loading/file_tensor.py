@@ -19,6 +19,8 @@ from tilewright.spec import NUMPY_DTYPES, Shape, itemsize
 
 FLOAT_CODES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _PIECE_ELEMENTS = 2 << 20
+# The byte of a block at which its float16 scale starts, where that is not the first. Any min follows it.
+_SCALE_AT = {"q2_k": 80, "q3_k": 108, "q6_k": 208}
 
 
 class Encoding(NamedTuple):
@@ -105,7 +107,10 @@ class FileTensor(NamedTuple):
             return decode(self.words(piece), format, self.width)
         data = self.read(piece)
         if self.encoding.decode:
-            return self.encoding.decode(data)
+            with np.errstate(invalid="ignore"):
+                values = self.encoding.decode(data)
+            self._require_finite(np.isfinite(values).all())
+            return values
         values = data.view(NUMPY_DTYPES[FLOAT_CODES[self.encoding.code]])
         return self.undo(values.astype(np.float32)) if self.undo else values
 
@@ -113,7 +118,9 @@ class FileTensor(NamedTuple):
         """Packed, as devices hold this format."""
         if self.encoding.layout:
             return self.read(piece).view(np.int32)
-        return from_blocks(self.read(piece), FORMATS[self.encoding.code.lower()])
+        data, format = self.read(piece), FORMATS[self.encoding.code.lower()]
+        self._require_finite(has_finite_scales(data, format))
+        return from_blocks(data, format)
 
     def equals(self, other: "FileTensor") -> bool:
         return (self.encoding, self.shape) == (other.encoding, other.shape) and all(
@@ -127,10 +134,37 @@ class FileTensor(NamedTuple):
             return data.reshape(-1, self.interleaved // 2, 2, self.row_bytes).swapaxes(1, 2).reshape(data.shape)
         return data
 
+    def _require_finite(self, is_finite: object) -> None:
+        if not is_finite:
+            raise FileFormatError(self.path, f"{self.name} has a NaN or infinite scale, so the weights are damaged")
+
     def _stored(self, piece: range) -> np.ndarray:
         data = np.empty((len(piece), self.row_bytes), np.uint8)
         read_into(data, [(self._replace(interleaved=0), piece)])
         return data
+
+
+def has_finite_scales(data: np.ndarray, format: Format) -> bool:
+    """Of GGUF's blocks. It looks only at the exponents, so that it keeps up with the bus."""
+    blocks = data.reshape(-1, format.file_bytes)
+    if format.name == "nvfp4":
+        # GGUF reads e4m3's NaN as 0.
+        return True
+    if format.name == "mxfp4":
+        return bool(blocks[:, 0].max() < 0xFF)
+    if format.name == "iq1_m":
+        upper_bytes = blocks[:, 55] & 0xF0 | blocks[:, 53] >> 4
+        return bool((upper_bytes & 0x7C).max() < 0x7C)
+    first = _SCALE_AT.get(format.name, 0) + 1
+    return all((blocks[:, first + 2 * at] & 0x7C).max() < 0x7C for at in range(1 + format.has_min))
+
+
+def require_finite_scales(rows: np.ndarray, pieces: Iterable[tuple[FileTensor, range]], format: Format) -> None:
+    """Of rows that `read_into` has filled."""
+    if not has_finite_scales(rows, format):
+        for tensor, piece in pieces:
+            tensor._require_finite(has_finite_scales(rows[: len(piece)], format))
+            rows = rows[len(piece) :]
 
 
 def read_into(rows: np.ndarray, pieces: Iterable[tuple[FileTensor, range]]) -> None:

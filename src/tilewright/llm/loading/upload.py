@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.errors import FileFormatError
-from tilewright.llm.loading.file_tensor import Encoding, FileTensor, read_into
+from tilewright.llm.loading.file_tensor import Encoding, FileTensor, read_into, require_finite_scales
 from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRequest
 from tilewright.ops.elementwise import copy
 from tilewright.quant.encoding import encode
@@ -178,6 +178,8 @@ def _read(staging: Staging, batch: _Batch, host: np.ndarray) -> tuple[Staging, _
     route, rows = batch.route, host[: batch.nbytes].reshape(-1, batch.route.row_bytes)
     if route.prepare is None:
         read_into(rows, batch.pieces)
+        if route.blocks:
+            require_finite_scales(rows, batch.pieces, route.blocks[0])
     else:
         ((part, piece),) = batch.pieces
         rows.view(NUMPY_DTYPES[route.dtype])[:] = route.prepare(part, piece, route.argument)
