@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from checkpoints import VOCABULARY, save_model
-from engines import checked_reply, shrink
+from engines import checked_reply, prompts_of, queue_ahead, shrink
+from families import MODELS
 
 import tilewright as tw
-from tilewright.llm.engine import runner
+from tilewright.llm.engine import runner, scheduler
 from tilewright.llm.engine.scheduler import CHUNK_TOKENS
 
 TEXT = np.random.default_rng(3).integers(3, VOCABULARY, 3000).tolist()
@@ -79,6 +80,27 @@ def test_a_padded_batch_keeps_each_rows_last_token(tiny_llama, as_on_cuda):
     prompts = [TEXT[:9], TEXT[10:16], TEXT[20:27]]
     expected = [tw.load(tiny_llama, device="cpu").generate(prompt, max_tokens=3) for prompt in prompts]
     assert as_on_cuda().generate_batch(prompts, max_tokens=3) == expected
+
+
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_warm_engine_replays_its_packed_steps(family, on, tmp_path, monkeypatch):
+    folder = MODELS[family].save(tmp_path) if family in MODELS else save_model(tmp_path)
+    prompts, options = prompts_of(9, 6, 20, 7, 3, 12), {"max_tokens": 3, "batch_size": 4, "ignore_eos": True}
+    expected = tw.load(folder, device="cpu").generate_batch(prompts, **options)
+    queue_ahead(monkeypatch)
+    sizes = {"MAX_RUNNING": 8, "CHUNK_TOKENS": 32, "_BUSY_ROWS": 1, "_BUSY_STEP": 16, "_SHORTEST_PADDED": 8}
+    for name, size in (sizes | {"_SPARE_BYTES": 0}).items():
+        monkeypatch.setattr(runner, name, size)
+    monkeypatch.setattr(scheduler, "CHUNK_TOKENS", 32)
+    model, replayed = tw.load(folder, device=on, context=64), set()
+    model.engine._runner.has_tensor_cores = True
+    model.engine.reserve(1024)
+    model.engine.warm_up()
+    for shape, each in model.engine._runner._recordings.packed.items():
+        each.replay = lambda replay=each.replay, length=shape.length: replayed.add(length) or replay()
+    assert [each.tokens for each in model.generate_batch(prompts, **options)] == [each.tokens for each in expected]
+    assert replayed == {16, 32}
 
 
 @pytest.mark.gpu

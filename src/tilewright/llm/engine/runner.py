@@ -31,6 +31,9 @@ _SHORTEST_PADDED = 64
 _MOST_DECODE_RECORDINGS = 40
 # While this much is free, the commonest decodes are recorded ahead, since a capture stalls every reply.
 _SPARE_BYTES = 8 << 30
+# A busy server's packed steps are recorded too: each plain launch gives the GIL to the thread that writes the replies.
+# They have more sequences than the first of these, lengths in steps of the second, and tables of the third's width.
+_BUSY_ROWS, _BUSY_STEP, _BUSY_WIDTH = 32, 128, 256
 # A chunk's recording holds its activations and a cuBLAS workspace, 55 MB or more. A model has one for each this much.
 _WEIGHT_BYTES_PER_RECORDING, _MOST_CHUNK_RECORDINGS = 768 << 20, 4
 
@@ -60,16 +63,19 @@ class Recordings:
         self._uses: Counter[Shape] = Counter()
         self.decodes: OrderedDict[Shape, Recording] = OrderedDict()
         self.chunks: dict[Shape, Recording] = {}
+        self.packed: dict[Shape, Recording] = {}
 
     def find(self, shape: Shape) -> Recording | None:
         if shape in self.decodes:
             self.decodes.move_to_end(shape)
             return self.decodes[shape]
         self._uses[shape] += 1
-        return self.chunks.get(shape)
+        return self.chunks.get(shape) or self.packed.get(shape)
 
     def make_room(self, shape: Shape) -> dict[Shape, Recording] | None:
         """Where to keep a recording of `shape`, if it is worth one."""
+        if shape.is_packed:
+            return self.packed
         if shape.length == 1:
             if len(self.decodes) >= _MOST_DECODE_RECORDINGS:
                 self.decodes.popitem(last=False)
@@ -87,7 +93,7 @@ class Recordings:
         return self.chunks
 
     def clear(self) -> None:
-        for each in self._uses, self.decodes, self.chunks:
+        for each in self._uses, self.decodes, self.chunks, self.packed:
             each.clear()
 
 
@@ -138,6 +144,8 @@ class Runner:
         """`previous` holds the tokens that the last step sampled."""
         self._decoder, self._cache, self._recordings, self._previous = decoder, cache, recordings, previous
         self._device, self._rehearsed = decoder.device, set[Shape]()
+        # By length, from `warm_up` on.
+        self._busy: dict[int, Shape] = {}
         # With tensor cores, a chunk's launches take longer than its kernels. Without them, padding would cost more.
         self.has_tensor_cores = self._device.info.is_gpu and self._device.info.backend == "triton"
 
@@ -145,9 +153,21 @@ class Runner:
         """The last layer's output for each span's last token and for any spare rows, and the recording that made it."""
         # By the whole length, so that all chunks of a long prompt share one recording.
         shape = self._shape(len(spans), tokens, ceil_div(max([span.sequence.length for span in spans]), PAGE_SIZE))
+        if shape.is_packed and shape.rows > _BUSY_ROWS and (busy := self._busy_shape(shape)):
+            return self._run(busy, self._encode(spans, busy), can_record=True)[0][: shape.rows], None
         if _size_class(shape) not in self._rehearsed:
             self._compile([shape])
-        return self._run(shape, self._encode(spans, shape))
+        can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)
+        return self._run(shape, self._encode(spans, shape), can_record)
+
+    def _busy_shape(self, shape: Shape) -> Shape | None:
+        """One that holds a packed step of `shape`, and that is recorded or may be."""
+        busy = self._busy.get(ceil_div(shape.length, _BUSY_STEP) * _BUSY_STEP)
+        fits = busy and shape.table_width <= busy.table_width
+        return busy if fits and (busy in self._recordings.packed or self._has_spare_memory()) else None
+
+    def _has_spare_memory(self) -> bool:
+        return (self._device.free_bytes() or 0) > _SPARE_BYTES
 
     def rehearse(self, tokens: int) -> Tensor:
         """A step of a lone short sequence."""
@@ -166,8 +186,7 @@ class Runner:
         with self._device.compiling(steps):
             pass
 
-    def _run(self, shape: Shape, host: np.ndarray) -> tuple[Tensor, Recording | None]:
-        can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)
+    def _run(self, shape: Shape, host: np.ndarray, can_record: bool) -> tuple[Tensor, Recording | None]:
         if can_record and (recording := self._recordings.find(shape)):
             self._device.write(host, recording.inputs)
             return recording.replay(), recording
@@ -197,13 +216,20 @@ class Runner:
             for rows in (1, 2, 32)
             for pages in ((1, most_pages) if length == next_power_of_two(length) else (1,))
         }
-        self._compile({_size_class(shape): shape for shape in sorted(decodes | chunks)}.values())
+        if self.has_tensor_cores:
+            width = self._table_width(MAX_RUNNING, min(most_pages, _BUSY_WIDTH))
+            steps = range(_BUSY_STEP, CHUNK_TOKENS + 1, _BUSY_STEP)
+            self._busy = {length: Shape(MAX_RUNNING, length, width, is_packed=True) for length in steps}
+        shapes = [*sorted(decodes | chunks), *self._busy.values()]
+        self._compile({_size_class(shape): shape for shape in shapes}.values())
         outputs = {}
-        for shape in sorted(decodes | chunks):
-            free = self._device.free_bytes()
+        for shape in shapes:
             is_common = shape.length == 1 and shape.table_width <= (256 if shape.rows <= 32 else 16)
-            if is_common and free and free > _SPARE_BYTES:
-                hidden, _ = self._run(shape, self._encode([], shape))
+            is_busy = shape in self._busy.values()
+            if (is_common or is_busy) and self._has_spare_memory():
+                hidden, _ = self._run(shape, self._encode([], shape), can_record=True)
+            elif is_busy:
+                continue
             else:
                 hidden = self._on_padding(shape)
             outputs[hidden.shape[0]] = hidden
