@@ -16,6 +16,7 @@ from gguf_files import convert
 import tilewright as tw
 from tilewright.llm.loading import file_tensor, upload
 from tilewright.runtime.rules import forced
+from tilewright.runtime.torch import CudaDevice
 from tilewright.runtime.webgpu.transfer import MappedStaging
 
 
@@ -113,3 +114,11 @@ def test_a_load_in_inference_mode(gguf_file, triton_device):
     with torch.inference_mode():
         found = head(gguf_file, triton_device)
     np.testing.assert_array_equal(found, head(gguf_file, "cpu"))
+
+
+@pytest.mark.gpu
+def test_a_load_keeps_no_pinned_memory(gguf_file, monkeypatch):
+    staging = CudaDevice.staging
+    monkeypatch.setattr(CudaDevice, "staging", lambda device, _: staging(device, 32 << 20))
+    tw.load(gguf_file, device="cuda")
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] < 32 << 20

@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from types import SimpleNamespace
 
 import psutil
@@ -9,12 +10,13 @@ import pytest
 import torch
 import triton
 from checkpoints import TOKENS, save_model
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
 from tilewright.llm.engine.request import Sampling
 from tilewright.runtime.fast_path import private
 from tilewright.runtime.triton import compiling
-from tilewright.runtime.triton.launch import intercepted, launch, triton_lock
+from tilewright.runtime.triton.launch import intercepted, launch, new_variant, triton_lock
 
 
 @pytest.fixture
@@ -63,6 +65,15 @@ def test_ctrl_c_ends_the_workers(compile_sizes):
     with pytest.raises(KeyboardInterrupt):
         compile_sizes(1, -1, progress=interrupt)
     assert len(psutil.Process().children()) == children
+
+
+@pytest.mark.usefixtures("compile_sizes")
+def test_a_rehearsal_keeps_its_arguments_kinds_and_not_their_memory():
+    kernel, x = SimpleNamespace(cache_key="stand-in"), [torch.zeros(64, 64, dtype=torch.bfloat16)]
+    launches = [(x[0], (x[0][0, 1:], 3), TensorDescriptor.from_tensor(x[0], [16, 16]))]
+    variant, memory = new_variant(kernel, launches[0], {}), weakref.ref(x.pop())
+    (job,) = compiling._rehearsed(lambda: launch(kernel, 1, *launches.pop()))
+    assert memory() is None and new_variant(kernel, job.args, {}) == variant
 
 
 @pytest.mark.gpu

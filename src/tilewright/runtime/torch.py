@@ -11,6 +11,7 @@ from tilewright.errors import OutOfMemoryError, is_out_of_memory
 from tilewright.runtime import graphs
 from tilewright.runtime.cpu.device import CPUDevice, replay_by_calling
 from tilewright.runtime.device import Device, DeviceInfo, Outputs, Progress, Staging
+from tilewright.runtime.fast_path import private
 from tilewright.runtime.once import once
 from tilewright.runtime.torch_faults import FaultFlags, calling_thread
 from tilewright.spec import FP8, NUMPY_DTYPES, Shape
@@ -100,7 +101,7 @@ class CudaDevice(TorchDevice):
         self.info = DeviceInfo(str(place), "triton", torch.cuda.get_device_name(place), is_gpu=True)
 
     def start_read(self, x: torch.Tensor) -> Callable[[], np.ndarray]:
-        # torch never returns pinned memory to the system, so only small reads use it.
+        # torch keeps pinned memory until `release_idle`, so only small reads use it.
         if x.nbytes > self._PINNED_READ_BYTES:
             return super().start_read(x)
         snapshot = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
@@ -156,6 +157,7 @@ class CudaDevice(TorchDevice):
         with graphs.capturing:
             if not torch.cuda.is_current_stream_capturing():
                 torch.cuda.empty_cache()
+                private.release_pinned()
 
     def free_bytes(self) -> int:
         cached = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)

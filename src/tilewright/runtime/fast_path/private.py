@@ -103,6 +103,12 @@ else:
 LAZINESS_METHODS = ("is_neg", "_is_zerotensor")
 
 
+def release_pinned() -> None:
+    """Give the system back the pinned memory that torch keeps for later tensors."""
+    if release := getattr(torch._C, "_host_emptyCache", None):
+        release()
+
+
 def is_lazy(x: torch.Tensor) -> bool:
     """Whether its values are not in its memory, until the dispatcher puts them there. `sgn` gives such a gradient."""
     return x.is_neg() or x._is_zerotensor()
@@ -137,12 +143,18 @@ def launcher_of(binary: Any, constexprs: tuple[Any, ...]) -> Launcher:
     return Launcher(run.launch, header, constexprs, True, binary)
 
 
-def detach_from_gpu() -> Callable[[], None]:
-    """A function after which a forked process compiles for this GPU, with no call to its driver."""
+def start_triton() -> None:
+    """What a process's first launch waits for: Triton builds its driver's module, and hashes its own library."""
     from triton.runtime import cache, driver
 
-    # Each process would hash Triton's library again.
+    _ = driver.active
     cache.triton_key()
+
+
+def detach_from_gpu() -> Callable[[], None]:
+    """A function after which a forked process compiles for this GPU, with no call to its driver."""
+    from triton.runtime import driver
+
     active = driver.active
     device, target = active.get_current_device(), active.get_current_target()
     properties = active.utils.get_device_properties(device)

@@ -6,21 +6,26 @@ that they fail on is compiled by its first launch, which raises the error.
 """
 
 import contextlib
+import copy
 import gc
 import hashlib
 import os
 import select
 import signal
+import sys
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, NoReturn
 
 import psutil
+import torch
 import triton
 from triton.runtime.cache import get_cache_manager
 
 from tilewright.runtime.device import Progress
 from tilewright.runtime.fast_path import private
+from tilewright.runtime.once import once
 from tilewright.runtime.triton.launch import intercepted, new_variant, options_for, triton_lock
 
 _MOST_WORKERS, _BYTES_PER_WORKER = 16, 1 << 30
@@ -29,6 +34,8 @@ _MOST_JOBS = 256
 # A fork may inherit a lock that another thread held. With no kernel done for so long, the workers are given up.
 _PATIENCE_SECONDS = 60
 _MARK = "compiled-ahead"
+# Triton's start gives up the GIL a thousand times, and by default would wait 5 ms to get it back.
+_SWITCH_SECONDS = 0.0001
 
 
 class _Job(NamedTuple):
@@ -43,7 +50,6 @@ class _Job(NamedTuple):
 def compiling(work: Callable[[], object], progress: Progress | None) -> Iterator[None]:
     jobs = _rehearsed(work)[:_MOST_JOBS] if private.ENABLED and hasattr(os, "fork") else []
     if (count := len(jobs) > 1 and min(len(jobs), _most_workers())) < 2:
-        del jobs
         yield
         return
     total, workers = len(jobs), list[int]()
@@ -61,7 +67,6 @@ def compiling(work: Callable[[], object], progress: Progress | None) -> Iterator
                         workers.append(os.fork() or _work(jobs, detach, todo, report))
         finally:
             os.close(report)
-        del jobs
         yield
         done = 0
         while done < total and select.select([finished], [], [], _PATIENCE_SECONDS)[0]:
@@ -80,22 +85,46 @@ def compiling(work: Callable[[], object], progress: Progress | None) -> Iterator
 
 
 def _rehearsed(work: Callable[[], object]) -> list[_Job]:
-    """The variants that neither this process nor the cache on disk has."""
+    """The variants that neither this process nor the cache on disk has, with the slowest to compile first."""
     launches: dict[tuple[object, ...], tuple[Any, tuple[Any, ...], dict[str, Any]]] = {}
 
     def note(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
-        if (key := new_variant(kernel, args, constants)) is not None:
-            launches.setdefault(key, (kernel, args, constants))
+        if (key := new_variant(kernel, args, constants)) is not None and key not in launches:
+            launches[key] = kernel, _stand_in(args), constants
 
-    with intercepted(note):
+    with ThreadPoolExecutor(1) as thread, intercepted(note):
+        started = thread.submit(_start_triton)
         work()
+    started.result()
     jobs = []
     for (_, _, *variant), (kernel, args, constants) in launches.items():
         name = triton.__version__, triton.runtime.driver.active.get_current_target(), kernel.cache_key, variant
         marks = get_cache_manager(hashlib.sha256(repr(name).encode()).hexdigest())
         if not marks.get_file(_MARK):
             jobs.append(_Job(kernel, args, constants, marks))
-    return jobs
+    # The more arguments and settings a kernel has, the more code it tends to have.
+    return sorted(jobs, key=lambda job: (len(job.args), len(repr(job.constants))), reverse=True)
+
+
+@once
+def _start_triton() -> None:
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
+    try:
+        with triton_lock:
+            private.start_triton()
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def _stand_in(arg: Any) -> Any:
+    """Compiles as `arg` does, and holds none of the device's memory."""
+    if isinstance(arg, torch.Tensor):
+        return torch.empty(32, dtype=arg.dtype, device="cpu")[arg.data_ptr() % 16 // arg.element_size() :]
+    if type(arg).__name__ == "TensorDescriptor":
+        arg = copy.copy(arg)
+        arg.base = _stand_in(arg.base)
+    return tuple(map(_stand_in, arg)) if type(arg) is tuple else arg
 
 
 def _most_workers() -> int:
