@@ -27,7 +27,7 @@ _MODULES = {
     "linear": _TRITON | _WEBGPU | _VULKAN | {"cpu": "cpu.epilogue"},
     "mixers": _TRITON | _WEBGPU | _CPU,
     "mlp": _TRITON | _WEBGPU | _VULKAN | _PLAIN_ON_CPU,
-    "moe": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "moe": _TRITON | _WEBGPU | _CPU,
     "norm": _TRITON | _WEBGPU | _CPU,
     "rope": _TRITON | _WEBGPU | _CPU,
     "rows": _TRITON | _WEBGPU | _CPU,
