@@ -12,7 +12,7 @@ each_path = pytest.mark.parametrize("path", PATHS)
 
 def on_path(path, x):
     backend = tw.backend_of(x)
-    return forced({} if backend == "reference" else {f"{backend}.moe.few_tokens": PATHS[path]})
+    return forced({} if backend in ("cpu", "reference") else {f"{backend}.moe.few_tokens": PATHS[path]})
 
 
 def upload(device, *tensors):

@@ -7,7 +7,7 @@ from tilewright.runtime.cpu.arrays import as_rows, operand
 from tilewright.runtime.cpu.kernel import kernel
 from tilewright.runtime.cpu.maths import convert, fill, fma
 from tilewright.runtime.cpu.recording import empty
-from tilewright.runtime.cpu.simd import Value, Variable, View, loop, narrowed, reshaped, simd, vectors, widened
+from tilewright.runtime.cpu.simd import Number, Variable, View, loop, narrowed, reshaped, simd, vectors, widened
 from tilewright.spec import Tensor, ceil_div, dtype_of
 
 _BLOCK = 256
@@ -16,8 +16,8 @@ _AHEAD = 4  # tokens; rows lie too far apart for the processor to prefetch them
 
 @simd
 def _convolve_token(
-    x: View, factor: View | None, gate: View | None, bias: View | None, final: View, y: View, taps: View, window: View,
-    token: Value, channel: Value, width: Value, activation: str | None,
+    x: View, factor: View | None, gate: View | None, bias: View | None, final: View | None, y: View, taps: View,
+    window: View, token: Number, channel: Number, width: Number, activation: str | None,
 ) -> None:  # fmt: skip
     """Also moves the `window` on. It and the `taps` have the newest first."""
     for at, count in vectors(width):
@@ -25,7 +25,7 @@ def _convolve_token(
             if each is not None:
                 each[token + _AHEAD].prefetch(channel + at)
         newest = x[token].load(channel + at, count)
-        if factor is not None:
+        if factor is not None and final is not None:
             # Rounded as the state will hold it.
             newest = widened(narrowed(newest * factor[token].load(channel + at, count), final.dtype), final.dtype)
         newer, total = Variable(newest), Variable(newest * taps[0].load(at))
@@ -73,7 +73,7 @@ def launch_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, spans: Tensor, initial: Tensor | None, final: Tensor | None,
     y: Tensor, activation: str | None, factor: Tensor | None = None, gate: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """`y = gate * conv(factor * x)`, all (tokens, channels). `final` may be `initial`."""
+    """`y = gate * conv(factor * x)`, all (tokens, channels). `final` may be `initial`, and a `factor` needs one."""
     channels, taps = weight.shape
     _convolve(
         len(spans) * ceil_div(channels, _BLOCK), x, factor, gate, operand(weight), operand(bias), spans, initial, final,

@@ -114,6 +114,8 @@ def _mix(
     layout: Layout,
     step_limits: tuple[float, float],
 ) -> Tensor:
+    assert states.scan is not None
+
     def part(x: Tensor, start: int, count: int, width: int) -> Tensor:
         return operand(x[:, start : start + count * width], tokens, count, width)
 

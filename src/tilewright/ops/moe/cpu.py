@@ -1,6 +1,7 @@
 """The mixture-of-experts ops on the CPU. Routes are sorted by expert, so the matmuls read each chosen expert once."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tilewright.runtime.cpu.kernel import kernel, subroutine
 from tilewright.runtime.cpu.maths import exp, fill, fma, larger, sigmoid, smaller
 from tilewright.runtime.cpu.recording import empty
 from tilewright.runtime.cpu.simd import Number, Value, Variable, View, full, lanes, loop, reshaped, simd, vectors, when
+from tilewright.runtime.rules import launch_rule
 from tilewright.spec import Tensor, ceil_div, dtype_of
 
 _BAD_EXPERT, _BAD_SLOT, _BAD_OFFSETS = contract.BAD_EXPERT.code, contract.BAD_SLOT.code, contract.BAD_OFFSETS.code
@@ -48,7 +50,7 @@ def _exponentiate(x: View) -> None:
 
 
 @subroutine
-def _divide_by_sum(x: View, eps: float) -> None:
+def _divide_by_sum(x: View, eps: Number) -> None:
     total = 0.0
     for i in range(len(x)):
         total += x[i]
@@ -179,8 +181,8 @@ def dispatch(experts: Tensor, num_experts: int) -> tuple[Tensor, ...]:
 
 @simd
 def _combine_token(
-    token: Number, rows: View, slots: View, weights: View | None, bias: View | None, owners: View, shared: View | None,
-    gate: View | None, residual: View | None, out: View, scale: Number,
+    token: Number, rows: View, slots: View, weights: View | None, bias: View | None, owners: View | None,
+    shared: View | None, gate: View | None, residual: View | None, out: View, scale: Number,
 ) -> None:  # fmt: skip
     share = 1 if gate is None else sigmoid(gate[token, 0])
     for at, count in vectors(out.shape[1]):
@@ -188,7 +190,7 @@ def _combine_token(
         for k in loop(0, slots.shape[1]):
             with when((slot := slots[token, k]) >= 0):
                 row = rows[slot].load(at, count)
-                row = row if bias is None else row + bias[owners[slot]].load(at, count)
+                row = row if bias is None or owners is None else row + bias[owners[slot]].load(at, count)
                 total.value += row if weights is None else weights[token, k] * row
         result = total.value if shared is None else fma(share, shared[token].load(at, count), total.value)
         result = scale * result if residual is None else fma(scale, result, residual[token].load(at, count))
@@ -279,6 +281,16 @@ def _activated(rows: Tensor, layer: Layer, bias: Tensor | None = None, owners: T
     return gate
 
 
+class Config(NamedTuple):
+    slabs: int
+
+
+@launch_rule("cpu.moe")
+def config(tokens: int, top_k: int, hidden: int, inner: int) -> Config:
+    """A token holds both results of each of its experts, whose widths add up to `inner`, and each matmul's input."""
+    return Config(min(tokens, ceil_div(4 * tokens * ((top_k + 2) * hidden + 3 * inner), _SLAB_BYTES)))
+
+
 def _mix_slab(
     x: Tensor, experts: Tensor, weights: Tensor, residual: Tensor | None, out: Tensor, layer: Layer, norm: Norm | None,
     scale: float,
@@ -297,13 +309,12 @@ def mix(
     x: Tensor, layer: Layer, experts: Tensor, weights: Tensor, norm: Norm | None, residual: Tensor | None, scale: float
 ) -> Tensor:
     out = empty(x.shape, dtype_of(x if residual is None else residual))
-    operands = [as_rows(each) for each in (x, experts, weights, residual, out)]
-    tokens, hidden = operands[0].shape
-    # Each expert's two results, and the second matmul's own copy of its input.
-    floats = hidden + 3 * layer.down.shape[2] * experts.shape[-1] + hidden * experts.shape[-1]
-    floats += 0 if layer.shared is None else hidden + 3 * layer.shared.down.shape[1]
-    slabs = min(tokens, ceil_div(4 * floats * tokens + 1, _SLAB_BYTES))
+    x, experts, weights, residual, results = map(as_rows, (x, experts, weights, residual, out))
+    tokens, hidden = x.shape
+    inner = experts.shape[-1] * layer.down.shape[2] + (0 if layer.shared is None else layer.shared.down.shape[1])
+    slabs = config(tokens, experts.shape[-1], hidden, inner).slabs
     for slab in range(slabs):
         rows = slice(slab * tokens // slabs, (slab + 1) * tokens // slabs)
-        _mix_slab(*[None if each is None else each[rows] for each in operands], layer, norm, scale)
+        added = None if residual is None else residual[rows]
+        _mix_slab(x[rows], experts[rows], weights[rows], added, results[rows], layer, norm, scale)
     return out

@@ -15,7 +15,7 @@ from tilewright.runtime.cpu.arrays import operand
 from tilewright.runtime.cpu.kernel import kernel, subroutine
 from tilewright.runtime.cpu.maths import convert, dot, exp, fill, fma
 from tilewright.runtime.cpu.recording import empty
-from tilewright.runtime.cpu.simd import Value, Variable, View, full, lanes, loop, reshaped, simd, vectors, when
+from tilewright.runtime.cpu.simd import Number, Value, Variable, View, full, lanes, loop, reshaped, simd, vectors, when
 from tilewright.runtime.cpu.targets import current_target
 from tilewright.spec import Tensor, ceil_div, dtype_of
 
@@ -49,7 +49,7 @@ def _sweep(strip: View, factors: list[View], change: tuple[Value, View, list[Val
 
 
 @simd
-def _advance(strips: View, q: View, k: View, values: View, gates: View, count: Value, rule: str) -> None:
+def _advance(strips: View, q: View, k: View, values: View, gates: View, count: Number, rule: str) -> None:
     """Runs `count` tokens, whose outputs replace their `values`. `k` has a row to spare."""
     for index in loop(0, strips.shape[0]):
         strip, columns = strips[index], [(index * _STRIP + at) * lanes() for at in range(_STRIP)]
@@ -78,7 +78,7 @@ def _move_state(state: View, strips: View, direction: str) -> None:
 
 
 @subroutine
-def _stage(src: View, dst: View, scale: float, normalize: bool) -> None:
+def _stage(src: View, dst: View, scale: Number, normalize: bool) -> None:
     convert(src, dst)
     factor = np.float32(scale / math.sqrt(dot(dst, dst) + NORMALIZE_EPS) if normalize else scale)
     for i in range(len(dst)):

@@ -68,6 +68,7 @@ CASES = [
         force=_SMALL_TILES,
         slow=_GPU_ONLY,
     ),
+    _case("packed, several blocks of channels", _arguments((21, 531), offsets=_OFFSETS), backends=("cpu",)),
     _case("several blocks of channels", _arguments((1, 5, 264)), slow=_GPU_ONLY),
     *(
         _case(f"{layout} inputs", _arguments((2, 5, 24), "float16", layout=layout), slow=("webgpu",))

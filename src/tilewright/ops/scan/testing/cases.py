@@ -84,6 +84,7 @@ CASES = [
     ),
     _case("no options", operands((1, 70), _ONE_HEAD, "bfloat16")),
     *(_slow(f"no options, {dtype}", operands((2, 130), _ONE_HEAD, dtype)) for dtype in KERNEL_FLOATS),
+    _case("whole and part tiles of tokens", packed([0, 16, 33, 64], 64, (2, 4, 7, 33)), backends=("cpu",)),
     _case("length 0", dense(2, 0, _TINY, "bfloat16")),
     *(_slow(f"length {length}", dense(2, length, _TINY, "bfloat16")) for length in (2, 63, 64, 65)),
     *(_case(f"one token, {dtype}", dense(2, 1, (2, 4, 24, 40), dtype), gradients=False) for dtype in KERNEL_FLOATS),
