@@ -188,23 +188,23 @@ def test_merged_parts_equal_the_whole():
     window=st.none() | st.integers(1, 100),
     splits=st.none() | st.integers(1, 4),
 )
-def test_any_range_window_and_split(kernel_device, q_len, bounds, q_start, window, splits):
+def test_any_range_window_and_split(device, q_len, bounds, q_start, window, splits):
     keys = normal((1, 150, 1, 16), "float16")
     arguments = {"q": normal((1, q_len, 2, 16), "float16"), "k": keys, "v": keys, "return_lse": True}
     ranges = {"kv_start": listed(bounds[:1]), "kv_len": listed(bounds[1:])}
     ranges |= {} if q_start is None else {"q_start": listed([q_start])}
     options = {"causal": True, "window": window, "splits": splits}
-    run_case(Case("attention", "drawn", arguments | ranges | options, drawn=True), kernel_device)
+    run_case(Case("attention", "drawn", arguments | ranges | options, drawn=True), device)
 
 
-def test_a_decode_recorded_at_129_keys_is_right_until_the_cache_is_full(kernel_device):
+def test_a_decode_recorded_at_129_keys_is_right_until_the_cache_is_full(device):
     rng = np.random.default_rng(0)
     host = [rng.standard_normal((1, length, heads, 16), np.float32) for length, heads in ((1, 2), (4097, 1), (4097, 1))]
-    kv_len = tw.asarray([129], "int32", device=kernel_device)
-    operands = [tw.asarray(x, device=kernel_device) for x in host]
+    kv_len = tw.asarray([129], "int32", device=device)
+    operands = [tw.asarray(x, device=device) for x in host]
     replay = tw.record(lambda *qkv: tw.attention(*qkv, causal=True, kv_len=kv_len), *operands)
     for length in [*range(129, 4097, 1 if torch.cuda.is_available() else 997), 4097]:
-        tw.copy(tw.asarray([length], "int32", device=kernel_device), kv_len)
+        tw.copy(tw.asarray([length], "int32", device=device), kv_len)
         expected = tw.reference.attention(host[0], host[1][:, :length], host[2][:, :length])
         np.testing.assert_allclose(tw.to_numpy(replay()), expected, atol=2e-6)
 

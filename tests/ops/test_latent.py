@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright.ops._common.case import map_data
 from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.operands import common_backend
-from tilewright.ops.latent import cache_latent, forms, latent_attention
+from tilewright.ops.latent import cache_latent, forms, latent_attention, reference
 from tilewright.ops.latent.testing.cases import CASES, REAL, SMALL, dense, packed
 from tilewright.runtime.rules import forced
 
@@ -18,12 +18,16 @@ def arrays_of(arguments, device="cpu"):
     return map_data(lambda data: tw.asarray(data.values(rng), device=device), arguments)
 
 
+ON_THE_HOST = {"reference": reference.latent_attention, "cpu": latent_attention}
+
+
+@pytest.mark.parametrize("backend", ON_THE_HOST)
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("form", [{"expands": False}, {"expands": True}, {"expands": True, "heads_per_pass": 1}])
-def test_each_form_is_attention_over_the_expanded_heads(form, interleaved):
+def test_each_form_is_attention_over_the_expanded_heads(form, interleaved, backend):
     given = arrays_of(dense(5, [21], SMALL, "float32", page=8, interleaved=interleaved))
-    with forced({f"reference.latent.{name}": value for name, value in form.items()}):
-        actual = latent_attention(**given)
+    with forced({f"{backend}.latent.{name}": value for name, value in form.items()}):
+        actual = ON_THE_HOST[backend](**given)
 
     key, latent = (
         torch.tensor(given[name][given["block_table"][0]]).flatten(0, 2)[:21] for name in ("k_cache", "v_cache")
@@ -56,23 +60,24 @@ def test_long_chunks_expand_within_their_scratch(sizes, is_packed):
 
 
 @pytest.mark.parametrize("q_len", [1, 70])
-def test_a_recording_follows_the_length(kernel_device, q_len):
-    if not torch.cuda.is_available() and q_len > 1 and kernel_device != "webgpu":
+def test_a_recording_follows_the_length(device, q_len):
+    if q_len > 1 and device == "interpreter":
         pytest.skip("needs a GPU: the interpreter's recording is a plain call")
-    host, given = (arrays_of(dense(q_len, [150], SMALL), device) for device in ("cpu", kernel_device))
+    host, given = (arrays_of(dense(q_len, [150], SMALL), each) for each in ("cpu", device))
     kv_len = given.pop("kv_len")
-    tw.copy(tw.asarray([70], "int32", device=kernel_device), kv_len)
+    tw.copy(tw.asarray([70], "int32", device=device), kv_len)
     replay = tw.record(lambda lengths: latent_attention(**given, kv_len=lengths), kv_len)
-    tw.copy(tw.asarray([150], "int32", device=kernel_device), kv_len)
-    actual, expected = (x.astype(np.float32) for x in (tw.to_numpy(replay()), latent_attention(**host)))
+    tw.copy(tw.asarray([150], "int32", device=device), kv_len)
+    actual, expected = (x.astype(np.float32) for x in (tw.to_numpy(replay()), reference.latent_attention(**host)))
     np.testing.assert_allclose(actual, expected, atol=0.02)
 
 
-def test_a_chunk_set_apart_changes_no_result():
+@pytest.mark.parametrize("backend", ON_THE_HOST)
+def test_a_chunk_set_apart_changes_no_result(backend):
     given = arrays_of(packed([1, 70, 0, 60], [150, 130, 9, 64], SMALL, "float32"))
-    with forced({"reference.latent.expands": True}):
-        actual = latent_attention(**given)
-    np.testing.assert_allclose(actual, latent_attention(**given), atol=1e-5)
+    with forced({f"{backend}.latent.expands": True}):
+        actual = ON_THE_HOST[backend](**given)
+    np.testing.assert_allclose(actual, reference.latent_attention(**given), atol=1e-5)
 
 
 @pytest.mark.parametrize(("break_even", "chosen"), [(20.0, 290), (70.0, None)])

@@ -237,6 +237,6 @@ def test_webgpu_names_its_widest_head(webgpu):
     page_size=st.none() | st.integers(1, 5),
     interleaved=st.booleans(),
 )
-def test_any_fused_call(kernel_device, shape, turning, dtype, layout, page_size, interleaved):
+def test_any_fused_call(device, shape, turning, dtype, layout, page_size, interleaved):
     arguments = fused(shape, int(shape[-1] * turning) // 2, dtype, layout, page_size, interleaved=interleaved)
-    run_case(Case("rope_and_cache", "drawn", arguments, drawn=True), kernel_device)
+    run_case(Case("rope_and_cache", "drawn", arguments, drawn=True), device)

@@ -23,7 +23,7 @@ _MODULES = {
     "elementwise": {"triton": "reference"} | _SHARED_LAUNCHER | _CPU,
     "encoding": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
     "field_training": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
-    "latent": _TRITON | _WEBGPU | _PLAIN_ON_CPU,
+    "latent": _TRITON | _WEBGPU | _CPU,
     "linear": _TRITON | _WEBGPU | _VULKAN | {"cpu": "cpu.epilogue"},
     "mixers": _TRITON | _WEBGPU | _CPU,
     "mlp": _TRITON | _WEBGPU | _VULKAN | _PLAIN_ON_CPU,

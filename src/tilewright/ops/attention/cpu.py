@@ -1,17 +1,18 @@
 """Attention on the CPU: an online softmax over tiles of keys, in float32.
 
 A short serial kernel checks the lengths, and lists *blocks* of rows. A row is a query head of a token, counted within
-one KV head. A task is a block, a KV head and a split of the block's keys.
+one KV head. A task takes a block, and one split of its keys.
 
 - *Decode:* a block is one token. Lanes run along the channels, straight from the KV cache, and rows share each load.
-- *Prefill:* a lane is a row, so the softmax crosses no lanes, and neither keys nor values need transposing.
+  A task has all KV heads, because memory is a third faster when it is fetched in order.
+- *Prefill:* a task has one KV head. A lane is a row, so the softmax crosses no lanes, and no key is transposed.
 
 A tile never crosses a page, so no slot that the block cannot see is read.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +43,9 @@ from tilewright.runtime.cpu.simd import (
 from tilewright.runtime.cpu.targets import Target, current_target
 from tilewright.spec import Tensor, ceil_div, dtype_of
 
-_TILE = 64
-_SHORTEST_SPLIT, _USUAL_SPLIT, _FULL_WAVE = 128, 256, 64
+# In keys. A split is whole tiles of `_TILE`.
+_TILE, _DECODE_TILE, _PREFILL_SPLIT = 64, 32, 256
+_FULL_WAVE = 32
 # A row max starts here, not at -inf, so that subtracting it never gives NaN.
 _LOWEST = float(np.finfo(np.float32).min)
 # Without a causal mask the queries stand past every key, and without a window it reaches back past them all.
@@ -140,31 +142,28 @@ def _list_packed(
 
 
 @simd
-def _rounded_up(size: Value, step: Number) -> Value:
+def rounded_up(size: Value, step: Number) -> Value:
     return (size + step - 1) // step * step
 
 
 @simd
-def _carve(scratch: View, rows: Number, columns: Number) -> tuple[View, View]:
+def carve(scratch: View, rows: Number, columns: Number) -> tuple[View, View]:
     """A matrix, and the rest of the scratch from the next cache line on."""
-    return reshaped(scratch, "float32", rows, columns), scratch[_rounded_up(full(rows * columns, "int64"), 16) :]
+    return reshaped(scratch, "float32", rows, columns), scratch[rounded_up(full(rows * columns, "int64"), 16) :]
 
 
 @simd
-def _task(blocks: View, task: Value, kv_heads: Value, splits: Value) -> tuple[View, Value, Value, Value, Value]:
-    """Its block, KV head, split, first key and end of keys."""
-    block, rest = blocks[task % blocks.shape[0]], task // blocks.shape[0]
-    split, base = rest // kv_heads, block[_START] & -_TILE
-    keys = larger(_rounded_up((block[_STOP] - base + splits - 1) // splits, _TILE), _SHORTEST_SPLIT)
-    start, stop = larger(base + split * keys, block[_START]), smaller(base + (split + 1) * keys, block[_STOP])
-    return block, rest % kv_heads, split, start, stop
+def _keys_of_split(block: View, split: Value, splits: Value) -> tuple[Value, Value]:
+    base = block[_START] & -_TILE
+    keys = rounded_up((larger(block[_STOP] - base, 0) + splits - 1) // splits, _TILE)
+    return larger(base + split * keys, block[_START]), smaller(base + (split + 1) * keys, block[_STOP])
 
 
 @simd
-def _find_tile(k: View, table: View, block: View, at: Value, stop: Value) -> tuple[Value, Value, Value]:
-    """The page, first slot and size of the tile from key `at` on. With no table, a page is a sequence, or all."""
-    page = Variable(smaller(block[_SEQUENCE], k.shape[0] - 1))
-    slot, count = Variable(block[_SLOT] + at), Variable(smaller((at | _TILE - 1) + 1, stop) - at)
+def _find_tile(k: View, table: View, block: View, at: Value, size: Number) -> tuple[Value, Value, Value]:
+    """The page, first slot and keys of the tile from key `at` on. With no table, a page is a sequence, or all."""
+    page, stop = Variable(smaller(block[_SEQUENCE], k.shape[0] - 1)), block[_STOP]
+    slot, count = Variable(block[_SLOT] + at), Variable(smaller((at | size - 1) + 1, stop) - at)
     with when((table.shape[1] > 0) & (at < stop)):
         page.value, slot.value = table[block[_SEQUENCE], at // k.shape[1]], at % k.shape[1]
         count.value = smaller(count.value, k.shape[1] - slot.value)
@@ -174,6 +173,14 @@ def _find_tile(k: View, table: View, block: View, at: Value, stop: Value) -> tup
 @simd
 def _of_head(cache: View, page: Value, slot: Value, count: Value, head: Value) -> View:
     return View(cache[page, slot, head].data, cache.dtype, (count, cache.shape[3]), cache.strides[1:2])
+
+
+@simd
+def _share_of_tile(cache: View, page: Value, slot: Value, head: Value) -> View:
+    """What to prefetch while a head is worked on: as much memory as it has in a decode's tile, but in one piece."""
+    by_slot = cache.strides[1] > cache.strides[2]
+    start = cache[page, slot, where(by_slot, head * _DECODE_TILE, head)].data
+    return View(start, cache.dtype, (_DECODE_TILE, cache.shape[3]), [where(by_slot, *cache.strides[2:0:-1])])
 
 
 @simd
@@ -226,9 +233,8 @@ def _zeros(rows: int, columns: int) -> list[list[Variable]]:
     return [[Variable(full(0, "float32", lanes())) for _ in range(columns)] for _ in range(rows)]
 
 
-def _add_outer(sums: list[list[Variable]], left: Callable[[int], Value], right: list[Value]) -> None:
-    for index, row in enumerate(sums):
-        factor = left(index)
+def _add_outer(sums: list[list[Variable]], left: Iterable[Value], right: list[Value]) -> None:
+    for row, factor in zip(sums, left, strict=True):
         for each, other in zip(row, right, strict=True):
             each.value = fma(factor, other, each.value)
 
@@ -251,7 +257,7 @@ def _breadth(rows: int) -> int:
 
 
 @simd
-def dot_rows(x: View, keys: View, more: View | None, out: View, scale: Number, rows: int, ahead: View | None) -> None:
+def dot_rows(x: View, keys: View, more: View | None, out: View, scale: Number, rows: int, ahead: View) -> None:
     """`out[r, j] = scale * x[r] · keys[j]`, for the first `rows` of float32 `x`. A key may go on in `more`.
 
     out's rows are written up to a multiple of 4. The same places of `ahead` are prefetched.
@@ -262,26 +268,26 @@ def dot_rows(x: View, keys: View, more: View | None, out: View, scale: Number, r
         for part, offset in [(keys, 0)] if more is None else [(keys, 0), (more, keys.shape[1])]:
             for at, count in vectors(part.shape[1]):
                 loaded = [part[j].load(at, count) for j in picked]
-                _add_outer(sums, lambda r, at=offset + at, count=count: x[r].load(at, count), loaded)  # type: ignore[misc]
-                for j in picked if ahead is not None and count is None else ():
-                    ahead[j].prefetch(at)  # type: ignore[index]
+                _add_outer(sums, (x[r].load(offset + at, count) for r in range(rows)), loaded)
+                if count is None:
+                    for j in picked:
+                        ahead[j].prefetch(at)
         for r, row in enumerate(sums):
             out[r].store(key, _lane_sums([each.value for each in row]) * scale)
 
 
 @simd
-def mix_rows(weights: View, values: View, out: View, rescale: View | None, rows: int, ahead: View | None) -> None:
-    """`out[r] = Σ weights[r, j] values[j]`, plus `rescale[r] * out[r]`. Whole vectors of `out` are written."""
+def mix_rows(weights: View, values: View, out: View, rescale: View, rows: int, ahead: View) -> None:
+    """`out[r] = rescale[r] * out[r] + Σ weights[r, j] values[j]`, in whole vectors. `ahead` is as in `dot_rows`."""
 
     def columns(at: Value, breadth: int, count: Value | None) -> None:
         sums, starts = _zeros(rows, breadth), [at + index * lanes() for index in range(breadth)]
         for j in loop(0, values.shape[0]):
-            _add_outer(sums, lambda r, j=j: weights[r, j], [values[j].load(each, count) for each in starts])  # type: ignore[misc]
-            for each in starts[:: max(64 // (lanes() * values.itemsize), 1)] if ahead is not None else ():
-                ahead[j].prefetch(each)  # type: ignore[index]
+            _add_outer(sums, (weights[r, j] for r in range(rows)), [values[j].load(each, count) for each in starts])
+            for each in starts[:: max(64 // (lanes() * values.itemsize), 1)]:
+                ahead[j].prefetch(each)
         for r, (index, start) in itertools.product(range(rows), enumerate(starts)):
-            total = sums[r][index].value
-            out[r].store(start, total if rescale is None else fma(out[r].load(start), rescale[r], total))
+            out[r].store(start, fma(out[r].load(start), rescale[r], sums[r][index].value))
 
     step = _breadth(rows) * lanes()
     whole = values.shape[1] & -step
@@ -310,44 +316,53 @@ def _softmax_along(scores: View, keys: Value, state: View, row: Value) -> None:
     state[0, row], state[1, row], state[2, row] = row_max, fma(state[1, row], rescale, reduced(total.value)), rescale
 
 
+@simd
+def _rest_of_keys(values: View, latent: bool) -> View | None:
+    return values if latent else None
+
+
 @kernel
 def _decode(
     first: int, last: int, scratch: View, blocks: View, q: View, k: View, v: View, table: View, sinks: View, out: View,
-    lse: View, accs: View, stats: View, splits: int, scale: float, softcap: float, rows: int, step: int, latent: Any,
+    lse: View, accs: View, stats: View, splits: int, scale: float, softcap: float, rows: int, step: int, latent: bool,
 ) -> int:  # fmt: skip
-    """Rows go `rows` at a time, which is `step` as a constant. `latent` is None, or not."""
+    """Rows go `rows` at a time, which is `step` as a constant."""
     group = q.shape[1] // k.shape[2]
-    padded = _rounded_up(group, step)
-    queries, rest = _carve(scratch, padded, _rounded_up(q.shape[2], 16))
-    acc, rest = _carve(rest, padded, _rounded_up(v.shape[3], 16))
-    scores, rest = _carve(rest, padded, _TILE)
-    state, rest = _carve(rest, 3, padded)
+    padded = rounded_up(group, step)
+    queries, rest = carve(scratch, k.shape[2] * padded, rounded_up(q.shape[2], 16))
+    acc, rest = carve(rest, len(queries), rounded_up(v.shape[3], 16))
+    state, rest = carve(rest, 3, len(queries))
+    scores, rest = carve(rest, step, _DECODE_TILE)
     for task in range(first, last):
-        block, kv_head, split, at, stop = _task(blocks, task, k.shape[2], splits)
+        block, split = blocks[task // splits], task % splits
         if not block[_ROWS]:
             continue
         token = block[_ROW] // group
-        for r in range(padded):
-            head = kv_head * group + smaller(r, group - 1)
+        for r in range(len(acc)):
+            head = r // padded * group + smaller(r % padded, group - 1)
             convert(q[token, head], queries[r])
             fill(acc[r], 0)
             state[0, r], state[1, r] = _first_state(sinks, block, head, split)
-        page, slot, count = _find_tile(k, table, block, at, stop)
+        at, stop = _keys_of_split(block, split, splits)
+        page, slot, count = _find_tile(k, table, block, at, _DECODE_TILE)
         while at < stop:
             if not -1 <= page < len(k):
                 return _OUT_OF_RANGE
-            keys, values = _of_head(k, page, slot, count, kv_head), _of_head(v, page, slot, count, kv_head)
-            at, live_rows = at + count, padded if page >= 0 else 0
-            page, slot, count = _find_tile(k, table, block, at, stop)
-            for r in range(0, live_rows, step):
-                dot_rows(queries[r:], keys, None if latent is None else values, scores[r:], scale, rows, values)
-                _cap(scores[r:], step, len(keys), softcap)
-                for row in range(r, r + step):
-                    _softmax_along(scores[row], len(keys), state, row)
-                mix_rows(scores[r:], values, acc[r:], state[2][r:], rows, _of_head(k, page, slot, count, kv_head))
-        for r in range(group):
-            row = token * q.shape[1] + kv_head * group + r
-            _finish(acc[r], state[0, r], state[1, r], row, split, out, lse, accs, stats)
+            at += count
+            next_page, next_slot, next_count = _find_tile(k, table, block, at, _DECODE_TILE)
+            for r in range(0, len(acc) if page >= 0 else 0, step):
+                kv_head = r // padded
+                keys, values = _of_head(k, page, slot, count, kv_head), _of_head(v, page, slot, count, kv_head)
+                ahead = _share_of_tile(k, next_page, next_slot, kv_head)
+                dot_rows(queries[r:], keys, _rest_of_keys(values, latent), scores, scale, rows, ahead)
+                _cap(scores, step, count, softcap)
+                for row in range(step):
+                    _softmax_along(scores[row], count, state, r + row)
+                mix_rows(scores, values, acc[r:], state[2][r:], rows, _share_of_tile(v, next_page, next_slot, kv_head))
+            page, slot, count = next_page, next_slot, next_count
+        for head in range(q.shape[1]):
+            r = head // group * padded + head % group
+            _finish(acc[r], state[0, r], state[1, r], token * q.shape[1] + head, split, out, lse, accs, stats)
     return 0
 
 
@@ -365,7 +380,7 @@ def _widen(src: View, dst: View) -> None:
 
 @simd
 def _widen_tile(tile: View, dst: View, column: Number, ahead: View) -> None:
-    for j in loop(0, _rounded_up(tile.shape[0], 4)):
+    for j in loop(0, rounded_up(tile.shape[0], 4)):
         _widen(tile[smaller(j, tile.shape[0] - 1)], dst[j][column:])
         for at in loop(0, ahead.shape[1], 64 // ahead.itemsize):
             ahead[j].prefetch(at, 2)
@@ -376,7 +391,8 @@ def _transpose(src: View, dst: View, rows: Value, columns: Value) -> None:
     """Of src, rounded up to whole vectors and to four."""
     for row in loop(0, rows, lanes()):
         for at in loop(0, columns, 4):
-            for index, vector in enumerate(transposed(lambda r, row=row, at=at: src[row + r].load(at, None, 4))):  # type: ignore[misc]
+            words = [src[row + lane].load(at, None, 4) for lane in range(lanes())]
+            for index, vector in enumerate(transposed(words.__getitem__)):
                 dst[at + index].store(row, vector)
 
 
@@ -384,11 +400,12 @@ def _row_vectors() -> range:
     return range(0, _block_rows(), lanes())
 
 
-def _four_by_rows(left: Callable[[int, Value], Value], right: View, depth: Value) -> Iterator[tuple[int, int, Value]]:
-    """For `i` below 4, each vector of `Σ left(i, j) right[j]`, after `i` and its first row."""
+def _four_by_rows(left: View, right: View, by_column: bool) -> Iterator[tuple[int, int, Value]]:
+    """Each vector of `left[:4] @ right`, or of `left.T[:4] @ right`, after its row and first column."""
     sums = _zeros(4, len(_row_vectors()))
-    for j in loop(0, depth):
-        _add_outer(sums, lambda i, j=j: left(i, j), [right[j].load(at) for at in _row_vectors()])  # type: ignore[misc]
+    for j in loop(0, right.shape[0]):
+        factors = (left[j, i] if by_column else left[i, j] for i in range(4))
+        _add_outer(sums, factors, [right[j].load(at) for at in _row_vectors()])
     for i, row in enumerate(sums):
         yield from ((i, at, each.value) for at, each in zip(_row_vectors(), row, strict=True))
 
@@ -396,14 +413,15 @@ def _four_by_rows(left: Callable[[int, Value], Value], right: View, depth: Value
 @simd
 def _score_tile(tile: View, queries: View, scores: View, keys: Value, dim: Value, scale: Value) -> None:
     for key in loop(0, keys, 4):
-        for i, at, total in _four_by_rows(lambda i, channel, key=key: tile[key + i, channel], queries, dim):  # type: ignore[misc]
+        for i, at, total in _four_by_rows(tile[key:], queries[:dim], False):
             scores[key + i].store(at, total * scale)
 
 
 @simd
 def _mix_tile(tile: View, column: Value, scores: View, acc: View, rescale: View, keys: Value, dim: Value) -> None:
     for channel in loop(0, dim, 4):
-        for i, at, total in _four_by_rows(lambda i, key, c=column + channel: tile[key, c + i], scores, keys):  # type: ignore[misc]
+        values = View(tile[0].address(column + channel), tile.dtype, tile.shape, tile.strides[:1])
+        for i, at, total in _four_by_rows(values, scores[:keys], True):
             acc[channel + i].store(at, fma(acc[channel + i].load(at), rescale.load(at), total))
 
 
@@ -450,16 +468,18 @@ def _prefill(
     """A row of `tile` is a key followed by its value, which is also what a latent query multiplies."""
     group, rows, dim, k_dim, v_dim = q.shape[1] // k.shape[2], _block_rows(), q.shape[2], k.shape[3], v.shape[3]
     # An odd count of cache lines, so that a column falls in many sets.
-    tile, rest = _carve(scratch, _TILE, _rounded_up(k_dim + v_dim, 32) + 16)
-    queries, rest = _carve(rest, _rounded_up(dim, 4), rows)
-    acc, rest = _carve(rest, _rounded_up(v_dim, 16), rows)
-    scores, rest = _carve(rest, _TILE, rows)
-    state, rest = _carve(rest, 3, rows)
+    tile, rest = carve(scratch, _TILE, rounded_up(k_dim + v_dim, 32) + 16)
+    queries, rest = carve(rest, rounded_up(dim, 4), rows)
+    acc, rest = carve(rest, rounded_up(v_dim, 16), rows)
+    scores, rest = carve(rest, _TILE, rows)
+    state, rest = carve(rest, 3, rows)
     bounds = reshaped(rest, "int32", 2, rows)
     for task in range(first, last):
-        block, kv_head, split, at, stop = _task(blocks, task, k.shape[2], splits)
+        block, part = blocks[task % len(blocks)], task // len(blocks)
         if not block[_ROWS]:
             continue
+        kv_head, split = part // splits, part % splits
+        at, stop = _keys_of_split(block, split, splits)
         for r in range(rows):
             row = block[_ROW] + smaller(r, block[_ROWS] - 1)
             position, head = block[_POSITION] + row // group, kv_head * group + row % group
@@ -468,13 +488,13 @@ def _prefill(
             bounds[0, r], bounds[1, r] = larger(position - window + 1, 0), smaller(position + 1, stop)
         _transpose(tile, queries, rows, dim)
         fill(reshaped(acc, "float32", len(acc) * rows), 0)
-        page, slot, count = _find_tile(k, table, block, at, stop)
+        page, slot, count = _find_tile(k, table, block, at, _TILE)
         while at < stop:
             if not -1 <= page < len(k):
                 return _OUT_OF_RANGE
             keys, values = _of_head(k, page, slot, count, kv_head), _of_head(v, page, slot, count, kv_head)
             key, at, is_skipped = at, at + count, page < 0
-            page, slot, count = _find_tile(k, table, block, at, stop)
+            page, slot, count = _find_tile(k, table, block, at, _TILE)
             if is_skipped:
                 continue
             _widen_tile(keys, tile, 0, _of_head(k, page, slot, count, kv_head))
@@ -502,7 +522,7 @@ def _add_scaled(acc: View, part: View, factor: Value) -> None:
 def _merge(
     first: int, last: int, scratch: View, accs: View, maxes: View, sums: View | None, out: View, lse: View
 ) -> None:
-    acc = scratch[: _rounded_up(out.shape[1], 16)]
+    acc = scratch[: rounded_up(out.shape[1], 16)]
     for row in range(first, last):
         row_max, row_sum = np.float32(_LOWEST), 0.0
         for part in range(len(accs)):
@@ -539,8 +559,8 @@ def attend(
     listing = _new_listing(q, k, counts, causal, window)
     if q.size:
         _list_batch(1, *listing, *map(operand, (kv_start, kv_len, q_start)), batch, q_len, capacity, cost=1)
-    reach = contract.reach(q_len, capacity, window)
-    return _attend_blocks(listing, sum(counts), reach, q, k, v, sinks, block_table, softcap, scale, splits)
+    busy, reach = counts[0] + counts[1] * k.shape[2], contract.reach(q_len, capacity, window)
+    return _attend_blocks(listing, busy, reach, q, k, v, sinks, block_table, softcap, scale, splits)
 
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -567,7 +587,7 @@ def attend_packed_pages(
     counts = min(tokens, sequences * most), tokens * group // rows + min(sequences, tokens // (most + 1))
     listing, totals = _new_listing(q, k, counts, causal, window), (tokens, contract.last_kv_offset(k, block_table))
     _list_packed(1, *listing, operand(q_offsets), operand(kv_offsets), max_q_len, max_kv_len, *totals, cost=1)
-    busy, reach = ceil_div(tokens * group, rows), contract.reach(max_q_len, max_kv_len, window)
+    busy, reach = ceil_div(tokens * group, rows) * k.shape[2], contract.reach(max_q_len, max_kv_len, window)
     return _attend_blocks(listing, busy, reach, q, k, v, sinks, block_table, softcap, scale, None)
 
 
@@ -584,7 +604,7 @@ def _new_listing(q: Tensor, k: Tensor, counts: tuple[int, int], causal: bool, wi
 
 def _attend_blocks(
     listing: _Listing,
-    busy_blocks: int,
+    busy: int,
     reach: int,
     q: Tensor,
     k: Tensor,
@@ -595,12 +615,13 @@ def _attend_blocks(
     scale: float,
     splits: int | None,
 ) -> tuple[Tensor, Tensor]:
+    """`busy` is about how many tasks have work if no keys are split, and `reach` the most keys that a block sees."""
     out, lse = empty(contract.out_shape(q, v), dtype_of(q)), empty(q.shape[:-1], "float32")
     if not lse.size:
         return out, lse
     (kv_heads, v_dim), width, group = v.shape[2:], k.shape[3] + v.shape[3], listing.group
-    tiles = ceil_div(reach, _USUAL_SPLIT if splits is None else _SHORTEST_SPLIT)
-    splits = count_splits(splits, busy_blocks * kv_heads, tiles, _FULL_WAVE)
+    tiles = ceil_div(reach, _PREFILL_SPLIT if splits is None and len(listing.chunks) else _TILE)
+    splits = count_splits(splits, busy, tiles, _FULL_WAVE)
     parts, results = splits if splits > 1 else 0, (out.reshape(-1, v_dim), lse.reshape(-1))
     accs, stats = empty((parts, lse.size, v_dim), "float32"), empty((2, parts, lse.size), "float32")
     shared = (
@@ -610,8 +631,9 @@ def _attend_blocks(
     )  # fmt: skip
     step, cost = ceil_div(group, ceil_div(group, 4)), width * max(reach // splits, 1)
     _decode(
-        len(listing.decodes) * kv_heads * splits, listing.decodes, *shared, Static(step), step,
-        True if contract.is_latent(q, k) else None, cost=cost * group, scratch=(group + 4) * (2 * width + 2 * _TILE),
+        len(listing.decodes) * splits, listing.decodes, *shared, Static(step), step,
+        Static(contract.is_latent(q, k)), cost=cost * q.shape[-2],
+        scratch=kv_heads * (group + step) * (2 * width + 2 * _TILE),
     )  # fmt: skip
     _prefill(
         len(listing.chunks) * kv_heads * splits, listing.chunks, *shared, listing.window,

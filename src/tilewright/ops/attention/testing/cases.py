@@ -411,7 +411,6 @@ def _values_of_another_size() -> Iterator[Case]:
 
 def _real_heads() -> Iterator[Case]:
     """A lone decode over a long cache has many splits, and a batch has few."""
-    settings = _GPU_ONLY | {"backends": ("triton", "webgpu")}
     for model, heads, kv_heads, dim, window in (
         ("Gemma 4", 16, 1, 512, None),
         ("Qwen 3.5", 16, 2, 256, None),
@@ -422,7 +421,22 @@ def _real_heads() -> Iterator[Case]:
         for name, q_len, lengths in ("a long decode", 1, [8000]), ("decodes", 1, [500, 1, 70]), ("a chunk", 150, [900]):
             arrays = paged(lengths, 64, dim, "bfloat16", kv_heads) | {"kv_len": given(lengths)}
             arrays["q"] = normal((len(lengths), q_len, heads, dim), "bfloat16")
-            yield _case(f"the heads of {model}, {name}", arrays, settings, **options)
+            yield _case(f"the heads of {model}, {name}", arrays, _GPU_ONLY, **options)
+
+
+def _cpu_blocks() -> Iterator[Case]:
+    """A sequence of a few tokens goes as decodes, and a longer one in blocks of 12 to 64 rows."""
+    settings: dict[str, Any] = {"backends": ("cpu",)}
+    queries = [*range(12), 21, 22, 43]
+    lengths = [count + before for count, before in zip(queries, [0, 31, 62, 125, 29] * 3, strict=True)]
+    for page, window in (64, None), (48, 33):
+        arrays = step(queries, lengths, page, heads=6, window=window, dim=88, dtype="bfloat16", kv_heads=2)
+        yield Case("attention_packed", f"every short chunk, pages of {page}", arrays, **settings)
+    yield _case("a token of several blocks", qkv(1, 300, heads=70, kv_heads=1), settings, causal=True)
+    for q_len in (1, 70):
+        arrays = qkv(q_len, 200, batch=2)
+        arrays["v"] = arrays["v"].with_value(np.s_[0, 3, 0, 5], INF).with_value(np.s_[1, 190, 1, 7], -INF)
+        yield _case(f"infinite values, {q_len} queries", arrays, settings, causal=True)
 
 
 def _webgpu_decodes() -> Iterator[Case]:
@@ -490,6 +504,7 @@ CASES = [
     _case("one query", qkv(1, 1000, 64, "bfloat16", batch=2, heads=8), kv_len=given([1000, 129]), causal=True),
     *_values_of_another_size(),
     *_real_heads(),
+    *_cpu_blocks(),
     *_webgpu_decodes(),
     _case("a square of several tiles", qkv(330, 330), causal=True, splits=1),
     _case("TMA", qkv(70, 400, 48, batch=2), {"force": {"triton.attention.use_tma": True}}, causal=True),

@@ -78,7 +78,8 @@ def packed(queries: list[int], lengths: list[int], sizes: Sizes, dtype: str = "b
 
 
 def _forced(**fields: object) -> dict[str, object]:
-    return {f"{backend}.latent.{name}": value for backend in ("triton", "webgpu") for name, value in fields.items()}
+    backends = "cpu", "triton", "webgpu"
+    return {f"{backend}.latent.{name}": value for backend in backends for name, value in fields.items()}
 
 
 def _attention_cases() -> Iterator[Case]:
@@ -87,6 +88,7 @@ def _attention_cases() -> Iterator[Case]:
 
     decode, chunk = dense(1, [150, 0, 64], SMALL), dense(70, [150], SMALL._replace(heads=2))
     yield case("decode", decode, compiled=True)
+    yield case("a lone decode", dense(1, [70], SMALL._replace(nope=40, value=27)), backends=("cpu",))
     wide = packed([1, 50], [3, 60], SMALL._replace(heads=1))
     wide["block_table"] = given(np.pad([[1], [2]], ((0, 0), (0, 16)), constant_values=-1))
     wide |= {name: normal(wide[name].shape, "bfloat16") for name in ("k_cache", "v_cache")}
@@ -116,14 +118,14 @@ def _attention_cases() -> Iterator[Case]:
         yield case(f"{name}, kv_len past the table", arguments | {"kv_len": too_long}, faults=True)
     yield case("no queries", dense(0, [5], SMALL))
     for model, sizes in REAL.items():
-        yield case(f"{model}, decode", dense(1, [700, 3], sizes), compiled=sizes.heads == 20, **_GPU_ONLY)
+        yield case(f"{model}, decode", dense(1, [700, 3], sizes), compiled=sizes.heads == 20, **_SLOW)
         yield case(f"{model}, a chunk", dense(450, [600], sizes), **_GPU_ONLY)
         yield case(f"{model}, a packed step", packed([1, 70, 1, 5], [300, 200, 1, 5], sizes), **_GPU_ONLY)
     arguments = packed([1, 500, 2], [300, 1100, 2], REAL["Moonlight"])
     yield case("Moonlight, a long chunk in a packed step", arguments, **_GPU_ONLY)
     for q_len in 1, 5:
         arguments = dense(q_len, [100], REAL["GLM-4.7-Flash"], "float32")
-        yield case(f"a latent of 512 in float32, {q_len} queries", arguments, **_GPU_ONLY)
+        yield case(f"a latent of 512 in float32, {q_len} queries", arguments, **_SLOW)
 
 
 def _write_cases() -> Iterator[Case]:
