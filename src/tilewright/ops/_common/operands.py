@@ -4,6 +4,7 @@ import math
 from numbers import Integral, Real
 
 from tilewright.errors import UnsupportedError
+from tilewright.runtime.cpu.recording import is_recording
 from tilewright.runtime.recording import recordings, require_recorded
 from tilewright.runtime.registry import backend_of, device_of
 from tilewright.spec import FLOATS, INTEGERS, Shape, Tensor, dtype_of
@@ -30,6 +31,8 @@ def common_backend(op: str, first: Tensor, *others: Tensor, optional: tuple[Tens
         require_recorded(op, device_of(first))
     if backend == "cpu" and any(x is not None and x.dtype == "float64" for x in (first, *others, *optional)):
         # Kernels compute in float32.
+        if is_recording():
+            raise UnsupportedError(f"{op}: float64 runs on the reference, which a model's recorded step cannot repeat")
         return "reference"
     return backend
 

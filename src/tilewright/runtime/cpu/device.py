@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from tilewright.runtime.cpu.recording import allocate
+from tilewright.runtime.cpu.recording import allocate, record_launches
 from tilewright.runtime.device import Device, DeviceInfo, Outputs
 from tilewright.runtime.recording import arrays_in
 from tilewright.spec import NUMPY_DTYPES, Shape
@@ -40,7 +40,7 @@ class CPUDevice(Device):
         return replay_by_calling(step)
 
     def record_ops(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
-        return replay_by_calling(step)
+        return record_launches(step)
 
     def free_bytes(self) -> int:
         free = int(psutil.virtual_memory().available)
