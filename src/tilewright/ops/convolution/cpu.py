@@ -19,7 +19,8 @@ def _convolve_token(
     x: View, factor: View | None, gate: View | None, bias: View | None, final: View | None, y: View, taps: View,
     window: View, token: Number, channel: Number, width: Number, activation: str | None,
 ) -> None:  # fmt: skip
-    """Also moves the `window` on. It and the `taps` have the newest first."""
+    """Also moves the `window` on, whose last row is for the newest input."""
+    kept = taps.shape[0] - 1
     for at, count in vectors(width):
         for each in (x, factor, gate, y):
             if each is not None:
@@ -28,11 +29,12 @@ def _convolve_token(
         if factor is not None and final is not None:
             # Rounded as the state will hold it.
             newest = widened(narrowed(newest * factor[token].load(channel + at, count), final.dtype), final.dtype)
-        newer, total = Variable(newest), Variable(newest * taps[0].load(at))
-        for age in loop(0, window.shape[0]):
-            older = window[age].load(at)
-            window[age].store(at, newer.value)
-            newer.value, total.value = older, fma(older, taps[age + 1].load(at), total.value)
+        window[kept].store(at, newest)
+        total = Variable(window[0].load(at) * taps[0].load(at))
+        for tap in loop(1, kept + 1):
+            value = window[tap].load(at)
+            window[tap - 1].store(at, value)
+            total.value = fma(value, taps[tap].load(at), total.value)
         result = activate(total.value if bias is None else total.value + bias.load(channel + at, count), activation)
         y[token].store(channel + at, result if gate is None else result * gate[token].load(channel + at, count), count)
 
@@ -43,30 +45,30 @@ def _convolve(
     bias: View | None, spans: View, initial: View | None, final: View | None, y: View, activation: str | None,
 ) -> None:  # fmt: skip
     kept = weight.shape[1] - 1
-    rows = reshaped(scratch, "float32", 2 * kept + 1, _BLOCK)
+    rows = reshaped(scratch, "float32", 2 * (kept + 1), _BLOCK)
     taps, window = rows[: kept + 1], rows[kept + 1 :]
     for task in range(first, last):
         span, channel = spans[task % len(spans)], task // len(spans) * _BLOCK
         block = weight[channel : channel + _BLOCK]
         width, reads, writes = len(block), span[2], span[3]
         if task == first or task % len(spans) == 0:
-            for age in range(kept + 1):
-                fill(taps[age], 0)
+            for tap in range(kept + 1):
+                fill(taps[tap], 0)
                 for i in range(width):
-                    taps[age, i] = block[i, kept - age]
+                    taps[tap, i] = block[i, tap]
         if writes < 0:
             for token in range(span[0], span[1]):
                 fill(y[token][channel : channel + width], 0)
             continue
-        for age in range(kept):
-            fill(window[age], 0)
+        for tap in range(kept):
+            fill(window[tap], 0)
             if initial is not None and reads >= 0:
-                convert(initial[reads, kept - 1 - age][channel : channel + width], window[age])
+                convert(initial[reads, tap][channel : channel + width], window[tap])
         for token in range(span[0], span[1]):
             _convolve_token(x, factor, gate, bias, final, y, taps, window, token, channel, width, activation)
         if final is not None:
-            for age in range(kept):
-                convert(window[age][:width], final[writes, kept - 1 - age][channel:])
+            for tap in range(kept):
+                convert(window[tap][:width], final[writes, tap][channel:])
 
 
 def launch_conv(
