@@ -45,9 +45,9 @@ def test_activations_that_fit_in_8_bits_lose_nothing(name, target, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 13])
-@pytest.mark.parametrize(("held", "dtype"), [("float32", "float32"), ("bfloat16", "float16")])
-def test_only_bfloat16_rounds_activations(rows, held, dtype):
-    arguments = {"x": normal((rows, 512), dtype), "weight": random_weight("q4_k", (37, 512), held)}
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_only_bfloat16_rounds_activations(rows, dtype):
+    arguments = {"x": normal((rows, 512), dtype), "weight": random_weight("q4_k", (37, 512))}
     run_case(Case("linear", "exact", arguments | {"out_dtype": "float32"}), "cpu")
 
 

@@ -22,7 +22,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.
 
 def note_slow_device(asked: str | None) -> None:
     if asked is None and not os.environ.get("TILEWRIGHT_DEVICE") and not get_device().info.is_gpu:
-        note("No GPU was found, so this runs on the CPU, with the slow reference code.")
+        note("No GPU was found, so this runs on the CPU.")
 
 
 def progress_bar(*, in_bytes: bool = False) -> "rich.progress.Progress":

@@ -16,7 +16,7 @@ from tilewright.ops.rope import rope_and_cache
 from tilewright.ops.rows import gather_rows
 from tilewright.quant.weight import stored
 from tilewright.runtime.device import Device
-from tilewright.runtime.registry import device_of
+from tilewright.runtime.registry import backend_of, device_of
 from tilewright.spec import Tensor, dtype_of
 
 
@@ -68,8 +68,8 @@ def normed(x: Tensor, norm: Norm, **options: Any) -> Tensor:
 
 
 def _suits(x: Tensor, dtype: str) -> bool:
-    """Whether x is fast in a matmul with weights of `dtype`. Tensor cores need both narrow; a GEMV does not."""
-    return dtype_of(x) == dtype or math.prod(x.shape[:-1]) == 1
+    """Whether x is fast in a matmul with weights of `dtype`. A GPU's GEMV is the one that needs no narrow x."""
+    return dtype_of(x) == dtype or (math.prod(x.shape[:-1]) == 1 and backend_of(x) != "cpu")
 
 
 def suited(x: Tensor, dtype: str) -> Tensor:

@@ -149,7 +149,7 @@ class Pool:
         self._serve = _Entry(_serve.address(vector, vector))
         self._shared = _on_a_page(8 * _WORDS).view(np.int64)
         give_way = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-        self._shared[[_THREADS, _YIELD]] = threads, ctypes.cast(give_way, ctypes.c_void_p).value
+        self._shared[[_THREADS, _YIELD]] = threads, ctypes.cast(give_way, ctypes.c_void_p).value or 0
         self._arguments = (ctypes.c_int64 * 4)(self._shared.ctypes.data, _WORDS, 0, 0)
         self._one_at_a_time, self._wanted = threading.Lock(), threading.Event()
         self._grow_scratch(1)
@@ -160,7 +160,7 @@ class Pool:
         with self._one_at_a_time:
             if 4 * program.scratch > self._shared[_SCRATCH_BYTES]:
                 self._grow_scratch(4 * program.scratch)
-            self._arguments[2:] = program.words.ctypes.data, len(program.words)
+            self._arguments[2:] = [program.words.ctypes.data, len(program.words)]
             self._shared[_FAULT], self._shared[_RUNNING] = 0, program.is_parallel
             try:
                 if program.is_parallel:

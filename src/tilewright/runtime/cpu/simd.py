@@ -5,17 +5,19 @@ known only at run time, a `View` for each array, and any constant as itself. So 
 specialise, and its lists of vectors are registers. `loop`, `when` and `Variable` are their run-time counterparts.
 """
 
+import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from tilewright.runtime.cpu.targets import Target
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+# Kernels call it with their own numbers, where it sees Values.
+Function = Callable[..., Any]
 Number = Any  # a Value, or a Python number
 
 _LLVM_TYPES = {"float32": ir.FloatType(), "float64": ir.DoubleType(), "bool": ir.IntType(1), "half": ir.HalfType()}
@@ -163,7 +165,7 @@ def shuffle(a: Value, picks: Sequence[int], b: Value | None = None) -> Value:
     return Value(builder().shuffle_vector(a.llvm, (a if b is None else b).llvm, constant(picks).llvm))
 
 
-def where(condition: Value, a: Number, b: Number) -> Value:
+def where(condition: Number, a: Number, b: Number) -> Value:
     a, b = (full(each, each.dtype, condition.lanes) for each in alike(a, b))
     return Value(builder().select(condition.llvm, a.llvm, b.llvm))
 
@@ -250,6 +252,10 @@ class View:
         self.data, self.dtype, self.shape, self.stored = data, dtype, tuple(shape), _STORED.get(dtype, dtype)
         self.itemsize = np.dtype(self.stored).itemsize
         self.strides = (*strides, self.itemsize)
+
+    def __len__(self) -> int:
+        """Vector code, where a length may be a Value, takes `shape[0]` instead."""
+        return operator.index(self.shape[0])
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple):

@@ -46,7 +46,7 @@ def matmul(
     for stack, layout in _parts(weight, experts):
         own, rest = rest[:, : stack.shape[1]], rest[:, stack.shape[1] :]
         product = "float32"
-        if layout and layout.has_byte_codes and weight.dtype == "bfloat16" and dtype != "float16":
+        if layout and layout.has_byte_codes and dtype == "bfloat16":
             # Rounding to 8 bits in groups loses about as much as rounding to bfloat16 does.
             product = "int8"
         elif dtype_of(stack) == dtype == "bfloat16" and not is_few and "avx512bf16" in target.features:

@@ -377,8 +377,6 @@ _LAYER_CASES = [
 
 
 _ON_A_GPU = ("triton", "webgpu")
-# The CPU rounds activations to 8 bits against a packed weight that stands for bfloat16, even float32 ones.
-_NOT_ON_CPU: dict[str, Any] = {"backends": _ON_A_GPU, "slow": _ON_A_GPU}
 _ONLY_ON_CUDA: dict[str, Any] = {"backends": ("triton",), "slow": ("triton",)}
 
 
@@ -398,10 +396,7 @@ _STACK = random_weight("q4_k", (3, 20, 256))
 _PERSISTENT = {"triton.moe_persistent.enabled": True}
 _QUANTIZED_GROUPED_CASES = [
     _quantized_grouped("q4_k", _STACK, [2, 39, 39, 42], compiled=True),
-    _quantized_grouped("q5_1", random_weight("q5_1", (2, 70, 96)), [0, 1, 45], "float32", **_NOT_ON_CPU),
-    _quantized_grouped(
-        "q5_1 for float32", random_weight("q5_1", (2, 70, 96), "float32"), [0, 1, 45], "float32", backends=("cpu",)
-    ),
+    _quantized_grouped("q5_1", random_weight("q5_1", (2, 70, 96)), [0, 1, 45], "float32", slow=_ON_A_GPU),
     _quantized_grouped("float16", _STACK, [0, 9, 9, 45], "float16", slow=_ON_A_GPU),
     _quantized_grouped("a gradient", _STACK, [0, 9, 9, 45], gradients=True, **_ONLY_ON_CUDA),
     _quantized_grouped("offsets that decrease", _STACK, [0, 9, 8, 45], faults=True),
@@ -454,10 +449,6 @@ _QUANTIZED_OPTIONS = {
 }
 _MIXED = {"gate_up": mixed_stack("iq2_xxs", "mxfp4", (4, 64, 256)), **_biases(4, 256, 64)}
 _MIXED_SHARED = {"shared": SharedExpert(mixed_stack("q4_0", "q8_0", (64, 256)), random_weight("q4_0", (256, 32)))}
-_FOR_FLOAT32 = {
-    "gate_up": random_weight("q4_k", (4, 192, 256), "float32"),
-    "down": random_weight("q5_0", (4, 256, 96), "float32"),
-}
 _QUANTIZED_LAYER_CASES = [
     *(
         _quantized_layer(f"gate and up differ{name}", tokens, (None, "q4_0"), 256, 32, changes, **settings)
@@ -490,9 +481,7 @@ _QUANTIZED_LAYER_CASES = [
     _quantized_layer("a dense gate_up", 1, (None, "q8_0"), 40, 32, slow=("webgpu",)),
     _quantized_layer("a dense gate_up", 11, (None, "q8_0"), 40, 32, slow=("webgpu",)),
     _quantized_layer("float16", 1, ("q4_k", "q5_0"), dtype="float16", slow=_ON_A_GPU),
-    _quantized_layer("float32", 11, ("q4_k", "q5_0"), dtype="float32", **_NOT_ON_CPU),
-    _quantized_layer("all for float32", 11, (None, None), changes=_FOR_FLOAT32, dtype="float32", backends=("cpu",)),
-    _quantized_layer("float32 tokens", 11, ("q4_k", "q5_0"), changes={"x": normal((11, 256))}, backends=("cpu",)),
+    _quantized_layer("float32", 11, ("q4_k", "q5_0"), dtype="float32", slow=_ON_A_GPU),
     _quantized_layer("in slabs", 5, ("q4_0", "q5_1"), 32, 32, **_in_slabs(8192)),
     _quantized_layer("in slabs, float32", 90, ("q4_k", "q5_0"), dtype="float32", slow=_ON_A_GPU, **_in_slabs(1)),
     _quantized_layer("a gradient", 11, ("q4_k", "q5_0"), gradients=True, **_ONLY_ON_CUDA),
