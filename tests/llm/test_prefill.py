@@ -89,7 +89,7 @@ def test_a_warm_engine_replays_its_packed_steps(family, on, tmp_path, monkeypatc
     prompts, options = prompts_of(9, 6, 20, 7, 3, 12), {"max_tokens": 3, "batch_size": 4, "ignore_eos": True}
     expected = tw.load(folder, device="cpu").generate_batch(prompts, **options)
     queue_ahead(monkeypatch)
-    sizes = {"MAX_RUNNING": 8, "CHUNK_TOKENS": 32, "_BUSY_ROWS": 1, "_BUSY_STEP": 16, "_SHORTEST_PADDED": 8}
+    sizes = {"MAX_RUNNING": 8, "CHUNK_TOKENS": 32, "_BUSY_STEP": 16, "_SHORTEST_PADDED": 8}
     for name, size in (sizes | {"_SPARE_BYTES": 0}).items():
         monkeypatch.setattr(runner, name, size)
     monkeypatch.setattr(scheduler, "CHUNK_TOKENS", 32)
@@ -100,7 +100,7 @@ def test_a_warm_engine_replays_its_packed_steps(family, on, tmp_path, monkeypatc
     for shape, each in model.engine._runner._recordings.packed.items():
         each.replay = lambda replay=each.replay, length=shape.length: replayed.add(length) or replay()
     assert [each.tokens for each in model.generate_batch(prompts, **options)] == [each.tokens for each in expected]
-    assert replayed == {16, 32}
+    assert replayed == {16, 32} and recorded_lengths(model) == [64]
 
 
 @pytest.mark.gpu

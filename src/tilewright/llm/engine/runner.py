@@ -31,9 +31,11 @@ _SHORTEST_PADDED = 64
 _MOST_DECODE_RECORDINGS = 40
 # While this much is free, the commonest decodes are recorded ahead, since a capture stalls every reply.
 _SPARE_BYTES = 8 << 30
-# A busy server's packed steps are recorded too: each plain launch gives the GIL to the thread that writes the replies.
-# They have more sequences than the first of these, lengths in steps of the second, and tables of the third's width.
-_BUSY_ROWS, _BUSY_STEP, _BUSY_WIDTH = 32, 128, 256
+# A server's packed steps are recorded too: each plain launch gives the GIL to the thread that writes the replies.
+# They are padded to all the rows, to a multiple of so many tokens, and to a table of this width.
+_BUSY_STEP, _BUSY_WIDTH = 128, 256
+# Attention on so many rows does not split its keys, which up to this many sequences need, past this many pages.
+_FEW_ROWS, _FEW_PAGES = 32, 16
 # A chunk's recording holds its activations and a cuBLAS workspace, 55 MB or more. A model has one for each this much.
 _WEIGHT_BYTES_PER_RECORDING, _MOST_CHUNK_RECORDINGS = 768 << 20, 4
 
@@ -153,7 +155,7 @@ class Runner:
         """The last layer's output for each span's last token and for any spare rows, and the recording that made it."""
         # By the whole length, so that all chunks of a long prompt share one recording.
         shape = self._shape(len(spans), tokens, ceil_div(max([span.sequence.length for span in spans]), PAGE_SIZE))
-        if shape.is_packed and shape.rows > _BUSY_ROWS and (busy := self._busy_shape(shape)):
+        if shape.is_packed and (busy := self._busy_shape(shape)):
             return self._run(busy, self._encode(spans, busy), can_record=True)[0][: shape.rows], None
         if _size_class(shape) not in self._rehearsed:
             self._compile([shape])
@@ -163,7 +165,7 @@ class Runner:
     def _busy_shape(self, shape: Shape) -> Shape | None:
         """One that holds a packed step of `shape`, and that is recorded or may be."""
         busy = self._busy.get(ceil_div(shape.length, _BUSY_STEP) * _BUSY_STEP)
-        fits = busy and shape.table_width <= busy.table_width
+        fits = busy and shape.table_width <= (busy.table_width if shape.rows > _FEW_ROWS else _FEW_PAGES)
         return busy if fits and (busy in self._recordings.packed or self._has_spare_memory()) else None
 
     def _has_spare_memory(self) -> bool:
@@ -233,6 +235,10 @@ class Runner:
             else:
                 hidden = self._on_padding(shape)
             outputs[hidden.shape[0]] = hidden
+        # A burst of requests starts with a lone short prompt, whose second use is recorded.
+        for length in 2 * (64, 128, 256) if self.has_tensor_cores and self._has_spare_memory() else ():
+            shape = self._shape(1, length, 1)
+            self._run(shape, self._encode([], shape), can_record=True)
         return list(outputs.values())
 
     def _shape(self, sequences: int, tokens: int, pages: int) -> Shape:
