@@ -10,12 +10,12 @@ import copy
 import gc
 import hashlib
 import os
-import select
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import connection
 from typing import Any, NamedTuple, NoReturn
 
 import psutil
@@ -69,7 +69,7 @@ def compiling(work: Callable[[], object], progress: Progress | None) -> Iterator
             os.close(report)
         yield
         done = 0
-        while done < total and select.select([finished], [], [], _PATIENCE_SECONDS)[0]:
+        while done < total and connection.wait([finished], _PATIENCE_SECONDS):
             if not (news := os.read(finished, total)):
                 break
             done += len(news)
