@@ -48,7 +48,9 @@ def fresh_compiler():
 
 
 @each_op
-def test_compiles_whole_and_gives_the_same_bits(case, triton_device):
+def test_compiles_whole_and_gives_the_same_bits(case, triton_device, monkeypatch):
+    # Where an input has several uses, inductor would sum their gradients without eager's rounding between them.
+    monkeypatch.setattr("torch._inductor.config.emulate_precision_casts", True)
     op = catalog.find_op(case.op)
     backend = "inductor" if triton_device == "cuda" else "aot_eager"
     runs = []

@@ -248,8 +248,12 @@ def attention_dq(
             acc = dot(rounded(dscores, keys.dtype), finite_part(keys), acc, PRECISION)
 
         channels = first_channel + tl.arange(0, BLOCK_D)[None, :]
-        at += split.to(tl.int64) * batch * tokens * (KV_HEADS * GROUP)
+        row, at = at, at + split.to(tl.int64) * batch * tokens * (KV_HEADS * GROUP)
         mask = in_rows[:, None] & (channels < QK_DIM)
+        if queries.dtype == tl.float32:
+            # The rounding of the base-2 lse has scaled each row's P, which is undone here.
+            lost = (tl.load(lse + row).to(tl.float64) * LOG2_E - lses.to(tl.float64)).to(tl.float32)
+            acc -= acc * tl.where(tl.abs(lost) < 1e-3, lost / LOG2_E, 0.0)[:, None]
         acc *= nan_if_bad(scale, status, CAN_FAULT)
         _store_partial(dq, dq_partials, splits, at[:, None] * QK_DIM + channels, acc, mask)
 

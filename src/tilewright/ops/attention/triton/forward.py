@@ -405,7 +405,12 @@ def flash_attention(
             store_float(out + at[:, None] * OUT_DIM + channels, results, mask)
         else:
             tl.store(out_partials + at[:, None] * OUT_DIM + channels, results, mask=mask)
-        tl.store(lse + at, tl.where(row_sum == 0, -float("inf"), (row_max + tl.log2(divisor)) * LN_2), mask=in_rows)
+        if out.dtype.element_ty == tl.float32:
+            # An error in lse scales its row's gradients, so beside float32 it is rounded only once.
+            lses = ((row_max.to(tl.float64) + tl.log2(divisor.to(tl.float64))) * LN_2).to(tl.float32)
+        else:
+            lses = (row_max + tl.log2(divisor)) * LN_2
+        tl.store(lse + at, tl.where(row_sum == 0, -float("inf"), lses), mask=in_rows)
 
 
 def forward(
