@@ -32,7 +32,7 @@ from tilewright.runtime.cpu.simd import (
     widened,
 )
 
-_ONES = 0x01010101
+_ONES, _LINE_WORDS = 0x01010101, 16
 # Twice each value of e2m1, plus 12.
 _E2M1_BYTES = bytes(12 + sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12))
 
@@ -81,9 +81,10 @@ def whole_tile(rows: View, first: int, spare: View) -> View:
 
 
 class Tile:
-    """`rows` are contiguous, and `scratch` has room for as many words."""
+    """`rows` are contiguous, and `scratch` has room for as many words. Reading it prefetches as much of `ahead`."""
 
-    def __init__(self, rows: View, layout: Layout, scratch: View) -> None:
+    def __init__(self, rows: View, layout: Layout, scratch: View, ahead: View | None = None) -> None:
+        self._ahead = None if ahead is None else reshaped(ahead, "int32", lanes() * layout.row_words)
         self._format, self._groups = layout.format, layout.width // GROUP
         self._planes, self._element = layout.format.planes(layout.width), layout.format.element
         self._rows = reshaped(rows, "int32", lanes(), layout.row_words)
@@ -153,6 +154,9 @@ class Tile:
                 yield (code - zero_point) * scale if least is None else code * scale - least
 
     def _four_words(self, start: Number) -> list[Value]:
+        if self._ahead is not None:
+            for word in range(0, 4 * lanes(), _LINE_WORDS):
+                self._ahead.prefetch(start * lanes() + word, level=2)
         return transposed(lambda row: self._rows[row].load(start, width=4))
 
     def _word(self, index: Value) -> Value:

@@ -84,6 +84,8 @@ def compile_kernel(function: Callable[..., Any], kinds: Sequence[Any], target: T
         module = llvm.parse_assembly(str(_entry(lowered, symbol)))
         for text in _sources(lowered.library, set()):
             module.link_in(llvm.parse_assembly(text))
+        # Only subroutines are asked for again.
+        del _compiled[function, lowered.signature.args, target]
         return _machine_code(module, target, symbol)
 
 

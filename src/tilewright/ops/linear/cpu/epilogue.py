@@ -9,11 +9,11 @@ from tilewright.runtime.cpu.kernel import Static, kernel
 from tilewright.runtime.cpu.maths import smaller
 from tilewright.runtime.cpu.recording import empty
 from tilewright.runtime.cpu.simd import Value, View, simd, vectors
-from tilewright.spec import Tensor, ceil_div
+from tilewright.spec import Tensor, ceil_div, clamp
 
 _RUN = 1024
-# Bounds the float32 results that a long prompt holds at once.
-_SLAB_ROWS = 512
+# Bounds the float32 results that a long prompt holds at once. Each slab of rows unpacks the weights again.
+_SLAB_VALUES, _SLAB_ROWS = 4 << 20, (192, 528)
 
 
 @simd
@@ -54,12 +54,14 @@ def multiply(
     result = empty(result_shape(x, weight, gated), out_dtype)
     x, out, residual, bias = as_rows(x), as_rows(result), as_rows(residual), operand(bias)
     is_bare = bias is residual is activation is None and not gated and scale == 1 and out_dtype == "float32"
-    for start in range(0, len(x), _SLAB_ROWS):
-        rows = slice(start, start + _SLAB_ROWS)
+    slab = clamp(_SLAB_VALUES // max(weight.shape[0], 1), *_SLAB_ROWS)
+    for start in range(0, len(x), slab):
+        rows = slice(start, start + slab)
         y = matmul(x[rows], weight, norm, out=out[rows] if is_bare else None)
         if not is_bare:
             _finish(
                 len(y) * ceil_div(out.shape[1], _RUN), y, bias, None if residual is None else residual[rows], out[rows],
                 activation, Static(gated), scale, cost=(4 if activation else 1) * min(out.shape[1], _RUN),
             )  # fmt: skip
+        del y
     return result

@@ -9,20 +9,15 @@ from tilewright.quant.cpu.decode import Layout, Tile, whole_tile
 from tilewright.quant.formats import GROUP
 from tilewright.runtime.cpu.kernel import kernel
 from tilewright.runtime.cpu.maths import fma, reduced
-from tilewright.runtime.cpu.simd import Value, Variable, View, full, lanes, loop, reshaped, simd, vectors
-from tilewright.spec import ceil_div
+from tilewright.runtime.cpu.simd import Value, Variable, View, full, lanes, loop, simd, vectors
 
 _LINE, _BYTES_AHEAD = 64, 4096
 
 
 @simd
 def _packed_tile(x: View, rows: View, ahead: View, y: View, layout: Layout, product: str, scratch: View) -> None:
-    tile, tile_bytes = Tile(rows, layout, scratch), 4 * lanes() * layout.row_words
-    step, upcoming = ceil_div(tile_bytes, layout.width // GROUP), reshaped(ahead, "uint8", tile_bytes)
-    total = Variable(full(0, "float32", lanes()))
+    tile, total = Tile(rows, layout, scratch, ahead), Variable(full(0, "float32", lanes()))
     for group in tile.groups():
-        for line in range(0, step, _LINE):
-            upcoming.prefetch(group * step + line, level=2)
         if product == "int8":
             add_products([[total]], [x[group * GROUP_WORDS :]], [read_group(tile, layout, group)], layout)
             continue
