@@ -7,6 +7,7 @@ import tilewright as tw
 from tilewright.check import run_case
 from tilewright.ops._common.case import Case, Data, normal
 from tilewright.ops._common.quantized_data import random_rows, random_weight
+from tilewright.quant.cpu.interleaving import interleave, interleaved_view
 from tilewright.quant.formats import FORMATS
 from tilewright.quant.packing import decode
 from tilewright.quant.weight import Rows
@@ -42,6 +43,27 @@ def test_activations_that_fit_in_8_bits_lose_nothing(name, target, monkeypatch):
     expected = x.astype(np.float64) @ decode(words, format, 512).T
     for rows in 2, 15:
         np.testing.assert_allclose(tw.linear(x[:rows], weight, out_dtype="float32"), expected[:rows], atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("target", sorted({usable_targets()[0], "portable"}))
+def test_interleaved_rows_give_the_same_bits(target, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CPU_TARGET", target)
+    rng, (words, format) = np.random.default_rng(0), random_rows("q4_k", 48, 512)
+    words, x, idx = words.values(rng), whole_bytes(15, 512).values(rng), np.array([47, -1, 0, 21])
+    assert interleaved_view(Rows(words, format), experts=8) is None
+    view = interleaved_view(Rows(moved := words.copy(), format), experts=3)
+    interleave(moved)
+
+    def results(part):
+        matrix, stack = (tw.Quantized((part,), shape, "bfloat16") for shape in ((48, 512), (3, 16, 512)))
+        yield from (tw.linear(x, matrix), tw.linear(x[:2], matrix), stack.dequantize(), tw.reference.linear(x, matrix))
+        yield from (tw.gather_rows(matrix, idx), tw.reference.gather_rows(matrix, idx))
+        yield tw.grouped_linear(x, stack, np.array([0, 1, 9, 15]))
+        with pytest.raises(IndexError):
+            tw.gather_rows(matrix, idx + 1)
+
+    for actual, expected in zip(results(view), results(Rows(words, format)), strict=True):
+        np.testing.assert_array_equal(actual, expected)
 
 
 @pytest.mark.parametrize("rows", [1, 13])

@@ -14,10 +14,20 @@ from tilewright.spec import FLOATS, NUMPY_DTYPES, Shape, Tensor, dtype_name
 
 
 class Rows(NamedTuple):
-    """Rows of one format. `words` is int32, `(rows, row_words)`, as `formats.py` lays them out."""
+    """Rows of one format. `words` is int32, `(rows, row_words)`, as `formats.py` lays them out.
+
+    A model on the CPU has them interleaved, as `(rows / lanes, row_words, lanes)`, where the lanes divide its rows.
+    """
 
     words: Tensor
     format: Format
+
+    @property
+    def height(self) -> int:
+        return self.words.shape[0] * (self.words.shape[2] if self.words.ndim == 3 else 1)
+
+    def row_major(self) -> Tensor:
+        return self.words.swapaxes(1, 2).reshape(self.height, -1) if self.words.ndim == 3 else self.words
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -92,7 +102,8 @@ def dense(weight: Tensor, dtype: str = "float32") -> Tensor:
     if not isinstance(weight, Quantized):
         return weight
     is_numpy = isinstance(stored(weight), np.ndarray)
-    rows = [decode(words if is_numpy else to_numpy(words), format, weight.shape[-1]) for words, format in weight.parts]
+    words = [part.row_major() if is_numpy else to_numpy(part.words) for part in weight.parts]
+    rows = [decode(each, part.format, weight.shape[-1]) for each, part in zip(words, weight.parts, strict=True)]
     with np.errstate(over="ignore"):
         experts = max(math.prod(weight.shape[:-2]), 1)
         stacks = [each.reshape(experts, len(each) // experts, weight.shape[-1]) for each in rows]

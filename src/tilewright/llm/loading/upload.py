@@ -65,6 +65,7 @@ class Uploader(Planner):
         self._device, self._placement, self._advance = device, placement, advance
         self._batches: list[_Batch] = []
         self._landings: dict[str, Tensor] = {}
+        self._to_interleave: list[Tensor] = []
         self._tables: dict[tuple[Format, int], Tensor] = {}
 
     def constant(self, values: np.ndarray) -> Tensor:
@@ -97,6 +98,10 @@ class Uploader(Planner):
                     self._land(*reading.popleft().result(), size)
             while reading:
                 self._land(*reading.popleft().result(), size)
+        while self._to_interleave:
+            from tilewright.quant.cpu.interleaving import interleave
+
+            interleave(self._to_interleave.pop())
         self._device.synchronize()
         self._batches, self._landings, self._tables = [], {}, {}
 
@@ -126,7 +131,17 @@ class Uploader(Planner):
             placed = placed[::2] + placed[1::2]
         runs = itertools.groupby(placed, key=lambda pair: pair[1])
         parts = tuple(self._rows([part for part, _ in run], each) for each, run in runs)
+        if self._device.info.backend == "cpu":
+            parts = tuple(self._interleaved(part, math.prod(request.shape[:-2])) for part in parts)
         return Quantized(parts, request.shape, dtype, all(part.encoding.fp8_activations for part in request.parts))
+
+    def _interleaved(self, part: Rows, experts: int) -> Rows:
+        from tilewright.quant.cpu.interleaving import interleaved_view
+
+        if (view := interleaved_view(part, experts)) is None:
+            return part
+        self._to_interleave.append(part.words)
+        return view
 
     def _rows(self, parts: list[FileTensor], format: Format) -> Rows:
         width = parts[0].width

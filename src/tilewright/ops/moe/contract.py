@@ -214,7 +214,7 @@ def require_kernel_limit(op: str, backend: str, num_experts: int) -> None:
 
 
 def _require_formats(op: str, name: str, weight: Tensor, gated: bool = False) -> None:
-    rows = [part.words.shape[0] for part in weight.parts] if isinstance(weight, Quantized) else []
+    rows = [part.height for part in weight.parts] if isinstance(weight, Quantized) else []
     if len(rows) > 1 and not (gated and len(rows) == 2 and rows[0] == rows[1]):
         allowed = "one format for its gates and one for its ups" if gated else "one format"
         raise ValueError(f"{op}: {name} must have {allowed}, got {weight.format}")

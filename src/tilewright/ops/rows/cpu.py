@@ -10,7 +10,7 @@ from tilewright.runtime.cpu.arrays import as_rows, has_gaps, operand
 from tilewright.runtime.cpu.kernel import kernel, subroutine
 from tilewright.runtime.cpu.maths import convert, fill
 from tilewright.runtime.cpu.recording import empty
-from tilewright.runtime.cpu.simd import View, loop, reshaped, simd, vectors
+from tilewright.runtime.cpu.simd import Value, View, loop, reshaped, simd, vectors
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor, ceil_div, dtype_of
 
@@ -34,11 +34,17 @@ def _move(src: View, dst: View) -> None:
         convert(*(reshaped(row[i:], row.dtype, 1) for row in (src, dst)))
 
 
+@simd
+def _row(table: View, index: Value) -> View:
+    """Interleaved words come as (tiles, lanes, words, 1)."""
+    return table[index // table.shape[1], index % table.shape[1]] if len(table.shape) == 4 else table[index]
+
+
 @kernel
-def _gather(first: int, last: int, scratch: View, table: View, idx: View, out: View) -> int:
+def _gather(first: int, last: int, scratch: View, table: View, rows: int, idx: View, out: View) -> int:
     for i in range(first, last):
-        if 0 <= idx[i] < len(table):
-            _move(table[idx[i]], out[i])
+        if 0 <= idx[i] < rows:
+            _move(_row(table, idx[i]), out[i])
         elif idx[i] == -1:
             fill(out[i], 0)
         else:
@@ -150,22 +156,28 @@ def gather(table: Tensor, idx: Tensor) -> Tensor:
     if isinstance(table, Quantized):
         return _gather_quantized(table, idx).reshape(shape)
     out = empty(shape, dtype_of(table))
-    _gather(len(idx), _spaced(table), idx, as_rows(out), cost=shape[-1] + 16)
+    _gather(len(idx), _spaced(table), len(table), idx, as_rows(out), cost=shape[-1] + 16)
     return out
+
+
+def _gather_words(part: Rows, idx: Tensor) -> Rows:
+    words, out = part.words, empty((len(idx), part.words.shape[1]), "int32")
+    table = words.swapaxes(1, 2)[..., None] if words.ndim == 3 else _spaced(words)
+    _gather(len(idx), table, part.height, idx, out, cost=words.shape[1] + 16)
+    return Rows(out, part.format)
 
 
 def _gather_quantized(table: Quantized, idx: Tensor) -> Tensor:
     """The row of zero words that -1 gives decodes to zeros."""
     (rows, width), count = table.shape, len(idx)
     if len(table.parts) == 1:
-        ((words, format),) = table.parts
-        return dequantize(Quantized((Rows(gather(words, idx), format),), (count, width), table.dtype), table.dtype)
+        return dequantize(Quantized((_gather_words(table.parts[0], idx),), (count, width), table.dtype), table.dtype)
     parts, places, start = [], empty((count,), "int64"), 0
-    for part, (words, format) in enumerate(table.parts):
+    for index, part in enumerate(table.parts):
         within = empty((count,), "int64")
-        _locate(count, idx, within, places, part, start, start + len(words), rows, cost=4)
-        parts.append(Rows(gather(words, within), format))
-        start += len(words)
+        _locate(count, idx, within, places, index, start, start + part.height, rows, cost=4)
+        parts.append(_gather_words(part, within))
+        start += part.height
     return gather(dequantize(Quantized(tuple(parts), (len(parts) * count, width), table.dtype), table.dtype), places)
 
 

@@ -31,9 +31,9 @@ def scatter_copy_rows(src: Tensor, idx: Tensor, dst: Tensor, *, unique: bool = F
 def gather(table: Tensor, idx: Tensor) -> Tensor:
     if isinstance(table, Quantized) and len(table.parts) == 1:
         # A table may be too large to decode. A row of zero words, which -1 gives, decodes to zeros.
-        ((words, format),), width = table.parts, table.shape[1]
-        rows = gather(words, idx.reshape(-1))
-        picked = Quantized((Rows(rows, format),), (len(rows), width), table.dtype)
+        (part,), width = table.parts, table.shape[1]
+        rows = gather(part.row_major(), idx.reshape(-1))
+        picked = Quantized((Rows(rows, part.format),), (len(rows), width), table.dtype)
         return dense(picked, table.dtype).reshape(*idx.shape, width)
     table = dense(table, table.dtype)
     xp = namespace(table)

@@ -1,7 +1,7 @@
 """Reads any packed format on the CPU, as vector code in which each lane is a row.
 
-A tile's words are transposed as they are loaded. Then all lanes have the same word of their rows, so that a format's
-fields are at the same bits in each, a scale is one vector for a whole group, and a sum needs no reduction across lanes.
+All lanes have the same word of their rows. So a format's fields are at the same bits in each, a scale is one vector for
+a whole group, and a sum needs no reduction across lanes.
 """
 
 import functools
@@ -13,8 +13,6 @@ import numpy as np
 
 from tilewright.quant.codebooks import codebook
 from tilewright.quant.formats import GROUP, SCALE_BITS, Format, Scale
-from tilewright.runtime.cpu.kernel import subroutine
-from tilewright.runtime.cpu.maths import convert, fill, transposed
 from tilewright.runtime.cpu.simd import (
     Number,
     Value,
@@ -32,13 +30,13 @@ from tilewright.runtime.cpu.simd import (
     widened,
 )
 
-_ONES, _LINE_WORDS = 0x01010101, 16
+_ONES = 0x01010101
 # Twice each value of e2m1, plus 12.
 _E2M1_BYTES = bytes(12 + sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12))
 
 
 class Layout(NamedTuple):
-    """Kernels are compiled for one, which makes each row's place a constant."""
+    """Kernels are compiled for one, which makes the planes' places constants."""
 
     format: Format
     width: int
@@ -66,34 +64,13 @@ class Factors(NamedTuple):
     min: Value | None
 
 
-@subroutine
-def whole_tile(rows: View, first: int, spare: View) -> View:
-    """A row for each lane, from `first` on. Where too few are left, they are copied to `spare`, above zeros."""
-    if first + lanes() <= len(rows):
-        return rows[first:]
-    tile = reshaped(spare, "int32", lanes(), rows.shape[1])
-    for row in range(lanes()):
-        if first + row < len(rows):
-            convert(rows[first + row], tile[row])
-        else:
-            fill(tile[row], 0)
-    return tile
-
-
 class Tile:
-    """`rows` are contiguous, and `scratch` has room for as many words. Reading it prefetches as much of `ahead`."""
+    """`words` is from `interleaving.tile_at`."""
 
-    def __init__(self, rows: View, layout: Layout, scratch: View, ahead: View | None = None) -> None:
-        self._ahead = None if ahead is None else reshaped(ahead, "int32", lanes() * layout.row_words)
+    def __init__(self, words: View, layout: Layout) -> None:
         self._format, self._groups = layout.format, layout.width // GROUP
         self._planes, self._element = layout.format.planes(layout.width), layout.format.element
-        self._rows = reshaped(rows, "int32", lanes(), layout.row_words)
-        # A group's low words are transposed as they are used, if they come in fours. The rest wait in scratch.
-        self._first_kept = 0 if self._element.low_words % 4 else self._planes.high
-        self._kept = reshaped(scratch, "int32", layout.row_words, lanes())
-        for start in loop(self._first_kept, layout.row_words, 4):
-            for index, word in enumerate(self._four_words(start)):
-                self._kept[start + index - self._first_kept].store(0, word)
+        self._words = reshaped(words, "int32", layout.row_words, lanes())
 
     def groups(self) -> Iterator[Value]:
         return loop(0, self._groups)
@@ -101,11 +78,7 @@ class Tile:
     def quads(self, group: Value) -> list[Value]:
         """Eight vectors, with a code in each byte."""
         element = self._element
-        start = group * element.low_words
-        if element.low_words % 4:
-            words = [self._word(start + index) for index in range(element.low_words)]
-        else:
-            words = [word for index in range(0, element.low_words, 4) for word in self._four_words(start + index)]
+        words = [self._word(group * element.low_words + at) for at in range(element.low_words)]
         words += [self._word(self._planes.high + group * element.high_words + at) for at in range(element.high_words)]
         if element.lattice:
             return self._lattice_quads(group, words)
@@ -153,14 +126,8 @@ class Tile:
                 code = _as_float(quad >> shift & 255, "e4m3" if self._element.kind == "e4m3" else "uint8")
                 yield (code - zero_point) * scale if least is None else code * scale - least
 
-    def _four_words(self, start: Number) -> list[Value]:
-        if self._ahead is not None:
-            for word in range(0, 4 * lanes(), _LINE_WORDS):
-                self._ahead.prefetch(start * lanes() + word, level=2)
-        return transposed(lambda row: self._rows[row].load(start, width=4))
-
     def _word(self, index: Value) -> Value:
-        return self._kept[index - self._first_kept].load(0)
+        return self._words[index].load(0)
 
     def _field(self, plane: int, entry: Value, entry_bits: int) -> Callable[[int, int], Value]:
         """Reads so many bits, from so many into an entry of a plane."""

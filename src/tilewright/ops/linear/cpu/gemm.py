@@ -5,8 +5,9 @@ The panel is (K, outputs), so that the inner loop broadcasts a word of each row,
 
 from tilewright.ops.linear.cpu.inputs import GROUP_WORDS
 from tilewright.ops.linear.cpu.products import Group, add_products, read_group
-from tilewright.quant.cpu.decode import Layout, Tile, whole_tile
+from tilewright.quant.cpu.decode import Layout, Tile
 from tilewright.quant.cpu.dequantize import expand
+from tilewright.quant.cpu.interleaving import tile_at
 from tilewright.quant.formats import GROUP
 from tilewright.runtime.cpu.kernel import kernel, subroutine
 from tilewright.runtime.cpu.maths import dot_pairs, fma, larger, smaller, transposed
@@ -25,11 +26,11 @@ def panel_depth(width: int, layout: Layout | None, product: str) -> int:
 
 
 @simd
-def _unpack(rows: View, layout: Layout, product: str, scratch: View, panel: View) -> None:
+def _unpack(words: View, layout: Layout, product: str, panel: View) -> None:
     if product != "int8":
-        expand(rows, layout, scratch, panel)
+        expand(words, layout, panel)
         return
-    tile = Tile(rows, layout, scratch)
+    tile = Tile(words, layout)
     for group in tile.groups():
         vectors = [vector for part in read_group(tile, layout, group) for vector in part]
         for index, vector in enumerate(vectors):
@@ -112,8 +113,7 @@ def _fill_panel(matrix: View, start: int, layout: Layout | None, product: str, p
         if layout is None:
             _transpose(matrix, start + half * lanes(), product, _columns(panel, half))
         else:
-            rows = whole_tile(matrix, start + half * lanes(), scratch[lanes() * matrix.shape[1] :])
-            _unpack(rows, layout, product, scratch, _columns(panel, half))
+            _unpack(tile_at(matrix, start + half * lanes(), scratch), layout, product, _columns(panel, half))
 
 
 @kernel

@@ -1,23 +1,28 @@
 """Matmuls for a few rows, which run at the speed of memory. A task is a tile of one segment's weights.
 
-The processor's own prefetcher stops at each page, and cannot follow a tile's rows, so the kernels fetch ahead.
+The processor's own prefetcher stops at each page, so the kernels fetch ahead.
 """
 
 from tilewright.ops.linear.cpu.inputs import GROUP_WORDS
 from tilewright.ops.linear.cpu.products import add_products, read_group
-from tilewright.quant.cpu.decode import Layout, Tile, whole_tile
+from tilewright.quant.cpu.decode import Layout, Tile
+from tilewright.quant.cpu.interleaving import rows_from, tile_at
 from tilewright.quant.formats import GROUP
 from tilewright.runtime.cpu.kernel import kernel
 from tilewright.runtime.cpu.maths import fma, reduced
 from tilewright.runtime.cpu.simd import Value, Variable, View, full, lanes, loop, simd, vectors
+from tilewright.spec import ceil_div
 
 _LINE, _BYTES_AHEAD = 64, 4096
 
 
 @simd
-def _packed_tile(x: View, rows: View, ahead: View, y: View, layout: Layout, product: str, scratch: View) -> None:
-    tile, total = Tile(rows, layout, scratch, ahead), Variable(full(0, "float32", lanes()))
+def _packed_tile(x: View, words: View, ahead: View, y: View, layout: Layout, product: str) -> None:
+    tile, total = Tile(words, layout), Variable(full(0, "float32", lanes()))
+    step = ceil_div(lanes() * layout.row_words, layout.width // GROUP)
     for group in tile.groups():
+        for word in range(0, step, _LINE // 4):
+            ahead.prefetch(group * step + word, level=2)
         if product == "int8":
             add_products([[total]], [x[group * GROUP_WORDS :]], [read_group(tile, layout, group)], layout)
             continue
@@ -34,18 +39,18 @@ def packed_gemv(
     first: int, last: int, scratch: View, x: View, stack: View, y: View, segments: View | None, picks: View | None,
     layout: Layout, product: str,
 ) -> None:  # fmt: skip
-    tiles, spare = (y.shape[1] + lanes() - 1) // lanes(), scratch[lanes() * stack.shape[2] :]
+    tiles = (y.shape[1] + lanes() - 1) // lanes()
     for task in range(first, last):
         segment, start = task // tiles, task % tiles * lanes()
         expert, begin, end = 0, 0, len(y)
         if segments is not None:
             expert, begin, end = segments[segment, 0], segments[segment, 1], segments[segment, 2]
         for row in range(begin, end):
-            rows = whole_tile(stack[expert], start, spare)
+            words = tile_at(stack[expert], start, scratch)
             # The next task's weights, unless another thread will have them.
-            ahead = stack[expert][start + lanes() * (task + 1 < last) :]
+            ahead = rows_from(stack[expert], start + lanes() * (task + 1 < last))
             own = x[row] if picks is None else x[picks[row]]
-            _packed_tile(own, rows, ahead, y[row][start : start + lanes()], layout, product, scratch)
+            _packed_tile(own, words, ahead, y[row][start : start + lanes()], layout, product)
 
 
 @simd

@@ -10,7 +10,7 @@ from tilewright.ops.linear.cpu.gemv import dense_gemv, packed_gemv
 from tilewright.ops.linear.cpu.inputs import prepared
 from tilewright.ops.norm.contract import Norm
 from tilewright.quant.cpu.decode import Layout
-from tilewright.quant.cpu.dequantize import stack_of
+from tilewright.quant.cpu.interleaving import height_of, stack_of
 from tilewright.quant.weight import Quantized
 from tilewright.runtime.cpu.arrays import operand
 from tilewright.runtime.cpu.recording import empty
@@ -44,7 +44,7 @@ def matmul(
     dtype, is_few = dtype or dtype_of(x), rows <= _MOST_GEMV_ROWS * count
     inputs = functools.cache(functools.partial(prepared, x, norm))
     for stack, layout in _parts(weight, experts):
-        own, rest = rest[:, : stack.shape[1]], rest[:, stack.shape[1] :]
+        own, rest = rest[:, : height_of(stack)], rest[:, height_of(stack) :]
         product = "float32"
         if layout and layout.has_byte_codes and dtype == "bfloat16":
             # Rounding to 8 bits in groups loses about as much as rounding to bfloat16 does.
@@ -54,19 +54,19 @@ def matmul(
         arguments, tile_words = (inputs(product), stack, own, segments, picks), target.lanes * stack.shape[2]
         tiles = count * ceil_div(own.shape[1], target.lanes)
         if is_few and layout:
-            packed_gemv(tiles, *arguments, layout, product, cost=2 * tile_words, scratch=2 * tile_words)
+            packed_gemv(tiles, *arguments, layout, product, cost=2 * tile_words, scratch=tile_words)
         elif is_few:
             dense_gemv(tiles, *arguments, cost=tile_words)
         else:
             panels, depth = count * ceil_div(own.shape[1], 2 * target.lanes), panel_depth(width, layout, product)
             blocks = clamp(rows // count // _BLOCK_ROWS, 1, ceil_div(_ENOUGH_TASKS, max(panels, 1)))
-            cost, scratch = depth * (16 + rows // count // blocks), 2 * (target.lanes * depth + tile_words)
+            cost, scratch = depth * (16 + rows // count // blocks), 2 * target.lanes * depth + tile_words
             gemm(panels * blocks, *arguments, layout, product, depth, blocks, cost=cost, scratch=scratch)
     return y
 
 
 def _parts(weight: Tensor, experts: int) -> list[tuple[np.ndarray, Layout | None]]:
-    """Each is (experts, rows, values or words), with the layout of packed words."""
+    """Each is a stack of values, or one of words with their layout."""
     if not isinstance(weight, Quantized):
         return [(operand(weight, experts, *weight.shape[-2:]), None)]
     return [
