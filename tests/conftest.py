@@ -19,6 +19,8 @@ importlib.import_module("triton.language")
 if not HAS_CUDA:
     importlib.import_module("interpreter").speed_up()
 os.environ.pop("TILEWRIGHT_DEVICE", None)
+# Most users have wgpu alone. TILEWRIGHT_WEBGPU=dawn runs the suite on Dawn.
+os.environ.setdefault("TILEWRIGHT_WEBGPU", "wgpu")
 torch.set_num_threads(1)
 # Imports and interpreted kernels make millions of small objects, and by default every 700 start a search for cycles.
 gc.set_threshold(50_000)
