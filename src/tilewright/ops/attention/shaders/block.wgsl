@@ -18,6 +18,7 @@ struct Block {
     // With pages, the row of the block table instead, if the batch is packed.
     kv_first: u32,
     is_sequence: bool,
+    has_rows: bool,
     // QUIET_NAN if a length is bad, and else 0. It is ORed into the results.
     nan_bits: u32,
     kv_start: i32,
@@ -26,6 +27,7 @@ struct Block {
     start: i32,
     stop: i32,
 }
+// WGSL does not take a private variable for uniform, so what guards a barrier comes from `locate_block`'s result.
 var<private> block: Block;
 
 // Indices from BAD_PAGE up are never read.
@@ -33,9 +35,9 @@ const ABSENT = 0xffffffffu;
 const BAD_PAGE = ABSENT - 1u;
 const QUIET_NAN = 0x7fc00000u;
 
-fn query_of(row: u32) -> u32 {
+fn query_of(of_block: Block, row: u32) -> u32 {
     // Padding rows repeat the last query, and are not stored.
-    return min((block.first_row + row) / GROUP, block.q_len - 1u);
+    return min((of_block.first_row + row) / GROUP, of_block.q_len - 1u);
 }
 
 fn head_of(row: u32) -> u32 {
@@ -44,20 +46,24 @@ fn head_of(row: u32) -> u32 {
 
 // The index of a row's vector in q.
 fn vector_of(row: u32) -> u32 {
-    return (block.batch_idx * params.q_len + block.q_first + query_of(row)) * KV_HEADS * GROUP + head_of(row);
+    return (block.batch_idx * params.q_len + block.q_first + query_of(block, row)) * KV_HEADS * GROUP + head_of(row);
 }
 
 // A row keeps the keys from x up to, but not including, y.
-fn visible_keys(row: u32) -> vec2i {
+fn keys_of(of_block: Block, row: u32) -> vec2i {
 #if q_start
-    let stop = block.q_start + i32(query_of(row)) + 1;
-    return vec2i(max(block.kv_start, stop - i32(params.window)), min(stop, block.kv_len));
+    let stop = of_block.q_start + i32(query_of(of_block, row)) + 1;
+    return vec2i(max(of_block.kv_start, stop - i32(params.window)), min(stop, of_block.kv_len));
 #elif CAUSAL
-    let stop = block.kv_len - i32(block.q_len - query_of(row)) + 1;
-    return vec2i(max(block.kv_start, max(stop, 0) - i32(params.window)), stop);
+    let stop = of_block.kv_len - i32(of_block.q_len - query_of(of_block, row)) + 1;
+    return vec2i(max(of_block.kv_start, max(stop, 0) - i32(params.window)), stop);
 #else
-    return vec2i(block.kv_start, block.kv_len);
+    return vec2i(of_block.kv_start, of_block.kv_len);
 #endif
+}
+
+fn visible_keys(row: u32) -> vec2i {
+    return keys_of(block, row);
 }
 
 fn keeps4(first_row: u32, key: i32) -> vec4<bool> {
@@ -67,52 +73,46 @@ fn keeps4(first_row: u32, key: i32) -> vec4<bool> {
     return (vec4i(key) >= lows) & (vec4i(key) < highs);
 }
 
-fn checked_length(length: i32) -> i32 {
-#if kv_start or kv_len or q_start
-    if length < 0 || length > i32(params.capacity) {
-        flag_fault();
-        block.nan_bits = QUIET_NAN;
-        return 0;
-    }
-#endif
-    return length;
-}
-
 #if q_offsets
 #include "packed.wgsl"
 #else
-fn locate_rows(row_block: u32) -> bool {
-    block.first_row = (params.row_blocks - 1u - row_block % params.row_blocks) * ROWS;
-    block.batch_idx = row_block / params.row_blocks;
-    block.q_len = params.q_len;
-    block.is_sequence = true;
-    block.kv_start = checked_length({{ "kv_start_load(block.batch_idx)" if kv_start else "0" }});
-    block.kv_len = checked_length({{ "kv_len_load(block.batch_idx)" if kv_len else "i32(params.capacity)" }});
-#if q_start
-    block.q_start = checked_length(q_start_load(block.batch_idx));
-#endif
-    return true;
+fn locate_rows(row_block: u32) -> Block {
+    var found = Block();
+    found.first_row = (params.row_blocks - 1u - row_block % params.row_blocks) * ROWS;
+    found.batch_idx = row_block / params.row_blocks;
+    found.q_len = params.q_len;
+    found.is_sequence = true;
+    found.has_rows = true;
+    found.kv_len = i32(params.capacity);
+#for length in (kv_start, kv_len, q_start) if length
+    found.{{ length.name }} = {{ length.name }}_load(found.batch_idx);
+    if bitcast<u32>(found.{{ length.name }}) > params.capacity {
+        flag_fault();
+        found.nan_bits = QUIET_NAN;
+        found.{{ length.name }} = 0;
+    }
+#endfor
+    return found;
 }
 #endif
 
-// Heads vary fastest, as in memory. The last rows see the most keys, so they start first. False if there are no rows.
-fn locate_block(group: u32) -> bool {
+// Sets `block`, and returns it. Heads vary fastest, as in memory. The last rows see the most keys, so they start first.
+fn locate_block(group: u32) -> Block {
     let splits = {{ "params.splits" if SPLIT else "1u" }};
-    if !locate_rows(group / KV_HEADS / splits) {
-        return false;
-    }
-    block.kv_head = group % KV_HEADS;
-    block.split = group / KV_HEADS % splits;
-    var start = visible_keys(0u).x;
-    let stop = visible_keys(ROWS - 1u).y;
+    var found = locate_rows(group / KV_HEADS / splits);
+    found.kv_head = group % KV_HEADS;
+    found.split = group / KV_HEADS % splits;
+    var start = keys_of(found, 0u).x;
+    let stop = keys_of(found, ROWS - 1u).y;
 #if RUNS in (1, 2)
     start -= select(0, i32(u32(start) % RUN), start < stop);
 #endif
     let tiles = (u32(max(stop - start, 0)) + KEYS - 1u) / KEYS;
     let split_size = (tiles + splits - 1u) / splits * KEYS;
-    block.start = start + i32(block.split * split_size);
-    block.stop = min(stop, block.start + i32(split_size));
-    return true;
+    found.start = start + i32(found.split * split_size);
+    found.stop = min(stop, found.start + i32(split_size));
+    block = found;
+    return found;
 }
 
 #if table

@@ -75,7 +75,8 @@ fn add_value(acc: Floats8, prob: f32, value: Floats8, score: f32) -> Floats8 {
 }
 
 fn run(group: u32, thread: u32) {
-    if !locate_block(group) {
+    let found = locate_block(group);
+    if !found.has_rows {
         return;
     }
     let key_slice = thread / CHUNKS;
@@ -114,7 +115,7 @@ fn run(group: u32, thread: u32) {
     var row_max = Rows(LOWEST / 2.0);
     var row_sum = Rows();
 
-    for (var first = block.start; first < block.stop; first += i32(KEYS)) {
+    for (var first = found.start; first < found.stop; first += i32(KEYS)) {
 #for step in range(BATCH)
         {
             let key = {{ keys }}_decode8(key{{ step }});

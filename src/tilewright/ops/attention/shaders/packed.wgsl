@@ -8,7 +8,7 @@ fn first_block(segment: u32) -> u32 {
     return u32(bounds_of(segment).x) * GROUP / ROWS + segment;
 }
 
-fn locate_rows(row_block: u32) -> bool {
+fn locate_rows(row_block: u32) -> Block {
 #if DECODES
     let segment = row_block / params.row_blocks + 1u;
     let rank = row_block % params.row_blocks;
@@ -22,16 +22,16 @@ fn locate_rows(row_block: u32) -> bool {
     let first = bounds_of(segment);
     let lengths = bounds_of(segment + 1u) - first;
     let blocks = (u32(lengths.x) * GROUP + ROWS - 1u) / ROWS;
-    block.first_row = (blocks - 1u - rank) * ROWS;
-    block.q_first = u32(first.x);
-    block.q_len = u32(lengths.x);
-    block.kv_first = {{ "segment - 1u" if table else "u32(first.y)" }};
-    block.is_sequence = is_sequence(segment);
-    block.kv_len = select(0, lengths.y, block.is_sequence);
+    var found = Block();
+    found.first_row = (blocks - 1u - rank) * ROWS;
+    found.q_first = u32(first.x);
+    found.q_len = u32(lengths.x);
+    found.kv_first = {{ "segment - 1u" if table else "u32(first.y)" }};
+    found.is_sequence = is_sequence(segment);
+    found.kv_len = select(0, lengths.y, found.is_sequence);
+    found.has_rows = is_valid(segment) && rank < blocks;
 #if table
-    if (block.is_sequence && lengths.x == 1) != {{ "true" if DECODES else "false" }} {
-        return false;
-    }
+    found.has_rows &= {{ "" if DECODES else "!" }}(found.is_sequence && lengths.x == 1);
 #endif
-    return is_valid(segment) && rank < blocks;
+    return found;
 }

@@ -105,7 +105,8 @@ fn prob_slot(key: u32, quad: u32) -> u32 {
 }
 
 fn run(group: u32, thread: u32) {
-    if !locate_block(group) {
+    let found = locate_block(group);
+    if !found.has_rows {
         return;
     }
     let row_quad = thread / 16u;
@@ -116,7 +117,7 @@ fn run(group: u32, thread: u32) {
     var acc{{ span }} = mat4x4f();
 #endfor
 
-    for (var first = block.start; first < block.stop; first += 64) {
+    for (var first = found.start; first < found.stop; first += 64) {
         let tile = tile_at(first);
         // scores[j] is for the key `first + column + 16 j`.
         var scores = mat4x4f();

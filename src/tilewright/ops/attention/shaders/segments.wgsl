@@ -3,13 +3,13 @@
 
 // A segment's first query and first key.
 fn bounds_of(segment: u32) -> vec2i {
-    if segment == 0u {
-        return vec2i();
-    }
+    var bounds = vec2i();
     if segment > params.sequences + 1u {
-        return vec2i(i32(params.q_len), i32(params.kv_total));
+        bounds = vec2i(i32(params.q_len), i32(params.kv_total));
+    } else if segment > 0u {
+        bounds = vec2i(q_offsets_load(segment - 1u), kv_offsets_load(segment - 1u));
     }
-    return vec2i(q_offsets_load(segment - 1u), kv_offsets_load(segment - 1u));
+    return bounds;
 }
 
 fn is_sequence(segment: u32) -> bool {

@@ -31,5 +31,7 @@ fn run(group: u32, thread: u32) {
     split = group / params.tiles;
     first_row = tile % params.tiles_m * BLOCK_M;
     first_column = tile / params.tiles_m * BLOCK_OUTPUTS;
-    mainloop(thread, split * params.k_per_split, min((split + 1u) * params.k_per_split, K));
+    // Not from `split`: WGSL does not take a private variable for uniform.
+    let first_k = group / params.tiles * params.k_per_split;
+    mainloop(thread, first_k, min(first_k + params.k_per_split, K));
 }

@@ -69,9 +69,10 @@ fn {{ x }}_load(index: u32) -> {{ type }} {
 fn {{ x }}_load4(index: u32, count: u32) -> vec4<{{ type }}> {
 #if not binding.aligned
     var values = vec4<{{ type }}>();
-    for (var lane = 0u; lane < 4u; lane++) {
-        if lane < count { values[lane] = {{ x }}_load(index + lane); }
-    }
+{# Unrolled, since FXC cannot store to a vector at a run-time index. #}
+#for lane in range(4)
+    if {{ lane }}u < count { values[{{ lane }}] = {{ x }}_load(index + {{ lane }}u); }
+#endfor
     return values;
 #else
     let i = params.{{ x }}_base + index;
