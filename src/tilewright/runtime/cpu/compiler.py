@@ -61,6 +61,8 @@ class _Library(CodeLibrary):
         super().__init__(cpu_target.target_context.codegen(), "kernel")
         self.modules: list[ir.Module] = []
         self.needs: list[Any] = []
+        # numba 0.63 expects this of every library, and sets it only on its own.
+        self._reload_init: set[Any] = set()
 
     def add_ir_module(self, module: ir.Module) -> None:
         self.modules.append(module)
@@ -152,9 +154,11 @@ def _machine_code(module: Any, target: Target, symbol: str) -> bytes:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         triple = f"{target.architecture}-unknown-linux-gnu"
+    # Before LLVM 22, whole AVX-512 registers are a feature of their own.
+    wide = ("evex512",) if "avx512f" in target.features and llvm.llvm_version_info < (22,) else ()
     machine = llvm.Target.from_triple(triple).create_target_machine(
         cpu="x86-64-v3" if target.architecture == "x86_64" else "",
-        features=",".join(f"+{feature}" for feature in target.features),
+        features=",".join(f"+{feature}" for feature in target.features + wide),
         opt=3, reloc="static" if triple.startswith("x86") else "default", codemodel="jitdefault", jit=True,
     )  # fmt: skip
     module.triple, module.data_layout = triple, str(machine.target_data)
