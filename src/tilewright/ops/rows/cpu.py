@@ -3,6 +3,8 @@
 No table is ever copied, and only the rows that are named are touched.
 """
 
+import numpy as np
+
 from tilewright.ops.rows.contract import ADD_FAULT, COPY_FAULT, GATHER_FAULT, require_own_memory
 from tilewright.quant.cpu.dequantize import dequantize
 from tilewright.quant.weight import Quantized, Rows
@@ -22,7 +24,7 @@ _RUN = 1024
 
 def _spaced(table: Tensor) -> Tensor:
     """A table with gaps in its rows gets a last axis of one element, which `_move` knows."""
-    return table[..., None] if has_gaps(table) else table
+    return np.asarray(table)[..., None] if has_gaps(table) else table
 
 
 @simd

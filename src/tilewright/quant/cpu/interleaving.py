@@ -17,7 +17,7 @@ from tilewright.spec import NUMPY_DTYPES
 
 def stack_of(part: Rows, experts: int) -> np.ndarray:
     """The words with no gaps and an axis of experts before the rest, or for dense rows, their values."""
-    words = part.words if part.words.flags.c_contiguous else copied(part.words)
+    words = np.asarray(part.words) if part.words.flags.c_contiguous else copied(part.words)
     if words.ndim == 3 and words.shape[2] != current_target().lanes:
         raise UnsupportedError("these weights were loaded for another TILEWRIGHT_CPU_TARGET; load them again")
     words = words.reshape(experts, len(words) // max(experts, 1), *words.shape[1:])

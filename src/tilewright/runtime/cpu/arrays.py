@@ -27,6 +27,7 @@ def _copy(first: int, last: int, scratch: View, src: View, dst: View) -> None:
 
 def copy_into(src: np.ndarray, dst: np.ndarray) -> None:
     """`dst[...] = src`, for arrays of one shape and any strides, which do not overlap."""
+    src, dst = np.asarray(src), np.asarray(dst)
     if src.flags.c_contiguous and dst.flags.c_contiguous:
         src, dst = src.reshape(-1), dst.reshape(-1)
     elif has_gaps(src) or has_gaps(dst):
@@ -57,6 +58,8 @@ def operand(x: Any, *shape: int) -> Any:
     """
     if x is None:
         return None
+    # A subclass may reshape in its own way, as np.matrix does.
+    x = np.asarray(x)
     try:
         view = x.reshape(shape, copy=False) if shape else x
     except ValueError:
