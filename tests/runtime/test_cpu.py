@@ -144,6 +144,85 @@ def test_a_forked_child_has_threads_of_its_own():
         np.testing.assert_array_equal(child.apply_async(tw.rms_norm, (X,)).get(60), expected)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_during_a_compile_can_run_kernels():
+    code = """import os, signal, threading, time, numpy as np, tilewright as tw
+from tilewright.runtime.cpu import kernel
+load, is_loading = kernel._load, threading.Event()
+kernel._load = lambda *arguments: (is_loading.set(), time.sleep(0.1), load(*arguments))[-1]
+threading.Thread(target=tw.rms_norm, args=(np.ones(4, "float32"),)).start()
+is_loading.wait()
+if not os.fork():
+    signal.alarm(60)
+    print(tw.scaled(np.ones(4, "float32"), 2)[0], flush=True)
+    os._exit(0)
+os.wait()"""
+    assert python(code) == ["2.0"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_ctrl_c_ends_the_wait_for_a_compile_and_not_the_compile():
+    code = """import signal, threading, numpy as np, tilewright as tw
+from tilewright.runtime.cpu import kernel
+signal.signal(signal.SIGINT, signal.default_int_handler)
+load, interrupted, loads = kernel._load, threading.Event(), []
+def load_under_fire(code, symbol):
+    if not loads:
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        interrupted.wait(60)
+    loads.append(symbol)
+    return load(code, symbol)
+kernel._load, x = load_under_fire, np.ones(4, "float32")
+try:
+    tw.scaled(x, 2)
+except KeyboardInterrupt:
+    interrupted.set()
+print(tw.scaled(x, 2)[0], interrupted.is_set(), len(loads) == len(set(loads)))"""
+    assert python(code) == ["2.0", "True", "True"]
+
+
+def test_an_op_may_be_called_as_a_launch_ends(monkeypatch):
+    """That is where a signal's handler runs. The launch keeps its fault."""
+    own, results = pool.pool(), []
+    serve, expected = own._serve, tw.scaled(X, 2)
+
+    def serve_and_handle(arguments, thread, *rest):
+        code = serve(arguments, thread, *rest)
+        if code and thread == 0:
+            assert own._one_at_a_time.acquire(blocking=False)
+            own._one_at_a_time.release()
+            results.append(tw.scaled(X, 2))
+        return code
+
+    monkeypatch.setattr(own, "_serve", serve_and_handle)
+    with pytest.raises(IndexError, match="column"):
+        take_columns(X, np.full(1000, 1000, np.int32))
+    np.testing.assert_array_equal(results, [expected])
+
+
+def test_kernels_run_where_no_thread_can_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr(pool, "_pools", {None: pool.Pool(2)})
+    counts = np.zeros(9, np.int64)
+    _count(9, counts, cost=1 << 20)
+    assert counts.tolist() == [1] * 9
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_matrix_is_read_and_written_as_any_array():
+    x, dst, idx = np.asmatrix(X), np.asmatrix(np.zeros_like(X, order="F")), np.arange(3)
+    np.testing.assert_array_equal(tw.add(x, tw.scaled(x, 2)), 3 * X)
+    np.testing.assert_array_equal(tw.gather_rows(copy(x, dst), idx), X[:3])
+
+
+def test_another_byte_order_is_refused():
+    with pytest.raises(TypeError, match="byte order"):
+        _count(4, np.zeros(4, np.dtype(np.int32).newbyteorder()), cost=1)
+
+
 def test_a_replay_sees_new_values_through_any_layout_and_raises_faults():
     x, out, order = X.copy(), np.zeros((300, 1000), np.float32).T, np.arange(300, dtype=np.int32)[::-1].copy()
     replay = record_launches(lambda: copy(take_columns(tw.rms_norm(x.T), order), out))

@@ -15,10 +15,12 @@ A kernel that checks indices returns a `Fault`'s code, or else 0.
 
 import functools
 import hashlib
+import os
 import struct
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -38,6 +40,10 @@ from tilewright.spec import ceil_div
 _SMALLEST_RUN = 16384
 _loading = threading.Lock()
 subroutines: list[Callable[..., Any]] = []
+
+if hasattr(os, "register_at_fork"):
+    # A child forked in the midst of a compile would inherit its locks, and not the thread that holds them.
+    os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 @dataclass(frozen=True)
@@ -86,10 +92,15 @@ class Kernel:
     def address(self, *kinds: Any) -> int:
         key = (current_target(), *kinds)
         if key not in self._addresses:
-            with _loading:
-                if key not in self._addresses:
-                    self._addresses[key] = _load(*self.machine_code(key[0], kinds))
+            _out_of_reach_of_signals(self._add_variant, key)
         return self._addresses[key]
+
+    def _add_variant(self, key: tuple[Any, ...]) -> None:
+        if any(isinstance(kind, tuple) and not kind[0].isnative for kind in key[1:]):
+            raise TypeError("the CPU's kernels take arrays in this machine's byte order")
+        with _loading:
+            if key not in self._addresses:
+                self._addresses[key] = _load(*self.machine_code(key[0], key[1:]))
 
     def machine_code(self, target: Target, kinds: tuple[Any, ...]) -> tuple[bytes, str]:
         """An object file, and the name of its function."""
@@ -107,6 +118,24 @@ class Kernel:
 
 def kernel(function: Callable[..., Any]) -> Kernel:
     return Kernel(function)
+
+
+def _out_of_reach_of_signals(work: Callable[..., None], *arguments: Any) -> None:
+    """On a thread of its own. Ctrl-C inside llvmlite can leave an object with two owners, which crashes later."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(*arguments))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="tilewright-compile").start()
+    except RuntimeError:
+        # Python 3.12 starts no thread while it exits.
+        run()
+    outcome.result()
 
 
 def _float_bits(value: float | np.floating) -> int:

@@ -6,7 +6,6 @@ left. A launch ends when its tasks do, so nobody waits for a thread that the sys
 
 import contextlib
 import ctypes
-import functools
 import math
 import os
 import sys
@@ -29,6 +28,7 @@ _RUNNING, _FAULT, _THREADS, _SCRATCH, _SCRATCH_BYTES, _YIELD, _WORDS = 32, 33, 3
 # In spins of about 20 ns: when a waiting thread offers its core to others, and when an idle one goes to sleep.
 _WORKER_YIELDS, _LEADER_YIELDS, _SLEEPS = 1 << 9, 1 << 12, 1 << 16
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_Arguments = ctypes.c_int64 * 4
 _INT64 = ir.IntType(64)
 
 
@@ -116,9 +116,11 @@ def _take_and_run(shared: View, thread: int) -> bool:
 
 
 @kernel
-def _serve(thread: int, unused: int, scratch: View, shared: View, program: View) -> None:
-    """Thread 0 leads `program`. The others help until they have been idle for a while."""
+def _serve(thread: int, unused: int, scratch: View, shared: View, program: View) -> int:
+    """Thread 0 leads `program`, and returns its fault. The others help until they have been idle for a while."""
     at = spins = 0
+    if thread == 0:
+        shared[_FAULT] = 0
     while thread > 0 and (spins < _SLEEPS or _read(shared, _RUNNING)):
         spins += 1
         if _take_and_run(shared, thread):
@@ -140,6 +142,7 @@ def _serve(thread: int, unused: int, scratch: View, shared: View, program: View)
         while _read(shared, _DONE) < end:
             spins += 1
             _spin(shared, spins, _LEADER_YIELDS)
+    return shared[_FAULT]
 
 
 class Pool:
@@ -150,27 +153,36 @@ class Pool:
         self._shared = _on_a_page(8 * _WORDS).view(np.int64)
         give_way = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
         self._shared[[_THREADS, _YIELD]] = threads, ctypes.cast(give_way, ctypes.c_void_p).value or 0
-        self._arguments = (ctypes.c_int64 * 4)(self._shared.ctypes.data, _WORDS, 0, 0)
-        self._one_at_a_time, self._wanted = threading.Lock(), threading.Event()
+        self._address, self._unstarted = self._shared.ctypes.data, list(range(1, threads))
+        # A signal's handler may call an op. It runs before or after the native call, and never inside it.
+        self._one_at_a_time, self._sleeping = threading.RLock(), threading.RLock()
+        self._wanted = threading.Condition(self._sleeping)
         self._grow_scratch(1)
-        for thread in range(1, threads):
-            threading.Thread(target=self._help, args=(thread,), name=f"tilewright-cpu-{thread}", daemon=True).start()
 
     def run(self, program: Program) -> None:
         with self._one_at_a_time:
             if 4 * program.scratch > self._shared[_SCRATCH_BYTES]:
                 self._grow_scratch(4 * program.scratch)
-            self._arguments[2:] = [program.words.ctypes.data, len(program.words)]
-            self._shared[_FAULT], self._shared[_RUNNING] = 0, program.is_parallel
+            arguments = _Arguments(self._address, _WORDS, program.words.ctypes.data, len(program.words))
             try:
                 if program.is_parallel:
-                    self._wanted.set()
-                self._serve(self._arguments, 0, 0, None)
+                    self._shared[_RUNNING] = 1
+                    self._wake()
+                code = self._serve(arguments, 0, 0, None)
             finally:
                 self._shared[_RUNNING] = 0
-                self._wanted.clear()
-            if code := int(self._shared[_FAULT]):
-                raise fault_error(code)
+        if code:
+            raise fault_error(code)
+
+    def _wake(self) -> None:
+        while self._unstarted:
+            thread = self._unstarted.pop()
+            # Python 3.12 starts no thread while it exits. The leader takes whatever tasks are left.
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._help, args=[thread], name=f"tilewright-cpu-{thread}", daemon=True).start()
+        # Not by the condition's own `with`, which Ctrl-C can leave locked.
+        with self._sleeping:
+            self._wanted.notify_all()
 
     def _grow_scratch(self, size: int) -> None:
         size = 4096 * ceil_div(size, 4096)
@@ -178,9 +190,11 @@ class Pool:
         self._shared[[_SCRATCH, _SCRATCH_BYTES]], self._scratch = (scratch.ctypes.data, size), scratch
 
     def _help(self, thread: int) -> None:
-        arguments = (ctypes.c_int64 * 4)(self._shared.ctypes.data, _WORDS, 0, 0)
-        while self._wanted.wait():
-            self._serve(arguments, thread, 0, None)
+        while True:
+            with self._sleeping:
+                if not self._shared[_RUNNING]:
+                    self._wanted.wait()
+            self._serve(_Arguments(self._address, _WORDS, 0, 0), thread, 0, None)
 
 
 def _on_a_page(size: int) -> np.ndarray:
@@ -188,11 +202,14 @@ def _on_a_page(size: int) -> np.ndarray:
     return block[-block.ctypes.data % 4096 :][:size]
 
 
-@functools.cache
+_pools: dict[None, Pool] = {}
+
+
 def pool() -> Pool:
-    return Pool(thread_count())
+    # Of those that racing first calls make, only one is used, and so starts threads.
+    return _pools.get(None) or _pools.setdefault(None, Pool(thread_count()))
 
 
 if hasattr(os, "register_at_fork"):
     # A child has none of its parent's threads.
-    os.register_at_fork(after_in_child=pool.cache_clear)
+    os.register_at_fork(after_in_child=_pools.clear)
