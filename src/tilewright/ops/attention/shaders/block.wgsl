@@ -183,7 +183,7 @@ fn masked4(scores: vec4f, first_row: u32, tile: Tile, index: u32) -> vec4f {
 #if table
     if offset == BAD_PAGE {
         flag_fault();
-        bits |= vec4u(QUIET_NAN);
+        bits |= vec4u(hidden_nan_bits());
     }
 #endif
     return select(vec4f(LOWEST), bitcast<vec4f>(bits), keeps4(first_row, tile.first + i32(index)) & vec4(offset != ABSENT));
@@ -210,10 +210,10 @@ fn store_row(row: u32, channel: u32, keys_max: f32, keys_sum: f32, acc: vec4f) {
 #else
     let at = block.split * params.vectors + vector_of(row);
 #endif
-    let divisor = select(row_sum, 1.0, row_sum == 0.0);
+    let divisor = select(row_sum, 1.0, is_zero(row_sum));
     out_store4(at * V_DIM + channel, V_DIM - channel, bitcast<vec4f>(bitcast<vec4u>(result / divisor) | vec4u(block.nan_bits)));
     if channel == 0u {
-        let lse_bits = select(bitcast<u32>(row_max + log(divisor)), NEGATIVE_INFINITY_BITS, row_sum == 0.0);
+        let lse_bits = select(bitcast<u32>(row_max + log(divisor)), NEGATIVE_INFINITY_BITS, is_zero(row_sum));
         lse_store(at, lse_bits | block.nan_bits);
     }
 }

@@ -5,6 +5,7 @@
 // of each score pass through shared memory. Each slice runs its own online softmax, and they are merged at the end.
 //
 // In LATENT attention the eight channels are v's, and serve as key and then as value. Each thread also takes TAIL of k's.
+#include "limits.wgsl"
 #include "block.wgsl"
 #set SCORED = ((V_DIM if LATENT else DIM) + 7) // 8
 #set TAIL = (DIM + SCORED - 1) // SCORED if LATENT else 0
@@ -74,7 +75,8 @@ fn add_value(acc: Floats8, prob: f32, value: Floats8, score: f32) -> Floats8 {
     );
 }
 
-fn run(group: u32, thread: u32) {
+fn run(dispatched: u32, thread: u32) {
+    let group = in_launch(dispatched);
     let found = locate_block(group);
     if !found.has_rows {
         return;

@@ -30,7 +30,7 @@ fn run(group: u32, thread: u32) {
         if channel < DIM {
             loaded.acc = accs_load4(at * DIM + channel, DIM - channel);
         }
-        if bitcast<u32>(loaded.row_max) != NEGATIVE_INFINITY_BITS && loaded.row_sum != 0.0 {
+        if bitcast<u32>(loaded.row_max) != NEGATIVE_INFINITY_BITS && !is_zero(loaded.row_sum) {
             state = combined(state, loaded);
         }
     }
@@ -55,11 +55,11 @@ fn run(group: u32, thread: u32) {
 #else
     let out_row = row;
 #endif
-    let divisor = select(state.row_sum, 1.0, state.row_sum == 0.0);
+    let divisor = select(state.row_sum, 1.0, is_zero(state.row_sum));
     if channel < DIM {
         out_store4(out_row * DIM + channel, DIM - channel, state.acc / divisor);
     }
     if channel == 0u {
-        lse_store(out_row, select(bitcast<u32>(state.row_max + log(divisor)), NEGATIVE_INFINITY_BITS, state.row_sum == 0.0));
+        lse_store(out_row, select(bitcast<u32>(state.row_max + log(divisor)), NEGATIVE_INFINITY_BITS, is_zero(state.row_sum)));
     }
 }

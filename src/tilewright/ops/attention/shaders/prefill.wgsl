@@ -4,6 +4,7 @@
 // for 4 channels in every 64. One staging array serves in turn for Q and K, 32 channels at a time, for the row max,
 // and for V, which keeps the whole within 24 KiB at any head size.
 // Twice the rows were slower on an H200, from lower occupancy.
+#include "limits.wgsl"
 #include "block.wgsl"
 #set SPANS = (V_DIM + 63) // 64
 
@@ -76,7 +77,7 @@ fn stage_values(tile: Tile, first_channel: u32, thread: u32) {
 
 // A masked key's probability is negative. Its value must be left out, not multiplied by 0, since it may be NaN.
 fn probs4(scores: vec4f, row_max: vec4f) -> vec4f {
-    return select(exp(scores - row_max), vec4f(-1.0), scores == vec4f(LOWEST));
+    return select(exp(scores - row_max), vec4f(-1.0), bitcast<vec4u>(scores) == bitcast<vec4u>(vec4f(LOWEST)));
 }
 
 // Compares bits: a driver turns `select(w, 0, w < 0)` into a max, which would drop a NaN.
@@ -104,7 +105,8 @@ fn prob_slot(key: u32, quad: u32) -> u32 {
     return key * ROW_QUADS + (quad + key) % ROW_QUADS;
 }
 
-fn run(group: u32, thread: u32) {
+fn run(dispatched: u32, thread: u32) {
+    let group = in_launch(dispatched);
     let found = locate_block(group);
     if !found.has_rows {
         return;

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.attention import contract
 from tilewright.ops.attention.split_kv import count_splits
 from tilewright.runtime.outputs import new_output
@@ -106,7 +107,7 @@ def attend(
         out, lse = results
     else:
         out, lse = new_output(q, (*shape, v_dim), None if splits == 1 else "float32"), new_output(q, shape, "float32")
-    launch(
+    launch_within_limits(
         _FOLDER / config.shader,
         groups * splits,
         reads={"q": Operand(q, lanes, math.gcd(q.shape[3], k_dim)), "v": Operand(v, lanes, v_dim)}
@@ -148,6 +149,7 @@ def attend(
             **bounds,
         },
         fault=fault,
+        group_flops=0 if has_few_rows else 2 * config.rows * ceil_div(tiles, splits) * keys * (q.shape[3] + v_dim),
     )
     if splits == 1:
         return out, lse

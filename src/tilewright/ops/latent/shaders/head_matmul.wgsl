@@ -5,6 +5,7 @@
 // With a block table, a row is a slot of the table, and a tile that lies wholly past `kv_len` is skipped.
 //
 // One row is a GEMV, whose threads split K. Otherwise a thread holds 4 × 4 results, and tiles pass through shared memory.
+#include "limits.wgsl"
 #if positions
 #include "rotary.wgsl"
 #endif
@@ -163,7 +164,8 @@ fn has_work(first_row: u32) -> bool {
 #endif
 }
 
-fn run(group: u32, thread: u32) {
+fn run(dispatched: u32, thread: u32) {
+    let group = in_launch(dispatched);
     let part = group % PARTS;
     let head = group / PARTS % HEADS;
     let first_row = group / (PARTS * HEADS) * ROWS;

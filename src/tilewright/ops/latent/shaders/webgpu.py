@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.latent import contract
 from tilewright.ops.latent.contract import Rotation
 from tilewright.runtime.outputs import new_output
@@ -48,7 +49,7 @@ def write(
     (batch, length, _), (pool, page_size, _, latent_dim), rope_dim = projected.shape, v_cache.shape, k_cache.shape[3]
     rest_dim = contract.rest_dim(projected, k_cache, v_cache)
     rest, parts = new_output(projected, (batch, length, rest_dim)), 1 + ceil_div(rest_dim, 4 * _WRITE_THREADS)
-    launch(
+    launch_within_limits(
         _FOLDER / "write.wgsl",
         batch * length * parts,
         reads={
@@ -151,7 +152,7 @@ def _multiply(
     absorbs = "positions" in arrays
     inputs = x.shape[3] - rope_dim if absorbs else up.shape[2]
     tile = config(rows <= _FEW_ROWS, absorbs)
-    launch(
+    launch_within_limits(
         _FOLDER / "head_matmul.wgsl",
         ceil_div(rows, tile.rows) * heads * (ceil_div(outputs, tile.columns) + (rope_dim > 0)),
         reads={"x": Operand(x, 4, math.gcd(x.shape[3], inputs)), "up": Operand(up, 4, up.shape[2])}
@@ -163,4 +164,5 @@ def _multiply(
         | {"INTERLEAVED": bool(rotation.interleaved), "PAGE": 0 if table is None else x.shape[1]},
         params={"rows": rows, "scale": float(rotation.scale)}
         | ({} if table is None else {"pool": x.shape[0], "capacity": table.shape[1] * x.shape[1]}),
+        group_flops=2 * tile.rows * tile.columns * inputs,
     )

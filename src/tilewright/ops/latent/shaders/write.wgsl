@@ -1,5 +1,6 @@
 // The cache write. A token's first workgroup normalises its latent and rotates its key, and its others copy the rest.
 // A thread takes four channels, so THREADS cover the widest latent.
+#include "limits.wgsl"
 #include "rotary.wgsl"
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("sum_all", "f32", "sum") }}

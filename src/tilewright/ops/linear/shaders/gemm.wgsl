@@ -2,6 +2,7 @@
 //
 // Where the tiles are too few to fill a GPU, it takes split-K. Each split's partial sums then go to rows of their own in
 // a float32 y, with no epilogue, and split_k_reduce.wgsl adds them. `params.rows` counts y's rows, and `x_rows` x's.
+#include "limits.wgsl"
 #include "gemm_mainloop.wgsl"
 #include "epilogue.wgsl"
 #from "quant/shaders/matrix.wgsl" import matrix
@@ -26,7 +27,8 @@ fn store_tile(row: u32, column: u32, low: vec4f, high: vec4f) {
     }
 }
 
-fn run(group: u32, thread: u32) {
+fn run(dispatched: u32, thread: u32) {
+    let group = in_launch(dispatched);
     let tile = group % params.tiles;
     split = group / params.tiles;
     first_row = tile % params.tiles_m * BLOCK_M;

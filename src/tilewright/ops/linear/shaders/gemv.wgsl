@@ -2,6 +2,7 @@
 //
 // A workgroup takes BLOCK_M rows of x and QUADS × 4 rows of the weight. Its threads lie along K, 16 bytes each, and issue
 // the loads of UNROLL steps at a time.
+#include "limits.wgsl"
 #include "gemv_reduce.wgsl"
 #set BLOCK_N = 4 * QUADS
 #set is_ragged = K % (8 * THREADS * UNROLL) != 0

@@ -4,6 +4,7 @@
 // them down those rows, BATCH quads at a time, so that loading and norming x cost little for each weight. With PREFETCH,
 // a batch loads while the one before it is multiplied. The loop stays rolled: a layer's shaders must fit in the GPU's
 // instruction cache together, and a larger one that is faster alone makes a model slower.
+#include "limits.wgsl"
 #from "quant/shaders/dot.wgsl" import group_dot
 {{ group_dot("weight", PARTS) }}
 #include "gemv_reduce.wgsl"

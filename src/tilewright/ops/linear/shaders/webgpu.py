@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.linear.contract import result_shape
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.shaders.webgpu import normalize
@@ -13,6 +14,7 @@ from tilewright.quant.weight import Quantized
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
+from tilewright.runtime.webgpu.device import Traits
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
@@ -90,10 +92,15 @@ def quantized_gemv_config(n: int, k: int, gated: bool, is_gpu: bool) -> Quantize
     return QuantizedGemvConfig(threads, quads=4 if n > 4096 else 2, batch=1, prefetch=True)
 
 
+def tallest_tile(traits: Traits) -> int:
+    """Of `gemm_mainloop.wgsl`, whose 128 rows need a little over 16 KiB of workgroup memory."""
+    return 128 if traits.shared_bytes >= 18 * 1024 else 64
+
+
 @launch_rule("webgpu.gemm")
-def gemm_config(m: int, n: int, k: int, is_gpu: bool) -> GemmConfig:
+def gemm_config(m: int, n: int, k: int, is_gpu: bool, tallest: int) -> GemmConfig:
     """The tallest tile that the rows mostly fill, and as many splits as a large GPU has room for."""
-    block_m = next((size for size in (128, 64) if ceil_div(m, size) * size <= m * 4 // 3), 32)
+    block_m = next((size for size in (tallest, 64) if ceil_div(m, size) * size <= m * 4 // 3), 32)
     threads = 2 * block_m * ceil_div(m, block_m) * ceil_div(n, _BLOCK_N)
     most = max(k // _MIN_K_PER_SPLIT, 1) if is_gpu else 1
     return GemmConfig(block_m, clamp(_BUSY_THREADS[block_m] // max(threads, 1), 1, most))
@@ -127,7 +134,7 @@ def multiply(
     matrix, parts = bind("weight", weight, 8)
     tiling = _gemv_tiling(m, weight.shape[0], k, parts, gated, is_gpu)
     prologue = {"NORMED": norm is not None, "OFFSET": offset != 0}
-    launch(
+    launch_within_limits(
         _QUANTIZED_GEMV if parts else _GEMV,
         ceil_div(m, tiling["BLOCK_M"]) * ceil_div(outputs, tiling["BLOCK_OUTPUTS"]),
         reads={"x": Operand(x, 8, k), **matrix, "gain": Operand(gain, 8, k)} | epilogue.reads(outputs),
@@ -152,7 +159,8 @@ def _gemv_tiling(m: int, n: int, k: int, parts: tuple[Part, ...], gated: bool, i
 
 def _gemm(x: Array, weight: Weight, epilogue: Epilogue, y: Array) -> None:
     m, outputs = math.prod(x.shape[:-1]), y.shape[-1]
-    config = gemm_config(m, weight.shape[0], x.shape[-1], x.owner.traits().is_gpu)
+    traits = x.owner.traits()
+    config = gemm_config(m, weight.shape[0], x.shape[-1], traits.is_gpu, tallest_tile(traits))
     if config.split_k == 1:
         _launch_gemm(x, weight, epilogue, y, config)
         return
@@ -174,7 +182,7 @@ def _launch_gemm(x: Array, weight: Weight, epilogue: Epilogue, y: Array, config:
     tiles = tiles_m * ceil_div(outputs, block_outputs)
     matrix, parts = bind("weight", weight, 4)
     tiling = {"THREADS": 2 * config.block_m, "BLOCK_M": config.block_m, "BLOCK_OUTPUTS": block_outputs}
-    launch(
+    launch_within_limits(
         _GEMM,
         tiles * config.split_k,
         reads={"x": Operand(x, 4, k), **matrix} | epilogue.reads(outputs),
@@ -188,4 +196,5 @@ def _launch_gemm(x: Array, weight: Weight, epilogue: Epilogue, y: Array, config:
             "k_per_split": ceil_div(k, config.split_k * _BLOCK_K) * _BLOCK_K,
             "scale": epilogue.scale,
         },
+        group_flops=2 * config.block_m * _BLOCK_N * ceil_div(k, config.split_k),
     )

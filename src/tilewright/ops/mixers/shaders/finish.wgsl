@@ -1,4 +1,5 @@
 // The norm and the gate silu(z) after a scan, and Mamba-2's skip. A workgroup owns one group of one token, in registers.
+#include "limits.wgsl"
 #include "ops/activation/shaders/functions.wgsl"
 #include "ops/_common/sequences.wgsl"
 #from "reduce.wgsl" import workgroup_reduce with context

@@ -1,5 +1,6 @@
 // A mixer's recurrence, on the convolved channels and the pool of states. With FUSES_NORM, a workgroup has one token of
 // a whole head, and also applies the delta mixer's norm and gate.
+#include "limits.wgsl"
 #from "ops/activation/shaders/formulas.wgsl" import helpers
 {{ helpers() }}
 #set SCALE = KEY_DIM ** -0.5 if IS_DELTA else 1.0
@@ -64,7 +65,8 @@ fn store_output(span: Span, token: u32, head: u32, column: u32, values: vec4f) {
 }
 #endif
 
-fn run(group: u32, thread: u32) {
+fn run(dispatched: u32, thread: u32) {
+    let group = in_launch(dispatched);
 #if FUSES_NORM
     if thread < VALUE_DIM {
         let z = projected_load(group / VALUE_HEADS * STRIDE + Z + group % VALUE_HEADS * VALUE_DIM + thread);

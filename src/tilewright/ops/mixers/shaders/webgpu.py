@@ -1,12 +1,10 @@
-"""Launches a mixer's shaders: the convolution, the scan and the norm. A delta mixer's decode fuses the last two.
-
-Each binds at most eight arrays, which is all that some adapters allow.
-"""
+"""Launches a mixer's shaders: the convolution, the scan and the norm. A delta mixer's decode fuses the last two."""
 
 import math
 from pathlib import Path
 
 from tilewright.ops._common.sequences import counts
+from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.convolution.shaders.webgpu import Pool, launch_conv
 from tilewright.ops.mixers import contract
 from tilewright.ops.mixers.contract import Conv, Decay, Layout, States
@@ -15,7 +13,7 @@ from tilewright.ops.scan.contract import BAD_SLOT
 from tilewright.ops.scan.shaders.webgpu import recurrence
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.shader.array import Array
-from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.runtime.webgpu.launch import Operand
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _SCAN, _FINISH = Path(__file__).with_name("scan.wgsl"), Path(__file__).with_name("finish.wgsl")
@@ -87,7 +85,7 @@ def _mix(
     constants |= {"STRIDE": stride, "CHANNELS": channels}
     params = {"count": count, "tokens": tokens, "pool_size": states.conv.shape[0]}
     norm_params = {"eps": float(norm.eps), "weight_offset": float(norm.weight_offset)}
-    launch(
+    launch_within_limits(
         _SCAN,
         count * plan.groups_per_sequence,
         reads=reads | decay._asdict() | {"weight": weight if fuses_norm else None},
@@ -96,10 +94,11 @@ def _mix(
         | plan.constants
         | {"CORRECTS": layout.is_delta, "NORMALIZES": layout.is_delta, "FUSES_NORM": fuses_norm},
         params=params | (norm_params if fuses_norm else step_limits),
+        **plan.work(count, tokens, offsets is not None),
     )
     if not fuses_norm:
         threads = clamp(next_power_of_two(ceil_div(layout.width, 4)), 32, 256)
-        launch(
+        launch_within_limits(
             _FINISH,
             tokens * layout.groups,
             reads=reads | {"scanned": Operand(scanned, 4, layout.width), "skip": skip, "weight": weight},

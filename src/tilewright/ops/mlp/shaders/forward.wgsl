@@ -2,10 +2,12 @@
 //
 // A workgroup takes one tile of samples through every layer, in layer. A thread computes up to 8 features of 8 samples,
 // so four loads feed 64 FMAs. Weights are read packed, from global memory.
+#include "limits.wgsl"
 #include "samples.wgsl"
 #from "samples.wgsl" import each_feature with context
 
-fn run(group: u32, thread: u32) {
+fn run(dispatched: u32, thread: u32) {
+    let group = in_launch(dispatched);
     let first_row = group * QUADS * 4u;
     load_samples(first_row, thread);
 #for layer in LAYERS

@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.linear.shaders.webgpu import multiply
 from tilewright.ops.mlp import contract, layered
 from tilewright.ops.mlp.contract import FUSED_WIDTH, GradBuffers, Layers
@@ -131,13 +132,14 @@ def _forward_run(x: Array, layers: Layers, out_dtype: str) -> Array:
     y = new_output(x, (*x.shape[:-1], layers.sizes[-1]), out_dtype)
     rows, widths = math.prod(x.shape[:-1]), padded_widths(layers)
     config = forward_config(widths, x.owner.traits())
-    launch(
+    launch_within_limits(
         _FORWARD,
         ceil_div(rows, 4 * config.quads),
         reads=_inputs(x, layers),
         writes={"y": Operand(y, 4, y.shape[-1])},
         constants=_constants(layers, config, max(widths)),
         params={"rows": rows},
+        group_flops=8 * config.quads * sum(a * b for a, b in pairwise(widths)),
     )
     return y
 
@@ -203,7 +205,7 @@ def _wide_backward(x: Array, layer: Layers, grad_out: Array, grads: GradBuffers,
 
     def matmul(other: Array, writes: dict[str, Operand], m: int, n: int, k: int, splits: int) -> None:
         row_tiles, column_tiles = ceil_div(m, 64), ceil_div(n, 128)
-        launch(
+        launch_within_limits(
             _WIDE_BACKWARD,
             row_tiles * column_tiles * splits,
             reads={"grad_out": grad_out, "z": z, "other": other},
@@ -211,6 +213,7 @@ def _wide_backward(x: Array, layer: Layers, grad_out: Array, grads: GradBuffers,
             constants={"THREADS": 128, "BLOCK_M": 64, "K": k}
             | {"INPUTS": inputs, "OUTPUTS": outputs, "ACTIVATION": activation},
             params={"rows": rows, "row_tiles": row_tiles, "column_tiles": column_tiles},
+            group_flops=2 * 64 * 128 * k,
         )
 
     buffers = {"dweight": Operand(grads[0][0], atomic=True), "dbias": Operand(grads[1][0], atomic=True)}

@@ -1,6 +1,7 @@
 // One gradient of a layer too wide to fuse, where delta = grad_out * slope(z).
 //   with dx:  dx = delta W
 //   else:     dW += deltaᵀ x, over K rows a workgroup. The bias's is one more column, for an input of 1.
+#include "limits.wgsl"
 #include "ops/linear/shaders/gemm_mainloop.wgsl"
 #from "ops/activation/shaders/formulas.wgsl" import helpers, slope
 {{ helpers() }}
@@ -52,7 +53,8 @@ fn store_tile(row: u32, column: u32, low: vec4f, high: vec4f) {
     }
 }
 
-fn run(group: u32, thread: u32) {
+fn run(dispatched: u32, thread: u32) {
+    let group = in_launch(dispatched);
     first_column = group % params.column_tiles * 128u;
     first_row = group / params.column_tiles % params.row_tiles * BLOCK_M;
     first_k = group / params.column_tiles / params.row_tiles * K;

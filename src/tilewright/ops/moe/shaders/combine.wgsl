@@ -3,6 +3,7 @@
 // A thread owns eight columns of one token. It loads UNROLL rows before it uses any, with no branch between the
 // loads: a route that is skipped reads row 0, and its term is then replaced. Every byte moves once.
 // A bad slot makes its token NaN. `moe` also adds its experts' biases here, and its shared expert.
+#include "limits.wgsl"
 #include "nan.wgsl"
 
 const CHUNKS = max((WIDTH + 7u) / 8u, 1u);

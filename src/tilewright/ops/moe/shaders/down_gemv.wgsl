@@ -3,6 +3,7 @@
 // A workgroup takes four outputs of one token. Its threads lie along the token's routes and then its shared expert,
 // laid end to end. Each reads 16 bytes of four rows at a time, or with a quantised weight, whole groups of 32 values.
 // The sum is in a fixed order. A bad expert makes its token NaN.
+#include "limits.wgsl"
 #include "nan.wgsl"
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("sum4", "vec4f", "sum") }}

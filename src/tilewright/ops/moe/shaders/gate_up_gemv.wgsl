@@ -3,6 +3,7 @@
 // A workgroup takes one route, and four rows each of its expert's gate and up. Its threads lie along K, 16 bytes
 // each, or with a quantised weight, a whole group of 32 values. A dropped route's result is left unwritten.
 // Further workgroups do the same for the shared expert, and then one for each token finds that expert's weight.
+#include "limits.wgsl"
 #include "gate.wgsl"
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("sum4", "vec4f", "sum") }}

@@ -2,6 +2,7 @@
 //
 // A workgroup makes one tile of one expert's rows, which the table names. With `tokens`, row r is x[tokens[r]], so the
 // sorted copy of x is never made. If GATED, the weight stacks gate over up. `gate.wgsl` has the epilogue.
+#include "limits.wgsl"
 #include "nan.wgsl"
 #include "ops/linear/shaders/gemm_mainloop.wgsl"
 #include "gate.wgsl"
@@ -49,7 +50,8 @@ fn store_tile(row: u32, column: u32, low: vec4f, high: vec4f) {
 #endif
 }
 
-fn run(group: u32, thread: u32) {
+fn run(dispatched: u32, thread: u32) {
+    let group = in_launch(dispatched);
     // Through workgroup memory, so that the compiler knows that all threads reach the same barriers.
     if thread == 0u {
         entry = table_load4(group / TILES_N * 4u, 4u);

@@ -4,7 +4,9 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.linear.shaders.webgpu import multiply as linear
+from tilewright.ops.linear.shaders.webgpu import tallest_tile
 from tilewright.ops.moe.contract import (
     BAD_EXPERT,
     BAD_OFFSETS,
@@ -62,9 +64,9 @@ def dispatch_config(many_routes: bool) -> Threads:
 
 
 @launch_rule("webgpu.moe_gemm")
-def gemm_config(typical_rows: int) -> Tiling:
+def gemm_config(typical_rows: int, tallest: int) -> Tiling:
     # Half of each expert's last tile is wasted, on average.
-    return Tiling(128 if typical_rows >= 384 else 64 if typical_rows >= 48 else 32)
+    return Tiling(tallest if typical_rows >= 384 else 64 if typical_rows >= 48 else 32)
 
 
 @launch_rule("webgpu.moe_combine")
@@ -134,7 +136,7 @@ class _Tiles(NamedTuple):
 
 def _cut_tiles(offsets: Array, row_count: int) -> _Tiles:
     num_experts = offsets.size - 1
-    block_m = gemm_config(row_count // num_experts).block_m
+    block_m = gemm_config(row_count // num_experts, tallest_tile(offsets.owner.traits())).block_m
     # Each expert may end in a part of a tile, as may the unowned rows on either side.
     tile_count = min(row_count, row_count // block_m + num_experts + 2)
     table = new_output(offsets, (tile_count, 4))
@@ -172,7 +174,7 @@ def _multiply(
     out, tiles_n = new_output(x, (tiles.row_count, outputs)), ceil_div(outputs, block_outputs)
     sizes = {"K": k, "OUTPUTS": outputs, "BLOCK_OUTPUTS": block_outputs, "TILES_N": tiles_n}
     matrix, parts = bind("weight", weight, 4)
-    launch(
+    launch_within_limits(
         _GROUPED,
         len(tiles.table) * tiles_n,
         reads={"x": Operand(x, 4, k), **matrix, "tokens": Operand(tokens), "table": Operand(tiles.table, 4, 4)}
@@ -180,6 +182,7 @@ def _multiply(
         writes={"out": Operand(out, 4, outputs)},
         constants={"THREADS": 2 * tiles.block_m, "BLOCK_M": tiles.block_m, "PARTS": parts, **sizes}
         | _gate(activation, gated),
+        group_flops=2 * tiles.block_m * 128 * k,
     )
     return out
 
@@ -213,7 +216,7 @@ def _sum_routes(
     terms = terms if width else _Terms()
     inputs |= {"bias": Operand(terms.bias, 8, width), "shared_rows": Operand(terms.shared_rows, 8, width)}
     inputs |= {"experts": Operand(terms.experts), "shared_weights": Operand(terms.shared_weights)}
-    launch(
+    launch_within_limits(
         _COMBINE,
         ceil_div(token_count * max(ceil_div(width, 8), 1), threads),
         reads={"slots": slots, "weights": weights, **inputs},
@@ -282,7 +285,7 @@ def _gate_up_gemv(
     matrices, parts = _bind_both("gate_up", layer.gate_up, shared_gate_up)
     threads, unroll = gate_up_config(hidden, bool(parts["PARTS"]), x.owner.traits().is_gpu)
     vectors = {"x": x, "gain": gain, "shared_gate": shared_gate}
-    launch(
+    launch_within_limits(
         _GATE_UP,
         tokens * (top_k * ceil_div(inner, 4) + ceil_div(shared_inner, 4) + (shares is not None)),
         reads={name: Operand(vector, 8, hidden) for name, vector in vectors.items()}
@@ -314,7 +317,7 @@ def _down_gemv(
     threads = down_config(top_k * inner + shared_inner, bool(parts["PARTS"]), x.owner.traits().is_gpu).threads
     inputs = {"gated": Operand(gated, 8, inner), "shared_gated": Operand(shared_gated, 8, shared_inner), **matrices}
     inputs |= {"bias": Operand(layer.down_bias, 4, hidden), "residual": Operand(residual, 4, hidden)}
-    launch(
+    launch_within_limits(
         _DOWN,
         experts.size // top_k * ceil_div(hidden, 4),
         reads={"experts": experts, "weights": weights, "shared_weights": shares, **inputs},

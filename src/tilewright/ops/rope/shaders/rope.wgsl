@@ -10,6 +10,7 @@
 // barrier, and only the page depends on another load. The workgroup computes each sine and cosine once.
 //
 // No two tokens may name the same slot.
+#include "limits.wgsl"
 #include "math.wgsl"
 {# The name and the weight of each norm that is on. #}
 #set norms = [("q", q_weight)] * Q_NORM + [("k", k_weight)] * K_NORM + [("v", v_weight)] * V_NORM

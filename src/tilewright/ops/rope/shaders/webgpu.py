@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.errors import UnsupportedError
+from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope.contract import SLOT_FAULTS, KVCache, Norms, query_heads
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
-from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.runtime.webgpu.launch import Operand
 from tilewright.spec import ceil_div
 
 _SHADER = Path(__file__).with_name("rope.wgsl")
@@ -109,7 +110,7 @@ def _launch(
         if cache.block_table is not None:
             num_pages, page_size = cache.keys.shape[:2]
             params |= {"num_pages": num_pages, "page_size": page_size, "pages": cache.block_table.shape[1]}
-    launch(
+    launch_within_limits(
         _SHADER,
         batch * length * groups_per_token,
         reads={name: Operand(array, 8, boundary) for name, array in inputs.items()}

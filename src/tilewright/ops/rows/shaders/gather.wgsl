@@ -2,6 +2,7 @@
 //
 // A thread moves the bits of LANES adjacent elements, 16 bytes where the width allows. A row has VECTORS of them.
 // A quantised table is dequantised on the way.
+#include "limits.wgsl"
 #if PARTS
 #from "quant/shaders/matrix.wgsl" import matrix
 {{ matrix("table", PARTS, WIDTH) }}

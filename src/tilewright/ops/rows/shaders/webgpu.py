@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.rows.contract import ADD_FAULT, COPY_FAULT, GATHER_FAULT, require_countable, require_own_memory
 from tilewright.quant.shaders.webgpu import Weight, bind
 from tilewright.quant.weight import stored
@@ -50,7 +51,7 @@ def gather(table: Weight, idx: Array) -> Array:
     reads, parts = bind("table", table, lanes)
     # Rows of no width still have their indices checked.
     count, vectors = idx.size, max(ceil_div(width, lanes), 1)
-    launch(
+    launch_within_limits(
         _GATHER,
         ceil_div(count * vectors, threads),
         reads={name: operand._replace(raw=True) for name, operand in reads.items()} | {"idx": idx},

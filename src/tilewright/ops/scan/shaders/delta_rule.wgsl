@@ -1,4 +1,5 @@
 // The gated delta rule on separate arrays. With offsets, one more sequence's workgroups fill the tokens of none.
+#include "limits.wgsl"
 #set SCALE, QUERIES, KEYS, VALUES = "params.scale", "q", "k", "v"
 #include "recurrence.wgsl"
 
@@ -49,7 +50,8 @@ fn fill(span: Span, start: u32, stop: u32, group: u32, thread: u32) {
 }
 #endif
 
-fn run(group: u32, thread: u32) {
+fn run(dispatched: u32, thread: u32) {
+    let group = in_launch(dispatched);
     let is_valid = offsets_are_valid(thread);
     sequence = group / GROUPS_PER_SEQUENCE;
     if group / GROUPS_PER_SEQUENCE < params.count {

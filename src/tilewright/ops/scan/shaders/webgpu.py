@@ -1,14 +1,15 @@
 """Launches the gated delta rule's shader, and tiles the recurrence for the mixers too."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.ops._common.sequences import BAD_OFFSETS, counts
+from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.scan.contract import NORMALIZE_EPS
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
-from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.runtime.webgpu.launch import Operand
 from tilewright.spec import ceil_div
 
 _SHADER = Path(__file__).with_name("delta_rule.wgsl")
@@ -16,6 +17,8 @@ _MAX_THREADS = 256
 _MAX_ROWS = 64
 # Of q, and as many of k: half of the workgroup memory that every adapter has.
 _STAGED_FLOATS = 1024
+# A cell of the state takes 7 for each token. Between barriers they are counted as four times dearer than a GEMM's.
+_CELL_FLOPS = 28
 
 
 class Config(NamedTuple):
@@ -38,6 +41,13 @@ class Recurrence(NamedTuple):
     groups_per_sequence: int
     has_whole_heads: bool
     constants: dict[str, object]
+    token_flops: int  # in a workgroup
+
+    def work(self, count: int, tokens: int, is_packed: bool) -> dict[str, Any]:
+        """For `launch_within_limits`. Any sequence of a packed batch may have all the tokens."""
+        longest = tokens if is_packed else tokens // max(count, 1)
+        flops = 0 if self.constants["IS_STEP"] else tokens * self.groups_per_sequence * self.token_flops
+        return {"group_flops": longest * self.token_flops, "flops": flops}
 
 
 def recurrence(
@@ -61,7 +71,12 @@ def recurrence(
         "VALUE_DIM": value_dim,
         "NORMALIZE_EPS": NORMALIZE_EPS,
     }
-    return Recurrence(value_heads * ceil_div(value_dim, columns), columns >= value_dim, constants)
+    return Recurrence(
+        value_heads * ceil_div(value_dim, columns),
+        columns >= value_dim,
+        constants,
+        _CELL_FLOPS * parts * rows * columns,
+    )
 
 
 def delta_rule(
@@ -81,7 +96,7 @@ def delta_rule(
     last = new_output(v, (count, value_heads, key_dim, value_dim), "float32") if return_state else None
     if value_dim:
         plan = recurrence(heads, value_heads, key_dim, value_dim, is_step=offsets is None and tokens == count)
-        launch(
+        launch_within_limits(
             _SHADER,
             (count + (offsets is not None)) * plan.groups_per_sequence,
             reads={"q": Operand(q, 8, key_dim), "k": Operand(k, 8, key_dim), "v": Operand(v, 8, value_dim)}
@@ -90,5 +105,6 @@ def delta_rule(
             constants=plan.constants | {"CORRECTS": True, "NORMALIZES": normalize_qk, "TILED_HEADS": False},
             params={"count": count, "tokens": tokens, "scale": scale},
             fault=None if offsets is None else BAD_OFFSETS,
+            **plan.work(count, tokens, offsets is not None),
         )
     return [out] if last is None else [out, last]

@@ -13,9 +13,9 @@ every float dtype, an i32 for int32, or the bits in a u32 for a raw operand.
 `count` is how many elements remain in the row, at least 1. Lanes past it load as 0 and are not stored. An aligned
 operand moves whole units of 8 or 16 bytes; any other moves words, and its 16-bit stores are atomic, because a
 neighbour may own the other half. An aligned 16-bit operand with 8 lanes has no x_store4. An fp8 operand is
-like a 16-bit one, with units of 4 or 8 bytes.
+like a 16-bit one, with units of 4 or 8 bytes. With a `host`, x is only read, as words of that operand's binding.
 #}
-#macro accessors(binding, slot, float_atomics)
+#macro accessors(binding, slot, float_atomics, host=none)
 #set x = binding.name
 #set is_half = binding.dtype in ("float16", "bfloat16")
 #set is_byte = binding.dtype == "float8_e4m3fn"
@@ -29,7 +29,7 @@ like a 16-bit one, with units of 4 or 8 bytes.
 #set eight = "Floats8" if type == "f32" else "array<vec4<%s>, 2>" % type
 #set segment_units = binding.segment_bytes // (4 * words)
 
-#for segment in range(binding.segments)
+#for segment in range(0 if host else binding.segments)
 @group(0) @binding({{ slot + segment }})
 var<storage, {{ "read_write" if binding.writable else "read" }}> {{ x }}_{{ segment }}: array<{{ "atomic<%s>" % cell if is_atomic else unit }}>;
 #endfor
@@ -47,9 +47,13 @@ var<storage, {{ "read_write" if binding.writable else "read" }}> {{ x }}_{{ segm
 #endmacro
 
 fn {{ x }}_unit(at: u32) -> {{ unit }} {
+#if host
+    return {{ unit }}({% for word in range(words) %}{{ host }}_unit({{ words }}u * at + {{ word }}u), {% endfor %});
+#else
 #call(place) in_its_segment()
     return {{ "bitcast<u32>(atomicLoad(&%s))" % place if is_atomic else place }};
 #endcall
+#endif
 }
 
 fn {{ x }}_load(index: u32) -> {{ type }} {

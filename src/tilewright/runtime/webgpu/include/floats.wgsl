@@ -29,6 +29,16 @@ fn is_nan(value: f32) -> bool {
     return (bitcast<u32>(value) & 0x7fffffffu) > 0x7f800000u;
 }
 
+// With fast math, NaN may compare equal to anything.
+fn is_zero(value: f32) -> bool {
+    return (bitcast<u32>(value) & 0x7fffffffu) == 0u;
+}
+
+// For a NaN that goes on into arithmetic, where fast math may drop one that it can see. The grid's height is 1 to 2^22.
+fn hidden_nan_bits() -> u32 {
+    return 0u - params.grid_y;
+}
+
 fn unpack_bfloat16(word: u32) -> vec2f {
     return bitcast<vec2f>(vec2u(word << 16u, word & 0xffff0000u));
 }

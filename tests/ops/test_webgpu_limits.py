@@ -1,0 +1,66 @@
+"""WebGPU beyond this adapter: another compiler, the minimum limits, and a watchdog."""
+
+from unittest import mock
+
+import pytest
+from adapters import LEAST_GPU, pretending
+
+from tilewright.check import run_case
+from tilewright.check.runner import run_once
+from tilewright.ops._common import catalog
+from tilewright.runtime.registry import get_device
+from tilewright.runtime.rules import forced
+
+CASES = {str(case): case for case in catalog.cases()}
+
+
+def watching(device):
+    return mock.patch.object(device, "dispatch", wraps=device.dispatch)
+
+
+def shaders_with(constant, dispatch):
+    variants = [call.args[0] for call in dispatch.call_args_list]
+    return [variant.path.stem for variant in variants if constant in dict(variant.constants)]
+
+
+@pytest.mark.parametrize(
+    ("name", "shader"),
+    [
+        ("attention_packed[pages, a window, a soft cap and sinks]", "decode"),
+        ("attention_packed[pages, a decode's page past the pool]", "decode"),
+        ("cache_latent[odd sizes]", "write"),
+        ("gated_delta_rule[packed]", "delta_rule"),
+        ("gather_rows[quantised, nine formats]", "gather"),
+        ("linear[quantised, two formats, fused, 1 rows]", "quantized_gemv"),
+        ("linear[quantised, seven formats, 33 rows]", "gemm"),
+        ("moe[every option, unsorted]", "gate_up_gemv"),
+        ("moe[quantised, a shared expert in other formats, 2 tokens]", "down_gemv"),
+        ("rope_and_cache[decode, paged]", "rope"),
+        ("rope_and_cache[shifted inputs]", "rope"),
+    ],
+)
+def test_operands_share_eight_bindings(name, shader, webgpu):
+    with pretending(LEAST_GPU), watching(get_device(webgpu)) as dispatch:
+        run_case(CASES[name], webgpu)
+    assert shader in shaders_with("GUESTS", dispatch)
+
+
+@pytest.mark.parametrize(
+    ("name", "shader"),
+    [
+        ("attention_packed[causal]", "prefill"),
+        ("gated_delta_rule[packed]", "delta_rule"),
+        ("grouped_linear[float16]", "grouped_gemm"),
+        ("latent_attention[an expanded chunk]", "head_matmul"),
+        ("linear[gated, odd sizes, 37 rows]", "gemm"),
+        ("mamba_mixer[a packed step]", "scan"),
+        ("mlp[float32 weights]", "forward"),
+    ],
+)
+def test_a_long_launch_is_sliced_and_gives_the_same_bits(name, shader, webgpu):
+    device = get_device(webgpu)
+    whole = run_once(CASES[name], device)
+    with forced({"webgpu.watchdog.flops": 1}), watching(device) as dispatch:
+        sliced = run_once(CASES[name], device)
+    assert shaders_with("SLICED", dispatch).count(shader) > 1
+    assert {label: x.tobytes() for label, x in sliced.items()} == {label: x.tobytes() for label, x in whole.items()}
