@@ -1,1 +1,1 @@
-"""WGSL kernels through wgpu. Importing this package, or `array`, does not import wgpu."""
+"""WGSL kernels through wgpu or Dawn. Importing this package imports neither."""

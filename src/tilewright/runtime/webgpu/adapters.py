@@ -4,28 +4,37 @@ from typing import Any
 
 from tilewright.runtime.device import DeviceInfo
 from tilewright.runtime.once import once
-from tilewright.runtime.webgpu import native
+from tilewright.runtime.webgpu.native import implementation
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _APIS = ("Vulkan", "Metal", "D3D12")
+_IDENTITY = ("device", "architecture", "vendor_id", "device_id", "adapter_type", "backend_type")
 
 
 @once
 def adapters() -> list[Any]:
     # OpenGL adapters are the same GPUs again, with fewer features.
-    usable = [
-        adapter
-        for adapter in native.enumerate_adapters()
-        if adapter.info["backend_type"] in _APIS and "immediates" in adapter.features
-    ]
+    usable = [each for each in implementation.enumerate_adapters() if each.info["backend_type"] in _APIS]
     return sorted(usable, key=_rank)
 
 
 def describe(index: int) -> DeviceInfo:
     info = adapters()[index].info
     is_gpu = info["adapter_type"] != "CPU"
-    description = f"{info['device']} ({info['backend_type']}{'' if is_gpu else ', software'})"
-    return DeviceInfo(f"webgpu:{index}", "webgpu", description, is_gpu)
+    how = f"{implementation.NAME} on {info['backend_type']}{'' if is_gpu else ', software'}, no tensor cores"
+    return DeviceInfo(f"webgpu:{index}", "webgpu", f"{info['device']} ({how})", is_gpu)
+
+
+def details(index: int) -> dict[str, Any]:
+    """What a bug report needs."""
+    adapter = adapters()[index]
+    return {
+        "implementation": implementation.NAME,
+        "adapter": {key: adapter.info[key] for key in _IDENTITY},
+        "driver": {"name": adapter.info["vendor"], "version": adapter.info["description"]},
+        "limits": adapter.limits,
+        "features": sorted(adapter.features),
+    }
 
 
 def _rank(adapter: Any) -> tuple[int, int]:

@@ -6,26 +6,26 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import wgpu
 
 from tilewright.errors import OutOfMemoryError
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.shader.launch import Variant
-from tilewright.runtime.shader.memory import Allocation
+from tilewright.runtime.shader.memory import Allocation, size_class
 from tilewright.runtime.shader.queue import QueuedDevice
 from tilewright.runtime.webgpu import native, shader
 from tilewright.runtime.webgpu.adapters import adapters, describe
 from tilewright.runtime.webgpu.faults import FaultFlags, Flag
 from tilewright.runtime.webgpu.launch import launch
+from tilewright.runtime.webgpu.native import api, implementation
 from tilewright.runtime.webgpu.transfer import MappedStaging, Transfers
 from tilewright.spec import format_bytes
 
 _CACHED_BIND_GROUPS = 8192
-_FLOAT_ATOMICS = "shader-float32-atomic"
-_STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
-_STAGING = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+_CACHED_PARAMS = 1024
+_STORAGE = api.BufferUsage.STORAGE | api.BufferUsage.COPY_SRC | api.BufferUsage.COPY_DST
+_STAGING = api.BufferUsage.MAP_READ | api.BufferUsage.COPY_DST
 
 
 class Traits(NamedTuple):
@@ -38,6 +38,9 @@ class Traits(NamedTuple):
     grid_limit: int
     shared_bytes: int
     is_gpu: bool
+    immediate_bytes: int
+    subgroup_sizes: tuple[int, int]  # the fewest and the most lanes
+    matrix_tiles: tuple[tuple[int, int, int], ...]  # each (m, n, k) with float16 operands and float32 sums
 
 
 @launch_rule("webgpu.device")
@@ -46,13 +49,16 @@ def _traits(index: int) -> Traits:
     limits = adapter.limits
     largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31)
     return Traits(
-        subgroups="subgroup" in adapter.features,
-        float_atomics=_FLOAT_ATOMICS in adapter.features,
+        subgroups=implementation.SUBGROUPS in adapter.features,
+        float_atomics=implementation.FLOAT_ATOMICS in adapter.features,
         binding_bytes=1 << (largest.bit_length() - 1),
         binding_count=limits["max-storage-buffers-per-shader-stage"],
         grid_limit=limits["max-compute-workgroups-per-dimension"],
         shared_bytes=limits["max-compute-workgroup-storage-size"],
         is_gpu=describe(index).is_gpu,
+        immediate_bytes=limits["max-immediate-size"],
+        subgroup_sizes=native.subgroup_sizes(adapter),
+        matrix_tiles=implementation.matrix_tiles(adapter),
     )
 
 
@@ -66,14 +72,16 @@ class WebGPUDevice(QueuedDevice):
     def __init__(self, index: int) -> None:
         super().__init__()
         adapter = adapters()[index]
-        features = [name for name in ("immediates", "subgroup", _FLOAT_ATOMICS) if name in adapter.features]
+        features = [name for name in implementation.FEATURES if name in adapter.features]
         self.gpu = adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
         self.info = describe(index)
         self.traits = functools.partial(_traits, index)
+        self._has_dropped = False
         self.faults = FaultFlags(self.gpu, self._create_buffer, self.submit, self._lock)
         self._transfers = Transfers(self, functools.partial(self._create_buffer, usage=_STAGING))
         self._pipelines: dict[Variant, shader.Pipeline] = {}
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
+        self._params: dict[bytes, Any] = {}
 
     def upload(self, host: np.ndarray) -> Array:
         with self._lock:
@@ -86,7 +94,7 @@ class WebGPUDevice(QueuedDevice):
             self._transfers.write(dst, host)
 
     def staging(self, size: int) -> MappedStaging:
-        return MappedStaging(self, self._create_buffer(size, wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC))
+        return MappedStaging(self, self._create_buffer(size, api.BufferUsage.MAP_WRITE | api.BufferUsage.COPY_SRC))
 
     def start_read(self, x: Array) -> Callable[[], np.ndarray]:
         refuse_while_recording("read an array")
@@ -110,8 +118,12 @@ class WebGPUDevice(QueuedDevice):
             if built is None:
                 built = self._pipelines[variant] = shader.build(self.gpu, variant)
             flag = self._fault_flag() if variant.fault else None
-            bind_group = self._bind_group(built.layout, [*buffers, flag.buffer] if flag else buffers)
-            dispatch = native.Dispatch(built.pipeline, bind_group, built.immediates.pack(*values), grid)
+            if flag:
+                buffers = [*buffers, flag.buffer]
+            params = built.params.pack(*values)
+            if built.has_uniform:
+                buffers, params = [*buffers, self._uniform(params)], b""
+            dispatch = native.Dispatch(built.pipeline, self._bind_group(built.layout, buffers), params, grid)
             self._add_dispatch(dispatch, allocations, flag)
 
     def submit(self, transfers: Sequence[native.Transfer] = ()) -> int:
@@ -120,7 +132,12 @@ class WebGPUDevice(QueuedDevice):
             return native.submit(self.gpu, dispatches, transfers)
 
     def wait(self) -> None:
-        native.wait(self.gpu, self.submit())
+        implementation.wait(self.gpu, self.submit())
+
+    def release_idle(self) -> None:
+        with self._lock:
+            super().release_idle()
+            self._reclaim()
 
     def _fault_flag(self) -> Flag:
         """That of the recording under way, or else this thread's."""
@@ -128,6 +145,16 @@ class WebGPUDevice(QueuedDevice):
         if holder.fault_flag is None:
             holder.fault_flag = self.faults.new()
         return holder.fault_flag
+
+    def _uniform(self, params: bytes) -> Any:
+        """A buffer that is never written again, so that waiting and recorded launches may share it."""
+        if params not in self._params:
+            if len(self._params) >= _CACHED_PARAMS:
+                self._params.clear()
+            buffer = self._create_buffer(size_class(len(params)), api.BufferUsage.UNIFORM | api.BufferUsage.COPY_DST)
+            self.gpu.queue.write_buffer(buffer, 0, params)
+            self._params[params] = buffer
+        return self._params[params]
 
     def _bind_group(self, layout: Any, buffers: list[Any]) -> Any:
         key = (layout, *buffers)
@@ -142,19 +169,23 @@ class WebGPUDevice(QueuedDevice):
         return self.traits().binding_bytes
 
     def _create_buffer(self, size: int, usage: int = _STORAGE) -> Any:
+        self._reclaim()
         try:
-            return self.gpu.create_buffer(size=size, usage=usage)
-        except wgpu.GPUError as error:
-            if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in str(error).lower():
-                raise OutOfMemoryError(
-                    f"{self.info.name} is out of memory: {format_bytes(size)} does not fit"
-                ) from error
-            raise
+            return implementation.create_buffer(self.gpu, size, usage)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{self.info.name} is out of memory: {format_bytes(size)} does not fit") from error
 
     def _before_freeing(self) -> None:
         # The driver frees a buffer only when no bind group and no queued work refers to it.
         self._bind_groups.clear()
         self.wait()
+        self._has_dropped = True
+
+    def _reclaim(self) -> None:
+        with self._lock:
+            if self._has_dropped:
+                self._has_dropped = False
+                implementation.reclaim(self.gpu)
 
 
 opened: dict[int, WebGPUDevice] = {}

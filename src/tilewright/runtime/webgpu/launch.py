@@ -32,7 +32,7 @@ def launch(
         return
     call = Call(groups, reads, writes, params)
     device, traits = call.device, call.traits
-    # wgpu refuses a buffer that one dispatch binds both read-only and writable.
+    # WebGPU refuses a buffer that one dispatch binds both read-only and writable.
     written = [array.allocation for name, array in call.arrays.items() if name in writes]
     bindings, buffers = [], []
     for name, array in call.arrays.items():
@@ -50,7 +50,7 @@ def launch(
         call.absent,
         tuple(constants.items()),
         call.scalar_types("u32", "i32", "f32"),
-        Features(traits.subgroups, traits.float_atomics),
+        Features(traits.subgroups, traits.float_atomics, traits.immediate_bytes),
         fault.code if fault else 0,
     )
     device.dispatch(variant, buffers, list(call.scalars.values()), call.grid, call.allocations)

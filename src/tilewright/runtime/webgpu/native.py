@@ -1,23 +1,70 @@
-"""Every use of wgpu's private C bindings; pyproject.toml pins the version for the sake of this and header.py.
+"""The interface to wgpu or Dawn, whichever this process runs on: wgpu_native.py and dawn.py hold what differs.
 
-The public API costs three times as much host time per dispatch, cannot wait for one submission while later ones
-run, and always adds a counter to each loop of a shader.
+These files and header.py hold every use of their private C bindings, for which pyproject.toml pins both versions.
+wgpu's public API costs three times the host time per dispatch, and cannot wait for one submission while later ones run.
 """
 
 import contextlib
-import logging
+import importlib
+import os
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from importlib.util import find_spec
+from typing import Any, NamedTuple, Protocol
 
-import wgpu
+from tilewright.errors import UnsupportedError
 
-from tilewright.runtime.webgpu.header import import_backend
 
-import_backend()
+class Implementation(Protocol):
+    NAME: str
+    COMPILER: str
+    # Names of features: two that change a shader's text, and all that a device asks for where they are offered.
+    SUBGROUPS: str
+    FLOAT_ATOMICS: str | None
+    FEATURES: tuple[str, ...]
+    # The public package, webgpu.h's types and functions, and those functions again, raising errors.
+    api: Any
+    ffi: Any
+    lib: Any
+    libf: Any
 
-from wgpu.backends.wgpu_native import extras  # noqa: E402
-from wgpu.backends.wgpu_native._api import GPUShaderModule, libf  # noqa: E402
-from wgpu.backends.wgpu_native._ffi import ffi, lib  # noqa: E402
+    def enumerate_adapters(self) -> list[Any]: ...
+
+    def matrix_tiles(self, adapter: Any) -> tuple[tuple[int, int, int], ...]:
+        """Each (m, n, k) of subgroup matrices with float16 operands and float32 sums."""
+
+    def compile_shader(self, device: Any, label: str, code: str) -> Any:
+        """A shader module that keeps its bounds checks."""
+
+    def create_buffer(self, device: Any, size: int, usage: int) -> Any:
+        """Raises MemoryError if there is no room."""
+
+    def reclaim(self, device: Any) -> None:
+        """Give the driver the memory of buffers that were dropped while the device was idle."""
+
+    def submit(self, device: Any, commands: Any) -> int:
+        """Returns a ticket, larger than any before it."""
+
+    def wait(self, device: Any, ticket: int) -> None:
+        """Block until that submission has run."""
+
+    def map_buffer(self, device: Any, handle: Any, mode: int, size: int, ticket: int) -> bool:
+        """Map a buffer that the submission `ticket` was the last to use. False if the device is lost."""
+
+
+def _choose() -> Implementation:
+    has_dawn = find_spec("wgpudawn") is not None
+    name = os.environ.get("TILEWRIGHT_WEBGPU") or ("dawn" if has_dawn else "wgpu")
+    if name not in ("wgpu", "dawn"):
+        raise ValueError(f"TILEWRIGHT_WEBGPU must be wgpu or dawn, got {name!r}")
+    if name == "dawn" and not has_dawn:
+        raise UnsupportedError("TILEWRIGHT_WEBGPU=dawn needs wgpudawn: pip install 'tilewright[dawn]'")
+    if name == "wgpu" and find_spec("wgpu") is None:
+        raise UnsupportedError("wgpu is not installed: install tilewright again, with its dependencies")
+    return importlib.import_module(f"{__package__}.{'dawn' if name == 'dawn' else 'wgpu_native'}")
+
+
+implementation = _choose()
+api, ffi, lib, libf = implementation.api, implementation.ffi, implementation.lib, implementation.libf
 
 
 class Dispatch(NamedTuple):
@@ -35,36 +82,17 @@ class Transfer(NamedTuple):
     size: int
 
 
-def enumerate_adapters() -> list[Any]:
-    # Probing OpenGL takes a second. This raises if the program has used wgpu already, and its choice then stands.
-    with contextlib.suppress(RuntimeError):
-        extras.set_instance_extras(backends=["Primary"])
-    # A machine with no driver is normal, and wgpu would log it as an error.
-    logger = logging.getLogger("wgpu")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        return list(wgpu.gpu.enumerate_adapters_sync())
-    finally:
-        logger.disabled = was_disabled
-
-
-def compile_shader(device: Any, label: str, code: str) -> Any:
-    """A shader module that keeps its bounds checks, and whose loops the driver is free to unroll."""
-    text = code.encode()
-    characters = ffi.new("char[]", text)
-    source = ffi.new("WGPUShaderSourceWGSL *")
-    source.chain.sType = lib.WGPUSType_ShaderSourceWGSL
-    source.code.data, source.code.length = characters, len(text)
-    descriptor = ffi.new("WGPUShaderModuleDescriptor *")
-    descriptor.nextInChain = ffi.cast("WGPUChainedStruct *", source)
-    checks = lib.WGPUShaderRuntimeChecks_BoundsChecks
-    return GPUShaderModule(
-        label, libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, checks), device
-    )
+def subgroup_sizes(adapter: Any) -> tuple[int, int]:
+    """The fewest and the most lanes. wgpu reports zeros, and WGSL's own bounds then stand."""
+    info = ffi.new("WGPUAdapterInfo *")
+    libf.wgpuAdapterGetInfo(adapter._internal, info)
+    sizes = info.subgroupMinSize or 4, info.subgroupMaxSize or 128
+    lib.wgpuAdapterInfoFreeMembers(info[0])
+    return sizes
 
 
 def submit(device: Any, dispatches: Sequence[Dispatch], transfers: Iterable[Transfer] = ()) -> int:
-    """Submit the dispatches, then the transfers. Returns a ticket for `read_mapped` and `wait`."""
+    """Submit the dispatches, then the transfers. Returns a ticket for mapping and waiting."""
     with contextlib.ExitStack() as release:
         encoder = lib.wgpuDeviceCreateCommandEncoder(device._internal, ffi.NULL)
         release.callback(lib.wgpuCommandEncoderRelease, encoder)
@@ -79,7 +107,7 @@ def submit(device: Any, dispatches: Sequence[Dispatch], transfers: Iterable[Tran
             )
         commands = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
         release.callback(lib.wgpuCommandBufferRelease, commands)
-        return int(libf.wgpuQueueSubmitForIndex(device.queue._internal, 1, ffi.new("WGPUCommandBuffer[]", [commands])))
+        return implementation.submit(device, ffi.new("WGPUCommandBuffer[]", [commands]))
 
 
 def _encode(compute: Any, dispatches: Sequence[Dispatch]) -> None:
@@ -89,27 +117,9 @@ def _encode(compute: Any, dispatches: Sequence[Dispatch]) -> None:
     for pipeline, bind_group, immediates, grid in dispatches:
         set_pipeline(compute, pipeline._internal)
         set_bind_group(compute, 0, bind_group._internal, 0, no_offsets)
-        set_immediates(compute, 0, immediates, len(immediates))
+        if immediates:
+            set_immediates(compute, 0, immediates, len(immediates))
         run(compute, *grid)
-
-
-def wait(device: Any, ticket: int | None = None) -> None:
-    """Block until that submission, or every one, has run."""
-    libf.wgpuDevicePoll(
-        device._internal, True, ffi.NULL if ticket is None else ffi.new("WGPUSubmissionIndex *", ticket)
-    )
-
-
-_map_results: dict[int, int] = {}
-
-
-@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void*, void*)")
-def _on_mapped(status: int, _message: object, buffer: object, _unused: object) -> None:
-    _map_results[_address(buffer)] = status
-
-
-def _address(pointer: object) -> int:
-    return int(ffi.cast("uintptr_t", pointer))
 
 
 def read_mapped(device: Any, buffer: Any, size: int, ticket: int) -> bytearray:
@@ -131,12 +141,5 @@ def unmap(buffer: Any) -> None:
 
 
 def _map(device: Any, handle: Any, mode: int, size: int, ticket: int) -> None:
-    # Wait first: Ctrl-C then lands here, and not in the callback, where cffi would swallow it.
-    wait(device, ticket)
-    callback = ffi.new("WGPUBufferMapCallbackInfo *")
-    callback.mode, callback.callback, callback.userdata1 = lib.WGPUCallbackMode_AllowProcessEvents, _on_mapped, handle
-    libf.wgpuBufferMapAsync(handle, mode, 0, size, callback[0])
-    while _address(handle) not in _map_results:
-        wait(device, ticket)
-    if _map_results.pop(_address(handle)) != lib.WGPUMapAsyncStatus_Success:
+    if not implementation.map_buffer(device, handle, mode, size, ticket):
         raise RuntimeError("the WebGPU device was lost before a transfer could end")

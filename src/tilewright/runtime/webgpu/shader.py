@@ -8,11 +8,9 @@ import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import wgpu
-
 from tilewright.runtime.shader.launch import Variant
 from tilewright.runtime.shader.templates import preprocess
-from tilewright.runtime.webgpu import native
+from tilewright.runtime.webgpu.native import api, implementation
 
 INCLUDE = Path(__file__).with_name("include")
 _STRUCT_CODES = {"u32": "I", "i32": "i", "f32": "f"}
@@ -23,36 +21,43 @@ class Features(NamedTuple):
 
     subgroups: bool
     float_atomics: bool
+    immediate_bytes: int
 
 
 class Pipeline(NamedTuple):
     pipeline: Any
     layout: Any
-    immediates: struct.Struct
+    params: struct.Struct
+    has_uniform: bool
 
 
-def render(variant: Variant) -> str:
+def has_uniform(variant: Variant) -> bool:
+    """Whether the params are too many for immediates, and come in a uniform buffer, after every other binding."""
+    return 4 * len(variant.params) > variant.traits.immediate_bytes
+
+
+def render(variant: Variant, compiler: str = implementation.COMPILER) -> str:
+    frame = {"variant": variant, "compiler": compiler, "has_uniform": has_uniform(variant)}
     names = variant.names() | {"SUBGROUPS": variant.traits.subgroups}
-    return preprocess(INCLUDE / "frame.wgsl", INCLUDE, {"variant": variant}) + preprocess(variant.path, INCLUDE, names)
+    return preprocess(INCLUDE / "frame.wgsl", INCLUDE, frame) + preprocess(variant.path, INCLUDE, names)
 
 
 def build(device: Any, variant: Variant) -> Pipeline:
-    writable = [binding.writable for binding in variant.bindings for _ in range(binding.segments)]
-    writable += [True] if variant.fault else []
+    name, uniform = variant.path.stem, has_uniform(variant)
+    kinds = [
+        "storage" if each.writable else "read-only-storage" for each in variant.bindings for _ in range(each.segments)
+    ]
+    kinds += ["storage"] * bool(variant.fault) + ["uniform"] * uniform
     layout = device.create_bind_group_layout(
         entries=[
-            {
-                "binding": slot,
-                "visibility": wgpu.ShaderStage.COMPUTE,
-                "buffer": {"type": "storage" if is_written else "read-only-storage"},
-            }
-            for slot, is_written in enumerate(writable)
+            {"binding": slot, "visibility": api.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+            for slot, kind in enumerate(kinds)
         ]
     )
-    immediates = struct.Struct("<" + "".join(_STRUCT_CODES[kind] for _, kind in variant.params))
+    params = struct.Struct("<" + "".join(_STRUCT_CODES[kind] for _, kind in variant.params))
     pipeline = device.create_compute_pipeline(
-        label=variant.path.stem,
-        layout=device.create_pipeline_layout(bind_group_layouts=[layout], immediate_size=immediates.size),
-        compute={"module": native.compile_shader(device, variant.path.stem, render(variant)), "entry_point": "main"},
+        label=name,
+        layout=device.create_pipeline_layout(bind_group_layouts=[layout], immediate_size=0 if uniform else params.size),
+        compute={"module": implementation.compile_shader(device, name, render(variant)), "entry_point": "main"},
     )
-    return Pipeline(pipeline, layout, immediates)
+    return Pipeline(pipeline, layout, params, uniform)

@@ -5,6 +5,9 @@
 //   flag_fault()        if the launch names a fault
 // Workgroup memory does not start as zeros.
 #from "access.wgsl" import accessors
+#if compiler == "Tint" and variant.traits.subgroups
+enable subgroups;
+#endif
 
 #for name, value in variant.constants
 #if value is boolean
@@ -19,7 +22,12 @@ struct Params {
     {{ name }}: {{ type }},
 #endfor
 }
+#if has_uniform
+#set slot = variant.bindings | sum("segments") + (1 if variant.fault else 0)
+@group(0) @binding({{ slot }}) var<uniform> params: Params;
+#else
 var<immediate> params: Params;
+#endif
 
 #include "floats.wgsl"
 
