@@ -13,9 +13,11 @@ from wgpudawn.backends.dawn._api import ffi, get_wgpu_instance, lib, libf
 NAME, COMPILER = "Dawn", "Tint"
 SUBGROUPS, FLOAT_ATOMICS = "subgroups", None
 # Without the first, Dawn is not safe for threads, and a finaliser can release a buffer on any.
-FEATURES = ("implicit-device-synchronization", SUBGROUPS, "shader-f16", "chromium-experimental-subgroup-matrix")
-# Subgroup matrices need the first three. No kernel counts on zeros in workgroup memory.
-_TOGGLES = ("allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model", "disable_workgroup_init")
+_FEATURES = ("implicit-device-synchronization", SUBGROUPS, "shader-f16", "chromium-experimental-subgroup-matrix")
+_FOR_MATRICES = ("allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model")
+# Dawn's validation of calls refuses a buffer that is bound twice and written, as it is in every op that works in place.
+# Shaders are still validated, and keep their bounds checks. None counts on zeros in workgroup memory.
+_DEVICE_TOGGLES = ("skip_validation", "disable_workgroup_init")
 _SIGNAL_CHECK_NS = 100_000_000
 
 _tickets = itertools.count(1)
@@ -33,7 +35,7 @@ def enumerate_adapters() -> list[Any]:
     with _no_stderr():
         # This raises if the program has used Dawn already, and its choice then stands.
         with contextlib.suppress(RuntimeError):
-            extras.set_instance_extras(enable_toggles=_TOGGLES)
+            extras.set_instance_extras(enable_toggles=_FOR_MATRICES)
         # The public call takes two GPUs of one model for the same.
         return list(api.gpu._enumerate_all_adapters())
 
@@ -48,6 +50,13 @@ def _no_stderr() -> Iterator[None]:
             undo.callback(os.dup2, kept, 2)
             os.dup2(nowhere.fileno(), 2)
         yield
+
+
+def request_device(adapter: Any) -> Any:
+    features = [name for name in _FEATURES if name in adapter.features]
+    return extras.request_device_sync(
+        adapter, required_features=features, required_limits=adapter.limits, enable_toggles=_DEVICE_TOGGLES
+    )
 
 
 def matrix_tiles(adapter: Any) -> tuple[tuple[int, int, int], ...]:

@@ -71,9 +71,7 @@ class WebGPUDevice(QueuedDevice):
 
     def __init__(self, index: int) -> None:
         super().__init__()
-        adapter = adapters()[index]
-        features = [name for name in implementation.FEATURES if name in adapter.features]
-        self.gpu = adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
+        self.gpu = implementation.request_device(adapters()[index])
         self.info = describe(index)
         self.traits = functools.partial(_traits, index)
         self._has_dropped = False

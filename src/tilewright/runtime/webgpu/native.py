@@ -17,10 +17,9 @@ from tilewright.errors import UnsupportedError
 class Implementation(Protocol):
     NAME: str
     COMPILER: str
-    # Names of features: two that change a shader's text, and all that a device asks for where they are offered.
+    # Its names for the features that change a shader's text.
     SUBGROUPS: str
     FLOAT_ATOMICS: str | None
-    FEATURES: tuple[str, ...]
     # The public package, webgpu.h's types and functions, and those functions again, raising errors.
     api: Any
     ffi: Any
@@ -28,6 +27,9 @@ class Implementation(Protocol):
     libf: Any
 
     def enumerate_adapters(self) -> list[Any]: ...
+
+    def request_device(self, adapter: Any) -> Any:
+        """With the adapter's own limits, and each useful feature that it offers."""
 
     def matrix_tiles(self, adapter: Any) -> tuple[tuple[int, int, int], ...]:
         """Each (m, n, k) of subgroup matrices with float16 operands and float32 sums."""

@@ -16,7 +16,6 @@ from wgpu.backends.wgpu_native._ffi import ffi, lib  # noqa: E402
 
 NAME, COMPILER = "wgpu", "naga"
 SUBGROUPS, FLOAT_ATOMICS = "subgroup", "shader-float32-atomic"
-FEATURES = ("immediates", SUBGROUPS, FLOAT_ATOMICS)
 
 
 def enumerate_adapters() -> list[Any]:
@@ -30,6 +29,11 @@ def enumerate_adapters() -> list[Any]:
         return [adapter for adapter in api.gpu.enumerate_adapters_sync() if "immediates" in adapter.features]
     finally:
         logger.disabled = was_disabled
+
+
+def request_device(adapter: Any) -> Any:
+    features = [name for name in ("immediates", SUBGROUPS, FLOAT_ATOMICS) if name in adapter.features]
+    return adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
 
 
 def matrix_tiles(adapter: Any) -> tuple[tuple[int, int, int], ...]:
