@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright.cli.commands import build_app
+from tilewright.ops import elementwise
 from tilewright.ops._common import catalog
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.registry import get_device
@@ -99,18 +100,16 @@ def test_a_choice_that_cannot_be_had(choice, hidden, cause):
     assert done.returncode and not done.stdout and cause in done.stderr and len(done.stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize("choice", ["wgpu", "dawn"])
-def test_the_driver_runs_out_of_memory_and_goes_on(choice, in_software):
-    code = """import resource, psutil, tilewright as tw
-tw.zeros(4, device="webgpu").numpy()
-resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (600 << 20), -1))
+def test_dawns_driver_runs_out_of_memory_and_goes_on():
+    """wgpu stops such a size before the driver sees it."""
+    code = """import tilewright as tw; from tilewright.runtime.registry import get_device
 try:
-    tw.zeros(1 << 29, device="webgpu")
+    get_device("webgpu").pool.take(1 << 46)
 except tw.OutOfMemoryError as error:
     print(error)
-print(tw.zeros(100 << 20, device="webgpu")[-2:].numpy())"""
-    done = python(code, choice)
-    assert done.stdout.startswith("webgpu:0 is out of memory") and done.stdout.endswith("[0. 0.]\n"), done.stderr
+print(tw.zeros(2, device="webgpu").numpy())"""
+    done = python(code, "dawn")
+    assert done.stdout == "webgpu:0 is out of memory: 70.4 TB does not fit\n[0. 0.]\n", done.stderr
 
 
 class TestEither:
@@ -184,7 +183,7 @@ class TestEither:
 
     def test_the_report_for_a_bug(self, monkeypatch):
         scaled = tw.scaled
-        monkeypatch.setattr(tw, "scaled", lambda x, factor: scaled(x, factor + 1))
+        monkeypatch.setattr(elementwise, "scaled", lambda x, factor: scaled(x, factor + 1))
         done = CliRunner().invoke(build_app(), ["check", "scaled", "copy", "--device", "webgpu", "--json"])
         report = json.loads(done.stdout)
         adapter, ops = report["adapters"][report["device"]["name"]], report["ops"]

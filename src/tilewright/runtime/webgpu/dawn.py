@@ -79,12 +79,10 @@ def create_buffer(device: Any, size: int, usage: int) -> Any:
 
 
 def reclaim(device: Any) -> None:
-    """Dawn keeps a dropped buffer until a later submission has run, and then keeps the heaps of small ones."""
+    """Dawn keeps a dropped buffer until one more submission has run, and frees it as it takes the next."""
     for _ in range(2):
-        lib.wgpu_dawn_reduce_memory_usage(device._internal)
         device.queue.submit([device.create_command_encoder().finish()])
         wait(device, 0)
-        lib.wgpuDeviceTick(device._internal)
 
 
 def submit(device: Any, commands: Any) -> int:
