@@ -20,7 +20,7 @@ from tilewright.ops._common import catalog
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
-from tilewright.runtime.webgpu.launch import launch
+from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.runtime.webgpu.native import implementation
 
 TESTS = Path(__file__).parents[1]
@@ -101,15 +101,20 @@ def test_a_choice_that_cannot_be_had(choice, hidden, cause):
 
 
 def test_dawns_driver_runs_out_of_memory_and_goes_on():
-    """wgpu stops such a size before the driver sees it."""
-    code = """import tilewright as tw; from tilewright.runtime.registry import get_device
+    """Only Dawn, and only with no validation, hands the driver a size that it must refuse. That turns validation on."""
+    code = """import tilewright as tw
+from tilewright.runtime.registry import get_device
+from tilewright.runtime.webgpu import dawn
+dawn._DEVICE_TOGGLES += ("skip_validation",)
 try:
-    get_device("webgpu").pool.take(1 << 46)
+    get_device("webgpu")._create_buffer(1 << 46)
 except tw.OutOfMemoryError as error:
     print(error)
-print(tw.zeros(2, device="webgpu").numpy())"""
+x = tw.asarray([1.0, 2.0], "float32", device="webgpu")
+tw.copy(x[1:], x[:1])
+print(x.numpy())"""
     done = python(code, "dawn")
-    assert done.stdout == "webgpu:0 is out of memory: 70.4 TB does not fit\n[0. 0.]\n", done.stderr
+    assert done.stdout == "webgpu:0 is out of memory: 70.4 TB does not fit\n[2. 2.]\n", done.stderr
 
 
 class TestEither:
@@ -146,6 +151,28 @@ class TestEither:
                 fill(y, expected - 1).numpy()
         built = [each for variant, each in get_device("webgpu")._pipelines.items() if variant not in before]
         assert {each.has_uniform for each in built} == {count > 12}
+
+    @pytest.mark.parametrize("binding_bytes", [256, 4096])
+    @pytest.mark.parametrize(
+        ("dtype", "start", "adds"),
+        [("float32", 32, False), ("float16", 33, False), ("float16", 32, False), ("float32", 32, True)],
+    )
+    def test_views_of_one_array_that_are_accessed_in_different_ways(self, dtype, start, adds, binding_bytes, tmp_path):
+        path, last = tmp_path / "views.wgsl", "c_add" if adds else "c_store"
+        path.write_text(f"""fn run(group: u32, thread: u32) {{
+            let values = a_load8(group * 8u, 8u);
+            b_store4(group * 4u, 4u, values[0] + values[1]);
+            {last}(group, values[0].x);
+        }}""")
+        expected = np.arange(256.0)
+        with forced({"webgpu.device.binding_bytes": binding_bytes}):
+            x = tw.asarray(expected, dtype, device="webgpu")
+            writes = {"b": Operand(x[176:240], 4, 4), "c": Operand(x[240:], atomic=adds)}
+            reads = {"a": Operand(x[start : start + 128], 8, 8)}
+            launch(path, 16, reads=reads, writes=writes, constants={"THREADS": 1})
+        rows = expected[start : start + 128].reshape(16, 2, 4)
+        expected[176:240], expected[240:] = rows.sum(1).ravel(), rows[:, 0, 0] + adds * expected[240:]
+        np.testing.assert_array_equal(x.numpy(), expected)
 
     def test_a_store_far_out_of_bounds_harms_no_other_array(self, run_shader):
         arrays = [tw.zeros(64, device="webgpu") for _ in range(9)]

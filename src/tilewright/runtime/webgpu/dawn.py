@@ -11,13 +11,13 @@ from wgpudawn.backends.dawn import extras, process_events
 from wgpudawn.backends.dawn._api import ffi, get_wgpu_instance, lib, libf
 
 NAME, COMPILER = "Dawn", "Tint"
+ALLOWS_ALIASES = False
 SUBGROUPS, FLOAT_ATOMICS = "subgroups", None
 # Without the first, Dawn is not safe for threads, and a finaliser can release a buffer on any.
 _FEATURES = ("implicit-device-synchronization", SUBGROUPS, "shader-f16", "chromium-experimental-subgroup-matrix")
 _FOR_MATRICES = ("allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model")
-# Dawn's validation of calls refuses a buffer that is bound twice and written, as it is in every op that works in place.
-# Shaders are still validated, and keep their bounds checks. None counts on zeros in workgroup memory.
-_DEVICE_TOGGLES = ("skip_validation", "disable_workgroup_init")
+# No kernel counts on zeros in workgroup memory.
+_DEVICE_TOGGLES = ("disable_workgroup_init",)
 _SIGNAL_CHECK_NS = 100_000_000
 
 _tickets = itertools.count(1)

@@ -159,7 +159,7 @@ class WebGPUDevice(QueuedDevice):
         if key not in self._bind_groups:
             if len(self._bind_groups) >= _CACHED_BIND_GROUPS:
                 self._bind_groups.clear()
-            entries = [{"binding": slot, "resource": {"buffer": buffer}} for slot, buffer in enumerate(buffers)]
+            entries = [{"binding": slot, "resource": {"buffer": each}} for slot, each in enumerate(buffers) if each]
             self._bind_groups[key] = self.gpu.create_bind_group(layout=layout, entries=entries)
         return self._bind_groups[key]
 

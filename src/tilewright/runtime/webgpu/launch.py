@@ -8,6 +8,8 @@ from tilewright.errors import UnsupportedError
 from tilewright.runtime.faults import Fault
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.shader.launch import Call, Operand, Operands, Params, Variant
+from tilewright.runtime.webgpu import aliases
+from tilewright.runtime.webgpu.native import implementation
 from tilewright.runtime.webgpu.shader import Features
 from tilewright.spec import ceil_div, format_bytes
 
@@ -44,13 +46,16 @@ def launch(
             f"these arrays need {needed} bindings of {format_bytes(traits.binding_bytes)}, "
             f"and {device.info.name} allows {traits.binding_count} in one launch"
         )
+    shared: aliases.Aliases = ()
+    if not implementation.ALLOWS_ALIASES and sum(map(call.allocations.count, written)) > len(written):
+        shared = aliases.share(bindings, buffers, call.allocations)
     variant = Variant(
         shader,
         tuple(bindings),
         call.absent,
         tuple(constants.items()),
         call.scalar_types("u32", "i32", "f32"),
-        Features(traits.subgroups, traits.float_atomics, traits.immediate_bytes),
+        Features(traits.subgroups, traits.float_atomics, traits.immediate_bytes, shared),
         fault.code if fault else 0,
     )
     device.dispatch(variant, buffers, list(call.scalars.values()), call.grid, call.allocations)

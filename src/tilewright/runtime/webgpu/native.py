@@ -17,6 +17,7 @@ from tilewright.errors import UnsupportedError
 class Implementation(Protocol):
     NAME: str
     COMPILER: str
+    ALLOWS_ALIASES: bool  # see aliases.py
     # Its names for the features that change a shader's text.
     SUBGROUPS: str
     FLOAT_ATOMICS: str | None

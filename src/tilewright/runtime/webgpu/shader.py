@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tilewright.runtime.shader.launch import Variant
 from tilewright.runtime.shader.templates import preprocess
+from tilewright.runtime.webgpu.aliases import Aliases, rename
 from tilewright.runtime.webgpu.native import api, implementation
 
 INCLUDE = Path(__file__).with_name("include")
@@ -17,11 +18,12 @@ _STRUCT_CODES = {"u32": "I", "i32": "i", "f32": "f"}
 
 
 class Features(NamedTuple):
-    """The traits of an adapter that change a shader's text."""
+    """What changes a shader's text on WebGPU alone: traits of the adapter, and which buffers are the same."""
 
     subgroups: bool
     float_atomics: bool
     immediate_bytes: int
+    aliases: Aliases
 
 
 class Pipeline(NamedTuple):
@@ -39,7 +41,8 @@ def has_uniform(variant: Variant) -> bool:
 def render(variant: Variant, compiler: str = implementation.COMPILER) -> str:
     frame = {"variant": variant, "compiler": compiler, "has_uniform": has_uniform(variant)}
     names = variant.names() | {"SUBGROUPS": variant.traits.subgroups}
-    return preprocess(INCLUDE / "frame.wgsl", INCLUDE, frame) + preprocess(variant.path, INCLUDE, names)
+    prelude = rename(preprocess(INCLUDE / "frame.wgsl", INCLUDE, frame), variant.bindings, variant.traits.aliases)
+    return prelude + preprocess(variant.path, INCLUDE, names)
 
 
 def build(device: Any, variant: Variant) -> Pipeline:
@@ -52,6 +55,7 @@ def build(device: Any, variant: Variant) -> Pipeline:
         entries=[
             {"binding": slot, "visibility": api.ShaderStage.COMPUTE, "buffer": {"type": kind}}
             for slot, kind in enumerate(kinds)
+            if slot not in dict(variant.traits.aliases)
         ]
     )
     params = struct.Struct("<" + "".join(_STRUCT_CODES[kind] for _, kind in variant.params))

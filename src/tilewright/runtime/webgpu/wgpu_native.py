@@ -15,6 +15,7 @@ from wgpu.backends.wgpu_native._api import GPUShaderModule, libf  # noqa: E402
 from wgpu.backends.wgpu_native._ffi import ffi, lib  # noqa: E402
 
 NAME, COMPILER = "wgpu", "naga"
+ALLOWS_ALIASES = True
 SUBGROUPS, FLOAT_ATOMICS = "subgroup", "shader-float32-atomic"
 
 

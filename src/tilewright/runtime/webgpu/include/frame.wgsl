@@ -34,6 +34,17 @@ var<immediate> params: Params;
 #set next = namespace(slot=0)
 #for binding in variant.bindings
 {{ accessors(binding, next.slot, variant.traits.float_atomics) }}
+{# A plain operand that shares an atomic one's variable has become atomic, and must still be able to store. #}
+#if not variant.traits.float_atomics and binding.atomic and binding.dtype == "float32" and not binding.raw
+fn {{ binding.name }}_store(index: u32, value: f32) {
+    let at = params.{{ binding.name }}_base + index;
+#set words = binding.segment_bytes // 4
+#for segment in range(binding.segments)
+#set place = "%s_%d[at - %du]" % (binding.name, segment, segment * words)
+    if {{ "at / %du == %du" % (words, segment) if words else "true" }} { atomicStore(&{{ place }}, bitcast<u32>(value)); }
+#endfor
+}
+#endif
 #set next.slot = next.slot + binding.segments
 #endfor
 
