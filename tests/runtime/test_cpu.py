@@ -7,14 +7,16 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tilewright.ops.elementwise import copy, take_columns
+from tilewright.ops.linear.cpu import gemv, inputs
 from tilewright.runtime.cpu import device, pool
-from tilewright.runtime.cpu.kernel import kernel
+from tilewright.runtime.cpu.kernel import _sources_digest, kernel
 from tilewright.runtime.cpu.recording import record_launches
 from tilewright.runtime.cpu.targets import usable_targets
 from tilewright.spec import FP8, NUMPY_DTYPES
@@ -216,6 +218,22 @@ def test_a_matrix_is_read_and_written_as_any_array():
     x, dst, idx = np.asmatrix(X), np.asmatrix(np.zeros_like(X, order="F")), np.arange(3)
     np.testing.assert_array_equal(tw.add(x, tw.scaled(x, 2)), 3 * X)
     np.testing.assert_array_equal(tw.gather_rows(copy(x, dst), idx), X[:3])
+
+
+def test_a_numpy_scalar_is_copied():
+    assert copy(np.float32(3), np.zeros((), np.float16)) == 3
+
+
+def test_a_huge_row_leaves_no_scratch_behind():
+    assert tw.rms_norm(np.full(5 << 20, 2, np.float32), eps=0)[-1] == 1
+    assert len(pool.pool()._scratch) < (20 << 20) * pool.pool().threads
+
+
+def test_a_change_to_an_imported_table_is_a_change_to_the_kernel(tmp_path, monkeypatch):
+    before = _sources_digest.__wrapped__(gemv.__name__)
+    (changed := tmp_path / "inputs.py").write_text(Path(inputs.__file__).read_text() + "SUMS = {}")
+    monkeypatch.setattr(inputs, "__file__", str(changed))
+    assert _sources_digest.__wrapped__(gemv.__name__) != before
 
 
 def test_another_byte_order_is_refused():

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from tilewright.ops._common.overlap import overlaps
 from tilewright.runtime.cpu.arrays import as_rows, copied, copy_into, operand, written
 from tilewright.runtime.cpu.kernel import kernel
@@ -38,7 +40,7 @@ def _take(first: int, last: int, scratch: View, x: View, order: View, out: View)
 
 def copy(src: Tensor, dst: Tensor) -> Tensor:
     with written(dst) as target:
-        copy_into(copied(src) if overlaps(src, dst) else src, target)
+        copy_into(copied(src) if overlaps(np.asarray(src), dst) else src, target)
     return dst
 
 

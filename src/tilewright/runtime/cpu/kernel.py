@@ -16,6 +16,7 @@ A kernel that checks indices returns a `Fault`'s code, or else 0.
 import functools
 import hashlib
 import os
+import re
 import struct
 import sys
 import threading
@@ -151,16 +152,19 @@ def _sources_digest(name: str) -> str:
     digest, pending, seen = hashlib.sha256(Path(__file__).with_name("compiler.py").read_bytes()), [name], {name}
     while pending:
         module = sys.modules[pending.pop()]
-        digest.update(Path(module.__file__ or "").read_bytes())
+        digest.update(text := Path(module.__file__ or "").read_bytes())
         if "cpu" not in module.__name__.split(".") and module.__name__ != name:
             continue
+        # A table that was imported does not know its module.
+        sources = re.findall(r"^from (\S+) import", text.decode(), re.MULTILINE)
         for key, value in vars(module).items():
             if key.isupper() and isinstance(value, int | float | str):
                 digest.update(repr(value).encode())
-            source = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-            if str(source).startswith("tilewright.") and source not in seen and not hasattr(value, "__path__"):
-                seen.add(str(source))
-                pending.append(str(source))
+            sources.append(value.__name__ if isinstance(value, ModuleType) else str(getattr(value, "__module__", "")))
+        for source in sources:
+            if source.startswith("tilewright.") and source not in seen and not hasattr(sys.modules[source], "__path__"):
+                seen.add(source)
+                pending.append(source)
     return digest.hexdigest()
 
 

@@ -27,6 +27,8 @@ _TAKEN, _END, _START, _GRAIN, _LAUNCH, _DONE = 0, 1, 2, 3, 4, 16
 _RUNNING, _FAULT, _THREADS, _SCRATCH, _SCRATCH_BYTES, _YIELD, _WORDS = 32, 33, 34, 35, 36, 37, 48
 # In spins of about 20 ns: when a waiting thread offers its core to others, and when an idle one goes to sleep.
 _WORKER_YIELDS, _LEADER_YIELDS, _SLEEPS = 1 << 9, 1 << 12, 1 << 16
+# In bytes a thread. It holds a panel of the widest model's weights.
+_MOST_KEPT_SCRATCH = 16 << 20
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _Arguments = ctypes.c_int64 * 4
 _INT64 = ir.IntType(64)
@@ -116,11 +118,11 @@ def _take_and_run(shared: View, thread: int) -> bool:
 
 
 @kernel
-def _serve(thread: int, unused: int, scratch: View, shared: View, program: View) -> int:
+def _serve(thread: int, scratch_bytes: int, scratch: View, shared: View, program: View) -> int:
     """Thread 0 leads `program`, and returns its fault. The others help until they have been idle for a while."""
     at = spins = 0
     if thread == 0:
-        shared[_FAULT] = 0
+        shared[_FAULT], shared[_SCRATCH], shared[_SCRATCH_BYTES] = 0, _address(scratch, at), scratch_bytes
     while thread > 0 and (spins < _SLEEPS or _read(shared, _RUNNING)):
         spins += 1
         if _take_and_run(shared, thread):
@@ -157,18 +159,17 @@ class Pool:
         # A signal's handler may call an op. It runs before or after the native call, and never inside it.
         self._one_at_a_time, self._sleeping = threading.RLock(), threading.RLock()
         self._wanted = threading.Condition(self._sleeping)
-        self._grow_scratch(1)
+        self._scratch = _on_a_page(4096 * threads)
 
     def run(self, program: Program) -> None:
         with self._one_at_a_time:
-            if 4 * program.scratch > self._shared[_SCRATCH_BYTES]:
-                self._grow_scratch(4 * program.scratch)
+            scratch = self._scratch_for(4 * program.scratch)
             arguments = _Arguments(self._address, _WORDS, program.words.ctypes.data, len(program.words))
             try:
                 if program.is_parallel:
                     self._shared[_RUNNING] = 1
                     self._wake()
-                code = self._serve(arguments, 0, 0, None)
+                code = self._serve(arguments, 0, len(scratch) // self.threads, scratch.ctypes.data)
             finally:
                 self._shared[_RUNNING] = 0
         if code:
@@ -184,10 +185,14 @@ class Pool:
         with self._sleeping:
             self._wanted.notify_all()
 
-    def _grow_scratch(self, size: int) -> None:
-        size = 4096 * ceil_div(size, 4096)
-        scratch = _on_a_page(size * self.threads)
-        self._shared[[_SCRATCH, _SCRATCH_BYTES]], self._scratch = (scratch.ctypes.data, size), scratch
+    def _scratch_for(self, size: int) -> np.ndarray:
+        """At least `size` bytes for each thread."""
+        if size * self.threads <= len(self._scratch):
+            return self._scratch
+        scratch = _on_a_page(4096 * ceil_div(size, 4096) * self.threads)
+        if size <= _MOST_KEPT_SCRATCH:
+            self._scratch = scratch
+        return scratch
 
     def _help(self, thread: int) -> None:
         while True:
