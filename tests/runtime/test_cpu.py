@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import platform
 import subprocess
 import sys
 import threading
@@ -111,6 +112,17 @@ def test_free_memory_is_within_a_containers_limit(tmp_path, monkeypatch):
     assert device.CPUDevice().free_bytes() == 1023
     (tmp_path / "memory.max").write_text("max\n")
     assert device.CPUDevice().free_bytes() > 10**7
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_memory_that_was_freed_counts_as_free():
+    code = """import numpy as np, psutil
+from tilewright.runtime.cpu.device import CPUDevice
+last = [np.ones(100_000, "uint8") for _ in range(1000)][-1]
+before = psutil.Process().memory_info().rss
+CPUDevice().free_bytes()
+print(before - psutil.Process().memory_info().rss)"""
+    assert int(python(code)[0]) > 80e6
 
 
 def test_callers_on_several_threads_get_their_own_results():

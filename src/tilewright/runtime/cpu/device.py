@@ -1,7 +1,9 @@
 """The "cpu" device: NumPy arrays. An op has finished, or raised, by the time that it returns."""
 
 import contextlib
+import ctypes
 import platform
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -43,6 +45,9 @@ class CPUDevice(Device):
         return record_launches(step)
 
     def free_bytes(self) -> int:
+        # glibc may keep all of a deleted model's memory, which would count against the next.
+        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)
         free = int(psutil.virtual_memory().available)
         # A container may have a limit of its own, against which the files that it has read count until they must go.
         with contextlib.suppress(OSError, ValueError, KeyError):

@@ -121,7 +121,7 @@ def kernel(function: Callable[..., Any]) -> Kernel:
     return Kernel(function)
 
 
-def _out_of_reach_of_signals(work: Callable[..., None], *arguments: Any) -> None:
+def _out_of_reach_of_signals(work: Callable[..., Any], *arguments: Any) -> None:
     """On a thread of its own. Ctrl-C inside llvmlite can leave an object with two owners, which crashes later."""
     outcome: Future[None] = Future()
 
