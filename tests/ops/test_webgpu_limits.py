@@ -1,5 +1,8 @@
 """WebGPU beyond this adapter: another compiler, the minimum limits, and a watchdog."""
 
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -21,6 +24,12 @@ def watching(device):
 def shaders_with(constant, dispatch):
     variants = [call.args[0] for call in dispatch.call_args_list]
     return [variant.path.stem for variant in variants if constant in dict(variant.constants)]
+
+
+def test_tint_accepts_every_variant():
+    tool = Path(__file__).parents[2] / "tools" / "validate_wgsl.py"
+    done = subprocess.run([sys.executable, tool], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
 
-_ANY = {"float_atomics": False}
+_ANY = {"float_atomics": False, "immediate_bytes": 64}
 # WebGPU's minimum limits. No kernel asks for more than its 256 threads on any adapter.
 LEAST_GPU = _ANY | {"is_gpu": True, "shared_bytes": 16 << 10, "binding_count": 8, "binding_bytes": 128 << 20}
 LARGE_GPU = _ANY | {"is_gpu": True, "shared_bytes": 48 << 10, "binding_count": 64}

@@ -1,0 +1,72 @@
+"""Gives Tint, the WGSL compiler of Dawn and Chromium, every shader variant that the cases launch. None is run.
+
+python tools/validate_wgsl.py [CASE_NAME_PART]
+Those for the least adapter also become pipelines, on Dawn's null device, which has exactly WebGPU's minimum limits.
+"""
+
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+# The cases' arrays lie on wgpu, which leaves Dawn's one instance to the null device.
+os.environ["TILEWRIGHT_WEBGPU"] = "wgpu"
+
+import wgpudawn
+from adapters import LARGE_GPU, LEAST_GPU, SOFTWARE, pretending
+from wgpudawn.backends.dawn.extras import set_instance_extras
+
+from tilewright.check.runner import Call
+from tilewright.ops._common import catalog
+from tilewright.runtime.registry import get_device
+from tilewright.runtime.rules import forced
+from tilewright.runtime.webgpu import shader
+
+
+def variants_of(cases):
+    """For each variant, the first case that launches it, and whether it does so on the least adapter."""
+    device, found, launched = get_device("webgpu"), {}, []
+    with mock.patch.object(device, "dispatch", lambda variant, *_: launched.append(variant)):
+        for case in cases:
+            own = {key: value for key, value in case.force.items() if key.startswith("webgpu.")}
+            # Arrays are spread over bindings as they are made.
+            with forced({key: value for key, value in own.items() if key.endswith("binding_bytes")}):
+                device.traits()
+                arguments = Call(case, device, with_gradients=False).arguments
+            # A case's own settings may ask for more than the least adapter has.
+            for adapter in (LARGE_GPU, SOFTWARE) if own else (LEAST_GPU, LARGE_GPU, SOFTWARE):
+                with pretending(adapter), forced(own):
+                    catalog.find_op(case.op)(**arguments)
+                for variant in launched:
+                    if variant not in found or adapter is LEAST_GPU:
+                        found[variant] = str(case), adapter is LEAST_GPU
+                launched.clear()
+    return found
+
+
+def null_device():
+    set_instance_extras(enable_toggles=["allow_unsafe_apis"])
+    with mock.patch.dict(os.environ, WGPU_BACKEND_TYPE="Null"):
+        device = wgpudawn.gpu.request_adapter_sync().request_device_sync(required_features=["subgroups"])
+    assert device.limits["max-compute-workgroup-storage-size"] == LEAST_GPU["shared_bytes"]
+    return device
+
+
+def main(only=""):
+    variants = variants_of(case for case in catalog.cases() if "webgpu" in case.backends and only in str(case))
+    device, rejected = null_device(), 0
+    for variant, (case, is_least) in variants.items():
+        try:
+            module = device.create_shader_module(code=shader.render(variant, "Tint"))
+            if is_least:
+                device.create_compute_pipeline(layout="auto", compute={"module": module})
+        except wgpudawn.GPUValidationError as error:
+            rejected += 1
+            print(f"{variant.path.name} in {case}: {error}")
+    print(f"Tint accepts {len(variants) - rejected} of {len(variants)} variants")
+    return rejected > 0 or not variants
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
