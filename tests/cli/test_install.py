@@ -31,7 +31,7 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path, tiny_llama):
     run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, clone)
     run(sys.executable, "-m", "venv", "--without-pip", programs.parent)
     pip = sys.executable, "-m", "pip", "--python", programs / "python"
-    ours = "PYTHONPATH", "TRITON_INTERPRET"
+    ours = "PYTHONPATH", "TRITON_INTERPRET", "TILEWRIGHT_WEBGPU"
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     outside = {"env": environment, "cwd": programs}
     ask = programs / "tilewright", "generate", "Why is the sky blue?", "--max-tokens"

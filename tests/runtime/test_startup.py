@@ -104,7 +104,7 @@ def test_generate_on_webgpu_imports_only_what_it_needs(tmp_path):
         "tilewright.bench",
         "tilewright.fields",
     }
-    assert "wgpu" in imported and not slow & imported
+    assert imported & {"wgpu", "wgpudawn"} and not slow & imported
 
 
 @pytest.mark.parametrize("module", ["typer", "numpy"])

@@ -167,9 +167,11 @@ class WebGPUDevice(QueuedDevice):
         return self.traits().binding_bytes
 
     def _create_buffer(self, size: int, usage: int = _STORAGE) -> Any:
-        self._reclaim()
         try:
-            return implementation.create_buffer(self.gpu, size, usage)
+            # Dawn hands an error to whichever thread calls it next.
+            with self._lock:
+                self._reclaim()
+                return implementation.create_buffer(self.gpu, size, usage)
         except MemoryError as error:
             raise OutOfMemoryError(f"{self.info.name} is out of memory: {format_bytes(size)} does not fit") from error
 
@@ -180,10 +182,9 @@ class WebGPUDevice(QueuedDevice):
         self._has_dropped = True
 
     def _reclaim(self) -> None:
-        with self._lock:
-            if self._has_dropped:
-                self._has_dropped = False
-                implementation.reclaim(self.gpu)
+        if self._has_dropped:
+            self._has_dropped = False
+            implementation.reclaim(self.gpu)
 
 
 opened: dict[int, WebGPUDevice] = {}
