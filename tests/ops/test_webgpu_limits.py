@@ -6,8 +6,9 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from adapters import LEAST_GPU, pretending
+from adapters import LARGE_GPU, LEAST_GPU, pretending
 
+import tilewright as tw
 from tilewright.check import run_case
 from tilewright.check.runner import run_once
 from tilewright.ops._common import catalog
@@ -73,3 +74,14 @@ def test_a_long_launch_is_sliced_and_gives_the_same_bits(name, shader, webgpu):
         sliced = run_once(CASES[name], device)
     assert shaders_with("SLICED", dispatch).count(shader) > 1
     assert {label: x.tobytes() for label, x in sliced.items()} == {label: x.tobytes() for label, x in whole.items()}
+
+
+@pytest.mark.parametrize(("rows", "dispatches"), [(2048, 7), (256, 1), (1, 1)])
+def test_only_the_long_matmuls_of_an_8b_model_are_sliced(rows, dispatches, webgpu):
+    """2,048 rows are 481 GFLOP. Nothing runs."""
+    device = get_device(webgpu)
+    x, weight = device.empty((rows, 4096), "bfloat16"), device.empty((28672, 4096), "bfloat16")
+    is_discrete = device.gpu.adapter.info["adapter_type"] == "DiscreteGPU"
+    with pretending(LARGE_GPU), mock.patch.object(device, "dispatch") as dispatch:
+        tw.linear(x, weight)
+    assert dispatch.call_count == (1 if is_discrete else dispatches)
