@@ -21,7 +21,9 @@ fn offsets_are_valid(thread: u32) -> bool {
         atomicStore(&bad_offsets, 0u);
     }
     workgroupBarrier();
-    for (var at = thread; at <= params.count; at += THREADS) {
+    // All threads loop alike, or FXC would refuse later barriers. Those past the end repeat the last offset.
+    for (var first = 0u; first <= params.count; first += THREADS) {
+        let at = min(first + thread, params.count);
         let offset = u32(offsets_load(at));
         if offset > params.tokens || offset < u32(offsets_load(max(at, 1u) - 1u)) {
             atomicStore(&bad_offsets, 1u);
