@@ -12,6 +12,8 @@
 // No two tokens may name the same slot.
 #include "limits.wgsl"
 #include "math.wgsl"
+{# Those past the last pair are never stored, but FXC refuses to read what nothing wrote. #}
+#set ANGLES = (PAIRS + 7) // 8 * 8
 {# The name and the weight of each norm that is on. #}
 #set norms = [("q", q_weight)] * Q_NORM + [("k", k_weight)] * K_NORM + [("v", v_weight)] * V_NORM
 
@@ -130,7 +132,7 @@ fn run(group: u32, thread: u32) {
 
     // Sequences may share one row of positions.
     let position = positions_load(token % params.position_count);
-#for first in range(0, PAIRS, THREADS)
+#for first in range(0, ANGLES, THREADS)
     let frequency{{ first }} = inv_freq_load(min({{ first }}u + thread, PAIRS - 1u));
 #endfor
     var values = load_head(token, head, chunks);
@@ -143,8 +145,8 @@ fn run(group: u32, thread: u32) {
     let slot = find_slot(token / params.length, position);
 #endif
 
-#for first in range(0, PAIRS, THREADS)
-    if {{ first }}u + thread < PAIRS {
+#for first in range(0, ANGLES, THREADS)
+    if {{ first }}u + thread < {{ ANGLES }}u {
         sines_cosines[{{ first }}u + thread] = params.scale * sin_cos(f32(position) * frequency{{ first }});
     }
 #endfor
