@@ -92,7 +92,7 @@ def attend(
     xp, dtype = namespace(q), working_dtype(q)
     batch, q_len, heads, _ = q.shape
     if batch * q_len * heads == 0:
-        return xp.broadcast_to(q[..., :1], contract.out_shape(q, v)) * 0, cast(q[..., 0], dtype)
+        return cast(xp.broadcast_to(q[..., :1], contract.out_shape(q, v)) * 0, dtype_of(q)), cast(q[..., 0], dtype)
     capacity = contract.capacity(k, block_table)
     outs, lses = [], []
     for batch_idx in range(batch):
