@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from checkpoints import TOKENS, VOCABULARY, edit_json, save_model, their_logits
-from engines import checked_reply, queue_ahead, shrink
+from engines import call_each_step, checked_reply, queue_ahead, shrink
 
 import tilewright as tw
 from tilewright.llm.cache import paged
@@ -63,6 +63,7 @@ def test_steps_that_were_queued_past_an_end_spoil_no_prefix(gemma, small_pages, 
 
 
 def test_only_the_tokens_past_the_common_prefix_are_prefilled(tiny_llama, monkeypatch):
+    call_each_step(monkeypatch)
     model, read, hidden = tw.load(tiny_llama, device="cpu"), [], Decoder.hidden
     monkeypatch.setattr(Decoder, "hidden", lambda *args: read.extend(args[1][0].tolist()) or hidden(*args))
     history = LONG[:100] + model.generate(LONG[:100], max_tokens=5, ignore_eos=True).tokens
@@ -174,6 +175,7 @@ def test_a_reply_abandoned_in_a_garbage_cycle_leaves_a_sound_cache(tiny_llama, w
 
 
 def test_one_step_of_nan_is_seen_though_later_steps_have_written_over_it(tiny_llama, monkeypatch):
+    call_each_step(monkeypatch)
     queue_ahead(monkeypatch)
     hidden = Decoder.hidden
 

@@ -43,7 +43,7 @@ def test_a_long_prompt_in_either_form(saved, device, expands):
     if device != "cpu" and not torch.cuda.is_available():
         pytest.skip("needs a GPU: in software, the op's cases cover these kernels")
     model, (prompt,) = tw.load(saved, device=device), prompts_of(300)
-    backend = {"cpu": "reference", "cuda": "triton"}.get(device, device)
+    backend = {"cuda": "triton"}.get(device, device)
     with forced({f"{backend}.latent.expands": expands}):
         assert_greedy(saved, prompt, model.generate(prompt, max_tokens=3, ignore_eos=True).tokens, 1e-3)
 

@@ -43,10 +43,11 @@ def _small_pieces_and_no_stray_notice(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_the_cpu_decodes_every_format_at_load(family, tmp_path):
+def test_the_cpu_keeps_every_format_packed(family, tmp_path):
     path, expected = twins(save_model(tmp_path, family, **WIDE), by_role(EVERY_FORMAT))
-    model = tw.load(path, device="cpu")
-    assert model.dtype == "float32" and isinstance(model._decoder.head, np.ndarray)
+    assert tw.load(path, device="cpu").dtype == "bfloat16"
+    model = tw.load(path, device="cpu", dtype="float32")
+    assert isinstance(model._decoder.head, tw.Quantized) and model.weight_bytes < 1.15 * path.stat().st_size
     assert_logits(model, expected)
 
 

@@ -52,7 +52,7 @@ def test_mxfp4_stays_packed_and_gives_what_its_values_do(twins, device):
 @pytest.mark.parametrize("twin", [0, 1], ids=["packed", "dense"])
 def test_pieces_that_cut_through_experts(twins, twin, monkeypatch):
     monkeypatch.setattr(file_tensor, "_PIECE_ELEMENTS", 96 * 25)
-    logits = tw.load(twins[twin], device="cpu").logits(TOKENS)
+    logits = tw.load(twins[twin], device="cpu", dtype="float32").logits(TOKENS)
     np.testing.assert_allclose(logits, their_logits(twins[1], TOKENS), atol=5e-4)
 
 
@@ -61,7 +61,8 @@ def test_a_gguf_in_mxfp4_that_does_not_say_whether_yarn_truncates(twins, tmp_pat
     path = TINY.convert(
         twins[1], tmp_path / "m.gguf", types=lambda name: "MXFP4" if "exps" in name else "F32", keys=keys
     )
-    np.testing.assert_allclose(tw.load(path, device="cpu").logits(TOKENS), their_logits(twins[1], TOKENS), atol=5e-4)
+    logits = tw.load(path, device="cpu", dtype="float32").logits(TOKENS)
+    np.testing.assert_allclose(logits, their_logits(twins[1], TOKENS), atol=5e-4)
 
 
 def test_a_stack_in_another_format_is_refused(twins, tmp_path):

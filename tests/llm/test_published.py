@@ -119,7 +119,7 @@ def test_act_order_that_a_projection_does_not_share(change, original, tmp_path):
     gate = loader._plan_folder(packed).tensors.tensors[name := "model.layers.0.mlp.gate_proj.weight"]
     edit_tensors(dense, lambda tensors: tensors.update({name: torch.from_numpy(gate.values(range(gate.rows)))}))
     with pytest.warns(UserWarning, match="no kernel takes int4 with act-order"):
-        model = tw.load(packed, device="cpu")
+        model = tw.load(packed, device="cpu", dtype="float32")
     np.testing.assert_allclose(model.logits(FEW), logits(dense), atol=5e-5)
 
 
@@ -128,7 +128,8 @@ def test_a_quantised_head_that_is_tied_is_held_once(tmp_path):
     edit_tensors(original, lambda tensors: tensors["lm_head.weight"].copy_(tensors["model.embed_tokens.weight"]))
     edit_json(original / "config.json", tie_word_embeddings=True)
     packed, dense = publish(original, tmp_path, METHODS["fbgemm"], lambda _, tensor: len(tensor) == 300)
-    assert tw.load(packed, device="cpu").weight_bytes == tw.load(dense, device="cpu").weight_bytes
+    # One table, whose rows of 64 take 80 bytes in place of 256.
+    assert tw.load(packed, device="cpu").weight_bytes == tw.load(dense, device="cpu").weight_bytes - 300 * (256 - 80)
     np.testing.assert_array_equal(logits(packed), logits(dense))
 
 

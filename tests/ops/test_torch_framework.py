@@ -3,6 +3,7 @@
 import pytest
 import torch
 from case_sizes import sizes_of
+from torch._inductor import config as inductor_config
 from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
@@ -47,10 +48,15 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture
+def rounds_as_eager():
+    """Where an input has several uses, inductor would sum their gradients with no rounding between them."""
+    with inductor_config.patch(emulate_precision_casts=True):
+        yield
+
+
 @each_op
-def test_compiles_whole_and_gives_the_same_bits(case, triton_device, monkeypatch):
-    # Where an input has several uses, inductor would sum their gradients without eager's rounding between them.
-    monkeypatch.setattr("torch._inductor.config.emulate_precision_casts", True)
+def test_compiles_whole_and_gives_the_same_bits(case, triton_device, rounds_as_eager):
     op = catalog.find_op(case.op)
     backend = "inductor" if triton_device == "cuda" else "aot_eager"
     runs = []

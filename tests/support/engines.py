@@ -54,6 +54,11 @@ def queue_ahead(monkeypatch):
     monkeypatch.setattr(CPUDevice, "info", DeviceInfo("cpu", "cpu", "queues as a GPU does", is_gpu=True))
 
 
+def call_each_step(monkeypatch):
+    """For a test that patches the decoder's Python, which a replay would not run."""
+    monkeypatch.setattr(CPUDevice, "record_ops", CPUDevice.record)
+
+
 def finish(model):
     """An aborted request holds its pages until the next step."""
     while model.engine.has_work:

@@ -127,7 +127,8 @@ def _out_of_reach_of_signals(work: Callable[..., Any], *arguments: Any) -> None:
 
     def run() -> None:
         try:
-            outcome.set_result(work(*arguments))
+            work(*arguments)
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 
