@@ -5,9 +5,9 @@ from types import ModuleType
 
 from tilewright.bench import (
     batch,
-    cpu,
     decode,
     field,
+    gguf,
     loading,
     ops,
     prefill,
@@ -27,7 +27,7 @@ from tilewright.runtime.registry import get_device
 __all__ = ["Bench", "Limits", "Result"]
 
 # Workloads that are more than one op. Each module has a NAME, JOBS that have names, and `measure`, as `ops` has.
-_SUITES: list[ModuleType] = [table, field, training, decode, prefill, batch, sweep, loading, startup, soak, serve, cpu]
+_SUITES: list[ModuleType] = [table, field, training, decode, prefill, batch, sweep, loading, startup, soak, serve, gguf]
 
 
 class Bench:
@@ -53,5 +53,5 @@ class Bench:
     def __iter__(self) -> Iterator[Result]:
         for run, job in self._jobs:
             # The other suites' baselines need torch on a GPU.
-            baseline_device = self.device if run is cpu.measure and self._has_baselines else self._baseline_device
+            baseline_device = self.device if run is gguf.measure and self._has_baselines else self._baseline_device
             yield run(job, self.device, baseline_device, self.limits)

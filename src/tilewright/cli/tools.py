@@ -102,7 +102,7 @@ def bench(
         _require_chart(plot)
     workloads = Bench(ops or (), device, match=match, baselines=peers)
     info = workloads.device.info
-    if not info.is_gpu and not (ops and set(ops) <= {"cpu", "startup"}):
+    if not info.is_gpu and not (ops and set(ops) <= {"gguf", "startup"}):
         note(f"{info.name} is not a GPU, and the workloads are sized for one: some will take minutes.")
     show = note if as_json else print
     show(f"{info.name} ({info.description}); {report.describe_limits(workloads.limits)}")

@@ -1,4 +1,4 @@
-"""Times whole models on the CPU beside llama.cpp's `llama-bench`, if it is on the PATH: one GGUF, the same threads.
+"""Times whole models beside llama.cpp's `llama-bench`, if it is on the PATH: one GGUF, the same threads or GPU.
 
 Each runs in a new process, one after the other, and its figure is the median of as many runs. Ours includes sampling.
 """
@@ -27,11 +27,12 @@ from tilewright.bench.startup import SMOLLM2
 from tilewright.errors import UnsupportedError
 from tilewright.llm import load
 from tilewright.runtime.device import Device
+from tilewright.runtime.registry import get_device
 
 __all__ = ["JOBS", "NAME", "measure"]
 
-NAME = "cpu"
-_CHILD = [sys.executable, "-c", f"import sys, {__name__} as cpu; cpu.time_here(*sys.argv[1:])"]
+NAME = "gguf"
+_CHILD = [sys.executable, "-c", f"import sys, {__name__} as suite; suite.time_here(*sys.argv[1:])"]
 # Beside a busy core, threads that spin for each other can slow down without limit.
 _BUSY_SECONDS = 90
 
@@ -75,7 +76,8 @@ JOBS += [Job(BUSY, model, dtype, 3) for model, dtype, _ in _FILES[2:4]]
 
 def measure(job: Job, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
     result = Result(NAME, job.name, None, tokens=0 if job.work == MEMORY else job.work.prompt + job.work.decodes)
-    if device.info.backend != "cpu":
+    is_cpu = device.info.backend == "cpu"
+    if job.work in (MEMORY, BUSY) and not is_cpu:
         result.timings[OURS] = Timing(problem="it needs --device cpu")
         return result
     from tilewright.runtime.cpu.pool import thread_count
@@ -85,16 +87,18 @@ def measure(job: Job, device: Device, baseline_device: Device | None, limits: Li
         # Or the system would write it out while a contender runs.
         with path.open("r+b") as file:
             os.fsync(file.fileno())
-        result.time_ours(partial(_memory if job.work == MEMORY else _ours, job, path, result))
+        ours = _memory if job.work == MEMORY else partial(_ours, device.info.name)
+        result.time_ours(partial(ours, job, path, result))
         if baseline_device is not None and job.work != MEMORY:
-            result.time_baseline("llama.cpp", partial(_llama_bench, job, path, thread_count()))
-        result.notes["threads"] = str(thread_count())
+            result.time_baseline("llama.cpp", partial(_llama_bench, job, path, thread_count(), is_cpu, result))
+        if is_cpu:
+            result.notes["threads"] = str(thread_count())
     return result
 
 
-def _ours(job: Job, path: Path, result: Result) -> Timing:
+def _ours(device: str, job: Job, path: Path, result: Result) -> Timing:
     def seconds(path: Path, runs: int) -> float:
-        return float(statistics.median(json.loads(_output([*_CHILD, str(path), json.dumps([job.work, runs])]))))
+        return float(statistics.median(json.loads(_output([*_CHILD, device, str(path), json.dumps([job.work, runs])]))))
 
     if job.runs == 1:
         # Two layers compile the same kernels, in less time than a warm-up of all.
@@ -113,10 +117,14 @@ def _ours(job: Job, path: Path, result: Result) -> Timing:
     return Timing(busy)
 
 
-def time_here(path: str, settings: str) -> None:
+def time_here(device: str, path: str, settings: str) -> None:
     (_, depth, prompt, decodes), runs = json.loads(settings)
-    model, times = load(path, device="cpu"), []
+    model, times = load(path, device=device), []
     tokens = np.random.default_rng(0).integers(10, model.vocab_size, depth + prompt).tolist()
+    if get_device(device).info.is_gpu:
+        # A process loads and records its kernels at their first uses, even cached ones. llama-bench warms up too.
+        for token in 1, 2, 3:
+            model.generate([token, *tokens[1:]], max_tokens=max(decodes, 1), ignore_eos=True)
     if depth:
         model.generate(tokens, max_tokens=1, ignore_eos=True)
     for run in range(runs):
@@ -130,19 +138,24 @@ def time_here(path: str, settings: str) -> None:
     print(json.dumps(times))
 
 
-def _llama_bench(job: Job, path: Path, threads: int) -> Timing:
+def _llama_bench(job: Job, path: Path, threads: int, is_cpu: bool, result: Result) -> Timing:
     if (program := shutil.which("llama-bench")) is None:
         return Timing(problem="llama-bench is not on the PATH")
-    options = {"-m": path, "-t": threads, "-r": job.runs, "-dev": "none", "-ngl": 0, "-o": "json"}
+    options = {"-m": path, "-t": threads, "-r": job.runs, "-o": "json"}
+    options |= {"-dev": "none", "-ngl": 0} if is_cpu else {"-ngl": 999, "-ub": 2048}
     options |= {"-d": job.work.depth, "-p": job.work.prompt, "-n": job.work.decodes}
     command = [program, *(str(each) for pair in options.items() for each in pair)]
-    if job.runs == 1 and job.work.prompt:
+    if is_cpu and job.runs == 1 and job.work.prompt:
         command.append("--no-warmup")
     try:
         with _busy_core() if job.work == BUSY else nullcontext():
             (test,) = json.loads(_output(command, _BUSY_SECONDS if job.work == BUSY else None))
     except subprocess.TimeoutExpired:
         return Timing(problem=f"its {job.runs} runs had not ended after {_BUSY_SECONDS} s")
+    if not is_cpu:
+        if not test["gpu_info"]:
+            return Timing(problem="this llama-bench finds no GPU")
+        result.notes["llama.cpp ran on"] = f"{test['gpu_info']} ({test['backends']})"
     return Timing(statistics.median(test["samples_ns"]) / 1e9)
 
 

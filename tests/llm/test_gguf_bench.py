@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.bench import Limits, cpu
+from tilewright.bench import Limits
+from tilewright.bench import gguf as suite
 from tilewright.bench.random_gguf import write_gguf
 from tilewright.bench.results import OURS
 from tilewright.runtime.registry import get_device
 
-JOBS = {job.name: job for job in cpu.JOBS}
+JOBS = {job.name: job for job in suite.JOBS}
 SMALL = {"num_hidden_layers": 2, "hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 1}
 SMALL |= {"intermediate_size": 256, "vocab_size": 400}
 
@@ -40,14 +41,16 @@ def test_a_file_has_its_mix_of_types_and_finite_logits(name, types, tmp_path):
 
 def test_llama_bench_is_given_the_same_work(tmp_path, monkeypatch):
     program, asked = tmp_path / "llama-bench", tmp_path / "asked"
-    samples = json.dumps([{"samples_ns": [9e9, 1e9, 2e9]}])
+    samples = json.dumps([{"samples_ns": [9e9, 1e9, 2e9], "gpu_info": ""}])
     program.write_text(
         f"#!{sys.executable}\nimport sys\nprint(*sys.argv, file=open({str(asked)!r}, 'w'))\nprint({samples!r})"
     )
     program.chmod(0o700)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("TILEWRIGHT_THREADS", "1")
-    result = cpu.measure(small("decode, SmolLM2-135M in F16"), get_device("cpu"), get_device("cpu"), Limits(1e9, None))
+    result = suite.measure(job := small("decode, SmolLM2-135M in F16"), *[get_device("cpu")] * 2, Limits(1e9, None))
     assert result.timings[OURS].seconds > 0
     assert (result.tokens, result.timings["llama.cpp"].seconds) == (128, 2)
     assert " -t 1 -r 2 " in asked.read_text() and " -d 128 -p 0 -n 128" in asked.read_text()
+    assert suite._llama_bench(job, program, 1, False, result).problem == "this llama-bench finds no GPU"
+    assert " -ngl 999 " in asked.read_text()
