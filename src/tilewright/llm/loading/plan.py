@@ -91,8 +91,10 @@ class Placement(NamedTuple):
         cause = f"no kernel takes {' or '.join(codes)}" if codes else "no kernel takes experts of mixed types"
         held = format_bytes(sum(part.size for part in parts) * itemsize(self.dtype))
         stored = format_bytes(sum(part.rows * part.row_bytes for part in parts))
-        advice = '; quantize="q4_k" (--quantize q4_k) packs them again'
-        return f"{cause}, so {stored} of weights are decoded at load, and take {held} of memory in {self.dtype}{advice}"
+        return (
+            f"{cause}, so {stored} of weights are decoded at load, and take {held} of memory in {self.dtype}; "
+            'quantize="q4_k" (--quantize q4_k) packs them again'
+        )
 
     def _format(self, part: FileTensor) -> Format | None:
         own, wanted = part.encoding.format, fitting_format(self.quantize, part.width) if self.quantize else None

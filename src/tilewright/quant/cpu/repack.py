@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from tilewright.quant.cpu.interleaving import tile_at
 from tilewright.runtime.cpu.kernel import kernel
-from tilewright.runtime.cpu.maths import convert, transposed
+from tilewright.runtime.cpu.maths import convert
 from tilewright.runtime.cpu.simd import Value, Variable, View, full, lanes, loop, reshaped, shuffle, simd, when
 from tilewright.runtime.cpu.targets import current_target
 from tilewright.spec import ceil_div
@@ -22,9 +23,7 @@ def _repacked(source: View, table: View, column: Value) -> Value:
 @simd
 def _repack_tile(rows: View, source: View, table: View, words: View) -> None:
     """`source` takes the rows' transposed words, after a spare one."""
-    for start in loop(0, rows.shape[1], 4):
-        for index, word in enumerate(transposed(lambda row: rows[row].load(start, width=4))):  # noqa: B023
-            source[start + index + 1].store(0, word)
+    tile_at(rows, full(0, "int64"), source[1])
     for start in loop(0, words.shape[1], 4):
         a, b, c, d = (_repacked(source, table, start + index) for index in range(4))
         low, high = shuffle(a, range(2 * lanes()), b), shuffle(c, range(2 * lanes()), d)

@@ -11,6 +11,7 @@ from tilewright.runtime.cpu.kernel import kernel
 from tilewright.runtime.cpu.maths import convert
 from tilewright.runtime.cpu.recording import empty
 from tilewright.runtime.cpu.simd import View
+from tilewright.spec import ceil_div
 
 _RUN = 4096
 
@@ -37,7 +38,7 @@ def copy_into(src: np.ndarray, dst: np.ndarray) -> None:
             copy_into(*pair)
         return
     padding, width = (None,) * (4 - src.ndim), src.shape[-1]
-    _copy(math.prod(src.shape[:-1]) * -(-width // _RUN), src[padding], dst[padding], cost=min(width, _RUN))
+    _copy(math.prod(src.shape[:-1]) * ceil_div(width, _RUN), src[padding], dst[padding], cost=min(width, _RUN))
 
 
 def has_gaps(x: np.ndarray) -> bool:

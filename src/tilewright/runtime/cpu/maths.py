@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 
+from tilewright.runtime.cpu.recording import CACHE_LINE
 from tilewright.runtime.cpu.simd import (
     Number,
     Value,
@@ -105,11 +106,13 @@ def libm(name: str, x: Value) -> Value:
 
 
 @simd
-def dot(a: View, b: View) -> Value:
-    """Over a's length, in float32."""
+def dot(a: View, b: View, bytes_ahead: int = 0) -> Value:
+    """Over a's length, in float32. With `bytes_ahead`, the memory so far past each part of `a` is prefetched."""
     sums = [Variable(full(0, "float32", lanes())) for _ in range(4)]
     whole = full(a.shape[0], "int64") & -4 * lanes()
     for start in loop(0, whole, 4 * lanes()):
+        for at in range(0, 4 * lanes(), CACHE_LINE // a.itemsize) if bytes_ahead else ():
+            a.prefetch(start + at + bytes_ahead // a.itemsize, level=2)
         for index, each in enumerate(sums):
             each.value = fma(a.load(start + index * lanes()), b.load(start + index * lanes()), each.value)
     for start, count in vectors(a.shape[0] - whole):

@@ -17,7 +17,7 @@ import psutil
 from llvmlite import ir
 
 from tilewright.runtime.cpu.kernel import kernel, subroutine
-from tilewright.runtime.cpu.recording import Program
+from tilewright.runtime.cpu.recording import Program, aligned_bytes
 from tilewright.runtime.cpu.simd import Number, Value, View, builder, call, full, simd, target
 from tilewright.runtime.faults import fault_error
 from tilewright.spec import ceil_div
@@ -29,6 +29,7 @@ _RUNNING, _FAULT, _THREADS, _SCRATCH, _SCRATCH_BYTES, _YIELD, _WORDS = 32, 33, 3
 _WORKER_YIELDS, _LEADER_YIELDS, _SLEEPS = 1 << 9, 1 << 12, 1 << 16
 # In bytes a thread. It holds a panel of the widest model's weights.
 _MOST_KEPT_SCRATCH = 16 << 20
+_PAGE = 4096
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _Arguments = ctypes.c_int64 * 4
 _INT64 = ir.IntType(64)
@@ -152,14 +153,15 @@ class Pool:
         self.threads = threads
         vector = np.dtype(np.int64), 1
         self._serve = _Entry(_serve.address(vector, vector))
-        self._shared = _on_a_page(8 * _WORDS).view(np.int64)
+        self._shared = aligned_bytes(8 * _WORDS, _PAGE).view(np.int64)
+        self._shared[:] = 0
         give_way = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
         self._shared[[_THREADS, _YIELD]] = threads, ctypes.cast(give_way, ctypes.c_void_p).value or 0
         self._address, self._unstarted = self._shared.ctypes.data, list(range(1, threads))
         # A signal's handler may call an op. It runs before or after the native call, and never inside it.
         self._one_at_a_time, self._sleeping = threading.RLock(), threading.RLock()
         self._wanted = threading.Condition(self._sleeping)
-        self._scratch = _on_a_page(4096 * threads)
+        self._scratch = aligned_bytes(_PAGE * threads, _PAGE)
 
     def run(self, program: Program) -> None:
         with self._one_at_a_time:
@@ -189,7 +191,7 @@ class Pool:
         """At least `size` bytes for each thread."""
         if size * self.threads <= len(self._scratch):
             return self._scratch
-        scratch = _on_a_page(4096 * ceil_div(size, 4096) * self.threads)
+        scratch = aligned_bytes(_PAGE * ceil_div(size, _PAGE) * self.threads, _PAGE)
         if size <= _MOST_KEPT_SCRATCH:
             self._scratch = scratch
         return scratch
@@ -200,11 +202,6 @@ class Pool:
                 if not self._shared[_RUNNING]:
                     self._wanted.wait()
             self._serve(_Arguments(self._address, _WORDS, 0, 0), thread, 0, None)
-
-
-def _on_a_page(size: int) -> np.ndarray:
-    block = np.zeros(size + 4096, np.uint8)
-    return block[-block.ctypes.data % 4096 :][:size]
 
 
 _pools: dict[None, Pool] = {}

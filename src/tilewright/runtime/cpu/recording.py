@@ -13,7 +13,7 @@ from tilewright.runtime.device import Outputs
 from tilewright.runtime.outputs import redirections
 from tilewright.spec import NUMPY_DTYPES, Shape
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Launch(NamedTuple):
@@ -53,7 +53,7 @@ class _Recording:
         self._free: dict[int, list[np.ndarray]] = defaultdict(list)
 
     def allocate(self, size: int) -> np.ndarray:
-        block = self._free[size].pop() if self._free[size] else _aligned(size)
+        block = self._free[size].pop() if self._free[size] else aligned_bytes(size)
         # Through a memoryview, so that views of this array keep it alive, and not the block.
         array = np.frombuffer(block.data, np.uint8)
         self._own.add(id(array))
@@ -83,12 +83,12 @@ def empty(shape: Shape, dtype: str) -> np.ndarray:
 
 def allocate(shape: Shape, dtype: str) -> np.ndarray:
     size, recording = math.prod(shape) * NUMPY_DTYPES[dtype].itemsize, _recordings.get(threading.get_ident())
-    return (recording.allocate(size) if recording else _aligned(size)).view(NUMPY_DTYPES[dtype]).reshape(shape)
+    return (recording.allocate(size) if recording else aligned_bytes(size)).view(NUMPY_DTYPES[dtype]).reshape(shape)
 
 
-def _aligned(size: int) -> np.ndarray:
-    block = np.empty(size + _CACHE_LINE, np.uint8)
-    return block[-block.ctypes.data % _CACHE_LINE :][:size]
+def aligned_bytes(size: int, alignment: int = CACHE_LINE) -> np.ndarray:
+    block = np.empty(size + alignment, np.uint8)
+    return block[-block.ctypes.data % alignment :][:size]
 
 
 def submit(launch: Launch, arrays: list[np.ndarray]) -> None:

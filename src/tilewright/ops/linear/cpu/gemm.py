@@ -3,7 +3,7 @@
 The panel is (K, outputs), so that the inner loop broadcasts a word of each row, and keeps its sums in registers.
 """
 
-from tilewright.ops.linear.cpu.inputs import GROUP_WORDS
+from tilewright.ops.linear.cpu.inputs import GROUP_WORDS, segment_of
 from tilewright.ops.linear.cpu.products import Group, add_products, read_group
 from tilewright.quant.cpu.decode import Layout, Tile
 from tilewright.quant.cpu.dequantize import expand
@@ -126,9 +126,7 @@ def gemm(
     panel, filled = reshaped(scratch, "float32", depth, 2 * lanes()), -1
     for task in range(first, last):
         segment, start = task // blocks // panels, task // blocks % panels * 2 * lanes()
-        expert, begin, end = 0, 0, len(y)
-        if segments is not None:
-            expert, begin, end = segments[segment, 0], segments[segment, 1], segments[segment, 2]
+        expert, begin, end = segment_of(segments, segment, y)
         size = larger((end - begin + blocks * step - 1) // (blocks * step), 0) * step
         begin += task % blocks * size
         for row in range(begin, smaller(begin + size, end), step):

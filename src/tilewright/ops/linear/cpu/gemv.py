@@ -3,17 +3,16 @@
 The processor's own prefetcher stops at each page, so the kernels fetch ahead.
 """
 
-from tilewright.ops.linear.cpu.inputs import GROUP_WORDS
+from tilewright.ops.linear.cpu.inputs import GROUP_WORDS, segment_of
 from tilewright.ops.linear.cpu.products import add_products, read_group
 from tilewright.quant.cpu.decode import Layout, Tile
 from tilewright.quant.cpu.interleaving import rows_from, tile_at
 from tilewright.quant.formats import GROUP
 from tilewright.runtime.cpu.kernel import kernel
-from tilewright.runtime.cpu.maths import fma, reduced
-from tilewright.runtime.cpu.simd import Value, Variable, View, full, lanes, loop, simd, vectors
+from tilewright.runtime.cpu.maths import dot, fma
+from tilewright.runtime.cpu.recording import CACHE_LINE
+from tilewright.runtime.cpu.simd import Variable, View, full, lanes, simd
 from tilewright.spec import ceil_div
-
-_LINE, _BYTES_AHEAD = 64, 4096
 
 
 @simd
@@ -21,7 +20,7 @@ def _packed_tile(x: View, words: View, ahead: View, y: View, layout: Layout, pro
     tile, total = Tile(words, layout), Variable(full(0, "float32", lanes()))
     step = ceil_div(lanes() * layout.row_words, layout.width // GROUP)
     for group in tile.groups():
-        for word in range(0, step, _LINE // 4):
+        for word in range(0, step, CACHE_LINE // 4):
             ahead.prefetch(group * step + word, level=2)
         if product == "int8":
             add_products([[total]], [x[group * GROUP_WORDS :]], [read_group(tile, layout, group)], layout)
@@ -42,9 +41,7 @@ def packed_gemv(
     tiles = (y.shape[1] + lanes() - 1) // lanes()
     for task in range(first, last):
         segment, start = task // tiles, task % tiles * lanes()
-        expert, begin, end = 0, 0, len(y)
-        if segments is not None:
-            expert, begin, end = segments[segment, 0], segments[segment, 1], segments[segment, 2]
+        expert, begin, end = segment_of(segments, segment, y)
         for row in range(begin, end):
             words = tile_at(stack[expert], start, scratch)
             # The next task's weights, unless another thread will have them.
@@ -53,30 +50,15 @@ def packed_gemv(
             _packed_tile(own, words, ahead, y[row][start : start + lanes()], layout, product)
 
 
-@simd
-def _dense_row(weights: View, x: View) -> Value:
-    sums, step = [Variable(full(0, "float32", lanes())) for _ in range(4)], 4 * lanes()
-    whole = weights.shape[0] & -step
-    for start in loop(0, whole, step):
-        for at in range(0, step, _LINE // weights.itemsize):
-            weights.prefetch(start + at + _BYTES_AHEAD // weights.itemsize, level=2)
-        for index, each in enumerate(sums):
-            each.value = fma(weights.load(start + index * lanes()), x.load(start + index * lanes()), each.value)
-    for start, count in vectors(weights.shape[0] - whole):
-        sums[0].value = fma(weights.load(whole + start, count), x.load(whole + start), sums[0].value)
-    return reduced((sums[0].value + sums[1].value) + (sums[2].value + sums[3].value))
-
-
 @kernel
 def dense_gemv(
-    first: int, last: int, scratch: View, x: View, stack: View, y: View, segments: View | None, picks: View | None
-) -> None:
+    first: int, last: int, scratch: View, x: View, stack: View, y: View, segments: View | None, picks: View | None,
+    bytes_ahead: int,
+) -> None:  # fmt: skip
     tiles = (y.shape[1] + lanes() - 1) // lanes()
     for task in range(first, last):
         segment, start = task // tiles, task % tiles * lanes()
-        expert, begin, end = 0, 0, len(y)
-        if segments is not None:
-            expert, begin, end = segments[segment, 0], segments[segment, 1], segments[segment, 2]
+        expert, begin, end = segment_of(segments, segment, y)
         for column in range(start, start + len(y[0][start : start + lanes()])):
             for row in range(begin, end):
-                y[row, column] = _dense_row(stack[expert, column], x[row] if picks is None else x[picks[row]])
+                y[row, column] = dot(stack[expert, column], x[row] if picks is None else x[picks[row]], bytes_ahead)

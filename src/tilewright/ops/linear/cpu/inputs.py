@@ -12,13 +12,20 @@ from tilewright.runtime.cpu.arrays import operand
 from tilewright.runtime.cpu.kernel import kernel
 from tilewright.runtime.cpu.maths import convert, fill, larger, nearest, reduced
 from tilewright.runtime.cpu.recording import empty
-from tilewright.runtime.cpu.simd import View, loop, reshaped, shuffle, simd
+from tilewright.runtime.cpu.simd import Value, View, full, loop, reshaped, shuffle, simd
 from tilewright.spec import ceil_div
 
 # A group of "int8" has eight words of codes, then four floats: their scale, and the sums of the rounded values of the
 # whole group and of each half, which a weight's min multiplies.
 SCALE, SUMS, GROUP_WORDS = 8, {1: (9,), 2: (10, 11)}, 12
 _WORDS_OF_A_GROUP = {"float32": GROUP, "bfloat16": GROUP // 2, "int8": GROUP_WORDS}
+
+
+@simd
+def segment_of(segments: View | None, index: Value, y: View) -> tuple[Value, ...]:
+    """An expert, and the start and end of its rows of `y`. With no segments, one matrix has them all."""
+    found = (0, 0, y.shape[0]) if segments is None else (segments[index, at] for at in range(3))
+    return tuple(full(each, "int64") for each in found)
 
 
 @simd

@@ -13,11 +13,12 @@ from tilewright.quant.cpu.decode import Layout
 from tilewright.quant.cpu.interleaving import height_of, stack_of
 from tilewright.quant.weight import Quantized
 from tilewright.runtime.cpu.arrays import operand
+from tilewright.runtime.cpu.kernel import Static
 from tilewright.runtime.cpu.recording import empty
 from tilewright.runtime.cpu.targets import current_target
 from tilewright.spec import Tensor, ceil_div, clamp, dtype_of
 
-_MOST_GEMV_ROWS = 3
+_MOST_GEMV_ROWS, _BYTES_AHEAD = 3, Static(4096)
 # Enough to keep many threads busy, if blocks of so many rows allow it.
 _ENOUGH_TASKS, _BLOCK_ROWS = 256, 48
 
@@ -56,7 +57,7 @@ def matmul(
         if is_few and layout:
             packed_gemv(tiles, *arguments, layout, product, cost=2 * tile_words, scratch=tile_words)
         elif is_few:
-            dense_gemv(tiles, *arguments, cost=tile_words)
+            dense_gemv(tiles, *arguments, _BYTES_AHEAD, cost=tile_words)
         else:
             panels, depth = count * ceil_div(own.shape[1], 2 * target.lanes), panel_depth(width, layout, product)
             blocks = clamp(rows // count // _BLOCK_ROWS, 1, ceil_div(_ENOUGH_TASKS, max(panels, 1)))
