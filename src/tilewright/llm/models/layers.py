@@ -17,7 +17,10 @@ from tilewright.ops.rows import gather_rows
 from tilewright.quant.weight import stored
 from tilewright.runtime.device import Device
 from tilewright.runtime.registry import backend_of, device_of
-from tilewright.spec import Tensor, dtype_of
+from tilewright.spec import Shape, Tensor, dtype_of
+
+# A tensor's name and shape, and perhaps the rows that are wanted of it. A vector counts as a column.
+Part = tuple[str, Shape] | tuple[str, Shape, range]
 
 
 class Projection(NamedTuple):
@@ -25,6 +28,8 @@ class Projection(NamedTuple):
     bias: Tensor | None
     # The input that each column of the weight takes, where the loader has reordered them.
     order: Tensor | None = None
+    # The checkpoint's tensors that its rows are, in order, by transformers' names: what an adapter targets.
+    parts: tuple[Part, ...] = ()
 
     def __call__(self, x: Tensor, norm: Norm | None = None, **options: Any) -> Tensor:
         if self.order is not None:

@@ -17,6 +17,7 @@ from tilewright.llm.models.layers import (
     FusedQKV,
     GatedMLP,
     Mixer,
+    Part,
     Projection,
     Rotary,
 )
@@ -24,8 +25,6 @@ from tilewright.llm.models.rotary import frequencies, rotated_channels
 from tilewright.ops.norm.contract import Norm
 from tilewright.spec import Shape, Tensor
 
-# A tensor's name and shape, and perhaps the rows that are wanted of it. A vector counts as a column.
-Part = tuple[str, Shape] | tuple[str, Shape, range]
 Role = Literal["qkv", "out", "gate_up", "down", "recurrent"]
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
@@ -223,7 +222,8 @@ class Llama:
         parts = [(f"{name}.weight", (n, inputs)) for name, n in outputs.items()]
         weight, order = self.weights.reordered(parts, (total, inputs), gated=role == "gate_up")
         biases = [(f"{name}.bias", (n,)) for name, n in outputs.items()]
-        return Projection(weight, self.weights.joined(biases, (total,)) if self.has_bias(role) else None, order)
+        bias = self.weights.joined(biases, (total,)) if self.has_bias(role) else None
+        return Projection(weight, bias, order, tuple(parts))
 
     def _head(self, table: str, embedding: Tensor) -> Tensor:
         # As in transformers, a stored head that differs from the embedding overrides the flag.

@@ -79,11 +79,10 @@ class Qwen3_5(Multimodal):
 
     def _joined(self, cuts: list[tuple[str, int, range]]) -> Projection:
         total = sum(len(rows) for *_, rows in cuts)
-        weight = self.weights.joined(
-            [(f"{name}.weight", (n, self.width), rows) for name, n, rows in cuts], (total, self.width)
-        )
+        parts = tuple((f"{name}.weight", (n, self.width), rows) for name, n, rows in cuts)
+        weight = self.weights.joined(parts, (total, self.width))
         biases = [(f"{name}.bias", (n,), rows) for name, n, rows in cuts]
-        return Projection(weight, self.weights.joined(biases, (total,)) if self.has_bias("qkv") else None)
+        return Projection(weight, self.weights.joined(biases, (total,)) if self.has_bias("qkv") else None, parts=parts)
 
     def _delta_net(self, layer: str) -> Recurrent:
         name, size = f"{layer}.linear_attn", read_sizes(self.config, *map(self.config.count, _SIZES))
@@ -102,9 +101,12 @@ class Qwen3_5(Multimodal):
             norm=super().norm(f"{name}.norm", size.value_dim),
             tiled_heads=self.config.flag("tiled_value_heads"),
         )
-        out = Projection(self.weights.tensor(f"{name}.out_proj.weight", (self.width, size.values)), None)
+        whole = f"{name}.out_proj.weight", (self.width, size.values)
+        out = Projection(self.weights.tensor(*whole), None, parts=(whole,))
         state = RecurrentSpec((taps - 1, channels), size[1:])
-        return Recurrent(self.norm(f"{layer}.input_layernorm"), Projection(projection, None), mix, out, state)
+        return Recurrent(
+            self.norm(f"{layer}.input_layernorm"), Projection(projection, None, parts=tuple(parts)), mix, out, state
+        )
 
     def _inputs(self, name: str, rows: Mapping[str, int], size: Sizes) -> list[Part]:
         """Qwen3-Next holds them in one tensor, with all the rows of one head of the keys together."""
