@@ -110,4 +110,4 @@ def build(model: RandomModel, device: str, tokenizer: Tokenizer | None = None) -
     weights = _RandomWeights(model, device)
     decoder = family(config, weights).decoder()
     tokenizer = tokenizer or Tokenizer(FileFormatError(path, "random weights have no tokenizer"), None, {})
-    return Model(decoder, tokenizer, (), device, context_limit(config).tokens, weights.held_bytes)
+    return Model(decoder, config, tokenizer, (), device, context_limit(config).tokens, weights.held_bytes)

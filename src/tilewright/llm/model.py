@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.errors import ContextLengthError
 from tilewright.llm.engine.engine import Engine
 from tilewright.llm.engine.request import Request
+from tilewright.llm.models.config import Config
 from tilewright.llm.models.layers import Decoder
 from tilewright.llm.text.completion import Completion, Delta
 from tilewright.llm.text.defaults import with_defaults
@@ -57,6 +58,7 @@ class Model:
     def __init__(
         self,
         decoder: Decoder,
+        config: Config,
         tokenizer: Tokenizer,
         eos_tokens: Collection[int],
         device: str,
@@ -65,6 +67,7 @@ class Model:
         defaults: Mapping[str, Any] | None = None,
         cache_dtype: str | None = None,
     ) -> None:
+        self._config = config
         self._decoder, self._tokenizer, self._eos_tokens = decoder, tokenizer, eos_tokens
         self.engine = Engine(decoder, context, weight_bytes, cache_dtype or decoder.dtype)
         self.device = device

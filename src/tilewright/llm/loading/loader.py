@@ -110,7 +110,7 @@ def load(
         uploader = Uploader(tensors, target, placement, _counting(progress, total_bytes))
         decoder = family(config, uploader).decoder()
         model = Model(
-            decoder, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults,
+            decoder, config, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults,
             FP8 if cache_dtype else None,
         )  # fmt: skip
         with target.compiling(partial(model.engine.rehearse, Sampling(**filters)), compile_progress):

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.llm.models.config import Config
-from tilewright.llm.models.layers import normed
+from tilewright.llm.models.layers import Projection, normed
 from tilewright.llm.models.llama import Llama, Weights
+from tilewright.ops.activation import gated
 from tilewright.ops.linear import linear
 from tilewright.ops.moe import moe, moe_route
 from tilewright.ops.moe.contract import Activation, SharedExpert, check_groups
 from tilewright.ops.norm.contract import Norm
-from tilewright.spec import Tensor
+from tilewright.spec import Tensor, dtype_of
 
 # transformers takes either key in every family, and has changed which one it writes.
 EXPERT_COUNTS = dict.fromkeys(("num_local_experts", "num_experts"))
@@ -28,15 +29,36 @@ _FUSED_NORM_TOKENS = 2
 
 @dataclass(frozen=True)
 class Router:
-    weight: Tensor
+    projection: Projection
     top_k: int
-    bias: Tensor | None = None  # of the logits
     options: Mapping[str, Any] = field(default_factory=dict)  # of `moe_route`
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> tuple[Tensor, Tensor]:
         """The weights and the experts."""
-        logits = linear(x, self.weight, self.bias, norm=norm, out_dtype="float32")
-        return moe_route(logits, self.top_k, **self.options)
+        return moe_route(self.projection(x, norm, out_dtype="float32"), self.top_k, **self.options)
+
+
+class Shared(NamedTuple):
+    """An expert that takes every token, weighted by the sigmoid of any `gate`."""
+
+    gate_up: Projection
+    down: Projection
+    gate: Projection | None = None
+    # (inner, 1), to spread the gate's one logit over the inner width.
+    ones: Tensor | None = None
+
+    def fused(self) -> SharedExpert | None:
+        """For `moe` to compute, unless an adapter or a trainer stands in for a projection."""
+        if any(each is not None and type(each) is not Projection for each in self[:3]):
+            return None
+        return SharedExpert(self.gate_up.weight, self.down.weight, None if self.gate is None else self.gate.weight)
+
+    def inner(self, x: Tensor, norm: Norm | None, **activation: Any) -> Tensor:
+        inner = self.gate_up(x, norm, **activation)
+        if self.gate is None:
+            return inner
+        logits = linear(self.gate(x, norm, out_dtype="float32"), self.ones, out_dtype=dtype_of(inner))
+        return gated(logits, inner, activation="sigmoid")
 
 
 @dataclass(frozen=True)
@@ -49,9 +71,9 @@ class Experts:
     gated: bool = True
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
-    shared: SharedExpert | None = None
+    shared: Shared | None = None
     # The matrices into and out of a narrower space, in which the routed experts work.
-    latent: tuple[Tensor, Tensor] | None = None
+    latent: tuple[Projection, Projection] | None = None
     out_scale: float = 1.0
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -60,15 +82,15 @@ class Experts:
         stacks = self.gate_up, self.down, experts, weights
         gate: dict[str, Any] = {"activation": self.activation, "gated": self.gated}
         options: dict[str, Any] = gate | {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
+        fused = self.shared.fused() if self.shared and not self.latent else None
         if self.latent is None:
-            return moe(inputs, *stacks, shared=self.shared, norm=norm, residual=x, scale=self.out_scale, **options)
-        into, out_of = self.latent
-        mixed = moe(linear(inputs, into, norm=norm), *stacks, **options)
-        x = linear(mixed, out_of, residual=x, scale=self.out_scale)
-        if self.shared is None:
+            x = moe(inputs, *stacks, shared=fused, norm=norm, residual=x, scale=self.out_scale, **options)
+        else:
+            into, out_of = self.latent
+            x = out_of(moe(into(inputs, norm), *stacks, **options), residual=x, scale=self.out_scale)
+        if self.shared is None or fused:
             return x
-        inner = linear(inputs, self.shared.gate_up, norm=norm, **gate)
-        return linear(inner, self.shared.down, residual=x, scale=self.out_scale)
+        return self.shared.down(self.shared.inner(inputs, norm, **gate), residual=x, scale=self.out_scale)
 
 
 class Sigmoid(NamedTuple):
@@ -112,10 +134,11 @@ def read_experts(
     routers = {f"{layer}.{block}.{name}": f"{layer}.{block}" for block in _BLOCKS for name in _ROUTERS}
     router_name = weights.first_of(*routers)
     block = routers[router_name]
+    logit_bias = weights.tensor(f"{router_name.removesuffix('.weight')}.bias", (count,)) if has_biases else None
     router = Router(
-        weights.tensor(router_name, (count, width)),
+        # It is no linear layer in transformers, so it has no parts for an adapter to target.
+        Projection(weights.tensor(router_name, (count, width)), logit_bias),
         top_k,
-        weights.tensor(f"{router_name.removesuffix('.weight')}.bias", (count,)) if has_biases else None,
         {"renormalize": renormalize}
         | ({} if sigmoid is None else _sigmoid_options(family, block, count, top_k, sigmoid, renormalize)),
     )
@@ -124,8 +147,8 @@ def read_experts(
     shared = _shared(weights, layer, block, width, shared_inner, gated, has_shared_gate) if shared_inner else None
     projections = None
     if latent is not None:
-        into = weights.tensor(f"{block}.fc1_latent_proj.weight", (latent, width))
-        projections = into, weights.tensor(f"{block}.fc2_latent_proj.weight", (width, latent))
+        into = weights.linear(f"{block}.fc1_latent_proj", (latent, width))
+        projections = into, weights.linear(f"{block}.fc2_latent_proj", (width, latent))
     norm = norm or family.norm(f"{layer}.post_attention_layernorm")
     return Experts(norm, router, gate_up, down, family.activation, gated, gate_up_bias, down_bias, shared, projections)
 
@@ -178,17 +201,18 @@ def _biases(weights: Weights, block: str, count: int, width: int, inner: int) ->
     return weights.joined(gates_and_ups, gate_up_shape), weights.joined(downs, down_shape)
 
 
-def _shared(
-    weights: Weights, layer: str, block: str, width: int, inner: int, gated: bool, has_gate: bool
-) -> SharedExpert:
+def _shared(weights: Weights, layer: str, block: str, width: int, inner: int, gated: bool, has_gate: bool) -> Shared:
     shape = ((1 + gated) * inner, width)
     names = [f"{block}.{name}.down_proj.weight" for name in ("shared_expert", "shared_experts")]
     down = weights.first_of(*names, f"{layer}.shared_mlp.output_linear.weight")
     stem = down.rsplit(".", 2)[0]
     if down in names:
         parts = [(f"{stem}.{side}_proj.weight", (inner, width)) for side in (("gate", "up") if gated else ("up",))]
-        gate_up = weights.joined(parts, shape, gated=gated)
+        gate_up = Projection(weights.joined(parts, shape, gated=gated), None, parts=tuple(parts))
     else:
-        gate_up = weights.tensor(f"{stem}.input_linear.weight", shape)
-    gate = weights.tensor(f"{block}.shared_expert_gate.weight", (1, width)) if has_gate else None
-    return SharedExpert(gate_up, weights.tensor(down, (width, inner)), gate)
+        gate_up = weights.linear(f"{stem}.input_linear", shape)
+    shared = Shared(gate_up, weights.linear(down.removesuffix(".weight"), (width, inner)))
+    if not has_gate:
+        return shared
+    gate = weights.linear(f"{block}.shared_expert_gate", (1, width))
+    return shared._replace(gate=gate, ones=weights.constant(np.ones((inner, 1), np.float32)))

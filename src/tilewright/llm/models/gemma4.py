@@ -40,7 +40,7 @@ class Gemma4(Gemma4Unified):
         rows = self.config.count("vocab_size_per_layer_input")
         per_layer = PerLayerEmbeddings(
             self.weights.tensor(f"{self.root}.embed_tokens_per_layer.weight", (rows, count * width)),
-            self.weights.tensor(f"{self.root}.per_layer_model_projection.weight", (count * width, self.width)),
+            self.weights.linear(f"{self.root}.per_layer_model_projection", (count * width, self.width)),
             self.norm(f"{self.root}.per_layer_projection_norm", width),
             [self._gate(f"{self.root}.layers.{index}", width) for index in range(count)],
             self.weights.constant(count * np.arange(_MOST_TOKENS, dtype=np.int32)),
@@ -56,8 +56,8 @@ class Gemma4(Gemma4Unified):
         return 1.0 if self.config.values[_PER_LAYER] else super().stream_scale(layer)
 
     def _gate(self, layer: str, width: int) -> EmbeddingGate:
-        gate = self.weights.tensor(f"{layer}.per_layer_input_gate.weight", (width, self.width))
-        out = self.weights.tensor(f"{layer}.per_layer_projection.weight", (self.width, width))
+        gate = self.weights.linear(f"{layer}.per_layer_input_gate", (width, self.width))
+        out = self.weights.linear(f"{layer}.per_layer_projection", (self.width, width))
         norm = self.norm(f"{layer}.post_per_layer_input_norm")
         return EmbeddingGate(gate, self.activation, out, norm, super().stream_scale(layer))
 
@@ -69,7 +69,7 @@ class Gemma4(Gemma4Unified):
         norm = self.norm(f"{layer}.pre_feedforward_layernorm_2")
         gain = weights.computed(f"{layer}.router.scale", (self.width,), lambda scale: scale * self.width**-0.5)
         options = {"scales": weights.computed(f"{layer}.router.per_expert_scale", (count,))}
-        router = Router(weights.tensor(f"{layer}.router.proj.weight", (count, self.width)), top_k, options=options)
+        router = Router(weights.linear(f"{layer}.router.proj", (count, self.width)), top_k, options=options)
         inner = config.count("moe_intermediate_size", config.optional_count("expert_intermediate_size"))
         gate_up, down = read_stacks(weights, layer, count, self.width, inner)
         mlp_norm, out_norm = (self.norm(f"{layer}.post_feedforward_layernorm_{side}") for side in (1, 2))

@@ -18,7 +18,6 @@ from tilewright.llm.models.layers import (
 )
 from tilewright.ops.activation import gated
 from tilewright.ops.elementwise import scaled
-from tilewright.ops.linear import linear
 from tilewright.ops.moe import moe
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope import rope
@@ -82,16 +81,16 @@ class Gemma4FeedForward:
 class EmbeddingGate:
     """Ends a layer: the residual stream gates the layer's own embedding of the token, which is then added to it."""
 
-    gate: Tensor
+    gate: Projection
     activation: str
-    out: Tensor
+    out: Projection
     out_norm: Norm
     stream_scale: float
 
     def __call__(self, x: Tensor, embedding: Tensor) -> Tensor:
-        dtype = dtype_of(self.gate)
-        gate = linear(suited(x, dtype), self.gate, out_dtype=dtype)
-        output = linear(gated(gate, embedding, activation=self.activation), self.out, out_dtype=dtype_of(x))
+        dtype = dtype_of(self.gate.weight)
+        gate = self.gate(suited(x, dtype), out_dtype=dtype)
+        output = self.out(gated(gate, embedding, activation=self.activation), out_dtype=dtype_of(x))
         return normed(output, self.out_norm, post_residual=x, scale=self.stream_scale)
 
 
@@ -100,7 +99,7 @@ class PerLayerEmbeddings:
     """A short embedding of each token for each layer: a row of `table`, plus a projection of the usual embedding."""
 
     table: Tensor
-    projection: Tensor
+    projection: Projection
     norm: Norm
     gates: list[EmbeddingGate]
     # 0, layers, 2 * layers, and so on: a tw.Array has no strided views, so a layer gathers its embeddings.
@@ -110,7 +109,7 @@ class PerLayerEmbeddings:
         """(batch, length, layers, width)."""
         dtype, width = dtype_of(self.table), self.table.shape[1] // len(self.gates)
         shape, scale = (*tokens.shape, len(self.gates), width), embedded.shape[-1] ** -0.5
-        projected = linear(suited(embedded, dtype), self.projection, scale=scale, out_dtype=dtype)
+        projected = self.projection(suited(embedded, dtype), scale=scale, out_dtype=dtype)
         rows = scaled(gather_rows(self.table, tokens), width**0.5)
         return normed(projected.reshape(shape), self.norm, post_residual=rows.reshape(shape), scale=0.5**0.5)
 

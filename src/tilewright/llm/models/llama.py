@@ -80,6 +80,11 @@ class Weights(ABC):
     def tensor(self, name: str, shape: Shape) -> Tensor:
         return self.joined([(name, shape)], shape)
 
+    def linear(self, name: str, shape: Shape) -> Projection:
+        """The module `name`, which has no bias."""
+        whole = f"{name}.weight", shape
+        return Projection(self.tensor(*whole), None, parts=(whole,))
+
     def first_of(self, *names: str) -> str:
         """The name that this checkpoint uses, among those that writers give one tensor."""
         return next(filter(self.has, names), names[0])

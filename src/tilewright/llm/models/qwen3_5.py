@@ -101,8 +101,7 @@ class Qwen3_5(Multimodal):
             norm=super().norm(f"{name}.norm", size.value_dim),
             tiled_heads=self.config.flag("tiled_value_heads"),
         )
-        whole = f"{name}.out_proj.weight", (self.width, size.values)
-        out = Projection(self.weights.tensor(*whole), None, parts=(whole,))
+        out = self.weights.linear(f"{name}.out_proj", (self.width, size.values))
         state = RecurrentSpec((taps - 1, channels), size[1:])
         return Recurrent(
             self.norm(f"{layer}.input_layernorm"), Projection(projection, None, parts=tuple(parts)), mix, out, state

@@ -65,6 +65,7 @@ def _common(model: Keys, token_count: int, architecture: Architecture) -> Values
         "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon", epsilon),
         "rope_theta": model.number("rope.freq_base", 1e4),
         "sliding_window": None,
+        "is_gguf": True,
         "tie_word_embeddings": "output.weight" not in model.tensors,
         "attention_bias": "blk.0.attn_output.bias" in model.tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in model.tensors,
