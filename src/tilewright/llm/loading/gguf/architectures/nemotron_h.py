@@ -1,4 +1,4 @@
-"""Nemotron-H. It has no RoPE, but the converter reorders each head of q and k as Llama's, which an adapter would see."""
+"""Nemotron-H. With no RoPE, only an adapter would notice that the converter reorders each head of q and k."""
 
 from functools import partial
 
