@@ -34,6 +34,8 @@ def devices() -> list[DeviceInfo]:
 
 def get_device(name: object = None) -> Device:
     """Open a device. None means $TILEWRIGHT_DEVICE, or else the best one."""
+    if isinstance(name, Device):
+        return name
     if name is None:
         name = os.environ.get("TILEWRIGHT_DEVICE") or _best_name()
     match = re.fullmatch(r"(cuda|webgpu|vulkan)(?::(\d+))?|cpu|interpreter", str(name))

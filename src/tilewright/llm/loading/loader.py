@@ -29,12 +29,13 @@ from tilewright.llm.models import Llama, find_family
 from tilewright.llm.models.config import Config
 from tilewright.llm.models.deepseek_v3 import DeepSeekV3
 from tilewright.llm.models.gpt_oss import GptOss
+from tilewright.llm.models.layers import Decoder
 from tilewright.llm.models.mistral3 import Mistral3
 from tilewright.llm.models.rotary import context_limit
 from tilewright.llm.text.tokenizer import Tokenizer
 from tilewright.ops._common.operands import require_count
 from tilewright.quant.encoding import require_format
-from tilewright.runtime.device import Progress
+from tilewright.runtime.device import Device, Progress
 from tilewright.runtime.exhaustion import MemoryGuard
 from tilewright.runtime.registry import get_device
 from tilewright.spec import FP8, dtype_name, format_bytes
@@ -42,7 +43,7 @@ from tilewright.spec import FP8, dtype_name, format_bytes
 _DTYPES = ("float32", "float16", "bfloat16")
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """A checkpoint of either kind, known to have all that its family needs."""
 
     family: type[Llama]
@@ -84,9 +85,8 @@ def load(
         require_count("load", "context", context, least=1)
     target = get_device(device)
 
-    path = locate(source, revision)
-    plan = (_plan_folder if path.is_dir() else _plan_gguf)(path)
-    family, config, tensors, requests, tokenizer, eos_tokens, defaults = plan
+    plan = plan_checkpoint(source, revision)
+    family, config, tensors, _, tokenizer, eos_tokens, defaults = plan
     if cache_dtype and issubclass(family, DeepSeekV3):
         raise UnsupportedError(f"load: {source} has latent attention, which takes no fp8 cache; leave out cache_dtype")
     limit, cause = context_limit(config)
@@ -95,14 +95,7 @@ def load(
         passed = f"{limit}, the most that Tilewright can run exactly, since there {cause}" if cause else own
         raise ValueError(f"load: a context of {context} tokens is past {passed}")
 
-    placement = Placement(_own_dtype(requests) if dtype is None else dtype_name(dtype), quantize)
-    if notice := placement.notice(requests):
-        warnings.warn(f"{tensors.path}: {notice}", stacklevel=2)
-    total_bytes = sum(map(placement.bytes_held, requests))
-    need = f"{source} needs {format_bytes(total_bytes)} in {placement.description(requests)}"
-    if (free := target.free_bytes()) is not None and total_bytes > free:
-        advice = placement.what_would_fit(requests, free)
-        raise OutOfMemoryError(f"{need}, and {target.info.name} has {format_bytes(free)} free; {advice}")
+    placement, total_bytes, need = _placed(source, plan, target, dtype, quantize)
     filters = {key: defaults[key] for key in ("temperature", "top_k", "top_p", "min_p") if defaults.get(key)}
 
     # A function, so that the guard can drop its variables, which hold the weights.
@@ -124,7 +117,40 @@ def load(
     return model
 
 
-def _plan_folder(folder: Path) -> _Plan:
+def plan_checkpoint(source: str | os.PathLike[str], revision: str | None) -> Plan:
+    path = locate(source, revision)
+    return (_plan_folder if path.is_dir() else _plan_gguf)(path)
+
+
+def load_decoder(
+    source: str, plan: Plan, target: Device, dtype: str, quantize: str | None, progress: Progress | None
+) -> Decoder:
+    """The weights alone, with no engine and no kernels for it, as a trainer wants them."""
+    placement, total_bytes, need = _placed(source, plan, target, dtype, quantize)
+    with MemoryGuard(target, need):
+        uploader = Uploader(plan.tensors, target, placement, _counting(progress, total_bytes))
+        decoder = plan.family(plan.config, uploader).decoder()
+        uploader.fill()
+    return decoder
+
+
+def _placed(
+    source: object, plan: Plan, target: Device, dtype: object, quantize: str | None
+) -> tuple[Placement, int, str]:
+    """Also the bytes that the weights take, and a phrase that says so. Raises if they cannot fit."""
+    requests = plan.requests
+    placement = Placement(_own_dtype(requests) if dtype is None else dtype_name(dtype), quantize)
+    if notice := placement.notice(requests):
+        warnings.warn(f"{plan.tensors.path}: {notice}", stacklevel=3)
+    total_bytes = sum(map(placement.bytes_held, requests))
+    need = f"{source} needs {format_bytes(total_bytes)} in {placement.description(requests)}"
+    if (free := target.free_bytes()) is not None and total_bytes > free:
+        advice = placement.what_would_fit(requests, free)
+        raise OutOfMemoryError(f"{need}, and {target.info.name} has {format_bytes(free)} free; {advice}")
+    return placement, total_bytes, need
+
+
+def _plan_folder(folder: Path) -> Plan:
     refuse_adapter(folder, [path.name for path in folder.iterdir()])
     family, config, quantization = read_config(folder / CONFIG_FILE)
     tensors = SafetensorsCheckpoint(folder)
@@ -147,10 +173,10 @@ def _plan_folder(folder: Path) -> _Plan:
     generation = Config(path, read_optional_json(path))
     ends = (generation if generation.is_set("eos_token_id") else config).integers("eos_token_id")
     defaults = read_defaults(generation if is_present(path) else config, config.count("vocab_size"))
-    return _Plan(family, config, tensors, planner.requests, tokenizer, {*ends, *tokenizer.eos_tokens()}, defaults)
+    return Plan(family, config, tensors, planner.requests, tokenizer, {*ends, *tokenizer.eos_tokens()}, defaults)
 
 
-def _plan_gguf(path: Path) -> _Plan:
+def _plan_gguf(path: Path) -> Plan:
     keys, metadata, stored = read_parts(path)
     architecture, config = read_hparams(keys, metadata, stored)
     tensors = GGUFCheckpoint(config, architecture, stored)
@@ -161,7 +187,7 @@ def _plan_gguf(path: Path) -> _Plan:
         raise keys.error(f"a count is false, or this variant is not supported: nothing uses the tensor {unused[0]}")
     tokenizer, ends = read_gguf_tokenizer(keys)
     defaults = read_gguf_defaults(keys, config.count("vocab_size"))
-    return _Plan(family, config, tensors, planner.requests, tokenizer, ends | tokenizer.eos_tokens(), defaults)
+    return Plan(family, config, tensors, planner.requests, tokenizer, ends | tokenizer.eos_tokens(), defaults)
 
 
 def _own_dtype(requests: list[WeightRequest]) -> str:

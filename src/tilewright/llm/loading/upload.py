@@ -69,7 +69,7 @@ class Uploader(Planner):
         self._tables: dict[tuple[Format, int], Tensor] = {}
 
     def constant(self, values: np.ndarray) -> Tensor:
-        return asarray(values, device=self._device.info.name)
+        return asarray(values, device=self._device)
 
     def computed(
         self, name: str, shape: Shape, compute: Callable[[np.ndarray], np.ndarray] = np.asarray, dtype: str = "float32"
@@ -77,7 +77,7 @@ class Uploader(Planner):
         stored = self._find((name, shape))
         values = compute(stored.values(range(stored.rows)).astype(np.float32).reshape(shape))
         self._advance(stored.size * itemsize(dtype))
-        return asarray(np.ascontiguousarray(values), dtype, device=self._device.info.name)
+        return asarray(np.ascontiguousarray(values), dtype, device=self._device)
 
     def number(self, name: str) -> float:
         stored = self._find((name, (1,)))

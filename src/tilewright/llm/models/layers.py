@@ -150,7 +150,6 @@ class Attention:
         q = self.qkv.queries(x, self.norm, metadata.positions, cache)
         if metadata.wanted is not None:
             q, x = picked(q, metadata.wanted), picked(x, metadata.wanted)
-        keys, values, table, _ = cache
         options: dict[str, Any] = {
             "causal": True,
             "window": self.state.window,
@@ -158,15 +157,17 @@ class Attention:
             "scale": self.score_scale,
             "sinks": self.sinks,
         }
-        if metadata.packing is None or metadata.wanted is not None:
-            mixed = attention(q, keys, values, kv_len=metadata.kv_len, block_table=table, **options)
-        else:
-            longest = q.shape[1], table.shape[1] * keys.shape[1]
-            mixed = attention_packed(q[0], keys, values, *metadata.packing, *longest, block_table=table, **options)
-        mixed = mixed.reshape(*x.shape[:2], -1)
+        mixed = self.attend(q, metadata, cache, options).reshape(*x.shape[:2], -1)
         if self.gate is not None:
             mixed = gated(project_residual(x, self.norm, self.gate), mixed, activation="sigmoid")
         return add_to_residual(x, mixed, self.out, self.out_norm, self.out_scale)
+
+    def attend(self, q: Tensor, metadata: AttentionMetadata, cache: Any, options: dict[str, Any]) -> Tensor:
+        keys, values, table, _ = cache
+        if metadata.packing is None or metadata.wanted is not None:
+            return attention(q, keys, values, kv_len=metadata.kv_len, block_table=table, **options)
+        longest = q.shape[1], table.shape[1] * keys.shape[1]
+        return attention_packed(q[0], keys, values, *metadata.packing, *longest, block_table=table, **options)
 
 
 @dataclass(frozen=True)

@@ -15,19 +15,23 @@ from tilewright.spec import Tensor
 
 
 @dataclass(frozen=True)
-class _WideNormedQKV:
+class WideNormedQKV:
     projections: list[Projection]
     rotary: Rotary
     q_norm: Norm
     k_norm: Norm
 
     def queries(self, x: Tensor, norm: Norm, positions: Tensor, cache: KVCache) -> Tensor:
-        in_heads = (*x.shape[:2], -1, cache.keys.shape[3])
+        q, k, v = self.heads(x, norm, positions, cache.keys.shape[3])
+        write_kv(k, v, cache.keys, cache.values, positions, **cache.destination)
+        return q
+
+    def heads(self, x: Tensor, norm: Norm, positions: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+        in_heads = (*x.shape[:2], -1, dim)
         q, k, v = (projection(x, norm) for projection in self.projections)
         q, k = (rms_norm(y, own.weight, eps=own.eps) for y, own in ((q, self.q_norm), (k, self.k_norm)))
         q, k = (rope(y.reshape(in_heads), positions, self.rotary.inv_freq, scale=self.rotary.scale) for y in (q, k))
-        write_kv(k, v.reshape(in_heads), cache.keys, cache.values, positions, **cache.destination)
-        return q
+        return q, k, v.reshape(in_heads)
 
 
 class OLMoE(Llama):
@@ -49,7 +53,7 @@ class OLMoE(Llama):
     def qkv(self, layer: str) -> QKV:
         if self.config.is_set("clip_qkv"):
             raise self.config.error("clip_qkv is set, and Tilewright cannot clip queries, keys and values")
-        return _WideNormedQKV(
+        return WideNormedQKV(
             [self.qkv_projection(layer, letter) for letter in "qkv"],
             self.rotary,
             self.norm(f"{layer}.self_attn.q_norm", self.heads * self.head_dim),

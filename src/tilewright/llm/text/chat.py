@@ -63,6 +63,14 @@ class Chat:
         self._takes_parts: dict[str, bool] = {}
 
     def prompt(self, conversation: Conversation, context: int) -> ChatPrompt:
+        text, shape = self.text(conversation, context)
+        return ChatPrompt(self.encode(text, context), shape)
+
+    def encode(self, text: str, context: int | None = None) -> list[int]:
+        return self._tokenizer.encode_marked(text, self._controls, context)
+
+    def text(self, conversation: Conversation, context: int) -> tuple[str, ReplyShape]:
+        """The prompt before `encode`, with a mark inside whatever must not become a control token."""
         self._require_size(conversation, context)
         escaper, last = self._escaper, conversation.messages[-1]
         is_continued = last["role"] == "assistant" and "add_generation_prompt" not in conversation.variables
@@ -89,8 +97,7 @@ class Chat:
                 raise ValueError("the model's chat template leaves the last message out, so it cannot be continued")
             text = text if rest.startswith(" ") else text.rstrip()
         text = escaper.needed_marks(text)
-        ids = self._tokenizer.encode_marked(text, self._controls, context)
-        return ChatPrompt(ids, self._shape(text, text_of(last) if is_continued else ""))
+        return text, self._shape(text, text_of(last) if is_continued else "")
 
     def _require_size(self, conversation: Conversation, context: int) -> None:
         self._tokenizer.require_room("".join(conversation.certain_text()), context)
