@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.ops.scan import reference
+from tilewright.ops.scan import mamba_scan, reference
 from tilewright.ops.scan.triton.forward import scan_forward
 from tilewright.runtime.triton.launch import intercepted
 
@@ -165,3 +165,20 @@ def test_a_bad_index_gives_nan_and_writes_no_state(offsets, slots, message, spoi
     assert out[:spoiled].isnan().all()
     assert out[spoiled:].isfinite().all()
     assert [torch.equal(*pair) for pair in zip(pool, before, strict=True)] == [True, True, spoiled == 6]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gradients_of_mambas_scan(dtype, is_packed, place):
+    offsets = torch.tensor([0, 1, 1, 71, 80], device=place) if is_packed else None
+    heads = (2, 4, 128, 64) if place == "cuda" else (1, 2, 16, 16)
+    inputs = operands((80,) if is_packed else (1, 80), place, heads, dtype)[:4]
+    inputs.append(torch.randn(4 if is_packed else 1, *heads[1:], device=place))
+
+    def exact_scan(q, k, v, log_decay, initial_state, return_state, offsets):
+        arrays = q, k, v, log_decay, torch.ones_like(log_decay), initial_state, offsets
+        return reference.delta_rule(*arrays, 1.0, False, return_state, corrects=False)
+
+    actual = with_gradients(mamba_scan, inputs, offsets=offsets)
+    exact = with_gradients(exact_scan, [x.double() for x in inputs], offsets=offsets)
+    assert max(relative_error(*pair) for pair in zip(actual, exact, strict=True)) < 4 * torch.finfo(dtype).eps

@@ -41,6 +41,8 @@ def delta_rule(
     scale: float,
     normalize_qk: bool,
     return_state: bool,
+    *,
+    corrects: bool = True,
 ) -> list[Tensor]:
     xp, dtype = namespace(v), dtype_of(v)
     q, k, v, log_decay, beta, state = widened(q, k, v, log_decay, beta, initial_state)
@@ -54,7 +56,7 @@ def delta_rule(
         q, k = (xp.where(is_used[..., None], x, xp.zeros_like(x)) for x in (q, k))
         log_decay = xp.where(is_used, log_decay, xp.zeros_like(log_decay))
     q, k = (for_value_heads(unit(x) if normalize_qk else x, v.shape[-2]) for x in (q, k))
-    out, state = scan(scale * q, k, v, log_decay, beta, state, offsets, corrects=True)
+    out, state = scan(scale * q, k, v, log_decay, beta, state, offsets, corrects=corrects)
     return [cast(out, dtype), state][: 1 + return_state]
 
 

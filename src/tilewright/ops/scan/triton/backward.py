@@ -7,7 +7,8 @@ N = -diag(beta) strictly_lower(D * W Uᵀ):
     dQ = diag(a) dO Sᵀ + B K
     dK = diag(b) U dS'ᵀ - diag(a beta) W Sᵀ + Bᵀ Q + (N + Nᵀ) K
 
-A log decay's gradient is the sum of all the terms of the loss that pass over its token.
+A log decay's gradient is the sum of all the terms of the loss that pass over its token. With no correction,
+as in Mamba-2, beta must be 1. Then T is the identity, and the terms of dK in W are 0.
 """
 
 import torch
@@ -130,7 +131,8 @@ def chunk_gradients(
     for start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
         u, w = load_tile(written, own, (0, start), BLOCK_V, V, V), load_tile(dright, own, (0, start), BLOCK_V, V, V)
         dscores = matmul(load_tile(dout, span, (head, start), BLOCK_V, P.VALUE_HEADS * V, V), tl.trans(u), dscores, P)
-        dlower = matmul(w, tl.trans(u), dlower, P)
+        if P.CORRECTS:
+            dlower = matmul(w, tl.trans(u), dlower, P)
         dbetas += _row_dots(w, load_tile(v, span, (head, start), BLOCK_V, P.V_STRIDE, V))
         store_tile(dv, w.to(tl.float32) * betas[:, None], span, (head, start), P.VALUE_HEADS * V, V)
 
@@ -140,11 +142,14 @@ def chunk_gradients(
     between, from_start, to_end, whole = decays(logs, rows, dscores, keys.dtype)
     between *= key_factor[None, :]
     dscores *= between * query_factor[:, None]
-    dlower = tl.where(rows[:, None] > rows[None, :], -dlower * between * key_factor[:, None], 0.0)
-    pairs = dlower * matmul(keys, tl.trans(keys), None, P)
-    dbetas += tl.sum(pairs, axis=1)
-    dlower = rounded(dlower * betas[:, None], keys.dtype)
-    pairs = pairs * betas[:, None] + dscores * matmul(queries, tl.trans(keys), None, P)
+    if P.CORRECTS:
+        dlower = tl.where(rows[:, None] > rows[None, :], -dlower * between * key_factor[:, None], 0.0)
+        pairs = dlower * matmul(keys, tl.trans(keys), None, P)
+        dbetas += tl.sum(pairs, axis=1)
+        dlower = rounded(dlower * betas[:, None], keys.dtype)
+        pairs = pairs * betas[:, None] + dscores * matmul(queries, tl.trans(keys), None, P)
+    else:
+        pairs = dscores * matmul(queries, tl.trans(keys), None, P)
     dscores = rounded(dscores, keys.dtype)
     dlogs = _passing_over(pairs, rows, keys.dtype)
 
@@ -161,14 +166,17 @@ def chunk_gradients(
     _store_unit_gradient(dq, matmul(dscores, keys, dqueries, P), unit_queries, span, head, P)
 
     dkeys = tl.full((P.CHUNK, BLOCK_K), 0.0, tl.float32)
-    for start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
-        w = load_tile(dright, own, (0, start), BLOCK_V, V, V)
-        dkeys = matmul(w, _load_state(states, start, BLOCK_K, BLOCK_V, P), dkeys, P)
-    erased = _row_dots(dkeys, keys) * (-from_start * key_factor)
-    dkeys = matmul(dlower, keys, dkeys * (-from_start * key_factor * betas)[:, None], P)
-    dkeys = matmul(tl.trans(dscores), queries, matmul(tl.trans(dlower), keys, dkeys, P), P)
-    store_float(dbeta + per_token, dbetas + erased, rows < count)
-    ending += erased * betas
+    if P.CORRECTS:
+        for start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
+            w = load_tile(dright, own, (0, start), BLOCK_V, V, V)
+            dkeys = matmul(w, _load_state(states, start, BLOCK_K, BLOCK_V, P), dkeys, P)
+        erased = _row_dots(dkeys, keys) * (-from_start * key_factor)
+        dkeys = matmul(dlower, keys, dkeys * (-from_start * key_factor * betas)[:, None], P)
+        dkeys = matmul(tl.trans(dlower), keys, dkeys, P)
+        dbetas += erased
+        ending += erased * betas
+    dkeys = matmul(tl.trans(dscores), queries, dkeys, P)
+    store_float(dbeta + per_token, dbetas, rows < count)
 
     dwrite = tl.full((P.CHUNK, BLOCK_K), 0.0, tl.float32)
     for start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
@@ -217,9 +225,10 @@ def backward(
     dfinal: torch.Tensor | None,
     scale: float,
     normalize_qk: bool,
+    corrects: bool,
 ) -> list[torch.Tensor]:
     """The gradients of the first five, and of `initial_state` if there is one."""
-    operands, problem, tiles = describe(Operands(q, k, v, log_decay, beta), normalize_qk, True, False)
+    operands, problem, tiles = describe(Operands(q, k, v, log_decay, beta), normalize_qk, corrects, False)
     schedule = make_schedule(log_decay, offsets, tiles.chunk, shortest=0)
     dout = by_token(dout.contiguous())
     initial, dfinal = (None if x is None else x.contiguous() for x in (initial_state, dfinal))

@@ -148,10 +148,13 @@ def _backward(
         douts = load_tile(dout, span, (work.head, work.column), BLOCK_V, P.VALUE_HEADS * P.VALUE_DIM, P.VALUE_DIM)
         douts, end = tl.trans(douts), rounded(dstate, keys.dtype)
         dwritten = matmul(douts, _load_square(scores, own, P), matmul(end, tl.trans(keys), None, P) * gate.write, P)
-        dright = matmul(rounded(dwritten, keys.dtype), _load_square(inverse, own, P), None, P)
+        dright = dwritten
+        if P.CORRECTS:
+            dright = matmul(rounded(dwritten, keys.dtype), _load_square(inverse, own, P), None, P)
         _keep(kept, end, rounded(dright, keys.dtype), own, index, work, P)
         dstate = matmul(rounded(douts.to(tl.float32) * gate.query, keys.dtype), queries, dstate * decay, P)
-        dstate = matmul(rounded(dright * gate.erase, keys.dtype), keys, dstate, P)
+        if P.CORRECTS:
+            dstate = matmul(rounded(dright * gate.erase, keys.dtype), keys, dstate, P)
     return dstate
 
 

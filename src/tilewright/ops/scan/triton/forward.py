@@ -65,13 +65,14 @@ def forward(
     scale: float,
     normalize_qk: bool,
     return_state: bool,
+    corrects: bool,
 ) -> list[torch.Tensor]:
     """Returns the output, and then the final state if `return_state`."""
     refuse_float64("gated_delta_rule", q, k, v, log_decay, beta, initial_state)
     final = new_output(v, state_shape(k, v, offsets), torch.float32) if return_state else None
     out = scan_forward(
         q, k, v, log_decay, beta, scale=scale, initial=initial_state, final=final, offsets=offsets,
-        normalize_qk=normalize_qk,
+        normalize_qk=normalize_qk, corrects=corrects,
     )  # fmt: skip
     return [out] if final is None else [out, final]
 

@@ -176,7 +176,7 @@ def prepare(
     prepared = Prepared(
         new_output(q, square),
         new_output(q, square) if problem.CORRECTS else None,
-        new_output(q, square) if out is None else None,
+        new_output(q, square) if problem.CORRECTS and out is None else None,
         new_output(q, (*chunks, tiles.chunk, _GATES.value), torch.float32),
         new_output(q, chunks, torch.float32),
     )
