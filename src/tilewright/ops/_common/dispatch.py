@@ -25,6 +25,7 @@ _MODULES = {
     "field_training": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
     "latent": _TRITON | _WEBGPU | _CPU,
     "linear": _TRITON | _WEBGPU | _VULKAN | {"cpu": "cpu.epilogue"},
+    "lora": _TRITON | _WEBGPU | _CPU,
     "mixers": _TRITON | _WEBGPU | _CPU,
     "mlp": _TRITON | _WEBGPU | _VULKAN | _PLAIN_ON_CPU,
     "moe": _TRITON | _WEBGPU | _CPU,

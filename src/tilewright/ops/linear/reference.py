@@ -46,10 +46,22 @@ def multiply(
     x, _, bias, gain, residual = widened(x, weight[:0], bias, None if norm is None else norm.weight, residual)
     if norm is not None:
         x = normalized(x, gain, norm.eps, norm.weight_offset)
-    y = matmul(x, weight)
+    return finish(matmul(x, weight), bias, activation, gated, scale, residual, out_dtype)
+
+
+def finish(
+    y: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    gated: bool,
+    scale: float,
+    residual: Tensor | None,
+    out_dtype: str,
+) -> Tensor:
+    """All that follows the matmul, on widened operands."""
     if bias is not None:
         y = y + bias
-    half = weight.shape[0] // 2
+    half = y.shape[-1] // 2
     y = activate(y[..., :half], activation) * y[..., half:] if gated else activate(y, activation)
     y = y if scale == 1 else y * scale
     return cast(y if residual is None else y + residual, out_dtype)
