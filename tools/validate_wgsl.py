@@ -14,41 +14,33 @@ sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 os.environ["TILEWRIGHT_WEBGPU"] = "wgpu"
 
 import wgpudawn
-from adapters import LARGE_GPU, LEAST_GPU, SOFTWARE, pretending
+from adapters import AMD, APPLE, INTEL, LARGE_GPU, LEAST_GPU, NVIDIA, SOFTWARE, launches, uses_tensor_cores
 from wgpudawn.backends.dawn.extras import set_instance_extras
 
-from tilewright.check.runner import Call
 from tilewright.ops._common import catalog
-from tilewright.runtime.registry import get_device
-from tilewright.runtime.rules import forced
 from tilewright.runtime.webgpu import shader
 
 
 def variants_of(cases):
     """For each variant, the first case that launches it, and whether it does so on the least adapter."""
-    device, found, launched = get_device("webgpu"), {}, []
-    with mock.patch.object(device, "dispatch", lambda variant, *_: launched.append(variant)):
-        for case in cases:
-            own = {key: value for key, value in case.force.items() if key.startswith("webgpu.")}
-            # Arrays are spread over bindings as they are made.
-            with forced({key: value for key, value in own.items() if key.endswith("binding_bytes")}):
-                device.traits()
-                arguments = Call(case, device, with_gradients=False).arguments
-            # A case's own settings may ask for more than the least adapter has.
-            for adapter in (LARGE_GPU, SOFTWARE) if own else (LEAST_GPU, LARGE_GPU, SOFTWARE):
-                with pretending(adapter), forced(own):
-                    catalog.find_op(case.op)(**arguments)
-                for variant in launched:
-                    if variant not in found or adapter is LEAST_GPU:
-                        found[variant] = str(case), adapter is LEAST_GPU
-                launched.clear()
+    found = {}
+    for case in cases:
+        # A case's own settings may ask for more than the least adapter has.
+        least = () if any(key.startswith("webgpu.") for key in case.force) else (LEAST_GPU, INTEL)
+        for adapter, variants in launches(case, (*least, LARGE_GPU, SOFTWARE, NVIDIA, AMD, APPLE)):
+            for variant in variants:
+                # The null device has no tensor cores to make a pipeline for.
+                is_least = adapter in least and not uses_tensor_cores(variant)
+                if variant not in found or is_least:
+                    found[variant] = str(case), is_least
     return found
 
 
 def null_device():
     set_instance_extras(enable_toggles=["allow_unsafe_apis"])
     with mock.patch.dict(os.environ, WGPU_BACKEND_TYPE="Null"):
-        device = wgpudawn.gpu.request_adapter_sync().request_device_sync(required_features=["subgroups"])
+        features = ["subgroups", "subgroup-size-control", "shader-f16", "chromium-experimental-subgroup-matrix"]
+        device = wgpudawn.gpu.request_adapter_sync().request_device_sync(required_features=features)
     assert device.limits["max-compute-workgroup-storage-size"] == LEAST_GPU["shared_bytes"]
     return device
 

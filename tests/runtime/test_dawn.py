@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from adapters import LAVAPIPE, launches, uses_tensor_cores
 from case_plan import needs_gpu
 from typer.testing import CliRunner
 
@@ -61,11 +62,13 @@ def in_software():
 
 
 def test_a_sample_of_the_suite_on_dawn():
-    by_op = {}
+    """With every case that uses tensor cores, which wgpu lacks."""
+    by_op, names = {}, list(ELSEWHERE)
     for case in catalog.cases():
         if "webgpu" in case.backends and not needs_gpu(case, "webgpu"):
-            by_op.setdefault(case.op, []).append(f"ops/test_cases.py::test_case[webgpu-{case}]")
-    names = [f"{TESTS}/{name}" for name in (*ELSEWHERE, *(name for names in by_op.values() for name in names[::10]))]
+            is_own = any(any(map(uses_tensor_cores, variants)) for _, variants in launches(case, [LAVAPIPE]))
+            (names if is_own else by_op.setdefault(case.op, [])).append(f"ops/test_cases.py::test_case[webgpu-{case}]")
+    names = [f"{TESTS}/{name}" for name in (*names, *(name for others in by_op.values() for name in others[::10]))]
     command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{__file__}::TestEither", *names
     done = subprocess.run(command, env=os.environ | {"TILEWRIGHT_WEBGPU": "dawn"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -83,7 +86,7 @@ print(*filter(sys.modules.get, ("wgpu", "wgpudawn", "pycparser")))"""
     python(code, choice, hidden)
     done = python(code, choice, hidden)
     description, modules = done.stdout.splitlines()
-    assert f"({name} on " in description and "no tensor cores" in description
+    assert f"({name} on " in description and ("tilewright[dawn]" in description) == (name == "wgpu")
     assert (modules, done.stderr) == (loaded, "")
 
 
@@ -125,8 +128,8 @@ class TestEither:
         traits = in_software.traits()
         is_dawn = implementation.NAME == "Dawn"
         assert ("chromium-experimental-subgroup-matrix" in in_software.gpu.features) == is_dawn
-        assert traits.matrix_tiles == (((8, 8, 8),) if is_dawn else ())
-        assert traits.subgroup_sizes == ((8, 8) if is_dawn else (4, 128))
+        assert traits.matrix == (LAVAPIPE["matrix"] if is_dawn else None)
+        assert ("8×8×8 tensor cores" if is_dawn else "no tensor cores") in in_software.info.description
 
     @pytest.mark.parametrize("count", [12, 13, 70])
     def test_params_past_the_limit_of_immediates(self, count, run_shader, monkeypatch):

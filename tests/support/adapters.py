@@ -1,15 +1,25 @@
 """WebGPU adapters that are not here, as the traits that launches see."""
 
 from contextlib import contextmanager
+from unittest import mock
 
+from tilewright.check.runner import Call
+from tilewright.ops._common import catalog
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
+from tilewright.runtime.webgpu.matrix import Matrix
 
-_ANY = {"float_atomics": False, "immediate_bytes": 64}
+_ANY = {"float_atomics": False, "immediate_bytes": 64, "matrix": None}
 # WebGPU's minimum limits. No kernel asks for more than its 256 threads on any adapter.
 LEAST_GPU = _ANY | {"is_gpu": True, "shared_bytes": 16 << 10, "binding_count": 8, "binding_bytes": 128 << 20}
 LARGE_GPU = _ANY | {"is_gpu": True, "shared_bytes": 48 << 10, "binding_count": 64}
 SOFTWARE = _ANY | {"is_gpu": False, "shared_bytes": 32 << 10, "binding_count": 64}
+# With tensor cores.
+NVIDIA = LARGE_GPU | {"matrix": Matrix(16, 16, 16, 32, True)}
+AMD = LARGE_GPU | {"matrix": Matrix(16, 16, 16, 64, False), "shared_bytes": 64 << 10}
+APPLE = LARGE_GPU | {"matrix": Matrix(8, 8, 8, 32, False), "shared_bytes": 32 << 10, "binding_count": 10}
+INTEL = LEAST_GPU | {"matrix": Matrix(8, 16, 16, 16, True)}
+LAVAPIPE = SOFTWARE | {"matrix": Matrix(8, 8, 8, 8, True)}
 
 
 @contextmanager
@@ -17,3 +27,23 @@ def pretending(adapter):
     with forced({f"webgpu.device.{name}": value for name, value in adapter.items()}):
         get_device("webgpu").traits()
         yield
+
+
+def launches(case, adapters):
+    """Each adapter, with the shader variants that the case launches on it. None is compiled."""
+    device, launched = get_device("webgpu"), []
+    own = {key: value for key, value in case.force.items() if key.startswith("webgpu.")}
+    with mock.patch.object(device, "dispatch", lambda variant, *_: launched.append(variant)):
+        # Arrays are spread over bindings as they are made.
+        with forced({key: value for key, value in own.items() if key.endswith("binding_bytes")}):
+            device.traits()
+            arguments = Call(case, device, with_gradients=False).arguments
+        for adapter in adapters:
+            with pretending(adapter), forced(own):
+                catalog.find_op(case.op)(**arguments)
+            yield adapter, list(launched)
+            launched.clear()
+
+
+def uses_tensor_cores(variant):
+    return dict(variant.constants).get("MATRIX") is not None

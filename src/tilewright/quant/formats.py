@@ -16,7 +16,7 @@ A row starts at a multiple of 4 words, as does each plane but a lattice's. A row
 shared by a whole tensor, so rows of any tensors of one format can be joined.
 
 To add a format, describe it here, and if it is GGUF's, read its blocks in blocks.py. A new kind of element or dtype of
-scale also goes in packing.py, triton/decode.py and shaders/{matrix,dot}.wgsl.
+scale also goes in packing.py, triton/decode.py and shaders/*.wgsl.
 """
 
 import itertools

@@ -18,8 +18,8 @@ OTHER_CODECS = {
 }
 
 
-def random_rows(name: str, rows: int, width: int) -> Rows:
-    """Any codes and sub-scales, with scales that keep a matmul's results near 1."""
+def random_rows(name: str, rows: int, width: int, gain: float = 1.0) -> Rows:
+    """Any codes and sub-scales, with scales that keep a matmul's results near `gain`."""
     format = ALL_FORMATS[name]
     planes = format.planes(width)
 
@@ -44,7 +44,7 @@ def random_rows(name: str, rows: int, width: int) -> Rows:
             return words.view(np.int32)
 
         size = decode(with_scales(np.ones(shape), format.scale.dtype)[:8], format, width).std() if rows else 1
-        return with_scales(rng.uniform(-2, 2, shape) / (size * math.sqrt(width)), format.scale.dtype)
+        return with_scales(gain * rng.uniform(-2, 2, shape) / (size * math.sqrt(width)), format.scale.dtype)
 
     return Rows(Data((rows, planes.row_words), "int32", draw), format)
 

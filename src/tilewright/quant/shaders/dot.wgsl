@@ -3,56 +3,26 @@ The inner loop of a quantised GEMV: one group of 32 weights times its inputs. `g
 
   as_inputs(four Floats8) -> Inputs        made once, and shared by many rows
   name_dot(row, group, inputs) -> f32
-  <part>_fetch(row, group) -> Packed       the same in two steps, so that many loads can be in flight
-  <part>_packed_dot(packed, group, inputs)
+  <part>_packed_dot(packed, group, inputs) the same after <part>_fetch, so that many loads can be in flight
 
 It is bound by instructions, and converting an integer is slow. So two codes are masked where they lie and unpacked
 as subnormal float16, which gives exactly code * 2^-24, times a power of 2 for their place in a byte. The scale applies
 to the group's sum, and the min or zero point to the sum of its inputs.
-
-WGSL cannot permute bytes, so a table lies in workgroup memory. `as_inputs` writes it, and every thread writes all of
-it, which needs no barrier.
 #}
-#from "quant/shaders/matrix.wgsl" import dense4, factors, float_pair, float_unit, in_its_part
-
-{# One of a group's words of codes, as `pieces` numbers them. #}
-#macro word(element, index)
-#set in_low = [element.low_words, 4] | min
-packed.{{ "low[%d]" % index if index < in_low else "high[%d]" % (index - in_low) }}
-{%- endmacro %}
-
-{# Codes `byte` and `byte` + 2 of a quad, one in each half of a word, as far up as their lowest bits lie. #}
-#macro code_pair(element, quad, byte)
-#set pieces = element.pieces(quad)
-#for index, bit, count in pieces
-#set place = pieces[0][1] + (0 if loop.first else pieces[0][2])
-#set shift = 8 * byte + bit - place
-{{ "| " if not loop.first }}(({{ word(element, index) }} {{ ">>" if shift > 0 else "<<" }} {{ shift | abs }}u) & {{ 0x00010001 * (2 ** count - 1) * 2 ** place }}u)
-#endfor
-#endmacro
+#from "quant/shaders/groups.wgsl" import code_pair, packed_groups, table_pair, word
+#from "quant/shaders/matrix.wgsl" import dense4, float_pair, float_unit, in_its_part
 
 #macro group_dot(name, parts)
-#set table = parts | map(attribute="format.element.table") | select | first | default(())
+{{ packed_groups(parts) }}
+
 struct Inputs {
     low: mat4x4f,
     high: mat4x4f,
     sums: vec2f,
 }
 
-struct Packed {
-    low: vec4u,
-    high: vec4u,
-    factor_words: vec4u,
-}
-
-#if table
-var<workgroup> code_values: array<atomic<u32>, 16>;
-#endif
-
 fn as_inputs(a: Floats8, b: Floats8, c: Floats8, d: Floats8) -> Inputs {
-#for value in table
-    atomicStore(&code_values[{{ loop.index0 }}], bitcast<u32>({{ value }}.0f));
-#endfor
+    fill_code_values();
     let low = a[0] + a[1] + b[0] + b[1];
     let high = c[0] + c[1] + d[0] + d[1];
     let sums = vec2f(low.x + low.y + low.z + low.w, high.x + high.y + high.z + high.w);
@@ -63,11 +33,6 @@ fn as_inputs(a: Floats8, b: Floats8, c: Floats8, d: Floats8) -> Inputs {
 #set format = part.format
 #set element = format.element
 #if element.is_dense
-// Dense values would take too many registers to load ahead.
-fn {{ part.name }}_fetch(row: u32, group: u32) -> Packed {
-    return Packed(vec4u(row * {{ part.planes.row_words }}u + group * {{ format.bits }}u), vec4u(), vec4u());
-}
-
 fn {{ part.name }}_packed_dot(packed: Packed, group: u32, inputs: Inputs) -> f32 {
     let start = packed.low.x;
     var sum = vec4f();
@@ -77,28 +42,6 @@ fn {{ part.name }}_packed_dot(packed: Packed, group: u32, inputs: Inputs) -> f32
     return sum.x + sum.y + sum.z + sum.w;
 }
 #else
-{{ factors(part) }}
-
-fn {{ part.name }}_fetch(row: u32, group: u32) -> Packed {
-    let start = row * {{ part.planes.row_words }}u;
-    var packed = Packed();
-#for field in ("low", "high")[:element.low_words // 4]
-#if part.is_aligned
-    packed.{{ field }} = {{ part.name }}_wide_unit(params.{{ part.name }}_wide_base / 4u + row * {{ part.planes.row_words // 4 }}u + {{ loop.length }}u * group + {{ loop.index0 }}u);
-#else
-    packed.{{ field }} = {{ part.name }}_wide_load4(start + {{ 4 * loop.length }}u * group + {{ 4 * loop.index0 }}u, 4u);
-#endif
-#endfor
-#for index in range(element.low_words % 4)
-    packed.low[{{ index }}] = {{ part.name }}_load(start + ({{ index }}u + {{ loop.length }}u * group));
-#endfor
-#for index in range(0 if element.lattice else element.high_words)
-    packed.high[{{ index }}] = {{ part.name }}_load(start + ({{ part.planes.high + index }}u + {{ loop.length }}u * group));
-#endfor
-    packed.factor_words = {{ part.name }}_factor_words(row, group);
-    return packed;
-}
-
 fn {{ part.name }}_packed_dot(packed: Packed, group: u32, inputs: Inputs) -> f32 {
 #if element.lattice
     let signs_and_extras = {{ part.name }}_signs_and_extras(packed.factor_words, group);
@@ -119,11 +62,7 @@ fn {{ part.name }}_packed_dot(packed: Packed, group: u32, inputs: Inputs) -> f32
 #endif
 #for byte in range(2)
 #if element.table
-        let codes{{ byte }} = bitcast<vec2f>(vec2u(
-#for nibble in (byte, byte + 2)
-            atomicLoad(&code_values[(packed.low[{{ quad % 4 }}] >> {{ quad // 4 * 16 + 4 * nibble }}u) & 0xfu]),
-#endfor
-        ));
+        let codes{{ byte }} = {{ table_pair(quad, byte) }};
 #elif element.lattice
         let codes{{ byte }} = unpack2x16float((bytes >> {{ 8 * byte }}u) & 0x00ff00ffu);
 #elif element.kind in float_unit

@@ -1,4 +1,4 @@
-"""Binds a weight, dense or quantised, for a shader that reads it through `matrix.wgsl` or `dot.wgsl`."""
+"""Binds a weight, dense or quantised, for a shader that reads it through `matrix.wgsl` or `groups.wgsl`."""
 
 import math
 from pathlib import Path
@@ -32,7 +32,7 @@ class Part(NamedTuple):
 
 
 def bind(name: str, weight: Weight, lanes: int) -> tuple[dict[str, Operand], tuple[Part, ...]]:
-    """The operands to read, and the parts, of which a dense weight has none. A GEMM takes 4 lanes, and a GEMV 8."""
+    """The operands to read, and the parts, of which a dense weight has none. `groups.wgsl` takes 8 lanes."""
     width = weight.shape[-1]
     if not isinstance(weight, Quantized):
         return {name: Operand(weight, lanes, width)}, ()
@@ -43,7 +43,7 @@ def bind(name: str, weight: Weight, lanes: int) -> tuple[dict[str, Operand], tup
         part = Part(f"{name}_part{index}", first_row, rows, experts, format, format.planes(width), is_aligned)
         reads[part.name] = Operand(words, raw=True)
         if lanes == 8 and format.element.low_words in (4, 8):
-            # A binding has one element type, and a GEMV loads both single words and fours.
+            # A binding has one element type, and a group is loaded as both single words and fours.
             reads[f"{part.name}_wide"] = Operand(words, 4, part.planes.row_words, raw=True)
         if format.element.lattice:
             reads[f"{part.name}_codebook"] = Operand(codebook_on(words.owner, format.name), raw=True)

@@ -21,7 +21,13 @@ def adapters() -> list[Any]:
 def describe(index: int) -> DeviceInfo:
     info = adapters()[index].info
     is_gpu = info["adapter_type"] != "CPU"
-    how = f"{implementation.NAME} on {info['backend_type']}{'' if is_gpu else ', software'}, no tensor cores"
+    matrix = implementation.matrix(adapters()[index])
+    cores = (
+        f"{matrix.m}×{matrix.n}×{matrix.k} tensor cores"
+        if matrix
+        else f"no tensor cores: {implementation.NO_TENSOR_CORES}"
+    )
+    how = f"{implementation.NAME} on {info['backend_type']}{'' if is_gpu else ', software'}, {cores}"
     return DeviceInfo(f"webgpu:{index}", "webgpu", f"{info['device']} ({how})", is_gpu)
 
 

@@ -10,11 +10,16 @@ import wgpudawn as api
 from wgpudawn.backends.dawn import extras, process_events
 from wgpudawn.backends.dawn._api import ffi, get_wgpu_instance, lib, libf
 
+from tilewright.runtime.webgpu.matrix import Matrix, best_matrix
+
 NAME, COMPILER = "Dawn", "Tint"
+NO_TENSOR_CORES = "the driver offers none for float16"
 ALLOWS_ALIASES = False
 SUBGROUPS, FLOAT_ATOMICS = "subgroups", None
+_MATRIX_FEATURES = (SUBGROUPS, "shader-f16", "chromium-experimental-subgroup-matrix")
+_LANE_CONTROL = "subgroup-size-control"
 # Without the first, Dawn is not safe for threads, and a finaliser can release a buffer on any.
-_FEATURES = ("implicit-device-synchronization", SUBGROUPS, "shader-f16", "chromium-experimental-subgroup-matrix")
+_FEATURES = ("implicit-device-synchronization", *_MATRIX_FEATURES, _LANE_CONTROL)
 _FOR_MATRICES = ("allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model")
 # No kernel counts on zeros in workgroup memory.
 _DEVICE_TOGGLES = ("disable_workgroup_init",)
@@ -59,12 +64,15 @@ def request_device(adapter: Any) -> Any:
     )
 
 
-def matrix_tiles(adapter: Any) -> tuple[tuple[int, int, int], ...]:
-    return tuple(
-        (each["m"], each["n"], each["k"])
-        for each in extras.get_adapter_properties(adapter).get("subgroup_matrix_configs", ())
+def matrix(adapter: Any) -> Matrix | None:
+    if not set(_MATRIX_FEATURES) <= set(adapter.features):
+        return None
+    offered = [
+        (each["m"], each["n"], each["k"], each["min_subgroup_size"], each["max_subgroup_size"])
+        for each in extras.get_adapter_properties(adapter)["subgroup_matrix_configs"]
         if (each["component_type"], each["result_component_type"]) == ("f16", "f32")
-    )
+    ]
+    return best_matrix(offered, _LANE_CONTROL in adapter.features)
 
 
 def compile_shader(device: Any, label: str, code: str) -> Any:

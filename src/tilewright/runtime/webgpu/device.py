@@ -18,6 +18,7 @@ from tilewright.runtime.webgpu import native, shader
 from tilewright.runtime.webgpu.adapters import adapters, describe
 from tilewright.runtime.webgpu.faults import FaultFlags, Flag
 from tilewright.runtime.webgpu.launch import launch
+from tilewright.runtime.webgpu.matrix import Matrix
 from tilewright.runtime.webgpu.native import api, implementation
 from tilewright.runtime.webgpu.transfer import MappedStaging, Transfers
 from tilewright.spec import format_bytes
@@ -39,8 +40,7 @@ class Traits(NamedTuple):
     shared_bytes: int
     is_gpu: bool
     immediate_bytes: int
-    subgroup_sizes: tuple[int, int]  # the fewest and the most lanes
-    matrix_tiles: tuple[tuple[int, int, int], ...]  # each (m, n, k) with float16 operands and float32 sums
+    matrix: Matrix | None  # if it has tensor cores
 
 
 @launch_rule("webgpu.device")
@@ -57,8 +57,7 @@ def _traits(index: int) -> Traits:
         shared_bytes=limits["max-compute-workgroup-storage-size"],
         is_gpu=describe(index).is_gpu,
         immediate_bytes=limits["max-immediate-size"],
-        subgroup_sizes=native.subgroup_sizes(adapter),
-        matrix_tiles=implementation.matrix_tiles(adapter),
+        matrix=implementation.matrix(adapter),
     )
 
 

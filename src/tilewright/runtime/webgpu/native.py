@@ -12,11 +12,13 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple, Protocol
 
 from tilewright.errors import UnsupportedError
+from tilewright.runtime.webgpu.matrix import Matrix
 
 
 class Implementation(Protocol):
     NAME: str
     COMPILER: str
+    NO_TENSOR_CORES: str  # why an adapter shows none
     ALLOWS_ALIASES: bool  # see aliases.py
     # Its names for the features that change a shader's text.
     SUBGROUPS: str
@@ -32,8 +34,8 @@ class Implementation(Protocol):
     def request_device(self, adapter: Any) -> Any:
         """With the adapter's own limits, and each useful feature that it offers."""
 
-    def matrix_tiles(self, adapter: Any) -> tuple[tuple[int, int, int], ...]:
-        """Each (m, n, k) of subgroup matrices with float16 operands and float32 sums."""
+    def matrix(self, adapter: Any) -> Matrix | None:
+        """The best tile of its tensor cores that `matrices.wgsl` can use."""
 
     def compile_shader(self, device: Any, label: str, code: str) -> Any:
         """A shader module that keeps its bounds checks."""
@@ -83,15 +85,6 @@ class Transfer(NamedTuple):
     target: Any
     target_offset: int
     size: int
-
-
-def subgroup_sizes(adapter: Any) -> tuple[int, int]:
-    """The fewest and the most lanes. wgpu reports zeros, and WGSL's own bounds then stand."""
-    info = ffi.new("WGPUAdapterInfo *")
-    libf.wgpuAdapterGetInfo(adapter._internal, info)
-    sizes = info.subgroupMinSize or 4, info.subgroupMaxSize or 128
-    lib.wgpuAdapterInfoFreeMembers(info[0])
-    return sizes
 
 
 def submit(device: Any, dispatches: Sequence[Dispatch], transfers: Iterable[Transfer] = ()) -> int:

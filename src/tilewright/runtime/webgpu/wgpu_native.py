@@ -15,6 +15,7 @@ from wgpu.backends.wgpu_native._api import GPUShaderModule, libf  # noqa: E402
 from wgpu.backends.wgpu_native._ffi import ffi, lib  # noqa: E402
 
 NAME, COMPILER = "wgpu", "naga"
+NO_TENSOR_CORES = "Dawn can use them, with pip install 'tilewright[dawn]'"
 ALLOWS_ALIASES = True
 SUBGROUPS, FLOAT_ATOMICS = "subgroup", "shader-float32-atomic"
 
@@ -37,9 +38,8 @@ def request_device(adapter: Any) -> Any:
     return adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
 
 
-def matrix_tiles(adapter: Any) -> tuple[tuple[int, int, int], ...]:
-    """None: wgpu lists `cooperative-matrix`, and refuses to enable it."""
-    return ()
+def matrix(adapter: Any) -> None:
+    """wgpu lists `cooperative-matrix`, and refuses to enable it."""
 
 
 def compile_shader(device: Any, label: str, code: str) -> Any:

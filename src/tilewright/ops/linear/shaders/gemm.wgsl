@@ -3,22 +3,19 @@
 // Where the tiles are too few to fill a GPU, it takes split-K. Each split's partial sums then go to rows of their own in
 // a float32 y, with no epilogue, and split_k_reduce.wgsl adds them. `params.rows` counts y's rows, and `x_rows` x's.
 #include "limits.wgsl"
-#include "gemm_mainloop.wgsl"
+#include "weight_tile.wgsl"
 #include "epilogue.wgsl"
-#from "quant/shaders/matrix.wgsl" import matrix
-{{ matrix("weight", PARTS, K) }}
 
 var<private> first_row: u32;
 var<private> first_column: u32;
 var<private> split: u32;
 
-fn load_a(row: u32, k: u32) -> vec4f {
-    return x_load4(min(first_row + row, params.x_rows - 1u) * K + k, K - k);
+fn a_row(row: u32) -> u32 {
+    return min(first_row + row, params.x_rows - 1u);
 }
 
-fn load_b(column: u32, k: u32) -> vec4f {
-    let row = weight_row(first_column + column % BLOCK_OUTPUTS, column >= BLOCK_OUTPUTS);
-    return weight_at4(row, k);
+fn b_row(column: u32) -> u32 {
+    return weight_row(first_column + column % BLOCK_OUTPUTS, column >= BLOCK_OUTPUTS);
 }
 
 fn store_tile(row: u32, column: u32, low: vec4f, high: vec4f) {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.linear.contract import result_shape
+from tilewright.ops.linear.shaders.tiles import BLOCK_N, K_UNIT, tallest_tile, tensor_cores, tile_operands
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.shaders.webgpu import normalize
 from tilewright.quant.formats import GROUP
@@ -14,7 +15,6 @@ from tilewright.quant.weight import Quantized
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
-from tilewright.runtime.webgpu.device import Traits
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
@@ -22,9 +22,7 @@ _GEMV, _QUANTIZED_GEMV, _GEMM, _REDUCE = (
     Path(__file__).with_name(f"{name}.wgsl") for name in ("gemv", "quantized_gemv", "gemm", "split_k_reduce")
 )
 _GEMV_ROWS = 8
-# On a GPU, the GEMM is no quicker up to these.
-_QUANTIZED_GEMV_ROWS, _DENSE_GEMV_ROWS = 24, 64
-_BLOCK_N, _BLOCK_K, _REDUCE_THREADS = 128, 16, 128
+_REDUCE_THREADS = 128
 # By BLOCK_M. WebGPU does not say how large a GPU is: these fill an H100, and keep the partial sums under 17 MB.
 _BUSY_THREADS = {128: 1 << 16, 64: 1 << 15, 32: 1 << 15}
 _MIN_K_PER_SPLIT = 128
@@ -63,6 +61,15 @@ class GemmConfig(NamedTuple):
     split_k: int
 
 
+class GemvLimit(NamedTuple):
+    rows: int  # up to which the GEMM is no quicker
+
+
+@launch_rule("webgpu.linear")
+def gemv_limit(is_quantized: bool, is_gpu: bool, on_tensor_cores: bool) -> GemvLimit:
+    return GemvLimit(_GEMV_ROWS if on_tensor_cores or not is_gpu else 24 if is_quantized else 64)
+
+
 @launch_rule("webgpu.gemv")
 def gemv_config(m: int, n: int, k: int, is_gpu: bool) -> GemvConfig:
     if not is_gpu:
@@ -92,16 +99,11 @@ def quantized_gemv_config(n: int, k: int, gated: bool, is_gpu: bool) -> Quantize
     return QuantizedGemvConfig(threads, quads=4 if n > 4096 else 2, batch=1, prefetch=True)
 
 
-def tallest_tile(traits: Traits) -> int:
-    """Of `gemm_mainloop.wgsl`, whose 128 rows need a little over 16 KiB of workgroup memory."""
-    return 128 if traits.shared_bytes >= 18 * 1024 else 64
-
-
 @launch_rule("webgpu.gemm")
-def gemm_config(m: int, n: int, k: int, is_gpu: bool, tallest: int) -> GemmConfig:
+def gemm_config(m: int, n: int, k: int, is_gpu: bool, tallest: int, on_tensor_cores: bool) -> GemmConfig:
     """The tallest tile that the rows mostly fill, and as many splits as a large GPU has room for."""
     block_m = next((size for size in (tallest, 64) if ceil_div(m, size) * size <= m * 4 // 3), 32)
-    threads = 2 * block_m * ceil_div(m, block_m) * ceil_div(n, _BLOCK_N)
+    threads = 2 * block_m * ceil_div(m, block_m) * ceil_div(n, BLOCK_N)
     most = max(k // _MIN_K_PER_SPLIT, 1) if is_gpu else 1
     return GemmConfig(block_m, clamp(_BUSY_THREADS[block_m] // max(threads, 1), 1, most))
 
@@ -122,14 +124,13 @@ def multiply(
     gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
     epilogue = Epilogue(bias, activation, gated, scale, residual)
     is_gpu = x.owner.traits().is_gpu
-    gpu_rows = _QUANTIZED_GEMV_ROWS if isinstance(weight, Quantized) else _DENSE_GEMV_ROWS
+    if m > gemv_limit(isinstance(weight, Quantized), is_gpu, tensor_cores(x, weight) is not None).rows:
+        _gemm(x, weight, norm, epilogue, y)
+        return y
     if norm is not None and m > _GEMV_ROWS:
         # A GEMV would repeat this in every workgroup, which with many rows costs more than a launch.
         x = normalize(x, gain, None, None, eps, offset, 1.0, False)[0]
         norm, gain, offset = None, None, 0.0
-    if m > (gpu_rows if is_gpu else _GEMV_ROWS):
-        _gemm(x, weight, epilogue, y)
-        return y
 
     matrix, parts = bind("weight", weight, 8)
     tiling = _gemv_tiling(m, weight.shape[0], k, parts, gated, is_gpu)
@@ -157,44 +158,36 @@ def _gemv_tiling(m: int, n: int, k: int, parts: tuple[Part, ...], gated: bool, i
     return shared | {"BATCH": config.batch, "STRADDLES": straddles, "PREFETCH": config.prefetch, "BLOCK_M": 1}
 
 
-def _gemm(x: Array, weight: Weight, epilogue: Epilogue, y: Array) -> None:
-    m, outputs = math.prod(x.shape[:-1]), y.shape[-1]
+def _gemm(x: Array, weight: Weight, norm: Norm | None, epilogue: Epilogue, y: Array) -> None:
+    m, n, k, outputs = math.prod(x.shape[:-1]), weight.shape[0], x.shape[-1], y.shape[-1]
     traits = x.owner.traits()
-    config = gemm_config(m, weight.shape[0], x.shape[-1], traits.is_gpu, tallest_tile(traits))
-    if config.split_k == 1:
-        _launch_gemm(x, weight, epilogue, y, config)
-        return
-    partials = new_output(x, (config.split_k, m, weight.shape[0]), "float32")
-    _launch_gemm(x, weight, Epilogue(), partials, config)
-    launch(
-        _REDUCE,
-        ceil_div(m * ceil_div(outputs, 4), _REDUCE_THREADS),
-        reads={"partials": Operand(partials, 4, outputs)} | epilogue.reads(outputs),
-        writes={"y": Operand(y, 4, outputs)},
-        constants=epilogue.constants(outputs) | {"THREADS": _REDUCE_THREADS},
-        params={"rows": m, "split_k": config.split_k, "scale": epilogue.scale},
-    )
-
-
-def _launch_gemm(x: Array, weight: Weight, epilogue: Epilogue, y: Array, config: GemmConfig) -> None:
-    m, k, outputs = math.prod(x.shape[:-1]), x.shape[-1], y.shape[-1]
-    block_outputs, tiles_m = _BLOCK_N // (2 if epilogue.gated else 1), ceil_div(m, config.block_m)
-    tiles = tiles_m * ceil_div(outputs, block_outputs)
-    matrix, parts = bind("weight", weight, 4)
-    tiling = {"THREADS": 2 * config.block_m, "BLOCK_M": config.block_m, "BLOCK_OUTPUTS": block_outputs}
+    config = gemm_config(m, n, k, traits.is_gpu, tallest_tile(traits), tensor_cores(x, weight) is not None)
+    reads, constants = tile_operands(x, weight, norm, config.block_m)
+    out, own = (y, epilogue) if config.split_k == 1 else (new_output(x, (config.split_k, m, n), "float32"), Epilogue())
+    columns, block_outputs, tiles_m = out.shape[-1], BLOCK_N // (2 if own.gated else 1), ceil_div(m, config.block_m)
+    tiles = tiles_m * ceil_div(columns, block_outputs)
     launch_within_limits(
         _GEMM,
         tiles * config.split_k,
-        reads={"x": Operand(x, 4, k), **matrix} | epilogue.reads(outputs),
-        writes={"y": Operand(y, 4, outputs)},
-        constants=epilogue.constants(outputs) | tiling | {"K": k, "PARTS": parts},
+        reads=reads | own.reads(columns),
+        writes={"y": Operand(out, 4, columns)},
+        constants=constants | own.constants(columns) | {"BLOCK_OUTPUTS": block_outputs},
         params={
             "rows": config.split_k * m,
             "x_rows": m,
             "tiles": tiles,
             "tiles_m": tiles_m,
-            "k_per_split": ceil_div(k, config.split_k * _BLOCK_K) * _BLOCK_K,
-            "scale": epilogue.scale,
+            "k_per_split": ceil_div(k, config.split_k * K_UNIT) * K_UNIT,
+            "scale": own.scale,
         },
-        group_flops=2 * config.block_m * _BLOCK_N * ceil_div(k, config.split_k),
+        group_flops=2 * config.block_m * BLOCK_N * ceil_div(k, config.split_k),
     )
+    if config.split_k > 1:
+        launch(
+            _REDUCE,
+            ceil_div(m * ceil_div(outputs, 4), _REDUCE_THREADS),
+            reads={"partials": Operand(out, 4, outputs)} | epilogue.reads(outputs),
+            writes={"y": Operand(y, 4, outputs)},
+            constants=epilogue.constants(outputs) | {"THREADS": _REDUCE_THREADS},
+            params={"rows": m, "split_k": config.split_k, "scale": epilogue.scale},
+        )

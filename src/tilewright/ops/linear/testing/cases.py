@@ -8,9 +8,11 @@ import numpy as np
 
 from tilewright.ops._common.case import EVERY_BACKEND, KERNEL_FLOATS, Case, Data, Layout, Workload, normal
 from tilewright.ops._common.quantized_data import (
+    COMMONEST,
     OTHER_CODECS,
     mixed_stack,
     mixed_weight,
+    random_rows,
     random_weight,
     several_formats,
 )
@@ -264,6 +266,53 @@ CASES += [
     *(
         _quantized(f"a gradient, {dtype}", 3, _ODD, dtype, gated=True, gradients=True, **_ONLY_ON_CUDA)
         for dtype in ("float32", "float16")
+    ),
+]
+
+
+def _spread(shape: tuple[int, ...], powers: tuple[int, ...]) -> Data:
+    """bfloat16 whose rows take turns at being of these sizes, as powers of 2."""
+    sizes = 2.0 ** np.resize(powers, shape[-2])[:, None]
+    return Data(shape, "bfloat16", lambda rng: rng.standard_normal(shape) * sizes)
+
+
+def _scaled_rows(name: str, power: int) -> Quantized:
+    return Quantized((random_rows(name, 20, 256, 2.0**power),), (20, 256), "bfloat16")
+
+
+_TILING = "block_k", "stages", "subgroups_m", "subgroups_n"
+# Tensor cores on WebGPU multiply float16. Each result's row is all of one size, so that the check sees every value.
+_PAST_FLOAT16 = {"x": _spread((1, 19, 256), (0, 20, -30, 60))}
+CASES += [
+    *(
+        Case("linear", f"past float16, weights of 2^{power}", _PAST_FLOAT16 | {"weight": _spread((20, 256), (power,))})
+        for power in (-40, -16, 3, 30)
+    ),
+    Case(
+        "linear",
+        "past float16, a gate and an up of different sizes",
+        {"x": normal((19, 96), "bfloat16"), "weight": _spread((40, 96), (-30,) * 20 + (30,) * 20), "gated": True},
+    ),
+    *(
+        _quantized(f"past float16, {name} of 2^{power}", 19, _scaled_rows(name, power), changes=_PAST_FLOAT16)
+        for name, power in (("q4_k", 12), ("q8_0", -11), ("mxfp4", 40), ("fp8", -40))
+    ),
+    *(
+        _quantized(f"{name}, 16 bits", 9, several_formats(256, names), "float16", backends=("webgpu",))
+        for name, names in {"seven formats": COMMONEST, **OTHER_CODECS}.items()
+    ),
+    *(
+        Case(
+            "linear",
+            f"tensor cores' tiling {block_m, *tiling}, {kind}",
+            _arguments(150, 70, 160, "bfloat16", fused=True, gated=True) | weight,
+            force={"webgpu.gemm.block_m": block_m}
+            | {f"webgpu.tensor_gemm.{key}": value for key, value in zip(_TILING, tiling, strict=True)},
+            precision="bfloat16",
+            backends=("webgpu",),
+        )
+        for block_m, *tiling in ((64, 32, 1, 2, 8), (32, 32, 2, 2, 4), (32, 64, 1, 2, 8))
+        for kind, weight in (("dense", {}), ("quantised", {"weight": random_weight("q4_0", (140, 160))}))
     ),
 ]
 

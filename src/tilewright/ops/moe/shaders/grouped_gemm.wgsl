@@ -4,25 +4,23 @@
 // sorted copy of x is never made. If GATED, the weight stacks gate over up. `gate.wgsl` has the epilogue.
 #include "limits.wgsl"
 #include "nan.wgsl"
-#include "ops/linear/shaders/gemm_mainloop.wgsl"
+#include "ops/linear/shaders/weight_tile.wgsl"
 #include "gate.wgsl"
-#from "quant/shaders/matrix.wgsl" import matrix
-{{ matrix("weight", PARTS, K) }}
 
 var<private> first_row: u32;
 var<private> row_count: u32;
 var<private> first_column: u32;
 var<private> first_weight_row: u32;
 var<workgroup> entry: vec4i;
-var<workgroup> row_starts: array<u32, BLOCK_M>;
+var<workgroup> x_rows: array<u32, BLOCK_M>;
 
-fn load_a(row: u32, k: u32) -> vec4f {
-    return x_load4(row_starts[row] + k, K - k);
+fn a_row(row: u32) -> u32 {
+    return x_rows[row];
 }
 
-fn load_b(column: u32, k: u32) -> vec4f {
+fn b_row(column: u32) -> u32 {
     let output = min(first_column + column % BLOCK_OUTPUTS, OUTPUTS - 1u);
-    return weight_at4(first_weight_row + output + select(0u, OUTPUTS, column >= BLOCK_OUTPUTS), k);
+    return first_weight_row + output + select(0u, OUTPUTS, column >= BLOCK_OUTPUTS);
 }
 
 fn store_results(row: u32, column: u32, results: vec4f) {
@@ -68,10 +66,10 @@ fn run(dispatched: u32, thread: u32) {
         return;
     }
     first_weight_row = u32(tile.x) * OUTPUTS * {{ 2 if GATED else 1 }}u;
-    if thread < BLOCK_M {
+    for (var index = thread; index < BLOCK_M; index += THREADS) {
         // Past the edge it is the last row again, whose result is dropped, so that loads need no mask.
-        let row = first_row + min(thread, row_count - 1u);
-        row_starts[thread] = {{ "u32(tokens_load(row))" if tokens else "row" }} * K;
+        let row = first_row + min(index, row_count - 1u);
+        x_rows[index] = {{ "u32(tokens_load(row))" if tokens else "row" }};
     }
     workgroupBarrier();
     mainloop(thread, 0u, K);

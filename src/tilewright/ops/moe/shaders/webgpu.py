@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.ops._common.shaders.limits import launch_within_limits
+from tilewright.ops.linear.shaders.tiles import tallest_tile, tile_operands
 from tilewright.ops.linear.shaders.webgpu import multiply as linear
-from tilewright.ops.linear.shaders.webgpu import tallest_tile
 from tilewright.ops.moe.contract import (
     BAD_EXPERT,
     BAD_OFFSETS,
@@ -172,16 +172,15 @@ def _multiply(
     # A tile multiplies by 128 rows of the weight. Gated, they are 64 of gate and 64 of up.
     outputs, block_outputs = (n // 2, 64) if gated else (n, 128)
     out, tiles_n = new_output(x, (tiles.row_count, outputs)), ceil_div(outputs, block_outputs)
-    sizes = {"K": k, "OUTPUTS": outputs, "BLOCK_OUTPUTS": block_outputs, "TILES_N": tiles_n}
-    matrix, parts = bind("weight", weight, 4)
+    sizes = {"OUTPUTS": outputs, "BLOCK_OUTPUTS": block_outputs, "TILES_N": tiles_n}
+    reads, constants = tile_operands(x, weight, None, tiles.block_m)
     launch_within_limits(
         _GROUPED,
         len(tiles.table) * tiles_n,
-        reads={"x": Operand(x, 4, k), **matrix, "tokens": Operand(tokens), "table": Operand(tiles.table, 4, 4)}
+        reads={**reads, "tokens": Operand(tokens), "table": Operand(tiles.table, 4, 4)}
         | {"bias": Operand(bias, 4, outputs)},
         writes={"out": Operand(out, 4, outputs)},
-        constants={"THREADS": 2 * tiles.block_m, "BLOCK_M": tiles.block_m, "PARTS": parts, **sizes}
-        | _gate(activation, gated),
+        constants=constants | sizes | _gate(activation, gated),
         group_flops=2 * tiles.block_m * 128 * k,
     )
     return out

@@ -97,3 +97,12 @@ fn pack_e4m3(values: vec4f) -> u32 {
     let sign_bit = (bits >> vec4u(24u)) & vec4u(0x80u);
     return pack_bytes(sign_bit | select(finite, vec4u(0x7fu), magnitude > vec4u(0x43e00000u)));
 }
+
+// The power of 2 that takes `largest` to between 2^14 and 2^15, where float16 has the most room below it.
+fn float16_scale(largest: f32) -> f32 {
+    return bitcast<f32>((268u - max((bitcast<u32>(largest) >> 23u) & 0xffu, 15u)) << 23u);
+}
+
+fn inverse_power_of_two(power: f32) -> f32 {
+    return bitcast<f32>(0x7f000000u - bitcast<u32>(power));
+}

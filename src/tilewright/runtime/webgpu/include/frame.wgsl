@@ -3,10 +3,19 @@
 //   params.<name>       each run-time value
 //   <operand>_load ...  the accessors of access.wgsl
 //   flag_fault()        if the launch names a fault
-// Workgroup memory does not start as zeros.
+// Workgroup memory does not start as zeros. matrices.wgsl says what the constant MATRIX adds.
 #from "access.wgsl" import accessors
 #if compiler == "Tint" and variant.traits.subgroups
 enable subgroups;
+#endif
+#set matrix = dict(variant.constants).get("MATRIX")
+#if matrix
+{{ "enable subgroups;" if not variant.traits.subgroups }}
+{{ "enable subgroup_size_control;" if matrix.asks_for_lanes }}
+enable f16, chromium_experimental_subgroup_matrix;
+// Tint cannot tell that a value which comes from a subgroup's index is the same in all its lanes.
+diagnostic(off, chromium.subgroup_matrix_uniformity);
+const LANES = {{ matrix.lanes }}u;
 #endif
 
 #for name, value in variant.constants
@@ -57,7 +66,13 @@ fn flag_fault() {
 #endif
 
 @compute @workgroup_size(THREADS)
+#if matrix
+{{ "@subgroup_size(LANES)" if matrix.asks_for_lanes }}
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(subgroup_id) subgroup: u32, @builtin(subgroup_invocation_id) lane: u32) {
+    let thread = subgroup % (THREADS / LANES) * LANES + lane % LANES;
+#else
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+#endif
     // A grid axis is short, so the launch folds the groups over three, with some to spare.
     let group = id.x + params.grid_x * (id.y + params.grid_y * id.z);
     if group < params.groups {

@@ -1,0 +1,34 @@
+// Readies x for tensor cores: each row, perhaps normalised, as float16 times a factor of its own, so any range fits.
+//
+// A workgroup owns a row, and reads it twice. `halves` has zeros from K up to PADDED_K. With SWAPPED, the middle two
+// of each four change places, which is the order that `halves.wgsl` decodes a quantised weight in.
+#from "reduce.wgsl" import workgroup_reduce with context
+{{ workgroup_reduce("row_sum", "f32", "sum") }}
+{{ workgroup_reduce("row_max", "f32", "max") }}
+
+fn gained(values: Floats8, k: u32) -> Floats8 {
+    return {{ "mul8(values, gain_load8(k, K - k) + splat8(params.weight_offset))" if gain else "values" }};
+}
+
+fn run(row: u32, thread: u32) {
+    var squares = 0.0;
+    var sizes = vec4f();
+    for (var k = 8u * thread; k < K; k += 8u * THREADS) {
+        let values = x_load8(row * K + k, K - k);
+        let products = gained(values, k);
+        squares += dot8(values, values);
+        sizes = max(sizes, max(abs(products[0]), abs(products[1])));
+    }
+    let scale = float16_scale(row_max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), thread));
+    let rstd = {{ "inverseSqrt(row_sum(squares, thread) / f32(K) + params.eps)" if NORMED else "1.0" }};
+    if thread == 0u {
+        factors_store(row, rstd * inverse_power_of_two(scale));
+    }
+    for (var k = 8u * thread; k < PADDED_K; k += 8u * THREADS) {
+        var values = Floats8();
+        if k < K {
+            values = gained(x_load8(row * K + k, K - k), k) * scale;
+        }
+        halves_store8(row * PADDED_K + k, 8u, {{ "Floats8(values[0].xzyw, values[1].xzyw)" if SWAPPED else "values" }});
+    }
+}
