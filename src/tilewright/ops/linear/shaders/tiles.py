@@ -45,7 +45,7 @@ def tensor_tiling(block_m: int, is_quantized: bool, shared_bytes: int, is_gpu: b
     block_k = 64 if is_gpu and shared_bytes >= 40 * 1024 else 32
     if not is_gpu:
         # A software driver takes minutes to compile many tiles for each subgroup.
-        return TensorTiling(block_k, 1, min(block_m // 16, 4), 8)
+        return TensorTiling(block_k, 1, 2, 8)
     return TensorTiling(block_k, 1, 2 if block_m == 128 else 1, 4)
 
 
