@@ -8,6 +8,7 @@ import sys
 import mock_hub
 import pytest
 from gguf_files import convert
+from loras import save_lora
 
 import tilewright as tw
 
@@ -81,8 +82,18 @@ def test_modelopts_settings_are_fetched_before_any_weights(hub, tiny_llama):
     assert "model.safetensors" not in hub.sent
 
 
-def test_an_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(hub, tiny_llama):
+def test_another_kind_of_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(hub, tiny_llama):
     shutil.copytree(tiny_llama, hub.folder, dirs_exist_ok=True)
-    (hub.folder / "adapter_config.json").write_text("{}")
-    assert b"describes a PEFT adapter" in python("-c", LOAD_EACH, mock_hub.NAME).stdout
+    (hub.folder / "adapter_config.json").write_text('{"peft_type": "IA3"}')
+    assert b"unknown kind of adapter 'IA3'" in python("-c", LOAD_EACH, mock_hub.NAME).stdout
     assert "model.safetensors" not in hub.sent
+
+
+def test_an_adapter_on_the_hub_is_fetched_and_then_found_offline(hub, tiny_llama, monkeypatch):
+    lora = save_lora(tiny_llama, hub.folder)
+    expected = tw.load(tiny_llama, device="cpu", adapter=lora).generate([5, 6], max_tokens=3).tokens
+    as_option = f"print(tw.load({str(tiny_llama)!r}, adapter=source).generate([5, 6], max_tokens=3).tokens)"
+    for offline in "01":
+        monkeypatch.setenv("HF_HUB_OFFLINE", offline)
+        assert python("-c", LOAD_EACH + as_option, mock_hub.NAME).stdout.decode() == f"{expected}\n" * 2
+    assert expected != tw.load(tiny_llama, device="cpu").generate([5, 6], max_tokens=3).tokens

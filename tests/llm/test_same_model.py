@@ -43,15 +43,13 @@ def assert_refused(source, cause):
         tw.load(source, device="cpu")
 
 
-def test_an_adapter_beside_the_weights_is_refused_until_it_is_merged(folder, tmp_path):
+def test_an_adapter_is_applied_beside_the_weights_or_alone(folder, tmp_path):
     lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(their_model(folder), lora)
-    for place in (folder, tmp_path / "alone"):
-        adapted.save_pretrained(place)
-        assert_refused(place, r"adapter_config.json describes a PEFT adapter.*merge_and_unload")
     expected = adapted(torch.tensor([TOKENS])).logits[0].detach().numpy()
-    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
-    assert_runs(tmp_path / "merged", expected)
+    for place in (tmp_path / "alone", folder):
+        adapted.save_pretrained(place)
+        assert_runs(place, expected)
 
 
 @pytest.mark.parametrize(

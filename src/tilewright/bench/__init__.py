@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from types import ModuleType
 
 from tilewright.bench import (
+    adapters,
     batch,
     decode,
     field,
@@ -27,7 +28,9 @@ from tilewright.runtime.registry import get_device
 __all__ = ["Bench", "Limits", "Result"]
 
 # Workloads that are more than one op. Each module has a NAME, JOBS that have names, and `measure`, as `ops` has.
-_SUITES: list[ModuleType] = [table, field, training, decode, prefill, batch, sweep, loading, startup, soak, serve, gguf]
+_SUITES: list[ModuleType] = [
+    table, field, training, decode, prefill, batch, adapters, sweep, loading, startup, soak, serve, gguf,
+]  # fmt: skip
 
 
 class Bench:

@@ -19,6 +19,7 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="It follows any text that is piped in.")] = None,
     source: loading.ModelOption = loading.DEFAULT_MODEL,
     revision: loading.RevisionOption = None,
+    adapter: loading.AdapterOption = None,
     device: DeviceOption = None,
     max_tokens: replies.MaxTokens = None,
     temperature: replies.Temperature = None,
@@ -47,7 +48,9 @@ def generate(
     # A schema may come from stdin, so it is read first.
     options = replies.reply_options(call.params)
     text = _with_piped_text(None if prompt == "-" else prompt)
-    model = loading.load_model(source, revision, device, dtype, quantize, cache_dtype, context, for_chat=not raw)
+    model = loading.load_model(
+        source, revision, device, dtype, quantize, cache_dtype, context, adapter=adapter, for_chat=not raw
+    )
     if not raw and not model.has_chat_template and not needs_template:
         note(f"{source} has no chat template, so the prompt is continued as it is.")
         raw = True

@@ -21,6 +21,7 @@ ModelOption = Annotated[
     str, typer.Option("--model", "-m", help="A folder, a GGUF file, or on the hub, owner/repo[:Q4_K_M] or a URL.")
 ]
 RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub. [default: main]")]
+AdapterOption = Annotated[str | None, typer.Option(help="A PEFT LoRA to apply: a folder, or a name on the hub.")]
 DtypeOption = Annotated[str | None, typer.Option(help="float32, float16 or bfloat16. [default: the checkpoint's]")]
 QuantizeOption = Annotated[str | None, typer.Option(help="Pack the weights as they load: q8_0, q4_0 or q4_k.")]
 CacheDtypeOption = Annotated[str | None, typer.Option(help="fp8 holds the KV cache in 8 bits. [default: as --dtype]")]
@@ -36,6 +37,7 @@ def load_model(
     cache_dtype: str | None,
     context: int | None,
     *,
+    adapter: str | None = None,
     for_chat: bool = True,
 ) -> "Model":
     from tilewright.llm import load
@@ -49,7 +51,7 @@ def load_model(
     with contextlib.closing(_LoadingBars()) as bars:
         model = load(
             source, device=device, dtype=dtype, quantize=quantize, cache_dtype=cache_dtype, context=context,
-            revision=revision,
+            revision=revision, adapter=adapter,
             progress=partial(bars.advance, "Loading"), compile_progress=partial(bars.advance, "Compiling kernels"),
         )  # fmt: skip
     if quantize and model.device == "cpu":

@@ -18,6 +18,7 @@ def perplexity(
     file: Annotated[Path, typer.Argument(help="A text file, or - for stdin.")],
     source: loading.ModelOption = loading.DEFAULT_MODEL,
     revision: loading.RevisionOption = None,
+    adapter: loading.AdapterOption = None,
     device: DeviceOption = None,
     context: Annotated[
         int | None, typer.Option(min=2, help="The tokens in a window. [default: 2048, or the model's limit if less]")
@@ -35,7 +36,9 @@ def perplexity(
 
     if not (text := read_file(file)):
         raise ValueError(f"{file}: there is no text to score")
-    model = loading.load_model(source, revision, device, dtype, quantize, cache_dtype, context, for_chat=False)
+    model = loading.load_model(
+        source, revision, device, dtype, quantize, cache_dtype, context, adapter=adapter, for_chat=False
+    )
     note_slow_device(device)
     with progress_bar() as bar:
         task = bar.add_task("Scoring", total=None)

@@ -19,6 +19,10 @@ _OPEN_FILES = 10240
 def serve(
     source: loading.ModelOption = loading.DEFAULT_MODEL,
     revision: loading.RevisionOption = None,
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=PATH", help="A PEFT LoRA, for requests whose model is NAME. May be repeated."),
+    ] = None,
     device: DeviceOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
@@ -42,10 +46,13 @@ def serve(
     """Answer OpenAI's and Anthropic's clients over HTTP."""
     from tilewright.server import Server, Settings, warm_up
 
+    adapters = _named(adapter or [], name or source)
     _allow_connections()
     with Server(Settings(name or source, host, port, api_key, no_api_key, allow_host or (), max_queue)) as server:
         note(f"Listening on {server.url}, and loading {source}")
         model = loading.load_model(source, revision, device, dtype, quantize, cache_dtype, context)
+        for own_name, path in adapters.items():
+            model.load_adapter(path, own_name)
         note_slow_device(device)
         warm_up(model, cache_tokens)
         # A search for cycles among all that was imported and loaded would halt every stream.
@@ -54,6 +61,18 @@ def serve(
         cache = format_bytes(model.engine.statistics.cache_bytes)
         note(f"Ready on {server.url}/v1: {model.device}, a context of {model.context:,} tokens, a KV cache of {cache}")
         server.run(model)
+
+
+def _named(flags: list[str], served: str) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for flag in flags:
+        name, _, path = flag.partition("=")
+        if not (name and path):
+            raise ValueError(f"--adapter takes NAME=PATH, where requests give NAME as their model; got {flag!r}")
+        if name in (served, *adapters):
+            raise ValueError(f"--adapter: two models would have the name {name!r}")
+        adapters[name] = path
+    return adapters
 
 
 def _allow_connections() -> None:

@@ -1,15 +1,18 @@
 """The model that `tw.load` returns."""
 
+import os
+import reprlib
 from collections import deque
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Unpack, cast
+from typing import Any, Literal, Unpack, cast
 
 import numpy as np
 
-from tilewright.errors import ContextLengthError
+from tilewright.errors import ContextLengthError, UnsupportedError
 from tilewright.llm.engine.engine import Engine
 from tilewright.llm.engine.request import Request
+from tilewright.llm.models.adapters import NO_ADAPTER, Updates
 from tilewright.llm.models.config import Config
 from tilewright.llm.models.layers import Decoder
 from tilewright.llm.text.completion import Completion, Delta
@@ -66,8 +69,9 @@ class Model:
         weight_bytes: int,
         defaults: Mapping[str, Any] | None = None,
         cache_dtype: str | None = None,
+        open_adapter: Callable[[str | os.PathLike[str]], Callable[[], Updates]] | None = None,
     ) -> None:
-        self._config = config
+        self._config, self._open_adapter = config, open_adapter
         self._decoder, self._tokenizer, self._eos_tokens = decoder, tokenizer, eos_tokens
         self.engine = Engine(decoder, context, weight_bytes, cache_dtype or decoder.dtype)
         self.device = device
@@ -78,8 +82,23 @@ class Model:
         self.has_chat_template = tokenizer.template is not None
         # The checkpoint's settings for generation, which a call's own options override.
         self.defaults = dict(defaults or {})
+        # The one that a call gets if it names none.
+        self.default_adapter: str | None = None
         self._preparer = Preparer(decoder, tokenizer, context)
         self._prompts = PromptReader(tokenizer, self.vocab_size)
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names of those that are loaded."""
+        return self.engine.adapter_names
+
+    def load_adapter(self, source: str | os.PathLike[str], name: str) -> None:
+        """Load a PEFT LoRA, from a folder or the hub, for the calls that have `adapter=name`."""
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"load_adapter: the name must be text that is not empty, got {reprlib.repr(name)}")
+        if self._open_adapter is None:
+            raise UnsupportedError("load_adapter: this model did not come from a checkpoint")
+        self.engine.add_adapter(name, self._open_adapter(source))
 
     def tokenize(self, text: str) -> list[int]:
         """Adds a BOS token if the tokenizer does."""
@@ -105,16 +124,16 @@ class Model:
         """The prompt that `generate` would use. Only one that is far past the context raises."""
         return self._preparer.chat_tokens(messages, tools, chat_template_kwargs)
 
-    def logits(self, tokens: Iterable[int]) -> np.ndarray:
+    def logits(self, tokens: Iterable[int], *, adapter: str | Literal[False] | None = None) -> np.ndarray:
         """The float32 scores of each token's successor, `(len(tokens), vocab)`."""
-        ids = self._prompts.fitted(as_list(tokens), self.context)
+        ids, number = self._prompts.fitted(as_list(tokens), self.context), self._adapter_number(adapter)
         result = np.empty((len(ids), self._decoder.head.shape[0]), np.float32)
 
         def keep(start: int, logits: Tensor) -> None:
             result[start : start + logits.shape[0]] = to_numpy(logits)
 
         if ids:
-            self.run(Request(ids, 0, score=keep))
+            self.run(Request(ids, 0, score=keep, adapter=number))
         return result
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -156,8 +175,9 @@ class Model:
     ) -> Iterator[Generation]:
         """`count` for each prompt, whose seeds count up from `seed`. What they share is worked out only once."""
         merged = with_defaults(options, self.defaults, self.vocab_size)
+        adapter = self._adapter_number(merged.get("adapter"))
         for prompt in prompts:
-            yield from self._preparer.prepare(prompt, count, merged, self._eos_tokens, self.defaults)
+            yield from self._preparer.prepare(prompt, count, merged, self._eos_tokens, self.defaults, adapter)
 
     def run(self, request: Request) -> None:
         """Runs a request to its end, and raises its error."""
@@ -185,6 +205,17 @@ class Model:
     def __repr__(self) -> str:
         layers = len(self._decoder.layers)
         return f"Model(layers={layers}, dtype={self.dtype!r}, device={self.device!r}, context={self.context})"
+
+    def _adapter_number(self, adapter: object) -> int:
+        name = self.default_adapter if adapter is None else adapter
+        if name is None or name is False:
+            return NO_ADAPTER
+        if not isinstance(name, str):
+            raise TypeError(f"adapter must be a name, or False for the base model, got {reprlib.repr(name)}")
+        if name not in self.adapters:
+            loaded = ", ".join(map(repr, self.adapters)) or "none"
+            raise ValueError(f"no adapter is named {reprlib.repr(name)}; load_adapter has loaded {loaded}")
+        return self.adapters.index(name)
 
     def _pieces(self, generation: Generation) -> Generator[str, None, Completion]:
         with closing(self.deltas(generation)) as deltas:

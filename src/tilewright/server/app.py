@@ -25,7 +25,7 @@ from tilewright.server.dispatch import Dispatcher, Job
 from tilewright.server.errors import APIError, failure, refusal
 from tilewright.server.messages import Messages, count_tokens
 from tilewright.server.metrics import Metrics
-from tilewright.server.protocol import JSON, MAX_CHOICES, Exchange, dump
+from tilewright.server.protocol import JSON, MAX_CHOICES, Exchange, dump, model_names, unknown_model
 from tilewright.server.responses import Responses
 
 MAX_BODY_BYTES = 32_000_000
@@ -157,17 +157,17 @@ class App:
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def _models(self, request: Request) -> Response:
-        page = {"has_more": False, "first_id": self._name, "last_id": self._name}
-        return _json({"object": "list", "data": [self._description()], **page})
+        names = model_names(self._name, self._model)
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return _json({"object": "list", "data": list(map(self._description, names)), **page})
 
     async def _one_model(self, request: Request) -> Response:
-        if request.path_params["name"] != self._name:
-            return _error_response(request, APIError(404, f"the only model is {self._name!r}", "model_not_found"))
-        return _json(self._description())
+        name, names = request.path_params["name"], model_names(self._name, self._model)
+        return _json(self._description(name)) if name in names else _error_response(request, unknown_model(name, names))
 
-    def _description(self) -> JSON:
+    def _description(self, name: str) -> JSON:
         """With the fields of both OpenAI's form and Anthropic's."""
-        name, context, date = self._name, self._model.context, datetime.fromtimestamp(self._created, UTC).isoformat()
+        context, date = self._model.context, datetime.fromtimestamp(self._created, UTC).isoformat()
         ours = {"id": name, "object": "model", "created": self._created, "owned_by": "tilewright"}
         theirs = {"type": "model", "display_name": name, "created_at": date, "max_input_tokens": context}
         return {**ours, "max_model_len": context, **theirs}

@@ -17,6 +17,7 @@ from tilewright.server.protocol import (
     Exchange,
     Fields,
     Items,
+    choose_model,
     dump,
     dump_arguments,
     field,
@@ -26,7 +27,6 @@ from tilewright.server.protocol import (
     named_event,
     part_texts,
     reasoning_variables,
-    require_model,
 )
 
 _ERROR_TYPES = {
@@ -151,7 +151,7 @@ def _add_block(chat: list[JSON], role: str, block: JSON, where: str) -> None:
 
 def count_tokens(data: bytes, model: Model, name: str) -> JSON:
     body = _Conversation.parse(data)
-    require_model(body.model, name)
+    choose_model(body.model, name, model)
     try:
         return {"input_tokens": len(model.chat_tokens(body.chat(), **body.template_options()))}
     except ContextLengthError as error:
@@ -178,6 +178,7 @@ class Messages(Exchange[_Body]):
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             schema=body.output_config.format.schema_ if body.output_config.format else None,
             **body.template_options(),
+            adapter=self.adapter,
             **body.sampling(),
         )
 

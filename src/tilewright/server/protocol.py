@@ -112,8 +112,8 @@ class Exchange(ABC, Generic[Read]):
     ID_PREFIX: ClassVar[str]
 
     def __init__(self, data: bytes, model: Model, name: str) -> None:
-        self.body, self.model, self.name = self.BODY.parse(data), model, name
-        require_model(self.body.model, name)
+        self.body, self.model = self.BODY.parse(data), model
+        self.name, self.adapter = choose_model(self.body.model, name, model)
         self.id, self.created = new_id(self.ID_PREFIX), int(time.time())
         self.generations: list[Generation] = []
         # Logprobs take long enough to write that another thread does it.
@@ -191,7 +191,8 @@ class ChoicesExchange(Exchange[Choices]):
     def choice(self, index: int, completion: Completion) -> JSON: ...
 
     def samples(self, prompts: list[Any], **options: Any) -> Iterator[Generation]:
-        return self.model.prepare_samples(prompts, self.body.n, stop=self.body.stop, **self.body.sampling(), **options)
+        options |= self.body.sampling()
+        return self.model.prepare_samples(prompts, self.body.n, stop=self.body.stop, adapter=self.adapter, **options)
 
     def chunk(self, choice: str) -> str:
         return f'{self._chunk_head},"choices":[{choice}]}}\n\n'
@@ -220,11 +221,29 @@ class ChoicesExchange(Exchange[Choices]):
         }
 
 
-def require_model(asked: str, served: str) -> None:
-    """Agents ask for names of their own. One with a slash means a checkpoint, for which no other can stand in."""
-    if "/" in asked and asked != served:
-        problem = f"there is no model {asked[:200]!r}: the only one is {served!r}, and --name changes that name"
-        raise APIError(404, problem, "model_not_found", "model")
+def model_names(served: str, model: Model) -> list[str]:
+    """The model's own, then its adapters'. One that was loaded with the model is part of it."""
+    return [served, *(name for name in model.adapters if name != model.default_adapter)]
+
+
+def choose_model(asked: str, served: str, model: Model) -> tuple[str, str | None]:
+    """The name for the reply, and any adapter.
+
+    Agents ask for names of their own, which get the only model. But a name with a slash means a checkpoint, and among
+    adapters any name may be a misspelt one, so nothing stands in for those.
+    """
+    names = model_names(served, model)
+    if asked in names[1:]:
+        return asked, asked
+    if asked != served and ("/" in asked or names[1:]):
+        raise unknown_model(asked, names)
+    return served, None
+
+
+def unknown_model(asked: str, names: list[str]) -> APIError:
+    listed = ", ".join(map(repr, names))
+    known = f"there are {listed}" if names[1:] else f"the only one is {listed}, and --name changes that name"
+    return APIError(404, f"there is no model {asked[:200]!r}: {known}", "model_not_found", "model")
 
 
 def new_id(prefix: str) -> str:

@@ -122,6 +122,7 @@ class Responses(Exchange[_Body]):
             parallel_tool_calls=body.parallel_tool_calls,
             schema=body.text.format.required_schema(),
             chat_template_kwargs=reasoning_variables(body.reasoning.effort) | body.chat_template_kwargs or None,
+            adapter=self.adapter,
             **body.sampling(),
         )
 

@@ -20,6 +20,11 @@ def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + struct.pack(f"{len(tokens)}i", *tokens)).digest()
 
 
+def root_key(adapter: int) -> bytes:
+    """That of the empty prefix. Adapters compute other keys and values, so each has its own, which no tokens spell."""
+    return struct.pack("2i", -1, adapter)
+
+
 class _Entry(NamedTuple):
     key: bytes
     start: tuple[bytes, int] | None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilewright.llm.cache.block_pool import BlockPool, page_key
+from tilewright.llm.cache.block_pool import BlockPool, page_key, root_key
 from tilewright.llm.cache.recurrent import Slots, StatePool
 from tilewright.llm.cache.specs import KVSpec, RecurrentSpec, SharedKV, StateSpec
 from tilewright.ops.elementwise import copy
@@ -35,7 +35,7 @@ class Pages:
 
     tables: list[list[int]]
     # The hashes of its full pages so far, after that of the empty prefix.
-    keys: list[bytes] = field(default_factory=lambda: [b""])
+    keys: list[bytes]
     # The tokens that the tables have room for, and the count at which `advance` next has anything to do.
     capacity: int = 0
     next_event: int = 0
@@ -128,9 +128,9 @@ class PagedCache:
         }
         return own | {layer: own[source] for layer, source in self._shared.items()}
 
-    def find_prefix(self, tokens: Sequence[int]) -> Prefix:
+    def find_prefix(self, tokens: Sequence[int], adapter: int) -> Prefix:
         """The longest start of `tokens` from which a sequence can go on."""
-        keys, found = [b""], [list[int | None]() for _ in self._groups]
+        keys, found = [root_key(adapter)], [list[int | None]() for _ in self._groups]
         count, in_pages, last_missing = 0, 0, [-1] * len(self._groups)
         for index in range(len(tokens) // PAGE_SIZE):
             keys.append(page_key(keys[-1], tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]))
@@ -160,8 +160,9 @@ class PagedCache:
             pages.slots = Slots(-1 if snapshot is None else snapshot, marks=_marks(count, in_pages, len(tokens)))
         return Prefix(length, pages, list(partial) if min(lengths) else [])
 
-    def no_prefix(self) -> Prefix:
-        return Prefix(0, Pages([[] for _ in self._groups], slots=Slots() if self.states else None), [])
+    def no_prefix(self, adapter: int) -> Prefix:
+        tables = [list[int]() for _ in self._groups]
+        return Prefix(0, Pages(tables, [root_key(adapter)], slots=Slots() if self.states else None), [])
 
     def chunk_end(self, pages: Pages, start: int, stop: int, length: int) -> int:
         """Where a chunk of a prompt of `length` ends, at `stop` or before, so that the next can leave a snapshot."""

@@ -19,6 +19,7 @@ from tilewright.llm.engine.request import Logprobs, Request, Sampling, Sequence
 from tilewright.llm.engine.runner import Recordings, Runner
 from tilewright.llm.engine.sampler import Sampler, Wait
 from tilewright.llm.engine.scheduler import MAX_RUNNING, Scheduler, Span
+from tilewright.llm.models.adapters import NO_ADAPTER, Adapters, Updates
 from tilewright.llm.models.layers import Decoder
 from tilewright.ops.elementwise import copy
 from tilewright.runtime.exhaustion import MemoryGuard
@@ -67,11 +68,12 @@ class Engine:
         self._decoder, self._device, self._context = decoder, decoder.device, context
         self._kept_bytes: float = max(weight_bytes // 4, _KEPT_BYTES)
         self._on_stream = self._device.this_stream()
-        recordings, self._sampler = Recordings(weight_bytes), Sampler(decoder)
+        self._adapters = Adapters(decoder)
+        recordings, self._sampler = Recordings(weight_bytes), Sampler(self._adapters)
         self._cache = PagedCache(
             decoder.states, cache_dtype, decoder.dtype, self._device, weight_bytes, on_move=recordings.clear
         )
-        self._runner = Runner(decoder, self._cache, recordings, self._sampler.tokens)
+        self._runner = Runner(self._adapters, self._cache, recordings, self._sampler.tokens)
         self._scheduler = Scheduler(self._cache, prefills_quickly=self._runner.has_tensor_cores)
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
@@ -80,7 +82,7 @@ class Engine:
         self._spans: list[Span] = []
         self._steady: _Steady | None = None
         self._changed: dict[Request, None] = {}
-        # The last layer's output at the end of recent prompts. With it, a repeated call rounds as the first did.
+        # The last layer's output for recent prompts, by adapter and tokens. With it, a repeated call rounds alike.
         self._prompt_ends: OrderedDict[tuple[int, ...], Tensor] = OrderedDict()
         self._has_batched = self._is_stepping = False
         self._turns = threading.Condition()
@@ -102,6 +104,22 @@ class Engine:
         scheduler, cache = self._scheduler, self._cache
         waiting = len(scheduler.waiting) + len(self._added)
         return Statistics(len(scheduler.running), waiting, scheduler.preemptions, cache.nbytes, cache.held_bytes)
+
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return self._adapters.names
+
+    def add_adapter(self, name: str, read: Callable[[], Updates]) -> None:
+        """For any thread, between the steps of `run_until`. `read` may use the device."""
+        with self._turns:
+            self._turns.wait_for(lambda: not self._is_stepping)
+            if name in self._adapters.names:
+                raise ValueError(f"an adapter named {name!r} is loaded already")
+            guard = MemoryGuard(self._device, f"the adapter {name!r} does not fit")
+            with self._on_stream(), self._device.without_autocast(), guard:
+                self._steady = None
+                self._runner.forget_adapters()
+                self._adapters.add(name, read())
 
     def reserve(self, cache_tokens: int | None = None) -> None:
         """Allocate the KV cache now, and keep it. Only a sequence that runs alone makes it pass `cache_tokens`."""
@@ -218,11 +236,11 @@ class Engine:
         if request.score and first.start < len(request.prompt):
             hidden = self._score(first, request.score)
         elif not tokens:
-            hidden = self._prompt_ends[tuple(request.prompt)]
+            hidden = self._prompt_ends[request.adapter, *request.prompt]
         else:
             hidden, recording = self._runner.last_hidden(spans, tokens)
             if len(spans) == 1 and first.stop == len(request.prompt):
-                self._remember(request.prompt, hidden)
+                self._remember(request, hidden)
         masks = self._masks(spans)
         running = self._scheduler.running
         sequences = [span.sequence if span.samples and span.sequence in running else None for span in spans]
@@ -268,16 +286,20 @@ class Engine:
     def _score(self, span: Span, score: Callable[[int, Tensor], None]) -> Tensor:
         hidden, rows = self._runner.all_hidden(span), max(_LOGITS_AT_ONCE // self._decoder.head.shape[0], 1)
         for at in range(0, hidden.shape[0], rows):
-            score(span.start + at, self._decoder.logits(hidden[at : at + rows]))
+            decoder, own = self._decoder, hidden[at : at + rows]
+            if self._adapters.adapts_head and (adapter := span.sequence.request.adapter) != NO_ADAPTER:
+                decoder = self._adapters.decoder(self._device.upload(np.full(own.shape[0], adapter, np.int32)))
+            score(span.start + at, decoder.logits(own))
         return hidden[hidden.shape[0] - 1 :]
 
-    def _remember(self, prompt: list[int], hidden: Tensor) -> None:
-        self._prompt_ends[tuple(prompt)] = copy(hidden, self._device.empty(hidden.shape, dtype_of(hidden)))
+    def _remember(self, request: Request, hidden: Tensor) -> None:
+        kept = copy(hidden, self._device.empty(hidden.shape, dtype_of(hidden)))
+        self._prompt_ends[request.adapter, *request.prompt] = kept
         if len(self._prompt_ends) > _REMEMBERED_PROMPTS:
             self._prompt_ends.popitem(last=False)
 
     def _has_prompt_end(self, sequence: Sequence) -> bool:
-        return not sequence.draws and tuple(sequence.tokens) in self._prompt_ends
+        return not sequence.draws and (sequence.request.adapter, *sequence.tokens) in self._prompt_ends
 
     def _drain(self) -> bool:
         had_any = bool(self._queued)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from tilewright.llm.models.adapters import NO_ADAPTER
 from tilewright.spec import Tensor
 
 # The temperature, top-k, top-p and min-p.
@@ -74,6 +75,8 @@ class Request:
     constraint: Constraint | None = None
     # Gets the prompt's logits on the device, some rows at a time, with the first one's position. Rows may come twice.
     score: Callable[[int, Tensor], None] | None = None
+    # Its number among the engine's adapters.
+    adapter: int = NO_ADAPTER
 
     tokens: list[int] = field(default_factory=list, init=False)
     # Never shorter than `tokens`, if they were asked for.

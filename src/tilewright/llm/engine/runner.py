@@ -17,7 +17,8 @@ import numpy as np
 from tilewright.llm.cache.paged import PAGE_SIZE, PagedCache
 from tilewright.llm.cache.specs import KVCache, RecurrentCache
 from tilewright.llm.engine.scheduler import CHUNK_TOKENS, MAX_RUNNING, Span
-from tilewright.llm.models.layers import AttentionMetadata, Decoder, Packing
+from tilewright.llm.models.adapters import NO_ADAPTER, Adapters
+from tilewright.llm.models.layers import AttentionMetadata, Packing
 from tilewright.ops.decoding import input_tokens
 from tilewright.ops.elementwise import add, copy
 from tilewright.ops.rows import gather_rows
@@ -47,6 +48,8 @@ class Shape(NamedTuple):
     length: int
     table_width: int
     is_packed: bool = False
+    # Some row has an adapter. A step with none runs as if none were loaded.
+    is_adapted: bool = False
 
 
 @dataclass(eq=False)
@@ -79,8 +82,9 @@ class Recordings:
         if shape.is_packed:
             return self.packed
         if shape.length == 1:
-            if len(self.decodes) >= _MOST_DECODE_RECORDINGS:
-                self.decodes.popitem(last=False)
+            alike = [each for each in self.decodes if each.is_adapted == shape.is_adapted]
+            if len(alike) >= _MOST_DECODE_RECORDINGS:
+                del self.decodes[alike[0]]
             return self.decodes
         # A long chunk's activations are held by the allocator anyway, so even a small model may record one.
         if not self._most_chunks and shape.length <= _FEW_TOKENS:
@@ -115,6 +119,9 @@ class _Inputs(NamedTuple):
     # By group of layers.
     tables: Tensor
     slots: Tensor
+    # Each token's, and each sequence's.
+    adapters: Tensor
+    row_adapters: Tensor
 
     @classmethod
     def of(cls, flat: Tensor, shape: Shape, groups: int) -> "_Inputs":
@@ -134,18 +141,19 @@ def _layout(shape: Shape, groups: int) -> _Layout:
     rows, tokens = shape.rows, (1, shape.length) if shape.is_packed else (shape.rows, shape.length)
     offsets, slots = (rows + 1,), (groups, *tokens) if shape.is_packed else (0,)
     advance, tables = (2, _aligned(rows) if shape.length == 1 else 0), (groups, rows, shape.table_width)
+    adapters = (tokens, (rows, 1)) if shape.is_adapted else ((0,), (0,))
     parts, at = list[tuple[slice, tuple[int, ...]]](), 0
-    for each in tokens, tokens, (rows,), advance, (rows, 1), offsets, offsets, (2, rows), tables, slots:
+    for each in tokens, tokens, (rows,), advance, (rows, 1), offsets, offsets, (2, rows), tables, slots, *adapters:
         parts.append((slice(at, at + math.prod(each)), each))
         at += _aligned(math.prod(each))
     return _Layout(parts, at, slice(parts[1][0].start, parts[3][0].start), parts[3][0])
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, cache: PagedCache, recordings: Recordings, previous: Tensor) -> None:
+    def __init__(self, adapters: Adapters, cache: PagedCache, recordings: Recordings, previous: Tensor) -> None:
         """`previous` holds the tokens that the last step sampled."""
-        self._decoder, self._cache, self._recordings, self._previous = decoder, cache, recordings, previous
-        self._device, self._rehearsed = decoder.device, set[Shape]()
+        self._adapters, self._cache, self._recordings, self._previous = adapters, cache, recordings, previous
+        self._device, self._rehearsed = adapters.base.device, set[Shape]()
         # By length, from `warm_up` on.
         self._busy: dict[int, Shape] = {}
         # With tensor cores, a chunk's launches take longer than its kernels. Without them, padding would cost more.
@@ -155,6 +163,7 @@ class Runner:
         """The last layer's output for each span's last token and for any spare rows, and the recording that made it."""
         # By the whole length, so that all chunks of a long prompt share one recording.
         shape = self._shape(len(spans), tokens, ceil_div(max([span.sequence.length for span in spans]), PAGE_SIZE))
+        shape = self._for_spans(shape, spans)
         if shape.is_packed and (busy := self._busy_shape(shape)):
             return self._run(busy, self._encode(spans, busy), can_record=True)[0][: shape.rows], None
         if _size_class(shape) not in self._rehearsed:
@@ -162,9 +171,20 @@ class Runner:
         can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)
         return self._run(shape, self._encode(spans, shape), can_record)
 
+    def _for_spans(self, shape: Shape, spans: list[Span]) -> Shape:
+        if self._adapters.names and any(span.sequence.request.adapter != NO_ADAPTER for span in spans):
+            return shape._replace(is_adapted=True)
+        return shape
+
+    def forget_adapters(self) -> None:
+        """Their stacks have been replaced, and may need other kernels."""
+        self._recordings.clear()
+        self._rehearsed = {shape for shape in self._rehearsed if not shape.is_adapted}
+
     def _busy_shape(self, shape: Shape) -> Shape | None:
         """One that holds a packed step of `shape`, and that is recorded or may be."""
         busy = self._busy.get(ceil_div(shape.length, _BUSY_STEP) * _BUSY_STEP)
+        busy = busy and busy._replace(is_adapted=shape.is_adapted)
         fits = busy and shape.table_width <= (busy.table_width if shape.rows > _FEW_ROWS else _FEW_PAGES)
         return busy if fits and (busy in self._recordings.packed or self._has_spare_memory()) else None
 
@@ -202,7 +222,8 @@ class Runner:
 
     def all_hidden(self, span: Span) -> Tensor:
         """The last layer's output for every token of `span`, (tokens, width)."""
-        shape = Shape(1, span.stop - span.start, self._table_width(1, len(span.pages.tables[0])))
+        width = self._table_width(1, len(span.pages.tables[0]))
+        shape = self._for_spans(Shape(1, span.stop - span.start, width), [span])
         return self._forward(shape, only_last=False)(self._uploaded(self._encode([span], shape)))
 
     def warm_up(self, most_pages: int) -> list[Tensor]:
@@ -223,11 +244,12 @@ class Runner:
             steps = range(_BUSY_STEP, CHUNK_TOKENS + 1, _BUSY_STEP)
             self._busy = {length: Shape(MAX_RUNNING, length, width, is_packed=True) for length in steps}
         shapes = [*sorted(decodes | chunks), *self._busy.values()]
+        shapes += [shape._replace(is_adapted=True) for shape in shapes if self._adapters.names]
         self._compile({_size_class(shape): shape for shape in shapes}.values())
         outputs = {}
         for shape in shapes:
             is_common = shape.length == 1 and shape.table_width <= (256 if shape.rows <= 32 else 16)
-            is_busy = shape in self._busy.values()
+            is_busy = shape._replace(is_adapted=False) in self._busy.values()
             if (is_common or is_busy) and self._has_spare_memory():
                 hidden, _ = self._run(shape, self._encode([], shape), can_record=True)
             elif is_busy:
@@ -279,6 +301,9 @@ class Runner:
         inputs.tokens.reshape(-1)[used] = np.frombuffer(struct.pack(f"{len(tokens)}i", *tokens), np.int32)
         inputs.positions.reshape(-1)[used] = np.arange(used.start, used.stop) + (stops - ends).repeat(lengths)
         inputs.kv_len[:count], inputs.kv_len[count:] = stops, 0
+        if shape.is_adapted:
+            adapters = np.array([span.sequence.request.adapter for span in spans], np.int32)
+            inputs.adapters.reshape(-1)[used], inputs.row_adapters[:count, 0] = adapters.repeat(lengths), adapters
         if shape.length == 1:
             inputs.advance[:, :count], inputs.advance[:, count:] = 1, 0
             return flat
@@ -301,7 +326,7 @@ class Runner:
 
     def _forward(self, shape: Shape, only_last: bool = True) -> Callable[[Tensor], Tensor]:
         # It names no `self`: a cycle through a recording would keep the device's memory until a garbage collection.
-        decoder, previous, groups = self._decoder, self._previous, self._cache.group_count
+        adapters, previous, groups = self._adapters, self._previous, self._cache.group_count
         paged, layout = self._cache.arrays(), _layout(shape, groups)
         recurrent = dict(self._cache.states.arrays) if self._cache.states else {}
         picks = only_last and shape.length > 1
@@ -309,6 +334,7 @@ class Runner:
 
         def forward(flat: Tensor) -> Tensor:
             inputs = _Inputs.of(flat, shape, groups)
+            decoder = adapters.decoder(inputs.adapters, inputs.row_adapters) if shape.is_adapted else adapters.base
             tables = [inputs.tables[group] for group in range(groups)]
             slots = [inputs.slots[group] if shape.is_packed else None for group in range(groups)]
             packing = Packing(inputs.q_offsets, inputs.kv_offsets) if shape.is_packed else None
@@ -329,7 +355,7 @@ class Runner:
 
 def _size_class(shape: Shape) -> Shape:
     """Steps of one class share most of their kernels."""
-    return Shape(next_power_of_two(shape.rows), next_power_of_two(shape.length), 0, shape.is_packed)
+    return shape._replace(rows=next_power_of_two(shape.rows), length=next_power_of_two(shape.length), table_width=0)
 
 
 def _padded_length(length: int) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.llm.engine.request import GREEDY, Filters, Logprobs, Request, Sampling, Sequence
 from tilewright.llm.engine.scheduler import MAX_RUNNING
-from tilewright.llm.models.layers import Decoder
+from tilewright.llm.models.adapters import NO_ADAPTER, Adapters
 from tilewright.ops.decoding import adjust_logits, commit_tokens, top_logprobs
 from tilewright.ops.decoding.contract import MAX_LOGPROBS
 from tilewright.ops.elementwise import copy
@@ -34,6 +34,7 @@ class _Variant(NamedTuple):
     history_lines: int
     is_masked: bool
     alternatives: int | None
+    adapts_head: bool
 
 
 class _History(NamedTuple):
@@ -44,8 +45,8 @@ class _History(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self._device, self._vocab = decoder, decoder.device, decoder.head.shape[0]
+    def __init__(self, adapters: Adapters) -> None:
+        self._adapters, self._device, self._vocab = adapters, adapters.base.device, adapters.base.head.shape[0]
         # The last step's tokens, from where the next step reads them.
         self.tokens = self._device.zeros((MAX_RUNNING,), "int32")
         # A recording holds its logits, and on CUDA its capture would stall every other reply.
@@ -91,6 +92,8 @@ class Sampler:
             sequences: list[Sequence | None] = [Sequence(Request([0], 1, each), [0]) for each in settings]
             self.run(hidden, sequences[: hidden.shape[0]], masks, None)[0]()
             self.release_all()
+        if self._adapters.adapts_head:
+            self.run(hidden, [Sequence(Request([0], 1, adapter=0), [0])], {}, None)[0]()
 
     def release(self, sequence: Sequence) -> None:
         self._lines.pop(sequence, None)
@@ -127,18 +130,22 @@ class Sampler:
             by_row("penalties", np.float32, (1, 0, 0), {row: settings[row].penalties for row in lines})
         if masks:
             by_row("mask", np.int32, np.full(ceil_div(self._vocab, 32), -1), masks)
+        if self._adapters.adapts_head and any(each.request.adapter != NO_ADAPTER for each in rows.values()):
+            by_row("adapters", np.int32, NO_ADAPTER, {row: each.request.adapter for row, each in rows.items()})
         wanted = [each.logprobs for each in settings.values() if each.logprobs is not None]
         alternatives = None if not wanted else min(MAX_LOGPROBS, self._vocab) if max(wanted) else 0
         history_lines = self._history.counts.shape[0] if self._history and lines else 0
-        return _Variant(shared.pop() if len(shared) == 1 else None, history_lines, bool(masks), alternatives), host
+        same = shared.pop() if len(shared) == 1 else None
+        return _Variant(same, history_lines, bool(masks), alternatives, "adapters" in host), host
 
     def _arrays_like(self, host: dict[str, np.ndarray]) -> dict[str, Tensor]:
         return {name: self._device.empty(values.shape, values.dtype.name) for name, values in host.items()}
 
     def _step(self, variant: _Variant) -> Callable[[Tensor, dict[str, Tensor]], tuple[Tensor, ...]]:
-        decoder, sampled, history = self._decoder, self.tokens, self._history if variant.history_lines else None
+        adapters, sampled, history = self._adapters, self.tokens, self._history if variant.history_lines else None
 
         def step(hidden: Tensor, arrays: dict[str, Tensor]) -> tuple[Tensor, ...]:
+            decoder = adapters.decoder(arrays["adapters"]) if variant.adapts_head else adapters.base
             adjusted = logits = decoder.logits(hidden)
             lines, counts, bias = (arrays["lines"], *history) if history else (None, None, None)
             if history or variant.is_masked:

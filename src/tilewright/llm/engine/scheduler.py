@@ -133,7 +133,8 @@ class Scheduler:
             sequence, is_alone = self.waiting[0], not self.running
             request, tokens = sequence.request, sequence.tokens
             repeats = is_alone and len(self.waiting) == 1 and has_prompt_end(sequence)
-            prefix = cache.no_prefix() if request.score else cache.find_prefix(tokens if repeats else tokens[:-1])
+            known, adapter = tokens if repeats else tokens[:-1], request.adapter
+            prefix = cache.no_prefix(adapter) if request.score else cache.find_prefix(known, adapter)
             # With a page to spare for each running sequence, the newcomer is not preempted at once.
             needs = [need + len(self.running) for need in cache.to_admit(prefix, len(tokens), CHUNK_TOKENS)]
             if not cache.make_room(needs, self._expected_lengths, CHUNK_TOKENS, must=is_alone):

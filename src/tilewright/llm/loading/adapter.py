@@ -32,11 +32,10 @@ def modules_of(projection: Projection, config: Config) -> list[Module]:
     found: dict[str, Module] = {}
     first = 0
     for tensor, (count, width), *cut in projection.parts:
-        name, own = tensor.removesuffix(".weight"), np.asarray(cut[0] if cut else range(count))
+        name, own = tensor.removesuffix(".weight"), np.array(cut[0]) if cut else np.arange(count)
         path, count, rows, columns = _unconverted(without_root(name), config, count, width)
-        module = Module(
-            f"{_root(name, config)}.{path}", (count, width), rows[own], first + np.arange(len(own)), columns
-        )
+        name = path if path == "lm_head" else f"{_root(name, config)}.{path}"
+        module = Module(name, (count, width), rows[own], first + np.arange(len(own)), columns)
         if earlier := found.get(path):
             module = module._replace(rows=np.r_[earlier.rows, module.rows], places=np.r_[earlier.places, module.places])
         found[path], first = module, first + len(own)

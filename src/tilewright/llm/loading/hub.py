@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import FileFormatError
+from tilewright.llm.loading.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
 from tilewright.llm.loading.config_file import read_config
 from tilewright.llm.loading.gguf.parts import model_names, only_model, part_names, tagged_model
 from tilewright.llm.loading.hub_names import HubName
@@ -19,7 +20,6 @@ from tilewright.llm.loading.safetensors import (
     PICKLE_ADVICE,
     PICKLE_SUFFIXES,
     SINGLE_FILE,
-    refuse_adapter,
     shard_names,
 )
 
@@ -34,6 +34,7 @@ _SMALL_FILES = (
     "additional_chat_templates/tool_use.jinja",
     "chat_template.json",
 )
+_TEMPLATE_FILES = [name for name in _SMALL_FILES if "template" in name or name == "tokenizer_config.json"]
 _HUB_SECONDS = 10
 # The client retries its downloads after these statuses, but not its listing.
 _BUSY_STATUSES, _RETRY_SECONDS = (408, 429, 500, 502, 503, 504), (1, 2, 4)
@@ -104,12 +105,50 @@ def fetch(name: HubName) -> Path:
     except OSError:
         if is_whole and (folder := _snapshot(name)) and (folder / CONFIG_FILE).is_file() and _has_weights(folder):
             return folder
-        if found := _cached_gguf(name):
+        if found := _cached_gguf(name) or (_cached_adapter(name) if is_whole else None):
             return found
         raise
     if (is_whole and repository.files & {SINGLE_FILE, INDEX_FILE}) or not (file := _gguf_of(name, repository.files)):
         return _fetch_folder(repository)
     return _fetch_gguf(repository, part_names(file))
+
+
+def fetch_adapter(name: HubName) -> Path:
+    """Its folder, which a URL may name within the repository."""
+    if name.file or name.tag:
+        raise ValueError(f"{name.file or name.tag} picks a GGUF, and an adapter must be a PEFT folder")
+    try:
+        repository = _Repository(name)
+    except OSError:
+        if found := _cached_adapter(name):
+            return found
+        raise
+    folder = _fetch_adapter(repository)
+    repository.keep(_within(name, ADAPTER_CONFIG))
+    return folder
+
+
+def _fetch_adapter(repository: _Repository) -> Path:
+    name, files = repository.name, repository.files
+    if _within(name, ADAPTER_CONFIG) not in files:
+        raise FileFormatError(str(name), f"this repository has no {_within(name, ADAPTER_CONFIG)}")
+    config = AdapterConfig(repository.fetch(_within(name, ADAPTER_CONFIG)))
+    if _within(name, ADAPTER_WEIGHTS) not in files:
+        is_pickled = _within(name, "adapter_model.bin") in files
+        raise FileFormatError(str(name), PICKLE_ADVICE if is_pickled else f"this repository has no {ADAPTER_WEIGHTS}")
+    for file in filter(files.__contains__, (_within(name, each) for each in (*_TEMPLATE_FILES, ADAPTER_WEIGHTS))):
+        repository.fetch(file)
+    return config.path.parent
+
+
+def _cached_adapter(name: HubName) -> Path | None:
+    snapshot = _snapshot(name)
+    weights = snapshot and snapshot / _within(name, ADAPTER_WEIGHTS)
+    return weights.parent if weights and weights.is_file() else None
+
+
+def _within(name: HubName, file: str) -> str:
+    return f"{name.folder}/{file}" if name.folder else file
 
 
 def _fetch_gguf(repository: _Repository, parts: list[str]) -> Path:
@@ -122,7 +161,11 @@ def _fetch_gguf(repository: _Repository, parts: list[str]) -> Path:
 
 def _fetch_folder(repository: _Repository) -> Path:
     name, files = str(repository.name), repository.files
-    refuse_adapter(name, files)
+    if ADAPTER_CONFIG in files:
+        folder = _fetch_adapter(repository)
+        if not files & {SINGLE_FILE, INDEX_FILE}:
+            repository.keep(ADAPTER_CONFIG)
+            return folder
     if CONFIG_FILE not in files:
         raise FileFormatError(name, f"this repository has no {CONFIG_FILE}")
     config = repository.fetch(CONFIG_FILE)

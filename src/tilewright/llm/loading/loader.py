@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from tilewright.errors import FileFormatError, OutOfMemoryError, UnsupportedError
 from tilewright.llm.engine.request import Sampling
+from tilewright.llm.loading.adapter_config import ADAPTER_CONFIG, MERGE_ADVICE, AdapterConfig
+from tilewright.llm.loading.adapter_files import AdapterFiles
 from tilewright.llm.loading.config_file import read_config
 from tilewright.llm.loading.generation_defaults import read_defaults, read_gguf_defaults
 from tilewright.llm.loading.gguf.hparams import read_hparams
@@ -17,15 +19,16 @@ from tilewright.llm.loading.gguf.parts import read_parts
 from tilewright.llm.loading.gguf.tensors import VISION_TENSORS, GGUFCheckpoint
 from tilewright.llm.loading.gguf.tokenizer import read_gguf_tokenizer
 from tilewright.llm.loading.gpt_oss_stacks import restack
-from tilewright.llm.loading.locate import locate
+from tilewright.llm.loading.locate import locate, locate_adapter
 from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRequest
 from tilewright.llm.loading.quantized.tensors import assemble, is_blank_bias
-from tilewright.llm.loading.safetensors import CONFIG_FILE, VALUE_HEAD, SafetensorsCheckpoint, refuse_adapter
+from tilewright.llm.loading.safetensors import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, VALUE_HEAD, SafetensorsCheckpoint
 from tilewright.llm.loading.text_files import is_present, read_optional_json
-from tilewright.llm.loading.tokenizer_files import read_tokenizer
+from tilewright.llm.loading.tokenizer_files import read_template, read_tokenizer
 from tilewright.llm.loading.upload import Uploader
 from tilewright.llm.model import Model
 from tilewright.llm.models import Llama, find_family
+from tilewright.llm.models.adapters import Updates
 from tilewright.llm.models.config import Config
 from tilewright.llm.models.deepseek_v3 import DeepSeekV3
 from tilewright.llm.models.gpt_oss import GptOss
@@ -41,6 +44,7 @@ from tilewright.runtime.registry import get_device
 from tilewright.spec import FP8, dtype_name, format_bytes
 
 _DTYPES = ("float32", "float16", "bfloat16")
+_DEFAULT_ADAPTER = "default"
 
 
 class Plan(NamedTuple):
@@ -64,6 +68,7 @@ def load(
     cache_dtype: str | None = None,
     context: int | None = None,
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
     compile_progress: Progress | None = None,
 ) -> Model:
@@ -74,6 +79,7 @@ def load(
     packs the matrices as "q8_0", "q4_0" or "q4_k" on their way to the device. `context` limits prompt and reply
     together, and defaults to the checkpoint's limit. `progress(done, total)` is told of bytes loaded, and then
     `compile_progress` of kernels compiled. `cache_dtype="fp8"` holds keys and values as e4m3, a byte each.
+    `adapter` is a PEFT LoRA, which calls then get by default. A `source` that is one loads its base model too.
     """
     if dtype is not None and (dtype if isinstance(dtype, str) else dtype_name(dtype)) not in _DTYPES:
         raise TypeError(f"load: unknown dtype {dtype!r}; use one of {', '.join(_DTYPES)}")
@@ -85,7 +91,7 @@ def load(
         require_count("load", "context", context, least=1)
     target = get_device(device)
 
-    plan = plan_checkpoint(source, revision)
+    plan, files = _plan_with_adapter(locate(source, revision), None if adapter is None else locate_adapter(adapter))
     family, config, tensors, _, tokenizer, eos_tokens, defaults = plan
     if cache_dtype and issubclass(family, DeepSeekV3):
         raise UnsupportedError(f"load: {source} has latent attention, which takes no fp8 cache; leave out cache_dtype")
@@ -104,10 +110,13 @@ def load(
         decoder = family(config, uploader).decoder()
         model = Model(
             decoder, config, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults,
-            FP8 if cache_dtype else None,
+            FP8 if cache_dtype else None, partial(_open_adapter, family, config, decoder, tokenizer),
         )  # fmt: skip
         with target.compiling(partial(model.engine.rehearse, Sampling(**filters)), compile_progress):
             uploader.fill()
+        if files:
+            model.engine.add_adapter(_DEFAULT_ADAPTER, partial(files.updates, decoder, tokenizer.template))
+            model.default_adapter = _DEFAULT_ADAPTER
         return model
 
     with MemoryGuard(target, need):
@@ -118,8 +127,46 @@ def load(
 
 
 def plan_checkpoint(source: str | os.PathLike[str], revision: str | None) -> Plan:
+    """Of a model with no adapter. transformers applies one that it finds, so the weights alone would be another."""
     path = locate(source, revision)
+    if is_present(path / ADAPTER_CONFIG):
+        raise FileFormatError(path, f"this is an adapter, which cannot be the base of another; {MERGE_ADVICE}")
+    return _plan(path)
+
+
+def _plan(path: Path) -> Plan:
     return (_plan_folder if path.is_dir() else _plan_gguf)(path)
+
+
+def _plan_with_adapter(path: Path, adapter: Path | None) -> tuple[Plan, AdapterFiles | None]:
+    if adapter is None and is_present(path / ADAPTER_CONFIG):
+        has_weights = is_present(path / SINGLE_FILE) or is_present(path / INDEX_FILE)
+        plan, adapter = _plan(path) if has_weights else _plan_base(AdapterConfig(path / ADAPTER_CONFIG)), path
+        plan.tokenizer.template = read_template(path) or plan.tokenizer.template
+    else:
+        plan = plan_checkpoint(path, None)
+    if adapter is None:
+        return plan, None
+    return plan, AdapterFiles(
+        adapter, plan.family, plan.config, plan.family(plan.config, Planner(plan.tensors)).decoder()
+    )
+
+
+def _plan_base(adapter: AdapterConfig) -> Plan:
+    base, revision = map(adapter.values.get, ("base_model_name_or_path", "revision"))
+    advice = "load the base model, with this folder as its adapter (--adapter)"
+    if not base or not isinstance(base, str):
+        raise adapter.error(f"base_model_name_or_path is not set; {advice}")
+    try:
+        return plan_checkpoint(base, revision)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{adapter.path}: its base model is not found: {error}; {advice}") from None
+
+
+def _open_adapter(
+    family: type[Llama], config: Config, decoder: Decoder, tokenizer: Tokenizer, source: str | os.PathLike[str]
+) -> Callable[[], Updates]:
+    return partial(AdapterFiles(locate_adapter(source), family, config, decoder).updates, decoder, tokenizer.template)
 
 
 def load_decoder(
@@ -151,7 +198,6 @@ def _placed(
 
 
 def _plan_folder(folder: Path) -> Plan:
-    refuse_adapter(folder, [path.name for path in folder.iterdir()])
     family, config, quantization = read_config(folder / CONFIG_FILE)
     tensors = SafetensorsCheckpoint(folder)
     if quantization:

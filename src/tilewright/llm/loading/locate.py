@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from tilewright.errors import FileFormatError
+from tilewright.llm.loading.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tilewright.llm.loading.gguf.header import MAGIC
 from tilewright.llm.loading.gguf.parts import is_gguf_name, only_model, tagged_model
-from tilewright.llm.loading.hub import fetch
+from tilewright.llm.loading.hub import fetch, fetch_adapter
 from tilewright.llm.loading.hub_names import read_hub_name
 from tilewright.llm.loading.safetensors import CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 
@@ -29,13 +30,29 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
     raise FileNotFoundError(f"{text!r} is neither a {kind} nor a hub name such as {example!r}")
 
 
+def locate_adapter(source: str | os.PathLike[str]) -> Path:
+    """A PEFT folder."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"an adapter is a folder or a hub name, got {type(source).__name__}")
+    text = os.fspath(source)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path's own raises on an unknown user
+    if text and os.path.exists(path):  # noqa: PTH110 - Path raises for a long name
+        folder = path.parent if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) else path
+        if not (folder / ADAPTER_CONFIG).exists():
+            raise FileFormatError(path, f"an adapter must be a PEFT folder, with {ADAPTER_CONFIG} in it")
+        return folder
+    if isinstance(source, str) and (name := read_hub_name(source, None)):
+        return fetch_adapter(name)
+    raise FileNotFoundError(f"{text!r} is neither a folder nor a hub name such as 'owner/adapter'")
+
+
 def _local(source: str) -> Path | None:
     text = os.path.expanduser(source)  # noqa: PTH111 - Path's own raises on an unknown user
     path, (folder, _, tag) = Path(text), text.rpartition(":")
     if text and path.is_dir():
         return _in_folder(path)
     if path.is_file():
-        if path.name in (CONFIG_FILE, SINGLE_FILE, INDEX_FILE):
+        if path.name in (CONFIG_FILE, SINGLE_FILE, INDEX_FILE, ADAPTER_CONFIG, ADAPTER_WEIGHTS):
             return path.parent
         if is_gguf_name(path.name) or _starts_as_gguf(path):
             return path

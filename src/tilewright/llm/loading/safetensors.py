@@ -1,6 +1,5 @@
 """The tensors of a folder of safetensors files. The safetensors package validates each file."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 import ml_dtypes
@@ -45,7 +44,7 @@ class SafetensorsCheckpoint:
         else:
             raise FileFormatError(folder, f"the weights are missing: there is neither {SINGLE_FILE} nor {INDEX_FILE}")
         self.tensors: dict[str, FileTensor] = {}
-        for stored in (stored for name in files for stored in _read_header(folder / name)):
+        for stored in (stored for name in files for stored in read_header(folder / name)):
             if (other := self.tensors.setdefault(stored.name, stored)) is not stored and not other.equals(stored):
                 cause = f"{stored.name} is also in {other.path.name}, with other values; the shards are of two saves"
                 raise FileFormatError(stored.path, cause)
@@ -64,16 +63,6 @@ class SafetensorsCheckpoint:
         return stored
 
 
-def refuse_adapter(place: str | Path, files: Collection[str]) -> None:
-    """transformers applies an adapter that it finds, so the base weights alone would be another model."""
-    if "adapter_config.json" in files:
-        raise FileFormatError(
-            place,
-            "adapter_config.json describes a PEFT adapter, which Tilewright cannot apply; save the model after PEFT's "
-            "merge_and_unload(), or to run the weights without it, move that file out of the folder",
-        )
-
-
 def shard_names(index: Path) -> list[str]:
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
@@ -84,7 +73,7 @@ def shard_names(index: Path) -> list[str]:
     return names
 
 
-def _read_header(path: Path) -> list[FileTensor]:
+def read_header(path: Path) -> list[FileTensor]:
     size = require_content(path)
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")

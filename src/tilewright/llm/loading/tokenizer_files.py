@@ -39,11 +39,11 @@ def read_tokenizer(folder: Path, model_type: str, is_tekken: bool = False) -> To
         reserved = range(core.get_vocab_size(), core.get_vocab_size() + _KIMI_RESERVED)
         listed = {str(id_): {"content": f"<|reserved_token_{id_}|>", "special": True} for id_ in reserved} | listed
     else:
-        return Tokenizer(_absence(path), _read_template(folder), named_tokens)
+        return Tokenizer(_absence(path), read_template(folder), named_tokens)
     unnamed = extra or settings.get("additional_special_tokens")
     special = [*named_tokens.values(), *map(_content, unnamed if isinstance(unnamed, list) else ())]
     _add_tokens(core, folder, listed, [token for token in special if token and isinstance(token, str)])
-    return Tokenizer(core, _read_template(folder), named_tokens)
+    return Tokenizer(core, read_template(folder), named_tokens)
 
 
 def _content(token: Any) -> Any:
@@ -146,7 +146,7 @@ def _add_tokens(tokenizer: Any, folder: Path, listed: Any, special: list[str]) -
     )
 
 
-def _read_template(folder: Path) -> ChatTemplate | None:
+def read_template(folder: Path) -> ChatTemplate | None:
     if is_present(path := folder / "chat_template.jinja"):
         other = folder / TOOL_TEMPLATE_FILE
         return ChatTemplate(path, read_text(path), ChatTemplate(other, read_text(other)) if is_present(other) else None)

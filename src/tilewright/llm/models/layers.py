@@ -37,6 +37,10 @@ class Projection(NamedTuple):
         return linear(x, self.weight, self.bias, norm=norm, **options)
 
 
+def head_part(vocab: int, width: int) -> Part:
+    return "lm_head.weight", (vocab, width)
+
+
 class Rotary(NamedTuple):
     inv_freq: Tensor
     scale: float
@@ -194,6 +198,7 @@ class Decoder:
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     residual_dtype: str | None = None  # where the residual stream is wider than the activations
+    own_head: Projection | None = None  # where something stands in for `head`
 
     @property
     def dtype(self) -> str:
@@ -207,6 +212,10 @@ class Decoder:
     @property
     def states(self) -> list[StateSpec]:
         return [mixer.state for mixer, _ in self.layers]
+
+    @property
+    def head_projection(self) -> Projection:
+        return self.own_head or Projection(self.head, None, parts=(head_part(*self.head.shape),))
 
     def embedded(self, tokens: Tensor) -> Tensor:
         x = converted(gather_rows(self.embedding, tokens), self.residual_dtype or self.dtype)
@@ -222,10 +231,9 @@ class Decoder:
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        cap = self.logit_softcap
+        cap, head = self.logit_softcap, self.head_projection
         if cap is None:
-            head = Projection(self.head, None)
             return project_residual(hidden, self.norm, head, scale=self.logit_scale, out_dtype="float32")
         # cap * tanh(z / cap), with the division made before the matmul.
         x = suited(normed(hidden, self.norm, scale=self.logit_scale / cap), self.dtype)
-        return linear(x, self.head, activation="tanh", scale=cap, out_dtype="float32")
+        return head(x, activation="tanh", scale=cap, out_dtype="float32")

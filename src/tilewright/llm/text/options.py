@@ -6,7 +6,7 @@ import reprlib
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypedDict, cast
+from typing import Any, Literal, TypedDict, cast
 
 from tilewright.llm.engine.request import Sampling
 from tilewright.ops._common.operands import require_count, require_number
@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    adapter: str | Literal[False] | None
 
 
 def checked(options: Mapping[str, Any], vocab_size: int) -> Options:

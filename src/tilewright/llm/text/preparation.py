@@ -38,7 +38,13 @@ class Preparer:
         return self._chat(conversation).prompt(conversation, self._context).ids
 
     def prepare(
-        self, prompt: Any, count: int, options: Options, eos_tokens: Collection[int], bans: Mapping[str, Any]
+        self,
+        prompt: Any,
+        count: int,
+        options: Options,
+        eos_tokens: Collection[int],
+        bans: Mapping[str, Any],
+        adapter: int,
     ) -> Iterator[Generation]:
         """`count` replies, with seeds that count up. `options` is checked, and holds the defaults."""
         tokenizer, stops = self._tokenizer, list(options.get("stop") or ())
@@ -97,7 +103,7 @@ class Preparer:
             )
             score = None if alternatives is None else PromptScores(self._device, ids, int(alternatives))
             seeded = dataclasses.replace(settings, seed=(settings.seed + index) % 2**64)
-            request = Request(ids, longest, seeded, ends, constraint, score)
+            request = Request(ids, longest, seeded, ends, constraint, score, adapter)
             yield Generation(request, decode, stops, () if chat and not shape.is_continued else ids, shape, specials)
 
     def _chat(self, conversation: Conversation) -> Chat:
