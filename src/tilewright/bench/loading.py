@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.bench.memory import with_host_peak
-from tilewright.bench.models import LLAMA_8B, RandomModel
+from tilewright.bench.models import LLAMA_8B, QWEN3_30B, RandomModel
 from tilewright.bench.random_gguf import write_gguf
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.errors import UnsupportedError
@@ -22,21 +22,6 @@ from tilewright.runtime.registry import get_device
 __all__ = ["JOBS", "NAME", "measure"]
 
 NAME = "load"
-_QWEN3_30B = {
-    "model_type": "qwen3_moe",
-    "num_hidden_layers": 48,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "vocab_size": 151936,
-    "max_position_embeddings": 40960,
-    "tie_word_embeddings": False,
-}
 _CHILD = f"import sys, {__name__} as loading; loading.time_here(*sys.argv[1:])"
 
 
@@ -48,7 +33,7 @@ class Job(NamedTuple):
 
 
 JOBS = [
-    Job("load, Qwen3 30B-A3B in Q4_K_M", RandomModel("", _QWEN3_30B, "q4_k_m")),
+    Job("load, Qwen3 30B-A3B in Q4_K_M", QWEN3_30B._replace(quantize="q4_k_m")),
     Job("load and a first reply, Llama 8B in Q4_K_M", LLAMA_8B._replace(quantize="q4_k_m"), 32),
 ]
 

@@ -184,6 +184,22 @@ SMALL_LLAMA = RandomModel(
 LLAMA_1B = RandomModel("decode, Llama 1B", _LLAMA_1B)
 LLAMA_8B = RandomModel("decode, Llama 8B in bfloat16", _LLAMA_8B, is_written=False)
 # transformers' defaults are this size.
+_QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": False,
+}
+QWEN3_30B = RandomModel("Qwen3 30B-A3B", _QWEN3_30B)
 _QWEN3_5 = {"model_type": "qwen3_5_text", "num_attention_heads": 16, "vocab_size": 248320, "tie_word_embeddings": False}
 QWEN3_5_9B = RandomModel("decode, Qwen3.5-9B in bfloat16", _QWEN3_5, is_written=False)
 GRANITE_MOE = RandomModel(

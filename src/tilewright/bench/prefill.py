@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.bench.models import LLAMA_1B, QWEN3_5_9B, RandomModel
+from tilewright.bench.models import LLAMA_1B, LLAMA_8B, QWEN3_5_9B, QWEN3_30B, RandomModel
 from tilewright.bench.random_weights import build_on_gpu, build_transformers
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.bench.timing import wall_seconds
@@ -23,6 +23,10 @@ class Job(NamedTuple):
 NAME = "prefill"
 JOBS = [Job(f"prefill, Llama 1B, {tokens:,} tokens", LLAMA_1B, tokens) for tokens in (2048, 128)]
 JOBS.append(Job("prefill, Qwen3.5-9B, 8,192 tokens", QWEN3_5_9B, 8192))
+JOBS += [
+    Job(f"prefill, {name} in Q4_K_M, 2,048 tokens", model._replace(quantize="q4_k_m", is_written=False), 2048)
+    for name, model in (("Llama 1B", LLAMA_1B), ("Llama 8B", LLAMA_8B), ("Qwen3 30B-A3B", QWEN3_30B))
+]
 # Enough for each contender to compile and record whatever it does.
 _WARM_UPS = 3
 

@@ -346,6 +346,7 @@ def _quantized_workload(name: str, rows: int, outputs: int, k: int, fp8_activati
 WORKLOADS = [
     *(_workload(rows, *shape) for rows in (1, 32) for shape in ((16384, 2048), (2048, 8192))),
     _workload(2048, 8192, 2048),
+    _workload(4096, 4096, 4096),
     *(_quantized_workload(name, 1, 28672, 4096) for name in ("q4_k", "q6_k", "q8_0", "mxfp4", "iq4_xs", "q2_k", "fp8")),
     _quantized_workload("q4_k", 1, 4096, 14336),
     *(_quantized_workload("q4_k", rows, 28672, 4096) for rows in (4, 16, 32, 64, 256, 2048)),
