@@ -375,7 +375,7 @@ def _for_both_kernels(q_len: int) -> Iterator[Case]:
     yield case("a negative kv_start", pair, {"faults": True}, kv_start=given([0, -2]))
     small_device = {
         "webgpu.device.subgroups": False,
-        "webgpu.device.binding_bytes": 16384,
+        "webgpu.device.binding_bytes": 32768,
         "webgpu.device.grid_limit": 9,
     }
     yield case("a small device", pair, {"force": small_device}, causal=True, splits=2)

@@ -37,6 +37,8 @@ def tensor_cores(x: Array, weight: Weight) -> Matrix | None:
 
 def tallest_tile(traits: Traits) -> int:
     """128 rows need a little over 16 KiB of workgroup memory, and 22 on tensor cores."""
+    if traits.matrix and not traits.is_gpu:
+        return 32
     return 128 if traits.shared_bytes >= 24 * 1024 else 64
 
 

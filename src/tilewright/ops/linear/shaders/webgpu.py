@@ -102,7 +102,7 @@ def quantized_gemv_config(n: int, k: int, gated: bool, is_gpu: bool) -> Quantize
 @launch_rule("webgpu.gemm")
 def gemm_config(m: int, n: int, k: int, is_gpu: bool, tallest: int, on_tensor_cores: bool) -> GemmConfig:
     """The tallest tile that the rows mostly fill, and as many splits as a large GPU has room for."""
-    block_m = next((size for size in (tallest, 64) if ceil_div(m, size) * size <= m * 4 // 3), 32)
+    block_m = next((size for size in (128, 64) if size <= tallest and ceil_div(m, size) * size <= m * 4 // 3), 32)
     threads = 2 * block_m * ceil_div(m, block_m) * ceil_div(n, BLOCK_N)
     most = max(k // _MIN_K_PER_SPLIT, 1) if is_gpu else 1
     return GemmConfig(block_m, clamp(_BUSY_THREADS[block_m] // max(threads, 1), 1, most))

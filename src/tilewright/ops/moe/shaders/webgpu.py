@@ -66,7 +66,7 @@ def dispatch_config(many_routes: bool) -> Threads:
 @launch_rule("webgpu.moe_gemm")
 def gemm_config(typical_rows: int, tallest: int) -> Tiling:
     # Half of each expert's last tile is wasted, on average.
-    return Tiling(tallest if typical_rows >= 384 else 64 if typical_rows >= 48 else 32)
+    return Tiling(min(tallest, 128 if typical_rows >= 384 else 64 if typical_rows >= 48 else 32))
 
 
 @launch_rule("webgpu.moe_combine")

@@ -225,7 +225,8 @@ _COMBINE_CASES = [
         "small bindings, a folded grid",
         normal((12, 200)),
         integers((70, 2), -1, 12),
-        force=_SMALL_BINDINGS | _FOLDED,
+        # Both the rows and the result span bindings, within the 16 that Dawn allows.
+        force={"webgpu.device.binding_bytes": 8192} | _FOLDED,
     ),
     *(_combine(f"slot {bad}", normal((4, 8)), given([[0, bad]]), faults=True) for bad in (-2, 4, 2**31 - 1)),
 ]
