@@ -1,11 +1,15 @@
 """Each family, patched, against its stock twin."""
 
+import collections
+
+import peft
 import pytest
 import torch
 import transformers
 from hf_models import (
     FAMILIES,
     VOCABULARY,
+    WRAPPERS,
     assert_close,
     assert_same_bits,
     config_of,
@@ -17,10 +21,12 @@ from hf_models import (
 )
 
 import tilewright as tw
+from tilewright.llm.models import FAMILIES as LOADED
 from tilewright.runtime.triton.launch import intercepted
 
 pytestmark = pytest.mark.filterwarnings("error:tilewright hands")
 each_family = pytest.mark.parametrize("family", FAMILIES)
+each_model = pytest.mark.parametrize("family", [*FAMILIES, *WRAPPERS])
 
 
 @each_family
@@ -32,16 +38,99 @@ def test_logits_loss_and_gradients_on_the_kernels(family, place):
         assert_close(patched(ids).logits, stock(ids).logits)
 
 
-@each_family
-def test_every_part_launches_its_kernel(family, place):
-    patched, _ = twins(family, place)
-    launched = []
-    with intercepted(lambda kernel, *_: launched.append(kernel.fn.__module__.split(".")[2])), torch.no_grad():
-        patched(tokens(place), labels=tokens(place), output_router_logits=False)
-    gates = {"qwen2_moe": {"moe", "activation"}, "qwen3_moe": {"moe", "activation"}}
-    expected = gates.get(family, {"moe" if "num_experts_per_tok" in FAMILIES[family] else "activation"})
-    assert set(launched) == {"norm", "rope", "attention", "cross_entropy"} | expected
-    assert launched.count("norm") == sum("RMSNorm" in type(module).__name__ for module in patched.modules())
+_KERNELS = {
+    "tw.rms_norm": "norm",
+    "tw.gated": "activation",
+    "tw.rope": "rope",
+    "tw.attention": "attention",
+    "tw.causal_conv": "convolution",
+    "tw.gated_delta_rule": "scan",
+    "scan": "scan",
+    "tw.moe": "moe",
+    "tw.moe_route": "moe",
+    "tw.linear_cross_entropy": "cross_entropy",
+}
+
+
+@each_model
+def test_every_swap_that_is_reported_launches_its_kernel(family, place):
+    model = tiny(family, place, output_router_logits=False)
+    report, running, launched = tw.hf.patch(model), [], collections.defaultdict(set)
+    names = {module: name for name, module in model.named_modules()}
+
+    def leave(*_):
+        running.pop()
+
+    def note(kernel, *_):
+        for name in running:
+            launched[name].add(kernel.fn.__module__.split(".")[2])
+
+    # The patch does not see these hooks, so it fuses what it would without them.
+    hooks = torch.nn.modules.module
+    with (
+        hooks.register_module_forward_pre_hook(lambda module, _: running.append(names[module])),
+        hooks.register_module_forward_hook(leave),
+        intercepted(note),
+        torch.no_grad(),
+    ):
+        model(tokens(place), labels=tokens(place), use_cache=False)
+    towers = ("vision", "visual", "projector")
+    swapped = {name: ops for name, ops in report.swapped.items() if not any(word in name for word in towers)}
+    for name, ops in swapped.items():
+        # A norm may run inside its layer's method, and the frequencies serve the layers.
+        where = (
+            name.rpartition(".")[0] if "norm" in name or "rotary" in name else name if name in names.values() else ""
+        )
+        expected = {_KERNELS[word] for word in ops.split() if word in _KERNELS}
+        assert expected and expected <= launched[where], name
+    assert launched[""] == {_KERNELS[word] for ops in swapped.values() for word in ops.split() if word in _KERNELS}
+    assert {"attention", "loss"} <= set(swapped)
+    assert ("experts" in swapped) == any("Experts" in type(module).__name__ for module in names)
+
+
+def test_every_family_that_loads_is_here():
+    """Kimi K2's own code is remote. transformers loads it as DeepSeek V3."""
+    assert set(LOADED) - {*FAMILIES, *WRAPPERS} == {"kimi_k2", "qwen3_vl_text"}
+
+
+@each_model
+def test_padding_with_lora_and_checkpointing(family, where):
+    results = []
+    for model in twins(family, where):
+        linears = [name for name, x in model.named_modules() if type(x) is torch.nn.Linear and ".layers." in name]
+        # PEFT refuses a Mamba mixer's out_proj.
+        targets = [name for name in linears[::2] if "out_proj" not in name and "vision" not in name]
+        model = randomised(peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets))).to(where)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 0, 0]], device=where)
+        labels = tokens(where).masked_fill(mask * mask.roll(1, 1) == 0, -100)
+        results.append(step(model, input_ids=tokens(where), attention_mask=mask, labels=labels, use_cache=False))
+    assert_close(*results)
+
+
+@each_model
+@pytest.mark.parametrize("marks", ["positions", "positions, with a cache", "offsets"])
+def test_packed_sequences_are_as_if_alone(marks, family, where):
+    """Stock recurrent layers carry their state over a boundary, so the stock model gets one sequence at a time."""
+    patched, stock = twins(family, where, output_router_logits=False)
+    ids, lengths = tokens(where, length=8), [2, 6, 5, 1, 2]
+    positions = torch.cat([torch.arange(length) for length in lengths]).view(2, 8).to(where)
+    inputs = {"position_ids": positions, "use_cache": "cache" in marks, "num_items_in_batch": 1}
+    if marks == "offsets":
+        inputs["cu_seq_lens_q"] = torch.tensor([0, *lengths], device=where).cumsum(0).int()
+    actual = step(patched, input_ids=ids, labels=ids.masked_fill(positions == 0, -100), **inputs)
+    loss = sum(stock(x[None], labels=x[None], num_items_in_batch=1).loss for x in ids.flatten().split(lengths))
+    loss.backward()
+    expected = {"loss": loss.detach()} | {name: x.grad for name, x in stock.named_parameters()}
+    assert_close(*({name: x if x is None else x / 11 for name, x in each.items()} for each in (actual, expected)))
+
+
+@each_model
+def test_generate_from_left_padding(family, where):
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7], device=where)
+    settings = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    models = twins(family, where, output_router_logits=False)
+    assert_close(*(model.eval().generate(tokens(where), attention_mask=mask, **settings).logits for model in models))
 
 
 @each_family

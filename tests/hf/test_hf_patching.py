@@ -156,7 +156,8 @@ def test_code_that_was_replaced_for_every_model_is_kept(name, monkeypatch):
 
     monkeypatch.setattr(f"{modeling_llama.__name__}.{name}", doubled)
     patched = tiny()
-    assert set(tw.hf.patch(patched).skipped.values()) == {f"other code has replaced {name}"}
+    reasons = set(tw.hf.patch(patched).skipped.values()) - {"its norm is not swapped, or has hooks"}
+    assert reasons == {f"other code has replaced {name}"}
     assert_close(step(patched, input_ids=tokens()), step(tiny(), input_ids=tokens()))
 
 
@@ -192,7 +193,7 @@ def test_a_model_with_another_head():
 def test_a_model_whose_weights_accelerate_offloads():
     model, expected = tiny().eval(), tiny()(tokens()).logits
     accelerate.cpu_offload(model, torch.device("cpu"))
-    assert list(tw.hf.patch(model).skipped) == ["loss"]
+    assert list(tw.hf.patch(model).skipped) == ["model.layers.0", "model.layers.1", "loss"]
     assert_close(model(tokens()).logits, expected)
     tw.hf.unpatch(model)
     assert_same_bits(model(tokens()).logits, expected)
@@ -234,11 +235,11 @@ def test_causal_attention_with_no_mask_starts_at_the_first_key():
         assert_close(*results)
 
 
-def test_sinks_run_on_our_attention_and_biased_experts_on_the_stock_code():
-    changes = {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 4}
-    stock = tiny("gpt_oss", attn_implementation="eager", **changes)
-    with pytest.warns(UserWarning, match="the experts .* no bias"):
-        assert_close(step(chosen("gpt_oss", **changes), input_ids=tokens()), step(stock, input_ids=tokens()))
+@pytest.mark.parametrize("length", [2, 7])
+def test_register_takes_sinks_and_clamped_experts(length):
+    """Few routes keep the stock gate, and many sort a copy of the weights for the fused one."""
+    models = chosen("gpt_oss", num_local_experts=3), tiny("gpt_oss")
+    assert_close(*(step(model, input_ids=tokens(length=length)) for model in models))
 
 
 def test_options_that_the_kernels_lack_are_never_dropped(monkeypatch):

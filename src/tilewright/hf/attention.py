@@ -91,8 +91,8 @@ def _obstacle(
         return "the kernels take a causal mask, with padding only at the ends of each row, and this is another"
     if kwargs.get("position_bias") is not None or kwargs.get("sinks") is not None:
         return "the kernels take no position bias, and no sinks that differ by token"
-    if dim != value_dim or dim > MAX_DIM:
-        return f"the kernels take keys and values of one head size, up to {MAX_DIM}"
+    if max(dim, value_dim) > MAX_DIM:
+        return f"the kernels take head sizes up to {MAX_DIM}"
     return None
 
 

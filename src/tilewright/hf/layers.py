@@ -1,152 +1,188 @@
-"""The forward methods of a patched model's layers. Each reads its module anew, so adapters and hooks hold."""
+"""The forward methods of a patched decoder, its layers, their norms and their MLPs.
 
-from collections.abc import Iterator
+Each reads its module anew, and does a child's work itself only if nothing else would run, so adapters and hooks hold.
+"""
+
+from functools import partial
 from typing import Any
 
 import torch
-from transformers.integrations.moe import _default_apply_gate
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tilewright.hf.attention import Attended, attend
 from tilewright.hf.families import Family
-from tilewright.hf.masks import Unpadded
-from tilewright.hf.stock import activation_of, has_hooks, is_altered, warn_of_stock
-from tilewright.ops._common.operands import autocast
-from tilewright.ops.activation import gated
-from tilewright.ops.moe import moe
-from tilewright.ops.moe.contract import MAX_KERNEL_EXPERTS
-from tilewright.ops.norm import rms_norm
-from tilewright.ops.rope import rope
+from tilewright.hf.masks import Unpadded, offsets_of, restarts_of
+from tilewright.hf.projections import gate_and_project, project
 
-# What a config calls our attention and our experts.
-IMPLEMENTATION = "tilewright"
+# A file from 0.1.0's `torch.save(model)` names these here.
+from tilewright.hf.rotary import attention_forward, rotary_forward  # noqa: F401
+from tilewright.hf.stock import IMPLEMENTATION, OURS, activation_of, is_altered, is_only_ours, pop_cache
+from tilewright.ops.norm import rms_norm
+
 _POSITION_INPUTS = ("attention_mask", "position_ids", "cache", "past_key_values")
+# Newer releases checkpoint a layer inside its forward method, and older ones around it.
+_FORWARD_CHECKPOINTS = "__call__" not in vars(GradientCheckpointingLayer)
 
 
 def decoder_forward(module: Any, _family: Family, *args: Any, **kwargs: Any) -> Any:
     """Keeps transformers from searching its own positions for packing, which waits for the device."""
     if len(args) < 2 and all(kwargs.get(name) is None for name in _POSITION_INPUTS):
-        inputs = next((x for x in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None)
+        inputs = _first(*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         if inputs is not None and module.config._attn_implementation == IMPLEMENTATION:
             kwargs["attention_mask"] = Unpadded(inputs.shape[:2])
+    if hasattr(module, "_maybe_slice_kv_shared_inputs") and isinstance(keep := kwargs.get("logits_to_keep", 0), int):
+        # To keep every token, Gemma 4 would slice its `Rotation` into tables.
+        kwargs["logits_to_keep"] = keep or slice(None)
     return type(module).forward(module, *args, **kwargs)
 
 
-def norm_forward(module: Any, family: Family, hidden_states: torch.Tensor) -> torch.Tensor:
-    if family.has_gemma_norm:
-        return rms_norm(hidden_states, module.weight, eps=module.eps, weight_offset=1.0)
-    if module.weight.dtype != hidden_states.dtype and not torch.is_autocast_enabled(hidden_states.device.type):
-        hidden_states = hidden_states.to(torch.promote_types(module.weight.dtype, hidden_states.dtype))
-    return rms_norm(hidden_states, module.weight, eps=module.variance_epsilon)
+def hybrid_decoder_forward(module: Any, family: Family, names: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
+    """Recurrent layers get neither positions nor attention's mask, so any packing is passed on as offsets."""
+    kwargs = dict(zip(names, args, strict=False), **kwargs)
+    inputs, positions = _first(kwargs.get("input_ids"), kwargs.get("inputs_embeds")), kwargs.get("position_ids")
+    if positions is not None and positions.ndim == 3:
+        # The first of four axes is the text's. The others place an image's patches.
+        positions = positions[0] if len(positions) == 4 else None
+    offsets = None
+    if kwargs.get("cu_seq_lens_q") is None and inputs is not None and inputs.shape[1] > 1:
+        cache = _first(kwargs.get("cache"), kwargs.get("past_key_values"))
+        if (sequences := kwargs.get("seq_idx")) is not None:
+            offsets = offsets_of(sequences[:, 1:] != sequences[:, :-1])
+        elif positions is not None and kwargs.get("attention_mask") is None:
+            is_new = cache is None or not cache.has_previous_state()
+            offsets = offsets_of(restarts_of(positions, len(inputs))) if is_new else None
+    return decoder_forward(module, family, **kwargs | ({} if offsets is None else {"cu_seq_lens_q": offsets}))
 
 
-def gate_forward(module: Any, _family: Family, x: torch.Tensor) -> torch.Tensor:
-    activation = activation_of(module)
-    if activation is None or is_altered(module.act_fn):
-        return type(module).forward(module, x)
-    (x,) = autocast(x)
-    return module.down_proj(gated(module.gate_proj(x), module.up_proj(x), activation=activation))
+def _first(*values: Any) -> Any:
+    return next((each for each in values if each is not None), None)
 
 
-class Rotation:
-    """RoPE's inputs. Unpacks to the stock cos and sin. In a tuple, FSDP would cast the frequencies with its inputs."""
-
-    def __init__(self, tables: Any, positions: torch.Tensor, inv_freq: torch.Tensor, scale: float) -> None:
-        self.tables, self.positions, self.inv_freq, self.scale = tables, positions, inv_freq, scale
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return iter(self.tables)
-
-    def __getitem__(self, index: int) -> torch.Tensor:
-        return self.tables[index]
-
-    def apply(self, x: torch.Tensor) -> torch.Tensor:
-        positions = self.positions.to(x.device).expand(x.shape[:2])
-        return rope(x, positions, self.inv_freq.to(x.device), scale=self.scale)
+def norms_of(layer: Any) -> tuple[Any, Any]:
+    """Those before its mixer and before its MLP."""
+    if hasattr(layer, "operator_norm"):
+        return layer.operator_norm, layer.ffn_norm
+    return layer.input_layernorm, getattr(layer, "pre_feedforward_layernorm", layer.post_attention_layernorm)
 
 
-def rotary_forward(
-    module: Any, _family: Family, x: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None = None
-) -> Any:
-    # This also updates the frequencies of dynamic and LongRoPE scaling.
-    tables = type(module).forward(module, x, position_ids, *([layer_type] if layer_type else []))
-    prefix = f"{layer_type}_" if layer_type else ""
-    inv_freq, scale = getattr(module, f"{prefix}inv_freq"), getattr(module, f"{prefix}attention_scaling")
-    if position_ids.dtype not in (torch.int32, torch.int64) or inv_freq.requires_grad:
-        return tables
-    # A copy, because the next call may overwrite them before this one's backward pass.
-    return Rotation(tables, position_ids, inv_freq.to(torch.float32, copy=True), float(scale))
+def recurrent_mixer_of(layer: Any) -> nn.Module | None:
+    return _first(*(layer._modules.get(name) for name in ("linear_attn", "mamba", "conv")))
 
 
-def attention_forward(
-    module: Any,
-    family: Family,
-    hidden_states: torch.Tensor,
-    position_embeddings: Any = None,
-    attention_mask: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Attended:
-    """transformers applies RoPE through a global function, so using our kernel takes the whole method."""
-    rotation = position_embeddings
-    # Gemma puts the heads before the length ahead of its norms, and their hooks would see that.
-    shows_layout = family.has_gemma_norm and family.qk_norm and any(map(has_hooks, (module.q_norm, module.k_norm)))
-    if (
-        args
-        or shows_layout
-        or not isinstance(rotation, Rotation)
-        or module.config._attn_implementation != IMPLEMENTATION
-    ):
-        tables = rotation.tables if isinstance(rotation, Rotation) else rotation
-        return type(module).forward(module, hidden_states, tables, attention_mask, *args, **kwargs)
-
-    # Left to autocast, each projection would make and save a copy of its own.
-    (x,) = autocast(hidden_states)
-    q, k, v = module.q_proj(x), module.k_proj(x), module.v_proj(x)
-    if family.qk_norm == "whole":
-        q, k = module.q_norm(q), module.k_norm(k)
-    if family.clips_qkv and (limit := module.config.clip_qkv) is not None:
-        q, k, v = q.clamp(-limit, limit), k.clamp(-limit, limit), v.clamp(-limit, limit)
-    q, k, v = [x.unflatten(-1, (-1, module.head_dim)) for x in (q, k, v)]
-    if family.qk_norm == "head":
-        q, k = module.q_norm(q), module.k_norm(k)
-    q, k, v = rotation.apply(q).transpose(1, 2), rotation.apply(k).transpose(1, 2), v.transpose(1, 2)
-
-    # Newer releases renamed the argument, and pass the rest on to the KV cache.
-    if (cache := kwargs.pop("cache", None)) is not None:
-        k, v = cache.update(k, v, module.layer_idx, kwargs=kwargs)
-    elif (cache := kwargs.pop("past_key_values", None)) is not None:
-        k, v = cache.update(k, v, module.layer_idx)
-    if family.caps_attention:
-        kwargs["softcap"] = module.attn_logit_softcapping
-    dropout = module.attention_dropout if module.training else 0.0
-    out, weights = attend(module, q, k, v, attention_mask, dropout, module.scaling, **kwargs)
-    return module.o_proj(out.flatten(2)), weights
+def layer_forward(module: Any, family: Family, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    mixer = recurrent_mixer_of(module)
+    if len(args) > hasattr(module, "hidden_size_per_layer_input") or (mixer is not None and OURS not in mixer.__dict__):
+        return type(module).forward(module, hidden_states, *args, **kwargs)
+    layer = _gemma_layer if family.has_post_norms else _layer
+    if _FORWARD_CHECKPOINTS and module.gradient_checkpointing and module.training and torch.is_grad_enabled():
+        # The second run would write to the cache again.
+        pop_cache(kwargs)
+        return module._gradient_checkpointing_func(partial(layer, module, family, **kwargs), hidden_states, *args)
+    return layer(module, family, hidden_states, *args, **kwargs)
 
 
-def experts_forward(
-    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+def _layer(module: Any, family: Family, hidden_states: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    mixer, (first, second) = recurrent_mixer_of(module), norms_of(module)
+    x, residual = _add_and_norm(first, family, hidden_states, None)
+    if mixer is None:
+        x, _ = module.self_attn(hidden_states=x, **kwargs)
+    else:
+        x = mixer(hidden_states=x, cache=pop_cache(kwargs), **kwargs)
+    x, residual = _add_and_norm(second, family, _damped(module, x, "resid_attn_dropout"), residual)
+    names = "mlp", "feed_forward", "block_sparse_moe", "shared_mlp"
+    outputs = [module._modules[name](x) for name in names if module._modules.get(name) is not None]
+    # gpt-oss's block also returns its router's scores.
+    x, *shared = [each[0] if isinstance(each, tuple) else each for each in outputs]
+    return residual + _damped(module, sum(shared, x), "resid_mlp_dropout")
+
+
+def _damped(layer: Any, x: torch.Tensor, dropout: str) -> torch.Tensor:
+    """Granite scales a branch, and Phi-3 has dropout on it."""
+    if dropout in layer._modules:
+        return layer._modules[dropout](x)
+    return x * layer.residual_multiplier if "residual_multiplier" in layer.__dict__ else x
+
+
+def _gemma_layer(
+    module: Any, family: Family, hidden_states: torch.Tensor, per_layer_input: Any = None, **kwargs: Any
 ) -> torch.Tensor:
-    if reason := experts_obstacle(module):
-        warn_of_stock("the experts", reason)
-        return type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
-    gate_up, down = module.gate_up_proj, module.down_proj
-    if module.is_transposed:
-        gate_up, down = gate_up.mT, down.mT
-    # transformers marks a dropped route with the number of experts.
-    experts = top_k_index.masked_fill(top_k_index == module.num_experts, -1)
-    mixed = moe(hidden_states, gate_up, down, experts, top_k_weights, activation=activation_of(module))
-    return mixed.to(hidden_states.dtype)
+    """Gemma 4 may add experts beside the MLP, and a last branch for `per_layer_input`."""
+    x, residual = _add_and_norm(module.input_layernorm, family, hidden_states, None)
+    x = module.post_attention_layernorm(module.self_attn(hidden_states=x, **kwargs)[0])
+    x, residual = _add_and_norm(module.pre_feedforward_layernorm, family, x, residual)
+    x = module.mlp(x)
+    if getattr(module, "enable_moe_block", False):
+        x, rows = module.post_feedforward_layernorm_1(x), residual.flatten(0, -2)
+        _, weights, experts = module.router(rows)
+        mixed = module.experts(module.pre_feedforward_layernorm_2(rows), experts, weights).reshape(residual.shape)
+        x = _norm_and_add(module.post_feedforward_layernorm_2, family, mixed, x)
+    residual = _norm_and_add(module.post_feedforward_layernorm, family, x, residual)
+    if getattr(module, "hidden_size_per_layer_input", 0):
+        x = module.per_layer_projection(module.act_fn(module.per_layer_input_gate(residual)) * per_layer_input)
+        residual = _norm_and_add(module.post_per_layer_input_norm, family, x, residual)
+    return (residual * module.layer_scalar).to(residual.dtype) if hasattr(module, "layer_scalar") else residual
 
 
-def experts_obstacle(module: Any) -> str | None:
-    if module.has_bias or getattr(module, "has_post_expert_norm", False):
-        return "the kernels' experts have no bias and no norm"
-    if not (module.has_gate and module.is_concatenated and type(module)._apply_gate is _default_apply_gate):
-        return "the kernels' experts compute activation(gate) * up, with gate stacked over up"
-    if activation_of(module) is None:
-        return f"the kernels have no {type(module.act_fn).__name__}"
-    if is_altered(module.act_fn):
-        return "their activation has hooks or a replaced forward method, which expect to be called"
-    if module.num_experts > MAX_KERNEL_EXPERTS:
-        return f"the kernels take up to {MAX_KERNEL_EXPERTS} experts"
-    return None
+def _add_and_norm(
+    norm: Any, family: Family, x: torch.Tensor, residual: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The norm of the sum, and the sum. With nothing to add, the backward pass still has two gradients to add."""
+    # Under autocast a branch is narrower than the residual, and the next matmul would round the norm to that.
+    fits = residual is None or residual.dtype == x.dtype or (residual.dtype == torch.float32 and _is_autocast(x))
+    if fits and is_only_ours(norm) and (residual is not None or x.requires_grad) and not _widens(norm, family, x):
+        return _norm(norm, family, x, residual=residual, return_sum=True)
+    total = x if residual is None else residual + x
+    return norm(total), total
+
+
+def _norm_and_add(norm: Any, family: Family, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+    if residual.dtype == x.dtype and is_only_ours(norm):
+        return _norm(norm, family, x, post_residual=residual)
+    return residual + norm(x)
+
+
+def norm_forward(module: Any, family: Family, hidden_states: torch.Tensor) -> torch.Tensor:
+    if _widens(module, family, hidden_states):
+        hidden_states = hidden_states.to(torch.promote_types(module.weight.dtype, hidden_states.dtype))
+    return _norm(module, family, hidden_states)
+
+
+def _norm(module: Any, family: Family, x: torch.Tensor, **options: Any) -> Any:
+    weight = module.weight if module.__dict__.get("with_scale", True) else None
+    eps = module.eps if "eps" in module.__dict__ else module.variance_epsilon
+    return rms_norm(x, weight, eps=eps, weight_offset=float(family.has_gemma_norm), **options)
+
+
+def _widens(norm: Any, family: Family, x: torch.Tensor) -> bool:
+    if family.has_gemma_norm or family.norm_keeps_dtype:
+        return False
+    return norm.weight.dtype != x.dtype and not _is_autocast(x)
+
+
+def _is_autocast(x: torch.Tensor) -> bool:
+    return torch.is_autocast_enabled(x.device.type)
+
+
+def mlp_parts(module: Any) -> tuple[tuple[Any, ...], Any, Any] | None:
+    """A gated MLP's first projections, activation and last projection. LFM2's activation is no module."""
+    children = module._modules
+    if "gate_proj" in children:
+        return (module.gate_proj, module.up_proj), module.act_fn, module.down_proj
+    if "gate_up_proj" in children:
+        return (module.gate_up_proj,), module.activation_fn, module.down_proj
+    if "input_linear" in children:
+        return (module.input_linear,), module.activation, module.output_linear
+    return ((module.w1, module.w3), None, module.w2) if "w1" in children else None
+
+
+def gate_forward(module: Any, _family: Family, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
+    (x,) = *args, *kwargs.values()
+    parts = mlp_parts(module)
+    assert parts is not None
+    inputs, act_fn, output = parts
+    activation = "silu" if act_fn is None else activation_of(act_fn)
+    if activation is None or (act_fn is not None and is_altered(act_fn)):
+        return type(module).forward(module, x)
+    projected = project(x, *inputs)
+    gate, up = projected if len(projected) == 2 else projected[0].chunk(2, dim=-1)
+    return gate_and_project(gate, up, activation, output)

@@ -1,5 +1,6 @@
 """The forward method of a model with a language-model head, which in training fuses that head with the loss."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from tilewright.hf.families import Family
-from tilewright.hf.stock import is_altered, warn_of_stock
+from tilewright.hf.stock import hook_tables, is_replaced, warn_of_stock
 from tilewright.ops.cross_entropy import linear_cross_entropy
 
 
@@ -31,13 +32,20 @@ def head_forward(model: Any, family: Family, names: tuple[str, ...], fuses: bool
 
 def loss_obstacle(model: Any) -> str | None:
     head = model.lm_head
-    if type(head) is not nn.Linear or type(head.weight) not in (nn.Parameter, torch.Tensor):
+    hooks = [hook for table in hook_tables(head) for hook in table.values()]
+    # FSDP2 derives a class from the module's own, and its hooks gather the weight for each call.
+    is_gathered = any(map(_is_fsdps, hooks)) and type(head).__bases__[-1] is nn.Linear
+    if not (is_gathered or (type(head) is nn.Linear and type(head.weight) in (nn.Parameter, torch.Tensor))):
         return "lm_head is not a plain Linear: it is adapted, quantised or sharded"
-    if is_altered(head) or hasattr(head, "_hf_hook"):
+    if not all(map(_is_fsdps, hooks)) or is_replaced(head) or hasattr(head, "_hf_hook"):
         return "lm_head has hooks or a replaced forward method, which expect to be called"
     if model.loss_function is not ForCausalLMLoss:
         return "the model has a loss function of its own"
     return None
+
+
+def _is_fsdps(hook: object) -> bool:
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
 
 
 class _WithoutLogits:
@@ -54,16 +62,30 @@ class _WithoutLogits:
         return hidden_states.new_empty(0)
 
     def loss_function(
+        self, logits: torch.Tensor, labels: torch.Tensor, vocab_size: int, **options: Any
+    ) -> torch.Tensor:
+        head = self._model.lm_head
+        if type(head) is nn.Linear:
+            return self._loss(self._hidden_states, labels, **options)
+        # The loss must be made inside the head's call, and be its output: FSDP2's backward pass starts from that.
+        replaced, head.forward = vars(head).get("forward"), partial(self._loss, labels=labels, **options)
+        try:
+            return head(self._hidden_states).float()
+        finally:
+            del head.forward
+            if replaced is not None:
+                head.forward = replaced
+
+    def _loss(
         self,
-        logits: torch.Tensor,
+        x: torch.Tensor,
         labels: torch.Tensor,
-        vocab_size: int,
         num_items_in_batch: torch.Tensor | int | None = None,
         ignore_index: int = -100,
         shift_labels: torch.Tensor | None = None,
         **_: Any,
     ) -> torch.Tensor:
-        head, config, x = self._model.lm_head, self._model.config, self._hidden_states
+        head, config, family = self._model.lm_head, self._model.config, self._family
         if shift_labels is None:
             shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
         targets = shift_labels.flatten().to(x.device)
@@ -71,15 +93,15 @@ class _WithoutLogits:
             # The op skips -1, and stock refuses it. So it becomes a label that the op refuses too.
             targets = targets.masked_fill(targets == -1, min(ignore_index, -1) - 1)
         # Gemma 3 with images has no cap, whatever its config says.
-        has_cap = self._family.caps_logits and not hasattr(config, "vision_config")
+        has_cap = family.caps_logits and (family.always_caps or not hasattr(config, "vision_config"))
         loss = linear_cross_entropy(
             x.flatten(0, -2),
             head.weight,
             targets,
             bias=head.bias,
             ignore_index=ignore_index,
-            softcap=config.final_logit_softcapping if has_cap else None,
-            logit_scale=1 / config.logits_scaling if self._family.divides_logits else 1.0,
+            softcap=config.get_text_config().final_logit_softcapping if has_cap else None,
+            logit_scale=1 / config.logits_scaling if family.divides_logits else 1.0,
             reduction="mean" if num_items_in_batch is None else "sum",
         )
         if isinstance(num_items_in_batch, torch.Tensor):

@@ -18,7 +18,7 @@ from tilewright.hf.stock import is_recording, lacks_sdpa
 _HOLES = "tilewright: in a compiled graph, padding must be at the ends of each row of attention_mask"
 _NOT_CAUSAL = "tilewright: in a compiled graph, a mask over packed sequences must be causal"
 _PACKED_WITH_CACHE = "tilewright: in a compiled graph, packed sequences need use_cache=False"
-_PACKED_WITH_PADDING = "tilewright: cu_seq_lens_q needs a batch with no padding, and no keys from a KV cache"
+PACKED_WITH_PADDING = "tilewright: cu_seq_lens_q needs a batch with no padding, and no keys from a KV cache"
 _TENSORS = ("kv_start", "kv_len", "q_start", "padding", "offsets")
 
 
@@ -46,6 +46,21 @@ class Mask:
         self.offsets: torch.Tensor | None = None
         self.may_hide_packing = False
         self.may_be_skipped = False
+        # The batch, queries and keys that it was made for, and their device.
+        self.sizes: tuple[int, int, int, torch.device]
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "Mask | torch.Tensor":
+        """Gemma 4 keeps only the last queries, for the layers that write no keys."""
+        batch, q_length, kv_length, device = self.sizes
+        kept = range(q_length)[index[2]]
+        if len(kept) == q_length and index == (slice(None), slice(None), index[2], slice(None)):
+            return self
+        if self.offsets is not None or index != (slice(None), slice(None), slice(-len(kept), None), slice(None)):
+            return self.dense(*self.sizes)[index]
+        mask = copy.copy(self)
+        mask.sizes, mask.may_be_skipped, mask.may_hide_packing = (batch, len(kept), kv_length, device), False, False
+        mask.q_start = None if self.q_start is None else self.q_start + kept.start
+        return mask
 
     def on(self, device: torch.device) -> "Mask":
         """With a device map, a layer may be on another device than the mask."""
@@ -56,30 +71,22 @@ class Mask:
         vars(moved).update({name: getattr(self, name).to(device) for name in strays})
         return moved
 
-    def pack(self, starts: torch.Tensor) -> None:
-        """`starts` is (batch, length - 1): whether each token after a row's first begins a sequence."""
-        if is_recording() or starts.any():
-            starts = functional.pad(starts, (1, 0), value=True)
-            self.offsets = functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
-            torch._check(self.offsets.shape[0] >= 2)
-
     def pack_at_restarts(self, position_ids: torch.Tensor, batch: int) -> None:
         """transformers does not look for packing once there is a KV cache, and by default it makes one."""
-        restarts = (position_ids[:, 1:] == position_ids.amin(-1, keepdim=True)).expand(batch, -1)
+        restarts = restarts_of(position_ids, batch)
         if is_recording():
             torch._assert_async(~restarts.any(), _PACKED_WITH_CACHE)
         else:
-            self.pack(restarts)
+            self.offsets = offsets_of(restarts)
             self.may_hide_packing = False
 
     def packed_at(self, offsets: torch.Tensor, batch: int, q_length: int, kv_length: int) -> "Mask":
         """For flash-attn's `cu_seq_lens_q`, which transformers passes beside the mask."""
-        is_whole = self.padding is None or _holds(self.padding.all(), _PACKED_WITH_PADDING)
+        is_whole = self.padding is None or _holds(self.padding.all(), PACKED_WITH_PADDING)
         if not is_whole or q_length != kv_length or (self.padding is None and self.kv_len is not None):
-            raise UnsupportedError(_PACKED_WITH_PADDING)
+            raise UnsupportedError(PACKED_WITH_PADDING)
         mask = Mask(self.window)
-        # Tokens outside the offsets, as a collator's filler is, make a sequence of their own.
-        mask.offsets = functional.pad(functional.pad(offsets, (1, 0)), (0, 1), value=batch * q_length)
+        mask.offsets = covering(offsets, batch * q_length)
         return mask
 
     def is_skipped_by_sdpa(self, kv_length: int) -> bool:
@@ -102,8 +109,34 @@ class Mask:
         return seen[:, None]
 
 
+def restarts_of(position_ids: torch.Tensor, batch: int) -> torch.Tensor:
+    return (position_ids[:, 1:] == position_ids.amin(-1, keepdim=True)).expand(batch, -1)
+
+
+def offsets_of(starts: torch.Tensor) -> torch.Tensor | None:
+    """`starts` is (batch, length - 1): whether each token after a row's first begins a sequence. None if none does."""
+    if not (is_recording() or starts.any()):
+        return None
+    starts = functional.pad(starts, (1, 0), value=True)
+    offsets = functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
+    torch._check(offsets.shape[0] >= 2)
+    return offsets
+
+
+def covering(offsets: torch.Tensor, tokens: int) -> torch.Tensor:
+    """Tokens outside the offsets, as a collator's filler is, make a sequence of their own."""
+    return functional.pad(functional.pad(offsets, (1, 0)), (0, 1), value=tokens)
+
+
 def describe_mask(**request: Any) -> Mask | torch.Tensor | None:
     """The mask interface's function."""
+    mask = _describe(request)
+    if isinstance(mask, Mask):
+        mask.sizes = request["batch_size"], request["q_length"], request["kv_length"], request.get("device", "cpu")
+    return mask
+
+
+def _describe(request: dict[str, Any]) -> Mask | torch.Tensor | None:
     if isinstance(request.get("attention_mask"), Mask):
         return request["attention_mask"]
     if isinstance(request.get("attention_mask"), Unpadded):
@@ -174,7 +207,7 @@ def _as_causal(
     rows, later = torch.arange(batch_size, device=device)[:, None], torch.arange(1, q_length, device=device)[None, :]
     if not _holds(~mask_function(rows, 0, later - 1, later).any(), _NOT_CAUSAL):
         return None
-    mask.pack(~mask_function(rows, 0, later, later - 1).expand(batch_size, -1))
+    mask.offsets = offsets_of(~mask_function(rows, 0, later, later - 1).expand(batch_size, -1))
     return mask
 
 

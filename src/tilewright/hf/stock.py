@@ -3,11 +3,16 @@
 import functools
 import sys
 import warnings
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+# What a config calls our attention and our experts.
+IMPLEMENTATION = "tilewright"
+# The attribute that holds a module's swapped forward method.
+OURS = "_tilewright_forward"
 _ACTIVATIONS = {
     "SiLU": "silu",
     "SiLUActivation": "silu",
@@ -16,17 +21,21 @@ _ACTIVATIONS = {
     "NewGELUActivation": "gelu_tanh",
     "QuickGELUActivation": "quick_gelu",
     "ReLU": "relu",
+    "ReLUSquaredActivation": "relu2",
 }
 
 
-def activation_of(module: nn.Module) -> str | None:
-    """Our name for a feed-forward module's activation, if we have it."""
-    return _ACTIVATIONS.get(type(getattr(module, "act_fn", None)).__name__)
+def activation_of(act_fn: object) -> str | None:
+    """Our name for an activation module, if we have it."""
+    return _ACTIVATIONS.get(type(act_fn).__name__)
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
 
 
 def has_hooks(module: nn.Module) -> bool:
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return any(len(each) for each in hooks)
+    return any(len(each) for each in hook_tables(module))
 
 
 def forward_slot(module: nn.Module) -> str:
@@ -34,12 +43,39 @@ def forward_slot(module: nn.Module) -> str:
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 
+def is_replaced(module: nn.Module) -> bool:
+    slot = forward_slot(module)
+    return slot in module.__dict__ and getattr(module.__dict__[slot], "__func__", None) is not type(module).forward
+
+
 def is_altered(module: nn.Module) -> bool:
     """Whether a call may do more than its class says, so that no fused kernel can do its work."""
-    slot = forward_slot(module)
-    if slot in module.__dict__ and getattr(module.__dict__[slot], "__func__", None) is not type(module).forward:
-        return True
-    return has_hooks(module)
+    return is_replaced(module) or has_hooks(module)
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether a call is `F.linear` on its weight and bias, and nothing else."""
+    if type(module) is not nn.Linear or type(module.weight) not in (nn.Parameter, torch.Tensor):
+        return False
+    return not (is_altered(module) or hasattr(module, "_hf_hook"))
+
+
+def is_only_ours(module: nn.Module) -> bool:
+    """Whether a call runs a swapped forward method, and nothing else."""
+    forward, ours = module.__dict__.get("forward"), module.__dict__.get(OURS)
+    # torch.compile cannot compare two partials, and a replica's is a new one.
+    return (
+        ours is not None
+        and isinstance(forward, functools.partial)
+        and forward.func is ours.func
+        and not has_hooks(module)
+    )
+
+
+def pop_cache(kwargs: dict[str, Any]) -> Any:
+    """Its name depends on the module, and on the release."""
+    caches = [kwargs.pop(name, None) for name in ("cache", "past_key_values", "cache_params")]
+    return next((each for each in caches if each is not None), None)
 
 
 @functools.cache

@@ -14,10 +14,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 
 def _gradients(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return *_backward(*ctx.saved_tensors, dy, ctx.activation), None
+    return *gate_gradients(*ctx.saved_tensors, dy, ctx.activation, False), None
 
 
-_backward = bind(
-    "gated_backward", backward, fake=lambda gate, up, *_: (gate.new_empty(gate.shape), up.new_empty(up.shape))
-)
+def _fake_backward(gate: torch.Tensor, up: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    returns_y = rest[-1]
+    return [like.new_empty(like.shape) for like in (gate, up, gate)[: 2 + returns_y]]
+
+
+gate_gradients = bind("gated_backward", backward, fake=_fake_backward)
 apply_gate = bind("gated", forward, fake=lambda gate, *_: gate.new_empty(gate.shape), save=_save, backward=_gradients)

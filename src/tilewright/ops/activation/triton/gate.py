@@ -24,7 +24,8 @@ def gated_kernel(
     gate: tl.tensor,
     up: tl.tensor,
     dy: tl.tensor,
-    out: tl.tensor,
+    y: tl.tensor,
+    dgate: tl.tensor,
     dup: tl.tensor,
     num_rows: tl.tensor,
     gate_stride: tl.tensor,
@@ -35,42 +36,43 @@ def gated_kernel(
     BLOCK_M: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """`out` is y, or dgate when there is a `dy`."""
+    """Stores y, or with a `dy` the two gradients, or all three."""
     blocks_n = tl.cdiv(WIDTH, BLOCK_N)
     rows = (tl.program_id(0) // blocks_n).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns = tl.program_id(0) % blocks_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     mask = (rows < num_rows) & (columns < WIDTH)
     gates = load_float(gate + rows * gate_stride + columns, mask)
     ups = load_float(up + rows * up_stride + columns, mask)
-    if dy is None:
-        store_float(out + rows * WIDTH + columns, activate(gates, ACTIVATION) * ups, mask)
-    else:
+    if dy is not None:
         dys = load_float(dy + rows * dy_stride + columns, mask)
-        store_float(out + rows * WIDTH + columns, dys * ups * slope(gates, ACTIVATION), mask)
+        store_float(dgate + rows * WIDTH + columns, dys * ups * slope(gates, ACTIVATION), mask)
         store_float(dup + rows * WIDTH + columns, dys * activate(gates, ACTIVATION), mask)
+    if y is not None:
+        store_float(y + rows * WIDTH + columns, activate(gates, ACTIVATION) * ups, mask)
 
 
 def forward(gate: torch.Tensor, up: torch.Tensor, activation: str | None) -> torch.Tensor:
     refuse_float64("gated", gate, up)
     y = new_output(gate, gate.shape)
-    _launch(gate, up, None, y, None, activation)
+    _launch(gate, up, None, (y, None, None), activation)
     return y
 
 
 def backward(
-    gate: torch.Tensor, up: torch.Tensor, dy: torch.Tensor, activation: str | None
-) -> tuple[torch.Tensor, torch.Tensor]:
+    gate: torch.Tensor, up: torch.Tensor, dy: torch.Tensor, activation: str | None, returns_y: bool
+) -> list[torch.Tensor]:
+    """dgate and dup, and then y again, for a caller that did not keep it."""
     dgate, dup = new_output(gate, gate.shape), new_output(up, up.shape)
-    _launch(gate, up, dy, dgate, dup, activation)
-    return dgate, dup
+    y = new_output(gate, gate.shape) if returns_y else None
+    _launch(gate, up, dy, (y, dgate, dup), activation)
+    return [dgate, dup] if y is None else [dgate, dup, y]
 
 
 def _launch(
     gate: torch.Tensor,
     up: torch.Tensor,
     dy: torch.Tensor | None,
-    out: torch.Tensor,
-    dup: torch.Tensor | None,
+    outputs: tuple[torch.Tensor | None, ...],
     activation: str | None,
 ) -> None:
     if gate.numel() == 0:
@@ -82,6 +84,6 @@ def _launch(
     dy, dy_stride = (None, 0) if dy is None else as_rows(dy)
     launch(
         gated_kernel, ceil_div(num_rows, _TILE_ELEMENTS // block_n) * ceil_div(width, block_n),
-        gate, up, dy, out, dup, num_rows, gate_stride, up_stride, dy_stride,
+        gate, up, dy, *outputs, num_rows, gate_stride, up_stride, dy_stride,
         WIDTH=width, BLOCK_N=block_n, BLOCK_M=_TILE_ELEMENTS // block_n, ACTIVATION=activation,
     )  # fmt: skip
