@@ -79,7 +79,11 @@ def test_every_swap_that_is_reported_launches_its_kernel(family, place):
     for name, ops in swapped.items():
         # A norm may run inside its layer's method, and the frequencies serve the layers.
         where = (
-            name.rpartition(".")[0] if "norm" in name or "rotary" in name else name if name in names.values() else ""
+            name.rpartition(".")[0]
+            if "norm" in name or "frequencies" in ops
+            else name
+            if name in names.values()
+            else ""
         )
         expected = {_KERNELS[word] for word in ops.split() if word in _KERNELS}
         assert expected and expected <= launched[where], name
@@ -100,7 +104,8 @@ def test_padding_with_lora_and_checkpointing(family, where):
         linears = [name for name, x in model.named_modules() if type(x) is torch.nn.Linear and ".layers." in name]
         # PEFT refuses a Mamba mixer's out_proj.
         targets = [name for name in linears[::2] if "out_proj" not in name and "vision" not in name]
-        model = randomised(peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets))).to(where)
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=targets, init_lora_weights=False))
         model.gradient_checkpointing_enable({"use_reentrant": False})
         mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 0, 0]], device=where)
         labels = tokens(where).masked_fill(mask * mask.roll(1, 1) == 0, -100)

@@ -121,7 +121,10 @@ def randomised(model):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             spread = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-1] ** -0.5
-            parameter.normal_(float("norm" in name), spread, generator=generator)
+            # These add 1. With gains of 2, stock float32 is itself further from float64 than `assert_close` allows.
+            owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
+            is_centred = owner in ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm")
+            parameter.normal_(float("norm" in name and not is_centred), spread, generator=generator)
         for name, buffer in model.named_buffers():
             if name.endswith(("bias", "layer_scalar")):
                 buffer.normal_(1.0, 0.2, generator=generator)
@@ -129,7 +132,7 @@ def randomised(model):
 
 
 def tiny(family="llama", place="cpu", **changes):
-    """SDPA drops Gemma 2's cap, and has no sinks. Elsewhere it is the oracle, since it also gives 0 to a query with no key."""
+    """SDPA has no cap and no sinks. Elsewhere it is the oracle, since it also gives 0 to a query with no key."""
     attention = changes.pop("attn_implementation", "eager" if family in ("gemma2", "gpt_oss") else "sdpa")
     kind = transformers.AutoModelForImageTextToText if family in WRAPPERS else transformers.AutoModelForCausalLM
     model = kind.from_config(

@@ -1,9 +1,11 @@
 """Times one training step of a transformers model: the forward pass, the loss and the backward pass."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -35,26 +37,56 @@ class Step(NamedTuple):
         return f"training step, {self.model}, {self.batch} × {self.length:,} tokens"
 
     @property
+    def is_hybrid(self) -> bool:
+        return "linear_num_value_heads" in self.config
+
+    @property
     def flops(self) -> int:
-        """Three matmuls for each weight, and seven halves of one for causal attention."""
-        width, layers = self.config["hidden_size"], self.config["num_hidden_layers"]
-        kv_width = width // self.config["num_attention_heads"] * self.config["num_key_value_heads"]
-        weights = width * (
-            self.config["vocab_size"] + layers * (2 * (width + kv_width) + 3 * self.config["intermediate_size"])
-        )
-        return int(self.batch * self.length * (6 * weights + 7 * layers * self.length * width))
+        """Three matmuls for each weight, and seven halves of one for causal attention. The delta rule is left out."""
+        config = self.config
+        width, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
+        dim, attending = config.get("head_dim", width // heads), layers // 4 if self.is_hybrid else layers
+        rows = config["vocab_size"] + 3 * layers * config["intermediate_size"]
+        rows += attending * dim * ((2 + self.is_hybrid) * heads + 2 * config["num_key_value_heads"])
+        if self.is_hybrid:
+            keys, values = (config[f"linear_num_{x}_heads"] * config[f"linear_{x}_head_dim"] for x in ("key", "value"))
+            rows += (layers - attending) * (2 * keys + 3 * values)
+        return int(self.batch * self.length * (6 * rows * width + 7 * attending * self.length * heads * dim))
 
 
-JOBS = [Step("Llama 1B", LLAMA_1B.settings)]
+_QWEN3_5_2B = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 24,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "vocab_size": 248320,
+    "tie_word_embeddings": True,
+}
+JOBS = [Step("Llama 1B", LLAMA_1B.settings), Step("Qwen3.5-2B", _QWEN3_5_2B)]
 
 
 def measure(step: Step, device: Device, baseline_device: Device | None, limits: Limits) -> Result:
     result = Result(NAME, step.name, limits.floor_seconds(0, step.flops), step.flops)
     result.time_ours(partial(_time, step, device, _ours))
     if baseline_device is device:
-        result.time_baseline("transformers", partial(_time, step, device, nullcontext))
-        result.time_baseline("Liger", partial(_time, step, device, _liger))
+        beside = " with flash-linear-attention" * step.is_hybrid
+        for name, contender in ("transformers", nullcontext), ("Liger", _liger):
+            result.time_baseline(name + beside, partial(_time_baseline, step, device, contender))
     return result
+
+
+def _time_baseline(step: Step, device: Device, contender: Contender) -> Timing:
+    if step.is_hybrid:
+        # transformers finds it by itself, and without it would run a far slower delta rule.
+        import_module("fla.ops.gated_delta_rule")
+    return _time(step, device, contender)
 
 
 def _time(step: Step, device: Device, contender: Contender) -> Timing:
@@ -94,12 +126,12 @@ def _ours(model: Any) -> AbstractContextManager[object]:
 @contextmanager
 def _liger(model: Any) -> Iterator[None]:
     """Liger also replaces names in transformers' own module. They are put back, for whatever runs next."""
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
-    from transformers.models.llama import modeling_llama
+    import liger_kernel.transformers as liger
 
-    names = dict(vars(modeling_llama))
+    names = vars(sys.modules[type(model).__module__])
+    before = dict(names)
     try:
-        apply_liger_kernel_to_llama(model=model)
+        getattr(liger, f"apply_liger_kernel_to_{model.config.model_type.removesuffix('_text')}")(model=model)
         yield
     finally:
-        vars(modeling_llama).update(names)
+        names.update(before)

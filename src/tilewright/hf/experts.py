@@ -7,7 +7,7 @@ from torch.nn import functional
 from transformers.integrations.moe import _default_apply_gate
 
 from tilewright.hf.families import Family
-from tilewright.hf.stock import activation_of, is_altered, warn_of_stock
+from tilewright.hf.stock import activation_of, warn_of_stock
 from tilewright.ops.moe import grouped_linear, moe, moe_combine, moe_dispatch, moe_route
 from tilewright.ops.moe.contract import MAX_KERNEL_EXPERTS, ClampedSwiGLU
 
@@ -59,7 +59,7 @@ def fused_activation(module: Any) -> str | ClampedSwiGLU | None:
             return ClampedSwiGLU(module.limit, module.alpha)
         if apply_gate is not _default_apply_gate or not module.is_concatenated:
             return None
-    return activation_of(module.act_fn) if activation_of(module.act_fn) and not is_altered(module.act_fn) else None
+    return activation_of(module.act_fn)
 
 
 def _gate_first(x: torch.Tensor) -> torch.Tensor:

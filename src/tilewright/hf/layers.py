@@ -16,7 +16,7 @@ from tilewright.hf.projections import gate_and_project, project
 
 # A file from 0.1.0's `torch.save(model)` names these here.
 from tilewright.hf.rotary import attention_forward, rotary_forward  # noqa: F401
-from tilewright.hf.stock import IMPLEMENTATION, OURS, activation_of, is_altered, is_only_ours, pop_cache
+from tilewright.hf.stock import IMPLEMENTATION, OURS, activation_of, is_only_ours, pop_cache
 from tilewright.ops.norm import rms_norm
 
 _POSITION_INPUTS = ("attention_mask", "position_ids", "cache", "past_key_values")
@@ -164,7 +164,7 @@ def _is_autocast(x: torch.Tensor) -> bool:
 
 
 def mlp_parts(module: Any) -> tuple[tuple[Any, ...], Any, Any] | None:
-    """A gated MLP's first projections, activation and last projection. LFM2's activation is no module."""
+    """A gated MLP's first projections, activation and last projection."""
     children = module._modules
     if "gate_proj" in children:
         return (module.gate_proj, module.up_proj), module.act_fn, module.down_proj
@@ -172,7 +172,7 @@ def mlp_parts(module: Any) -> tuple[tuple[Any, ...], Any, Any] | None:
         return (module.gate_up_proj,), module.activation_fn, module.down_proj
     if "input_linear" in children:
         return (module.input_linear,), module.activation, module.output_linear
-    return ((module.w1, module.w3), None, module.w2) if "w1" in children else None
+    return ((module.w1, module.w3), nn.functional.silu, module.w2) if "w1" in children else None
 
 
 def gate_forward(module: Any, _family: Family, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
@@ -180,8 +180,7 @@ def gate_forward(module: Any, _family: Family, *args: torch.Tensor, **kwargs: to
     parts = mlp_parts(module)
     assert parts is not None
     inputs, act_fn, output = parts
-    activation = "silu" if act_fn is None else activation_of(act_fn)
-    if activation is None or (act_fn is not None and is_altered(act_fn)):
+    if (activation := activation_of(act_fn)) is None:
         return type(module).forward(module, x)
     projected = project(x, *inputs)
     gate, up = projected if len(projected) == 2 else projected[0].chunk(2, dim=-1)

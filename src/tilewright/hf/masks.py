@@ -164,6 +164,10 @@ def _describe(request: dict[str, Any]) -> Mask | torch.Tensor | None:
     sizes = request["batch_size"], request["q_length"], request["kv_length"]
     for window in (None, model_window) if has_overlay and not is_recording() else ():
         mask = _as_causal(window, **request | {"mask_function": masking_utils.causal_mask_function})
+        if mask is not None and mask.may_hide_packing:
+            # A token that does not see the one before it begins a sequence.
+            mask.offsets = offsets_of(~dense[:, 0].diagonal(-1, 1, 2).expand(sizes[0], -1))
+            mask.may_hide_packing = mask.offsets is None
         if mask is not None and bool((mask.dense(*sizes, dense.device) == dense).all()):
             return mask
     return stock_mask(**unskipped) if is_additive else dense

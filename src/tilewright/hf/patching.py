@@ -147,11 +147,11 @@ def _swap_leaf(part: Part, report: PatchReport) -> None:
 
 def _kernel_obstacle(part: Part) -> str | None:
     module = part.module
-    if part.role == "MLP" and (parts := layers.mlp_parts(module)) and (act_fn := parts[1]) is not None:
-        if activation_of(act_fn) is None:
-            return f"the kernels have no {type(act_fn).__name__}"
-        return "its activation has hooks or a replaced forward method" if is_altered(act_fn) else None
-    if part.role != "MLP" and (activation := getattr(module, "activation", "silu")) not in ("silu", "swish"):
+    if part.role == "MLP" and (parts := layers.mlp_parts(module)):
+        if isinstance(act_fn := parts[1], nn.Module) and is_altered(act_fn):
+            return "its activation has hooks or a replaced forward method"
+        return None if activation_of(act_fn) else f"the kernels have no {type(act_fn).__name__}"
+    if (activation := getattr(module, "activation", "silu")) not in ("silu", "swish"):
         return f"the kernels' recurrent layers have no {activation}"
     if max(getattr(module, "head_k_dim", 0), getattr(module, "ssm_state_size", 0)) > MAX_KEY_DIM:
         return f"the kernels' states have up to {MAX_KEY_DIM} rows"

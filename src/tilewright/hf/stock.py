@@ -26,8 +26,10 @@ _ACTIVATIONS = {
 
 
 def activation_of(act_fn: object) -> str | None:
-    """Our name for an activation module, if we have it."""
-    return _ACTIVATIONS.get(type(act_fn).__name__)
+    """Our name for an activation, if we have it and a call of it does nothing more."""
+    if isinstance(act_fn, nn.Module) and is_altered(act_fn):
+        return None
+    return "silu" if act_fn is nn.functional.silu else _ACTIVATIONS.get(type(act_fn).__name__)
 
 
 def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
