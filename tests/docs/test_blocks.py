@@ -29,6 +29,7 @@ import torch
 from chats import FORMATS
 from checkpoints import edit_json
 from gguf_files import convert
+from loras import save_lora
 from overlay import Overlay
 from PIL import Image
 from real_checkpoints import GRANITE
@@ -66,6 +67,8 @@ def stand_ins(tiny_llama, tmp_path_factory):
         shutil.copytree(tiny_llama, folder / name)
     (shutil.copytree(tiny_llama, folder / GRANITE) / "chat_template.jinja").write_text(FORMATS["granite"][0])
     edit_json(folder / GRANITE / "config.json", max_position_embeddings=1024)
+    for name in "owner/sql-lora", "owner/poems-lora":
+        save_lora(tiny_llama, folder / name)
     for name in GGUFS:
         convert(tiny_llama, folder / name)
     Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3)).save(folder / "photo.jpg")

@@ -4,10 +4,11 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import peft
 import pytest
 import safetensors.torch
 import torch
-from checkpoints import TOKENS, edit_json, save_model, save_multimodal_gemma
+from checkpoints import TOKENS, edit_json, save_model, save_multimodal_gemma, their_model
 from engines import finish, prompts_of, queue_ahead, shrink
 from families import MODELS
 from gguf_files import TWINS, convert
@@ -16,6 +17,7 @@ from published import METHODS, publish
 
 import tilewright as tw
 from tilewright.bench import adapters as bench
+from tilewright.llm.engine import runner, scheduler
 from tilewright.llm.models import adapters
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -150,6 +152,30 @@ def test_adapters_and_the_base_share_a_batch_and_no_prefix(name, device, tmp_pat
     run((False, stem), ("all", stem), ("wide", stem), ("all", other))
 
 
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_warm_engine_replays_packed_steps_with_adapters(on, tiny_llama, lora, monkeypatch):
+    if on == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    queue_ahead(monkeypatch)
+    sizes = {"MAX_RUNNING": 4, "CHUNK_TOKENS": 32, "_BUSY_STEP": 16, "_SHORTEST_PADDED": 8, "_SPARE_BYTES": 0}
+    for name, size in sizes.items():
+        monkeypatch.setattr(runner, name, size)
+    monkeypatch.setattr(scheduler, "CHUNK_TOKENS", 32)
+    model, replayed = tw.load(tiny_llama, device=on, context=64, adapter=lora), set()
+    model.engine._runner.has_tensor_cores = True
+    model.engine.reserve(1024)
+    model.engine.warm_up()
+    for shape, each in model.engine._runner._recordings.packed.items():
+        each.replay = lambda replay=each.replay, shape=shape: replayed.add(shape.is_adapted) or replay()
+    for seed, chosen in enumerate([(None, False, None), (False, None, None), (False, False, False)]):
+        jobs = list(zip(prompts_of(9, 6, 12, seed=seed), chosen, strict=True))
+        generations = [model.prepare(x, max_tokens=3, ignore_eos=True, adapter=each) for x, each in jobs]
+        model._run_batch(generations, 3)
+        for (prompt, each), generation in zip(jobs, generations, strict=True):
+            assert_greedy(tiny_llama, lora if each is None else None, prompt, generation.completion.tokens)
+    assert replayed == {False, True}
+
+
 def test_a_step_with_no_adapter_runs_none_of_their_kernels(tiny_llama, lora, monkeypatch):
     plain, model = tw.load(tiny_llama, device="cpu"), tw.load(tiny_llama, device="cpu")
     model.load_adapter(lora, "a")
@@ -259,6 +285,13 @@ def test_another_base_is_refused(changes, lora, tmp_path):
     edit_json(lora / "adapter_config.json", target_modules="all-linear")
     with pytest.raises(tw.FileFormatError, match="another base"):
         tw.load(save_model(tmp_path / "base", **changes), device="cpu", adapter=lora)
+
+
+def test_pefts_own_update_of_routed_experts_is_refused(tmp_path):
+    settings = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
+    peft.get_peft_model(their_model(save_model(tmp_path / "base", "qwen3_moe")), settings).save_pretrained(tmp_path)
+    with pytest.raises(tw.FileFormatError, match=r"target_parameters.*experts"):
+        tw.load(tmp_path, device="cpu")
 
 
 def test_a_pickle_is_not_opened(lora):
