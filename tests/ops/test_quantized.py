@@ -7,6 +7,7 @@ import tilewright as tw
 from tilewright.ops._common.quantized_data import random_rows
 from tilewright.quant import encoding
 from tilewright.quant.weight import Rows
+from tilewright.runtime.rules import forced
 from tilewright.spec import dtype_of
 
 ASKED = ("q8_0", "q4_0", "q4_k")
@@ -118,16 +119,33 @@ def test_a_bad_index_makes_only_its_row_nan(kernel_device):
     np.testing.assert_array_equal(tw.to_numpy(rows), expected)
 
 
-def test_the_experts_have_the_gradients_of_their_dense_twins(place):
-    stacks = [tw.quantize(torch.from_numpy(normal(2, rows, 32)).to(place), "q8_0") for rows in (64, 32)]
-    experts, offsets = torch.tensor([[1], [0]], device=place), torch.tensor([0, 1, 2], device=place)
+@pytest.mark.parametrize("ops", [tw, tw.reference], ids=["kernels", "reference"])
+@pytest.mark.parametrize("slab_bytes", [1 << 20, 8192, 1500])
+def test_a_backward_pass_keeps_no_dense_copy_and_gives_the_same_gradients(ops, slab_bytes, place):
+    def packed(format, *shape):
+        return tw.quantize(torch.from_numpy(0.2 * normal(*shape, seed=sum(shape))).to(place), format)
 
-    def gradients(gate_up, down):
-        x, weights = (torch.from_numpy(normal(2, size)).to(place).requires_grad_() for size in (32, 1))
-        y = tw.moe(x, gate_up, down, experts, weights) + tw.grouped_linear(x, down, offsets)
-        return torch.autograd.grad(y.sum(), (x, weights))
+    def mixed(*shape):
+        halves = [packed(format, *shape[:-2], shape[-2] // 2, 32).parts[0] for format in ("q8_0", "q4_0")]
+        return tw.Quantized(tuple(halves), shape, "float32")
 
-    torch.testing.assert_close(gradients(*stacks), gradients(*(stack.dequantize() for stack in stacks)))
+    matrices = mixed(3, 64, 32), packed("q8_0", 3, 32, 32), mixed(64, 32), packed("q4_0", 41, 32)
+    experts, offsets = torch.tensor([[2], [0], [1]], device=place), torch.tensor([0, 1, 1, 2], device=place)
+
+    def gradients(gate_up, down, gated, head):
+        x, weights = (torch.from_numpy(normal(3, size)).to(place).requires_grad_() for size in (32, 1))
+        saved, bias = [], torch.from_numpy(normal(3, 64)).to(place)
+        with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):
+            y = ops.moe(x, gate_up, down, experts, weights, gate_up_bias=bias) + ops.grouped_linear(x, down, offsets)
+            y = ops.linear(y, gated, activation="silu", gated=True, residual=x)
+            loss = ops.linear_cross_entropy(y, head, offsets[1:])
+        return torch.autograd.grad(loss, (x, weights)), max(y.numel() for y in saved if y.is_floating_point())
+
+    with forced({"slabs.max_bytes": slab_bytes, "slabs.row_alignment": 1}):
+        ours, largest = gradients(*matrices)
+    dense, their_largest = gradients(*(matrix.dequantize() for matrix in matrices))
+    torch.testing.assert_close(ours, dense)
+    assert largest < 32 * 32 <= their_largest
 
 
 @pytest.mark.gpu

@@ -45,6 +45,8 @@ def repack(blocks: Tensor, table: Tensor, words: Tensor, row_bytes: int) -> None
         from tilewright.quant.triton.repack import repack as on_triton
 
         return on_triton(blocks, table, words, row_bytes)
+    if backend_of(blocks) == "reference":
+        return repack(blocks.numpy(), table.numpy(), words.numpy(), row_bytes)
     if backend_of(blocks) == "cpu":
         from tilewright.quant.cpu.repack import repack as on_cpu
 

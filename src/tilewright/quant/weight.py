@@ -84,6 +84,11 @@ class Quantized:
             from tilewright.quant.cpu.dequantize import dequantize as on_cpu
 
             return on_cpu(self, name)
+        if backend == "reference" and stored(self).is_cpu and name == "float32":
+            import torch
+
+            shared = tuple(Rows(words.numpy(), format) for words, format in self.parts)
+            return torch.from_numpy(Quantized(shared, self.shape, name).dequantize())
         return dense(self, name)
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.quant.weight import dense
 from tilewright.spec import NUMPY_DTYPES, Tensor, dtype_of
 
 
@@ -39,6 +40,11 @@ def widened(*operands: Tensor | None) -> list[Tensor]:
     """The operands in their working dtype. None stays None."""
     dtype = working_dtype(*operands)
     return [None if x is None else cast(x, dtype) for x in operands]
+
+
+def decoded(weight: Tensor, x: Tensor) -> Tensor:
+    """`dense(weight)`. But it stays packed if x needs a gradient, since autograd would keep the dense copy."""
+    return weight if getattr(x, "requires_grad", False) else dense(weight)
 
 
 def full_precision(x: Tensor) -> AbstractContextManager[object]:

@@ -21,6 +21,11 @@ def apply_gate(gate: Tensor, up: Tensor, activation: str | None) -> Tensor:
     return cast(activate(wide_gate, activation) * wide_up, dtype_of(gate))
 
 
+def apply_stacked_gate(both: Tensor, activation: str | None) -> Tensor:
+    half = both.shape[-1] // 2
+    return apply_gate(both[..., :half], both[..., half:], activation)
+
+
 def activate(x: Tensor, activation: str | None) -> Tensor:
     """`x` is widened already."""
     xp = namespace(x)

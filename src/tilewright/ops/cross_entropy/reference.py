@@ -2,14 +2,17 @@
 
 import math
 
-from tilewright.ops._common.array_api import arange, cast, full_precision, namespace, recomputed, widened
+from tilewright.ops._common.array_api import arange, cast, decoded, full_precision, namespace, recomputed, widened
 from tilewright.ops._common.operands import autocast, is_compiling
 from tilewright.ops.cross_entropy import contract
+from tilewright.quant.weight import Quantized, stored
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["linear_cross_entropy"]
 
 _CHUNK_LOGITS = 1 << 23
+# Each chunk decodes a packed weight again.
+_PACKED_ROWS = 256
 
 
 def linear_cross_entropy(
@@ -38,7 +41,10 @@ def loss(
     reduction: str,
 ) -> Tensor:
     xp = namespace(x)
-    x, weight, bias = widened(*autocast(x, weight), bias)
+    x, weight = autocast(x, decoded(weight, x))
+    x, _, bias = widened(x, stored(weight)[:0], bias)
+    is_packed = isinstance(weight, Quantized)
+    weight = weight if is_packed else cast(weight, dtype_of(x))
     shape, (vocabulary, width) = labels.shape, weight.shape
     count = math.prod(shape)
     labels = cast(xp.reshape(labels, (count,)), "int64")
@@ -50,7 +56,10 @@ def loss(
     labels = xp.where(is_bad, vocabulary, xp.where(counted, labels, 0))
     x = xp.where(counted[:, None], xp.reshape(x, (count, width)), 0.0)
 
-    rows, layer = max(_CHUNK_LOGITS // vocabulary, 1), (weight, bias, softcap, logit_scale)
+    rows, layer = (
+        max(_CHUNK_LOGITS // vocabulary, _PACKED_ROWS if is_packed else 1),
+        (weight, bias, softcap, logit_scale),
+    )
     if count <= rows:
         losses = _losses(x, labels, *layer)
     else:
@@ -67,8 +76,13 @@ def _losses(
     x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, logit_scale: float
 ) -> Tensor:
     xp = namespace(x)
-    with full_precision(x):
-        logits = x @ weight.T
+    if isinstance(weight, Quantized):
+        from tilewright.ops._common.packed_matmul import packed_matmul
+
+        logits = packed_matmul(x, weight, x.dtype)
+    else:
+        with full_precision(x):
+            logits = x @ weight.T
     logits = logit_scale * (logits if bias is None else logits + bias)
     if softcap is not None:
         logits = softcap * xp.tanh(logits / softcap)

@@ -2,12 +2,12 @@
 
 import math
 
-from tilewright.ops._common.array_api import cast, full_precision, namespace, widened
+from tilewright.ops._common.array_api import cast, decoded, full_precision, namespace, widened
 from tilewright.ops.activation.reference import activate
 from tilewright.ops.linear import contract
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
-from tilewright.quant.weight import dense
+from tilewright.quant.weight import Quantized, stored
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["linear"]
@@ -42,8 +42,8 @@ def multiply(
     residual: Tensor | None,
     out_dtype: str,
 ) -> Tensor:
-    weight = dense(weight)
-    x, _, bias, gain, residual = widened(x, weight[:0], bias, None if norm is None else norm.weight, residual)
+    weight = decoded(weight, x)
+    x, _, bias, gain, residual = widened(x, stored(weight)[:0], bias, None if norm is None else norm.weight, residual)
     if norm is not None:
         x = normalized(x, gain, norm.eps, norm.weight_offset)
     return finish(matmul(x, weight), bias, activation, gated, scale, residual, out_dtype)
@@ -69,6 +69,10 @@ def finish(
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` for a widened x. A narrower weight is widened a block at a time, which stays in cache."""
+    if isinstance(weight, Quantized):
+        from tilewright.ops._common.packed_matmul import packed_matmul
+
+        return packed_matmul(x, weight, x.dtype)
     xp, dtype = namespace(x), dtype_of(x)
     outputs, k = weight.shape
     rows = xp.reshape(x, (math.prod(x.shape[:-1]), k))

@@ -3,7 +3,7 @@
 import math
 from itertools import pairwise
 
-from tilewright.ops._common.array_api import arange, cast, namespace, widened, working_dtype
+from tilewright.ops._common.array_api import arange, cast, decoded, namespace, widened, working_dtype
 from tilewright.ops._common.operands import autocast
 from tilewright.ops.activation.reference import activate, sigmoid
 from tilewright.ops.linear.reference import matmul
@@ -11,7 +11,8 @@ from tilewright.ops.moe import contract
 from tilewright.ops.moe.contract import Activation, ClampedSwiGLU, Layer, Routing, SharedExpert
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
-from tilewright.quant.weight import dense
+from tilewright.quant.slabs import cut
+from tilewright.quant.weight import Quantized
 from tilewright.spec import Tensor, dtype_of
 
 __all__ = ["grouped_linear", "moe", "moe_combine", "moe_dispatch", "moe_route"]
@@ -133,16 +134,20 @@ def dispatch(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def multiply_groups(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    xp, weight = namespace(x), dense(weight)
+    xp, weight = namespace(x), decoded(weight, x)
     dtype, bounds, row_count = working_dtype(x, weight), offsets.tolist(), x.shape[0]
     contract.BAD_OFFSETS.raise_if(any(start > end for start, end in pairwise([0, *bounds, row_count])))
     # Indexing the stack instead would cost autograd a whole stack of zeros for each expert.
-    matrices = xp.unstack(weight)
+    matrices = _packed_experts(weight) if isinstance(weight, Quantized) else xp.unstack(weight)
     # With no rows at all, one empty matmul keeps the result in autograd's graph.
     used = [expert for expert, (start, end) in enumerate(pairwise(bounds)) if start < end] or [0]
     outputs = [matmul(cast(x[bounds[e] : bounds[e + 1]], dtype), matrices[e]) for e in used]
     head, tail = (_zero_rows(outputs[0], count) for count in (bounds[0], row_count - bounds[-1]))
     return cast(xp.concat([head, *outputs, tail]), dtype_of(x))
+
+
+def _packed_experts(stack: Quantized) -> list[Quantized]:
+    return [Quantized(cut(stack, e, e + 1).parts, stack.shape[1:], stack.dtype) for e in range(stack.shape[0])]
 
 
 def combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
@@ -178,7 +183,7 @@ def mix(
     total = combine(multiply(_activated(rows, layer), layer.down, layer.down_bias), slots, weights)
     if layer.shared is not None:
         gate_up, down, gate = layer.shared
-        rows = matmul(_activated(matmul(flat, dense(gate_up)), layer), dense(down))
+        rows = matmul(_activated(matmul(flat, decoded(gate_up, flat)), layer), decoded(down, flat))
         total = total + xp.reshape(rows if gate is None else rows * sigmoid(matmul(flat, gate)), total.shape)
     total = scale * total
     return cast(total, dtype_of(x)) if residual is None else cast(total + widened(residual)[0], dtype_of(residual))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.activation.triton.gate import backward, forward
+from tilewright.ops.activation.triton.gate import backward, forward, stacked_backward, stacked_forward
 from tilewright.runtime.triton.binding import bind
 
 
@@ -24,3 +24,23 @@ def _fake_backward(gate: torch.Tensor, up: torch.Tensor, *rest: Any) -> list[tor
 
 gate_gradients = bind("gated_backward", backward, fake=_fake_backward)
 apply_gate = bind("gated", forward, fake=lambda gate, *_: gate.new_empty(gate.shape), save=_save, backward=_gradients)
+
+
+def _save_stacked(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    both, ctx.activation = inputs
+    ctx.save_for_backward(both)
+
+
+def _stacked_gradients(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return _stacked_backward(*ctx.saved_tensors, dy, ctx.activation), None
+
+
+# The gradients of two slices would take autograd several more passes to join.
+_stacked_backward = bind("stacked_gate_backward", stacked_backward, fake=lambda both, *_: both.new_empty(both.shape))
+apply_stacked_gate = bind(
+    "stacked_gate",
+    stacked_forward,
+    fake=lambda both, _: both.new_empty((*both.shape[:-1], both.shape[-1] // 2)),
+    save=_save_stacked,
+    backward=_stacked_gradients,
+)

@@ -34,6 +34,7 @@ def gated_kernel(
     WIDTH: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    GRADIENT_STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
     """Stores y, or with a `dy` the two gradients, or all three."""
@@ -45,8 +46,8 @@ def gated_kernel(
     ups = load_float(up + rows * up_stride + columns, mask)
     if dy is not None:
         dys = load_float(dy + rows * dy_stride + columns, mask)
-        store_float(dgate + rows * WIDTH + columns, dys * ups * slope(gates, ACTIVATION), mask)
-        store_float(dup + rows * WIDTH + columns, dys * activate(gates, ACTIVATION), mask)
+        store_float(dgate + rows * GRADIENT_STRIDE + columns, dys * ups * slope(gates, ACTIVATION), mask)
+        store_float(dup + rows * GRADIENT_STRIDE + columns, dys * activate(gates, ACTIVATION), mask)
     if y is not None:
         store_float(y + rows * WIDTH + columns, activate(gates, ACTIVATION) * ups, mask)
 
@@ -68,12 +69,26 @@ def backward(
     return [dgate, dup] if y is None else [dgate, dup, y]
 
 
+def stacked_forward(both: torch.Tensor, activation: str | None) -> torch.Tensor:
+    """`both` has each row's gate, then its up."""
+    gate, up = both.tensor_split(2, dim=-1)
+    return forward(gate, up, activation)
+
+
+def stacked_backward(both: torch.Tensor, dy: torch.Tensor, activation: str | None) -> torch.Tensor:
+    dboth = new_output(both, both.shape)
+    gate, up = both.tensor_split(2, dim=-1)
+    _launch(gate, up, dy, (None, *dboth.tensor_split(2, dim=-1)), activation, sides=2)
+    return dboth
+
+
 def _launch(
     gate: torch.Tensor,
     up: torch.Tensor,
     dy: torch.Tensor | None,
     outputs: tuple[torch.Tensor | None, ...],
     activation: str | None,
+    sides: int = 1,
 ) -> None:
     if gate.numel() == 0:
         return
@@ -85,5 +100,6 @@ def _launch(
     launch(
         gated_kernel, ceil_div(num_rows, _TILE_ELEMENTS // block_n) * ceil_div(width, block_n),
         gate, up, dy, *outputs, num_rows, gate_stride, up_stride, dy_stride,
-        WIDTH=width, BLOCK_N=block_n, BLOCK_M=_TILE_ELEMENTS // block_n, ACTIVATION=activation,
+        WIDTH=width, BLOCK_N=block_n, BLOCK_M=_TILE_ELEMENTS // block_n, GRADIENT_STRIDE=sides * width,
+        ACTIVATION=activation,
     )  # fmt: skip

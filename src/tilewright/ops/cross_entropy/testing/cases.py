@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ops._common.case import KERNEL_FLOATS, Case, Layout, Workload, given, integers, normal
+from tilewright.ops._common.quantized_data import mixed_weight, random_weight
 from tilewright.ops.cross_entropy.contract import OP
 from tilewright.ops.cross_entropy.testing import baselines
 from tilewright.spec import Shape
@@ -44,6 +45,16 @@ CASES = [
     *(_case(f"{layout} inputs", _every_option("float16", "none", layout)) for layout in _LAYOUTS),
     _case("expanded inputs", _layer((3,), 9, layout="expanded", weight=normal((9, 24)), reduction="none")),
     _case("a vocabulary of several blocks", _layer((2,), 20011, "bfloat16"), compiled=True),
+    *(
+        _case(
+            f"a packed weight in slabs, {how}",
+            _layer((5,), 21, dtype, width=32, weight=random_weight("q8_0", (21, 32)), reduction=how),
+            force={"slabs.max_bytes": 512, "slabs.row_alignment": 1},
+        )
+        for dtype, how in (("bfloat16", "mean"), ("float32", "none"))
+    ),
+    _case("a packed weight", _layer((3,), 9, width=32, weight=random_weight("q4_0", (9, 32))), compiled=True),
+    _case("a weight of two formats", _layer((3,), 9, width=32, weight=mixed_weight(32, q8_0=4, q4_0=5))),
     _case("a vocabulary of one", _layer((3,), 1), all_zeros=True),
     _case("a single vector", _layer((), 9)),
     _case("a float32 weight", _layer((3,), 40, "bfloat16", weight=normal((40, 24)))),

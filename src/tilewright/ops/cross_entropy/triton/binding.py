@@ -6,7 +6,10 @@ import torch
 
 from tilewright.ops.cross_entropy.triton.chunks import backward, forward
 from tilewright.ops.cross_entropy.triton.kernels import scale_gradient
+from tilewright.quant.triton.dequantize import dense_like
+from tilewright.quant.weight import Quantized, stored
 from tilewright.runtime.triton.binding import bind, needs_gradient
+from tilewright.spec import Tensor
 
 
 def _fake_gradients(x: torch.Tensor, weight: torch.Tensor, needs_grad: list[bool]) -> list[torch.Tensor]:
@@ -17,7 +20,7 @@ def _fake_gradients(x: torch.Tensor, weight: torch.Tensor, needs_grad: list[bool
 
 
 def _fake_forward(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
-    _, labels, _, needs_grad, *_, reduction = rest
+    _, labels, _, needs_grad, *_, reduction, _ = rest
     loss = x.new_empty(labels.shape if reduction == "none" else (), dtype=torch.float32)
     return [loss, *_fake_gradients(x, weight, needs_grad)]
 
@@ -28,7 +31,8 @@ def _fake_backward(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[to
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-    x, weight, bias, labels, ctx.dtype, ctx.needs_grad, *ctx.options, ctx.reduction = inputs
+    x, weight, bias, labels, ctx.dtype, ctx.needs_grad, *options, ctx.reduction, format = inputs
+    ctx.options = *options, format
     ctx.dtypes = [None if each is None else each.dtype for each in (x, weight, bias)]
     # Or torch would make zeros the size of the weight, as the gradient of its gradient.
     ctx.set_materialize_grads(False)
@@ -37,7 +41,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
 
 def _gradients(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
     if grads[0] is None:
-        return (None,) * 10
+        return (None,) * 11
     if ctx.reduction == "none":
         needs_grad, dloss = list(ctx.needs_input_grad[:3]), None
         factor, *unscaled = _backward(*ctx.saved_tensors, grads[0], ctx.dtype, needs_grad, *ctx.options)
@@ -45,7 +49,7 @@ def _gradients(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[torch.Tensor
         needs_grad, dloss, (factor, *unscaled) = ctx.needs_grad, grads[0], ctx.saved_tensors
     pairs = zip(ctx.dtypes, needs_grad, strict=True)
     gradients = [_scaled(unscaled.pop(0), factor, dloss, dtype) if needed else None for dtype, needed in pairs]
-    return *gradients, *[None] * 7
+    return *gradients, *[None] * 8
 
 
 def _fake_scaled(gradient: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -59,7 +63,7 @@ _forward = bind("linear_cross_entropy", forward, fake=_fake_forward, save=_save,
 
 def loss(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: Tensor,
     bias: torch.Tensor | None,
     labels: torch.Tensor,
     ignore_index: int,
@@ -67,6 +71,9 @@ def loss(
     logit_scale: float,
     reduction: str,
 ) -> torch.Tensor:
+    # A checkpoint's head has one format. The op takes one array, so a mix is decoded whole.
+    format = weight.format if isinstance(weight, Quantized) and len(weight.parts) == 1 else ""
+    weight = stored(weight) if format else dense_like(x, weight)
     # Autocast's rounding is left to the op, so that a float32 weight's gradient never passes through 16 bits.
     kind = x.device.type
     dtype = (
@@ -75,4 +82,5 @@ def loss(
         else torch.promote_types(x.dtype, weight.dtype)
     )
     needs_grad = [reduction != "none" and needs_gradient(each) for each in (x, weight, bias)]
-    return _forward(x, weight, bias, labels, dtype, needs_grad, ignore_index, softcap, logit_scale, reduction)[0]
+    options = ignore_index, softcap, logit_scale, reduction, format
+    return _forward(x, weight, bias, labels, dtype, needs_grad, *options)[0]

@@ -6,11 +6,12 @@ they stay in float32, so adding chunks loses no digits, and a loss scale can sti
 zero. Unreduced losses take a fourth GEMM, because their backward pass recomputes the logits.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from tilewright.ops._common.operands import refuse_float64
+from tilewright.ops._common.packed_matmul import gemm, multiply_back_into, multiply_into
 from tilewright.ops.cross_entropy.contract import OP, is_counted
 from tilewright.ops.cross_entropy.triton.kernels import (
     DLOGITS_SCALE,
@@ -19,10 +20,12 @@ from tilewright.ops.cross_entropy.triton.kernels import (
     padded_width,
     reduce_losses,
 )
+from tilewright.quant.triton.dequantize import parts_of
+from tilewright.quant.weight import Quantized
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import fault_flag
-from tilewright.spec import ceil_div, clamp
+from tilewright.spec import Tensor, ceil_div, clamp, dtype_of
 
 
 class Config(NamedTuple):
@@ -30,11 +33,14 @@ class Config(NamedTuple):
 
 
 @launch_rule("triton.cross_entropy_chunks")
-def config(count: int, vocabulary: int) -> Config:
+def config(count: int, vocabulary: int, is_packed: bool = False) -> Config:
     # Each chunk reads and writes all of dW, which takes as long as the GEMM of a thousand rows. A small
     # vocabulary takes more rows at once, or the host could not launch as fast as the chunks run.
     max_rows = max(clamp(2**29 // vocabulary, 128, 2048), 2**26 // padded_width(vocabulary))
     chunks = max(ceil_div(count, max_rows), min(ceil_div(count * vocabulary, 2**22), 4), 1)
+    if is_packed:
+        # Each chunk decodes the weight twice, which takes as long as the GEMMs of a few hundred rows.
+        chunks = min(chunks, ceil_div(count, min(max_rows, 1024)))
     return Config(rows=128 * max(ceil_div(count, 128 * chunks), 1))
 
 
@@ -49,14 +55,15 @@ def forward(
     softcap: float | None,
     logit_scale: float,
     reduction: str,
+    format: str,
 ) -> list[torch.Tensor]:
     """The loss; a factor; and the gradients of x, weight and bias that `needs_grad` asks for, over that factor.
 
-    The operands of the GEMMs are rounded to `dtype`.
+    The operands of the GEMMs are rounded to `dtype`. With a `format`, `weight` is a packed weight's words.
     """
     refuse_float64(OP, x, weight, bias)
     losses, *gradients = _run_chunks(
-        x, weight, bias, labels, None, dtype, needs_grad, ignore_index, softcap, logit_scale
+        x, _whole(weight, format, x), bias, labels, None, dtype, needs_grad, ignore_index, softcap, logit_scale
     )
     if reduction == "none":
         return [losses, losses.new_full((), logit_scale / DLOGITS_SCALE), *gradients]
@@ -77,19 +84,25 @@ def backward(
     ignore_index: int,
     softcap: float | None,
     logit_scale: float,
+    format: str,
 ) -> list[torch.Tensor]:
     """For unreduced losses: a factor, and the gradients over that factor, as from `forward`."""
     dlosses = torch.where(is_counted(labels, ignore_index), dlosses, 0.0).reshape(-1)
     largest = dlosses.abs().max().clamp(min=1e-30) if dlosses.numel() else dlosses.new_ones(())
+    whole = _whole(weight, format, x)
     _, *gradients = _run_chunks(
-        x, weight, bias, labels, dlosses / largest, dtype, needs_grad, ignore_index, softcap, logit_scale
+        x, whole, bias, labels, dlosses / largest, dtype, needs_grad, ignore_index, softcap, logit_scale
     )
     return [largest * (logit_scale / DLOGITS_SCALE), *gradients]
 
 
+def _whole(weight: torch.Tensor, format: str, x: torch.Tensor) -> Tensor:
+    return Quantized(tuple(parts_of([weight], format)), (len(weight), x.shape[-1]), dtype_of(x)) if format else weight
+
+
 def _run_chunks(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: Tensor,
     bias: torch.Tensor | None,
     labels: torch.Tensor,
     row_weights: torch.Tensor | None,
@@ -110,11 +123,12 @@ def _run_chunks(
     if count == 0:
         return [each.zero_() for each in results]
 
-    rows = config(count, vocabulary).rows
+    is_packed = isinstance(weight, Quantized)
+    rows = config(count, vocabulary, is_packed).rows
     padded = min(rows, count), padded_width(vocabulary)
     logits_buffer = new_output(x, padded, torch.float32)
     dlogits_buffer = new_output(x, padded, dtype) if any(needs_grad) and dtype != torch.float32 else logits_buffer
-    x, weight, labels = x.reshape(count, width), weight.to(dtype), labels.contiguous().view(-1)
+    x, weight, labels = x.reshape(count, width), weight if is_packed else weight.to(dtype), labels.contiguous().view(-1)
     bias = None if bias is None else bias.contiguous()
     if db is not None:
         db.zero_()
@@ -123,28 +137,15 @@ def _run_chunks(
         # In dW, an ignored row's dlogits of 0 would not stop a NaN in its input.
         inputs = x[chunk].to(dtype) if dw is None else mask_inputs(x[chunk], labels[chunk], ignore_index, dtype)
         logits, dlogits = (each[: len(inputs), :vocabulary] for each in (logits_buffer, dlogits_buffer))
-        _gemm(inputs, weight.T, logits)
+        multiply_into(logits, inputs, weight)
         cross_entropy_rows(
             logits, bias, labels[chunk], None if row_weights is None else row_weights[chunk],
             losses.view(-1)[chunk], dlogits if any(needs_grad) else None, fault, ignore_index, softcap, logit_scale,
         )  # fmt: skip
         if dx is not None:
-            _gemm(dlogits, weight, dx.view(count, width)[chunk])
+            multiply_back_into(dx.view(count, width)[chunk], dlogits, weight)
         if dw is not None:
-            _gemm(dlogits.T, inputs, dw, add=start > 0)
+            gemm(dlogits.T, inputs, dw, add=start > 0)
         if db is not None:
             db += dlogits.sum(0, dtype=torch.float32)
     return results
-
-
-def _gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, *, add: bool = False) -> None:
-    options: dict[str, Any] = {}
-    # torch widens a GEMM's output only on a GPU.
-    if a.dtype != out.dtype and a.is_cuda and a.shape[1]:
-        options["out_dtype"] = out.dtype
-    else:
-        a, b = a.to(out.dtype), b.to(out.dtype)
-    if add:
-        torch.addmm(out, a, b, out=out, **options)
-    else:
-        torch.mm(a, b, out=out, **options)

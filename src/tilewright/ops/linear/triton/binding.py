@@ -1,6 +1,6 @@
 """`linear` on torch: picks a kernel by the rows of x, and otherwise runs torch's matmul between our norm and our gate.
 
-Our kernels have no derivatives. A call that needs one takes torch's matmul, and dequantises its weight first.
+Our kernels have no derivatives. A call that needs one takes torch's matmul, on slabs of a packed weight.
 """
 
 import math
@@ -10,14 +10,16 @@ import torch
 
 from tilewright.ops._common.array_api import full_precision
 from tilewright.ops._common.operands import refuse_float64
-from tilewright.ops.activation.triton.binding import apply_gate
+from tilewright.ops._common.packed_matmul import packed_matmul
+from tilewright.ops.activation.triton.binding import apply_gate, apply_stacked_gate
 from tilewright.ops.linear.contract import result_shape
 from tilewright.ops.linear.triton import gemv, quantized, skinny_gemm
 from tilewright.ops.linear.triton.epilogue import Epilogue
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.triton.binding import normalize
+from tilewright.quant.slabs import cut
 from tilewright.quant.triton.dequantize import dense_like, parts_of, words_of
-from tilewright.quant.weight import Quantized, Rows, stored
+from tilewright.quant.weight import Quantized, stored
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.binding import bind, needs_gradient
 from tilewright.spec import Tensor, ceil_div, dtype_of
@@ -95,13 +97,12 @@ def multiply(
     floats = x, stored(weight), bias, gain, residual
     refuse_float64("linear", *floats)
     rows, dtype, is_training = math.prod(x.shape[:-1]), getattr(torch, out_dtype), needs_gradient(*floats)
-    weight = dense_like(x, weight) if is_training else weight
     options = activation, gated, scale, dtype
-    if isinstance(weight, Quantized):
+    if isinstance(weight, Quantized) and not is_training:
         packed = words_of(weight), weight.format, weight.fp8_activations
         return _quantized(x, *packed, bias, gain, residual, eps, offset, *options)
 
-    suits_kernels = rows > 0 and weight.numel() > 0 and weight.stride(1) == 1 and not is_training
+    suits_kernels = not is_training and rows > 0 and weight.numel() > 0 and weight.stride(1) == 1
     is_gemv = suits_kernels and rows <= _GEMV_ROWS
     if eps is not None and not is_gemv:
         x, gain, eps = normalize(x, gain, None, None, eps, offset, 1.0, False)[0], None, None
@@ -136,7 +137,7 @@ def _multiply_slabs(
     for start in range(0, outputs, step):
         stop = min(start + step, outputs)
         spans = [(side * outputs + start, side * outputs + stop) for side in range(sides)]
-        parts = tuple(part for span in spans for part in _rows_between(weight, *span))
+        parts = tuple(part for span in spans for part in cut(weight, *span).parts)
         slab = Quantized(parts, (sides * (stop - start), k), weight.dtype)
         own_bias = None if bias is None else bias.reshape(sides, outputs)[:, start:stop].flatten()
         own_residual = None if residual is None else residual[..., start:stop]
@@ -148,17 +149,9 @@ def _multiply_slabs(
     return y
 
 
-def _rows_between(weight: Quantized, start: int, stop: int) -> list[Rows]:
-    found, first = [], 0
-    for words, format in weight.parts:
-        found.append(Rows(words[max(start - first, 0) : max(stop - first, 0)], format))
-        first += words.shape[0]
-    return found
-
-
 def _multiply_in_torch(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: Tensor,
     bias: torch.Tensor | None,
     residual: torch.Tensor | None,
     activation: str | None,
@@ -167,7 +160,7 @@ def _multiply_in_torch(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     is_activated = gated or activation is not None
-    is_plain = bias is None and not is_activated
+    is_plain = bias is None and not is_activated and not isinstance(weight, Quantized)
     if is_plain and residual is not None and x.dtype == weight.dtype == residual.dtype == dtype:
         return _addmm(residual, x, weight, scale)
     # bfloat16 has float32's range, so a matmul may be stored in it on its way to a gate, which halves the traffic.
@@ -186,7 +179,7 @@ def _finish(
 ) -> torch.Tensor:
     """The epilogue, from after the bias."""
     if gated:
-        y = apply_gate(*y.tensor_split(2, dim=-1), activation)
+        y = apply_stacked_gate(y, activation)
     elif activation is not None:
         y = apply_gate(y, y.new_ones(y.shape[-1]).expand(y.shape), activation)
     if residual is not None:
@@ -202,12 +195,14 @@ def _addmm(residual: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, scale:
     return y.reshape(residual.shape)
 
 
-def _matmul(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
+def _matmul(x: torch.Tensor, weight: Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
     """`x @ weight.T + bias`, in float32 unless both operands and the result share a narrower dtype."""
     with full_precision(x):
         if x.dtype == weight.dtype == out_dtype and (bias is None or bias.dtype == x.dtype):
             return torch.nn.functional.linear(x, weight, bias)
-        if x.dtype != weight.dtype or x.dtype == torch.float32 or not x.is_cuda:
+        if isinstance(weight, Quantized):
+            y = packed_matmul(x, weight, x.dtype if x.dtype == out_dtype and bias is None else torch.float32)
+        elif x.dtype != weight.dtype or x.dtype == torch.float32 or not x.is_cuda:
             y = torch.nn.functional.linear(x.float(), weight.float())
         else:
             rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

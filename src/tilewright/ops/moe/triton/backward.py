@@ -10,22 +10,26 @@ the epilogue of the GEMM that makes g, because gate and up do not fit in the reg
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from tilewright.ops.moe.triton.combine import sum_routes
+from tilewright.ops.moe.triton.forward import training_stacks
 from tilewright.ops.moe.triton.gate import Gate, gate_terms
 from tilewright.ops.moe.triton.grouped_gemm import gated_gradient_config, input_gradient_config, multiply
 from tilewright.ops.moe.triton.schedule import Groups
 from tilewright.ops.moe.triton.weight_gradient import weight_gradient
+from tilewright.quant.slabs import slabs
+from tilewright.quant.triton.dequantize import part_of
+from tilewright.quant.weight import Quantized
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.numerics import load_float, store_float
-from tilewright.spec import ceil_div, clamp, next_power_of_two
+from tilewright.spec import Tensor, ceil_div, clamp, dtype_of, next_power_of_two
 
 
 class Config(NamedTuple):
@@ -102,6 +106,28 @@ def _gate_backward(
     return dpreact, dweights
 
 
+def _multiply_back(
+    dy: torch.Tensor, stack: Tensor, groups: Groups, rule: Any, tokens: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Each row of dy times its expert's matrix. A packed stack is decoded a slab of experts at a time."""
+    if not isinstance(stack, Quantized):
+        return multiply(dy, stack.mT, groups, rule, tokens=tokens)
+    out = new_output(dy, (groups.row_count, stack.shape[2]))
+    if not groups.is_trusted:
+        out.zero_()
+    for own, slab in slabs(stack, dtype_of(dy)):
+        multiply(dy, slab.mT, groups.part(own.start, own.stop), rule, tokens=tokens, out=out)
+    groups.check(out)
+    return out
+
+
+def quantized_grouped_linear(
+    x: torch.Tensor, words: torch.Tensor, format: str, offsets: torch.Tensor, dy: torch.Tensor
+) -> torch.Tensor:
+    stack = Quantized((part_of(words, format),), (len(offsets) - 1, dy.shape[1], x.shape[1]), dtype_of(x))
+    return _multiply_back(dy, stack, Groups(offsets, len(x), is_trusted=False), input_gradient_config)
+
+
 def grouped_linear(
     x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, dy: torch.Tensor, wants_x: bool, wants_weight: bool
 ) -> list[torch.Tensor]:
@@ -123,6 +149,8 @@ def layer(
     offsets: torch.Tensor,
     preact: torch.Tensor,
     dy: torch.Tensor,
+    ups: torch.Tensor | None,
+    formats: str,
     activation: str | None,
     gated: bool,
     limit: float | None,
@@ -134,12 +162,13 @@ def layer(
     """Returns the gradients of `preact` and `weights`, then, if wanted, that of x and the rows for `down_gradient`."""
     groups = Groups(offsets, len(tokens), is_trusted=True)
     dy = dy.reshape(math.prod(dy.shape[:-1]), dy.shape[-1])
-    dgated = multiply(dy, down.mT, groups, gated_gradient_config, tokens=tokens)
-    weighted = new_output(dy, dgated.shape) if wants_down else None
     gate = Gate(activation, gated, limit, alpha)
+    first, second = training_stacks(dy, gate_up, ups, down, formats, groups.num_experts, gate)
+    dgated = _multiply_back(dy, second, groups, gated_gradient_config, tokens)
+    weighted = new_output(dy, dgated.shape) if wants_down else None
     dpreact, dweights = _gate_backward(dgated, preact, slots, weights, gate, scale, weighted)
     del dgated
-    dx = sum_routes(multiply(dpreact, gate_up.mT, groups, input_gradient_config), slots, None) if wants_x else None
+    dx = sum_routes(_multiply_back(dpreact, first, groups, input_gradient_config), slots, None) if wants_x else None
     return [result for result in (dpreact, dweights, dx, weighted) if result is not None]
 
 

@@ -1,6 +1,6 @@
 """Binds the mixture-of-experts Triton kernels to torch.
 
-The quantised kernels have no derivatives. A call that needs one dequantises its weights, and takes the dense kernels.
+A packed stack stays packed for the backward pass, whose dense kernels take a slab of experts at a time.
 """
 
 from collections.abc import Sequence
@@ -95,17 +95,32 @@ _grouped = bind(
     save=_save_inputs,
     backward=_grouped_gradients,
 )
+
+
+def _save_quantized(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, words, ctx.format, offsets = inputs
+    ctx.save_for_backward(x, words, offsets)
+
+
+def _quantized_gradients(ctx: Any, dy: torch.Tensor) -> Gradients:
+    x, words, offsets = ctx.saved_tensors
+    return _quantized_backward(x, words, ctx.format, offsets, dy), None, None, None
+
+
+_quantized_backward = bind("quantized_grouped_linear_backward", backward.quantized_grouped_linear, fake=_fake_gradient)
 _quantized_grouped = bind(
     "quantized_grouped_linear",
     forward.quantized_grouped_linear,
     fake=lambda x, words, _, offsets: x.new_empty((x.shape[0], words.shape[0] // (offsets.shape[0] - 1))),
+    save=_save_quantized,
+    backward=_quantized_gradients,
 )
 
 
 def multiply_groups(x: torch.Tensor, weight: Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    if isinstance(weight, Quantized) and not needs_gradient(x):
+    if isinstance(weight, Quantized):
         return _quantized_grouped(x, stored(weight), weight.format, offsets)
-    return _grouped(x, dense_like(x, weight), offsets)
+    return _grouped(x, weight, offsets)
 
 
 def _combine_gradients(ctx: Any, dy: torch.Tensor) -> Gradients:
@@ -133,14 +148,14 @@ def _fake_layer(*inputs: Any) -> torch.Tensor:
 
 
 def _fake_training_layer(*inputs: Any) -> tuple[torch.Tensor, ...]:
-    x, _, gate_up, _, _, experts, *_ = inputs
-    preact = x.new_empty((experts.numel(), gate_up.shape[1]))
-    return _fake_layer(*inputs), *_fake_dispatch(experts, gate_up.shape[0]), preact
+    x, _, gate_up, _, _, experts, _, ups, count, *_ = inputs
+    rows = gate_up.shape[1] if gate_up.ndim == 3 else gate_up.shape[0] // count * (1 + (ups is not None))
+    return _fake_layer(*inputs), *_fake_dispatch(experts, count), x.new_empty((experts.numel(), rows))
 
 
 def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-    x, _, gate_up, down, bias, _, weights, *ctx.options = inputs
-    ctx.save_for_backward(x, gate_up, down, bias, weights, *output[1:])
+    x, _, gate_up, down, bias, _, weights, ups, _, *ctx.options = inputs
+    ctx.save_for_backward(x, gate_up, down, bias, weights, ups, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     # torch would otherwise fill a gradient of zeros for each saved output.
     ctx.set_materialize_grads(False)
@@ -148,13 +163,13 @@ def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, .
 
 def _layer_gradients(ctx: Any, dy: torch.Tensor | None, *_: object) -> Gradients:
     if dy is None:
-        return (None,) * 12
+        return (None,) * 15
     wants_x, wants_residual, wants_gate_up, wants_down, wants_bias, *_ = ctx.needs_input_grad
-    x, gate_up, down, bias, weights, slots, tokens, offsets, preact = ctx.saved_tensors
+    x, gate_up, down, bias, weights, ups, slots, tokens, offsets, preact = ctx.saved_tensors
     # dy has the dtype of the residual, which may be wider than that of the GEMMs.
     dresidual, dy = dy if wants_residual else None, dy.to(x.dtype)
     results = _layer_backward(
-        gate_up, down, weights, slots, tokens, offsets, preact, dy, *ctx.options, wants_x, wants_down
+        gate_up, down, weights, slots, tokens, offsets, preact, dy, ups, *ctx.options, wants_x, wants_down
     )
     dpreact, dweights, dx, weighted = _spread(results, (True, True, wants_x, wants_down))
     # Memory peaks in the last GEMM. It is an op of its own, so that `preact` and `dpreact` can be freed before it.
@@ -165,7 +180,7 @@ def _layer_gradients(ctx: Any, dy: torch.Tensor | None, *_: object) -> Gradients
     dbias = _bias_gradient(bias, dpreact, offsets) if wants_bias else None
     del dpreact
     ddown = _down_gradient(down, weighted, dy, tokens, offsets) if wants_down else None
-    return dx, dresidual, dgate_up, ddown, dbias, None, dweights, *[None] * 5
+    return dx, dresidual, dgate_up, ddown, dbias, None, dweights, *[None] * 8
 
 
 def _fake_layer_backward(*inputs: Any) -> list[torch.Tensor]:
@@ -202,12 +217,15 @@ def mix(
         return _mix_for_training(forward.normed(x, norm), layer, gate, experts, weights, residual, scale)
     is_empty = 0 in experts.shape or any(0 in each.shape for each in matrices if each is not None)
     matrices = [dense_like(x, each) if is_empty else each for each in matrices]
-    formats = ",".join([each.format if isinstance(each, Quantized) else "" for each in matrices])
     arrays = [_parts(matrices[0]), stored(matrices[1]), _parts(matrices[2]), stored(matrices[3])]
     return _layer(
         x, residual, *arrays[:2], gate_up_bias, down_bias, *arrays[2:], shared_gate, experts, weights,
-        gain, eps, offset, formats, down.shape[0], *gate, scale,
+        gain, eps, offset, _formats(matrices), down.shape[0], *gate, scale,
     )  # fmt: skip
+
+
+def _formats(weights: list[Tensor]) -> str:
+    return ",".join([each.format if isinstance(each, Quantized) else "" for each in weights])
 
 
 def _parts(weight: Tensor | None) -> list[torch.Tensor]:
@@ -232,5 +250,8 @@ def _mix_for_training(
         terms.append(combine(layer.down_bias.float(), experts, weights))
     for term in terms:
         residual = scale * term if residual is None else torch.add(residual, term, alpha=scale)
-    stacks = dense_like(x, layer.gate_up), dense_like(x, layer.down)
-    return _training_layer(x, residual, *stacks, layer.gate_up_bias, experts, weights, *gate, scale)[0].to(dtype)
+    is_empty = 0 in experts.shape or 0 in layer.down.shape
+    stacks = [dense_like(x, each) if is_empty else each for each in (layer.gate_up, layer.down)]
+    gate_up, ups = [*_parts(stacks[0]), None][:2]
+    operands = gate_up, stored(stacks[1]), layer.gate_up_bias, experts, weights, ups
+    return _training_layer(x, residual, *operands, layer.down.shape[0], _formats(stacks), *gate, scale)[0].to(dtype)

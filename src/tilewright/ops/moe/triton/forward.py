@@ -15,6 +15,7 @@ from tilewright.ops.moe.triton.gate import Gate
 from tilewright.ops.moe.triton.schedule import Groups
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.triton.binding import normalize
+from tilewright.quant.slabs import slabs
 from tilewright.quant.triton.dequantize import part_of, parts_of
 from tilewright.quant.weight import Quantized
 from tilewright.runtime.outputs import new_output
@@ -130,17 +131,37 @@ def training_layer(
     gate_up_bias: torch.Tensor | None,
     experts: torch.Tensor,
     weights: torch.Tensor,
+    ups: torch.Tensor | None,
+    num_experts: int,
+    formats: str,
     activation: str | None,
     gated: bool,
     limit: float | None,
     alpha: float,
     scale: float,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Returns the result, then what backward needs: slots, tokens, offsets, and each route's gate beside its up."""
+    """Returns the result, then what backward needs: slots, tokens, offsets, and each route's gate beside its up.
+
+    `formats` lists those of the two stacks, as for `layer`. `ups` is any second part of a packed `gate_up`.
+    """
     refuse_float64("moe", x, residual, gate_up, down, gate_up_bias, weights)
-    preact, gate = new_output(x, (experts.numel(), gate_up.shape[1])), Gate(activation, gated, limit, alpha)
-    own = Layer(gate_up, down, _contiguous(gate_up_bias), None, None, activation, gated)
+    gate = Gate(activation, gated, limit, alpha)
+    stacks = training_stacks(x, gate_up, ups, down, formats, num_experts, gate)
+    preact = new_output(x, (experts.numel(), stacks[0].shape[1]))
+    own = Layer(*stacks, _contiguous(gate_up_bias), None, None, activation, gated)
     return *_sorted_layer(x, own, gate, experts, weights, residual, scale, preact), preact
+
+
+def training_stacks(
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    ups: torch.Tensor | None,
+    down: torch.Tensor,
+    formats: str,
+    num_experts: int,
+    gate: Gate,
+) -> tuple[Tensor, Tensor]:
+    return _pair(x, [gate_up] if ups is None else [gate_up, ups], down, formats.split(","), (num_experts,), gate)
 
 
 def _sorted_layer(
@@ -156,7 +177,13 @@ def _sorted_layer(
     gate_up, down, bias = layer.gate_up, layer.down, layer.gate_up_bias
     slots, tokens, offsets = sort_tokens(experts, down.shape[0])
     groups = Groups(offsets, len(tokens), is_trusted=True)
-    if sides.is_mixed(gate_up):
+    if preact is not None:
+        rows = new_output(x, (groups.row_count, gate_up.shape[1] // gate.sides))
+        for span, slab in slabs(gate_up, dtype_of(x)):
+            own_bias, part = None if bias is None else bias[span], groups.part(span.start, span.stop)
+            grouped_gemm.multiply_gate_up(x, slab, own_bias, tokens, part, gate, preact=preact, out=rows)
+        del slab
+    elif sides.is_mixed(gate_up):
         each = zip(gate_up.parts, sides.split_bias(bias), strict=True)
         gates, ups = (quantized.multiply_gate_up(x, part, own, tokens, groups, Gate()) for part, own in each)
         rows = sides.join(gates, ups, gate)
@@ -164,7 +191,7 @@ def _sorted_layer(
     elif isinstance(gate_up, Quantized):
         rows = quantized.multiply_gate_up(x, gate_up.parts[0], bias, tokens, groups, gate)
     else:
-        rows = grouped_gemm.multiply_gate_up(x, gate_up, bias, tokens, groups, gate, preact=preact)
+        rows = grouped_gemm.multiply_gate_up(x, gate_up, bias, tokens, groups, gate)
     if isinstance(down, Quantized):
         rows = quantized.multiply(rows, down.parts[0], groups)
     else:

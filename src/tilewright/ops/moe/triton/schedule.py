@@ -109,6 +109,8 @@ class Groups:
 
     def part(self, first: int, end: int) -> "Groups":
         """The same rows, of which a GEMM writes only those of the experts from `first` up to `end`."""
+        if self.is_trusted and end - first == self.num_experts:
+            return self
         part = Groups(self.offsets[first : end + 1], self.row_count, is_trusted=True)
         part.typical_rows = self.typical_rows
         return part
