@@ -8,6 +8,7 @@ from tilewright.bench import (
     batch,
     decode,
     field,
+    finetune,
     gguf,
     loading,
     ops,
@@ -29,7 +30,7 @@ __all__ = ["Bench", "Limits", "Result"]
 
 # Workloads that are more than one op. Each module has a NAME, JOBS that have names, and `measure`, as `ops` has.
 _SUITES: list[ModuleType] = [
-    table, field, training, decode, prefill, batch, adapters, sweep, loading, startup, soak, serve, gguf,
+    table, field, training, finetune, decode, prefill, batch, adapters, sweep, loading, startup, soak, serve, gguf,
 ]  # fmt: skip
 
 

@@ -13,6 +13,7 @@ _MODULES = {
     "chat": "chat",
     "serve": "serve",
     "perplexity": "perplexity",
+    "finetune": "finetune",
     "fit": "fitting",
     "devices": "tools",
     "check": "tools",

@@ -25,7 +25,7 @@ def note_slow_device(asked: str | None) -> None:
         note("No GPU was found, so this runs on the CPU.")
 
 
-def progress_bar(*, in_bytes: bool = False) -> "rich.progress.Progress":
+def progress_bar(*, in_bytes: bool = False, with_time: bool = False) -> "rich.progress.Progress":
     """A bar on stderr that leaves no trace, and stays away from logs and pipes."""
     import rich.console
     import rich.progress
@@ -34,6 +34,7 @@ def progress_bar(*, in_bytes: bool = False) -> "rich.progress.Progress":
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),
         rich.progress.DownloadColumn() if in_bytes else rich.progress.MofNCompleteColumn(),
+        *[rich.progress.TimeRemainingColumn()] * with_time,
         console=rich.console.Console(stderr=True),
         transient=True,
         redirect_stdout=sys.stdout.isatty(),

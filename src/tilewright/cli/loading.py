@@ -45,9 +45,7 @@ def load_model(
 
     if for_chat:
         start_early()
-    # Its retries would bury the one line that names the cause.
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    quieten_hub()
     with contextlib.closing(_LoadingBars()) as bars:
         model = load(
             source, device=device, dtype=dtype, quantize=quantize, cache_dtype=cache_dtype, context=context,
@@ -57,6 +55,12 @@ def load_model(
     if quantize and model.device == "cpu":
         note("On the CPU, --quantize rounds the weights but saves no memory.")
     return model
+
+
+def quieten_hub() -> None:
+    """Its retries would bury the one line that names the cause."""
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
 class _LoadingBars:

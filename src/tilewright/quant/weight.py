@@ -1,6 +1,7 @@
 """`tw.Quantized`: a matrix, or a stack of them, that stays packed on its device."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -85,10 +86,8 @@ class Quantized:
 
             return on_cpu(self, name)
         if backend == "reference" and stored(self).is_cpu and name == "float32":
-            import torch
-
             shared = tuple(Rows(words.numpy(), format) for words, format in self.parts)
-            return torch.from_numpy(Quantized(shared, self.shape, name).dequantize())
+            return sys.modules["torch"].from_numpy(Quantized(shared, self.shape, name).dequantize())
         return dense(self, name)
 
     def __repr__(self) -> str:

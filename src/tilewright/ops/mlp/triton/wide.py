@@ -83,7 +83,7 @@ def _delta(
         # A ReLU's slope follows from its output.
         return torch.ops.aten.threshold_backward.default(grad_out.to(y.dtype), y, 0)
     z = _affine(x, layer, None, "float32")
-    return gate.backward(z, z.new_ones(z.shape[-1]).expand(z.shape), grad_out, layer.output_activation)[0]
+    return gate.backward(z, z.new_ones(z.shape[-1]).expand(z.shape), grad_out, layer.output_activation, False)[0]
 
 
 def _affine(x: torch.Tensor, layer: Layers, activation: str | None, out_dtype: str) -> torch.Tensor:

@@ -1,0 +1,81 @@
+"""A step of training, and the loss of held-out examples. Both are means over scored tokens, of all ranks together."""
+
+import math
+
+import torch
+
+from tilewright.finetune.batches import Example, count_scored, packs_of
+from tilewright.finetune.lora import Lora
+from tilewright.finetune.network import Network
+from tilewright.finetune.ranks import Ranks
+from tilewright.llm.models.config import Config
+from tilewright.llm.models.layers import Decoder
+
+_MAX_GRADIENT_NORM = 1.0
+_WARM_UP_SHARE = 0.05
+
+
+def learning_rate(peak: float, step: int, steps: int) -> float:
+    """Of the step after `step` others. It rises in a line, and falls in one."""
+    warm_up = math.ceil(_WARM_UP_SHARE * steps)
+    return peak * min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
+
+
+class Trainer:
+    def __init__(
+        self, decoder: Decoder, config: Config, rank: int, alpha: float, seed: int, length: int, ranks: Ranks
+    ) -> None:
+        self._network, self._length, self._ranks = Network(decoder, config), length, ranks
+        self.lora = Lora(self._network.projections, rank, alpha, seed)
+        parameters = self.lora.parameters
+        parameters.grad = self.lora.gradient
+        self._optimizer = torch.optim.Adam([parameters], fused=True)
+        self._adam = self._optimizer.state[parameters]
+        self._adam["step"] = parameters.new_zeros(())
+        self._adam["exp_avg"], self._adam["exp_avg_sq"] = torch.zeros_like(parameters), torch.zeros_like(parameters)
+
+    @property
+    def arrays(self) -> dict[str, torch.Tensor]:
+        """All that changes from step to step, but for the count of steps."""
+        moments = {"first_moments": self._adam["exp_avg"], "second_moments": self._adam["exp_avg_sq"]}
+        return {"parameters": self.lora.parameters, **moments}
+
+    def restore(self, arrays: dict[str, torch.Tensor], steps: int) -> None:
+        """Only rank 0's `arrays` are read."""
+        for name, own in self.arrays.items():
+            if self._ranks.own == 0:
+                own.copy_(arrays[name])
+            self._ranks.copy_first(own)
+        self._adam["step"].fill_(steps)
+        self.lora.refresh()
+
+    def backward(self, batch: list[Example]) -> torch.Tensor:
+        """Gives the loss, and leaves its gradient in `lora.gradient`."""
+        weight, total = 1 / count_scored(batch), self.lora.gradient.zero_().new_zeros(())
+        for pack in packs_of(batch, self._length, *self._ranks):
+            loss = self._network.loss(pack)
+            self.lora.accumulate(loss, weight)
+            total += loss.detach()
+        self._ranks.add_up(total)
+        self._ranks.add_up(self.lora.gradient)
+        return weight * total
+
+    def step(self, batch: list[Example], rate: float) -> float:
+        mean = self.backward(batch)
+        loss, norm = torch.stack([mean, torch.linalg.vector_norm(self.lora.gradient)]).tolist()
+        if not math.isfinite(loss + norm):
+            raise FloatingPointError(f"the {'gradient' if math.isfinite(loss) else 'loss'} is no longer finite")
+        if norm > _MAX_GRADIENT_NORM:
+            self.lora.gradient *= _MAX_GRADIENT_NORM / norm
+        self._optimizer.param_groups[0]["lr"] = rate
+        self._optimizer.step()
+        self.lora.refresh()
+        return loss
+
+    @torch.no_grad()
+    def evaluate(self, examples: list[Example]) -> float:
+        total = self.lora.gradient.new_zeros(())
+        for pack in packs_of(examples, self._length, *self._ranks):
+            total += self._network.loss(pack)
+        self._ranks.add_up(total)
+        return total.item() / count_scored(examples)
