@@ -207,15 +207,41 @@ def test_gemma_3_with_and_without_images(on_reference):
         assert_close(step(patched, **images), step(stock, **images))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl"])
+def test_qwen_with_an_image(family, on_reference):
+    ids = tokens(batch=1, length=9).index_fill(1, torch.arange(2, 6), VOCABULARY - 1)
+    inputs = {"input_ids": ids, "mm_token_type_ids": (ids == VOCABULARY - 1).int(), "use_cache": False}
+    inputs |= {"pixel_values": torch.randn(16, 12), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    models = twins(family)
+    for model in models:
+        model.config.image_token_id = VOCABULARY - 1
+    assert_close(*(step(model, **inputs) for model in models))
+
+
+_EVERY_EXPERT = {
+    "qwen3_moe": {"num_experts_per_tok": 3},
+    "gpt_oss": {"num_experts_per_tok": 3},
+    "gemma4_text": {"top_k_experts": 3},
+    "nemotron_h": {"num_experts_per_tok": 8},
+    "glm4_moe_lite": {"num_experts_per_tok": 8},
+}
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "lfm2", "qwen3_5_text", *_EVERY_EXPERT])
 @pytest.mark.parametrize("precision", ["bfloat16", "autocast"])
 def test_half_precision_is_as_near_to_float32_as_stock_is(family, precision, where):
-    """Every token takes every expert, so that no rounding changes a route."""
-    changes = {"num_experts_per_tok": 3} if "moe" in family else {}
-    inputs = {"input_ids": tokens(where, length=24)}
-    exact, errors = step(tiny(family, where, **changes), **inputs), []
+    """Every token takes every expert, so that no rounding changes a route.
+
+    In a hybrid or a Gemma 4, one batch's error varies threefold, stock or not. So this takes the median of seven.
+    """
+    changes, batches = _EVERY_EXPERT.get(family, {}), tokens(where, batch=14, length=24).chunk(7)
+    reference, medians = tiny(family, where, **changes), []
+    exact = [step(reference, input_ids=ids) for ids in batches]
     for model in twins(family, where, attn_implementation="eager", **changes):
-        with torch.autocast(where, torch.bfloat16, enabled=precision == "autocast"):
-            results = step(model.bfloat16() if precision == "bfloat16" else model, **inputs)
-        errors.append(sum((results[name] - exact[name]).norm() / exact[name].norm() for name in exact))
-    assert errors[0] < 1.5 * errors[1]
+        errors = []
+        for ids, expected in zip(batches, exact, strict=True):
+            with torch.autocast(where, torch.bfloat16, enabled=precision == "autocast"):
+                results = step(model.bfloat16() if precision == "bfloat16" else model, input_ids=ids)
+            errors.append(sum((results[at] - x).norm() / x.norm() for at, x in expected.items() if x is not None))
+        medians.append(torch.stack(errors).median())
+    assert medians[0] < 1.5 * medians[1]

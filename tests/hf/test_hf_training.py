@@ -90,6 +90,25 @@ def test_lora(order, on_head, where, recwarn):
     assert (patched(input_ids=tokens(where), labels=tokens(where)).logits is None) != on_head
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
+def test_lora_on_the_experts(family, where):
+    results, settings = [], {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"], "target_modules": []}
+    for model in twins(family, where):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, init_lora_weights=False, **settings))
+        results.append(step(model, input_ids=tokens(where)))
+    assert len(results[0]) == 9
+    assert_close(*results)
+
+
+def test_the_gates_result_is_not_kept_for_the_backward_pass(place):
+    patched, _ = twins("llama", place, num_hidden_layers=1)
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape) or x, lambda x: x):
+        patched.model.layers[0].mlp(torch.randn(5, 32, device=place, requires_grad=True))
+    assert shapes.count((5, 24)) == 2
+
+
 def trainer_of(model, folder, where, compute_loss_func=None, **changes):
     rows = [
         {"input_ids": row, "labels": row.masked_fill(torch.arange(7) < at % 5, -100), "unused": 0}
