@@ -5,6 +5,8 @@ import functools
 import inspect
 import json
 import pickle
+import sys
+from types import FunctionType, ModuleType
 
 import accelerate.hooks
 import pytest
@@ -181,6 +183,27 @@ def test_layers_that_are_copies_with_configs_of_their_own(order):
     assert_close(step(model, **inputs), expected)
     tw.hf.unpatch(model)
     assert_same_bits(step(model, **inputs), expected)
+
+
+def test_the_report_leaves_the_loss_to_trl(monkeypatch):
+    """TRL's trainers wrap the forward method, from `trl.trainer.utils`, and call the decoder themselves."""
+    model = tiny()
+    monkeypatch.setitem(sys.modules, "trl", ModuleType("trl"))
+    assert tw.hf.patch(model).skipped == {"loss in TRL's trainers": "they compute their own"}
+    model.forward = FunctionType((lambda: None).__code__, {"__name__": "trl.trainer.utils"})
+    report = tw.hf.patch(model)
+    assert "loss" not in report.swapped
+    assert report.skipped == {"loss": "TRL computes its own"}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {"output_attentions": True}), ("granitemoehybrid", {"position_embedding_type": None})],
+)
+def test_rope_is_not_reported_where_it_would_not_run(family, changes):
+    report = tw.hf.patch(tiny(family, attn_implementation="eager", **changes))
+    assert report.swapped
+    assert not any("tw.rope" in ops for ops in report.swapped.values())
 
 
 def test_a_model_with_another_head():
