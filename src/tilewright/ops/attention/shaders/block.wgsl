@@ -1,4 +1,4 @@
-// What both attention shaders know of their work: a block of ROWS rows, and one split of the keys that those see.
+// What the attention shaders know of their work: a block of ROWS rows, and one split of the keys that those see.
 // GQA heads are packed into the rows: row r is query r / GROUP of head r % GROUP.
 //
 // With pages, tiles start on a run of RUN keys, which lies in one page. A tile of one or two runs looks up their pages
@@ -34,6 +34,8 @@ var<private> block: Block;
 const ABSENT = 0xffffffffu;
 const BAD_PAGE = ABSENT - 1u;
 const QUIET_NAN = 0x7fc00000u;
+// The lse of a row that tensor cores leave to float32. It outweighs any other part in a merge, and so survives one.
+const UNFINISHED = -LOWEST;
 
 fn query_of(of_block: Block, row: u32) -> u32 {
     // Padding rows repeat the last query, and are not stored.
@@ -189,9 +191,22 @@ fn masked4(scores: vec4f, first_row: u32, tile: Tile, index: u32) -> vec4f {
     return select(vec4f(LOWEST), bitcast<vec4f>(bits), keeps4(first_row, tile.first + i32(index)) & vec4(offset != ABSENT));
 }
 
+fn is_stored(row: u32) -> bool {
+    return block.first_row + row < block.q_len * GROUP;
+}
+
+// The index of a row in lse.
+fn result_of(row: u32) -> u32 {
+#if DECODES and SPLIT
+    return block.split * params.vectors + block.kv_first * KV_HEADS * GROUP + head_of(row);
+#else
+    return block.split * params.vectors + vector_of(row);
+#endif
+}
+
 // Stores four channels of a row, from its row max, row sum and accumulator.
 fn store_row(row: u32, channel: u32, keys_max: f32, keys_sum: f32, acc: vec4f) {
-    if block.first_row + row >= block.q_len * GROUP || channel >= V_DIM {
+    if !is_stored(row) || channel >= V_DIM {
         return;
     }
     var row_max = keys_max;
@@ -205,11 +220,7 @@ fn store_row(row: u32, channel: u32, keys_max: f32, keys_sum: f32, acc: vec4f) {
         result *= exp(keys_max - row_max);
     }
 #endif
-#if DECODES and SPLIT
-    let at = block.split * params.vectors + block.kv_first * KV_HEADS * GROUP + head_of(row);
-#else
-    let at = block.split * params.vectors + vector_of(row);
-#endif
+    let at = result_of(row);
     let divisor = select(row_sum, 1.0, is_zero(row_sum));
     out_store4(at * V_DIM + channel, V_DIM - channel, bitcast<vec4f>(bitcast<vec4u>(result / divisor) | vec4u(block.nan_bits)));
     if channel == 0u {

@@ -4,6 +4,8 @@
 // for 4 channels in every 64. One staging array serves in turn for Q and K, 32 channels at a time, for the row max,
 // and for V, which keeps the whole within 24 KiB at any head size.
 // Twice the rows were slower on an H200, from lower occupancy.
+//
+// With FINISHES, it follows tensor_prefill.wgsl, and takes only the blocks where that left a row UNFINISHED.
 #include "limits.wgsl"
 #include "block.wgsl"
 #set SPANS = (V_DIM + 63) // 64
@@ -12,6 +14,7 @@ const ROW_QUADS = ROWS / 4u;
 const LINE = ROW_QUADS + 16u;
 var<workgroup> stage: array<vec4f, 1024>;
 var<workgroup> probs: array<vec4f, 64u * ROW_QUADS>;
+var<workgroup> unfinished: atomic<u32>;
 
 // The channels of a score. Those that are v's start on a multiple of four.
 const V_FIRST = (DIM + 3u) / 4u * 4u;
@@ -111,6 +114,16 @@ fn run(dispatched: u32, thread: u32) {
     if !found.has_rows {
         return;
     }
+#if FINISHES
+    atomicStore(&unfinished, 0u);
+    workgroupBarrier();
+    if thread < ROWS && is_stored(thread) && lse_load(result_of(thread)) == bitcast<u32>(UNFINISHED) {
+        atomicStore(&unfinished, 1u);
+    }
+    if workgroupUniformLoad(&unfinished) == 0u {
+        return;
+    }
+#endif
     let row_quad = thread / 16u;
     let column = thread % 16u;
     var row_max = vec4f(LOWEST);

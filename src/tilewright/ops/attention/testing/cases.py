@@ -459,6 +459,54 @@ def _webgpu_decodes() -> Iterator[Case]:
         yield _case(f"a long cache, {q_len} queries", arrays, settings, causal=True, kv_len=given([2090]))
 
 
+def _webgpu_tensor_cores() -> Iterator[Case]:
+    """They take 16-bit heads of 64 to 256. Each variant is slow to compile, so most of these share one."""
+    settings: dict[str, Any] = {"backends": ("webgpu",)}
+
+    def case(name: str, arrays: dict[str, Any], settings: dict[str, Any] = settings, **options: Any) -> Case:
+        return _case(f"tensor cores, {name}", arrays, settings, **{"causal": True, "splits": 1} | options)
+
+    def times(arrays: dict[str, Any], name: str, factors: Any) -> dict[str, Any]:
+        """A factor for all, or one for each token."""
+        return arrays | {
+            name: arrays[name].edited(lambda x: np.copyto(x, x * np.reshape(factors, (-1, 1, 1)), "unsafe"))
+        }
+
+    plain, is_late = qkv(70, 300, 64, "bfloat16"), np.arange(300) >= 280
+    yield case("a window", poisoned(plain, np.s_[0, :131]), window=100)
+    yield case("fewer keys than queries", qkv(70, 41, 64, "bfloat16"))
+    yield case("row maxima that keep growing", times(plain, "k", np.linspace(1, 40, 300)), scale=-0.2)
+    yield case("NaN that only the last query sees", poisoned(plain, np.s_[0, -1]))
+    for splits in (1, 3):
+        yield case(f"late values past float16, {splits} splits", times(plain, "v", 1 + 1e30 * is_late), splits=splits)
+    yield case("values below float16", times(plain, "v", 1e-7))
+    yield case("early values below float16", times(plain, "v", 1e-7 + is_late))
+    for large, small in "qk", "kq":
+        yield case(f"{large} past float16", times(times(plain, large, 2.0**20), small, 2.0**-20))
+    yield case("keys below float16, and a large scale", times(plain, "k", 2.0**-22), scale=2.0**19)
+    sink = {
+        "q": plain["q"].with_value(np.s_[..., 0], 8.0),
+        "v": times(plain, "v", 4096.0)["v"].with_value(np.s_[0, 0], 0),
+    }
+    yield case("probabilities below float16", sink | {"k": plain["k"].with_value(np.s_[0, 0, :, 0], 20.0)})
+
+    mixed = with_values_of(step([1, 40, 0, 19], [150, 170, 9, 19], 16, heads=4, window=100, dim=72), 40)
+    mixed |= {name: replace(mixed[name], dtype=FP8) for name in "kv"}
+    mixed |= {"softcap": 4.0, "sinks": SINKS, "return_lse": True}
+    for name, page in ("fp8 pages", None), ("a skipped page", -1), ("a bad page", 99):
+        table = {} if page is None else {"block_table": mixed["block_table"].with_value((1, 5), page)}
+        yield Case("attention_packed", f"tensor cores, {name}", mixed | table, faults=page == 99, **settings)
+
+    settings = settings | _NEW_SHADER
+    unread = poisoned(qkv(140, 400, 96, batch=2, layout="shifted"), np.s_[0, :5], np.s_[0, 331:], np.s_[1, :70])
+    ranges = {"kv_start": given([5, 70]), "kv_len": given([331, 400]), "q_start": given([250, 0])}
+    yield case("ranges of shifted inputs", unread, settings, **ranges)
+    yield case("not causal", qkv(140, 333, 128, batch=2, heads=7, kv_heads=1), settings, causal=False, splits=2)
+    for dim in (128, 256):
+        growing = times(qkv(200, 900, dim, "bfloat16"), "k", np.linspace(1, 40, 900))
+        yield case(f"row maxima that keep growing, heads of {dim}", growing, settings)
+
+
 def _fp8_caches() -> Iterator[Case]:
     def fp8(arrays: dict[str, Any]) -> dict[str, Any]:
         return arrays | {name: replace(arrays[name], dtype=FP8) for name in "kv"}
@@ -506,6 +554,7 @@ CASES = [
     *_real_heads(),
     *_cpu_blocks(),
     *_webgpu_decodes(),
+    *_webgpu_tensor_cores(),
     _case("a square of several tiles", qkv(330, 330), causal=True, splits=1),
     _case("TMA", qkv(70, 400, 48, batch=2), {"force": {"triton.attention.use_tma": True}}, causal=True),
     _case("no queries", qkv(0, 8)),

@@ -1,0 +1,301 @@
+// Prefill on tensor cores, for ROWS rows in tiles of KEYS keys. SUBGROUPS_M subgroups split the rows, whose queries stay in
+// registers. SUBGROUPS_N split a tile's keys for the scores, and then the channels for the output.
+//
+// Only memory tells which row a tile's value is in, so scores pass through it, and SHARERS threads take each row's softmax.
+// Rescaling the output must pass through it too. So probabilities are relative to an `anchor` that lags the row max, and
+// moves only when they would overflow float16.
+//
+// Operands become float16 as they are, and are measured on the way. Rows for which that was not good enough are marked
+// UNFINISHED, and prefill.wgsl then takes them in float32. So are those near a NaN, an infinity or a missing page.
+#include "limits.wgsl"
+#include "block.wgsl"
+#import "matrices.wgsl" as mma with context
+{{ mma.definitions() }}
+#set STEPS, TILES_M, KEY_TILES = (DIM + 15) // 16, ROWS // 16 // SUBGROUPS_M, KEYS // 16 // SUBGROUPS_N
+#set V_TILES = (V_DIM + 16 * SUBGROUPS_N - 1) // (16 * SUBGROUPS_N)
+#set SHARERS = THREADS // ROWS
+#set OCTETS = range(KEYS // 8 // SHARERS)
+#set K_STRIDE, V_STRIDE, P_STRIDE, S_STRIDE = 2 * STEPS + 1, 2 * V_TILES * SUBGROUPS_N + 1, KEYS // 8 + 1, KEYS // 4 + 2
+#set V_AT = KEYS * K_STRIDE
+#set P_AT = V_AT + KEYS * V_STRIDE
+#set S_AT = P_AT + ROWS * P_STRIDE
+#set ROUNDS = (V_TILES + KEY_TILES - 1) // KEY_TILES
+
+const SHARERS = {{ SHARERS }}u;
+// e to this is just within float16.
+const HEADROOM = 11.0;
+// A probability or a value that is subnormal in float16 is off by up to 2^-25, which is 2^-9 of this.
+const LEAST_OUTPUT = 1.0 / 65536.0;
+
+var<workgroup> staged: array<vec4u, {{ [S_AT + ROWS * S_STRIDE, ROWS * K_STRIDE] | max }}>;
+// One more than the first key of the last tile that moved an anchor.
+var<workgroup> moved_at: atomic<u32>;
+// The bits of the largest magnitude: of q and k, and of v.
+var<workgroup> bounds: array<atomic<u32>, 2>;
+
+{# A GPU needs these loops unrolled, and a software driver takes minutes to compile that. #}
+#macro each(index, count)
+#if UNROLLED or count == 1
+#for value in range(count)
+    { const {{ index }} = {{ value }}u;
+{{ caller() }} }
+#endfor
+#else
+    for (var {{ index }} = 0u; {{ index }} < min({{ count }}u, params.grid_y * {{ count }}u); {{ index }}++) {
+{{ caller() }} }
+#endif
+#endmacro
+
+fn halves(values: Floats8) -> vec4u {
+    return vec4u(pack2x16float(values[0].xy), pack2x16float(values[0].zw), pack2x16float(values[1].xy), pack2x16float(values[1].zw));
+}
+
+fn measured(values: Floats8, bound: ptr<function, u32>) -> vec4u {
+    let sizes = max(bitcast<vec4u>(values[0]) & vec4u(0x7fffffffu), bitcast<vec4u>(values[1]) & vec4u(0x7fffffffu));
+    *bound = max(*bound, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
+    return halves(values);
+}
+
+fn max4(values: vec4f) -> f32 {
+    return max(max(values.x, values.y), max(values.z, values.w));
+}
+
+#macro across_row(value, combine)
+#for bit in (1, 2, 4, 8) if bit < SHARERS
+    {{ value }} = {{ combine % (value, "subgroupShuffleXor(%s, %du)" % (value, bit)) }};
+#endfor
+#endmacro
+
+// Keys are staged so that the threads of a row, reading its scores side by side, each get eight consecutive ones.
+fn k_line(key: u32) -> u32 {
+    return key / (8u * SHARERS) * (8u * SHARERS) + (key / 4u % 2u * SHARERS + key / 8u % SHARERS) * 4u + key % 4u;
+}
+
+{# Calls back for each of this thread's pieces of a tile: eight channels of a key. #}
+#macro pieces(stride)
+#for pass in range((KEYS * (stride - 1) + THREADS - 1) // THREADS)
+    if {{ "true" if (pass + 1) * THREADS <= KEYS * (stride - 1) else "thread < %du" % (KEYS * (stride - 1) % THREADS) }} {
+        let key = (thread + {{ pass * THREADS }}u) / {{ stride - 1 }}u;
+        let octet = (thread + {{ pass * THREADS }}u) % {{ stride - 1 }}u;
+{{ caller(pass) }}
+    }
+#endfor
+#endmacro
+
+#macro fetch(x, tile)
+#set dim, stride = (DIM, K_STRIDE) if x == "k" else (V_DIM, V_STRIDE)
+#call(pass) pieces(stride)
+        let offset = key_offset({{ tile }}, key);
+        let at = {{ tile }}.first + i32(key);
+        {{ x }}_fetched[{{ pass }}] = Fetched_{{ x }}();
+        if is_readable(offset) && at >= lowest && 8u * octet < {{ dim }}u {
+            {{ x }}_fetched[{{ pass }}] = {{ x }}_fetch8(offset * {{ dim }}u + 8u * octet, {{ dim }}u - 8u * octet);
+        }
+#if table and x == "v"
+        v_bound = select(v_bound, QUIET_NAN, !is_readable(offset) && at < block.stop);
+#endif
+#endcall
+#endmacro
+
+#macro stage_keys()
+#call(pass) pieces(K_STRIDE)
+        staged[k_line(key) * {{ K_STRIDE }}u + octet] = measured(k_decode8(k_fetched[{{ pass }}]), &qk_bound);
+#endcall
+#endmacro
+
+#for x in (k, v)
+alias Fetched_{{ x.name }} = {{ "Floats8" if not x.aligned else "vec2u" if x.dtype == "float8_e4m3fn" else "vec4u" }};
+#endfor
+
+{# The output passes through the scores' place, KEYS channels a round. `statement` is for each tile of this round's. #}
+#macro output_tiles(statement)
+#call each("m", TILES_M)
+#call each("n", V_TILES)
+        if n / {{ KEY_TILES }}u == round {
+            let at = score_tiles + m * {{ 16 * S_STRIDE }}u + n % {{ KEY_TILES }}u * {{ 4 * SUBGROUPS_N }}u;
+{{ statement }}
+        }
+#endcall
+#endcall
+#endmacro
+
+fn run(dispatched: u32, thread: u32) {
+    let found = locate_block(in_launch(dispatched));
+    if !found.has_rows {
+        return;
+    }
+    let first_row = thread / LANES / SUBGROUPS_N * {{ 16 * TILES_M }}u;
+    let subgroup_n = thread / LANES % SUBGROUPS_N;
+    let score_tiles = {{ S_AT }}u + first_row * {{ S_STRIDE }}u + 4u * subgroup_n;
+    let row = thread / SHARERS;
+    let sharer = thread % SHARERS;
+    let own_scores = {{ S_AT }}u + row * {{ S_STRIDE }}u + sharer;
+    let seen = vec2i(visible_keys(row).x, min(visible_keys(row).y, block.stop));
+    let seen_by_all = vec2i(visible_keys(ROWS - 1u).x, min(visible_keys(0u).y, block.stop));
+    let lowest = visible_keys(0u).x;
+
+    var qk_bound = 0u;
+    var v_bound = 0u;
+    var k_fetched: array<Fetched_k, {{ (KEYS * (K_STRIDE - 1) + THREADS - 1) // THREADS }}>;
+    var v_fetched: array<Fetched_v, {{ (KEYS * (V_STRIDE - 1) + THREADS - 1) // THREADS }}>;
+    let opening = tile_at(found.start);
+    var next = tile_at(found.start + i32(KEYS));
+    var after_next = tile_at(found.start + 2 * i32(KEYS));
+{{ fetch("k", "opening") }}
+{{ fetch("v", "opening") }}
+
+    if thread == 0u {
+        atomicStore(&moved_at, 0u);
+        atomicStore(&bounds[0], 0u);
+        atomicStore(&bounds[1], 0u);
+    }
+    for (var piece = thread; piece < ROWS * {{ 2 * STEPS }}u; piece += THREADS) {
+        let channel = piece % {{ 2 * STEPS }}u * 8u;
+        var values = Floats8();
+        if channel < DIM {
+            values = q_load8(vector_of(piece / {{ 2 * STEPS }}u) * DIM + channel, DIM - channel);
+        }
+        staged[piece + piece / {{ 2 * STEPS }}u] = measured(values, &qk_bound);
+    }
+    workgroupBarrier();
+    var queries: array<array<Left, {{ STEPS }}>, {{ TILES_M }}>;
+#call each("m", TILES_M)
+#call each("step", STEPS)
+        queries[m][step] = {{ mma.load_left("staged", "(first_row + 16u * m) * %du + 2u * step" % K_STRIDE, K_STRIDE) }};
+#endcall
+#endcall
+    workgroupBarrier();
+{{ stage_keys() }}
+{{ fetch("k", "next") }}
+    workgroupBarrier();
+
+    var acc: array<array<Sums, {{ V_TILES }}>, {{ TILES_M }}>;
+#call each("m", TILES_M)
+#call each("n", V_TILES)
+    acc[m][n] = Sums();
+#endcall
+#endcall
+    var row_max = LOWEST;
+    var anchor = LOWEST;
+    var row_sums = vec4f();
+    for (var first = found.start; first < found.stop; first += i32(KEYS)) {
+        var products: array<array<Sums, {{ KEY_TILES }}>, {{ TILES_M }}>;
+        // A declaration in a loop should zero them on each turn, but does not.
+#call each("m", TILES_M)
+#call each("n", KEY_TILES)
+        products[m][n] = Sums();
+#endcall
+#endcall
+#call each("step", STEPS)
+#call each("n", KEY_TILES)
+        let keys = {{ mma.load_right("staged", "(n * SUBGROUPS_N + subgroup_n) * %du + 2u * step" % (16 * K_STRIDE), K_STRIDE, transposed=true) }};
+#call each("m", TILES_M)
+        products[m][n] = multiply_add(queries[m][step], keys, products[m][n]);
+#endcall
+#endcall
+#endcall
+#call each("m", TILES_M)
+#call each("n", KEY_TILES)
+        {{ mma.store_sums("staged", "score_tiles + m * %du + n * %du" % (16 * S_STRIDE, 4 * SUBGROUPS_N), S_STRIDE, "products[m][n]") | trim }}
+#endcall
+#endcall
+        workgroupBarrier();
+
+#for quad in range(2 * OCTETS | length)
+        var scores_{{ quad }} = scores4(bitcast<vec4f>(staged[own_scores + {{ quad * SHARERS }}u]));
+#endfor
+{{ stage_keys() }}
+#call(pass) pieces(V_STRIDE)
+        staged[{{ V_AT }}u + key * {{ V_STRIDE }}u + octet] = measured(v_decode8(v_fetched[{{ pass }}]), &v_bound);
+#endcall
+{{ fetch("k", "after_next") }}
+{{ fetch("v", "next") }}
+        next = after_next;
+        after_next = tile_at(first + 3 * i32(KEYS));
+
+        if first < seen_by_all.x || first + i32(KEYS) > seen_by_all.y {
+            let keys = first + i32(8u * sharer) + vec4i(0, 1, 2, 3);
+#for quad in range(2 * OCTETS | length)
+#set keys = "keys + %d" % (quad // 2 * 8 * SHARERS + quad % 2 * 4)
+            scores_{{ quad }} = select(vec4f(LOWEST), scores_{{ quad }}, ({{ keys }} >= vec4i(seen.x)) & ({{ keys }} < vec4i(seen.y)));
+#endfor
+        }
+        var largest = vec4f(row_max);
+#for quad in range(2 * OCTETS | length)
+        largest = max(largest, scores_{{ quad }});
+#endfor
+        row_max = max4(largest);
+{{ across_row("row_max", "max(%s, %s)") }}
+        // A row that has seen no key has nothing to rescale. Neighbours move together, since they tend to follow soon.
+        anchor = select(anchor, row_max, anchor == LOWEST);
+        var rescale = 1.0;
+        if subgroupAny(row_max - anchor > HEADROOM) {
+            rescale = exp(anchor - row_max);
+            anchor = row_max;
+            row_sums *= rescale;
+            atomicStore(&moved_at, u32(first) + 1u);
+        }
+        let shift = select(anchor, 0.0, anchor == LOWEST);
+#for octet in OCTETS
+        {
+            let probs = Floats8(exp(scores_{{ 2 * octet }} - shift), exp(scores_{{ 2 * octet + 1 }} - shift));
+            row_sums += probs[0] + probs[1];
+            staged[{{ P_AT + octet * SHARERS }}u + row * {{ P_STRIDE }}u + sharer] = halves(probs);
+        }
+#endfor
+
+        if workgroupUniformLoad(&moved_at) == u32(first) + 1u {
+            for (var round = 0u; round < {{ ROUNDS }}u; round++) {
+{{ output_tiles(mma.store_sums("staged", "at", S_STRIDE, "acc[m][n]")) }}
+                workgroupBarrier();
+                for (var quad = 0u; quad < KEYS / 4u; quad += SHARERS) {
+                    staged[own_scores + quad] = bitcast<vec4u>(bitcast<vec4f>(staged[own_scores + quad]) * rescale);
+                }
+                workgroupBarrier();
+{{ output_tiles("acc[m][n] = %s;" % mma.load_sums("staged", "at", S_STRIDE)) }}
+                workgroupBarrier();
+            }
+        }
+
+#call each("step", KEYS // 16)
+        var probs: array<Left, {{ TILES_M }}>;
+#call each("m", TILES_M)
+        probs[m] = {{ mma.load_left("staged", "%du + (first_row + 16u * m) * %du + 2u * step" % (P_AT, P_STRIDE), P_STRIDE) }};
+#endcall
+#call each("n", V_TILES)
+        let values = {{ mma.load_right("staged", "%du + step * %du + 2u * (n * SUBGROUPS_N + subgroup_n)" % (V_AT, 16 * V_STRIDE), V_STRIDE) }};
+#call each("m", TILES_M)
+        acc[m][n] = multiply_add(probs[m], values, acc[m][n]);
+#endcall
+#endcall
+#endcall
+    }
+
+    atomicMax(&bounds[0], subgroupMax(qk_bound));
+    atomicMax(&bounds[1], subgroupMax(v_bound));
+    var row_sum = dot(row_sums, vec4f(1.0));
+{{ across_row("row_sum", "%s + %s") }}
+    let lag = exp(anchor - row_max);
+    var size = 0.0;
+    for (var round = 0u; round < {{ ROUNDS }}u; round++) {
+{{ output_tiles(mma.store_sums("staged", "at", S_STRIDE, "acc[m][n]")) }}
+        workgroupBarrier();
+        for (var quad = 0u; quad < KEYS / 4u; quad += SHARERS) {
+            let channel = round * KEYS + 4u * (quad + sharer);
+            let values = bitcast<vec4f>(staged[own_scores + quad]);
+            size = select(size, max(size, max4(abs(values))), channel < V_DIM);
+            store_row(row, channel, row_max, row_sum * lag, values * lag);
+        }
+        workgroupBarrier();
+    }
+{{ across_row("size", "max(%s, %s)") }}
+
+    // What a subnormal in q loses is multiplied by k, and the reverse. Within this limit, a score is off by about 2^-12.
+    let qk_limit = 16384.0 / max(abs(params.scale) * sqrt(f32(DIM)), 0.5);
+    let largest_value = atomicLoad(&bounds[1]);
+    let fits = atomicLoad(&bounds[0]) <= bitcast<u32>(qk_limit) && largest_value <= bitcast<u32>(65504.0f);
+    let is_faint = row_max != LOWEST && size < LEAST_OUTPUT * max(bitcast<f32>(largest_value), 1.0);
+    if sharer == 0u && is_stored(row) && (!fits || is_faint) {
+        lse_store(result_of(row), bitcast<u32>(UNFINISHED));
+    }
+}
