@@ -33,27 +33,10 @@ var<workgroup> moved_at: atomic<u32>;
 // The bits of the largest magnitude: of q and k, and of v.
 var<workgroup> bounds: array<atomic<u32>, 2>;
 
-{# A GPU needs these loops unrolled, and a software driver takes minutes to compile that. #}
-#macro each(index, count)
-#if UNROLLED or count == 1
-#for value in range(count)
-    { const {{ index }} = {{ value }}u;
-{{ caller() }} }
-#endfor
-#else
-    for (var {{ index }} = 0u; {{ index }} < min({{ count }}u, params.grid_y * {{ count }}u); {{ index }}++) {
-{{ caller() }} }
-#endif
-#endmacro
-
-fn halves(values: Floats8) -> vec4u {
-    return vec4u(pack2x16float(values[0].xy), pack2x16float(values[0].zw), pack2x16float(values[1].xy), pack2x16float(values[1].zw));
-}
-
 fn measured(values: Floats8, bound: ptr<function, u32>) -> vec4u {
     let sizes = max(bitcast<vec4u>(values[0]) & vec4u(0x7fffffffu), bitcast<vec4u>(values[1]) & vec4u(0x7fffffffu));
     *bound = max(*bound, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
-    return halves(values);
+    return operand_bits(values);
 }
 
 fn max4(values: vec4f) -> f32 {
@@ -109,8 +92,8 @@ alias Fetched_{{ x.name }} = {{ "Floats8" if not x.aligned else "vec2u" if x.dty
 
 {# The output passes through the scores' place, KEYS channels a round. `statement` is for each tile of this round's. #}
 #macro output_tiles(statement)
-#call each("m", TILES_M)
-#call each("n", V_TILES)
+#call mma.each("m", TILES_M)
+#call mma.each("n", V_TILES)
         if n / {{ KEY_TILES }}u == round {
             let at = score_tiles + m * {{ 16 * S_STRIDE }}u + n % {{ KEY_TILES }}u * {{ 4 * SUBGROUPS_N }}u;
 {{ statement }}
@@ -159,8 +142,8 @@ fn run(dispatched: u32, thread: u32) {
     }
     workgroupBarrier();
     var queries: array<array<Left, {{ STEPS }}>, {{ TILES_M }}>;
-#call each("m", TILES_M)
-#call each("step", STEPS)
+#call mma.each("m", TILES_M)
+#call mma.each("step", STEPS)
         queries[m][step] = {{ mma.load_left("staged", "(first_row + 16u * m) * %du + 2u * step" % K_STRIDE, K_STRIDE) }};
 #endcall
 #endcall
@@ -170,8 +153,8 @@ fn run(dispatched: u32, thread: u32) {
     workgroupBarrier();
 
     var acc: array<array<Sums, {{ V_TILES }}>, {{ TILES_M }}>;
-#call each("m", TILES_M)
-#call each("n", V_TILES)
+#call mma.each("m", TILES_M)
+#call mma.each("n", V_TILES)
     acc[m][n] = Sums();
 #endcall
 #endcall
@@ -181,21 +164,21 @@ fn run(dispatched: u32, thread: u32) {
     for (var first = found.start; first < found.stop; first += i32(KEYS)) {
         var products: array<array<Sums, {{ KEY_TILES }}>, {{ TILES_M }}>;
         // A declaration in a loop should zero them on each turn, but does not.
-#call each("m", TILES_M)
-#call each("n", KEY_TILES)
+#call mma.each("m", TILES_M)
+#call mma.each("n", KEY_TILES)
         products[m][n] = Sums();
 #endcall
 #endcall
-#call each("step", STEPS)
-#call each("n", KEY_TILES)
+#call mma.each("step", STEPS)
+#call mma.each("n", KEY_TILES)
         let keys = {{ mma.load_right("staged", "(n * SUBGROUPS_N + subgroup_n) * %du + 2u * step" % (16 * K_STRIDE), K_STRIDE, transposed=true) }};
-#call each("m", TILES_M)
+#call mma.each("m", TILES_M)
         products[m][n] = multiply_add(queries[m][step], keys, products[m][n]);
 #endcall
 #endcall
 #endcall
-#call each("m", TILES_M)
-#call each("n", KEY_TILES)
+#call mma.each("m", TILES_M)
+#call mma.each("n", KEY_TILES)
         {{ mma.store_sums("staged", "score_tiles + m * %du + n * %du" % (16 * S_STRIDE, 4 * SUBGROUPS_N), S_STRIDE, "products[m][n]") | trim }}
 #endcall
 #endcall
@@ -240,7 +223,7 @@ fn run(dispatched: u32, thread: u32) {
         {
             let probs = Floats8(exp(scores_{{ 2 * octet }} - shift), exp(scores_{{ 2 * octet + 1 }} - shift));
             row_sums += probs[0] + probs[1];
-            staged[{{ P_AT + octet * SHARERS }}u + row * {{ P_STRIDE }}u + sharer] = halves(probs);
+            staged[{{ P_AT + octet * SHARERS }}u + row * {{ P_STRIDE }}u + sharer] = operand_bits(probs);
         }
 #endfor
 
@@ -257,14 +240,14 @@ fn run(dispatched: u32, thread: u32) {
             }
         }
 
-#call each("step", KEYS // 16)
+#call mma.each("step", KEYS // 16)
         var probs: array<Left, {{ TILES_M }}>;
-#call each("m", TILES_M)
+#call mma.each("m", TILES_M)
         probs[m] = {{ mma.load_left("staged", "%du + (first_row + 16u * m) * %du + 2u * step" % (P_AT, P_STRIDE), P_STRIDE) }};
 #endcall
-#call each("n", V_TILES)
+#call mma.each("n", V_TILES)
         let values = {{ mma.load_right("staged", "%du + step * %du + 2u * (n * SUBGROUPS_N + subgroup_n)" % (V_AT, 16 * V_STRIDE), V_STRIDE) }};
-#call each("m", TILES_M)
+#call mma.each("m", TILES_M)
         acc[m][n] = multiply_add(probs[m], values, acc[m][n]);
 #endcall
 #endcall

@@ -4,8 +4,8 @@
 #from "ops/activation/shaders/formulas.wgsl" import helpers
 {{ helpers() }}
 #set SCALE = KEY_DIM ** -0.5 if IS_DELTA else 1.0
-#set QUERIES, KEYS, VALUES = "convolved", "convolved", "convolved"
-#include "ops/scan/shaders/recurrence.wgsl"
+#set QUERIES, KEYS, VALUES = convolved, convolved, convolved
+#include "ops/scan/shaders/chunks.wgsl" if scratch else "ops/scan/shaders/recurrence.wgsl"
 
 const STATE = VALUE_HEADS * KEY_DIM * VALUE_DIM;
 
@@ -65,6 +65,7 @@ fn store_output(span: Span, token: u32, head: u32, column: u32, values: vec4f) {
 }
 #endif
 
+#if not PREPARES
 fn run(dispatched: u32, thread: u32) {
     let group = in_launch(dispatched);
 #if FUSES_NORM
@@ -75,3 +76,4 @@ fn run(dispatched: u32, thread: u32) {
 #endif
     scan(group, thread, offsets_are_valid(thread));
 }
+#endif

@@ -10,7 +10,7 @@ from tilewright.ops.mixers import contract
 from tilewright.ops.mixers.contract import Conv, Decay, Layout, States
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.scan.contract import BAD_SLOT
-from tilewright.ops.scan.shaders.webgpu import recurrence
+from tilewright.ops.scan.shaders.webgpu import plan_scan
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.webgpu.launch import Operand
@@ -70,7 +70,7 @@ def _mix(
     launch_conv(projected, *conv, offsets, convolved, "silu", pool=pool, first=layout.convolved)
 
     is_step, sizes = offsets is None and tokens == count, contract.sizes(conv, states.scan)
-    plan = recurrence(*sizes, is_step=is_step, wants_whole_heads=is_step and layout.is_delta)
+    plan = plan_scan(projected, offsets, *sizes, fuses_steps=layout.is_delta)
     fuses_norm = is_step and layout.is_delta and plan.has_whole_heads
     y = new_output(projected, (*projected.shape[:-1], sizes.values))
     scanned = y if fuses_norm else new_output(projected, y.shape, "float32")
@@ -85,16 +85,13 @@ def _mix(
     constants |= {"STRIDE": stride, "CHANNELS": channels}
     params = {"count": count, "tokens": tokens, "pool_size": states.conv.shape[0]}
     norm_params = {"eps": float(norm.eps), "weight_offset": float(norm.weight_offset)}
-    launch_within_limits(
+    plan.launch(
         _SCAN,
-        count * plan.groups_per_sequence,
+        count,
         reads=reads | decay._asdict() | {"weight": weight if fuses_norm else None},
         writes={"pool": states.scan, "out": Operand(scanned, 4, layout.value_dim)},
-        constants=constants
-        | plan.constants
-        | {"CORRECTS": layout.is_delta, "NORMALIZES": layout.is_delta, "FUSES_NORM": fuses_norm},
+        constants=constants | {"CORRECTS": layout.is_delta, "NORMALIZES": layout.is_delta, "FUSES_NORM": fuses_norm},
         params=params | (norm_params if fuses_norm else step_limits),
-        **plan.work(count, tokens, offsets is not None),
     )
     if not fuses_norm:
         threads = clamp(next_power_of_two(ceil_div(layout.width, 4)), 32, 256)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -91,6 +92,7 @@ _DECODE = (5, 1), [[2, -1, 0, 0, 2], [2, 5, 1, 4, -1]]
 _SHORT = (9,), [[0, 1, -1], [0, 2, 3]], [0, 1, 3, 8]
 # Of 1, 0, 2, 0, 3 (padding) and 6 tokens, with tokens of no sequence on each side.
 _PACKED = (15,), [[0, 1, 2, -1, -1, 1], [0, 3, 2, 5, -1, 6]], [1, 2, 2, 4, 4, 7, 13]
+_LONG = (90,), [[0, 1, -1, 2], [0, 3, -1, 2]], [1, 2, 43, 46, 88]
 _SMALL_BINDINGS = {"webgpu.device.binding_bytes": 8192}
 
 
@@ -141,6 +143,12 @@ CASES = [
     _case("delta_mixer", "decode, the largest heads", *_TWO_ROWS, size=Sizes(1, 1, 256, 272)),
     _case("mamba_mixer", "decode, limits on the step", *_TWO_ROWS, step_limits=(0.4, 0.9), quick=True),
     _case("mamba_mixer", "limits on the step", *_SHORT, step_limits=(0.4, 0.9)),
+    *(
+        replace(
+            _case(op, "tensor cores", *_LONG, size=Sizes(2, 4, 64, 16), quick=True, **options), backends=("webgpu",)
+        )
+        for op, options in (("delta_mixer", dict[str, Any](tiled_heads=True)), ("mamba_mixer", {}))
+    ),
     *_real_cases("delta_mixer", "Qwen3.5", _QWEN),
     *_real_cases("mamba_mixer", "Granite 4", _GRANITE),
     *_real_cases("mamba_mixer", "Nemotron-H", _NEMOTRON),

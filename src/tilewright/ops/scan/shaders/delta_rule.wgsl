@@ -1,7 +1,7 @@
 // The gated delta rule on separate arrays. With offsets, one more sequence's workgroups fill the tokens of none.
 #include "limits.wgsl"
-#set SCALE, QUERIES, KEYS, VALUES = "params.scale", "q", "k", "v"
-#include "recurrence.wgsl"
+#set SCALE, QUERIES, KEYS, VALUES = "params.scale", q, k, v
+#include "chunks.wgsl" if scratch else "recurrence.wgsl"
 
 const STATE = VALUE_HEADS * KEY_DIM * VALUE_DIM;
 
@@ -41,6 +41,7 @@ fn store_output(span: Span, token: u32, head: u32, column: u32, values: vec4f) {
     out_store4(v_at(token, head) + column, VALUE_DIM - column, if_live(span, values));
 }
 
+#if not PREPARES
 #if offsets
 fn fill(span: Span, start: u32, stop: u32, group: u32, thread: u32) {
     let column = group % BLOCKS * COLUMNS + 4u * thread % COLUMNS;
@@ -66,3 +67,4 @@ fn run(dispatched: u32, thread: u32) {
 #endif
     }
 }
+#endif

@@ -5,7 +5,7 @@
 // A token costs one barrier, since q and k both multiply the old state: q @ S_new = decay * q @ S + (q · k) * update.
 // Without tensor cores the matmul form of a chunk saves no arithmetic.
 //
-// The shader that includes this sets SCALE, and QUERIES, KEYS and VALUES, which name operands of 8 lanes. It calls
+// The shader that includes this sets SCALE, and QUERIES, KEYS and VALUES, which are operands of 8 lanes. It calls
 // `scan`, and defines how memory is reached:
 //   q_at(token, head), k_at(...), v_at(...)     where a head starts
 //   load_gates(token, head) -> vec4f, and decode_gates(loaded), which gives log_decay and beta
@@ -105,10 +105,10 @@ fn scan(group: u32, thread: u32, is_valid: bool) {
     let last_token = max(stop, 1u) - 1u;
 #macro fetch(declare, first)
 #set key_token = "min(%s + thread / KEY_STAGERS %% TOKENS, last_token)" % first
-    {{ declare }}next_q = {{ QUERIES }}_fetch8(q_at({{ key_token }}, key_head) + channel, KEY_DIM - channel);
-    {{ declare }}next_k = {{ KEYS }}_fetch8(k_at({{ key_token }}, key_head) + channel, KEY_DIM - channel);
+    {{ declare }}next_q = {{ QUERIES.name }}_fetch8(q_at({{ key_token }}, key_head) + channel, KEY_DIM - channel);
+    {{ declare }}next_k = {{ KEYS.name }}_fetch8(k_at({{ key_token }}, key_head) + channel, KEY_DIM - channel);
 #set value_token = "min(%s + thread / VALUE_STAGERS %% TOKENS, last_token)" % first
-    {{ declare }}next_v = {{ VALUES }}_fetch8(v_at({{ value_token }}, head) + column, VALUE_DIM - column);
+    {{ declare }}next_v = {{ VALUES.name }}_fetch8(v_at({{ value_token }}, head) + column, VALUE_DIM - column);
     {{ declare }}next_gates = load_gates(min({{ first }} + thread % TOKENS, last_token), head);
 #endmacro
 {{ fetch("var ", "bounds.start") }}
@@ -129,9 +129,9 @@ fn scan(group: u32, thread: u32, is_valid: bool) {
     }
 
     for (var first = bounds.start; first < stop; first += TOKENS) {
-        let q = zero_if(is_past_key, {{ QUERIES }}_decode8(next_q));
-        let k = zero_if(is_past_key, {{ KEYS }}_decode8(next_k));
-        stage(q, k, zero_if(is_past_value, {{ VALUES }}_decode8(next_v)), next_gates, thread);
+        let q = zero_if(is_past_key, {{ QUERIES.name }}_decode8(next_q));
+        let k = zero_if(is_past_key, {{ KEYS.name }}_decode8(next_k));
+        stage(q, k, zero_if(is_past_value, {{ VALUES.name }}_decode8(next_v)), next_gates, thread);
 #if not IS_STEP
 {{ fetch("", "first + TOKENS") }}
 #endif

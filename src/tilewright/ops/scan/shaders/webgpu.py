@@ -1,4 +1,4 @@
-"""Launches the gated delta rule's shader, and tiles the recurrence for the mixers too."""
+"""Launches the gated delta rule's shader, and plans the scan for the mixers too."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +9,9 @@ from tilewright.ops.scan.contract import NORMALIZE_EPS
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
-from tilewright.runtime.webgpu.launch import Operand
-from tilewright.spec import ceil_div
+from tilewright.runtime.webgpu.device import Traits
+from tilewright.runtime.webgpu.launch import Operand, Operands
+from tilewright.spec import ceil_div, dtype_of
 
 _SHADER = Path(__file__).with_name("delta_rule.wgsl")
 _MAX_THREADS = 256
@@ -19,6 +20,10 @@ _MAX_ROWS = 64
 _STAGED_FLOATS = 1024
 # A cell of the state takes 7 for each token. Between barriers they are counted as four times dearer than a GEMM's.
 _CELL_FLOPS = 28
+# Tokens in a chunk, and columns of the state in a workgroup that carries it.
+_CHUNK = 32
+# A chunk costs as much for one token as for all.
+_LEAST_MEAN_LENGTH = 8
 
 
 class Config(NamedTuple):
@@ -37,33 +42,70 @@ def config(key_dim: int, value_dim: int, wants_whole_heads: bool) -> Config:
     return Config(min(keys, 32), min(values, 32))
 
 
-class Recurrence(NamedTuple):
+class Form(NamedTuple):
+    is_chunked: bool
+
+
+@launch_rule("webgpu.scan_form")
+def form(key_dim: int, has_long_sequences: bool, traits: Traits) -> Form:
+    """Chunks suit the state of a real model. Their workgroup memory is 29 KiB at most."""
+    return Form(has_long_sequences and 64 <= key_dim <= 128 and traits.shared_bytes >= 32 * 1024)
+
+
+class Scan(NamedTuple):
+    """How a shader that includes `recurrence.wgsl` or `chunks.wgsl` is launched."""
+
+    count: int
+    tokens: int
+    is_packed: bool
     groups_per_sequence: int
     has_whole_heads: bool
-    constants: dict[str, object]
+    constants: dict[str, Any]
     token_flops: int  # in a workgroup
+    scratch: Array | None = None
 
-    def work(self, count: int, tokens: int, is_packed: bool) -> dict[str, Any]:
-        """For `launch_within_limits`. Any sequence of a packed batch may have all the tokens."""
-        longest = tokens if is_packed else tokens // max(count, 1)
-        flops = 0 if self.constants["IS_STEP"] else tokens * self.groups_per_sequence * self.token_flops
-        return {"group_flops": longest * self.token_flops, "flops": flops}
+    def launch(self, shader: Path, sequences: int, reads: Operands, writes: Operands, **arguments: Any) -> None:
+        """The `constants` add CORRECTS, NORMALIZES and TILED_HEADS."""
+        constants, scratch = arguments.pop("constants") | self.constants, Operand(self.scratch, 4, 4, raw=True)
+        if self.scratch is not None:
+            chunks = self.count * ceil_div(self.tokens // self.count, _CHUNK)
+            launch_within_limits(
+                shader,
+                (self.tokens // _CHUNK + self.count if self.is_packed else chunks) * constants["VALUE_HEADS"],
+                reads=reads,
+                writes={**writes, "scratch": scratch},
+                constants=constants | {"PREPARES": True},
+                group_flops=_CHUNK * self.token_flops,
+                **arguments,
+            )
+        # Any sequence of a packed batch may have all the tokens.
+        longest = self.tokens if self.is_packed else self.tokens // max(self.count, 1)
+        launch_within_limits(
+            shader,
+            sequences * self.groups_per_sequence,
+            reads={**reads, "scratch": scratch},
+            writes=writes,
+            constants=constants | {"PREPARES": False},
+            group_flops=longest * self.token_flops,
+            flops=0 if constants["IS_STEP"] else self.tokens * self.groups_per_sequence * self.token_flops,
+            **arguments,
+        )
 
 
-def recurrence(
-    heads: int, value_heads: int, key_dim: int, value_dim: int, *, is_step: bool, wants_whole_heads: bool = False
-) -> Recurrence:
-    """How `recurrence.wgsl` is launched. A caller adds CORRECTS, NORMALIZES and TILED_HEADS."""
-    rows, columns = config(key_dim, value_dim, wants_whole_heads)
-    parts = ceil_div(key_dim, rows)
-    # A thread stages eight channels of q, k and v.
-    tokens = 1 if is_step else min(8, 8 * columns // rows, _STAGED_FLOATS // (parts * rows))
-    constants: dict[str, object] = {
-        "THREADS": parts * columns,
-        "ROWS": rows,
-        "PARTS": parts,
-        "COLUMNS": columns,
-        "TOKENS": tokens,
+def plan_scan(
+    x: Array,
+    offsets: Array | None,
+    heads: int,
+    value_heads: int,
+    key_dim: int,
+    value_dim: int,
+    *,
+    fuses_steps: bool = False,
+) -> Scan:
+    """`x` has the tokens, and if it is float32, so are the products. With `fuses_steps`, a step has whole heads."""
+    (count, tokens), traits = counts(x, offsets), x.owner.traits()
+    is_step, sequences = offsets is None and tokens == count, (count, tokens, offsets is not None)
+    constants: dict[str, Any] = {
         "IS_STEP": is_step,
         "HEADS": heads,
         "VALUE_HEADS": value_heads,
@@ -71,12 +113,19 @@ def recurrence(
         "VALUE_DIM": value_dim,
         "NORMALIZE_EPS": NORMALIZE_EPS,
     }
-    return Recurrence(
-        value_heads * ceil_div(value_dim, columns),
-        columns >= value_dim,
-        constants,
-        _CELL_FLOPS * parts * rows * columns,
-    )
+    is_chunked = form(key_dim, tokens >= _LEAST_MEAN_LENGTH * count, traits).is_chunked
+    if is_chunked and traits.matrix and dtype_of(x) != "float32" and count and not is_step:
+        constants |= {"THREADS": 4 * traits.matrix.lanes, "MATRIX": traits.matrix, "UNROLLED": traits.is_gpu}
+        scratch = new_output(x, (tokens, 16 * ceil_div(key_dim, 16) * heads + 40 * value_heads), "int32")
+        groups = value_heads * ceil_div(value_dim, _CHUNK)
+        return Scan(*sequences, groups, False, constants, _CELL_FLOPS * key_dim * _CHUNK, scratch)
+    rows, columns = config(key_dim, value_dim, fuses_steps and is_step)
+    parts = ceil_div(key_dim, rows)
+    # A thread stages eight channels of q, k and v.
+    staged = 1 if is_step else min(8, 8 * columns // rows, _STAGED_FLOATS // (parts * rows))
+    constants |= {"THREADS": parts * columns, "ROWS": rows, "PARTS": parts, "COLUMNS": columns, "TOKENS": staged}
+    groups = value_heads * ceil_div(value_dim, columns)
+    return Scan(*sequences, groups, columns >= value_dim, constants, _CELL_FLOPS * parts * rows * columns)
 
 
 def delta_rule(
@@ -95,16 +144,14 @@ def delta_rule(
     out = new_output(v, v.shape)
     last = new_output(v, (count, value_heads, key_dim, value_dim), "float32") if return_state else None
     if value_dim:
-        plan = recurrence(heads, value_heads, key_dim, value_dim, is_step=offsets is None and tokens == count)
-        launch_within_limits(
+        plan_scan(v, offsets, heads, value_heads, key_dim, value_dim).launch(
             _SHADER,
-            (count + (offsets is not None)) * plan.groups_per_sequence,
+            count + (offsets is not None),
             reads={"q": Operand(q, 8, key_dim), "k": Operand(k, 8, key_dim), "v": Operand(v, 8, value_dim)}
             | {"log_decay": log_decay, "beta": beta, "initial": initial_state, "offsets": offsets, "slots": None},
             writes={"out": Operand(out, 4, value_dim), "last": last},
-            constants=plan.constants | {"CORRECTS": True, "NORMALIZES": normalize_qk, "TILED_HEADS": False},
+            constants={"CORRECTS": True, "NORMALIZES": normalize_qk, "TILED_HEADS": False},
             params={"count": count, "tokens": tokens, "scale": scale},
             fault=None if offsets is None else BAD_OFFSETS,
-            **plan.work(count, tokens, offsets is not None),
         )
     return [out] if last is None else [out, last]

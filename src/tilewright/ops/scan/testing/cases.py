@@ -76,7 +76,39 @@ _GPU_ONLY = ("cpu", "triton", "webgpu")
 _BAD_OFFSETS = {"that decrease": [0, 9, 5, 20], "past the end": [0, 5, 21], "below 0": [-1, 5, 20]}
 _PLAIN: Arguments = {"initial_state": None, "return_state": False, "normalize_qk": False}
 
+
+def _webgpu_chunks() -> list[Case]:
+    """Tensor cores take 16-bit heads of 64 to 128. Each variant is slow to compile, so these share one."""
+
+    def case(name: str, arguments: Arguments, **settings: Any) -> Case:
+        return _case(f"tensor cores, {name}", arguments, gradients=False, backends=("webgpu",), **settings)
+
+    def times(arguments: Arguments, factor: Any, *names: str) -> Arguments:
+        return arguments | {
+            name: arguments[name].edited(lambda x: np.copyto(x, x * factor, "unsafe")) for name in names
+        }
+
+    plain = packed(_RAGGED, 150, (2, 4, 72, 40), "bfloat16")
+    repeated = plain["k"].edited(lambda k: np.copyto(k, k[:1].copy()))
+    growth = 2.0 ** (np.arange(150) / 3 - 25)[:, None, None]
+    return [
+        case("NaN in no sequence", _edited(plain, np.r_[:3, 141:150], math.nan, *_TOKENWISE)),
+        case("NaN in one sequence", _edited(plain, np.s_[4], math.nan, "log_decay")),
+        case("values past float16", times(plain, 2.0**40, "v", "initial_state")),
+        case("values below float16", times(plain, 2.0**-40, "v", "initial_state")),
+        case("values that keep growing", times(plain, growth, "v")),
+        case("keys and queries of every size", times(plain, growth * 2.0**15, "q", "k")),
+        case("zero keys and queries", _edited(plain, np.s_[5:9], 0.0, "q", "k")),
+        case("weak decays after strong ones", _edited(plain, np.s_[6:20], -90.0, "log_decay")),
+        case("decays to zero", _edited(plain, np.s_[[9, 35, 36]], -math.inf, "log_decay")),
+        case("one key repeated, beta up to 2", plain | {"k": repeated, "beta": _uniform((150, 4), 1, 2, "bfloat16")}),
+        case("offsets that decrease", plain | {"offsets": given([3, 3, 4, 74, 9, 76, 77, 141])}, faults=True),
+        case("odd, shifted heads", dense(2, 67, (1, 1, 77, 75), "float16", "shifted"), slow=("webgpu",)),
+    ]
+
+
 CASES = [
+    *_webgpu_chunks(),
     _case("every option", dense(1, 9, _TINY, "bfloat16"), compiled=True),
     *(
         _slow(f"heads of 128, {dtype}", dense(1, 70, _QWEN, dtype), compiled=dtype != "float16")
