@@ -1,5 +1,6 @@
 """The choice of wgpu or Dawn, and what must hold on both. A process has only one, so Dawn's sample runs in another."""
 
+import contextlib
 import json
 import os
 import signal
@@ -15,6 +16,8 @@ from case_plan import needs_gpu
 from typer.testing import CliRunner
 
 import tilewright as tw
+from tilewright.check import run_case
+from tilewright.check.compare import CheckError
 from tilewright.cli.commands import build_app
 from tilewright.ops import elementwise
 from tilewright.ops._common import catalog
@@ -176,6 +179,29 @@ class TestEither:
         rows = expected[start : start + 128].reshape(16, 2, 4)
         expected[176:240], expected[240:] = rows.sum(1).ravel(), rows[:, 0, 0] + adds * expected[240:]
         np.testing.assert_array_equal(x.numpy(), expected)
+
+    @pytest.mark.parametrize(
+        ("name", "fits_float16"),
+        [
+            ("attention[tensor cores, a window]", True),
+            ("attention[tensor cores, row maxima that keep growing]", True),
+            ("attention_packed[tensor cores, fp8 pages]", True),
+            ("attention[tensor cores, early values below float16]", False),
+            ("attention[tensor cores, probabilities below float16]", False),
+            ("attention[tensor cores, keys below float16, and a large scale]", False),
+        ],
+    )
+    def test_attention_needs_float32_only_outside_float16s_range(self, name, fits_float16, monkeypatch):
+        """The launch that finishes rows in float32 would otherwise hide tensor cores that finish none."""
+        device, dispatch = get_device("webgpu"), get_device("webgpu").dispatch
+        monkeypatch.setattr(
+            device,
+            "dispatch",
+            lambda variant, *rest: ("FINISHES", True) in variant.constants or dispatch(variant, *rest),
+        )
+        passes = fits_float16 or device.traits().matrix is None
+        with contextlib.nullcontext() if passes else pytest.raises(CheckError, match="output 0"):
+            run_case(next(case for case in catalog.cases() if str(case) == name), "webgpu")
 
     def test_a_store_far_out_of_bounds_harms_no_other_array(self, run_shader):
         arrays = [tw.zeros(64, device="webgpu") for _ in range(9)]

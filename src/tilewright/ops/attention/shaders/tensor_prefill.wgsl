@@ -278,7 +278,7 @@ fn run(dispatched: u32, thread: u32) {
     let largest_value = atomicLoad(&bounds[1]);
     let fits = atomicLoad(&bounds[0]) <= bitcast<u32>(qk_limit) && largest_value <= bitcast<u32>(65504.0f);
     let is_faint = row_max != LOWEST && size < LEAST_OUTPUT * max(bitcast<f32>(largest_value), 1.0);
-    if sharer == 0u && is_stored(row) && (!fits || is_faint) {
+    if sharer == 0u && is_stored(row) && found.start < found.stop && (!fits || is_faint) {
         lse_store(result_of(row), bitcast<u32>(UNFINISHED));
     }
 }

@@ -55,7 +55,7 @@ def form(key_dim: int, has_long_sequences: bool, traits: Traits) -> Form:
 class Scan(NamedTuple):
     """How a shader that includes `recurrence.wgsl` or `chunks.wgsl` is launched."""
 
-    count: int
+    sequences: int
     tokens: int
     is_packed: bool
     groups_per_sequence: int
@@ -64,14 +64,14 @@ class Scan(NamedTuple):
     token_flops: int  # in a workgroup
     scratch: Array | None = None
 
-    def launch(self, shader: Path, sequences: int, reads: Operands, writes: Operands, **arguments: Any) -> None:
+    def launch(self, shader: Path, count: int, reads: Operands, writes: Operands, **arguments: Any) -> None:
         """The `constants` add CORRECTS, NORMALIZES and TILED_HEADS."""
         constants, scratch = arguments.pop("constants") | self.constants, Operand(self.scratch, 4, 4, raw=True)
         if self.scratch is not None:
-            chunks = self.count * ceil_div(self.tokens // self.count, _CHUNK)
+            chunks = self.sequences * ceil_div(self.tokens // self.sequences, _CHUNK)
             launch_within_limits(
                 shader,
-                (self.tokens // _CHUNK + self.count if self.is_packed else chunks) * constants["VALUE_HEADS"],
+                (self.tokens // _CHUNK + self.sequences if self.is_packed else chunks) * constants["VALUE_HEADS"],
                 reads=reads,
                 writes={**writes, "scratch": scratch},
                 constants=constants | {"PREPARES": True},
@@ -79,10 +79,10 @@ class Scan(NamedTuple):
                 **arguments,
             )
         # Any sequence of a packed batch may have all the tokens.
-        longest = self.tokens if self.is_packed else self.tokens // max(self.count, 1)
+        longest = self.tokens if self.is_packed else self.tokens // max(self.sequences, 1)
         launch_within_limits(
             shader,
-            sequences * self.groups_per_sequence,
+            count * self.groups_per_sequence,
             reads={**reads, "scratch": scratch},
             writes=writes,
             constants=constants | {"PREPARES": False},
