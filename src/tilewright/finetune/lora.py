@@ -28,25 +28,30 @@ _FROZEN = (".router.", ".shared_expert_gate.", ".mamba.out_proj.", ".mixer.out_p
 
 
 class _Product(torch.autograd.Function):
-    """The derivative of `residual + x Wᵀ + h bᵀ`, where h is `x a`. The caller fills in the value.
+    """`residual + x Wᵀ + x a bᵀ`, but for its value, which it leaves in `pending` to be filled in.
 
     A checkpoint's recomputation stops once the last tensor is saved, so it never reaches a layer's last matmul.
     """
 
     @staticmethod
     def forward(ctx: Any, *operands: Any) -> torch.Tensor:
-        x, ctx.a, ctx.b, _residual, h, ctx.weight = operands
+        x, ctx.a, ctx.b, _residual, ctx.weight, pending = operands
+        rows, y = x.flatten(0, -2), x.new_empty((*x.shape[:-1], ctx.b.shape[0]))
+        h = torch.mm(rows, ctx.a)
         ctx.save_for_backward(x, h)
-        return x.new_empty((x.shape[0], ctx.b.shape[0]))
+        pending += y.detach().flatten(0, -2), rows, h
+        return y
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, h), dy, dx = ctx.saved_tensors, grads[0], None
-        dh, db = dy @ ctx.b, dy.T @ h
+        (x, h), dy, dx = ctx.saved_tensors, grads[0].flatten(0, -2), None
+        dh = torch.mm(dy, ctx.b)
         if ctx.needs_input_grad[0]:
-            dx = dh @ ctx.a.T
+            dx = torch.mm(dh, ctx.a.T)
             multiply_back_into(dx, dy, ctx.weight, add=True)
-        return dx, x.T @ dh, db, dy if ctx.needs_input_grad[3] else None, None, None
+            dx = dx.view(x.shape)
+        da, db = torch.mm(x.flatten(0, -2).T, dh), torch.mm(dy.T, h)
+        return dx, da, db, grads[0] if ctx.needs_input_grad[3] else None, None, None
 
 
 class Adapted:
@@ -75,7 +80,7 @@ class Adapted:
             x = take_columns(x, self.order)
         is_plain = self.bias is None and activation is None and not gated and scale == 1
         if is_plain and residual is not None and residual.dtype == x.dtype == dtype:
-            return self._product(x, residual.flatten(0, -2))
+            return self._product(x, residual)
         y = self._product(x, None)
         if gated:
             y = kernels("activation", backend_of(y)).apply_stacked_gate(y, activation)
@@ -86,16 +91,14 @@ class Adapted:
         return y.to(dtype) if scale == 1 else y.to(dtype) * scale
 
     def _product(self, x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
-        rows, start = x.flatten(0, -2), self.bias if residual is None else residual
+        pending: list[torch.Tensor] = []
+        y = _Product.apply(x, self.a, self.b, residual, self.weight, pending)
         with torch.no_grad():
-            h = rows @ self.a
-        y = _Product.apply(rows, self.a, self.b, residual, h, self.weight)
-        with torch.no_grad():
-            out = y.detach()
+            (out, rows, h), start = pending, self.bias if residual is None else residual.flatten(0, -2)
             # The small product goes first, so that the large one adds it in its epilogue, and no pass is spent on that.
             torch.mm(h, self.b.T, out=out) if start is None else torch.addmm(start, h, self.b.T, out=out)
             multiply_into(out, rows, self.weight, add=True)
-        return y.unflatten(0, x.shape[:-1])
+        return y
 
 
 def adapted(projection: Projection, config: Config) -> Adapted | Projection:
@@ -119,7 +122,6 @@ class Lora:
         for a, _ in self.matrices(first).values():
             a.T.uniform_(-(a.shape[1] ** -0.5), a.shape[1] ** -0.5, generator=generator)
         self.parameters = first.to(place)
-        self.gradient = torch.zeros_like(self.parameters)
 
         tables = [table for each in projections for table in self._tables(each)]
         self._sources = torch.from_numpy(np.concatenate([table.ravel() for table in tables])).to(place)
@@ -140,6 +142,13 @@ class Lora:
             found[name] = flat[middle - inputs : middle].T, flat[middle : middle + outputs]
         return found
 
+    @property
+    def gradient(self) -> torch.Tensor:
+        """Made at its first use in a step, which is when a pack's activations have gone."""
+        if self.parameters.grad is None:
+            self.parameters.grad = torch.zeros_like(self.parameters)
+        return self.parameters.grad
+
     def refresh(self) -> None:
         """After a change to `parameters`."""
         scaled = torch.mul(self.parameters, self._root_scale, out=self._working.new_empty(self.parameters.shape))
@@ -149,7 +158,9 @@ class Lora:
         """Adds the gradient of `weight * loss` to `gradient`."""
         seed = torch.full_like(loss, weight * self._root_scale)
         pieces = torch.autograd.grad(loss, self._leaves, seed, materialize_grads=True)
-        scatter_add_rows(torch.cat([piece.reshape(-1, self.rank) for piece in pieces]), self._sources, self.gradient)
+        rows = torch.cat([piece.view(-1) for piece in pieces]).view(-1, self.rank)
+        del pieces
+        scatter_add_rows(rows, self._sources, self.gradient)
 
     def _tables(self, projection: Adapted) -> tuple[Tensor, Tensor]:
         """For each row of `a` and of `b`, and each module, the row of `parameters` that belongs there, or -1."""

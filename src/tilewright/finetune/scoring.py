@@ -14,7 +14,7 @@ from tilewright.finetune.batches import Example, Sequence
 from tilewright.llm.text.chat import Chat
 from tilewright.llm.text.escaping import MARK
 from tilewright.llm.text.messages import Conversation, Message, read_conversation, text_of
-from tilewright.llm.text.reply_parser import ANALYSIS, ReplyShape
+from tilewright.llm.text.reply_parser import ReplyShape
 from tilewright.llm.text.tokenizer import Tokenizer
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -84,10 +84,14 @@ class Scorer:
             # The template writes a turn's start in one way to ask for it, and in another to recall it.
             head = render({"role": "assistant", "content": _STAND_IN})[0].rpartition(_STAND_IN)[0]
             start = os.path.commonprefix([head, whole])  # noqa: RUF071 - they are no paths
-            reply = _with_reasoning(whole[len(start if start == head else _CUT_TAG.sub("", start)) :], message, shape)
-        if _answer(message).split()[-1:] and _answer(message).split()[-1][-1] not in reply.replace(MARK, ""):
-            raise ValueError(f"the model's chat template leaves the text of message {at} out")
-        ids, rest = self._continued(chat.encode, chat.encode, prompt, reply)
+            start = start if start == head else _CUT_TAG.sub("", start)
+            # Where the prompt leaves the reasoning open, closing it is the model's job.
+            if shape.thinking and shape.is_thinking and start.rstrip().endswith(shape.thinking.closer):
+                start = start.rpartition(shape.thinking.closer)[0]
+            reply = whole[len(start) :]
+        if prompt.startswith(whole):
+            raise ValueError(f"the model's chat template leaves message {at} out")
+        ids, rest = self._continued(chat.encode, chat.encode, prompt, _with_reasoning(reply, message, shape))
         if ends := [index for index, token in enumerate(rest) if token in self._ends]:
             return ids, rest[: ends[0] + 1]
         # Some templates end a turn only by starting the next one.
@@ -141,15 +145,11 @@ def _is_scored(message: Message, at: int) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) == 1
 
 
-def _answer(message: Message) -> str:
-    return "" if "tool_calls" in message else text_of(message).rpartition("</think>")[2]
-
-
 def _with_reasoning(reply: str, message: Message, shape: ReplyShape) -> str:
     """Where the prompt opens the reasoning and the template has dropped it from the reply, puts it back."""
     thinking = shape.thinking
-    if not (thinking and shape.is_thinking) or thinking == ANALYSIS or thinking.closer in reply:
+    if not (thinking and shape.is_thinking) or reply.rpartition(thinking.closer)[0].strip():
         return reply
     inline = text_of(message).rpartition(thinking.closer)[0].replace(thinking.opener, "", 1)
     reasoning = message.get("reasoning_content", inline).strip().replace("<", f"<{MARK}").replace("[", f"[{MARK}")
-    return f"{reasoning}\n{thinking.closer}\n\n{reply.lstrip()}"
+    return reasoning + (reply if thinking.closer in reply else f"\n{thinking.closer}\n\n{reply.lstrip()}")

@@ -28,7 +28,6 @@ class Trainer:
         self._network, self._length, self._ranks = Network(decoder, config), length, ranks
         self.lora = Lora(self._network.projections, rank, alpha, seed)
         parameters = self.lora.parameters
-        parameters.grad = self.lora.gradient
         self._optimizer = torch.optim.Adam([parameters], fused=True)
         self._adam = self._optimizer.state[parameters]
         self._adam["step"] = parameters.new_zeros(())
@@ -50,8 +49,8 @@ class Trainer:
         self.lora.refresh()
 
     def backward(self, batch: list[Example]) -> torch.Tensor:
-        """Gives the loss, and leaves its gradient in `lora.gradient`."""
-        weight, total = 1 / count_scored(batch), self.lora.gradient.zero_().new_zeros(())
+        """Gives the loss, and adds its gradient to `lora.gradient`."""
+        weight, total = 1 / count_scored(batch), self.lora.parameters.new_zeros(())
         for pack in packs_of(batch, self._length, *self._ranks):
             loss = self._network.loss(pack)
             self.lora.accumulate(loss, weight)
@@ -66,15 +65,16 @@ class Trainer:
         if not math.isfinite(loss + norm):
             raise FloatingPointError(f"the {'gradient' if math.isfinite(loss) else 'loss'} is no longer finite")
         if norm > _MAX_GRADIENT_NORM:
-            self.lora.gradient *= _MAX_GRADIENT_NORM / norm
+            self.lora.gradient.mul_(_MAX_GRADIENT_NORM / norm)
         self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()
+        self._optimizer.zero_grad()
         self.lora.refresh()
         return loss
 
     @torch.no_grad()
     def evaluate(self, examples: list[Example]) -> float:
-        total = self.lora.gradient.new_zeros(())
+        total = self.lora.parameters.new_zeros(())
         for pack in packs_of(examples, self._length, *self._ranks):
             total += self._network.loss(pack)
         self._ranks.add_up(total)

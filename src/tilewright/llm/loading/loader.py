@@ -174,11 +174,15 @@ def load_decoder(
 ) -> Decoder:
     """The weights alone, with no engine and no kernels for it, as a trainer wants them."""
     placement, total_bytes, need = _placed(source, plan, target, dtype, quantize)
-    with MemoryGuard(target, need):
+
+    def build() -> Decoder:
         uploader = Uploader(plan.tensors, target, placement, _counting(progress, total_bytes))
         decoder = plan.family(plan.config, uploader).decoder()
         uploader.fill()
-    return decoder
+        return decoder
+
+    with MemoryGuard(target, need):
+        return build()
 
 
 def _placed(

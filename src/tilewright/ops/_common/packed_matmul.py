@@ -14,13 +14,17 @@ from tilewright.spec import Tensor, dtype_of
 def multiply_into(out: torch.Tensor, x: torch.Tensor, weight: Tensor, *, add: bool = False) -> None:
     """`out = x @ weight.T`, on matrices. `out` may be wider than x."""
     for rows, slab in slabs(weight, dtype_of(x)):
-        gemm(x, slab.T, out[:, rows], add=add)
+        gemm(x, slab.T, _columns(out, rows), add=add)
 
 
 def multiply_back_into(out: torch.Tensor, dy: torch.Tensor, weight: Tensor, *, add: bool = False) -> None:
     """`out = dy @ weight`, likewise."""
     for rows, slab in slabs(weight, dtype_of(dy)):
-        gemm(dy[:, rows], slab, out, add=add or rows.start > 0)
+        gemm(_columns(dy, rows), slab, out, add=add or rows.start > 0)
+
+
+def _columns(x: torch.Tensor, span: slice) -> torch.Tensor:
+    return x if span.stop - span.start == x.shape[1] else x[:, span]
 
 
 def gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, *, add: bool = False) -> None:
@@ -28,7 +32,7 @@ def gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, *, add: bool = Fal
     # torch widens a GEMM's output only on a GPU.
     if a.dtype != out.dtype and a.is_cuda and a.shape[1]:
         options["out_dtype"] = out.dtype
-    else:
+    elif a.dtype != out.dtype or b.dtype != out.dtype:
         a, b = a.to(out.dtype), b.to(out.dtype)
     if add:
         torch.addmm(out, a, b, out=out, **options)

@@ -33,7 +33,7 @@ class Config(NamedTuple):
 
 
 @launch_rule("triton.cross_entropy_chunks")
-def config(count: int, vocabulary: int, is_packed: bool = False) -> Config:
+def config(count: int, vocabulary: int, is_packed: bool = False, is_frozen: bool = False) -> Config:
     # Each chunk reads and writes all of dW, which takes as long as the GEMM of a thousand rows. A small
     # vocabulary takes more rows at once, or the host could not launch as fast as the chunks run.
     max_rows = max(clamp(2**29 // vocabulary, 128, 2048), 2**26 // padded_width(vocabulary))
@@ -41,6 +41,9 @@ def config(count: int, vocabulary: int, is_packed: bool = False) -> Config:
     if is_packed:
         # Each chunk decodes the weight twice, which takes as long as the GEMMs of a few hundred rows.
         chunks = min(chunks, ceil_div(count, min(max_rows, 1024)))
+    elif is_frozen:
+        # With no dW, a chunk needs only enough rows to hide the reading of the weight.
+        chunks = max(chunks, ceil_div(count, max(3 * 2**24 // vocabulary, 384)))
     return Config(rows=128 * max(ceil_div(count, 128 * chunks), 1))
 
 
@@ -124,7 +127,7 @@ def _run_chunks(
         return [each.zero_() for each in results]
 
     is_packed = isinstance(weight, Quantized)
-    rows = config(count, vocabulary, is_packed).rows
+    rows = config(count, vocabulary, is_packed, dx is not None and dw is None).rows
     padded = min(rows, count), padded_width(vocabulary)
     logits_buffer = new_output(x, padded, torch.float32)
     dlogits_buffer = new_output(x, padded, dtype) if any(needs_grad) and dtype != torch.float32 else logits_buffer
