@@ -14,7 +14,18 @@ sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 os.environ["TILEWRIGHT_WEBGPU"] = "wgpu"
 
 import wgpudawn
-from adapters import AMD, APPLE, INTEL, LARGE_GPU, LEAST_GPU, NVIDIA, SOFTWARE, launches, uses_tensor_cores
+from adapters import (
+    AMD,
+    APPLE,
+    INTEL,
+    LARGE_GPU,
+    LEAST_GPU,
+    LEAST_WITH_FLOAT16,
+    NVIDIA,
+    SOFTWARE,
+    launches,
+    uses_tensor_cores,
+)
 from wgpudawn.backends.dawn.extras import set_instance_extras
 
 from tilewright.ops._common import catalog
@@ -26,7 +37,7 @@ def variants_of(cases):
     found = {}
     for case in cases:
         # A case's own settings may ask for more than the least adapter has.
-        least = () if any(key.startswith("webgpu.") for key in case.force) else (LEAST_GPU, INTEL)
+        least = () if any(key.startswith("webgpu.") for key in case.force) else (LEAST_GPU, LEAST_WITH_FLOAT16, INTEL)
         for adapter, variants in launches(case, (*least, LARGE_GPU, SOFTWARE, NVIDIA, AMD, APPLE)):
             for variant in variants:
                 # The null device has no tensor cores to make a pipeline for.

@@ -1,5 +1,5 @@
 {#
-Decodes a group of 32 quantised weights to float16, for tensor cores. `group_halves(name, parts)` defines
+Decodes a group of 32 quantised weights to float16. `group_halves(name, parts)` defines
 
   name_fetch(row, group) -> Packed
   name_halves(packed, row, group, scale) -> Halves      after `fill_code_values()`
@@ -41,8 +41,8 @@ fn {{ part.name }}_halves(packed: Packed, group: u32, scale: f32) -> Halves {
     let factors = {{ part.name }}_factors(packed.factor_words, group);
     let bounds = abs(factors.xy) * {{ largest_code }}.0{{ " + abs(factors.zw)" if format.has_min }};
     halves.bound = max(bounds.x, bounds.y);
-    let scales = bitcast<vec2h>(pack2x16float(factors.xy * scale));
-    let mins = {{ "bitcast<vec2h>(pack2x16float(factors.zw * scale))" if format.has_min else "vec2h()" }};
+    let scales = as_halves(pack2x16float(factors.xy * scale));
+    let mins = {{ "as_halves(pack2x16float(factors.zw * scale))" if format.has_min else "vec2h()" }};
     let zero_points = {{ "vec2h()" if format.has_min else "vec2h(factors.zw)" }};
 #if element.lattice
     let signs_and_extras = {{ part.name }}_signs_and_extras(packed.factor_words, group);
@@ -58,13 +58,13 @@ fn {{ part.name }}_halves(packed: Packed, group: u32, scale: f32) -> Halves {
 #if element.table
         let codes{{ byte }} = vec2h({{ table_pair(quad, byte) }});
 #elif element.kind in float_unit
-        let codes{{ byte }} = bitcast<vec2h>({{ float_pair(element.kind, word(element, piece[0]), 8 * byte + piece[1]) }}) * {{ float_unit[element.kind] }}.0h;
+        let codes{{ byte }} = as_halves({{ float_pair(element.kind, word(element, piece[0]), 8 * byte + piece[1]) }}) * {{ float_unit[element.kind] }}.0h;
 #else
 #set bits = "(bytes >> %du) & 0x00ff00ffu" % (8 * byte) if element.lattice else code_pair(element, quad, byte).split() | join(" ")
 #set unit = 0.5 ** piece[1]
-        let codes{{ byte }} = fma(bitcast<vec2h>(({{ bits }}) | 0x64006400u), vec2h({{ unit }}), -(zero_points.{{ half }} + {{ 1024 * unit }}));
+        let codes{{ byte }} = fma(as_halves(({{ bits }}) | 0x64006400u), vec2h({{ unit }}), -(zero_points.{{ half }} + {{ 1024 * unit }}));
 #endif
-        halves.values[{{ quad // 2 }}][{{ quad % 2 * 2 + byte }}] = bitcast<u32>(fma(codes{{ byte }}, scales.{{ half }}, -mins.{{ half }}));
+        halves.values[{{ quad // 2 }}][{{ quad % 2 * 2 + byte }}] = as_word(fma(codes{{ byte }}, scales.{{ half }}, -mins.{{ half }}));
 #endfor
     }
 #endfor

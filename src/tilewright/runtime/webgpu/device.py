@@ -34,6 +34,7 @@ class Traits(NamedTuple):
 
     subgroups: bool
     float_atomics: bool
+    float16: bool
     binding_bytes: int  # a power of two
     binding_count: int
     grid_limit: int
@@ -51,6 +52,7 @@ def _traits(index: int) -> Traits:
     return Traits(
         subgroups=implementation.SUBGROUPS in adapter.features,
         float_atomics=implementation.FLOAT_ATOMICS in adapter.features,
+        float16="shader-f16" in adapter.features,
         binding_bytes=1 << (largest.bit_length() - 1),
         binding_count=limits["max-storage-buffers-per-shader-stage"],
         grid_limit=limits["max-compute-workgroups-per-dimension"],

@@ -34,7 +34,7 @@ def enumerate_adapters() -> list[Any]:
 
 
 def request_device(adapter: Any) -> Any:
-    features = [name for name in ("immediates", SUBGROUPS, FLOAT_ATOMICS) if name in adapter.features]
+    features = [name for name in ("immediates", "shader-f16", SUBGROUPS, FLOAT_ATOMICS) if name in adapter.features]
     return adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
 
 

@@ -1,5 +1,6 @@
 """The operands and tiling of a kernel that includes `weight_tile.wgsl`: linear's GEMM, and the experts'."""
 
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,6 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.webgpu.device import Traits
 from tilewright.runtime.webgpu.launch import Operand, launch
-from tilewright.runtime.webgpu.matrix import Matrix
 from tilewright.spec import ceil_div, dtype_of
 
 BLOCK_N = 128
@@ -22,54 +22,71 @@ K_UNIT = 64
 _TO_FLOAT16 = Path(__file__).with_name("to_float16.wgsl")
 
 
-class TensorTiling(NamedTuple):
+class Arithmetic(Enum):
+    FLOAT32 = auto()
+    PAIRS = auto()  # of float16
+    TENSOR_CORES = auto()
+
+
+class Float16Tiling(NamedTuple):
     block_k: int
     stages: int
-    subgroups_m: int
+    subgroups_m: int  # these two are for tensor cores
     subgroups_n: int
+    thread_rows: int  # and this is for pairs
 
 
-def tensor_cores(x: Array, weight: Weight) -> Matrix | None:
-    """The adapter's, unless an operand is float32, which keeps its products."""
-    dense = [format.element.kind for _, format in weight.parts] if isinstance(weight, Quantized) else [dtype_of(weight)]
-    return None if "float32" in (dtype_of(x), *dense) or 0 in x.shape else x.owner.traits().matrix
+def arithmetic(x: Array, weight: Weight, out_dtype: str) -> Arithmetic:
+    """The fastest that keeps the error bound. A float32 operand keeps its products."""
+    kinds = [format.element.kind for _, format in weight.parts] if isinstance(weight, Quantized) else [dtype_of(weight)]
+    traits = x.owner.traits()
+    if "float32" in (dtype_of(x), *kinds) or 0 in x.shape:
+        return Arithmetic.FLOAT32
+    if traits.matrix:
+        return Arithmetic.TENSOR_CORES
+    return Arithmetic.PAIRS if traits.float16 and out_dtype == "bfloat16" else Arithmetic.FLOAT32
 
 
-def tallest_tile(traits: Traits) -> int:
-    """128 rows need a little over 16 KiB of workgroup memory, and 22 on tensor cores."""
-    if traits.matrix and not traits.is_gpu:
-        return 32
-    return 128 if traits.shared_bytes >= 24 * 1024 else 64
-
-
-@launch_rule("webgpu.tensor_gemm")
-def tensor_tiling(block_m: int, is_quantized: bool, shared_bytes: int, is_gpu: bool) -> TensorTiling:
-    block_k = 64 if is_gpu and shared_bytes >= 40 * 1024 else 32
-    if not is_gpu:
+def tallest_tile(traits: Traits, kind: Arithmetic) -> int:
+    """128 rows need a little over 16 KiB of workgroup memory, and in float16, 22."""
+    if kind is not Arithmetic.FLOAT32 and not traits.is_gpu:
         # A software driver takes minutes to compile many tiles for each subgroup.
-        return TensorTiling(block_k, 1, 2, 8)
-    return TensorTiling(block_k, 1, 2 if block_m == 128 else 1, 4)
+        return 32
+    return 128 if traits.shared_bytes >= 24 * 1024 else 64 if kind is Arithmetic.FLOAT32 else 32
+
+
+@launch_rule("webgpu.float16_gemm")
+def float16_tiling(block_m: int, is_quantized: bool, shared_bytes: int, is_gpu: bool) -> Float16Tiling:
+    if not is_gpu:
+        return Float16Tiling(32, 1, 2, 8, 4)
+    return Float16Tiling(
+        64 if shared_bytes >= 40 * 1024 else 32, 1, 2 if block_m == 128 else 1, 4, max(block_m // 16, 4)
+    )
 
 
 def tile_operands(
-    x: Array, weight: Weight, norm: Norm | None, block_m: int
+    x: Array, weight: Weight, norm: Norm | None, kind: Arithmetic, block_m: int
 ) -> tuple[dict[str, Operand], dict[str, object]]:
     """The reads and the constants. It first launches what x needs."""
-    k, traits, matrix = x.shape[-1], x.owner.traits(), tensor_cores(x, weight)
-    reads, parts = bind("weight", weight, 8 if matrix else 4)
-    constants = {"K": k, "BLOCK_M": block_m, "PARTS": parts, "MATRIX": matrix}
-    tiling = tensor_tiling(block_m, bool(parts), traits.shared_bytes, traits.is_gpu)
-    if matrix is None:
+    k, traits, is_float16 = x.shape[-1], x.owner.traits(), kind is not Arithmetic.FLOAT32
+    reads, parts = bind("weight", weight, 8 if is_float16 else 4)
+    constants: dict[str, object] = {"K": k, "BLOCK_M": block_m, "PARTS": parts, "FLOAT16": is_float16}
+    tiling = float16_tiling(block_m, bool(parts), traits.shared_bytes, traits.is_gpu)
+    if not is_float16:
         if norm is not None:
             x = normalize(x, norm.weight, None, None, float(norm.eps), float(norm.weight_offset), 1.0, False)[0]
         return {"x": Operand(x, 4, k), **reads}, constants | {"THREADS": 2 * block_m}
-    halves, factors = _to_float16(x, norm, swapped=bool(parts))
+    if traits.matrix:
+        threads = tiling.subgroups_m * tiling.subgroups_n * traits.matrix.lanes
+    else:
+        threads = 16 * block_m // tiling.thread_rows
+    halves, factors = _to_float16(x, norm, kind, swapped=bool(parts))
     constants |= {name.upper(): value for name, value in tiling._asdict().items()}
-    constants |= {"THREADS": tiling.subgroups_m * tiling.subgroups_n * matrix.lanes, "PADDED_K": halves.shape[1]}
+    constants |= {"MATRIX": traits.matrix, "THREADS": threads, "PADDED_K": halves.shape[1]}
     return {"x": Operand(halves, 8, halves.shape[1]), "factors": Operand(factors), **reads}, constants
 
 
-def _to_float16(x: Array, norm: Norm | None, swapped: bool) -> tuple[Array, Array]:
+def _to_float16(x: Array, norm: Norm | None, kind: Arithmetic, swapped: bool) -> tuple[Array, Array]:
     k, (gain, eps, offset) = x.shape[-1], norm or Norm(None)
     rows, padded = x.size // k, ceil_div(k, K_UNIT) * K_UNIT
     halves, factors = new_output(x, (rows, padded), "float16"), new_output(x, (rows,), "float32")
@@ -79,7 +96,7 @@ def _to_float16(x: Array, norm: Norm | None, swapped: bool) -> tuple[Array, Arra
         rows,
         reads={"x": Operand(x, 8, k), "gain": Operand(gain, 8, k)},
         writes={"halves": Operand(halves, 8, padded), "factors": factors},
-        constants=sizes | {"NORMED": norm is not None, "SWAPPED": swapped},
+        constants=sizes | {"NORMED": norm is not None, "PAIRS": kind is Arithmetic.PAIRS, "SWAPPED": swapped},
         params={"eps": float(eps), "weight_offset": float(offset)},
     )
     return halves, factors

@@ -1,9 +1,9 @@
-// Readies x for tensor cores: each row, perhaps normalised, as float16 times a factor of its own, so any range fits.
+// Each row of x, perhaps normalised, as float16 times a factor of its own, so that any range fits.
 //
 // A workgroup owns a row, and reads it twice. `halves` has zeros from K up to PADDED_K. With SWAPPED, the middle two
 // of each four change places, which is the order that `halves.wgsl` decodes a quantised weight in.
 #from "reduce.wgsl" import workgroup_reduce with context
-{{ workgroup_reduce("row_sum", "f32", "sum") }}
+{{ workgroup_reduce("row_sum", "vec2f", "sum") }}
 {{ workgroup_reduce("row_max", "f32", "max") }}
 
 fn gained(values: Floats8, k: u32) -> Floats8 {
@@ -12,15 +12,24 @@ fn gained(values: Floats8, k: u32) -> Floats8 {
 
 fn run(row: u32, thread: u32) {
     var squares = 0.0;
+    var total = vec4f();
     var sizes = vec4f();
     for (var k = 8u * thread; k < K; k += 8u * THREADS) {
         let values = x_load8(row * K + k, K - k);
         let products = gained(values, k);
         squares += dot8(values, values);
+        total += abs(products[0]) + abs(products[1]);
         sizes = max(sizes, max(abs(products[0]), abs(products[1])));
     }
-    let scale = float16_scale(row_max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), thread));
-    let rstd = {{ "inverseSqrt(row_sum(squares, thread) / f32(K) + params.eps)" if NORMED else "1.0" }};
+    let largest = row_max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), thread);
+    let sums = {{ "row_sum(vec2f(squares, dot(total, vec4f(1.0))), thread)" if NORMED or PAIRS else "vec2f()" }};
+#if PAIRS
+    // Any 32 values then add up to less than 1024, and a lone outlier leaves the rest all the room that there is.
+    let scale = float16_scale(min(largest, sums.y / 32.0)) / 1024.0;
+#else
+    let scale = float16_scale(largest);
+#endif
+    let rstd = {{ "inverseSqrt(sums.x / f32(K) + params.eps)" if NORMED else "1.0" }};
     if thread == 0u {
         factors_store(row, rstd * inverse_power_of_two(scale));
     }

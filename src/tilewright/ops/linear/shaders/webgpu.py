@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.linear.contract import result_shape
-from tilewright.ops.linear.shaders.tiles import BLOCK_N, K_UNIT, tallest_tile, tensor_cores, tile_operands
+from tilewright.ops.linear.shaders.tiles import BLOCK_N, K_UNIT, Arithmetic, arithmetic, tallest_tile, tile_operands
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.shaders.webgpu import normalize
 from tilewright.quant.formats import GROUP
@@ -66,8 +66,8 @@ class GemvLimit(NamedTuple):
 
 
 @launch_rule("webgpu.linear")
-def gemv_limit(is_quantized: bool, is_gpu: bool, on_tensor_cores: bool) -> GemvLimit:
-    return GemvLimit(_GEMV_ROWS if on_tensor_cores or not is_gpu else 24 if is_quantized else 64)
+def gemv_limit(is_quantized: bool, is_gpu: bool, kind: Arithmetic) -> GemvLimit:
+    return GemvLimit(_GEMV_ROWS if kind is Arithmetic.TENSOR_CORES or not is_gpu else 24 if is_quantized else 64)
 
 
 @launch_rule("webgpu.gemv")
@@ -100,7 +100,7 @@ def quantized_gemv_config(n: int, k: int, gated: bool, is_gpu: bool) -> Quantize
 
 
 @launch_rule("webgpu.gemm")
-def gemm_config(m: int, n: int, k: int, is_gpu: bool, tallest: int, on_tensor_cores: bool) -> GemmConfig:
+def gemm_config(m: int, n: int, k: int, is_gpu: bool, tallest: int, kind: Arithmetic) -> GemmConfig:
     """The tallest tile that the rows mostly fill, and as many splits as a large GPU has room for."""
     block_m = next((size for size in (128, 64) if size <= tallest and ceil_div(m, size) * size <= m * 4 // 3), 32)
     threads = 2 * block_m * ceil_div(m, block_m) * ceil_div(n, BLOCK_N)
@@ -123,9 +123,9 @@ def multiply(
     m, k, outputs = math.prod(x.shape[:-1]), x.shape[-1], y.shape[-1]
     gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
     epilogue = Epilogue(bias, activation, gated, scale, residual)
-    is_gpu = x.owner.traits().is_gpu
-    if m > gemv_limit(isinstance(weight, Quantized), is_gpu, tensor_cores(x, weight) is not None).rows:
-        _gemm(x, weight, norm, epilogue, y)
+    is_gpu, kind = x.owner.traits().is_gpu, arithmetic(x, weight, out_dtype)
+    if m > gemv_limit(isinstance(weight, Quantized), is_gpu, kind).rows:
+        _gemm(x, weight, norm, kind, epilogue, y)
         return y
     if norm is not None and m > _GEMV_ROWS:
         # A GEMV would repeat this in every workgroup, which with many rows costs more than a launch.
@@ -158,11 +158,11 @@ def _gemv_tiling(m: int, n: int, k: int, parts: tuple[Part, ...], gated: bool, i
     return shared | {"BATCH": config.batch, "STRADDLES": straddles, "PREFETCH": config.prefetch, "BLOCK_M": 1}
 
 
-def _gemm(x: Array, weight: Weight, norm: Norm | None, epilogue: Epilogue, y: Array) -> None:
+def _gemm(x: Array, weight: Weight, norm: Norm | None, kind: Arithmetic, epilogue: Epilogue, y: Array) -> None:
     m, n, k, outputs = math.prod(x.shape[:-1]), weight.shape[0], x.shape[-1], y.shape[-1]
     traits = x.owner.traits()
-    config = gemm_config(m, n, k, traits.is_gpu, tallest_tile(traits), tensor_cores(x, weight) is not None)
-    reads, constants = tile_operands(x, weight, norm, config.block_m)
+    config = gemm_config(m, n, k, traits.is_gpu, tallest_tile(traits, kind), kind)
+    reads, constants = tile_operands(x, weight, norm, kind, config.block_m)
     out, own = (y, epilogue) if config.split_k == 1 else (new_output(x, (config.split_k, m, n), "float32"), Epilogue())
     columns, block_outputs, tiles_m = out.shape[-1], BLOCK_N // (2 if own.gated else 1), ceil_div(m, config.block_m)
     tiles = tiles_m * ceil_div(columns, block_outputs)

@@ -1,9 +1,9 @@
-// A tile of x · weightᵀ, on tensor cores if the launch has them. The shader that includes this defines `store_tile` and
+// A tile of x · weightᵀ, in float16 if the launch says so. The shader that includes this defines `store_tile` and
 // calls `mainloop`, as gemm_mainloop.wgsl says, and names the row of x and of the weight for each one in the tile:
 //   fn a_row(row: u32) -> u32
 //   fn b_row(column: u32) -> u32
-#if MATRIX
-#include "ops/linear/shaders/tensor_mainloop.wgsl"
+#if FLOAT16
+#include "ops/linear/shaders/float16_mainloop.wgsl"
 #else
 #include "ops/linear/shaders/gemm_mainloop.wgsl"
 #from "quant/shaders/matrix.wgsl" import matrix

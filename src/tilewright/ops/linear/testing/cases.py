@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ops._common.case import EVERY_BACKEND, KERNEL_FLOATS, Case, Data, Layout, Workload, normal
+from tilewright.ops._common.case import EVERY_BACKEND, KERNEL_FLOATS, Case, Data, Layout, Workload, given, normal
 from tilewright.ops._common.quantized_data import (
     COMMONEST,
     OTHER_CODECS,
@@ -281,12 +281,25 @@ def _scaled_rows(name: str, power: int) -> Quantized:
 
 
 _TILING = "block_k", "stages", "subgroups_m", "subgroups_n"
-# Tensor cores on WebGPU multiply float16. Each result's row is all of one size, so that the check sees every value.
+# WebGPU multiplies these in float16. Each result's row is all of one size, so that the check sees every value.
 _PAST_FLOAT16 = {"x": _spread((1, 19, 256), (0, 20, -30, 60))}
 CASES += [
     *(
         Case("linear", f"past float16, weights of 2^{power}", _PAST_FLOAT16 | {"weight": _spread((20, 256), (power,))})
         for power in (-40, -16, 3, 30)
+    ),
+    Case(
+        "linear",
+        "past float16, an outlier that no weight takes",
+        {
+            "x": normal((19, 256), "bfloat16").with_value((..., 7), 1e6),
+            "weight": normal((20, 256), "bfloat16", 0.02).with_value((..., 7), 0),
+        },
+    ),
+    Case(
+        "linear",
+        "past float16, every product as large as can be",
+        {"x": given(np.full((19, 256), 255), "bfloat16"), "weight": given(np.full((20, 256), 2), "bfloat16")},
     ),
     Case(
         "linear",
@@ -304,10 +317,10 @@ CASES += [
     *(
         Case(
             "linear",
-            f"tensor cores' tiling {block_m, *tiling}, {kind}",
+            f"float16 tiling {block_m, *tiling}, {kind}",
             _arguments(150, 70, 160, "bfloat16", fused=True, gated=True) | weight,
             force={"webgpu.gemm.block_m": block_m}
-            | {f"webgpu.tensor_gemm.{key}": value for key, value in zip(_TILING, tiling, strict=True)},
+            | {f"webgpu.float16_gemm.{key}": value for key, value in zip(_TILING, tiling, strict=True)},
             precision="bfloat16",
             backends=("webgpu",),
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.ops._common.shaders.limits import launch_within_limits
-from tilewright.ops.linear.shaders.tiles import tallest_tile, tile_operands
+from tilewright.ops.linear.shaders.tiles import arithmetic, tallest_tile, tile_operands
 from tilewright.ops.linear.shaders.webgpu import multiply as linear
 from tilewright.ops.moe.contract import (
     BAD_EXPERT,
@@ -134,9 +134,10 @@ class _Tiles(NamedTuple):
     row_count: int
 
 
-def _cut_tiles(offsets: Array, row_count: int) -> _Tiles:
+def _cut_tiles(offsets: Array, row_count: int, x: Array, *weights: Weight) -> _Tiles:
     num_experts = offsets.size - 1
-    block_m = gemm_config(row_count // num_experts, tallest_tile(offsets.owner.traits())).block_m
+    tallest = min(tallest_tile(x.owner.traits(), arithmetic(x, weight, dtype_of(x))) for weight in weights)
+    block_m = gemm_config(row_count // num_experts, tallest).block_m
     # Each expert may end in a part of a tile, as may the unowned rows on either side.
     tile_count = min(row_count, row_count // block_m + num_experts + 2)
     table = new_output(offsets, (tile_count, 4))
@@ -173,7 +174,7 @@ def _multiply(
     outputs, block_outputs = (n // 2, 64) if gated else (n, 128)
     out, tiles_n = new_output(x, (tiles.row_count, outputs)), ceil_div(outputs, block_outputs)
     sizes = {"OUTPUTS": outputs, "BLOCK_OUTPUTS": block_outputs, "TILES_N": tiles_n}
-    reads, constants = tile_operands(x, weight, None, tiles.block_m)
+    reads, constants = tile_operands(x, weight, None, arithmetic(x, weight, dtype_of(x)), tiles.block_m)
     launch_within_limits(
         _GROUPED,
         len(tiles.table) * tiles_n,
@@ -187,7 +188,7 @@ def _multiply(
 
 
 def multiply_groups(x: Array, weight: Weight, offsets: Array) -> Array:
-    return _multiply(x, weight, _cut_tiles(offsets, len(x)))
+    return _multiply(x, weight, _cut_tiles(offsets, len(x), x, weight))
 
 
 class _Terms(NamedTuple):
@@ -245,7 +246,7 @@ def mix(
     if norm is not None:
         x = normalize(x, norm.weight, None, None, float(norm.eps), float(norm.weight_offset), 1.0, False)[0]
     slots, tokens, offsets = dispatch(experts, num_experts)
-    tiles = _cut_tiles(offsets, len(tokens))
+    tiles = _cut_tiles(offsets, len(tokens), x, gate_up, down)
     rows = _multiply(x, gate_up, tiles, tokens, gate_up_bias, activation, gated)
     rows = _multiply(rows, down, tiles)
     terms = _Terms(experts, down_bias) if down_bias is not None and experts.size else _Terms()

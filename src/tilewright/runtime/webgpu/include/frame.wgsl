@@ -3,16 +3,18 @@
 //   params.<name>       each run-time value
 //   <operand>_load ...  the accessors of access.wgsl
 //   flag_fault()        if the launch names a fault
-// Workgroup memory does not start as zeros. matrices.wgsl says what the constant MATRIX adds.
+// Workgroup memory does not start as zeros. The constant FLOAT16 enables f16, and matrices.wgsl says what MATRIX adds.
 #from "access.wgsl" import accessors
 #if compiler == "Tint" and variant.traits.subgroups
 enable subgroups;
 #endif
 #set matrix = dict(variant.constants).get("MATRIX")
+#set float16 = matrix or dict(variant.constants).get("FLOAT16")
+{{ "enable f16;" if float16 }}
 #if matrix
 {{ "enable subgroups;" if not variant.traits.subgroups }}
 {{ "enable subgroup_size_control;" if matrix.asks_for_lanes }}
-enable f16, chromium_experimental_subgroup_matrix;
+enable chromium_experimental_subgroup_matrix;
 // Tint cannot tell that a value which comes from a subgroup's index is the same in all its lanes.
 diagnostic(off, chromium.subgroup_matrix_uniformity);
 const LANES = {{ matrix.lanes }}u;
@@ -39,6 +41,17 @@ var<immediate> params: Params;
 #endif
 
 #include "floats.wgsl"
+
+#if float16
+// naga has no bitcast between them.
+fn as_halves(word: u32) -> vec2h {
+    return {{ "bitcast<vec2h>(word)" if compiler == "Tint" else "vec2h(unpack2x16float(word))" }};
+}
+
+fn as_word(halves: vec2h) -> u32 {
+    return {{ "bitcast<u32>(halves)" if compiler == "Tint" else "pack2x16float(vec2f(halves))" }};
+}
+#endif
 
 #set next = namespace(slot=0)
 #for binding in variant.bindings

@@ -1,29 +1,32 @@
-// The GEMM main loop on tensor cores: BLOCK_M rows by 128 columns, cut among SUBGROUPS_M × SUBGROUPS_N subgroups.
+// The GEMM main loop on float16 operands: BLOCK_M rows by 128 columns.
 //
 // Operands pass through workgroup memory as float16, BLOCK_K at a time, and the next stage loads while this one is
 // multiplied. With two STAGES, one barrier a step is enough. x and `factors` come from to_float16.wgsl.
 //
 // A weight's range is not known ahead, and finding it would take a pass over it. So each of its rows is first scaled by a
-// guess, and measured on the way. If one turns out too large or small for that, the tile is made again, with the right scales.
-#import "matrices.wgsl" as mma with context
-{{ mma.definitions() }}
+// guess, and measured on the way. If one's largest value does not then lie from LEAST_BOUND to MOST_BOUND, the tile is made
+// again, with the right scales.
+#if MATRIX
+#import "ops/linear/shaders/tensor_products.wgsl" as products with context
+#else
+#import "ops/linear/shaders/paired_products.wgsl" as products with context
+#endif
 #if PARTS
 #from "quant/shaders/halves.wgsl" import group_halves
 {{ group_halves("weight", PARTS) }}
 #endif
-#set TILES_M, TILES_N = BLOCK_M // 16 // SUBGROUPS_M, 8 // SUBGROUPS_N
 #set STRIDE, GROUPS = BLOCK_K // 8 + 1, BLOCK_K // 32
 #set STAGE = (BLOCK_M + 128) * STRIDE
 {# Four threads share a row of dense values, and a group of quantised ones has its own. #}
 #set A_ROWS, B_ROWS = THREADS // 4, THREADS // (GROUPS if PARTS else 4)
 #set A_PASSES, B_PASSES = range((BLOCK_M + A_ROWS - 1) // A_ROWS), range((128 + B_ROWS - 1) // B_ROWS)
 #set B_PIECES = range(1 if PARTS else GROUPS)
-#set IS_SCALED = PARTS or weight.dtype != "float16"
+#set IS_SCALED = PARTS or weight.dtype != "float16" or not MATRIX
 
-// It suits rows whose largest weight is from 2^-12 to 16.
-const GUESSED_SCALE = {{ 2048.0 if IS_SCALED else 1.0 }};
+{{ products.definitions() }}
+const GUESSED_SCALE = {{ products.GUESS if IS_SCALED else 1.0 }};
 
-var<workgroup> staged: array<vec4u, {{ [STAGES * STAGE, 16 * SUBGROUPS_M * 33] | max }}>;
+var<workgroup> staged: array<vec4u, {{ [STAGES * STAGE, products.SCRATCH] | max }}>;
 var<workgroup> bounds: array<atomic<u32>, 128>;
 var<workgroup> misses: atomic<u32>;
 var<workgroup> column_factors: array<f32, 128>;
@@ -112,8 +115,6 @@ fn dense_halves(fetched: Fetched, scale: f32, bound: ptr<function, f32>) -> vec4
 
 // `first` is a multiple of BLOCK_K, and so is `stop`, unless it is K.
 fn mainloop(thread: u32, first: u32, stop: u32) {
-    let subgroup_m = thread / LANES / SUBGROUPS_N;
-    let subgroup_n = thread / LANES % SUBGROUPS_N;
     let a_place = dense_row(thread) * {{ STRIDE }}u + thread % 4u;
     let b_first = {{ "thread / %du" % GROUPS if PARTS else "dense_row(thread)" }};
     let b_k = {{ "thread %% %du * 32u" % GROUPS if PARTS else "thread % 4u * 8u" }};
@@ -122,13 +123,11 @@ fn mainloop(thread: u32, first: u32, stop: u32) {
     let a_start{{ pass }} = a_row((dense_row(thread) + {{ pass * A_ROWS }}u) % BLOCK_M) * PADDED_K + thread % 4u * 8u;
 #endfor
 #for pass in B_PASSES
-    let b_row{{ pass }} = b_row((b_first + {{ pass * B_ROWS }}u) % 128u);
+    let b_row{{ pass }} = b_row(staged_column((b_first + {{ pass * B_ROWS }}u) % 128u));
     var scale{{ pass }} = GUESSED_SCALE;
     var bound{{ pass }} = 0.0;
 #endfor
-#for tile in range(TILES_M * TILES_N)
-    var sums{{ tile }}: Sums;
-#endfor
+{{ products.declare() }}
 #if PARTS
     fill_code_values();
 #endif
@@ -139,9 +138,7 @@ fn mainloop(thread: u32, first: u32, stop: u32) {
     atomicStore(&misses, 0u);
 
     for (var attempt = 0u; attempt < {{ 2 if IS_SCALED else 1 }}u && first < stop; attempt++) {
-#for tile in range(TILES_M * TILES_N)
-        sums{{ tile }} = Sums();
-#endfor
+{{ products.clear() }}
 {{ fetch("first", "var ") }}
         var base = 0u;
         for (var start = first; start < stop; start += BLOCK_K) {
@@ -150,21 +147,7 @@ fn mainloop(thread: u32, first: u32, stop: u32) {
             // The last step loads its own stage again, which needs no branch.
             let next = select(start, start + BLOCK_K, start + BLOCK_K < stop);
 {{ fetch("next", "") }}
-            let lefts = base + subgroup_m * {{ 16 * TILES_M * STRIDE }}u;
-            let rights = base + (BLOCK_M + subgroup_n * {{ 16 * TILES_N }}u) * {{ STRIDE }}u;
-#for step in range(BLOCK_K // 16)
-            {
-#for m in range(TILES_M)
-                let left{{ m }} = {{ mma.load_left("staged", "lefts + %du" % (16 * m * STRIDE + 2 * step), STRIDE) }};
-#endfor
-#for n in range(TILES_N)
-                let right{{ n }} = {{ mma.load_right("staged", "rights + %du" % (16 * n * STRIDE + 2 * step), STRIDE, transposed=true) }};
-#for m in range(TILES_M)
-                sums{{ m * TILES_N + n }} = multiply_add(left{{ m }}, right{{ n }}, sums{{ m * TILES_N + n }});
-#endfor
-#endfor
-            }
-#endfor
+{{ products.multiply("base", STRIDE) }}
             {{ "base = select(0u, %du, base == 0u);" % STAGE if STAGES == 2 else "workgroupBarrier();" }}
         }
 #if IS_SCALED
@@ -174,8 +157,8 @@ fn mainloop(thread: u32, first: u32, stop: u32) {
         workgroupBarrier();
         for (var column = thread; column < 128u; column += THREADS) {
             let bound = atomicLoad(&bounds[column]);
-            if attempt == 0u && bound != 0u && (bound < bitcast<u32>(0.5f / GUESSED_SCALE) || bound > bitcast<u32>(32768.0f / GUESSED_SCALE)) {
-                column_factors[column] = inverse_power_of_two(float16_scale(bitcast<f32>(bound)));
+            if attempt == 0u && bound != 0u && (bound < bitcast<u32>(LEAST_BOUND / GUESSED_SCALE) || bound > bitcast<u32>(MOST_BOUND / GUESSED_SCALE)) {
+                column_factors[column] = inverse_power_of_two(float16_scale(bitcast<f32>(bound)) * (MOST_BOUND / 32768.0));
                 atomicStore(&misses, 1u);
             }
         }
@@ -187,28 +170,5 @@ fn mainloop(thread: u32, first: u32, stop: u32) {
 #endfor
 #endif
     }
-
-    // Through workgroup memory, a row of tiles of each subgroup at a time.
-    for (var m = 0u; m < {{ TILES_M }}u; m++) {
-        workgroupBarrier();
-#for m in range(TILES_M)
-        if m == {{ m }}u {
-#for n in range(TILES_N)
-            {{ mma.store_sums("staged", "subgroup_m * %du + subgroup_n * %du + %du" % (16 * 33, 4 * TILES_N, 4 * n), 33, "sums%d" % (m * TILES_N + n)) | trim }}
-#endfor
-        }
-#endfor
-        workgroupBarrier();
-        for (var index = thread; index < SUBGROUPS_M * 256u; index += THREADS) {
-            let row = (index / 256u * {{ TILES_M }}u + m) * 16u + index / 16u % 16u;
-            let place = index / 16u * 33u + index % 16u;
-            let column = index % 16u * 4u;
-            let factor = factors_load(a_row(row));
-            store_tile(row, column, unscaled(place, column) * factor, unscaled(place + 16u, column + 64u) * factor);
-        }
-    }
-}
-
-fn unscaled(place: u32, column: u32) -> vec4f {
-    return bitcast<vec4f>(staged[place]) * vec4f({% for index in range(4) %}column_factors[column + {{ index }}u], {% endfor %});
+{{ products.store() }}
 }
