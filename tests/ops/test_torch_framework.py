@@ -50,8 +50,8 @@ def fresh_compiler():
 
 @pytest.fixture
 def rounds_as_eager():
-    """Where an input has several uses, inductor would sum their gradients with no rounding between them."""
-    with inductor_config.patch(emulate_precision_casts=True):
+    """Where an input has several uses, inductor would sum their gradients with no rounding, or inside a matmul."""
+    with inductor_config.patch(emulate_precision_casts=True, pattern_matcher=False):
         yield
 
 

@@ -16,7 +16,7 @@
 {{ group_halves("weight", PARTS) }}
 #endif
 #set STRIDE, GROUPS = BLOCK_K // 8 + 1, BLOCK_K // 32
-#set STAGE = (BLOCK_M + 128) * STRIDE
+#set STAGE = (BLOCK_M + 128) // 16
 {# Four threads share a row of dense values, and a group of quantised ones has its own. #}
 #set A_ROWS, B_ROWS = THREADS // 4, THREADS // (GROUPS if PARTS else 4)
 #set A_PASSES, B_PASSES = range((BLOCK_M + A_ROWS - 1) // A_ROWS), range((128 + B_ROWS - 1) // B_ROWS)
@@ -26,7 +26,8 @@
 {{ products.definitions() }}
 const GUESSED_SCALE = {{ products.GUESS if IS_SCALED else 1.0 }};
 
-var<workgroup> staged: array<vec4u, {{ [STAGES * STAGE, products.SCRATCH] | max }}>;
+// In slabs of 16 rows, as matrices.wgsl advises.
+var<workgroup> staged: array<array<vec4u, {{ 16 * STRIDE }}>, {{ [STAGES * STAGE, products.SCRATCH] | max }}>;
 var<workgroup> bounds: array<atomic<u32>, 128>;
 var<workgroup> misses: atomic<u32>;
 var<workgroup> column_factors: array<f32, 128>;
@@ -57,11 +58,15 @@ fn dense_row(thread: u32) -> u32 {
 #endfor
 #endmacro
 
+#macro place(base, row, rows_on, unit, units_on)
+staged[{{ base }} + {{ row }} / 16u + {{ rows_on // 16 }}u][({{ row }} % 16u + {{ rows_on % 16 }}u) * {{ STRIDE }}u + {{ unit }} + {{ units_on }}u]
+{%- endmacro %}
+
 #macro stage(start, base)
 #for pass in A_PASSES
     if {{ "dense_row(thread) < BLOCK_M" if A_ROWS > BLOCK_M else "true" }} {
 #for piece in range(GROUPS)
-        staged[{{ base }} + a_place + {{ pass * A_ROWS * STRIDE + 4 * piece }}u] = a{{ pass }}_{{ piece }};
+        {{ place(base, "dense_row(thread)", pass * A_ROWS, "thread % 4u", 4 * piece) }} = a{{ pass }}_{{ piece }};
 #endfor
     }
 #endfor
@@ -71,11 +76,11 @@ fn dense_row(thread: u32) -> u32 {
         let halves = weight_halves(b{{ pass }}_0, b_row{{ pass }}, group_at({{ start }} + b_k), scale{{ pass }});
         bound{{ pass }} = max(bound{{ pass }}, halves.bound);
 #for index in range(4)
-        staged[{{ base }} + b_place + {{ pass * B_ROWS * STRIDE + index }}u] = halves.values[{{ index }}];
+        {{ place(base, "b_first", BLOCK_M + pass * B_ROWS, "b_k / 8u", index) }} = halves.values[{{ index }}];
 #endfor
 #else
 #for piece in B_PIECES
-        staged[{{ base }} + b_place + {{ pass * B_ROWS * STRIDE + 4 * piece }}u] = dense_halves(b{{ pass }}_{{ piece }}, scale{{ pass }}, &bound{{ pass }});
+        {{ place(base, "b_first", BLOCK_M + pass * B_ROWS, "b_k / 8u", 4 * piece) }} = dense_halves(b{{ pass }}_{{ piece }}, scale{{ pass }}, &bound{{ pass }});
 #endfor
 #endif
     }
@@ -115,10 +120,8 @@ fn dense_halves(fetched: Fetched, scale: f32, bound: ptr<function, f32>) -> vec4
 
 // `first` is a multiple of BLOCK_K, and so is `stop`, unless it is K.
 fn mainloop(thread: u32, first: u32, stop: u32) {
-    let a_place = dense_row(thread) * {{ STRIDE }}u + thread % 4u;
     let b_first = {{ "thread / %du" % GROUPS if PARTS else "dense_row(thread)" }};
     let b_k = {{ "thread %% %du * 32u" % GROUPS if PARTS else "thread % 4u * 8u" }};
-    let b_place = (BLOCK_M + b_first) * {{ STRIDE }}u + b_k / 8u;
 #for pass in A_PASSES
     let a_start{{ pass }} = a_row((dense_row(thread) + {{ pass * A_ROWS }}u) % BLOCK_M) * PADDED_K + thread % 4u * 8u;
 #endfor
@@ -170,5 +173,5 @@ fn mainloop(thread: u32, first: u32, stop: u32) {
 #endfor
 #endif
     }
-{{ products.store() }}
+{{ products.store(STRIDE) }}
 }

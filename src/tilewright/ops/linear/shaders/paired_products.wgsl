@@ -40,17 +40,16 @@ fn add_products(sum: vec2h, a: vec4u, b: vec4u) -> vec2h {
 #endmacro
 
 #macro multiply(base, stride)
-            let lefts = {{ base }} + thread / 16u * {{ THREAD_ROWS * stride }}u;
-            let rights = {{ base }} + (BLOCK_M + thread % 16u) * {{ stride }}u;
+            let first_row = thread / 16u * THREAD_ROWS;
 #for index in range(8 * THREAD_ROWS)
             var pair{{ index }} = vec2h();
 #endfor
             for (var unit = 0u; unit < BLOCK_K / 8u; unit++) {
 #for row in range(THREAD_ROWS)
-                let left{{ row }} = staged[lefts + {{ row * stride }}u + unit];
+                let left{{ row }} = staged[{{ base }} + first_row / 16u][(first_row % 16u + {{ row }}u) * {{ stride }}u + unit];
 #endfor
 #for column in range(8)
-                let right{{ column }} = staged[rights + {{ 16 * column * stride }}u + unit];
+                let right{{ column }} = staged[{{ base }} + BLOCK_M / 16u + {{ column }}u][thread % 16u * {{ stride }}u + unit];
 #for row in range(THREAD_ROWS)
                 pair{{ 8 * row + column }} = add_products(pair{{ 8 * row + column }}, left{{ row }}, right{{ column }});
 #endfor
@@ -61,7 +60,7 @@ fn add_products(sum: vec2h, a: vec4u, b: vec4u) -> vec2h {
 #endfor
 #endmacro
 
-#macro store()
+#macro store(stride)
     workgroupBarrier();
     let unscale = Floats8({% for column in range(8) %}column_factors[thread % 16u + {{ 16 * column }}u], {% endfor %});
 #for row in range(THREAD_ROWS)

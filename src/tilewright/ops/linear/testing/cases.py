@@ -324,7 +324,7 @@ CASES += [
             precision="bfloat16",
             backends=("webgpu",),
         )
-        for block_m, *tiling in ((64, 32, 1, 2, 8), (32, 32, 2, 2, 4), (32, 64, 1, 2, 8))
+        for block_m, *tiling in ((64, 32, 1, 2, 8), (32, 32, 2, 2, 4), (32, 64, 1, 1, 8))
         for kind, weight in (("dense", {}), ("quantised", {"weight": random_weight("q4_0", (140, 160))}))
     ),
 ]
