@@ -41,7 +41,7 @@ fn dense_row(thread: u32) -> u32 {
 #macro fetch(start, declared)
 #for pass in A_PASSES
 #for piece in range(GROUPS)
-    {{ declared }}a{{ pass }}_{{ piece }} = x_fetch8(a_start{{ pass }} + {{ start }} + {{ 32 * piece }}u, 8u);
+    {{ declared }}a{{ pass }}_{{ piece }} = x_fetch8(a_start{{ pass }} + ({{ start }} + {{ 32 * piece }}u) * params.x_rows, 8u);
 #endfor
 #endfor
 #for pass in B_PASSES
@@ -123,7 +123,7 @@ fn mainloop(thread: u32, first: u32, stop: u32) {
     let b_first = {{ "thread / %du" % GROUPS if PARTS else "dense_row(thread)" }};
     let b_k = {{ "thread %% %du * 32u" % GROUPS if PARTS else "thread % 4u * 8u" }};
 #for pass in A_PASSES
-    let a_start{{ pass }} = a_row((dense_row(thread) + {{ pass * A_ROWS }}u) % BLOCK_M) * PADDED_K + thread % 4u * 8u;
+    let a_start{{ pass }} = a_row((dense_row(thread) + {{ pass * A_ROWS }}u) % BLOCK_M) * 32u + thread % 4u * 8u;
 #endfor
 #for pass in B_PASSES
     let b_row{{ pass }} = b_row(staged_column((b_first + {{ pass * B_ROWS }}u) % 128u));

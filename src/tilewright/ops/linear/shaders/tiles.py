@@ -67,7 +67,7 @@ def float16_tiling(block_m: int, is_quantized: bool, shared_bytes: int, is_gpu: 
 def tile_operands(
     x: Array, weight: Weight, norm: Norm | None, kind: Arithmetic, block_m: int
 ) -> tuple[dict[str, Operand], dict[str, object]]:
-    """The reads and the constants. It first launches what x needs."""
+    """The reads and the constants. It first launches what x needs. The params must include `x_rows`."""
     k, traits, is_float16 = x.shape[-1], x.owner.traits(), kind is not Arithmetic.FLOAT32
     reads, parts = bind("weight", weight, 8 if is_float16 else 4)
     constants: dict[str, object] = {"K": k, "BLOCK_M": block_m, "PARTS": parts, "FLOAT16": is_float16}
@@ -82,21 +82,21 @@ def tile_operands(
         threads = 16 * block_m // tiling.thread_rows
     halves, factors = _to_float16(x, norm, kind, swapped=bool(parts))
     constants |= {name.upper(): value for name, value in tiling._asdict().items()}
-    constants |= {"MATRIX": traits.matrix, "THREADS": threads, "PADDED_K": halves.shape[1]}
-    return {"x": Operand(halves, 8, halves.shape[1]), "factors": Operand(factors), **reads}, constants
+    constants |= {"MATRIX": traits.matrix, "THREADS": threads}
+    return {"x": Operand(halves, 8, 32), "factors": Operand(factors), **reads}, constants
 
 
 def _to_float16(x: Array, norm: Norm | None, kind: Arithmetic, swapped: bool) -> tuple[Array, Array]:
     k, (gain, eps, offset) = x.shape[-1], norm or Norm(None)
     rows, padded = x.size // k, ceil_div(k, K_UNIT) * K_UNIT
-    halves, factors = new_output(x, (rows, padded), "float16"), new_output(x, (rows,), "float32")
+    halves, factors = new_output(x, (padded // 32, rows, 32), "float16"), new_output(x, (rows,), "float32")
     sizes = {"THREADS": norm_config(k).threads, "K": k, "PADDED_K": padded}
     launch(
         _TO_FLOAT16,
         rows,
         reads={"x": Operand(x, 8, k), "gain": Operand(gain, 8, k)},
-        writes={"halves": Operand(halves, 8, padded), "factors": factors},
+        writes={"halves": Operand(halves, 8, 32), "factors": factors},
         constants=sizes | {"NORMED": norm is not None, "PAIRS": kind is Arithmetic.PAIRS, "SWAPPED": swapped},
-        params={"eps": float(eps), "weight_offset": float(offset)},
+        params={"rows": rows, "eps": float(eps), "weight_offset": float(offset)},
     )
     return halves, factors

@@ -1,7 +1,7 @@
 // Each row of x, perhaps normalised, as float16 times a factor of its own, so that any range fits.
 //
-// A workgroup owns a row, and reads it twice. `halves` has zeros from K up to PADDED_K. With SWAPPED, the middle two
-// of each four change places, which is the order that `halves.wgsl` decodes a quantised weight in.
+// A workgroup owns a row, and reads it twice. `halves` is (PADDED_K / 32, rows, 32), so a tile's loads are contiguous, with
+// zeros past K. With SWAPPED, the middle two of each four change places, which is the order that `halves.wgsl` decodes a quantised weight in.
 #from "reduce.wgsl" import workgroup_reduce with context
 {{ workgroup_reduce("row_sum", "vec2f", "sum") }}
 {{ workgroup_reduce("row_max", "f32", "max") }}
@@ -38,6 +38,6 @@ fn run(row: u32, thread: u32) {
         if k < K {
             values = gained(x_load8(row * K + k, K - k), k) * scale;
         }
-        halves_store8(row * PADDED_K + k, 8u, {{ "Floats8(values[0].xzyw, values[1].xzyw)" if SWAPPED else "values" }});
+        halves_store8((k / 32u * params.rows + row) * 32u + k % 32u, 8u, {{ "Floats8(values[0].xzyw, values[1].xzyw)" if SWAPPED else "values" }});
     }
 }

@@ -182,6 +182,7 @@ def _multiply(
         | {"bias": Operand(bias, 4, outputs)},
         writes={"out": Operand(out, 4, outputs)},
         constants=constants | sizes | _gate(activation, gated),
+        params={"x_rows": math.prod(x.shape[:-1])},
         group_flops=2 * tiles.block_m * 128 * k,
     )
     return out
