@@ -4,7 +4,6 @@ Each call packs the weights into float16 tiles, in a small launch, so the caller
 does not fit the fused kernels goes in runs of layers.
 """
 
-import functools
 import math
 from itertools import accumulate
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import NamedTuple
 from tilewright.ops.linear.shaders.vulkan import Matrix, launch_gemm, multiply
 from tilewright.ops.mlp import contract, layered
 from tilewright.ops.mlp.contract import FUSED_WIDTH, GradBuffers, Layers
+from tilewright.ops.mlp.shaders.network import Layer, describe, subgroup_tiling, zero_grads
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
@@ -28,24 +28,6 @@ _DELTA = Path(__file__).with_name("wide_delta.slang")
 _GRADIENT = Path(__file__).with_name("wide_gradient.slang")
 _FORWARD = Path(__file__).with_name("forward.slang")
 _BACKWARD = Path(__file__).with_name("backward.slang")
-
-
-class Layer(NamedTuple):
-    """A layer as the shaders see it, and where its parameters lie in the packed array."""
-
-    inputs: int
-    outputs: int
-    in_tiles: int
-    out_tiles: int
-    activation: str | None
-    first_tile: int
-    first_transposed: int
-    first_bias: int | None  # in float32 elements
-
-
-def describe(layers: Layers, tile: int) -> tuple[Layer, ...]:
-    biased = tuple(bias is not None for bias in layers.biases)
-    return _described(layers.sizes, biased, tuple(map(layers.activation_of, range(len(biased)))), tile)
 
 
 def pack(layers: Layers, network: tuple[Layer, ...], *, transposed: bool) -> Array:
@@ -65,24 +47,6 @@ def pack(layers: Layers, network: tuple[Layer, ...], *, transposed: bool) -> Arr
     return packed
 
 
-@functools.lru_cache(maxsize=1024)
-def _described(
-    sizes: tuple[int, ...], biased: tuple[bool, ...], activations: tuple[str | None, ...], tile: int
-) -> tuple[Layer, ...]:
-    counts = [ceil_div(size, tile) for size in sizes]
-    total = sum(counts[index] * counts[index + 1] for index in range(len(biased)))
-    network, first_tile, first_bias = [], 0, total * tile**2
-    for index, activation in enumerate(activations):
-        bias = first_bias if biased[index] else None
-        in_tiles, out_tiles = counts[index : index + 2]
-        network.append(
-            Layer(sizes[index], sizes[index + 1], in_tiles, out_tiles, activation, first_tile, total + first_tile, bias)
-        )
-        first_tile += in_tiles * out_tiles
-        first_bias += out_tiles * tile
-    return tuple(network)
-
-
 class ForwardConfig(NamedTuple):
     subgroups: int
     row_tiles: int  # of one subgroup
@@ -92,17 +56,6 @@ class BackwardConfig(NamedTuple):
     subgroups: int
     row_tiles: int  # of one block
     groups_per_sm: int
-
-
-class SubgroupTiling(NamedTuple):
-    """A matmul's rows × columns tiles, split among `active` subgroups, `across` to a row, as tall × wide each."""
-
-    rows: int
-    columns: int
-    tall: int
-    wide: int
-    across: int
-    active: int
 
 
 def fits_forward(network: tuple[Layer, ...]) -> bool:
@@ -140,15 +93,6 @@ def backward_config(network: tuple[Layer, ...], traits: Traits) -> BackwardConfi
     # Eight subgroups to an SM: more would spill their accumulators, or spend longer adding them to memory.
     subgroups = 4 if acc_per_lane <= 4 * _ACC_PER_THREAD else 8
     return BackwardConfig(subgroups, row_tiles, 8 // subgroups)
-
-
-@functools.lru_cache(maxsize=1024)
-def subgroup_tiling(rows: int, columns: int, subgroups: int) -> SubgroupTiling:
-    """The fewest tiles to a subgroup, in the squarest shape, which loads the fewest operands."""
-    shapes = [(ceil_div(rows, down), ceil_div(columns, subgroups // down)) for down in range(1, subgroups + 1)]
-    tall, wide = min(shapes, key=lambda shape: (shape[0] * shape[1], sum(shape), shape[1]))
-    across = ceil_div(columns, wide)
-    return SubgroupTiling(rows, columns, tall, wide, across, across * ceil_div(rows, tall))
 
 
 def _gradient_tiles(network: tuple[Layer, ...]) -> int:
@@ -198,7 +142,7 @@ def backward(
     x: Array, layers: Layers, grad_out: Array, grads: GradBuffers | None, input_gradient: bool, loss_scale: Array | None
 ) -> tuple[Array | None, tuple[Array, ...], tuple[Array | None, ...]]:
     if grads is None:
-        grads = _zero_grads(x, layers)
+        grads = zero_grads(x, layers)
     else:
         contract.require_own_memory(grads, x, layers, grad_out)
     traits = x.owner.traits()
@@ -284,16 +228,3 @@ def _backward_run(
 
 def _rows_of(x: Array) -> Operand:
     return Operand(x, 8, x.shape[-1])
-
-
-def _zero_grads(x: Array, layers: Layers) -> GradBuffers:
-    """Views of one array, so that one launch clears them all."""
-    parameters = (*layers.weights, *layers.biases)
-    *starts, size = accumulate((0 if each is None else each.size for each in parameters), initial=0)
-    flat = new_output(x, (size,), "float32")
-    x.owner.convert(None, flat)
-    views = tuple(
-        None if each is None else flat[start : start + each.size].reshape(each.shape)
-        for start, each in zip(starts, parameters, strict=True)
-    )
-    return views[: len(layers.weights)], views[len(layers.weights) :]

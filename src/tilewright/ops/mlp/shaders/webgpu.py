@@ -10,6 +10,8 @@ from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.linear.shaders.webgpu import multiply
 from tilewright.ops.mlp import contract, layered
 from tilewright.ops.mlp.contract import FUSED_WIDTH, GradBuffers, Layers
+from tilewright.ops.mlp.shaders import tensor
+from tilewright.ops.mlp.shaders.network import zero_grads
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
@@ -109,19 +111,19 @@ def _registers(widths: tuple[int, ...], threads: int) -> int:
 
 
 def forward(x: Array, layers: Layers, out_dtype: str) -> Array:
-    return layered.forward(x, layers, out_dtype, fits_forward, _forward_run)
+    fits = partial(tensor.fits_forward, x) if tensor.applies(x) else fits_forward
+    return layered.forward(x, layers, out_dtype, fits, _forward_run)
 
 
 def backward(
     x: Array, layers: Layers, grad_out: Array, grads: GradBuffers | None, input_gradient: bool, loss_scale: Array | None
 ) -> tuple[Array | None, tuple[Array, ...], tuple[Array | None, ...]]:
     if grads is None:
-        zeros = partial(x.owner.zeros, dtype="float32")
-        dbiases = tuple(None if bias is None else zeros(bias.shape) for bias in layers.biases)
-        grads = tuple(zeros(weight.shape) for weight in layers.weights), dbiases
+        grads = zero_grads(x, layers)
     else:
         contract.require_own_memory(grads, x, layers, grad_out)
-    fits = partial(fits_backward, traits=x.owner.traits())
+    traits = x.owner.traits()
+    fits = partial(tensor.fits_backward, x) if tensor.applies(x) else partial(fits_backward, traits=traits)
     dx = layered.backward(x, layers, grad_out, grads, input_gradient, loss_scale, fits, _forward_run, _backward_run)
     return dx, *grads
 
@@ -130,6 +132,9 @@ def _forward_run(x: Array, layers: Layers, out_dtype: str) -> Array:
     if not fits_forward(layers):
         return _wide_layer(x, layers, layers.output_activation, out_dtype)
     y = new_output(x, (*x.shape[:-1], layers.sizes[-1]), out_dtype)
+    if tensor.applies(x) and tensor.fits_forward(x, layers):
+        tensor.forward(x, layers, y)
+        return y
     rows, widths = math.prod(x.shape[:-1]), padded_widths(layers)
     config = forward_config(widths, x.owner.traits())
     launch_within_limits(
@@ -150,6 +155,9 @@ def _backward_run(
     dx = new_output(x, x.shape, contract.dx_dtype(x, loss_scale)) if input_gradient else None
     if not fits_forward(layers):
         _wide_backward(x, layers, grad_out, grads, dx)
+        return dx
+    if tensor.applies(x) and tensor.fits_backward(x, layers):
+        tensor.backward(x, layers, grad_out, grads, dx, loss_scale)
         return dx
     rows, widths = math.prod(x.shape[:-1]), padded_widths(layers)
     config = backward_config(widths, x.owner.traits())
