@@ -228,7 +228,7 @@ def _sums_stride(network: Network) -> int:
 
 def _most_rows(network: Network, stride: int, traits: Traits) -> int:
     """The largest block that workgroup memory holds, or 0."""
-    fitting = (traits.shared_bytes - 64) // (16 * (stride + _sums_stride(network)))
+    fitting = (traits.shared_bytes - 32) // (16 * (stride + _sums_stride(network)))
     return max((rows for rows in (16, 32, 64) if rows <= fitting), default=0)
 
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from tilewright.ops._common.case import EVERY_BACKEND, Case, Data, Layout, Workload, given, normal
 from tilewright.ops.activation.contract import ACTIVATIONS
 from tilewright.ops.mlp import mlp, mlp_backward
@@ -74,6 +76,28 @@ def _each_activation() -> list[Case]:
     ]  # fmt: skip
 
 
+def _by_row(like: Data, first: float, last: float) -> Data:
+    """Rows that grow or shrink evenly, from one size to the other."""
+    return replace(
+        like, draw=lambda rng: rng.normal(size=like.shape) * np.geomspace(first, last, like.shape[0])[:, None]
+    )
+
+
+def _past_float16(name: str, rows: int, sizes: Sequence[int], **case: Any) -> list[Case]:
+    """In bfloat16, with rows of many sizes: huge activations after the first layer, and tiny gradients."""
+    weights = _weights(sizes, "bfloat16")
+    weights[0], weights[-1] = normal(weights[0].shape, "bfloat16", 1e6), normal(weights[-1].shape, "bfloat16", 1e-9)
+    options = {"x": _by_row(normal((rows, sizes[0]), "bfloat16"), 1e-8, 1e8), "weights": weights} | case.pop(
+        "options", {}
+    )
+    grad_out = _by_row(normal((rows, sizes[-1]), "bfloat16"), 1e-2, 1e-16)
+    # Vulkan multiplies in plain float16.
+    backends = tuple(each for each in EVERY_BACKEND if each != "vulkan")
+    return _pair(
+        name, (rows,), sizes, "bfloat16", options=options, backward={"grad_out": grad_out}, backends=backends, **case
+    )
+
+
 _SMOOTH = {"activation": "tanh"}
 _SMALL = (5, 9, 3)
 _SUMS = [normal((9, 5)), normal((3, 9))], [normal((9,)), normal((3,))]
@@ -87,6 +111,18 @@ CASES = [
     *_pair("one layer", (9,), (5, 3), biased=False, slow=_SHADERS),
     *_pair("float32", (70,), (5, 20, 3), "float32", options=_SMOOTH, slow=_SHADERS),
     *_pair("bfloat16", (70,), (5, 20, 3), "bfloat16", options=_SMOOTH, slow=_SHADERS),
+    *_past_float16("past float16's range", 150, (16, 9, 16), biased=False),
+    *_past_float16(
+        "past float16's range, width 64",
+        40_000,
+        (32, 64, 64, 16),
+        biased=False,
+        options={"activation": None},
+        slow=_KERNELS,
+    ),
+    *_past_float16(
+        "past float16's range, with biases", 300, (19, 37, 21, 17), options={"activation": "softplus"}, slow=_KERNELS
+    ),
     *_pair("float32 weights", (300,), _SMALL, weight_dtype="float32", backward={"dst": _SUMS}),
     *_pair("a loss scale", (33,), _SMALL, weight_dtype="float32", backward=_SCALED, slow=("webgpu",))[1:],
     *_pair("no input gradient", (33,), _SMALL, backward={"input_gradient": False}, slow=_SHADERS)[1:],
