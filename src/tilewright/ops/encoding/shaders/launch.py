@@ -123,6 +123,9 @@ def _add_table_gradient(x: Array, grad_out: Array, dst: Array, grid: Grid, piece
         blocks = ceil_div(size, _THREADS)
         launch_on(x, _FOLDER / "replicas", blocks, reads=reads, writes=writes, constants=constants, params=params)
 
+    # Operands that share memory also share a variable, which only their own accessors can name.
+    is_alone = dst.allocation not in (x.allocation, grad_out.allocation)
+    merges = is_alone and x.owner.info.backend == "webgpu" and not x.owner.traits().float_atomics
     launch_replicas({}, {"replicas": replicas, "dst": None})
     launch_on(
         x,
@@ -131,7 +134,7 @@ def _add_table_gradient(x: Array, grad_out: Array, dst: Array, grid: Grid, piece
         reads={"x": x, "grad": grad_out},
         writes={"dst": Operand(dst, atomic=True), "replicas": Operand(replicas, atomic=True)},
         constants={"PIECE": piece, "IN_DIMS": x.shape[-1], "WIDTH": grad_out.shape[-1], "REPLICAS": config.replicas}
-        | tiling,
+        | {"MERGES": merges, **tiling},
         params={"count": count, "replicated": size},
     )
     launch_replicas({"replicas": replicas}, {"dst": dst})
