@@ -32,6 +32,7 @@ ELSEWHERE = (
     "llm/test_families.py::test_float32_logits_and_greedy_tokens[webgpu-llama]",
     "llm/test_upload.py::test_batches_that_straddle_buffers[webgpu]",
     "fields/test_field.py::test_steps_follow_the_cpu_and_each_loss_is_kept[webgpu]",
+    "ops/test_mlp_webgpu.py",
     "runtime/test_threads.py::test_each_runs_a_model[webgpu]",
     "runtime/test_fault_flags.py::test_the_thread_that_caused_it_raises[webgpu]",
     "runtime/test_fault_flags.py::test_a_replay_is_charged_to_the_thread_that_ran_it[webgpu]",

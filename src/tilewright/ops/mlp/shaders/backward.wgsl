@@ -4,7 +4,7 @@
 // backwards, overwriting them with the deltas. A thread accumulates some 4 × 4 blocks of dW in registers, and adds them
 // to memory atomically at the end. All is in float32, so no loss scale is needed.
 #include "samples.wgsl"
-#from "samples.wgsl" import each_feature with context
+#from "samples.wgsl" import each_feature, without_padding with context
 #from "ops/activation/shaders/formulas.wgsl" import slope
 {{ slope("slope", ACTIVATION) }}
 {{ slope("slope_last", OUTPUT_ACTIVATION) }}
@@ -83,11 +83,13 @@ fn run(group: u32, thread: u32) {
 #for layer in LAYERS
         if column < {{ layer.out_tile }}u {
 #if not loop.last
-            let z = {{ pre_activation(layer) }};
+            var z = {{ pre_activation(layer) }};
+{{ without_padding("z", "column", layer.outputs) }}
             slopes{{ loop.index0 }} = {{ each_feature("slope", "z") }};
             let block = {{ each_feature("activate", "z") }};
 #elif OUTPUT_ACTIVATION
-            let z = {{ pre_activation(layer) }};
+            var z = {{ pre_activation(layer) }};
+{{ without_padding("z", "column", layer.outputs) }}
             let block = times(grad_out_block(row, column), {{ each_feature("slope_last", "z") }});
 #else
             let block = grad_out_block(row, column);

@@ -4,7 +4,7 @@
 // so four loads feed 64 FMAs. Weights are read packed, from global memory.
 #include "limits.wgsl"
 #include "samples.wgsl"
-#from "samples.wgsl" import each_feature with context
+#from "samples.wgsl" import each_feature, without_padding with context
 
 fn run(dispatched: u32, thread: u32) {
     let group = in_launch(dispatched);
@@ -49,6 +49,7 @@ fn run(dispatched: u32, thread: u32) {
 #if is_last
             store_block(first_row + 4u * (quad + {{ i * row_groups }}u), column + {{ 4 * j * column_groups }}u, {{ each_feature("activate_last", "z%d%d" % (i, j)) }});
 #else
+{{ without_padding("z%d%d" % (i, j), "column + %du" % (4 * j * column_groups), layer.outputs) }}
             stage_block(column + {{ 4 * j * column_groups }}u, quad + {{ i * row_groups }}u, {{ each_feature("activate", "z%d%d" % (i, j)) }});
 #endif
 #endfor

@@ -53,6 +53,13 @@ fn add_outer(acc: mat4x4f, four_samples: vec4f, weights: vec4f) -> mat4x4f {
     );
 }
 
+{# An infinite input makes the padding NaN, which would reach every output of the next layer. #}
+#macro without_padding(block, column, width)
+#if width % 8
+    {{ block }} = mat4x4f({% for feature in range(4) %}select(vec4f(), {{ block }}[{{ feature }}], {{ column }} + {{ feature }}u < {{ width }}u), {% endfor %});
+#endif
+#endmacro
+
 #macro each_feature(function, block)
 mat4x4f({% for feature in range(4) %}{{ function }}4({{ block }}[{{ feature }}]), {% endfor %})
 #endmacro

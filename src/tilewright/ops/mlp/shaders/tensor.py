@@ -1,6 +1,8 @@
 """The fused MLP on WebGPU's tensor cores: launch settings and launches."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +29,8 @@ _MAX_GRADIENT_TILES = 160
 # A matrix call reaches one binding, and this much holds any partial gradients. WebGPU promises it.
 _BINDING_BYTES = 128 << 20
 _REDUCED_COLUMNS = 32
+# The slopes of these follow from a sign, which takes one bit to keep.
+_BY_SIGN = (None, "relu", "leaky_relu")
 
 Network = tuple[Layer, ...]
 
@@ -36,8 +40,6 @@ class Config(NamedTuple):
     subgroups: int
     held: bool  # whether the weights stay in registers
     max_groups: int
-    flip: bool = False
-    pad: int = 2
 
 
 class Piece(NamedTuple):
@@ -74,7 +76,7 @@ def forward_config(network: Network, traits: Traits) -> Config:
     if not traits.is_gpu:
         return Config(_TILE, 8 if max(_widths(network)) > 1 else 2, False, 4)
     rows = min(_most_rows(network, _forward_stride(network), traits), 32)
-    return Config(rows, 2, _tiles(network) <= 48, 4096)
+    return Config(rows, *_split(traits, partial(_held_words, network, rows, False), lambda _: 0, 112), 2112)
 
 
 @launch_rule("webgpu.tensor_mlp_backward")
@@ -82,7 +84,32 @@ def backward_config(network: Network, traits: Traits) -> Config:
     if not traits.is_gpu:
         return Config(_TILE, 16 if max(_widths(network)) > 1 else 2, False, 4)
     rows = min(_most_rows(network, _slots(network)[-1], traits), 32)
-    return Config(rows, min(4 if _tiles(network) <= 48 else 8, _MAX_THREADS // _lanes(traits)), False, 528)
+    held, kept = partial(_held_words, network, rows, True), partial(_kept_words, network, rows)
+    return Config(rows, *_split(traits, held, kept, 208), 264)
+
+
+def _split(traits: Traits, held: Callable[[int], int], kept: Callable[[int], int], registers: int) -> tuple[int, bool]:
+    """The subgroups, and whether they hold the weights. The functions give the words that each of so many needs."""
+    counts, room = [count for count in (4, 8) if count * _lanes(traits) <= _MAX_THREADS], registers * _lanes(traits)
+    fitting = (
+        (count, holds) for holds in (True, False) for count in counts if holds * held(count) + kept(count) <= room
+    )
+    return next(fitting, (counts[-1], False))
+
+
+def _held_words(network: Network, rows: int, backward: bool, subgroups: int) -> int:
+    shapes = [(each.out_tiles, each.in_tiles) for each in network]
+    if backward:
+        shapes = shapes[:-1] + [shape[::-1] for shape in shapes]
+    return sum(subgroup_tiling(rows // _TILE, n, subgroups).wide * k for n, k in shapes) * _TILE**2 // 2
+
+
+def _kept_words(network: Network, rows: int, subgroups: int) -> int:
+    """For the gradients of the weights and biases, and for slopes that take more than a bit."""
+    tilings = [subgroup_tiling(each.out_tiles, each.in_tiles, subgroups) for each in network]
+    columns = sum(each.out_tiles for each in network if each.first_bias is not None)
+    columns += sum(each.out_tiles for each in network[:-1] if each.activation not in _BY_SIGN)
+    return _TILE**2 * sum(each.tall * each.wide for each in tilings) + rows * _TILE * columns // subgroups
 
 
 def forward(x: Array, layers: Layers, y: Array) -> None:
@@ -124,7 +151,7 @@ def backward(
         reads={"x": _rows_of(x), "grad_out": _rows_of(grad_out), "packed": packed, "loss_scale": loss_scale},
         writes={"dx": None if dx is None else _rows_of(dx), "partials": Operand(partials, 4, 4)},
         constants=_constants(network, config, traits, scaled, slots[-1])
-        | {"SLOTS": slots, "PIECES": pieces, "PARTIAL_SIZE": size}
+        | {"SLOTS": slots, "PIECES": pieces, "PARTIAL_SIZE": size, "BY_SIGN": layers.activation in _BY_SIGN}
         | {
             "WEIGHT_TILINGS": tuple(
                 subgroup_tiling(each.out_tiles, each.in_tiles, config.subgroups) for each in network
@@ -133,9 +160,8 @@ def backward(
         params={"rows": rows, "step": groups * config.block_rows},
         group_flops=6 * _TILE**2 * _tiles(network) * ceil_div(rows, groups),
     )
-    _reduce(
-        partials, [each for each in zip(pieces, (*grads[0], *grads[1]), strict=True) if each[1] is not None], loss_scale
-    )
+    totals = zip(pieces, (*grads[0], *grads[1]), strict=True)
+    _reduce(partials, [(piece, total) for piece, total in totals if total is not None], loss_scale)
 
 
 def _pack(layers: Layers, network: Network, scaled: bool, *, transposed: bool) -> Operand:
@@ -179,8 +205,7 @@ def _constants(network: Network, config: Config, traits: Traits, scaled: bool, s
         "LAYERS": network,
         "BLOCK_ROWS": config.block_rows,
         "STRIDE": stride,
-        "SUMS_STRIDE": _sums_stride(network) - 2 + config.pad,
-        "FLIP": config.flip,
+        "SUMS_STRIDE": _sums_stride(network),
         "TILINGS": tuple(subgroup_tiling(row_tiles, width, config.subgroups) for width in _widths(network)),
         "FIRST_FACTOR": _first_factor(network),
         "SCALED": scaled,
@@ -223,7 +248,7 @@ def _slots(network: Network) -> tuple[int, ...]:
 
 
 def _sums_stride(network: Network) -> int:
-    return 4 * max(_widths(network)) + 2
+    return 4 * max(_widths(network)) + 1
 
 
 def _most_rows(network: Network, stride: int, traits: Traits) -> int:

@@ -15,8 +15,6 @@
 #set last = LAYERS | length - 1
 #set final = LAYERS[last]
 #set recomputed = range(last + (final.activation is not none))
-{# The slopes of these follow from a sign, which takes one bit to keep. #}
-#set BY_SIGN = LAYERS[0].activation in (none, "relu", "leaky_relu")
 {{ slope("slope", LAYERS[0].activation) }}
 {{ slope("slope_last", final.activation) }}
 
@@ -55,7 +53,7 @@ fn halved(times: u32) -> f32 {
 }
 
 fn rescaled(unit: vec4u, factor: f32) -> vec4u {
-    return to_halves(Floats8(vec4f(unpack2x16float(unit.x), unpack2x16float(unit.y)), vec4f(unpack2x16float(unit.z), unpack2x16float(unit.w))) * factor);
+    return operand_bits(Floats8(vec4f(unpack2x16float(unit.x), unpack2x16float(unit.y)), vec4f(unpack2x16float(unit.z), unpack2x16float(unit.w))) * factor);
 }
 #endif
 

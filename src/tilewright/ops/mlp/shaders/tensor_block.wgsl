@@ -10,8 +10,8 @@ With SCALED, each row of each layer has a power of 2 of its own, its `factor`, a
 #import "matrices.wgsl" as mma with context
 #from "ops/activation/shaders/formulas.wgsl" import activation, helpers
 #set PARTS = THREADS // BLOCK_ROWS
-{# Eight neighbours take eight rows, or eight units of a row. Either way they meet in no bank. #}
-#set PART_STEP = 8 if 8 * PARTS <= MATRIX.lanes and PARTS < 8 else 1
+{# Neighbours take the same unit of several rows, which lie in other banks. With SCALED, a row stays in one subgroup. #}
+#set PART_STEP = [8, MATRIX.lanes // PARTS] | min if SCALED else 16
 
 #macro definitions()
 {{ mma.definitions() }}
@@ -23,16 +23,9 @@ With SCALED, each row of each layer has a power of 2 of its own, its `factor`, a
 var<workgroup> halves: array<vec4u, BLOCK_ROWS * STRIDE>;
 var<workgroup> sums: array<vec4u, BLOCK_ROWS * SUMS_STRIDE>;
 
-fn to_halves(values: Floats8) -> vec4u {
-    return vec4u(pack2x16float(values[0].xy), pack2x16float(values[0].zw), pack2x16float(values[1].xy), pack2x16float(values[1].zw));
-}
-
-// The stride that suits a tile's store is even. So half of the threads read the second four first.
-fn summed(thread: u32, row: u32, unit: u32) -> Floats8 {
-    let swap = {{ "thread / 4u % 2u" if SUMS_STRIDE % 2 == 0 or PARTS >= 8 else "0u" }};
-    let first = bitcast<vec4f>(sums[row * SUMS_STRIDE + 2u * unit + swap]);
-    let second = bitcast<vec4f>(sums[row * SUMS_STRIDE + 2u * unit + 1u - swap]);
-    return Floats8(select(first, second, swap == 1u), select(second, first, swap == 1u));
+fn summed(row: u32, unit: u32) -> Floats8 {
+    let at = row * SUMS_STRIDE + 2u * unit;
+    return Floats8(bitcast<vec4f>(sums[at]), bitcast<vec4f>(sums[at + 1u]));
 }
 
 // Padding must stay 0: an infinite input makes it NaN, which would reach every output of the next layer.
@@ -105,7 +98,7 @@ fn row_scale(own: u32) -> f32 {
     {{ factor }} = inverse_power_of_two(scale);
 #endif
 #call(turn) each_unit(16 * tiles)
-        halves[row * STRIDE + {{ slot }}u + unit] = to_halves(values{{ turn }}{{ " * scale" if SCALED }});
+        halves[row * STRIDE + {{ slot }}u + unit] = operand_bits(values{{ turn }}{{ " * scale" if SCALED }});
 #endcall
 #endmacro
 
@@ -127,7 +120,7 @@ fn row_scale(own: u32) -> f32 {
 
 {# A unit of the matmul with a layer's weight, from a row that has `factor`. #}
 #macro product(index, factor)
-summed(thread, row, unit){{ " * packed_load(FIRST_FACTOR + %du) * %s" % (4 * index, factor) if SCALED }}
+summed(row, unit){{ " * packed_load(FIRST_FACTOR + %du) * %s" % (4 * index, factor) if SCALED }}
 {%- endmacro %}
 
 #macro pre_activation(index, factor)
@@ -141,11 +134,13 @@ Floats8({{ function }}4({{ values }}[0]), {{ function }}4({{ values }}[1]))
 
 {# Where this subgroup's tiles lie. Those past the edge repeat the last. #}
 #macro tile_row(tiling, i)
-min(subgroup / {{ tiling.across }}u * {{ tiling.tall }}u + {{ i }}u, {{ tiling.rows - 1 }}u)
+#set row = "(subgroup / %du * %du + %du)" % (tiling.across, tiling.tall, i)
+{{ "min(%s, %du)" % (row, tiling.rows - 1) if tiling.rows % tiling.tall else row }}
 {%- endmacro %}
 
 #macro tile_column(tiling, j)
-min(subgroup % {{ tiling.across }}u * {{ tiling.wide }}u + {{ j }}u, {{ tiling.columns - 1 }}u)
+#set column = "(subgroup %% %du * %du + %du)" % (tiling.across, tiling.wide, j)
+{{ "min(%s, %du)" % (column, tiling.columns - 1) if tiling.columns % tiling.wide else column }}
 {%- endmacro %}
 
 #macro is_active(tiling)
@@ -174,7 +169,7 @@ min(subgroup % {{ tiling.across }}u * {{ tiling.wide }}u + {{ j }}u, {{ tiling.c
 
 #macro weight_tile(first_tile, tiling, steps, j, k)
 #set at = "params.packed_base / 4u + 32u * (%du + %s * %du + %s)" % (first_tile, tile_column(tiling, j), steps, k)
-{{ mma.load_left("packed_0", at, 2) if FLIP else mma.load_right("packed_0", at, 2, transposed=true) }}
+{{ mma.load_left("packed_0", at, 2) }}
 {%- endmacro %}
 
 #macro hold(first_tile, tiling, steps)
@@ -185,7 +180,8 @@ min(subgroup % {{ tiling.across }}u * {{ tiling.wide }}u + {{ j }}u, {{ tiling.c
 #endfor
 #endmacro
 
-{# sums = a slot of `steps` tiles, times the packed tiles from `first_tile`. #}
+{# sums = a slot of `steps` tiles, times the packed tiles from `first_tile`. It is computed as its transpose, which
+   stores faster. #}
 #macro matmul(slot, first_tile, tiling, steps)
     if {{ is_active(tiling) }} {
 #for tile in range(tiling.tall * tiling.wide)
@@ -194,17 +190,17 @@ min(subgroup % {{ tiling.across }}u * {{ tiling.wide }}u + {{ j }}u, {{ tiling.c
 #call(step) each_step(steps)
 #for i in range(tiling.tall)
 #set at = "%s * 16u * STRIDE + %du + 2u * k" % (tile_row(tiling, i), slot)
-        let left{{ i }} = {{ mma.load_right("halves", at, STRIDE, transposed=true) if FLIP else mma.load_left("halves", at, STRIDE) }};
+        let rows{{ i }} = {{ mma.load_right("halves", at, STRIDE, transposed=true) }};
 #endfor
 #for j in range(tiling.wide)
-        let right{{ j }} = {{ "held%d_%d_%d" % (first_tile, j, step) if HELD else weight_tile(first_tile, tiling, steps, j, "k") }};
+        let weight{{ j }} = {{ "held%d_%d_%d" % (first_tile, j, step) if HELD else weight_tile(first_tile, tiling, steps, j, "k") }};
 #for i in range(tiling.tall)
-        sums{{ i * tiling.wide + j }} = multiply_add({{ "right%d, left%d" % (j, i) if FLIP else "left%d, right%d" % (i, j) }}, sums{{ i * tiling.wide + j }});
+        sums{{ i * tiling.wide + j }} = multiply_add(weight{{ j }}, rows{{ i }}, sums{{ i * tiling.wide + j }});
 #endfor
 #endfor
 #endcall
 #call(i, j) each_tile(tiling)
-        {{ mma.store_sums("sums", "%s * 16u * SUMS_STRIDE + 4u * %s" % (tile_row(tiling, i), tile_column(tiling, j)), SUMS_STRIDE, "sums%d" % (i * tiling.wide + j), transposed=FLIP) | trim }}
+        {{ mma.store_sums("sums", "%s * 16u * SUMS_STRIDE + 4u * %s" % (tile_row(tiling, i), tile_column(tiling, j)), SUMS_STRIDE, "sums%d" % (i * tiling.wide + j), transposed=true) | trim }}
 #endcall
     }
 #endmacro

@@ -1,4 +1,7 @@
-"""The MLP on WebGPU: one fused shader for a run of narrow layers, and tiled matmuls for a wide one."""
+"""The MLP on WebGPU: one fused shader for a run of narrow layers, and tiled matmuls for a wide one.
+
+The fused shaders here multiply in float32. Those for tensor cores are launched by `tensor.py`.
+"""
 
 import math
 from functools import partial
@@ -17,7 +20,7 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.webgpu.device import Traits
 from tilewright.runtime.webgpu.launch import Operand, launch
-from tilewright.spec import ceil_div, next_power_of_two
+from tilewright.spec import ceil_div, dtype_of, next_power_of_two
 
 _MAX_THREADS = 256
 _MAX_REGISTERS = 224
@@ -124,7 +127,8 @@ def backward(
         contract.require_own_memory(grads, x, layers, grad_out)
     traits = x.owner.traits()
     fits = partial(tensor.fits_backward, x) if tensor.applies(x) else partial(fits_backward, traits=traits)
-    dx = layered.backward(x, layers, grad_out, grads, input_gradient, loss_scale, fits, _forward_run, _backward_run)
+    run = partial(_backward_run, x)
+    dx = layered.backward(x, layers, grad_out, grads, input_gradient, loss_scale, fits, _forward_run, run)
     return dx, *grads
 
 
@@ -150,9 +154,19 @@ def _forward_run(x: Array, layers: Layers, out_dtype: str) -> Array:
 
 
 def _backward_run(
-    x: Array, layers: Layers, grad_out: Array, grads: GradBuffers, input_gradient: bool, loss_scale: Array | None
+    first: Array,
+    x: Array,
+    layers: Layers,
+    grad_out: Array,
+    grads: GradBuffers,
+    input_gradient: bool,
+    loss_scale: Array | None,
 ) -> Array | None:
-    dx = new_output(x, x.shape, contract.dx_dtype(x, loss_scale)) if input_gradient else None
+    # Between runs, a gradient keeps the range that it came with.
+    dtype = contract.dx_dtype(x, loss_scale)
+    if x is not first and dtype == "float16":
+        dtype = dtype_of(grad_out)
+    dx = new_output(x, x.shape, dtype) if input_gradient else None
     if not fits_forward(layers):
         _wide_backward(x, layers, grad_out, grads, dx)
         return dx
