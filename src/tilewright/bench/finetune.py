@@ -54,7 +54,7 @@ def measure(step: Step, device: Device, baseline_device: Device | None, limits: 
     result.time_ours(partial(_time, device, partial(_ours, step, device)))
     if baseline_device is device and not step.model.quantize:
         # PEFT's default is float32, as ours is. In bfloat16 it casts less, and small updates are rounded away.
-        for name, is_wide in (("PEFT and Liger", True), ("the same, with a bfloat16 adapter", False)):
+        for name, is_wide in (("PEFT and Liger", True), ("the same, all bfloat16", False)):
             result.time_baseline(name, partial(_time_theirs, step, device, is_wide))
     return result
 

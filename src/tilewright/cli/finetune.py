@@ -65,7 +65,7 @@ def finetune(
                 for task in bar.task_ids:
                     bar.remove_task(task)
                 stages[stage] = 1 << 20 if stage == "Loading" else 1
-                bar.add_task(doing, completed=done // stages[stage])
+                bar.add_task(doing, completed=done // stages[stage], total=total // stages[stage])
             unit = stages[stage]
             bar.update(bar.task_ids[0], description=doing, completed=done // unit, total=total // unit)
 

@@ -22,6 +22,7 @@ from tilewright.llm.loading.loader import Plan, load_decoder, plan_checkpoint
 from tilewright.llm.models.rotary import context_limit
 from tilewright.ops._common.operands import require_number
 from tilewright.quant.encoding import require_format
+from tilewright.reading import read_start
 from tilewright.runtime.device import Device
 from tilewright.runtime.exhaustion import MemoryGuard
 from tilewright.spec import ceil_div
@@ -242,10 +243,11 @@ def _digest(*files: list[Example]) -> str:
 
 
 def _fingerprint(plan: Plan) -> str:
-    """Of every tensor's name, shape and type, and of some values, so that a model may move but not change."""
-    tensors, digest = sorted(plan.tensors.tensors.items()), hashlib.sha256()
-    digest.update(repr([(name, tuple(each.shape), each.encoding.code) for name, each in tensors]).encode())
-    used = sorted((part for request in plan.requests for part in request.parts), key=lambda part: part.name)
-    for part in used[:: ceil_div(len(used), _SAMPLED_TENSORS)]:
-        digest.update(part.values(next(iter(part.pieces()))).astype("<f4").tobytes())
+    """Of config.json or a GGUF's first keys, the tensors' shapes and some values. A model may move, but not change."""
+    digest = hashlib.sha256(read_start(plan.config.path, 1 << 20))
+    used = {part.name for request in plan.requests for part in request.parts}
+    tensors = [each for _, each in sorted(plan.tensors.tensors.items()) if each.name in used]
+    digest.update(repr([(each.name, *each.shape) for each in tensors]).encode())
+    for each in tensors[:: ceil_div(len(tensors), _SAMPLED_TENSORS)]:
+        digest.update(each.values(each.pieces()[0]).astype("<f4").ravel()[:4096].tobytes())
     return digest.hexdigest()
