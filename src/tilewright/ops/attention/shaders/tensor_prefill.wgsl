@@ -15,10 +15,11 @@
 #set V_TILES = (V_DIM + 16 * SUBGROUPS_N - 1) // (16 * SUBGROUPS_N)
 #set SHARERS = THREADS // ROWS
 #set OCTETS = range(KEYS // 8 // SHARERS)
-#set K_STRIDE, V_STRIDE, P_STRIDE, S_STRIDE = 2 * STEPS + 1, 2 * V_TILES * SUBGROUPS_N + 1, KEYS // 8 + 1, KEYS // 4 + 2
+#set K_STRIDE, V_STRIDE = 2 * STEPS + 1, 2 * V_TILES * SUBGROUPS_N + 1
+{# A row has its scores and then its probabilities. Two threads that share it read neighbouring elements. #}
+#set S_STRIDE = 3 * KEYS // 32 * 4 + 2
 #set V_AT = KEYS * K_STRIDE
-#set P_AT = V_AT + KEYS * V_STRIDE
-#set S_AT = P_AT + ROWS * P_STRIDE
+#set S_AT = V_AT + KEYS * V_STRIDE
 #set ROUNDS = (V_TILES + KEY_TILES - 1) // KEY_TILES
 
 const SHARERS = {{ SHARERS }}u;
@@ -223,7 +224,7 @@ fn run(dispatched: u32, thread: u32) {
         {
             let probs = Floats8(exp(scores_{{ 2 * octet }} - shift), exp(scores_{{ 2 * octet + 1 }} - shift));
             row_sums += probs[0] + probs[1];
-            staged[{{ P_AT + octet * SHARERS }}u + row * {{ P_STRIDE }}u + sharer] = operand_bits(probs);
+            staged[own_scores + {{ KEYS // 4 + octet * SHARERS }}u] = operand_bits(probs);
         }
 #endfor
 
@@ -243,7 +244,7 @@ fn run(dispatched: u32, thread: u32) {
 #call mma.each("step", KEYS // 16)
         var probs: array<Left, {{ TILES_M }}>;
 #call mma.each("m", TILES_M)
-        probs[m] = {{ mma.load_left("staged", "%du + (first_row + 16u * m) * %du + 2u * step" % (P_AT, P_STRIDE), P_STRIDE) }};
+        probs[m] = {{ mma.load_left("staged", "%du + (first_row + 16u * m) * %du + 2u * step" % (S_AT + KEYS // 4, S_STRIDE), S_STRIDE) }};
 #endcall
 #call mma.each("n", V_TILES)
         let values = {{ mma.load_right("staged", "%du + step * %du + 2u * (n * SUBGROUPS_N + subgroup_n)" % (V_AT, 16 * V_STRIDE), V_STRIDE) }};

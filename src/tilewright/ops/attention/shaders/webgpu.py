@@ -39,7 +39,8 @@ class TensorTiling(NamedTuple):
         """As tensor_prefill.wgsl lays them out."""
         k_line = 32 * ceil_div(k_dim, 16) + 16
         v_line = 32 * self.subgroups_n * ceil_div(v_dim, 16 * self.subgroups_n) + 16
-        return 32 + max(self.keys * (k_line + v_line) + self.rows * (6 * self.keys + 48), self.rows * k_line)
+        score_line = 3 * self.keys // 32 * 64 + 32
+        return 32 + max(self.keys * (k_line + v_line) + self.rows * score_line, self.rows * k_line)
 
 
 class MergeConfig(NamedTuple):

@@ -31,24 +31,15 @@ fn find_chunk(chunk: u32) -> vec2u {
     return vec2(span.start + done, max(span.length, done) - done);
 }
 
-// Four threads share a row of [Q; K].
-fn stage_vector(chunk: vec2u, head: u32, row: u32, sharer: u32) {
+// Four threads share a row of [Q; K], and this one has every fourth eight of its channels.
+fn stage_vector(chunk: vec2u, head: u32, row: u32, sharer: u32, loaded: array<Floats8, {{ PIECES | length }}>) {
     let token = chunk.x + row % CHUNK;
     let exists = row % CHUNK < chunk.y;
     var largest = 0.0;
     var squares = 0.0;
 #for piece in PIECES
-#set channel = "8u * sharer + %du" % (32 * piece)
-    var values{{ piece }} = Floats8();
-    if exists && {{ channel }} < KEY_DIM {
-        if row < CHUNK {
-            values{{ piece }} = {{ QUERIES.name }}_load8(q_at(token, key_head_of(head)) + {{ channel }}, KEY_DIM - ({{ channel }}));
-        } else {
-            values{{ piece }} = {{ KEYS.name }}_load8(k_at(token, key_head_of(head)) + {{ channel }}, KEY_DIM - ({{ channel }}));
-        }
-    }
-#endfor
-#for piece in PIECES
+    let is_kept{{ piece }} = exists && 8u * sharer + {{ 32 * piece }}u < KEY_DIM;
+    let values{{ piece }} = Floats8({% for half in range(2) %}select(vec4f(), loaded[{{ piece }}][{{ half }}], is_kept{{ piece }}), {% endfor %});
     largest = max(largest, largest_of(values{{ piece }}));
     squares += dot8(values{{ piece }}, values{{ piece }});
 #endfor
@@ -132,13 +123,24 @@ fn run(dispatched: u32, thread: u32) {
     if chunk.y == 0u {
         return;
     }
+    // Loads have no branch, so none waits for another. Those out of range repeat a valid one.
+    let loaded_gates = load_gates(chunk.x + min(thread % CHUNK, chunk.y - 1u), head);
+    for (var first = 0u; first < CHUNK; first += THREADS / 4u) {
+        let row = (first + thread / 4u) % CHUNK;
+        let token = chunk.x + min(row, chunk.y - 1u);
+#for piece in PIECES
+        let channel{{ piece }} = min(thread % 4u + {{ 4 * piece }}u, (KEY_DIM - 1u) / 8u) * 8u;
+#endfor
+#for name, x in ("q", QUERIES), ("k", KEYS)
+        let {{ name }} = array({% for piece in PIECES %}{{ x.name }}_load8({{ name }}_at(token, key_head_of(head)) + channel{{ piece }}, KEY_DIM - channel{{ piece }}), {% endfor %});
+#endfor
+        stage_vector(chunk, head, row, thread % 4u, q);
+        stage_vector(chunk, head, CHUNK + row, thread % 4u, k);
+    }
     if thread < CHUNK {
-        let gates = select(vec2f(), decode_gates(load_gates(chunk.x + min(thread, chunk.y - 1u), head)), thread < chunk.y);
+        let gates = select(vec2f(), decode_gates(loaded_gates), thread < chunk.y);
         logs[thread] = select(max(gates.x, LEAST_LOG), gates.x, is_nan(gates.x));
         betas[thread] = gates.y;
-    }
-    for (var first = 0u; first < 2u * CHUNK; first += THREADS / 4u) {
-        stage_vector(chunk, head, first + thread / 4u, thread % 4u);
     }
     workgroupBarrier();
     let first_row = thread / LANES * 16u;
