@@ -72,8 +72,10 @@ def tensor_tiling(k_dim: int, v_dim: int, traits: Traits) -> TensorTiling:
     if not traits.is_gpu:
         # A software driver takes long to compile wider heads.
         choices = [TensorTiling(32, 32, 2, 2, unrolled=False)] * (dim <= 72)
+    elif dim <= 64:
+        choices = [TensorTiling(64, 32, 4, 1), TensorTiling(32, 32, 2, 2)]
     elif dim <= 128:
-        choices = [TensorTiling(128, 32, 8, 1), TensorTiling(64, 32, 4, 1), TensorTiling(32, 32, 2, 2)]
+        choices = [TensorTiling(128, 32, 8, 1), TensorTiling(64, 16, 4, 1), TensorTiling(64, 32, 4, 1)]
     else:
         choices = [TensorTiling(64, 32, 4, 2), TensorTiling(32, 16, 2, 1)]
     for each in choices if 64 <= dim <= 256 else ():

@@ -23,7 +23,7 @@ _CELL_FLOPS = 28
 # Tokens in a chunk, and columns of the state in a workgroup that carries it.
 _CHUNK = 32
 # A chunk costs as much for one token as for all.
-_LEAST_MEAN_LENGTH = 8
+_LEAST_MEAN_LENGTH = 16
 
 
 class Config(NamedTuple):
