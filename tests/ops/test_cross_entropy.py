@@ -115,6 +115,20 @@ def test_a_backward_pass_ahead_of_the_error_gives_nan(reduction, is_compiled, pl
     assert dw.isnan().all() and db.isnan().all()
 
 
+def test_a_bad_label_in_the_gemms_epilogue_gives_nan(place, monkeypatch):
+    flag = torch.zeros(1, dtype=torch.int32, device=place)
+    for module in chunks, kernels:
+        monkeypatch.setattr(module, "fault_flag", lambda _: flag)
+    x, weight, labels = layer(place, dtype=torch.bfloat16)
+    labels[1], labels[2] = 50, -100
+    with forced({"triton.cross_entropy_gemm.enabled": True}):
+        loss = tw.linear_cross_entropy(x, weight, labels)
+    dx, dw = torch.autograd.grad(loss, (x, weight))
+    assert flag.item() == contract.BAD_LABEL.code
+    assert loss.isnan() and dw.isnan().all() and dx[1].isnan().all()
+    assert dx[2:].isfinite().all() and not dx[2].any()
+
+
 def test_the_compiled_reference_refuses_a_bad_label():
     x, weight, labels = layer("cpu", vocabulary=10)
     with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
@@ -191,7 +205,9 @@ def test_bad_arguments(change, error, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("vocabulary", "dtype"), [(128256, torch.bfloat16), (50257, torch.float16)])
+@pytest.mark.parametrize(
+    ("vocabulary", "dtype"), [(128256, torch.bfloat16), (50257, torch.bfloat16), (50257, torch.float16)]
+)
 def test_a_real_vocabulary_never_holds_all_its_logits(vocabulary, dtype):
     x, weight, labels = layer("cuda", 4100, vocabulary, 64, dtype)
     torch.cuda.reset_peak_memory_stats()

@@ -13,13 +13,27 @@ import triton.language as tl
 
 from tilewright.ops._common.sequences import counts
 from tilewright.ops.activation.triton.functions import slope
-from tilewright.ops.convolution.triton.forward import Operands, config, contiguous, form_of, load_input, weighted_sum
+from tilewright.ops.convolution.triton.forward import (
+    Config,
+    Operands,
+    config,
+    contiguous,
+    form_of,
+    load_input,
+    weighted_sum,
+)
 from tilewright.ops.convolution.triton.sequences import Sequences, Span, check_offsets, sequence_of, span_of
 from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.layout import aligned, as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.spec import ceil_div
+
+
+@launch_rule("triton.conv_dweight")
+def dweight_config(channels: int) -> Config:
+    return config(channels)
 
 
 @triton.jit(do_not_specialize=["stride", "dy_stride", "count", "tokens"])
@@ -148,11 +162,14 @@ def backward(
     tiles, blocks = ceil_div(tokens, form.BLOCK_T), ceil_div(channels, form.BLOCK_C)
     flag = None if offsets is None else fault_flag(x)
     dsum = None if activation is None else new_output(x, (tokens, channels))
-    partials = new_output(x, (tiles, taps + 1, channels), torch.float32) if needs_dweight else None
+    block_t, block_c, dweight_warps = dweight_config(channels)
+    parts = ceil_div(tokens, block_t)
+    partials = new_output(x, (parts, taps + 1, channels), torch.float32) if needs_dweight else None
     if dsum is not None or needs_dweight:
         launch(
-            causal_conv_dweight, tiles * blocks, x, weight, bias, initial_state, dy, dsum, partials, offsets, flag,
-            stride, dy_stride, count, tokens, F=form, num_warps=num_warps,
+            causal_conv_dweight, parts * ceil_div(channels, block_c),
+            x, weight, bias, initial_state, dy, dsum, partials, offsets, flag, stride, dy_stride, count, tokens,
+            F=form._replace(BLOCK_T=block_t, BLOCK_C=block_c), num_warps=dweight_warps,
         )  # fmt: skip
     dsum, dsum_stride = (dy, dy_stride) if dsum is None else (dsum, channels)
     state_rows = 0 if dinitial is None else count * (taps - 1)

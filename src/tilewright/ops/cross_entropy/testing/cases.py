@@ -36,8 +36,39 @@ def _case(name: str, arguments: dict[str, Any], **settings: Any) -> Case:
 _SMALL_CHUNKS = {"triton.cross_entropy.block": 32, "triton.cross_entropy_chunks.rows": 4}
 _LAYOUTS: tuple[Layout, ...] = ("shifted", "padded", "strided", "transposed")
 _SKIPPED_NAN = {"x": normal((3, 24)).with_value(1, np.nan), "labels": given([5, -100, 8])}
+_FUSED = {"triton.cross_entropy_gemm.enabled": True}
+_SMALL_TILES = _FUSED | {f"triton.cross_entropy_gemm.{name}": 64 for name in ("block_m", "block_n")}
+_SMALL_TILES |= {"triton.cross_entropy_gemm.group_m": 2}
+
+
+def _in_the_gemm() -> list[Case]:
+    """The softmax as the GEMM's epilogue."""
+    options = _every_option("bfloat16", "none") | {"bias": None}
+    large = normal((5, 24), "bfloat16", 40.0)
+    skipped = {"x": normal((3, 24), "bfloat16").with_value(1, np.nan), "labels": given([5, 2, 8]), "ignore_index": 2}
+    return [
+        _case("in the GEMM, every option", options, force=_FUSED, compiled=True),
+        _case("in the GEMM, no gradients", options, force=_FUSED, gradients=False),
+        _case(
+            "in the GEMM, many tiles", _layer((150,), 203, "bfloat16", width=72, reduction="sum"), force=_SMALL_TILES
+        ),
+        _case("in the GEMM, losses of hundreds", _layer((5,), 512, "bfloat16", x=large), force=_FUSED),
+        _case("in the GEMM, NaN in a skipped row", _layer((3,), 9, "bfloat16") | skipped, force=_FUSED),
+        *(
+            _case(
+                f"in the GEMM, label {label}",
+                _layer((2,), 9, "bfloat16", labels=given([3, label], "int64")),
+                force=_FUSED,
+                gradients=False,
+                faults=True,
+            )
+            for label in (9, 2**32 + 1)
+        ),
+    ]
+
 
 CASES = [
+    *_in_the_gemm(),
     _case("every option, bfloat16", _every_option("bfloat16", "mean"), compiled=True),
     *(_case(f"every option, {dtype}, sum", _every_option(dtype, "sum")) for dtype in KERNEL_FLOATS[:2]),
     *(_case(f"unreduced, {dtype}", _every_option(dtype, "none")) for dtype in KERNEL_FLOATS),

@@ -4,6 +4,7 @@ The GEMMs are cuBLAS's, with float32 outputs. A reduced loss has a scalar incomi
 in the forward pass and only scaled in the backward pass: three GEMMs, as with the whole matrix of logits. Until then
 they stay in float32, so adding chunks loses no digits, and a loss scale can still rescue what float16 would flush to
 zero. Unreduced losses take a fourth GEMM, because their backward pass recomputes the logits.
+In bfloat16 on Hopper, `softmax_gemm` takes the place of the first GEMM and of the pass over its logits.
 """
 
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import torch
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops._common.packed_matmul import gemm, multiply_back_into, multiply_into
 from tilewright.ops.cross_entropy.contract import OP, is_counted
+from tilewright.ops.cross_entropy.triton import softmax_gemm
 from tilewright.ops.cross_entropy.triton.kernels import (
     DLOGITS_SCALE,
     cross_entropy_rows,
@@ -33,11 +35,16 @@ class Config(NamedTuple):
 
 
 @launch_rule("triton.cross_entropy_chunks")
-def config(count: int, vocabulary: int, is_packed: bool = False, is_frozen: bool = False) -> Config:
+def config(
+    count: int, vocabulary: int, is_packed: bool = False, is_frozen: bool = False, is_fused: bool = False
+) -> Config:
     # Each chunk reads and writes all of dW, which takes as long as the GEMM of a thousand rows. A small
     # vocabulary takes more rows at once, or the host could not launch as fast as the chunks run.
     max_rows = max(clamp(2**29 // vocabulary, 128, 2048), 2**26 // padded_width(vocabulary))
     chunks = max(ceil_div(count, max_rows), min(ceil_div(count * vocabulary, 2**22), 4), 1)
+    if is_fused:
+        # A row then takes a third of the memory.
+        chunks = ceil_div(chunks, 2)
     if is_packed:
         # Each chunk decodes the weight twice, which takes as long as the GEMMs of a few hundred rows.
         chunks = min(chunks, ceil_div(count, min(max_rows, 1024)))
@@ -127,28 +134,38 @@ def _run_chunks(
         return [each.zero_() for each in results]
 
     is_packed = isinstance(weight, Quantized)
-    rows = config(count, vocabulary, is_packed, dx is not None and dw is None).rows
-    padded = min(rows, count), padded_width(vocabulary)
-    logits_buffer = new_output(x, padded, torch.float32)
-    dlogits_buffer = new_output(x, padded, dtype) if any(needs_grad) and dtype != torch.float32 else logits_buffer
     x, weight, labels = x.reshape(count, width), weight if is_packed else weight.to(dtype), labels.contiguous().view(-1)
     bias = None if bias is None else bias.contiguous()
+    is_fused = softmax_gemm.suits(count, weight, bias, dtype)
+    rows = config(count, vocabulary, is_packed, dx is not None and dw is None, is_fused).rows
+    padded = min(rows, count), padded_width(vocabulary)
+    logits = None if is_fused else new_output(x, padded, torch.float32)
+    buffer = None if not any(needs_grad) else logits if dtype == torch.float32 else new_output(x, padded, dtype)
     if db is not None:
         db.zero_()
     for start in range(0, count, rows):
         chunk = slice(start, start + rows)
         # In dW, an ignored row's dlogits of 0 would not stop a NaN in its input.
-        inputs = x[chunk].to(dtype) if dw is None else mask_inputs(x[chunk], labels[chunk], ignore_index, dtype)
-        logits, dlogits = (each[: len(inputs), :vocabulary] for each in (logits_buffer, dlogits_buffer))
-        multiply_into(logits, inputs, weight)
-        cross_entropy_rows(
-            logits, bias, labels[chunk], None if row_weights is None else row_weights[chunk],
-            losses.view(-1)[chunk], dlogits if any(needs_grad) else None, fault, ignore_index, softcap, logit_scale,
-        )  # fmt: skip
+        is_masked = is_fused or dw is not None
+        inputs = mask_inputs(x[chunk], labels[chunk], ignore_index, dtype) if is_masked else x[chunk].to(dtype)
+        dlogits = None if buffer is None else buffer[: len(inputs), :vocabulary]
+        arrays = labels[chunk], None if row_weights is None else row_weights[chunk], losses.view(-1)[chunk], dlogits
+        factors = None
+        if logits is None:
+            factors = softmax_gemm.softmax_rows(inputs, weight, *arrays, fault, ignore_index, softcap, logit_scale)
+        else:
+            multiply_into(logits[: len(inputs), :vocabulary], inputs, weight)
+            cross_entropy_rows(
+                logits[: len(inputs), :vocabulary], bias, *arrays, fault, ignore_index, softcap, logit_scale
+            )
+        if dlogits is None:
+            continue
         if dx is not None:
             multiply_back_into(dx.view(count, width)[chunk], dlogits, weight)
+            if factors is not None:
+                dx.view(count, width)[chunk].mul_(factors[:, None])
         if dw is not None:
-            gemm(dlogits.T, inputs, dw, add=start > 0)
+            gemm(dlogits.T, inputs if factors is None else inputs.mul_(factors[:, None]), dw, add=start > 0)
         if db is not None:
             db += dlogits.sum(0, dtype=torch.float32)
     return results

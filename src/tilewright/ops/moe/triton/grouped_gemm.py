@@ -27,8 +27,6 @@ from tilewright.ops.moe.triton.operands import (
     ragged_descriptor,
     stack_descriptor,
     store_ragged,
-    subtiles,
-    suit_tma,
     wants_transposing,
 )
 from tilewright.ops.moe.triton.schedule import Groups, find_tile, source_rows
@@ -37,6 +35,7 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.numerics import dot, store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
+from tilewright.runtime.triton.tma import subtiles, suit_tma
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 

@@ -29,7 +29,6 @@ from tilewright.spec import ceil_div
 ALIGNMENT = 16
 # With fewer rows for each expert, copying the weights takes longer than reading them slowly.
 _ROWS_WORTH_A_COPY = 32
-_LONGEST_TMA_AXIS = 2**30
 
 
 def operand_format(a: torch.Tensor, b: torch.Tensor) -> tuple[int, str]:
@@ -130,17 +129,6 @@ def gemm_operands(
     return x, weight if x.shape[-1] == weight.shape[-1] and _is_aligned(weight.mT) else padded(weight)
 
 
-def suit_tma(*tensors: torch.Tensor) -> bool:
-    """Whether each has adjacent elements on its last axis, and rows that start and end at multiples of 16 bytes."""
-    return all(
-        x.stride(-1) == 1
-        and x.data_ptr() % 16 == 0
-        and all(0 < size <= _LONGEST_TMA_AXIS for size in x.shape)
-        and all(step > 0 and step * x.element_size() % 16 == 0 for step in (*x.stride()[:-1], x.shape[-1]))
-        for x in tensors
-    )
-
-
 def ragged_descriptor(x: torch.Tensor, height: int, width: int) -> TensorDescriptor:
     return create_ragged_descriptor(x, [height, width])
 
@@ -162,9 +150,3 @@ def store_ragged(
 ) -> None:
     outer, inner, row = to_ragged_indices(first, end - first, 0)
     rows.store([outer, inner, row, column], rounded(tile, rows.dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))
-
-
-@triton.jit
-def subtiles(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The left and right halves. A store passes through shared memory, where the stages leave room for half a tile."""
-    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))

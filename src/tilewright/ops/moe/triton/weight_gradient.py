@@ -23,14 +23,13 @@ from tilewright.ops.moe.triton.operands import (
     promoted_dot,
     ragged_descriptor,
     stack_descriptor,
-    subtiles,
-    suit_tma,
 )
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.numerics import rounded, store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
+from tilewright.runtime.triton.tma import subtiles, suit_tma
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _ALIGNMENT = tl.constexpr(ALIGNMENT)
