@@ -61,6 +61,14 @@ def test_offsets_after_a_filled_cache_are_refused(on_reference):
         patched(tokens(), past_key_values=cache, cu_seq_lens_q=torch.tensor([0, 3, 7, 14]))
 
 
+def test_a_granite_with_no_recurrent_layer(on_reference):
+    results = []
+    for model in twins("granitemoehybrid", layer_types=["attention"] * 2, num_local_experts=0):
+        cache = transformers.DynamicCache(config=model.config)
+        results.append(step(model, input_ids=tokens(), position_ids=torch.arange(7)[None], past_key_values=cache))
+    assert_close(*results)
+
+
 def test_a_pickled_copy_is_patched(on_reference):
     patched, stock = twins("qwen3_5_text")
     assert_close(step(pickle.loads(pickle.dumps(patched)), input_ids=tokens()), step(stock, input_ids=tokens()))

@@ -27,13 +27,11 @@ class Family(NamedTuple):
     # Whether q_proj also gives a gate for attention's output.
     gates_attention: bool = False
     has_latent: bool = False
-    # Whether some layers carry a state from token to token, in place of attention.
-    is_hybrid: bool = False
 
 
 _GEMMA = Family("Gemma", has_gemma_norm=True, caps_logits=True, has_post_norms=True)
 _GEMMA4 = _GEMMA._replace(has_gemma_norm=False, norm_keeps_dtype=True, qk_norm="head", always_caps=True)
-_QWEN3_NEXT = Family("Qwen3Next", has_gemma_norm=True, qk_norm="head", gates_attention=True, is_hybrid=True)
+_QWEN3_NEXT = Family("Qwen3Next", has_gemma_norm=True, qk_norm="head", gates_attention=True)
 
 
 # By the name of the folder in transformers.models.
@@ -61,13 +59,13 @@ FAMILIES = {
     "olmoe": Family("Olmoe", qk_norm="whole", clips_qkv=True),
     "granitemoe": Family("GraniteMoe", divides_logits=True),
     "granite": Family("Granite", divides_logits=True),
-    "granitemoehybrid": Family("GraniteMoeHybrid", divides_logits=True, is_hybrid=True),
+    "granitemoehybrid": Family("GraniteMoeHybrid", divides_logits=True),
     "gpt_oss": Family("GptOss", norm_keeps_dtype=True),
     "deepseek_v3": Family("DeepseekV3", has_latent=True),
     "glm4_moe_lite": Family("Glm4MoeLite", has_latent=True),
-    "lfm2": Family("Lfm2", qk_norm="head", is_hybrid=True),
-    "lfm2_moe": Family("Lfm2Moe", qk_norm="head", is_hybrid=True),
-    "nemotron_h": Family("NemotronH", norm_keeps_dtype=True, is_hybrid=True),
+    "lfm2": Family("Lfm2", qk_norm="head"),
+    "lfm2_moe": Family("Lfm2Moe", qk_norm="head"),
+    "nemotron_h": Family("NemotronH", norm_keeps_dtype=True),
 }
 _BY_FILE = {f"transformers.models.{name}.modeling_{name}": family for name, family in FAMILIES.items()}
 

@@ -36,7 +36,9 @@ def decoder_forward(module: Any, _family: Family, *args: Any, **kwargs: Any) -> 
     return type(module).forward(module, *args, **kwargs)
 
 
-def hybrid_decoder_forward(module: Any, family: Family, names: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
+def hybrid_decoder_forward(
+    module: Any, family: Family, names: tuple[str, ...], recurrent_layer: int, *args: Any, **kwargs: Any
+) -> Any:
     """Recurrent layers get neither positions nor attention's mask, so any packing is passed on as offsets."""
     kwargs = dict(zip(names, args, strict=False), **kwargs)
     inputs, positions = _first(kwargs.get("input_ids"), kwargs.get("inputs_embeds")), kwargs.get("position_ids")
@@ -49,7 +51,7 @@ def hybrid_decoder_forward(module: Any, family: Family, names: tuple[str, ...], 
         if (sequences := kwargs.get("seq_idx")) is not None:
             offsets = offsets_of(sequences[:, 1:] != sequences[:, :-1])
         elif positions is not None and kwargs.get("attention_mask") is None:
-            is_new = cache is None or not cache.has_previous_state()
+            is_new = cache is None or not cache.has_previous_state(recurrent_layer, state_idx=0)
             offsets = offsets_of(restarts_of(positions, len(inputs))) if is_new else None
     return decoder_forward(module, family, **kwargs | ({} if offsets is None else {"cu_seq_lens_q": offsets}))
 

@@ -41,6 +41,7 @@ _SWAPS: dict[str, tuple[Callable[..., Any], str]] = {
     "ShortConv": (recurrent.conv_forward, "tw.causal_conv"),
     "TopkRouter": (experts.grouped_router_forward, "tw.moe_route"),
 }
+_RECURRENT = ("GatedDeltaNet", "MambaLayer", "Mamba2Mixer", "ShortConv")
 _HEADS = ("ForCausalLM", "ForConditionalGeneration")
 _STORES_WEIGHTS = "the config sets output_attentions, and the kernels store no weights"
 # Other attributes that a patch adds to a module.
@@ -91,9 +92,10 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> PatchReport:
         if part.role == "DecoderLayer":
             _swap_layer(part, report)
         elif _is_decoder(part):
-            inside = {id(module) for module in part.module.modules()}
-            _swap_rope([each for each in parts if id(each.module) in inside], report)
-            _swap_decoder(part, report)
+            modules = set(part.module.modules())
+            inside = [each for each in parts if each.module in modules]
+            _swap_rope(inside, report)
+            _swap_decoder(part, inside, report)
     for owner in owners:
         _choose_implementations(owner, report)
     report.skipped["loss"] = "the model has no known language-model head" if fused_loss else "fused_loss is False"
@@ -184,12 +186,12 @@ def _swap_layer(part: Part, report: PatchReport) -> None:
     _try_swap(part, report, layers.layer_forward, "the residual add, in tw.rms_norm", reason)
 
 
-def _swap_decoder(part: Part, report: PatchReport) -> None:
-    reason = _swap_obstacle(part)
-    if reason and part.family.is_hybrid:
+def _swap_decoder(part: Part, inside: list[Part], report: PatchReport) -> None:
+    reason, mixers = _swap_obstacle(part), [each.module for each in inside if each.role in _RECURRENT]
+    if reason and mixers:
         report.skipped["packing by position_ids"] = reason
-    elif part.family.is_hybrid:
-        _swap(part, layers.hybrid_decoder_forward, tuple(_signature_of(part).parameters))
+    elif mixers:
+        _swap(part, layers.hybrid_decoder_forward, tuple(_signature_of(part).parameters), mixers[0].layer_idx)
     elif not reason:
         _swap(part, layers.decoder_forward)
 

@@ -34,6 +34,10 @@ def _is_eager_training() -> bool:
     return torch.is_grad_enabled() and not torch.compiler.is_compiling() and not is_traced()
 
 
+def _rows(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
 class _Projections(torch.autograd.Function):
     """Takes x, the weights and then the biases. Each GEMM adds to x's gradient, where torch would launch the adds."""
 
@@ -47,11 +51,11 @@ class _Projections(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        rows, needed = [each.flatten(0, -2) for each in grads], ctx.needs_input_grad[1:]
+        rows, needed = [_rows(each) for each in grads], ctx.needs_input_grad[1:]
         dx = rows[0] @ weights[0]
         for dy, weight in zip(rows[1:], weights[1:], strict=True):
             dx.addmm_(dy, weight)
-        dweights = [dy.T @ x.flatten(0, -2) if needs else None for dy, needs in zip(rows, needed, strict=False)]
+        dweights = [dy.T @ _rows(x) if needs else None for dy, needs in zip(rows, needed, strict=False)]
         dbiases = [dy.sum(0) if needs else None for dy, needs in zip(rows, needed[len(rows) :], strict=True)]
         return dx.view(ctx.shape), *dweights, *dbiases
 
@@ -71,5 +75,5 @@ class _GatedProjection(torch.autograd.Function):
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
         dgate, dup, y = kernels("activation", "triton").gate_gradients(gate, up, dy @ weight, ctx.activation, True)
-        rows = dy.flatten(0, -2)
-        return dgate, dup, rows.T @ y.flatten(0, -2), rows.sum(0) if ctx.needs_input_grad[3] else None, None
+        rows = _rows(dy)
+        return dgate, dup, rows.T @ _rows(y), rows.sum(0) if ctx.needs_input_grad[3] else None, None
