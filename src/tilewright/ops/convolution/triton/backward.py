@@ -28,12 +28,13 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import fault_flag, launch
 from tilewright.runtime.triton.layout import aligned, as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
-from tilewright.spec import ceil_div
+from tilewright.spec import ceil_div, next_power_of_two
 
 
 @launch_rule("triton.conv_dweight")
 def dweight_config(channels: int) -> Config:
-    return config(channels)
+    """One warp's sums over a tile's tokens need no barrier."""
+    return Config(block_t=32, block_c=min(next_power_of_two(channels), 32), num_warps=1)
 
 
 @triton.jit(do_not_specialize=["stride", "dy_stride", "count", "tokens"])

@@ -43,7 +43,7 @@ _SMALL_TILES |= {"triton.cross_entropy_gemm.group_m": 2}
 
 def _in_the_gemm() -> list[Case]:
     """The softmax as the GEMM's epilogue."""
-    options = _every_option("bfloat16", "none") | {"bias": None}
+    options = _every_option("bfloat16", "none") | {"bias": None, "softcap": None}
     large = normal((5, 24), "bfloat16", 40.0)
     skipped = {"x": normal((3, 24), "bfloat16").with_value(1, np.nan), "labels": given([5, 2, 8]), "ignore_index": 2}
     return [

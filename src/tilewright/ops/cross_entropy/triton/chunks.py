@@ -136,7 +136,7 @@ def _run_chunks(
     is_packed = isinstance(weight, Quantized)
     x, weight, labels = x.reshape(count, width), weight if is_packed else weight.to(dtype), labels.contiguous().view(-1)
     bias = None if bias is None else bias.contiguous()
-    is_fused = softmax_gemm.suits(count, weight, bias, dtype)
+    is_fused = bias is None and softcap is None and softmax_gemm.suits(count, weight, dtype)
     rows = config(count, vocabulary, is_packed, dx is not None and dw is None, is_fused).rows
     padded = min(rows, count), padded_width(vocabulary)
     logits = None if is_fused else new_output(x, padded, torch.float32)
@@ -152,7 +152,7 @@ def _run_chunks(
         arrays = labels[chunk], None if row_weights is None else row_weights[chunk], losses.view(-1)[chunk], dlogits
         factors = None
         if logits is None:
-            factors = softmax_gemm.softmax_rows(inputs, weight, *arrays, fault, ignore_index, softcap, logit_scale)
+            factors = softmax_gemm.softmax_rows(inputs, weight, *arrays, fault, ignore_index, logit_scale)
         else:
             multiply_into(logits[: len(inputs), :vocabulary], inputs, weight)
             cross_entropy_rows(

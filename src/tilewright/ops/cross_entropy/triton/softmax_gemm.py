@@ -4,7 +4,8 @@ bfloat16 has float32's range, so p needs no row max, and is left unnormalised: w
 it is dlogits over that row's `factor`, which the gradients' GEMMs take on their small operands. A tile whose logits
 are far above the label's is shifted down, and only such rows, with losses over HEADROOM, are read again.
 
-The GEMM is persistent, and moves its tiles by TMA. It is as fast as cuBLAS's with a float32 output.
+The GEMM is persistent, and moves its tiles by TMA. It is as fast as cuBLAS's with a float32 output. It takes no bias,
+and no cap, whose tanh would cost more here than the pass that it saves.
 """
 
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from tilewright.ops.cross_entropy.triton.kernels import DLOGITS_SCALE, is_counte
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
-from tilewright.runtime.triton.numerics import dot, load_float, rounded, store_float, tanh
+from tilewright.runtime.triton.numerics import dot, load_float, rounded, store_float
 from tilewright.runtime.triton.tma import subtiles, suit_tma
 from tilewright.spec import Tensor, ceil_div, clamp, next_power_of_two
 
@@ -42,20 +43,10 @@ def config(count: int, vocabulary: int, target: Target) -> Config:
     return Config(target.is_hopper and count >= 256 and count * vocabulary >= 2**25, 128, 256, 64, 16)
 
 
-def suits(count: int, weight: Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> bool:
-    if not (isinstance(weight, torch.Tensor) and dtype == torch.bfloat16 and bias is None and suit_tma(weight)):
+def suits(count: int, weight: Tensor, dtype: torch.dtype) -> bool:
+    if not (isinstance(weight, torch.Tensor) and dtype == torch.bfloat16 and suit_tma(weight)):
         return False
     return config(count, len(weight), target_of(weight.device)).enabled
-
-
-@triton.jit
-def _capped(z: tl.tensor, softcap: tl.tensor) -> tl.tuple:
-    """z, and the derivative of its cap."""
-    dcap = 1.0
-    if softcap is not None:
-        capped = tanh(z * (1.0 / softcap))
-        z, dcap = capped * softcap, 1.0 - capped * capped
-    return z, dcap
 
 
 @triton.jit
@@ -75,7 +66,7 @@ def label_logits_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Before any cap. A row with no label gets the first logit, which serves as well."""
+    """A row with no label gets the first logit, which serves as well."""
     row = tl.program_id(0).to(tl.int64)
     label = tl.maximum(_column_of(tl.load(labels + row), VOCAB), 0).to(tl.int64)
     acc = tl.zeros((BLOCK,), tl.float32)
@@ -104,7 +95,6 @@ def softmax_gemm(
     sums: tl.tensor,
     count: tl.tensor,
     scale: tl.tensor,
-    softcap: tl.tensor,
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -129,8 +119,8 @@ def softmax_gemm(
         m, n = _tile_of(finished, tiles_m, TILES_N, GROUP_M)
         rows, columns = m * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)[None, :]
         label = _column_of(tl.load(labels + rows, mask=rows < count, other=-1), VOCAB) - n * BLOCK_N
-        target, _unused = _capped(load_float(label_logits + rows, rows < count), softcap)
-        z, dcap = _capped(acc if scale is None else acc * scale, softcap)
+        target = load_float(label_logits + rows, rows < count)
+        z = acc if scale is None else acc * scale
         is_term = columns != label[:, None]
         if VOCAB % BLOCK_N:
             is_term &= columns < VOCAB - n * BLOCK_N
@@ -141,7 +131,7 @@ def softmax_gemm(
         tl.store(bases + at, base, mask=rows < count)
         tl.store(sums + at, tl.sum(p, axis=1), mask=rows < count)
         if out is not None:
-            left, right = subtiles(rounded(p * dcap, tl.bfloat16))
+            left, right = subtiles(rounded(p, tl.bfloat16))
             out.store([m * BLOCK_M, n * BLOCK_N], left)
             out.store([m * BLOCK_M, n * BLOCK_N + BLOCK_N // 2], right)
 
@@ -159,7 +149,6 @@ def finish_rows_kernel(
     fault: tl.tensor,
     p_stride: tl.tensor,
     ignore_index: tl.tensor,
-    softcap: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_TILES: tl.constexpr,
@@ -174,7 +163,7 @@ def finish_rows_kernel(
     # A bad label's NaN reaches the loss, its row of dx, and all of dW.
     fill = tl.where(is_kept, float("nan"), 0.0)
 
-    target, dcap = _capped(tl.load(label_logits + row), softcap)
+    target = tl.load(label_logits + row)
     base = tl.load(bases + row * TILES_N + tiles, mask=tiles < TILES_N, other=float("-inf"))
     most = tl.max(base)
     others = tl.sum(load_float(sums + row * TILES_N + tiles, tiles < TILES_N) * tl.exp(base - most))
@@ -188,7 +177,7 @@ def finish_rows_kernel(
                 rescale = tl.exp(tl.load(bases + row * TILES_N + tile) - most)
                 store_float(p + columns, load_float(p + columns, columns < VOCAB) * rescale, columns < VOCAB)
             tl.debug_barrier()
-        store_float(p + label, -others * dcap, is_good)
+        store_float(p + label, -others, is_good)
         row_scale = DLOGITS_SCALE if row_weights is None else DLOGITS_SCALE * tl.load(row_weights + row)
         tl.store(factors + row, tl.where(is_good, row_scale / total, fill))
 
@@ -202,7 +191,6 @@ def softmax_rows(
     p: torch.Tensor | None,
     fault: torch.Tensor,
     ignore_index: int,
-    softcap: float | None,
     logit_scale: float,
 ) -> torch.Tensor:
     """Fills `losses` and any `p`, and returns the rows' factors. `x` is contiguous, and 0 in each ignored row."""
@@ -219,12 +207,12 @@ def softmax_rows(
     launch(
         softmax_gemm, min(target.num_sms, ceil_div(count, block_m) * tiles_n), label_logits, labels,
         *(None if each is None else TensorDescriptor.from_tensor(each, block) for each, block in blocks),
-        bases, sums, count, None if logit_scale == 1.0 else logit_scale, softcap, VOCAB=vocabulary, WIDTH=width,
+        bases, sums, count, None if logit_scale == 1.0 else logit_scale, VOCAB=vocabulary, WIDTH=width,
         BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=block_k, GROUP_M=group_m, num_warps=8, num_stages=3,
     )  # fmt: skip
     launch(
         finish_rows_kernel, count, label_logits, labels, bases, sums, row_weights, losses, p, factors, fault,
-        0 if p is None else p.stride(0), ignore_index, softcap, VOCAB=vocabulary, BLOCK_N=block_n,
+        0 if p is None else p.stride(0), ignore_index, VOCAB=vocabulary, BLOCK_N=block_n,
         BLOCK_TILES=next_power_of_two(tiles_n), DLOGITS_SCALE=DLOGITS_SCALE, FAULT=BAD_LABEL.code, num_warps=1,
     )  # fmt: skip
     return factors
