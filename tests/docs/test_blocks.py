@@ -51,6 +51,7 @@ CUT_SHORT = {
     "generate": "--max-tokens 4",
     "chat": "--max-tokens 4",
     "fit": "--steps 60 --batch 256",
+    "finetune": "--steps 2",
     "mesh.obj": "--resolution 16",
 }
 # These set up or test a checkout, or need llama.cpp. tests/cli/test_install.py installs the package.
@@ -73,6 +74,7 @@ def stand_ins(tiny_llama, tmp_path_factory):
         convert(tiny_llama, folder / name)
     Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3)).save(folder / "photo.jpg")
     (folder / "text.txt").write_text("The sky is blue.")
+    (folder / "data.jsonl").write_text('{"text": "The sky is blue."}')
     (folder / "mesh.obj").write_text(TETRAHEDRON)
     return folder
 

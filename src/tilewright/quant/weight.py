@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Quantized:
-    """Made by `tw.quantize` and `tw.load`. `linear`, `gather_rows`, `grouped_linear` and `moe` take it as a weight.
+    """Made by `tw.quantize` and `tw.load`. The matmuls, `gather_rows` and the fused loss take it as a weight.
 
     `dtype` names the floats that it stands for. `parts` holds its rows in order: a checkpoint may give the queries,
     keys and values of one matmul different formats. Each part of a stack has the same rows of every expert,
