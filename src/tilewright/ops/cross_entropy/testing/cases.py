@@ -82,7 +82,7 @@ CASES = [
             _layer((5,), 21, dtype, width=32, weight=random_weight("q8_0", (21, 32)), reduction=how),
             force={"slabs.max_bytes": 512, "slabs.row_alignment": 1},
         )
-        for dtype, how in (("bfloat16", "mean"), ("float32", "none"))
+        for dtype, how in (("bfloat16", "mean"), ("float16", "sum"), ("float32", "none"))
     ),
     _case("a packed weight", _layer((3,), 9, width=32, weight=random_weight("q4_0", (9, 32))), compiled=True),
     _case("a weight of two formats", _layer((3,), 9, width=32, weight=mixed_weight(32, q8_0=4, q4_0=5))),
