@@ -15,6 +15,7 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from checkpoints import SIZES, TOKENS, edit_json, edit_tensors, their_model
 from commands import command
 from PIL import Image
@@ -109,6 +110,8 @@ def test_the_folder_has_an_adapter_that_peft_and_we_both_apply(model, whole):
     with torch.no_grad():
         theirs = peft.PeftModel.from_pretrained(their_model(model), whole, torch_device="cpu")
         expected = theirs(torch.tensor([TOKENS])).logits[0].numpy()
+        by_name = transformers.AutoModelForCausalLM.from_pretrained(whole)
+        np.testing.assert_allclose(by_name(torch.tensor([TOKENS])).logits[0], expected, atol=2e-4)
     np.testing.assert_allclose(tw.load(whole, device="cpu").logits(TOKENS), expected, atol=2e-4)
     assert np.abs(tw.load(model, device="cpu").logits(TOKENS) - expected).max() > 0.5
 

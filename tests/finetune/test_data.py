@@ -200,3 +200,8 @@ def test_packs_are_full_and_ranks_share_them_evenly():
         [5, 5],
     ]
     assert sorted(np.concatenate([np.diff(x.offsets) for packs in shares for x in packs])) == [1, 3, 4, 5, 5, 6, 7, 9]
+
+
+def test_padding_is_a_sequence_of_its_own_and_is_not_scored():
+    (pack,) = batches.packs_of([[Sequence(np.array([5, 6, 7, 8]), np.array([0, 0, 1, 1], bool))]], 10, multiple=5)
+    assert [each.tolist() for each in pack] == [[5, 6, 7, 0, 0], [0, 1, 2, 0, 1], [0, 3, 5], [1, 2], [7, 8]]

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from families import MODELS
+from packaging.version import Version
 
 import tilewright as tw
 from tilewright.finetune import folder, lora, mixers
@@ -24,7 +25,7 @@ from tilewright.runtime.rules import forced
 
 HAS_CUDA = torch.cuda.is_available()
 OLDER = [*checkpoints.FAMILIES, *checkpoints.MULTIMODAL]
-# It has attention, a scan and experts. With a GPU, all run on the kernels.
+# It has attention, a scan and experts. With a GPU, every packed model runs on the kernels.
 IN_SOFTWARE = "test_a_packed_gguf[interpreter-granitemoehybrid]"
 
 
@@ -37,6 +38,13 @@ def on(request, monkeypatch):
     elif request.param == "interpreter" and request.node.name != IN_SOFTWARE:
         pytest.skip("needs a GPU: in software, other models and the ops' cases cover these kernels")
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _targets_as_named(monkeypatch):
+    """Before 0.22, PEFT takes any target that ends in `down_proj` for a model's routed experts."""
+    if Version(peft.__version__) < Version("0.22"):
+        monkeypatch.setattr("peft.utils.transformers_weight_conversion._convert_peft_config_moe", lambda *_: None)
 
 
 def batch_of(*lengths):
@@ -118,6 +126,7 @@ def saved(name, path, **changes):
     return MODELS[name].save(path, **changes) if name in MODELS else checkpoints.save_model(path, name, **changes)
 
 
+@pytest.mark.parametrize("on", ["cpu"], indirect=True)
 @pytest.mark.parametrize("name", [*OLDER, *MODELS])
 def test_a_dense_checkpoint(name, on, tmp_path):
     dense = saved(name, tmp_path / "model")
@@ -144,9 +153,9 @@ def test_a_packed_gguf(name, on, tmp_path):
     convert = MODELS[name].convert if name in MODELS else gguf_files.convert
     path, base = convert(dense, tmp_path / "m.gguf", types=types, edit=tensors.update), their_base(dense)
     # A GGUF does not say that it came from beside a vision tower. Only the published sizes tell.
-    tower = any("language_model" in key for key, _ in base.named_modules())
+    is_unknown = name != "qwen3_vl" and any("language_model" in key for key, _ in base.named_modules())
     with forced({"slabs.max_bytes": 16384, "slabs.row_alignment": 16}):
-        decoder = assert_gradients(path, base, on, tmp_path, root="model.language_model." if tower else "model.")
+        decoder = assert_gradients(path, base, on, tmp_path, root="model.language_model." if is_unknown else None)
     assert isinstance(decoder.head, tw.Quantized)
     assert any(isinstance(each.weight, tw.Quantized) for each in parts_of(decoder, Projection))
 

@@ -58,8 +58,11 @@ def _shuffled(count: int, seed: int, stream: int) -> np.ndarray:
     return np.random.RandomState([seed, stream]).permutation(count)
 
 
-def packs_of(examples: Iterable[Example], length: int, rank: int = 0, ranks: int = 1) -> list[Pack]:
-    """A rank's share. Longest first, a sequence goes to the rank with the least, and to the first pack with room."""
+def packs_of(examples: Iterable[Example], length: int, rank: int = 0, ranks: int = 1, multiple: int = 1) -> list[Pack]:
+    """A rank's share. Longest first, a sequence goes to the rank with the least, and to the first pack with room.
+
+    A sequence that is not scored pads each pack to a `multiple` of tokens.
+    """
     loads, bins, rooms = [0] * ranks, list[list[Sequence]](), list[int]()
     for sequence in sorted((each for example in examples for each in example), key=lambda each: -len(each.tokens)):
         owner, size = loads.index(min(loads)), len(sequence.tokens) - 1
@@ -71,10 +74,12 @@ def packs_of(examples: Iterable[Example], length: int, rank: int = 0, ranks: int
                 rooms.append(length)
             bins[at].append(sequence)
             rooms[at] -= size
-    return list(map(_packed, bins))
+    return [_packed(sequences, multiple) for sequences in bins]
 
 
-def _packed(sequences: list[Sequence]) -> Pack:
+def _packed(sequences: list[Sequence], multiple: int) -> Pack:
+    if lacking := -sum(len(each.tokens) - 1 for each in sequences) % multiple:
+        sequences = [*sequences, Sequence(np.zeros(lacking + 1, np.int32), np.zeros(lacking + 1, bool))]
     lengths = [len(each.tokens) - 1 for each in sequences]
     scored = np.flatnonzero(np.concatenate([each.is_scored[1:] for each in sequences]))
     arrays = (

@@ -1,6 +1,7 @@
 """A step of training, and the loss of held-out examples. Both are means over scored tokens, of all ranks together."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -13,6 +14,8 @@ from tilewright.llm.models.layers import Decoder
 
 _MAX_GRADIENT_NORM = 1.0
 _WARM_UP_SHARE = 0.05
+# Packs are padded to a multiple of this, since each new length costs the host a trace of each op and a choice of GEMMs.
+_GPU_TOKENS = 128
 
 
 def learning_rate(peak: float, step: int, steps: int) -> float:
@@ -25,7 +28,9 @@ class Trainer:
     def __init__(
         self, decoder: Decoder, config: Config, rank: int, alpha: float, seed: int, length: int, ranks: Ranks
     ) -> None:
-        self._network, self._length, self._ranks = Network(decoder, config), length, ranks
+        self._network, self._ranks = Network(decoder, config), ranks
+        multiple = _GPU_TOKENS if decoder.device.info.is_gpu else 1
+        self._packs_of = partial(packs_of, length=length, rank=ranks.own, ranks=ranks.total, multiple=multiple)
         self.lora = Lora(self._network.projections, rank, alpha, seed)
         parameters = self.lora.parameters
         self._optimizer = torch.optim.Adam([parameters], fused=True)
@@ -51,7 +56,7 @@ class Trainer:
     def backward(self, batch: list[Example]) -> torch.Tensor:
         """Gives the loss, and adds its gradient to `lora.gradient`."""
         weight, total = 1 / count_scored(batch), self.lora.parameters.new_zeros(())
-        for pack in packs_of(batch, self._length, *self._ranks):
+        for pack in self._packs_of(batch):
             loss = self._network.loss(pack)
             self.lora.accumulate(loss, weight)
             total += loss.detach()
@@ -75,7 +80,7 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self, examples: list[Example]) -> float:
         total = self.lora.parameters.new_zeros(())
-        for pack in packs_of(examples, self._length, *self._ranks):
+        for pack in self._packs_of(examples):
             total += self._network.loss(pack)
         self._ranks.add_up(total)
         return total.item() / count_scored(examples)

@@ -57,7 +57,7 @@ def _root(name: str, config: Config) -> str:
         has_tower = (kind.startswith("gemma") and vocab >= 262144 and not is_small) or (
             kind == "ministral3" and vocab == 131072
         )
-    return "model.language_model" if has_tower else "model"
+    return "model.language_model" if has_tower or kind == "qwen3_vl_text" else "model"
 
 
 def _unconverted(path: str, config: Config, count: int, width: int) -> tuple[str, int, np.ndarray, np.ndarray]:
