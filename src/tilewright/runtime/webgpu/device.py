@@ -75,7 +75,7 @@ class WebGPUDevice(QueuedDevice):
         self.gpu = implementation.request_device(adapters()[index])
         self.info = describe(index)
         self.traits = functools.partial(_traits, index)
-        self._has_dropped = False
+        self._has_dropped, self._waiting_flops = False, 0
         self.faults = FaultFlags(self.gpu, self._create_buffer, self.submit, self._lock)
         self._transfers = Transfers(self, functools.partial(self._create_buffer, usage=_STAGING))
         self._pipelines: dict[Variant, shader.Pipeline] = {}
@@ -125,9 +125,15 @@ class WebGPUDevice(QueuedDevice):
             dispatch = native.Dispatch(built.pipeline, self._bind_group(built.layout, buffers), params, grid)
             self._add_dispatch(dispatch, allocations, flag)
 
+    def count_work(self, flops: int, most_at_once: int) -> None:
+        """Submits much work early, so that the GPU runs it while the host queues more, and no submission is long."""
+        self._waiting_flops += flops
+        if flops and 4 * self._waiting_flops >= most_at_once:
+            self.flush()
+
     def submit(self, transfers: Sequence[native.Transfer] = ()) -> int:
         with self._lock:
-            dispatches, self._waiting = self._waiting, []
+            dispatches, self._waiting, self._waiting_flops = self._waiting, [], 0
             return native.submit(self.gpu, dispatches, transfers)
 
     def wait(self) -> None:

@@ -49,13 +49,15 @@ def launch_within_limits(
         reads, guest_constants, bases = _share_bindings(reads, excess)
         constants, params = {**constants, **guest_constants}, {**(params or {}), **bases}
     total = groups * group_flops if flops is None else flops
-    if not total or total <= (most := watchdog(device).flops):
+    if total <= (most := watchdog(device).flops if total else 1):
         launch(shader, groups, reads=reads, writes=writes, constants=constants, params=params, fault=fault)
+        device.count_work(total, most)
         return
     step, constants = ceil_div(groups, ceil_div(groups, max(most // group_flops, 1))), {**constants, "SLICED": True}
     for first in range(0, groups, step):
         count, own = min(step, groups - first), {**(params or {}), "first_group": first}
         launch(shader, count, reads=reads, writes=writes, constants=constants, params=own, fault=fault)
+        device.count_work(count * group_flops, most)
 
 
 def _arrays(operands: Operands) -> dict[str, Array]:

@@ -1,7 +1,7 @@
 // The GEMM main loop on float16 operands: BLOCK_M rows by 128 columns.
 //
 // Operands pass through workgroup memory as float16, BLOCK_K at a time, and the next stage loads while this one is
-// multiplied. With two STAGES, one barrier a step is enough. x and `factors` come from to_float16.wgsl.
+// multiplied. x and `factors` come from to_float16.wgsl.
 //
 // A weight's range is not known ahead, and finding it would take a pass over it. So each of its rows is first scaled by a
 // guess, and measured on the way. If one's largest value does not then lie from LEAST_BOUND to MOST_BOUND, the tile is made
@@ -16,27 +16,30 @@
 {{ group_halves("weight", PARTS) }}
 #endif
 #set STRIDE, GROUPS = BLOCK_K // 8 + 1, BLOCK_K // 32
-#set STAGE = (BLOCK_M + 128) // 16
-{# Four threads share a row of dense values, and a group of quantised ones has its own. #}
-#set A_ROWS, B_ROWS = THREADS // 4, THREADS // (GROUPS if PARTS else 4)
+{# So many threads share a row. A piece is 8 dense values, or a group of quantised ones. #}
+#set B_SHARERS = GROUPS if PARTS else [BLOCK_K // 8, 8] | min
+#set A_ROWS, B_ROWS = THREADS // 4, THREADS // B_SHARERS
 #set A_PASSES, B_PASSES = range((BLOCK_M + A_ROWS - 1) // A_ROWS), range((128 + B_ROWS - 1) // B_ROWS)
-#set B_PIECES = range(1 if PARTS else GROUPS)
+#set B_PIECES = range(1 if PARTS else BLOCK_K // 8 // B_SHARERS)
 #set IS_SCALED = PARTS or weight.dtype != "float16" or not MATRIX
 
 {{ products.definitions() }}
 const GUESSED_SCALE = {{ products.GUESS if IS_SCALED else 1.0 }};
 
 // In slabs of 16 rows, as matrices.wgsl advises.
-var<workgroup> staged: array<array<vec4u, {{ 16 * STRIDE }}>, {{ [STAGES * STAGE, products.SCRATCH] | max }}>;
+var<workgroup> staged: array<array<vec4u, {{ 16 * STRIDE }}>, {{ [(BLOCK_M + 128) // 16, products.SCRATCH] | max }}>;
 var<workgroup> bounds: array<atomic<u32>, 128>;
 var<workgroup> misses: atomic<u32>;
 var<workgroup> column_factors: array<f32, 128>;
 
-// Neighbours in a warp take rows four apart, which lie in other banks.
-fn dense_row(thread: u32) -> u32 {
-    let index = thread / 4u;
-    return {{ "(index & ~7u) | ((index & 1u) << 2u) | ((index >> 1u) & 3u)" if A_ROWS % 8 == 0 else "index" }};
-}
+{# Where four threads share a row, neighbours take rows four apart, which lie in other banks. #}
+#macro row_of(sharers)
+#if sharers == 4 and THREADS % 32 == 0
+thread / 32u * 8u + thread / 4u % 2u * 4u + thread / 8u % 4u
+{%- else %}
+thread / {{ sharers }}u
+{%- endif %}
+{%- endmacro %}
 
 #macro fetch(start, declared)
 #for pass in A_PASSES
@@ -52,39 +55,48 @@ fn dense_row(thread: u32) -> u32 {
         b{{ pass }}_0 = weight_fetch(b_row{{ pass }}, group_at({{ start }} + b_k));
     }
 #else
-    {{ declared }}b{{ pass }}_{{ piece }} = dense_fetch(b_row{{ pass }}, {{ start }} + b_k + {{ 32 * piece }}u);
+    {{ declared }}b{{ pass }}_{{ piece }} = dense_fetch(b_row{{ pass }}, {{ start }} + b_k + {{ 8 * B_SHARERS * piece }}u);
 #endif
 #endfor
 #endfor
 #endmacro
 
-#macro place(base, row, rows_on, unit, units_on)
-staged[{{ base }} + {{ row }} / 16u + {{ rows_on // 16 }}u][({{ row }} % 16u + {{ rows_on % 16 }}u) * {{ STRIDE }}u + {{ unit }} + {{ units_on }}u]
+#macro place(row, rows_on, unit, units_on)
+staged[{{ row }} / 16u + {{ rows_on // 16 }}u][({{ row }} % 16u + {{ rows_on % 16 }}u) * {{ STRIDE }}u + {{ unit }} + {{ units_on }}u]
 {%- endmacro %}
 
-#macro stage(start, base)
+#macro stage(start)
+    // Decoded ahead of the barrier, while other subgroups still multiply.
+#for pass in B_PASSES
+#if PARTS
+    var halves{{ pass }} = Halves();
+    if {{ "b_first < 128u" if B_ROWS > 128 else "true" }} {
+        halves{{ pass }} = weight_halves(b{{ pass }}_0, b_row{{ pass }}, group_at({{ start }} + b_k), scale{{ pass }});
+        bound{{ pass }} = max(bound{{ pass }}, halves{{ pass }}.bound);
+    }
+#else
+#for piece in B_PIECES
+    let halves{{ pass }}_{{ piece }} = dense_halves(b{{ pass }}_{{ piece }}, scale{{ pass }}, &bound{{ pass }});
+#endfor
+#endif
+#endfor
+    workgroupBarrier();
 #for pass in A_PASSES
-    if {{ "dense_row(thread) < BLOCK_M" if A_ROWS > BLOCK_M else "true" }} {
+    if {{ "a_first < BLOCK_M" if A_ROWS > BLOCK_M else "true" }} {
 #for piece in range(GROUPS)
-        {{ place(base, "dense_row(thread)", pass * A_ROWS, "thread % 4u", 4 * piece) }} = a{{ pass }}_{{ piece }};
+        {{ place("a_first", pass * A_ROWS, "thread % 4u", 4 * piece) }} = a{{ pass }}_{{ piece }};
 #endfor
     }
 #endfor
 #for pass in B_PASSES
     if {{ "b_first < 128u" if B_ROWS > 128 else "true" }} {
-#if PARTS
-        let halves = weight_halves(b{{ pass }}_0, b_row{{ pass }}, group_at({{ start }} + b_k), scale{{ pass }});
-        bound{{ pass }} = max(bound{{ pass }}, halves.bound);
-#for index in range(4)
-        {{ place(base, "b_first", BLOCK_M + pass * B_ROWS, "b_k / 8u", index) }} = halves.values[{{ index }}];
+#for index in range(4 if PARTS else B_PIECES | length)
+#set value = "halves%d.values[%d]" if PARTS else "halves%d_%d"
+        {{ place("b_first", BLOCK_M + pass * B_ROWS, "b_k / 8u", index * (1 if PARTS else B_SHARERS)) }} = {{ value % (pass, index) }};
 #endfor
-#else
-#for piece in B_PIECES
-        {{ place(base, "b_first", BLOCK_M + pass * B_ROWS, "b_k / 8u", 4 * piece) }} = dense_halves(b{{ pass }}_{{ piece }}, scale{{ pass }}, &bound{{ pass }});
-#endfor
-#endif
     }
 #endfor
+    workgroupBarrier();
 #endmacro
 
 #if PARTS
@@ -119,11 +131,15 @@ fn dense_halves(fetched: Fetched, scale: f32, bound: ptr<function, f32>) -> vec4
 #endif
 
 // `first` is a multiple of BLOCK_K, and so is `stop`, unless it is K.
-fn mainloop(thread: u32, first: u32, stop: u32) {
-    let b_first = {{ "thread / %du" % GROUPS if PARTS else "dense_row(thread)" }};
-    let b_k = {{ "thread %% %du * 32u" % GROUPS if PARTS else "thread % 4u * 8u" }};
+fn mainloop(index: u32, first: u32, stop: u32) {
+    // Tint drops the bounds checks that it can prove needless within one function, and the counters of plain loops.
+    let thread = index % THREADS;
+    let steps = (max(stop, first) - first + BLOCK_K - 1u) / BLOCK_K;
+    let a_first = {{ row_of(4) | trim }};
+    let b_first = {{ "thread / %du" % GROUPS if PARTS else row_of(B_SHARERS) | trim }};
+    let b_k = thread % {{ B_SHARERS }}u * {{ 32 if PARTS else 8 }}u;
 #for pass in A_PASSES
-    let a_start{{ pass }} = a_row((dense_row(thread) + {{ pass * A_ROWS }}u) % BLOCK_M) * 32u + thread % 4u * 8u;
+    let a_start{{ pass }} = a_row((a_first + {{ pass * A_ROWS }}u) % BLOCK_M) * 32u + thread % 4u * 8u;
 #endfor
 #for pass in B_PASSES
     let b_row{{ pass }} = b_row(staged_column((b_first + {{ pass * B_ROWS }}u) % 128u));
@@ -140,18 +156,18 @@ fn mainloop(thread: u32, first: u32, stop: u32) {
     }
     atomicStore(&misses, 0u);
 
-    for (var attempt = 0u; attempt < {{ 2 if IS_SCALED else 1 }}u && first < stop; attempt++) {
+    for (var attempt = 0u; attempt < {{ 2 if IS_SCALED else 1 }}u; attempt++) {
 {{ products.clear() }}
-{{ fetch("first", "var ") }}
-        var base = 0u;
-        for (var start = first; start < stop; start += BLOCK_K) {
-{{ stage("start", "base") }}
-            workgroupBarrier();
+        // An empty split loads a stage too.
+        let opening = select(0u, first, steps > 0u);
+{{ fetch("opening", "var ") }}
+        for (var step = 0u; step < steps; step++) {
+            let start = first + step * BLOCK_K;
+{{ stage("start") }}
             // The last step loads its own stage again, which needs no branch.
             let next = select(start, start + BLOCK_K, start + BLOCK_K < stop);
 {{ fetch("next", "") }}
-{{ products.multiply("base", STRIDE) }}
-            {{ "base = select(0u, %du, base == 0u);" % STAGE if STAGES == 2 else "workgroupBarrier();" }}
+{{ products.multiply(STRIDE) }}
         }
 #if IS_SCALED
 #for pass in B_PASSES

@@ -39,17 +39,17 @@ fn add_products(sum: vec2h, a: vec4u, b: vec4u) -> vec2h {
 #endfor
 #endmacro
 
-#macro multiply(base, stride)
+#macro multiply(stride)
             let first_row = thread / 16u * THREAD_ROWS;
 #for index in range(8 * THREAD_ROWS)
             var pair{{ index }} = vec2h();
 #endfor
             for (var unit = 0u; unit < BLOCK_K / 8u; unit++) {
 #for row in range(THREAD_ROWS)
-                let left{{ row }} = staged[{{ base }} + first_row / 16u][(first_row % 16u + {{ row }}u) * {{ stride }}u + unit];
+                let left{{ row }} = staged[first_row / 16u][(first_row % 16u + {{ row }}u) * {{ stride }}u + unit];
 #endfor
 #for column in range(8)
-                let right{{ column }} = staged[{{ base }} + BLOCK_M / 16u + {{ column }}u][thread % 16u * {{ stride }}u + unit];
+                let right{{ column }} = staged[BLOCK_M / 16u + {{ column }}u][thread % 16u * {{ stride }}u + unit];
 #for row in range(THREAD_ROWS)
                 pair{{ 8 * row + column }} = add_products(pair{{ 8 * row + column }}, left{{ row }}, right{{ column }});
 #endfor

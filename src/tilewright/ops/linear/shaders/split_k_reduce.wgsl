@@ -12,12 +12,15 @@ fn run(group: u32, thread: u32) {
     }
     var acc = vec4f();
     var up = vec4f();
-    for (var split = 0u; split < params.split_k; split++) {
-        let at = (split * params.rows + row) * N + column;
-        acc += partials_load4(at, OUTPUTS - column);
+    // Eight loads are in flight at a time. Those past the last split are that one again, and are dropped.
+    for (var first = 0u; first < params.split_k; first += 8u) {
+#for index in range(8)
+        let at{{ index }} = (min(first + {{ index }}u, params.split_k - 1u) * params.rows + row) * N + column;
+        acc += select(vec4f(), partials_load4(at{{ index }}, OUTPUTS - column), first + {{ index }}u < params.split_k);
 #if GATED
-        up += partials_load4(at + OUTPUTS, OUTPUTS - column);
+        up += select(vec4f(), partials_load4(at{{ index }} + OUTPUTS, OUTPUTS - column), first + {{ index }}u < params.split_k);
 #endif
+#endfor
     }
     store_output4(row, column, acc, up);
 }

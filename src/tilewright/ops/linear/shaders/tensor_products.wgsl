@@ -33,9 +33,9 @@ fn unscaled(sums: vec4u, column: u32) -> vec4f {
 #endfor
 #endmacro
 
-#macro multiply(base, STRIDE)
-            let lefts = {{ base }} + subgroup_m * {{ TILES_M }}u;
-            let rights = {{ base }} + BLOCK_M / 16u + subgroup_n * {{ TILES_N }}u;
+#macro multiply(STRIDE)
+            let lefts = subgroup_m * {{ TILES_M }}u;
+            let rights = BLOCK_M / 16u + subgroup_n * {{ TILES_N }}u;
 #for step in range(BLOCK_K // 16)
             {
 #for m in range(TILES_M)

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.shaders.webgpu import config as norm_config
@@ -17,8 +17,6 @@ from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div, dtype_of
 
 BLOCK_N = 128
-# Every BLOCK_K divides this.
-K_UNIT = 64
 _TO_FLOAT16 = Path(__file__).with_name("to_float16.wgsl")
 
 
@@ -30,7 +28,6 @@ class Arithmetic(Enum):
 
 class Float16Tiling(NamedTuple):
     block_k: int
-    stages: int
     subgroups_m: int  # these two are for tensor cores
     subgroups_n: int
     thread_rows: int  # and this is for pairs
@@ -56,39 +53,41 @@ def tallest_tile(traits: Traits, kind: Arithmetic) -> int:
 
 
 @launch_rule("webgpu.float16_gemm")
-def float16_tiling(block_m: int, is_quantized: bool, shared_bytes: int, is_gpu: bool) -> Float16Tiling:
+def float16_tiling(block_m: int, is_dense_on_tensor_cores: bool, shared_bytes: int, is_gpu: bool) -> Float16Tiling:
     if not is_gpu:
-        return Float16Tiling(32, 1, 2, 8, 4)
-    return Float16Tiling(
-        64 if shared_bytes >= 40 * 1024 else 32, 1, 2 if block_m == 128 else 1, 4, max(block_m // 16, 4)
-    )
+        return Float16Tiling(32, 2, 8, 4)
+    block_k = 64 if shared_bytes >= 40 * 1024 else 32
+    if block_m == 32 and shared_bytes >= 48 * 1024 and is_dense_on_tensor_cores:
+        # Bound by memory, which wants long runs of each row, and many threads to ask for them.
+        return Float16Tiling(128, 1, 8, 4)
+    return Float16Tiling(block_k, 2 if block_m == 128 else 1, 4, max(block_m // 16, 4))
 
 
 def tile_operands(
     x: Array, weight: Weight, norm: Norm | None, kind: Arithmetic, block_m: int
-) -> tuple[dict[str, Operand], dict[str, object]]:
+) -> tuple[dict[str, Operand], dict[str, Any]]:
     """The reads and the constants. It first launches what x needs. The params must include `x_rows`."""
     k, traits, is_float16 = x.shape[-1], x.owner.traits(), kind is not Arithmetic.FLOAT32
     reads, parts = bind("weight", weight, 8 if is_float16 else 4)
-    constants: dict[str, object] = {"K": k, "BLOCK_M": block_m, "PARTS": parts, "FLOAT16": is_float16}
-    tiling = float16_tiling(block_m, bool(parts), traits.shared_bytes, traits.is_gpu)
+    constants: dict[str, Any] = {"K": k, "BLOCK_M": block_m, "PARTS": parts, "FLOAT16": is_float16}
+    tiling = float16_tiling(block_m, not parts and kind is Arithmetic.TENSOR_CORES, traits.shared_bytes, traits.is_gpu)
     if not is_float16:
         if norm is not None:
             x = normalize(x, norm.weight, None, None, float(norm.eps), float(norm.weight_offset), 1.0, False)[0]
-        return {"x": Operand(x, 4, k), **reads}, constants | {"THREADS": 2 * block_m}
+        return {"x": Operand(x, 4, k), **reads}, constants | {"THREADS": 2 * block_m, "BLOCK_K": 16}
     if traits.matrix:
         threads = tiling.subgroups_m * tiling.subgroups_n * traits.matrix.lanes
     else:
         threads = 16 * block_m // tiling.thread_rows
-    halves, factors = _to_float16(x, norm, kind, swapped=bool(parts))
+    halves, factors = _to_float16(x, norm, kind, tiling.block_k, swapped=bool(parts))
     constants |= {name.upper(): value for name, value in tiling._asdict().items()}
     constants |= {"MATRIX": traits.matrix, "THREADS": threads}
     return {"x": Operand(halves, 8, 32), "factors": Operand(factors), **reads}, constants
 
 
-def _to_float16(x: Array, norm: Norm | None, kind: Arithmetic, swapped: bool) -> tuple[Array, Array]:
+def _to_float16(x: Array, norm: Norm | None, kind: Arithmetic, block_k: int, swapped: bool) -> tuple[Array, Array]:
     k, (gain, eps, offset) = x.shape[-1], norm or Norm(None)
-    rows, padded = x.size // k, ceil_div(k, K_UNIT) * K_UNIT
+    rows, padded = x.size // k, ceil_div(k, block_k) * block_k
     halves, factors = new_output(x, (padded // 32, rows, 32), "float16"), new_output(x, (rows,), "float32")
     sizes = {"THREADS": norm_config(k).threads, "K": k, "PADDED_K": padded}
     launch(

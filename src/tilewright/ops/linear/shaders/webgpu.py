@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.linear.contract import result_shape
-from tilewright.ops.linear.shaders.tiles import BLOCK_N, K_UNIT, Arithmetic, arithmetic, tallest_tile, tile_operands
+from tilewright.ops.linear.shaders.tiles import BLOCK_N, Arithmetic, arithmetic, tallest_tile, tile_operands
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.shaders.webgpu import normalize
 from tilewright.quant.formats import GROUP
@@ -22,9 +22,12 @@ _GEMV, _QUANTIZED_GEMV, _GEMM, _REDUCE = (
     Path(__file__).with_name(f"{name}.wgsl") for name in ("gemv", "quantized_gemv", "gemm", "split_k_reduce")
 )
 _GEMV_ROWS = 8
+# Dense, then quantised.
+_GPU_GEMV_ROWS = {Arithmetic.FLOAT32: (64, 24), Arithmetic.PAIRS: (64, 16), Arithmetic.TENSOR_CORES: (8, 4)}
 _REDUCE_THREADS = 128
-# By BLOCK_M. WebGPU does not say how large a GPU is: these fill an H100, and keep the partial sums under 17 MB.
-_BUSY_THREADS = {128: 1 << 16, 64: 1 << 15, 32: 1 << 15}
+# By BLOCK_M, without tensor cores and with. WebGPU does not say how large a GPU is: these fill an H100, and keep the
+# partial sums under 17 MB.
+_BUSY_GROUPS = {128: (256, 132), 64: (256, 256), 32: (512, 256)}
 _MIN_K_PER_SPLIT = 128
 
 
@@ -67,7 +70,7 @@ class GemvLimit(NamedTuple):
 
 @launch_rule("webgpu.linear")
 def gemv_limit(is_quantized: bool, is_gpu: bool, kind: Arithmetic) -> GemvLimit:
-    return GemvLimit(_GEMV_ROWS if kind is Arithmetic.TENSOR_CORES or not is_gpu else 24 if is_quantized else 64)
+    return GemvLimit(_GPU_GEMV_ROWS[kind][is_quantized] if is_gpu else _GEMV_ROWS)
 
 
 @launch_rule("webgpu.gemv")
@@ -103,9 +106,9 @@ def quantized_gemv_config(n: int, k: int, gated: bool, is_gpu: bool) -> Quantize
 def gemm_config(m: int, n: int, k: int, is_gpu: bool, tallest: int, kind: Arithmetic) -> GemmConfig:
     """The tallest tile that the rows mostly fill, and as many splits as a large GPU has room for."""
     block_m = next((size for size in (128, 64) if size <= tallest and ceil_div(m, size) * size <= m * 4 // 3), 32)
-    threads = 2 * block_m * ceil_div(m, block_m) * ceil_div(n, BLOCK_N)
+    tiles, busy = ceil_div(m, block_m) * ceil_div(n, BLOCK_N), _BUSY_GROUPS[block_m][kind is Arithmetic.TENSOR_CORES]
     most = max(k // _MIN_K_PER_SPLIT, 1) if is_gpu else 1
-    return GemmConfig(block_m, clamp(_BUSY_THREADS[block_m] // max(threads, 1), 1, most))
+    return GemmConfig(block_m, clamp(busy // max(tiles, 1), 1, most))
 
 
 def multiply(
@@ -177,7 +180,7 @@ def _gemm(x: Array, weight: Weight, norm: Norm | None, kind: Arithmetic, epilogu
             "x_rows": m,
             "tiles": tiles,
             "tiles_m": tiles_m,
-            "k_per_split": ceil_div(k, config.split_k * K_UNIT) * K_UNIT,
+            "k_per_split": ceil_div(k, config.split_k * constants["BLOCK_K"]) * constants["BLOCK_K"],
             "scale": own.scale,
         },
         group_flops=2 * config.block_m * BLOCK_N * ceil_div(k, config.split_k),

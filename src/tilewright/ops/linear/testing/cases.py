@@ -280,7 +280,7 @@ def _scaled_rows(name: str, power: int) -> Quantized:
     return Quantized((random_rows(name, 20, 256, 2.0**power),), (20, 256), "bfloat16")
 
 
-_TILING = "block_k", "stages", "subgroups_m", "subgroups_n"
+_TILING = "block_k", "subgroups_m", "subgroups_n"
 # WebGPU multiplies these in float16. Each result's row is all of one size, so that the check sees every value.
 _PAST_FLOAT16 = {"x": _spread((1, 19, 256), (0, 20, -30, 60))}
 CASES += [
@@ -324,7 +324,7 @@ CASES += [
             precision="bfloat16",
             backends=("webgpu",),
         )
-        for block_m, *tiling in ((64, 32, 1, 2, 8), (32, 32, 2, 2, 4), (32, 64, 1, 1, 8))
+        for block_m, *tiling in ((64, 32, 2, 8), (32, 64, 1, 8))
         for kind, weight in (("dense", {}), ("quantised", {"weight": random_weight("q4_0", (140, 160))}))
     ),
 ]

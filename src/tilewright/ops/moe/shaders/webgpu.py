@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.ops._common.shaders.limits import launch_within_limits
-from tilewright.ops.linear.shaders.tiles import arithmetic, tallest_tile, tile_operands
+from tilewright.ops.linear.shaders.tiles import Arithmetic, arithmetic, tallest_tile, tile_operands
 from tilewright.ops.linear.shaders.webgpu import multiply as linear
 from tilewright.ops.moe.contract import (
     BAD_EXPERT,
@@ -75,9 +75,9 @@ def combine_config(top_k: int) -> Unrolled:
 
 
 @launch_rule("webgpu.moe")
-def layer_config(num_experts: int, top_k: int, is_quantized: bool, is_gpu: bool) -> LayerConfig:
+def layer_config(num_experts: int, top_k: int, is_quantized: bool, are_tiles_slow: bool) -> LayerConfig:
     # Without the sort an expert is read once for each route to it. With no tensor cores, even a low tile costs more.
-    routes_per_expert = (8 if is_quantized else 4) if is_gpu else 2
+    routes_per_expert = (8 if is_quantized else 4) if are_tiles_slow else 2
     return LayerConfig(few_tokens=routes_per_expert * num_experts // max(top_k, 1))
 
 
@@ -241,7 +241,8 @@ def mix(
     gate_up, down, gate_up_bias, down_bias, shared, activation, gated = layer
     num_experts, has_work = down.shape[0], 0 not in (*down.shape, experts.size, *(shared.down.shape if shared else ()))
     is_quantized = isinstance(gate_up, Quantized) and isinstance(down, Quantized)
-    few_tokens = layer_config(num_experts, experts.shape[-1], is_quantized, x.owner.traits().is_gpu).few_tokens
+    are_tiles_slow = x.owner.traits().is_gpu and arithmetic(x, gate_up, dtype_of(x)) is not Arithmetic.TENSOR_CORES
+    few_tokens = layer_config(num_experts, experts.shape[-1], is_quantized, are_tiles_slow).few_tokens
     if math.prod(x.shape[:-1]) <= few_tokens and has_work:
         return _down_gemv(x, layer, experts, weights, residual, scale, *_gate_up_gemv(x, layer, experts, norm))
     if norm is not None:

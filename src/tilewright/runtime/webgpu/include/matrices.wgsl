@@ -14,6 +14,7 @@ A tile loads from and stores to an `array<vec4u>`, named by `array`. `at` and `s
 which is 8 halves or 4 floats, and are the same in the whole subgroup. A row, or with `transposed` a column, is
 contiguous. An odd stride avoids bank conflicts. Which lane holds which value is unknown, so only memory can tell.
 Tint guards each load and store whose `at` is not a constant, so index an array of arrays, as in `"slabs[i]"`.
+The guards cost registers, and up to a third of a GEMM's speed.
 Mesa's software driver compiles in a time that grows steeply with the count of these calls: give it only a few.
 #}
 #set ROWS, COLUMNS, STEPS = 16 // MATRIX.m, 16 // MATRIX.n, 16 // MATRIX.k
