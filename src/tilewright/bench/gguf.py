@@ -35,6 +35,7 @@ NAME = "gguf"
 _CHILD = [sys.executable, "-c", f"import sys, {__name__} as suite; suite.time_here(*sys.argv[1:])"]
 # Beside a busy core, threads that spin for each other can slow down without limit.
 _BUSY_SECONDS = 90
+_GPU_RUNS = 5
 
 
 class Work(NamedTuple):
@@ -45,6 +46,7 @@ class Work(NamedTuple):
 
 
 DECODE, PREFILL = Work("decode", 128, 0, 128), Work("prefill", 0, 512, 0)
+LONG_PREFILL = Work("prefill of 2,048", 0, 2048, 0)
 BUSY, MEMORY = DECODE._replace(name="one core busy"), Work("memory", 0, 512, 16)
 
 
@@ -71,6 +73,7 @@ _FILES = [
     ),
 ]  # fmt: skip
 JOBS = [Job(work, *file) for work in (DECODE, PREFILL, MEMORY) for file in _FILES]
+JOBS += [Job(LONG_PREFILL, *file) for file in (_FILES[3], _FILES[5])]
 JOBS += [Job(BUSY, model, dtype, 3) for model, dtype, _ in _FILES[2:4]]
 
 
@@ -80,6 +83,8 @@ def measure(job: Job, device: Device, baseline_device: Device | None, limits: Li
     if job.work in (MEMORY, BUSY) and not is_cpu:
         result.timings[OURS] = Timing(problem="it needs --device cpu")
         return result
+    if not is_cpu:
+        job = job._replace(runs=_GPU_RUNS)
     from tilewright.runtime.cpu.pool import thread_count
 
     with tempfile.TemporaryDirectory() as folder:
