@@ -224,3 +224,12 @@ def test_fp8_activations_that_are_not_finite_spoil_their_own_rows(name, place):
     x[3, 7], x[39, -1] = torch.nan, -torch.inf
     y = tw.linear(x, tw.Quantized((part,), (6, 160), "bfloat16", True))
     assert torch.equal(y.isfinite(), x.isfinite().all(1, keepdim=True).expand_as(y))
+
+
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_a_packed_weights_gradient_compiles_whole(place):
+    weight = tw.quantize(torch.from_numpy(normal(64, 32)).to(place), "q8_0")
+    x = torch.from_numpy(normal(3, 32)).to(place).requires_grad_()
+    compiled = torch.compile(lambda x: tw.linear(x, weight), fullgraph=True, backend="aot_eager")
+    (gradient,) = torch.autograd.grad(compiled(x).sum(), x)
+    torch.testing.assert_close(gradient, weight.dequantize().sum(0).expand(3, -1))

@@ -171,9 +171,9 @@ class _Run:
     def _announce(self, trainer: Trainer, first: int, is_resumed: bool) -> None:
         note, tokens = self._job.note, batches.count_tokens(self._examples)
         note(
-            f"{len(self._examples):,} examples of {tokens:,} tokens, {batches.count_scored(self._examples):,} of them "
-            f"scored; {len(self._held_out):,} more are held out. {self._steps:,} steps train "
-            f"{trainer.lora.parameters.numel():,} parameters on {self._device.info.name}."
+            f"Examples: {len(self._examples):,} to train on, and {len(self._held_out):,} held out. "
+            f"Tokens: {tokens:,}, with {batches.count_scored(self._examples):,} scored. Steps: {self._steps:,}. "
+            f"Parameters: {trainer.lora.parameters.numel():,}, on {self._device.info.name}."
         )
         if self._job.resume:
             note(

@@ -1,6 +1,8 @@
 """A packed weight as dense slabs of a bounded size, for matmuls that no packed kernel does, such as a gradient's."""
 
+import inspect
 import math
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,6 +21,9 @@ class Config(NamedTuple):
 def config(has_kernels: bool) -> Config:
     # A GPU's GEMM needs many tiles. On a CPU, malloc would map each larger slab anew.
     return Config(max_bytes=(256 if has_kernels else 16) << 20, row_alignment=256)
+
+
+_UNCACHED = inspect.unwrap(config)
 
 
 def cut(weight: Quantized, start: int, stop: int) -> Quantized:
@@ -40,7 +45,10 @@ def slabs(weight: Tensor, dtype: str) -> Iterator[tuple[slice, Tensor]]:
     if not isinstance(weight, Quantized):
         yield slice(0, count), weight
         return
-    max_bytes, alignment = config(backend_of(stored(weight)) == "triton")
+    # torch.compile warns of a rule's cache.
+    torch = sys.modules.get("torch")
+    rule = _UNCACHED if torch and torch.compiler.is_compiling() else config
+    max_bytes, alignment = rule(backend_of(stored(weight)) == "triton")
     pieces, alignment = ceil_div(math.prod(weight.shape) * itemsize(dtype), max_bytes), alignment ** (3 - weight.ndim)
     if pieces <= 1:
         yield slice(0, count), weight.dequantize(dtype)
