@@ -30,7 +30,7 @@ def as_on_cuda(tiny_llama, monkeypatch):
 
     def load(cache_tokens=512):
         model = tw.load(tiny_llama, device="cpu")
-        model.engine._runner.has_tensor_cores = True
+        model.engine._runner.has_tensor_cores = model.engine._runner.prefills_quickly = True
         model.engine.reserve(cache_tokens)
         return model
 
@@ -94,7 +94,7 @@ def test_a_warm_engine_replays_its_packed_steps(family, on, tmp_path, monkeypatc
         monkeypatch.setattr(runner, name, size)
     monkeypatch.setattr(scheduler, "CHUNK_TOKENS", 32)
     model, replayed = tw.load(folder, device=on, context=64), set()
-    model.engine._runner.has_tensor_cores = True
+    model.engine._runner.has_tensor_cores = model.engine._runner.prefills_quickly = True
     model.engine.reserve(1024)
     model.engine.warm_up()
     for shape, each in model.engine._runner._recordings.packed.items():
@@ -126,3 +126,17 @@ def test_a_recorded_chunk_has_the_bits_of_a_plain_one(quantize, tmp_path):
             model.engine._restart()
         assert recorded_lengths(model) == [runner._padded_length(length)]
         assert np.isfinite(replies[0][0].logprob) and replies[0] == replies[1] == replies[2]
+
+
+@pytest.mark.parametrize("family", ["llama", *(pytest.param(name, marks=pytest.mark.gpu) for name in MODELS)])
+def test_a_recorded_chunk_on_webgpu_takes_another_prompt(family, tmp_path):
+    folder = MODELS[family].save(tmp_path) if family in MODELS else save_model(tmp_path)
+    plain, model = (tw.load(folder, device="webgpu", dtype="bfloat16") for _ in range(2))
+    for each in plain, model:
+        each.engine._runner.has_tensor_cores = True
+        each.engine.reserve(512)
+    for start in 1, 2:
+        model.generate(TEXT[start : start + 30], max_tokens=1)
+    assert recorded_lengths(model) == [64]
+    replies = [each.generate(TEXT[40:61], max_tokens=2, ignore_eos=True, logprobs=5) for each in (plain, model)]
+    assert replies[0].logprobs == replies[1].logprobs and not recorded_lengths(plain)

@@ -74,7 +74,7 @@ class Engine:
             decoder.states, cache_dtype, decoder.dtype, self._device, weight_bytes, on_move=recordings.clear
         )
         self._runner = Runner(self._adapters, self._cache, recordings, self._sampler.tokens)
-        self._scheduler = Scheduler(self._cache, prefills_quickly=self._runner.has_tensor_cores)
+        self._scheduler = Scheduler(self._cache, prefills_quickly=self._runner.prefills_quickly)
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
         self._sequences: dict[Request, Sequence] = {}

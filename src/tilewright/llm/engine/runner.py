@@ -157,7 +157,9 @@ class Runner:
         # By length, from `warm_up` on.
         self._busy: dict[int, Shape] = {}
         # With tensor cores, a chunk's launches take longer than its kernels. Without them, padding would cost more.
-        self.has_tensor_cores = self._device.info.is_gpu and self._device.info.backend == "triton"
+        self.has_tensor_cores = self._device.has_tensor_cores()
+        # WebGPU has them on small GPUs too, where a whole chunk takes seconds.
+        self.prefills_quickly = self.has_tensor_cores and self._device.info.backend == "triton"
 
     def last_hidden(self, spans: list[Span], tokens: int) -> tuple[Tensor, Recording | None]:
         """The last layer's output for each span's last token and for any spare rows, and the recording that made it."""
@@ -230,7 +232,7 @@ class Runner:
         """Compiles each class of step, by running it on padding alone. Returns an output for each count of rows."""
         reaches = {1, *(min(4**power, most_pages) for power in range(1, 8))}
         lengths = {*(2**power for power in range(1, 6)), *range(64, CHUNK_TOKENS + 1, 64)}
-        if not self.has_tensor_cores:
+        if not self.prefills_quickly:
             lengths = set(map(next_power_of_two, lengths))
         decodes = {self._shape(rows, rows, pages) for rows in range(1, MAX_RUNNING + 1) for pages in reaches}
         chunks = {

@@ -125,6 +125,9 @@ class WebGPUDevice(QueuedDevice):
             dispatch = native.Dispatch(built.pipeline, self._bind_group(built.layout, buffers), params, grid)
             self._add_dispatch(dispatch, allocations, flag)
 
+    def has_tensor_cores(self) -> bool:
+        return self.info.is_gpu and self.traits().matrix is not None
+
     def count_work(self, flops: int, most_at_once: int) -> None:
         """Submits much work early, so that the GPU runs it while the host queues more, and no submission is long."""
         self._waiting_flops += flops
