@@ -11,12 +11,14 @@ from tilewright.ops.encoding.harmonics import recurrences
 from tilewright.ops.encoding.levels import FARTHEST, PRIMES, Level, levels_of, placed
 from tilewright.ops.encoding.parts import Encoding, Grid, Harmonics, Part, Waves, width_of
 from tilewright.runtime.outputs import new_output
+from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.shader.launch import Operand, Operands, launch_on
-from tilewright.spec import ceil_div
+from tilewright.spec import ceil_div, next_power_of_two
 
 _FOLDER = Path(__file__).parent
 _THREADS = 128
+_MANY_POINTS, _REPLICATED_VALUES = 1 << 15, 150_000
 
 
 class Piece(NamedTuple):
@@ -111,9 +113,22 @@ def side_by_side(gradients: list[Array]) -> Array:
     return stacked
 
 
+@launch_rule("webgpu.grid_scatter")
+def _merging_config(grid: Grid, config: Config, has_many_points: bool) -> Config:
+    """Without float atomics, contention costs more. More levels at once dilute it, and more of them have replicas."""
+    small = sum((level.start + level.size) * grid.features <= _REPLICATED_VALUES for level in levels_of(grid))
+    group = min(4 * config.group, 16, next_power_of_two(grid.levels), _THREADS // (2 * grid.features))
+    return config._replace(group=max(group, config.group), replicated=small if has_many_points else 0, replicas=16)
+
+
 def _add_table_gradient(x: Array, grad_out: Array, dst: Array, grid: Grid, piece: Piece) -> None:
-    count = math.prod(x.shape[:-1])
-    config = scatter_config(x.owner.info.backend, grid, count)
+    count, backend = math.prod(x.shape[:-1]), x.owner.info.backend
+    # Operands that share memory also share a variable, which only their own accessors can name.
+    is_alone = dst.allocation not in (x.allocation, grad_out.allocation)
+    merges = is_alone and backend == "webgpu" and not x.owner.traits().float_atomics
+    config = scatter_config(backend, grid, count)
+    if merges:
+        config = _merging_config(grid, config, count >= _MANY_POINTS)
     groups, tiling = _tiling(grid, config, count, grid.features)
     size = replicated_entries(grid, config) * grid.features
     replicas = new_output(dst, (config.replicas, size)) if size else None
@@ -123,9 +138,6 @@ def _add_table_gradient(x: Array, grad_out: Array, dst: Array, grid: Grid, piece
         blocks = ceil_div(size, _THREADS)
         launch_on(x, _FOLDER / "replicas", blocks, reads=reads, writes=writes, constants=constants, params=params)
 
-    # Operands that share memory also share a variable, which only their own accessors can name.
-    is_alone = dst.allocation not in (x.allocation, grad_out.allocation)
-    merges = is_alone and x.owner.info.backend == "webgpu" and not x.owner.traits().float_atomics
     launch_replicas({}, {"replicas": replicas, "dst": None})
     launch_on(
         x,
