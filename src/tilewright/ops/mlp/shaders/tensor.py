@@ -1,8 +1,6 @@
 """The fused MLP on WebGPU's tensor cores: launch settings and launches."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +20,8 @@ _PACK, _FORWARD, _BACKWARD, _REDUCE = (
 )
 _TILE = 16
 _MAX_THREADS = 256
+# Of a thread, for what it keeps from block to block.
+_FORWARD_REGISTERS, _BACKWARD_REGISTERS = 112, 208
 # Each layer has code of its own, so these bound the time to compile.
 _MAX_LAYERS, _MAX_BACKWARD_LAYERS = 32, 8
 # The tiles of weight gradients that a workgroup's registers can hold.
@@ -76,7 +76,10 @@ def forward_config(network: Network, traits: Traits) -> Config:
     if not traits.is_gpu:
         return Config(_TILE, 8 if max(_widths(network)) > 1 else 2, False, 4)
     rows = min(_most_rows(network, _forward_stride(network), traits), 32)
-    return Config(rows, *_split(traits, partial(_held_words, network, rows, False), lambda _: 0, 112), 2112)
+    lanes = _lanes(traits)
+    few, many = (min(subgroups, _MAX_THREADS // lanes) for subgroups in (4, 8))
+    holding = [count for count in (few, many) if _held_words(network, rows, False, count) <= _FORWARD_REGISTERS * lanes]
+    return Config(rows, min(holding, default=few), bool(holding), 2112)
 
 
 @launch_rule("webgpu.tensor_mlp_backward")
@@ -84,17 +87,12 @@ def backward_config(network: Network, traits: Traits) -> Config:
     if not traits.is_gpu:
         return Config(_TILE, 16 if max(_widths(network)) > 1 else 2, False, 4)
     rows = min(_most_rows(network, _slots(network)[-1], traits), 32)
-    held, kept = partial(_held_words, network, rows, True), partial(_kept_words, network, rows)
-    return Config(rows, *_split(traits, held, kept, 208), 264)
-
-
-def _split(traits: Traits, held: Callable[[int], int], kept: Callable[[int], int], registers: int) -> tuple[int, bool]:
-    """The subgroups, and whether they hold the weights. The functions give the words that each of so many needs."""
-    counts, room = [count for count in (4, 8) if count * _lanes(traits) <= _MAX_THREADS], registers * _lanes(traits)
-    fitting = (
-        (count, holds) for holds in (True, False) for count in counts if holds * held(count) + kept(count) <= room
-    )
-    return next(fitting, (counts[-1], False))
+    lanes = _lanes(traits)
+    few, many = (min(subgroups, _MAX_THREADS // lanes) for subgroups in (4, 8))
+    # Loading the weights for each block costs less than splitting them further.
+    subgroups = few if _kept_words(network, rows, few) <= _BACKWARD_REGISTERS * lanes else many
+    words = _kept_words(network, rows, subgroups) + _held_words(network, rows, True, subgroups)
+    return Config(rows, subgroups, words <= _BACKWARD_REGISTERS * lanes, 264)
 
 
 def _held_words(network: Network, rows: int, backward: bool, subgroups: int) -> int:
