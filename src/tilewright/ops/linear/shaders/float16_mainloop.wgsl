@@ -164,9 +164,11 @@ fn mainloop(index: u32, first: u32, stop: u32) {
         for (var step = 0u; step < steps; step++) {
             let start = first + step * BLOCK_K;
 {{ stage("start") }}
-            // The last step loads its own stage again, which needs no branch.
-            let next = select(start, start + BLOCK_K, start + BLOCK_K < stop);
+            // In a branch, which keeps the compiler from moving the loads down past the products.
+            if step + 1u < steps {
+                let next = start + BLOCK_K;
 {{ fetch("next", "") }}
+            }
 {{ products.multiply(STRIDE) }}
         }
 #if IS_SCALED
