@@ -72,7 +72,7 @@ def test_a_long_launch_is_sliced_and_gives_the_same_bits(name, shader, webgpu):
     whole = run_once(CASES[name], device)
     with forced({"webgpu.watchdog.flops": 1}), watching(device) as dispatch:
         sliced = run_once(CASES[name], device)
-    assert shaders_with("SLICED", dispatch).count(shader) > 1
+    assert sum(each in (shader, f"tensor_{shader}") for each in shaders_with("SLICED", dispatch)) > 1
     assert {label: x.tobytes() for label, x in sliced.items()} == {label: x.tobytes() for label, x in whole.items()}
 
 

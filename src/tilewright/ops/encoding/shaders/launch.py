@@ -123,11 +123,8 @@ def _merging_config(grid: Grid, config: Config, has_many_points: bool) -> Config
 
 def _add_table_gradient(x: Array, grad_out: Array, dst: Array, grid: Grid, piece: Piece) -> None:
     count, backend = math.prod(x.shape[:-1]), x.owner.info.backend
-    # Operands that share memory also share a variable, which only their own accessors can name.
-    is_alone = dst.allocation not in (x.allocation, grad_out.allocation)
-    merges = is_alone and backend == "webgpu" and not x.owner.traits().float_atomics
     config = scatter_config(backend, grid, count)
-    if merges:
+    if backend == "webgpu" and not x.owner.traits().float_atomics:
         config = _merging_config(grid, config, count >= _MANY_POINTS)
     groups, tiling = _tiling(grid, config, count, grid.features)
     size = replicated_entries(grid, config) * grid.features
@@ -146,7 +143,7 @@ def _add_table_gradient(x: Array, grad_out: Array, dst: Array, grid: Grid, piece
         reads={"x": x, "grad": grad_out},
         writes={"dst": Operand(dst, atomic=True), "replicas": Operand(replicas, atomic=True)},
         constants={"PIECE": piece, "IN_DIMS": x.shape[-1], "WIDTH": grad_out.shape[-1], "REPLICAS": config.replicas}
-        | {"MERGES": merges, **tiling},
+        | tiling,
         params={"count": count, "replicated": size},
     )
     launch_replicas({"replicas": replicas}, {"dst": dst})

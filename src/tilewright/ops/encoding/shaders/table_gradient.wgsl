@@ -11,44 +11,14 @@
 const FEATURES = {{ grid.features }}u;
 const TILE = POINTS * STEPS;
 
-{#
-With no float atomics, an operand's own add compares and swaps. Only one thread wins each round of that, so points that lie
-close together take hundreds of times as long. Here a thread takes the value out, and puts the sum back. If another has
-put one there meanwhile, it gets that, and carries on with it: so each round merges many values.
-#}
-#macro merging_add(operand)
-fn {{ operand.name }}_swap(index: u32, value: f32) -> f32 {
-    let at = params.{{ operand.name }}_base + index;
-#set words = operand.segment_bytes // 4
-#for segment in range(operand.segments - 1)
-    if at < {{ (segment + 1) * words }}u {
-        return bitcast<f32>(atomicExchange(&{{ operand.name }}_{{ segment }}[at - {{ segment * words }}u], bitcast<u32>(value)));
-    }
-#endfor
-#set last = operand.segments - 1
-    return bitcast<f32>(atomicExchange(&{{ operand.name }}_{{ last }}[at - {{ last * words }}u], bitcast<u32>(value)));
-}
-
-fn {{ operand.name }}_merge(index: u32, value: f32) {
-    var carried = value;
-    while !is_zero(carried) {
-        carried = {{ operand.name }}_swap(index, carried + {{ operand.name }}_swap(index, 0.0));
-    }
-}
-#endmacro
-#for operand in (dst, replicas) if operand and MERGES
-{{ merging_add(operand) }}
-#endfor
-#set add = "merge" if MERGES else "add"
-
 fn add(group: u32, at: u32, value: f32) {
 #if replicas
     if at < params.replicated {
-        replicas_{{ add }}(group % REPLICAS * params.replicated + at, value);
+        replicas_add(group % REPLICAS * params.replicated + at, value);
         return;
     }
 #endif
-    dst_{{ add }}({{ PIECE.start }}u + at, value);
+    dst_add({{ PIECE.start }}u + at, value);
 }
 
 fn run(group: u32, thread: u32) {

@@ -93,9 +93,11 @@ def _past_float16(name: str, rows: int, sizes: Sequence[int], **case: Any) -> li
     grad_out = _by_row(normal((rows, sizes[-1]), "bfloat16"), 1e-2, 1e-16)
     # Vulkan multiplies in plain float16.
     backends = tuple(each for each in EVERY_BACKEND if each != "vulkan")
-    return _pair(
+    forward, backward = _pair(
         name, (rows,), sizes, "bfloat16", options=options, backward={"grad_out": grad_out}, backends=backends, **case
     )
+    # At these sizes softplus flips as a ReLU does. Where all rows' gradients are alike, one flip would excuse all.
+    return [replace(forward, gradients=options.get("activation") != "softplus"), backward]
 
 
 _SMOOTH = {"activation": "tanh"}

@@ -129,11 +129,12 @@ fn {{ x }}_add(index: u32, value: f32) {
 #if cell == "f32"
     atomicAdd(&{{ place }}, value);
 #else
-    var seen = atomicLoad(&{{ place }});
-    loop {
-        let swap = atomicCompareExchangeWeak(&{{ place }}, seen, bitcast<u32>(bitcast<f32>(seen) + value));
-        if swap.exchanged { break; }
-        seen = swap.old_value;
+    // Takes the value out, and puts the sum back. Whatever another thread has put there meanwhile is carried on with,
+    // so a round merges many values. A compare-and-swap has one winner a round, and can take hundreds of times as long.
+    var carried = value;
+    while !is_zero(carried) {
+        carried += bitcast<f32>(atomicExchange(&{{ place }}, 0u));
+        carried = bitcast<f32>(atomicExchange(&{{ place }}, bitcast<u32>(carried)));
     }
 #endif
 #endcall
