@@ -15,11 +15,11 @@
 #set V_TILES = (V_DIM + 16 * SUBGROUPS_N - 1) // (16 * SUBGROUPS_N)
 #set SHARERS = THREADS // ROWS
 #set OCTETS = range(KEYS // 8 // SHARERS)
-#set K_STRIDE, V_STRIDE = 2 * STEPS + 1, 2 * V_TILES * SUBGROUPS_N + 1
+#set K_STRIDE, V_STRIDE = 2 * STEPS + 1, 2 * V_TILES + 1
 {# A row has its scores and then its probabilities. Two threads that share it read neighbouring elements. #}
 #set S_STRIDE = 3 * KEYS // 32 * 4 + 2
-#set V_AT = KEYS * K_STRIDE
-#set S_AT = V_AT + KEYS * V_STRIDE
+#set K_OCTETS, V_OCTETS = 2 * STEPS, 2 * V_TILES * SUBGROUPS_N
+#set Q_PIECES = range((K_OCTETS + SHARERS - 1) // SHARERS)
 #set ROUNDS = (V_TILES + KEY_TILES - 1) // KEY_TILES
 
 const SHARERS = {{ SHARERS }}u;
@@ -28,7 +28,10 @@ const HEADROOM = 11.0;
 // A probability or a value that is subnormal in float16 is off by up to 2^-25, which is 2^-9 of this.
 const LEAST_OUTPUT = 1.0 / 65536.0;
 
-var<workgroup> staged: array<vec4u, {{ [S_AT + ROWS * S_STRIDE, ROWS * K_STRIDE] | max }}>;
+// Each has a slab for each subgroup that it is split among. Tiles of keys, and of channels, go to the slabs in turn.
+var<workgroup> staged_k: array<array<vec4u, {{ 16 * KEY_TILES * K_STRIDE }}>, SUBGROUPS_N>;
+var<workgroup> staged_v: array<array<vec4u, {{ KEYS * V_STRIDE }}>, SUBGROUPS_N>;
+var<workgroup> staged_rows: array<array<vec4u, {{ 16 * TILES_M * S_STRIDE }}>, SUBGROUPS_M>;
 // One more than the first key of the last tile that moved an anchor.
 var<workgroup> moved_at: atomic<u32>;
 // The bits of the largest magnitude: of q and k, and of v.
@@ -56,19 +59,19 @@ fn k_line(key: u32) -> u32 {
 }
 
 {# Calls back for each of this thread's pieces of a tile: eight channels of a key. #}
-#macro pieces(stride)
-#for pass in range((KEYS * (stride - 1) + THREADS - 1) // THREADS)
-    if {{ "true" if (pass + 1) * THREADS <= KEYS * (stride - 1) else "thread < %du" % (KEYS * (stride - 1) % THREADS) }} {
-        let key = (thread + {{ pass * THREADS }}u) / {{ stride - 1 }}u;
-        let octet = (thread + {{ pass * THREADS }}u) % {{ stride - 1 }}u;
+#macro pieces(octets)
+#for pass in range((KEYS * octets + THREADS - 1) // THREADS)
+    if {{ "true" if (pass + 1) * THREADS <= KEYS * octets else "thread < %du" % (KEYS * octets % THREADS) }} {
+        let key = (thread + {{ pass * THREADS }}u) / {{ octets }}u;
+        let octet = (thread + {{ pass * THREADS }}u) % {{ octets }}u;
 {{ caller(pass) }}
     }
 #endfor
 #endmacro
 
 #macro fetch(x, tile)
-#set dim, stride = (DIM, K_STRIDE) if x == "k" else (V_DIM, V_STRIDE)
-#call(pass) pieces(stride)
+#set dim, octets = (DIM, K_OCTETS) if x == "k" else (V_DIM, V_OCTETS)
+#call(pass) pieces(octets)
         let offset = key_offset({{ tile }}, key);
         let at = {{ tile }}.first + i32(key);
         {{ x }}_fetched[{{ pass }}] = Fetched_{{ x }}();
@@ -82,8 +85,10 @@ fn k_line(key: u32) -> u32 {
 #endmacro
 
 #macro stage_keys()
-#call(pass) pieces(K_STRIDE)
-        staged[k_line(key) * {{ K_STRIDE }}u + octet] = measured(k_decode8(k_fetched[{{ pass }}]), &qk_bound);
+#call(pass) pieces(K_OCTETS)
+        let line = k_line(key);
+        let at = (line / 16u / SUBGROUPS_N * 16u + line % 16u) * {{ K_STRIDE }}u + octet;
+        staged_k[line / 16u % SUBGROUPS_N][at] = measured(k_decode8(k_fetched[{{ pass }}]), &qk_bound);
 #endcall
 #endmacro
 
@@ -91,12 +96,14 @@ fn k_line(key: u32) -> u32 {
 alias Fetched_{{ x.name }} = {{ "Floats8" if not x.aligned else "vec2u" if x.dtype == "float8_e4m3fn" else "vec4u" }};
 #endfor
 
+#set ROW_SLAB = "staged_rows[subgroup_m]"
+#set SCORE_TILE = "m * %du + 4u * (n %% %du * SUBGROUPS_N + subgroup_n)" % (16 * S_STRIDE, KEY_TILES)
+
 {# The output passes through the scores' place, KEYS channels a round. `statement` is for each tile of this round's. #}
 #macro output_tiles(statement)
 #call mma.each("m", TILES_M)
 #call mma.each("n", V_TILES)
         if n / {{ KEY_TILES }}u == round {
-            let at = score_tiles + m * {{ 16 * S_STRIDE }}u + n % {{ KEY_TILES }}u * {{ 4 * SUBGROUPS_N }}u;
 {{ statement }}
         }
 #endcall
@@ -108,20 +115,20 @@ fn run(dispatched: u32, thread: u32) {
     if !found.has_rows {
         return;
     }
-    let first_row = thread / LANES / SUBGROUPS_N * {{ 16 * TILES_M }}u;
-    let subgroup_n = thread / LANES % SUBGROUPS_N;
-    let score_tiles = {{ S_AT }}u + first_row * {{ S_STRIDE }}u + 4u * subgroup_n;
+    let subgroup_m = thread / LANES / SUBGROUPS_N;
+    {{ "let subgroup_n = thread / LANES % SUBGROUPS_N" if SUBGROUPS_N > 1 else "const subgroup_n = 0u" }};
     let row = thread / SHARERS;
     let sharer = thread % SHARERS;
-    let own_scores = {{ S_AT }}u + row * {{ S_STRIDE }}u + sharer;
+    let own = &staged_rows[subgroup_m];
+    let own_scores = row % {{ 16 * TILES_M }}u * {{ S_STRIDE }}u + sharer;
     let seen = vec2i(visible_keys(row).x, min(visible_keys(row).y, block.stop));
     let seen_by_all = vec2i(visible_keys(ROWS - 1u).x, min(visible_keys(0u).y, block.stop));
     let lowest = visible_keys(0u).x;
 
     var qk_bound = 0u;
     var v_bound = 0u;
-    var k_fetched: array<Fetched_k, {{ (KEYS * (K_STRIDE - 1) + THREADS - 1) // THREADS }}>;
-    var v_fetched: array<Fetched_v, {{ (KEYS * (V_STRIDE - 1) + THREADS - 1) // THREADS }}>;
+    var k_fetched: array<Fetched_k, {{ (KEYS * K_OCTETS + THREADS - 1) // THREADS }}>;
+    var v_fetched: array<Fetched_v, {{ (KEYS * V_OCTETS + THREADS - 1) // THREADS }}>;
     let opening = tile_at(found.start);
     var next = tile_at(found.start + i32(KEYS));
     var after_next = tile_at(found.start + 2 * i32(KEYS));
@@ -133,22 +140,25 @@ fn run(dispatched: u32, thread: u32) {
         atomicStore(&bounds[0], 0u);
         atomicStore(&bounds[1], 0u);
     }
-    for (var piece = thread; piece < ROWS * {{ 2 * STEPS }}u; piece += THREADS) {
-        let channel = piece % {{ 2 * STEPS }}u * 8u;
-        var values = Floats8();
-        if channel < DIM {
-            values = q_load8(vector_of(piece / {{ 2 * STEPS }}u) * DIM + channel, DIM - channel);
-        }
-        staged[piece + piece / {{ 2 * STEPS }}u] = measured(values, &qk_bound);
-    }
-    workgroupBarrier();
+    // The queries pass through the scores' place, 2 KEYS channels a round.
+#for piece in Q_PIECES
+    let channel{{ piece }} = 8u * (sharer + {{ piece * SHARERS }}u);
+    let query{{ piece }} = q_load8(vector_of(row) * DIM + select(0u, channel{{ piece }}, channel{{ piece }} < DIM), max(DIM, channel{{ piece }}) - channel{{ piece }});
+#endfor
     var queries: array<array<Left, {{ STEPS }}>, {{ TILES_M }}>;
+#for round in Q_PIECES | batch(KEYS // 4 // SHARERS)
+#set first_step = loop.index0 * KEYS // 8
+#for piece in round
+    (*own)[own_scores + {{ loop.index0 * SHARERS }}u] = select(vec4u(), measured(query{{ piece }}, &qk_bound), channel{{ piece }} < DIM);
+#endfor
+    workgroupBarrier();
 #call mma.each("m", TILES_M)
-#call mma.each("step", STEPS)
-        queries[m][step] = {{ mma.load_left("staged", "(first_row + 16u * m) * %du + 2u * step" % K_STRIDE, K_STRIDE) }};
+#call mma.each("step", [KEYS // 8, STEPS - first_step] | min)
+        queries[m][{{ first_step }}u + step] = {{ mma.load_left(ROW_SLAB, "m * %du + 2u * step" % (16 * S_STRIDE), S_STRIDE) }};
 #endcall
 #endcall
     workgroupBarrier();
+#endfor
 {{ stage_keys() }}
 {{ fetch("k", "next") }}
     workgroupBarrier();
@@ -172,7 +182,7 @@ fn run(dispatched: u32, thread: u32) {
 #endcall
 #call mma.each("step", STEPS)
 #call mma.each("n", KEY_TILES)
-        let keys = {{ mma.load_right("staged", "(n * SUBGROUPS_N + subgroup_n) * %du + 2u * step" % (16 * K_STRIDE), K_STRIDE, transposed=true) }};
+        let keys = {{ mma.load_right("staged_k[subgroup_n]", "n * %du + 2u * step" % (16 * K_STRIDE), K_STRIDE, transposed=true) }};
 #call mma.each("m", TILES_M)
         products[m][n] = multiply_add(queries[m][step], keys, products[m][n]);
 #endcall
@@ -180,17 +190,18 @@ fn run(dispatched: u32, thread: u32) {
 #endcall
 #call mma.each("m", TILES_M)
 #call mma.each("n", KEY_TILES)
-        {{ mma.store_sums("staged", "score_tiles + m * %du + n * %du" % (16 * S_STRIDE, 4 * SUBGROUPS_N), S_STRIDE, "products[m][n]") | trim }}
+        {{ mma.store_sums(ROW_SLAB, SCORE_TILE, S_STRIDE, "products[m][n]") | trim }}
 #endcall
 #endcall
         workgroupBarrier();
 
 #for quad in range(2 * OCTETS | length)
-        var scores_{{ quad }} = scores4(bitcast<vec4f>(staged[own_scores + {{ quad * SHARERS }}u]));
+        var scores_{{ quad }} = scores4(bitcast<vec4f>((*own)[own_scores + {{ quad * SHARERS }}u]));
 #endfor
 {{ stage_keys() }}
-#call(pass) pieces(V_STRIDE)
-        staged[{{ V_AT }}u + key * {{ V_STRIDE }}u + octet] = measured(v_decode8(v_fetched[{{ pass }}]), &v_bound);
+#call(pass) pieces(V_OCTETS)
+        let at = key * {{ V_STRIDE }}u + octet / 2u / SUBGROUPS_N * 2u + octet % 2u;
+        staged_v[octet / 2u % SUBGROUPS_N][at] = measured(v_decode8(v_fetched[{{ pass }}]), &v_bound);
 #endcall
 {{ fetch("k", "after_next") }}
 {{ fetch("v", "next") }}
@@ -224,19 +235,19 @@ fn run(dispatched: u32, thread: u32) {
         {
             let probs = Floats8(exp(scores_{{ 2 * octet }} - shift), exp(scores_{{ 2 * octet + 1 }} - shift));
             row_sums += probs[0] + probs[1];
-            staged[own_scores + {{ KEYS // 4 + octet * SHARERS }}u] = operand_bits(probs);
+            (*own)[own_scores + {{ KEYS // 4 + octet * SHARERS }}u] = operand_bits(probs);
         }
 #endfor
 
         if workgroupUniformLoad(&moved_at) == u32(first) + 1u {
             for (var round = 0u; round < {{ ROUNDS }}u; round++) {
-{{ output_tiles(mma.store_sums("staged", "at", S_STRIDE, "acc[m][n]")) }}
+{{ output_tiles(mma.store_sums(ROW_SLAB, SCORE_TILE, S_STRIDE, "acc[m][n]")) }}
                 workgroupBarrier();
                 for (var quad = 0u; quad < KEYS / 4u; quad += SHARERS) {
-                    staged[own_scores + quad] = bitcast<vec4u>(bitcast<vec4f>(staged[own_scores + quad]) * rescale);
+                    (*own)[own_scores + quad] = bitcast<vec4u>(bitcast<vec4f>((*own)[own_scores + quad]) * rescale);
                 }
                 workgroupBarrier();
-{{ output_tiles("acc[m][n] = %s;" % mma.load_sums("staged", "at", S_STRIDE)) }}
+{{ output_tiles("acc[m][n] = %s;" % mma.load_sums(ROW_SLAB, SCORE_TILE, S_STRIDE)) }}
                 workgroupBarrier();
             }
         }
@@ -244,10 +255,10 @@ fn run(dispatched: u32, thread: u32) {
 #call mma.each("step", KEYS // 16)
         var probs: array<Left, {{ TILES_M }}>;
 #call mma.each("m", TILES_M)
-        probs[m] = {{ mma.load_left("staged", "%du + (first_row + 16u * m) * %du + 2u * step" % (S_AT + KEYS // 4, S_STRIDE), S_STRIDE) }};
+        probs[m] = {{ mma.load_left(ROW_SLAB, "m * %du + KEYS / 4u + 2u * step" % (16 * S_STRIDE), S_STRIDE) }};
 #endcall
 #call mma.each("n", V_TILES)
-        let values = {{ mma.load_right("staged", "%du + step * %du + 2u * (n * SUBGROUPS_N + subgroup_n)" % (V_AT, 16 * V_STRIDE), V_STRIDE) }};
+        let values = {{ mma.load_right("staged_v[subgroup_n]", "step * %du + 2u * n" % (16 * V_STRIDE), V_STRIDE) }};
 #call mma.each("m", TILES_M)
         acc[m][n] = multiply_add(probs[m], values, acc[m][n]);
 #endcall
@@ -262,11 +273,11 @@ fn run(dispatched: u32, thread: u32) {
     let lag = exp(anchor - row_max);
     var size = 0.0;
     for (var round = 0u; round < {{ ROUNDS }}u; round++) {
-{{ output_tiles(mma.store_sums("staged", "at", S_STRIDE, "acc[m][n]")) }}
+{{ output_tiles(mma.store_sums(ROW_SLAB, SCORE_TILE, S_STRIDE, "acc[m][n]")) }}
         workgroupBarrier();
         for (var quad = 0u; quad < KEYS / 4u; quad += SHARERS) {
             let channel = round * KEYS + 4u * (quad + sharer);
-            let values = bitcast<vec4f>(staged[own_scores + quad]);
+            let values = bitcast<vec4f>((*own)[own_scores + quad]);
             size = select(size, max(size, max4(abs(values))), channel < V_DIM);
             store_row(row, channel, row_max, row_sum * lag, values * lag);
         }

@@ -17,6 +17,8 @@ from tilewright.spec import ceil_div, clamp, dtype_of, next_power_of_two
 _FOLDER = Path(__file__).parent
 # With no more rows than this, and a short cache, each row gets workgroups of its own.
 _TINY_BATCH_ROWS = 128
+# For the watchdog, whose budget suits the slowest GPUs: those with tensor cores are at least this much faster.
+_TENSOR_SPEEDUP = 4
 
 
 class Config(NamedTuple):
@@ -38,9 +40,9 @@ class TensorTiling(NamedTuple):
     def shared_bytes(self, k_dim: int, v_dim: int) -> int:
         """As tensor_prefill.wgsl lays them out."""
         k_line = 32 * ceil_div(k_dim, 16) + 16
-        v_line = 32 * self.subgroups_n * ceil_div(v_dim, 16 * self.subgroups_n) + 16
+        v_line = self.subgroups_n * (32 * ceil_div(v_dim, 16 * self.subgroups_n) + 16)
         score_line = 3 * self.keys // 32 * 64 + 32
-        return 32 + max(self.keys * (k_line + v_line) + self.rows * score_line, self.rows * k_line)
+        return 32 + self.keys * (k_line + v_line) + self.rows * score_line
 
 
 class MergeConfig(NamedTuple):
@@ -141,6 +143,7 @@ def attend(
         run = math.gcd(page, keys) if page else 1
         tiles = ceil_div(contract.reach(max_q_len + run - 1, max_kv_len, window), keys)
         splits = count_splits(splits, busy_groups, tiles, config.full_wave)
+        flops = 0 if has_few_rows else 2 * config.rows * ceil_div(tiles, splits) * keys * (q.shape[3] + v_dim)
 
         shape = (batch, q_len, heads) if splits == 1 else (splits, batch, q_len, heads)
         if into and splits == 1:
@@ -191,7 +194,7 @@ def attend(
                 **bounds,
             },
             fault=fault,
-            group_flops=0 if has_few_rows else 2 * config.rows * ceil_div(tiles, splits) * keys * (q.shape[3] + v_dim),
+            group_flops=flops // _TENSOR_SPEEDUP if "MATRIX" in constants else flops,
         )
         if splits == 1:
             return out, lse
