@@ -123,11 +123,15 @@ fn scan(group: u32, thread: u32, is_valid: bool) {
         workgroupBarrier();
 
         var sums = array(Sums(), Sums());
+#call mma.by_subgroup("own", 4, "subgroup")
 #call mma.each("step", STEPS)
-{{ multiply(mma.load_left("staged", "(subgroup ^ 2u) * 16u * KEY_STRIDE + 2u * step", KEY_STRIDE), "STATE_AT") }}
+{{ multiply(mma.load_left("staged", "(own ^ 2u) * 16u * KEY_STRIDE + 2u * step", KEY_STRIDE), "STATE_AT") }}
+#endcall
 #endcall
         workgroupBarrier();
-{{ store_products("subgroup") }}
+#call mma.by_subgroup("own", 4, "subgroup")
+{{ store_products("own") }}
+#endcall
 #call mma.each("turn", SQUARE_TURNS)
         staged[SQUARES + (thread + turn * THREADS) / 4u * 5u + thread % 4u] = squares[turn];
 #endcall
@@ -150,10 +154,12 @@ fn scan(group: u32, thread: u32, is_valid: bool) {
         workgroupBarrier();
 
         sums = array(Sums(), Sums());
+#call mma.by_subgroup("own", 4, "subgroup")
 #call mma.each("step", 2)
-{{ multiply(mma.load_left("staged", "SQUARES + subgroup * 80u + 2u * step", 5), "VALUES_AT") }}
+{{ multiply(mma.load_left("staged", "SQUARES + own * 80u + 2u * step", 5), "VALUES_AT") }}
 #endcall
-{{ store_products("subgroup") }}
+{{ store_products("own") }}
+#endcall
         workgroupBarrier();
 
         var updates: array<Floats8, {{ TOKEN_TURNS }}>;
@@ -173,15 +179,17 @@ fn scan(group: u32, thread: u32, is_valid: bool) {
 {{ stage_right("updates", TOKEN_TURNS, "CHUNK", "VALUES_AT") }}
         workgroupBarrier();
 
+#call mma.by_subgroup("own", 4, "subgroup")
 #call mma.each("round", (STEPS + 3) // 4)
-        let tile = 4u * round + subgroup;
-        if tile < OCTETS / 2u {
+#set tile = "min(4u * round + own, OCTETS / 2u - 1u)"
+        if 4u * round + own < OCTETS / 2u {
             sums = array(Sums(), Sums());
 #call mma.each("step", 2)
-{{ multiply(mma.load_left("staged", "16u * step * KEY_STRIDE + 2u * tile", KEY_STRIDE, transposed=true), "VALUES_AT") }}
+{{ multiply(mma.load_left("staged", "16u * step * KEY_STRIDE + 2u * " ~ tile, KEY_STRIDE, transposed=true), "VALUES_AT") }}
 #endcall
-{{ store_products("tile") }}
+{{ store_products(tile) }}
         }
+#endcall
 #endcall
         workgroupBarrier();
 #call mma.each("turn", KEY_TURNS)

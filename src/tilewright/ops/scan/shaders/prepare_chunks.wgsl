@@ -3,11 +3,11 @@
 // Tensor cores give [Q; K] Kᵀ. Each row of the results is then x T for some x, which one thread finds by substitution.
 #set PIECES = range((STEPS + 1) // 2)
 
-const PRODUCTS = 2u * CHUNK * KEY_STRIDE;
 // Lower logs give the same decay of 0, and no sum of these overflows.
 const LEAST_LOG = -1.0e4;
 
-var<workgroup> staged: array<vec4u, PRODUCTS + 2u * CHUNK * 9u>;
+// [Q; K], and then the products in its place.
+var<workgroup> staged: array<vec4u, 2u * CHUNK * max(KEY_STRIDE, 9u)>;
 var<workgroup> row_factors: array<f32, 2u * CHUNK>;
 var<workgroup> logs: array<f32, CHUNK>;
 var<workgroup> betas: array<f32, CHUNK>;
@@ -76,7 +76,7 @@ fn decay_row(row: u32) {
         weights[{{ lane }}] = exp(sum) * row_factors[CHUNK + 4u * quad + {{ lane }}u];
         sum += select(0.0, logs[4u * quad + {{ lane }}u], 4u * quad + {{ lane }}u <= token);
 #endfor
-        let at = PRODUCTS + row * 9u + quad;
+        let at = row * 9u + quad;
         let is_kept = 4u * quad + vec4u(0u, 1u, 2u, 3u) + row / CHUNK <= vec4u(token);
         staged[at] = select(vec4u(), bitcast<vec4u>(bitcast<vec4f>(staged[at]) * weights * own), is_kept);
     }
@@ -91,14 +91,14 @@ fn solve_row(chunk: vec2u, head: u32, row: u32) {
     let decays = exp(vec3(sums, sums.x + sums.y));
     let written = decays.y * row_factors[row];
 #for quad in range(8)
-    var x{{ quad }} = bitcast<vec4f>(staged[PRODUCTS + token * 9u + {{ quad }}u]);
+    var x{{ quad }} = bitcast<vec4f>(staged[token * 9u + {{ quad }}u]);
     x{{ quad }} = select(select(vec4f(), vec4(written), vec4u(0u, 1u, 2u, 3u) + {{ 4 * quad }}u == vec4(token)), x{{ quad }}, row < CHUNK);
 #endfor
 #for quad in range(7, -1, -1) if CORRECTS
 #call mma.each("back", 4)
     let known = x{{ quad }}[3u - back];
 #for earlier in range(quad + 1)
-    x{{ earlier }} -= known * bitcast<vec4f>(staged[PRODUCTS + (CHUNK + {{ 4 * quad + 3 }}u - back) * 9u + {{ earlier }}u]);
+    x{{ earlier }} -= known * bitcast<vec4f>(staged[(CHUNK + {{ 4 * quad + 3 }}u - back) * 9u + {{ earlier }}u]);
 #endfor
 #endcall
 #endfor
@@ -143,15 +143,21 @@ fn run(dispatched: u32, thread: u32) {
         betas[thread] = gates.y;
     }
     workgroupBarrier();
-    let first_row = thread / LANES * 16u;
-#call mma.each("n", 2)
-    var products = Sums();
+    var products = array(Sums(), Sums());
+#call mma.by_subgroup("own", 4, "thread / LANES")
 #call mma.each("step", STEPS)
-    let left = {{ mma.load_left("staged", "first_row * KEY_STRIDE + 2u * step", KEY_STRIDE) }};
+    let left = {{ mma.load_left("staged", "16u * own * KEY_STRIDE + 2u * step", KEY_STRIDE) }};
+#call mma.each("n", 2)
     let right = {{ mma.load_right("staged", "(CHUNK + 16u * n) * KEY_STRIDE + 2u * step", KEY_STRIDE, transposed=true) }};
-    products = multiply_add(left, right, products);
+    products[n] = multiply_add(left, right, products[n]);
 #endcall
-    {{ mma.store_sums("staged", "PRODUCTS + first_row * 9u + 4u * n", 9, "products") | trim }}
+#endcall
+#endcall
+    workgroupBarrier();
+#call mma.by_subgroup("own", 4, "thread / LANES")
+#call mma.each("n", 2)
+    {{ mma.store_sums("staged", "144u * own + 4u * n", 9, "products[n]") | trim }}
+#endcall
 #endcall
     workgroupBarrier();
     for (var row = thread; row < 2u * CHUNK; row += THREADS) {

@@ -80,6 +80,21 @@ subgroupMatrixStore<{{ "col_major" if transposed else "row_major" }}>(&{{ array 
 #endif
 #endmacro
 
+{# With UNROLLED, a branch for each of `count` subgroups, in which `index` is a constant, so that no guard is needed. #}
+#macro by_subgroup(index, count, subgroup)
+#if UNROLLED
+    switch {{ subgroup }} {
+#for value in range(count)
+    {{ "default" if loop.last else "case %du" % value }}: { const {{ index }} = {{ value }}u;
+{{ caller() }} }
+#endfor
+    }
+#else
+    { let {{ index }} = {{ subgroup }};
+{{ caller() }} }
+#endif
+#endmacro
+
 #macro definitions()
 {{ _type("Left", "left", MATRIX.m, MATRIX.k, ROWS, STEPS) }}
 {{ _type("Right", "right", MATRIX.k, MATRIX.n, STEPS, COLUMNS) }}
