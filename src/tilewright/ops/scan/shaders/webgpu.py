@@ -22,8 +22,8 @@ _STAGED_FLOATS = 1024
 _CELL_FLOPS = 28
 # Tokens in a chunk, and columns of the state in a workgroup that carries it.
 _CHUNK = 32
-# A chunk costs as much for one token as for all.
-_LEAST_MEAN_LENGTH = 16
+# A second launch must pay for itself, and a chunk costs as much for one token as for all.
+_LEAST_TOKENS, _LEAST_MEAN_LENGTH = 96, 16
 
 
 class Config(NamedTuple):
@@ -113,7 +113,7 @@ def plan_scan(
         "VALUE_DIM": value_dim,
         "NORMALIZE_EPS": NORMALIZE_EPS,
     }
-    is_chunked = form(key_dim, tokens >= _LEAST_MEAN_LENGTH * count, traits).is_chunked
+    is_chunked = form(key_dim, tokens >= max(_LEAST_TOKENS, _LEAST_MEAN_LENGTH * count), traits).is_chunked
     if is_chunked and traits.matrix and dtype_of(x) != "float32" and count and not is_step:
         constants |= {"THREADS": 4 * traits.matrix.lanes, "MATRIX": traits.matrix, "UNROLLED": traits.is_gpu}
         scratch = new_output(x, (tokens, 16 * ceil_div(key_dim, 16) * heads + 40 * value_heads), "int32")
