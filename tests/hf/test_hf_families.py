@@ -102,8 +102,9 @@ def test_padding_with_lora_and_checkpointing(family, where):
     results = []
     for model in twins(family, where):
         linears = [name for name, x in model.named_modules() if type(x) is torch.nn.Linear and ".layers." in name]
-        # PEFT refuses a Mamba mixer's out_proj.
-        targets = [name for name in linears[::2] if "out_proj" not in name and "vision" not in name]
+        # PEFT refuses a Mamba mixer's out_proj, and before 0.22, one of an MoE model's gate_proj and up_proj alone.
+        targets = {*linears[::2], *(name for name in linears if name.endswith(("gate_proj", "up_proj")))}
+        targets = [name for name in targets if "out_proj" not in name and "vision" not in name]
         torch.manual_seed(0)
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=targets, init_lora_weights=False))
         model.gradient_checkpointing_enable({"use_reentrant": False})
