@@ -38,7 +38,9 @@ def variants_of(cases):
     for case in cases:
         # A case's own settings may ask for more than the least adapter has.
         least = () if any(key.startswith("webgpu.") for key in case.force) else (LEAST_GPU, LEAST_WITH_FLOAT16, INTEL)
-        for adapter, variants in launches(case, (*least, LARGE_GPU, SOFTWARE, NVIDIA, AMD, APPLE)):
+        # Arrays that a case spreads over small bindings may need more than Apple's ten.
+        apple = () if "webgpu.device.binding_bytes" in case.force else (APPLE,)
+        for adapter, variants in launches(case, (*least, LARGE_GPU, SOFTWARE, NVIDIA, AMD, *apple)):
             for variant in variants:
                 # The null device has no tensor cores to make a pipeline for.
                 is_least = adapter in least and not uses_tensor_cores(variant)
