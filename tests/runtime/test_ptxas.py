@@ -23,6 +23,13 @@ def test_only_wgmma_kernels_under_an_older_assembler_are_patched(tmp_path, monke
     assert override_for(kernel, PTX.format("9.1", "wgmma")) == {} == override_for(kernel, PTX.format("8.7", "other"))
 
 
+def test_an_edit_may_be_for_one_precision(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernel, old = edit_ptx(drop_operand_copies, bf16x6=constant_descriptors)(PTX), PTX.format("8.7", "wgmma")
+    assert Path(override_for(kernel, old, "bf16x6")["ir_override"]).read_text() == constant_descriptors(old) != old
+    assert override_for(kernel, old, "ieee") == {}
+
+
 def test_descriptors_can_be_constant_under_any_assembler():
     old, new = PTX.format("9.0", "wgmma"), PTX.format("9.4", "wgmma")
     assert always_constant_descriptors(old) == constant_descriptors(old)

@@ -23,12 +23,14 @@ _CONSTANT_ADDRESS = (
 )
 _ADDRESS = re.compile(r"(mov\.[bu]32\s+%r\d+,)\s+global_smem;")
 _VERSION = re.compile(r"^\.version (\d+)\.(\d+)", re.MULTILINE)
-_edits: dict[int, Edit] = {}
+_edits: dict[int, tuple[Edit, dict[str, Edit]]] = {}
 
 
-def edit_ptx(edit: Edit) -> Callable[[Kernel], Kernel]:
+def edit_ptx(edit: Edit, **by_precision: Edit) -> Callable[[Kernel], Kernel]:
+    """A launch whose PRECISION is named in `by_precision` also gets that edit."""
+
     def mark(kernel: Kernel) -> Kernel:
-        _edits[id(kernel)] = edit
+        _edits[id(kernel)] = edit, by_precision
         return kernel
 
     return mark
@@ -83,16 +85,19 @@ def edit_options(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) ->
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.store_binary_only = False
         binary = kernel.warmup(*args, grid=(1,), **options)
-    return override_for(kernel, binary.asm["ptx"]) if "ptx" in binary.asm else {}
+    return override_for(kernel, binary.asm["ptx"], options.get("PRECISION", "")) if "ptx" in binary.asm else {}
 
 
-def override_for(kernel: Any, ptx: str) -> dict[str, str]:
-    return _override(_edits[id(kernel)], ptx) if id(kernel) in _edits else {}
+def override_for(kernel: Any, ptx: str, precision: str = "") -> dict[str, str]:
+    if id(kernel) not in _edits:
+        return {}
+    edit, by_precision = _edits[id(kernel)]
+    return _override(ptx, edit, *([by_precision[precision]] if precision in by_precision else []))
 
 
 @functools.lru_cache(maxsize=64)
-def _override(edit: Edit, ptx: str) -> dict[str, str]:
-    if (edited := edit(ptx)) == ptx:
+def _override(ptx: str, *edits: Edit) -> dict[str, str]:
+    if (edited := functools.reduce(lambda text, edit: edit(text), edits, ptx)) == ptx:
         return {}
     cache = get_cache_manager(hashlib.sha256(edited.encode()).hexdigest())
     return {"ir_override": cache.get_file("edited.ptx") or cache.put(edited, "edited.ptx", binary=False)}

@@ -406,6 +406,9 @@ def _values_of_another_size() -> Iterator[Case]:
     yield _case(f"{name}, NaN that only the last query sees", arrays, _GPU_ONLY, causal=True)
     arrays = with_values_of(packed([0, 3, 3, 27], [0, 2, 7, 37], dim=48), 16)
     yield Case("attention_packed", name, arrays | {"causal": True}, **gradients)
+    # On Hopper, an older ptxas loses one of this variant's descriptors.
+    arrays = with_values_of(packed([0, 200, 270], [0, 200, 270], dim=40, dtype="float32", heads=1), 24)
+    yield Case("attention_packed", f"{name}, float32", arrays | {"causal": True}, **gradients | _GPU_ONLY)
     yield _case(f"{name}, no queries", lone(0, 8, 32, 16))
 
 

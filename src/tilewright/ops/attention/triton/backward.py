@@ -50,7 +50,7 @@ from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
-from tilewright.runtime.triton.ptxas import drop_operand_copies, edit_ptx
+from tilewright.runtime.triton.ptxas import constant_descriptors, drop_operand_copies, edit_ptx
 from tilewright.spec import ceil_div
 
 _SPLITS, _ELEMENTS = tl.constexpr(4), tl.constexpr(512)
@@ -116,7 +116,7 @@ def _reduce_partials(gradient: torch.Tensor, splits: int, partials: torch.Tensor
         )  # fmt: skip
 
 
-@edit_ptx(drop_operand_copies)
+@edit_ptx(drop_operand_copies, bf16x6=constant_descriptors)
 @triton.jit(do_not_specialize=[*stride_names(*"qkv", "dout"), "batch", "tokens", "capacity", "window", "splits"])
 def attention_dq(
     dq_partials: tl.tensor,
@@ -286,7 +286,7 @@ def _visible_queries(
     return (key >= first) & (key <= last), (lows, highs), (any_start, any_stop), (unmasked_start, unmasked_stop)
 
 
-@edit_ptx(drop_operand_copies)
+@edit_ptx(drop_operand_copies, bf16x6=constant_descriptors)
 @triton.jit(do_not_specialize=[*stride_names(*"qkv", "dout"), "batch", "tokens", "capacity", "window", "splits"])
 def attention_dkdv(
     dk_partials: tl.tensor,
