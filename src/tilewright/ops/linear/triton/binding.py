@@ -4,6 +4,7 @@ Our kernels have no derivatives. A call that needs one takes torch's matmul, on 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ def _quantized_forward(
     bias: torch.Tensor | None,
     gain: torch.Tensor | None,
     residual: torch.Tensor | None,
+    update: list[torch.Tensor],
     eps: float | None,
     weight_offset: float,
     activation: str | None,
@@ -59,11 +61,11 @@ def _quantized_forward(
     if gated and len(parts) > 1:
         # A kernel pairs a gate with its up only within one format.
         both = new_output(x, (*x.shape[:-1], n), torch.float32)
-        quantized.multiply(kernel, x, parts, Epilogue(both, bias), gain, eps, weight_offset)
+        quantized.multiply(kernel, x, parts, Epilogue(both, bias, update=update), gain, eps, weight_offset)
         return _finish(both, residual, *options)
     y = new_output(x, (*x.shape[:-1], n // (2 if gated else 1)), out_dtype)
     quantized.multiply(
-        kernel, x, parts, Epilogue(y, bias, residual, activation, gated, scale), gain, eps, weight_offset
+        kernel, x, parts, Epilogue(y, bias, residual, activation, gated, scale, update), gain, eps, weight_offset
     )
     return y
 
@@ -92,7 +94,9 @@ def multiply(
     scale: float,
     residual: torch.Tensor | None,
     out_dtype: str,
+    update: Sequence[torch.Tensor] = (),
 ) -> torch.Tensor:
+    """There may be an `update` if it `takes_update`."""
     gain, eps, offset = (None, None, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
     floats = x, stored(weight), bias, gain, residual
     refuse_float64("linear", *floats)
@@ -100,17 +104,24 @@ def multiply(
     options = activation, gated, scale, dtype
     if isinstance(weight, Quantized) and not is_training:
         packed = words_of(weight), weight.format, weight.fp8_activations
-        return _quantized(x, *packed, bias, gain, residual, eps, offset, *options)
+        return _quantized(x, *packed, bias, gain, residual, list(update), eps, offset, *options)
 
     suits_kernels = not is_training and rows > 0 and weight.numel() > 0 and weight.stride(1) == 1
     is_gemv = suits_kernels and rows <= _GEMV_ROWS
     if eps is not None and not is_gemv:
         x, gain, eps = normalize(x, gain, None, None, eps, offset, 1.0, False)[0], None, None
     if is_gemv:
-        return _gemv(x, weight, bias, gain, residual, eps, offset, *options)
+        return _gemv(x, weight, bias, gain, residual, list(update), eps, offset, *options)
     if suits_kernels and rows <= _SKINNY_ROWS and _suits_skinny_gemm(x, weight):
         return _skinny_gemm(x, weight, bias, residual, *options)
     return _multiply_in_torch(x, weight, bias, residual, *options)
+
+
+def takes_update(x: torch.Tensor, weight: Tensor, *others: torch.Tensor | None) -> bool:
+    """Whether `multiply` is sure to run a GEMV, for a weight that is not empty."""
+    rows = math.prod(x.shape[:-1])
+    is_gemv = rows == 1 if isinstance(weight, Quantized) else 0 < rows <= _GEMV_ROWS and weight.stride(1) == 1
+    return is_gemv and not needs_gradient(x, stored(weight), *others)
 
 
 def _suits_skinny_gemm(x: torch.Tensor, weight: torch.Tensor) -> bool:

@@ -4,6 +4,7 @@ A gated weight stacks gate over up, and `activation(gate) * up` comes before the
 `Epilogue.arguments()`, and hands them on as one tuple.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ class Epilogue(NamedTuple):
     activation: str | None = None
     gated: bool = False
     scale: float = 1.0
+    # Only a GEMV takes one. See `update.py`.
+    update: Sequence[torch.Tensor] = ()
 
     def arguments(self) -> tuple[Any, ...]:
         """y, bias, residual, residual_stride and scale."""

@@ -15,6 +15,7 @@ import triton.language as tl
 
 from tilewright.ops.linear.contract import result_shape
 from tilewright.ops.linear.triton.epilogue import Epilogue, bias_and_activate
+from tilewright.ops.linear.triton.update import begin, load_update, update_arguments, update_constants
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
@@ -57,7 +58,7 @@ def _thread_reduce(terms: tl.tensor, PARTIALS: tl.constexpr) -> tl.tensor:
     return terms
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit(do_not_specialize=["M", "count"])
 def gemv(
     x: tl.tensor,
     weight: tl.tensor,
@@ -72,6 +73,14 @@ def gemv(
     residual: tl.tensor,
     residual_stride: tl.tensor,
     scale: float,
+    low: tl.tensor,
+    b: tl.tensor,
+    adapters: tl.tensor,
+    count: tl.tensor,
+    RANK: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    B_WIDTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -92,9 +101,11 @@ def gemv(
     in_columns = columns < OUTPUTS
     n = tl.minimum(first + n // PAIR, OUTPUTS - 1) + n % PAIR * OUTPUTS
     weight_rows = weight + n.to(tl.int64) * weight_stride
-    wait_for_inputs(USE_PDL)
+    begin(OVERLAPS, USE_PDL)
 
-    # Loaded ahead of the main loop, which hides its latency.
+    # Loaded ahead of the main loop, which hides their latency.
+    if low is not None and not OVERLAPS:
+        factors, update = load_update((low, b, adapters, count), row, tl.trans(n), True, 0, BLOCK_R, RANK, B_WIDTH)
     if residual is not None:
         addend = load_float(residual + row * residual_stride + columns, in_columns)
     # A batch of loads needs the registers, so each thread then keeps one partial sum for a row.
@@ -119,7 +130,13 @@ def gemv(
             acc += _thread_reduce(inputs * tile.to(tl.float32), PARTIALS)
 
     inverse_rms = tl.rsqrt(tl.sum(squares) / K + eps) if NORMED else 1.0
-    result = tl.sum(acc, axis=1) * inverse_rms
+    result = tl.sum(acc, axis=1)
+    if OVERLAPS:
+        wait_for_inputs(USE_PDL)
+        factors, update = load_update((low, b, adapters, count), row, tl.trans(n), True, 0, BLOCK_R, RANK, B_WIDTH)
+    if low is not None:
+        result += tl.sum(factors * update.to(tl.float32), axis=0)
+    result *= inverse_rms
     up = result
     if GATED:
         result, up = tl.split(tl.reshape(result, (BLOCK_N // 2, 2)))
@@ -135,6 +152,7 @@ def forward(
     bias: torch.Tensor | None,
     gain: torch.Tensor | None,
     residual: torch.Tensor | None,
+    update: list[torch.Tensor],
     eps: float | None,
     weight_offset: float,
     activation: str | None,
@@ -154,7 +172,8 @@ def forward(
     launch(
         gemv, m * ceil_div(n, block_n),
         x, weight, None if gain is None else gain.contiguous(), m, x_stride, weight_stride, eps or 0.0, weight_offset,
-        *epilogue.arguments(), **epilogue.constants(), OUTPUTS=y.shape[-1], K=k, NORMED=eps is not None,
+        *epilogue.arguments(), *update_arguments(update), **update_constants(update), **epilogue.constants(),
+        OUTPUTS=y.shape[-1], K=k, NORMED=eps is not None,
         BLOCK_N=block_n, BLOCK_K=block_k, THREADS=32 * warps, UNROLL=unroll, BATCHED=batched,
         num_warps=warps, **with_pdl(x.device),
     )  # fmt: skip

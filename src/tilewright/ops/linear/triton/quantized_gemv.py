@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.linear.triton.epilogue import Epilogue, store_interleaved, weight_row
+from tilewright.ops.linear.triton.update import begin, load_update, update_arguments, update_constants
 from tilewright.quant.formats import GROUP, Format
 from tilewright.quant.triton.decode import (
     codebook_for,
@@ -247,7 +248,7 @@ def gemv_mainloop(
     return tl.reshape(tl.trans(tl.sum(acc, axis=1)), (1, LANES * BLOCK_N)) * 2.0 ** (149 - _SCALED_UP), squares
 
 
-@triton.jit(do_not_specialize=["M", "passes", "first_column"])
+@triton.jit(do_not_specialize=["M", "passes", "first_column", "count"])
 def quantized_gemv(
     x: tl.tensor,
     words: tl.tensor,
@@ -265,6 +266,14 @@ def quantized_gemv(
     scale: float,
     y_stride: tl.tensor,
     first_column: tl.tensor,
+    low: tl.tensor,
+    b: tl.tensor,
+    adapters: tl.tensor,
+    count: tl.tensor,
+    RANK: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    B_WIDTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     NORMED: tl.constexpr,
@@ -277,11 +286,20 @@ def quantized_gemv(
     row, first_n, end_n = find_work(M, passes, N, BLOCK_N)
     if USE_PDL:
         _prefetch(words, first_n, tl.minimum(first_n + _PREFETCH_PASSES * BLOCK_N, end_n), N, GATED, LAYOUT)
-    wait_for_inputs(USE_PDL)
+    begin(OVERLAPS, USE_PDL)
     acc, squares = gemv_mainloop(
         x + row * x_stride, words, gain, weight_offset, first_n, end_n, N, GATED, LAYOUT, BLOCK_N, BLOCK_GROUPS,
         USE_PDL, codebook,
     )  # fmt: skip
+    if low is not None:
+        wait_for_inputs(USE_PDL and OVERLAPS)
+        n = first_n + tl.arange(0, acc.shape[1])[None, :]
+        # As many ranks at once as the main loop's registers hold.
+        STEP: tl.constexpr = min(BLOCK_R, max(32 * BLOCK_N * BLOCK_GROUPS // acc.shape[1], 1))
+        for rank in tl.range(0, RANK, STEP, num_stages=1):
+            own = first_column + weight_row(n, N, GATED)
+            factors, update = load_update((low, b, adapters, count), row, own, n < end_n, rank, STEP, RANK, B_WIDTH)
+            acc += tl.sum(factors * update.to(tl.float32), axis=0, keep_dims=True)
     if NORMED:
         acc *= tl.rsqrt(tl.sum(squares) / (32 * LAYOUT.groups) + eps)
     rows = row + tl.zeros((1,), tl.int64)
@@ -319,6 +337,6 @@ def multiply(
         quantized_gemv, programs,
         x, weight.words, codebook_for(*weight), None if gain is None else gain.contiguous(),
         m, x_stride, passes, eps or 0.0, weight_offset,
-        *epilogue.arguments(), epilogue.y.shape[-1], first_column,
-        **epilogue.constants(), NORMED=eps is not None, **constants,
+        *epilogue.arguments(), epilogue.y.shape[-1], first_column, *update_arguments(epilogue.update),
+        **update_constants(epilogue.update), **epilogue.constants(), NORMED=eps is not None, **constants,
     )  # fmt: skip

@@ -51,16 +51,17 @@ CASES = [
     *(
         _case(f"{rows} rows, {dtype}", _mixed(rows).with_value(0, 1), dtype, (160, 1088, 48),
               compiled=dtype == "bfloat16", **_whole(rows, dtype, 160, 1088))
-        for rows in (1, 37, 130)
+        for rows in (1, 3, 37, 130)
         for dtype in KERNEL_FLOATS
     ),
     *(
         _case(f"odd sizes, {rows} rows", _mixed(rows).with_value(0, 2), "float32", (70, 37, 5),
               **_whole(rows, "float32", 70, 37))
-        for rows in (3, 9)
+        for rows in (2, 3, 9)
     ),
     _case("a batch of sequences", _mixed(2, 5), activation="relu2"),
     _case("a rank of several blocks", _mixed(6), sizes=(1100, 64, 144)),
+    _case("a rank past the GEMV's", given([2]), sizes=(40, 64, 272), norm=Norm(None, 1e-6)),
     _case("a tile with no adapter", given([-1] * 32 + [2, 0, -1]), norm=Norm(None, 1e-6)),
     _case("no adapter in a decode", given([[-1]]), norm=Norm(None, 1e-6)),
     _case("one adapter", given([0, 0]), count=1, out_dtype="float32"),
@@ -68,13 +69,18 @@ CASES = [
     _case("strided", integers((7,), 0, 3, layout="strided"), x=normal((7, 128), "bfloat16", layout="padded"),
           residual=normal((7, 96), "bfloat16", layout="transposed")),
     *(
-        _case(f"packed, {rows} rows", _mixed(rows).with_value(0, 0), sizes=(128, 256, 32), weight=weight,
+        _case(f"packed in {weight.format}, {rows} rows", _mixed(rows).with_value(0, 1), sizes=(128, 256, 48),
+              weight=weight, compiled=rows == 1 and len(weight.parts) == 1,
               **_whole(rows, "bfloat16", 128, 256))
-        for rows, weight in ((1, random_weight("q4_k", (128, 256))), (20, mixed_weight(256, q4_k=64, q6_k=64)))
+        for rows in (1, 20)
+        for weight in (random_weight("q4_k", (128, 256)), mixed_weight(256, q4_k=64, q6_k=64))
     ),
     _case("no rows", given(np.zeros((0,)))),
     _case("past the stack", given([3]), faults=True),
     _case("below -1", given([-2] * 5), faults=True),
-    _case("Llama 8B's gate and up", _mixed(32), sizes=(28672, 4096, 32), slow=("cpu", "triton", "webgpu"),
-          **_whole(32, "bfloat16", 28672, 4096)),
+    *(
+        _case(f"Llama 8B's gate and up, {rows} rows", _mixed(rows).with_value(0, 1), sizes=(28672, 4096, 32),
+              slow=("cpu", "triton", "webgpu"), **_whole(rows, "bfloat16", 28672, 4096))
+        for rows in (1, 32)
+    ),
 ]  # fmt: skip

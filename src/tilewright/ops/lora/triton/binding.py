@@ -1,4 +1,4 @@
-"""`lora_linear` on torch: `shrink`, the base's matmul with no epilogue but its bias, and `expand`. No derivatives."""
+"""`lora_linear` on torch: `shrink`, the base's bare matmul, and `expand`, which a GEMV does itself. No derivatives."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.linear.triton import binding as linear
+from tilewright.ops.linear.triton import update
 from tilewright.ops.lora.contract import LoRA
 from tilewright.ops.lora.triton import expand, shrink
 from tilewright.ops.norm.contract import Norm
@@ -18,7 +19,7 @@ _FLOAT32_ROWS = 64
 
 
 def _fake_shrink(x: torch.Tensor, gain: Any, a: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
-    return [each for each in shrink.new_results(x, a, rest[-1]) if each is not None]
+    return shrink.new_results(x, a, rest[-1])
 
 
 def _fake_expand(base: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -44,15 +45,20 @@ def multiply(
     out_dtype: str,
 ) -> torch.Tensor:
     gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
-    refuse_float64("lora_linear", x, *lora, gain, residual)
-    if norm is not None and not shrink.fuses_norm(x, lora.a):
+    refuse_float64("lora_linear", x, *lora, gain, bias, residual)
+    if linear.takes_update(x, weight, bias, gain, residual) and lora.a.shape[1] <= update.MOST_RANK:
+        (low,) = _shrink(x, gain, *lora, adapters, offset, False)
+        own = low, lora.b.contiguous(), adapters.contiguous()
+        return linear.multiply(x, weight, bias, norm, activation, gated, scale, residual, out_dtype, own)
+    if norm is not None and not shrink.can_prepare(x, lora.a):
         x, norm, gain = normalize(x, gain, None, None, eps, offset, 1.0, False)[0], None, None
-    low, *squares = _shrink(x, gain, *lora, adapters, offset, norm is not None)
+    low, *prepared = _shrink(x, gain, *lora, adapters, offset, norm is not None)
+    squares, x = prepared or (None, x)
     is_narrow = x.dtype == torch.bfloat16 and adapters.numel() > _FLOAT32_ROWS and out_dtype == "bfloat16"
-    base = linear.multiply(x, weight, bias, norm, None, False, 1.0, None, "bfloat16" if is_narrow else "float32")
+    base = linear.multiply(x, weight, None, None, None, False, 1.0, None, "bfloat16" if is_narrow else "float32")
     # A compiler is free to put the matmul first.
     is_early = not (torch.compiler.is_compiling() or is_traced())
     return _expand(
-        base, low, squares[0] if squares else None, lora.b, adapters, residual, x.shape[-1], eps, activation, is_early,
-        scale, gated, getattr(torch, out_dtype),
+        base, low, squares, lora.b, adapters, bias, residual, x.shape[-1], eps, activation, is_early, scale, gated,
+        getattr(torch, out_dtype),
     )  # fmt: skip

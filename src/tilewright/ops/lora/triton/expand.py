@@ -1,4 +1,4 @@
-"""y = epilogue(base + low · b[adapter])
+"""y = epilogue((base + low · b[adapter]) / rms), where `low` and any sums of x² come in splits
 
 A program takes a tile of y, and goes through the adapters that its rows have, with the other rows masked.
 `low` was made before the matmul that makes `base`, so under PDL all of that is done while the matmul drains.
@@ -12,10 +12,9 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from tilewright.ops.linear.triton.epilogue import store_output
-from tilewright.ops.lora.contract import ADAPTER_FAULT
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.launch import Target, fault_flag, launch, target_of
+from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import dot, load_float, rounded
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
@@ -55,8 +54,8 @@ def lora_expand(
     b: tl.tensor,
     adapters: tl.tensor,
     y: tl.tensor,
+    bias: tl.tensor,
     residual: tl.tensor,
-    fault: tl.tensor,
     residual_stride: tl.tensor,
     scale: float,
     M: tl.tensor,
@@ -73,7 +72,6 @@ def lora_expand(
     BLOCK_R: tl.constexpr,
     IS_EARLY: tl.constexpr,
     HANDS_ON: tl.constexpr,
-    FAULT: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     N: tl.constexpr = OUTPUTS * (1 + GATED)
@@ -87,7 +85,7 @@ def lora_expand(
 
     # Before the wait, L1 may still hold what an earlier layer had at these addresses.
     own = tl.load(adapters + rows, mask=rows < M, other=-1, cache_modifier=".cg")
-    has_one = (own >= 0) & (own < count)
+    has_one, own = own != -1, tl.minimum(tl.maximum(own, 0), count - 1)
     first, last = tl.min(tl.where(has_one, own, count)), tl.max(tl.where(has_one, own, -1))
     factor = tl.full((BLOCK_M, 1), 1.0, tl.float32)
     if squares is not None:
@@ -103,7 +101,6 @@ def lora_expand(
         for split in tl.static_range(SPLIT_K):
             partials = low + (rows * SPLIT_K + split) * RANK + ranks[None, :]
             sums += tl.load(partials, mask=(rows < M) & (ranks < RANK)[None, :], other=0.0, cache_modifier=".cg")
-        sums *= factor
         in_b = (ranks < RANK)[:, None] & in_columns
         for adapter in range(first, last + 1):
             b_rows = b + (tl.cast(adapter, tl.int64) * RANK + ranks[:, None]) * N + columns
@@ -111,17 +108,16 @@ def lora_expand(
             acc = _add_products(chosen, b_rows, in_b, acc)
             if GATED:
                 up = _add_products(chosen, b_rows + OUTPUTS, in_b, up)
-    is_bad = (own != -1) & ~has_one
-    acc = tl.where(is_bad, float("nan"), acc)
 
     wait_for_inputs(USE_PDL and IS_EARLY)
     mask = (rows < M) & in_columns
     acc += load_float(base + rows * N + columns, mask)
     if GATED:
         up += load_float(base + rows * N + OUTPUTS + columns, mask)
-    epilogue = y, None, residual, residual_stride, scale
-    store_output(acc, up, rows, columns, in_columns, mask, epilogue, OUTPUTS, OUTPUTS, GATED, ACTIVATION)
-    tl.store(fault + tl.zeros_like(own), FAULT, mask=is_bad)
+    epilogue = y, bias, residual, residual_stride, scale
+    store_output(
+        acc * factor, up * factor, rows, columns, in_columns, mask, epilogue, OUTPUTS, OUTPUTS, GATED, ACTIVATION
+    )
 
 
 def forward(
@@ -130,6 +126,7 @@ def forward(
     squares: torch.Tensor | None,
     b: torch.Tensor,
     adapters: torch.Tensor,
+    bias: torch.Tensor | None,
     residual: torch.Tensor | None,
     k: int,
     eps: float,
@@ -146,11 +143,11 @@ def forward(
     residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
     launch(
         lora_expand, ceil_div(m, block_m) * ceil_div(outputs, block_n),
-        base.contiguous(), low, squares, b.contiguous(), adapters.contiguous(), y, residual, fault_flag(base),
-        residual_stride, scale, m, len(b), eps,
+        base.contiguous(), low, squares, b.contiguous(), adapters.contiguous(), y,
+        None if bias is None else bias.contiguous(), residual, residual_stride, scale, m, len(b), eps,
         GATED=gated, ACTIVATION=activation, OUTPUTS=outputs, RANK=rank, K=k, SPLIT_K=split_k, BLOCK_M=block_m,
         BLOCK_N=block_n, BLOCK_R=clamp(next_power_of_two(rank), 16, 128 // b.element_size()),
         IS_EARLY=is_early and b.is_contiguous() and adapters.is_contiguous(), HANDS_ON=hands_on,
-        FAULT=ADAPTER_FAULT.code, num_warps=warps, num_stages=stages, **with_pdl(base.device),
+        num_warps=warps, num_stages=stages, **with_pdl(base.device),
     )  # fmt: skip
     return y

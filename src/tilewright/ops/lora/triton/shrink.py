@@ -1,8 +1,10 @@
-"""low = norm(x) · a[adapter]ᵀ, in float32
+"""low = (x * gain) · a[adapter]ᵀ, in float32
 
 It holds up the matmul that follows, so what counts is its latency. For a few rows, a program takes one rank of one row.
 For more, it takes one adapter and a split of K for a tile of rows, on tensor cores, and keeps the rows of that adapter.
-`expand` then adds the splits, and applies the norm's divisor. A row with no adapter takes the first, in vain.
+A row with no adapter goes with the first, and gets zeros. A bad adapter gives NaN.
+
+If it `prepares`, it also leaves x * gain for the matmul, and the sums of x² for `expand`, which saves the norm's launch.
 """
 
 from typing import NamedTuple
@@ -10,12 +12,14 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
+from tilewright.ops.lora.contract import ADAPTER_FAULT
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.launch import Target, launch, target_of
+from tilewright.runtime.triton.launch import Target, fault_flag, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
-from tilewright.runtime.triton.numerics import add_dot, load_float, rounded
+from tilewright.runtime.triton.numerics import add_dot, load_float, rounded, store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
@@ -31,6 +35,7 @@ class Config(NamedTuple):
     split_k: int
     warps: int
     prefetches: bool
+    hands_on_early: bool = False
 
 
 @launch_rule("triton.lora_shrink")
@@ -75,6 +80,8 @@ def lora_shrink(
     adapters: tl.tensor,
     low: tl.tensor,
     squares: tl.tensor,
+    scaled: tl.tensor,
+    fault: tl.tensor,
     M: tl.tensor,
     count: tl.tensor,
     a_bytes: tl.tensor,
@@ -89,23 +96,29 @@ def lora_shrink(
     BLOCK_R: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PREFETCH: tl.constexpr,
+    HANDS_ON: tl.constexpr,
+    FAULT: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     BLOCKS_R: tl.constexpr = (RANK + BLOCK_R - 1) // BLOCK_R
     first_rank, split = tl.program_id(0) % BLOCKS_R * BLOCK_R, tl.program_id(0) // BLOCKS_R % SPLIT_K
     ranks, tile = first_rank + tl.arange(0, BLOCK_R), tl.program_id(0) // (BLOCKS_R * SPLIT_K)
     rows = ((tile if BLOCK_M == 1 else tile // count) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
+    if USE_PDL and HANDS_ON:
+        cuda.gdc_launch_dependents()
     if PREFETCH:
         _prefetch(a, a_bytes)
         _prefetch(b, b_bytes)
     wait_for_inputs(USE_PDL)
 
+    given = tl.load(adapters + rows, mask=rows < M, other=-1)
     if BLOCK_M == 1:
-        adapter = tl.minimum(tl.maximum(tl.load(adapters + tile), 0), count - 1)
+        # With one adapter, the loads of its weights wait for nothing.
+        adapter = tl.minimum(tl.maximum(tl.load(adapters + tile, mask=count > 1, other=0), 0), count - 1)
         is_own, is_used = rows < M, True
     else:
         adapter = tile % count
-        is_own = (tl.minimum(tl.maximum(tl.load(adapters + rows, mask=rows < M), 0), count - 1) == adapter) & (rows < M)
+        is_own = (tl.minimum(tl.maximum(given, 0), count - 1) == adapter) & (rows < M)
         is_used = tl.max(is_own.to(tl.int32)) > 0
     if is_used:
         a_rows = a + (adapter.to(tl.int64) * RANK + tl.minimum(ranks, RANK - 1)) * K
@@ -120,11 +133,20 @@ def lora_shrink(
                 total += tl.sum(inputs * inputs, axis=1)
             if gain is not None:
                 inputs *= load_float(gain + k, in_k) + weight_offset
+            if scaled is not None:
+                store_float(
+                    scaled + rows[:, None] * K + k,
+                    inputs,
+                    in_k & (is_own & (first_rank + tl.zeros_like(given) == 0))[:, None],
+                )
             if BLOCK_M == 1:
                 acc += tl.sum(inputs * weights.to(tl.float32), axis=1)[None, :]
             else:
                 acc = add_dot(rounded(inputs, weights.dtype), tl.trans(weights), acc, "ieee")
         lines = rows * SPLIT_K + split
+        is_bad = is_own & ((given < -1) | (given >= count))
+        acc = tl.where(is_bad[:, None], float("nan"), tl.where(given[:, None] == -1, 0.0, acc))
+        tl.store(fault + tl.zeros_like(given), FAULT, mask=is_bad)
         tl.store(low + lines[:, None] * RANK + ranks[None, :], acc, mask=is_own[:, None] & (ranks < RANK)[None, :])
         if squares is not None and first_rank == 0:
             tl.store(squares + lines, total, mask=is_own)
@@ -140,18 +162,17 @@ def _plan(m: int, a: torch.Tensor) -> tuple[Config, int]:
     return plan._replace(split_k=ceil_div(k, k_per_split)), k_per_split
 
 
-def fuses_norm(x: torch.Tensor, a: torch.Tensor) -> bool:
-    """Tensor cores round x times the gain before the divisor is known, which needs float32's range."""
-    return a.dtype != torch.float16 or x.numel() <= _GEMV_ROWS * x.shape[-1]
+def can_prepare(x: torch.Tensor, a: torch.Tensor) -> bool:
+    """It rounds x times the gain before the divisor is known, which needs float32's range."""
+    return torch.float16 not in (x.dtype, a.dtype)
 
 
-def new_results(x: torch.Tensor, a: torch.Tensor, is_normed: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """For each row and split, the products and any sum of x²."""
+def new_results(x: torch.Tensor, a: torch.Tensor, prepares: bool) -> list[torch.Tensor]:
+    """The products for each row and split. Then perhaps the sums of x² likewise, and x * gain."""
     m = x.numel() // x.shape[-1]
     shape = m, _plan(m, a)[0].split_k
-    return new_output(x, (*shape, a.shape[1]), torch.float32), new_output(
-        x, shape, torch.float32
-    ) if is_normed else None
+    low = new_output(x, (*shape, a.shape[1]), torch.float32)
+    return [low, new_output(x, shape, torch.float32), new_output(x, x.shape)] if prepares else [low]
 
 
 def forward(
@@ -161,11 +182,12 @@ def forward(
     b: torch.Tensor,
     adapters: torch.Tensor,
     weight_offset: float,
-    is_normed: bool,
+    prepares: bool,
 ) -> list[torch.Tensor]:
     """`b` is only prefetched."""
-    m, (count, rank, k), (low, squares) = adapters.numel(), a.shape, new_results(x, a, is_normed)
-    (block_m, block_r, block_k, split_k, warps, prefetches), k_per_split = _plan(m, a)
+    m, (count, rank, k), results = adapters.numel(), a.shape, new_results(x, a, prepares)
+    low, squares, scaled = results if prepares else (*results, None, None)
+    (block_m, block_r, block_k, split_k, warps, prefetches, hands_on), k_per_split = _plan(m, a)
     tiles = m if block_m == 1 else ceil_div(m, block_m) * count
     # With more adapters than rows, most would be fetched for nothing.
     is_wanted = count <= m and a.nbytes + b.nbytes <= _PREFETCHED_BYTES and b.is_contiguous()
@@ -173,8 +195,8 @@ def forward(
     launch(
         lora_shrink, tiles * split_k * ceil_div(rank, block_r),
         x, None if gain is None else gain.contiguous(), a.contiguous(), b, adapters.contiguous(), low, squares,
-        m, count, a.nbytes * is_wanted, b.nbytes * is_wanted, x_stride, weight_offset,
+        scaled, fault_flag(x), m, count, a.nbytes * is_wanted, b.nbytes * is_wanted, x_stride, weight_offset,
         RANK=rank, K=k, K_PER_SPLIT=k_per_split, SPLIT_K=split_k, BLOCK_M=block_m, BLOCK_R=block_r, BLOCK_K=block_k,
-        PREFETCH=prefetches, num_warps=warps, **with_pdl(x.device),
+        PREFETCH=prefetches, HANDS_ON=hands_on, FAULT=ADAPTER_FAULT.code, num_warps=warps, **with_pdl(x.device),
     )  # fmt: skip
-    return [low] if squares is None else [low, squares]
+    return results
