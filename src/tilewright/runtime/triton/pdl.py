@@ -29,6 +29,13 @@ def with_pdl(device: torch.device) -> dict[str, bool]:
 
 
 @triton.jit
+def launch_next(USE_PDL: tl.constexpr) -> None:
+    """Lets the next kernel start even before this one's inputs are ready."""
+    if USE_PDL:
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def wait_for_inputs(USE_PDL: tl.constexpr) -> None:
     """Every program must call this before it stores, or loads what an earlier kernel may still be writing."""
     if USE_PDL:

@@ -20,7 +20,7 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import dot, load_float
-from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
+from tilewright.runtime.triton.pdl import launch_next, wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp
 
 _BLOCK_M = 32
@@ -33,6 +33,7 @@ class Config(NamedTuple):
     split_k: int
     warps: int
     stages: int
+    early: bool = True
 
 
 @launch_rule("triton.skinny_gemm")
@@ -42,6 +43,10 @@ def config(outputs: int, k: int, gated: bool, target: Target) -> Config:
     split_k = clamp(target.num_sms // ceil_div(outputs, block_n), 1, ceil_div(k, 512))
     block_k, stages = (64, 5) if split_k == 1 else (128, min(ceil_div(k, 128 * split_k), 6))
     stage_bytes = 2 * block_k * (block_n * (1 + gated) + _BLOCK_M)
+    # A short second wave would leave most of the memory's bandwidth unused, so it is worth a stage.
+    in_one_wave = target.shared_bytes // ceil_div(ceil_div(outputs, block_n), target.num_sms) // stage_bytes
+    if not gated and split_k == 1 and in_one_wave == stages - 1:
+        stages = in_one_wave
     return Config(block_n, block_k, split_k, warps=4, stages=clamp(target.shared_bytes // stage_bytes, 1, stages))
 
 
@@ -115,12 +120,15 @@ def skinny_gemm_reduce(
     OUTPUTS: tl.constexpr,
     SPLIT_K: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (OUTPUTS + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
     columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     mask = columns < OUTPUTS
+    # It is too short to hide the next kernel's launch.
+    launch_next(USE_PDL and EARLY)
     wait_for_inputs(USE_PDL)
     acc = tl.zeros((BLOCK,), tl.float32)
     up = tl.zeros((BLOCK,), tl.float32)
@@ -146,7 +154,7 @@ def forward(
     y = new_output(x, result_shape(x, weight, gated), out_dtype)
     epilogue = Epilogue(y, bias, residual, activation, gated, scale)
     m, outputs, k = math.prod(x.shape[:-1]), y.shape[-1], x.shape[-1]
-    block_n, block_k, split_k, warps, stages = config(outputs, k, gated, target_of(x.device))
+    block_n, block_k, split_k, warps, stages, early = config(outputs, k, gated, target_of(x.device))
     k_per_split = ceil_div(k, split_k * block_k) * block_k
     split_k = ceil_div(k, k_per_split)
     partials = None if split_k == 1 else new_output(x, (m, split_k, len(weight)), torch.float32)
@@ -161,5 +169,5 @@ def forward(
     )  # fmt: skip
     if partials is not None:
         programs = m * ceil_div(outputs, _REDUCE_BLOCK)
-        launch(skinny_gemm_reduce, programs, partials, *arguments, BLOCK=_REDUCE_BLOCK, **constants)
+        launch(skinny_gemm_reduce, programs, partials, *arguments, BLOCK=_REDUCE_BLOCK, EARLY=early, **constants)
     return y

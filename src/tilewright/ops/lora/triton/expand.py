@@ -9,12 +9,11 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
 
 from tilewright.ops.linear.triton.epilogue import store_output
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.launch import Target, launch, target_of
+from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import dot, load_float, rounded
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
@@ -26,14 +25,13 @@ class Config(NamedTuple):
     block_n: int
     warps: int
     stages: int
-    hands_on_early: bool
 
 
 @launch_rule("triton.lora_expand")
-def config(m: int, outputs: int, target: Target) -> Config:
+def config(m: int) -> Config:
     if m <= 4:
-        return Config(1, 128, 4, 1, False)
-    return Config(32, 128 if outputs > 8192 else 64, 4, 3, False) if m <= 128 else Config(64, 64, 4, 1, False)
+        return Config(1, 128, 4, 1)
+    return Config(32, 64, 4, 5) if m <= 128 else Config(64, 64, 4, 1)
 
 
 @triton.jit
@@ -71,7 +69,6 @@ def lora_expand(
     BLOCK_N: tl.constexpr,
     BLOCK_R: tl.constexpr,
     IS_EARLY: tl.constexpr,
-    HANDS_ON: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     N: tl.constexpr = OUTPUTS * (1 + GATED)
@@ -80,8 +77,6 @@ def lora_expand(
     columns = (tl.program_id(0) % BLOCKS_N * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     in_columns = columns < OUTPUTS
     wait_for_inputs(USE_PDL and not IS_EARLY)
-    if USE_PDL and HANDS_ON:
-        cuda.gdc_launch_dependents()
 
     # Before the wait, L1 may still hold what an earlier layer had at these addresses.
     own = tl.load(adapters + rows, mask=rows < M, other=-1, cache_modifier=".cg")
@@ -139,7 +134,7 @@ def forward(
     """It `is_early` if the last launch made `base`, and began only once `low`, `b` and `adapters` were whole."""
     (m, split_k, rank), outputs = low.shape, b.shape[2] // (1 + gated)
     y = new_output(base, (*base.shape[:-1], outputs), out_dtype)
-    block_m, block_n, warps, stages, hands_on = config(m, outputs, target_of(base.device))
+    block_m, block_n, warps, stages = config(m)
     residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
     launch(
         lora_expand, ceil_div(m, block_m) * ceil_div(outputs, block_n),
@@ -147,7 +142,7 @@ def forward(
         None if bias is None else bias.contiguous(), residual, residual_stride, scale, m, len(b), eps,
         GATED=gated, ACTIVATION=activation, OUTPUTS=outputs, RANK=rank, K=k, SPLIT_K=split_k, BLOCK_M=block_m,
         BLOCK_N=block_n, BLOCK_R=clamp(next_power_of_two(rank), 16, 128 // b.element_size()),
-        IS_EARLY=is_early and b.is_contiguous() and adapters.is_contiguous(), HANDS_ON=hands_on,
+        IS_EARLY=is_early and b.is_contiguous() and adapters.is_contiguous(),
         num_warps=warps, num_stages=stages, **with_pdl(base.device),
     )  # fmt: skip
     return y

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
 
 from tilewright.ops.lora.contract import ADAPTER_FAULT
 from tilewright.runtime.outputs import new_output
@@ -35,7 +34,6 @@ class Config(NamedTuple):
     split_k: int
     warps: int
     prefetches: bool
-    hands_on_early: bool = False
 
 
 @launch_rule("triton.lora_shrink")
@@ -96,7 +94,6 @@ def lora_shrink(
     BLOCK_R: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PREFETCH: tl.constexpr,
-    HANDS_ON: tl.constexpr,
     FAULT: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -104,8 +101,6 @@ def lora_shrink(
     first_rank, split = tl.program_id(0) % BLOCKS_R * BLOCK_R, tl.program_id(0) // BLOCKS_R % SPLIT_K
     ranks, tile = first_rank + tl.arange(0, BLOCK_R), tl.program_id(0) // (BLOCKS_R * SPLIT_K)
     rows = ((tile if BLOCK_M == 1 else tile // count) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
-    if USE_PDL and HANDS_ON:
-        cuda.gdc_launch_dependents()
     if PREFETCH:
         _prefetch(a, a_bytes)
         _prefetch(b, b_bytes)
@@ -187,7 +182,7 @@ def forward(
     """`b` is only prefetched."""
     m, (count, rank, k), results = adapters.numel(), a.shape, new_results(x, a, prepares)
     low, squares, scaled = results if prepares else (*results, None, None)
-    (block_m, block_r, block_k, split_k, warps, prefetches, hands_on), k_per_split = _plan(m, a)
+    (block_m, block_r, block_k, split_k, warps, prefetches), k_per_split = _plan(m, a)
     tiles = m if block_m == 1 else ceil_div(m, block_m) * count
     # With more adapters than rows, most would be fetched for nothing.
     is_wanted = count <= m and a.nbytes + b.nbytes <= _PREFETCHED_BYTES and b.is_contiguous()
@@ -197,6 +192,6 @@ def forward(
         x, None if gain is None else gain.contiguous(), a.contiguous(), b, adapters.contiguous(), low, squares,
         scaled, fault_flag(x), m, count, a.nbytes * is_wanted, b.nbytes * is_wanted, x_stride, weight_offset,
         RANK=rank, K=k, K_PER_SPLIT=k_per_split, SPLIT_K=split_k, BLOCK_M=block_m, BLOCK_R=block_r, BLOCK_K=block_k,
-        PREFETCH=prefetches, HANDS_ON=hands_on, FAULT=ADAPTER_FAULT.code, num_warps=warps, **with_pdl(x.device),
+        PREFETCH=prefetches, FAULT=ADAPTER_FAULT.code, num_warps=warps, **with_pdl(x.device),
     )  # fmt: skip
     return results
