@@ -4,7 +4,7 @@ It holds up the matmul that follows, so what counts is its latency. For a few ro
 For more, it takes one adapter and a split of K for a tile of rows, on tensor cores, and keeps the rows of that adapter.
 A row with no adapter goes with the first, and gets zeros. A bad adapter gives NaN.
 
-If it `prepares`, it also leaves x * gain for the matmul, and the sums of x² for `expand`, which saves the norm's launch.
+If it `prepares`, it also leaves x * gain for the matmul and the sums of x² for `expand`, so no norm is launched.
 """
 
 from typing import NamedTuple
