@@ -29,15 +29,16 @@ def with_pdl(device: torch.device) -> dict[str, bool]:
 
 
 @triton.jit
-def launch_next(USE_PDL: tl.constexpr) -> None:
-    """Lets the next kernel start even before this one's inputs are ready."""
-    if USE_PDL:
-        cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def wait_for_inputs(USE_PDL: tl.constexpr) -> None:
     """Every program must call this before it stores, or loads what an earlier kernel may still be writing."""
     if USE_PDL:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def release_and_wait(USE_PDL: tl.constexpr) -> None:
+    """As `wait_for_inputs`, but the next kernel may start before the last has ended. It still waits for both."""
+    if USE_PDL:
+        cuda.gdc_launch_dependents()
+    wait_for_inputs(USE_PDL)

@@ -70,7 +70,6 @@ from tilewright.ops.attention.triton.tiles import (
     load_tile,
     operand,
     query_rows,
-    release_and_wait,
     split_of,
     visible_keys,
 )
@@ -79,7 +78,7 @@ from tilewright.runtime.triton.fp8 import kernel_view, widened
 from tilewright.runtime.triton.launch import fault_flag, launch, target_of
 from tilewright.runtime.triton.layout import with_adjacent_channels
 from tilewright.runtime.triton.numerics import dot, rounded, store_float
-from tilewright.runtime.triton.pdl import with_pdl
+from tilewright.runtime.triton.pdl import release_and_wait, with_pdl
 from tilewright.runtime.triton.ptxas import drop_operand_copies, edit_ptx
 from tilewright.spec import ceil_div, next_power_of_two
 

@@ -50,13 +50,12 @@ from tilewright.ops.attention.triton.tiles import (
     apply_softcap,
     operand,
     query_rows,
-    release_and_wait,
     split_of,
     visible_keys,
 )
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch, target_of
-from tilewright.runtime.triton.pdl import with_pdl
+from tilewright.runtime.triton.pdl import release_and_wait, with_pdl
 
 CONSUMERS, CONSUMER_M, BLOCK_M = gl.constexpr(2), gl.constexpr(64), gl.constexpr(128)
 # A tile lies in shared memory as slabs of SLAB channels, which is the swizzle's width, one after another.

@@ -16,11 +16,11 @@ import triton.language as tl
 
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.attention.triton.config import MERGE_PARTS, merge_backward_config, merge_config
-from tilewright.ops.attention.triton.tiles import LOWEST, release_and_wait
+from tilewright.ops.attention.triton.tiles import LOWEST
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.numerics import load_float, store_float
-from tilewright.runtime.triton.pdl import with_pdl
+from tilewright.runtime.triton.pdl import release_and_wait, with_pdl
 from tilewright.spec import ceil_div
 
 _PARTS = tl.constexpr(MERGE_PARTS)

@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewright.ops.attention.triton.tiles import addresses, load_rows, release_and_wait
+from tilewright.ops.attention.triton.tiles import addresses, load_rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import with_adjacent_channels
-from tilewright.runtime.triton.pdl import with_pdl
+from tilewright.runtime.triton.pdl import release_and_wait, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 _WIDEST_LOAD = 16  # bytes

@@ -22,10 +22,9 @@ import triton.language as tl
 
 from tilewright.ops.attention import contract
 from tilewright.ops.attention.triton.config import grid_config
-from tilewright.ops.attention.triton.tiles import release_and_wait
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import fault_flag, launch
-from tilewright.runtime.triton.pdl import with_pdl
+from tilewright.runtime.triton.pdl import release_and_wait, with_pdl
 from tilewright.spec import ceil_div
 
 _BAD_OFFSETS = tl.constexpr(contract.BAD_OFFSETS.code)

@@ -8,23 +8,13 @@ are packed into a tile's rows: row r is query r // GROUP.
 
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
 
 from tilewright.runtime.triton.layout import aligned
 from tilewright.runtime.triton.numerics import add_dot, dot, invariant_operand, tanh
-from tilewright.runtime.triton.pdl import wait_for_inputs
 
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
 # The row max starts finite, so that a masked score minus it is -inf and never NaN.
 LOWEST = tl.constexpr(-3.0e38)
-
-
-@triton.jit
-def release_and_wait(USE_PDL: tl.constexpr) -> None:
-    """As `wait_for_inputs`, but the next kernel may start before the last has ended. It still waits for both."""
-    if USE_PDL:
-        cuda.gdc_launch_dependents()
-    wait_for_inputs(USE_PDL)
 
 
 @triton.jit

@@ -95,8 +95,9 @@ def multiply(
     residual: torch.Tensor | None,
     out_dtype: str,
     update: Sequence[torch.Tensor] = (),
+    releases: bool = False,
 ) -> torch.Tensor:
-    """There may be an `update` if it `takes_update`."""
+    """There may be an `update` if it `takes_update`. `releases` is a hint for `skinny_gemm`."""
     gain, eps, offset = (None, None, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
     floats = x, stored(weight), bias, gain, residual
     refuse_float64("linear", *floats)
@@ -113,7 +114,7 @@ def multiply(
     if is_gemv:
         return _gemv(x, weight, bias, gain, residual, list(update), eps, offset, *options)
     if suits_kernels and rows <= _SKINNY_ROWS and _suits_skinny_gemm(x, weight):
-        return _skinny_gemm(x, weight, bias, residual, *options)
+        return _skinny_gemm(x, weight, bias, residual, releases, *options)
     return _multiply_in_torch(x, weight, bias, residual, *options)
 
 

@@ -20,7 +20,7 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import dot, load_float
-from tilewright.runtime.triton.pdl import launch_next, wait_for_inputs, with_pdl
+from tilewright.runtime.triton.pdl import release_and_wait, wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp
 
 _BLOCK_M = 32
@@ -33,7 +33,6 @@ class Config(NamedTuple):
     split_k: int
     warps: int
     stages: int
-    early: bool = True
 
 
 @launch_rule("triton.skinny_gemm")
@@ -120,16 +119,17 @@ def skinny_gemm_reduce(
     OUTPUTS: tl.constexpr,
     SPLIT_K: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    RELEASES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (OUTPUTS + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
     columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     mask = columns < OUTPUTS
-    # It is too short to hide the next kernel's launch.
-    launch_next(USE_PDL and EARLY)
-    wait_for_inputs(USE_PDL)
+    if RELEASES:
+        release_and_wait(USE_PDL)
+    else:
+        wait_for_inputs(USE_PDL)
     acc = tl.zeros((BLOCK,), tl.float32)
     up = tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(SPLIT_K):
@@ -146,15 +146,17 @@ def forward(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     residual: torch.Tensor | None,
+    releases: bool,
     activation: str | None,
     gated: bool,
     scale: float,
     out_dtype: torch.dtype,
 ) -> torch.Tensor:
+    """It `releases` a next kernel that has work to do before its wait, which the reduction is too short to hide."""
     y = new_output(x, result_shape(x, weight, gated), out_dtype)
     epilogue = Epilogue(y, bias, residual, activation, gated, scale)
     m, outputs, k = math.prod(x.shape[:-1]), y.shape[-1], x.shape[-1]
-    block_n, block_k, split_k, warps, stages, early = config(outputs, k, gated, target_of(x.device))
+    block_n, block_k, split_k, warps, stages = config(outputs, k, gated, target_of(x.device))
     k_per_split = ceil_div(k, split_k * block_k) * block_k
     split_k = ceil_div(k, k_per_split)
     partials = None if split_k == 1 else new_output(x, (m, split_k, len(weight)), torch.float32)
@@ -169,5 +171,5 @@ def forward(
     )  # fmt: skip
     if partials is not None:
         programs = m * ceil_div(outputs, _REDUCE_BLOCK)
-        launch(skinny_gemm_reduce, programs, partials, *arguments, BLOCK=_REDUCE_BLOCK, EARLY=early, **constants)
+        launch(skinny_gemm_reduce, programs, partials, *arguments, BLOCK=_REDUCE_BLOCK, RELEASES=releases, **constants)
     return y

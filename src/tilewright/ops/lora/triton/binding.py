@@ -55,7 +55,8 @@ def multiply(
     low, *prepared = _shrink(x, gain, *lora, adapters, offset, norm is not None)
     squares, x = prepared or (None, x)
     is_narrow = x.dtype == torch.bfloat16 and adapters.numel() > _FLOAT32_ROWS and out_dtype == "bfloat16"
-    base = linear.multiply(x, weight, None, None, None, False, 1.0, None, "bfloat16" if is_narrow else "float32")
+    dtype = "bfloat16" if is_narrow else "float32"
+    base = linear.multiply(x, weight, None, None, None, False, 1.0, None, dtype, releases=True)
     # A compiler is free to put the matmul first.
     is_early = not (torch.compiler.is_compiling() or is_traced())
     return _expand(

@@ -37,7 +37,7 @@ def forward(x: torch.Tensor, layer: Layers, out_dtype: str) -> torch.Tensor:
     """Where `matches_torch_linear`, it has derivatives of any order."""
     if is_small(x, layer):
         (weight,), (bias,), dtype = layer.weights, layer.biases, getattr(torch, out_dtype)
-        return skinny_gemm.forward(x, weight, bias, None, layer.output_activation, False, 1.0, dtype)
+        return skinny_gemm.forward(x, weight, bias, None, False, layer.output_activation, False, 1.0, dtype)
     is_short = x.numel() <= _FUSED_ROWS * x.shape[-1] and not needs_gradient(x, *layer.weights, *layer.biases)
     if layer.output_activation == "relu" and not is_short and matches_torch_linear(x, layer, out_dtype):
         return _affine(x, layer, None, out_dtype).relu()
