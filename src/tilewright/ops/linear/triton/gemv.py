@@ -15,7 +15,7 @@ import triton.language as tl
 
 from tilewright.ops.linear.contract import result_shape
 from tilewright.ops.linear.triton.epilogue import Epilogue, bias_and_activate
-from tilewright.ops.linear.triton.update import begin, load_update, update_arguments, update_constants
+from tilewright.ops.linear.triton.update import load_update, update_arguments, update_constants
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
@@ -80,7 +80,6 @@ def gemv(
     RANK: tl.constexpr,
     BLOCK_R: tl.constexpr,
     B_WIDTH: tl.constexpr,
-    OVERLAPS: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -101,10 +100,10 @@ def gemv(
     in_columns = columns < OUTPUTS
     n = tl.minimum(first + n // PAIR, OUTPUTS - 1) + n % PAIR * OUTPUTS
     weight_rows = weight + n.to(tl.int64) * weight_stride
-    begin(OVERLAPS, USE_PDL)
+    wait_for_inputs(USE_PDL)
 
     # Loaded ahead of the main loop, which hides their latency.
-    if low is not None and not OVERLAPS:
+    if low is not None:
         factors, update = load_update((low, b, adapters, count), row, tl.trans(n), True, 0, BLOCK_R, RANK, B_WIDTH)
     if residual is not None:
         addend = load_float(residual + row * residual_stride + columns, in_columns)
@@ -131,9 +130,6 @@ def gemv(
 
     inverse_rms = tl.rsqrt(tl.sum(squares) / K + eps) if NORMED else 1.0
     result = tl.sum(acc, axis=1)
-    if OVERLAPS:
-        wait_for_inputs(USE_PDL)
-        factors, update = load_update((low, b, adapters, count), row, tl.trans(n), True, 0, BLOCK_R, RANK, B_WIDTH)
     if low is not None:
         result += tl.sum(factors * update.to(tl.float32), axis=0)
     result *= inverse_rms

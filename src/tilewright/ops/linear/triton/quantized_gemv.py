@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from tilewright.ops.linear.triton.epilogue import Epilogue, store_interleaved, weight_row
-from tilewright.ops.linear.triton.update import begin, load_update, update_arguments, update_constants
+from tilewright.ops.linear.triton.update import load_update, update_arguments, update_constants
 from tilewright.quant.formats import GROUP, Format
 from tilewright.quant.triton.decode import (
     codebook_for,
@@ -273,7 +273,6 @@ def quantized_gemv(
     RANK: tl.constexpr,
     BLOCK_R: tl.constexpr,
     B_WIDTH: tl.constexpr,
-    OVERLAPS: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     NORMED: tl.constexpr,
@@ -286,13 +285,12 @@ def quantized_gemv(
     row, first_n, end_n = find_work(M, passes, N, BLOCK_N)
     if USE_PDL:
         _prefetch(words, first_n, tl.minimum(first_n + _PREFETCH_PASSES * BLOCK_N, end_n), N, GATED, LAYOUT)
-    begin(OVERLAPS, USE_PDL)
+    wait_for_inputs(USE_PDL)
     acc, squares = gemv_mainloop(
         x + row * x_stride, words, gain, weight_offset, first_n, end_n, N, GATED, LAYOUT, BLOCK_N, BLOCK_GROUPS,
         USE_PDL, codebook,
     )  # fmt: skip
     if low is not None:
-        wait_for_inputs(USE_PDL and OVERLAPS)
         n = first_n + tl.arange(0, acc.shape[1])[None, :]
         # As many ranks at once as the main loop's registers hold.
         STEP: tl.constexpr = min(BLOCK_R, max(32 * BLOCK_N * BLOCK_GROUPS // acc.shape[1], 1))

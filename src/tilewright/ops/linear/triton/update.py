@@ -4,28 +4,16 @@ A kernel takes `update_arguments`, and hands them on as one tuple. With no updat
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
 
-from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.pdl import wait_for_inputs
 from tilewright.spec import next_power_of_two
 
 # Up to this rank, a program holds its part of the update in registers.
 MOST_RANK = 256
-
-
-class Plan(NamedTuple):
-    overlaps: bool
-
-
-@launch_rule("triton.update")
-def plan() -> Plan:
-    return Plan(False)
 
 
 def update_arguments(update: Sequence[torch.Tensor]) -> tuple[Any, ...]:
@@ -35,20 +23,7 @@ def update_arguments(update: Sequence[torch.Tensor]) -> tuple[Any, ...]:
 
 def update_constants(update: Sequence[torch.Tensor]) -> dict[str, Any]:
     rank, width = update[1].shape[1:] if update else (0, 0)
-    return {
-        "RANK": rank,
-        "BLOCK_R": next_power_of_two(rank),
-        "B_WIDTH": width,
-        "OVERLAPS": bool(update) and plan().overlaps,
-    }
-
-
-@triton.jit
-def begin(OVERLAPS: tl.constexpr, USE_PDL: tl.constexpr) -> None:
-    if OVERLAPS and USE_PDL:
-        cuda.gdc_launch_dependents()
-    else:
-        wait_for_inputs(USE_PDL)
+    return {"RANK": rank, "BLOCK_R": next_power_of_two(rank), "B_WIDTH": width}
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton.language as tl
 from tilewright.ops.linear.triton.epilogue import store_output
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import dot, load_float, rounded
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
@@ -28,10 +28,11 @@ class Config(NamedTuple):
 
 
 @launch_rule("triton.lora_expand")
-def config(m: int) -> Config:
+def config(m: int, target: Target) -> Config:
     if m <= 4:
         return Config(1, 128, 4, 1)
-    return Config(32, 64, 4, 5) if m <= 128 else Config(64, 64, 4, 1)
+    stages = 5 if target.shared_bytes > 128 << 10 else 2
+    return Config(32, 64, 4, stages) if m <= 128 else Config(64, 64, 4, 1)
 
 
 @triton.jit
@@ -134,7 +135,7 @@ def forward(
     """It `is_early` if the last launch made `base`, and began only once `low`, `b` and `adapters` were whole."""
     (m, split_k, rank), outputs = low.shape, b.shape[2] // (1 + gated)
     y = new_output(base, (*base.shape[:-1], outputs), out_dtype)
-    block_m, block_n, warps, stages = config(m)
+    block_m, block_n, warps, stages = config(m, target_of(base.device))
     residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
     launch(
         lora_expand, ceil_div(m, block_m) * ceil_div(outputs, block_n),

@@ -19,7 +19,7 @@ from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, fault_flag, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import add_dot, load_float, rounded, store_float
-from tilewright.runtime.triton.pdl import release_and_wait, wait_for_inputs, with_pdl
+from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _GEMV_ROWS, _SPLIT_ROWS = 4, 128
@@ -34,7 +34,6 @@ class Config(NamedTuple):
     split_k: int
     warps: int
     prefetches: bool
-    releases: bool = False
 
 
 @launch_rule("triton.lora_shrink")
@@ -45,7 +44,8 @@ def config(m: int, rank: int, k: int, target: Target) -> Config:
         block_r = 64 if target.name == "interpreter" else 1
         return Config(1, block_r, min(widest, 16384), 1, clamp(widest // 512, 1, 16), prefetches)
     if m <= _SPLIT_ROWS:
-        return Config(32, 16, clamp(widest, 16, 256), min(ceil_div(k, 512), max(384 // rank, 1), 16), 4, prefetches)
+        block_k = clamp(widest, 16, 256 if target.shared_bytes > 64 << 10 else 128)
+        return Config(32, 16, block_k, min(ceil_div(k, 512), max(384 // rank, 1), 16), 4, prefetches)
     return Config(16, clamp(next_power_of_two(rank), 16, 64), clamp(widest, 16, 128), 1, 4, prefetches)
 
 
@@ -95,7 +95,6 @@ def lora_shrink(
     BLOCK_R: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PREFETCH: tl.constexpr,
-    RELEASES: tl.constexpr,
     FAULT: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -106,10 +105,7 @@ def lora_shrink(
     if PREFETCH:
         _prefetch(a, a_bytes)
         _prefetch(b, b_bytes)
-    if RELEASES:
-        release_and_wait(USE_PDL)
-    else:
-        wait_for_inputs(USE_PDL)
+    wait_for_inputs(USE_PDL)
 
     given = tl.load(adapters + rows, mask=rows < M, other=-1)
     if BLOCK_M == 1:
@@ -187,7 +183,7 @@ def forward(
     """`b` is only prefetched."""
     m, (count, rank, k), results = adapters.numel(), a.shape, new_results(x, a, prepares)
     low, squares, scaled = results if prepares else (*results, None, None)
-    (block_m, block_r, block_k, split_k, warps, prefetches, releases), k_per_split = _plan(m, a)
+    (block_m, block_r, block_k, split_k, warps, prefetches), k_per_split = _plan(m, a)
     tiles = m if block_m == 1 else ceil_div(m, block_m) * count
     # With more adapters than rows, most would be fetched for nothing.
     is_wanted = count <= m and a.nbytes + b.nbytes <= _PREFETCHED_BYTES and b.is_contiguous()
@@ -197,6 +193,6 @@ def forward(
         x, None if gain is None else gain.contiguous(), a.contiguous(), b, adapters.contiguous(), low, squares,
         scaled, fault_flag(x), m, count, a.nbytes * is_wanted, b.nbytes * is_wanted, x_stride, weight_offset,
         RANK=rank, K=k, K_PER_SPLIT=k_per_split, SPLIT_K=split_k, BLOCK_M=block_m, BLOCK_R=block_r, BLOCK_K=block_k,
-        PREFETCH=prefetches, RELEASES=releases, FAULT=ADAPTER_FAULT.code, num_warps=warps, **with_pdl(x.device),
+        PREFETCH=prefetches, FAULT=ADAPTER_FAULT.code, num_warps=warps, **with_pdl(x.device),
     )  # fmt: skip
     return results
