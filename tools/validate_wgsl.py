@@ -2,9 +2,12 @@
 
 python tools/validate_wgsl.py [CASE_NAME_PART]
 Those for the least adapter also become pipelines, on Dawn's null device, which has exactly WebGPU's minimum limits.
+For the others, that device measures the workgroup memory, which must fit the adapter.
 """
 
+import math
 import os
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -33,19 +36,19 @@ from tilewright.runtime.webgpu import shader
 
 
 def variants_of(cases):
-    """For each variant, the first case that launches it, and whether it does so on the least adapter."""
+    """For each variant, the case that launches it with the least workgroup memory, and how much that is."""
     found = {}
     for case in cases:
         # A case's own settings may ask for more than the least adapter has.
-        least = () if any(key.startswith("webgpu.") for key in case.force) else (LEAST_GPU, LEAST_WITH_FLOAT16, INTEL)
+        is_forced = any(key.startswith("webgpu.") for key in case.force)
+        least = () if is_forced else (LEAST_GPU, LEAST_WITH_FLOAT16, INTEL)
         # Arrays that a case spreads over small bindings may need more than Apple's ten.
         apple = () if "webgpu.device.binding_bytes" in case.force else (APPLE,)
         for adapter, variants in launches(case, (*least, LARGE_GPU, SOFTWARE, NVIDIA, AMD, *apple)):
+            room = math.inf if is_forced else adapter["shared_bytes"]
             for variant in variants:
-                # The null device has no tensor cores to make a pipeline for.
-                is_least = adapter in least and not uses_tensor_cores(variant)
-                if variant not in found or is_least:
-                    found[variant] = str(case), is_least
+                if variant not in found or room < found[variant][1]:
+                    found[variant] = str(case), room
     return found
 
 
@@ -58,17 +61,34 @@ def null_device():
     return device
 
 
+def probe(code):
+    """Adds an entry point that has the shader's threads and workgroup memory, and needs no tensor cores."""
+    uses = "".join(f"_ = &{name}; " for name in re.findall(r"var<workgroup> (\w+)", code))
+    return f"{code}\n@compute @workgroup_size(THREADS) fn probe() {{ {uses}}}"
+
+
+def validate(device, variant, room):
+    module = device.create_shader_module(code=probe(shader.render(variant, "Tint")))
+    if room == LEAST_GPU["shared_bytes"] and not uses_tensor_cores(variant):
+        device.create_compute_pipeline(layout="auto", compute={"module": module, "entry_point": "main"})
+    elif room < math.inf:
+        try:
+            device.create_compute_pipeline(layout="auto", compute={"module": module, "entry_point": "probe"})
+        except wgpudawn.GPUValidationError as error:
+            used = re.search(r"workgroup storage \((\d+) bytes\)", str(error))
+            if not used or int(used[1]) > room:
+                raise
+
+
 def main(only=""):
     variants = variants_of(case for case in catalog.cases() if "webgpu" in case.backends and only in str(case))
     device, rejected = null_device(), 0
-    for variant, (case, is_least) in variants.items():
+    for variant, (case, room) in variants.items():
         try:
-            module = device.create_shader_module(code=shader.render(variant, "Tint"))
-            if is_least:
-                device.create_compute_pipeline(layout="auto", compute={"module": module})
+            validate(device, variant, room)
         except wgpudawn.GPUValidationError as error:
             rejected += 1
-            print(f"{variant.path.name} in {case}: {error}")
+            print(f"{variant.path.name} in {case}, with {room} bytes: {error}")
     print(f"Tint accepts {len(variants) - rejected} of {len(variants)} variants")
     return rejected > 0 or not variants
 

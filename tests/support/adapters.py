@@ -23,6 +23,7 @@ SOFTWARE = _ANY | {"is_gpu": False, "shared_bytes": 32 << 10, "binding_count": 6
 # With tensor cores.
 NVIDIA = LARGE_GPU | {"matrix": Matrix(16, 16, 16, 32, True)}
 AMD = LARGE_GPU | {"matrix": Matrix(16, 16, 16, 64, False), "shared_bytes": 64 << 10}
+# Dawn offers these tiles on Metal with no float32 sums yet, so they stand for any GPU with 32 KiB.
 APPLE = LARGE_GPU | {"matrix": Matrix(8, 8, 8, 32, False), "shared_bytes": 32 << 10, "binding_count": 10}
 LEAST_WITH_FLOAT16 = LEAST_GPU | {"float16": True}
 INTEL = LEAST_WITH_FLOAT16 | {"matrix": Matrix(8, 16, 16, 16, True)}

@@ -22,4 +22,6 @@ def best_matrix(offered: Iterable[tuple[int, int, int, int, int]], can_ask_for_l
         for m, n, k, fewest, most in offered
         if {m, n, k} <= {8, 16} and (fewest == most or can_ask_for_lanes)
     ]
+    # The kernels share their work among this many lanes, and no other count.
+    usable = [each for each in usable if each.lanes in (8, 16, 32, 64)]
     return max(usable, key=lambda each: each.m * each.n * each.k, default=None)

@@ -53,14 +53,16 @@ def tallest_tile(traits: Traits, kind: Arithmetic) -> int:
 
 
 @launch_rule("webgpu.float16_gemm")
-def float16_tiling(block_m: int, is_dense_on_tensor_cores: bool, shared_bytes: int, is_gpu: bool) -> Float16Tiling:
-    if not is_gpu:
+def float16_tiling(block_m: int, is_dense_on_tensor_cores: bool, traits: Traits) -> Float16Tiling:
+    if not traits.is_gpu:
         return Float16Tiling(32, 2, 8, 4)
-    block_k = 64 if shared_bytes >= 40 * 1024 else 32
-    if block_m == 32 and shared_bytes >= 48 * 1024 and is_dense_on_tensor_cores:
+    block_k = 64 if traits.shared_bytes >= 40 * 1024 else 32
+    # Half as many subgroups of 64 lanes make the same threads, at most 256.
+    across = 2 if traits.matrix and traits.matrix.lanes == 64 else 4
+    if block_m == 32 and traits.shared_bytes >= 48 * 1024 and is_dense_on_tensor_cores:
         # Bound by memory, which wants long runs of each row, and many threads to ask for them.
-        return Float16Tiling(128, 1, 8, 4)
-    return Float16Tiling(block_k, 2 if block_m == 128 else 1, 4, max(block_m // 16, 4))
+        return Float16Tiling(128, 1, 2 * across, 4)
+    return Float16Tiling(block_k, 2 if block_m == 128 else 1, across, max(block_m // 16, 4))
 
 
 def tile_operands(
@@ -70,7 +72,7 @@ def tile_operands(
     k, traits, is_float16 = x.shape[-1], x.owner.traits(), kind is not Arithmetic.FLOAT32
     reads, parts = bind("weight", weight, 8 if is_float16 else 4)
     constants: dict[str, Any] = {"K": k, "BLOCK_M": block_m, "PARTS": parts, "FLOAT16": is_float16}
-    tiling = float16_tiling(block_m, not parts and kind is Arithmetic.TENSOR_CORES, traits.shared_bytes, traits.is_gpu)
+    tiling = float16_tiling(block_m, not parts and kind is Arithmetic.TENSOR_CORES, traits)
     if not is_float16:
         if norm is not None:
             x = normalize(x, norm.weight, None, None, float(norm.eps), float(norm.weight_offset), 1.0, False)[0]
