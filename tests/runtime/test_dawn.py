@@ -25,11 +25,13 @@ from tilewright.runtime.faults import Fault
 from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
 from tilewright.runtime.webgpu.launch import Operand, launch
+from tilewright.runtime.webgpu.matrix import Matrix, best_matrix
 from tilewright.runtime.webgpu.native import implementation
 
 TESTS = Path(__file__).parents[1]
 ELSEWHERE = (
     "llm/test_families.py::test_float32_logits_and_greedy_tokens[webgpu-llama]",
+    "llm/test_activation_range.py",
     "llm/test_upload.py::test_batches_that_straddle_buffers[webgpu]",
     "fields/test_field.py::test_steps_follow_the_cpu_and_each_loss_is_kept[webgpu]",
     "ops/test_mlp_webgpu.py",
@@ -105,6 +107,20 @@ print(*filter(sys.modules.get, ("wgpu", "wgpudawn", "pycparser")))"""
 def test_a_choice_that_cannot_be_had(choice, hidden, cause):
     done = python("import sys; from tilewright.cli import main; sys.argv[1:] = ['devices']; main()", choice, hidden)
     assert done.returncode and not done.stdout and cause in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("offered", "can_ask", "best"),
+    [
+        ([(16, 8, 8, 32, 32), (16, 16, 16, 32, 32)], False, Matrix(16, 16, 16, 32, False)),
+        ([(16, 16, 16, 32, 64)], True, Matrix(16, 16, 16, 32, True)),
+        ([(16, 16, 16, 32, 64)], False, None),
+        ([(64, 16, 16, 64, 64)], True, None),
+        ([(16, 16, 16, 128, 128), (8, 8, 8, 4, 4)], True, None),
+    ],
+)
+def test_only_tiles_and_lanes_that_the_kernels_take_are_chosen(offered, can_ask, best):
+    assert best_matrix(offered, can_ask) == best
 
 
 def test_dawns_driver_runs_out_of_memory_and_goes_on():
