@@ -13,7 +13,7 @@ from wgpudawn.backends.dawn._api import ffi, get_wgpu_instance, lib, libf
 from tilewright.runtime.webgpu.matrix import Matrix, best_matrix
 
 NAME, COMPILER = "Dawn", "Tint"
-NO_TENSOR_CORES = "the driver offers none for float16"
+NO_TENSOR_CORES = "none on offer sums float16 products in float32"
 ALLOWS_ALIASES = False
 SUBGROUPS, FLOAT_ATOMICS = "subgroups", None
 _MATRIX_FEATURES = (SUBGROUPS, "shader-f16", "chromium-experimental-subgroup-matrix")
