@@ -1,5 +1,9 @@
 """The checker must itself fail when a kernel is wrong."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -89,3 +93,15 @@ def test_a_plausible_result_for_a_bad_index_is_caught(monkeypatch):
     monkeypatch.setattr(rows, "gather_rows", flags_and_gives_a_row)
     with pytest.raises(CheckError, match="no NaN"):
         run_case(Case("gather_rows", "bad", {"table": normal((4, 8)), "idx": given([9])}, faults=True), "webgpu")
+
+
+def test_the_reference_takes_a_packed_gradient_as_it_does_beside_cuda():
+    """With no interpreter, torch's CPU tensors are decoded by a CPU kernel, which needs NumPy's memory."""
+    code = """from tilewright.check.runner import reference_results
+from tilewright.ops._common import catalog
+(case,) = (each for each in catalog.cases() if str(each) == "linear[quantised, a gradient, 3 rows]")
+plain, exact, _ = reference_results(case, with_gradients=True)
+print(abs(plain["the gradient of x"] - exact["the gradient of x"]).max() / abs(exact["the gradient of x"]).max())"""
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and float(done.stdout) < 0.01, done.stderr

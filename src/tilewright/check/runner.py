@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -33,11 +34,7 @@ def run_case(case: Case, device_name: str | None = None) -> None:
         if not label.startswith(case.unordered):
             require_same_bits(f"{label} differs between two runs", first[label], second[label])
 
-    host = _torch_host() if with_gradients else get_device("cpu")
-    reference = find_op(case.op, reference=True)
-    plain_call = Call(case, host, with_gradients)
-    plain = plain_call.results(reference)
-    exact = Call(case, host, with_gradients, like=plain_call).results(reference)
+    plain, exact, output_dtypes = reference_results(case, with_gradients)
     if first.keys() != plain.keys():
         raise CheckError(f"the results are {list(first)}, not {list(plain)}")
     # With no rows, a case has values only on the back ends that give its gradients.
@@ -50,8 +47,17 @@ def run_case(case: Case, device_name: str | None = None) -> None:
             precision = coarsest([precision or "float64", "float16"])
         if is_gradient:
             # A backward pass may start from anything that the forward pass rounded.
-            precision = coarsest([precision or "float64", *plain_call.output_dtypes])
+            precision = coarsest([precision or "float64", *output_dtypes])
         require_close(label, first[label], plain[label], exact[label], precision, cancels=is_gradient, drawn=case.drawn)
+
+
+def reference_results(case: Case, with_gradients: bool) -> tuple[Results, Results, list[str]]:
+    """In the case's dtypes, and in float64. With gradients, also the dtypes of the outputs."""
+    host, reference = _torch_host() if with_gradients else get_device("cpu"), find_op(case.op, reference=True)
+    call = Call(case, host, with_gradients)
+    plain = call.results(reference, guards_outputs=False)
+    exact = Call(case, host, with_gradients, like=call).results(reference, guards_outputs=False)
+    return plain, exact, call.output_dtypes
 
 
 def run_once(case: Case, device: Device, guard: int = GUARD) -> Results:
@@ -74,8 +80,8 @@ class Call:
         self.output_dtypes: list[str] = []
         self.arguments = {name: self._argument(name, value) for name, value in case.arguments.items()}
 
-    def results(self, op: Callable[..., Any]) -> Results:
-        with outputs_from(self._arena.output), np.errstate(all="ignore"):
+    def results(self, op: Callable[..., Any], guards_outputs: bool = True) -> Results:
+        with outputs_from(self._arena.output) if guards_outputs else nullcontext(), np.errstate(all="ignore"):
             results = self._expect_fault(op) if self._case.faults else self._run(op)
         self._arena.verify()
         return results

@@ -25,9 +25,8 @@ _GEMV_ROWS = 8
 # Dense, then quantised.
 _GPU_GEMV_ROWS = {Arithmetic.FLOAT32: (64, 24), Arithmetic.PAIRS: (64, 16), Arithmetic.TENSOR_CORES: (8, 4)}
 _REDUCE_THREADS = 128
-# By BLOCK_M, without tensor cores and with. WebGPU does not say how large a GPU is: these fill an H100, and keep the
-# partial sums under 17 MB.
-_BUSY_GROUPS = {128: (256, 132), 64: (256, 256), 32: (512, 256)}
+# WebGPU does not say how large a GPU is: so many workgroups fill an H100, and keep the partial sums under 17 MB.
+_BUSY_GROUPS, _BUSY_LARGE_GROUPS = 256, 132
 _MIN_K_PER_SPLIT = 128
 
 
@@ -103,10 +102,13 @@ def quantized_gemv_config(n: int, k: int, gated: bool, is_gpu: bool) -> Quantize
 
 
 @launch_rule("webgpu.gemm")
-def gemm_config(m: int, n: int, k: int, is_gpu: bool, tallest: int, kind: Arithmetic) -> GemmConfig:
+def gemm_config(m: int, n: int, k: int, is_gpu: bool, tallest: int, kind: Arithmetic, is_dense: bool) -> GemmConfig:
     """The tallest tile that the rows mostly fill, and as many splits as a large GPU has room for."""
     block_m = next((size for size in (128, 64) if size <= tallest and ceil_div(m, size) * size <= m * 4 // 3), 32)
-    tiles, busy = ceil_div(m, block_m) * ceil_div(n, BLOCK_N), _BUSY_GROUPS[block_m][kind is Arithmetic.TENSOR_CORES]
+    is_large = kind is Arithmetic.TENSOR_CORES and (block_m == 128 or (block_m == 32 and is_dense))
+    is_small = kind is not Arithmetic.TENSOR_CORES and block_m == 32
+    busy = _BUSY_LARGE_GROUPS if is_large else _BUSY_GROUPS * (2 if is_small else 1)
+    tiles = ceil_div(m, block_m) * ceil_div(n, BLOCK_N)
     most = max(k // _MIN_K_PER_SPLIT, 1) if is_gpu else 1
     return GemmConfig(block_m, clamp(busy // max(tiles, 1), 1, most))
 
@@ -164,7 +166,7 @@ def _gemv_tiling(m: int, n: int, k: int, parts: tuple[Part, ...], gated: bool, i
 def _gemm(x: Array, weight: Weight, norm: Norm | None, kind: Arithmetic, epilogue: Epilogue, y: Array) -> None:
     m, n, k, outputs = math.prod(x.shape[:-1]), weight.shape[0], x.shape[-1], y.shape[-1]
     traits = x.owner.traits()
-    config = gemm_config(m, n, k, traits.is_gpu, tallest_tile(traits, kind), kind)
+    config = gemm_config(m, n, k, traits.is_gpu, tallest_tile(traits, kind), kind, not isinstance(weight, Quantized))
     reads, constants = tile_operands(x, weight, norm, kind, config.block_m)
     out, own = (y, epilogue) if config.split_k == 1 else (new_output(x, (config.split_k, m, n), "float32"), Epilogue())
     columns, block_outputs, tiles_m = out.shape[-1], BLOCK_N // (2 if own.gated else 1), ceil_div(m, config.block_m)
