@@ -233,10 +233,10 @@ _EVERY_EXPERT = {
 def test_half_precision_is_as_near_to_float32_as_stock_is(family, precision, where):
     """Every token takes every expert, so that no rounding changes a route.
 
-    In a hybrid or a Gemma 4, one batch's error varies threefold, stock or not. So this takes the median of seven.
+    In a hybrid or a Gemma 4, one batch's error varies threefold, stock or not. So this adds up seven.
     """
     changes, batches = _EVERY_EXPERT.get(family, {}), tokens(where, batch=14, length=24).chunk(7)
-    reference, medians = tiny(family, where, **changes), []
+    reference, totals = tiny(family, where, **changes), []
     exact = [step(reference, input_ids=ids) for ids in batches]
     for model in twins(family, where, attn_implementation="eager", **changes):
         errors = []
@@ -244,5 +244,5 @@ def test_half_precision_is_as_near_to_float32_as_stock_is(family, precision, whe
             with torch.autocast(where, torch.bfloat16, enabled=precision == "autocast"):
                 results = step(model.bfloat16() if precision == "bfloat16" else model, input_ids=ids)
             errors.append(sum((results[at] - x).norm() / x.norm() for at, x in expected.items() if x is not None))
-        medians.append(torch.stack(errors).median())
-    assert medians[0] < 1.5 * medians[1]
+        totals.append(sum(errors))
+    assert totals[0] < 1.5 * totals[1]
