@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from families import MODELS
-from packaging.version import Version
+from transformers.conversion_mapping import _MODEL_TO_CONVERSION_PATTERN
 
 import tilewright as tw
 from tilewright.finetune import folder, lora, mixers
@@ -38,13 +38,6 @@ def on(request, monkeypatch):
     elif request.param == "interpreter" and request.node.name != IN_SOFTWARE:
         pytest.skip("needs a GPU: in software, other models and the ops' cases cover these kernels")
     return request.param
-
-
-@pytest.fixture(autouse=True)
-def _targets_as_named(monkeypatch):
-    """Before 0.22, PEFT takes any target that ends in `down_proj` for a model's routed experts."""
-    if Version(peft.__version__) < Version("0.22"):
-        monkeypatch.setattr("peft.utils.transformers_weight_conversion._convert_peft_config_moe", lambda *_: None)
 
 
 def batch_of(*lengths):
@@ -108,6 +101,9 @@ def assert_gradients(source, base, on, tmp_path, narrow_base=None, root=None):
         for letter, gradient in zip("AB", pair, strict=True)
     }
     assert ours.keys() == theirs.keys()
+    # PEFT 0.19 to 0.21 would drop these.
+    if _MODEL_TO_CONVERSION_PATTERN.get(base.config.model_type) == "qwen2_moe":
+        assert not [name for name in trainer.lora.shapes if name.endswith((".gate_proj", ".up_proj", ".down_proj"))]
 
     def errors(gradients):
         return {name: ((gradients[name] - theirs[name]).norm() / theirs[name].norm()).item() for name in theirs}

@@ -3,15 +3,21 @@
 import peft
 import torch
 from checkpoints import their_model
+from packaging.version import Version
+from transformers.conversion_mapping import _MODEL_TO_CONVERSION_PATTERN
 
 
 def save_lora(base, folder, seed=0, leave_out=("lm_head",), **settings):
     """By default on every linear layer that PEFT and Tilewright both take."""
     model = their_model(base)
     unfit = ("kv_b_proj", "mixer.out_proj", "vision", "audio", *leave_out)
+    # Before 0.22, PEFT would adapt the routed experts in place of these.
+    is_old = Version(peft.__version__) < Version("0.22")
+    if is_old and _MODEL_TO_CONVERSION_PATTERN.get(model.config.model_type) == "qwen2_moe":
+        unfit += (".gate_proj", ".up_proj", ".down_proj")
     linears = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
     usual = {"r": 4, "lora_alpha": 6, "target_modules": [x for x in linears if not any(word in x for word in unfit)]}
-    adapted = _wrapped(model, peft.LoraConfig(**usual | settings))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**usual | settings))
     torch.manual_seed(seed)
     with torch.no_grad():
         for name, parameter in adapted.named_parameters():
@@ -24,15 +30,5 @@ def save_lora(base, folder, seed=0, leave_out=("lm_head",), **settings):
 def peft_logits(base, lora, tokens, dtype=torch.float32):
     model = their_model(base, dtype)
     with torch.no_grad():
-        model = _wrapped(model, lora) if lora else model
+        model = peft.PeftModel.from_pretrained(model, lora) if lora else model
         return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
-
-
-def _wrapped(model, lora):
-    """For some model types, PEFT takes any module named like an expert's for the routed experts themselves."""
-    model_type, model.config.model_type = model.config.model_type, "other"
-    try:
-        is_new = isinstance(lora, peft.LoraConfig)
-        return peft.get_peft_model(model, lora) if is_new else peft.PeftModel.from_pretrained(model, lora)
-    finally:
-        model.config.model_type = model_type

@@ -25,6 +25,8 @@ from tilewright.spec import Tensor, dtype_of
 
 # A small change to a router changes which experts run. transformers' fused Mamba-2 kernel would skip the last two.
 _FROZEN = (".router.", ".shared_expert_gate.", ".mamba.out_proj.", ".mixer.out_proj.")
+# In these, PEFT 0.19 to 0.21 takes an MLP's adapter for the routed experts', however it is named, and drops it.
+_WITH_FROZEN_MLPS = ("deepseek_v3", "glm4_moe_lite", "kimi_k2", "qwen3_moe", "qwen3_next")
 
 
 class _Product(torch.autograd.Function):
@@ -102,7 +104,8 @@ class Adapted:
 
 
 def adapted(projection: Projection, config: Config) -> Adapted | Projection:
-    if not projection.parts or any(word in projection.parts[0][0] for word in _FROZEN):
+    frozen = (*_FROZEN, ".mlp.") if config.values["model_type"] in _WITH_FROZEN_MLPS else _FROZEN
+    if not projection.parts or any(word in projection.parts[0][0] for word in frozen):
         return projection
     return Adapted(projection, modules_of(projection, config))
 
