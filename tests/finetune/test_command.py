@@ -16,8 +16,10 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from chats import template
 from checkpoints import SIZES, TOKENS, edit_json, edit_tensors, their_model
 from commands import command
+from gguf_files import convert
 from PIL import Image
 from servers import wait_for
 
@@ -165,6 +167,25 @@ def test_a_killed_run_resumes_to_the_same_bits(model, whole, tmp_path):
     assert contents(out).keys() == contents(whole).keys()
     assert all(contents(out)[name] == contents(whole)[name] for name in (ADAPTER, "loss.csv"))
     assert run(model, out, "--resume")["resumed_from"] == 6 and contents(out)[ADAPTER] == contents(whole)[ADAPTER]
+
+
+def test_a_run_resumes_though_its_template_writes_the_time(model, tmp_path):
+    other = shutil.copytree(model, tmp_path / "model")
+    (other / "chat_template.jinja").write_text("{{ strftime_now('%S.%f') }}" + template())
+    reply = {"role": "assistant", "content": "b", "reasoning_content": "why"}
+    (data := tmp_path / "data.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "a"}, reply]}))
+    status, _, err = command(*arguments(other, tmp_path / "out", data=data, steps=1))
+    assert status == 0 and "leaves out the reasoning of 1 of 1 examples (line 1)" in err
+    assert run(other, tmp_path / "out", "--resume", data=data, steps=1)["resumed_from"] == 1
+
+
+def test_a_local_base_is_found_from_another_directory(model, tmp_path, monkeypatch):
+    (tmp_path / "files").mkdir()
+    convert(model, tmp_path / "files" / "m-Q8_0.gguf")
+    monkeypatch.chdir(tmp_path)
+    run("files:Q8_0", "out", data=model.parent / "data.jsonl", steps=1, length=None)
+    monkeypatch.chdir(tmp_path / "out")
+    assert tw.load(".", device="cpu").adapters == ("default",)
 
 
 def test_the_state_of_version_1_resumes(model, whole, tmp_path):

@@ -104,6 +104,43 @@ def test_each_reply_follows_the_prompt_that_generate_uses(source, replies, tiny_
     assert scored(model, tmp_path, messages=TWO_TURNS) == [f"{p}«{r}»" for p, r in zip(prompts, replies, strict=True)]
 
 
+def test_a_reply_keeps_its_channel_where_it_changes_how_the_history_is_written(tiny_llama, tmp_path):
+    """As gpt-oss, which drops the reasoning of a call once an answer follows."""
+    earlier = "{{ m.reasoning_content if messages[-1].role != 'assistant' }}"
+    body = earlier + "{{ '<final>' * (m.role == 'assistant') }}{{ m.content }}"
+    model, _ = load_chat(tiny_llama, tmp_path / "model", template(body))
+    last = scored(model, tmp_path, messages=TWO_TURNS)[-1]
+    assert "R1<final>A1" in last and last.endswith("Q2</s><turn>assistant:« <final>A2</s>»")
+
+
+def test_a_reply_whose_start_cannot_be_found_is_refused(tiny_llama, tmp_path):
+    model, _ = load_chat(tiny_llama, tmp_path / "model", template("{{ messages[-1].content }}{{ m.content }}"))
+    with pytest.raises(tw.FileFormatError, match=r"line 1: .* does not show where message 1 starts"):
+        scored(model, tmp_path, messages=TWO_TURNS)
+
+
+def test_reasoning_that_the_prompt_opens_is_not_opened_again(tiny_llama, tmp_path):
+    model, _ = load_chat(tiny_llama, tmp_path / "model", template(start=" <think>\n"))
+    (text,) = scored(model, tmp_path, messages=[user("Q"), assistant("<think>R</think>A")])
+    assert text.endswith("assistant: <think>\n«R</think>A</s>»")
+
+
+@pytest.mark.parametrize(
+    ("source", "lost"),
+    [
+        (template(), [1]),
+        (template("{{ m.content.split('</think>')[-1] }}"), [1, 2]),
+        (template(_LAST_REASONS + "{{ m.content }}"), []),
+        (template(start=" <think>"), []),
+    ],
+)
+def test_reasoning_that_the_template_leaves_out_is_counted(source, lost, tiny_llama, tmp_path):
+    model, _ = load_chat(tiny_llama, tmp_path / "model", source)
+    replies = assistant("A", reasoning_content="R</s>"), assistant("<think>R</think>A"), assistant("A")
+    content = "\n".join(json.dumps({"messages": [user("Q"), each]}) for each in replies)
+    assert read(model, tmp_path / "data.jsonl", content).lost_reasoning == lost
+
+
 def test_a_turn_that_only_the_next_one_ends(tiny_llama, tmp_path):
     model, _ = load_chat(tiny_llama, tmp_path / "model", _OPEN_ENDED, special=["<user>", "<assistant>"])
     found = scored(model, tmp_path, ends=model.tokenize("<user>")[1:], messages=TWO_TURNS)
@@ -168,14 +205,14 @@ def test_a_bad_line_is_named(line, cause, model, tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_editors_save_them(encoding, newline, model, tmp_path):
     content = newline.join(['{"text": "Köln\u2028\ufffd", "id": 7}', " ", GOOD, ""]).encode(encoding)
-    examples, _, unused = read(model, tmp_path / "data.jsonl", content)
+    examples, _, unused, _ = read(model, tmp_path / "data.jsonl", content)
     assert [shown(model, x) for (x,) in examples] == ["<s>«Köln\u2028\ufffd</s>»", "<s>«fine</s>»"] and unused == ["id"]
 
 
 def test_a_long_example_is_counted_and_never_cut(model, tmp_path):
     lines = [{"text": "12345678"}, {"text": "123456789"}, {"messages": TWO_TURNS}, {"text": "a" * 3_000_000}]
     content = "\n".join(map(json.dumps, lines))
-    examples, too_long, _ = read(model, tmp_path / "data.jsonl", content, length=10)
+    examples, too_long, *_ = read(model, tmp_path / "data.jsonl", content, length=10)
     assert [shown(model, x) for (x,) in examples] == ["<s>«12345678</s>»"] and too_long == [2, 3, 4]
     with pytest.raises(tw.FileFormatError, match="every example has over 9 tokens; raise --length"):
         read(model, tmp_path / "data.jsonl", content, length=9)

@@ -22,6 +22,8 @@ class Data(NamedTuple):
     # The numbers of the lines that were left out.
     too_long: list[int]
     unused_keys: list[str]
+    # The numbers of those with reasoning that is not learnt.
+    lost_reasoning: list[int]
 
 
 def read_examples(path: Path, scorer: Scorer, progress: Callable[[int, int], None]) -> Data:
@@ -32,6 +34,7 @@ def read_examples(path: Path, scorer: Scorer, progress: Callable[[int, int], Non
     lines = list(io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace"))
     is_damaged = _is_damaged(raw)
     examples, too_long, unused, bad = list[Example](), list[int](), set[str](), dict[int, str]()
+    lost = list[int]()
     for number, line in enumerate(lines, 1):
         progress(number, len(lines))
         if not line.strip():
@@ -39,9 +42,11 @@ def read_examples(path: Path, scorer: Scorer, progress: Callable[[int, int], Non
         try:
             if is_damaged and "\ufffd" in line:
                 raise ValueError("this is not UTF-8 text; save the file as UTF-8")
-            record = _record(line)
+            record, lost_before = _record(line), scorer.lost_reasonings
             examples.append(_example(record, scorer))
             unused.update(record)
+            if scorer.lost_reasonings > lost_before:
+                lost.append(number)
         except ContextLengthError:
             too_long.append(number)
         except (ValueError, TypeError) as error:
@@ -53,7 +58,7 @@ def read_examples(path: Path, scorer: Scorer, progress: Callable[[int, int], Non
     if not examples:
         cause = f"every example has over {scorer.length:,} tokens; raise --length"
         raise FileFormatError(path, cause if too_long else "the file has no examples")
-    return Data(examples, too_long, sorted(unused))
+    return Data(examples, too_long, sorted(unused), lost)
 
 
 def listed(numbers: list[int]) -> str:

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ class History:
     losses: list[float] = field(default_factory=list)
     # Pairs of a count of steps and a loss.
     held_out: list[list[float]] = field(default_factory=list)
+    # A chat template that writes the date gets this one, so that a later day gives the same tokens.
+    started: str = field(default_factory=lambda: datetime.now().isoformat())
 
 
 def require_usable(folder: Path, resume: bool) -> bool:

@@ -95,7 +95,14 @@ def _check(job: Job, settings: Settings) -> None:
 class _Run:
     def __init__(self, job: Job, given: Settings, device: Device, ranks: Ranks) -> None:
         self._job, self._device, self._ranks = job, device, ranks
+        history, self._arrays = History({}), dict[str, torch.Tensor]()
+        # Asked again, now that the folder is locked.
+        if not ranks.own and folder.require_usable(job.out, job.resume):
+            history, self._arrays = folder.read_state(job.out)
+        self._history, self._is_resumed = ranks.first((history, bool(self._arrays)))
         self._plan = plan = plan_checkpoint(job.source, job.revision)
+        if template := plan.tokenizer.template:
+            plan.tokenizer.template = template.at(self._history.started)
         limit = context_limit(plan.config).tokens
         if given.length and given.length > limit:
             raise ValueError(f"--length is {given.length:,}, past the model's limit of {limit:,} tokens")
@@ -116,12 +123,18 @@ class _Run:
         self._identity = {"model": _fingerprint(plan), "data": data, **options}
 
     def _read(self, path: Path, scorer: Scorer) -> list[Example]:
-        examples, too_long, unused_keys = read_examples(path, scorer, partial(self._job.show, "Reading"))
+        examples, too_long, unused_keys, lost = read_examples(path, scorer, partial(self._job.show, "Reading"))
         if too_long:
             self._too_long += len(too_long)
             self._job.note(
                 f"warning: {path}: {len(too_long):,} of {len(too_long) + len(examples):,} examples have over "
                 f"{self._length:,} tokens, and are left out ({listed(too_long)}); --length raises that limit"
+            )
+        if lost:
+            self._job.note(
+                f"warning: {path}: the chat template leaves out the reasoning of {len(lost):,} of {len(examples):,} "
+                f"examples ({listed(lost)}), so the model learns to answer without it; "
+                "some templates keep it if chat_template_kwargs turns it on, or if it is in the content"
             )
         if unused_keys:
             self._job.note(f"{path}: these keys are not used: {', '.join(map(repr, unused_keys[:10]))}")
@@ -129,11 +142,9 @@ class _Run:
 
     def train(self) -> dict[str, Any]:
         job, ranks, settings = self._job, self._ranks, self._settings
-        history, arrays = History(self._identity), dict[str, torch.Tensor]()
-        # Asked again, now that the folder is locked.
-        if not ranks.own and folder.require_usable(job.out, job.resume):
-            history, arrays = folder.read_state(job.out)
-        history, is_resumed = ranks.first((history, bool(arrays)))
+        history, arrays, is_resumed = self._history, self._arrays, self._is_resumed
+        if not is_resumed:
+            history.identity = ranks.first(self._identity)
         _require_same(history.identity, self._identity, f"the run in {job.out}" if is_resumed else "rank 0")
 
         progress = partial(job.show, "Loading")
@@ -214,7 +225,9 @@ class _Run:
         if self._ranks.own:
             return
         job = self._job
-        source = str(Path(job.source).resolve()) if os.path.exists(job.source) else job.source  # noqa: PTH110
+        # From another directory, "folder:Q4_K_M" would be a hub name. A link keeps its name, by which parts are found.
+        is_local = any(map(os.path.exists, (job.source, job.source.rpartition(":")[0])))
+        source = str(Path(job.source).absolute()) if is_local else job.source
         folder.write_state(job.out, history, trainer.arrays)
         folder.write_adapter(job.out, trainer.lora, source, job.revision)
         folder.write_losses(job.out, history)

@@ -14,11 +14,12 @@ from tilewright.finetune.batches import Example, Sequence
 from tilewright.llm.text.chat import Chat
 from tilewright.llm.text.escaping import MARK
 from tilewright.llm.text.messages import Conversation, Message, read_conversation, text_of
-from tilewright.llm.text.reply_parser import ReplyShape
+from tilewright.llm.text.reply_parser import ReplyShape, Thinking
 from tilewright.llm.text.tokenizer import Tokenizer
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _STAND_IN = "31415926535"
+_QUESTION, _ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}
 _CUT_TAG = re.compile(r"(<[^<>\s]*|\[[A-Z_/]*)$")
 
 
@@ -33,6 +34,8 @@ class Scorer:
             raise ValueError("this model has no end token, so it cannot learn where a reply ends")
         self._end = named[0] if len(named) == 1 else min(ends)
         self._start = tokenizer.encode("")[:1]
+        # How many replies so far had reasoning that the template left out.
+        self.lost_reasonings = 0
 
     def text(self, text: str) -> Example:
         ids = self._tokenizer.encode(text, self.length)
@@ -73,7 +76,7 @@ class Scorer:
         """The prompt for message `at`, and the reply up to its end token."""
         *history, message = conversation.messages[: at + 1]
 
-        def render(*more: Message) -> tuple[str, ReplyShape]:
+        def render(*more: Message, history: list[Message] = history) -> tuple[str, ReplyShape]:
             variables = conversation.variables | {"add_generation_prompt": not more}
             return chat.text(conversation._replace(messages=[*history, *more], variables=variables), self.length)
 
@@ -82,8 +85,13 @@ class Scorer:
             reply = whole[len(prompt) :]
         else:
             # The template writes a turn's start in one way to ask for it, and in another to recall it.
-            head = render({"role": "assistant", "content": _STAND_IN})[0].rpartition(_STAND_IN)[0]
+            asked = render(history=[_QUESTION])[0]
+            head, first = (render(_ANSWER, history=x)[0].rpartition(_STAND_IN)[0] for x in (history, [_QUESTION]))
+            # What follows a first prompt, such as gpt-oss's channel, is the model's to write in any turn.
+            head = head.removesuffix(first[len(asked) :]) if first.startswith(asked) else head
             start = os.path.commonprefix([head, whole])  # noqa: RUF071 - they are no paths
+            if any(token in self._ends for token in chat.encode(head[len(start) :])):
+                raise ValueError(f"the model's chat template does not show where message {at} starts")
             start = start if start == head else _CUT_TAG.sub("", start)
             # Where the prompt leaves the reasoning open, closing it is the model's job.
             if shape.thinking and shape.is_thinking and start.rstrip().endswith(shape.thinking.closer):
@@ -91,11 +99,13 @@ class Scorer:
             reply = whole[len(start) :]
         if prompt.startswith(whole):
             raise ValueError(f"the model's chat template leaves message {at} out")
-        ids, rest = self._continued(chat.encode, chat.encode, prompt, _with_reasoning(reply, message, shape))
+        reply = _with_reasoning(reply, message, shape)
+        self.lost_reasonings += _reasoning_of(message, chat.thinking) not in reply.replace(MARK, "")
+        ids, rest = self._continued(chat.encode, chat.encode, prompt, reply)
         if ends := [index for index, token in enumerate(rest) if token in self._ends]:
             return ids, rest[: ends[0] + 1]
         # Some templates end a turn only by starting the next one.
-        sequel = {"role": "user", "content": "a"}
+        sequel = _QUESTION
         if calls := message.get("tool_calls"):
             sequel = {"role": "tool", "content": "a", "name": calls[0]["function"]["name"]}
             sequel |= {"tool_call_id": calls[0]["id"]} if "id" in calls[0] else {}
@@ -146,10 +156,18 @@ def _is_scored(message: Message, at: int) -> bool:
 
 
 def _with_reasoning(reply: str, message: Message, shape: ReplyShape) -> str:
-    """Where the prompt opens the reasoning and the template has dropped it from the reply, puts it back."""
+    """Where the prompt opens the reasoning, the reply does not open it again, and has any that the template dropped."""
     thinking = shape.thinking
-    if not (thinking and shape.is_thinking) or reply.rpartition(thinking.closer)[0].strip():
+    if not (thinking and shape.is_thinking):
         return reply
-    inline = text_of(message).rpartition(thinking.closer)[0].replace(thinking.opener, "", 1)
-    reasoning = message.get("reasoning_content", inline).strip().replace("<", f"<{MARK}").replace("[", f"[{MARK}")
+    if reply.lstrip().startswith(thinking.opener):
+        reply = reply.partition(thinking.opener)[2].lstrip()
+    if reply.rpartition(thinking.closer)[0].strip():
+        return reply
+    reasoning = _reasoning_of(message, thinking).replace("<", f"<{MARK}").replace("[", f"[{MARK}")
     return reasoning + (reply if thinking.closer in reply else f"\n{thinking.closer}\n\n{reply.lstrip()}")
+
+
+def _reasoning_of(message: Message, thinking: Thinking | None) -> str:
+    inline = text_of(message).rpartition(thinking.closer)[0].replace(thinking.opener, "", 1) if thinking else ""
+    return message.get("reasoning_content", inline).strip()

@@ -54,9 +54,9 @@ class Chat:
         named = [ANALYSIS] if isinstance(form, Harmony) else named
         # Whether the template expects reasoning. It is parsed, too, if only the vocabulary does.
         self.reasons = bool(named)
-        self._thinking = next(iter(named or [pair for pair in THINKING if pair.opener in added]), None)
+        self.thinking = next(iter(named or [pair for pair in THINKING if pair.opener in added]), None)
         self._answer_tags = ANSWER_TAGS if named and "".join(ANSWER_TAGS) in source else None
-        markers = [*(self._thinking or ())[:2], *((*form.openers, *form.inner_markers) if form else ())]
+        markers = [*(self.thinking or ())[:2], *((*form.openers, *form.inner_markers) if form else ())]
         # What carries meaning in an assistant's text, even as a special token.
         self.markers = frozenset(piece for marker in markers for piece in pieces(marker) if piece in added)
         self._has_developer = bool(re.search("""['"]developer['"]""", source))
@@ -109,7 +109,7 @@ class Chat:
             raise ValueError(f"the conversation has {count:,} of '<' and '[', past the limit of {limit // 16:,}")
 
     def _shape(self, prompt: str, continued: str) -> ReplyShape:
-        if not (thinking := self._thinking):
+        if not (thinking := self.thinking):
             return ReplyShape(is_continued=bool(continued))
         if thinking == ANALYSIS:
             return ReplyShape(thinking, is_continued=not prompt.endswith(TURN))
@@ -199,7 +199,7 @@ class Chat:
         return {
             "system": named,
             "developer": named,
-            "assistant": frozenset() if self._thinking == ANALYSIS else self.markers,
+            "assistant": frozenset() if self.thinking == ANALYSIS else self.markers,
         }
 
     @functools.cached_property

@@ -31,8 +31,12 @@ _WATCH_SECONDS = 0.01
 class ChatTemplate:
     """`for_tools` is the one named `tool_use`, which some checkpoints have for conversations with tools."""
 
-    def __init__(self, path: Path, source: str, for_tools: "ChatTemplate | None" = None) -> None:
-        self._path, self.source, self.for_tools = path, source, for_tools
+    def __init__(self, path: Path, source: str, for_tools: "ChatTemplate | None" = None, now: str = "") -> None:
+        self._path, self.source, self.for_tools, self._now = path, source, for_tools, now
+
+    def at(self, now: str) -> "ChatTemplate":
+        """A copy whose clock stands at this time, in ISO 8601."""
+        return ChatTemplate(self._path, self.source, self.for_tools and self.for_tools.at(now), now)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         """Both are plain JSON data."""
@@ -55,7 +59,8 @@ class ChatTemplate:
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         names_json = json.dumps({**usual, **variables, "messages": messages})
         limits = _limits(len(names_json))
-        outcome, detail = _worker.ask(f"[{json.dumps(self.source)}, {names_json}, {json.dumps(limits)}]\n", limits)
+        request = f"[{json.dumps(self.source)}, {names_json}, {json.dumps(limits)}, {json.dumps(self._now)}]\n"
+        outcome, detail = _worker.ask(request, limits)
         if outcome in ("text", "refused", "failed"):
             return outcome, detail
         cause = {

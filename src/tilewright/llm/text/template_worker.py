@@ -93,7 +93,9 @@ def _serve() -> None:
     # Ctrl-C reaches every process of the terminal, and is for the parent to handle.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for line in sys.stdin.buffer:
-        source, names, (seconds, memory, characters) = json.loads(line)
+        source, names, (seconds, memory, characters), now = json.loads(line)
+        if now:
+            names["strftime_now"] = lambda layout, now=now: datetime.fromisoformat(now).strftime(layout)
         faulthandler.dump_traceback_later(_ORPHAN_PATIENCE * seconds, exit=True)
         answer = _answer(source, names, memory, characters)
         faulthandler.cancel_dump_traceback_later()
