@@ -120,7 +120,7 @@ def test_quantize_packs_what_fits_and_never_widens(webgpu, tmp_path):
     attend, experts = decoder.layers[0]
     packed = (decoder.head, decoder.embedding, attend.qkv.projection.weight, experts.gate_up)
     assert [weight.format for weight in packed] == ["q4_0", "q4_k", "q4_k", "q4_k"]
-    assert isinstance(experts.router.weight, tw.Array) and isinstance(experts.down, tw.Array)
+    assert isinstance(experts.router.projection.weight, tw.Array) and isinstance(experts.down, tw.Array)
 
 
 def test_mistakes_with_quantize(folder):

@@ -62,7 +62,7 @@ def test_operands_share_eight_bindings(name, shader, webgpu):
         ("gated_delta_rule[packed]", "delta_rule"),
         ("grouped_linear[float16]", "grouped_gemm"),
         ("latent_attention[an expanded chunk]", "head_matmul"),
-        ("linear[gated, odd sizes, 37 rows]", "gemm"),
+        ("linear[split-K of 4]", "gemm"),
         ("mamba_mixer[a packed step]", "scan"),
         ("mlp[float32 weights]", "forward"),
     ],
@@ -84,4 +84,5 @@ def test_only_the_long_matmuls_of_an_8b_model_are_sliced(rows, dispatches, webgp
     is_discrete = device.gpu.adapter.info["adapter_type"] == "DiscreteGPU"
     with pretending(LARGE_GPU), mock.patch.object(device, "dispatch") as dispatch:
         tw.linear(x, weight)
-    assert dispatch.call_count == (1 if is_discrete else dispatches)
+    matmuls = [call for call in dispatch.call_args_list if call.args[0].path.stem in ("gemm", "gemv")]
+    assert len(matmuls) == (1 if is_discrete else dispatches)
