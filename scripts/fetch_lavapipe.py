@@ -1,6 +1,7 @@
 """Installs conda-forge's build of Mesa's software Vulkan driver, and the Vulkan loader, in the given folder."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -15,3 +16,5 @@ async def fetch(prefix: Path) -> None:
 
 if __name__ == "__main__":
     asyncio.run(fetch(Path(sys.argv[1]).absolute()))
+    # rattler's threads outlive the install, and can crash an interpreter that is shutting down.
+    os._exit(0)
