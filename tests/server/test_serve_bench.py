@@ -10,7 +10,8 @@ from tilewright.runtime.registry import get_device
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 TINY = RandomModel("tiny", {**serve.JOBS[-1].model.config, **SIZES, "vocab_size": 400})
 # The prompt's tokens, the reply's, the clients, and each one's requests.
-SHRUNK = [(8, 4, 1, 2), (8, 1, 1, 3), (8, 4, 3, 2), (100, 200, 2, 1), (128, 1, 1, 1), (40, 4, 5, 10)]
+# A stream that is timed must be too long to arrive in one read.
+SHRUNK = [(8, 200, 1, 2), (8, 1, 1, 3), (8, 4, 3, 2), (100, 200, 2, 1), (128, 1, 1, 1), (40, 4, 5, 10)]
 DENSE = [job for job in serve.JOBS if not job.model.quantize]
 JOBS = [serve.Job(job.name, job.run, TINY, *sizes) for job, sizes in zip(DENSE, SHRUNK, strict=True)]
 

@@ -231,4 +231,5 @@ def multiply(
         BLOCK_M=block_m, BLOCK_N=block_n, K=k, USE_TMA=use_tma, STAGES=stages, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if partials is not None:
-        launch(skinny_gemm_reduce, m * ceil_div(n // pair, 1024), partials, *arguments, BLOCK=1024, **constants)
+        programs = m * ceil_div(n // pair, 1024)
+        launch(skinny_gemm_reduce, programs, partials, *arguments, BLOCK=1024, RELEASES=False, **constants)
