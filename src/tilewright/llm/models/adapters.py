@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.llm.models.layers import Decoder, Part, Projection, normed
+from tilewright.llm.models.layers import Decoder, Part, Projection
 from tilewright.llm.models.rewrite import rewritten
-from tilewright.ops.elementwise import copy, take_columns
+from tilewright.ops.elementwise import copy
 from tilewright.ops.lora import lora_linear
 from tilewright.ops.lora.contract import LoRA
 from tilewright.ops.norm.contract import Norm
@@ -38,10 +38,9 @@ class _Adapted:
         return self.base.weight
 
     def __call__(self, x: Tensor, norm: Norm | None = None, **options: Any) -> Tensor:
-        weight, bias, order, _ = self.base
-        if order is not None:
-            x, norm = take_columns(x if norm is None else normed(x, norm), order), None
-        return lora_linear(x, weight, bias, self.lora, self.chosen[tuple(x.shape[:-1])], norm=norm, **options)
+        x, norm = self.base.ordered(x, norm)
+        chosen = self.chosen[tuple(x.shape[:-1])]
+        return lora_linear(x, self.weight, self.base.bias, self.lora, chosen, norm=norm, **options)
 
 
 @dataclass(eq=False)

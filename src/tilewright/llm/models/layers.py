@@ -32,9 +32,14 @@ class Projection(NamedTuple):
     parts: tuple[Part, ...] = ()
 
     def __call__(self, x: Tensor, norm: Norm | None = None, **options: Any) -> Tensor:
-        if self.order is not None:
-            x, norm = take_columns(x if norm is None else normed(x, norm), self.order), None
+        x, norm = self.ordered(x, norm)
         return linear(x, self.weight, self.bias, norm=norm, **options)
+
+    def ordered(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
+        """The input as the weight's columns take it, and the norm if that is still to be applied."""
+        if self.order is None:
+            return x, norm
+        return take_columns(x if norm is None else normed(x, norm), self.order), None
 
 
 def head_part(vocab: int, width: int) -> Part:
