@@ -18,6 +18,7 @@ import torch
 
 from tilewright.errors import FileFormatError
 from tilewright.finetune.lora import Lora
+from tilewright.llm.loading.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tilewright.saving import replacing
 
 STATE_FILE = "training_state.safetensors"
@@ -122,8 +123,8 @@ def write_adapter(folder: Path, lora: Lora, base_model: str, revision: str | Non
         # In full, since a vision tower or a router may have modules whose names end alike.
         "target_modules": list(lora.shapes),
     }
-    _write_tensors(folder / "adapter_model.safetensors", tensors, {"format": "pt"})
-    with replacing(folder / "adapter_config.json") as draft:
+    _write_tensors(folder / ADAPTER_WEIGHTS, tensors, {"format": "pt"})
+    with replacing(folder / ADAPTER_CONFIG) as draft:
         draft.write_text(json.dumps(config, indent=2) + "\n")
 
 
