@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tilewright.ops.mlp.contract import GradBuffers, Layers
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.shader.array import Array
+from tilewright.runtime.shader.launch import Operand
 from tilewright.spec import ceil_div
 
 
@@ -64,6 +65,10 @@ def subgroup_tiling(rows: int, columns: int, subgroups: int) -> SubgroupTiling:
     tall, wide = min(shapes, key=lambda shape: (shape[0] * shape[1], sum(shape), shape[1]))
     across = ceil_div(columns, wide)
     return SubgroupTiling(rows, columns, tall, wide, across, across * ceil_div(rows, tall))
+
+
+def rows_of(x: Array) -> Operand:
+    return Operand(x, 8, x.shape[-1])
 
 
 def zero_grads(x: Array, layers: Layers) -> GradBuffers:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.mlp.contract import FUSED_WIDTH, GradBuffers, Layers
-from tilewright.ops.mlp.shaders.network import Layer, describe, subgroup_tiling
+from tilewright.ops.mlp.shaders.network import Layer, describe, rows_of, subgroup_tiling
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
@@ -120,8 +120,8 @@ def forward(x: Array, layers: Layers, y: Array) -> None:
     launch_within_limits(
         _FORWARD,
         groups,
-        reads={"x": _rows_of(x), "packed": _pack(layers, network, scaled, transposed=False)},
-        writes={"y": _rows_of(y)},
+        reads={"x": rows_of(x), "packed": _pack(layers, network, scaled, transposed=False)},
+        writes={"y": rows_of(y)},
         constants=_constants(network, config, traits, scaled, _forward_stride(network)),
         params={"rows": rows, "step": groups * config.block_rows},
         group_flops=2 * _TILE**2 * _tiles(network) * ceil_div(rows, groups),
@@ -146,8 +146,8 @@ def backward(
     launch_within_limits(
         _BACKWARD,
         groups,
-        reads={"x": _rows_of(x), "grad_out": _rows_of(grad_out), "packed": packed, "loss_scale": loss_scale},
-        writes={"dx": None if dx is None else _rows_of(dx), "partials": Operand(partials, 4, 4)},
+        reads={"x": rows_of(x), "grad_out": rows_of(grad_out), "packed": packed, "loss_scale": loss_scale},
+        writes={"dx": None if dx is None else rows_of(dx), "partials": Operand(partials, 4, 4)},
         constants=_constants(network, config, traits, scaled, slots[-1])
         | {"SLOTS": slots, "PIECES": pieces, "PARTIAL_SIZE": size, "BY_SIGN": layers.activation in _BY_SIGN}
         | {
@@ -258,7 +258,3 @@ def _most_rows(network: Network, stride: int, traits: Traits) -> int:
 def _lanes(traits: Traits) -> int:
     assert traits.matrix is not None
     return traits.matrix.lanes
-
-
-def _rows_of(x: Array) -> Operand:
-    return Operand(x, 8, x.shape[-1])

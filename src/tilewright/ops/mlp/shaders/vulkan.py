@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilewright.ops.linear.shaders.vulkan import Matrix, launch_gemm, multiply
 from tilewright.ops.mlp import contract, layered
 from tilewright.ops.mlp.contract import FUSED_WIDTH, GradBuffers, Layers
-from tilewright.ops.mlp.shaders.network import Layer, describe, subgroup_tiling, zero_grads
+from tilewright.ops.mlp.shaders.network import Layer, describe, rows_of, subgroup_tiling, zero_grads
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
@@ -169,8 +169,8 @@ def _forward_run(x: Array, layers: Layers, out_dtype: str) -> Array:
     launch(
         _FORWARD,
         ceil_div(rows, group_rows),
-        reads={"x": _rows_of(x), "packed": pack(layers, network, transposed=False)},
-        writes={"y": _rows_of(y)},
+        reads={"x": rows_of(x), "packed": pack(layers, network, transposed=False)},
+        writes={"y": rows_of(y)},
         constants={
             "THREADS": config.subgroups * traits.lanes,
             "LAYERS": network,
@@ -206,8 +206,8 @@ def _backward_run(
     launch(
         _BACKWARD,
         min(ceil_div(rows, block_rows), config.groups_per_sm * traits.num_sms),
-        reads={"x": _rows_of(x), "grad_out": _rows_of(grad_out), "packed": packed, "loss_scale": loss_scale},
-        writes={"dx": None if dx is None else _rows_of(dx), **buffers},
+        reads={"x": rows_of(x), "grad_out": rows_of(grad_out), "packed": packed, "loss_scale": loss_scale},
+        writes={"dx": None if dx is None else rows_of(dx), **buffers},
         constants={
             "THREADS": config.subgroups * traits.lanes,
             "LAYERS": network,
@@ -224,7 +224,3 @@ def _backward_run(
         params={"rows": rows},
     )
     return dx
-
-
-def _rows_of(x: Array) -> Operand:
-    return Operand(x, 8, x.shape[-1])
