@@ -13,7 +13,7 @@ from tilewright.runtime.webgpu.native import implementation
 from tilewright.runtime.webgpu.shader import Features
 from tilewright.spec import ceil_div, format_bytes
 
-__all__ = ["Operand", "Operands", "launch"]
+__all__ = ["Operand", "Operands", "launch", "segments"]
 
 
 def launch(
@@ -38,7 +38,7 @@ def launch(
     written = [array.allocation for name, array in call.arrays.items() if name in writes]
     bindings, buffers = [], []
     for name, array in call.arrays.items():
-        spanned, call.scalars[f"{name}_base"] = _segments(array)
+        spanned, call.scalars[f"{name}_base"] = segments(array)
         bindings.append(call.binding(name, array.allocation in written, len(spanned)))
         buffers += spanned
     if (needed := len(buffers) + bool(fault)) > traits.binding_count:
@@ -61,7 +61,7 @@ def launch(
     device.dispatch(variant, buffers, list(call.scalars.values()), call.grid, call.allocations)
 
 
-def _segments(array: Array) -> tuple[list[Any], int]:
+def segments(array: Array) -> tuple[list[Any], int]:
     """The buffers that hold an array, and the index of its first element in the first of them."""
     per_segment = array.allocation.segment_bytes // array.dtype.itemsize
     first, base = divmod(array.offset, per_segment)

@@ -11,7 +11,7 @@ from tilewright.runtime.faults import Fault
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
 from tilewright.runtime.shader.launch import Call, Operand, Operands, Params
-from tilewright.runtime.webgpu.launch import launch
+from tilewright.runtime.webgpu.launch import launch, segments
 from tilewright.spec import ceil_div
 
 _UNIT_BYTES = 16
@@ -44,7 +44,7 @@ def launch_within_limits(
         return
     inputs, outputs = _arrays(reads), _arrays(writes)
     device = next(iter(outputs.values())).owner
-    excess = sum(map(_segments, (*inputs.values(), *outputs.values()))) + bool(fault) - device.traits().binding_count
+    excess = sum(map(_bindings, (*inputs.values(), *outputs.values()))) + bool(fault) - device.traits().binding_count
     if excess > 0:
         reads, guest_constants, bases = _share_bindings(reads, excess)
         constants, params = {**constants, **guest_constants}, {**(params or {}), **bases}
@@ -65,12 +65,8 @@ def _arrays(operands: Operands) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
-def _base(array: Array) -> int:
-    return array.offset % (array.allocation.segment_bytes // array.dtype.itemsize)
-
-
-def _segments(array: Array) -> int:
-    return ceil_div((_base(array) + array.size) * array.dtype.itemsize, array.allocation.segment_bytes) or 1
+def _bindings(array: Array) -> int:
+    return len(segments(array)[0])
 
 
 def _share_bindings(reads: Operands, excess: int) -> tuple[Operands, dict[str, object], dict[str, int]]:
@@ -84,7 +80,7 @@ def _share_bindings(reads: Operands, excess: int) -> tuple[Operands, dict[str, o
     for name, array in arrays.items():
         if operands[name].lanes > 1 and id(array) in by_words:
             hosts[name] = by_words[id(array)]
-            excess -= _segments(array)
+            excess -= _bindings(array)
     if excess > 0:
         others = sorted((name for name in arrays if name not in hosts), key=lambda name: arrays[name].nbytes)
         moved = {id(arrays[name]): arrays[name] for name in others[: excess + 1]}
@@ -96,7 +92,7 @@ def _share_bindings(reads: Operands, excess: int) -> tuple[Operands, dict[str, o
     call = Call(1, operands, {}, None)
     guests = {name: call.binding(name, writable=False) for name in hosts}
     # The bundle is bound from its start, and any other host from the segment where its guest starts too.
-    bases = {name: call.arrays[name].offset if hosts[name] == "bundle" else _base(arrays[name]) for name in hosts}
+    bases = {name: call.arrays[name].offset if hosts[name] == "bundle" else segments(arrays[name])[1] for name in hosts}
     return (
         {name: operand for name, operand in operands.items() if name not in hosts},
         {**guests, "GUESTS": tuple((guests[name], host) for name, host in hosts.items())},
