@@ -95,7 +95,7 @@ class Device(ABC):
 
     def has_tensor_cores(self) -> bool:
         """Whether a model's matmuls run on them, so that launching a prefill can take longer than running it."""
-        return self.info.is_gpu and self.info.backend == "triton"
+        return False
 
     def release_idle(self) -> None:  # noqa: B027 - the host keeps nothing
         """Give the driver back the memory that is kept for later arrays."""

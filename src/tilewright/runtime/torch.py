@@ -100,6 +100,9 @@ class CudaDevice(TorchDevice):
         super().__init__(place)
         self.info = DeviceInfo(str(place), "triton", torch.cuda.get_device_name(place), is_gpu=True)
 
+    def has_tensor_cores(self) -> bool:
+        return True
+
     def start_read(self, x: torch.Tensor) -> Callable[[], np.ndarray]:
         # torch keeps pinned memory until `release_idle`, so only small reads use it.
         if x.nbytes > self._PINNED_READ_BYTES:
