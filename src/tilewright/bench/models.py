@@ -183,7 +183,6 @@ SMALL_LLAMA = RandomModel(
 )
 LLAMA_1B = RandomModel("decode, Llama 1B", _LLAMA_1B)
 LLAMA_8B = RandomModel("decode, Llama 8B in bfloat16", _LLAMA_8B, is_written=False)
-# transformers' defaults are this size.
 _QWEN3_30B = {
     "model_type": "qwen3_moe",
     "num_hidden_layers": 48,
@@ -200,6 +199,7 @@ _QWEN3_30B = {
     "tie_word_embeddings": False,
 }
 QWEN3_30B = RandomModel("Qwen3 30B-A3B", _QWEN3_30B)
+# transformers' defaults are this size.
 _QWEN3_5 = {"model_type": "qwen3_5_text", "num_attention_heads": 16, "vocab_size": 248320, "tie_word_embeddings": False}
 QWEN3_5_9B = RandomModel("decode, Qwen3.5-9B in bfloat16", _QWEN3_5, is_written=False)
 GRANITE_MOE = RandomModel(

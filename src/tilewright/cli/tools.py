@@ -94,7 +94,8 @@ def bench(
 ) -> None:
     """Time ops beside their baselines and the device's limits.
 
-    OP may also be decode, prefill, batch, startup, training, finetune, table, field, sweep, soak, serve or cpu.
+    OP may also be decode, prefill, batch, adapters, load, startup, training, finetune, table, field, sweep, soak,
+    serve or gguf.
     """
     from tilewright.bench import Bench, report
 
