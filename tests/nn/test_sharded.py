@@ -85,16 +85,14 @@ def test_ranks_inside_ddp_end_as_one_process_does(results, ranks):
 def test_a_wrapper_keeps_the_rows_or_is_refused(results):
     for found in results("wrappers", 2):
         for name, (error, rows) in found.items():
-            works = name in ("replicate", "fully_shard, ignored")
+            works = name in ("replicate", "fully_shard", "fully_shard, ignored")
             assert ("no error" if works else "UnsupportedError: ShardedEmbedding is already sharded") in error, name
             assert rows == list(range(8)), name
     for state in results("replicated_training", 2):
         assert_close(state, one_process(3)[0])
     for found in results("whole_tables_under_wrappers", 2):
         assert len(found) == 8
-        for (table, wrapper, is_trained), error in found.items():
-            cause = "would drift apart" if wrapper == "replicate" else "has a sparse gradient"
-            assert f"UnsupportedError: {table}" in error and cause in error if is_trained else error == "no error"
+        assert set(found.values()) == {"no error"}
 
 
 def test_torch_save_refuses_one_ranks_rows(results):
@@ -119,7 +117,7 @@ def test_one_ranks_bad_disk_stops_all_and_changes_nothing(results):
 
 def test_subgroups_train_and_save_apart(results):
     for each in results("subgroups", 4):
-        assert "UnsupportedError: ShardedEmbedding 'body.inner.ids' is held by ranks" in each["refused"]
+        assert "UnsupportedError: ShardedEmbedding is held by ranks" in each["refused"]
         assert "so group must be those ranks, and not [0, 1, 2, 3]" in each["unsaved"]
         assert_close(each["state"], one_process(3)[0])
 
@@ -168,8 +166,6 @@ def test_one_ranks_mistake_raises_on_all_and_the_job_goes_on(results, ranks):
             "negative token": f"IndexError: NGramEmbedding: rank {last} has an id",
             "float ids": "ids must be int32" if rank == last else f"ValueError: ShardedEmbedding: rank {last} refused",
             "unequal seeds": "the ranks' tables differ",
-            "unsharded in DDP": "copies of it would drift apart",
-            "SparseEmbedding in DDP": "use ShardedEmbedding",
             "alone in DDP": "use the model as it is",
             "a bare shard": "in the checkpoint and (5, 6) here",
             "one rank's path": "there is no checkpoint here",

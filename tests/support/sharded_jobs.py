@@ -156,7 +156,6 @@ def mistakes(folder, rank, ranks):
     table, good, is_last = tw.nn.ShardedEmbedding(ROWS, DIM), torch.tensor([[0, 4]]), rank == ranks - 1
     model, optimizers = build(dist.group.WORLD)
     seeded = tw.nn.NGramEmbedding(9, DIM, signs=2, seed=rank, group=dist.group.WORLD)
-    unsharded = torch.nn.Sequential(tw.nn.NGramEmbedding(9, DIM, signs=2), torch.nn.Linear(DIM, 1))
     twin = tw.nn.ShardedEmbedding(ROWS, DIM)
     calls = {
         "another table": lambda: (twin if is_last else table)(good),
@@ -166,10 +165,6 @@ def mistakes(folder, rank, ranks):
         "negative token": lambda: model.body.inner.ngrams(torch.tensor([[1, -7]]) if is_last else good),
         "float ids": lambda: table(torch.tensor([]) if is_last else good),
         "unequal seeds": lambda: seeded(good),
-        "unsharded in DDP": lambda: DistributedDataParallel(unsharded),
-        "SparseEmbedding in DDP": lambda: DistributedDataParallel(
-            torch.nn.Sequential(tw.nn.SparseEmbedding(9, DIM), torch.nn.Linear(DIM, 1))
-        ),
         "alone in DDP": lambda: DistributedDataParallel(table),
         "a bare shard": lambda: table.load_state_dict({"weight": table.weight.detach()}),
         "one rank's path": lambda: tw.nn.load_checkpoint(folder / "none" if is_last else SAMPLE, model, optimizers),

@@ -17,32 +17,53 @@ def clip_grad_norm_(parameters: torch.Tensor | Iterable[torch.Tensor], max_norm:
 
     A row that a sparse gradient lists twice counts once, with its sum. There is no host sync.
 
-    A parameter with a process group in its attribute `shard_group` is one rank's part of a table: its squares are
-    summed over that group, so each of those ranks must make this call. Any other is taken to be the same on all.
+    A parameter with a process group in its attribute `shard_group` is one rank's part, and so is a sharded DTensor:
+    its squares are summed over those ranks, so each must make this call. Any other is taken to be the same on all.
     """
     if max_norm != math.inf:
         require_number("clip_grad_norm_", "max_norm", max_norm, least=0)
     listed = list(dict.fromkeys([parameters] if isinstance(parameters, torch.Tensor) else parameters))
-    by_group: dict[Any, list[torch.Tensor]] = {}
+    by_groups: dict[tuple[Any, ...], list[torch.Tensor]] = {}
     for parameter in listed:
         if not isinstance(parameter, torch.Tensor):
             raise TypeError(f"clip_grad_norm_: parameters must be tensors, got {type(parameter).__name__}")
-        by_group.setdefault(getattr(parameter, "shard_group", None), []).append(parameter)
+        by_groups.setdefault(_groups_of(parameter), []).append(parameter)
     if not listed:
         return torch.zeros(())
 
-    squares = []
-    for group, members in by_group.items():
-        square = _squared_norm([each.grad for each in members if each.grad is not None], members[0].device)
-        if group is not None:
+    squares, values = [], []
+    for groups, members in by_groups.items():
+        gradients = [_local_gradient(each) for each in members if each.grad is not None]
+        # fully_shard may keep its gradients on the CPU, where the mesh's back end cannot reach them.
+        mesh = getattr(members[0], "device_mesh", None)
+        square = _squared_norm(gradients, members[0].device if mesh is None else torch.device(mesh.device_type))
+        for group in groups:
             torch.distributed.all_reduce(square, group=group)
-        squares.append(square.to(listed[0].device))
-    norm = torch.stack(squares).sum().sqrt()
+        squares.append(square)
+        values += [each._values() if each.is_sparse else each for each in gradients]
+    norm = torch.stack([each.to(squares[0].device) for each in squares]).sum().sqrt()
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    values = [each.grad._values() if each.grad.is_sparse else each.grad for each in listed if each.grad is not None]
     for (device, _), alike in _by_kind(values).items():
         torch._foreach_mul_(alike, scale.to(device))
     return norm
+
+
+def _groups_of(parameter: Any) -> tuple[Any, ...]:
+    """The process groups over which it is split."""
+    if hasattr(parameter, "device_mesh"):
+        places = enumerate(parameter.placements)
+        return tuple(parameter.device_mesh.get_group(axis) for axis, place in places if not place.is_replicate())
+    group = getattr(parameter, "shard_group", None)
+    return () if group is None else (group,)
+
+
+def _local_gradient(parameter: Any) -> torch.Tensor:
+    if not hasattr(parameter.grad, "device_mesh"):
+        return parameter.grad
+    if parameter.grad.placements != parameter.placements:
+        # Such as partial sums, whose squares do not add up.
+        parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+    return parameter.grad.to_local()
 
 
 def _squared_norm(gradients: list[torch.Tensor], device: torch.device) -> torch.Tensor:

@@ -17,9 +17,10 @@ import torch
 import torch.distributed as dist
 
 from tilewright.errors import FileFormatError
-from tilewright.nn.tables.embedding import ShardableTable, Table
+from tilewright.nn.tables.embedding import Table
 from tilewright.nn.tables.ngram import KEY_PREFIX, NGramEmbedding
-from tilewright.nn.tables.sharding import Ranks, owners_of, shards_by_key
+from tilewright.nn.tables.sharding import Ranks, owners_of, parameters_by_key, register, shards_by_key
+from tilewright.nn.tables.split import SplitModule
 
 if TYPE_CHECKING:
     from tilewright.nn.tables.dcp_storage import Stored
@@ -118,27 +119,33 @@ def _prepared(model: torch.nn.Module, optimizers: Optimizers) -> tuple[torch.nn.
     while isinstance(model, torch.nn.parallel.DistributedDataParallel) or "_orig_mod" in dict(model.named_children()):
         model = next(model.children())
     listed = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else list(optimizers)
-    tables = {table.weight: table for table in model.modules() if isinstance(table, ShardableTable)}
+    for module in model.modules():
+        # After a forward pass with no backward, fully_shard leaves gathered copies in place of its parameters.
+        if hasattr(module, "_get_fsdp_state"):
+            module.reshard()  # type: ignore[operator]
+    own = set(model.parameters())
     for optimizer in listed:
         for weight in (weight for each in optimizer.param_groups for weight in each["params"]):
-            if weight in tables:
-                tables[weight].register_optimizer(optimizer)
-            elif hasattr(weight, "shard_group"):
-                raise ValueError(f"{type(optimizer).__name__} trains a sharded table that is no part of the model")
+            if hasattr(weight, "shard_group"):
+                if weight not in own:
+                    raise ValueError(f"{type(optimizer).__name__} trains a sharded table that is no part of the model")
+                register(optimizer, weight)
     return model, listed
 
 
 def _require_one_copy(model: torch.nn.Module, ranks: Ranks) -> None:
     """torch takes whatever two ranks save under one key for copies, and keeps only one."""
-    for name, table in () if ranks.is_alone else model.named_modules():
-        for key, weight in table.named_parameters(name, recurse=False):
-            if hasattr(weight, "shard_group") and not isinstance(table, ShardableTable):
+    for name, module in () if ranks.is_alone else model.named_modules():
+        for key, weight in module.named_parameters(name, recurse=False):
+            if hasattr(weight, "shard_group") and not isinstance(module, SplitModule):
                 raise ValueError(f"save_checkpoint: {key} is tied to a sharded table, and has one rank's rows alone")
-        if isinstance(table, Table):
-            group = getattr(table, "group", None)
-            if (group is not None or table.weight.requires_grad) and owners_of(group) != ranks.members():
+        if isinstance(module, SplitModule):
+            group, is_trained_table = module.layout.group, isinstance(module, Table) and module.weight.requires_grad
+            if group is None and isinstance(module, Table):
+                group = module.replicas.group
+            if (group is not None or is_trained_table) and owners_of(group) != ranks.members():
                 raise ValueError(
-                    f"save_checkpoint: table {name!r} is held by ranks {owners_of(group)}, "
+                    f"save_checkpoint: {type(module).__name__} {name!r} is held by ranks {owners_of(group)}, "
                     f"so group must be those ranks, and not {ranks.members()}"
                 )
 
@@ -218,7 +225,7 @@ def _optimizer_targets(
         raise FileFormatError(stored.folder, str(error)) from None
     optimizer.load_state_dict(current | {"param_groups": own_groups})
 
-    shards, targets = shards_by_key(optimizer, saved), {}
+    shards, parameters, targets = shards_by_key(optimizer, saved), parameters_by_key(optimizer, saved), {}
     for key, state in saved["state"].items():
         prefix = _state_prefix(index, key)
         for full_name in stored.keys(prefix):
@@ -227,5 +234,7 @@ def _optimizer_targets(
             if target is None and key in shards and like.ndim:
                 weight, layout = shards[key]
                 target = layout.as_dtensor(weight.new_empty((len(weight), *like.shape[1:]), dtype=like.dtype))
+            elif target is None and hasattr(parameters[key], "device_mesh") and like.ndim:
+                target = torch.empty_like(parameters[key], dtype=like.dtype)
             state[name] = targets[full_name] = torch.empty_like(like, device="cpu") if target is None else target
     return targets

@@ -1,7 +1,7 @@
-"""Keeps DistributedDataParallel from broadcasting and averaging a table's shards as if they were replicas.
+"""Keeps DistributedDataParallel from broadcasting and averaging tables and shards as if they were dense replicas.
 
-DDP reads its list of parameters to ignore from the outermost module alone, which a table cannot reach. But it adopts
-that module before it sends anything, and torch has a hook for a module that adopts another.
+DDP reads its list of parameters to ignore from the outermost module alone, which an inner one cannot reach. But it
+adopts that module before it sends anything, and torch has a hook for a module that adopts another.
 """
 
 import torch
@@ -10,34 +10,19 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from tilewright.errors import UnsupportedError
-from tilewright.nn.tables.embedding import tables_of
-from tilewright.nn.tables.sharding import owners_of
+from tilewright.nn.tables.split import holders_of
 
 
-def _exempt_tables(parent: torch.nn.Module, name: str, model: torch.nn.Module | None) -> None:
+def _exempt_shards(parent: torch.nn.Module, name: str, model: torch.nn.Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel) or name != "module" or model is None:
         return
     # torch's `replicate` gives DDP a bare list of parameters.
-    names: dict[torch.Tensor, str] = {
-        each: key for key, each in model.named_parameters() if not {key, f".{key}"} & parent.parameters_to_ignore
-    }
-    tables = tables_of(names)
-    if not tables:
+    managed = [each for key, each in model.named_parameters() if not {key, f".{key}"} & parent.parameters_to_ignore]
+    group, exempt = parent.process_group, set[torch.Tensor]()
+    for module in dict.fromkeys(holders_of(managed).values()):
+        exempt.update(module.exempt_from("DistributedDataParallel", sorted(dist.get_process_group_ranks(group)), group))
+    if not exempt:
         return
-    replicas = sorted(dist.get_process_group_ranks(parent.process_group))
-    exempt: set[torch.Tensor] = set()
-    for weight, table in tables.items():
-        group = getattr(table, "group", None)
-        owners = owners_of(group)
-        if owners != replicas and weight.requires_grad:
-            raise UnsupportedError(
-                f"{type(table).__name__} {names[weight].removesuffix('.weight')!r} is held by ranks {owners}, but "
-                f"DistributedDataParallel runs on {replicas}, so copies of it would drift apart; use ShardedEmbedding "
-                "or NGramEmbedding, built after init_process_group and with `group` set to those ranks"
-            )
-        # A frozen table that is whole is a replica like any other.
-        if group is not None or weight.requires_grad:
-            exempt.update((weight, *table.buffers()))
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     for key, tensor in named:
         if tensor in exempt:
@@ -46,9 +31,9 @@ def _exempt_tables(parent: torch.nn.Module, name: str, model: torch.nn.Module | 
     parent._module_parameters = [each for each in parent._module_parameters if each not in exempt]
     if not any(each.requires_grad for each in parent._module_parameters):
         raise UnsupportedError(
-            "DistributedDataParallel has nothing to do for a model that trains only tables, "
-            "which average their own gradients; use the model as it is"
+            "DistributedDataParallel has nothing to do for a model that trains only tables and shards, "
+            "which average their own gradients; with sharded tables, use the model as it is"
         )
 
 
-register_module_module_registration_hook(_exempt_tables)
+register_module_module_registration_hook(_exempt_shards)

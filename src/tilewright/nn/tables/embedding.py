@@ -1,9 +1,8 @@
 """Embedding tables whose gradient lists only the rows that were looked up."""
 
 import functools
-import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -11,42 +10,57 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tilewright.errors import UnsupportedError
-from tilewright.nn.tables import all_to_all, sharding
+from tilewright.nn.tables import all_to_all, replicas, sharding
+from tilewright.nn.tables.split import SplitModule, holders_of
 from tilewright.ops._common.operands import common_backend, require_count, require_floats, require_indices
 from tilewright.ops.sparse_optimizer.lookup import lookup, without_blanks
 
-_tables: "weakref.WeakSet[Table]" = weakref.WeakSet()
 
+class Table(SplitModule):
+    """A module whose `weight` gets a sparse gradient."""
 
-class Table(torch.nn.Module):
-    """A module whose `weight` gets a sparse gradient. Code that is given bare parameters finds it by `tables_of`."""
-
+    split_names = ("weight",)
     weight: torch.nn.Parameter
+    padding_idx: int | None = None
+    # The ranks that each train a copy of a whole table.
+    replicas = sharding.Layout(0, None)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # Here, because a copy or a pickle runs no __init__.
-        table = super().__new__(cls)
-        _tables.add(table)
         _watch_sparse_adam()
-        return table
+        return super().__new__(cls)
+
+    def exempt_from(self, wrapper: str, ranks: list[int], group: dist.ProcessGroup | None) -> list[torch.Tensor]:
+        if self.layout.group is not None:
+            return [*super().exempt_from(wrapper, ranks, group), *self.buffers()]
+        if not self.weight.requires_grad:
+            # A dense replica like any other.
+            return []
+        if group is None:
+            raise UnsupportedError(
+                f"{type(self).__name__} needs a process group of the ranks {ranks} that {wrapper} runs on; "
+                "use a sharded table, with `group` set to them"
+            )
+        if len(ranks) > 1:
+            self.replicas = sharding.Layout(0, group)
+            replicas.join(self.weight, group)
+        return [self.weight, *self.buffers()]
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         if name == "weight" and param is not None and hasattr(param, "device_mesh") and param.requires_grad:
             raise UnsupportedError(
-                f"{type(self).__name__} has a sparse gradient, which FSDP and tensor parallelism cannot reduce; use "
-                "ShardedEmbedding, or NGramEmbedding with `group`, and list its weight in fully_shard's ignored_params"
+                f"{type(self).__name__} has a sparse gradient, which a DTensor cannot take; leave its weight out of "
+                "tensor parallelism, and list it in fully_shard's ignored_params"
             )
         super().register_parameter(name, param)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # fully_shard goes behind register_parameter's back, unless a module overrides this.
-        super().__setattr__(name, value)
+    def _local_lookup(self, ids: torch.Tensor, padding_idx: int | None) -> torch.Tensor:
+        return lookup(self._joined_weight(), ids, padding_idx)
 
-
-def tables_of(parameters: Iterable[torch.Tensor]) -> dict[torch.Tensor, Table]:
-    """Those of `parameters` that are a table's weight, each with its table."""
-    known = {vars(table).get("_parameters", {}).get("weight"): table for table in list(_tables)}
-    return {weight: known[weight] for weight in parameters if weight in known}
+    def _joined_weight(self) -> torch.Tensor:
+        if self.replicas.group is not None and torch.is_grad_enabled():
+            # The weight may be another by now, as after `to_empty`.
+            torch._disable_dynamo(replicas.join)(self.weight, self.replicas.group)
+        return self.weight
 
 
 @functools.cache
@@ -55,7 +69,7 @@ def _watch_sparse_adam() -> None:
 
     def drop_blanks(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if isinstance(optimizer, torch.optim.SparseAdam):
-            for weight in tables_of(each for group in optimizer.param_groups for each in group["params"]):
+            for weight in holders_of(each for group in optimizer.param_groups for each in group["params"]):
                 if weight.grad is not None and weight.grad.is_sparse:
                     weight.grad = without_blanks(weight.grad)
 
@@ -96,7 +110,7 @@ class SparseEmbedding(Table):
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         common_backend("SparseEmbedding", self.weight, ids)
         require_indices("SparseEmbedding", ids=ids)
-        return lookup(self.weight, ids, self.padding_idx)
+        return self._local_lookup(ids, self.padding_idx)
 
     def extra_repr(self) -> str:
         rows, dim = self.weight.shape
@@ -121,7 +135,6 @@ class ShardableTable(Table):
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"{name}: group must be a process group that this rank is in, got {type(group).__name__}")
         self.layout = sharding.Layout(int(rows), group)
-        self.padding_idx: int | None = None
         weight = torch.empty(self.layout.local_rows, dim, dtype=dtype, device=device)
         require_floats(name, dtype=weight)
         self.weight = torch.nn.Parameter(weight)
@@ -164,7 +177,7 @@ class ShardableTable(Table):
     def _lookup(self, ids: torch.Tensor, settings: object = None) -> torch.Tensor:
         """The rows of the whole table that `ids` name. The ranks must agree on `settings`."""
         if self.group is None:
-            return lookup(self.weight, ids, self.padding_idx)
+            return self._local_lookup(ids, self.padding_idx)
         return self._sharded_lookup(ids, settings)
 
     # The sizes of the messages depend on the ids, which no compiled graph allows.
@@ -174,58 +187,12 @@ class ShardableTable(Table):
         identity = self.num_rows, self.weight.shape[1], self.weight.dtype, self.padding_idx, settings, self._serial
         fingerprint, steps = zlib.crc32(repr(identity).encode()), sharding.steps_taken(self.weight)
         route = all_to_all.plan(type(self).__name__, ids, self.layout, fingerprint, steps)
-        return all_to_all.Lookup.apply(lookup(self.weight, route.asked, self._local_padding()), route)
+        return all_to_all.Lookup.apply(self._local_lookup(route.asked, self._local_padding()), route)
 
     def _local_padding(self) -> int | None:
         if self.padding_idx is None or not 0 <= self.padding_idx - self.first_row < len(self.weight):
             return None
         return self.padding_idx - self.first_row
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars:
-            destination[prefix + "weight"] = self.layout.as_dtensor(destination[prefix + "weight"])
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        key = prefix + "weight"
-        if isinstance(state_dict.get(key), torch.Tensor):
-            rows = self.layout.own_rows(f"{type(self).__name__}: {key}", state_dict[key], self.weight.shape[1:])
-            state_dict = state_dict | {key: rows}
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        self._weight_changed()
-
-    def _weight_changed(self) -> None:
-        """Called whenever `weight` may have moved or become another object."""
-        if self.group is not None:
-            self.layout.mark(self.weight)
-
-    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
-        if hasattr(param, "device_mesh"):
-            self._refuse_takeover(name)
-        super().register_parameter(name, param)
-        if name == "weight" and param is not None:
-            ShardableTable._weight_changed(self)
-
-    def __delattr__(self, name: str) -> None:
-        # The older FSDP and torch's parametrizations start by deleting the weight.
-        self._refuse_takeover(name)
-        super().__delattr__(name)
-
-    def _refuse_takeover(self, name: str) -> None:
-        if name == "weight" and self.layout.ranks > 1:
-            raise UnsupportedError(
-                f"{type(self).__name__} is already sharded, and FSDP, tensor parallelism or a parametrization would "
-                "take each rank's rows for the whole weight; wrap the model in DistributedDataParallel"
-            )
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        super()._apply(*args, **kwargs)
-        self._weight_changed()
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._weight_changed()
 
     def extra_repr(self) -> str:
         shard = "" if self.group is None else f", rank {self.layout.rank} of {self.layout.ranks}"

@@ -159,8 +159,8 @@ class NGramEmbedding(ShardableTable):
         self._multipliers = self.hash.multipliers(self.weight.device)
         self._pool = self.hash.sign_pool(self.weight.shape[1], self.weight.device)
 
-    def _weight_changed(self) -> None:
-        super()._weight_changed()
+    def _parameters_changed(self) -> None:
+        super()._parameters_changed()
         if self._pool.device != self.weight.device:
             self._build_hash()
         self._buffers[self.hash.key] = self.hash.record(self.weight.device)

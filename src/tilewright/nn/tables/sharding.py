@@ -67,6 +67,11 @@ class Layout:
         """This rank's rows as part of a DTensor, with no copy."""
         if self.group is None:
             return local
+        if len(local) != self.local_rows:
+            raise UnsupportedError(
+                f"a state of shape {tuple(local.shape)} does not have one entry for each of this rank's "
+                f"{self.local_rows} rows, so it cannot be moved to other ranks"
+            )
         from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
         device_type = local.device.type if not local.is_meta else "cpu"
@@ -220,13 +225,16 @@ def _count_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         weight.shard_steps = steps_taken(weight) + 1  # type: ignore[attr-defined]
 
 
-def shards_by_key(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[Any, tuple[torch.Tensor, Layout]]:
-    """The optimizer's sharded weights, under the keys that their state has in `saved`."""
-    shards = _trained.get(optimizer, set())
+def parameters_by_key(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[Any, Any]:
+    """The optimizer's parameters, under the keys that their state has in `saved`."""
     keys = (key for group in saved.get("param_groups", ()) for key in group["params"])
     # Unequal counts are for the optimizer to refuse.
-    pairs = zip(keys, _parameters(optimizer), strict=False)
-    return {key: (weight, weight.shard_layout) for key, weight in pairs if weight in shards}
+    return dict(zip(keys, _parameters(optimizer), strict=False))
+
+
+def shards_by_key(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[Any, tuple[torch.Tensor, Layout]]:
+    shards, parameters = _trained.get(optimizer, set()), parameters_by_key(optimizer, saved)
+    return {key: (weight, weight.shard_layout) for key, weight in parameters.items() if weight in shards}
 
 
 def _as_dtensors(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

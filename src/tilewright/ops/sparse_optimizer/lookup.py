@@ -60,7 +60,7 @@ def without_blanks(gradient: torch.Tensor) -> torch.Tensor:
     is_real = ((values != 0) | ~values.signbit()).any(1)
     if is_real.all():
         return gradient
-    return _sparse_view(gradient._indices()[0, is_real], values[is_real], len(gradient))
+    return sparse_view(gradient._indices()[0, is_real], values[is_real], len(gradient))
 
 
 def writable_rows(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
@@ -135,10 +135,10 @@ def _as_sparse(parts: list[Entries], rows: int) -> torch.Tensor:
         # A CPU's autocast refuses to join 16-bit arrays of the dtype that it does not use.
         with full_precision(values):
             indices, values = (torch.cat(each) for each in zip(*parts, strict=True))
-    return (torch.ops.tilewright.sparse_copy.default if is_traced() else _sparse_view)(indices, values, rows)
+    return (torch.ops.tilewright.sparse_copy.default if is_traced() else sparse_view)(indices, values, rows)
 
 
-def _sparse_view(indices: torch.Tensor, values: torch.Tensor, rows: int) -> torch.Tensor:
+def sparse_view(indices: torch.Tensor, values: torch.Tensor, rows: int) -> torch.Tensor:
     # torch 2.11's public constructor warns of unchecked indices even when told not to check, which would wait.
     return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default(
         1, 1, (rows, values.shape[1]), indices[None], values,
@@ -148,7 +148,7 @@ def _sparse_view(indices: torch.Tensor, values: torch.Tensor, rows: int) -> torc
 
 def _sparse_copy(indices: torch.Tensor, values: torch.Tensor, rows: int) -> torch.Tensor:
     """Inductor does not know that a sparse tensor keeps its arguments, and could reuse their memory."""
-    return _sparse_view(indices.clone(), values.clone(), rows)
+    return sparse_view(indices.clone(), values.clone(), rows)
 
 
 # Both hide the reference too from torch.compile, because its shapes depend on the ids.
