@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import every_table
 import pytest
 import sharded_jobs as jobs
 import torch
@@ -80,6 +81,38 @@ def test_ranks_inside_ddp_end_as_one_process_does(results, ranks):
     for each in found:
         assert_close(each["norms"], norms)
         assert_close(each["state"], state)
+
+
+def every_kind_alone(steps):
+    model, _, optimizers = run = every_table.build()
+    outputs, norms = every_table.train(*run, range(steps))
+    return outputs, norms, every_table.gradients(model), jobs.snapshot(model, optimizers)
+
+
+@each_world
+@pytest.mark.parametrize("wrapper", every_table.WRAPPERS)
+def test_every_kind_of_table_trains_and_resumes_as_in_one_process(results, ranks, wrapper):
+    outputs, norms, gradients, state = every_kind_alone(10)
+    found = [each[wrapper] for each in results("every_kind", ranks)]
+    assert (norms > 0.1).all()
+    assert_close([torch.cat(step) for step in zip(*(each.pop("outputs") for each in found), strict=True)], outputs)
+    for each in found:
+        assert_close(each, {"norms": norms, "gradients": gradients, "state": state, "resumed": state})
+
+
+def test_a_mesh_may_have_two_axes_but_must_span_the_tables_ranks(results):
+    for norms, refused in results("meshes", 4):
+        assert_close(norms, every_kind_alone(1)[1])
+        assert "is held by ranks [0, 1, 2, 3], but fully_shard runs on" in refused
+
+
+def test_a_rank_that_dies_stops_the_others_and_the_last_checkpoint_stays(job_folder):
+    for rank in range(2):
+        for error in torch.load(job_folder / f"dying-{rank}.pt"):
+            assert error.startswith(("RuntimeError", "Dist")) and "Timed out" not in error
+    table = tw.nn.ShardedEmbedding(8, 1)
+    tw.nn.load_checkpoint(job_folder / "dying", table)
+    assert table.weight.flatten().tolist() == list(range(8))
 
 
 def test_a_wrapper_keeps_the_rows_or_is_refused(results):
@@ -165,6 +198,9 @@ def test_one_ranks_mistake_raises_on_all_and_the_job_goes_on(results, ranks):
             "negative": f"IndexError: ShardedEmbedding: rank {last} has an id",
             "negative token": f"IndexError: NGramEmbedding: rank {last} has an id",
             "float ids": "ids must be int32" if rank == last else f"ValueError: ShardedEmbedding: rank {last} refused",
+            "bag's id": f"IndexError: SparseEmbeddingBag: rank {last} has an id",
+            "bag's offsets": "offsets must rise" if rank == last else f"rank {last} refused",
+            "prefetched id": f"IndexError: ShardedEmbedding: rank {last} has an id",
             "unequal seeds": "the ranks' tables differ",
             "alone in DDP": "use the model as it is",
             "a bare shard": "in the checkpoint and (5, 6) here",
@@ -227,6 +263,23 @@ def one_rank(place, tmp_path, monkeypatch):
 @pytest.fixture
 def expected():
     return one_process(2)[0]
+
+
+@pytest.fixture
+def every_kind():
+    return every_kind_alone(10)
+
+
+@pytest.mark.parametrize("wrapper", every_table.WRAPPERS)
+def test_every_kind_of_table_on_one_rank(every_kind, one_rank, place, wrapper, tmp_path):
+    model, _, optimizers = run = every_table.build(wrapper, place=place)
+    outputs = every_table.train(*run, range(5))[0]
+    tw.nn.save_checkpoint(tmp_path / "saved", model, optimizers)
+    model, _, optimizers = run = every_table.build(wrapper, seed=1, place=place)
+    tw.nn.load_checkpoint(tmp_path / "saved", model, optimizers)
+    outputs += every_table.train(*run, range(5, 10))[0]
+    assert model.sharded.weight.device.type == place and model.state_dict()["sharded.weight"].is_cpu
+    assert_close(outputs, every_kind[0], check_device=False, rtol=1e-4, atol=1e-4)
 
 
 def test_the_exchange_runs_on_the_kernels(expected, one_rank, place, tmp_path, monkeypatch):

@@ -11,17 +11,19 @@ import gc
 import io
 import itertools
 import multiprocessing
+import os
 import resource
 import sys
 import traceback
 from pathlib import Path
 
+import every_table
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor, Shard
@@ -157,6 +159,7 @@ def mistakes(folder, rank, ranks):
     model, optimizers = build(dist.group.WORLD)
     seeded = tw.nn.NGramEmbedding(9, DIM, signs=2, seed=rank, group=dist.group.WORLD)
     twin = tw.nn.ShardedEmbedding(ROWS, DIM)
+    bags = tw.nn.SparseEmbeddingBag(ROWS, DIM, group=dist.group.WORLD)
     calls = {
         "another table": lambda: (twin if is_last else table)(good),
         "two checkpoints": lambda: tw.nn.load_checkpoint(folder / f"ours-{ranks}" if is_last else SAMPLE, model),
@@ -164,6 +167,9 @@ def mistakes(folder, rank, ranks):
         "negative": lambda: table(torch.tensor([-2, 1]) if is_last else good),
         "negative token": lambda: model.body.inner.ngrams(torch.tensor([[1, -7]]) if is_last else good),
         "float ids": lambda: table(torch.tensor([]) if is_last else good),
+        "bag's id": lambda: bags(good + ROWS * is_last),
+        "bag's offsets": lambda: bags(good[0], torch.tensor([0, 3 if is_last else 1])),
+        "prefetched id": lambda: table.prefetch(good + ROWS * is_last),
         "unequal seeds": lambda: seeded(good),
         "alone in DDP": lambda: DistributedDataParallel(table),
         "a bare shard": lambda: table.load_state_dict({"weight": table.weight.detach()}),
@@ -326,13 +332,60 @@ def one_bad_disk(folder, rank, ranks):
     return unsaved, is_left, refusal(lambda: tw.nn.load_checkpoint(path, table)), table.weight.unique().tolist()
 
 
+def every_kind(folder, rank, ranks):
+    """Ten steps under each wrapper. Then the last five again, from the other wrapper's checkpoint on fewer ranks."""
+    results = {}
+    for wrapper in every_table.WRAPPERS:
+        model, _, optimizers = run = every_table.build(wrapper)
+        first = every_table.train(*run, range(5), rank, ranks)
+        tw.nn.save_checkpoint(folder / f"{wrapper}-{ranks}", model, optimizers)
+        last = every_table.train(*run, range(5, 10), rank, ranks)
+        results[wrapper] = {
+            "outputs": first[0] + last[0],
+            "norms": torch.cat([first[1], last[1]]),
+            "gradients": whole(every_table.gradients(model)),
+            "state": snapshot(model, optimizers),
+        }
+    for wrapper, other in itertools.permutations(every_table.WRAPPERS):
+        model, _, optimizers = run = every_table.build(wrapper, seed=1)
+        tw.nn.load_checkpoint(folder / f"{other}-{max(ranks - 1, 2)}", model, optimizers)
+        every_table.train(*run, range(5, 10), rank, ranks)
+        results[wrapper]["resumed"] = snapshot(model, optimizers)
+    return results
+
+
+def meshes(folder, rank, ranks):
+    """Two replicas of two shards, built on the meta device. Then a mesh of only half the table's ranks."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+    model = every_table.build("DDP")[0]
+    tw.nn.save_checkpoint(folder / "start", model)
+    model = every_table.Model(dist.group.WORLD, offload=True).to("meta")
+    tw.nn.load_checkpoint(folder / "start", fully_shard(model, mesh=mesh).to_empty(device="cpu"))
+    norms = every_table.train(model, model, [], range(1), rank, ranks)[1]
+    return norms, refusal(lambda: fully_shard(counting_model(), mesh=mesh["shards"]))
+
+
+def dying(folder, rank, ranks):
+    """The last rank dies when it has written its part of a second checkpoint."""
+    from tilewright.nn.tables import dcp_storage
+
+    table = counting_model()[0]
+    tw.nn.save_checkpoint(folder / "dying", table)
+    table.weight.detach().add_(1)
+    if rank == ranks - 1:
+        dcp_storage._crc32 = lambda *_: os._exit(1)
+    errors = [refusal(lambda: tw.nn.save_checkpoint(folder / "dying", table)), refusal(lambda: table(torch.arange(8)))]
+    torch.save(errors, folder / f"dying-{rank}.pt")
+
+
 JOBS = {
     2: (
         *(training, initial_rows, many_duplicates, mistakes, copies, overflowing, copied_optimizer, wrappers),
         *(replicated_training, saving_one_shard, torchs_optimizer, one_bad_disk, whole_tables_under_wrappers),
+        every_kind,
     ),
-    3: (training, initial_rows, many_duplicates, mistakes, resuming, loading_with_torch, lazy_optimizer),
-    4: (training, initial_rows, many_duplicates, mistakes, resuming, loading_with_torch, subgroups),
+    3: (training, initial_rows, many_duplicates, mistakes, resuming, loading_with_torch, lazy_optimizer, every_kind),
+    4: (training, initial_rows, many_duplicates, mistakes, resuming, loading_with_torch, subgroups, every_kind, meshes),
 }
 
 
@@ -348,6 +401,8 @@ def run_rank(folder, rank, ranks):
         # The ranks are out of step now, so no later job could be trusted.
         results["failure"] = traceback.format_exc()
     torch.save(results, folder / f"{ranks}-{rank}.pt")
+    if ranks == 3 and "failure" not in results:
+        dying(folder, rank, ranks)
 
 
 def main(folder):

@@ -11,6 +11,7 @@ from tilewright.nn.mlp import MLP
 from tilewright.nn.moe import MoE
 from tilewright.nn.norm import RMSNorm
 from tilewright.nn.tables import ddp, embedding, ngram, sharding  # noqa: F401  (ddp installs a hook)
+from tilewright.nn.tables.bag import SparseEmbeddingBag
 from tilewright.nn.tables.checkpoint import load_checkpoint, save_checkpoint
 from tilewright.nn.tables.embedding import ShardedEmbedding, SparseEmbedding
 from tilewright.nn.tables.ngram import NGramEmbedding
@@ -27,6 +28,7 @@ __all__ = [
     "RMSNorm",
     "ShardedEmbedding",
     "SparseEmbedding",
+    "SparseEmbeddingBag",
     "load_checkpoint",
     "save_checkpoint",
 ]

@@ -3,12 +3,13 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from tilewright.ops._common.operands import require_count, require_number
-from tilewright.ops.sparse_optimizer import contract, table_update
+from tilewright.ops.sparse_optimizer import contract, host_memory, staging, table_update
 
 VERSION = 1
 # They live in each group, because tools that rewrite a state dict keep only "state" and "param_groups".
@@ -76,6 +77,10 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
+        saved["state"] = {
+            key: {name: x if hasattr(x, "device_mesh") else host_memory.on_host(x) for name, x in state.items()}
+            for key, state in saved["state"].items()
+        }
         # The shapes are those of the whole tables, so the labels are the same on every shard.
         shapes = iter(self._shapes())
         for group in saved["param_groups"]:
@@ -95,7 +100,7 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         with torch.no_grad():
             for state, source in zip(states, loaded, strict=True):
                 for name, tensor in state.items():
-                    tensor.copy_(source[name])
+                    host_memory.on_host(tensor).copy_(source[name])
             for group, source in zip(self.param_groups, saved["param_groups"], strict=True):
                 _load_settings(group, source)
         for after in self._optimizer_load_state_dict_post_hooks.values():
@@ -123,7 +128,9 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
             if weight.grad is not None
         ]
         for weight, gradient, settings in work:
-            table_update(weight, self._state_of(weight), gradient._indices()[0], gradient._values(), settings)
+            ids, block = gradient._indices()[0], host_memory.block_of(weight)
+            with nullcontext() if block is None else staging.updating(weight, block, ids):
+                table_update(weight, self._state_of(weight), ids, gradient._values(), settings)
 
     def _tables(self) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
         return ((group, weight) for group in self.param_groups for weight in group["params"])
@@ -141,7 +148,9 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
                     f"{self.method}: a table has shape {tuple(weight.shape)}, but its {name} has {tuple(tensor.shape)}"
                 )
             if tensor.device != weight.device:
-                state[name] = tensor.to(weight.device)
+                like = weight.new_empty(0, dtype=tensor.dtype)
+                stays = tensor.ndim and host_memory.block_of(weight)
+                state[name] = host_memory.offloaded(tensor, like) if stays else tensor.to(weight.device)
         return state
 
     def _sparse_gradient(self, index: int, weight: torch.Tensor) -> torch.Tensor:
@@ -214,7 +223,7 @@ class SparseAdamW(TableOptimizer):
         super().__init__(tables, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "seed": seed})
 
     def _new_state(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {name: weight.new_zeros(weight.shape, dtype=torch.float32) for name in ("exp_avg", "exp_avg_sq")}
+        return {name: _zeros(weight, 2, torch.float32) for name in ("exp_avg", "exp_avg_sq")}
 
 
 class RowwiseAdam(TableOptimizer):
@@ -239,9 +248,9 @@ class RowwiseAdam(TableOptimizer):
 
     def _new_state(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
         return {
-            "exp_avg_sq": weight.new_zeros(weight.shape[:1], dtype=torch.float32),
-            "last_step": weight.new_zeros(weight.shape[:1], dtype=torch.int32),
-            "last_log_decay": weight.new_zeros(weight.shape[:1], dtype=torch.float32),
+            "exp_avg_sq": _zeros(weight, 1, torch.float32),
+            "last_step": _zeros(weight, 1, torch.int32),
+            "last_log_decay": _zeros(weight, 1, torch.float32),
             # A sum of many small terms, so a second number keeps what the first rounds away.
             "log_decay": weight.new_zeros((), dtype=torch.float32),
             "log_decay_rest": weight.new_zeros((), dtype=torch.float32),
@@ -257,7 +266,13 @@ class RowwiseAdagrad(TableOptimizer):
         super().__init__(tables, {"lr": lr, "eps": eps, "seed": seed})
 
     def _new_state(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"sum": weight.new_zeros(weight.shape[:1], dtype=torch.float32)}
+        return {"sum": _zeros(weight, 1, torch.float32)}
+
+
+def _zeros(weight: torch.Tensor, axes: int, dtype: torch.dtype) -> torch.Tensor:
+    """State for the first `axes` of a table. It lies in host memory if the table does."""
+    shape, like = weight.shape[:axes], weight.new_empty(0, dtype=dtype)
+    return host_memory.zeros(shape, like) if host_memory.block_of(weight) else like.new_zeros(shape)
 
 
 def _checked_states(

@@ -75,16 +75,21 @@ class Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, route: Route) -> torch.Tensor:
         ctx.route = route
-        return writable_rows(_all_to_all(rows, route.asked_counts, route.sent_counts, route.layout), route.slots)
+        return writable_rows(send_rows(rows, route), route.slots)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _return_gradients(grad, ctx.route).to(grad.dtype), None
+        return return_gradients(grad, ctx.route), None
 
 
-def _return_gradients(grad: torch.Tensor, route: Route) -> torch.Tensor:
-    """The mean gradient over ranks of each row in `route.asked`, in float32 or better.
+def send_rows(rows: torch.Tensor, route: Route) -> torch.Tensor:
+    """Gives `rows` to the ranks that asked for them, and returns those that `route.slots` counts."""
+    return _all_to_all(rows, route.asked_counts, route.sent_counts, route.layout)
+
+
+def return_gradients(grad: torch.Tensor, route: Route) -> torch.Tensor:
+    """The mean gradient over ranks of each row in `route.asked`, summed in float32 or better.
 
     Where several ranks asked for a row, its first entry holds the whole of it and the others hold zeros. Dropping
     those would take their count, and with it another host sync.
@@ -97,7 +102,7 @@ def _return_gradients(grad: torch.Tensor, route: Route) -> torch.Tensor:
     entries = torch.arange(len(route.asked), dtype=torch.int32, device=grad.device)
     first_entry.scatter_reduce_(0, route.asked, entries, "amin", include_self=False)
     merged = scatter_add_rows(received, route.asked, torch.zeros_like(received), first_entry)
-    return merged.div_(route.layout.ranks)
+    return merged.div_(route.layout.ranks).to(grad.dtype)
 
 
 def _swap_headers(counts: torch.Tensor, state: torch.Tensor, facts: tuple[int, int], layout: Layout) -> list[list[int]]:

@@ -13,7 +13,8 @@ from tilewright.errors import UnsupportedError
 from tilewright.nn.tables import all_to_all, replicas, sharding
 from tilewright.nn.tables.split import SplitModule, holders_of
 from tilewright.ops._common.operands import common_backend, require_count, require_floats, require_indices
-from tilewright.ops.sparse_optimizer.lookup import lookup, without_blanks
+from tilewright.ops.sparse_optimizer import host_memory, staging
+from tilewright.ops.sparse_optimizer.lookup import lookup, offloaded_lookup, without_blanks
 
 
 class Table(SplitModule):
@@ -22,6 +23,7 @@ class Table(SplitModule):
     split_names = ("weight",)
     weight: torch.nn.Parameter
     padding_idx: int | None = None
+    offload = False
     # The ranks that each train a copy of a whole table.
     replicas = sharding.Layout(0, None)
 
@@ -33,8 +35,8 @@ class Table(SplitModule):
         if self.layout.group is not None:
             return [*super().exempt_from(wrapper, ranks, group), *self.buffers()]
         if not self.weight.requires_grad:
-            # A dense replica like any other.
-            return []
+            # A dense replica like any other, unless that would bring it onto the GPU.
+            return [self.weight] if self.offload else []
         if group is None:
             raise UnsupportedError(
                 f"{type(self).__name__} needs a process group of the ranks {ranks} that {wrapper} runs on; "
@@ -54,13 +56,66 @@ class Table(SplitModule):
         super().register_parameter(name, param)
 
     def _local_lookup(self, ids: torch.Tensor, padding_idx: int | None) -> torch.Tensor:
-        return lookup(self._joined_weight(), ids, padding_idx)
+        return (offloaded_lookup if self.offload else lookup)(self._joined_weight(), ids, padding_idx)
 
     def _joined_weight(self) -> torch.Tensor:
         if self.replicas.group is not None and torch.is_grad_enabled():
             # The weight may be another by now, as after `to_empty`.
-            torch._disable_dynamo(replicas.join)(self.weight, self.replicas.group)
+            replicas.join(self.weight, self.replicas.group)
         return self.weight
+
+    def _allocate(
+        self, shape: tuple[int, int], offload: bool, dtype: torch.dtype | None, device: torch.device | str | None
+    ) -> None:
+        like = torch.empty(0, dtype=dtype, device=device)
+        require_floats(type(self).__name__, dtype=like)
+        self.offload = bool(offload)
+        self.weight = torch.nn.Parameter(host_memory.zeros(shape, like) if offload else like.new_empty(shape))
+
+    def _check_ids(self, ids: torch.Tensor) -> None:
+        common_backend(type(self).__name__, self.weight, ids)
+        require_indices(type(self).__name__, ids=ids)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        def keeping_rows_on_host(x: torch.Tensor) -> torch.Tensor:
+            return host_memory.offloaded(x.detach(), fn(x.new_empty(0))) if x is self.weight else fn(x)
+
+        return super()._apply(keeping_rows_on_host if self.offload else fn, recurse)
+
+    def _parameters_changed(self) -> None:
+        super()._parameters_changed()
+        if self.offload and (block := host_memory.block_of(self.weight)):
+            block.prefetched.clear()
+
+    def _stored(self, parameter: torch.Tensor) -> torch.Tensor:
+        return host_memory.on_host(parameter) if self.offload else parameter
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if not self.offload:
+            return super()._load_from_state_dict(*args, **kwargs)
+        # The host does the copying and casting. With `assign=True` the weight becomes another, which may be anywhere.
+        weight, rows = self.weight, self.weight.data
+        weight.data = host_memory.on_host(rows)
+        try:
+            super()._load_from_state_dict(*args, **kwargs)
+        finally:
+            weight.data = rows
+        if self.weight is not weight:
+            like = self.weight.new_empty(0, device=None if rows.is_meta else rows.device)
+            self.weight.data = host_memory.offloaded(self.weight.data, like)
+        return self._parameters_changed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.offload and self.weight.is_cuda:
+            raise UnsupportedError(
+                f"a copy or a pickle of an offloaded {type(self).__name__} would lie in GPU memory; use its state_dict"
+            )
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.offload:
+            self.weight.data = host_memory.offloaded(self.weight.data, self.weight.data)
 
 
 @functools.cache
@@ -88,16 +143,15 @@ class SparseEmbedding(Table):
         dim: int,
         *,
         padding_idx: int | None = None,
+        offload: bool = False,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
         require_count("SparseEmbedding", "rows", rows, least=0)
         require_count("SparseEmbedding", "dim", dim, least=1)
-        self.padding_idx = _padding_row("SparseEmbedding", padding_idx, rows)
-        weight = torch.empty(rows, dim, dtype=dtype, device=device)
-        require_floats("SparseEmbedding", dtype=weight)
-        self.weight = torch.nn.Parameter(weight)
+        self.padding_idx = padding_row("SparseEmbedding", padding_idx, rows)
+        self._allocate((int(rows), int(dim)), offload, dtype, device)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -108,9 +162,14 @@ class SparseEmbedding(Table):
                 self.weight[self.padding_idx].zero_()
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        common_backend("SparseEmbedding", self.weight, ids)
-        require_indices("SparseEmbedding", ids=ids)
+        self._check_ids(ids)
         return self._local_lookup(ids, self.padding_idx)
+
+    @torch._disable_dynamo
+    def prefetch(self, ids: torch.Tensor) -> None:
+        """With `offload`, start to bring the rows of a coming lookup to the GPU. It never changes a result."""
+        self._check_ids(ids)
+        staging.prefetch(self.weight, ids)
 
     def extra_repr(self) -> str:
         rows, dim = self.weight.shape
@@ -125,6 +184,7 @@ class ShardableTable(Table):
         rows: int,
         dim: int,
         group: dist.ProcessGroup | None,
+        offload: bool,
         dtype: torch.dtype | None,
         device: torch.device | str | None,
     ) -> None:
@@ -135,9 +195,7 @@ class ShardableTable(Table):
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"{name}: group must be a process group that this rank is in, got {type(group).__name__}")
         self.layout = sharding.Layout(int(rows), group)
-        weight = torch.empty(self.layout.local_rows, dim, dtype=dtype, device=device)
-        require_floats(name, dtype=weight)
-        self.weight = torch.nn.Parameter(weight)
+        self._allocate((self.layout.local_rows, int(dim)), offload, dtype, device)
         self._serial = sharding.next_serial(self.layout, (name, int(dim)))
 
     @property
@@ -163,6 +221,12 @@ class ShardableTable(Table):
         if self.group is not None:
             sharding.register(optimizer, self.weight)
 
+    @torch._disable_dynamo
+    def prefetch(self, ids: torch.Tensor, /) -> None:
+        """With `offload`, start to bring the rows of a coming lookup to the GPU. Every rank of a group calls this."""
+        self._require(self._check_ids, ids)
+        staging.prefetch(self.weight, ids if self.group is None else self._route(ids, "prefetch").asked)
+
     def _require(self, check: Callable[..., None], *arguments: Any) -> None:
         """Where `check` refuses the arguments of one rank's call, the other ranks raise too, in `_lookup`."""
         if self.group is None:
@@ -184,10 +248,13 @@ class ShardableTable(Table):
     # Unlike torch.compiler.disable, this does not import the compiler for those who never use it.
     @torch._disable_dynamo
     def _sharded_lookup(self, ids: torch.Tensor, settings: object) -> torch.Tensor:
+        route = self._route(ids, settings)
+        return all_to_all.Lookup.apply(self._local_lookup(route.asked, self._local_padding()), route)
+
+    def _route(self, ids: torch.Tensor, settings: object = None) -> all_to_all.Route:
         identity = self.num_rows, self.weight.shape[1], self.weight.dtype, self.padding_idx, settings, self._serial
         fingerprint, steps = zlib.crc32(repr(identity).encode()), sharding.steps_taken(self.weight)
-        route = all_to_all.plan(type(self).__name__, ids, self.layout, fingerprint, steps)
-        return all_to_all.Lookup.apply(self._local_lookup(route.asked, self._local_padding()), route)
+        return all_to_all.plan(type(self).__name__, ids, self.layout, fingerprint, steps)
 
     def _local_padding(self) -> int | None:
         if self.padding_idx is None or not 0 <= self.padding_idx - self.first_row < len(self.weight):
@@ -213,29 +280,26 @@ class ShardedEmbedding(ShardableTable):
         *,
         group: dist.ProcessGroup | None = None,
         padding_idx: int | None = None,
+        offload: bool = False,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         if group is None and dist.is_available() and dist.is_initialized():
             group = dist.group.WORLD
-        super().__init__(rows, dim, group, dtype, device)
-        self.padding_idx = _padding_row("ShardedEmbedding", padding_idx, self.num_rows)
+        super().__init__(rows, dim, group, offload, dtype, device)
+        self.padding_idx = padding_row("ShardedEmbedding", padding_idx, self.num_rows)
         self.reset_parameters()
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """`(*ids.shape, dim)`. Id -1 gives zeros, and any other that is not a row raises IndexError on every rank."""
-        self._require(self._check, ids)
+        self._require(self._check_ids, ids)
         return self._lookup(ids)
-
-    def _check(self, ids: torch.Tensor) -> None:
-        common_backend("ShardedEmbedding", self.weight, ids)
-        require_indices("ShardedEmbedding", ids=ids)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.padding_idx is None else f", padding_idx={self.padding_idx}")
 
 
-def _padding_row(module: str, padding_idx: int | None, rows: int) -> int | None:
+def padding_row(module: str, padding_idx: int | None, rows: int) -> int | None:
     """The row that `padding_idx` names. As in `torch.nn.Embedding`, a negative one counts from the end."""
     if padding_idx is None:
         return None

@@ -113,11 +113,12 @@ class NGramEmbedding(ShardableTable):
         signs: int = 8192,
         seed: int = 0,
         group: dist.ProcessGroup | None = None,
+        offload: bool = False,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         settings = _checked_settings(orders, signs, seed)
-        super().__init__(rows, dim, group, dtype, device)
+        super().__init__(rows, dim, group, offload, dtype, device)
         self.hash = settings
         self._build_hash()
         self.register_buffer(settings.key, settings.record(self.weight.device))
@@ -145,6 +146,11 @@ class NGramEmbedding(ShardableTable):
         found = self._lookup(rows, self.hash)
         # The sum is taken in float32 and rounded once. Naming the dtype keeps autocast from widening the result.
         return (found * self._pool[picks]).sum(2, dtype=found.dtype)
+
+    def prefetch(self, tokens: torch.Tensor, document_starts: torch.Tensor | None = None) -> None:
+        """As `ShardedEmbedding.prefetch`, with the arguments of the coming call."""
+        self._require(self._check, tokens, document_starts)
+        super().prefetch(hash_ngrams(tokens, document_starts, self._multipliers, self.num_rows, self.signs)[0])
 
     def _check(self, tokens: torch.Tensor, document_starts: torch.Tensor | None) -> None:
         common_backend("NGramEmbedding", self.weight, tokens, optional=(document_starts,))

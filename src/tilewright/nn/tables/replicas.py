@@ -13,6 +13,7 @@ _BROADCAST_ELEMENTS = 1 << 24
 _joined = WeakIdKeyDictionary()
 
 
+@torch._disable_dynamo
 def join(weight: torch.Tensor, group: dist.ProcessGroup) -> None:
     """Take the first rank's rows, and average all later gradients. A second call does nothing."""
     if weight in _joined or weight.is_meta or not weight.requires_grad:

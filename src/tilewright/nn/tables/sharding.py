@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tilewright.errors import UnsupportedError
+from tilewright.ops.sparse_optimizer.host_memory import on_host
 from tilewright.spec import ceil_div
 
 # Rows are drawn in blocks of about this many elements. Changing it changes the table that a seed gives.
@@ -238,7 +239,7 @@ def shards_by_key(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> di
 
 
 def _as_dtensors(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    return _converted(optimizer, saved, lambda layout, _, local: layout.as_dtensor(local))
+    return _converted(optimizer, saved, lambda layout, _, local: layout.as_dtensor(on_host(local)))
 
 
 def _own_rows(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

@@ -70,10 +70,14 @@ class SplitModule(torch.nn.Module):
             for parameter in self.split_parameters().values():
                 self.layout.mark(parameter)
 
+    def _stored(self, parameter: torch.Tensor) -> torch.Tensor:
+        """This rank's part as a state_dict holds it."""
+        return parameter
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in () if keep_vars else self.split_parameters():
-            destination[prefix + name] = self.layout.as_dtensor(destination[prefix + name])
+            destination[prefix + name] = self.layout.as_dtensor(self._stored(destination[prefix + name]))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name, parameter in self.split_parameters().items():

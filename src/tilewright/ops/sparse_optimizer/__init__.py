@@ -7,17 +7,34 @@ from tilewright.ops.sparse_optimizer import contract
 from tilewright.ops.sparse_optimizer.contract import State, Update
 from tilewright.spec import Tensor
 
-__all__ = ["table_entries", "table_norm", "table_update"]
+__all__ = ["table_bags", "table_entries", "table_norm", "table_update"]
 
 
-def table_entries(ids: Tensor, gradients: Tensor, rows: int, padding_idx: int) -> tuple[Tensor, Tensor]:
+@fast_path
+def table_bags(table: Tensor, ids: Tensor, bounds: Tensor, scales: Tensor | None = None) -> Tensor:
+    """For each bag, the sum of `scales[i] * table[ids[i]]` for i from its bound to the next. Id -1 is skipped."""
+    backend = common_backend("table_bags", table, ids, bounds, optional=(scales,))
+    contract.check_bags(table, ids, bounds, scales)
+    return kernels("sparse_optimizer", backend).bags(table, ids, bounds, scales)
+
+
+@fast_path
+def table_entries(
+    ids: Tensor,
+    gradients: Tensor,
+    rows: int,
+    padding_idx: int,
+    bags: Tensor | None = None,
+    scales: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     """The gradient of a lookup, as an int64 row and its values for each of the `(count,)` ids.
 
     The entry of an id that is out of range, or is `padding_idx`, is blank, and names the largest id that is neither.
+    With `bags`, id i takes row `bags[i]` of `gradients`. With `scales`, its values are multiplied by `scales[i]`.
     """
-    backend = common_backend("table_entries", gradients, ids)
-    contract.check_entries("table_entries", ids, gradients)
-    return kernels("sparse_optimizer", backend).entries(ids, gradients, rows, padding_idx)
+    backend = common_backend("table_entries", gradients, ids, optional=(bags, scales))
+    contract.check_gradients(ids, gradients, bags, scales)
+    return kernels("sparse_optimizer", backend).entries(ids, gradients, rows, padding_idx, bags, scales)
 
 
 @fast_path

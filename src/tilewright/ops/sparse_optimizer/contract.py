@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
-from tilewright.ops._common.operands import require_floats, require_indices
+from tilewright.ops._common.operands import require_axes, require_floats, require_indices, require_shape
 from tilewright.runtime.faults import Fault
 from tilewright.spec import Tensor
 
@@ -44,6 +44,9 @@ class Update(NamedTuple):
 
 
 ROW_FAULT = Fault("a sparse gradient names a row that its table does not have")
+BAG_FAULT = Fault(
+    "a bag has an id that is out of range and is not -1, or its offsets do not rise from 0 to the ids' end"
+)
 
 
 def check_entries(op: str, ids: Tensor, values: Tensor) -> None:
@@ -52,6 +55,27 @@ def check_entries(op: str, ids: Tensor, values: Tensor) -> None:
     if values.ndim != 2 or ids.shape != values.shape[:1]:
         found = f"{tuple(ids.shape)} and {tuple(values.shape)}"
         raise ValueError(f"{op}: ids and their values must have shapes (count,) and (count, width), got {found}")
+
+
+def check_gradients(ids: Tensor, gradients: Tensor, bags: Tensor | None, scales: Tensor | None) -> None:
+    if bags is None:
+        check_entries("table_entries", ids, gradients)
+    else:
+        require_indices("table_entries", ids=ids, bags=bags)
+        require_floats("table_entries", gradients=gradients)
+        require_axes("table_entries", "bags, width", gradients=gradients)
+        require_axes("table_entries", "count", ids=ids)
+    require_shape("table_entries", ids.shape, bags=bags, scales=scales)
+
+
+def check_bags(table: Tensor, ids: Tensor, bounds: Tensor, scales: Tensor | None) -> None:
+    require_floats("table_bags", table=table)
+    require_indices("table_bags", ids=ids, bounds=bounds)
+    require_axes("table_bags", "rows, width", table=table)
+    require_axes("table_bags", "count", ids=ids, bounds=bounds)
+    require_shape("table_bags", ids.shape, scales=scales)
+    if bounds.shape[0] < 1 + bool(ids.shape[0]):
+        raise ValueError(f"table_bags: {bounds.shape[0]} bounds cannot hold {ids.shape[0]} ids")
 
 
 def check_update(dst: Tensor, state: State, ids: Tensor, values: Tensor, settings: Update) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from tilewright.ops._common.array_api import full_precision
 from tilewright.ops.rows import gather_rows
-from tilewright.ops.sparse_optimizer import table_entries
+from tilewright.ops.sparse_optimizer import staging, table_entries
 from tilewright.runtime.registry import backend_of
 from tilewright.runtime.triton.binding import bind, is_traced, needs_gradient
 
@@ -32,26 +32,43 @@ def lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int | None = No
 def _lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int) -> torch.Tensor:
     if not needs_gradient(weight):
         return _rows(weight, ids)
-    return _Lookup.apply(_anchor_of(weight), weight.detach(), ids, padding_idx)
+    return _Lookup.apply(anchor_of(weight), weight.detach(), ids, ids, weight.shape[0], padding_idx)
+
+
+@torch._disable_dynamo
+def offloaded_lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int | None) -> torch.Tensor:
+    """`lookup` for a table in host memory, from which each distinct row is read once."""
+    rows, slots = staging.staged(weight, ids)
+    if not needs_gradient(weight):
+        return _rows(rows, slots)
+    return _Lookup.apply(anchor_of(weight), rows, slots, ids, len(weight), -1 if padding_idx is None else padding_idx)
 
 
 class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: torch.Tensor, weight: torch.Tensor, ids: torch.Tensor, padding_idx: int
-    ) -> torch.Tensor:
-        ctx.anchor, ctx.rows, ctx.padding_idx = anchor, weight.shape[0], padding_idx
-        ctx.save_for_backward(ids)
-        return _rows(weight, ids)
+    """Gives `source[slots]`, which are the rows `ids` of a table that has `rows`."""
 
     @staticmethod
-    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+    def forward(
+        ctx: Any,
+        anchor: torch.Tensor,
+        source: torch.Tensor,
+        slots: torch.Tensor,
+        ids: torch.Tensor,
+        rows: int,
+        padding_idx: int,
+    ) -> torch.Tensor:
+        ctx.anchor, ctx.rows, ctx.padding_idx = anchor, rows, padding_idx
+        ctx.save_for_backward(ids)
+        return _rows(source, slots)
+
+    @staticmethod
+    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         ids, gradients = ctx.saved_tensors[0].reshape(-1), gradients.reshape(-1, gradients.shape[-1])
         if ctx.rows == 0:
             # A blank entry would have no row to name.
             ids, gradients = ids[:0], gradients[:0]
         entries = _entries(ids, gradients, ctx.rows, ctx.padding_idx)
-        return _deposit(ctx.anchor, entries), None, None, None
+        return deposit(ctx.anchor, entries), None, None, None, None, None
 
 
 def without_blanks(gradient: torch.Tensor) -> torch.Tensor:
@@ -76,14 +93,14 @@ def _run_entries(
     return indices, values.contiguous()
 
 
-def fake_entries(ids: torch.Tensor, gradients: torch.Tensor, *_: int) -> tuple[torch.Tensor, torch.Tensor]:
-    return ids.new_empty(ids.shape, dtype=torch.int64), gradients.new_empty(gradients.shape)
+def fake_entries(ids: torch.Tensor, gradients: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
+    return ids.new_empty(ids.shape, dtype=torch.int64), gradients.new_empty((ids.shape[0], gradients.shape[1]))
 
 
-def _anchor_of(weight: torch.Tensor) -> torch.Tensor:
+def anchor_of(weight: torch.Tensor) -> torch.Tensor:
     """An empty tensor that stands for `weight` in the graph, shared by all of its lookups.
 
-    A lookup takes it as an input, keeps it alive, and in its backward pass returns `_deposit(anchor, entries)`.
+    A lookup takes it as an input, keeps it alive, and in its backward pass returns `deposit(anchor, entries)`.
     """
     edge: Any = torch.autograd.graph.get_gradient_edge(weight)
     key = "tilewright", edge.output_nr
@@ -98,7 +115,7 @@ def _anchor_of(weight: torch.Tensor) -> torch.Tensor:
     return anchor
 
 
-def _deposit(anchor: torch.Tensor, entries: Entries) -> torch.Tensor:
+def deposit(anchor: torch.Tensor, entries: Entries) -> torch.Tensor:
     collector: Any = anchor.grad_fn
     collector.pending.setdefault(torch._C._current_graph_task_id(), []).append(entries)
     # With a gradient, and not None, autograd makes the collector's stream wait for this one.

@@ -10,12 +10,24 @@ from tilewright.ops.sparse_optimizer import contract
 from tilewright.ops.sparse_optimizer.contract import COLUMN_STEP, SMALLEST_NORMAL_FLOAT16, WORD, State, Update, mix
 from tilewright.spec import Tensor, dtype_of
 
-__all__ = ["table_entries", "table_norm", "table_update"]
+__all__ = ["table_bags", "table_entries", "table_norm", "table_update"]
 
 
-def table_entries(ids: Tensor, gradients: Tensor, rows: int, padding_idx: int) -> tuple[Tensor, Tensor]:
-    contract.check_entries("table_entries", ids, gradients)
-    return entries(ids, gradients, rows, padding_idx)
+def table_bags(table: Tensor, ids: Tensor, bounds: Tensor, scales: Tensor | None = None) -> Tensor:
+    contract.check_bags(table, ids, bounds, scales)
+    return bags(table, ids, bounds, scales)
+
+
+def table_entries(
+    ids: Tensor,
+    gradients: Tensor,
+    rows: int,
+    padding_idx: int,
+    bags: Tensor | None = None,
+    scales: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    contract.check_gradients(ids, gradients, bags, scales)
+    return entries(ids, gradients, rows, padding_idx, bags, scales)
 
 
 def table_norm(ids: Tensor, values: Tensor, rows: int) -> Tensor:
@@ -28,8 +40,30 @@ def table_update(dst: Tensor, state: State, ids: Tensor, values: Tensor, setting
     update(dst, state, ids, values, settings)
 
 
-def entries(ids: Tensor, gradients: Tensor, rows: int, padding_idx: int) -> tuple[Tensor, Tensor]:
+def bags(table: Tensor, ids: Tensor, bounds: Tensor, scales: Tensor | None) -> Tensor:
+    xp, count, num_bags = namespace(table), ids.shape[0], bounds.shape[0] - 1
+    ids, bounds = cast(ids, "int64"), cast(bounds, "int64")
+    is_ordered = bounds[0] == 0 and bounds[-1] == count and xp.all(bounds[1:] >= bounds[:-1])
+    contract.BAG_FAULT.raise_if(not is_ordered or xp.any((ids < -1) | (ids >= table.shape[0])))
+    is_kept = ids >= 0
+    values = widened(table[ids[is_kept]])[0]
+    if scales is not None:
+        values = values * scales[is_kept][:, None]
+    owners = xp.searchsorted(bounds, arange(count, ids)[is_kept], side="right") - 1
+    filled, sums = rows_reference.coalesced(values, owners, num_bags)
+    pooled = xp.zeros((num_bags, table.shape[1]), dtype=table.dtype, device=table.device)
+    pooled[filled] = cast(sums, dtype_of(table))
+    return pooled
+
+
+def entries(
+    ids: Tensor, gradients: Tensor, rows: int, padding_idx: int, bags: Tensor | None, scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
     xp = namespace(gradients)
+    if bags is not None:
+        gradients = gradients[cast(bags, "int64")]
+    if scales is not None:
+        gradients = cast(widened(gradients)[0] * scales[:, None], dtype_of(gradients))
     ids = cast(ids, "int64")
     is_kept = (ids >= 0) & (ids < rows) & (ids != padding_idx)
     placeholder = xp.max(ids[is_kept]) if xp.any(is_kept) else max(padding_idx, 0)

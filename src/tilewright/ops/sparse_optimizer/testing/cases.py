@@ -22,6 +22,18 @@ def _entries(name: str, ids: Data, width: int, dtype: str, layout: Layout = "con
     return _case("table_entries", name, {"ids": ids, "gradients": gradients, "rows": _ROWS, "padding_idx": 3}, **case)
 
 
+def _bags(name: str, ids: Data, bounds: list[int], width: int, dtype: str, is_scaled: bool, **case: Any) -> Case:
+    arguments = {"table": normal((_ROWS, width), dtype), "ids": ids, "bounds": given(bounds, "int64")}
+    return _case("table_bags", name, arguments | {"scales": normal(ids.shape) if is_scaled else None}, **case)
+
+
+def _bag_entries(name: str, dtype: str, scales: Data | None) -> Case:
+    arguments = {"ids": _SKIPPED, "gradients": normal((3, 40), dtype), "rows": _ROWS, "padding_idx": 3}
+    return _case(
+        "table_entries", name, arguments | {"bags": given([0, 0, 0, 2, 2, 2, 2, 2], "int64"), "scales": scales}
+    )
+
+
 def _gradient(count: int, width: int, dtype: str, layout: Layout = "contiguous") -> dict[str, Data]:
     """Half of the entries name one row, and the second is blank."""
     ids = integers((count,), 0, _ROWS, "int64").with_value(slice(None, None, 2), 5)
@@ -65,6 +77,14 @@ _ADAGRAD = Update("RowwiseAdagrad", given(0.125, "float32"), 1e-8)
 _PAST_THE_END = _gradient(3, 5, "float32") | {"ids": given([1, 2, _ROWS], "int64")}
 
 CASES = [
+    _bags("scaled", integers((21,), -1, _ROWS), [0, 2, 2, 21], 264, "bfloat16", True, compiled=True),
+    _bags("plain sums", integers((40,), -1, _ROWS, "int64"), [0, 39, 40, 40], 5, "float32", False),
+    _bags("no ids", given([]), [0, 0], 5, "float16", False, all_zeros=True),
+    _bags("an id past the end", given([1, _ROWS]), [0, 1, 2], 5, "float32", False, faults=True),
+    _bags("falling bounds", given([1, 2]), [0, 2, 1, 2], 5, "float32", False, faults=True),
+    _bags("ids in no bag", given([1, 2, 3]), [0, 1, 2], 5, "float32", False, faults=True),
+    _bag_entries("of bags", "float32", None),
+    _bag_entries("of scaled bags", "bfloat16", normal((8,))),
     _entries("skipped ids", _SKIPPED, 40, "bfloat16", compiled=True),
     _entries("transposed", _SKIPPED, 5, "float32", "transposed"),
     _entries("every id skipped", given([-1, 3], "int64"), 5, "float16"),

@@ -7,6 +7,7 @@ import torch
 from tilewright.ops.sparse_optimizer.contract import STATE_NAMES, State, Update
 from tilewright.ops.sparse_optimizer.lookup import fake_entries
 from tilewright.ops.sparse_optimizer.triton import gradient
+from tilewright.ops.sparse_optimizer.triton.bags import bags as _run_bags
 from tilewright.ops.sparse_optimizer.triton.update import update_rows
 from tilewright.runtime.triton.binding import bind
 
@@ -34,6 +35,9 @@ def _run_update(
     update_rows(dst, dict(zip(STATE_NAMES[settings.method], state, strict=True)), ids, values, settings)
 
 
+bags = bind(
+    "table_bags", _run_bags, fake=lambda table, _, bounds, __: table.new_empty((len(bounds) - 1, table.shape[1]))
+)
 entries = bind("table_entries", gradient.entries, fake=fake_entries)
 squared_norm = bind("table_norm", gradient.squared_norm, fake=lambda ids, *_: ids.new_empty((), dtype=torch.float32))
 _update = bind("table_update", _run_update, mutates=("dst", "state"))

@@ -16,6 +16,7 @@ from tilewright.ops.sparse_optimizer.contract import ROW_FAULT
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import fault_flag, launch
+from tilewright.runtime.triton.numerics import load_float, rounded
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
@@ -68,7 +69,7 @@ def max_id_kernel(
     tl.store(max_ids + tl.program_id(0), tl.max(best))
 
 
-@triton.jit(do_not_specialize=[*_ID_SIZES, "num_splits"])
+@triton.jit(do_not_specialize=[*_ID_SIZES, "num_splits", "gradient_rows"])
 def entries_kernel(
     ids: tl.tensor,
     count: tl.tensor,
@@ -77,7 +78,10 @@ def entries_kernel(
     id_stride: tl.tensor,
     max_ids: tl.tensor,
     num_splits: tl.tensor,
+    bags: tl.tensor,
+    scales: tl.tensor,
     gradients: tl.tensor,
+    gradient_rows: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     indices: tl.tensor,
@@ -94,8 +98,14 @@ def entries_kernel(
     columns = (tl.program_id(0) % BLOCKS_N).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     wait_for_inputs(USE_PDL)
     rows = _kept_ids(ids, count, table_rows, padding_idx, id_stride, positions)
-    source = gradients + positions * row_stride + columns * column_stride
-    bits = tl.load(source, mask=(rows >= 0) & (columns < WIDTH), other=0)
+    source_rows, is_read = positions, rows >= 0
+    if bags is not None:
+        source_rows = tl.load(bags + positions, mask=positions < count, other=0).to(tl.int64)
+        is_read &= (source_rows >= 0) & (source_rows < gradient_rows)
+    bits = tl.load(gradients + source_rows * row_stride + columns * column_stride, is_read & (columns < WIDTH), other=0)
+    if scales is not None:
+        scaled = bits.to(tl.float32) * load_float(scales + positions, positions < count)
+        bits = rounded(scaled, gradients.dtype.element_ty).to(values.dtype.element_ty, bitcast=True)
     bits = tl.where(rows >= 0, tl.where(bits == MINUS_ZERO, 0, bits), MINUS_ZERO)
     tl.store(values + positions * WIDTH + columns, bits, mask=(positions < count) & (columns < WIDTH))
     if tl.program_id(0) % BLOCKS_N == 0:
@@ -137,22 +147,29 @@ def blanks_kernel(
 
 
 def entries(
-    ids: torch.Tensor, gradients: torch.Tensor, rows: int, padding_idx: int
+    ids: torch.Tensor,
+    gradients: torch.Tensor,
+    rows: int,
+    padding_idx: int,
+    bags: torch.Tensor | None,
+    scales: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     # A bad id that the lookup has met by now is raised here, before an optimizer can step on its NaN.
     fault_flag(gradients)
-    (count, width), pdl = gradients.shape, with_pdl(gradients.device)
+    count, width, pdl = len(ids), gradients.shape[1], with_pdl(gradients.device)
     id_arguments = ids, count, rows, padding_idx, ids.stride(0)
     num_splits = min(ceil_div(count, _BLOCK_IDS), _MAX_SPLITS)
     max_ids = new_output(ids, (num_splits,), torch.int64)
     launch(max_id_kernel, num_splits, *id_arguments, max_ids, MAX_SPLITS=_MAX_SPLITS, BLOCK=_BLOCK_IDS, **pdl)
 
     indices, values = new_output(ids, (count,), torch.int64), new_output(gradients, (count, width))
-    tile, bits = entries_config(width, gradients.element_size()), _as_bits(gradients)
+    tile, bits = entries_config(width, gradients.element_size()), _as_bits(values)
+    source = _as_bits(gradients) if scales is None else gradients
+    bags, scales = (None if x is None else x.contiguous() for x in (bags, scales))
     blocks = ceil_div(width, tile.block_n)
     launch(
         entries_kernel, ceil_div(count, tile.block_m) * blocks,
-        *id_arguments, max_ids, num_splits, bits, *bits.stride(), indices, _as_bits(values),
+        *id_arguments, max_ids, num_splits, bags, scales, source, len(source), *source.stride(), indices, bits,
         MINUS_ZERO=torch.iinfo(bits.dtype).min, MAX_SPLITS=_MAX_SPLITS, WIDTH=width,
         BLOCKS_N=blocks, BLOCK_N=tile.block_n, BLOCK_M=tile.block_m, num_warps=tile.num_warps, **pdl,
     )  # fmt: skip
