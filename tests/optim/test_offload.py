@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 
 import pytest
 import torch
@@ -115,7 +116,7 @@ def test_a_large_table_takes_no_gpu_memory_and_prefetching_races_with_nothing():
         table = tw.nn.SparseEmbedding(400_000, 768, offload=offload, dtype=torch.bfloat16, device="cuda")
         optimizer = tw.optim.RowwiseAdam([table], lr=0.1)
         assert (torch.cuda.memory_allocated() - before < 1 << 20) == offload
-        for ids, coming in zip(batches, batches[1:], strict=False):
+        for ids, coming in itertools.pairwise(batches):
             rows = table(ids)
             table.prefetch(coming)
             rows.backward(rows.detach())
