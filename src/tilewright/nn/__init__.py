@@ -10,6 +10,7 @@ from tilewright.nn.grid import HashGrid
 from tilewright.nn.mlp import MLP
 from tilewright.nn.moe import MoE
 from tilewright.nn.norm import RMSNorm
+from tilewright.nn.ring import ring_attention
 from tilewright.nn.tables import ddp, embedding, ngram, sharding  # noqa: F401  (ddp installs a hook)
 from tilewright.nn.tables.bag import SparseEmbeddingBag
 from tilewright.nn.tables.checkpoint import load_checkpoint, save_checkpoint
@@ -30,5 +31,6 @@ __all__ = [
     "SparseEmbedding",
     "SparseEmbeddingBag",
     "load_checkpoint",
+    "ring_attention",
     "save_checkpoint",
 ]

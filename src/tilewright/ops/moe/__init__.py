@@ -99,3 +99,11 @@ def moe(
     x, layer = contract.check_layer(x, layer, experts, weights, norm, residual, scale)
     contract.require_kernel_limit("moe", backend, down.shape[0])
     return kernels("moe", backend).mix(x, layer, experts, weights, norm, residual, float(scale))
+
+
+def moe_of_few_routes(x: Tensor, layer: Layer, experts: Tensor, weights: Tensor, max_routes: int) -> Tensor:
+    """`moe`, for a caller that knows that all but `max_routes` routes are dropped. Training keeps rows for no more."""
+    backend = common_backend("moe", x, layer.gate_up, layer.down, experts, weights)
+    x, layer = contract.check_layer(x, layer, experts, weights, None, None, 1.0)
+    bound = (max_routes,) if backend == "triton" else ()
+    return kernels("moe", backend).mix(x, layer, experts, weights, None, None, 1.0, *bound)

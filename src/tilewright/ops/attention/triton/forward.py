@@ -433,6 +433,19 @@ def forward(
     )
 
 
+def forward_into(
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    causal: bool,
+    softcap: float | None,
+    scale: float,
+) -> None:
+    _attend(q, k, v, (None,) * 5, None, (causal, None, softcap, scale), None, results=(out, lse))
+
+
 def forward_packed(
     q: torch.Tensor,
     k: torch.Tensor,

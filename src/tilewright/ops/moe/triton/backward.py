@@ -95,7 +95,7 @@ def _gate_backward(
     weighted: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the gradients of `preact` and of `weights`, given g. Also fills `weighted`, if it is given."""
-    route_count, inner = dgated.shape
+    route_count, inner = slots.numel(), dgated.shape[1]
     dpreact, dweights = new_output(preact, preact.shape), new_output(weights, weights.shape)
     block_routes, block, warps = gate_config(inner)
     launch(

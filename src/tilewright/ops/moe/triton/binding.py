@@ -148,13 +148,15 @@ def _fake_layer(*inputs: Any) -> torch.Tensor:
 
 
 def _fake_training_layer(*inputs: Any) -> tuple[torch.Tensor, ...]:
-    x, _, gate_up, _, _, experts, _, ups, count, *_ = inputs
+    x, _, gate_up, _, _, experts, _, ups, count, max_routes, *_ = inputs
     rows = gate_up.shape[1] if gate_up.ndim == 3 else gate_up.shape[0] // count * (1 + (ups is not None))
-    return _fake_layer(*inputs), *_fake_dispatch(experts, count), x.new_empty((experts.numel(), rows))
+    routes = experts.numel() if max_routes is None else max_routes
+    slots, tokens, offsets = _fake_dispatch(experts, count)
+    return _fake_layer(*inputs), slots, tokens.new_empty(routes), offsets, x.new_empty((routes, rows))
 
 
 def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-    x, _, gate_up, down, bias, _, weights, ups, _, *ctx.options = inputs
+    x, _, gate_up, down, bias, _, weights, ups, _, _, *ctx.options = inputs
     ctx.save_for_backward(x, gate_up, down, bias, weights, ups, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     # torch would otherwise fill a gradient of zeros for each saved output.
@@ -163,7 +165,7 @@ def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, .
 
 def _layer_gradients(ctx: Any, dy: torch.Tensor | None, *_: object) -> Gradients:
     if dy is None:
-        return (None,) * 15
+        return (None,) * 16
     wants_x, wants_residual, wants_gate_up, wants_down, wants_bias, *_ = ctx.needs_input_grad
     x, gate_up, down, bias, weights, ups, slots, tokens, offsets, preact = ctx.saved_tensors
     # dy has the dtype of the residual, which may be wider than that of the GEMMs.
@@ -180,7 +182,7 @@ def _layer_gradients(ctx: Any, dy: torch.Tensor | None, *_: object) -> Gradients
     dbias = _bias_gradient(bias, dpreact, offsets) if wants_bias else None
     del dpreact
     ddown = _down_gradient(down, weighted, dy, tokens, offsets) if wants_down else None
-    return dx, dresidual, dgate_up, ddown, dbias, None, dweights, *[None] * 8
+    return dx, dresidual, dgate_up, ddown, dbias, None, dweights, *[None] * 9
 
 
 def _fake_layer_backward(*inputs: Any) -> list[torch.Tensor]:
@@ -207,6 +209,7 @@ def mix(
     norm: Norm | None,
     residual: torch.Tensor | None,
     scale: float,
+    max_routes: int | None = None,
 ) -> torch.Tensor:
     gate_up, down, gate_up_bias, down_bias, shared, activation, gated = layer
     gate = (None, gated, *activation) if isinstance(activation, ClampedSwiGLU) else (activation, gated, None, 1.0)
@@ -214,7 +217,7 @@ def mix(
     shared_gate_up, shared_down, shared_gate = shared_weights(shared)
     matrices = [gate_up, down, shared_gate_up, shared_down]
     if needs_gradient(x, residual, *map(stored, matrices), gate_up_bias, down_bias, shared_gate, weights, gain):
-        return _mix_for_training(forward.normed(x, norm), layer, gate, experts, weights, residual, scale)
+        return _mix_for_training(forward.normed(x, norm), layer, gate, experts, weights, residual, scale, max_routes)
     is_empty = 0 in experts.shape or any(0 in each.shape for each in matrices if each is not None)
     matrices = [dense_like(x, each) if is_empty else each for each in matrices]
     arrays = [_parts(matrices[0]), stored(matrices[1]), _parts(matrices[2]), stored(matrices[3])]
@@ -240,6 +243,7 @@ def _mix_for_training(
     weights: torch.Tensor,
     residual: torch.Tensor | None,
     scale: float,
+    max_routes: int | None,
 ) -> torch.Tensor:
     """The shared expert and the biases of `down` join the residual, in float32, by ops that have derivatives."""
     refuse_float64("moe", residual, layer.down_bias)
@@ -253,5 +257,5 @@ def _mix_for_training(
     is_empty = 0 in experts.shape or 0 in layer.down.shape
     stacks = [dense_like(x, each) if is_empty else each for each in (layer.gate_up, layer.down)]
     gate_up, ups = [*_parts(stacks[0]), None][:2]
-    operands = gate_up, stored(stacks[1]), layer.gate_up_bias, experts, weights, ups
-    return _training_layer(x, residual, *operands, layer.down.shape[0], _formats(stacks), *gate, scale)[0].to(dtype)
+    operands = gate_up, stored(stacks[1]), layer.gate_up_bias, experts, weights, ups, layer.down.shape[0], max_routes
+    return _training_layer(x, residual, *operands, _formats(stacks), *gate, scale)[0].to(dtype)

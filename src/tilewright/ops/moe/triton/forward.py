@@ -133,6 +133,7 @@ def training_layer(
     weights: torch.Tensor,
     ups: torch.Tensor | None,
     num_experts: int,
+    max_routes: int | None,
     formats: str,
     activation: str | None,
     gated: bool,
@@ -143,11 +144,12 @@ def training_layer(
     """Returns the result, then what backward needs: slots, tokens, offsets, and each route's gate beside its up.
 
     `formats` lists those of the two stacks, as for `layer`. `ups` is any second part of a packed `gate_up`.
+    At most `max_routes` routes are not dropped, and only as many rows are made.
     """
     refuse_float64("moe", x, residual, gate_up, down, gate_up_bias, weights)
     gate = Gate(activation, gated, limit, alpha)
     stacks = training_stacks(x, gate_up, ups, down, formats, num_experts, gate)
-    preact = new_output(x, (experts.numel(), stacks[0].shape[1]))
+    preact = new_output(x, (experts.numel() if max_routes is None else max_routes, stacks[0].shape[1]))
     own = Layer(*stacks, _contiguous(gate_up_bias), None, None, activation, gated)
     return *_sorted_layer(x, own, gate, experts, weights, residual, scale, preact), preact
 
@@ -176,6 +178,8 @@ def _sorted_layer(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     gate_up, down, bias = layer.gate_up, layer.down, layer.gate_up_bias
     slots, tokens, offsets = sort_tokens(experts, down.shape[0])
+    if preact is not None and len(preact) < len(tokens):
+        tokens = tokens[: len(preact)].clone()
     groups = Groups(offsets, len(tokens), is_trusted=True)
     if preact is not None:
         rows = new_output(x, (groups.row_count, gate_up.shape[1] // gate.sides))

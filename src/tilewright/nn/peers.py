@@ -1,0 +1,89 @@
+"""The collectives of expert parallelism and ring attention. Each starts at once, and is waited for later.
+
+A call opens with a header, which carries its sizes, and says whether the sender's arguments were good. So all ranks
+learn of a mistake at the same point, and none is left waiting. Reading it is the call's only host sync.
+"""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+_COUNTS = 3
+_REFUSED = -1
+
+
+class Transfer(NamedTuple):
+    received: list[torch.Tensor]
+    works: Sequence[Any] = ()
+    # Held, so that their memory is not reused while it is being read.
+    sent: Sequence[torch.Tensor] = ()
+
+    def wait(self) -> list[torch.Tensor]:
+        for work in self.works:
+            work.wait()
+        return self.received
+
+
+class Peers:
+    """The ranks of a group, during one call of `op`. Tensors are split and sized along their first axis."""
+
+    def __init__(self, op: str, group: dist.ProcessGroup, device: torch.device) -> None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"{op}: group must be a ProcessGroup that this rank belongs to, got {group!r}")
+        self.op, self.group, self.device = op, group, device
+        self.rank, self.size = group.rank(), group.size()
+
+    def all_to_all(self, tensors: Sequence[torch.Tensor], sending: list[int], receiving: list[int]) -> Transfer:
+        sent = [x.contiguous() for x in tensors]
+        received = [x.new_empty((sum(receiving), *x.shape[1:])) for x in sent]
+        works = [
+            dist.all_to_all_single(into, x, receiving, sending, group=self.group, async_op=True)
+            for into, x in zip(received, sent, strict=True)
+        ]
+        return Transfer(received, works, sent)
+
+    def shift(self, tensors: Sequence[torch.Tensor], length: int) -> Transfer:
+        """Send to the next rank, and receive as many tensors, of `length` rows, from the one before."""
+        sent = [x.contiguous() for x in tensors]
+        received = [x.new_empty((length, *x.shape[1:])) for x in sent]
+        steps = [
+            dist.P2POp(move, x, dist.get_global_rank(self.group, (self.rank + offset) % self.size), self.group)
+            for move, offset, listed in ((dist.isend, 1, sent), (dist.irecv, -1, received))
+            for x in listed
+            if x.numel()
+        ]
+        return Transfer(received, dist.batch_isend_irecv(steps) if steps else (), sent)
+
+    def send_header(self, settings: object, *counts: torch.Tensor | int) -> Transfer:
+        """Each of up to three counts is a number, or has one for each rank. `settings` must be equal on all."""
+        return self._send_header(zlib.crc32(repr(settings).encode()), *counts)
+
+    def _send_header(self, *fields: torch.Tensor | int) -> Transfer:
+        # Filled on the device, since a copy from the host would wait for the stream.
+        header = torch.zeros((self.size, 1 + _COUNTS), dtype=torch.int64, device=self.device)
+        for column, field in zip(header.unbind(1), fields, strict=False):
+            column.fill_(field) if isinstance(field, int) else column.copy_(field)
+        return self.all_to_all([header], [1] * self.size, [1] * self.size)
+
+    def read_header(self, header: Transfer, settings: str) -> tuple[list[list[int]], list[list[int]]]:
+        """The counts that were sent and those received, each as a list by rank. `settings` names what must agree."""
+        columns = torch.cat([*header.sent, *header.wait()], dim=1).T.tolist()
+        (_, *sent), (digests, *received) = columns[: 1 + _COUNTS], columns[1 + _COUNTS :]
+        if _REFUSED in digests:
+            raise ValueError(f"{self.op}: rank {digests.index(_REFUSED)} refused its arguments; its error says why")
+        if len(set(digests)) > 1:
+            raise ValueError(f"{self.op}: the ranks differ in {settings}, or make their calls in other orders")
+        return sent, received
+
+    @contextmanager
+    def refusing_together(self) -> Iterator[None]:
+        """For all that comes before `send_header`: an error here makes the other ranks raise too."""
+        try:
+            yield
+        except Exception:
+            self._send_header(_REFUSED).wait()[0].tolist()
+            raise
