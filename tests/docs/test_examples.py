@@ -1,7 +1,9 @@
 """Each program in examples/ runs for a few steps, learns, and draws its chart."""
 
+import os
 import re
 import runpy
+import subprocess
 import sys
 
 import pytest
@@ -42,6 +44,20 @@ def test_train_ngram(run):
     lines = run("train_ngram.py", "--steps", 30, "--device", "cpu").splitlines()
     without, with_table = (float(line.split(": ")[1].split()[0]) for line in lines[:2])
     assert with_table < without < 5
+
+
+def test_train_distributed(tmp_path):
+    def losses(ranks, *arguments):
+        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        environment["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, "--standalone"]
+        command += ["--local-addr", "127.0.0.1", ROOT / "examples" / "train_distributed.py", "--device", "cpu"]
+        command += ["--checkpoint", tmp_path / "run", *arguments]
+        printed = subprocess.check_output(list(map(str, command)), env=environment, text=True, timeout=300)
+        return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): ([\d.]+)", printed)}
+
+    first, resumed = losses(2, "--steps", 10), losses(1, "--steps", 11, "--ddp")
+    assert first[10] < 0.75 * first[1] and list(resumed) == [11] and resumed[11] < 0.75 * first[1]
 
 
 def test_each_example_has_a_test():

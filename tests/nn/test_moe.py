@@ -161,3 +161,36 @@ def test_a_bad_input_is_named():
         layer(x, torch.ones(5, dtype=torch.bool))
     with pytest.raises(TypeError, match="MoE: mask must be bool"):
         layer(x, torch.ones(2, 5))
+
+
+def test_a_current_recipe_against_its_formulas(where):
+    torch.manual_seed(0)
+    layer = tw.nn.MoE(
+        16, 8, 8, 2, shared_inner=8, activation="relu2", gated=False, score="sigmoid",
+        groups=4, top_groups=1, balance_bias=True, z_loss=True, device=where,
+    )  # fmt: skip
+    layer.expert_bias.normal_(std=0.1)
+    x, mask = torch.randn(9, 16, device=where), torch.arange(9, device=where) < 7
+    y, balance = layer(x, mask, return_balance=True)
+    logits = x[:7] @ layer.router.T
+    best = (logits.sigmoid() + layer.expert_bias).view(7, 4, 2).sum(-1).argmax(-1)
+    chosen = torch.arange(8, device=where) // 2 == best[:, None]
+    weights = torch.nn.functional.normalize(logits.sigmoid() * chosen, p=1)
+    inner = torch.einsum("th,eih->tei", x[:7], layer.gate_up).relu().square()
+    expected = torch.einsum("te,tei,ehi->th", weights, inner, layer.down)
+    expected = expected + (x[:7] @ layer.shared_gate_up.T).relu().square() @ layer.shared_down.T
+    z_loss = logits.logsumexp(-1).square().mean()
+    assert_close((y[:7], balance.z_loss, balance.load), (expected, z_loss, chosen.sum(0).int()))
+    losses = y.sum() + balance.z_loss, expected.sum() + z_loss
+    assert_close(*(torch.autograd.grad(loss, list(layer.parameters())) for loss in losses))
+
+
+def test_the_bias_steps_towards_an_even_load_and_stays_float32():
+    layer = tw.nn.MoE(8, 8, 4, 1, balance_bias=True)
+    layer.expert_bias.fill_(1.001)
+    layer.bfloat16().update_bias(torch.tensor([9, 3, 0, 0]))
+    assert_close(layer.expert_bias, torch.tensor([1.0, 1.001, 1.002, 1.002]))
+    plain = tw.nn.MoE(8, 8, 4, 1)
+    assert list(plain.state_dict()) == ["router", "gate_up", "down"]
+    with pytest.raises(ValueError, match="balance_bias=True"):
+        plain.update_bias(torch.ones(4))

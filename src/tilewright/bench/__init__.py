@@ -13,6 +13,7 @@ from tilewright.bench import (
     loading,
     ops,
     prefill,
+    ranks,
     serve,
     soak,
     startup,
@@ -31,6 +32,7 @@ __all__ = ["Bench", "Limits", "Result"]
 # Workloads that are more than one op. Each module has a NAME, JOBS that have names, and `measure`, as `ops` has.
 _SUITES: list[ModuleType] = [
     table, field, training, finetune, decode, prefill, batch, adapters, sweep, loading, startup, soak, serve, gguf,
+    ranks,
 ]  # fmt: skip
 
 

@@ -76,16 +76,16 @@ class Exchange:
         self.peers, self.num_experts, self.share = peers, num_experts, num_experts // peers.size
 
     def plan(self, x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor) -> None:
-        """All that can be done before the sizes are known. `x` is `(tokens, hidden)`."""
-        peers, top_k = self.peers, experts.shape[1]
+        """All that can be done before the sizes are known."""
+        peers, top_k = self.peers, experts.shape[-1]
         ranks = torch.arange(peers.size, dtype=torch.int32, device=x.device)
-        hits = ((experts // self.share)[:, :, None] == ranks).sum(1)
+        hits = ((experts // self.share)[..., None] == ranks).sum(-2)
         slots, tokens, offsets = moe_dispatch(torch.where(hits > 0, ranks, -1), peers.size)
-        self.route = _Route(peers, slots, tokens[: len(x) * min(top_k, peers.size)])
-        self.counts = offsets.diff(), hits.sum(0)
+        self.route = _Route(peers, slots, tokens[: experts.numel() // top_k * min(top_k, peers.size)])
+        self.counts = offsets.diff(), hits.reshape(-1, peers.size).sum(0)
         # Experts' numbers are exact in float32, so they travel with the weights.
-        self.inputs = x, torch.cat([weights, experts.to(weights.dtype)], dim=1)
-        self.packed = [gather_rows(each.detach(), self.route.tokens) for each in self.inputs]
+        self.inputs = x, torch.cat([weights, experts.to(weights.dtype)], dim=-1)
+        self.packed = [gather_rows(_as_rows(each.detach()), self.route.tokens) for each in self.inputs]
         # Its last entry is for expert -1.
         self.local_ids = torch.full((self.num_experts + 1,), -1, dtype=torch.int32, device=x.device)
         torch.arange(self.share, out=self.local_ids[peers.rank * self.share :][: self.share])
@@ -136,7 +136,7 @@ class _Route:
         return self.peers.all_to_all(tensors, self.received, self.sent)
 
     def send_gradient(self, gradient: torch.Tensor) -> Transfer:
-        rows = _scaled_sums(gradient, self.tokens[: sum(self.sent), None], 1 / self.peers.size)
+        rows = _scaled_sums(_as_rows(gradient), self.tokens[: sum(self.sent), None], 1 / self.peers.size)
         return self.peers.all_to_all([rows], self.sent, self.received)
 
     def sum_rows(self, transfer: Transfer) -> Tensors:
@@ -144,6 +144,10 @@ class _Route:
 
     def sum_gradients(self, transfer: Transfer) -> Tensors:
         return [_scaled_sums(rows, self.slots, self.peers.size) for rows in transfer.wait()]
+
+
+def _as_rows(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(-1, x.shape[-1])
 
 
 def _scaled_sums(rows: torch.Tensor, slots: torch.Tensor, scale: float) -> torch.Tensor:

@@ -27,7 +27,7 @@ _SETTINGS = "batch size, heads, head sizes, dtype or options, or in whether they
 _PARTS_PER_MERGE = 8
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def ring_attention(
     q: torch.Tensor,
     k: torch.Tensor,
