@@ -180,16 +180,16 @@ def test_a_current_recipe_against_its_formulas(where):
     expected = torch.einsum("te,tei,ehi->th", weights, inner, layer.down)
     expected = expected + (x[:7] @ layer.shared_gate_up.T).relu().square() @ layer.shared_down.T
     z_loss = logits.logsumexp(-1).square().mean()
-    assert_close((y[:7], balance.z_loss, balance.load), (expected, z_loss, chosen.sum(0).int()))
+    torch.testing.assert_close((y[:7], balance.z_loss, balance.load), (expected, z_loss, chosen.sum(0).int()))
     losses = y.sum() + balance.z_loss, expected.sum() + z_loss
-    assert_close(*(torch.autograd.grad(loss, list(layer.parameters())) for loss in losses))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, list(layer.parameters())) for loss in losses))
 
 
 def test_the_bias_steps_towards_an_even_load_and_stays_float32():
     layer = tw.nn.MoE(8, 8, 4, 1, balance_bias=True)
     layer.expert_bias.fill_(1.001)
     layer.bfloat16().update_bias(torch.tensor([9, 3, 0, 0]))
-    assert_close(layer.expert_bias, torch.tensor([1.0, 1.001, 1.002, 1.002]))
+    torch.testing.assert_close(layer.expert_bias, torch.tensor([1.0, 1.001, 1.002, 1.002]))
     plain = tw.nn.MoE(8, 8, 4, 1)
     assert list(plain.state_dict()) == ["router", "gate_up", "down"]
     with pytest.raises(ValueError, match="balance_bias=True"):

@@ -17,6 +17,8 @@ import tilewright as tw
 from tilewright.bench import ranks as bench
 from tilewright.nn.ring import Ring
 from tilewright.ops.attention.parts import Options
+from tilewright.ops.moe import moe_of_few_routes
+from tilewright.ops.moe.contract import Layer
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
@@ -129,3 +131,15 @@ def test_the_workloads_run(job, monkeypatch):
         assert all(x.isfinite().all() and x.any() for x in gradients[-1])
         gradients.clear()
     assert not dist.is_initialized()
+
+
+def test_training_keeps_no_rows_for_routes_to_other_ranks(place):
+    layer = tw.nn.MoE(16, 24, 2, 1, device=place)
+    experts = torch.tensor([[-1, 1, -1, -1]] * 5, dtype=torch.int32, device=place)
+    x, weights, shapes = torch.randn(5, 16, device=place), torch.rand(5, 4, device=place), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: shapes.append(saved.shape) or saved, lambda saved: saved
+    ):
+        y = moe_of_few_routes(x, Layer(layer.gate_up, layer.down, None, None, None, "silu", True), experts, weights, 5)
+    assert (5, 48) in shapes and (20, 48) not in shapes
+    assert_close(y, tw.moe(x, layer.gate_up, layer.down, experts, weights))

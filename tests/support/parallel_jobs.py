@@ -189,6 +189,16 @@ def mixed_precision(device, folder):
     assert run.model.moe.down.dtype == run.model.moe.expert_bias.dtype == torch.float32
 
 
+def compiled_under_autocast(device, folder):
+    whole, split = pair_of_layers(device, shared_inner=16)
+    x = torch.randn(dist.get_world_size(), 5, 16)
+    with torch.autocast(device, torch.bfloat16):
+        y, expected = torch.compile(split, backend="eager")(x[dist.get_rank()]), whole(x)
+    (dist.get_world_size() * y.sum() + expected.sum()).backward()
+    assert_close(y, expected[dist.get_rank()], rtol=0.02, atol=0.005)
+    assert_close(split.down.grad, whole.down.grad.chunk(len(x))[dist.get_rank()], rtol=0.02, atol=0.005)
+
+
 def mistakes(device, folder):
     is_last, (_, layer) = dist.get_rank() == dist.get_world_size() - 1, pair_of_layers(device)
     other = f"rank {dist.get_world_size() - 1} refused"
@@ -230,7 +240,18 @@ def death(device, folder):
     assert_close(alone.state(), saved, rtol=0, atol=0)
 
 
-CHECKS = [experts, idle_experts, ring, uneven_ring, training, resuming, mixed_precision, mistakes, death]
+CHECKS = [
+    experts,
+    idle_experts,
+    ring,
+    uneven_ring,
+    training,
+    resuming,
+    mixed_precision,
+    compiled_under_autocast,
+    mistakes,
+    death,
+]
 # Triton's interpreter is slow, so it runs these alone, on two ranks.
 KERNEL_CHECKS = [experts, idle_experts, ring]
 
