@@ -93,7 +93,7 @@ class Ring(NamedTuple):
                 sent = [x.contiguous() for x in tensors]
                 return Transfer(sent, (), sent)
 
-            shift = all_to_all  # type: ignore[assignment]
+            shift = all_to_all
 
         length = self.tokens // size if is_ours else self.tokens
         dout, *inputs = (torch.randn(1, length, n, dim, **_like(place)) for n in (heads, heads, kv_heads, kv_heads))

@@ -70,37 +70,36 @@ class _Finish(torch.autograd.Function):
 
 
 class Exchange:
-    """One call's traffic. In order: `plan`, `dispatch`, `arrivals`, `combine` and `result`."""
+    """One call's traffic. In order: `dispatch`, `arrivals`, `combine` and `result`."""
 
     def __init__(self, peers: Peers, num_experts: int) -> None:
         self.peers, self.num_experts, self.share = peers, num_experts, num_experts // peers.size
 
-    def plan(self, x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor) -> None:
-        """All that can be done before the sizes are known."""
+    def dispatch(self, x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor, settings: object) -> None:
         peers, top_k = self.peers, experts.shape[-1]
         ranks = torch.arange(peers.size, dtype=torch.int32, device=x.device)
         hits = ((experts // self.share)[..., None] == ranks).sum(-2)
-        slots, tokens, offsets = moe_dispatch(torch.where(hits > 0, ranks, -1), peers.size)
-        self.route = _Route(peers, slots, tokens[: experts.numel() // top_k * min(top_k, peers.size)])
-        self.counts = offsets.diff(), hits.reshape(-1, peers.size).sum(0)
+        visits = hits > 0
+        counts = _as_rows(visits).sum(0), _as_rows(hits).sum(0)
+        wants_gradient = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
+        header = peers.send_header((settings, x.dtype, weights.dtype), *counts, int(wants_gradient))
+
+        # While the header travels, do all that needs no sizes.
+        slots, tokens, _ = moe_dispatch(torch.where(visits, ranks, -1), peers.size)
+        route = self.route = _Route(peers, slots, tokens[: experts.numel() // top_k * min(top_k, peers.size)])
         # Experts' numbers are exact in float32, so they travel with the weights.
-        self.inputs = x, torch.cat([weights, experts.to(weights.dtype)], dim=-1)
-        self.packed = [gather_rows(_as_rows(each.detach()), self.route.tokens) for each in self.inputs]
+        choices = torch.cat([weights, experts.to(weights.dtype)], dim=-1)
+        route.packed = [gather_rows(_as_rows(each.detach()), route.tokens) for each in (x, choices)]
         # Its last entry is for expert -1.
         self.local_ids = torch.full((self.num_experts + 1,), -1, dtype=torch.int32, device=x.device)
         torch.arange(self.share, out=self.local_ids[peers.rank * self.share :][: self.share])
+        self.trip = _Trip(route.send_packed, Transfer.wait, route.send_home, route.sum_gradients)
 
-    def dispatch(self, settings: object) -> None:
-        (x, choices), route = self.inputs, self.route
-        wants_gradient = torch.is_grad_enabled() and (x.requires_grad or choices.requires_grad)
-        header = self.peers.send_header((settings, x.dtype, choices.dtype), *self.counts, int(wants_gradient))
-        (route.sent, *_), (route.received, routes, wanted) = self.peers.read_header(header, _SETTINGS)
+        (route.sent, *_), (route.received, routes, wanted) = peers.read_header(header, _SETTINGS)
         self.route_count = sum(routes)
         if any(wanted) and not wants_gradient:
             # Another rank's tokens need gradients from the experts here.
             choices.requires_grad_()
-        route.packed, self.packed = self.packed, []
-        self.trip = _Trip(route.send_packed, Transfer.wait, route.send_home, route.sum_gradients)
         self.link = _Start.apply(self.trip, x, choices)
 
     def arrivals(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -166,9 +166,8 @@ class MoE(SplitModule):
         with exchange.peers.refusing_together():
             x, logits, weights, experts = self._route(x, mask)
             (x,) = autocast(x)
-            exchange.plan(x, experts, weights)
         trained = [torch.is_grad_enabled() and each.requires_grad for each in (self.gate_up, self.down)]
-        exchange.dispatch((self.extra_repr(), return_balance, torch.is_grad_enabled(), trained))
+        exchange.dispatch(x, experts, weights, (self.extra_repr(), return_balance, torch.is_grad_enabled(), trained))
         # One matmul of the shared expert runs beside each all-to-all.
         inner = self._shared_inner(x)
         # fully_shard's mixed precision casts the router, but not what it leaves alone.

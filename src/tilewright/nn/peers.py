@@ -1,12 +1,14 @@
 """The collectives of expert parallelism and ring attention. Each starts at once, and is waited for later.
 
 A call opens with a header, which carries its sizes, and says whether the sender's arguments were good. So all ranks
-learn of a mistake at the same point, and none is left waiting. Reading it is the call's only host sync.
+learn of a mistake at the same point, and none is left waiting. Reading it is the call's only host sync. On CUDA
+it has a stream of its own, so the GPU goes on with other work meanwhile.
 """
 
+import functools
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -59,19 +61,38 @@ class Peers:
         return Transfer(received, dist.batch_isend_irecv(steps) if steps else (), sent)
 
     def send_header(self, settings: object, *counts: torch.Tensor | int) -> Transfer:
-        """Each of up to three counts is a number, or has one for each rank. `settings` must be equal on all."""
+        """Each of up to three counts is a number, or has one for each rank, and is then kept until `read_header`.
+
+        `settings` must be equal on all ranks.
+        """
         return self._send_header(zlib.crc32(repr(settings).encode()), *counts)
 
     def _send_header(self, *fields: torch.Tensor | int) -> Transfer:
-        # Filled on the device, since a copy from the host would wait for the stream.
-        header = torch.zeros((self.size, 1 + _COUNTS), dtype=torch.int64, device=self.device)
-        for column, field in zip(header.unbind(1), fields, strict=False):
-            column.fill_(field) if isinstance(field, int) else column.copy_(field)
-        return self.all_to_all([header], [1] * self.size, [1] * self.size)
+        with self._aside():
+            header = torch.zeros((self.size, 1 + _COUNTS), dtype=torch.int64, device=self.device)
+            columns = list(zip(header.unbind(1), fields, strict=False))
+            for column, field in columns:
+                if isinstance(field, int):
+                    column.fill_(field)
+        computed = [(column, field) for column, field in columns if isinstance(field, torch.Tensor)]
+        with self._aside(follows=bool(computed)):
+            for column, field in computed:
+                column.copy_(field)
+            return self.all_to_all([header], [1] * self.size, [1] * self.size)
+
+    def _aside(self, follows: bool = False) -> AbstractContextManager[Any]:
+        """The header's stream, which if it `follows`, first waits for what the current one has been given."""
+        if self.device.type != "cuda":
+            return nullcontext()
+        stream = _header_stream(self.device)
+        if follows:
+            stream.wait_stream(torch.cuda.current_stream(self.device))
+        return torch.cuda.stream(stream)
 
     def read_header(self, header: Transfer, settings: str) -> tuple[list[list[int]], list[list[int]]]:
         """The counts that were sent and those received, each as a list by rank. `settings` names what must agree."""
-        columns = torch.cat([*header.sent, *header.wait()], dim=1).T.tolist()
+        with self._aside():
+            columns = torch.cat([*header.sent, *header.wait()], dim=1).T.tolist()
         (_, *sent), (digests, *received) = columns[: 1 + _COUNTS], columns[1 + _COUNTS :]
         if _REFUSED in digests:
             raise ValueError(f"{self.op}: rank {digests.index(_REFUSED)} refused its arguments; its error says why")
@@ -85,5 +106,12 @@ class Peers:
         try:
             yield
         except Exception:
-            self._send_header(_REFUSED).wait()[0].tolist()
+            header = self._send_header(_REFUSED)
+            with self._aside():
+                header.wait()[0].tolist()
             raise
+
+
+@functools.cache
+def _header_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)

@@ -122,8 +122,8 @@ class Ring:
         merges = [_Merge(each, v.shape[-1], min(self.peers.size, _PARTS_PER_MERGE)) for each in queries]
         for source, block in self._blocks(k, v):
             for chunk, keys, causal in self._visible(source):
-                part = merges[chunk].next_part()
-                attend_into(*part, queries[chunk], *(x[:keys].transpose(0, 1) for x in block), causal, self.options)
+                k_part, v_part = (x[:keys].transpose(0, 1) for x in block)
+                attend_into(*merges[chunk].next_part(), queries[chunk], k_part, v_part, causal, self.options)
         outs, lses = zip(*(each.result() for each in merges), strict=True)
         (out,) = self._bring_home([torch.cat([each.transpose(0, 1) for each in outs])])
         return out, [q, k, v, *outs, *lses]
@@ -138,9 +138,9 @@ class Ring:
         for source, block in self._blocks(k, v):
             terms = []
             for chunk, keys, causal in self._visible(source):
-                seen = [x[:keys].transpose(0, 1) for x in block]
+                k_part, v_part = (x[:keys].transpose(0, 1) for x in block)
                 dq_part, *dkv = part_gradients(
-                    douts[chunk], outs[chunk], lses[chunk], queries[chunk], *seen, causal, self.options
+                    douts[chunk], outs[chunk], lses[chunk], queries[chunk], k_part, v_part, causal, self.options
                 )
                 dqs[chunk].add_(dq_part)
                 terms.append(dkv)
