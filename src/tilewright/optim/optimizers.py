@@ -75,6 +75,14 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         self._update_tables()
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        # torch's profiler scope would take longer than all the rest.
+        for _, weight in self._tables():
+            weight.grad = None
+
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
         saved["state"] = {
@@ -119,7 +127,6 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
                 placement.shard.register_optimizer(self)
 
     @torch.compiler.disable
-    @torch.no_grad()
     def _update_tables(self) -> None:
         # Everything is checked first, so that a refusal leaves every table as it was.
         work = [
@@ -130,7 +137,7 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         for weight, gradient, settings in work:
             ids, block = gradient._indices()[0], host_memory.block_of(weight)
             with nullcontext() if block is None else staging.updating(weight, block, ids):
-                table_update(weight, self._state_of(weight), ids, gradient._values(), settings)
+                table_update(weight.detach(), self._state_of(weight), ids, gradient._values(), settings)
 
     def _tables(self) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
         return ((group, weight) for group in self.param_groups for weight in group["params"])
@@ -168,6 +175,8 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
             lr = float(lr)
         elif lr.device != weight.device:
             raise ValueError(f"{self.method}: lr is on {lr.device}, but table {index} is on {weight.device}")
+        else:
+            lr = lr.detach()
         own = {key: group[key] for key in ("betas", "beta2", "weight_decay") if key in self.defaults}
         beta1, beta2 = own.get("betas", (0.0, own.get("beta2", 0.0)))
         return contract.Update(

@@ -73,7 +73,8 @@ class Table(SplitModule):
         self.weight = torch.nn.Parameter(host_memory.zeros(shape, like) if offload else like.new_empty(shape))
 
     def _check_ids(self, ids: torch.Tensor) -> None:
-        common_backend(type(self).__name__, self.weight, ids)
+        if type(ids) is not torch.Tensor or ids.device != self.weight.device:
+            common_backend(type(self).__name__, self.weight, ids)
         require_indices(type(self).__name__, ids=ids)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:

@@ -4,6 +4,7 @@ A gradient is a list of entries: a row number and a row of values. An entry whos
 fills the place of a skipped id, and touches no row. So the list's length does not depend on the ids.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
@@ -93,6 +94,7 @@ def mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
+@functools.lru_cache(maxsize=1024)
 def noise_key(seed: int, table: int) -> int:
     """31 bits, so that every key reaches a kernel as the same type."""
     return int(mix(mix(mix((seed + COLUMN_STEP) & WORD) ^ (seed >> 32)) ^ table) >> 1)

@@ -69,8 +69,6 @@ class Block:
 
     def _pin(self, device: torch.device) -> None:
         address, size = self.bytes.data_ptr(), len(self.bytes)
-        # The driver would fault the pages in on one thread.
-        self.bytes[:: mmap.PAGESIZE].add_(0)
         # A data loader's fork would copy every pinned page.
         self._pages.madvise(mmap.MADV_DONTFORK)  # type: ignore[attr-defined, unused-ignore]
         torch.cuda.synchronize(device)
@@ -89,7 +87,11 @@ def zeros(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
     """In host memory, with the device and dtype of `like`."""
     if like.is_meta or not math.prod(shape):
         return like.new_zeros(shape)
-    return Block(math.prod(shape) * like.element_size()).on(like.device).view(like.dtype).view(shape)
+    block = Block(math.prod(shape) * like.element_size())
+    if like.is_cuda:
+        # The driver would fault the pages in on one thread.
+        block.bytes[:: mmap.PAGESIZE].zero_()
+    return block.on(like.device).view(like.dtype).view(shape)
 
 
 def offloaded(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

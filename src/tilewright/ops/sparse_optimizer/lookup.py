@@ -6,6 +6,7 @@ elements: in the table's dtype, and with a wait for the device.
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from tilewright.ops._common.array_api import full_precision
 from tilewright.ops.rows import gather_rows
 from tilewright.ops.sparse_optimizer import staging, table_entries
+from tilewright.runtime.fast_path import private
 from tilewright.runtime.registry import backend_of
 from tilewright.runtime.triton.binding import bind, is_traced, needs_gradient
 
@@ -32,7 +34,7 @@ def lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int | None = No
 def _lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int) -> torch.Tensor:
     if not needs_gradient(weight):
         return _rows(weight, ids)
-    return _Lookup.apply(anchor_of(weight), weight.detach(), ids, ids, weight.shape[0], padding_idx)
+    return _apply_lookup(anchor_of(weight), weight.detach(), ids, ids, weight.shape[0], padding_idx)
 
 
 @torch._disable_dynamo
@@ -41,7 +43,7 @@ def offloaded_lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int |
     rows, slots = staging.staged(weight, ids)
     if not needs_gradient(weight):
         return _rows(rows, slots)
-    return _Lookup.apply(anchor_of(weight), rows, slots, ids, len(weight), -1 if padding_idx is None else padding_idx)
+    return _apply_lookup(anchor_of(weight), rows, slots, ids, len(weight), -1 if padding_idx is None else padding_idx)
 
 
 class _Lookup(torch.autograd.Function):
@@ -63,7 +65,9 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ids, gradients = ctx.saved_tensors[0].reshape(-1), gradients.reshape(-1, gradients.shape[-1])
+        (ids,) = ctx.saved_tensors
+        if ids.ndim != 1:
+            ids, gradients = ids.reshape(-1), gradients.reshape(-1, gradients.shape[-1])
         if ctx.rows == 0:
             # A blank entry would have no row to name.
             ids, gradients = ids[:0], gradients[:0]
@@ -110,7 +114,7 @@ def anchor_of(weight: torch.Tensor) -> torch.Tensor:
         edge.node.register_prehook(lambda gradients: _after_earlier(weight, gradients[0]))
     anchor = None if known is None else known()
     if anchor is None:
-        anchor = _Collect.apply(weight)
+        anchor = _apply_collect(weight)
         edge.node.metadata[key] = weakref.ref(anchor)
     return anchor
 
@@ -119,7 +123,7 @@ def deposit(anchor: torch.Tensor, entries: Entries) -> torch.Tensor:
     collector: Any = anchor.grad_fn
     collector.pending.setdefault(torch._C._current_graph_task_id(), []).append(entries)
     # With a gradient, and not None, autograd makes the collector's stream wait for this one.
-    return anchor.new_empty(0)
+    return anchor.detach()
 
 
 class _Collect(torch.autograd.Function):
@@ -133,6 +137,15 @@ class _Collect(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> torch.Tensor:
         return _as_sparse(ctx.pending.pop(torch._C._current_graph_task_id()), ctx.rows)
+
+
+def _applier(function: Any) -> Callable[..., Any]:
+    """`function.apply`, less its layer for torch's transforms while none is at work."""
+    bare = private.bare_apply(function) if private.ENABLED else function.apply
+    return lambda *args: (function.apply if is_traced() else bare)(*args)
+
+
+_apply_lookup, _apply_collect = _applier(_Lookup), _applier(_Collect)
 
 
 def _after_earlier(weight: torch.Tensor, later: torch.Tensor | None) -> tuple[torch.Tensor] | None:

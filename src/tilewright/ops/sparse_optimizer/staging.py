@@ -35,10 +35,12 @@ def staged(weight: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch
     places = _places(ordered, early.held)
     rows = gather_rows(weight.detach(), _struck_out(missing, places))
     if early.ready is not None:
-        stream = torch.cuda.current_stream(weight.device)
-        stream.wait_event(early.ready)
-        early.rows.record_stream(stream)
-    return scatter_copy_rows(early.rows, places, rows, unique=True), torch.searchsorted(ordered, ids)
+        torch.cuda.current_stream(weight.device).wait_event(early.ready)
+    scatter_copy_rows(early.rows, places, rows, unique=True)
+    if early.ready is not None:
+        # The side stream may now reuse that memory. `record_stream` would hold it for each step that the host is ahead.
+        block.streams[weight.device].wait_stream(torch.cuda.current_stream(weight.device))
+    return rows, torch.searchsorted(ordered, ids)
 
 
 def prefetch(weight: torch.Tensor, ids: torch.Tensor) -> None:
