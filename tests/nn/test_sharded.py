@@ -118,8 +118,9 @@ def test_a_rank_that_dies_stops_the_others_and_the_last_checkpoint_stays(job_fol
 def test_a_wrapper_keeps_the_rows_or_is_refused(results):
     for found in results("wrappers", 2):
         for name, (error, rows) in found.items():
-            works = name in ("replicate", "fully_shard", "fully_shard, ignored")
-            assert ("no error" if works else "UnsupportedError: ShardedEmbedding is already sharded") in error, name
+            works = name in ("replicate", "fully_shard", "fully_shard, ignored", "fully_shard, each")
+            cause = "has a sparse gradient" if name == "fully_shard, tied" else "is already sharded"
+            assert ("no error" if works else f"UnsupportedError: ShardedEmbedding {cause}") in error, name
             assert rows == list(range(8)), name
     for state in results("replicated_training", 2):
         assert_close(state, one_process(3)[0])

@@ -238,6 +238,11 @@ def counting_model():
     return model
 
 
+def tied(model):
+    model[1].weight = model[0].weight
+    return model
+
+
 def wrappers(folder, rank, ranks):
     """Each wrapper's error in a forward and backward pass, and the rows afterwards."""
     mesh, ids, results = DeviceMesh.from_group(dist.group.WORLD, "cpu"), torch.arange(8), {}
@@ -245,6 +250,8 @@ def wrappers(folder, rank, ranks):
         "replicate": replicate,
         "fully_shard": lambda model: fully_shard(model, mesh=mesh),
         "fully_shard, ignored": lambda model: fully_shard(model, mesh=mesh, ignored_params={model[0].weight}),
+        "fully_shard, each": lambda model: [fully_shard(each, mesh=mesh) for each in (*model, model)][-1],
+        "fully_shard, tied": lambda model: fully_shard(tied(model), mesh=mesh),
         "older FSDP": lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu")),
         "weight_norm": lambda model: torch.nn.utils.parametrizations.weight_norm(model[0]),
     }.items():

@@ -70,11 +70,13 @@ def updating(weight: torch.Tensor, block: Block, ids: torch.Tensor) -> Iterator[
         block.is_captured = True
         block.prefetched.clear()
     current = [each for each in block.prefetched if each.version == _version(weight, block)]
+    block.prefetched.clear()
     for each in current:
         each.held = _struck_out(each.held, _places(each.ordered, ids.contiguous()))
     yield
     for each in current:
         each.version = _version(weight, block)
+        block.prefetched.append(each)
 
 
 def _distinct(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
