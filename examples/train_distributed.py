@@ -48,7 +48,7 @@ class LanguageModel(torch.nn.Module):
         self.bytes = torch.nn.Embedding(256, HIDDEN)
         torch.nn.init.normal_(self.bytes.weight, std=0.1)
         self.positions = torch.nn.Parameter(0.1 * torch.randn(LENGTH, HIDDEN))
-        self.table = tw.nn.NGramEmbedding(TABLE_ROWS, HIDDEN, orders=ORDERS, group=dist.group.WORLD)
+        self.table = tw.nn.NGramEmbedding(TABLE_ROWS, HIDDEN, orders=ORDERS, group=dist.group.WORLD, offload=offload)
         torch.nn.init.zeros_(self.table.weight)
         self.blocks = torch.nn.ModuleList(Block() for _ in range(LAYERS))
         self.norm, self.head = tw.nn.RMSNorm(HIDDEN), torch.nn.Linear(HIDDEN, 256)

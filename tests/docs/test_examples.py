@@ -56,7 +56,7 @@ def test_train_distributed(tmp_path):
         printed = subprocess.check_output(list(map(str, command)), env=environment, text=True, timeout=300)
         return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): ([\d.]+)", printed)}
 
-    first, resumed = losses(2, "--steps", 10), losses(1, "--steps", 11, "--ddp")
+    first, resumed = losses(2, "--steps", 10, "--offload"), losses(1, "--steps", 11, "--ddp")
     assert first[10] < 0.75 * first[1] and list(resumed) == [11] and resumed[11] < 0.75 * first[1]
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -33,8 +34,8 @@ RECIPE = {
 close = partial(assert_close, rtol=2e-4, atol=2e-5)
 
 
-def own_run(lengths):
-    return slice(sum(lengths[: dist.get_rank()]), sum(lengths[: dist.get_rank() + 1]))
+def own_run(lengths, group=None):
+    return slice(sum(lengths[: dist.get_rank(group)]), sum(lengths[: dist.get_rank(group) + 1]))
 
 
 def pair_of_layers(device, **options):
@@ -87,14 +88,14 @@ def idle_experts(device, folder):
     compare_layers(device, [0, 0, 0, 0])
 
 
-def compare_attention(device, lengths, causal, dims=(16, 16), **options):
+def compare_attention(device, lengths, causal, dims=(16, 16), group=None, **options):
     torch.manual_seed(0)
-    total, own = sum(lengths[: dist.get_world_size()]), own_run(lengths)
+    total, own = sum(lengths[: dist.get_world_size(group)]), own_run(lengths, group)
     shapes = (4, dims[0]), (2, dims[0]), (2, dims[1]), (4, dims[1])
     *inputs, dout = (torch.randn(2, total, *shape, device=device, requires_grad=True) for shape in shapes)
     expected = tw.reference.attention(*inputs, causal=causal, **options)
     parts = [x.detach()[:, own].requires_grad_() for x in inputs]
-    out = tw.nn.ring_attention(*parts, causal=causal, **options)
+    out = tw.nn.ring_attention(*parts, group=group, causal=causal, **options)
     close(out, expected[:, own])
     wanted = torch.autograd.grad(expected, inputs, dout)
     close(torch.autograd.grad(out, parts, dout[:, own]), [each[:, own] for each in wanted])
@@ -108,6 +109,9 @@ def ring(device, folder):
 def uneven_ring(device, folder):
     compare_attention(device, [7, 0, 13, 2], True, (16, 8), softcap=2.0, scale=0.5)
     compare_attention(device, [1, 1, 0, 1], True)
+    group = dist.new_group(list(range(1, dist.get_world_size())))
+    if dist.get_rank():
+        compare_attention(device, [5, 6, 7], True, group=group)
 
 
 class Model(torch.nn.Module):
@@ -189,6 +193,19 @@ def mixed_precision(device, folder):
     assert run.model.moe.down.dtype == run.model.moe.expert_bias.dtype == torch.float32
 
 
+def built_on_meta(device, folder):
+    expected = pair_of_layers(device, **RECIPE)[0]
+    layer = tw.nn.MoE(16, 16, 12, 3, **RECIPE, group=dist.group.WORLD, device="meta")
+    fully_shard(layer, mesh=dist.init_device_mesh(device, (dist.get_world_size(),))).to_empty(device=device)
+    layer.reset_parameters()
+    assert not layer.expert_bias.any() and 0 < layer.down.abs().max() <= 0.25
+    options = StateDictOptions(full_state_dict=True)
+    set_model_state_dict(layer, expected.state_dict(), options=options)
+    assert_close(get_model_state_dict(layer, options=options), expected.state_dict())
+    x = torch.randn(4, 16)
+    close(layer(x), expected(x))
+
+
 def compiled_under_autocast(device, folder):
     whole, split = pair_of_layers(device, shared_inner=16)
     x = torch.randn(dist.get_world_size(), 5, 16)
@@ -248,6 +265,7 @@ CHECKS = [
     training,
     resuming,
     mixed_precision,
+    built_on_meta,
     compiled_under_autocast,
     mistakes,
     death,
@@ -275,7 +293,6 @@ def run_rank(rank, ranks, folder, checks):
 if __name__ == "__main__":
     # Imported once, before the forks.
     import torch._dynamo
-    import torch.distributed.checkpoint
 
     on_kernels = "TRITON_INTERPRET" in os.environ
     if on_kernels:

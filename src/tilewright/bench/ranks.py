@@ -89,11 +89,11 @@ class Ring(NamedTuple):
             def __init__(self, rank: int) -> None:
                 self.op, self.rank, self.size, self.device = "ring_attention", rank, size, torch.device(place)
 
-            def all_to_all(self, tensors: Any, *_: Any) -> Transfer:  # type: ignore[override]
+            def all_to_all(self, tensors: Any, *_: Any) -> Transfer:
                 sent = [x.contiguous() for x in tensors]
                 return Transfer(sent, (), sent)
 
-            shift = all_to_all
+            shift = all_to_all  # type: ignore[assignment]
 
         length = self.tokens // size if is_ours else self.tokens
         dout, *inputs = (torch.randn(1, length, n, dim, **_like(place)) for n in (heads, heads, kv_heads, kv_heads))

@@ -163,7 +163,7 @@ class MoE(SplitModule):
         self, group: dist.ProcessGroup, x: torch.Tensor, mask: torch.Tensor | None, return_balance: bool
     ) -> tuple[torch.Tensor, ...]:
         exchange = Exchange(Peers("MoE", group, self.down.device), self.num_experts)
-        with exchange.peers.refusing_together():
+        with exchange.peers.refusing_together(x):
             x, logits, weights, experts = self._route(x, mask)
             (x,) = autocast(x)
         trained = [torch.is_grad_enabled() and each.requires_grad for each in (self.gate_up, self.down)]

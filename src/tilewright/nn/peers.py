@@ -36,6 +36,9 @@ class Peers:
     def __init__(self, op: str, group: dist.ProcessGroup, device: torch.device) -> None:
         if not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"{op}: group must be a ProcessGroup that this rank belongs to, got {group!r}")
+        if device.type != "cuda" and dist.get_backend(group) == "nccl":
+            # So that a rank whose operands lie elsewhere can still tell the others.
+            device = torch.device("cuda", torch.cuda.current_device())
         self.op, self.group, self.device = op, group, device
         self.rank, self.size = group.rank(), group.size()
 
@@ -101,9 +104,11 @@ class Peers:
         return sent, received
 
     @contextmanager
-    def refusing_together(self) -> Iterator[None]:
-        """For all that comes before `send_header`: an error here makes the other ranks raise too."""
+    def refusing_together(self, x: torch.Tensor) -> Iterator[None]:
+        """For all that comes before `send_header`: an error here makes the other ranks raise too. `x` is an operand."""
         try:
+            if isinstance(x, torch.Tensor) and x.device.type != self.device.type:
+                raise ValueError(f"{self.op}: the group works on {self.device.type}, but an operand is on {x.device}")
             yield
         except Exception:
             header = self._send_header(_REFUSED)

@@ -60,7 +60,7 @@ def attend_among(
     softcap: float | None = None,
     scale: float | None = None,
 ) -> torch.Tensor:
-    with peers.refusing_together():
+    with peers.refusing_together(q):
         q, k, v, options = _checked(q, k, v, causal, softcap, scale)
     wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     settings = len(q), q.shape[2:], v.shape[2:], q.dtype, bool(causal), options, wants_gradient
