@@ -97,6 +97,19 @@ def test_a_copy_on_the_cpu_is_offloaded_too():
     assert torch.equal(twin.weight, table.weight)
 
 
+def test_sharing_the_rows_with_other_processes_is_refused():
+    with pytest.raises(tw.UnsupportedError, match="shared memory"):
+        torch.nn.Sequential(table_of(3, 2, "cpu", offload=True)).share_memory()
+
+
+@torch.inference_mode()
+def test_a_table_built_in_inference_mode_prefetches(home):
+    table, ids = tw.nn.SparseEmbedding(3, 2, offload=True, device=home), torch.tensor([2, 0], device=home)
+    table.prefetch(ids)
+    table.weight.fill_(7)
+    assert (table(ids) == 7).all()
+
+
 def test_bad_ids_and_none(home):
     table = table_of(3, 2, home, offload=True)
     table.prefetch(torch.tensor([1], device=home))

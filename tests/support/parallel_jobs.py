@@ -4,12 +4,14 @@ As a script, it forks groups of gloo ranks, and leaves what each check raised, o
 """
 
 import copy
+import io
 import json
 import multiprocessing
 import os
 import sys
 import time
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -19,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -237,6 +240,59 @@ def mistakes(device, folder):
     compare_layers(device, [2] * 4)
 
 
+def experts_taken_for_replicas(device, folder):
+    layer, x = DistributedDataParallel(pair_of_layers(device)[1]), torch.randn(8, 16)
+    layer(x).sum().backward()
+    before = layer.module.down.clone()
+    with pytest.raises(tw.UnsupportedError, match="an optimizer of their own"):
+        ZeroRedundancyOptimizer(layer.parameters(), torch.optim.SGD, lr=0.1).step()
+    assert torch.equal(layer.module.down, before)
+    torch.nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
+    torch.optim.SGD(layer.parameters(), lr=0.1).step()
+    with pytest.raises(RuntimeError, match="the router differs"):
+        layer(x)
+
+
+def copies_of_a_whole_table(device, folder):
+    rank, ranks, ids = dist.get_rank(), dist.get_world_size(), torch.tensor([[dist.get_rank()]])
+    model = torch.nn.Sequential(tw.nn.SparseEmbedding(4, 2), torch.nn.Linear(2, 2))
+    wrapped, file = DistributedDataParallel(model), io.BytesIO()
+    with pytest.raises(TypeError, match="ProcessGroup"):
+        torch.save(wrapped, io.BytesIO())
+    torch.save(model, file)
+    twin = copy.deepcopy(model)
+    if rank == 0:
+        # Neither needs the other ranks.
+        loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        assert torch.equal(loaded(ids), twin(ids))
+        loaded(ids).sum().backward()
+    twin[0](ids).sum().backward()
+    close(twin[0].weight.grad.to_dense()[:ranks], torch.full((ranks, 2), 1 / ranks))
+
+    model[0] = tw.nn.NGramEmbedding(4, 2, signs=2)
+    model[0].weight.detach().fill_(rank)
+    fully_shard(model, mesh=dist.init_device_mesh(device, (ranks,)), ignored_params={model[0].weight})
+    assert (model[0].weight == rank).all()
+
+
+def accumulating(device, folder):
+    """With a rank that has no tokens, and no averaging of the replicas before the last batch."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    for wrapper in ("ddp", "fsdp"):
+        whole, split = pair_of_layers(device, **RECIPE)
+        mesh = dist.init_device_mesh(device, (ranks,))
+        call = DistributedDataParallel(split) if wrapper == "ddp" else fully_shard(split, mesh=mesh)
+        for is_last, x in enumerate(torch.randn(2, 3 * (ranks - 1), 16)):
+            whole(x).square().sum().div(ranks).backward()
+            if wrapper == "fsdp":
+                split.set_requires_gradient_sync(bool(is_last))
+            with call.no_sync() if wrapper == "ddp" and not is_last else nullcontext():
+                call(x[3 * ((rank + is_last) % ranks) :][:3]).square().sum().backward()
+        for layer in (whole, split):
+            torch.optim.SGD(layer.parameters(), lr=1.0).step()
+        close(get_model_state_dict(split, options=StateDictOptions(full_state_dict=True)), whole.state_dict())
+
+
 def death(device, folder):
     """The last rank dies in a different place for each number of ranks."""
     run, ranks, began = Run(device, "fsdp"), dist.get_world_size(), time.monotonic()
@@ -268,6 +324,9 @@ CHECKS = [
     built_on_meta,
     compiled_under_autocast,
     mistakes,
+    experts_taken_for_replicas,
+    copies_of_a_whole_table,
+    accumulating,
     death,
 ]
 # Triton's interpreter is slow, so it runs these alone, on two ranks.

@@ -21,6 +21,10 @@ from tilewright.ops.rows import gather_rows
 
 Tensors = list[torch.Tensor]
 _SETTINGS = "the layer's shape or options, the dtype, return_balance, or whether gradients are on"
+_DRIFTED = (
+    "MoE: the router differs between ranks. Train under DistributedDataParallel or fully_shard, with "
+    "tw.optim.clip_grad_norm_ and ShardedGradScaler: torch's clip_grad_norm_ and GradScaler see only one rank's experts"
+)
 
 
 @dataclass
@@ -75,14 +79,18 @@ class Exchange:
     def __init__(self, peers: Peers, num_experts: int) -> None:
         self.peers, self.num_experts, self.share = peers, num_experts, num_experts // peers.size
 
-    def dispatch(self, x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor, settings: object) -> None:
+    def dispatch(
+        self, x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor, router: torch.Tensor, settings: object
+    ) -> None:
         peers, top_k = self.peers, experts.shape[-1]
         ranks = torch.arange(peers.size, dtype=torch.int32, device=x.device)
         hits = ((experts // self.share)[..., None] == ranks).sum(-2)
         visits = hits > 0
         counts = _as_rows(visits).sum(0), _as_rows(hits).sum(0)
         wants_gradient = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
-        header = peers.send_header((settings, x.dtype, weights.dtype), *counts, int(wants_gradient))
+        # Whatever takes the experts for replicas makes the true replicas drift apart, and this is one of them.
+        checksum = router.detach().contiguous().view(torch.int16).sum()
+        header = peers.send_header((settings, x.dtype, weights.dtype), *counts, int(wants_gradient), checksum)
 
         # While the header travels, do all that needs no sizes.
         slots, tokens, _ = moe_dispatch(torch.where(visits, ranks, -1), peers.size)
@@ -95,7 +103,9 @@ class Exchange:
         torch.arange(self.share, out=self.local_ids[peers.rank * self.share :][: self.share])
         self.trip = _Trip(route.send_packed, Transfer.wait, route.send_home, route.sum_gradients)
 
-        (route.sent, *_), (route.received, routes, wanted) = peers.read_header(header, _SETTINGS)
+        (route.sent, *_), (route.received, routes, wanted, checksums) = peers.read_header(header, _SETTINGS)
+        if len(set(checksums)) > 1:
+            raise RuntimeError(_DRIFTED)
         self.route_count = sum(routes)
         if any(wanted) and not wants_gradient:
             # Another rank's tokens need gradients from the experts here.

@@ -167,7 +167,8 @@ class MoE(SplitModule):
             x, logits, weights, experts = self._route(x, mask)
             (x,) = autocast(x)
         trained = [torch.is_grad_enabled() and each.requires_grad for each in (self.gate_up, self.down)]
-        exchange.dispatch(x, experts, weights, (self.extra_repr(), return_balance, torch.is_grad_enabled(), trained))
+        settings = self.extra_repr(), return_balance, torch.is_grad_enabled(), trained
+        exchange.dispatch(x, experts, weights, self.router, settings)
         # One matmul of the shared expert runs beside each all-to-all.
         inner = self._shared_inner(x)
         # fully_shard's mixed precision casts the router, but not what it leaves alone.

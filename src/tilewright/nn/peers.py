@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-_COUNTS = 3
+_COUNTS = 4
 _REFUSED = -1
 
 
@@ -64,7 +64,7 @@ class Peers:
         return Transfer(received, dist.batch_isend_irecv(steps) if steps else (), sent)
 
     def send_header(self, settings: object, *counts: torch.Tensor | int) -> Transfer:
-        """Each of up to three counts is a number, or has one for each rank, and is then kept until `read_header`.
+        """Each of up to four counts is a number, or has one for each rank, and is then kept until `read_header`.
 
         `settings` must be equal on all ranks.
         """

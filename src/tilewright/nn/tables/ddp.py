@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from tilewright.errors import UnsupportedError
+from tilewright.nn.tables.sharding import Layout
 from tilewright.nn.tables.split import holders_of
 
 
@@ -23,6 +24,8 @@ def _exempt_shards(parent: torch.nn.Module, name: str, model: torch.nn.Module | 
         exempt.update(module.exempt_from("DistributedDataParallel", sorted(dist.get_process_group_ranks(group)), group))
     if not exempt:
         return
+    # This keeps the wrapper from being pickled: on loading, it would ignore tables that no longer average themselves.
+    vars(parent)["_tilewright_ranks"] = Layout(0, group if group.size() > 1 else None)
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     for key, tensor in named:
         if tensor in exempt:

@@ -24,8 +24,7 @@ class Table(SplitModule):
     weight: torch.nn.Parameter
     padding_idx: int | None = None
     offload = False
-    # The ranks that each train a copy of a whole table.
-    replicas = sharding.Layout(0, None)
+    replicas = replicas.Replicas(None)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         _watch_sparse_adam()
@@ -43,7 +42,7 @@ class Table(SplitModule):
                 "use a sharded table, with `group` set to them"
             )
         if len(ranks) > 1:
-            self.replicas = sharding.Layout(0, group)
+            self.replicas = replicas.Replicas(group)
             replicas.join(self.weight, group)
         return [self.weight, *self.buffers()]
 
@@ -51,7 +50,7 @@ class Table(SplitModule):
         if name == "weight" and param is not None and hasattr(param, "device_mesh") and param.requires_grad:
             raise UnsupportedError(
                 f"{type(self).__name__} has a sparse gradient, which a DTensor cannot take; leave its weight out of "
-                "tensor parallelism, and list it in fully_shard's ignored_params"
+                "tensor parallelism, and under fully_shard tie no other module to it"
             )
         super().register_parameter(name, param)
 
@@ -79,7 +78,12 @@ class Table(SplitModule):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         def keeping_rows_on_host(x: torch.Tensor) -> torch.Tensor:
-            return host_memory.offloaded(x.detach(), fn(x.new_empty(0))) if x is self.weight else fn(x)
+            if x is not self.weight:
+                return fn(x)
+            like = fn(x.new_empty(0))
+            if like.is_cpu and like.is_shared():
+                raise UnsupportedError(f"the rows of an offloaded {type(self).__name__} cannot lie in shared memory")
+            return host_memory.offloaded(x.detach(), like)
 
         return super()._apply(keeping_rows_on_host if self.offload else fn, recurse)
 
@@ -117,6 +121,9 @@ class Table(SplitModule):
         super().__setstate__(state)
         if self.offload:
             self.weight.data = host_memory.offloaded(self.weight.data, self.weight.data)
+        if self.replicas.group is not None and self.weight.requires_grad:
+            # With no broadcast, since one rank alone may have made this copy.
+            replicas.average_gradients(self.weight, self.replicas.group)
 
 
 @functools.cache

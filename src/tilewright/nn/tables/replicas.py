@@ -1,6 +1,8 @@
 """Keeps the copies of a whole table equal under data parallelism: each rank gets every rank's gradient entries."""
 
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,19 @@ _BROADCAST_ELEMENTS = 1 << 24
 _joined = WeakIdKeyDictionary()
 
 
+@dataclass(frozen=True)
+class Replicas:
+    """The ranks that each train a copy of a table. A copy of the model keeps them, and a pickle is one process's."""
+
+    group: dist.ProcessGroup | None
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replicas, (None,)
+
+
 @torch._disable_dynamo
 def join(weight: torch.Tensor, group: dist.ProcessGroup) -> None:
     """Take the first rank's rows, and average all later gradients. A second call does nothing."""
@@ -23,6 +38,10 @@ def join(weight: torch.Tensor, group: dist.ProcessGroup) -> None:
         piece = rows.clone()
         dist.broadcast(piece, dist.get_global_rank(group, 0), group=group)
         rows.copy_(piece)
+    average_gradients(weight, group)
+
+
+def average_gradients(weight: torch.Tensor, group: dist.ProcessGroup) -> None:
     _joined[weight] = weight.register_hook(torch.utils.hooks.unserializable_hook(partial(_averaged, group)))
 
 

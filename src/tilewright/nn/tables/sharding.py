@@ -128,8 +128,8 @@ class _PickleGuard:
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(
-            "this would save only one rank's rows of a sharded table; call tw.nn.save_checkpoint on every rank, or "
-            "gather the rows with get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))"
+            "this would save only one rank's rows of a sharded table, or its experts; call tw.nn.save_checkpoint on "
+            "every rank, or gather with get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))"
         )
 
 
@@ -188,6 +188,12 @@ class Ranks:
 def register(optimizer: torch.optim.Optimizer, weight: Any) -> None:
     """Make `optimizer` count the steps of the shard `weight`, and give its per-row state as DTensors."""
     if optimizer not in _trained:
+        # ZeroRedundancyOptimizer, which broadcasts each parameter from the one rank that updates it.
+        if weight.shard_layout.ranks > 1 and hasattr(optimizer, "consolidate_state_dict"):
+            raise UnsupportedError(
+                f"{type(optimizer).__name__} would overwrite each rank's experts or rows with those of others; "
+                "give them an optimizer of their own"
+            )
         _trained[optimizer] = set()
         optimizer.register_state_dict_post_hook(_as_dtensors)
         optimizer.register_load_state_dict_pre_hook(_own_rows)

@@ -54,12 +54,12 @@ class SplitModule(torch.nn.Module):
         Should a release of torch ask in another way, `register_parameter` refuses the takeover.
         """
         named = super().named_parameters(*args, **kwargs)
-        mesh = None if torch.compiler.is_compiling() else _mesh_of_fully_shard(sys._getframe(1))
-        if mesh is None:
+        if torch.compiler.is_compiling() or (mesh := _mesh_of_fully_shard(caller := sys._getframe(1))) is None:
+            return named
+        if set(self.split_parameters().values()) <= set(caller.f_locals.get("ignored_params") or ()):
             return named
         # fully_shard moves what it manages to its device.
-        if self.split_parameters():
-            self._apply(lambda x: x if x.is_meta else x.to(mesh.device_type), recurse=False)
+        self._apply(lambda x: x if x.is_meta else x.to(mesh.device_type), recurse=False)
         ranks = sorted(mesh.mesh.flatten().tolist())
         exempt = set(self.exempt_from("fully_shard", ranks, _group_of(mesh)))
         return ((name, each) for name, each in named if each not in exempt)

@@ -54,7 +54,12 @@ class Block:
         self.is_captured = False
         _blocks[self.bytes.data_ptr()] = self
 
-    def on(self, device: torch.device) -> torch.Tensor:
+    # Writes to an inference tensor are not counted, and prefetching needs the count.
+    @torch.inference_mode(False)
+    def on(self, device: torch.device, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        return self._bytes_on(device).view(dtype).view(shape)
+
+    def _bytes_on(self, device: torch.device) -> torch.Tensor:
         if device.type == "cpu":
             return torch.from_numpy(np.asarray(self))
         if device.type != "cuda" or sys.platform != "linux" or "microsoft" in platform.release():
@@ -91,14 +96,14 @@ def zeros(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
     if like.is_cuda:
         # The driver would fault the pages in on one thread.
         block.bytes[:: mmap.PAGESIZE].zero_()
-    return block.on(like.device).view(like.dtype).view(shape)
+    return block.on(like.device, like.dtype, shape)
 
 
 def offloaded(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """`x` in host memory, with the device and dtype of `like`. If it is there already, only a cast copies it."""
     source, block = on_host(x), block_of(x)
     if block is not None and x.dtype == like.dtype and not like.is_meta:
-        return block.on(like.device).view(x.dtype).view(x.shape)
+        return block.on(like.device, x.dtype, x.shape)
     result = zeros(x.shape, like)
     if not x.is_meta:
         on_host(result).copy_(source)
