@@ -1,6 +1,7 @@
 """Compiling ahead. Where there is no GPU, a stand-in takes the compiler's place."""
 
 import os
+import socket
 import time
 import weakref
 from types import SimpleNamespace
@@ -65,6 +66,19 @@ def test_ctrl_c_ends_the_workers(compile_sizes):
     with pytest.raises(KeyboardInterrupt):
         compile_sizes(1, -1, progress=interrupt)
     assert len(psutil.Process().children()) == children
+
+
+def test_a_connection_that_is_closed_ends_while_the_workers_run(compile_sizes):
+    ours, theirs = socket.socketpair()
+
+    def hang_up(*_):
+        ours.close()
+        theirs.settimeout(5)
+        assert theirs.recv(1) == b""
+        raise KeyboardInterrupt
+
+    with theirs, pytest.raises(KeyboardInterrupt):
+        compile_sizes(1, -1, progress=hang_up)
 
 
 @pytest.mark.usefixtures("compile_sizes")

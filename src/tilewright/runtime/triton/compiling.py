@@ -11,6 +11,7 @@ import gc
 import hashlib
 import os
 import signal
+import stat
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -136,6 +137,7 @@ def _work(jobs: list[_Job], detach: Callable[[], None], todo: int, report: int) 
     try:
         # The collector might destroy one of the parent's CUDA objects.
         gc.disable()
+        _drop_sockets()
         detach()
         while taken := os.read(todo, 1):
             kernel, args, constants, marks = jobs[taken[0]]
@@ -145,3 +147,13 @@ def _work(jobs: list[_Job], detach: Callable[[], None], todo: int, report: int) 
             os.write(report, taken)
     finally:
         os._exit(0)
+
+
+def _drop_sockets() -> None:
+    """A connection that the parent closes stays open while a fork holds it."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for number in map(int, os.listdir("/dev/fd")):  # noqa: PTH208 - the names are numbers
+        # The number stays taken, since an object of the parent's may still write to it. The listing's own is gone.
+        with contextlib.suppress(OSError):
+            if number > 2 and stat.S_ISSOCK(os.fstat(number).st_mode):
+                os.dup2(null, number, inheritable=False)
