@@ -92,6 +92,14 @@ def test_every_swap_that_is_reported_launches_its_kernel(family, place):
     assert ("experts" in swapped) == any("Experts" in type(module).__name__ for module in names)
 
 
+@each_family
+def test_each_norm_is_one_launch(family, place):
+    model, launched = twins(family, place, output_router_logits=False)[0], []
+    with intercepted(lambda kernel, *_: launched.append(kernel.fn.__module__.split(".")[2])), torch.no_grad():
+        model(tokens(place), use_cache=False)
+    assert launched.count("norm") == sum("RMSNorm" in type(module).__name__ for module in model.modules())
+
+
 def test_every_family_that_loads_is_here():
     """Kimi K2's own code is remote. transformers loads it as DeepSeek V3."""
     assert set(LOADED) - {*FAMILIES, *WRAPPERS} == {"kimi_k2", "qwen3_vl_text"}
