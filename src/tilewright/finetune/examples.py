@@ -30,9 +30,10 @@ def read_examples(path: Path, scorer: Scorer, progress: Callable[[int, int], Non
     if not path.exists() or path.is_dir() or path.is_file():
         read_start(path, 64)
     raw = path.read_bytes()
-    # Not str.splitlines, which also splits at characters that a JSON string may hold.
-    lines = list(io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace"))
-    is_damaged = _is_damaged(raw)
+    try:
+        lines, is_damaged = _lines(raw, "strict"), False
+    except UnicodeDecodeError:
+        lines, is_damaged = _lines(raw, "replace"), True
     examples, too_long, unused, bad = list[Example](), list[int](), set[str](), dict[int, str]()
     lost = list[int]()
     for number, line in enumerate(lines, 1):
@@ -66,12 +67,9 @@ def listed(numbers: list[int]) -> str:
     return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_LINES_LISTED]))}{more}"
 
 
-def _is_damaged(raw: bytes) -> bool:
-    try:
-        raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        return True
-    return False
+def _lines(raw: bytes, errors: str) -> list[str]:
+    # Not str.splitlines, which also splits at characters that a JSON string may hold.
+    return list(io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors))
 
 
 def _record(line: str) -> dict[str, Any]:
