@@ -141,6 +141,32 @@ def test_reasoning_that_the_template_leaves_out_is_counted(source, lost, tiny_ll
     assert read(model, tmp_path / "data.jsonl", content).lost_reasoning == lost
 
 
+_THOUGHT = "<|channel>thought\nR<channel|>.\n<channel|>"
+_GEMMA = (
+    "{# tool_calls <|tool_call> <|channel>thought <channel|> #}{% for m in messages %}<|turn>model\n{{ m.content }}"
+    "{% for r in m.tool_responses %}{{ r.response }}<tool_response|>{% else %}</s>{% endfor %}{% endfor %}"
+    "{{ '<|turn>model\n' * add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize("is_asked", [True, False])
+def test_gemma_4_learns_the_reasoning_that_it_is_asked_for(is_asked, tiny_llama, tmp_path):
+    model, _ = load_chat(tiny_llama, tmp_path / "model", _GEMMA, special=["<|channel>", "<channel|>"])
+    messages = [user("Q"), assistant("A", reasoning_content="R<channel|>.")]
+    content = json.dumps({"messages": messages, "chat_template_kwargs": {"enable_thinking": is_asked}})
+    data = read(model, tmp_path / "data.jsonl", content)
+    (sequence,), closer = data.examples[0], model.tokenize("<channel|>")[-1]
+    assert shown(model, sequence).endswith(f"<|turn>model\n«{_THOUGHT * is_asked}A</s>»")
+    assert list(sequence.tokens).count(closer) == is_asked and data.lost_reasoning == [1] * (not is_asked)
+
+
+def test_gemma_4_does_not_learn_the_turn_that_its_first_template_opens_after_results(tiny_llama, tmp_path):
+    model, _ = load_chat(tiny_llama, tmp_path / "model", _GEMMA)
+    call = assistant("", tool_calls=[{"name": "f", "arguments": {}}], weight=0)
+    (text,) = scored(model, tmp_path, messages=[user("Q"), call, {"role": "tool", "content": "17"}, assistant("A")])
+    assert text.endswith("17<tool_response|>«A</s>»")
+
+
 def test_a_turn_that_only_the_next_one_ends(tiny_llama, tmp_path):
     model, _ = load_chat(tiny_llama, tmp_path / "model", _OPEN_ENDED, special=["<user>", "<assistant>"])
     found = scored(model, tmp_path, ends=model.tokenize("<user>")[1:], messages=TWO_TURNS)

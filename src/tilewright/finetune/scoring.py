@@ -99,8 +99,9 @@ class Scorer:
             reply = whole[len(start) :]
         if prompt.startswith(whole):
             raise ValueError(f"the model's chat template leaves message {at} out")
-        reply = _with_reasoning(reply, message, shape)
-        self.lost_reasonings += _reasoning_of(message, chat.thinking) not in reply.replace(MARK, "")
+        reasoning, is_asked = _reasoning_of(message, chat.thinking), bool(conversation.variables.get("enable_thinking"))
+        reply = _with_reasoning(reply, chat.escaped(reasoning), shape, is_asked)
+        self.lost_reasonings += reasoning not in reply.replace(MARK, "")
         ids, rest = self._continued(chat.encode, chat.encode, prompt, reply)
         if ends := [index for index, token in enumerate(rest) if token in self._ends]:
             return ids, rest[: ends[0] + 1]
@@ -155,17 +156,20 @@ def _is_scored(message: Message, at: int) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) == 1
 
 
-def _with_reasoning(reply: str, message: Message, shape: ReplyShape) -> str:
+def _with_reasoning(reply: str, reasoning: str, shape: ReplyShape, is_asked: bool) -> str:
     """Where the prompt opens the reasoning, the reply does not open it again, and has any that the template dropped."""
-    thinking = shape.thinking
-    if not (thinking and shape.is_thinking):
+    if not (thinking := shape.thinking):
         return reply
+    if not shape.is_thinking:
+        # Gemma 4 is asked by its system turn, and opens the reasoning itself. Most of its templates drop an answer's.
+        is_dropped = thinking.is_loose and is_asked and reasoning and thinking.opener not in reply
+        return f"{thinking.opener}\n{reasoning}\n{thinking.closer}{reply}" if is_dropped else reply
     if reply.lstrip().startswith(thinking.opener):
         reply = reply.partition(thinking.opener)[2].lstrip()
     if reply.rpartition(thinking.closer)[0].strip():
         return reply
-    reasoning = _reasoning_of(message, thinking).replace("<", f"<{MARK}").replace("[", f"[{MARK}")
-    return reasoning + (reply if thinking.closer in reply else f"\n{thinking.closer}\n\n{reply.lstrip()}")
+    gap = "" if thinking.is_loose else "\n\n"
+    return reasoning + (reply if thinking.closer in reply else f"\n{thinking.closer}{gap}{reply.lstrip()}")
 
 
 def _reasoning_of(message: Message, thinking: Thinking | None) -> str:

@@ -69,6 +69,10 @@ class Chat:
     def encode(self, text: str, context: int | None = None) -> list[int]:
         return self._tokenizer.encode_marked(text, self._controls, context)
 
+    def escaped(self, text: str) -> str:
+        """For `encode`, which then finds no control token in it."""
+        return self._escaper.needed_marks(self._escaper.marked(text))
+
     def text(self, conversation: Conversation, context: int) -> tuple[str, ReplyShape]:
         """The prompt before `encode`, with a mark inside whatever must not become a control token."""
         self._require_size(conversation, context)
@@ -89,8 +93,9 @@ class Chat:
             holder, key = (messages[-1], "content") if isinstance(content, str) else (content[-1], "text")
             holder[key] += _END
         text = self._render(messages, variables)
-        if form and variables["add_generation_prompt"]:
-            text = form.finished(text)
+        if form:
+            text = form.mended(text)
+            text = form.finished(text) if variables["add_generation_prompt"] else text
         if is_continued:
             text, found, rest = text.rpartition(_END.strip())
             if not found:

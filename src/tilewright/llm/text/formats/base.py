@@ -49,6 +49,10 @@ class ToolFormat(ABC):
     def fit(self, messages: list[Message], variables: dict[str, Any]) -> None:  # noqa: B027 - most need nothing
         """Changes, in place, what the family's templates would drop, refuse or misread."""
 
+    def mended(self, text: str) -> str:
+        """Of any render."""
+        return text
+
     def finished(self, prompt: str) -> str:
         """Of a prompt that should open the assistant's turn."""
         return prompt

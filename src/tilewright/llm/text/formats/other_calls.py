@@ -117,9 +117,9 @@ class FirstGemma4(Gemma4):
                 message.setdefault("tool_responses", []).extend(responses)
         messages[:] = [message for message, _ in turns]
 
-    def finished(self, prompt: str) -> str:
+    def mended(self, text: str) -> str:
         """The model's turn goes on after results, and this template opens it again."""
-        return super().finished(prompt.replace("<tool_response|><|turn>model\n", "<tool_response|>"))
+        return text.replace("<tool_response|><|turn>model\n", "<tool_response|>")
 
 
 class LFM2(ToolFormat):
