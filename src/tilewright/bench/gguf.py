@@ -11,20 +11,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import psutil
 
 from tilewright.bench.models import GRANITE_MOE, LLAMA_1B, LLAMA_8B, RandomModel
+from tilewright.bench.processes import output_of, running
 from tilewright.bench.random_gguf import write_gguf
 from tilewright.bench.results import OURS, Limits, Result, Timing
 from tilewright.bench.startup import SMOLLM2
-from tilewright.errors import UnsupportedError
 from tilewright.llm import load
 from tilewright.runtime.device import Device
 from tilewright.runtime.registry import get_device
@@ -103,7 +101,8 @@ def measure(job: Job, device: Device, baseline_device: Device | None, limits: Li
 
 def _ours(device: str, job: Job, path: Path, result: Result) -> Timing:
     def seconds(path: Path, runs: int) -> float:
-        return float(statistics.median(json.loads(_output([*_CHILD, device, str(path), json.dumps([job.work, runs])]))))
+        command = [*_CHILD, device, str(path), json.dumps([job.work, runs])]
+        return float(statistics.median(json.loads(output_of(command))))
 
     if job.runs == 1:
         # Two layers compile the same kernels, in less time than a warm-up of all.
@@ -154,7 +153,7 @@ def _llama_bench(job: Job, path: Path, threads: int, is_cpu: bool, result: Resul
         command.append("--no-warmup")
     try:
         with _busy_core() if job.work == BUSY else nullcontext():
-            (test,) = json.loads(_output(command, _BUSY_SECONDS if job.work == BUSY else None))
+            (test,) = json.loads(output_of(command, _BUSY_SECONDS if job.work == BUSY else None))
     except subprocess.TimeoutExpired:
         return Timing(problem=f"its {job.runs} runs had not ended after {_BUSY_SECONDS} s")
     if not is_cpu:
@@ -173,47 +172,14 @@ def _memory(job: Job, path: Path, result: Result) -> Timing:
     result.memory["file and KV cache"] = needed
     for name in ("peak above that with no compiled kernels", "and with them"):
         start, peaks = time.perf_counter(), [0]
-        if (count := json.loads(_output(command, None, environment, peaks))["prompt_tokens"]) != job.work.prompt:
+        if (count := json.loads(output_of(command, None, environment, peaks))["prompt_tokens"]) != job.work.prompt:
             raise AssertionError(f"the prompt came to {count} tokens")
         result.memory[name] = max(peaks) - needed
     return Timing(time.perf_counter() - start)
 
 
-def _output(
-    command: list[str],
-    timeout: float | None = None,
-    environment: Mapping[str, str] | None = None,
-    resident_bytes: list[int] | None = None,
-) -> bytes:
-    """The command's stdout. Its memory is sampled into `resident_bytes`, if that is given."""
-    with (
-        tempfile.TemporaryFile() as output,
-        tempfile.TemporaryFile() as errors,
-        _running(command, env=environment, stdout=output, stderr=errors) as process,
-    ):
-        while resident_bytes is not None and process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                resident_bytes.append(psutil.Process(process.pid).memory_info().rss)
-            time.sleep(0.002)
-        if process.wait(timeout):
-            errors.seek(0)
-            cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise UnsupportedError(f"the command failed with status {process.returncode}: {cause}")
-        output.seek(0)
-        return output.read()
-
-
-@contextmanager
-def _running(command: list[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
 def _busy_core() -> AbstractContextManager[object]:
     """A process that spins until it is ended, or its parent is."""
-    return _running(
+    return running(
         [sys.executable, "-c", "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**6))"]
     )

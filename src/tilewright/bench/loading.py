@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from tilewright.bench.memory import with_host_peak
 from tilewright.bench.models import LLAMA_8B, QWEN3_30B, RandomModel
+from tilewright.bench.processes import output_of
 from tilewright.bench.random_gguf import write_gguf
 from tilewright.bench.results import Limits, Result, Timing
 from tilewright.errors import UnsupportedError
@@ -51,13 +51,9 @@ def _ours(job: Job, device: Device, result: Result) -> Timing:
         write_gguf(job.model, path := Path(folder) / "model.gguf")
         command = [sys.executable, "-c", _CHILD, str(path), device.info.name, str(job.reply_tokens)]
         environment = os.environ | {"TRITON_CACHE_DIR": folder}
-        for is_first in (True,) if job.reply_tokens else (True, False):
-            child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-            if child.returncode:
-                raise UnsupportedError(f"the load failed: {child.stderr.strip().splitlines()[-1:]}")
-            if is_first:
-                result.notes["with no compiled kernels"] = f"{json.loads(child.stdout)[0]:.1f} s"
-        seconds, uploaded, result.memory["host growth on load"] = json.loads(child.stdout)
+        runs = [json.loads(output_of(command, environment=environment)) for _ in range(1 if job.reply_tokens else 2)]
+        result.notes["with no compiled kernels"] = f"{runs[0][0]:.1f} s"
+        seconds, uploaded, result.memory["host growth on load"] = runs[-1]
         result.notes["its weights"] = f"{path.stat().st_size / 1e9:.1f} GB, on the device after {uploaded:.1f} s"
     return Timing(seconds)
 

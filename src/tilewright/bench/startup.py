@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from tilewright.bench.chat_checkpoint import write_chat_checkpoint
 from tilewright.bench.models import RandomModel
+from tilewright.bench.processes import succeeding
 from tilewright.bench.results import Limits, Result, Timing
-from tilewright.errors import UnsupportedError
 from tilewright.runtime.device import Device
 
 __all__ = ["JOBS", "NAME", "measure"]
@@ -94,17 +94,10 @@ def _median_seconds(arguments: list[str], environment: Mapping[str, str]) -> flo
 
 
 def seconds_to_output(arguments: list[str], environment: Mapping[str, str]) -> float:
-    with tempfile.TemporaryFile() as errors:
-        command, start = [sys.executable, *arguments], time.perf_counter()
-        with subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
-        ) as process:
-            assert process.stdout is not None
-            process.stdout.read(1)
-            seconds = time.perf_counter() - start
-            process.stdout.read()
-        if process.returncode:
-            errors.seek(0)
-            cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise UnsupportedError(f"the command failed with status {process.returncode}: {cause}")
+    start = time.perf_counter()
+    with succeeding([sys.executable, *arguments], env=environment, stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.stdout.read()
     return seconds
