@@ -133,3 +133,7 @@ class Architecture(NamedTuple):
     # `settings` reads each layer's counts of KV heads and of the MLP's units. Otherwise they must agree, or be 0.
     varies_by_layer: bool = False
     head_dim_key: str = "attention.key_length"
+
+
+def mamba_or_llama(name: str, stored: FileTensor, values: Values) -> Named:
+    return (recurrent_parts if name.startswith("ssm_") else interleaved_heads)(name, stored, values)

@@ -1,15 +1,12 @@
 """Granite 3 and 4. The converter files a Granite 4 with no Mamba layer under Granite 3's names."""
 
-from tilewright.llm.loading.file_tensor import FileTensor
 from tilewright.llm.loading.gguf.architectures.common import (
     MAMBA_NAMES,
     Architecture,
-    Named,
     Values,
     experts,
     has_tensor,
-    interleaved_heads,
-    recurrent_parts,
+    mamba_or_llama,
 )
 from tilewright.llm.loading.gguf.keys import Keys
 from tilewright.llm.models.llama import FULL, LINEAR
@@ -44,11 +41,7 @@ def _granite(model: Keys, values: Values) -> Values:
     }
 
 
-def _undo(name: str, stored: FileTensor, values: Values) -> Named:
-    return (recurrent_parts if name.startswith("ssm_") else interleaved_heads)(name, stored, values)
-
-
 _GRANITE = Architecture(
-    "granitemoehybrid", _granite, _undo, {role: f"mamba.{name}" for role, name in MAMBA_NAMES.items()}
+    "granitemoehybrid", _granite, mamba_or_llama, {role: f"mamba.{name}" for role, name in MAMBA_NAMES.items()}
 )
 ARCHITECTURES = dict.fromkeys(("granite", "granitemoe", "granitehybrid"), _GRANITE)

@@ -2,16 +2,13 @@
 
 from functools import partial
 
-from tilewright.llm.loading.file_tensor import FileTensor
 from tilewright.llm.loading.gguf.architectures.common import (
     MAMBA_NAMES,
     Architecture,
-    Named,
     Values,
     experts,
     has_tensor,
-    interleaved_heads,
-    recurrent_parts,
+    mamba_or_llama,
 )
 from tilewright.llm.loading.gguf.keys import Keys
 
@@ -73,11 +70,7 @@ def _no_rotary(model: Keys, _: int) -> None:
     model.get("rope.dimension_count")
 
 
-def _undo(name: str, stored: FileTensor, values: Values) -> Named:
-    return (recurrent_parts if name.startswith("ssm_") else interleaved_heads)(name, stored, values)
-
-
 _architecture = partial(
-    Architecture, "nemotron_h", undo=_undo, names=_NAMES, outer_names=_OUTER_NAMES, rotary=_no_rotary
+    Architecture, "nemotron_h", undo=mamba_or_llama, names=_NAMES, outer_names=_OUTER_NAMES, rotary=_no_rotary
 )
 ARCHITECTURES = {"nemotron_h": _architecture(_dense), "nemotron_h_moe": _architecture(_with_experts)}
