@@ -1,6 +1,5 @@
 """An example's tokens, and which are scored. A reply follows exactly the prompt that `generate` would use."""
 
-import functools
 import os
 import re
 import reprlib
@@ -11,7 +10,7 @@ import numpy as np
 
 from tilewright.errors import ContextLengthError
 from tilewright.finetune.batches import Example, Sequence
-from tilewright.llm.text.chat import Chat
+from tilewright.llm.text.chat import Chat, Chats
 from tilewright.llm.text.escaping import MARK
 from tilewright.llm.text.messages import Conversation, Message, read_conversation, text_of
 from tilewright.llm.text.reply_parser import ReplyShape, Thinking
@@ -28,7 +27,7 @@ class Scorer:
 
     def __init__(self, tokenizer: Tokenizer, ends: Collection[int], vocab_size: int, length: int) -> None:
         self._tokenizer, self._ends, self._vocab_size, self.length = tokenizer, ends, vocab_size, length
-        self._chat_of = functools.cache(functools.partial(Chat, tokenizer))
+        self._chat_for = Chats(tokenizer, "'text', or a 'prompt' and 'completion' of text")
         named = self._plain(tokenizer.named_tokens.get("eos_token") or "")
         if len(named) != 1 and not ends:
             raise ValueError("this model has no end token, so it cannot learn where a reply ends")
@@ -63,14 +62,6 @@ class Scorer:
         if not turns:
             raise ValueError("there is no reply from the assistant to learn from")
         return [self._sequence(*turn) for turn in turns]
-
-    def _chat_for(self, conversation: Conversation) -> Chat:
-        if (template := self._tokenizer.template) is None:
-            raise ValueError("this model has no chat template; give it 'text', or a 'prompt' and 'completion' of text")
-        chat = self._chat_of(template.for_tools if conversation.tools and template.for_tools else template)
-        if conversation.tools and not chat.takes_tools:
-            raise ValueError("this model's chat template has no place for tools, so the model would never see them")
-        return chat
 
     def _turn(self, chat: Chat, conversation: Conversation, at: int) -> tuple[list[int], list[int]]:
         """The prompt for message `at`, and the reply up to its end token."""

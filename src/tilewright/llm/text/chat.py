@@ -40,6 +40,22 @@ class ChatPrompt(NamedTuple):
     shape: ReplyShape
 
 
+class Chats:
+    """Gives each conversation its template's `Chat`. `instead` says what a model with no template takes."""
+
+    def __init__(self, tokenizer: Tokenizer, instead: str) -> None:
+        self._tokenizer, self._instead = tokenizer, instead
+        self._chat_of = functools.cache(functools.partial(Chat, tokenizer))
+
+    def __call__(self, conversation: Conversation) -> "Chat":
+        if (template := self._tokenizer.template) is None:
+            raise ValueError(f"this model has no chat template; give it {self._instead}")
+        chat = self._chat_of(template.for_tools if conversation.tools and template.for_tools else template)
+        if conversation.tools and not chat.takes_tools:
+            raise ValueError("this model's chat template has no place for tools, so the model would never see them")
+        return chat
+
+
 class Chat:
     """For one template. Any thread may use it."""
 

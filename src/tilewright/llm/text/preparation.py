@@ -1,7 +1,6 @@
 """From a prompt and its options to a request that the engine can run, and the reader of its reply."""
 
 import dataclasses
-import functools
 import math
 import reprlib
 from collections.abc import Collection, Iterator, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 from tilewright.llm.engine.request import Request
 from tilewright.llm.models.layers import Decoder
 from tilewright.llm.text.bans import bans_for
-from tilewright.llm.text.chat import Chat
+from tilewright.llm.text.chat import Chat, Chats
 from tilewright.llm.text.constraints import ReasoningLimit, combined
 from tilewright.llm.text.generation import Generation, Piece
 from tilewright.llm.text.grammar import Grammar, GrammarCompiler
@@ -31,7 +30,7 @@ class Preparer:
         self._device, self._vocab, self._tokenizer = decoder.device, decoder.head.shape[0], tokenizer
         self._context, self._prompts = context, PromptReader(tokenizer, decoder.embedding.shape[0])
         self._grammars = GrammarCompiler(tokenizer, self._vocab)
-        self._chat_of = functools.cache(functools.partial(Chat, tokenizer))
+        self._chat = Chats(tokenizer, "raw text or token ids")
 
     def chat_tokens(self, messages: Any, tools: Any, variables: Any) -> list[int]:
         conversation = read_conversation(as_list(messages), tools, variables)
@@ -105,14 +104,6 @@ class Preparer:
             seeded = dataclasses.replace(settings, seed=(settings.seed + index) % 2**64)
             request = Request(ids, longest, seeded, ends, constraint, score, adapter)
             yield Generation(request, decode, stops, () if chat and not shape.is_continued else ids, shape, specials)
-
-    def _chat(self, conversation: Conversation) -> Chat:
-        if (template := self._tokenizer.template) is None:
-            raise ValueError("this model has no chat template; give it raw text or token ids")
-        chat = self._chat_of(template.for_tools if conversation.tools and template.for_tools else template)
-        if conversation.tools and not chat.takes_tools:
-            raise ValueError("this model's chat template has no place for tools, so the model would never see them")
-        return chat
 
     def _needs_tools(self, conversation: Conversation) -> bool:
         """A template that is only for tools is the one that can write earlier calls."""
