@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import connection
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import psutil
@@ -152,7 +153,7 @@ def _work(jobs: list[_Job], detach: Callable[[], None], todo: int, report: int) 
 def _drop_sockets() -> None:
     """A connection that the parent closes stays open while a fork holds it."""
     null = os.open(os.devnull, os.O_RDWR)
-    for number in map(int, os.listdir("/dev/fd")):  # noqa: PTH208 - the names are numbers
+    for number in (int(each.name) for each in Path("/dev/fd").glob("*")):
         # The number stays taken, since an object of the parent's may still write to it. The listing's own is gone.
         with contextlib.suppress(OSError):
             if number > 2 and stat.S_ISSOCK(os.fstat(number).st_mode):
