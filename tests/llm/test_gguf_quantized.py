@@ -12,6 +12,7 @@ from gguf_files import convert
 
 import tilewright as tw
 from tilewright.llm.loading import file_tensor
+from tilewright.quant.blocks import has_finite_scales
 from tilewright.quant.formats import FORMATS
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4, "head_dim": 64}
@@ -137,7 +138,7 @@ def test_the_blocks_that_are_refused_are_those_that_gguf_decodes_to_no_number(na
     with np.errstate(all="ignore"):
         are_finite = np.isfinite(gguf.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])).all(axis=1)
     expected = blocks[:, 0] < 255 if name == "mxfp4" else are_finite
-    assert [file_tensor.has_finite_scales(block, FORMATS[name]) for block in blocks] == expected.tolist()
+    assert [has_finite_scales(block, FORMATS[name]) for block in blocks] == expected.tolist()
 
 
 @pytest.mark.parametrize(("kind", "at", "scale"), [("Q4_K", 2, np.nan), ("Q6_K", 208, -np.inf), ("TQ2_0", 64, np.inf)])

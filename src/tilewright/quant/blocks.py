@@ -5,6 +5,9 @@ import numpy as np
 from tilewright.quant.formats import Format
 from tilewright.quant.packing import NIBBLES, ONES, Fields, pack
 
+# The byte of a block at which its float16 scale starts, where that is not the first. Any min follows it.
+_SCALE_AT = {"q2_k": 80, "q3_k": 108, "q6_k": 208}
+
 
 def from_blocks(data: np.ndarray, format: Format) -> np.ndarray:
     """`data` is uint8, with a row of blocks for each row of the matrix."""
@@ -14,6 +17,21 @@ def from_blocks(data: np.ndarray, format: Format) -> np.ndarray:
     # A scale for a whole row is no part of a block.
     scales = np.ones(rows, np.float32) if fields.scales is None else fields.scales
     return pack(fields._replace(codes=codes, scales=scales), format)
+
+
+def has_finite_scales(data: np.ndarray, format: Format) -> bool:
+    """It looks only at the exponents, so that it keeps up with the bus."""
+    blocks = data.reshape(-1, format.file_bytes)
+    if format.name == "nvfp4":
+        # GGUF reads e4m3's NaN as 0.
+        return True
+    if format.name == "mxfp4":
+        return bool(blocks[:, 0].max() < 0xFF)
+    if format.name == "iq1_m":
+        upper_bytes = blocks[:, 55] & 0xF0 | blocks[:, 53] >> 4
+        return bool((upper_bytes & 0x7C).max() < 0x7C)
+    first = _SCALE_AT.get(format.name, 0) + 1
+    return all((blocks[:, first + 2 * at] & 0x7C).max() < 0x7C for at in range(1 + format.has_min))
 
 
 def _view(blocks: np.ndarray, start: int, stop: int, dtype: type = np.uint32) -> np.ndarray:
@@ -70,14 +88,16 @@ def _q5(blocks: np.ndarray) -> Fields:
 
 
 def _q2_k(blocks: np.ndarray) -> Fields:
-    return Fields(_crumbs(blocks, 16).view(np.uint8), _split(blocks[:, :16], 4, 2), _halves(blocks, 80, 2))
+    return Fields(
+        _crumbs(blocks, 16).view(np.uint8), _split(blocks[:, :16], 4, 2), _halves(blocks, _SCALE_AT["q2_k"], 2)
+    )
 
 
 def _q3_k(blocks: np.ndarray) -> Fields:
     quads = _crumbs(blocks, 32) | _single_bits(blocks, 0) << 2
     tops = _view(blocks, 104, 108) >> np.arange(0, 8, 2, dtype=np.uint32) & ONES * 3
     sub_scales = (_nibbles(_view(blocks, 96, 104), 2) | tops << 4).view(np.int8) - 32
-    return Fields(quads.view(np.uint8), sub_scales, _halves(blocks, 108))
+    return Fields(quads.view(np.uint8), sub_scales, _halves(blocks, _SCALE_AT["q3_k"]))
 
 
 def _q4_k_or_q5_k(blocks: np.ndarray) -> Fields:
@@ -95,7 +115,7 @@ def _q4_k_or_q5_k(blocks: np.ndarray) -> Fields:
 
 def _q6_k(blocks: np.ndarray) -> Fields:
     quads = _nibbles(_view(blocks, 0, 128), 16) | _crumbs(blocks, 128) << 4
-    return Fields(quads.view(np.uint8), blocks[:, 192:208], _halves(blocks, 208))
+    return Fields(quads.view(np.uint8), blocks[:, 192:208], _halves(blocks, _SCALE_AT["q6_k"]))
 
 
 def _iq4_nl(blocks: np.ndarray) -> Fields:

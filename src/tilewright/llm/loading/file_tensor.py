@@ -12,15 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.errors import FileFormatError
-from tilewright.quant.blocks import from_blocks
+from tilewright.quant.blocks import from_blocks, has_finite_scales
 from tilewright.quant.formats import FORMATS, Format
 from tilewright.quant.packing import decode
 from tilewright.spec import NUMPY_DTYPES, Shape, itemsize
 
 FLOAT_CODES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _PIECE_ELEMENTS = 2 << 20
-# The byte of a block at which its float16 scale starts, where that is not the first. Any min follows it.
-_SCALE_AT = {"q2_k": 80, "q3_k": 108, "q6_k": 208}
 
 
 class Encoding(NamedTuple):
@@ -142,21 +140,6 @@ class FileTensor(NamedTuple):
         data = np.empty((len(piece), self.row_bytes), np.uint8)
         read_into(data, [(self._replace(interleaved=0), piece)])
         return data
-
-
-def has_finite_scales(data: np.ndarray, format: Format) -> bool:
-    """Of GGUF's blocks. It looks only at the exponents, so that it keeps up with the bus."""
-    blocks = data.reshape(-1, format.file_bytes)
-    if format.name == "nvfp4":
-        # GGUF reads e4m3's NaN as 0.
-        return True
-    if format.name == "mxfp4":
-        return bool(blocks[:, 0].max() < 0xFF)
-    if format.name == "iq1_m":
-        upper_bytes = blocks[:, 55] & 0xF0 | blocks[:, 53] >> 4
-        return bool((upper_bytes & 0x7C).max() < 0x7C)
-    first = _SCALE_AT.get(format.name, 0) + 1
-    return all((blocks[:, first + 2 * at] & 0x7C).max() < 0x7C for at in range(1 + format.has_min))
 
 
 def require_finite_scales(rows: np.ndarray, pieces: Iterable[tuple[FileTensor, range]], format: Format) -> None:
