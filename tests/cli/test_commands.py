@@ -13,6 +13,7 @@ import pytest
 from checkpoints import edit_json
 
 import tilewright as tw
+from tilewright.bench import Result
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 
@@ -170,6 +171,15 @@ def test_devices_and_check():
     assert [line.split()[0] for line in run("devices")[1].splitlines()] == [info.name for info in tw.devices()]
     assert run("check", "scaled", "--device", "webgpu")[:2] == (0, "scaled            4 of 4 passed\n")
     assert_mistake(run("check", "softmax"), "unknown op 'softmax'; choose from adam_step, add,")
+
+
+def test_a_baseline_that_fails_is_reported_in_one_plain_line():
+    def refuse():
+        raise RuntimeError("\nno kernel for this shape\nand a long trace")
+
+    result = Result("op", "name", None)
+    result.time_baseline("theirs", refuse)
+    assert result.timings["theirs"].problem == "RuntimeError: no kernel for this shape"
 
 
 def test_bench_reports_and_plots(tmp_path):

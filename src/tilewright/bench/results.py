@@ -57,4 +57,4 @@ class Result:
             self.timings[name] = Timing(problem=f"{error.name} is not installed")
         # A baseline may refuse a shape or a GPU in any way. That is reported, and spoils no other figure.
         except Exception as error:
-            self.timings[name] = Timing(problem=f"{type(error).__name__}: {str(error).strip().splitlines()[:1]}")
+            self.timings[name] = Timing(problem=f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0])

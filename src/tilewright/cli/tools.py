@@ -95,7 +95,7 @@ def bench(
     """Time ops beside their baselines and the device's limits.
 
     OP may also be decode, prefill, batch, adapters, load, startup, training, finetune, table, field, sweep, soak,
-    serve or gguf.
+    serve, gguf or ranks.
     """
     from tilewright.bench import Bench, report
 
