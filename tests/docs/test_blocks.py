@@ -36,7 +36,7 @@ from real_checkpoints import GRANITE
 from servers import serve_command
 
 import tilewright as tw
-from tilewright import cli
+from tilewright.cli.commands import build_app
 
 HAS_CUDA = torch.cuda.is_available()
 pytestmark = [pytest.mark.gpu] if HAS_CUDA else []
@@ -107,7 +107,7 @@ def run_command(line, names, overlay):
     words += [option for word in words for option in CUT_SHORT.get(word, "").split()]
     stdin = io.TextIOWrapper(io.BytesIO(b"Why?\n"))
     with mock.patch.dict(os.environ, settings), mock.patch.multiple(sys, argv=words, stdin=stdin):
-        assert not cli.app(words[1:], standalone_mode=False), line
+        assert not build_app()(words[1:], standalone_mode=False), line
 
 
 def run_block(page, block, names, overlay):

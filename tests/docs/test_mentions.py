@@ -12,7 +12,8 @@ import typer
 from manual import ROOT
 
 import tilewright as tw
-from tilewright import bench, cli
+from tilewright import bench
+from tilewright.cli.commands import build_app
 from tilewright.ops._common import catalog
 
 each_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
@@ -91,7 +92,7 @@ def test_signatures_are_the_codes(page):
 def test_commands_parse(page):
     """Square brackets mark what is optional, and capitals stand for values."""
     spans = [f"tilewright {span}" if span.startswith("bench ") else span for span in manual.spans(page)]
-    commands = typer.main.get_command(cli.app).commands
+    commands = typer.main.get_command(build_app()).commands
     for line in spans + lines_of(page, "sh", "text"):
         if found := re.search(r"(?:^|[ /])tilewright (\w.*)", line):
             name, *words = shlex.split(re.sub(r"[][]|\.\.\.", "", found[1]), comments=True)

@@ -13,6 +13,8 @@ from inspect import Parameter, Signature
 
 import typer
 
+from tilewright.cli.commands import build_app
+
 _MODULES = ("tw", "tw.nn", "tw.optim", "tw.hf", "tw.reference", "tw.tcnn")
 # Their constructors take private objects, so a program only ever receives one.
 _RECEIVED = ("tw.Array", "tw.Model", "tw.Reply")
@@ -69,7 +71,7 @@ def _members(cls):
 
 
 def _commands():
-    for name, command in typer.main.get_command(importlib.import_module("tilewright.cli").app).commands.items():
+    for name, command in typer.main.get_command(build_app()).commands.items():
         parameters = []
         for each in command.params:
             default = Parameter.empty if each.required else each.default

@@ -71,11 +71,3 @@ def note(text: str) -> None:
 def harmless(text: str) -> str:
     """Spells out what a terminal would obey. A model can be led to write it, and a checkpoint's files may hold it."""
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def __getattr__(name: str) -> object:
-    if name != "app":
-        raise AttributeError(f"module 'tilewright.cli' has no attribute {name!r}")
-    from tilewright.cli.commands import build_app
-
-    return build_app()
