@@ -74,6 +74,7 @@ def test_only_a_reply_and_its_end_token_are_scored(record, expected, model, tmp_
 
 
 _LAST_REASONS = "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+_CLOSED = " <think></think>"
 _SYSTEM_LAST = "{% if loop.last and m.role == 'user' %}Be brief. {% endif %}"
 _OPEN_ENDED = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ '<assistant>' * add_generation_prompt }}"
@@ -93,7 +94,7 @@ _OPEN_ENDED = (
             ["R1</think>A1</s>", "</think>A2</s>"],
         ),
         # As Gemma 4, whose prompt has an empty thought that its history lacks.
-        (template(start=" <think></think>"), ["A1</s>", "A2</s>"]),
+        (template(start=_CLOSED), ["A1</s>", "A2</s>"]),
         # As Mistral NeMo, which moves the instructions to the last question.
         (template(_SYSTEM_LAST + "{{ m.content }}"), ["A1</s>", "A2</s>"]),
     ],
@@ -139,6 +140,14 @@ def test_reasoning_that_the_template_leaves_out_is_counted(source, lost, tiny_ll
     replies = assistant("A", reasoning_content="R</s>"), assistant("<think>R</think>A"), assistant("A")
     content = "\n".join(json.dumps({"messages": [user("Q"), each]}) for each in replies)
     assert read(model, tmp_path / "data.jsonl", content).lost_reasoning == lost
+
+
+@pytest.mark.parametrize("reply", [assistant("A", reasoning="R"), assistant("<think>R</think>\nA")])
+def test_reasoning_does_not_follow_a_prompt_that_has_closed_it(reply, tiny_llama, tmp_path):
+    """As Qwen3 with thinking off, whose template still writes the last turn's."""
+    model, _ = load_chat(tiny_llama, tmp_path / "model", template(_LAST_REASONS + "{{ m.content }}", start=_CLOSED))
+    data = read(model, tmp_path / "data.jsonl", json.dumps({"messages": [user("Q"), reply]}))
+    assert shown(model, data.examples[0][0]).endswith(f"assistant:{_CLOSED}«A</s>»") and data.lost_reasoning == [1]
 
 
 _THOUGHT = "<|channel>thought\nR<channel|>.\n<channel|>"

@@ -12,7 +12,7 @@ from tilewright.errors import ContextLengthError
 from tilewright.finetune.batches import Example, Sequence
 from tilewright.llm.text.chat import Chat, Chats
 from tilewright.llm.text.escaping import MARK
-from tilewright.llm.text.messages import Conversation, Message, read_conversation, text_of
+from tilewright.llm.text.messages import REASONING_KEYS, Conversation, Message, read_conversation, text_of
 from tilewright.llm.text.reply_parser import ReplyShape, Thinking
 from tilewright.llm.text.tokenizer import Tokenizer
 
@@ -71,7 +71,11 @@ class Scorer:
             variables = conversation.variables | {"add_generation_prompt": not more}
             return chat.text(conversation._replace(messages=[*history, *more], variables=variables), self.length)
 
-        (prompt, shape), whole = render(), render(message)[0]
+        (prompt, shape), reasoning = render(), _reasoning_of(message, chat.thinking)
+        # Once the prompt has closed it, a template may still write it, which would teach it as part of the answer.
+        if reasoning and chat.thinking and prompt.rstrip().endswith(chat.thinking.closer):
+            message = _without_reasoning(message, chat.thinking)
+        whole = render(message)[0]
         if whole.startswith(prompt):
             reply = whole[len(prompt) :]
         else:
@@ -90,8 +94,8 @@ class Scorer:
             reply = whole[len(start) :]
         if prompt.startswith(whole):
             raise ValueError(f"the model's chat template leaves message {at} out")
-        reasoning, is_asked = _reasoning_of(message, chat.thinking), bool(conversation.variables.get("enable_thinking"))
-        reply = _with_reasoning(reply, chat.escaped(reasoning), shape, is_asked)
+        is_asked = bool(conversation.variables.get("enable_thinking"))
+        reply = _with_reasoning(reply, chat.escaped(_reasoning_of(message, chat.thinking)), shape, is_asked)
         self.lost_reasonings += reasoning not in reply.replace(MARK, "")
         ids, rest = self._continued(chat.encode, chat.encode, prompt, reply)
         if ends := [index for index, token in enumerate(rest) if token in self._ends]:
@@ -161,6 +165,12 @@ def _with_reasoning(reply: str, reasoning: str, shape: ReplyShape, is_asked: boo
         return reply
     gap = "" if thinking.is_loose else "\n\n"
     return reasoning + (reply if thinking.closer in reply else f"\n{thinking.closer}{gap}{reply.lstrip()}")
+
+
+def _without_reasoning(message: Message, thinking: Thinking) -> Message:
+    if "reasoning_content" in message:
+        return {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    return message | {"content": text_of(message).rpartition(thinking.closer)[2].lstrip()}
 
 
 def _reasoning_of(message: Message, thinking: Thinking | None) -> str:

@@ -11,7 +11,7 @@ Messages = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
 
 MAX_VALUES, MAX_DEPTH = 200_000, 100
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Conversation(NamedTuple):
@@ -89,10 +89,10 @@ def _message(given: Any, where: str) -> Message:
         message["tool_calls"] = [_call(call, where) for call in message["tool_calls"]]
     else:
         message.pop("tool_calls", None)
-    for key in ("tool_call_id", *_REASONING_KEYS):
+    for key in ("tool_call_id", *REASONING_KEYS):
         if not isinstance(message.get(key, ""), str):
             raise ValueError(f"{where} must have text as its {key!r}")
-    if names := [key for key in _REASONING_KEYS if key in message]:
+    if names := [key for key in REASONING_KEYS if key in message]:
         message = {"thinking": message[names[0]], **message, "reasoning_content": message[names[0]]}
     return message
 
