@@ -9,7 +9,7 @@ from checkpoints import VOCABULARY, their_logits
 
 import tilewright as tw
 from tilewright.llm.cache import paged
-from tilewright.llm.engine import engine, runner, scheduler
+from tilewright.llm.engine import drafters, engine, runner, scheduler
 from tilewright.llm.engine.request import Request, Sampling
 from tilewright.runtime.arrays import to_numpy
 from tilewright.runtime.cpu.device import CPUDevice
@@ -43,11 +43,12 @@ def checked_reply(model, folder, prompt, count, tolerance=1e-4):
 
 def shrink(monkeypatch, page=2, chunk=10):
     """So that short prompts cross pages, chunks and growths of the cache."""
-    for module in paged, runner, engine:
+    for module in paged, runner, engine, drafters:
         monkeypatch.setattr(module, "PAGE_SIZE", page)
     monkeypatch.setattr(paged, "_LEAST_REUSE", 1)
-    monkeypatch.setattr(scheduler, "CHUNK_TOKENS", chunk)
-    monkeypatch.setattr(scheduler, "_LOOKAHEAD", 0)
+    for module in scheduler, drafters:
+        monkeypatch.setattr(module, "CHUNK_TOKENS", chunk)
+    monkeypatch.setattr("tilewright.llm.engine.request._LOOKAHEAD", 0)
 
 
 def queue_ahead(monkeypatch):
@@ -98,9 +99,9 @@ def random_request(rng, stems, scores):
     return request
 
 
-def assert_random_traffic(folder, device, seed, count):
+def assert_random_traffic(folder, device, seed, count, **options):
     rng, stems, scores = random.Random(seed), prompts_of(6, 15, 26), {}
-    model, solo = tw.load(folder, device=device), tw.load(folder, device="cpu")
+    model, solo = tw.load(folder, device=device, **options), tw.load(folder, device="cpu")
     model.engine.reserve(48)
     requests = [random_request(rng, stems, scores) for _ in range(count)]
     for index, request in enumerate(requests):
@@ -123,3 +124,4 @@ def assert_random_traffic(folder, device, seed, count):
     statistics = model.engine.statistics
     assert statistics.preemptions and any(each.cached_tokens for each in requests)
     assert (statistics.running, statistics.waiting, statistics.held_bytes) == (0, 0, 0)
+    return requests

@@ -7,6 +7,7 @@ from tilewright.bench import (
     adapters,
     batch,
     decode,
+    draft,
     field,
     finetune,
     gguf,
@@ -32,7 +33,7 @@ __all__ = ["Bench", "Limits", "Result"]
 # Workloads that are more than one op. Each module has a NAME, JOBS that have names, and `measure`, as `ops` has.
 _SUITES: list[ModuleType] = [
     table, field, training, finetune, decode, prefill, batch, adapters, sweep, loading, startup, soak, serve, gguf,
-    ranks,
+    ranks, draft,
 ]  # fmt: skip
 
 

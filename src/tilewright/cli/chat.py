@@ -29,6 +29,7 @@ def chat(
     source: loading.ModelOption = loading.DEFAULT_MODEL,
     revision: loading.RevisionOption = None,
     adapter: loading.AdapterOption = None,
+    draft: loading.DraftOption = None,
     device: DeviceOption = None,
     max_tokens: replies.MaxTokens = None,
     temperature: replies.Temperature = None,
@@ -52,7 +53,9 @@ def chat(
     if str(schema) == "-":
         raise ValueError("chat reads its messages from stdin, so --schema needs a file")
     options = replies.reply_options(call.params)
-    model = loading.load_model(source, revision, device, dtype, quantize, cache_dtype, context, adapter=adapter)
+    model = loading.load_model(
+        source, revision, device, dtype, quantize, cache_dtype, context, adapter=adapter, draft=draft
+    )
     if not model.has_chat_template:
         raise ValueError(f"{source} has no chat template; use `tilewright generate --raw`")
     conversation, has_failed = _Conversation(replies.Replier(model, options, _USUAL_TOKENS), system), False

@@ -20,6 +20,7 @@ def generate(
     source: loading.ModelOption = loading.DEFAULT_MODEL,
     revision: loading.RevisionOption = None,
     adapter: loading.AdapterOption = None,
+    draft: loading.DraftOption = None,
     device: DeviceOption = None,
     max_tokens: replies.MaxTokens = None,
     temperature: replies.Temperature = None,
@@ -49,7 +50,7 @@ def generate(
     options = replies.reply_options(call.params)
     text = _with_piped_text(None if prompt == "-" else prompt)
     model = loading.load_model(
-        source, revision, device, dtype, quantize, cache_dtype, context, adapter=adapter, for_chat=not raw
+        source, revision, device, dtype, quantize, cache_dtype, context, adapter=adapter, draft=draft, for_chat=not raw
     )
     if not raw and not model.has_chat_template and not needs_template:
         note(f"{source} has no chat template, so the prompt is continued as it is.")

@@ -22,6 +22,9 @@ ModelOption = Annotated[
 ]
 RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub. [default: main]")]
 AdapterOption = Annotated[str | None, typer.Option(help="A PEFT LoRA to apply: a folder, or a name on the hub.")]
+DraftOption = Annotated[
+    str | None, typer.Option(help="Guess tokens ahead, for speed: a smaller model of the same family, or lookup.")
+]
 DtypeOption = Annotated[str | None, typer.Option(help="float32, float16 or bfloat16. [default: the checkpoint's]")]
 QuantizeOption = Annotated[str | None, typer.Option(help="Pack the weights as they load: q8_0, q4_0 or q4_k.")]
 CacheDtypeOption = Annotated[str | None, typer.Option(help="fp8 holds the KV cache in 8 bits. [default: as --dtype]")]
@@ -38,6 +41,7 @@ def load_model(
     context: int | None,
     *,
     adapter: str | None = None,
+    draft: str | None = None,
     for_chat: bool = True,
 ) -> "Model":
     from tilewright.llm import load
@@ -49,7 +53,7 @@ def load_model(
     with contextlib.closing(_LoadingBars()) as bars:
         model = load(
             source, device=device, dtype=dtype, quantize=quantize, cache_dtype=cache_dtype, context=context,
-            revision=revision, adapter=adapter,
+            revision=revision, adapter=adapter, draft=draft,
             progress=partial(bars.advance, "Loading"), compile_progress=partial(bars.advance, "Compiling kernels"),
         )  # fmt: skip
     if quantize and model.device == "cpu":

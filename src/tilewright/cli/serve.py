@@ -23,6 +23,7 @@ def serve(
         list[str] | None,
         typer.Option(metavar="NAME=PATH", help="A PEFT LoRA, for requests whose model is NAME. May be repeated."),
     ] = None,
+    draft: loading.DraftOption = None,
     device: DeviceOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
@@ -50,7 +51,7 @@ def serve(
     _allow_connections()
     with Server(Settings(name or source, host, port, api_key, no_api_key, allow_host or (), max_queue)) as server:
         note(f"Listening on {server.url}, and loading {source}")
-        model = loading.load_model(source, revision, device, dtype, quantize, cache_dtype, context)
+        model = loading.load_model(source, revision, device, dtype, quantize, cache_dtype, context, draft=draft)
         for own_name, path in adapters.items():
             model.load_adapter(path, own_name)
         note_slow_device(device)

@@ -21,6 +21,8 @@ class Metrics:
         self._prompt = self._counter("prompt_tokens", "Tokens of prompts, cached or not.")
         self._cached = self._counter("cached_tokens", "Tokens of prompts that were found in the KV cache.")
         self._generated = self._counter("generated_tokens", "Tokens that were generated.")
+        self._drafted = self._counter("drafted_tokens", "Guessed tokens that were checked.")
+        self._accepted = self._counter("accepted_tokens", "Guessed tokens that were right.")
         self._first = self._histogram("time_to_first_token", "From a request's arrival to its first token.")
         self._each = self._histogram("time_per_output_token", "A reply's mean time between tokens.")
         self._whole = self._histogram("reply", "From a request's arrival to its last token.")
@@ -37,6 +39,8 @@ class Metrics:
                 self._prompt.inc(len(request.prompt))
                 self._cached.inc(request.cached_tokens)
                 self._generated.inc(len(times) - 1)
+                self._drafted.inc(request.drafted_tokens)
+                self._accepted.inc(request.accepted_tokens)
             if len(times) > 1:
                 self._first.observe(times[1] - arrived)
                 self._whole.observe(times[-1] - arrived)

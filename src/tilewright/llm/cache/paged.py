@@ -186,7 +186,7 @@ class PagedCache:
         need = sum(max(ceil_div(length, PAGE_SIZE) - len(pages.tables[0]), 0) for pages, length in growing)
         return [need] * len(self._groups)
 
-    def make_room(self, needs: list[int], lengths: Callable[[], list[int]], chunk: int, *, must: bool) -> bool:
+    def make_room(self, needs: list[int], lengths: Callable[[], list[int]], chunk: int, *, must: bool = False) -> bool:
         """Whether `needs` pages are available, after growing within the budget, or past it if it `must`.
 
         Growing means recording the steps again, so it plans for sequences of `lengths()` that write `chunk` at a time.
@@ -250,10 +250,27 @@ class PagedCache:
         """For the next step, which computes these positions."""
         if self.states and pages.slots and start % PAGE_SIZE == 0:
             self.states.snapshot(pages.slots, start // PAGE_SIZE)
+        self.take_pages(pages, stop)
+
+    def take_pages(self, pages: Pages, stop: int) -> None:
         while len(pages.tables[0]) * PAGE_SIZE < stop:
             for group, table in zip(self._groups, pages.tables, strict=True):
                 table.append(group.pool.take())
         pages.capacity = len(pages.tables[0]) * PAGE_SIZE
+
+    def draft_end(self, start: int, stop: int) -> int:
+        """A hybrid model's draft ends with its page, so that the next step can leave a snapshot."""
+        return min(stop, start - start % PAGE_SIZE + PAGE_SIZE) if self.states else stop
+
+    def fork(self, drafts: list[tuple[Pages, int]]) -> bool:
+        """Whether each sequence got so many recurrent states on trial. Keys and values are simply written again."""
+        wanted = [(pages.slots, count) for pages, count in drafts if pages.slots]
+        return not self.states or self.states.fork(wanted, self._budget())
+
+    def settle(self, pages: Pages, accepted: int) -> None:
+        """After `commit`: the sequence goes on from so many tokens of its draft."""
+        if self.states and pages.slots:
+            self.states.settle(pages.slots, accepted)
 
     def commit(self, pages: Pages, tokens: Sequence[int], written: int, has_run: bool) -> None:
         """A step has been queued. The first `written` tokens are computed, and known to the host."""

@@ -30,6 +30,12 @@ class Slots:
     unpublished: dict[int, int] = field(default_factory=dict)
     # The key of the snapshot that the next one replaces, so that a long reply does not evict all others.
     replaceable: bytes | None = None
+    # For the state after each token of a draft.
+    trial: list[int] = field(default_factory=list)
+
+    def chain(self, tokens: int) -> list[int]:
+        """The slot that a step's first token reads, and then the one that each token writes."""
+        return [self.read, *[self.write] * (tokens - len(self.trial)), *self.trial]
 
     @property
     def is_steady(self) -> bool:
@@ -43,6 +49,8 @@ class StatePool:
         self._specs, self._dtype, self._device, self._on_move = specs, dtype, device, on_move
         self._slot_bytes = max(sum(spec.slot_bytes(dtype) for spec in specs.values()), 1)
         self._pool = BlockPool()
+        # The slots that it has grown by, for drafts.
+        self._for_trials = 0
         # By layer: the convolution's states, and the scan's.
         self.arrays: dict[int, tuple[Tensor, Tensor | None]] = {}
 
@@ -62,7 +70,7 @@ class StatePool:
         pool = self._pool
         need = 1 + (slots.read >= 0 and not pool.is_held(slots.read))
         if pool.available < need or pool.free <= _SNAPSHOTS_OF_A_TURN:
-            least = next_power_of_two(sequences) + _SNAPSHOTS_OF_A_TURN
+            least = next_power_of_two(sequences) + _SNAPSHOTS_OF_A_TURN + self._for_trials
             roomy = max(2 * pool.size, (1 + _SNAPSHOTS_OF_A_TURN) * sequences)
             self.reserve(clamp(roomy, least, least + snapshot_bytes // self._slot_bytes), budget)
         return pool.available >= need
@@ -99,6 +107,25 @@ class StatePool:
             self._pool.hold(slots.read)
             slots.unpublished[pages], slots.write = slots.read, self._pool.take()
 
+    def fork(self, wanted: list[tuple[Slots, int]], budget: int) -> bool:
+        """All get their slots on trial, or none does."""
+        need = sum(count for _, count in wanted)
+        if need > self._for_trials:
+            self.reserve(self._pool.size + next_power_of_two(need) - self._for_trials, budget)
+            self._for_trials = next_power_of_two(need)
+        if self._pool.available < need:
+            return False
+        for slots, count in wanted:
+            slots.trial = [self._pool.take() for _ in range(count)]
+        return True
+
+    def settle(self, slots: Slots, accepted: int) -> None:
+        """After `commit`: it keeps the state after so many tokens on trial."""
+        held, slots.trial = [slots.write, *slots.trial], []
+        slots.read = slots.write = held.pop(accepted)
+        for slot in held:
+            self._pool.release(slot)
+
     def commit(self, slots: Slots) -> None:
         """A step has been queued. Until now, another sequence of that step could not be given the slot that it read."""
         if slots.read != slots.write:
@@ -120,11 +147,11 @@ class StatePool:
     def close(self, slots: Slots) -> None:
         """Its own state is of no use, since steps that were queued past its end may have run on it."""
         self.commit(slots)
-        for slot in slots.write, *slots.unpublished.values():
+        for slot in slots.write, *slots.trial, *slots.unpublished.values():
             self._pool.release(slot)
 
     def clear(self, *, keep_memory: bool) -> None:
         size, self._pool = self._pool.size, BlockPool()
         self._pool.grow(size if keep_memory else 0)
         if not keep_memory:
-            self.arrays = {}
+            self.arrays, self._for_trials = {}, 0

@@ -58,9 +58,11 @@ class KVCache(NamedTuple):
 
 
 class RecurrentCache(NamedTuple):
-    """Pools of states, and (2, sequences) slots to read and to write. Outside a decode, `offsets` finds the tokens."""
+    """Pools of states, and (2, sequences) slots to read and to write. In a prefill, `offsets` finds the tokens."""
 
     conv: Tensor
     scan: Tensor | None
     slots: Tensor
     offsets: Tensor | None
+    # In a short step, (length, sequences, 1): each token's place among all. Each column then has its own `slots`.
+    columns: Tensor | None = None

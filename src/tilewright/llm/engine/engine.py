@@ -15,11 +15,14 @@ import numpy as np
 
 from tilewright.errors import OutOfMemoryError
 from tilewright.llm.cache.paged import PAGE_SIZE, PagedCache
+from tilewright.llm.engine.costs import Costs
+from tilewright.llm.engine.drafters import Drafter
 from tilewright.llm.engine.request import Logprobs, Request, Sampling, Sequence
-from tilewright.llm.engine.runner import Recordings, Runner
+from tilewright.llm.engine.runner import SHORT_LENGTHS, Recordings, Runner
 from tilewright.llm.engine.sampler import Sampler, Wait
 from tilewright.llm.engine.scheduler import MAX_RUNNING, Scheduler, Span
-from tilewright.llm.models.adapters import NO_ADAPTER, Adapters, Updates
+from tilewright.llm.engine.speculation import Speculator
+from tilewright.llm.models.adapters import Adapters, Updates
 from tilewright.llm.models.layers import Decoder
 from tilewright.ops.elementwise import copy
 from tilewright.runtime.exhaustion import MemoryGuard
@@ -64,7 +67,7 @@ class Engine:
     """`add` and `abort` are for any thread, at any time. Threads take turns at `step` through `run_until`."""
 
     def __init__(self, decoder: Decoder, context: int, weight_bytes: int, cache_dtype: str) -> None:
-        self._cache_dtype = cache_dtype
+        self._cache_dtype, self._weight_bytes = cache_dtype, weight_bytes
         self._decoder, self._device, self._context = decoder, decoder.device, context
         self._kept_bytes: float = max(weight_bytes // 4, _KEPT_BYTES)
         self._on_stream = self._device.this_stream()
@@ -75,6 +78,7 @@ class Engine:
         )
         self._runner = Runner(self._adapters, self._cache, recordings, self._sampler.tokens)
         self._scheduler = Scheduler(self._cache, prefills_quickly=self._runner.prefills_quickly)
+        self._speculator: Speculator | None = None
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
         self._sequences: dict[Request, Sequence] = {}
@@ -103,7 +107,10 @@ class Engine:
     def statistics(self) -> Statistics:
         scheduler, cache = self._scheduler, self._cache
         waiting = len(scheduler.waiting) + len(self._added)
-        return Statistics(len(scheduler.running), waiting, scheduler.preemptions, cache.nbytes, cache.held_bytes)
+        size, held = self._speculator.drafter.held() if self._speculator else (0, 0)
+        return Statistics(
+            len(scheduler.running), waiting, scheduler.preemptions, cache.nbytes + size, cache.held_bytes + held
+        )
 
     @property
     def adapter_names(self) -> tuple[str, ...]:
@@ -121,11 +128,19 @@ class Engine:
                 self._runner.forget_adapters()
                 self._adapters.add(name, read())
 
+    def use_drafter(self, drafter: Drafter) -> bool:
+        """Before any request is added. Returns whether its drafts can pay at all."""
+        costs = Costs(self._decoder, self._weight_bytes)
+        self._speculator = Speculator(drafter, costs, self._scheduler, self._runner, self._sampler)
+        return self._speculator.can_pay()
+
     def reserve(self, cache_tokens: int | None = None) -> None:
         """Allocate the KV cache now, and keep it. Only a sequence that runs alone makes it pass `cache_tokens`."""
         self._kept_bytes, self._steady = float("inf"), None
         with self._on_stream(), MemoryGuard(self._device, "the KV cache does not fit", forget=self._free):
             self._cache.reserve(cache_tokens, MAX_RUNNING, self._context)
+            if self._speculator:
+                self._speculator.drafter.reserve(cache_tokens)
 
     def rehearse(self, sampling: Sampling) -> None:
         """The steps of a first short reply, for `Device.compiling`. Call it before any request is added."""
@@ -133,8 +148,9 @@ class Engine:
             self._cache.allocate_least()
             for tokens in 128, 64, 1:
                 hidden = self._runner.rehearse(tokens)
-            for each in sampling, Sampling():
-                self._sampler.run(hidden, [Sequence(Request([0], 1, each), [0])], {}, None)
+            for output in hidden, *map(self._runner.rehearse_verifying, SHORT_LENGTHS if self._speculator else ()):
+                for each in sampling, Sampling():
+                    self._sampler.run(output, [Sequence(Request([0], 1, each), [0])], {}, None)
             self._free()
 
     def warm_up(self) -> None:
@@ -142,7 +158,11 @@ class Engine:
         if self._device.info.is_gpu:
             guard = MemoryGuard(self._device, "a full batch does not fit beside the KV cache")
             with self._on_stream(), self._device.without_autocast(), guard:
-                for hidden in self._runner.warm_up(ceil_div(self._context, PAGE_SIZE)):
+                outputs = self._runner.warm_up(pages := ceil_div(self._context, PAGE_SIZE))
+                if self._speculator:
+                    self._runner.warm_up_short(pages, keeps_all=True)
+                    self._speculator.drafter.warm_up()
+                for hidden in outputs:
                     self._sampler.warm_up(hidden)
         # The second starts inside the first's page, which is then copied.
         for length in 40, 48:
@@ -194,14 +214,15 @@ class Engine:
         return changed
 
     def _step(self) -> None:
-        if self._steady and self._steady.steps_left and not (self._added or self._aborted):
+        count = self._draft_count()
+        if self._steady and self._steady.steps_left and not (count or self._added or self._aborted):
             ahead = self._repeat(self._steady)
         else:
             self._spans, self._steady = [], None
             self._take_requests()
             spans = self._spans = self._scheduler.schedule(self._drain, self._has_prompt_end)
             self._has_batched |= len(spans) > 1
-            ahead = self._launch(spans) if spans else 0
+            ahead = 0 if not spans or (count and self._has_speculated(spans, count)) else self._launch(spans)
         while len(self._queued) > ahead:
             self._collect(self._queued.popleft())
         if not self.has_work:
@@ -210,9 +231,23 @@ class Engine:
             if self._cache.is_past_its_limit:
                 self._free()
                 self.reserve()
-            elif self._has_batched and self._cache.nbytes > self._kept_bytes:
+            elif self._has_batched and self.statistics.cache_bytes > self._kept_bytes:
                 self._free()
             self._has_batched, self._scheduler.max_running = False, MAX_RUNNING
+
+    def _draft_count(self) -> int:
+        """A draft follows the last token, so the queue is given up for it, but only where that looks worthwhile."""
+        if not self._speculator or self._added:
+            return 0
+        count = self._speculator.best_count()
+        return self._speculator.best_count() if count and self._drain() else count
+
+    def _has_speculated(self, spans: list[Span], count: int) -> bool:
+        assert self._speculator
+        spans = self._speculator.drafted(spans, count)
+        if has_drafts := any(span.draft for span in spans):
+            self._speculator.verify(spans, self._masks, self._accept)
+        return has_drafts
 
     def _take_requests(self) -> None:
         # Those aborted so far were added before, so none is missed.
@@ -286,10 +321,8 @@ class Engine:
     def _score(self, span: Span, score: Callable[[int, Tensor], None]) -> Tensor:
         hidden, rows = self._runner.all_hidden(span), max(_LOGITS_AT_ONCE // self._decoder.head.shape[0], 1)
         for at in range(0, hidden.shape[0], rows):
-            decoder, own = self._decoder, hidden[at : at + rows]
-            if self._adapters.adapts_head and (adapter := span.sequence.request.adapter) != NO_ADAPTER:
-                decoder = self._adapters.decoder(self._device.upload(np.full(own.shape[0], adapter, np.int32)))
-            score(span.start + at, decoder.logits(own))
+            own = hidden[at : at + rows]
+            score(span.start + at, self._sampler.logits(own, [span.sequence.request.adapter] * own.shape[0]))
         return hidden[hidden.shape[0] - 1 :]
 
     def _remember(self, request: Request, hidden: Tensor) -> None:
@@ -347,6 +380,8 @@ class Engine:
         scheduler.remove(sequence)
         scheduler.max_running = min(scheduler.max_running + 1, MAX_RUNNING)
         self._sampler.release(sequence)
+        if self._speculator:
+            self._speculator.drafter.release(sequence)
         del self._sequences[request]
         request.error, request.finish_reason = error, reason
         self._changed[request] = None
@@ -368,18 +403,21 @@ class Engine:
 
     def _restart(self) -> None:
         """Every request goes back to waiting, with the tokens that it has been given."""
-        self._queued.clear()
-        self._steady = None
-        self._cache.clear(keep_memory=True)
+        self._clear(keep_memory=True)
         self._sampler.release_all()
         self._sequences = {request: Sequence(request, request.prompt + request.tokens) for request in self._sequences}
         self._scheduler.restart(self._sequences.values())
 
     def _free(self) -> None:
+        self._clear(keep_memory=False)
+        self._sampler.clear()
+
+    def _clear(self, *, keep_memory: bool) -> None:
         self._queued.clear()
         self._steady = None
-        self._cache.clear(keep_memory=False)
-        self._sampler.clear()
+        self._cache.clear(keep_memory=keep_memory)
+        if self._speculator:
+            self._speculator.drafter.clear(keep_memory=keep_memory)
 
 
 def _without_results(read: Callable[[], np.ndarray]) -> Wait:

@@ -13,6 +13,7 @@ from tilewright.spec import Tensor
 # The temperature, top-k, top-p and min-p.
 Filters = tuple[float, int, float, float]
 GREEDY: Filters = 0.0, 0, 1.0, 0.0
+_LOOKAHEAD = 256
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,9 @@ class Request:
     # By `time.perf_counter`: when the prefill began, then when each token came.
     times: list[float] = field(default_factory=list, init=False)
     cached_tokens: int = field(default=0, init=False)
+    # How many tokens of drafts were verified, and how many of those were right.
+    drafted_tokens: int = field(default=0, init=False)
+    accepted_tokens: int = field(default=0, init=False)
     error: Exception | None = field(default=None, init=False)
     # "stop", "length", "abort" or "error".
     finish_reason: str | None = field(default=None, init=False)
@@ -109,3 +113,13 @@ class Sequence:
     @property
     def draws(self) -> int:
         return self.length - len(self.request.prompt)
+
+    @property
+    def room(self) -> int:
+        """The draws that are left."""
+        return self.request.max_tokens - self.draws
+
+    @property
+    def expected_length(self) -> int:
+        """What a KV cache that grows makes room for."""
+        return self.length + min(self.room, _LOOKAHEAD)

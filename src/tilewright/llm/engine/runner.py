@@ -1,7 +1,7 @@
 """Runs a step's forward pass. All that the host says about a step reaches the device as one array of integers.
 
-A step is rectangular where it can be, as decodes and a lone chunk are, which lets attention split its keys. Any other
-is packed. Padding is token -1 at position -1, which the ops skip, so a few recorded shapes serve all steps.
+A step is rectangular where it can be, as decodes, drafts and a lone chunk are, which lets attention split its keys. Any
+other is packed. Padding is token -1 at position -1, which the ops skip, so a few recorded shapes serve all steps.
 """
 
 import functools
@@ -39,6 +39,9 @@ _BUSY_STEP, _BUSY_WIDTH = 128, 256
 _FEW_ROWS, _FEW_PAGES = 32, 16
 # A chunk's recording holds its activations and a cuBLAS workspace, 55 MB or more. A model has one for each this much.
 _WEIGHT_BYTES_PER_RECORDING, _MOST_CHUNK_RECORDINGS = 768 << 20, 4
+# A short step has a few tokens of each sequence, as a draft needs. The sampler has a row for each of them.
+SHORT_LENGTHS = 2, 4, 8
+MOST_SHORT_ROWS = MAX_RUNNING // SHORT_LENGTHS[-1]
 
 
 class Shape(NamedTuple):
@@ -50,6 +53,9 @@ class Shape(NamedTuple):
     is_packed: bool = False
     # Some row has an adapter. A step with none runs as if none were loaded.
     is_adapted: bool = False
+    is_short: bool = False
+    # It gives every token's output, and not each sequence's last alone.
+    keeps_all: bool = False
 
 
 @dataclass(eq=False)
@@ -61,7 +67,7 @@ class Recording:
 
 
 class Recordings:
-    """Each holds on to the KV cache's arrays. A decode is always recorded, and of the chunks, the most frequent."""
+    """Each holds on to the KV cache's arrays. Decodes and short steps are all recorded, and the commonest chunks."""
 
     def __init__(self, weight_bytes: int) -> None:
         self._most_chunks = min(weight_bytes // _WEIGHT_BYTES_PER_RECORDING, _MOST_CHUNK_RECORDINGS)
@@ -81,8 +87,9 @@ class Recordings:
         """Where to keep a recording of `shape`, if it is worth one."""
         if shape.is_packed:
             return self.packed
-        if shape.length == 1:
-            alike = [each for each in self.decodes if each.is_adapted == shape.is_adapted]
+        if shape.length == 1 or shape.is_short:
+            kind = shape.is_adapted, shape.is_short
+            alike = [each for each in self.decodes if (each.is_adapted, each.is_short) == kind]
             if len(alike) >= _MOST_DECODE_RECORDINGS:
                 del self.decodes[alike[0]]
             return self.decodes
@@ -116,6 +123,7 @@ class _Inputs(NamedTuple):
     kv_offsets: Tensor
     # The slot that each row's recurrent state is read from, and that it is written to.
     states: Tensor
+    columns: Tensor
     # By group of layers.
     tables: Tensor
     slots: Tensor
@@ -143,7 +151,8 @@ def _layout(shape: Shape, groups: int) -> _Layout:
     advance, tables = (2, _aligned(rows) if shape.length == 1 else 0), (groups, rows, shape.table_width)
     adapters = (tokens, (rows, 1)) if shape.is_adapted else ((0,), (0,))
     parts, at = list[tuple[slice, tuple[int, ...]]](), 0
-    for each in tokens, tokens, (rows,), advance, (rows, 1), offsets, offsets, (2, rows), tables, slots, *adapters:
+    states = ((shape.length, 2, rows), (shape.length, rows, 1)) if shape.is_short else ((2, rows), (0,))
+    for each in tokens, tokens, (rows,), advance, (rows, 1), offsets, offsets, *states, tables, slots, *adapters:
         parts.append((slice(at, at + math.prod(each)), each))
         at += _aligned(math.prod(each))
     return _Layout(parts, at, slice(parts[1][0].start, parts[3][0].start), parts[3][0])
@@ -163,14 +172,24 @@ class Runner:
 
     def last_hidden(self, spans: list[Span], tokens: int) -> tuple[Tensor, Recording | None]:
         """The last layer's output for each span's last token and for any spare rows, and the recording that made it."""
-        # By the whole length, so that all chunks of a long prompt share one recording.
-        shape = self._shape(len(spans), tokens, ceil_div(max([span.sequence.length for span in spans]), PAGE_SIZE))
-        shape = self._for_spans(shape, spans)
+        shape = self._for_spans(self._shape(len(spans), tokens, _reach(spans)), spans)
         if shape.is_packed and (busy := self._busy_shape(shape)):
             return self._run(busy, self._encode(spans, busy), can_record=True)[0][: shape.rows], None
+        can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)
+        return self._compile_and_run(shape, spans, can_record)
+
+    def short_hidden(self, spans: list[Span], *, keeps_all: bool) -> tuple[Tensor, Recording | None]:
+        """As `last_hidden`, or if it `keeps_all`, with `short_length` rows for each span, its padding first."""
+        shape = self._short_shape(len(spans), short_length(spans), _reach(spans), keeps_all)
+        return self._compile_and_run(self._for_spans(shape, spans), spans, can_record=True)
+
+    def _short_shape(self, sequences: int, length: int, pages: int, keeps_all: bool) -> Shape:
+        decode = self._shape(sequences, sequences, pages)
+        return decode if length == 1 else decode._replace(length=length, is_short=True, keeps_all=keeps_all)
+
+    def _compile_and_run(self, shape: Shape, spans: list[Span], can_record: bool) -> tuple[Tensor, Recording | None]:
         if _size_class(shape) not in self._rehearsed:
             self._compile([shape])
-        can_record = not shape.is_packed and (shape.length == 1 or self.has_tensor_cores)
         return self._run(shape, self._encode(spans, shape), can_record)
 
     def _for_spans(self, shape: Shape, spans: list[Span]) -> Shape:
@@ -196,6 +215,9 @@ class Runner:
     def rehearse(self, tokens: int) -> Tensor:
         """A step of a lone short sequence."""
         return self._on_padding(self._shape(1, tokens, ceil_div(tokens, PAGE_SIZE)))
+
+    def rehearse_verifying(self, length: int) -> Tensor:
+        return self._on_padding(self._short_shape(1, length, 1, keeps_all=True))
 
     def _on_padding(self, shape: Shape) -> Tensor:
         self._rehearsed.add(_size_class(shape))
@@ -225,8 +247,8 @@ class Runner:
     def all_hidden(self, span: Span) -> Tensor:
         """The last layer's output for every token of `span`, (tokens, width)."""
         width = self._table_width(1, len(span.pages.tables[0]))
-        shape = self._for_spans(Shape(1, span.stop - span.start, width), [span])
-        return self._forward(shape, only_last=False)(self._uploaded(self._encode([span], shape)))
+        shape = self._for_spans(Shape(1, span.stop - span.start, width, keeps_all=True), [span])
+        return self._forward(shape)(self._uploaded(self._encode([span], shape)))
 
     def warm_up(self, most_pages: int) -> list[Tensor]:
         """Compiles each class of step, by running it on padding alone. Returns an output for each count of rows."""
@@ -265,6 +287,23 @@ class Runner:
             self._run(shape, self._encode([], shape), can_record=True)
         return list(outputs.values())
 
+    def warm_up_chunks(self, most_pages: int) -> None:
+        """Compiles the chunks of a lone sequence."""
+        lengths = (2**power for power in range(3, CHUNK_TOKENS.bit_length()))
+        self._compile({self._shape(1, length, max(most_pages, ceil_div(length, PAGE_SIZE))) for length in lengths})
+
+    def warm_up_short(self, most_pages: int, *, keeps_all: bool) -> list[Tensor]:
+        """As `warm_up`, for short steps, of which none is recorded."""
+        shapes = {
+            self._short_shape(rows, length, pages, keeps_all)._replace(is_adapted=is_adapted)
+            for rows in range(1, MOST_SHORT_ROWS + 1)
+            for length in (1, *SHORT_LENGTHS)
+            for pages in (1, most_pages)
+            for is_adapted in {False, bool(self._adapters.names)}
+        }
+        self._compile(shapes)
+        return list({hidden.shape[0]: hidden for hidden in map(self._on_padding, sorted(shapes))}.values())
+
     def _shape(self, sequences: int, tokens: int, pages: int) -> Shape:
         rows, width = sequences, self._table_width(sequences, pages)
         # On a GPU each count of rows takes a recording, and a spare row costs little.
@@ -288,12 +327,15 @@ class Runner:
         groups, count = self._cache.group_count, len(spans)
         flat = np.full(_layout(shape, groups).size, -1, np.int32)
         inputs = _Inputs.of(flat, shape, groups)
-        tables, lengths = inputs.tables, [span.stop - span.start for span in spans]
-        tokens: list[int] = []
-        for row, (sequence, pages, start, stop, _) in enumerate(spans):
+        for row, span in enumerate(spans):
+            for group, table in enumerate(span.pages.tables):
+                inputs.tables[group, row, : len(table)] = table
+        if shape.is_short:
+            _encode_short(spans, inputs)
+            return flat
+        lengths, tokens = [span.stop - span.start for span in spans], list[int]()
+        for row, (sequence, pages, start, stop, *_) in enumerate(spans):
             tokens += sequence.tokens[start:stop] or [-2 - sequence.row]
-            for group, table in enumerate(pages.tables):
-                tables[group, row, : len(table)] = table
             if pages.slots:
                 inputs.states[:, row] = pages.slots.read, pages.slots.write
         # A lone chunk's padding comes first, so that its last query stands at its last key.
@@ -326,12 +368,12 @@ class Runner:
         self._device.write(host, inputs)
         return inputs
 
-    def _forward(self, shape: Shape, only_last: bool = True) -> Callable[[Tensor], Tensor]:
+    def _forward(self, shape: Shape) -> Callable[[Tensor], Tensor]:
         # It names no `self`: a cycle through a recording would keep the device's memory until a garbage collection.
         adapters, previous, groups = self._adapters, self._previous, self._cache.group_count
         paged, layout = self._cache.arrays(), _layout(shape, groups)
         recurrent = dict(self._cache.states.arrays) if self._cache.states else {}
-        picks = only_last and shape.length > 1
+        picks = not shape.keeps_all and shape.length > 1
         picks_early = picks and (shape.is_packed or shape.length > _FEW_TOKENS)
 
         def forward(flat: Tensor) -> Tensor:
@@ -344,8 +386,9 @@ class Runner:
             caches: list[Any] = [None] * len(decoder.layers)
             for layer, (keys, values, group) in paged.items():
                 caches[layer] = KVCache(keys, values, tables[group], slots[group])
+            places = (None, inputs.columns) if shape.is_short else (inputs.q_offsets if shape.length > 1 else None,)
             for layer, pools in recurrent.items():
-                caches[layer] = RecurrentCache(*pools, inputs.states, inputs.q_offsets if shape.length > 1 else None)
+                caches[layer] = RecurrentCache(*pools, inputs.states, *places)
             hidden = decoder.hidden(input_tokens(inputs.tokens, previous), metadata, caches)
             if shape.length == 1:
                 copy(add(flat[layout.counters], flat[layout.advance]), flat[layout.counters])
@@ -353,6 +396,32 @@ class Runner:
             return gather_rows(hidden, inputs.last.reshape(-1)) if picks and not picks_early else hidden
 
         return forward
+
+
+def short_length(spans: list[Span]) -> int:
+    return next_power_of_two(max([span.stop - span.start + len(span.draft) for span in spans]))
+
+
+def _reach(spans: list[Span]) -> int:
+    """In pages. By the whole length, so that all chunks of a long prompt share one recording."""
+    return ceil_div(max([max(span.sequence.length, span.pages.capacity) for span in spans]), PAGE_SIZE)
+
+
+def _encode_short(spans: list[Span], inputs: _Inputs) -> None:
+    """Each row's padding comes first, so that its last query stands at its last key."""
+    rows, length = inputs.tokens.shape
+    inputs.kv_len[:] = 0
+    inputs.columns[..., 0] = np.arange(rows * length).reshape(rows, length).T
+    for row, (sequence, pages, start, stop, _, draft) in enumerate(spans):
+        tokens = [*sequence.tokens[start:stop], *draft]
+        own = slice(length - len(tokens), length)
+        inputs.tokens[row, own], inputs.positions[row, own] = tokens, range(start, start + len(tokens))
+        inputs.kv_len[row], inputs.last[row] = start + len(tokens), (row + 1) * length - 1
+        if inputs.adapters.size:
+            inputs.adapters[row, own] = inputs.row_adapters[row] = sequence.request.adapter
+        if pages.slots:
+            chain = pages.slots.chain(len(tokens))
+            inputs.states[own, 0, row], inputs.states[own, 1, row] = chain[:-1], chain[1:]
 
 
 def _size_class(shape: Shape) -> Shape:

@@ -16,6 +16,7 @@ from tilewright.llm.models.adapters import NO_ADAPTER, Adapters
 from tilewright.ops.decoding import adjust_logits, commit_tokens, top_logprobs
 from tilewright.ops.decoding.contract import MAX_LOGPROBS
 from tilewright.ops.elementwise import copy
+from tilewright.ops.rows import gather_rows
 from tilewright.ops.sampling import sample, sample_rows
 from tilewright.runtime.arrays import run_and_record
 from tilewright.spec import Tensor, ceil_div
@@ -23,6 +24,7 @@ from tilewright.spec import Tensor, ceil_div
 # A row's token, which is -1 if its logits were NaN, and its log-probabilities if any row asked for them.
 Results = tuple[list[int], list[Logprobs] | None]
 Wait = Callable[[], Results]
+_Launches = Callable[[Tensor, dict[str, Tensor]], tuple[Tensor, ...]]
 
 _MOST_RECORDINGS = 4
 
@@ -68,8 +70,7 @@ class Sampler:
         rows, count = {row: sequence for row, sequence in enumerate(sequences) if sequence}, len(sequences)
         variant, host = self._plan(hidden.shape[0], rows, masks)
         arrays, replay = (recordings or {}).get(variant) or (self._arrays_like(host), None)
-        for name, values in host.items():
-            self._device.write(values, arrays[name])
+        self._write(host, arrays)
         if replay is None and recordings is not None and hidden.shape[0] <= self._most_recorded_rows:
             if len(recordings) >= _MOST_RECORDINGS:
                 del recordings[next(iter(recordings))]
@@ -79,6 +80,22 @@ class Sampler:
             replay = replay or partial(self._step(variant), hidden, arrays)
             scores = replay()
         return self._start_reading(count, scores), lambda: self._start_reading(count, replay())
+
+    def logits(self, hidden: Tensor, adapters: list[int]) -> Tensor:
+        """Each of the first rows has one of `adapters`."""
+        if not self._adapters.adapts_head or set(adapters) == {NO_ADAPTER}:
+            return self._adapters.base.logits(hidden)
+        chosen = np.array(adapters + [NO_ADAPTER] * (hidden.shape[0] - len(adapters)), np.int32)
+        return self._adapters.decoder(self._device.upload(chosen)).logits(hidden)
+
+    def run_on_logits(
+        self, logits: Tensor, rows: list[int], sequences: list[Sequence | None], masks: dict[int, np.ndarray]
+    ) -> Wait:
+        """As `run`, on one of the `rows` of `logits` for each sequence."""
+        variant, host = self._plan(len(rows), {at: each for at, each in enumerate(sequences) if each}, masks)
+        arrays = self._arrays_like(host := host | {"rows": np.array(rows, np.int32)})
+        self._write(host, arrays)
+        return self._start_reading(len(rows), self._draw(variant)(gather_rows(logits, arrays["rows"]), arrays))
 
     def warm_up(self, hidden: Tensor) -> None:
         """Compiles each kind of step for so many rows."""
@@ -141,12 +158,24 @@ class Sampler:
     def _arrays_like(self, host: dict[str, np.ndarray]) -> dict[str, Tensor]:
         return {name: self._device.empty(values.shape, values.dtype.name) for name, values in host.items()}
 
-    def _step(self, variant: _Variant) -> Callable[[Tensor, dict[str, Tensor]], tuple[Tensor, ...]]:
-        adapters, sampled, history = self._adapters, self.tokens, self._history if variant.history_lines else None
+    def _write(self, host: dict[str, np.ndarray], arrays: dict[str, Tensor]) -> None:
+        for name, values in host.items():
+            self._device.write(values, arrays[name])
+
+    def _step(self, variant: _Variant) -> _Launches:
+        adapters, draw = self._adapters, self._draw(variant)
 
         def step(hidden: Tensor, arrays: dict[str, Tensor]) -> tuple[Tensor, ...]:
             decoder = adapters.decoder(arrays["adapters"]) if variant.adapts_head else adapters.base
-            adjusted = logits = decoder.logits(hidden)
+            return draw(decoder.logits(hidden), arrays)
+
+        return step
+
+    def _draw(self, variant: _Variant) -> _Launches:
+        sampled, history = self.tokens, self._history if variant.history_lines else None
+
+        def draw(logits: Tensor, arrays: dict[str, Tensor]) -> tuple[Tensor, ...]:
+            adjusted = logits
             lines, counts, bias = (arrays["lines"], *history) if history else (None, None, None)
             if history or variant.is_masked:
                 penalties, mask = arrays.get("penalties"), arrays.get("mask")
@@ -160,7 +189,7 @@ class Sampler:
             commit_tokens(logits, tokens, sampled, slots=lines, state=counts)
             return () if variant.alternatives is None else top_logprobs(logits, tokens, variant.alternatives)
 
-        return step
+        return draw
 
     def _start_reading(self, count: int, scores: tuple[Tensor, ...]) -> Wait:
         reads = [self._device.start_read(x) for x in (self.tokens, *scores)]

@@ -6,6 +6,7 @@ When the pages run out, the newest sequence is preempted, and later recomputed f
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from collections.abc import Sequence as Listing
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,8 +17,6 @@ MAX_RUNNING = 256
 CHUNK_TOKENS = 2048
 # Without tensor cores, a full chunk would keep the running replies waiting for a second or more.
 _SLOW_CHUNK_TOKENS = 256
-# When the cache grows, it makes room for this many more tokens of each reply.
-_LOOKAHEAD = 256
 
 
 class Span(NamedTuple):
@@ -28,6 +27,8 @@ class Span(NamedTuple):
     start: int
     stop: int
     samples: bool
+    # Guesses of the tokens after `stop`, which the step computes too.
+    draft: tuple[int, ...] = ()
 
 
 class Scheduler:
@@ -56,23 +57,44 @@ class Scheduler:
         if self.waiting or len(spans) != len(self.running):
             return 0
         steps = []
-        for row, (sequence, pages, _, stop, _) in enumerate(spans):
+        for row, (sequence, pages, _, stop, *_) in enumerate(spans):
             # Its token must come from its own row on the device.
             if not sequence.pending or sequence.row != row or sequence.request.constraint:
                 return 0
             if pages.slots and not pages.slots.is_steady:
                 return 0
-            steps.append(min(pages.capacity - stop, sequence.request.max_tokens - sequence.draws - 1))
+            steps.append(min(pages.capacity - stop, sequence.room - 1))
         return max(min(steps), 0)
 
     def commit(self, spans: list[Span]) -> None:
         """The step has been queued. A sequence may have ended meanwhile."""
-        for row, (sequence, pages, start, stop, samples) in enumerate(spans):
+        for row, (sequence, pages, start, stop, samples, _) in enumerate(spans):
             if sequence not in self.running:
                 continue
             sequence.computed, sequence.row = stop, row
             sequence.pending += samples
             self._cache.commit(pages, sequence.tokens, min(stop, len(sequence.tokens)), has_run=start < stop)
+
+    def with_drafts(self, spans: list[Span], drafts: list[Listing[int]]) -> list[Span]:
+        """Decodes, with the pages and states for their drafts. If those would take a preemption, with no drafts."""
+        cache, drafted = self._cache, []
+        for span, draft in zip(spans, drafts, strict=True):
+            stop = cache.draft_end(span.start, span.start + min(1 + len(draft), span.sequence.room))
+            drafted.append(span._replace(draft=tuple(draft[: stop - span.stop])))
+        ends = [(span.pages, span.stop + len(span.draft)) for span in drafted]
+        has_pages = cache.make_room(cache.to_extend(ends), self._expected_lengths, CHUNK_TOKENS)
+        if not (has_pages and cache.fork([(span.pages, len(span.draft)) for span in drafted])):
+            return spans
+        for pages, stop in ends:
+            cache.take_pages(pages, stop)
+        return drafted
+
+    def settle(self, spans: list[Span]) -> None:
+        """In place of `commit`, once each sequence has taken the tokens that its draft earned."""
+        for sequence, pages, _, stop, *_ in spans:
+            if sequence in self.running:
+                self._cache.commit(pages, sequence.tokens, sequence.computed, has_run=True)
+                self._cache.settle(pages, sequence.computed - stop)
 
     def remove(self, sequence: Sequence) -> None:
         if (pages := self.running.pop(sequence, None)) is None:
@@ -166,4 +188,4 @@ class Scheduler:
 
     def _expected_lengths(self) -> list[int]:
         soon = [*self.running, *islice(self.waiting, max(self.max_running - len(self.running), 0))]
-        return [each.length + min(each.request.max_tokens - each.draws, _LOOKAHEAD) for each in soon]
+        return [each.expected_length for each in soon]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.errors import FileFormatError, OutOfMemoryError, UnsupportedError
+from tilewright.llm.engine.drafters import DraftModel, Lookup, ModelDrafter
 from tilewright.llm.engine.request import Sampling
 from tilewright.llm.loading.adapter_config import ADAPTER_CONFIG, MERGE_ADVICE, AdapterConfig
 from tilewright.llm.loading.adapter_files import AdapterFiles
@@ -45,6 +46,9 @@ from tilewright.spec import FP8, dtype_name, format_bytes
 
 _DTYPES = ("float32", "float16", "bfloat16")
 _DEFAULT_ADAPTER = "default"
+_LOOKUP = "lookup"
+# Models of one family may differ in their special and spare tokens.
+_LEAST_SHARED_VOCABULARY = 0.95
 
 
 class Plan(NamedTuple):
@@ -69,6 +73,7 @@ def load(
     context: int | None = None,
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    draft: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
     compile_progress: Progress | None = None,
 ) -> Model:
@@ -80,6 +85,7 @@ def load(
     together, and defaults to the checkpoint's limit. `progress(done, total)` is told of bytes loaded, and then
     `compile_progress` of kernels compiled. `cache_dtype="fp8"` holds keys and values as e4m3, a byte each.
     `adapter` is a PEFT LoRA, which calls then get by default. A `source` that is one loads its base model too.
+    `draft` guesses tokens ahead, to gain speed: a smaller model with the same vocabulary, or "lookup".
     """
     if dtype is not None and (dtype if isinstance(dtype, str) else dtype_name(dtype)) not in _DTYPES:
         raise TypeError(f"load: unknown dtype {dtype!r}; use one of {', '.join(_DTYPES)}")
@@ -89,6 +95,8 @@ def load(
         require_format(quantize)
     if context is not None:
         require_count("load", "context", context, least=1)
+    if not isinstance(draft, str | os.PathLike | None):
+        raise TypeError(f"load: draft must be a model's path or name, or {_LOOKUP!r}, got {type(draft).__name__}")
     target = get_device(device)
 
     plan, files = _plan_with_adapter(locate(source, revision), None if adapter is None else locate_adapter(adapter))
@@ -101,6 +109,7 @@ def load(
         passed = f"{limit}, the most that Tilewright can run exactly, since there {cause}" if cause else own
         raise ValueError(f"load: a context of {context} tokens is past {passed}")
 
+    draft_plan = None if draft is None or draft == _LOOKUP else _plan_draft(draft, plan)
     placement, total_bytes, need = _placed(source, plan, target, dtype, quantize)
     filters = {key: defaults[key] for key in ("temperature", "top_k", "top_p", "min_p") if defaults.get(key)}
 
@@ -112,6 +121,10 @@ def load(
             decoder, config, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults,
             FP8 if cache_dtype else None, partial(_open_adapter, family, config, decoder, tokenizer),
         )  # fmt: skip
+        if draft is not None:
+            small = draft_plan and _draft_model(draft, draft_plan, target, dtype, quantize)
+            if not model.engine.use_drafter(ModelDrafter(small, model.vocab_size) if small else Lookup()) and small:
+                warnings.warn(f"{draft} is not enough faster than {source} to pay, so it will not draft", stacklevel=3)
         with target.compiling(partial(model.engine.rehearse, Sampling(**filters)), compile_progress):
             uploader.fill()
         if files:
@@ -163,6 +176,27 @@ def _plan_base(adapter: AdapterConfig) -> Plan:
         raise FileNotFoundError(f"{adapter.path}: its base model is not found: {error}; {advice}") from None
 
 
+def _plan_draft(source: str | os.PathLike[str], model: Plan) -> Plan:
+    try:
+        plan = plan_checkpoint(source, None)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"the draft is not {_LOOKUP!r}, and is not found: {error}") from None
+    if plan.tokenizer.is_present and model.tokenizer.is_present:
+        is_same = model.tokenizer.share_in_common(plan.tokenizer) >= _LEAST_SHARED_VOCABULARY
+    else:
+        is_same = plan.config.count("vocab_size") == model.config.count("vocab_size")
+    if not is_same:
+        raise ValueError(f"load: the draft {source} has another vocabulary; use a smaller one of the model's family")
+    return plan
+
+
+def _draft_model(source: object, plan: Plan, target: Device, dtype: object, quantize: str | None) -> DraftModel:
+    placement, total_bytes, _ = _placed(source, plan, target, dtype, quantize)
+    return DraftModel(
+        _uploaded(plan, target, placement, None, total_bytes), context_limit(plan.config).tokens, total_bytes
+    )
+
+
 def _open_adapter(
     family: type[Llama], config: Config, decoder: Decoder, tokenizer: Tokenizer, source: str | os.PathLike[str]
 ) -> Callable[[], Updates]:
@@ -174,15 +208,15 @@ def load_decoder(
 ) -> Decoder:
     """The weights alone, with no engine and no kernels for it, as a trainer wants them."""
     placement, total_bytes, need = _placed(source, plan, target, dtype, quantize)
-
-    def build() -> Decoder:
-        uploader = Uploader(plan.tensors, target, placement, _counting(progress, total_bytes))
-        decoder = plan.family(plan.config, uploader).decoder()
-        uploader.fill()
-        return decoder
-
     with MemoryGuard(target, need):
-        return build()
+        return _uploaded(plan, target, placement, progress, total_bytes)
+
+
+def _uploaded(plan: Plan, target: Device, placement: Placement, progress: Progress | None, total_bytes: int) -> Decoder:
+    uploader = Uploader(plan.tensors, target, placement, _counting(progress, total_bytes))
+    decoder = plan.family(plan.config, uploader).decoder()
+    uploader.fill()
+    return decoder
 
 
 def _placed(

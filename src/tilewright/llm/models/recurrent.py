@@ -14,8 +14,10 @@ from tilewright.llm.models.llama import Llama, Weights
 from tilewright.ops.mixers import mamba_mixer
 from tilewright.ops.mixers.contract import Conv, Decay, Sizes, States
 from tilewright.ops.norm.contract import Norm
+from tilewright.ops.rows import scatter_copy_rows
 from tilewright.ops.scan.contract import check_heads
-from tilewright.spec import Tensor
+from tilewright.runtime.registry import device_of
+from tilewright.spec import Tensor, dtype_of
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,23 @@ class Recurrent:
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata, cache: RecurrentCache) -> Tensor:
         projected, states = project_residual(x, self.norm, self.projection), States(cache.conv, cache.scan, cache.slots)
-        mixed = self.mix(projected if cache.offsets is None else projected[0], states=states, offsets=cache.offsets)
+        if cache.columns is None:
+            mixed = self.mix(projected if cache.offsets is None else projected[0], states=states, offsets=cache.offsets)
+        else:
+            mixed = self._token_by_token(projected, states, cache.columns)
         mixed = mixed.reshape(*x.shape[:2], -1)
         if metadata.wanted is not None:
             mixed, x = picked(mixed, metadata.wanted), picked(x, metadata.wanted)
         return add_to_residual(x, mixed, self.out, None, self.out_scale)
+
+    def _token_by_token(self, projected: Tensor, states: States, columns: Tensor) -> Tensor:
+        """A state cannot be rewound, so each token of a draft leaves its own."""
+        length, rows, _ = columns.shape
+        mixed = device_of(projected).empty((rows * length, self.out.weight.shape[1]), dtype_of(projected))
+        for at in range(length):
+            own = self.mix(picked(projected, columns[at]), states=states._replace(slots=states.slots[at]))
+            scatter_copy_rows(own, columns[at], mixed, unique=True)
+        return mixed
 
 
 def read_sizes(config: Config, heads: int, value_heads: int, key_dim: int, value_dim: int) -> Sizes:

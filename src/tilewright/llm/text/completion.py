@@ -51,3 +51,6 @@ class Completion:
     # One for each of `tokens`, and for each of the prompt's, if they were asked for.
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob] | None = None
+    # With `draft`: the guesses that were checked, and those of them that were right.
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)

@@ -110,6 +110,8 @@ class Generation:
             self._stop_checker.found or (end.text if end and end.text in self._stops else None),
             None if request.sampling.logprobs is None else self._logprobs,
             scores,
+            request.drafted_tokens,
+            request.accepted_tokens,
         )
 
 

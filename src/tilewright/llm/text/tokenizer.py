@@ -70,6 +70,10 @@ class Tokenizer:
         """Those that `decode` leaves out."""
         return {name: token.id for name, token in self.added_tokens.items() if token.is_special}
 
+    def share_in_common(self, other: "Tokenizer") -> float:
+        """Of its tokens, those that have the same id in `other`."""
+        return len(self._core.get_vocab().items() & other._core.get_vocab().items()) / self.size
+
     def eos_tokens(self) -> set[int]:
         if not self.is_present:
             return set()

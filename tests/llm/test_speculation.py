@@ -1,0 +1,275 @@
+"""A draft changes how many tokens a step gives, and never which."""
+
+import json
+import random
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import VOCABULARY, save_model, their_logits
+from engines import assert_greedy, assert_random_traffic, call_each_step, finish, prompts_of, queue_ahead, shrink
+from families import MODELS
+from loras import save_lora
+from safetensors.torch import load_file, save_file
+
+import tilewright as tw
+from tilewright.llm.cache import recurrent
+from tilewright.llm.engine import costs, drafters
+from tilewright.llm.engine.request import Request, Sequence
+from tilewright.llm.engine.speculation import Speculator
+from tilewright.llm.models.layers import Decoder
+
+
+def perturbed(source, folder, noise):
+    """The same model, a little off, so that its drafts are right only in part."""
+    folder.mkdir(exist_ok=True)
+    for path in source.glob("*.json"):
+        (folder / path.name).write_bytes(path.read_bytes())
+    generator, tensors = torch.Generator().manual_seed(0), load_file(source / "model.safetensors")
+    noisy = {name: x * (1 + noise * torch.randn(x.shape, generator=generator)) for name, x in sorted(tensors.items())}
+    save_file(noisy, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def near_llama(tiny_llama, tmp_path_factory):
+    return perturbed(tiny_llama, tmp_path_factory.mktemp("near"), 0.1)
+
+
+@pytest.fixture
+def any_count(monkeypatch):
+    """Drafts of every length, and plain steps between them, whether they pay or not."""
+    rng = random.Random(0)
+    monkeypatch.setattr(Speculator, "_best_count", lambda *_: rng.choice([0, 1, 3, 3, 7, 7]))
+    monkeypatch.setattr(Speculator, "can_pay", lambda _: True)
+
+
+def assert_some_were_right_and_some_wrong(replies):
+    assert 0 < sum(each.accepted_tokens for each in replies) < sum(each.drafted_tokens for each in replies)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_family_gives_its_greedy_reply(name, device, tmp_path, monkeypatch, any_count):
+    if device != "cpu" and not (torch.cuda.is_available() and name in ("gpt_oss", "qwen3_5_text", "deepseek_v3")):
+        pytest.skip("on a GPU, a family of each kind of state")
+    if device == "cpu":
+        shrink(monkeypatch, page=8)
+    folder, prompts = MODELS[name].save(tmp_path / "model"), prompts_of(*(21, 1, 9) if device == "cpu" else (50, 1, 9))
+    model = tw.load(folder, device=device, draft=perturbed(folder, tmp_path / "draft", 0.1))
+    replies = model.generate_batch(prompts, max_tokens=24, ignore_eos=True)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_greedy(folder, prompt, reply.tokens, 1e-3)
+    assert_some_were_right_and_some_wrong(replies)
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_a_batch_in_software(name, webgpu, tiny_llama, tmp_path, any_count):
+    folder, prompts = tiny_llama if name == "llama" else MODELS[name].save(tmp_path / "model"), prompts_of(5, 2)
+    model = tw.load(folder, device=webgpu, draft=perturbed(folder, tmp_path / "draft", 0.1))
+    replies = model.generate_batch(prompts, max_tokens=14, ignore_eos=True)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_greedy(folder, prompt, reply.tokens, 1e-3)
+    assert_some_were_right_and_some_wrong(replies)
+
+
+def saved(name, folder):
+    return save_model(folder, name, sliding_window=4) if name == "gemma3_text" else MODELS[name].save(folder)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_5_text", "nemotron_h"])
+def test_random_traffic_through_a_pool_too_small_for_it(seed, name, tmp_path, monkeypatch, any_count):
+    """With seeds, penalties, masks, stops and aborts, each gets what it gets alone and with no draft."""
+    shrink(monkeypatch, page=4)
+    if seed:
+        queue_ahead(monkeypatch)
+        monkeypatch.setattr(recurrent, "_SNAPSHOTS_OF_A_TURN", 30)
+    folder = saved(name, tmp_path / "model")
+    draft = perturbed(folder, tmp_path / "draft", 0.1)
+    assert_some_were_right_and_some_wrong(assert_random_traffic(folder, "cpu", seed, 60, draft=draft))
+
+
+def test_random_traffic_with_lookup(tiny_llama, monkeypatch, any_count):
+    shrink(monkeypatch, page=4)
+    queue_ahead(monkeypatch)
+    assert sum(each.drafted_tokens for each in assert_random_traffic(tiny_llama, "cpu", 2, 150, draft="lookup")) > 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_5_text"])
+def test_random_traffic_on_the_kernels(name, kernel_device, tmp_path, monkeypatch, any_count):
+    shrink(monkeypatch, page=4)
+    folder = saved(name, tmp_path / "model")
+    draft = perturbed(folder, tmp_path / "draft", 0.1)
+    assert_some_were_right_and_some_wrong(assert_random_traffic(folder, kernel_device, 5, 60, draft=draft))
+
+
+def test_sampled_replies_have_the_targets_distribution(tiny_llama, tmp_path, any_count):
+    """Pearson's test on whole replies, against transformers' probabilities. The draft's own must fail it."""
+    draft, prompt, top_k, length, count = perturbed(tiny_llama, tmp_path, 0.15), [5, 6, 7], 3, 4, 3000
+
+    def probabilities(folder, tokens=()):
+        if len(tokens) == length:
+            return {tokens: 1.0}
+        logits = their_logits(folder, prompt + list(tokens))[-1].astype(np.float64)
+        best = np.argsort(-logits)[:top_k]
+        shares = np.exp(logits[best]) / np.exp(logits[best]).sum()
+        rests = (probabilities(folder, (*tokens, int(token))) for token in best)
+        return {reply: share * p for share, rest in zip(shares, rests, strict=True) for reply, p in rest.items()}
+
+    def statistic(requests):
+        seen = Counter(tuple(each.tokens) for each in requests)
+        return sum((seen[reply] - len(requests) * p) ** 2 / (len(requests) * p) for reply, p in expected.items())
+
+    def sampled(model, count):
+        options = {"max_tokens": length, "temperature": 1.0, "top_k": top_k, "ignore_eos": True, "seed": 0}
+        requests = [each.request for each in model.prepare_samples([prompt], count, **options)]
+        for at in range(0, count, 30):
+            for request in requests[at : at + 30]:
+                model.engine.add(request)
+            finish(model)
+        return requests
+
+    expected, requests = probabilities(tiny_llama), sampled(tw.load(tiny_llama, device="cpu", draft=draft), count)
+    assert {tuple(each.tokens) for each in requests} <= set(expected)
+    # With 80 degrees of freedom, one in a thousand passes 125.
+    assert statistic(requests) < 125 < statistic(sampled(tw.load(draft, device="cpu"), count // 5))
+    assert count / 10 < sum(each.accepted_tokens for each in requests) < 0.8 * sum(x.drafted_tokens for x in requests)
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_model_that_drafts_for_itself_is_always_right(name, temperature, tmp_path, monkeypatch, any_count):
+    """So the draft's own cache, state and noise keep in step."""
+    shrink(monkeypatch, page=8)
+    model = tw.load(folder := saved(name, tmp_path), device="cpu", draft=folder)
+    for reply in model.generate_batch(
+        prompts_of(30, 3), max_tokens=60, ignore_eos=True, temperature=temperature, seed=1
+    ):
+        assert reply.accepted_tokens == reply.drafted_tokens > 20
+
+
+def test_a_hybrid_reply_still_leaves_snapshots(tmp_path, any_count):
+    model, (prompt,) = tw.load(folder := saved("qwen3_5_text", tmp_path), device="cpu", draft=folder), prompts_of(20)
+    history = prompt + model.generate(prompt, max_tokens=120, ignore_eos=True).tokens + [5]
+    reply = model.generate(history, max_tokens=4, ignore_eos=True)
+    assert_greedy(folder, history, reply.tokens, 1e-3)
+    assert reply.cached_tokens == 128
+
+
+def test_a_schema_and_a_stop_string(tiny_llama, near_llama, any_count):
+    schema = {"type": "array", "items": {"type": "string", "maxLength": 6}, "minItems": 3, "maxItems": 3}
+    plain, model = (tw.load(tiny_llama, device="cpu", draft=draft) for draft in (None, near_llama))
+    reply = model.generate("hello", schema=schema)
+    assert reply == plain.generate("hello", schema=schema) and len(json.loads(reply.text)) == 3 and reply.drafted_tokens
+    options = {"stop": plain.generate("hello", ignore_eos=True).text[12:15], "ignore_eos": True}
+    assert model.generate("hello", **options) == plain.generate("hello", **options)
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.2])
+def test_adapters_in_one_batch(penalty, tiny_llama, near_llama, tmp_path, any_count):
+    lora = save_lora(tiny_llama, tmp_path, leave_out=())
+
+    def replies(draft):
+        model = tw.load(tiny_llama, device="cpu", draft=draft)
+        model.load_adapter(lora, "a")
+        options = {"max_tokens": 30, "ignore_eos": True, "repetition_penalty": penalty}
+        requests = [model.prepare([5, 6, 7], adapter=name, **options).request for name in ("a", False, "a")]
+        for request in requests:
+            model.engine.add(request)
+        finish(model)
+        assert not draft or all(each.drafted_tokens for each in requests)
+        return [each.tokens for each in requests]
+
+    first, base, _ = expected = replies(None)
+    assert replies(near_llama) == expected and first != base
+
+
+@pytest.mark.parametrize("changes", [{"max_position_embeddings": 20}, {"vocab_size": 2 * VOCABULARY}])
+def test_a_draft_with_a_shorter_context_or_spare_rows(changes, tiny_llama, tmp_path, any_count):
+    shutil.copy(tiny_llama / "tokenizer.json", save_model(tmp_path, **changes))
+    model = tw.load(tiny_llama, device="cpu", draft=tmp_path, context=40)
+    reply = model.generate([5, 6, 7], max_tokens=None, ignore_eos=True)
+    assert_greedy(tiny_llama, [5, 6, 7], reply.tokens)
+    assert len(reply.tokens) == 37 and reply.drafted_tokens
+
+
+def test_a_draft_whose_logits_are_nan_is_only_useless(tiny_llama, tmp_path, any_count):
+    model = tw.load(tiny_llama, device="cpu", draft=perturbed(tiny_llama, tmp_path, float("nan")))
+    reply = model.generate([5, 6, 7], max_tokens=20, ignore_eos=True)
+    assert_greedy(tiny_llama, [5, 6, 7], reply.tokens)
+    assert len(reply.tokens) == 20 and not reply.drafted_tokens
+
+
+@pytest.mark.parametrize(
+    ("tokens", "draft"),
+    [
+        ([1, 2, 3, 4], []),
+        ([1, 2, 3, 4, 5, 1], [2, 3, 4]),
+        # The longest repeat, and then the latest.
+        ([7, 1, 2, 3, 4, 8, 1, 5, 6, 9, 7, 1], [2, 3, 4]),
+        ([1, 2, 0, 1, 3, 4, 5, 6, 1], [3, 4, 5]),
+        ([9, 1, 2, 1, 2], [1, 2, 1]),
+        ([0xD800, 2_000_000, 3, 4, 0xD800], [2_000_000, 3, 4]),
+    ],
+)
+def test_what_lookup_drafts(tokens, draft):
+    assert drafters.Lookup().propose([Sequence(Request(tokens, 9), tokens)], 3) == [draft]
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Each forward pass's decoder."""
+    call_each_step(monkeypatch)
+    # As for a model whose weights outweigh the host's work.
+    monkeypatch.setitem(costs._RATES, "cpu", costs._RATES["cpu"]._replace(layer=0, wait=0))
+    steps, hidden = [], Decoder.hidden
+    monkeypatch.setattr(Decoder, "hidden", lambda *args: steps.append(args[0]) or hidden(*args))
+    return steps
+
+
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_lookup_drafts_a_repeat_and_leaves_noise_alone(is_queued, tiny_llama, steps, monkeypatch):
+    if is_queued:
+        queue_ahead(monkeypatch)
+    model, options = tw.load(tiny_llama, device="cpu", draft="lookup"), {"max_tokens": 100, "ignore_eos": True}
+    steps.clear()
+    assert model.generate([5, 6], logit_bias={7: 100}, **options).tokens == [7] * 100 and len(steps) < 35
+    assert model.generate([5, 6], temperature=10, seed=0, **options).drafted_tokens < 5
+
+
+def test_a_draft_model_that_is_never_right_is_tried_less_and_less(tmp_path, steps):
+    large, small = (save_model(tmp_path / str(n), num_hidden_layers=n, max_position_embeddings=400) for n in (12, 1))
+    reply = tw.load(large, device="cpu", draft=small).generate([5, 6], max_tokens=200, ignore_eos=True)
+    assert len(reply.tokens) == 200 and 0 < reply.drafted_tokens < 30
+
+
+def test_a_draft_that_cannot_pay_warns_and_is_not_run(tiny_llama):
+    with pytest.warns(UserWarning, match="will not draft"):
+        model = tw.load(tiny_llama, device="cpu", draft=tiny_llama)
+    assert not model.generate([5, 6], max_tokens=20, ignore_eos=True).drafted_tokens
+
+
+def test_bad_drafts(tiny_llama, folder):
+    with pytest.raises(TypeError, match="draft must be"):
+        tw.load(tiny_llama, device="cpu", draft=True)
+    with pytest.raises(FileNotFoundError, match="not 'lookup'"):
+        tw.load(tiny_llama, device="cpu", draft="./look-up")
+    layout = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary, kept = layout["model"]["vocab"], len(layout["added_tokens"])
+    names = sorted(vocabulary, key=vocabulary.get)
+    layout["model"]["vocab"] = {name: at for at, name in enumerate(names[:kept] + names[: kept - 1 : -1])}
+    (folder / "tokenizer.json").write_text(json.dumps(layout))
+    with pytest.raises(ValueError, match="another vocabulary"):
+        tw.load(tiny_llama, device="cpu", draft=folder)
+
+
+def test_a_failure_in_a_draft_ends_only_its_step(tiny_llama, near_llama, any_count, monkeypatch):
+    model = tw.load(tiny_llama, device="cpu", draft=near_llama)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Speculator, "_taken", lambda *_: 1 / 0)
+        model.generate([5, 6], max_tokens=20, ignore_eos=True)
+    assert_greedy(tiny_llama, [5, 6], model.generate([5, 6], max_tokens=20, ignore_eos=True).tokens)
+    assert not model.engine.statistics.held_bytes
