@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import tilewright as tw
 from tilewright.llm.cache import recurrent
 from tilewright.llm.engine import costs, drafters
-from tilewright.llm.engine.request import Request, Sequence
+from tilewright.llm.engine.request import Request, Sampling, Sequence
 from tilewright.llm.engine.speculation import Speculator
 from tilewright.llm.models.layers import Decoder
 
@@ -94,7 +94,9 @@ def test_random_traffic_through_a_pool_too_small_for_it(seed, name, tmp_path, mo
 def test_random_traffic_with_lookup(tiny_llama, monkeypatch, any_count):
     shrink(monkeypatch, page=4)
     queue_ahead(monkeypatch)
-    assert sum(each.drafted_tokens for each in assert_random_traffic(tiny_llama, "cpu", 2, 150, draft="lookup")) > 20
+    # So that replies repeat themselves.
+    monkeypatch.setattr("engines.SETTINGS", [Sampling(1.0, seed=seed, logit_bias={7: 99, 8: 99}) for seed in range(5)])
+    assert_some_were_right_and_some_wrong(assert_random_traffic(tiny_llama, "cpu", 2, 150, draft="lookup"))
 
 
 @pytest.mark.gpu

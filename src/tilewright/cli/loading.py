@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilewright.cli.console import note, progress_bar
+from tilewright.cli.console import progress_bar
 
 if TYPE_CHECKING:
     from tilewright.llm import Model
@@ -51,14 +51,11 @@ def load_model(
         start_early()
     quieten_hub()
     with contextlib.closing(_LoadingBars()) as bars:
-        model = load(
+        return load(
             source, device=device, dtype=dtype, quantize=quantize, cache_dtype=cache_dtype, context=context,
             revision=revision, adapter=adapter, draft=draft,
             progress=partial(bars.advance, "Loading"), compile_progress=partial(bars.advance, "Compiling kernels"),
         )  # fmt: skip
-    if quantize and model.device == "cpu":
-        note("On the CPU, --quantize rounds the weights but saves no memory.")
-    return model
 
 
 def quieten_hub() -> None:

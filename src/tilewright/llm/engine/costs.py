@@ -23,7 +23,7 @@ class _Rates(NamedTuple):
 _RATES = {
     "triton": _Rates(80e6, 1200e6, 0.2, 0.01),
     "webgpu": _Rates(120e6, 2000e6, 0.4, 0.1),
-    "cpu": _Rates(0.5e6, 10e6, 0.1, 0.15),
+    "cpu": _Rates(0.5e6, 10e6, 0.25, 0.06),
 }
 
 

@@ -10,12 +10,12 @@ from tilewright.llm.cache.paged import PAGE_SIZE, PagedCache, Pages
 from tilewright.llm.cache.recurrent import Slots
 from tilewright.llm.engine.costs import Costs
 from tilewright.llm.engine.request import Request, Sampling, Sequence
-from tilewright.llm.engine.runner import MOST_SHORT_ROWS, SHORT_LENGTHS, Recordings, Runner
-from tilewright.llm.engine.sampler import Sampler
+from tilewright.llm.engine.runner import MOST_SHORT_ROWS, SHORT_LENGTHS, Recording, Recordings, Runner
+from tilewright.llm.engine.sampler import Sampler, Wait
 from tilewright.llm.engine.scheduler import CHUNK_TOKENS, Span
 from tilewright.llm.models.adapters import Adapters
 from tilewright.llm.models.layers import Decoder
-from tilewright.spec import ceil_div
+from tilewright.spec import Tensor, ceil_div
 
 _MOST_DRAFTS = SHORT_LENGTHS[-1] - 1
 # How often a repeat of 0, 1, 2... tokens goes on for one more, until a reply's own record outweighs this.
@@ -262,20 +262,19 @@ class ModelDrafter(Drafter):
         spans = [
             Span(each.sequence, pages, each.sequence.computed, each.sequence.length, True) for each, pages in ready
         ]
-        hidden, recording = self._runner.short_hidden(spans, keeps_all=False)
-        sequences: list[Sequence | None] = [span.sequence for span in spans]
-        waits = [self._sampler.run(hidden, sequences, {}, recording and recording.samplers)[0]]
+        waits = [self._sample(spans, *self._runner.short_hidden(spans, keeps_all=False))]
         for span in spans:
             self._commit(span.sequence, span.pages, span.stop)
         if count > 1 and self._cache.fork([(span.pages, 1) for span in spans]):
             for pending in range(1, count):
                 steps = [_on_trial(span, row, pending) for row, span in enumerate(spans)]
-                hidden, recording = self._runner.last_hidden(steps, len(steps))
-                sequences = [step.sequence for step in steps]
-                waits.append(self._sampler.run(hidden, sequences, {}, recording and recording.samplers)[0])
+                waits.append(self._sample(steps, *self._runner.last_hidden(steps, len(steps))))
             for span in spans:
                 self._cache.settle(span.pages, 0)
         return list(zip(*(wait()[0] for wait in waits), strict=True))
+
+    def _sample(self, spans: list[Span], hidden: Tensor, recording: Recording | None) -> Wait:
+        return self._sampler.run(hidden, [span.sequence for span in spans], {}, recording.samplers if recording else None)[0]
 
 
 def _on_trial(span: Span, row: int, pending: int) -> Span:

@@ -81,7 +81,7 @@ class Speculator:
             for span in spans:
                 for at in range(1 + len(span.draft)):
                     draws[firsts[span.sequence] + at] = replace(span.sequence, pending=at)
-            tokens, logprobs = self._sampler.run(hidden, draws, {}, recording and recording.samplers)[0]()
+            tokens, logprobs = self._sampler.run(hidden, draws, {}, recording.samplers if recording else None)[0]()
 
             def draw(live: list[Span], rows: list[int]) -> Results:
                 return [tokens[row] for row in rows], logprobs and [logprobs[row] for row in rows]

@@ -21,7 +21,19 @@ from tilewright.ops.attention import contract
 from tilewright.ops.attention.split_kv import count_splits
 from tilewright.runtime.cpu.arrays import operand
 from tilewright.runtime.cpu.kernel import Static, kernel
-from tilewright.runtime.cpu.maths import convert, exp, fill, fma, larger, libm, reduced, smaller, tanh, transposed
+from tilewright.runtime.cpu.maths import (
+    convert,
+    exp,
+    fill,
+    fma,
+    lane_sums,
+    larger,
+    libm,
+    reduced,
+    smaller,
+    tanh,
+    transposed,
+)
 from tilewright.runtime.cpu.recording import empty
 from tilewright.runtime.cpu.simd import (
     Number,
@@ -33,7 +45,6 @@ from tilewright.runtime.cpu.simd import (
     lanes,
     loop,
     reshaped,
-    shuffle,
     simd,
     target,
     vectors,
@@ -239,19 +250,6 @@ def _add_outer(sums: list[list[Variable]], left: Iterable[Value], right: list[Va
             each.value = fma(factor, other, each.value)
 
 
-def _lane_sums(sums: list[Value]) -> Value:
-    """A lane for each of 2 or 4 vectors. They share their shuffles, of which the first cross no run of four lanes."""
-
-    def folded(a: Value, b: Value) -> Value:
-        evens = [at + pick for at in range(0, a.lanes, 4) for pick in (0, 2, a.lanes, a.lanes + 2)]
-        return shuffle(a, evens, b) + shuffle(a, [pick + 1 for pick in evens], b)
-
-    total = folded(folded(*sums[:2]), folded(*sums[-2:]))
-    while (half := total.lanes // 2) >= 4:
-        total = shuffle(total, range(half)) + shuffle(total, range(half, 2 * half))
-    return shuffle(total, range(len(sums)))
-
-
 def _breadth(rows: int) -> int:
     return 4 if 5 * rows + 4 <= target().registers else 2
 
@@ -273,7 +271,7 @@ def dot_rows(x: View, keys: View, more: View | None, out: View, scale: Number, r
                     for j in picked:
                         ahead[j].prefetch(at)
         for r, row in enumerate(sums):
-            out[r].store(key, _lane_sums([each.value for each in row]) * scale)
+            out[r].store(key, lane_sums([each.value for each in row]) * scale)
 
 
 @simd

@@ -53,6 +53,19 @@ def reduced(vector: Value, combine: Callable[[Value, Value], Value] = operator.a
     return vector[0]
 
 
+def lane_sums(sums: list[Value]) -> Value:
+    """A lane for each of 2 or 4 vectors. They share their shuffles, of which the first cross no run of four lanes."""
+
+    def folded(a: Value, b: Value) -> Value:
+        evens = [at + pick for at in range(0, a.lanes, 4) for pick in (0, 2, a.lanes, a.lanes + 2)]
+        return shuffle(a, evens, b) + shuffle(a, [pick + 1 for pick in evens], b)
+
+    total = folded(folded(*sums[:2]), folded(*sums[-2:]))
+    while (half := total.lanes // 2) >= 4:
+        total = shuffle(total, range(half)) + shuffle(total, range(half, 2 * half))
+    return shuffle(total, range(len(sums)))
+
+
 def nearest(x: Value) -> Value:
     """The nearest int32, for a float32 below 2^22."""
     return (x + _ROUNDER).bitcast("int32") - full(_ROUNDER).bitcast("int32")

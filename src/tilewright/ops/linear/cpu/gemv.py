@@ -1,27 +1,22 @@
-"""Matmuls for a few rows, which run at the speed of memory. A task is a tile of one segment's weights.
+"""Matmuls for one row, or a few for each expert, at the speed of memory. A task is a tile of one segment's weights.
 
 The processor's own prefetcher stops at each page, so the kernels fetch ahead.
 """
 
 from tilewright.ops.linear.cpu.inputs import GROUP_WORDS, segment_of
-from tilewright.ops.linear.cpu.products import add_products, read_group
+from tilewright.ops.linear.cpu.products import add_products, groups_fetching_ahead, read_group
 from tilewright.quant.cpu.decode import Layout, Tile
 from tilewright.quant.cpu.interleaving import rows_from, tile_at
 from tilewright.quant.formats import GROUP
 from tilewright.runtime.cpu.kernel import kernel
 from tilewright.runtime.cpu.maths import dot, fma
-from tilewright.runtime.cpu.recording import CACHE_LINE
 from tilewright.runtime.cpu.simd import Variable, View, full, lanes, simd
-from tilewright.spec import ceil_div
 
 
 @simd
 def _packed_tile(x: View, words: View, ahead: View, y: View, layout: Layout, product: str) -> None:
     tile, total = Tile(words, layout), Variable(full(0, "float32", lanes()))
-    step = ceil_div(lanes() * layout.row_words, layout.width // GROUP)
-    for group in tile.groups():
-        for word in range(0, step, CACHE_LINE // 4):
-            ahead.prefetch(group * step + word, level=2)
+    for group in groups_fetching_ahead(tile, layout, ahead):
         if product == "int8":
             add_products([[total]], [x[group * GROUP_WORDS :]], [read_group(tile, layout, group)], layout)
             continue

@@ -8,6 +8,7 @@ import numpy as np
 from tilewright.ops.linear.cpu.gemm import gemm, panel_depth
 from tilewright.ops.linear.cpu.gemv import dense_gemv, packed_gemv
 from tilewright.ops.linear.cpu.inputs import prepared
+from tilewright.ops.linear.cpu.skinny_gemm import skinny_gemm
 from tilewright.ops.norm.contract import Norm
 from tilewright.quant.cpu.decode import Layout
 from tilewright.quant.cpu.interleaving import height_of, stack_of
@@ -18,7 +19,7 @@ from tilewright.runtime.cpu.recording import empty
 from tilewright.runtime.cpu.targets import current_target
 from tilewright.spec import Tensor, ceil_div, clamp, dtype_of
 
-_MOST_GEMV_ROWS, _BYTES_AHEAD = 3, Static(4096)
+_MOST_GEMV_ROWS, _MOST_SKINNY_ROWS, _BYTES_AHEAD = 3, 16, Static(4096)
 # Enough to keep many threads busy, if blocks of so many rows allow it.
 _ENOUGH_TASKS, _BLOCK_ROWS = 256, 48
 
@@ -42,7 +43,8 @@ def matmul(
     y = rest = empty((rows, outputs), "float32") if out is None else out
     if not (y.size and count):
         return y
-    dtype, is_few = dtype or dtype_of(x), rows <= _MOST_GEMV_ROWS * count
+    is_skinny = segments is None and picks is None and 1 < rows <= _MOST_SKINNY_ROWS
+    dtype, is_few = dtype or dtype_of(x), rows <= _MOST_GEMV_ROWS * count and not is_skinny
     inputs = functools.cache(functools.partial(prepared, x, norm))
     for stack, layout in _parts(weight, experts):
         own, rest = rest[:, : height_of(stack)], rest[:, height_of(stack) :]
@@ -54,7 +56,11 @@ def matmul(
             product = "bfloat16"
         arguments, tile_words = (inputs(product), stack, own, segments, picks), target.lanes * stack.shape[2]
         tiles = count * ceil_div(own.shape[1], target.lanes)
-        if is_few and layout:
+        if is_skinny:
+            block = Static(4 if rows <= 4 else target.registers // 4)
+            cost = tile_words * (1 + rows // 4)
+            skinny_gemm(tiles, inputs(product), stack[0], own, layout, product, block, cost=cost, scratch=tile_words)
+        elif is_few and layout:
             packed_gemv(tiles, *arguments, layout, product, cost=2 * tile_words, scratch=tile_words)
         elif is_few:
             dense_gemv(tiles, *arguments, _BYTES_AHEAD, cost=tile_words)

@@ -1,11 +1,15 @@
-"""The products of packed weights and activations of 8 bits, which the GEMV and the GEMM share."""
+"""The products of packed weights and activations of 8 bits, which the GEMV and the GEMMs share."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.ops.linear.cpu.inputs import SCALE, SUMS
 from tilewright.quant.cpu.decode import Layout, Tile
+from tilewright.quant.formats import GROUP
 from tilewright.runtime.cpu.maths import dot_bytes, fma
+from tilewright.runtime.cpu.recording import CACHE_LINE
 from tilewright.runtime.cpu.simd import Value, Variable, View, full, lanes, reshaped, target
+from tilewright.spec import ceil_div
 
 
 class Group(NamedTuple):
@@ -20,6 +24,15 @@ def has_signed_codes(layout: Layout) -> bool:
     """Codes past 127 are made signed, where `dot_bytes` needs that."""
     element = layout.format.element
     return (element.bits == 8 or bool(element.table)) and "avx512vnni" not in target().features
+
+
+def groups_fetching_ahead(tile: Tile, layout: Layout, ahead: View) -> Iterator[Value]:
+    """The tile's groups. Each fetches its share of the tile `ahead`."""
+    step = ceil_div(lanes() * layout.row_words, layout.width // GROUP)
+    for group in tile.groups():
+        for word in range(0, step, CACHE_LINE // 4):
+            ahead.prefetch(group * step + word, level=2)
+        yield group
 
 
 def read_group(tile: Tile, layout: Layout, group: Value) -> Group:
