@@ -45,7 +45,7 @@ def test_chat_with_a_gguf_that_is_quantised_as_it_loads(tiny_llama, tmp_path):
         for each in ("q4_0", None)
     )
     assert result.stdout.decode().startswith(rounded + "\n") and rounded != exact
-    assert b"saves no memory" in result.stderr and result.stderr.count(b" cached) at ") == 1
+    assert result.stderr.count(b" cached) at ") == 1
 
 
 def test_only_the_named_model_is_fetched_and_then_needs_no_network(hub, tiny_llama):

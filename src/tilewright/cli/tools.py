@@ -94,8 +94,8 @@ def bench(
 ) -> None:
     """Time ops beside their baselines and the device's limits.
 
-    OP may also be decode, prefill, batch, adapters, load, startup, training, finetune, table, field, sweep, soak,
-    serve, gguf or ranks.
+    OP may also be decode, prefill, batch, adapters, draft, load, startup, training, finetune, table, field, sweep,
+    soak, serve, gguf or ranks.
     """
     from tilewright.bench import Bench, report
 

@@ -274,7 +274,9 @@ class ModelDrafter(Drafter):
         return list(zip(*(wait()[0] for wait in waits), strict=True))
 
     def _sample(self, spans: list[Span], hidden: Tensor, recording: Recording | None) -> Wait:
-        return self._sampler.run(hidden, [span.sequence for span in spans], {}, recording.samplers if recording else None)[0]
+        return self._sampler.run(
+            hidden, [span.sequence for span in spans], {}, recording.samplers if recording else None
+        )[0]
 
 
 def _on_trial(span: Span, row: int, pending: int) -> Span:
