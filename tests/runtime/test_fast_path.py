@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import itertools
 import math
 import os
 import re
@@ -20,7 +21,8 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.overrides import TorchFunctionMode
+from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -28,11 +30,15 @@ import tilewright as tw
 from tilewright.check.runner import Call
 from tilewright.ops import elementwise
 from tilewright.ops._common import catalog
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.runtime.fast_path import cache, private
 from tilewright.runtime.fast_path.guards import Guards
 from tilewright.runtime.fast_path.trace import Trace
-from tilewright.runtime.recording import arrays_in
+from tilewright.runtime.outputs import outputs_from
+from tilewright.runtime.recording import arrays_in, recording_on
 from tilewright.runtime.registry import get_device
+from tilewright.runtime.rules import forced_settings
+from tilewright.runtime.triton.launch import intercepted
 from tilewright.runtime.triton.numerics import dot_precision
 
 REPEATABLE = [
@@ -51,12 +57,12 @@ def assert_same_bits(actual, expected):
 
 
 def has_replays(op, count):
-    found = [entries for key, entries in cache._known.items() if key[0] is getattr(op, "__wrapped__", op)]
+    found = [entries for key, entries in cache._known.items() if key[0].op is op.__wrapped__]
     return sum(entry.is_fast for entries in found for entry in entries) == (count if private.ENABLED else 0)
 
 
 def the_slow_path():
-    return mock.patch.object(cache, "forced_settings", True)
+    return mock.patch.dict(forced_settings, unused=None)
 
 
 def trace_of(x):
@@ -65,8 +71,7 @@ def trace_of(x):
 
 @pytest.fixture(autouse=True)
 def forget_replays():
-    cache._known.clear()
-    cache._latest.clear()
+    cache.forget()
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -165,6 +170,7 @@ def test_a_function_mode_sees_every_call(place):
 
 
 def test_tf32_is_heeded_from_the_next_call(place):
+    @fast_path
     def op(x):
         return x + 1 if dot_precision(x.dtype) == "tf32" else x - 1
 
@@ -172,7 +178,7 @@ def test_tf32_is_heeded_from_the_next_call(place):
     before = matmul.fp32_precision
     try:
         for matmul.fp32_precision in ["ieee"] * 3 + ["tf32"] * 3 + ["ieee"]:
-            assert cache.call(op, (x,), {}).item() == (1 if matmul.fp32_precision == "tf32" else -1)
+            assert op(x).item() == (1 if matmul.fp32_precision == "tf32" else -1)
     finally:
         matmul.fp32_precision = before
     assert has_replays(op, 2)
@@ -194,13 +200,14 @@ def test_no_two_of_these_arguments_share_a_replay(place, monkeypatch):
     holders = [Holder(each) for each in kinds]
     slow_calls = []
 
+    @fast_path
     def op(x, holder):
         slow_calls.append(holder)
         return x + holders.index(holder)
 
     for _ in range(3):
         slow_calls.clear()
-        assert [cache.call(op, (x, each), {}).item() for each in holders] == list(range(len(kinds)))
+        assert [op(x, each).item() for each in holders] == list(range(len(kinds)))
     assert [type(each.held) for each in slow_calls] == [np.float32, np.float32, torch.Tensor]
 
 
@@ -220,6 +227,50 @@ def test_torchs_tracers_still_see_the_op(place):
     assert "tilewright.rms_norm" in make_fx(lambda rows: tw.rms_norm(rows))(x).code
     with warnings.catch_warnings(action="ignore"):
         assert "tilewright::rms_norm" in str(torch.jit.trace(lambda rows: tw.rms_norm(rows), x).graph)
+
+
+@only_if_enabled
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_latest_replay_misses_under_whatever_watches_or_changes_a_call(place):
+    class Dispatches(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    slow_calls = []
+
+    @fast_path
+    def op(x):
+        slow_calls.append(None)
+        return x + 1
+
+    def under(context):
+        with context:
+            op(x)
+
+    disturbances = {
+        "forced": lambda: under(the_slow_path()),
+        "recorded": lambda: under(recording_on(get_device("cpu"))),
+        "redirected": lambda: under(outputs_from(None)),
+        "intercepted": lambda: under(intercepted(print)),
+        "traced": lambda: trace_of(x).follow(lambda: op(x)),
+        "function mode": lambda: under(BaseTorchFunctionMode()),
+        "dispatch mode": lambda: under(Dispatches()),
+        "forward AD": lambda: under(forward_ad.dual_level()),
+        "autocast": lambda: under(torch.autocast(place)),
+        "vmap": lambda: torch.vmap(lambda other: other + op(x))(x),
+        "grad": lambda: torch.func.grad(lambda other: (other + op(x)).sum())(x.clone()),
+        "jit": lambda: torch.jit.trace(lambda other: other + op(x), x.clone(), check_trace=False),
+    }
+    for is_inference, (name, disturbed) in itertools.product((False, True), disturbances.items()):
+        with torch.inference_mode(is_inference):
+            x = torch.ones(2, device=place)
+        cache.forget()
+        slow_calls.clear()
+        for _ in range(4):
+            op(x)
+        assert len(slow_calls) == 2
+        disturbed()
+        assert len(slow_calls) == 3, name
 
 
 def test_a_write_is_still_counted_and_checked(place):
@@ -247,11 +298,12 @@ def test_a_copy_between_views_that_come_to_overlap(place):
 
 
 def test_a_schedule_inside_a_list_is_not_traced(place):
+    @fast_path
     def op(x, numbers):
         return x * numbers[0]
 
     x = torch.ones(1, device=place)
-    assert [cache.call(op, (x, [float(step)]), {}).item() for step in range(40)] == list(range(40))
+    assert [op(x, [float(step)]).item() for step in range(40)] == list(range(40))
     assert has_replays(op, 0)
 
 
@@ -309,6 +361,25 @@ def test_a_launch_gets_the_new_addresses(is_packed):
         received.extend(received.pop())
     assert received.pop(3).base.data_ptr() == address + 64
     assert received == ["head", address + 36, (address, 8), made.data_ptr()]
+
+
+@only_if_enabled
+def test_scratch_is_one_allocation_whose_parts_are_apart():
+    received, x = [], torch.ones(4)
+    trace = trace_of(x)
+
+    def op():
+        first, returned, second, read, third = (x.new_empty(size) for size in (129, 1, 128, 1, 1))
+        args = third, first, second[1:], returned, read
+        with trace.paused():
+            trace.launched(lambda *given: received.extend(given), (), args, by_address=True, is_packed=False)
+        return returned, read.clone()
+
+    with mock.patch.object(trace, "_empty", wraps=private.empty_strided_cpu) as empty:
+        returned, _ = trace.follow(op)[1]((x,), {})
+    assert [call.args[0] for call in empty.call_args_list] == [(1,), (1,), (2048,)]
+    assert [address - received[0] for address in received[:3]] == [0, 512, 1540]
+    assert received[3] == returned.data_ptr()
 
 
 @only_if_enabled

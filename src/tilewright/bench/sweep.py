@@ -8,7 +8,7 @@ first, and lists the points that fall short by either.
 import itertools
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.bench.results import OURS, Limits, Result, Timing
@@ -102,16 +102,27 @@ def measure(job: Job, device: Device, baseline_device: Device | None, limits: Li
     return summary(job, time_points(job, job.points(), device))
 
 
-def time_points(job: Job, points: Iterable[Point], device: Device) -> dict[Point, list[Figures]]:
+def time_points(job: Job, points: Sequence[Point], device: Device) -> dict[Point, list[Figures]]:
     """Ours and then eager torch's, at each point."""
     import torch
 
     from tilewright.bench.sweep_pairs import calls_at
 
     flushed, found = device.empty((COLD_BYTES // 4,), "int32"), {}
-    with torch.cuda.device(flushed.device):
+
+    def calls_of(point: Point) -> list[Call]:
+        return calls_at(job.pair, *point, flushed.device, backward=job.backward)
+
+    def rehearse() -> None:
         for point in points:
-            calls = calls_at(job.pair, *point, flushed.device, backward=job.backward)
+            calls_of(point)[0]()
+
+    with torch.cuda.device(flushed.device):
+        # One by one, the kernels would take far longer to compile than to time.
+        with device.compiling(rehearse):
+            pass
+        for point in points:
+            calls = calls_of(point)
             walls = _wall_seconds(calls)
             found[point] = [
                 Figures(_device_seconds(call, wall, flushed, device), wall)

@@ -2,11 +2,12 @@
 
 import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FrameType
+from typing import Any
 
 import torch
 
@@ -15,8 +16,23 @@ from tilewright.runtime.faults import fault_error, is_for_this_thread
 
 # Memory cannot be pinned during a graph capture, so flags are made many at a time.
 _FLAGS_PER_BLOCK = 256
-_BACKWARD_CODE = torch.autograd.backward.__code__, torch.autograd.grad.__code__
+_BACKWARD_CODE = id(torch.autograd.backward.__code__), id(torch.autograd.grad.__code__)
 _caller: ContextVar[threading.Thread | None] = ContextVar("caller", default=None)
+
+
+class _Own(threading.local):
+    """Quicker to ask than `calling_thread`. On one of autograd's threads, it has an object that equals no thread."""
+
+    def __init__(self) -> None:
+        thread = threading.current_thread()
+        self.thread: Any = object() if _is_foreign(thread) else thread
+
+
+def _is_foreign(thread: threading.Thread | None) -> bool:
+    return type(thread).__name__ == "_DummyThread"
+
+
+_own = _Own()
 
 
 class Flag:
@@ -41,8 +57,11 @@ class FaultFlags:
 
     def for_launch(self) -> torch.Tensor:
         """The flag to hand to a kernel. Raises first if an earlier kernel has set it."""
-        flag = self._flag_of(calling_thread())
-        flag.raise_if_set()
+        thread = _own.thread
+        flag = self._by_thread.get(thread) if thread is _caller.get() else None
+        if flag is None or flag.word[0]:
+            flag = self._flag_of(calling_thread())
+            flag.raise_if_set()
         return flag.tensor
 
     def raise_if_set(self) -> None:
@@ -90,7 +109,7 @@ class FaultFlags:
 def calling_thread() -> threading.Thread | None:
     """This thread or, on one of autograd's own, the thread that called `backward`. None if that is not known."""
     thread: threading.Thread | None = threading.current_thread()
-    if type(thread).__name__ == "_DummyThread":
+    if _is_foreign(thread):
         context = private.backward_callers_context()
         thread = context.get(_caller) if context else _sole_thread_in_backward()
     if _caller.get() is not thread:
@@ -106,8 +125,12 @@ def _sole_thread_in_backward() -> threading.Thread | None:
     callers = [
         thread
         for thread in threading.enumerate()
-        if type(thread).__name__ != "_DummyThread"
-        and thread.ident in frames
-        and any(frame.f_code in _BACKWARD_CODE for frame, _ in traceback.walk_stack(frames[thread.ident]))
+        if not _is_foreign(thread) and thread.ident in frames and _is_in_backward(frames[thread.ident])
     ]
     return callers[0] if len(callers) == 1 else None
+
+
+def _is_in_backward(frame: FrameType | None) -> bool:
+    while frame is not None and id(frame.f_code) not in _BACKWARD_CODE:
+        frame = frame.f_back
+    return frame is not None

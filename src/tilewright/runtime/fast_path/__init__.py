@@ -14,6 +14,24 @@ if TYPE_CHECKING:
     from tilewright.runtime.fast_path.trace import Trace
 
 Result = TypeVar("Result")
+# It takes a call's arguments and options, and returns the call's result, or MISS if it was traced for others.
+Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+MISS = object()
+
+
+def no_replay(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return MISS
+
+
+class Site:
+    """A function whose calls are replayed. Its caller tries `latest`, and after a miss, `cache.find`."""
+
+    __slots__ = "latest", "op"
+
+    def __init__(self, op: Callable[..., Any]) -> None:
+        self.op = op
+        self.latest: Replay = no_replay
+
 
 current_trace: ContextVar["Trace | None"] = ContextVar("current_trace", default=None)
 # It gets each of its thread's launches instead of the GPU.

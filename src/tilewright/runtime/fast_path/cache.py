@@ -10,13 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.runtime import outputs
-from tilewright.runtime.fast_path import current_trace, interceptor, private
-from tilewright.runtime.fast_path.guards import PLAIN_TENSORS, SCALARS, Guards, fields_of, is_constant
-from tilewright.runtime.fast_path.program import MISS, Replay
+from tilewright.runtime.fast_path import MISS, Replay, Site, no_replay, private
+from tilewright.runtime.fast_path.guards import PLAIN_TENSORS, SCALARS, Guards, fields_of, is_constant, is_diverted
 from tilewright.runtime.fast_path.trace import Trace
-from tilewright.runtime.recording import recordings
-from tilewright.runtime.rules import forced_settings
 
 
 class _Entry(NamedTuple):
@@ -27,34 +23,26 @@ class _Entry(NamedTuple):
 
 # Past the first, all keys are forgotten. Past the second, a new kind of call takes the slow path.
 _MOST_KEYS, _MOST_ENTRIES_FOR_A_KEY = 2048, 16
-_known: dict[tuple[object, ...], list[_Entry]] = {}
-# The replay that each op took last. To try it costs less than to make a key.
-_latest: dict[object, Replay] = {}
+_known: dict[tuple[Any, ...], list[_Entry]] = {}
 _lock = threading.Lock()
 
 
-def call(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """`op(*args, **options)`, for an op whose only effects are torch ops, `launch` and `every_time`."""
-    if (
-        not private.ENABLED
-        or forced_settings
-        or recordings
-        or interceptor.get() is not None
-        or outputs.redirections
-        or current_trace.get() is not None
-        or (private.count_function_modes() and _is_rewritten())
-        or private.is_traced()
-    ):
-        return op(*args, **options)
-    latest = _latest.get(op)
-    if latest is not None and (result := latest(args, options)) is not MISS:
-        return result
+def call(site: Site, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """`site.op(*args, **options)`, for an op whose only effects are torch ops, `launch` and `every_time`."""
+    result = site.latest(args, options)
+    return find(site, args, options) if result is MISS else result
 
-    key = op, *_outline((*args, *options.values()))
+
+def find(site: Site, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The same, once `site.latest` has missed. To try that costs less than to make a key."""
+    op = site.op
+    if not private.ENABLED or is_diverted() or private.is_traced():
+        return op(*args, **options)
+    key = site, *_outline((*args, *options.values()))
     for replay, is_fast in _known.get(key, ()):
-        if replay is not latest and (result := replay(args, options)) is not MISS:
+        if (result := replay(args, options)) is not MISS:
             if is_fast:
-                _latest[op] = replay
+                site.latest = replay
             return result
     return _learn(op, args, options, key)
 
@@ -94,13 +82,14 @@ def _learn(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any
     return result
 
 
-def _is_rewritten() -> bool:
-    """Whether a function mode may change what a torch op returns."""
-    return any(type(mode) is not Trace for mode in private.function_modes())
-
-
 def _remember(key: tuple[object, ...]) -> None:
     with _lock:
         if len(_known) >= _MOST_KEYS:
-            _known.clear()
+            forget()
         _known.setdefault(key, [])
+
+
+def forget() -> None:
+    for site, *_ in _known:
+        site.latest = no_replay
+    _known.clear()

@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 
-from tilewright.runtime.fast_path import private
+from tilewright.runtime.fast_path import current_trace, interceptor, private
 from tilewright.runtime.fast_path.program import Program, Value, slots
+from tilewright.runtime.outputs import redirections
+from tilewright.runtime.recording import recordings
 from tilewright.runtime.registry import interpreting
+from tilewright.runtime.rules import forced_settings
 
 PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype))
@@ -25,6 +28,7 @@ class Guards:
         self.values: list[Value] = []
         # Whether the checks cover every argument, and the kernels would run on the current device.
         self.is_complete = True
+        self._require_undiverted()
         self._match_items(self.program.args, args)
         self._match_fields(self.program.options, options)
         self._match_operands()
@@ -32,6 +36,13 @@ class Guards:
         self.addresses = [self.program.read("{}.data_ptr()", value) for value in self.values]
         for address, x in zip(self.addresses, self.operands, strict=True):
             self.program.require("{} & 15 == {}", address, x.data_ptr() & 15)
+
+    def _require_undiverted(self) -> None:
+        """`is_diverted` and `is_traced`, with no call to Python. torch's other tracers show in the dispatch keys."""
+        lists = forced_settings, recordings, redirections
+        self.program.require("not ({} or {} or {} or {}() or {}())", *lists, interceptor.get, current_trace.get)
+        self.program.require("not ({}() and {}())", private.count_function_modes, _is_rewritten)
+        self.program.require(*private.OUTSIDE_FORWARD_AD_AND_DISPATCH_MODES)
 
     def _match(self, value: Value, given: Any) -> None:
         kind, require = type(given), self.program.require
@@ -92,9 +103,9 @@ class Guards:
             self.is_complete &= self._match_setting(private.current_device) == first.get_device()
 
     def _match_modes(self) -> None:
-        """Inference mode needs no check here. It changes the dispatch keys, which the guard compares."""
+        """Inference mode, and autocast coming on, change the dispatch keys, which the guard compares."""
         self._match_setting(torch.is_grad_enabled)
-        if self._match_setting(private.is_any_autocast_enabled):
+        if private.is_any_autocast_enabled():
             self._match_setting(autocast_dtypes)
 
     def _match_setting(self, getter: Any) -> Any:
@@ -102,6 +113,18 @@ class Guards:
         now = getter()
         self.program.require("{}() == {}", getter, now)
         return now
+
+
+def is_diverted() -> bool:
+    """Whether something changes what an op does, or is watching it."""
+    is_watched = interceptor.get() is not None or current_trace.get() is not None
+    is_changed = forced_settings or recordings or redirections
+    return bool(is_watched or is_changed or (private.count_function_modes() and _is_rewritten()))
+
+
+def _is_rewritten() -> bool:
+    """Whether a function mode may change what a torch op returns."""
+    return not all(hasattr(mode, "only_watches") for mode in private.function_modes())
 
 
 def is_constant(given: Any) -> bool:

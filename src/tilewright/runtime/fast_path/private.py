@@ -92,6 +92,12 @@ else:
     is_any_autocast_enabled = _C._is_any_autocast_enabled
     are_function_modes_enabled = _C._is_torch_function_mode_enabled
     count_function_modes = _C._len_torch_function_stack
+    # A check, as `Program.require` takes it.
+    OUTSIDE_FORWARD_AD_AND_DISPATCH_MODES = (
+        "{}._current_level < 0 and not {}()",
+        forward_ad,
+        _C._len_torch_dispatch_stack,
+    )
 
     def function_modes() -> list[Any]:
         """But for a default device, which changes nothing: ops name their own."""

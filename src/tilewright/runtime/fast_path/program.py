@@ -6,16 +6,17 @@
     return v4
 
 It is compiled as Python, since a loop over the steps would take as long as the launch that they lead to. The source
-holds only this package's templates and numbered names. Every constant reaches it as an object.
+holds only this package's templates and numbered names. Every constant reaches it as an object, in its globals.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import CodeType, FunctionType
 from typing import Any
 
-MISS = object()
-Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+from tilewright.runtime.fast_path import MISS, Replay
 
 
 @dataclass(eq=False, slots=True)
@@ -53,20 +54,26 @@ class Program:
 
     def compiled(self, result: Any) -> Replay:
         names = {self.args: "args", self.options: "options"}
-        constants: list[Any] = []
+        constants: dict[str, Any] = {"MISS": MISS}
 
         def name(term: Any) -> str:
             if type(term) is Value:
                 return names[term]
-            constants.append(term)
-            return f"c{len(constants) - 1}"
+            constants[label := f"c{len(constants)}"] = term
+            return label
 
         lines = []
         for value in _needed([*self._opening, *self._steps], result):
             expression, names[value] = value.template.format(*map(name, value.terms)), f"v{len(names)}"
             lines.append(f"if not ({expression}): return MISS" if value.is_check else f"{names[value]} = {expression}")
         lines.append(f"return {name(result)}")
-        return _maker(tuple(lines), len(constants))(*constants)
+        # Python specialises a code object for one dict of globals, so each function has a copy.
+        return FunctionType(_code_of(tuple(lines)).replace(), constants)
+
+    def uses(self, result: Any) -> Counter[Value]:
+        """How many of the steps that `compiled` would keep use each value."""
+        terms = [result, *(term for value in _needed(self._steps, result) for term in value.terms)]
+        return Counter(term for term in terms if type(term) is Value)
 
 
 def slots(count: int) -> str:
@@ -84,10 +91,9 @@ def _needed(values: list[Value], result: Any) -> list[Value]:
 
 
 @functools.lru_cache(maxsize=512)
-def _maker(lines: tuple[str, ...], constant_count: int) -> Callable[..., Replay]:
+def _code_of(lines: tuple[str, ...]) -> CodeType:
     """Calls that differ only in their sizes have the same lines, so most compile nothing."""
-    constants, body = ", ".join(f"c{at}" for at in range(constant_count)), "\n  ".join(lines)
-    source = f"def make({constants}):\n def replay(args, options):\n  {body}\n return replay"
-    scope: dict[str, Any] = {"MISS": MISS}
+    source = "\n ".join(("def replay(args, options):", *lines))
+    scope: dict[str, Any] = {}
     exec(compile(source, "<tilewright fast path>", "exec"), scope)
-    return scope["make"]
+    return scope["replay"].__code__

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tilewright.runtime.fast_path import current_trace, private
+from tilewright.runtime.fast_path import Replay, current_trace, private
 from tilewright.runtime.fast_path.guards import Guards, autocast_dtypes
-from tilewright.runtime.fast_path.program import Replay, Value, slots
+from tilewright.runtime.fast_path.program import Value, slots
+from tilewright.spec import ceil_div
 
 # A replay holds its temporaries to the end. A call that needs more than this is not bound by the host.
 _MOST_TEMPORARY_BYTES = 64 << 20
@@ -30,6 +31,8 @@ _SETTLED = frozenset((
 _SHAPED_BY_VALUES = frozenset(("nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave"))
 _CHANGE_NOTHING_IF_THEY_RETURN_SELF = frozenset(("contiguous", "to", "float", "flatten"))
 _LEAST_ADDRESS = 1 << 40
+# That of torch's allocator on CUDA.
+_ALIGNMENT = 512
 
 
 class _Known(NamedTuple):
@@ -43,14 +46,18 @@ class _Known(NamedTuple):
 class Trace(TorchFunctionMode):
     """Of the call that `guards` were made for. It adds the steps to their program."""
 
+    only_watches = True
+
     def __init__(self, guards: Guards) -> None:
         super().__init__()
         self._program, self._operands = guards.program, dict(zip(guards.values, guards.operands, strict=True))
         self._place, self._device = guards.operands[0].device, guards.operands[0].get_device()
+        self._empty = private.empty_strided_cuda if self._device >= 0 else private.empty_strided_cpu
         self._addresses = dict(zip(guards.values, guards.addresses, strict=True))
         # By id. The references are weak, so that a traced call needs no more memory than another.
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], _Known]] = {}
         self._new_bytes: dict[Value, int] = {}
+        self._allocations: set[Value] = set()
         self._apart: set[tuple[Value, Value]] = set()
         self._state, self._is_aborted = self._ambient_state(), False
         self.stream = self._step(private.current_raw_stream, self._device) if self._device >= 0 else None
@@ -69,6 +76,7 @@ class Trace(TorchFunctionMode):
         self._require_apart()
         if self._is_aborted or temporary_bytes > _MOST_TEMPORARY_BYTES:
             return result, None
+        self._merge_scratch(returned)
         return result, self._program.compiled(returned)
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -78,8 +86,8 @@ class Trace(TorchFunctionMode):
         if name in _SETTLED or self._is_aborted or current_trace.get() is not self:
             return result
         if name == "new_empty" and result.device == self._place and not result.requires_grad:
-            empty = private.empty_strided_cuda if result.is_cuda else private.empty_strided_cpu
-            self._note_results(result, self._step(empty, tuple(result.shape), result.stride(), result.dtype), [])
+            self._allocations.add(made := self._step(self._empty, tuple(result.shape), result.stride(), result.dtype))
+            self._note_results(result, made, [])
         elif name not in _CHANGE_NOTHING_IF_THEY_RETURN_SELF or result is not args[0]:
             makes_tensors = any(True for _ in _tensors_in(result)) and (not is_attribute or name in ("T", "mT"))
             writes = result is None and not is_attribute and name.endswith("_")
@@ -117,6 +125,22 @@ class Trace(TorchFunctionMode):
 
     def assume(self, getter: Callable[[], Any], value: Any) -> None:
         self._program.require("{}() == {}", getter, value)
+
+    def _merge_scratch(self, returned: Any) -> None:
+        """New tensors that only kernels see become parts of one allocation."""
+        uses, end = self._program.uses(returned), 0
+        scratch = [
+            each
+            for each, address in self._addresses.items()
+            if each in self._allocations and uses[each] == 1 <= uses[address]
+        ]
+        for each in scratch:
+            if each is not scratch[0]:
+                address = self._addresses[each]
+                address.template, address.terms = "{} + {}", (self._addresses[scratch[0]], end)
+            end += ceil_div(self._new_bytes[each], _ALIGNMENT) * _ALIGNMENT
+        if scratch:
+            scratch[0].terms = self._empty, (end,), (1,), torch.uint8
 
     def _require_apart(self) -> None:
         for pair in self._apart:

@@ -7,11 +7,13 @@ from typing import Any, get_origin
 import torch
 
 from tilewright.errors import UnsupportedError
-from tilewright.runtime.fast_path import cache, current_trace, every_time, private
+from tilewright.runtime.fast_path import MISS, Site, cache, current_trace, every_time, private
 from tilewright.runtime.fast_path.guards import PLAIN_TENSORS
 from tilewright.runtime.fast_path.private import is_traced
 
 __all__ = ["bind", "is_traced", "needs_gradient"]
+
+_NO_OPTIONS: dict[str, Any] = {}
 
 
 def bind(
@@ -65,8 +67,13 @@ def bind(
             every_time(private.increment_version, _unlisted([args[at] for at in mutated if args[at] is not None]))
         return run(*args)
 
+    site = Site(route)
+
     def call(*args: Any) -> Any:
-        return route(*args) if torch.compiler.is_compiling() else cache.call(route, args, {})
+        if torch.compiler.is_compiling():
+            return route(*args)
+        result = site.latest(args, _NO_OPTIONS)
+        return cache.find(site, args, _NO_OPTIONS) if result is MISS else result
 
     return call
 
@@ -87,9 +94,10 @@ def _eager_function(
 ) -> Any:
     """The same derivative as an `autograd.Function`, which takes a list of outputs only as a tuple."""
     returns_list = get_origin(run.__annotations__["return"]) is list
+    site = Site(run)
 
     def forward(ctx: Any, *args: Any) -> Any:
-        output = cache.call(run, args, {})
+        output = cache.call(site, args, _NO_OPTIONS)
         if save is not None:
             save(ctx, args, output)
         return tuple(output) if returns_list else output
