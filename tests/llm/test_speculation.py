@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import VOCABULARY, save_model, their_logits
+from commands import command
 from engines import assert_greedy, assert_random_traffic, call_each_step, finish, prompts_of, queue_ahead, shrink
 from families import MODELS
 from loras import save_lora
@@ -16,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import tilewright as tw
 from tilewright.llm.cache import recurrent
-from tilewright.llm.engine import costs, drafters
+from tilewright.llm.engine import costs, drafters, speculation
 from tilewright.llm.engine.request import Request, Sampling, Sequence
 from tilewright.llm.engine.speculation import Speculator
 from tilewright.llm.models.layers import Decoder
@@ -44,6 +45,8 @@ def any_count(monkeypatch):
     rng = random.Random(0)
     monkeypatch.setattr(Speculator, "_best_count", lambda *_: rng.choice([0, 1, 3, 3, 7, 7]))
     monkeypatch.setattr(Speculator, "can_pay", lambda _: True)
+    monkeypatch.setattr(speculation, "_PATIENCE", 0)
+    monkeypatch.setattr(speculation, "_PAUSED_STEPS", 0)
 
 
 def assert_some_were_right_and_some_wrong(replies):
@@ -88,7 +91,7 @@ def test_random_traffic_through_a_pool_too_small_for_it(seed, name, tmp_path, mo
         monkeypatch.setattr(recurrent, "_SNAPSHOTS_OF_A_TURN", 30)
     folder = saved(name, tmp_path / "model")
     draft = perturbed(folder, tmp_path / "draft", 0.1)
-    assert_some_were_right_and_some_wrong(assert_random_traffic(folder, "cpu", seed, 60, draft=draft))
+    assert_some_were_right_and_some_wrong(assert_random_traffic(folder, "cpu", seed, 100, draft=draft))
 
 
 def test_random_traffic_with_lookup(tiny_llama, monkeypatch, any_count):
@@ -103,9 +106,10 @@ def test_random_traffic_with_lookup(tiny_llama, monkeypatch, any_count):
 @pytest.mark.parametrize("name", ["gemma3_text", "qwen3_5_text"])
 def test_random_traffic_on_the_kernels(name, kernel_device, tmp_path, monkeypatch, any_count):
     shrink(monkeypatch, page=4)
+    monkeypatch.setattr(recurrent, "_SNAPSHOTS_OF_A_TURN", 30)
     folder = saved(name, tmp_path / "model")
     draft = perturbed(folder, tmp_path / "draft", 0.1)
-    assert_some_were_right_and_some_wrong(assert_random_traffic(folder, kernel_device, 5, 60, draft=draft))
+    assert_some_were_right_and_some_wrong(assert_random_traffic(folder, kernel_device, 1, 100, draft=draft))
 
 
 def test_sampled_replies_have_the_targets_distribution(tiny_llama, tmp_path, any_count):
@@ -189,20 +193,15 @@ def test_adapters_in_one_batch(penalty, tiny_llama, near_llama, tmp_path, any_co
     assert replies(near_llama) == expected and first != base
 
 
-@pytest.mark.parametrize("changes", [{"max_position_embeddings": 20}, {"vocab_size": 2 * VOCABULARY}])
-def test_a_draft_with_a_shorter_context_or_spare_rows(changes, tiny_llama, tmp_path, any_count):
+@pytest.mark.parametrize("vocab_size", [VOCABULARY // 2, 2 * VOCABULARY])
+def test_a_draft_with_a_shorter_context_and_other_spare_rows(vocab_size, tiny_llama, tmp_path, any_count, steps):
+    changes = {"vocab_size": vocab_size, "max_position_embeddings": 20}
     shutil.copy(tiny_llama / "tokenizer.json", save_model(tmp_path, **changes))
     model = tw.load(tiny_llama, device="cpu", draft=tmp_path, context=40)
     reply = model.generate([5, 6, 7], max_tokens=None, ignore_eos=True)
     assert_greedy(tiny_llama, [5, 6, 7], reply.tokens)
-    assert len(reply.tokens) == 37 and reply.drafted_tokens
-
-
-def test_a_draft_whose_logits_are_nan_is_only_useless(tiny_llama, tmp_path, any_count):
-    model = tw.load(tiny_llama, device="cpu", draft=perturbed(tiny_llama, tmp_path, float("nan")))
-    reply = model.generate([5, 6, 7], max_tokens=20, ignore_eos=True)
-    assert_greedy(tiny_llama, [5, 6, 7], reply.tokens)
-    assert len(reply.tokens) == 20 and not reply.drafted_tokens
+    assert len(reply.tokens) == 37 and reply.drafted_tokens and max(reply.tokens[:15]) > VOCABULARY // 2
+    assert 10 < max(last for decoder, last in steps if decoder is not model._decoder) < 20
 
 
 @pytest.mark.parametrize(
@@ -223,12 +222,14 @@ def test_what_lookup_drafts(tokens, draft):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """Each forward pass's decoder."""
+    """Each forward pass's decoder, and its last position."""
     call_each_step(monkeypatch)
     # As for a model whose weights outweigh the host's work.
     monkeypatch.setitem(costs._RATES, "cpu", costs._RATES["cpu"]._replace(layer=0, wait=0))
     steps, hidden = [], Decoder.hidden
-    monkeypatch.setattr(Decoder, "hidden", lambda *args: steps.append(args[0]) or hidden(*args))
+    monkeypatch.setattr(
+        Decoder, "hidden", lambda *args: steps.append((args[0], args[2].positions.max())) or hidden(*args)
+    )
     return steps
 
 
@@ -242,16 +243,116 @@ def test_lookup_drafts_a_repeat_and_leaves_noise_alone(is_queued, tiny_llama, st
     assert model.generate([5, 6], temperature=10, seed=0, **options).drafted_tokens < 5
 
 
-def test_a_draft_model_that_is_never_right_is_tried_less_and_less(tmp_path, steps):
-    large, small = (save_model(tmp_path / str(n), num_hidden_layers=n, max_position_embeddings=400) for n in (12, 1))
-    reply = tw.load(large, device="cpu", draft=small).generate([5, 6], max_tokens=200, ignore_eos=True)
-    assert len(reply.tokens) == 200 and 0 < reply.drafted_tokens < 30
+def draft_steps(model, steps):
+    return sum(decoder is not model._decoder for decoder, _ in steps)
+
+
+@pytest.fixture(scope="module")
+def large_and_small(tmp_path_factory):
+    options = {"max_position_embeddings": 400}
+    return [save_model(tmp_path_factory.mktemp("layers"), num_hidden_layers=count, **options) for count in (12, 1)]
+
+
+@pytest.mark.parametrize("noise", [0, float("nan")])
+def test_a_draft_model_that_is_never_right_is_tried_less_and_less(noise, large_and_small, tmp_path, steps):
+    large, small = large_and_small
+    model = tw.load(large, device="cpu", draft=perturbed(small, tmp_path, noise))
+    reply = model.generate([5, 6], max_tokens=100, ignore_eos=True)
+    assert_greedy(large, [5, 6], reply.tokens, 1e-3)
+    assert len(reply.tokens) == 100 and 0 < draft_steps(model, steps) < 25
+
+
+def test_a_short_reply_does_not_wait_for_a_draft_model_to_read_a_long_prompt(large_and_small, steps):
+    model = tw.load(large_and_small[0], device="cpu", draft=large_and_small[1])
+    for length, is_drafted in (3, False), (12, True):
+        model.generate(prompts_of(300)[0], max_tokens=length, ignore_eos=True)
+        assert bool(draft_steps(model, steps)) == is_drafted
+
+
+def test_a_repeated_call_takes_the_same_steps_though_the_draft_has_its_prompt_cached(tiny_llama, steps, monkeypatch):
+    shrink(monkeypatch, page=4)
+    monkeypatch.setattr(Speculator, "_best_count", lambda *_, **__: 3)
+    monkeypatch.setattr(speculation, "_PATIENCE", 0)
+    model, counts = tw.load(tiny_llama, device="cpu", draft=tiny_llama), []
+    for _ in range(2):
+        steps.clear()
+        counts += [model.generate(prompts_of(45)[0], max_tokens=12, ignore_eos=True).drafted_tokens]
+        counts += [draft_steps(model, steps)]
+    assert counts[0] == counts[2] > 0 and counts[1] > counts[3]
+
+
+def test_no_more_is_drafted_than_has_room(tmp_path, steps, monkeypatch):
+    monkeypatch.setattr(Speculator, "_best_count", lambda *_, **__: 7)
+    model = tw.load(folder := saved("qwen3_5_text", tmp_path), device="cpu", draft=folder)
+    model.engine.reserve(64)
+    reply = model.generate([5, 6], max_tokens=50, ignore_eos=True)
+    assert reply.accepted_tokens > 30 and draft_steps(model, steps) < 50
+
+
+def test_experts_a_long_context_and_penalties_make_a_draft_dearer(tiny_llama, tmp_path, steps):
+    def count(folder, context=0, is_in_turn=False):
+        speculator = tw.load(folder, device="cpu", draft="lookup").engine._speculator
+        speculator._costs.wait = speculator._costs.lone * 0.8 * is_in_turn
+        return speculator._best_count([[0.6**n for n in range(1, 8)]], context, is_in_turn, False)
+
+    experts = save_model(tmp_path, "mixtral", num_local_experts=32, intermediate_size=256)
+    assert count(tiny_llama) > max(count(experts), count(tiny_llama, 10**6), count(tiny_llama, is_in_turn=True))
+
+
+def test_lookup_expects_less_of_a_repeat_that_must_outlast_the_queue():
+    lookup, tokens = drafters.Lookup(), [1, 2, 3, 4, 5, 1, 2]
+    now, later = (lookup.odds(Sequence(Request(tokens, 9), tokens, pending)) for pending in (0, 2))
+    assert later[:5] == now[2:]
+
+
+def test_a_batch_past_the_most_that_drafts(tiny_llama, any_count, monkeypatch):
+    queue_ahead(monkeypatch)
+    model, options = tw.load(tiny_llama, device="cpu", draft="lookup"), {"max_tokens": 30, "logit_bias": {7: 100}}
+    replies = model.generate_batch(prompts_of(*range(1, 46)), batch_size=40, **options)
+    assert [each.tokens for each in replies] == [[7] * 30] * 45
+    assert not replies[0].drafted_tokens and replies[-1].drafted_tokens
+    assert not model.engine._speculator.drafter._repeats
+
+
+def test_a_server_warms_up_and_reserves_for_its_context(tiny_llama, device, any_count, monkeypatch):
+    if device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("compiles every class of step")
+    queue_ahead(monkeypatch)
+    shrink(monkeypatch, page=4, chunk=16)
+    for name, value in ("CHUNK_TOKENS", 16), ("MAX_RUNNING", 4), ("MOST_SHORT_ROWS", 2):
+        monkeypatch.setattr(f"tilewright.llm.engine.runner.{name}", value)
+    model = tw.load(tiny_llama, device=device, draft=tiny_llama, context=16)
+    model.engine.rehearse(Sampling())
+    model.engine.reserve()
+    model.engine.warm_up()
+    size = model.engine._speculator.drafter.held()[0]
+    assert size * 8 == model.engine.statistics.cache_bytes - size
+    assert model.generate([5, 6], max_tokens=12, ignore_eos=True).accepted_tokens
+
+
+def test_the_command(tiny_llama, any_count):
+    plain, drafted = (
+        command("generate", "Hi", "-m", tiny_llama, "--device", "cpu", "--max-tokens", 20, *flags)
+        for flags in ((), ("--draft", tiny_llama))
+    )
+    assert plain[:2] == drafted[:2] and plain[0] == 0 and "guesses right" in drafted[2]
+
+
+def test_a_request_that_fits_only_with_no_draft(tiny_llama, any_count, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    model = tw.load(tiny_llama, device="cpu", draft=tiny_llama)
+    with monkeypatch.context() as patch:
+        patch.setattr(drafters.ModelDrafter, "_extended", exhausted)
+        assert_greedy(tiny_llama, [5, 6], (reply := model.generate([5, 6], max_tokens=20, ignore_eos=True)).tokens)
+    assert len(reply.tokens) == 20 and model.generate([5, 6], max_tokens=20, ignore_eos=True).accepted_tokens
 
 
 def test_a_draft_that_cannot_pay_warns_and_is_not_run(tiny_llama):
     with pytest.warns(UserWarning, match="will not draft"):
         model = tw.load(tiny_llama, device="cpu", draft=tiny_llama)
-    assert not model.generate([5, 6], max_tokens=20, ignore_eos=True).drafted_tokens
+    assert not model.generate([5, 6], max_tokens=20, ignore_eos=True).drafted_tokens and not model.engine._speculator
 
 
 def test_bad_drafts(tiny_llama, folder):
@@ -268,7 +369,7 @@ def test_bad_drafts(tiny_llama, folder):
         tw.load(tiny_llama, device="cpu", draft=folder)
 
 
-def test_a_failure_in_a_draft_ends_only_its_step(tiny_llama, near_llama, any_count, monkeypatch):
+def test_a_failure_while_verifying_ends_only_that_call(tiny_llama, near_llama, any_count, monkeypatch):
     model = tw.load(tiny_llama, device="cpu", draft=near_llama)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Speculator, "_taken", lambda *_: 1 / 0)

@@ -121,10 +121,12 @@ class Replier:
         is_full = completion.prompt_tokens + len(completion.tokens) >= self.model.context
         cut = "; the context is full" if is_full else "; cut at --max-tokens"
         cached = f" (+{completion.cached_tokens} cached)" if completion.cached_tokens else ""
+        drafted, accepted = completion.drafted_tokens, completion.accepted_tokens
+        guesses = f" ({accepted} of {drafted} guesses right)" if drafted else ""
         return (
             f"{self.model.device}: prompt {completion.prompt_tokens - completion.cached_tokens} tokens{cached} "
             f"at {completion.prefill_tokens_per_s:.1f} tok/s, "
-            f"reply {len(completion.tokens)} tokens at {completion.decode_tokens_per_s:.1f} tok/s"
+            f"reply {len(completion.tokens)} tokens at {completion.decode_tokens_per_s:.1f} tok/s{guesses}"
             f"{cut if completion.finish_reason == 'length' else ''}"
         )
 

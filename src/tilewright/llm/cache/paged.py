@@ -76,8 +76,13 @@ class PagedCache:
         device: Device,
         weight_bytes: int,
         on_move: Callable[[], None],
+        share: float = 2 / 3,
     ) -> None:
-        """`on_move` is called before the arrays are replaced, and must drop whatever holds them."""
+        """`on_move` is called before the arrays are replaced, and must drop whatever holds them.
+
+        It grows to a `share` of the free memory. The rest is for the activations and the recordings.
+        """
+        self._share = share
         self._dtype, self._device, self._weight_bytes, self._on_move = dtype, device, weight_bytes, on_move
         paged = {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, KVSpec)}
         self._groups = []
@@ -262,10 +267,13 @@ class PagedCache:
         """A hybrid model's draft ends with its page, so that the next step can leave a snapshot."""
         return min(stop, start - start % PAGE_SIZE + PAGE_SIZE) if self.states else stop
 
-    def fork(self, drafts: list[tuple[Pages, int]]) -> bool:
-        """Whether each sequence got so many recurrent states on trial. Keys and values are simply written again."""
-        wanted = [(pages.slots, count) for pages, count in drafts if pages.slots]
-        return not self.states or self.states.fork(wanted, self._budget())
+    def make_room_for_trials(self, count: int) -> bool:
+        return not self.states or self.states.make_room_for_trials(count, self._budget())
+
+    def fork(self, pages: Pages, count: int) -> None:
+        """Takes so many recurrent states on trial. A wrong guess's keys and values are simply written again."""
+        if self.states and pages.slots:
+            self.states.fork(pages.slots, count)
 
     def settle(self, pages: Pages, accepted: int) -> None:
         """After `commit`: the sequence goes on from so many tokens of its draft."""
@@ -332,8 +340,7 @@ class PagedCache:
     def _budget(self) -> int:
         if self._measured_budget is None:
             free = self._device.free_bytes()
-            # The rest is for the activations and the recordings.
-            whole = max(self._weight_bytes, _LEAST_BUDGET) if free is None else free * 2 // 3
+            whole = max(self._weight_bytes, _LEAST_BUDGET) if free is None else int(free * self._share)
             self._measured_budget = whole // 2 if self.states else whole
         return self._stated_budget or self._measured_budget
 

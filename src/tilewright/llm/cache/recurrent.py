@@ -107,17 +107,14 @@ class StatePool:
             self._pool.hold(slots.read)
             slots.unpublished[pages], slots.write = slots.read, self._pool.take()
 
-    def fork(self, wanted: list[tuple[Slots, int]], budget: int) -> bool:
-        """All get their slots on trial, or none does."""
-        need = sum(count for _, count in wanted)
-        if need > self._for_trials:
-            self.reserve(self._pool.size + next_power_of_two(need) - self._for_trials, budget)
-            self._for_trials = next_power_of_two(need)
-        if self._pool.available < need:
-            return False
-        for slots, count in wanted:
-            slots.trial = [self._pool.take() for _ in range(count)]
-        return True
+    def make_room_for_trials(self, count: int, budget: int) -> bool:
+        if count > self._for_trials:
+            self.reserve(self._pool.size + next_power_of_two(count) - self._for_trials, budget)
+            self._for_trials = next_power_of_two(count)
+        return self._pool.available >= count
+
+    def fork(self, slots: Slots, count: int) -> None:
+        slots.trial = [self._pool.take() for _ in range(count)]
 
     def settle(self, slots: Slots, accepted: int) -> None:
         """After `commit`: it keeps the state after so many tokens on trial."""

@@ -3,8 +3,11 @@
 It follows from the model's shape and the back end. A clock would make the choice, and so the rounding, vary by run.
 """
 
+import math
+from collections import Counter
 from typing import NamedTuple
 
+from tilewright.llm.cache.specs import KVSpec
 from tilewright.llm.models.experts import Experts
 from tilewright.llm.models.layers import Decoder
 from tilewright.llm.models.rewrite import parts_of
@@ -17,27 +20,35 @@ class _Rates(NamedTuple):
     # As shares of a lone token's step: the change from GEMVs to GEMMs, and each further token.
     several: float
     token: float
+    # As a share of reading the KV cache: each further query.
+    query: float
 
 
-# Fitted to `tilewright bench draft`, on an H200 and on two cores with AVX-512.
+# Fitted to steps of 1, 2, 4 and 8 tokens, on an H200 and on two cores with AVX-512.
 _RATES = {
-    "triton": _Rates(80e6, 1200e6, 0.2, 0.01),
-    "webgpu": _Rates(120e6, 2000e6, 0.4, 0.1),
-    "cpu": _Rates(0.5e6, 10e6, 0.25, 0.06),
+    "triton": _Rates(80e6, 1200e6, 0.2, 0.01, 0.1),
+    "webgpu": _Rates(120e6, 3500e6, 0.1, 0.15, 0.5),
+    "cpu": _Rates(0.5e6, 10e6, 0.25, 0.06, 0.5),
 }
 
 
 class Costs:
     def __init__(self, decoder: Decoder, weight_bytes: int) -> None:
         self._rates = _RATES.get(decoder.device.info.backend, _RATES["cpu"])
-        self.wait = self._rates.wait
         experts = parts_of(decoder.layers, Experts)
         self._expert_bytes = sum(each.gate_up.nbytes + each.down.nbytes for each in experts)
         self._chosen = experts[0].router.top_k / experts[0].down.shape[0] if experts else 0.0
         self._dense = weight_bytes - self._expert_bytes + len(decoder.layers) * self._rates.layer
+        specs = Counter(spec for spec in decoder.states if isinstance(spec, KVSpec))
+        self._cached = [(spec.window or math.inf, n * spec.token_bytes(decoder.dtype)) for spec, n in specs.items()]
+        # A lone token's step with nothing cached, each token more, and a wait for the result.
+        self.lone = self._dense + self._expert_bytes * self._chosen
+        self.token, self.wait = self.lone * self._rates.token, self._rates.wait
 
-    def step(self, tokens: int) -> float:
+    def step(self, rows: int, length: int, context: int) -> float:
         """Each token chooses its own experts, so several read more of them."""
-        read = self._dense + self._expert_bytes * (1 - (1 - self._chosen) ** tokens)
-        lone = self._dense + self._expert_bytes * self._chosen
-        return read + lone * (self._rates.several * (tokens > 1) + self._rates.token * (tokens - 1))
+        tokens, rates = rows * length, self._rates
+        weights = self._dense + self._expert_bytes * (1 - (1 - self._chosen) ** tokens)
+        cache = rows * sum(min(window, context) * size for window, size in self._cached)
+        further = self.lone * rates.several + self.token * (tokens - 1) if tokens > 1 else 0
+        return weights + further + cache * (1 + rates.query * (length - 1))

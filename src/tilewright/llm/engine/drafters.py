@@ -1,5 +1,6 @@
 """Guesses of a sequence's next tokens, from its own text or from a smaller model. A wrong one costs only time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence as Listing
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -22,38 +23,44 @@ _MOST_DRAFTS = SHORT_LENGTHS[-1] - 1
 _USUAL_ODDS = 0.0, 0.15, 0.3, 0.4, 0.5, 0.55, 0.6, 0.65, 0.75, 0.75, 0.75, 0.75, 0.9
 _LONGEST_SEARCHED = 32
 _CHARACTERS = 0x110000
+# Of the free memory, beside the target's KV cache.
+_CACHE_SHARE = 1 / 6
 
 
-class Drafter:
+class Drafter(ABC):
     """What the engine asks of one. The sequences that it passes are all decoding."""
 
+    @abstractmethod
     def odds(self, sequence: Sequence) -> list[float]:
         """For each n from 1, the chance that a draft's first n tokens would be right, were it made after the queue."""
-        raise NotImplementedError
 
+    @abstractmethod
     def propose(self, sequences: list[Sequence], count: int) -> list[Listing[int]]:
         """Up to `count` tokens for each. None has a token pending."""
-        raise NotImplementedError
 
-    def release(self, sequence: Sequence) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def release(self, sequence: Sequence) -> None: ...
 
-    def clear(self, *, keep_memory: bool) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def clear(self, *, keep_memory: bool) -> None: ...
 
-    def cost(self, rows: int, count: int) -> float:
-        """Of `propose`, in the unit of `Costs`."""
+    def start_cost(self, sequence: Sequence) -> float:
+        """Of reading its prompt, in the unit of `Costs`."""
+        return 0.0
+
+    def cost(self, rows: int, count: int, context: int) -> float:
+        """Of `propose`."""
         return 0.0
 
     def held(self) -> tuple[int, int]:
         """The bytes of its KV cache, and those that sequences hold."""
         return 0, 0
 
-    def reserve(self, cache_tokens: int | None) -> None:
-        pass
+    def reserve(self, cache_tokens: int | None) -> None:  # noqa: B027
+        """As `Engine.reserve`."""
 
-    def warm_up(self) -> None:
-        pass
+    def warm_up(self) -> None:  # noqa: B027
+        """As `Engine.warm_up`."""
 
 
 @dataclass
@@ -148,6 +155,8 @@ class _Shadow:
 
     sequence: Sequence
     pages: Pages | None = None
+    # How far its prefill may have gone. That grows a chunk a step whatever is cached, so that calls repeat.
+    reach: int = 0
     draft: Listing[int] = ()
     # Hopeful, so that a draft model is tried. As misses fade, it is tried again.
     record: _Record = field(default_factory=lambda: _Record(0.85))
@@ -163,7 +172,7 @@ class ModelDrafter(Drafter):
         adapters, recordings = Adapters(decoder), Recordings(weight_bytes)
         self._sampler = Sampler(adapters)
         self._cache = PagedCache(
-            decoder.states, decoder.dtype, decoder.dtype, decoder.device, weight_bytes, on_move=recordings.clear
+            decoder.states, decoder.dtype, decoder.dtype, decoder.device, weight_bytes, recordings.clear, _CACHE_SHARE
         )
         self._runner = Runner(adapters, self._cache, recordings, self._sampler.tokens)
 
@@ -171,8 +180,11 @@ class ModelDrafter(Drafter):
         odds = self._followed(sequence).record.odds
         return [odds ** (count + 1) for count in range(min(_MOST_DRAFTS, self._context - sequence.length))]
 
-    def cost(self, rows: int, count: int) -> float:
-        return count * self._costs.step(rows) + self._costs.wait
+    def start_cost(self, sequence: Sequence) -> float:
+        return len(sequence.request.prompt) * self._costs.token
+
+    def cost(self, rows: int, count: int, context: int) -> float:
+        return count * self._costs.step(rows, 1, context) + self._costs.wait
 
     def propose(self, sequences: list[Sequence], count: int) -> list[Listing[int]]:
         shadows = list(map(self._followed, sequences))
@@ -181,6 +193,9 @@ class ModelDrafter(Drafter):
                 # NaN logits give -1, and either embedding may have spare rows.
                 end = next((at for at, token in enumerate(draft) if not 0 <= token < self._target_vocab), None)
                 shadow.draft = draft[:end]
+        # Having nothing to offer counts as a miss.
+        for shadow in shadows:
+            shadow.record.add(0, not shadow.draft and shadow.reach >= shadow.sequence.length, fading=1)
         return [shadow.draft for shadow in shadows]
 
     def release(self, sequence: Sequence) -> None:
@@ -222,20 +237,19 @@ class ModelDrafter(Drafter):
         return shadow
 
     def _prepared(self, shadow: _Shadow, count: int) -> Pages | None:
-        """Its pages, if they have room for a draft, and it is at most a short step behind after a prefill's budget."""
-        own, cache = shadow.sequence, self._cache
+        """Its pages, if they have room for a draft, and it is now at most a short step behind."""
+        own = shadow.sequence
+        shadow.reach += CHUNK_TOKENS
         if own.length + count > self._context or (pages := shadow.pages or self._opened(shadow)) is None:
             return None
-        budget = CHUNK_TOKENS
-        while own.length - own.computed > SHORT_LENGTHS[-1]:
-            start = own.computed
-            stop = cache.chunk_end(pages, start, min(start + budget, own.length - 1), own.length)
-            if not budget or not self._extended(pages, start, stop):
+        while own.length - (start := own.computed) > SHORT_LENGTHS[-1] and start < shadow.reach:
+            stop = self._cache.chunk_end(pages, start, min(start + CHUNK_TOKENS, own.length - 1), own.length)
+            if not self._extended(pages, start, stop):
                 return None
             self._runner.last_hidden([Span(own, pages, start, stop, False)], stop - start)
             self._commit(own, pages, stop)
-            budget -= stop - start
-        return pages if self._extended(pages, own.computed, own.length + count - 1) else None
+        is_ready = shadow.reach >= own.length and self._extended(pages, own.computed, own.length + count - 1)
+        return pages if is_ready else None
 
     def _opened(self, shadow: _Shadow) -> Pages | None:
         own, cache = shadow.sequence, self._cache
@@ -265,7 +279,9 @@ class ModelDrafter(Drafter):
         waits = [self._sample(spans, *self._runner.short_hidden(spans, keeps_all=False))]
         for span in spans:
             self._commit(span.sequence, span.pages, span.stop)
-        if count > 1 and self._cache.fork([(span.pages, 1) for span in spans]):
+        if count > 1 and self._cache.make_room_for_trials(len(spans)):
+            for span in spans:
+                self._cache.fork(span.pages, 1)
             for pending in range(1, count):
                 steps = [_on_trial(span, row, pending) for row, span in enumerate(spans)]
                 waits.append(self._sample(steps, *self._runner.last_hidden(steps, len(steps))))

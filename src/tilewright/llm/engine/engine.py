@@ -4,6 +4,7 @@ A step is queued before the last one's tokens have been read back, since it take
 stays busy while the host works, and a sequence may run a step or two past its end, whose tokens are dropped.
 """
 
+import math
 import threading
 import time
 from collections import OrderedDict, deque
@@ -129,14 +130,15 @@ class Engine:
                 self._adapters.add(name, read())
 
     def use_drafter(self, drafter: Drafter) -> bool:
-        """Before any request is added. Returns whether its drafts can pay at all."""
+        """Before any request is added. One whose drafts could never pay is not taken, which gives False."""
         costs = Costs(self._decoder, self._weight_bytes)
-        self._speculator = Speculator(drafter, costs, self._scheduler, self._runner, self._sampler)
-        return self._speculator.can_pay()
+        speculator = Speculator(drafter, costs, self._scheduler, self._runner, self._sampler)
+        self._speculator = speculator if speculator.can_pay() else None
+        return self._speculator is not None
 
     def reserve(self, cache_tokens: int | None = None) -> None:
         """Allocate the KV cache now, and keep it. Only a sequence that runs alone makes it pass `cache_tokens`."""
-        self._kept_bytes, self._steady = float("inf"), None
+        self._kept_bytes, self._steady = math.inf, None
         with self._on_stream(), MemoryGuard(self._device, "the KV cache does not fit", forget=self._free):
             self._cache.reserve(cache_tokens, MAX_RUNNING, self._context)
             if self._speculator:
@@ -222,7 +224,10 @@ class Engine:
             self._take_requests()
             spans = self._spans = self._scheduler.schedule(self._drain, self._has_prompt_end)
             self._has_batched |= len(spans) > 1
-            ahead = 0 if not spans or (count and self._has_speculated(spans, count)) else self._launch(spans)
+            if spans and count and self._speculator and self._speculator.step(spans, count, self._masks, self._accept):
+                ahead = 0
+            else:
+                ahead = self._launch(spans) if spans else 0
         while len(self._queued) > ahead:
             self._collect(self._queued.popleft())
         if not self.has_work:
@@ -234,6 +239,8 @@ class Engine:
             elif self._has_batched and self.statistics.cache_bytes > self._kept_bytes:
                 self._free()
             self._has_batched, self._scheduler.max_running = False, MAX_RUNNING
+            if self._speculator:
+                self._speculator.paused_steps = 0
 
     def _draft_count(self) -> int:
         """A draft follows the last token, so the queue is given up for it, but only where that looks worthwhile."""
@@ -241,13 +248,6 @@ class Engine:
             return 0
         count = self._speculator.best_count()
         return self._speculator.best_count() if count and self._drain() else count
-
-    def _has_speculated(self, spans: list[Span], count: int) -> bool:
-        assert self._speculator
-        spans = self._speculator.drafted(spans, count)
-        if has_drafts := any(span.draft for span in spans):
-            self._speculator.verify(spans, self._masks, self._accept)
-        return has_drafts
 
     def _take_requests(self) -> None:
         # Those aborted so far were added before, so none is missed.
@@ -387,10 +387,13 @@ class Engine:
         self._changed[request] = None
 
     def _after_exhaustion(self, error: OutOfMemoryError) -> None:
-        """Half as many try again. Only a sequence that does not fit alone fails."""
+        """They try again with no drafts, and then half at a time. Only a sequence that does not fit alone fails."""
         scheduler = self._scheduler
         tried = min(len(self._sequences), scheduler.max_running)
         self._restart()
+        if tried and self._speculator and self._speculator.paused_steps < math.inf:
+            self._speculator.paused_steps = math.inf
+            return
         if tried > 1:
             scheduler.max_running = tried // 2
             return

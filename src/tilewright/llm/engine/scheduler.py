@@ -75,19 +75,20 @@ class Scheduler:
             sequence.pending += samples
             self._cache.commit(pages, sequence.tokens, min(stop, len(sequence.tokens)), has_run=start < stop)
 
+    def make_room_for_drafts(self, spans: list[Span], count: int) -> bool:
+        """Whether each decode can have so many tokens more, with no preemption."""
+        cache, counts = self._cache, [self._draft_room(span, count) for span in spans]
+        needs = cache.to_extend((span.pages, span.stop + own) for span, own in zip(spans, counts, strict=True))
+        return cache.make_room(needs, self._expected_lengths, CHUNK_TOKENS) and cache.make_room_for_trials(sum(counts))
+
     def with_drafts(self, spans: list[Span], drafts: list[Listing[int]]) -> list[Span]:
-        """Decodes, with the pages and states for their drafts. If those would take a preemption, with no drafts."""
-        cache, drafted = self._cache, []
-        for span, draft in zip(spans, drafts, strict=True):
-            stop = cache.draft_end(span.start, span.start + min(1 + len(draft), span.sequence.room))
-            drafted.append(span._replace(draft=tuple(draft[: stop - span.stop])))
-        ends = [(span.pages, span.stop + len(span.draft)) for span in drafted]
-        has_pages = cache.make_room(cache.to_extend(ends), self._expected_lengths, CHUNK_TOKENS)
-        if not (has_pages and cache.fork([(span.pages, len(span.draft)) for span in drafted])):
-            return spans
-        for pages, stop in ends:
-            cache.take_pages(pages, stop)
-        return drafted
+        """Takes the room that was made."""
+        pairs = zip(spans, drafts, strict=True)
+        spans = [span._replace(draft=tuple(draft[: self._draft_room(span, len(draft))])) for span, draft in pairs]
+        for span in spans:
+            self._cache.take_pages(span.pages, span.stop + len(span.draft))
+            self._cache.fork(span.pages, len(span.draft))
+        return spans
 
     def settle(self, spans: list[Span]) -> None:
         """In place of `commit`, once each sequence has taken the tokens that its draft earned."""
@@ -179,6 +180,9 @@ class Scheduler:
         stop = self._cache.chunk_end(pages, start, min(start + budget, sequence.length), sequence.length)
         samples = stop == sequence.length and sequence.request.max_tokens > 0
         return Span(sequence, pages, start, stop, samples)
+
+    def _draft_room(self, span: Span, count: int) -> int:
+        return self._cache.draft_end(span.start, span.start + min(1 + count, span.sequence.room)) - span.stop
 
     def _budget(self, spans: list[Span]) -> int:
         """The tokens of prefill that a step has room for, beside `spans`."""

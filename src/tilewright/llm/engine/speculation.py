@@ -14,86 +14,119 @@ import numpy as np
 from tilewright.llm.engine.costs import Costs
 from tilewright.llm.engine.drafters import Drafter
 from tilewright.llm.engine.request import Logprobs, Sequence
-from tilewright.llm.engine.runner import MOST_SHORT_ROWS, SHORT_LENGTHS, Runner, short_length
+from tilewright.llm.engine.runner import MOST_SHORT_ROWS, SHORT_LENGTHS, Recording, Runner, short_length
 from tilewright.llm.engine.sampler import Results, Sampler
 from tilewright.llm.engine.scheduler import Scheduler, Span
+from tilewright.spec import Tensor
 
 Masks = Callable[[list[Span]], dict[int, np.ndarray]]
 Accept = Callable[[Sequence, int, Logprobs | None, float], None]
+# The tokens of some spans, each from one of the step's rows.
+_Draw = Callable[[list[Span], list[int]], Results]
 
 # The costs are estimates, so a smaller gain is not worth a try.
 _LEAST_GAIN = 1.1
+# A reply's length is not known. A drafter starts once the reply has cost so many times as much as starting does.
+_PATIENCE = 2
+# After the KV cache had no room for any draft.
+_PAUSED_STEPS = 32
 
 
 class Speculator:
     def __init__(self, drafter: Drafter, costs: Costs, scheduler: Scheduler, runner: Runner, sampler: Sampler) -> None:
         self.drafter, self._costs = drafter, costs
         self._scheduler, self._runner, self._sampler = scheduler, runner, sampler
+        self.paused_steps: float = 0
 
     def can_pay(self) -> bool:
         """Whether a lone sequence would gain, if every draft were right."""
-        return bool(self._best_count([[1.0] * SHORT_LENGTHS[-1]], is_in_turn=False, is_masked=False))
+        return bool(self._best_count([[1.0] * SHORT_LENGTHS[-1]], 0, is_in_turn=False, is_masked=False))
 
     def best_count(self) -> int:
         """How many tokens to draft for each running sequence, or 0. It waits for nothing."""
-        running = self._scheduler.running
-        if len(running) > MOST_SHORT_ROWS or not all(map(_is_decoding, running)):
+        running = list(self._scheduler.running)
+        self.paused_steps -= 1
+        if self.paused_steps >= 0 or not _can_draft(running):
             return 0
-        odds = [self.drafter.odds(each)[: max(each.room - 1, 0)] for each in running]
-        is_masked = any(each.request.constraint for each in running)
-        return self._best_count(odds, any(map(_has_history, running)), is_masked) if any(odds) else 0
+        odds = [self.drafter.odds(each)[: max(each.room - 1, 0)] if self._has_started(each) else [] for each in running]
+        if not any(odds):
+            return 0
+        context, is_masked = (
+            sum([x.length for x in running]) // len(running),
+            any(x.request.constraint for x in running),
+        )
+        return self._best_count(odds, context, any(map(_has_history, running)), is_masked)
 
-    def _best_count(self, odds: list[list[float]], is_in_turn: bool, is_masked: bool) -> int:
+    def step(self, spans: list[Span], count: int, masks: Masks, accept: Accept) -> bool:
+        """Runs decodes that have no token pending, with drafts, and waits for them. With no draft, it returns False.
+
+        `masks` and `accept` may end a sequence.
+        """
+        scheduler, sequences = self._scheduler, [span.sequence for span in spans]
+        # A sequence that was waiting may have joined.
+        if not _can_draft(sequences):
+            return False
+        while count and not scheduler.make_room_for_drafts(spans, count):
+            count //= 2
+        if not count:
+            self.paused_steps = _PAUSED_STEPS
+            return False
+        drafts = iter(self.drafter.propose(list(filter(self._has_started, sequences)), count))
+        spans = scheduler.with_drafts(spans, [next(drafts) if self._has_started(each) else () for each in sequences])
+        if has_drafts := any(span.draft for span in spans):
+            self._verify(spans, masks, accept)
+        return has_drafts
+
+    def _has_started(self, sequence: Sequence) -> bool:
+        return sequence.draws * self._costs.lone >= _PATIENCE * self.drafter.start_cost(sequence)
+
+    def _best_count(self, odds: list[list[float]], context: int, is_in_turn: bool, is_masked: bool) -> int:
         rows, costs = len(odds), self._costs
-        best, best_rate = 0, _LEAST_GAIN / (costs.step(rows) + costs.wait * is_masked)
+        best, best_rate = 0, _LEAST_GAIN / (costs.step(rows, 1, context) + costs.wait * is_masked)
         for length in SHORT_LENGTHS:
             tokens = 1 + sum(sum(each[: length - 1]) for each in odds) / rows
-            waits = tokens if is_in_turn else 1
-            rate = tokens / (costs.step(rows * length) + costs.wait * waits + self.drafter.cost(rows, length - 1))
-            if rate > best_rate:
+            cost = costs.step(rows, length, context) + self.drafter.cost(rows, length - 1, context)
+            if (rate := tokens / (cost + costs.wait * (tokens if is_in_turn else 1))) > best_rate:
                 best, best_rate = length - 1, rate
         return best
 
-    def drafted(self, spans: list[Span], count: int) -> list[Span]:
-        """Decodes that have no token pending, each with as much of a draft as there is room for."""
-        # A sequence that was waiting may have joined.
-        if len(spans) > MOST_SHORT_ROWS or not all(_is_decoding(span.sequence) for span in spans):
-            return spans
-        return self._scheduler.with_drafts(spans, self.drafter.propose([span.sequence for span in spans], count))
-
-    def verify(self, spans: list[Span], masks: Masks, accept: Accept) -> None:
-        """Runs the step, and waits for it. `masks` and `accept` may end a sequence."""
-        running, length = self._scheduler.running, short_length(spans)
+    def _verify(self, spans: list[Span], masks: Masks, accept: Accept) -> None:
         hidden, recording = self._runner.short_hidden(spans, keeps_all=True)
+        length = short_length(spans)
         # A span's padding comes first.
         firsts = {span.sequence: (row + 1) * length - 1 - len(span.draft) for row, span in enumerate(spans)}
-        draw: Callable[[list[Span], list[int]], Results]
-        if any(_has_history(span.sequence) for span in spans):
-            adapters = [span.sequence.request.adapter for span in spans for _ in range(length)]
-            logits = self._sampler.logits(hidden, adapters)
-
-            def draw(live: list[Span], rows: list[int]) -> Results:
-                allowed = masks(live)
-                wanted = [span.sequence if span.sequence in running else None for span in live]
-                return self._sampler.run_on_logits(logits, rows, wanted, allowed)() if any(wanted) else ([], None)
+        if any(map(_has_history, firsts)):
+            draw = self._in_turn(hidden, spans, masks)
         else:
-            draws: list[Sequence | None] = [None] * (len(spans) * length)
-            for span in spans:
-                for at in range(1 + len(span.draft)):
-                    draws[firsts[span.sequence] + at] = replace(span.sequence, pending=at)
-            tokens, logprobs = self._sampler.run(hidden, draws, {}, recording.samplers if recording else None)[0]()
-
-            def draw(live: list[Span], rows: list[int]) -> Results:
-                return [tokens[row] for row in rows], logprobs and [logprobs[row] for row in rows]
-
-        live = spans
+            draw = self._at_once(hidden, recording, spans, firsts)
         for span in spans:
             span.sequence.request.drafted_tokens += len(span.draft)
+        live = spans
         for at in range(length):
-            results = draw(live, [firsts[span.sequence] + at for span in live])
-            if not (live := self._taken(live, at, results, accept)):
+            if not (live := self._taken(live, at, draw(live, [firsts[span.sequence] + at for span in live]), accept)):
                 break
         self._scheduler.settle(spans)
+
+    def _at_once(
+        self, hidden: Tensor, recording: Recording | None, spans: list[Span], firsts: dict[Sequence, int]
+    ) -> _Draw:
+        draws: list[Sequence | None] = [None] * (len(spans) * short_length(spans))
+        for span in spans:
+            for at in range(1 + len(span.draft)):
+                draws[firsts[span.sequence] + at] = replace(span.sequence, pending=at)
+        tokens, logprobs = self._sampler.run(hidden, draws, {}, recording.samplers if recording else None)[0]()
+        return lambda _, rows: ([tokens[row] for row in rows], logprobs and [logprobs[row] for row in rows])
+
+    def _in_turn(self, hidden: Tensor, spans: list[Span], masks: Masks) -> _Draw:
+        length, running = short_length(spans), self._scheduler.running
+        logits = self._sampler.logits(hidden, [span.sequence.request.adapter for span in spans for _ in range(length)])
+
+        def draw(live: list[Span], rows: list[int]) -> Results:
+            allowed = masks(live)
+            wanted = [span.sequence if span.sequence in running else None for span in live]
+            return self._sampler.run_on_logits(logits, rows, wanted, allowed)() if any(wanted) else ([], None)
+
+        return draw
 
     def _taken(self, spans: list[Span], at: int, results: Results, accept: Accept) -> list[Span]:
         """Gives each sequence its token. Returns the spans whose drafts had it."""
@@ -108,8 +141,8 @@ class Speculator:
         return right
 
 
-def _is_decoding(sequence: Sequence) -> bool:
-    return sequence.draws > 0 and sequence.length - sequence.computed == 1
+def _can_draft(sequences: list[Sequence]) -> bool:
+    return len(sequences) <= MOST_SHORT_ROWS and all(x.draws and x.length - x.computed == 1 for x in sequences)
 
 
 def _has_history(sequence: Sequence) -> bool:

@@ -122,7 +122,7 @@ def load(
             FP8 if cache_dtype else None, partial(_open_adapter, family, config, decoder, tokenizer),
         )  # fmt: skip
         if draft is not None:
-            small = draft_plan and _draft_model(draft, draft_plan, target, dtype, quantize)
+            small = draft_plan and _draft_model(draft, draft_plan, model, target, dtype, quantize)
             if not model.engine.use_drafter(ModelDrafter(small, model.vocab_size) if small else Lookup()) and small:
                 warnings.warn(f"{draft} is not enough faster than {source} to pay, so it will not draft", stacklevel=3)
         with target.compiling(partial(model.engine.rehearse, Sampling(**filters)), compile_progress):
@@ -190,11 +190,12 @@ def _plan_draft(source: str | os.PathLike[str], model: Plan) -> Plan:
     return plan
 
 
-def _draft_model(source: object, plan: Plan, target: Device, dtype: object, quantize: str | None) -> DraftModel:
+def _draft_model(
+    source: object, plan: Plan, model: Model, target: Device, dtype: object, quantize: str | None
+) -> DraftModel:
     placement, total_bytes, _ = _placed(source, plan, target, dtype, quantize)
-    return DraftModel(
-        _uploaded(plan, target, placement, None, total_bytes), context_limit(plan.config).tokens, total_bytes
-    )
+    context = min(context_limit(plan.config).tokens, model.context)
+    return DraftModel(_uploaded(plan, target, placement, None, total_bytes), context, total_bytes)
 
 
 def _open_adapter(
