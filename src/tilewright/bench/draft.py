@@ -55,7 +55,7 @@ JOBS = [
     Verify("verify 4 tokens, Llama 8B in Q4_K_M", LLAMA_8B._replace(quantize="q4_k_m")),
     Reply(
         "lookup, an edit",
-        f"```python\n{inspect.cleandoc(_CODE)}\n```\nRename `totals` to `sums`, and write the whole function again.",
+        f"```python\n{inspect.cleandoc(_CODE)}\n```\nAdd type hints.",
     ),
     Reply("lookup, free text", "Write a story about a lighthouse keeper who finds a map."),
 ]
