@@ -27,6 +27,7 @@ from gguf_files import TWINS, convert
 import tilewright as tw
 from tilewright.llm import models
 from tilewright.llm.loading import config_file
+from tilewright.llm.loading.file_tensor import FileTensor
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0, "original_max_position_embeddings": 128}
 
@@ -79,6 +80,17 @@ def test_tied_weights_that_are_stored_as_the_head(tmp_path):
     assert_runs(tmp_path, their_logits(tmp_path / "first", TOKENS))
     edit_json(tmp_path / "config.json", tie_word_embeddings=False)
     assert_refused(tmp_path, "model.embed_tokens.weight is missing")
+
+
+def test_a_tied_head_that_is_stored_too_is_compared_once(tmp_path, monkeypatch):
+    folder, compared, equals = save_model(tmp_path, tie_word_embeddings=True), [], FileTensor.equals
+    tied_bytes = tw.load(folder, device="cpu").weight_bytes
+    edit_tensors(folder, lambda found: found.update({"lm_head.weight": found["model.embed_tokens.weight"].clone()}))
+    monkeypatch.setattr(FileTensor, "equals", lambda *pair: compared.append(pair[0].name) or equals(*pair))
+    model = tw.load(folder, device="cpu")
+    assert compared == ["lm_head.weight"]
+    assert model.weight_bytes == tied_bytes
+    assert model._decoder.head is model._decoder.embedding
 
 
 def test_shards_that_disagree(tmp_path):

@@ -56,11 +56,19 @@ class Plan(NamedTuple):
 
     family: type[Llama]
     config: Config
-    tensors: Checkpoint
-    requests: list[WeightRequest]
+    planner: Planner
+    decoder: Decoder  # the planner's, which has no weights
     tokenizer: Tokenizer
     eos_tokens: set[int]
     defaults: dict[str, Any]
+
+    @property
+    def tensors(self) -> Checkpoint:
+        return self.planner.checkpoint
+
+    @property
+    def requests(self) -> list[WeightRequest]:
+        return self.planner.requests
 
 
 def load(
@@ -100,7 +108,7 @@ def load(
     target = get_device(device)
 
     plan, files = _plan_with_adapter(locate(source, revision), None if adapter is None else locate_adapter(adapter))
-    family, config, tensors, _, tokenizer, eos_tokens, defaults = plan
+    family, config, *_, tokenizer, eos_tokens, defaults = plan
     if cache_dtype and issubclass(family, DeepSeekV3):
         raise UnsupportedError(f"load: {source} has latent attention, which takes no fp8 cache; leave out cache_dtype")
     limit, cause = context_limit(config)
@@ -115,7 +123,7 @@ def load(
 
     # A function, so that the guard can drop its variables, which hold the weights.
     def build() -> Model:
-        uploader = Uploader(tensors, target, placement, _counting(progress, total_bytes))
+        uploader = Uploader(plan.planner, target, placement, _counting(progress, total_bytes))
         decoder = family(config, uploader).decoder()
         model = Model(
             decoder, config, tokenizer, eos_tokens, target.info.name, int(context or limit), total_bytes, defaults,
@@ -158,11 +166,7 @@ def _plan_with_adapter(path: Path, adapter: Path | None) -> tuple[Plan, AdapterF
         plan.tokenizer.template = read_template(path) or plan.tokenizer.template
     else:
         plan = plan_checkpoint(path, None)
-    if adapter is None:
-        return plan, None
-    return plan, AdapterFiles(
-        adapter, plan.family, plan.config, plan.family(plan.config, Planner(plan.tensors)).decoder()
-    )
+    return plan, None if adapter is None else AdapterFiles(adapter, plan.family, plan.config, plan.decoder)
 
 
 def _plan_base(adapter: AdapterConfig) -> Plan:
@@ -214,7 +218,7 @@ def load_decoder(
 
 
 def _uploaded(plan: Plan, target: Device, placement: Placement, progress: Progress | None, total_bytes: int) -> Decoder:
-    uploader = Uploader(plan.tensors, target, placement, _counting(progress, total_bytes))
+    uploader = Uploader(plan.planner, target, placement, _counting(progress, total_bytes))
     decoder = plan.family(plan.config, uploader).decoder()
     uploader.fill()
     return decoder
@@ -244,7 +248,7 @@ def _plan_folder(folder: Path) -> Plan:
     if issubclass(family, GptOss):
         restack(tensors.tensors)
     planner = Planner(tensors)
-    family(config, planner).decoder()
+    decoder = family(config, planner).decoder()
     unused = planner.unused((*family.IGNORED, VALUE_HEAD))
     if unused := [name for name in unused if not is_blank_bias(name, tensors.tensors)]:
         more = f", or {len(unused) - 1} more" * (len(unused) > 1)
@@ -258,7 +262,7 @@ def _plan_folder(folder: Path) -> Plan:
     generation = Config(path, read_optional_json(path))
     ends = (generation if generation.is_set("eos_token_id") else config).integers("eos_token_id")
     defaults = read_defaults(generation if is_present(path) else config, config.count("vocab_size"))
-    return Plan(family, config, tensors, planner.requests, tokenizer, {*ends, *tokenizer.eos_tokens()}, defaults)
+    return Plan(family, config, planner, decoder, tokenizer, {*ends, *tokenizer.eos_tokens()}, defaults)
 
 
 def _plan_gguf(path: Path) -> Plan:
@@ -267,12 +271,12 @@ def _plan_gguf(path: Path) -> Plan:
     tensors = GGUFCheckpoint(config, architecture, stored)
     family, config = find_family(config)
     planner = Planner(tensors)
-    family(config, planner).decoder()
+    decoder = family(config, planner).decoder()
     if unused := planner.unused(VISION_TENSORS):
         raise keys.error(f"a count is false, or this variant is not supported: nothing uses the tensor {unused[0]}")
     tokenizer, ends = read_gguf_tokenizer(keys)
     defaults = read_gguf_defaults(keys, config.count("vocab_size"))
-    return Plan(family, config, tensors, planner.requests, tokenizer, ends | tokenizer.eos_tokens(), defaults)
+    return Plan(family, config, planner, decoder, tokenizer, ends | tokenizer.eos_tokens(), defaults)
 
 
 def _own_dtype(requests: list[WeightRequest]) -> str:

@@ -117,22 +117,26 @@ class Planner(Weights):
     """Checks each tensor's name, shape and dtype, notes the request, and returns None in the array's place."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         self._unused = set(checkpoint.tensors)
         self.requests: list[WeightRequest] = []
+        # The tensors that were found to repeat another.
+        self.copies: set[str] = set()
 
     def has(self, name: str) -> bool:
-        return name in self._checkpoint.tensors
+        return name in self.checkpoint.tensors
 
     def repeats(self, name: str, original: str) -> bool:
         self._unused.discard(name)
-        tensors = self._checkpoint.tensors
-        return tensors[name].equals(tensors[original])
+        tensors = self.checkpoint.tensors
+        if tensors[name].equals(tensors[original]):
+            self.copies.add(name)
+        return name in self.copies
 
     def unused(self, ignored: tuple[str, ...] = ()) -> list[str]:
         """The file's names for the tensors that nothing asked for, less those under an `ignored` prefix."""
         names = (name for name in self._unused if not name.startswith(ignored) and not name.endswith(_BUFFERS))
-        return sorted({self._checkpoint.tensors[name].name for name in names})
+        return sorted({self.checkpoint.tensors[name].name for name in names})
 
     def joined(self, parts: Iterable[Part], shape: Shape, gated: bool = False) -> Tensor:
         return self._place(self._request(list(parts), shape, gated))
@@ -163,7 +167,7 @@ class Planner(Weights):
         return WeightRequest(found, shape, is_matrix, gated)
 
     def _find(self, part: Part) -> FileTensor:
-        found = self._checkpoint.find(part[0], part[1])
+        found = self.checkpoint.find(part[0], part[1])
         self._unused.discard(part[0])
         return found.cut(part[2]) if len(part) == 3 else found
 

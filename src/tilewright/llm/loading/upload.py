@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.errors import FileFormatError
 from tilewright.llm.loading.file_tensor import Encoding, FileTensor, read_into, require_finite_scales
-from tilewright.llm.loading.plan import Checkpoint, Placement, Planner, WeightRequest
+from tilewright.llm.loading.plan import Placement, Planner, WeightRequest
 from tilewright.ops.elementwise import copy
 from tilewright.quant.encoding import encode
 from tilewright.quant.formats import Format
@@ -58,15 +58,17 @@ class _Batch(NamedTuple):
 class Uploader(Planner):
     """Its arrays hold nothing until `fill`. `advance` is told how many more bytes are on the device."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, device: Device, placement: Placement, advance: Callable[[int], None]
-    ) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, planned: Planner, device: Device, placement: Placement, advance: Callable[[int], None]) -> None:
+        super().__init__(planned.checkpoint)
+        self.copies = planned.copies
         self._device, self._placement, self._advance = device, placement, advance
         self._batches: list[_Batch] = []
         self._landings: dict[str, Tensor] = {}
         self._to_interleave: list[Tensor] = []
         self._tables: dict[tuple[Format, int], Tensor] = {}
+
+    def repeats(self, name: str, original: str) -> bool:
+        return name in self.copies
 
     def constant(self, values: np.ndarray) -> Tensor:
         return asarray(values, device=self._device)
