@@ -24,10 +24,15 @@ def original(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("original"), num_hidden_layers=1, vocab_size=304, **SIZES)
 
 
-def logits(folder, **options):
+def logits(folder, tokens=FEW, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*no kernel takes")
-        return tw.load(folder, **{"device": "cpu", "dtype": "float32"} | options).logits(FEW)
+        return tw.load(folder, **{"device": "cpu", "dtype": "float32"} | options).logits(tokens)
+
+
+def assert_same_bits(packed, dense):
+    """Over enough tokens for the GEMM. With fewer, packed and dense weights are summed in different orders."""
+    np.testing.assert_array_equal(logits(packed, TOKENS), logits(dense, TOKENS))
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -130,7 +135,7 @@ def test_a_quantised_head_that_is_tied_is_held_once(tmp_path):
     packed, dense = publish(original, tmp_path, METHODS["fbgemm"], lambda _, tensor: len(tensor) == 300)
     # One table, whose rows of 64 take 80 bytes in place of 256.
     assert tw.load(packed, device="cpu").weight_bytes == tw.load(dense, device="cpu").weight_bytes - 300 * (256 - 80)
-    np.testing.assert_array_equal(logits(packed), logits(dense))
+    assert_same_bits(packed, dense)
 
 
 def test_what_no_kernel_takes_is_expanded_with_a_notice(original, tmp_path):
@@ -154,7 +159,7 @@ def test_other_places_for_the_settings(place, tmp_path):
     else:
         settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16, "exclude_modules": ["x"]}
         (packed / place).write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": settings}))
-    np.testing.assert_array_equal(logits(packed), logits(dense))
+    assert_same_bits(packed, dense)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +175,7 @@ def test_notes_that_quantisers_leave(name, note, original, tmp_path):
 def test_only_zeros_may_stand_for_no_bias(original, tmp_path):
     packed, dense = publish(original, tmp_path, METHODS["gptq"])
     edit_tensors(packed, lambda tensors: tensors.update({f"{DOWN}.bias": torch.zeros(128).half()}))
-    np.testing.assert_array_equal(logits(packed), logits(dense))
+    assert_same_bits(packed, dense)
     edit_tensors(packed, lambda tensors: tensors[f"{DOWN}.bias"][-1:].fill_(1))
     with pytest.raises(tw.FileFormatError, match=f"does not use the tensor {DOWN}.bias"):
         logits(packed)
