@@ -49,6 +49,13 @@ def test_a_variant_that_we_lack_is_refused_by_name(name, keys, cause, tmp_path):
         tw.load(tmp_path, device="cpu")
 
 
+def test_a_gguf_that_rotates_more_than_a_head_is_refused(tmp_path):
+    tiny, keys = MODELS["qwen3_5"], {"qwen35.rope.dimension_count": 512}
+    path = tiny.convert(tiny.save(tmp_path), tmp_path / "m.gguf", keys=keys)
+    with pytest.raises(tw.FileFormatError, match="rotates 512 of a head's"):
+        tw.load(path, device="cpu")
+
+
 def test_lfm2_takes_theta_for_the_rotary_base(tmp_path):
     path = MODELS["lfm2"].save(tmp_path) / "config.json"
     edit_json(path, rope_parameters={"rope_type": "default", "rope_theta": 50.0})

@@ -85,11 +85,12 @@ def experts(model: Keys) -> Values:
 
 def partial_rotary(model: Keys, head_dim: int) -> Values:
     rotated = model.count("rope.dimension_count", head_dim)
-    # Rounded up, since the family rounds its product with the head's size down.
-    return {
-        "partial_rotary_factor": min(math.nextafter(rotated / head_dim, math.inf), 1),
-        **(scaling(model, rotated) or {}),
-    }
+    return {"partial_rotary_factor": rotated_fraction(rotated, head_dim), **(scaling(model, rotated) or {})}
+
+
+def rotated_fraction(rotated: int, whole: int) -> float:
+    """Rounded up, since the family rounds its product with the head's size down."""
+    return 1.0 if rotated == whole else math.nextafter(rotated / whole, math.inf)
 
 
 def interleaved_heads(name: str, stored: FileTensor, values: Values) -> Named:

@@ -1,8 +1,6 @@
 """Gemma 4, of every size. Its norms are stored as they are, and its proportional RoPE as factors that stop a pair."""
 
-import math
-
-from tilewright.llm.loading.gguf.architectures.common import Architecture, Values, experts, listed
+from tilewright.llm.loading.gguf.architectures.common import Architecture, Values, experts, listed, rotated_fraction
 from tilewright.llm.loading.gguf.architectures.gemma import NORMS, layer_types
 from tilewright.llm.loading.gguf.keys import Keys
 from tilewright.llm.models.llama import FULL, SLIDING
@@ -70,8 +68,7 @@ def _proportional(model: Keys, pairs: int) -> Values:
     turning = factors.count(1)
     if not turning or not all(factor > 1e29 for factor in factors[turning:]):
         raise model.error(f"rope_freqs.weight must hold {pairs} factors: 1 for each pair that turns, and then 1e30")
-    # Rounded up, since the family rounds its product with the head's size down.
-    return {"rope_type": "proportional", "partial_rotary_factor": min(math.nextafter(turning / pairs, 2), 1)}
+    return {"rope_type": "proportional", "partial_rotary_factor": rotated_fraction(turning, pairs)}
 
 
 def _experts(model: Keys) -> Values:

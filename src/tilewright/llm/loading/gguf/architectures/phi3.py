@@ -1,11 +1,10 @@
 """Phi-3, which keeps its fused matrices, may rotate part of a head, and scales only by LongRoPE."""
 
-import math
-
 from tilewright.llm.loading.gguf.architectures.common import (
     Architecture,
     Values,
     listed,
+    rotated_fraction,
     trained_length,
 )
 from tilewright.llm.loading.gguf.keys import Keys
@@ -15,8 +14,7 @@ _SHORT_FACTORS, _LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.
 
 def _phi3_rotary(model: Keys, head_dim: int) -> Values:
     rotated = model.count("rope.dimension_count", head_dim)
-    # Rounded up, since the family rounds its product with the head's size down.
-    rope = {"partial_rotary_factor": math.nextafter(rotated / head_dim, math.inf)}
+    rope = {"partial_rotary_factor": rotated_fraction(rotated, head_dim)}
     if not model.tensors.keys() & {_SHORT_FACTORS, _LONG_FACTORS}:
         model.require("rope.scaling.attn_factor", 1)
         model.require("rope.scaling.type", "none")

@@ -11,7 +11,7 @@ def _qwen3_vl(model: Keys, _: Values) -> Values:
     return {}
 
 
-def _qwen3_moe(model: Keys, values: Values) -> Values:
+def qwen_experts(model: Keys, values: Values) -> Values:
     layers = range(values["num_hidden_layers"])
     return {
         **experts(model),
@@ -24,6 +24,6 @@ def _qwen3_moe(model: Keys, values: Values) -> Values:
 ARCHITECTURES = {
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
-    "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
+    "qwen3moe": Architecture("qwen3_moe", qwen_experts),
     "qwen3vl": Architecture("qwen3_vl_text", _qwen3_vl),
 }

@@ -8,11 +8,11 @@ from tilewright.llm.loading.gguf.architectures.common import (
     Architecture,
     Named,
     Values,
-    experts,
     partial_rotary,
     plus_one,
     recurrent_parts,
 )
+from tilewright.llm.loading.gguf.architectures.qwen import qwen_experts
 from tilewright.llm.loading.gguf.keys import Keys
 from tilewright.llm.models.llama import FULL, LINEAR
 
@@ -47,14 +47,10 @@ def _hybrid(model: Keys, values: Values, is_tiled: bool = True) -> Values:
 
 
 def _with_experts(model: Keys, values: Values, is_tiled: bool = True) -> Values:
-    layers = range(values["num_hidden_layers"])
     return {
         **_hybrid(model, values, is_tiled),
-        **experts(model),
-        "norm_topk_prob": model.flag("expert_weights_norm", True),
-        "moe_intermediate_size": model.count("expert_feed_forward_length"),
+        **qwen_experts(model, values),
         "shared_expert_intermediate_size": model.count("expert_shared_feed_forward_length"),
-        "mlp_only_layers": [index for index in layers if f"blk.{index}.ffn_down.weight" in model.tensors],
     }
 
 
