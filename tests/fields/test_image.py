@@ -4,6 +4,7 @@ import io
 import struct
 import zlib
 from pathlib import Path
+from unittest.mock import Mock
 
 import imagecodecs
 import numpy as np
@@ -335,6 +336,13 @@ def png_of_size(width, height):
 def test_an_unusable_file_is_named_with_its_cause(tmp_path, contents, cause):
     (tmp_path / "a.png").write_bytes(contents)
     with pytest.raises(FileFormatError, match=f"a.png: .*{cause}"):
+        image_io.read(tmp_path / "a.png")
+
+
+def test_a_decoders_error_with_no_message_is_named_by_its_type(tmp_path, monkeypatch):
+    (tmp_path / "a.png").write_bytes(saved(RGB, "PNG"))
+    monkeypatch.setattr(imagecodecs, "png_decode", Mock(side_effect=EOFError))
+    with pytest.raises(FileFormatError, match="is damaged: EOFError"):
         image_io.read(tmp_path / "a.png")
 
 

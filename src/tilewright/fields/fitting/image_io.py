@@ -115,7 +115,7 @@ def read(path: Path) -> Picture:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        raise FileFormatError(path, f"the image is damaged: {error or type(error).__name__}") from None
+        raise FileFormatError(path, f"the image is damaged: {str(error) or type(error).__name__}") from None
     if raster.has_more_frames:
         warnings.warn(f"{path} has several frames; only the first is fitted", stacklevel=1)
     return picture

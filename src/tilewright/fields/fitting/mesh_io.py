@@ -301,7 +301,7 @@ def _glb(data: bytes) -> _Polygons:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        raise ValueError(f"the GLB cannot be read: {error or type(error).__name__}") from None
+        raise ValueError(f"the GLB cannot be read: {str(error) or type(error).__name__}") from None
     return _soup(np.concatenate([np.empty((0, 3, 3)), *placed]).reshape(-1, 3))
 
 
