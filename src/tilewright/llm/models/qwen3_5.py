@@ -11,7 +11,7 @@ from tilewright.llm.models.layers import Attention, FusedQKV, Mixer, Projection
 from tilewright.llm.models.llama import FULL, LINEAR, Llama, Part, Role, layer_index
 from tilewright.llm.models.multimodal import Multimodal
 from tilewright.llm.models.recurrent import Recurrent, read_conv, read_decay, read_sizes
-from tilewright.llm.models.rotary import allow_partial, replace_rotary
+from tilewright.llm.models.rotary import allow_partial, without_mrope
 from tilewright.ops.mixers import delta_mixer
 from tilewright.ops.mixers.contract import Sizes
 from tilewright.ops.norm.contract import Norm
@@ -48,9 +48,7 @@ class Qwen3_5(Multimodal):
 
     @classmethod
     def settings(cls, config: Config) -> Config:
-        # These share the frequencies among time, height and width. Text has one position for all three.
-        config = replace_rotary(super().settings(config), dict.fromkeys(("mrope_section", "mrope_interleaved")))
-        return allow_partial(config)
+        return allow_partial(without_mrope(super().settings(config)))
 
     def mixer(self, layer: str) -> Mixer:
         attends = (layer_index(layer) + 1) % self.config.count("full_attention_interval", 4) == 0

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from tilewright.llm.models.config import Config
 from tilewright.llm.models.experts import EXPERT_COUNTS, read_experts
 from tilewright.llm.models.layers import QKV, FeedForward, FusedQKV
 from tilewright.llm.models.llama import Llama, layer_index
@@ -34,8 +35,12 @@ class Qwen3MoE(Llama):
         return self.config.optional_count("sliding_window") if self.config.flag("use_sliding_window") else None
 
     def feed_forward(self, layer: str) -> FeedForward:
-        index, step = layer_index(layer), self.config.count("decoder_sparse_step", 1)
-        if index in self.config.integers("mlp_only_layers") or (index + 1) % step:
+        if is_dense(self.config, layer):
             return super().feed_forward(layer)
         renormalize = self.config.flag("norm_topk_prob")
         return read_experts(self, layer, inner_key="moe_intermediate_size", renormalize=renormalize, default_count=128)
+
+
+def is_dense(config: Config, layer: str) -> bool:
+    index = layer_index(layer)
+    return index in config.integers("mlp_only_layers") or (index + 1) % config.count("decoder_sparse_step", 1) != 0

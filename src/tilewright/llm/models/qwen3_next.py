@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from tilewright.llm.models.experts import EXPERT_COUNTS, read_experts
 from tilewright.llm.models.layers import FeedForward
-from tilewright.llm.models.llama import layer_index
 from tilewright.llm.models.qwen3_5 import Qwen3_5
+from tilewright.llm.models.qwen3_moe import is_dense
 
 
 class Qwen3Next(Qwen3_5):
@@ -28,8 +28,8 @@ class Qwen3Next(Qwen3_5):
     }
 
     def feed_forward(self, layer: str) -> FeedForward:
-        config, index = self.config, layer_index(layer)
-        if index in config.integers("mlp_only_layers") or (index + 1) % config.count("decoder_sparse_step", 1):
+        config = self.config
+        if is_dense(config, layer):
             return super().feed_forward(layer)
         return read_experts(
             self, layer, inner_key="moe_intermediate_size", renormalize=config.flag("norm_topk_prob"),

@@ -7,7 +7,7 @@ from tilewright.llm.models.config import Config
 from tilewright.llm.models.llama import Llama
 from tilewright.llm.models.multimodal import Multimodal
 from tilewright.llm.models.qwen3 import Qwen3
-from tilewright.llm.models.rotary import replace_rotary
+from tilewright.llm.models.rotary import without_mrope
 
 
 class Qwen3VL(Multimodal, Qwen3):
@@ -23,5 +23,4 @@ class Qwen3VL(Multimodal, Qwen3):
 
     @classmethod
     def settings(cls, config: Config) -> Config:
-        # These share the frequencies among time, height and width. Text has one position for all three.
-        return replace_rotary(super().settings(config), dict.fromkeys(("mrope_section", "mrope_interleaved")))
+        return without_mrope(super().settings(config))

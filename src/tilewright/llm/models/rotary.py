@@ -80,6 +80,11 @@ def replace_rotary(config: Config, changes: Mapping[str, Any]) -> Config:
     return config.with_values({name: {**config.section(name).values, **changes}})
 
 
+def without_mrope(config: Config) -> Config:
+    """M-RoPE shares the frequencies among time, height and width. Text has one position for all three."""
+    return replace_rotary(config, dict.fromkeys(("mrope_section", "mrope_interleaved")))
+
+
 def limit_context(config: Config, tokens: int, cause: str) -> Config:
     return config.with_values({_LIMIT: ContextLimit(tokens, cause)})
 
