@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.llm.engine.request import Constraint
-from tilewright.spec import ceil_div
+from tilewright.llm.text.constraints import token_mask
 
 # By their names in generation_config.json.
 BAN_KEYS = ("min_length", "min_new_tokens", "begin_suppress_tokens", "bad_words_ids", "no_repeat_ngram_size")
@@ -37,11 +37,7 @@ class Bans:
         banned = {*(self._eos if count < self._shortest else ()), *(self._not_first if count == self._start else ())}
         for length in self._lengths:
             banned.update(self._followers.get(tuple(self._tokens[max(count - length, 0) :]), ()))
-        if not banned:
-            return None
-        bits = np.ones(32 * ceil_div(self._vocab, 32), bool)
-        bits[[token for token in banned if 0 <= token < self._vocab]] = False
-        return np.packbits(bits, bitorder="little").view(np.int32)
+        return ~token_mask((token for token in banned if 0 <= token < self._vocab), self._vocab) if banned else None
 
     def advance(self, token: int) -> None:
         self._tokens.append(token)

@@ -8,7 +8,15 @@ import numpy as np
 from tilewright.llm.engine.request import Constraint
 from tilewright.llm.text.reply_parser import ReplyShape, Thinking
 from tilewright.llm.text.tokenizer import Tokenizer
+from tilewright.ops.decoding.contract import MASK_BITS
 from tilewright.spec import ceil_div
+
+
+def token_mask(tokens: Iterable[int], vocab: int) -> np.ndarray:
+    """With a bit set for each of `tokens`, as `adjust_logits` takes it."""
+    bits = np.zeros(MASK_BITS * ceil_div(vocab, MASK_BITS), bool)
+    bits[list(tokens)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
 
 
 class ReasoningLimit:
@@ -26,11 +34,12 @@ class ReasoningLimit:
 
     def allowed(self) -> np.ndarray | None:
         if self._is_over:
-            return self._mask(sequel[0] for sequel in self._sequels) if self._sequels and all(self._sequels) else None
+            is_held = self._sequels and all(self._sequels)
+            return token_mask((sequel[0] for sequel in self._sequels), self._vocab) if is_held else None
         # A character that has been started is finished first.
         if not self._is_thinking or self._left > 0 or self._decoder.getstate()[0]:
             return None
-        return self._mask([self._closer[self._written]])
+        return token_mask([self._closer[self._written]], self._vocab)
 
     def advance(self, token: int) -> None:
         if self._is_over:
@@ -48,12 +57,6 @@ class ReasoningLimit:
             self._is_over = not (self._is_thinking or self._opener.startswith(text))
         if self._is_over and self._left >= 0:
             self._sequels = []
-
-    def _mask(self, tokens: Iterable[int]) -> np.ndarray:
-        mask = np.zeros(ceil_div(self._vocab, 32), np.uint32)
-        for token in tokens:
-            mask[token // 32] |= 1 << token % 32
-        return mask.view(np.int32)
 
 
 class _Combined:
