@@ -187,7 +187,7 @@ def _of_head(cache: View, page: Value, slot: Value, count: Value, head: Value) -
 
 
 @simd
-def _share_of_tile(cache: View, page: Value, slot: Value, head: Value) -> View:
+def _tile_ahead(cache: View, page: Value, slot: Value, head: Value) -> View:
     """What to prefetch while a head is worked on: as much memory as it has in a decode's tile, but in one piece."""
     by_slot = cache.strides[1] > cache.strides[2]
     start = cache[page, slot, where(by_slot, head * _DECODE_TILE, head)].data
@@ -219,7 +219,7 @@ def _normalize(acc: View, row_max: Value, row_sum: Value, out: View, lse: View, 
     lse[row] = row_max + libm("logf", full(row_sum))
 
 
-def _is_spoilt(x: View, length: Value) -> Value:
+def _has_non_finite(x: View, length: Value) -> Value:
     """Whether any value is not finite."""
     probe = Variable(full(0, "float32", lanes()))
     for at, count in vectors(length):
@@ -231,7 +231,7 @@ def _is_spoilt(x: View, length: Value) -> Value:
 def _finish(
     acc: View, row_max: Value, row_sum: Value, row: Value, split: Value, out: View, lse: View, accs: View, stats: View
 ) -> None:
-    with when(_is_spoilt(acc, out.shape[1])):
+    with when(_has_non_finite(acc, out.shape[1])):
         fill(acc[: out.shape[1]], math.nan)
     with when(accs.shape[0] == 0):
         _normalize(acc, row_max, row_sum, out, lse, row)
@@ -351,12 +351,12 @@ def _decode(
             for r in range(0, len(acc) if page >= 0 else 0, step):
                 kv_head = r // padded
                 keys, values = _of_head(k, page, slot, count, kv_head), _of_head(v, page, slot, count, kv_head)
-                ahead = _share_of_tile(k, next_page, next_slot, kv_head)
+                ahead = _tile_ahead(k, next_page, next_slot, kv_head)
                 dot_rows(queries[r:], keys, _rest_of_keys(values, latent), scores, scale, rows, ahead)
                 _cap(scores, step, count, softcap)
                 for row in range(step):
                     _softmax_along(scores[row], count, state, r + row)
-                mix_rows(scores, values, acc[r:], state[2][r:], rows, _share_of_tile(v, next_page, next_slot, kv_head))
+                mix_rows(scores, values, acc[r:], state[2][r:], rows, _tile_ahead(v, next_page, next_slot, kv_head))
             page, slot, count = next_page, next_slot, next_count
         for head in range(q.shape[1]):
             r = head // group * padded + head % group
@@ -430,11 +430,11 @@ def _mask_tile(
     """Since 0 × NaN is NaN, a value that is not finite is taken out, and gives NaN only to the rows that see it."""
     for j in loop(0, keys):
         value = tile[j][column : column + dim]
-        is_spoilt = _is_spoilt(value, dim)
+        is_non_finite = _has_non_finite(value, dim)
         for at in loop(0, _block_rows(), lanes()):
             sees = (bounds[0].load(at) <= key + j) & (bounds[1].load(at) > key + j)
             scores[j].store(at, where(sees, scores[j].load(at), -math.inf))
-            with when(is_spoilt):
+            with when(is_non_finite):
                 acc[0].store(at, where(sees, math.nan, acc[0].load(at)))
                 fill(value, 0)
 

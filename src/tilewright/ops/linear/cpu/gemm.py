@@ -18,16 +18,16 @@ from tilewright.spec import ceil_div
 _RUN = 128
 
 
-def panel_depth(width: int, layout: Layout | None, product: str) -> int:
+def panel_k(width: int, layout: Layout | None, dot_dtype: str) -> int:
     """In words."""
-    if product == "int8" and layout:
+    if dot_dtype == "int8" and layout:
         return width // GROUP * (8 + 2 * layout.blocks)
-    return 4 * ceil_div(width, 8 if product == "bfloat16" else 4)
+    return 4 * ceil_div(width, 8 if dot_dtype == "bfloat16" else 4)
 
 
 @simd
-def _unpack(words: View, layout: Layout, product: str, panel: View) -> None:
-    if product != "int8":
+def _unpack(words: View, layout: Layout, dot_dtype: str, panel: View) -> None:
+    if dot_dtype != "int8":
         expand(words, layout, panel)
         return
     tile = Tile(words, layout)
@@ -38,14 +38,14 @@ def _unpack(words: View, layout: Layout, product: str, panel: View) -> None:
 
 
 @simd
-def _transpose(matrix: View, first: Value, product: str, panel: View) -> None:
+def _transpose(matrix: View, first: Value, dot_dtype: str, panel: View) -> None:
     rows = [matrix[smaller(first + row, matrix.shape[0] - 1)] for row in range(lanes())]
-    size = 8 if product == "bfloat16" else 4
+    size = 8 if dot_dtype == "bfloat16" else 4
     whole = matrix.shape[1] & -size
 
     def four_words(start: Value, count: Value | None) -> None:
         def load(row: int) -> Value:
-            if product == "bfloat16":
+            if dot_dtype == "bfloat16":
                 return rows[row].load_bits(start, size, count).bitcast("float32")
             return rows[row].load(start, count, size)
 
@@ -59,21 +59,21 @@ def _transpose(matrix: View, first: Value, product: str, panel: View) -> None:
 
 
 @simd
-def _tile_rows(product: str) -> int:
+def _tile_rows(dot_dtype: str) -> int:
     """As many as there are registers for. Integer sums need float32 totals beside them."""
-    return {32: 12, 16: 6}[target().registers] // (2 if product == "int8" else 1)
+    return {32: 12, 16: 6}[target().registers] // (2 if dot_dtype == "int8" else 1)
 
 
 @simd
 def _register_tile(
     x: View, picks: View | None, begin: Value, end: Value, panel: View, y: View, start: Value, layout: Layout | None,
-    product: str,
+    dot_dtype: str,
 ) -> None:  # fmt: skip
-    indices = [smaller(begin + row, end - 1) for row in range(_tile_rows(product))]
+    indices = [smaller(begin + row, end - 1) for row in range(_tile_rows(dot_dtype))]
     rows = [x[index if picks is None else picks[index]] for index in indices]
     panel, halves = reshaped(panel, "float32", panel.shape[0], 2 * lanes()), (0, lanes())
     totals = [[Variable(full(0, "float32", lanes())) for _ in halves] for _ in rows]
-    if product == "int8" and layout:
+    if dot_dtype == "int8" and layout:
         size = 8 + 2 * layout.blocks
         for group in loop(0, layout.width // GROUP):
             groups = []
@@ -90,7 +90,7 @@ def _register_tile(
                 for row, own in zip(rows, sums, strict=True):
                     value = full(row[word], "float32", lanes())
                     for weight, each in zip(weights, own, strict=True):
-                        if product == "bfloat16":
+                        if dot_dtype == "bfloat16":
                             each.value = dot_pairs(each.value, weight.bitcast("int32"), value.bitcast("int32"))
                         else:
                             each.value = fma(weight, value, each.value)
@@ -108,22 +108,22 @@ def _columns(panel: View, half: Value) -> View:
 
 
 @subroutine
-def _fill_panel(matrix: View, start: int, layout: Layout | None, product: str, panel: View, scratch: View) -> None:
+def _fill_panel(matrix: View, start: int, layout: Layout | None, dot_dtype: str, panel: View, scratch: View) -> None:
     for half in range(2):
         if layout is None:
-            _transpose(matrix, start + half * lanes(), product, _columns(panel, half))
+            _transpose(matrix, start + half * lanes(), dot_dtype, _columns(panel, half))
         else:
-            _unpack(tile_at(matrix, start + half * lanes(), scratch), layout, product, _columns(panel, half))
+            _unpack(tile_at(matrix, start + half * lanes(), scratch), layout, dot_dtype, _columns(panel, half))
 
 
 @kernel
 def gemm(
     first: int, last: int, scratch: View, x: View, stack: View, y: View, segments: View | None, picks: View | None,
-    layout: Layout | None, product: str, depth: int, blocks: int,
+    layout: Layout | None, dot_dtype: str, k_words: int, blocks: int,
 ) -> None:  # fmt: skip
     """Each segment's rows are cut into `blocks`."""
-    panels, step = (y.shape[1] + 2 * lanes() - 1) // (2 * lanes()), _tile_rows(product)
-    panel, filled = reshaped(scratch, "float32", depth, 2 * lanes()), -1
+    panels, step = (y.shape[1] + 2 * lanes() - 1) // (2 * lanes()), _tile_rows(dot_dtype)
+    panel, filled = reshaped(scratch, "float32", k_words, 2 * lanes()), -1
     for task in range(first, last):
         segment, start = task // blocks // panels, task // blocks % panels * 2 * lanes()
         expert, begin, end = segment_of(segments, segment, y)
@@ -131,6 +131,6 @@ def gemm(
         begin += task % blocks * size
         for row in range(begin, smaller(begin + size, end), step):
             if filled != task // blocks:
-                _fill_panel(stack[expert], start, layout, product, panel, scratch[depth * 2 * lanes() :])
+                _fill_panel(stack[expert], start, layout, dot_dtype, panel, scratch[k_words * 2 * lanes() :])
                 filled = task // blocks
-            _register_tile(x, picks, row, end, panel, y, start, layout, product)
+            _register_tile(x, picks, row, end, panel, y, start, layout, dot_dtype)

@@ -14,10 +14,10 @@ from tilewright.runtime.cpu.simd import Variable, View, full, lanes, simd
 
 
 @simd
-def _packed_tile(x: View, words: View, ahead: View, y: View, layout: Layout, product: str) -> None:
+def _packed_tile(x: View, words: View, ahead: View, y: View, layout: Layout, dot_dtype: str) -> None:
     tile, total = Tile(words, layout), Variable(full(0, "float32", lanes()))
     for group in groups_fetching_ahead(tile, layout, ahead):
-        if product == "int8":
+        if dot_dtype == "int8":
             add_products([[total]], [x[group * GROUP_WORDS :]], [read_group(tile, layout, group)], layout)
             continue
         # Short chains are quicker, and lose fewer digits.
@@ -31,7 +31,7 @@ def _packed_tile(x: View, words: View, ahead: View, y: View, layout: Layout, pro
 @kernel
 def packed_gemv(
     first: int, last: int, scratch: View, x: View, stack: View, y: View, segments: View | None, picks: View | None,
-    layout: Layout, product: str,
+    layout: Layout, dot_dtype: str,
 ) -> None:  # fmt: skip
     tiles = (y.shape[1] + lanes() - 1) // lanes()
     for task in range(first, last):
@@ -42,7 +42,7 @@ def packed_gemv(
             # The next task's weights, unless another thread will have them.
             ahead = rows_from(stack[expert], start + lanes() * (task + 1 < last))
             own = x[row] if picks is None else x[picks[row]]
-            _packed_tile(own, words, ahead, y[row][start : start + lanes()], layout, product)
+            _packed_tile(own, words, ahead, y[row][start : start + lanes()], layout, dot_dtype)
 
 
 @kernel

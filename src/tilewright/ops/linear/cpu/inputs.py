@@ -1,6 +1,6 @@
-"""Normalises a matmul's activations, and lays them out as the 32-bit words that its products take.
+"""Normalises a matmul's activations, and lays them out as the 32-bit words that its dot products take.
 
-There are three kinds of product: "float32"; "bfloat16", two to a word; and "int8", four to a word.
+Their `dot_dtype` is one of three: "float32"; "bfloat16", two to a word; and "int8", four to a word.
 """
 
 import numpy as np
@@ -29,9 +29,9 @@ def segment_of(segments: View | None, index: Value, y: View) -> tuple[Value, ...
 
 
 @simd
-def _lay_out(values: View, words: View, product: str) -> None:
-    if product != "int8":
-        convert(values, reshaped(words, product, values.shape[0]))
+def _lay_out(values: View, words: View, dot_dtype: str) -> None:
+    if dot_dtype != "int8":
+        convert(values, reshaped(words, dot_dtype, values.shape[0]))
         return
     for group in loop(0, values.shape[0] // GROUP):
         x, own = values.load(group * GROUP, width=GROUP), words[group * GROUP_WORDS :]
@@ -46,7 +46,7 @@ def _lay_out(values: View, words: View, product: str) -> None:
 
 @kernel
 def _prepare(
-    first: int, last: int, scratch: View, x: View, words: View, product: str, is_normed: bool, gain: View | None,
+    first: int, last: int, scratch: View, x: View, words: View, dot_dtype: str, is_normed: bool, gain: View | None,
     eps: float, weight_offset: float,
 ) -> None:  # fmt: skip
     values = scratch[: (x.shape[1] + GROUP - 1) // GROUP * GROUP]
@@ -55,15 +55,15 @@ def _prepare(
         convert(x[row], values)
         if is_normed:
             normalize_in_place(values[: x.shape[1]], gain, eps, weight_offset)
-        _lay_out(values, words[row], product)
+        _lay_out(values, words[row], dot_dtype)
 
 
-def prepared(x: np.ndarray, norm: Norm | None, product: str) -> np.ndarray:
+def prepared(x: np.ndarray, norm: Norm | None, dot_dtype: str) -> np.ndarray:
     """float32 words. Each row is padded with zeros to whole groups."""
     rows, groups = len(x), ceil_div(x.shape[1], GROUP)
     # An odd count of cache lines, so that the rows of a register tile fall into different sets of the cache.
-    words = empty((rows, 16 * (ceil_div(groups * _WORDS_OF_A_GROUP[product], 16) | 1)), "float32")
+    words = empty((rows, 16 * (ceil_div(groups * _WORDS_OF_A_GROUP[dot_dtype], 16) | 1)), "float32")
     gain, eps, offset = (None, 0, 0) if norm is None else (operand(norm.weight), norm.eps, norm.weight_offset)
     size = groups * GROUP
-    _prepare(rows, x, words, product, norm is not None, gain, float(eps), float(offset), cost=3 * size, scratch=size)
+    _prepare(rows, x, words, dot_dtype, norm is not None, gain, float(eps), float(offset), cost=3 * size, scratch=size)
     return words

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from tilewright.ops.linear.cpu.gemm import gemm, panel_depth
+from tilewright.ops.linear.cpu.gemm import gemm, panel_k
 from tilewright.ops.linear.cpu.gemv import dense_gemv, packed_gemv
 from tilewright.ops.linear.cpu.inputs import prepared
 from tilewright.ops.linear.cpu.skinny_gemm import skinny_gemm
@@ -48,27 +48,29 @@ def matmul(
     inputs = functools.cache(functools.partial(prepared, x, norm))
     for stack, layout in _parts(weight, experts):
         own, rest = rest[:, : height_of(stack)], rest[:, height_of(stack) :]
-        product = "float32"
+        dot_dtype = "float32"
         if layout and layout.has_byte_codes and dtype == "bfloat16":
             # Rounding to 8 bits in groups loses about as much as rounding to bfloat16 does.
-            product = "int8"
+            dot_dtype = "int8"
         elif dtype_of(stack) == dtype == "bfloat16" and not is_few and "avx512bf16" in target.features:
-            product = "bfloat16"
-        arguments, tile_words = (inputs(product), stack, own, segments, picks), target.lanes * stack.shape[2]
+            dot_dtype = "bfloat16"
+        arguments, tile_words = (inputs(dot_dtype), stack, own, segments, picks), target.lanes * stack.shape[2]
         tiles = count * ceil_div(own.shape[1], target.lanes)
         if is_skinny:
             block = Static(4 if rows <= 4 else target.registers // 4)
             cost = tile_words * (1 + rows // 4)
-            skinny_gemm(tiles, inputs(product), stack[0], own, layout, product, block, cost=cost, scratch=tile_words)
+            skinny_gemm(
+                tiles, inputs(dot_dtype), stack[0], own, layout, dot_dtype, block, cost=cost, scratch=tile_words
+            )
         elif is_few and layout:
-            packed_gemv(tiles, *arguments, layout, product, cost=2 * tile_words, scratch=tile_words)
+            packed_gemv(tiles, *arguments, layout, dot_dtype, cost=2 * tile_words, scratch=tile_words)
         elif is_few:
             dense_gemv(tiles, *arguments, _BYTES_AHEAD, cost=tile_words)
         else:
-            panels, depth = count * ceil_div(own.shape[1], 2 * target.lanes), panel_depth(width, layout, product)
+            panels, k_words = count * ceil_div(own.shape[1], 2 * target.lanes), panel_k(width, layout, dot_dtype)
             blocks = clamp(rows // count // _BLOCK_ROWS, 1, ceil_div(_ENOUGH_TASKS, max(panels, 1)))
-            cost, scratch = depth * (16 + rows // count // blocks), 2 * target.lanes * depth + tile_words
-            gemm(panels * blocks, *arguments, layout, product, depth, blocks, cost=cost, scratch=scratch)
+            cost, scratch = k_words * (16 + rows // count // blocks), 2 * target.lanes * k_words + tile_words
+            gemm(panels * blocks, *arguments, layout, dot_dtype, k_words, blocks, cost=cost, scratch=scratch)
     return y
 
 

@@ -22,10 +22,10 @@ def _zeros(count: int) -> list[Variable]:
     return [Variable(full(0, "float32", lanes())) for _ in range(count)]
 
 
-def _packed_block(x: list[View], words: View, ahead: View, layout: Layout, product: str) -> list[Value]:
+def _packed_block(x: list[View], words: View, ahead: View, layout: Layout, dot_dtype: str) -> list[Value]:
     tile, totals = Tile(words, layout), _zeros(len(x))
     for group in groups_fetching_ahead(tile, layout, ahead):
-        if product == "int8":
+        if dot_dtype == "int8":
             rows, weights = [row[group * GROUP_WORDS :] for row in x], read_group(tile, layout, group)
             add_products([[total] for total in totals], rows, [weights], layout)
             continue
@@ -37,13 +37,13 @@ def _packed_block(x: list[View], words: View, ahead: View, layout: Layout, produ
     return [total.value for total in totals]
 
 
-def _dense_block(x: list[View], weights: list[View], product: str) -> list[Value]:
+def _dense_block(x: list[View], weights: list[View], dot_dtype: str) -> list[Value]:
     """Lanes run along K. The rows of x are padded with zeros, and the weights' are not."""
-    step, first = lanes() * (2 if product == "bfloat16" else 1), weights[0]
+    step, first = lanes() * (2 if dot_dtype == "bfloat16" else 1), weights[0]
     sums, whole = [_zeros(len(weights)) for _ in x], full(first.shape[0], "int64") & -step
 
     def add(start: Value, count: Value | None) -> None:
-        if product == "bfloat16":
+        if dot_dtype == "bfloat16":
             pairs = [each.load_bits(start, step, count).bitcast("int32") for each in weights]
             for row, own in zip(x, sums, strict=True):
                 values = row.load(start >> 1).bitcast("int32")
@@ -68,7 +68,7 @@ def _dense_block(x: list[View], weights: list[View], product: str) -> list[Value
 
 @simd
 def _tile(
-    x: View, matrix: View, y: View, start: Value, ahead: Value, scratch: View, layout: Layout | None, product: str,
+    x: View, matrix: View, y: View, start: Value, ahead: Value, scratch: View, layout: Layout | None, dot_dtype: str,
     block: int,
 ) -> None:  # fmt: skip
     for begin in loop(0, x.shape[0], block):
@@ -81,20 +81,20 @@ def _tile(
 
         if layout:
             words = tile_at(matrix, start, scratch)
-            store(_packed_block(rows, words, rows_from(matrix, ahead), layout, product), start)
+            store(_packed_block(rows, words, rows_from(matrix, ahead), layout, dot_dtype), start)
             continue
         # Half of the registers hold sums.
         columns = target().registers // 2 // block
         for column in loop(start, smaller(start + lanes(), y.shape[1]), columns):
             weights = [matrix[smaller(column + at, y.shape[1] - 1)] for at in range(columns)]
-            store(_dense_block(rows, weights, product), column)
+            store(_dense_block(rows, weights, dot_dtype), column)
 
 
 @kernel
 def skinny_gemm(
-    first: int, last: int, scratch: View, x: View, matrix: View, y: View, layout: Layout | None, product: str,
+    first: int, last: int, scratch: View, x: View, matrix: View, y: View, layout: Layout | None, dot_dtype: str,
     block: int,
 ) -> None:  # fmt: skip
     for task in range(first, last):
         # The next task's weights, unless another thread will have them.
-        _tile(x, matrix, y, task * lanes(), (task + (task + 1 < last)) * lanes(), scratch, layout, product, block)
+        _tile(x, matrix, y, task * lanes(), (task + (task + 1 < last)) * lanes(), scratch, layout, dot_dtype, block)
