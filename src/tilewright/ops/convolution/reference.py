@@ -1,7 +1,7 @@
 """The causal convolution in plain array code."""
 
 from tilewright.ops._common.array_api import cast, namespace, widened
-from tilewright.ops._common.sequences import over_sequences
+from tilewright.ops._common.sequences import counts, over_sequences
 from tilewright.ops.activation.reference import activate
 from tilewright.ops.convolution import contract
 from tilewright.spec import Tensor, dtype_of
@@ -36,8 +36,7 @@ def convolve(
     xp, dtype, (channels, taps) = namespace(x), dtype_of(x), weight.shape
     x, weight, bias, state = widened(x, weight, bias, initial_state)
     if state is None:
-        sequences = x.shape[0] if offsets is None else offsets.shape[0] - 1
-        state = xp.zeros((sequences, taps - 1, channels), dtype=x.dtype, device=x.device)
+        state = xp.zeros((counts(x, offsets)[0], taps - 1, channels), dtype=x.dtype, device=x.device)
 
     def batched(x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         history, length = xp.concat([state, x], axis=1), x.shape[1]

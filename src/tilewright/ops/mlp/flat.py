@@ -4,6 +4,7 @@ The Triton kernels read such a vector as it is. Taking it apart and joining it a
 a small network costs the GPU. The caller answers for the shapes.
 """
 
+from tilewright.ops._common.dispatch import kernels
 from tilewright.ops.mlp import mlp, mlp_backward
 from tilewright.ops.mlp.contract import Form
 from tilewright.runtime.registry import backend_of
@@ -12,9 +13,7 @@ from tilewright.spec import Tensor
 
 def forward(x: Tensor, parameters: Tensor, form: Form, out_dtype: str) -> Tensor:
     if backend_of(x) == "triton":
-        import tilewright.ops.mlp.triton.binding as autograd
-
-        return autograd.flat_forward(x, parameters, form, out_dtype)
+        return kernels("mlp", "triton").flat_forward(x, parameters, form, out_dtype)
     weights, biases, activation, output_activation = form.layers(parameters)
     return mlp(x, weights, biases, activation=activation, output_activation=output_activation, out_dtype=out_dtype)
 
@@ -30,9 +29,9 @@ def backward(
 ) -> Tensor | None:
     """Adds the gradient of the parameters into any `dst`, and returns that of x if it is asked for."""
     if backend_of(x) == "triton":
-        import tilewright.ops.mlp.triton.binding as autograd
-
-        dx, dparameters = autograd.flat_backward(x, parameters, form, grad_out, input_gradient, loss_scale)
+        dx, dparameters = kernels("mlp", "triton").flat_backward(
+            x, parameters, form, grad_out, input_gradient, loss_scale
+        )
         if dst is not None:
             dst.add_(dparameters)
         return dx

@@ -2,7 +2,7 @@
 
 from tilewright.ops._common.array_api import arange, cast, full_precision, namespace, widened
 from tilewright.ops._common.operands import autocast
-from tilewright.ops._common.sequences import over_sequences
+from tilewright.ops._common.sequences import counts, over_sequences
 from tilewright.ops.scan import contract
 from tilewright.spec import Tensor, dtype_of
 
@@ -47,7 +47,7 @@ def delta_rule(
     xp, dtype = namespace(v), dtype_of(v)
     q, k, v, log_decay, beta, state = widened(q, k, v, log_decay, beta, initial_state)
     if state is None:
-        sequences = v.shape[0] if offsets is None else offsets.shape[0] - 1
+        sequences, _ = counts(v, offsets)
         state = xp.zeros((sequences, v.shape[-2], k.shape[-1], v.shape[-1]), dtype=v.dtype, device=v.device)
     if offsets is not None:
         # Otherwise a NaN in a token of no sequence would reach that token's gradients.

@@ -1,3 +1,5 @@
+"""The cases of `lora_linear`."""
+
 from typing import Any
 
 import numpy as np
