@@ -31,7 +31,6 @@ _DRIFTED = (
 class _Trip:
     """One all-to-all between the tokens and their experts' ranks, and its reverse in the backward pass."""
 
-    start: Callable[..., Transfer]
     finish: Callable[[Transfer], Tensors]
     start_back: Callable[..., Transfer]
     finish_back: Callable[[Transfer], Tensors]
@@ -43,11 +42,11 @@ class _Trip:
 
 
 class _Start(torch.autograd.Function):
-    """Returns an empty tensor, which only orders the two nodes."""
+    """Returns an empty tensor, which only orders the two nodes. The caller starts the transfer."""
 
     @staticmethod
     def forward(ctx: Any, trip: _Trip, *tensors: torch.Tensor) -> torch.Tensor:
-        ctx.trip, trip.transfer = trip, trip.start(*tensors)
+        ctx.trip = trip
         return tensors[0].new_empty(0)
 
     @staticmethod
@@ -74,53 +73,65 @@ class _Finish(torch.autograd.Function):
 
 
 class Exchange:
-    """One call's traffic. In order: `dispatch`, `arrivals`, `combine` and `result`."""
+    """One call's traffic. In order: `prepare`, `dispatch`, `arrivals`, `combine` and `result`.
 
-    def __init__(self, peers: Peers, num_experts: int) -> None:
-        self.peers, self.num_experts, self.share = peers, num_experts, num_experts // peers.size
+    From `dispatch`, which waits for the sizes, to the experts' first matmul, the GPU waits for the host.
+    """
 
-    def dispatch(
+    def __init__(self, peers: Peers, num_experts: int, overlaps: bool) -> None:
+        self.peers, self.overlaps, self.share = peers, overlaps, num_experts // peers.size
+
+    def prepare(
         self, x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor, router: torch.Tensor, settings: object
     ) -> None:
         peers, top_k = self.peers, experts.shape[-1]
         ranks = torch.arange(peers.size, dtype=torch.int32, device=x.device)
-        hits = ((experts // self.share)[..., None] == ranks).sum(-2)
-        visits = hits > 0
-        counts = _as_rows(visits).sum(0), _as_rows(hits).sum(0)
+        # Each token's routes to each rank, and then whether it has any.
+        hits = experts.new_empty((2, *experts.shape[:-1], peers.size))
+        torch.sum((experts // self.share)[..., None] == ranks, -2, dtype=hits.dtype, out=hits[0])
+        torch.sign(hits[0], out=hits[1])
+        routes, visits = hits.view(2, -1, peers.size).sum(1, dtype=hits.dtype)
         wants_gradient = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
         # Whatever takes the experts for replicas makes the true replicas drift apart, and this is one of them.
         checksum = router.detach().contiguous().view(torch.int16).sum()
-        header = peers.send_header((settings, x.dtype, weights.dtype), *counts, int(wants_gradient), checksum)
+        # The header's stream reads these, so they are kept.
+        self.counts = visits, routes, int(wants_gradient), checksum
+        self.header = peers.send_header((settings, x.dtype, weights.dtype), *self.counts)
 
         # While the header travels, do all that needs no sizes.
-        slots, tokens, _ = moe_dispatch(torch.where(visits, ranks, -1), peers.size)
-        route = self.route = _Route(peers, slots, tokens[: experts.numel() // top_k * min(top_k, peers.size)])
-        # Experts' numbers are exact in float32, so they travel with the weights.
-        choices = torch.cat([weights, experts.to(weights.dtype)], dim=-1)
-        route.packed = [gather_rows(_as_rows(each.detach()), route.tokens) for each in (x, choices)]
-        # Its last entry is for expert -1.
-        self.local_ids = torch.full((self.num_experts + 1,), -1, dtype=torch.int32, device=x.device)
-        torch.arange(self.share, out=self.local_ids[peers.rank * self.share :][: self.share])
-        self.trip = _Trip(route.send_packed, Transfer.wait, route.send_home, route.sum_gradients)
+        slots, tokens, offsets = moe_dispatch(torch.where(hits[1] > 0, ranks, -1), peers.size)
+        tokens = tokens[: experts.numel() // top_k * min(top_k, peers.size)]
+        route = self.route = _Route(peers, slots, tokens, self.overlaps)
+        rows, own_weights, chosen = (gather_rows(_as_rows(each.detach()), tokens) for each in (x, weights, experts))
+        owners = torch.bucketize(torch.arange(len(tokens), device=x.device), offsets[1:], out_int32=True, right=True)
+        chosen = torch.where(chosen // self.share == owners[:, None], chosen % self.share, -1)
+        # The choices travel with the weights, as bits.
+        self.packed = [rows, torch.cat([own_weights.view(torch.int32), chosen.repeat(1, weights.itemsize // 4)], dim=1)]
+        self.trip = _Trip(route.unpack, route.send_home, route.sum_gradients)
+        route.weights_like = weights.dtype, top_k
+        self.operands = x, weights
+        self.link = _Start.apply(self.trip, x, weights)
 
-        (route.sent, *_), (route.received, routes, wanted, checksums) = peers.read_header(header, _SETTINGS)
+    def dispatch(self) -> None:
+        route = self.route
+        (route.sent, *_), (route.received, routes, wanted, checksums) = self.peers.read_header(self.header, _SETTINGS)
         if len(set(checksums)) > 1:
             raise RuntimeError(_DRIFTED)
         self.route_count = sum(routes)
-        if any(wanted) and not wants_gradient:
+        if any(wanted) and not self.link.requires_grad:
             # Another rank's tokens need gradients from the experts here.
-            choices.requires_grad_()
-        self.link = _Start.apply(self.trip, x, choices)
+            self.link = _Start.apply(self.trip, *(each.detach().requires_grad_() for each in self.operands))
+        packed, self.packed = self.packed, []
+        self.trip.transfer = route.send(*(each[: sum(route.sent)] for each in packed))
 
     def arrivals(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Rows, their experts among this rank's or -1, and their weights. They hold `route_count` routes."""
-        rows, choices = _Finish.apply(self.trip, self.link)
-        weights, experts = choices.chunk(2, dim=1)
-        return rows, self.local_ids[experts.int()], weights
+        rows, weights = _Finish.apply(self.trip, self.link)
+        return rows, self.route.experts, weights
 
     def combine(self, rows: torch.Tensor) -> None:
         route = self.route
-        self.trip = _Trip(route.send_home, route.sum_rows, route.send_gradient, Transfer.wait)
+        self.trip = _Trip(route.sum_rows, route.send_gradient, Transfer.wait, route.send_home(rows.detach()))
         self.link = _Start.apply(self.trip, rows)
 
     def result(self) -> torch.Tensor:
@@ -132,21 +143,25 @@ class _Route:
 
     sent: list[int]
     received: list[int]
-    packed: Tensors
+    weights_like: tuple[torch.dtype, int]
+    experts: torch.Tensor
 
-    def __init__(self, peers: Peers, slots: torch.Tensor, tokens: torch.Tensor) -> None:
-        self.peers, self.slots, self.tokens = peers, slots, tokens
+    def __init__(self, peers: Peers, slots: torch.Tensor, tokens: torch.Tensor, overlaps: bool) -> None:
+        self.peers, self.slots, self.tokens, self.overlaps = peers, slots, tokens, overlaps
 
-    def send_packed(self, *_: torch.Tensor) -> Transfer:
-        packed, self.packed = self.packed, []
-        return self.peers.all_to_all([each[: sum(self.sent)] for each in packed], self.sent, self.received)
+    def send(self, *tensors: torch.Tensor) -> Transfer:
+        return self.peers.all_to_all(tensors, self.sent, self.received, self.overlaps)
 
     def send_home(self, *tensors: torch.Tensor) -> Transfer:
-        return self.peers.all_to_all(tensors, self.received, self.sent)
+        return self.peers.all_to_all(tensors, self.received, self.sent, self.overlaps)
 
     def send_gradient(self, gradient: torch.Tensor) -> Transfer:
-        rows = _scaled_sums(_as_rows(gradient), self.tokens[: sum(self.sent), None], 1 / self.peers.size)
-        return self.peers.all_to_all([rows], self.sent, self.received)
+        return self.send(_scaled_sums(_as_rows(gradient), self.tokens[: sum(self.sent), None], 1 / self.peers.size))
+
+    def unpack(self, transfer: Transfer) -> Tensors:
+        (rows, choices), (dtype, top_k) = transfer.wait(), self.weights_like
+        self.experts = choices[:, -top_k:]
+        return [rows, choices.view(dtype)[:, :top_k]]
 
     def sum_rows(self, transfer: Transfer) -> Tensors:
         return [_scaled_sums(rows, self.slots, 1) for rows in transfer.wait()]

@@ -14,7 +14,7 @@ from tilewright.ops._common.operands import autocast, require_count, require_num
 from tilewright.ops.activation.contract import require_activation
 from tilewright.ops.linear import linear
 from tilewright.ops.moe import moe, moe_dispatch, moe_of_few_routes, moe_route
-from tilewright.ops.moe.contract import Layer, check_choice, check_groups
+from tilewright.ops.moe.contract import Layer, check_choice, check_groups, check_layer
 
 
 class Balance(NamedTuple):
@@ -162,19 +162,21 @@ class MoE(SplitModule):
     def _on_ranks(
         self, group: dist.ProcessGroup, x: torch.Tensor, mask: torch.Tensor | None, return_balance: bool
     ) -> tuple[torch.Tensor, ...]:
-        exchange = Exchange(Peers("MoE", group, self.down.device), self.num_experts)
+        exchange = Exchange(Peers("MoE", group, self.down.device), self.num_experts, bool(self.shared_inner))
         with exchange.peers.refusing_together(x):
             x, logits, weights, experts = self._route(x, mask)
             (x,) = autocast(x)
         trained = [torch.is_grad_enabled() and each.requires_grad for each in (self.gate_up, self.down)]
         settings = self.extra_repr(), return_balance, torch.is_grad_enabled(), trained
-        exchange.dispatch(x, experts, weights, self.router, settings)
-        # One matmul of the shared expert runs beside each all-to-all.
-        inner = self._shared_inner(x)
+        exchange.prepare(x, experts, weights, self.router, settings)
         # fully_shard's mixed precision casts the router, but not what it leaves alone.
         gate_up, down = self.gate_up.to(self.router.dtype), self.down.to(self.router.dtype)
-        arrived, local_experts, local_weights = exchange.arrivals()
         layer = Layer(gate_up, down, None, None, None, self.activation, self.gated)
+        _, layer = check_layer(x, layer, experts, weights, None, None, 1.0)
+        exchange.dispatch()
+        # One matmul of the shared expert runs beside each all-to-all.
+        inner = self._shared_inner(x)
+        arrived, local_experts, local_weights = exchange.arrivals()
         exchange.combine(moe_of_few_routes(arrived, layer, local_experts, local_weights, exchange.route_count))
         shared = self._shared_output(inner)
         y = exchange.result()

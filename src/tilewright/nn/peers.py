@@ -1,4 +1,4 @@
-"""The collectives of expert parallelism and ring attention. Each starts at once, and is waited for later.
+"""The collectives of expert parallelism and ring attention. Each starts at once, and may be waited for later.
 
 A call opens with a header, which carries its sizes, and says whether the sender's arguments were good. So all ranks
 learn of a mistake at the same point, and none is left waiting. Reading it is the call's only host sync. On CUDA
@@ -42,14 +42,17 @@ class Peers:
         self.op, self.group, self.device = op, group, device
         self.rank, self.size = group.rank(), group.size()
 
-    def all_to_all(self, tensors: Sequence[torch.Tensor], sending: list[int], receiving: list[int]) -> Transfer:
+    def all_to_all(
+        self, tensors: Sequence[torch.Tensor], sending: list[int], receiving: list[int], overlaps: bool = False
+    ) -> Transfer:
+        """Unless it `overlaps` other work, it runs on the current stream, which saves two waits between streams."""
         sent = [x.contiguous() for x in tensors]
         received = [x.new_empty((sum(receiving), *x.shape[1:])) for x in sent]
         works = [
-            dist.all_to_all_single(into, x, receiving, sending, group=self.group, async_op=True)
+            dist.all_to_all_single(into, x, receiving, sending, group=self.group, async_op=overlaps)
             for into, x in zip(received, sent, strict=True)
         ]
-        return Transfer(received, works, sent)
+        return Transfer(received, works if overlaps else (), sent)
 
     def shift(self, tensors: Sequence[torch.Tensor], length: int) -> Transfer:
         """Send to the next rank, and receive as many tensors, of `length` rows, from the one before."""
@@ -63,17 +66,18 @@ class Peers:
         ]
         return Transfer(received, dist.batch_isend_irecv(steps) if steps else (), sent)
 
-    def send_header(self, settings: object, *counts: torch.Tensor | int) -> Transfer:
+    def send_header(self, settings: object, *counts: torch.Tensor | int) -> torch.Tensor:
         """Each of up to four counts is a number, or has one for each rank, and is then kept until `read_header`.
 
         `settings` must be equal on all ranks.
         """
         return self._send_header(zlib.crc32(repr(settings).encode()), *counts)
 
-    def _send_header(self, *fields: torch.Tensor | int) -> Transfer:
+    def _send_header(self, *fields: torch.Tensor | int) -> torch.Tensor:
+        """What goes to each rank, and then what comes from each."""
         with self._aside():
-            header = torch.zeros((self.size, 1 + _COUNTS), dtype=torch.int64, device=self.device)
-            columns = list(zip(header.unbind(1), fields, strict=False))
+            header = torch.zeros((2, self.size, 1 + _COUNTS), dtype=torch.int64, device=self.device)
+            columns = list(zip(header[0].unbind(1), fields, strict=False))
             for column, field in columns:
                 if isinstance(field, int):
                     column.fill_(field)
@@ -81,7 +85,11 @@ class Peers:
         with self._aside(follows=bool(computed)):
             for column, field in computed:
                 column.copy_(field)
-            return self.all_to_all([header], [1] * self.size, [1] * self.size)
+            self._swap(*header)
+        return header
+
+    def _swap(self, sent: torch.Tensor, received: torch.Tensor) -> None:
+        dist.all_to_all_single(received, sent, group=self.group)
 
     def _aside(self, follows: bool = False) -> AbstractContextManager[Any]:
         """The header's stream, which if it `follows`, first waits for what the current one has been given."""
@@ -92,11 +100,10 @@ class Peers:
             stream.wait_stream(torch.cuda.current_stream(self.device))
         return torch.cuda.stream(stream)
 
-    def read_header(self, header: Transfer, settings: str) -> tuple[list[list[int]], list[list[int]]]:
+    def read_header(self, header: torch.Tensor, settings: str) -> tuple[list[list[int]], list[list[int]]]:
         """The counts that were sent and those received, each as a list by rank. `settings` names what must agree."""
         with self._aside():
-            columns = torch.cat([*header.sent, *header.wait()], dim=1).T.tolist()
-        (_, *sent), (digests, *received) = columns[: 1 + _COUNTS], columns[1 + _COUNTS :]
+            (_, *sent), (digests, *received) = header.mT.tolist()
         if _REFUSED in digests:
             raise ValueError(f"{self.op}: rank {digests.index(_REFUSED)} refused its arguments; its error says why")
         if len(set(digests)) > 1:
@@ -113,7 +120,7 @@ class Peers:
         except Exception:
             header = self._send_header(_REFUSED)
             with self._aside():
-                header.wait()[0].tolist()
+                header.tolist()
             raise
 
 

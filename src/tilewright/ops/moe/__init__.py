@@ -102,8 +102,7 @@ def moe(
 
 
 def moe_of_few_routes(x: Tensor, layer: Layer, experts: Tensor, weights: Tensor, max_routes: int) -> Tensor:
-    """`moe`, for a caller that knows that all but `max_routes` routes are dropped. Training keeps rows for no more."""
+    """`moe` of a `layer` from `check_layer`, where all but `max_routes` routes are dropped. Training keeps no more."""
     backend = common_backend("moe", x, layer.gate_up, layer.down, experts, weights)
-    x, layer = contract.check_layer(x, layer, experts, weights, None, None, 1.0)
     bound = (max_routes,) if backend == "triton" else ()
     return kernels("moe", backend).mix(x, layer, experts, weights, None, None, 1.0, *bound)
