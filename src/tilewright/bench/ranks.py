@@ -95,9 +95,6 @@ class Ring(NamedTuple):
 
             shift = all_to_all  # type: ignore[assignment]
 
-            def _swap(self, sent: Any, received: Any) -> None:
-                received.copy_(sent)
-
         length = self.tokens // size if is_ours else self.tokens
         dout, *inputs = (torch.randn(1, length, n, dim, **_like(place)) for n in (heads, heads, kv_heads, kv_heads))
         inputs = [x.requires_grad_(self.backward) for x in inputs]

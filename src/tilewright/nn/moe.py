@@ -10,7 +10,7 @@ from tilewright.nn.peers import Peers
 from tilewright.nn.tables.sharding import Layout
 from tilewright.nn.tables.split import SplitModule
 from tilewright.ops._common.array_api import working_dtype
-from tilewright.ops._common.operands import autocast, require_count, require_number, require_shape
+from tilewright.ops._common.operands import require_count, require_number, require_shape
 from tilewright.ops.activation.contract import require_activation
 from tilewright.ops.linear import linear
 from tilewright.ops.moe import moe, moe_dispatch, moe_of_few_routes, moe_route
@@ -165,15 +165,16 @@ class MoE(SplitModule):
         exchange = Exchange(Peers("MoE", group, self.down.device), self.num_experts, bool(self.shared_inner))
         with exchange.peers.refusing_together(x):
             x, logits, weights, experts = self._route(x, mask)
-            (x,) = autocast(x)
-        trained = [torch.is_grad_enabled() and each.requires_grad for each in (self.gate_up, self.down)]
+            # fully_shard's mixed precision casts the router, but not what it leaves alone.
+            router = self.router
+            stacks = [
+                each if each.dtype == router.dtype else each.to(router.dtype) for each in (self.gate_up, self.down)
+            ]
+            layer = Layer(*stacks, None, None, None, self.activation, self.gated)
+            x, layer = check_layer(x, layer, experts, weights, None, None, 1.0)
+        trained = [torch.is_grad_enabled() and each.requires_grad for each in stacks]
         settings = self.extra_repr(), return_balance, torch.is_grad_enabled(), trained
-        exchange.prepare(x, experts, weights, self.router, settings)
-        # fully_shard's mixed precision casts the router, but not what it leaves alone.
-        gate_up, down = self.gate_up.to(self.router.dtype), self.down.to(self.router.dtype)
-        layer = Layer(gate_up, down, None, None, None, self.activation, self.gated)
-        _, layer = check_layer(x, layer, experts, weights, None, None, 1.0)
-        exchange.dispatch()
+        exchange.dispatch(x, experts, weights, router, settings)
         # One matmul of the shared expert runs beside each all-to-all.
         inner = self._shared_inner(x)
         arrived, local_experts, local_weights = exchange.arrivals()

@@ -1,8 +1,7 @@
 """The collectives of expert parallelism and ring attention. Each starts at once, and may be waited for later.
 
 A call opens with a header, which carries its sizes, and says whether the sender's arguments were good. So all ranks
-learn of a mistake at the same point, and none is left waiting. Reading it is the call's only host sync. On CUDA
-it has a stream of its own, so the GPU goes on with other work meanwhile.
+learn of a mistake at the same point, and none is left waiting. Reading it is the call's only host sync.
 """
 
 import functools
@@ -14,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-_COUNTS = 4
 _REFUSED = -1
 
 
@@ -66,62 +64,48 @@ class Peers:
         ]
         return Transfer(received, dist.batch_isend_irecv(steps) if steps else (), sent)
 
-    def send_header(self, settings: object, *counts: torch.Tensor | int) -> torch.Tensor:
-        """Each of up to four counts is a number, or has one for each rank, and is then kept until `read_header`.
+    def swap_header(self, header: torch.Tensor, settings: str) -> tuple[list[list[int]], list[list[int]]]:
+        """The counts that were sent and those received, each as a list by rank. `settings` names what must agree.
 
-        `settings` must be equal on all ranks.
+        `header` is int64, with a digest and four counts for each rank.
         """
-        return self._send_header(zlib.crc32(repr(settings).encode()), *counts)
-
-    def _send_header(self, *fields: torch.Tensor | int) -> torch.Tensor:
-        """What goes to each rank, and then what comes from each."""
-        with self._aside():
-            header = torch.zeros((2, self.size, 1 + _COUNTS), dtype=torch.int64, device=self.device)
-            columns = list(zip(header[0].unbind(1), fields, strict=False))
-            for column, field in columns:
-                if isinstance(field, int):
-                    column.fill_(field)
-        computed = [(column, field) for column, field in columns if isinstance(field, torch.Tensor)]
-        with self._aside(follows=bool(computed)):
-            for column, field in computed:
-                column.copy_(field)
-            self._swap(*header)
-        return header
-
-    def _swap(self, sent: torch.Tensor, received: torch.Tensor) -> None:
-        dist.all_to_all_single(received, sent, group=self.group)
-
-    def _aside(self, follows: bool = False) -> AbstractContextManager[Any]:
-        """The header's stream, which if it `follows`, first waits for what the current one has been given."""
-        if self.device.type != "cuda":
-            return nullcontext()
-        stream = _header_stream(self.device)
-        if follows:
-            stream.wait_stream(torch.cuda.current_stream(self.device))
-        return torch.cuda.stream(stream)
-
-    def read_header(self, header: torch.Tensor, settings: str) -> tuple[list[list[int]], list[list[int]]]:
-        """The counts that were sent and those received, each as a list by rank. `settings` names what must agree."""
-        with self._aside():
-            (_, *sent), (digests, *received) = header.mT.tolist()
+        (_, *sent), (digests, *received) = self._swapped(header).mT.tolist()
         if _REFUSED in digests:
             raise ValueError(f"{self.op}: rank {digests.index(_REFUSED)} refused its arguments; its error says why")
         if len(set(digests)) > 1:
             raise ValueError(f"{self.op}: the ranks differ in {settings}, or make their calls in other orders")
         return sent, received
 
+    def gather_count(self, digest: int, count: int, settings: str) -> list[int]:
+        """Each rank's `count`, by a header. The GPU goes on with other work meanwhile."""
+        with self._aside():
+            return self.swap_header(self._header_of(digest, count), settings)[1][0]
+
+    def _header_of(self, digest: int, count: int) -> torch.Tensor:
+        return torch.tensor([[digest, count, 0, 0, 0]] * self.size, device=self.device)
+
+    def _swapped(self, header: torch.Tensor) -> torch.Tensor:
+        return torch.stack([header, *self.all_to_all([header], [1] * self.size, [1] * self.size).wait()])
+
+    def _aside(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(_header_stream(self.device)) if self.device.type == "cuda" else nullcontext()
+
     @contextmanager
     def refusing_together(self, x: torch.Tensor) -> Iterator[None]:
-        """For all that comes before `send_header`: an error here makes the other ranks raise too. `x` is an operand."""
+        """For all that comes before the header: an error here makes the other ranks raise too. `x` is an operand."""
         try:
             if isinstance(x, torch.Tensor) and x.device.type != self.device.type:
                 raise ValueError(f"{self.op}: the group works on {self.device.type}, but an operand is on {x.device}")
             yield
         except Exception:
-            header = self._send_header(_REFUSED)
             with self._aside():
-                header.tolist()
+                self._swapped(self._header_of(_REFUSED, 0)).tolist()
             raise
+
+
+def digest_of(settings: object) -> int:
+    """31 bits, so that every digest reaches a kernel as the same type."""
+    return zlib.crc32(repr(settings).encode()) >> 1
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tilewright.nn.peers import Peers, Transfer
+from tilewright.nn.peers import Peers, Transfer, digest_of
 from tilewright.ops._common.array_api import working_dtype
 from tilewright.ops._common.operands import autocast, common_backend, refuse_float64, require_floats
 from tilewright.ops.attention import attention, contract, merge_attention
@@ -64,7 +64,7 @@ def attend_among(
         q, k, v, options = _checked(q, k, v, causal, softcap, scale)
     wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     settings = len(q), q.shape[2:], v.shape[2:], q.dtype, bool(causal), options, wants_gradient
-    _, (lengths, *_) = peers.read_header(peers.send_header(settings, k.shape[1]), _SETTINGS)
+    lengths = peers.gather_count(digest_of(settings), k.shape[1], _SETTINGS)
     return _RingAttention.apply(Ring(peers, lengths, bool(causal), options), q, k, v)
 
 

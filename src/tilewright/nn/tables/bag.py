@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from tilewright.nn.tables import all_to_all
 from tilewright.nn.tables.embedding import ShardableTable, padding_row
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend, require_floats, require_indices, require_shape
 from tilewright.ops.rows import gather_rows
 from tilewright.ops.sparse_optimizer import lookup, staging, table_bags, table_entries
@@ -89,7 +90,10 @@ class SparseEmbeddingBag(ShardableTable):
 
     def _bounds(self, ids: torch.Tensor, offsets: torch.Tensor | None) -> torch.Tensor:
         if offsets is None:
-            return torch.arange(len(ids) + 1, device=ids.device) * ids.shape[1]
+            count, length = ids.shape
+            return (
+                torch.arange(0, count * length + 1, length, device=ids.device) if length else ids.new_zeros(count + 1)
+            )
         bounds = offsets.long().contiguous()
         return bounds if self.include_last_offset else torch.nn.functional.pad(bounds, (0, 1), value=len(ids))
 
@@ -110,6 +114,13 @@ class SparseEmbeddingBag(ShardableTable):
 def _bags_of(bounds: torch.Tensor, count: int) -> torch.Tensor:
     """Each id's bag. It is one of them even if `bounds` is out of order."""
     return torch.searchsorted(bounds[1:-1], torch.arange(count, device=bounds.device), right=True)
+
+
+@fast_path
+def _entries(
+    ids: torch.Tensor, grad: torch.Tensor, rows: int, bounds: torch.Tensor, scales: torch.Tensor | None
+) -> lookup.Entries:
+    return table_entries(ids, grad, rows, -1, _bags_of(bounds, len(ids)), scales)
 
 
 def _send_back(route: all_to_all.Route, entries: lookup.Entries) -> torch.Tensor:
@@ -139,9 +150,11 @@ class _Pool(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         scales, bounds, ids, *looked_up = ctx.saved_tensors
-        bags, table_grad, scales_grad = _bags_of(bounds, len(ids)), None, None
+        table_grad, scales_grad = None, None
         if ctx.needs_input_grad[0]:
-            table_grad = ctx.deposit(table_entries(ids, grad, ctx.table_rows, -1, bags, scales))
+            table_grad = ctx.deposit(_entries(ids, grad, ctx.table_rows, bounds, scales))
         if ctx.needs_input_grad[1]:
-            scales_grad = (gather_rows(*looked_up).to(scales.dtype) * gather_rows(grad, bags)).sum(1)
+            scales_grad = (
+                gather_rows(*looked_up).to(scales.dtype) * gather_rows(grad, _bags_of(bounds, len(ids)))
+            ).sum(1)
         return table_grad, scales_grad, *[None] * 6

@@ -22,6 +22,7 @@ _MODULES = {
     # With nothing to fuse, torch's own kernels are the right ones on CUDA too.
     "elementwise": {"triton": "reference"} | _SHARED_LAUNCHER | _CPU,
     "encoding": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
+    "exchange": _TRITON | _PLAIN_ON_CPU,
     "field_training": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
     "latent": _TRITON | _WEBGPU | _CPU,
     "linear": _TRITON | _WEBGPU | _VULKAN | {"cpu": "cpu.epilogue"},

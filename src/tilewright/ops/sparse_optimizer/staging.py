@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from tilewright.errors import UnsupportedError
+from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops.rows import gather_rows, scatter_copy_rows
 from tilewright.ops.sparse_optimizer.host_memory import Block, block_of
 
@@ -32,8 +33,8 @@ def staged(weight: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch
     early = block.prefetched.popleft() if block and block.prefetched and not _is_capturing(weight) else None
     if block is None or early is None or early.version != _version(weight, block):
         return gather_rows(weight.detach(), missing), torch.searchsorted(ordered, ids)
-    places = _places(ordered, early.held)
-    rows = gather_rows(weight.detach(), _struck_out(missing, places))
+    missing, places = _struck_out(ordered, missing, early.held)
+    rows = gather_rows(weight.detach(), missing)
     if early.ready is not None:
         torch.cuda.current_stream(weight.device).wait_event(early.ready)
     scatter_copy_rows(early.rows, places, rows, unique=True)
@@ -72,33 +73,30 @@ def updating(weight: torch.Tensor, block: Block, ids: torch.Tensor) -> Iterator[
     current = [each for each in block.prefetched if each.version == _version(weight, block)]
     block.prefetched.clear()
     for each in current:
-        each.held = _struck_out(each.held, _places(each.ordered, ids.contiguous()))
+        each.held = _struck_out(each.ordered, each.held, ids)[0]
     yield
     for each in current:
         each.version = _version(weight, block)
         block.prefetched.append(each)
 
 
+@fast_path
 def _distinct(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids in order, and the same with -1 for each repeat. Both end in a spare entry, so no search falls off."""
-    ordered = torch.nn.functional.pad(ids.reshape(-1), (0, 1))
-    ordered[-1:].fill_(torch.iinfo(torch.int64).max)
-    ordered = ordered.sort().values
+    ordered = torch.cat([ids.reshape(-1), ids.new_full((1,), torch.iinfo(torch.int64).max)]).sort().values
     firsts = ordered.clone()
     firsts[1:].masked_fill_(ordered[1:] == ordered[:-1], -1)
     firsts[-1:].fill_(-1)
     return ordered, firsts
 
 
-def _places(ordered: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """Where each id first comes in `ordered`, or -1."""
-    places = torch.searchsorted(ordered, ids)
-    return places.masked_fill_((ordered[places] != ids) | (ids < 0), -1)
-
-
-def _struck_out(firsts: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+@fast_path
+def _struck_out(ordered: torch.Tensor, firsts: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`firsts` with -1 for each of `ids`, and where each of those first comes in `ordered`, or -1."""
+    places = torch.searchsorted(ordered, ids.contiguous())
+    places.masked_fill_((ordered.index_select(0, places) != ids) | (ids < 0), -1)
     # Place -1 is the spare entry.
-    return firsts.index_fill(0, places % len(firsts), -1)
+    return firsts.index_fill(0, places, -1), places
 
 
 def _version(weight: torch.Tensor, block: Block) -> tuple[int, int]:
