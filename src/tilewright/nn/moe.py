@@ -170,7 +170,7 @@ class MoE(SplitModule):
             stacks = [
                 each if each.dtype == router.dtype else each.to(router.dtype) for each in (self.gate_up, self.down)
             ]
-            layer = Layer(*stacks, None, None, None, self.activation, self.gated)
+            layer = Layer(stacks[0], stacks[1], None, None, None, self.activation, self.gated)
             x, layer = check_layer(x, layer, experts, weights, None, None, 1.0)
         trained = [torch.is_grad_enabled() and each.requires_grad for each in stacks]
         settings = self.extra_repr(), return_balance, torch.is_grad_enabled(), trained
