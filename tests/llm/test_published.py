@@ -33,6 +33,7 @@ def logits(folder, tokens=FEW, **options):
 def assert_same_bits(packed, dense):
     """Over enough tokens for the GEMM. With fewer, packed and dense weights are summed in different orders."""
     np.testing.assert_array_equal(logits(packed, TOKENS), logits(dense, TOKENS))
+    np.testing.assert_allclose(logits(packed), logits(dense), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("name", METHODS)

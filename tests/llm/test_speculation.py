@@ -43,7 +43,7 @@ def near_llama(tiny_llama, tmp_path_factory):
 def any_count(monkeypatch):
     """Drafts of every length, and plain steps between them, whether they pay or not."""
     rng = random.Random(0)
-    monkeypatch.setattr(Speculator, "_best_count", lambda *_: rng.choice([0, 1, 3, 3, 7, 7]))
+    monkeypatch.setattr(Speculator, "_best_count", lambda *_: rng.choice([0, 1, 3, 3, 7, 15]))
     monkeypatch.setattr(Speculator, "can_pay", lambda _: True)
     monkeypatch.setattr(speculation, "_PATIENCE", 0)
     monkeypatch.setattr(speculation, "_PAUSED_STEPS", 0)
@@ -302,7 +302,7 @@ def test_experts_a_long_context_and_penalties_make_a_draft_dearer(tiny_llama, tm
 def test_lookup_expects_less_of_a_repeat_that_must_outlast_the_queue():
     lookup, tokens = drafters.Lookup(), [1, 2, 3, 4, 5, 1, 2]
     now, later = (lookup.odds(Sequence(Request(tokens, 9), tokens, pending)) for pending in (0, 2))
-    assert later[:5] == now[2:]
+    assert later[:-2] == now[2:]
 
 
 def test_a_batch_past_the_most_that_drafts(tiny_llama, any_count, monkeypatch):

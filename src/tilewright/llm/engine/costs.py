@@ -7,8 +7,9 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from tilewright.llm.cache.specs import KVSpec
+from tilewright.llm.cache.specs import KVSpec, RecurrentSpec, SharedKV
 from tilewright.llm.models.experts import Experts
+from tilewright.llm.models.gemma4_layers import ParallelExperts
 from tilewright.llm.models.layers import Decoder
 from tilewright.llm.models.rewrite import parts_of
 
@@ -26,7 +27,7 @@ class _Rates(NamedTuple):
 
 # Fitted to steps of 1, 2, 4 and 8 tokens, on an H200 and on two cores with AVX-512.
 _RATES = {
-    "triton": _Rates(80e6, 1200e6, 0.2, 0.01, 0.1),
+    "triton": _Rates(60e6, 900e6, 0.2, 0.015, 0.1),
     "webgpu": _Rates(120e6, 3500e6, 0.1, 0.15, 0.5),
     "cpu": _Rates(0.5e6, 10e6, 0.25, 0.06, 0.5),
 }
@@ -35,11 +36,16 @@ _RATES = {
 class Costs:
     def __init__(self, decoder: Decoder, weight_bytes: int) -> None:
         self._rates = _RATES.get(decoder.device.info.backend, _RATES["cpu"])
-        experts = parts_of(decoder.layers, Experts)
+        experts: list[Experts | ParallelExperts]
+        experts = [*parts_of(decoder.layers, Experts), *parts_of(decoder.layers, ParallelExperts)]
         self._expert_bytes = sum(each.gate_up.nbytes + each.down.nbytes for each in experts)
         self._chosen = experts[0].router.top_k / experts[0].down.shape[0] if experts else 0.0
         self._dense = weight_bytes - self._expert_bytes + len(decoder.layers) * self._rates.layer
-        specs = Counter(spec for spec in decoder.states if isinstance(spec, KVSpec))
+        states = [decoder.states[spec.layer] if isinstance(spec, SharedKV) else spec for spec in decoder.states]
+        recurrent = [spec.slot_bytes(decoder.dtype) for spec in states if isinstance(spec, RecurrentSpec)]
+        # A recurrent layer takes each token in launches of its own, which read and write its state.
+        self._turn, self._state = len(recurrent) * self._rates.layer / 3, 2 * sum(recurrent)
+        specs = Counter(spec for spec in states if isinstance(spec, KVSpec))
         self._cached = [(spec.window or math.inf, n * spec.token_bytes(decoder.dtype)) for spec, n in specs.items()]
         # A lone token's step with nothing cached, each token more, and a wait for the result.
         self.lone = self._dense + self._expert_bytes * self._chosen
@@ -51,4 +57,5 @@ class Costs:
         weights = self._dense + self._expert_bytes * (1 - (1 - self._chosen) ** tokens)
         cache = rows * sum(min(window, context) * size for window, size in self._cached)
         further = self.lone * rates.several + self.token * (tokens - 1) if tokens > 1 else 0
-        return weights + further + cache * (1 + rates.query * (length - 1))
+        turns = length * (self._turn + rows * self._state)
+        return weights + further + turns + cache * (1 + rates.query * (length - 1))

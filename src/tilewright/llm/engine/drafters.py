@@ -20,7 +20,7 @@ from tilewright.spec import Tensor, ceil_div
 
 _MOST_DRAFTS = SHORT_LENGTHS[-1] - 1
 # How often a repeat of 0, 1, 2... tokens goes on for one more, until a reply's own record outweighs this.
-_USUAL_ODDS = 0.0, 0.15, 0.3, 0.4, 0.5, 0.55, 0.6, 0.65, 0.75, 0.75, 0.75, 0.75, 0.9
+_USUAL_ODDS = 0.0, 0.15, 0.3, 0.4, 0.5, 0.55, 0.6, 0.65, *[0.75] * 4, *[0.85] * 8, 0.95
 _LONGEST_SEARCHED = 32
 _CHARACTERS = 0x110000
 # Of the free memory, beside the target's KV cache.

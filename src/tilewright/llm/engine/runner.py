@@ -39,9 +39,8 @@ _BUSY_STEP, _BUSY_WIDTH = 128, 256
 _FEW_ROWS, _FEW_PAGES = 32, 16
 # A chunk's recording holds its activations and a cuBLAS workspace, 55 MB or more. A model has one for each this much.
 _WEIGHT_BYTES_PER_RECORDING, _MOST_CHUNK_RECORDINGS = 768 << 20, 4
-# A short step has a few tokens of each sequence, as a draft needs. The sampler has a row for each of them.
-SHORT_LENGTHS = 2, 4, 8
-MOST_SHORT_ROWS = MAX_RUNNING // SHORT_LENGTHS[-1]
+# A short step has a few tokens of each sequence, as a draft needs.
+SHORT_LENGTHS, MOST_SHORT_ROWS = (2, 4, 8, 16), 32
 
 
 class Shape(NamedTuple):
@@ -297,7 +296,7 @@ class Runner:
         shapes = {
             self._short_shape(rows, length, pages, keeps_all)._replace(is_adapted=is_adapted)
             for rows in range(1, MOST_SHORT_ROWS + 1)
-            for length in (1, *SHORT_LENGTHS)
+            for length in (1, *short_lengths(rows))
             for pages in (1, most_pages)
             for is_adapted in {False, bool(self._adapters.names)}
         }
@@ -396,6 +395,11 @@ class Runner:
             return gather_rows(hidden, inputs.last.reshape(-1)) if picks and not picks_early else hidden
 
         return forward
+
+
+def short_lengths(rows: int) -> list[int]:
+    """The sampler needs a row for each token, padding included."""
+    return [length for length in SHORT_LENGTHS if length * next_power_of_two(rows) <= MAX_RUNNING]
 
 
 def short_length(spans: list[Span]) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.llm.engine.costs import Costs
 from tilewright.llm.engine.drafters import Drafter
 from tilewright.llm.engine.request import Logprobs, Sequence
-from tilewright.llm.engine.runner import MOST_SHORT_ROWS, SHORT_LENGTHS, Recording, Runner, short_length
+from tilewright.llm.engine.runner import MOST_SHORT_ROWS, SHORT_LENGTHS, Recording, Runner, short_length, short_lengths
 from tilewright.llm.engine.sampler import Results, Sampler
 from tilewright.llm.engine.scheduler import Scheduler, Span
 from tilewright.spec import Tensor
@@ -66,6 +66,7 @@ class Speculator:
         # A sequence that was waiting may have joined.
         if not _can_draft(sequences):
             return False
+        count = min(count, short_lengths(len(spans))[-1] - 1)
         while count and not scheduler.make_room_for_drafts(spans, count):
             count //= 2
         if not count:
@@ -83,7 +84,7 @@ class Speculator:
     def _best_count(self, odds: list[list[float]], context: int, is_in_turn: bool, is_masked: bool) -> int:
         rows, costs = len(odds), self._costs
         best, best_rate = 0, _LEAST_GAIN / (costs.step(rows, 1, context) + costs.wait * is_masked)
-        for length in SHORT_LENGTHS:
+        for length in short_lengths(rows):
             tokens = 1 + sum(sum(each[: length - 1]) for each in odds) / rows
             cost = costs.step(rows, length, context) + self.drafter.cost(rows, length - 1, context)
             if (rate := tokens / (cost + costs.wait * (tokens if is_in_turn else 1))) > best_rate:
