@@ -228,6 +228,10 @@ MODELS = [
     RandomModel("decode, Llama 1B in Q4_K", _LLAMA_1B, quantize="q4_k"),
     LLAMA_8B,
     RandomModel("decode, Llama 8B in Q4_K", _LLAMA_8B, quantize="q4_k", is_written=False),
+    *(
+        RandomModel(f"decode, {name} in Q4_K_M", config, quantize="q4_k_m", is_written=False)
+        for name, config in (("Llama 1B", _LLAMA_1B), ("Llama 8B", _LLAMA_8B), ("Qwen3 30B-A3B", _QWEN3_30B))
+    ),
     RandomModel(
         "decode, Gemma 3 1B",
         {
