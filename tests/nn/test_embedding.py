@@ -101,6 +101,18 @@ def test_graphs_that_overlap_stay_apart(where):
     assert dense_gradient(table).tolist() == [[2], [1], [0]]
 
 
+def test_a_pass_joins_the_lookups_that_it_runs_and_waits_for_no_other(where):
+    table = table_of(3, 1, where)
+    first, second, unused = (table(torch.tensor([row], device=where)) for row in range(3))
+    loss = (first + 2 * second).sum()
+    assert torch.autograd.grad(loss, first, retain_graph=True)[0].item() == 1
+    _, asked = torch.autograd.grad(loss, (first, table.weight), retain_graph=True)
+    assert asked.to_dense().tolist() == [[1], [2], [0]]
+    loss.backward(inputs=[table.weight])
+    unused.backward(torch.full_like(unused, 4))
+    assert dense_gradient(table).tolist() == [[1], [2], [4]]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(where, reentrant):
     table, ids = table_of(3, 1, where), torch.tensor([2], device=where)

@@ -46,6 +46,13 @@ def test_a_weighted_mean_counts_the_kept_ids_and_a_step_moves_only_their_rows(ho
     assert table.weight.flatten().tolist() == [1, 1, 4, 7]
 
 
+def test_weights_that_come_from_the_same_table(home):
+    table, ids = tw.nn.SparseEmbeddingBag(2, 1, device=home), torch.tensor([[0], [1]], device=home)
+    table.weight.data.copy_(torch.tensor([[3.0], [5.0]]))
+    table(ids[:1], per_sample_weights=table(ids[1:])).backward(torch.ones(1, 1, device=home))
+    assert table.weight.grad.to_dense().tolist() == [[5], [3]]
+
+
 def test_no_bags_and_a_frozen_table(home):
     table = tw.nn.SparseEmbeddingBag(4, 2, mode="mean", device=home)
     table(torch.zeros(0, 3, dtype=torch.int64, device=home)).sum().backward()

@@ -1,5 +1,7 @@
 """What only a GPU can show: capture, streams, races at full size, and 64-bit offsets."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from table_steps import assert_same_bits, backward, batch, each_method, optimizer_of, snapshot, table_of
@@ -43,6 +45,35 @@ def test_a_captured_step_equals_eager_ones(method):
         runs.append(snapshot(table, optimizer))
     assert runs[1]["step"] == 4
     assert_same_bits(runs[1], runs[0])
+
+
+def test_a_captured_step_keeps_its_number_as_the_rate_whatever_eager_ones_take():
+    table, ids = table_of(1, 4, "cuda"), torch.zeros(1, dtype=torch.int64, device="cuda")
+    optimizer, graph = tw.optim.SparseAdamW([table], betas=(0.0, 0.0), eps=0.0), torch.cuda.CUDAGraph()
+    table.weight.data.zero_()
+    table(ids).sum().backward()
+    for lr, is_captured in (1, False), (10, True), (10, False), (100, False), (100, False):
+        optimizer.param_groups[0]["lr"] = lr
+        with torch.cuda.graph(graph) if is_captured else nullcontext():
+            optimizer.step()
+    graph.replay()
+    optimizer.step()
+    torch.testing.assert_close(table.weight, torch.full_like(table.weight, -321))
+
+
+def test_lookups_on_two_streams_give_one_gradient():
+    table, ids, side = table_of(2, 4, "cuda"), torch.arange(2, device="cuda"), torch.cuda.Stream()
+    for scale in 1.0, 2.0, 3.0:
+        table.zero_grad()
+        side.wait_stream(torch.cuda.current_stream())
+        first = table(ids[:1]).sum()
+        with torch.cuda.stream(side):
+            late = table(ids[1:])
+            late.register_hook(lambda _: torch.cuda._sleep(50_000_000))
+            second = (scale * late).sum()
+        torch.cuda.current_stream().wait_stream(side)
+        (first + second).backward()
+        assert table.weight.grad.to_dense()[:, 0].tolist() == [1, scale]
 
 
 @each_method

@@ -164,7 +164,7 @@ def _spread(gradient: torch.Tensor, tokens: torch.Tensor, count: int, scale: flo
 
 
 def _with_weights(rows: torch.Tensor, choices: torch.Tensor) -> Tensors:
-    return [rows, choices[:, : choices.shape[1] // 2].contiguous()]
+    return [rows, choices[:, : choices.shape[1] // 2]]
 
 
 def _listed(*tensors: torch.Tensor) -> Tensors:

@@ -40,6 +40,7 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
 
     def __init__(self, tables: Tables, defaults: dict[str, Any]) -> None:
         self._placements: list[_Placement] = []
+        self._rates: dict[tuple[int, torch.device], tuple[float, torch.Tensor]] = {}
         listed: Any = _as_list(tables)
         if not listed:
             raise ValueError(f"{self.method}: tables is empty")
@@ -119,6 +120,7 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._rates = {}
         self._register()
 
     def _register(self) -> None:
@@ -172,7 +174,7 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
     def _settings(self, index: int, group: dict[str, Any], weight: torch.Tensor) -> contract.Update:
         lr = group["lr"]
         if not isinstance(lr, torch.Tensor) or (lr.is_cpu and not weight.is_cpu):
-            lr = float(lr)
+            lr = self._rate(index, float(lr), weight)
         elif lr.device != weight.device:
             raise ValueError(f"{self.method}: lr is on {lr.device}, but table {index} is on {weight.device}")
         else:
@@ -183,6 +185,18 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
             self.method, lr, float(group["eps"]), float(beta1), float(beta2), float(own.get("weight_decay", 0.0)),
             contract.noise_key(int(group["seed"]), index), self._placements[index].first_row,
         )  # fmt: skip
+
+    def _rate(self, index: int, lr: float, weight: torch.Tensor) -> float | torch.Tensor:
+        """Kernels read it from the device, so it is kept there. A captured step must write its own."""
+        if not weight.is_cuda or torch.cuda.is_current_stream_capturing():
+            return lr
+        held, rate = self._rates.get(key := (index, weight.device), (None, None))
+        if rate is None:
+            with torch.inference_mode(False):
+                rate = weight.new_empty((), dtype=torch.float32)
+        if lr != held:
+            self._rates[key] = lr, rate.fill_(lr)
+        return rate
 
     def _weight_of(self, table: object) -> torch.Tensor:
         weight = getattr(table, "weight", None)

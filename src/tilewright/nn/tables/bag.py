@@ -1,7 +1,5 @@
 """Sums or means of bags of a table's rows, in one fused lookup."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -56,12 +54,11 @@ class SparseEmbeddingBag(ShardableTable):
         if self.group is not None:
             route = self._route(ids)
             asked = self._local_lookup(route.asked, None)
-            rows, deposit = all_to_all.send_rows(asked.detach(), route), partial(_send_back, route)
-            return _Pool.apply(asked, scales, rows, route.slots, bounds, route.slots, len(rows), deposit)
+            rows = all_to_all.send_rows(asked.detach(), route)
+            return _Pool.apply(asked, scales, rows, route.slots, bounds, route.slots, route)
         weight = self._joined_weight()
         rows, slots = staging.staged(weight, ids) if self.offload else (weight.detach(), ids)
-        anchor: Any = lookup.anchor_of(weight) if needs_gradient(weight) else None
-        return _Pool.apply(anchor, scales, rows, slots, bounds, ids, len(weight), partial(lookup.deposit, anchor))
+        return _Pool.apply(weight if needs_gradient(weight) else None, scales, rows, slots, bounds, ids, None)
 
     def _check(self, ids: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None) -> None:
         common_backend(_NAME, self.weight, ids, optional=(offsets, weights))
@@ -123,12 +120,8 @@ def _entries(
     return table_entries(ids, grad, rows, -1, _bags_of(bounds, len(ids)), scales)
 
 
-def _send_back(route: all_to_all.Route, entries: lookup.Entries) -> torch.Tensor:
-    return all_to_all.return_gradients(entries[1], route)
-
-
 class _Pool(torch.autograd.Function):
-    """Sums `rows[slots]`. These stand for `ids` of a table, whose entries `deposit` turns into `table`'s gradient."""
+    """Sums `rows[slots]`. These are the rows `ids` of `table`, or with a `route`, what other ranks' `table` sent."""
 
     @staticmethod
     def forward(
@@ -139,10 +132,11 @@ class _Pool(torch.autograd.Function):
         slots: torch.Tensor,
         bounds: torch.Tensor,
         ids: torch.Tensor,
-        table_rows: int,
-        deposit: Callable[[lookup.Entries], torch.Tensor],
+        route: all_to_all.Route | None,
     ) -> torch.Tensor:
-        ctx.table_rows, ctx.deposit = table_rows, deposit
+        ctx.route, ctx.table_rows = route, len(rows)
+        if route is None and table is not None:
+            ctx.collector, ctx.table_rows = lookup.Collector.enlisting(ctx, table), len(table)
         ctx.save_for_backward(scales, bounds, ids, *((rows, slots) if ctx.needs_input_grad[1] else ()))
         return table_bags(rows, slots, bounds, scales)
 
@@ -152,9 +146,13 @@ class _Pool(torch.autograd.Function):
         scales, bounds, ids, *looked_up = ctx.saved_tensors
         table_grad, scales_grad = None, None
         if ctx.needs_input_grad[0]:
-            table_grad = ctx.deposit(_entries(ids, grad, ctx.table_rows, bounds, scales))
+            entries = _entries(ids, grad, ctx.table_rows, bounds, scales)
+            if ctx.route is None:
+                table_grad = ctx.collector.deposit(ctx, entries)
+            else:
+                table_grad = all_to_all.return_gradients(entries[1], ctx.route)
         if ctx.needs_input_grad[1]:
             scales_grad = (
                 gather_rows(*looked_up).to(scales.dtype) * gather_rows(grad, _bags_of(bounds, len(ids)))
             ).sum(1)
-        return table_grad, scales_grad, *[None] * 6
+        return table_grad, scales_grad, *[None] * 5

@@ -101,6 +101,7 @@ def moe(
     return kernels("moe", backend).mix(x, layer, experts, weights, norm, residual, float(scale))
 
 
+@fast_path
 def moe_of_few_routes(x: Tensor, layer: Layer, experts: Tensor, weights: Tensor, max_routes: int) -> Tensor:
     """`moe` of a `layer` from `check_layer`, where all but `max_routes` routes are dropped. Training keeps no more."""
     backend = common_backend("moe", x, layer.gate_up, layer.down, experts, weights)

@@ -34,7 +34,7 @@ def lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int | None = No
 def _lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int) -> torch.Tensor:
     if not needs_gradient(weight):
         return _rows(weight, ids)
-    return _apply_lookup(anchor_of(weight), weight.detach(), ids, ids, weight.shape[0], padding_idx)
+    return _apply_lookup(weight, weight.detach(), ids, ids, padding_idx)
 
 
 @torch._disable_dynamo
@@ -43,36 +43,29 @@ def offloaded_lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int |
     rows, slots = staging.staged(weight, ids)
     if not needs_gradient(weight):
         return _rows(rows, slots)
-    return _apply_lookup(anchor_of(weight), rows, slots, ids, len(weight), -1 if padding_idx is None else padding_idx)
+    return _apply_lookup(weight, rows, slots, ids, -1 if padding_idx is None else padding_idx)
 
 
 class _Lookup(torch.autograd.Function):
-    """Gives `source[slots]`, which are the rows `ids` of a table that has `rows`."""
+    """Gives `source[slots]`, which are the rows `ids` of `weight`."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        anchor: torch.Tensor,
-        source: torch.Tensor,
-        slots: torch.Tensor,
-        ids: torch.Tensor,
-        rows: int,
-        padding_idx: int,
+        ctx: Any, weight: torch.Tensor, source: torch.Tensor, slots: torch.Tensor, ids: torch.Tensor, padding_idx: int
     ) -> torch.Tensor:
-        ctx.anchor, ctx.rows, ctx.padding_idx = anchor, rows, padding_idx
+        ctx.collector, ctx.padding_idx = Collector.enlisting(ctx, weight), padding_idx
         ctx.save_for_backward(ids)
         return _rows(source, slots)
 
     @staticmethod
     def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (ids,) = ctx.saved_tensors
+        (ids,), collector = ctx.saved_tensors, ctx.collector
         if ids.ndim != 1:
             ids, gradients = ids.reshape(-1), gradients.reshape(-1, gradients.shape[-1])
-        if ctx.rows == 0:
+        if collector.rows == 0:
             # A blank entry would have no row to name.
             ids, gradients = ids[:0], gradients[:0]
-        entries = _entries(ids, gradients, ctx.rows, ctx.padding_idx)
-        return deposit(ctx.anchor, entries), None, None, None, None, None
+        return collector.deposit(ctx, _entries(ids, gradients, collector.rows, ctx.padding_idx)), None, None, None, None
 
 
 def without_blanks(gradient: torch.Tensor) -> torch.Tensor:
@@ -101,42 +94,46 @@ def fake_entries(ids: torch.Tensor, gradients: torch.Tensor, *_: object) -> tupl
     return ids.new_empty(ids.shape, dtype=torch.int64), gradients.new_empty((ids.shape[0], gradients.shape[1]))
 
 
-def anchor_of(weight: torch.Tensor) -> torch.Tensor:
-    """An empty tensor that stands for `weight` in the graph, shared by all of its lookups.
+class Collector:
+    """Joins the entries of a weight's lookups. In each backward pass, the last of them to run returns them all."""
 
-    A lookup takes it as an input, keeps it alive, and in its backward pass returns `deposit(anchor, entries)`.
-    """
-    edge: Any = torch.autograd.graph.get_gradient_edge(weight)
-    key = "tilewright", edge.output_nr
-    known = edge.node.metadata.get(key)
-    if known is None and weight.is_leaf:
-        # A hook on this node, unlike one on the tensor, is not run by `torch.autograd.grad`, and dies with the graph.
-        edge.node.register_prehook(lambda gradients: _after_earlier(weight, gradients[0]))
-    anchor = None if known is None else known()
-    if anchor is None:
-        anchor = _apply_collect(weight)
-        edge.node.metadata[key] = weakref.ref(anchor)
-    return anchor
-
-
-def deposit(anchor: torch.Tensor, entries: Entries) -> torch.Tensor:
-    collector: Any = anchor.grad_fn
-    collector.pending.setdefault(torch._C._current_graph_task_id(), []).append(entries)
-    # With a gradient, and not None, autograd makes the collector's stream wait for this one.
-    return anchor.detach()
-
-
-class _Collect(torch.autograd.Function):
-    """Runs after every lookup of one backward pass. Passes may nest, so each has a list of its own."""
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.lookups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Passes may nest, so each has its own count of lookups, and the entries of those that have run.
+        self.passes: dict[int, tuple[int, list[tuple[Entries, torch.cuda.Stream | None]]]] = {}
 
     @staticmethod
-    def forward(ctx: Any, weight: torch.Tensor) -> torch.Tensor:
-        ctx.rows, ctx.pending = weight.shape[0], {}
-        return weight.new_empty(0)
+    def enlisting(ctx: Any, weight: torch.Tensor) -> "Collector":
+        """For the forward pass of a function of `weight`, its first input. Its backward pass must return `deposit`."""
+        node, output = ctx.next_functions[0]
+        if (collector := node.metadata.get(("tilewright", output))) is None:
+            collector = node.metadata["tilewright", output] = Collector(weight.shape[0])
+            if weight.is_leaf:
+                # Unlike a hook on the tensor, this is not run by `torch.autograd.grad`, and dies with the graph.
+                node.register_prehook(lambda gradients: _after_earlier(weight, gradients[0]))
+        collector.lookups[id(ctx)] = ctx
+        return collector
 
-    @staticmethod
-    def backward(ctx: Any, _: torch.Tensor) -> torch.Tensor:
-        return _as_sparse(ctx.pending.pop(torch._C._current_graph_task_id()), ctx.rows)
+    def deposit(self, ctx: Any, entries: Entries) -> torch.Tensor | None:
+        if (task := torch._C._current_graph_task_id()) not in self.passes:
+            others = [node for each in self.lookups.valuerefs() if (node := each()) is not None and node is not ctx]
+            if not (count := sum(map(torch._C._will_engine_execute_node, others))):
+                return _as_sparse([entries], self.rows)
+            self.passes[task] = count + 1, []
+        count, parts = self.passes[task]
+        stream = torch.cuda.current_stream(entries[1].device) if entries[1].is_cuda else None
+        parts.append((entries, stream))
+        if len(parts) < count:
+            return None
+        del self.passes[task]
+        # Autograd orders streams only for the gradients that it is given.
+        for (indices, values), source in parts:
+            if stream is not None and source is not None and source != stream:
+                stream.wait_stream(source)
+                indices.record_stream(stream)
+                values.record_stream(stream)
+        return _as_sparse([each for each, _ in parts], self.rows)
 
 
 def _applier(function: Any) -> Callable[..., Any]:
@@ -145,7 +142,7 @@ def _applier(function: Any) -> Callable[..., Any]:
     return lambda *args: (function.apply if is_traced() else bare)(*args)
 
 
-_apply_lookup, _apply_collect = _applier(_Lookup), _applier(_Collect)
+_apply_lookup = _applier(_Lookup)
 
 
 def _after_earlier(weight: torch.Tensor, later: torch.Tensor | None) -> tuple[torch.Tensor] | None:
