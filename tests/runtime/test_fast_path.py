@@ -31,7 +31,7 @@ from tilewright.check.runner import Call
 from tilewright.ops import elementwise
 from tilewright.ops._common import catalog
 from tilewright.ops._common.fast_path import fast_path
-from tilewright.runtime.fast_path import cache, private
+from tilewright.runtime.fast_path import MISS, cache, private
 from tilewright.runtime.fast_path.guards import Guards
 from tilewright.runtime.fast_path.trace import Trace
 from tilewright.runtime.outputs import outputs_from
@@ -158,7 +158,7 @@ def test_a_function_mode_sees_every_call(place):
     class HalfMatmuls(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
-            return result.half() if function is torch.nn.functional.linear else result
+            return result.half() if function is torch.mm else result
 
     x = torch.ones(4, 4, device=place)
     with torch.device(place):
@@ -297,6 +297,33 @@ def test_a_copy_between_views_that_come_to_overlap(place):
     check.assert_not_called()
 
 
+def test_a_repeated_copy_is_counted_and_follows_its_thread_and_stream(place):
+    pool = torch.zeros(8, 5, device=place)
+    for row in range(1, 4):
+        assert tw.copy(torch.full_like(pool[0], row), pool[row])._version == row
+    thread = threading.Thread(target=tw.copy, args=(pool[3], pool[7]))
+    thread.start()
+    thread.join()
+    assert pool.tolist() == [[value] * 5 for value in (0, 1, 2, 3, 0, 0, 0, 3)]
+    if pool.is_cuda:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            tw.copy(pool[1], pool[5])
+        pool[1] = 9
+        graph.replay()
+        assert pool[5].tolist() == [9] * 5
+
+
+@only_if_enabled
+def test_alignment_is_guarded_once_an_address_is_used(place):
+    pool = torch.ones(8, device=place)
+    first, shifted = pool[:4], pool[1:5]
+    assert trace_of(first).follow(lambda: first + 1)[1]((shifted,), {}).tolist() == [2] * 4
+    for op in (lambda: first + first.data_ptr() % 16, lambda: tw.rms_norm(first)):
+        replay = trace_of(first).follow(op)[1]
+        assert replay((shifted,), {}) is MISS is not replay((pool[4:],), {})
+
+
 def test_a_schedule_inside_a_list_is_not_traced(place):
     @fast_path
     def op(x, numbers):
@@ -380,6 +407,56 @@ def test_scratch_is_one_allocation_whose_parts_are_apart():
     assert [call.args[0] for call in empty.call_args_list] == [(1,), (1,), (2048,)]
     assert [address - received[0] for address in received[:3]] == [0, 512, 1540]
     assert received[3] == returned.data_ptr()
+
+
+def test_views_that_only_torch_ops_see(place):
+    @fast_path
+    def op(x, dst):
+        scratch = x.new_empty((5, 8))
+        torch.mm(x[1:].T[2:], x[:3, :3], out=scratch[1:3, 2:5])
+        dst[1:].mul_(2)
+        bits = x.view(torch.int32)[1:, 1] & 255
+        return (
+            scratch.view(-1, 4)[2:6].reshape(2, 8)[:, 2:5] + x[:][2, 1:],
+            bits,
+            x[2:].add_(0)[1],
+            x.T.T.exp(),
+            x[1].unsqueeze_(0),
+        )
+
+    for _ in range(4):
+        x, dst = torch.randn(5, 4, device=place)[1:], torch.ones(3, device=place)
+        results = op(x, dst)
+        assert (dst.tolist(), dst._version, x._version, results[2]._base) == ([1, 2, 2], 1, 2, x._base)
+        assert_same_bits(results, op.__wrapped__(x, dst))
+    assert has_replays(op, 1)
+
+
+@pytest.mark.gpu
+def test_scratch_is_lent_only_on_the_default_stream():
+    src, idx, dst = torch.ones(64, 8).cuda(), torch.arange(64).cuda() % 4, torch.zeros(4, 8).cuda()
+
+    def allocations():
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        tw.scatter_add_rows(src, idx, dst)
+        torch.cuda.synchronize()
+        return torch.cuda.memory_stats()["allocation.all.allocated"] - before
+
+    assert [allocations() for _ in range(3)][-1] == (not private.ENABLED)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert allocations() == 1
+    assert dst.unique().tolist() == [64]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:.*torch.jit.script")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_small_sums_and_products_have_torchs_bits(dtype, place):
+    a, b = (torch.randn(2, 1500, device=place) * 2.0 ** torch.randint(-20, 12, (1500,), device=place)).to(dtype)
+    a[:3] = b[1:4] = torch.tensor([math.inf, -math.inf, math.nan])
+    for _ in range(3):
+        assert_same_bits((tw.add(a, b), tw.scaled(a, 0.3)), (a + b, a * 0.3))
+    assert_same_bits(torch.func.jvp(lambda x: tw.scaled(x, 0.3), (a,), (b,)), (a * 0.3, b * 0.3))
+    assert_same_bits(torch.vmap(tw.add)(a, b), a + b)
 
 
 @only_if_enabled

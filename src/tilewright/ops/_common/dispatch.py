@@ -19,8 +19,7 @@ _MODULES = {
     "convolution": _TRITON | _WEBGPU | _CPU,
     "cross_entropy": _TRITON | _PLAIN_ON_CPU,
     "decoding": _TRITON | _WEBGPU | _CPU,
-    # With nothing to fuse, torch's own kernels are the right ones on CUDA too.
-    "elementwise": {"triton": "reference"} | _SHARED_LAUNCHER | _CPU,
+    "elementwise": _TRITON | _SHARED_LAUNCHER | _CPU,
     "encoding": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,
     "exchange": _TRITON | _PLAIN_ON_CPU,
     "field_training": _TRITON | _SHARED_LAUNCHER | _PLAIN_ON_CPU,

@@ -1,7 +1,8 @@
 """The eager fast path: a repeated call skips its checks and planning, which take longer than a small kernel runs.
 
 `cache.py` finds a call's replay. `trace.py` records one as a `program.py` function, behind the checks of `guards.py`.
-`private.py` holds the private names of torch and Triton that all this needs, and turns it off for other releases.
+`scratch.py` saves it allocations. `private.py` holds the private names of torch and Triton that all this needs, and
+turns it off for other releases.
 
 This file is what ops and launches tell a trace through. It imports neither torch nor Triton.
 """
@@ -24,7 +25,7 @@ def no_replay(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
 
 
 class Site:
-    """A function whose calls are replayed. Its caller tries `latest`, and after a miss, `cache.find`."""
+    """A function whose calls are replayed. Its caller tries `latest`, which needs no key, then `cache.find`."""
 
     __slots__ = "latest", "op"
 

@@ -27,20 +27,14 @@ _known: dict[tuple[Any, ...], list[_Entry]] = {}
 _lock = threading.Lock()
 
 
-def call(site: Site, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """`site.op(*args, **options)`, for an op whose only effects are torch ops, `launch` and `every_time`."""
-    result = site.latest(args, options)
-    return find(site, args, options) if result is MISS else result
-
-
 def find(site: Site, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """The same, once `site.latest` has missed. To try that costs less than to make a key."""
-    op = site.op
+    """`site.op(*args, **options)`, for an op whose only effects are torch ops, `launch` and `every_time`."""
+    op, missed = site.op, site.latest
     if not private.ENABLED or is_diverted() or private.is_traced():
         return op(*args, **options)
     key = site, *_outline((*args, *options.values()))
     for replay, is_fast in _known.get(key, ()):
-        if (result := replay(args, options)) is not MISS:
+        if replay is not missed and (result := replay(args, options)) is not MISS:
             if is_fast:
                 site.latest = replay
             return result
@@ -73,7 +67,9 @@ def _learn(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any
     else:
         result, replay = op(*args, **options), None
     if replay is None:
-        program = Guards(args, options).program
+        guards = Guards(args, options)
+        guards.match_alignment()
+        program = guards.program
         entries.append(
             _Entry(program.compiled(program.step("{}(*{}, **{})", op, program.args, program.options)), False)
         )

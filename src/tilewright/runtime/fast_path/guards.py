@@ -34,6 +34,9 @@ class Guards:
         self._match_operands()
         self._match_modes()
         self.addresses = [self.program.read("{}.data_ptr()", value) for value in self.values]
+
+    def match_alignment(self) -> None:
+        """For a call that has used an address."""
         for address, x in zip(self.addresses, self.operands, strict=True):
             self.program.require("{} & 15 == {}", address, x.data_ptr() & 15)
 

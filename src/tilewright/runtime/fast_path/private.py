@@ -3,8 +3,10 @@
 To add a release, list it here and run the GPU tests. For Triton, first read `CudaLauncher` in its `driver.py`.
 """
 
+import ctypes
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextvars import Context
 from functools import partial
@@ -12,6 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
+
+from tilewright.runtime.once import once
 
 TESTED_TORCH = ("2.11", "2.13")
 TESTED_TRITON = ("3.6", "3.8", "3.9")
@@ -86,6 +90,8 @@ else:
     # The allocator's entries that torch.compile's code uses. They skip the dispatcher.
     empty_strided_cpu = _C._dynamo.guards._empty_strided_cpu
     empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda
+    # A view by size, strides and offset from its base's start, of which autograd knows nothing.
+    reinterpret = _C._dynamo.guards._reinterpret_tensor
     increment_version = _C._increment_version
     is_alias_of = _C._is_alias_of
     has_storage = _C._has_storage
@@ -120,6 +126,11 @@ def is_lazy(x: torch.Tensor) -> bool:
     return x.is_neg() or x._is_zerotensor()
 
 
+def count_writes(x: torch.Tensor) -> int:
+    """As far as autograd cares."""
+    return 0 if x.is_inference() else x._version
+
+
 def bare_apply(function: Any) -> Callable[..., Any]:
     """An `autograd.Function`'s `apply`, without the layer of Python that serves torch's transforms."""
     return super(torch.autograd.Function, function).apply
@@ -147,6 +158,16 @@ def launcher_of(binary: Any, constexprs: tuple[Any, ...]) -> Launcher:
         return Launcher(run.launch, (*head, *scratch, *metadata), constexprs, False, binary)
     header = *head, *metadata, *scratch, run.arg_annotations, run.kernel_signature
     return Launcher(run.launch, header, constexprs, True, binary)
+
+
+@once
+def memcpy() -> Callable[[int, int, int, int], int] | None:
+    """NVIDIA's driver's, on Linux. It takes two addresses, a count of bytes and a stream, and returns an error code."""
+    if torch.version.hip is not None or sys.platform != "linux":
+        return None
+    function = ctypes.CDLL("libcuda.so.1").cuMemcpyAsync
+    function.argtypes = [ctypes.c_void_p] * 4
+    return function
 
 
 def start_triton() -> None:

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tilewright.runtime.fast_path import Replay, current_trace, private
+from tilewright.runtime.fast_path import Replay, current_trace, private, scratch
 from tilewright.runtime.fast_path.guards import Guards, autocast_dtypes
 from tilewright.runtime.fast_path.program import Value, slots
-from tilewright.spec import ceil_div
 
 # A replay holds its temporaries to the end. A call that needs more than this is not bound by the host.
 _MOST_TEMPORARY_BYTES = 64 << 20
@@ -31,8 +30,6 @@ _SETTLED = frozenset((
 _SHAPED_BY_VALUES = frozenset(("nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave"))
 _CHANGE_NOTHING_IF_THEY_RETURN_SELF = frozenset(("contiguous", "to", "float", "flatten"))
 _LEAST_ADDRESS = 1 << 40
-# That of torch's allocator on CUDA.
-_ALIGNMENT = 512
 
 
 class _Known(NamedTuple):
@@ -43,6 +40,16 @@ class _Known(NamedTuple):
     offset: int
 
 
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    keys: tuple[object, ...]  # what a view must share with its base, to be no more than its layout
+
+
+def _layout_of(x: torch.Tensor) -> _Layout:
+    return _Layout(tuple(x.shape), x.stride(), (x.dtype, x.requires_grad, x.is_conj(), private.is_lazy(x)))
+
+
 class Trace(TorchFunctionMode):
     """Of the call that `guards` were made for. It adds the steps to their program."""
 
@@ -50,6 +57,7 @@ class Trace(TorchFunctionMode):
 
     def __init__(self, guards: Guards) -> None:
         super().__init__()
+        self._guards, self._uses_addresses = guards, False
         self._program, self._operands = guards.program, dict(zip(guards.values, guards.operands, strict=True))
         self._place, self._device = guards.operands[0].device, guards.operands[0].get_device()
         self._empty = private.empty_strided_cuda if self._device >= 0 else private.empty_strided_cpu
@@ -58,8 +66,10 @@ class Trace(TorchFunctionMode):
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], _Known]] = {}
         self._new_bytes: dict[Value, int] = {}
         self._allocations: set[Value] = set()
+        self._layouts: dict[Value, _Layout] = {}
+        self._writes = {value: private.count_writes(x) for value, x in self._operands.items()}
         self._apart: set[tuple[Value, Value]] = set()
-        self._state, self._is_aborted = self._ambient_state(), False
+        self._state, self._is_aborted, self._launches = self._ambient_state(), False, 0
         self.stream = self._step(private.current_raw_stream, self._device) if self._device >= 0 else None
         for value, operand in self._operands.items():
             self._note(operand, _Known(value, value, 0))
@@ -76,6 +86,8 @@ class Trace(TorchFunctionMode):
         self._require_apart()
         if self._is_aborted or temporary_bytes > _MOST_TEMPORARY_BYTES:
             return result, None
+        if self._uses_addresses:
+            self._guards.match_alignment()
         self._merge_scratch(returned)
         return result, self._program.compiled(returned)
 
@@ -83,11 +95,14 @@ class Trace(TorchFunctionMode):
         result = function(*args, **kwargs) if kwargs else function(*args)
         is_attribute = function.__name__ == "__get__"
         name = getattr(function.__self__ if is_attribute else function, "__name__", "")
+        self._uses_addresses |= name == "data_ptr"
         if name in _SETTLED or self._is_aborted or current_trace.get() is not self:
             return result
         if name == "new_empty" and result.device == self._place and not result.requires_grad:
             self._allocations.add(made := self._step(self._empty, tuple(result.shape), result.stride(), result.dtype))
             self._note_results(result, made, [])
+        elif name == "copy_" and len(args) == 2 and not kwargs and self._is_memcpy(*args):
+            self._add_memcpy(*args)
         elif name not in _CHANGE_NOTHING_IF_THEY_RETURN_SELF or result is not args[0]:
             makes_tensors = any(True for _ in _tensors_in(result)) and (not is_attribute or name in ("T", "mT"))
             writes = result is None and not is_attribute and name.endswith("_")
@@ -104,6 +119,8 @@ class Trace(TorchFunctionMode):
         return result
 
     def paused(self) -> Any:
+        """For a launch, or anything else that the trace does not look inside."""
+        self._uses_addresses = True
         return _as_current(None)
 
     def abort(self) -> None:
@@ -114,7 +131,9 @@ class Trace(TorchFunctionMode):
     ) -> None:
         """`run(*head, *args)` repeats a launch, or `run(*head, args)` if it is packed. Call this while paused."""
         self._is_aborted |= any(type(each) is int and each >= _LEAST_ADDRESS for each in args)
-        self._effect(run, *head, *(self._value_of(each, by_address) for each in ((args,) if is_packed else args)))
+        self._launches += 1
+        of_tensor = self._address_of if by_address else None
+        self._effect(run, *head, *(self._value_of(each, of_tensor) for each in ((args,) if is_packed else args)))
 
     def keep_apart(self, written: Iterable[torch.Tensor], others: Iterable[torch.Tensor]) -> None:
         """The call depends on whether a written tensor shares memory with another. Its replay assumes not."""
@@ -127,20 +146,16 @@ class Trace(TorchFunctionMode):
         self._program.require("{}() == {}", getter, value)
 
     def _merge_scratch(self, returned: Any) -> None:
-        """New tensors that only kernels see become parts of one allocation."""
-        uses, end = self._program.uses(returned), 0
-        scratch = [
-            each
+        uses = self._program.uses(returned)
+        parts = [
+            scratch.Scratch(each, address, self._new_bytes[each])
             for each, address in self._addresses.items()
             if each in self._allocations and uses[each] == 1 <= uses[address]
         ]
-        for each in scratch:
-            if each is not scratch[0]:
-                address = self._addresses[each]
-                address.template, address.terms = "{} + {}", (self._addresses[scratch[0]], end)
-            end += ceil_div(self._new_bytes[each], _ALIGNMENT) * _ALIGNMENT
-        if scratch:
-            scratch[0].terms = self._empty, (end,), (1,), torch.uint8
+        if parts:
+            whole = scratch.merged(parts)
+            if self._launches == 1 and self.stream is not None:
+                scratch.lend(whole, self._place, self.stream)
 
     def _require_apart(self) -> None:
         for pair in self._apart:
@@ -160,10 +175,31 @@ class Trace(TorchFunctionMode):
             function, args = partial(_call_by_keywords, function, tuple(kwargs)), (args, *kwargs.values())
         elif kwargs:
             function = partial(function, **kwargs)
-        step = self._effect(function, *map(self._value_of, args))
-        if may_be_view and made and all(_viewed_by(x, given) is not None for x in made):
-            step.has_effect = any(x is other for x in made for other in given)
+        is_view = [_viewed_by(x, given) is not None and not any(x is other for other in given) for x in made]
+        if any(self._layouts.get(self._find(x).value) != _layout_of(x) for x in given):
+            # An op such as `squeeze_` has changed one, so views must be taken as they were.
+            self._layouts.clear()
+        needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in given)
+        of_tensor = self._untracked if may_be_view and not any(is_view) and not needs_grad else None
+        step = self._effect(function, *(self._value_of(each, of_tensor) for each in args))
+        step.has_effect = not (may_be_view and made and all(is_view))
         self._note_results(result, step, given)
+
+    def _is_memcpy(self, dst: torch.Tensor, src: Any) -> bool:
+        if not isinstance(src, torch.Tensor) or dst.requires_grad or src.requires_grad:
+            return False
+        values = {self._find(x).value for x in (dst, src) if x.is_cuda and x.device == self._place}
+        is_dense = len(values & self._operands.keys()) == 2 and dst.is_contiguous() and dst.numel() > 0
+        return is_dense and _layout_of(dst) == _layout_of(src) and private.memcpy() is not None
+
+    def _add_memcpy(self, dst: torch.Tensor, src: torch.Tensor) -> None:
+        """The driver's call that `copy_` would reach. If that fails, `copy_` opens the thread's context, or raises."""
+        self.keep_apart([src], [dst])
+        memcpy: Any = private.memcpy()
+        target, source = self._value_of(dst), self._value_of(src)
+        self._effect(private.increment_version, self._value_of((dst,)))
+        error = self._effect(memcpy, self._address_of(dst), self._address_of(src), dst.nbytes, self.stream)
+        self._program.step("{} and {}.copy_({})", error, target, source).has_effect = True
 
     def _note_results(self, result: Any, value: Value, given: list[torch.Tensor]) -> None:
         if isinstance(result, tuple | list):
@@ -177,20 +213,36 @@ class Trace(TorchFunctionMode):
                 _, base, offset = self._find(viewed)
                 self._note(result, _Known(value, base, offset + _first_byte(result) - _first_byte(viewed)))
 
-    def _value_of(self, given: Any, by_address: bool = False) -> Any:
+    def _value_of(self, given: Any, of_tensor: Callable[[torch.Tensor], Value] | None = None) -> Any:
         """The Value that stands for an argument, or the argument itself if it is a constant."""
         if isinstance(given, torch.Tensor):
-            return self._address_of(given) if by_address else self._find(given).value
+            return of_tensor(given) if of_tensor else self._find(given).value
         # By name, because tw.nn imports this module where there is no Triton.
         if type(given).__name__ == "TensorDescriptor":
             return self._step(_descriptor, type(given), vars(given) | {"base": None}, self._value_of(given.base))
         if isinstance(given, tuple | list):
-            items = [self._value_of(each, by_address) for each in given]
+            items = [self._value_of(each, of_tensor) for each in given]
             if isinstance(given, list) or any(type(each) is Value for each in items):
-                packed, kind = self._program.step(f"({slots(len(items))})", *items), type(given)
+                if (kind := type(given)) is list:
+                    return self._program.step(f"[{slots(len(items))}]", *items)
+                packed = self._program.step(f"({slots(len(items))})", *items)
                 return packed if kind is tuple else self._step(getattr(kind, "_make", kind), packed)
         self._is_aborted |= isinstance(given, dict)
         return given
+
+    def _untracked(self, x: torch.Tensor) -> Value:
+        """For a torch op that records no gradient and returns no view: a chain of views is then one step, or none."""
+        value, base, offset = self._find(x)
+        if value is base or base not in self._layouts or value not in self._layouts:
+            return value
+        # A write to an operand must count against it.
+        is_read = base in self._operands and private.count_writes(x) == self._writes[base]
+        own, whole = _layout_of(x), self._layouts[base]
+        if not (is_read or base in self._allocations) or own.keys != whole.keys:
+            return value
+        if own == whole and not offset:
+            return base
+        return self._step(private.reinterpret, base, own.shape, own.strides, offset // x.element_size())
 
     def _address_of(self, x: torch.Tensor) -> Value:
         _, base, offset = self._find(x)
@@ -207,6 +259,7 @@ class Trace(TorchFunctionMode):
 
     def _note(self, x: torch.Tensor, known: _Known) -> None:
         self._known[id(x)] = weakref.ref(x), known
+        self._layouts.setdefault(known.value, _layout_of(x))
 
     def _step(self, function: Callable[..., Any], *arguments: Any) -> Value:
         return self._program.call(function, *arguments)

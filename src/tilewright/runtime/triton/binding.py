@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, get_origin
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.fast_path import MISS, Site, cache, current_trace, every_time, private
 from tilewright.runtime.fast_path.guards import PLAIN_TENSORS
 from tilewright.runtime.fast_path.private import is_traced
 
-__all__ = ["bind", "is_traced", "needs_gradient"]
+__all__ = ["bind", "is_plain_eager", "is_traced", "needs_gradient"]
 
 _NO_OPTIONS: dict[str, Any] = {}
 
@@ -64,13 +65,15 @@ def bind(
             trace = current_trace.get()
             return eager.apply(*args) if trace is None else trace.call_whole(eager.apply, args, bare_apply)
         if mutated:
-            every_time(private.increment_version, _unlisted([args[at] for at in mutated if args[at] is not None]))
+            every_time(
+                private.increment_version, tuple(_unlisted([args[at] for at in mutated if args[at] is not None]))
+            )
         return run(*args)
 
     site = Site(route)
 
     def call(*args: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             return route(*args)
         result = site.latest(args, _NO_OPTIONS)
         return cache.find(site, args, _NO_OPTIONS) if result is MISS else result
@@ -97,16 +100,22 @@ def _eager_function(
     site = Site(run)
 
     def forward(ctx: Any, *args: Any) -> Any:
-        output = cache.call(site, args, _NO_OPTIONS)
+        if (output := site.latest(args, _NO_OPTIONS)) is MISS:
+            output = cache.find(site, args, _NO_OPTIONS)
         if save is not None:
             save(ctx, args, output)
         return tuple(output) if returns_list else output
 
-    def gradients(ctx: Any, *grads: Any) -> Any:
-        return backward(ctx, list(grads)) if returns_list else backward(ctx, *grads)
+    def of_list(ctx: Any, *grads: Any) -> Any:
+        return backward(ctx, list(grads))
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(of_list if returns_list else backward)}
     return type(f"tilewright_{name}", (torch.autograd.Function,), methods)
+
+
+def is_plain_eager(x: torch.Tensor) -> bool:
+    """Whether a kernel may take it with no registered op around it."""
+    return not torch.compiler.is_compiling() and not is_traced() and type(x) in PLAIN_TENSORS and not private.is_lazy(x)
 
 
 def needs_gradient(*operands: torch.Tensor | None) -> bool:

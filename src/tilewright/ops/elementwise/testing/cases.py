@@ -33,6 +33,12 @@ _CASES = [
 _LONGS, _WITH_TORCH = integers((9,), -(2**61), 2**61, "int64"), ("cpu", "triton")
 CASES = [
     *(replace(case, backends=EVERY_BACKEND) for case in _CASES),
+    *(
+        Case(op, f"{dtype}, a block and a part", arguments, backends=("triton",), compiled=dtype == "bfloat16")
+        for dtype in KERNEL_FLOATS
+        for x in [normal((3, 347), dtype)]
+        for op, arguments in (("add", {"a": x, "b": x}), ("scaled", {"x": x, "factor": -0.22}))
+    ),
     Case("add", "int64", {"a": _LONGS, "b": _LONGS}, backends=_WITH_TORCH),
     Case("copy", "int64", {"src": _LONGS, "dst": _LONGS}, backends=_WITH_TORCH),
     *(

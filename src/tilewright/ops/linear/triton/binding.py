@@ -211,7 +211,9 @@ def _matmul(x: torch.Tensor, weight: Tensor, bias: torch.Tensor | None, out_dtyp
     """`x @ weight.T + bias`, in float32 unless both operands and the result share a narrower dtype."""
     with full_precision(x):
         if x.dtype == weight.dtype == out_dtype and (bias is None or bias.dtype == x.dtype):
-            return torch.nn.functional.linear(x, weight, bias)
+            # `linear` would reach `mm` through two more of torch's ops.
+            is_mm = bias is None and x.ndim == 2 and not needs_gradient(x, weight)
+            return torch.mm(x, weight.T) if is_mm else torch.nn.functional.linear(x, weight, bias)
         if isinstance(weight, Quantized):
             y = packed_matmul(x, weight, x.dtype if x.dtype == out_dtype and bias is None else torch.float32)
         elif x.dtype != weight.dtype or x.dtype == torch.float32 or not x.is_cuda:
