@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 from tilewright.ops.cross_entropy import contract, reference
-from tilewright.ops.cross_entropy.triton import chunks, kernels
+from tilewright.ops.cross_entropy.triton import chunks
 from tilewright.runtime.rules import forced
 
 
@@ -105,8 +105,7 @@ def test_bad_labels_give_nan_and_stop_the_backward_pass(reduction, is_compiled, 
 def test_a_backward_pass_ahead_of_the_error_gives_nan(reduction, is_compiled, place, monkeypatch):
     """On a GPU, the host may queue the backward pass before the kernel has met the label."""
     flag = torch.zeros(1, dtype=torch.int32, device=place)
-    for module in chunks, kernels:
-        monkeypatch.setattr(module, "fault_flag", lambda _: flag)
+    monkeypatch.setattr(chunks, "fault_flag", lambda _: flag)
     with forced({"triton.cross_entropy_chunks.rows": 4}):
         loss, leaves = loss_with_bad_labels(place, reduction, is_compiled)
         dx, dw, db = torch.autograd.grad(loss.sum(), leaves)
@@ -117,8 +116,7 @@ def test_a_backward_pass_ahead_of_the_error_gives_nan(reduction, is_compiled, pl
 
 def test_a_bad_label_in_the_gemms_epilogue_gives_nan(place, monkeypatch):
     flag = torch.zeros(1, dtype=torch.int32, device=place)
-    for module in chunks, kernels:
-        monkeypatch.setattr(module, "fault_flag", lambda _: flag)
+    monkeypatch.setattr(chunks, "fault_flag", lambda _: flag)
     x, weight, labels = layer(place, dtype=torch.bfloat16)
     labels[1], labels[2] = 50, -100
     with forced({"triton.cross_entropy_gemm.enabled": True}):

@@ -6,7 +6,7 @@
     return v4
 
 It is compiled as Python, since a loop over the steps would take as long as the launch that they lead to. The source
-holds only this package's templates and numbered names. Every constant reaches it as an object, in its globals.
+holds only this package's templates, torch's keywords and numbered names. Every constant is an object in its globals.
 """
 
 import functools

@@ -8,7 +8,6 @@ change of stream or of torch's modes. A view that only a kernel uses becomes an 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -171,17 +170,15 @@ class Trace(TorchFunctionMode):
         if self._is_aborted or any(x.layout != torch.strided for x in (*given, *made)):
             self._is_aborted = True
             return
-        if any(True for _ in _tensors_in(tuple(kwargs.values()))):
-            function, args = partial(_call_by_keywords, function, tuple(kwargs)), (args, *kwargs.values())
-        elif kwargs:
-            function = partial(function, **kwargs)
         is_view = [_viewed_by(x, given) is not None and not any(x is other for other in given) for x in made]
         if any(self._layouts.get(self._find(x).value) != _layout_of(x) for x in given):
             # An op such as `squeeze_` has changed one, so views must be taken as they were.
             self._layouts.clear()
         needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in given)
         of_tensor = self._untracked if may_be_view and not any(is_view) and not needs_grad else None
-        step = self._effect(function, *(self._value_of(each, of_tensor) for each in args))
+        step = self._effect(function, *(self._value_of(each, of_tensor) for each in (*args, *kwargs.values())))
+        # torch has accepted these names, so they are identifiers.
+        step.template = "{}(" + slots(len(args)) + "".join(f"{name}={{}}, " for name in kwargs) + ")"
         step.has_effect = not (may_be_view and made and all(is_view))
         self._note_results(result, step, given)
 
@@ -292,10 +289,6 @@ def _reads_values(name: str, args: tuple[Any, ...]) -> bool:
     parts = args[1] if isinstance(args[1], tuple) else args[1:]
     indices = [(each.start, each.stop) if isinstance(each, slice) else each for each in parts]
     return any(x.ndim == 0 or x.dtype == torch.bool for x in _tensors_in(indices))
-
-
-def _call_by_keywords(function: Callable[..., Any], names: tuple[str, ...], args: Any, *values: Any) -> Any:
-    return function(*args, **dict(zip(names, values, strict=True)))
 
 
 def _descriptor(kind: type, fields: dict[str, Any], base: torch.Tensor) -> object:

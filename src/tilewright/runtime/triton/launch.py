@@ -57,6 +57,11 @@ def fault_flag(x: torch.Tensor) -> torch.Tensor:
     return every_time(torch_device(x.device).faults.for_launch)
 
 
+def raise_faults(x: torch.Tensor) -> None:
+    """Those that earlier kernels have reported. On autograd's thread this is far quicker than `fault_flag`."""
+    every_time(torch_device(x.device).faults.raise_if_set)
+
+
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     """Run `programs` programs on the device of the first argument. `constants` holds the constexprs and options.
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from tilewright.ops.cross_entropy.contract import BAD_LABEL
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.launch import fault_flag, launch
+from tilewright.runtime.triton.launch import launch, raise_faults
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float, tanh
 from tilewright.spec import ceil_div, clamp, next_power_of_two
@@ -226,7 +226,7 @@ def scale_gradient(
 ) -> torch.Tensor:
     """`gradient * factor * dloss`, rounded once to `dtype`."""
     # A bad label that the forward pass has met by now is raised here, before an optimizer can step on its NaN.
-    fault_flag(gradient)
+    raise_faults(gradient)
     out, count = new_output(gradient, gradient.shape, dtype), gradient.numel()
     launch(
         scale_gradient_kernel, ceil_div(count, _BLOCK), gradient.contiguous(), factor, dloss, out, count, BLOCK=_BLOCK
