@@ -13,11 +13,9 @@ from tilewright.errors import UnsupportedError
 from tilewright.ops.rows.triton.gather import Tile, copy_tile
 from tilewright.ops.rows.triton.segments import Segments, segment_heads, segment_sums, segment_tile, segments_of
 from tilewright.ops.sparse_optimizer.contract import ROW_FAULT
-from tilewright.runtime.fast_path import every_time
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.torch import torch_device
-from tilewright.runtime.triton.launch import launch
+from tilewright.runtime.triton.launch import launch, raise_faults
 from tilewright.runtime.triton.numerics import load_float, rounded
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
@@ -158,7 +156,7 @@ def entries(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     # A bad id that the lookup has met by now is raised here, before an optimizer can step on its NaN.
     # Unlike `fault_flag`, this asks who called `backward` only if a flag is set, which takes a walk of every stack.
-    every_time(torch_device(gradients.device).faults.raise_if_set)
+    raise_faults(gradients)
     count, width, pdl = len(ids), gradients.shape[1], with_pdl(gradients.device)
     id_arguments = ids, count, rows, padding_idx, ids.stride(0)
     num_splits = min(ceil_div(count, _BLOCK_IDS), _MAX_SPLITS)
