@@ -1,5 +1,6 @@
 """Each optimizer against torch's own, or against its dense formula."""
 
+import importlib
 import math
 import re
 
@@ -201,6 +202,30 @@ def test_groups_a_closure_and_a_transposed_weight(home):
     torch.testing.assert_close(optimizer.step(closure), 2 * start[1].sum())
     for table, change in zip(tables, (0.1, 0.5, 0.0), strict=True):
         torch.testing.assert_close(start - table.weight, start.new_tensor([[0], [change], [0]]).expand(3, 2))
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_step_hook_runs_once_a_step(when, is_global):
+    class Own(tw.optim.RowwiseAdagrad):
+        def step(self):
+            super().step()
+
+    hooks = importlib.import_module("torch.optim.optimizer")
+    for kind in tw.optim.RowwiseAdagrad, Own:
+        optimizer, calls = kind([table_of(2, 2, "cpu")]), []
+        owner, name = (hooks, "optimizer_step") if is_global else (optimizer, "step")
+        with getattr(owner, f"register_{name}_{when}_hook")(lambda *args, calls=calls: calls.append(args[0])):
+            optimizer.step()
+        optimizer.step()
+        assert calls == [optimizer]
+
+
+def test_the_profiler_sees_a_step():
+    optimizer = tw.optim.RowwiseAdagrad([table_of(2, 2, "cpu")])
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#RowwiseAdagrad.step" in [each.name for each in profile.function_events]
 
 
 def test_a_step_invalidates_a_graph_that_saved_the_weight(home):

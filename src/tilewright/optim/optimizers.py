@@ -10,6 +10,7 @@ import torch
 
 from tilewright.ops._common.operands import require_count, require_number
 from tilewright.ops.sparse_optimizer import contract, host_memory, staging, table_update
+from tilewright.optim.hooks import hooked_on_demand
 
 VERSION = 1
 # They live in each group, because tools that rewrite a state dict keep only "state" and "param_groups".
@@ -67,6 +68,7 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
             self.state[weight] = {"step": weight.new_zeros((), dtype=torch.int64), **self._new_state(weight)}
         self._register()
 
+    @hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the rows that each table's gradient lists. A table with no gradient is left out."""
         loss = None
@@ -150,13 +152,13 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
 
     def _state_of(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
         """The state follows a table that has moved. Kernels trust its shapes, so a resized table is refused."""
-        state = self.state[weight]
+        state, shape, device = self.state[weight], weight.shape, weight.device
         for name, tensor in state.items():
-            if tensor.shape != weight.shape[: tensor.ndim]:
+            if tensor.shape != shape[: tensor.ndim]:
                 raise ValueError(
                     f"{self.method}: a table has shape {tuple(weight.shape)}, but its {name} has {tuple(tensor.shape)}"
                 )
-            if tensor.device != weight.device:
+            if tensor.device != device:
                 like = weight.new_empty(0, dtype=tensor.dtype)
                 stays = tensor.ndim and host_memory.block_of(weight)
                 state[name] = host_memory.offloaded(tensor, like) if stays else tensor.to(weight.device)

@@ -136,6 +136,7 @@ def _watch_sparse_adam() -> None:
                 if weight.grad is not None and weight.grad.is_sparse:
                     weight.grad = without_blanks(weight.grad)
 
+    vars(drop_blanks)["is_only_for_torch"] = True
     register_optimizer_step_pre_hook(drop_blanks)
 
 

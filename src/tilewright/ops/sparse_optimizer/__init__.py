@@ -45,6 +45,7 @@ def table_norm(ids: Tensor, values: Tensor, rows: int) -> Tensor:
     return kernels("sparse_optimizer", backend).squared_norm(ids, values, rows)
 
 
+@fast_path
 def table_update(dst: Tensor, state: State, ids: Tensor, values: Tensor, settings: Update) -> None:
     """One step of an optimizer, in place, on the rows of the table `dst` that the gradient touches."""
     backend = common_backend("table_update", dst, ids, values)
