@@ -4,11 +4,13 @@ import pytest
 
 import tilewright as tw
 from tilewright.runtime.triton.ptxas import (
+    EVICT_FIRST,
     INVARIANT,
     always_constant_descriptors,
     constant_descriptors,
     drop_operand_copies,
     edit_ptx,
+    hint_evict_first,
     override_for,
 )
 
@@ -58,3 +60,11 @@ def test_only_the_copies_of_invariant_operands_are_dropped(line_info):
 def test_ptx_that_the_workaround_does_not_match_is_refused(edit):
     with pytest.raises(tw.UnsupportedError, match="workaround does not match"):
         constant_descriptors(PTX.format("9.0", "wgmma").replace(*edit))
+
+
+def test_only_a_marked_kernels_tma_loads_are_evicted_first():
+    load = "@%p7 cp.async.bulk.tensor.1d.shared::cta.global.mbarrier::complete_tx::bytes [%r5], [%rd3, {%r6}], [%r8];"
+    assert hint_evict_first(load) == load
+    edited = hint_evict_first(f"{EVICT_FIRST}\n{load}\n{load}")
+    assert edited.count("complete_tx::bytes.L2::cache_hint [%r5], [%rd3, {%r6}], [%r8], policy; }") == 2
+    assert edited.count("policy; @%p7 cp.async") == 2

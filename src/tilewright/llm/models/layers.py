@@ -12,11 +12,13 @@ from tilewright.ops.elementwise import copy, scaled, take_columns
 from tilewright.ops.linear import linear
 from tilewright.ops.norm import rms_norm
 from tilewright.ops.norm.contract import Norm
-from tilewright.ops.rope import rope_and_cache
+from tilewright.ops.rope import rope_and_attend, rope_and_cache
+from tilewright.ops.rope.contract import Fusions, Scoring
 from tilewright.ops.rows import gather_rows
 from tilewright.quant.weight import stored
 from tilewright.runtime.device import Device
 from tilewright.runtime.registry import backend_of, device_of
+from tilewright.runtime.settled import settled
 from tilewright.spec import Shape, Tensor, dtype_of
 
 # A tensor's name and shape, and perhaps the rows that are wanted of it. A vector counts as a column.
@@ -133,12 +135,19 @@ class FusedQKV:
     k_eq_v: bool = False
 
     def queries(self, x: Tensor, norm: Norm, positions: Tensor, cache: KVCache) -> Tensor:
-        qkv = project_residual(x, norm, self.projection)
-        inv_freq, scale = self.rotary
-        return rope_and_cache(
-            qkv, positions, inv_freq, cache.keys, cache.values, q_norm=self.q_norm, k_norm=self.k_norm,
-            v_norm=self.v_norm, k_eq_v=self.k_eq_v, scale=scale, **cache.destination,
+        qkv, options = project_residual(x, norm, self.projection), self._fusions._asdict() | cache.destination
+        return rope_and_cache(qkv, positions, self.rotary.inv_freq, cache.keys, cache.values, **options)
+
+    def attended(self, x: Tensor, norm: Norm, metadata: AttentionMetadata, cache: KVCache, scoring: Scoring) -> Tensor:
+        """`queries` and their attention in one op, for every token of a rectangular step."""
+        return rope_and_attend(
+            project_residual(x, norm, self.projection), metadata.positions, self.rotary.inv_freq,
+            cache.keys, cache.values, cache.block_table, metadata.kv_len, self._fusions, scoring,
         )  # fmt: skip
+
+    @property
+    def _fusions(self) -> Fusions:
+        return Fusions(self.q_norm, self.k_norm, self.v_norm, self.k_eq_v, self.rotary.scale)
 
 
 @dataclass(frozen=True)
@@ -156,17 +165,15 @@ class Attention:
     gate: Projection | None = None
 
     def __call__(self, x: Tensor, metadata: AttentionMetadata, cache: KVCache) -> Tensor:
-        q = self.qkv.queries(x, self.norm, metadata.positions, cache)
-        if metadata.wanted is not None:
-            q, x = picked(q, metadata.wanted), picked(x, metadata.wanted)
-        options: dict[str, Any] = {
-            "causal": True,
-            "window": self.state.window,
-            "softcap": self.softcap,
-            "scale": self.score_scale,
-            "sinks": self.sinks,
-        }
-        mixed = self.attend(q, metadata, cache, options).reshape(*x.shape[:2], -1)
+        scoring = Scoring(self.state.window, self.softcap, self.score_scale, self.sinks)
+        if isinstance(self.qkv, FusedQKV) and metadata.packing is None and metadata.wanted is None:
+            mixed = self.qkv.attended(x, self.norm, metadata, cache, scoring)
+        else:
+            q = self.qkv.queries(x, self.norm, metadata.positions, cache)
+            if metadata.wanted is not None:
+                q, x = picked(q, metadata.wanted), picked(x, metadata.wanted)
+            mixed = self.attend(q, metadata, cache, {"causal": True, **scoring._asdict()})
+        mixed = mixed.reshape(*x.shape[:2], -1)
         if self.gate is not None:
             mixed = gated(project_residual(x, self.norm, self.gate), mixed, activation="sigmoid")
         return add_to_residual(x, mixed, self.out, self.out_norm, self.out_scale)
@@ -231,10 +238,12 @@ class Decoder:
         x = self.embedded(tokens)
         # Every token's keys and values are needed in every layer, so only the last can leave any out.
         per_layer = [metadata._replace(wanted=None)] * (len(self.layers) - 1) + [metadata]
-        for (mix, feed_forward), own_metadata, cache in zip(self.layers, per_layer, caches, strict=True):
-            x = feed_forward(mix(x, own_metadata, cache))
+        with settled():
+            for (mix, feed_forward), own_metadata, cache in zip(self.layers, per_layer, caches, strict=True):
+                x = feed_forward(mix(x, own_metadata, cache))
         return x
 
+    @settled()
     def logits(self, hidden: Tensor) -> Tensor:
         cap, head = self.logit_softcap, self.head_projection
         if cap is None:

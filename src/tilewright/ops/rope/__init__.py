@@ -1,13 +1,14 @@
-"""Rotary position embedding, the write into a KV cache, and a decoder's fusion of the two."""
+"""Rotary position embedding, the write into a KV cache, and a decoder's fusions of those and of attention."""
 
 from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
+from tilewright.ops.attention import attention
 from tilewright.ops.norm.contract import Norm, norm_weight
 from tilewright.ops.rope import contract
 from tilewright.spec import Tensor
 
-__all__ = ["rope", "rope_and_cache", "write_kv"]
+__all__ = ["rope", "rope_and_attend", "rope_and_cache", "write_kv"]
 
 
 @fast_path
@@ -102,3 +103,29 @@ def rope_and_cache(
         qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, norms,
         bool(k_eq_v), bool(interleaved), float(scale),
     )  # fmt: skip
+
+
+@fast_path
+def rope_and_attend(
+    qkv: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    kv_len: Tensor,
+    fusions: contract.Fusions,
+    scoring: contract.Scoring,
+) -> Tensor:
+    """`rope_and_cache`, then causal `attention` over the pages, for the engine. It is not public.
+
+    The new tokens are the last of each sequence's `kv_len`, and `positions` says so, or is -1 for padding before them.
+    """
+    optional = scoring.sinks, *fusions.norms.weights().values()
+    arrays = qkv, positions, inv_freq, k_cache, v_cache, block_table, kv_len
+    if common_backend("rope_and_attend", *arrays, optional=optional) == "triton":
+        checked = contract.check_attention(*arrays, fusions, scoring)
+        if (out := kernels("rope", "triton").attend_in_one_launch(arrays, fusions, checked)) is not None:
+            return out
+    q = rope_and_cache(qkv, positions, inv_freq, k_cache, v_cache, block_table=block_table, **fusions._asdict())
+    return attention(q, k_cache, v_cache, causal=True, kv_len=kv_len, block_table=block_table, **scoring._asdict())

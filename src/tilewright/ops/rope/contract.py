@@ -1,9 +1,10 @@
-"""What `rope`, `write_kv` and `rope_and_cache` accept."""
+"""What `rope`, `write_kv`, `rope_and_cache` and `rope_and_attend` accept."""
 
 from typing import NamedTuple
 
 from tilewright.ops._common.operands import require_axes, require_floats, require_indices, require_number, require_shape
 from tilewright.ops._common.overlap import require_separate
+from tilewright.ops.attention import contract as attention
 from tilewright.ops.norm.contract import Norm, check_fused, norm_weight
 from tilewright.runtime.faults import Fault
 from tilewright.spec import FP8, Tensor, dtype_of
@@ -12,6 +13,9 @@ SLOT_FAULTS = {
     op: Fault(f"{op}: a position, its page in block_table, or a slot is neither -1 nor inside the cache")
     for op in ("write_kv", "rope_and_cache")
 }
+OUT_OF_PLACE = Fault(
+    "rope_and_attend: a kv_len or a page of the block table is out of range, or the positions do not lead up to kv_len"
+)
 
 
 class KVCache(NamedTuple):
@@ -44,6 +48,29 @@ class Norms(NamedTuple):
     def weights(self) -> dict[str, Tensor | None]:
         named = zip(("q_norm", "k_norm", "v_norm"), self, strict=True)
         return {f"{name}.weight": norm_weight("rope_and_cache", name, norm) for name, norm in named}
+
+
+class Fusions(NamedTuple):
+    """The options of `rope_and_cache` that `rope_and_attend` takes."""
+
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    v_norm: Norm | None = None
+    k_eq_v: bool = False
+    scale: float = 1.0
+
+    @property
+    def norms(self) -> Norms:
+        return Norms(self.q_norm, self.k_norm, self.v_norm)
+
+
+class Scoring(NamedTuple):
+    """And those of `attention`."""
+
+    window: int | None = None
+    softcap: float | None = None
+    scale: float | None = None
+    sinks: Tensor | None = None
 
 
 def query_heads(qkv: Tensor, k_cache: Tensor, k_eq_v: bool) -> int:
@@ -106,6 +133,27 @@ def check_fusion(
     check_fused(op, "q_norm", norms.q_norm, dim)
     check_fused(op, "k_norm", norms.k_norm, dim)
     check_fused(op, "v_norm", norms.v_norm, dim)
+
+
+def check_attention(
+    qkv: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    kv_len: Tensor,
+    fusions: Fusions,
+    scoring: Scoring,
+) -> Scoring:
+    """Returns `scoring` in the plain types that back ends take."""
+    op, (*_, k_eq_v, scale) = "rope_and_attend", fusions
+    check_fusion(qkv, positions, inv_freq, k_cache, v_cache, fusions.norms, k_eq_v, scale, block_table, None)
+    require_indices(op, kv_len=kv_len)
+    require_shape(op, qkv.shape[:1], kv_len=kv_len)
+    require_floats(op, sinks=scoring.sinks)
+    require_shape(op, (query_heads(qkv, k_cache, k_eq_v),), sinks=scoring.sinks)
+    return Scoring(*attention.check_options(op, k_cache, True, *scoring[:3])[1:], scoring.sinks)
 
 
 def _check_positions(op: str, positions: Tensor, x: Tensor) -> None:

@@ -3,6 +3,7 @@
 import math
 
 from tilewright.ops._common.array_api import arange, cast, namespace, widened
+from tilewright.ops.attention.reference import attention
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
 from tilewright.ops.rope import contract
@@ -10,7 +11,7 @@ from tilewright.ops.rope.contract import KVCache, Norms
 from tilewright.runtime.faults import Fault
 from tilewright.spec import FP8, FP8_MAX, Tensor, dtype_of
 
-__all__ = ["rope", "rope_and_cache", "write_kv"]
+__all__ = ["rope", "rope_and_attend", "rope_and_cache", "write_kv"]
 
 
 def rope(
@@ -62,6 +63,21 @@ def rope_and_cache(
         qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, norms,
         bool(k_eq_v), bool(interleaved), float(scale),
     )  # fmt: skip
+
+
+def rope_and_attend(
+    qkv: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    kv_len: Tensor,
+    fusions: contract.Fusions,
+    scoring: contract.Scoring,
+) -> Tensor:
+    q = rope_and_cache(qkv, positions, inv_freq, k_cache, v_cache, block_table=block_table, **fusions._asdict())
+    return attention(q, k_cache, v_cache, causal=True, kv_len=kv_len, block_table=block_table, **scoring._asdict())
 
 
 def rotate(

@@ -121,7 +121,7 @@ def _piece(bits: int, quad: int, index: int, field: int) -> int:
 
 
 @triton.jit
-def _quad(words: tl.tuple, QUAD: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+def quad_of(words: tl.tuple, QUAD: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
     if LAYOUT.kind == "table":
         nibbles = words[QUAD % 4] >> 16 * (QUAD // 4)
         quad = tl.inline_asm_elementwise(lookup_ptx(LAYOUT.table), "=r,r", [nibbles], tl.uint32, is_pure=True, pack=1)
@@ -151,7 +151,7 @@ def decode_words(
         scale, shift = half_scales(sub_scales, scales, groups, half, LAYOUT)
         scale, offset, zero_point = _pair_factors(scale, shift, half, LAYOUT, dtype)
         for quad in tl.static_range(4 * half, 4 * half + 4):
-            quads += (_weights_of((_quad(words, quad, LAYOUT), scale, offset, zero_point), half, LAYOUT, dtype),)
+            quads += (_weights_of((quad_of(words, quad, LAYOUT), scale, offset, zero_point), half, LAYOUT, dtype),)
     evens = tl.join(tl.join(quads[0], quads[4]), tl.join(quads[2], quads[6]))
     odds = tl.join(tl.join(quads[1], quads[5]), tl.join(quads[3], quads[7]))
     return tl.join(evens, odds).permute(0, 1, 4, 5, 6, 2, 3).reshape(groups.shape[0], groups.shape[1], 32)

@@ -16,6 +16,9 @@ Edit = Callable[[str], str]
 
 # Ends an instruction whose result no loop changes, for `drop_operand_copies`.
 INVARIANT = "// loop-invariant operand"
+# In a kernel that has this line, `hint_evict_first` edits every TMA load.
+EVICT_FIRST = "// tiles are read once"
+_TMA_LOAD = re.compile(r"((?:@%p\d+ )?cp\.async\.bulk\.tensor\S+complete_tx::bytes) (\[.*\]);")
 # Hopper keeps the first kilobyte for the system. The kernel stops with an error if that is ever not so.
 _CONSTANT_ADDRESS = (
     r"{ .reg .b32 start; .reg .pred moved; mov.b32 start, global_smem; setp.ne.u32 moved, start, 1024; @moved trap; }"
@@ -76,6 +79,12 @@ def drop_operand_copies(ptx: str) -> str:
     sources = {target: source for target, source in copy.findall(ptx) if source in invariant}
     ptx = copy.sub(lambda found: "" if found[1] in sources else found[0], ptx)
     return re.sub(r"%r\d+", lambda found: sources.get(found[0], found[0]), ptx)
+
+
+def hint_evict_first(ptx: str) -> str:
+    """Gluon's TMA loads take no eviction policy. This changes only the speed."""
+    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+    return _TMA_LOAD.sub(rf"{{ {policy} \1.L2::cache_hint \2, policy; }}", ptx) if EVICT_FIRST in ptx else ptx
 
 
 def edit_options(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, str]:

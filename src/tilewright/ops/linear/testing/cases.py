@@ -270,6 +270,36 @@ CASES += [
 ]
 
 
+def _in_a_decode(name: str, rows: int, weight: Quantized | tuple[int, int], sms: int = 64, **options: Any) -> Case:
+    """With settled weights, which on Hopper have a kernel of their own. Few SMs make several passes."""
+    settings: dict[str, Any] = _ONLY_ON_CUDA | {"force": {"triton.pdl.is_early": True, "triton.target.num_sms": sms}}
+    if isinstance(weight, Quantized):
+        return _quantized(f"in a decode, {name}", rows, weight, **options, **settings)
+    arguments = _arguments(rows, *weight, "bfloat16", fused=True, gated=options.get("gated", False))
+    name, arguments = f"in a decode, {name}, {rows} rows", arguments | options.get("changes", {})
+    return Case("linear", name, arguments, precision="bfloat16", compiled=rows == 1, **settings)
+
+
+_NO_NORM: dict[str, Any] = {"changes": {"norm": None}, "fused": True}
+CASES += [
+    _in_a_decode("gated q4_k", 1, random_weight("q4_k", (1100, 3840)), 2, gated=True),
+    _in_a_decode("gated q4_k", 3, random_weight("q4_k", (1100, 3840)), 3, gated=True),
+    _in_a_decode("two formats", 1, mixed_weight(2304, q5_k=1001, q6_k=75), fused=True),
+    _in_a_decode("three formats", 4, mixed_weight(1280, q4_0=999, q8_0=40, mxfp4=9), 7, **_NO_NORM),
+    _in_a_decode("a table and zero points", 1, mixed_weight(896, iq4_nl=600, int4_g128_f16_zp=500), **_NO_NORM),
+    _in_a_decode("2 and 3 bits", 1, mixed_weight(1792, q2_k=600, q3_k=500), changes=_WIDE_RESULT),
+    _in_a_decode("an odd count of groups", 2, random_weight("q5_1", (1030, 800)), 5, fused=True),
+    *(
+        _in_a_decode(
+            f"{what} x", 1, random_weight("q8_0", (1024, 1024)), changes={"x": normal((1, 1024), "bfloat16", size)}
+        )
+        for what, size in (("a large", 1e9), ("a small", 1e-15))
+    ),
+    _in_a_decode("gated", 1, (1100, 1120), 3, gated=True),
+    _in_a_decode("no norm", 4, (1027, 4096), changes={"norm": None}),
+]
+
+
 def _spread(shape: tuple[int, ...], powers: tuple[int, ...]) -> Data:
     """bfloat16 whose rows take turns at being of these sizes, as powers of 2."""
     sizes = 2.0 ** np.resize(powers, shape[-2])[:, None]

@@ -18,11 +18,13 @@ from tilewright.ops.linear.triton import gemv, quantized, skinny_gemm
 from tilewright.ops.linear.triton.epilogue import Epilogue
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.triton.binding import normalize
+from tilewright.quant.formats import ALL_FORMATS, GROUP
 from tilewright.quant.slabs import cut
 from tilewright.quant.triton.dequantize import dense_like, parts_of, words_of
-from tilewright.quant.weight import Quantized, stored
+from tilewright.quant.weight import Quantized, Rows, stored
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.binding import bind, needs_gradient
+from tilewright.runtime.triton.pdl import reads_early
 from tilewright.spec import Tensor, ceil_div, dtype_of
 
 # A GEMV reads the weight once per row, from cache after the first. Past this, tensor cores win.
@@ -52,7 +54,8 @@ def _quantized_forward(
 ) -> torch.Tensor:
     """There is a norm if `eps` is given."""
     parts, n = parts_of(words, formats) if x.numel() else [], sum(map(len, words))
-    kernel = quantized.choose(x, parts, fp8_activations)
+    is_decode = not update and quantized.suits_hopper_gemv(x, parts, gain)
+    kernel = "hopper_gemv" if is_decode else quantized.choose(x, parts, fp8_activations)
     if eps is not None and not quantized.fuses_norm(kernel, x, gain, weight_offset):
         x, gain, eps = normalize(x, gain, None, None, eps, weight_offset, 1.0, False)[0], None, None
     options = activation, gated, scale, out_dtype
@@ -108,6 +111,8 @@ def multiply(
         return _quantized(x, *packed, bias, gain, residual, list(update), eps, offset, *options)
 
     suits_kernels = not is_training and rows > 0 and weight.numel() > 0 and weight.stride(1) == 1
+    if suits_kernels and not update and (words := _words_for_decode(x, weight, gain)) is not None:
+        return _quantized(x, [words], "bfloat16", False, bias, gain, residual, [], eps, offset, *options)
     is_gemv = suits_kernels and rows <= _GEMV_ROWS
     if eps is not None and not is_gemv:
         x, gain, eps = normalize(x, gain, None, None, eps, offset, 1.0, False)[0], None, None
@@ -123,6 +128,16 @@ def takes_update(x: torch.Tensor, weight: Tensor, *others: torch.Tensor | None) 
     rows = math.prod(x.shape[:-1])
     is_gemv = rows == 1 if isinstance(weight, Quantized) else 0 < rows <= _GEMV_ROWS and weight.stride(1) == 1
     return is_gemv and not needs_gradient(x, stored(weight), *others)
+
+
+def _words_for_decode(x: torch.Tensor, weight: torch.Tensor, gain: torch.Tensor | None) -> torch.Tensor | None:
+    """A dense weight as rows of the format "bfloat16", if `hopper_gemv` takes it."""
+    if torch.compiler.is_compiling() or not reads_early(x.device) or weight.dtype != torch.bfloat16:
+        return None
+    if weight.shape[1] % GROUP or not weight.is_contiguous() or weight.data_ptr() % 16:
+        return None
+    words = weight.view(torch.int32)
+    return words if quantized.suits_hopper_gemv(x, [Rows(words, ALL_FORMATS["bfloat16"])], gain) else None
 
 
 def _suits_skinny_gemm(x: torch.Tensor, weight: torch.Tensor) -> bool:

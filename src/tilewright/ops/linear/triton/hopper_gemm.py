@@ -38,7 +38,7 @@ from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 # It has another name in Triton 3.6.
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 class Config(NamedTuple):
@@ -117,7 +117,7 @@ class Parts:
     tiles: int
 
 
-def _tile_parts(weight: list[Rows], k: int, block_n: int) -> Parts:
+def tile_parts(weight: list[Rows], k: int, block_n: int) -> Parts:
     each, rows, tiles = [], 0, 0
     for words, format in weight:
         each.append(Part(layout_of(format, k), len(words), rows, tiles, tiles + ceil_div(len(words), block_n)))
@@ -126,7 +126,7 @@ def _tile_parts(weight: list[Rows], k: int, block_n: int) -> Parts:
 
 
 @gluon.constexpr_function
-def _part_at(parts: Parts, index: int) -> Part:
+def part_at(parts: Parts, index: int) -> Part:
     return parts.each[index]
 
 
@@ -151,7 +151,7 @@ class Plane:
 
 
 @gluon.constexpr_function
-def _planes(layout: Layout, groups: int) -> list[Plane | None]:
+def planes_of(layout: Layout, groups: int) -> list[Plane | None]:
     """Low, high, sub-scales and scales."""
     starts = 0, layout.high, layout.sub_scales, layout.scales, layout.row_words
     low_words = layout.high // layout.groups
@@ -165,45 +165,45 @@ def _planes(layout: Layout, groups: int) -> list[Plane | None]:
 
 
 @gluon.constexpr_function
-def _plane(part: Part, tiling: Tiling, index: int) -> Plane | None:
-    return _planes(part.layout, tiling.groups)[index]
+def plane_at(part: Part, tiling: Tiling, index: int) -> Plane | None:
+    return planes_of(part.layout, tiling.groups)[index]
 
 
 @gluon.constexpr_function
-def _doubling(start: int, stop: int) -> list[int]:
+def doubling(start: int, stop: int) -> list[int]:
     return [start << bit for bit in range((stop // start).bit_length() - 1)]
 
 
 @gluon.constexpr_function
-def _linear_layout(tiling: Tiling, shape: list[int], place: Any, own: list[list[int]], rows: int = 0) -> Any:
+def linear_layout(tiling: Tiling, shape: list[int], place: Any, own: list[list[int]], rows: int = 0) -> Any:
     """Gives a thread whole groups as an MMA would, with the registers `own` for each.
 
     `place` maps a row and a group to an index of `shape`. With `rows`, they are x's, which all warps need.
     """
-    more_rows = _doubling(8, rows or 16)
-    registers = [(row, 0) for row in more_rows] + [(0, group) for group in _doubling(4 * tiling.warps_k, tiling.groups)]
+    more_rows = doubling(8, rows or 16)
+    registers = [(row, 0) for row in more_rows] + [(0, group) for group in doubling(4 * tiling.warps_k, tiling.groups)]
     lanes = [(0, 1), (0, 2), (1, 0), (2, 0), (4, 0)]
-    warps = [(0 if rows else row, 0) for row in _doubling(16, tiling.side_rows)]
-    warps += [(0, group) for group in _doubling(4, 4 * tiling.warps_k)]
+    warps = [(0 if rows else row, 0) for row in doubling(16, tiling.side_rows)]
+    warps += [(0, group) for group in doubling(4, 4 * tiling.warps_k)]
     registers, lanes, warps = ([place(*basis) for basis in bases] for bases in (registers, lanes, warps))
     return gl.DistributedLinearLayout(own + registers, lanes, warps, [], shape)
 
 
 @gluon.constexpr_function
-def _group_layout(tiling: Tiling) -> Any:
-    return _linear_layout(tiling, [tiling.side_rows, tiling.groups], lambda row, group: [row, group], [])
+def group_layout(tiling: Tiling) -> Any:
+    return linear_layout(tiling, [tiling.side_rows, tiling.groups], lambda row, group: [row, group], [])
 
 
 @gluon.constexpr_function
 def _window_layout(tiling: Tiling, plane: Plane) -> Any:
     """For a window, with one more axis for the groups that share a word."""
     share = min(plane.share, tiling.groups)
-    words = _doubling(1, plane.count) + _doubling(tiling.groups * plane.count // share, plane.window)
+    words = doubling(1, plane.count) + doubling(tiling.groups * plane.count // share, plane.window)
 
     def place(row: int, group: int) -> list[int]:
         return [row, group // share * plane.count, group % share]
 
-    return _linear_layout(tiling, [tiling.side_rows, plane.window, share], place, [[0, word, 0] for word in words])
+    return linear_layout(tiling, [tiling.side_rows, plane.window, share], place, [[0, word, 0] for word in words])
 
 
 @gluon.constexpr_function
@@ -213,19 +213,19 @@ def _input_layout(tiling: Tiling) -> Any:
     def place(row: int, group: int) -> list[int]:
         return [group // 4, row, group // 2 % 2, group % 2 * 32]
 
-    own = [[0, 0, 0, each] for each in _doubling(1, 32)]
-    return _linear_layout(tiling, [tiling.groups // 4, tiling.block_m, 2, 64], place, own, tiling.block_m)
+    own = [[0, 0, 0, each] for each in doubling(1, 32)]
+    return linear_layout(tiling, [tiling.groups // 4, tiling.block_m, 2, 64], place, own, tiling.block_m)
 
 
 @gluon.constexpr_function
 def _gain_layout(tiling: Tiling) -> Any:
-    own = [[0, each] for each in _doubling(1, 32)]
+    own = [[0, each] for each in doubling(1, 32)]
     shape = [tiling.block_m, 32 * tiling.groups]
-    return _linear_layout(tiling, shape, lambda row, group: [row, 32 * group], own, tiling.block_m)
+    return linear_layout(tiling, shape, lambda row, group: [row, 32 * group], own, tiling.block_m)
 
 
 @gluon.constexpr_function
-def _mma_layout(tiling: Tiling) -> Any:
+def mma_layout(tiling: Tiling) -> Any:
     if tiling.warpgroups:
         return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tiling.block_m, 16])
     return gl.NVMMADistributedLayout([2, 0], [tiling.warps_k, tiling.warps_n, 1], [1, 16, 8])
@@ -243,7 +243,7 @@ def _result_layout(tiling: Tiling) -> Any:
 
 
 @gluon.jit
-def _unstack(words: gl.tensor) -> gl.tuple:
+def unstack(words: gl.tensor) -> gl.tuple:
     """The slices along the last of three axes."""
     if words.shape[2] == 1:
         slices = (words.reshape(words.shape[0], words.shape[1]),)
@@ -251,7 +251,7 @@ def _unstack(words: gl.tensor) -> gl.tuple:
         lower, upper = gl.split(
             words.reshape(words.shape[0], words.shape[1], 2, words.shape[2] // 2).permute(0, 1, 3, 2)
         )
-        slices = _unstack(lower) + _unstack(upper)
+        slices = unstack(lower) + unstack(upper)
     return slices
 
 
@@ -266,43 +266,52 @@ def _read(
     STAGES: gl.constexpr = PLANE.window * SHARE // (T.groups * PLANE.count)
     words = window.load(gl.SliceLayout(2, LAYOUT))[:, :, None].broadcast_to(T.side_rows, PLANE.window, SHARE)
     words = words.reshape(T.side_rows, STAGES, T.groups, PLANE.count).permute(0, 2, 3, 1)
-    choices = _unstack(words.reshape(T.side_rows, T.groups, PLANE.count * STAGES))
+    choices = unstack(words.reshape(T.side_rows, T.groups, PLANE.count * STAGES))
     stage = first_group // max(PLANE.share, T.groups) % STAGES
     result: gl.tuple = ()
     for index in gl.static_range(gl.constexpr(PLANE.count)):
-        word = gl.convert_layout(choices[index * STAGES], _group_layout(T), assert_trivial=True)
+        word = gl.convert_layout(choices[index * STAGES], group_layout(T), assert_trivial=True)
         for other in gl.static_range(1, STAGES):
-            choice = gl.convert_layout(choices[index * STAGES + other], _group_layout(T), assert_trivial=True)
+            choice = gl.convert_layout(choices[index * STAGES + other], group_layout(T), assert_trivial=True)
             word = gl.where(stage == other, choice, word)
         result += (word,)
     return result
 
 
 @gluon.jit
-def _decode(
-    windows: gl.tuple, slot: gl.tensor, first_group: gl.tensor, dtype: gl.constexpr, PART: gl.constexpr, T: gl.constexpr
-) -> gl.tensor:
-    """A side's weights in a stage."""
+def read_words(
+    windows: gl.tuple, slot: gl.tensor, first_group: gl.tensor, PART: gl.constexpr, T: gl.constexpr
+) -> gl.tuple:
+    """A side's words of codes, of sub-scales and of scales in a stage, and each one's group."""
     codes: gl.tuple = ()
     for index in gl.static_range(2):
-        if _plane(PART, T, index) is not None:
-            words = _read(windows[index].index(slot), first_group, _plane(PART, T, index), T)
+        if plane_at(PART, T, index) is not None:
+            words = _read(windows[index].index(slot), first_group, plane_at(PART, T, index), T)
             for word in gl.static_range(len(words)):
                 codes += (words[word].to(gl.uint32, bitcast=True),)
-    scales = _read(windows[3].index(slot), first_group, _plane(PART, T, 3), T)[0]
+    scales = _read(windows[3].index(slot), first_group, plane_at(PART, T, 3), T)[0]
     sub_scales = scales
-    if _plane(PART, T, 2) is not None:
-        sub_scales = _read(windows[2].index(slot), first_group, _plane(PART, T, 2), T)[0]
-    groups = first_group + gl.arange(0, T.groups, gl.SliceLayout(0, _group_layout(T)))[None, :]
+    if plane_at(PART, T, 2) is not None:
+        sub_scales = _read(windows[2].index(slot), first_group, plane_at(PART, T, 2), T)[0]
+    groups = first_group + gl.arange(0, T.groups, gl.SliceLayout(0, group_layout(T)))[None, :]
     LAYOUT: gl.constexpr = PART.layout
     if LAYOUT.groups % T.groups != 0:
         # x is 0 past a row's end, but the padding there may read as NaN.
         scales = gl.where(groups < LAYOUT.groups, scales, 0)
-    return decode_words(codes, sub_scales, scales, groups.broadcast_to(T.side_rows, T.groups), LAYOUT, dtype)
+    return codes, sub_scales, scales, groups.broadcast_to(T.side_rows, T.groups)
 
 
 @gluon.jit
-def _as_operand(values: gl.tensor, INDEX: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+def _decode(
+    windows: gl.tuple, slot: gl.tensor, first_group: gl.tensor, dtype: gl.constexpr, PART: gl.constexpr, T: gl.constexpr
+) -> gl.tensor:
+    codes, sub_scales, scales, groups = read_words(windows, slot, first_group, PART, T)
+    LAYOUT: gl.constexpr = PART.layout
+    return decode_words(codes, sub_scales, scales, groups, LAYOUT, dtype)
+
+
+@gluon.jit
+def as_operand(values: gl.tensor, INDEX: gl.constexpr, T: gl.constexpr) -> gl.tensor:
     """Rows of a stage, with K in the order in which an MMA holds it. No value leaves its thread."""
     ROWS: gl.constexpr = values.shape[0]
     values = values.reshape(ROWS, T.steps, T.warps_k, 4, 16, 2).permute(2, 0, 1, 4, 3, 5)
@@ -310,7 +319,7 @@ def _as_operand(values: gl.tensor, INDEX: gl.constexpr, T: gl.constexpr) -> gl.t
         values = values.reshape(ROWS, 128 * T.steps)
     else:
         values = values.reshape(T.warps_k, ROWS, 128 * T.steps).permute(0, 1 + INDEX, 2 - INDEX)
-    return gl.convert_layout(values, gl.DotOperandLayout(INDEX, _mma_layout(T), 2), assert_trivial=True)
+    return gl.convert_layout(values, gl.DotOperandLayout(INDEX, mma_layout(T), 2), assert_trivial=True)
 
 
 @gluon.jit
@@ -333,18 +342,18 @@ def _load_stage(
     for slot in gl.static_range(2 * T.consumers):
         row = first_column + (slot // 2 * T.side_rows + slot % 2 * (PART.rows // 2) if GATED else slot * T.side_rows)
         for index in gl.static_range(4):
-            if _plane(PART, T, index) is not None:
-                word = step * (T.groups * _plane(PART, T, index).count) // _plane(PART, T, index).share // 4 * 4
-                _tma_load(plane_descs[index], [row, word], full, windows[index].index(stage * 2 * T.consumers + slot))
+            if plane_at(PART, T, index) is not None:
+                word = step * (T.groups * plane_at(PART, T, index).count) // plane_at(PART, T, index).share // 4 * 4
+                tma_load(plane_descs[index], [row, word], full, windows[index].index(stage * 2 * T.consumers + slot))
     if T.warpgroups > 0:
-        _tma_load(x_desc, [first_row, step * 32 * T.groups], full, inputs.index(stage))
+        tma_load(x_desc, [first_row, step * 32 * T.groups], full, inputs.index(stage))
     else:
-        _tma_load(x_desc, [step * (T.groups // 4), first_row, 0, 0], full, inputs.index(stage))
+        tma_load(x_desc, [step * (T.groups // 4), first_row, 0, 0], full, inputs.index(stage))
 
 
 @gluon.constexpr_function
 def _stage_bytes(part: Part, tiling: Tiling) -> int:
-    words = sum(plane.window for plane in _planes(part.layout, tiling.groups) if plane)
+    words = sum(plane.window for plane in planes_of(part.layout, tiling.groups) if plane)
     return 8 * words * tiling.consumers * tiling.side_rows + 64 * tiling.groups * tiling.block_m
 
 
@@ -382,9 +391,9 @@ def _multiply_few(
     inputs, windows, full, empty = memory
     gain, eps, weight_offset = norm
     dtype: gl.constexpr = inputs.dtype
-    lower = gl.full([T.warps_k, T.side_rows, T.block_m], 0, gl.float32, _mma_layout(T))
-    upper = gl.full([T.warps_k, T.side_rows, T.block_m], 0, gl.float32, _mma_layout(T))
-    products = gl.full([T.warps_k, T.block_m, T.block_m], 0, gl.float32, _mma_layout(T))
+    lower = gl.full([T.warps_k, T.side_rows, T.block_m], 0, gl.float32, mma_layout(T))
+    upper = gl.full([T.warps_k, T.side_rows, T.block_m], 0, gl.float32, mma_layout(T))
+    products = gl.full([T.warps_k, T.block_m, T.block_m], 0, gl.float32, mma_layout(T))
     wait_for_inputs(USE_PDL)
     for index in range(work[3]):
         stage, first_group = index % T.stages, (work[2] + index) * T.groups
@@ -394,16 +403,16 @@ def _multiply_few(
         mbarrier.wait(full.index(stage), index // T.stages & 1)
         values = inputs.index(stage).load(_input_layout(T)).permute(1, 0, 2, 3).reshape(T.block_m, 32 * T.groups)
         if eps is not None:
-            products = mma_v2(_as_operand(values, 0, T), _as_operand(values, 1, T), products)
+            products = mma_v2(as_operand(values, 0, T), as_operand(values, 1, T), products)
         if gain is not None:
             values = gl.convert_layout(values, _gain_layout(T), assert_trivial=True)
             if weight_offset is None:
                 values *= gains
             else:
                 values = gl.fma(values, gains, values * weight_offset.to(dtype))
-        operand = _as_operand(values, 1, T)
-        lower = mma_v2(_as_operand(_decode(windows, 2 * stage, first_group, dtype, PART, T), 0, T), operand, lower)
-        upper = mma_v2(_as_operand(_decode(windows, 2 * stage + 1, first_group, dtype, PART, T), 0, T), operand, upper)
+        operand = as_operand(values, 1, T)
+        lower = mma_v2(as_operand(_decode(windows, 2 * stage, first_group, dtype, PART, T), 0, T), operand, lower)
+        upper = mma_v2(as_operand(_decode(windows, 2 * stage + 1, first_group, dtype, PART, T), 0, T), operand, upper)
         mbarrier.arrive(empty.index(stage))
     return lower, upper, products
 
@@ -415,8 +424,8 @@ def _add_warps(sums: gl.tuple, eps: gl.tensor, dtype: gl.constexpr, PART: gl.con
     RESULT: gl.constexpr = _result_layout(T)
     factor = gl.to_tensor(2.0**SCALED_DOWN if dtype == gl.bfloat16 else 1.0)
     if eps is not None:
-        rows = gl.arange(0, T.block_m, gl.SliceLayout(0, gl.SliceLayout(2, _mma_layout(T))))[None, :, None]
-        others = gl.arange(0, T.block_m, gl.SliceLayout(0, gl.SliceLayout(1, _mma_layout(T))))[None, None, :]
+        rows = gl.arange(0, T.block_m, gl.SliceLayout(0, gl.SliceLayout(2, mma_layout(T))))[None, :, None]
+        others = gl.arange(0, T.block_m, gl.SliceLayout(0, gl.SliceLayout(1, mma_layout(T))))[None, None, :]
         squares = gl.convert_layout(gl.sum(gl.where(rows == others, products, 0.0), axis=2), gl.SliceLayout(1, RESULT))
         factor *= gl.rsqrt(gl.sum(squares[:, None, :], axis=0) / (32 * PART.layout.groups) + eps)
     lower = gl.sum(gl.convert_layout(lower, RESULT), axis=0)
@@ -428,16 +437,16 @@ def _multiply_many(
     CONSUMER: gl.constexpr, memory: gl.tuple, work: gl.tuple, PART: gl.constexpr, T: gl.constexpr, USE_PDL: gl.constexpr
 ) -> gl.tuple:
     inputs, windows, full, empty = memory
-    lower = gl.full([T.side_rows, T.block_m], 0, gl.float32, _mma_layout(T))
-    upper = gl.full([T.side_rows, T.block_m], 0, gl.float32, _mma_layout(T))
+    lower = gl.full([T.side_rows, T.block_m], 0, gl.float32, mma_layout(T))
+    upper = gl.full([T.side_rows, T.block_m], 0, gl.float32, mma_layout(T))
     wait_for_inputs(USE_PDL)
     for index in range(work[3]):
         stage, first_group = index % T.stages, (work[2] + index) * T.groups
         slot, operand = 2 * (stage * T.consumers + CONSUMER), inputs.index(stage).permute((1, 0))
         mbarrier.wait(full.index(stage), index // T.stages & 1)
-        weights = _as_operand(_decode(windows, slot, first_group, inputs.dtype, PART, T), 0, T)
+        weights = as_operand(_decode(windows, slot, first_group, inputs.dtype, PART, T), 0, T)
         lower = warpgroup_mma(weights, operand, lower)
-        weights = _as_operand(_decode(windows, slot + 1, first_group, inputs.dtype, PART, T), 0, T)
+        weights = as_operand(_decode(windows, slot + 1, first_group, inputs.dtype, PART, T), 0, T)
         upper = warpgroup_mma(weights, operand, upper)
         mbarrier.arrive(empty.index(stage))
     return lower, upper
@@ -493,7 +502,7 @@ def _warpgroup(
 
 
 @gluon.jit
-def _buffers(desc: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def buffers(desc: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(desc.dtype, [COUNT] + desc.block_type.shape, desc.layout)  # noqa: RUF005
 
 
@@ -509,13 +518,13 @@ def _multiply_tile(
     USE_PDL: gl.constexpr,
 ) -> None:
     x_desc, plane_descs = descs
-    inputs = _buffers(x_desc, T.stages)
+    inputs = buffers(x_desc, T.stages)
     windows: gl.tuple = ()
     for index in gl.static_range(4):
-        if _plane(PART, T, index) is None:
+        if plane_at(PART, T, index) is None:
             windows += (inputs,)
         else:
-            windows += (_buffers(plane_descs[index], 2 * T.consumers * T.stages),)
+            windows += (buffers(plane_descs[index], 2 * T.consumers * T.stages),)
     full = gl.allocate_shared_memory(gl.int64, [T.stages + T.warm_stages, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(T.stages + T.warm_stages):
@@ -592,14 +601,14 @@ def quantized_hopper_gemm(
     tiles_m, program = gl.cdiv(M, T.block_m), gl.program_id(0)
     split, tile = program // tiles_m % split_k, program // tiles_m // split_k
     first_step = split * steps_per_split
-    steps = gl.minimum(steps_per_split, gl.cdiv(_part_at(PARTS, 0).layout.groups, T.groups) - first_step)
+    steps = gl.minimum(steps_per_split, gl.cdiv(part_at(PARTS, 0).layout.groups, T.groups) - first_step)
     work, norm = (program % tiles_m * T.block_m, tile, first_step, steps), (gain, eps, weight_offset)
     outputs = M, partials, split, split_k, (y, bias, residual, residual_stride, scale), y_stride, first_column
-    if next_low is None or tile < _part_at(PARTS, 0).end_tile:
-        _multiply_tile((x, (low, high, sub_scales, scales)), work, norm, outputs, E, _part_at(PARTS, 0), T, USE_PDL)
+    if next_low is None or tile < part_at(PARTS, 0).end_tile:
+        _multiply_tile((x, (low, high, sub_scales, scales)), work, norm, outputs, E, part_at(PARTS, 0), T, USE_PDL)
     else:
         planes = next_low, next_high, next_sub_scales, next_scales
-        _multiply_tile((x, planes), work, norm, outputs, E, _part_at(PARTS, 1), T, USE_PDL)
+        _multiply_tile((x, planes), work, norm, outputs, E, part_at(PARTS, 1), T, USE_PDL)
 
 
 @triton.jit
@@ -686,7 +695,7 @@ def multiply(
     block_m = clamp(next_power_of_two(m), 8, 128)
     *shape, pipeline_kb, split_k = config(block_m, ceil_div(m, block_m), n, k, eps is not None, target_of(x.device))
     tiling = Tiling(*shape, stages=0)  # type: ignore[misc]
-    tiled = _tile_parts(parts, k, 2 * tiling.consumers * tiling.side_rows)
+    tiled = tile_parts(parts, k, 2 * tiling.consumers * tiling.side_rows)
     stages = clamp(1024 * pipeline_kb // max(_stage_bytes(part, tiling) for part in tiled.each), 2, 8)
     tiling = replace(tiling, stages=stages, warm_stages=min(tiling.warm_stages, stages))
     steps = ceil_div(k, 32 * tiling.groups)
@@ -698,7 +707,7 @@ def multiply(
     planes = [
         _plane_descriptor(words, plane, tiling)
         for (words, _), part in zip(parts, tiled.each, strict=True)
-        for plane in _planes(part.layout, tiling.groups)
+        for plane in planes_of(part.layout, tiling.groups)
     ]
     launch(
         quantized_hopper_gemm, ceil_div(m, tiling.block_m) * tiled.tiles * split_k,

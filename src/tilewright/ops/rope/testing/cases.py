@@ -1,4 +1,4 @@
-"""The cases and workloads of `rope`, `write_kv` and `rope_and_cache`."""
+"""The cases and workloads of `rope`, `write_kv`, `rope_and_cache` and `rope_and_attend`."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.ops._common.case import KERNEL_FLOATS, Case, Data, Layout, Workload, given, integers, normal
 from tilewright.ops.norm.contract import Norm
+from tilewright.ops.rope.contract import Fusions, Scoring
 from tilewright.ops.rope.testing import baselines
 from tilewright.spec import Shape
 
@@ -213,6 +214,86 @@ CASES = [
     _fused_case("no sequences", fused((0, 3, 4, 2, 16), 8)),
     *(_fused_case(name, fused(_SMALL_FUSED, 8, **bad), faults=True) for name, bad in _BAD_SLOTS.items()),
 ]
+
+
+def _step(
+    name: str,
+    shape: Shape,
+    lengths: list[int],
+    pages: int = 4,
+    dtype: str = "bfloat16",
+    *,
+    new: list[int] | None = None,
+    page_size: int = 64,
+    pairs: int | None = None,
+    fusions: Fusions = Fusions(),  # noqa: B008
+    scoring: Scoring = Scoring(),  # noqa: B008
+    changes: Arguments | None = None,
+    **settings: Any,
+) -> Case:
+    """`shape` is (length, heads, kv_heads, dim). Each sequence has so many `new` tokens, after its padding."""
+    (length, heads, kv_heads, dim), batch = shape, len(lengths)
+    ends, before = np.array(lengths)[:, None], np.arange(length, 0, -1)
+    cache = normal((batch * pages, page_size, kv_heads, dim), dtype)
+    arguments = {
+        "qkv": normal((batch, length, (heads + (1 if fusions.k_eq_v else 2) * kv_heads) * dim), dtype),
+        "positions": given(np.where(before <= np.array(new or [length])[:, None], ends - before, -1)),
+        "inv_freq": frequencies(pairs or dim // 2),
+        "k_cache": cache,
+        "v_cache": cache,
+        "block_table": given(np.arange(batch * pages)[::-1].reshape(batch, pages)),
+        "kv_len": given(lengths),
+        "fusions": fusions,
+        "scoring": scoring,
+    }
+    # Only Hopper has a kernel of its own.
+    settings = {"backends": ("triton",), "slow": ("triton",)} | settings
+    return Case("rope_and_attend", name, arguments | (changes or {}), precision=dtype, **settings)
+
+
+def _head_norm(dim: int) -> Norm:
+    return Norm(normal((dim,), "bfloat16", 0.3), 1e-6, 1.0)
+
+
+_EARLY = {"triton.pdl.is_early": True}
+_DECODE, _DRAFT = (1, 8, 2, 128), (4, 6, 2, 64)
+_UNWRITTEN = (
+    normal((4, 64, 2, 64), "bfloat16").with_value((slice(0, 3),), np.nan).with_value((3, slice(36, None)), np.nan)
+)
+_OUT_OF_PLACE: dict[str, Arguments] = {
+    "kv_len past the table": {"kv_len": given([257])},
+    "a negative kv_len": {"kv_len": given([-1])},
+    "a position past the table": {"positions": given([[96, 97, 98, 256]])},
+    "a bad page in the past": {"block_table": given([[4, 1, 2, 3]])},
+    "a bad page for the new tokens": {"block_table": given([[0, -2, 2, 3]])},
+}
+CASES += [
+    _step(
+        "a small step", (2, 4, 2, 64), [9, 1], 2, new=[2, 1], page_size=8,
+        backends=("cpu", "triton", "webgpu"), slow=(), compiled=True,
+    ),
+    _step("decodes, one of them padding", _DECODE, [256, 1, 0, 131], new=[1, 1, 0, 1], force=_EARLY),
+    _step("padded drafts", _DRAFT, [4, 2, 66, 255], new=[4, 2, 3, 1], force=_EARLY),
+    _step("splits", _DECODE, [1000, 129, 5], 16, force=_EARLY),
+    _step("drafts in splits, float16", (8, 5, 1, 64), [515, 130], 9, "float16", new=[8, 5]),
+    _step(
+        "every option", (3, 4, 2, 128), [120, 40, 3], 7, page_size=24, pairs=40,
+        fusions=Fusions(_head_norm(128), _head_norm(128), _head_norm(128), k_eq_v=True, scale=1.2),
+        scoring=Scoring(window=70, softcap=5.0, scale=0.1, sinks=normal((4,))),
+    ),
+    _step(
+        "a window in splits, sinks, and a page given back", (2, 16, 2, 128), [700], 12,
+        fusions=Fusions(_head_norm(128), _head_norm(128)), scoring=Scoring(300, sinks=normal((16,), "bfloat16", 3.0)),
+        changes={"block_table": given([[-1, 99, 2, 3, 4, 5, 6, -1, 8, 9, 10, -1]], "int64")}, force=_EARLY,
+    ),
+    _step("NaN in unwritten slots", _DRAFT, [40], changes={"k_cache": _UNWRITTEN, "v_cache": _UNWRITTEN}),
+    _step(
+        "NaN in the last token", _DRAFT, [40],
+        changes={"qkv": normal((1, 4, 640), "bfloat16").with_value((0, 3), np.nan)},
+    ),
+    _step("too many keys for one launch", _DECODE, [20000], 320),
+    *(_step(name, _DRAFT, [100], changes=changes, faults=True) for name, changes in _OUT_OF_PLACE.items()),
+]  # fmt: skip
 
 
 def _layer(length: int, heads: int, kv_heads: int, dim: int) -> Workload:

@@ -8,9 +8,10 @@ from tilewright.errors import UnsupportedError
 from tilewright.ops._common.operands import refuse_float64
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.triton.binding import normalize
-from tilewright.ops.rope.contract import Norms, query_heads
+from tilewright.ops.rope.contract import Fusions, KVCache, Norms, Scoring, query_heads
 from tilewright.ops.rope.triton import kernel
 from tilewright.runtime.triton.binding import bind, needs_gradient
+from tilewright.runtime.triton.launch import HAS_KNOWN_GLUON, target_of
 
 _CACHES = ("k_cache", "v_cache")
 
@@ -65,6 +66,25 @@ def rotate_and_write(
 ) -> torch.Tensor:
     options = *(each for norm in norms for each in _flattened(norm)), k_eq_v, interleaved, scale
     return _rotate_and_write(qkv, positions, inv_freq, k_cache, v_cache, block_table, slots, *options)
+
+
+def attend_in_one_launch(arrays: tuple[torch.Tensor, ...], fusions: Fusions, scoring: Scoring) -> torch.Tensor | None:
+    """`rope_and_attend`, if it suits the fused kernel. Only a model calls it, so torch has no such op."""
+    qkv, positions, inv_freq, k_cache, v_cache, block_table, _ = arrays
+    weights = fusions.norms.weights()
+    operands = [x for x in (*arrays, scoring.sinks, *weights.values()) if x is not None]
+    is_narrow = qkv.element_size() == 2 and qkv.dtype == k_cache.dtype == v_cache.dtype
+    is_plain = positions.ndim == 2 and all(x.is_contiguous() and x.dtype != torch.float64 for x in operands)
+    if not (HAS_KNOWN_GLUON and target_of(qkv.device).is_hopper and is_narrow and is_plain) or needs_gradient(
+        *operands
+    ):
+        return None
+    from tilewright.ops.rope.triton import hopper_attention
+
+    cache = KVCache(k_cache, v_cache, block_table, None)
+    cache.require_separate("rope_and_attend", qkv=qkv, positions=positions, inv_freq=inv_freq, **weights)
+    norms = [each for norm in fusions.norms for each in _flattened(norm)]
+    return hopper_attention.rotate_and_attend(arrays, norms, fusions, scoring)
 
 
 def _flattened(norm: Norm | None) -> tuple[torch.Tensor | None, float | None, float]:

@@ -145,7 +145,7 @@ def _store_head(
 def sin_cos(x: tl.tensor) -> tl.tuple:
     """Within about 1e-7 up to |x| = 2^30. `tl.sin` and `tl.cos` each reduce x, with a loop in memory past 105,615."""
     # x / 2π modulo 1, in units of 2^-32. The top two bits are the quadrant.
-    turns = (x.to(tl.float64) * tl.full((1, 1), 683565275.5764316, tl.float64)).to(tl.int64).to(tl.int32)
+    turns = (x.to(tl.float64) * 683565275.5764316).to(tl.int64).to(tl.int32)
     quadrant = ((turns >> 29) + 1) >> 1
     r = tl.where(tl.abs(x) >= 0.75, (turns << 2).to(tl.float32) * (1.5707963267948966 / 4294967296.0), x)
     s = r * r
