@@ -5,6 +5,8 @@ import torch
 from moe_layers import PATHS, assert_same_bits, layer_inputs, looped_layer, on_path, upload, with_gradients
 
 import tilewright as tw
+from tilewright.ops.moe import moe_of_logits
+from tilewright.ops.moe.contract import Layer, Logits, Routing
 from tilewright.runtime.rules import forced
 
 
@@ -52,7 +54,11 @@ def test_the_layer_reaches_an_expert_past_32_bit_offsets():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(4099, 1024, 768, 32, 8), (3001, 843, 330, 13, 2)], ids=["aligned", "odd"])
+@pytest.mark.parametrize(
+    "sizes",
+    [(4099, 1024, 768, 32, 8), (3001, 843, 330, 13, 2), (3001, 2312, 1160, 3, 2)],
+    ids=["aligned", "odd", "wide"],
+)
 def test_a_full_grid_repeats_and_matches_the_reference(sizes):
     """Large enough for every pipeline stage to be reused, and for a race to show."""
     inputs = layer_inputs(*sizes, dtype=torch.bfloat16, place="cuda")
@@ -78,3 +84,25 @@ def test_overlapped_launches_wait_for_their_inputs():
     replay = tw.record(layers, x)
     for _ in range(20):
         assert_same_bits(replay(), expected)
+
+
+@pytest.mark.gpu
+def test_overlapped_launches_wait_for_the_routes_that_they_pick():
+    x, *stacks, _, _ = layer_inputs(1, 1024, 512, 32, dtype=torch.bfloat16, place="cuda")
+    layer = Layer(*(tw.quantize(stack, "q4_0") for stack in stacks), None, None, None, "silu", gated=True)
+
+    def layers(x):
+        for _ in range(24):
+            x = moe_of_logits(x, layer, Logits(x[:, :32], None, None, Routing(8)), residual=x, scale=0.2)
+        return x
+
+    with forced({"triton.pdl.enabled": False}):
+        expected = layers(x)
+    for _ in range(20):
+        assert_same_bits(layers(x), expected)
+    # A new input each time, so that the last replay's routes are the wrong ones.
+    other = x.roll(1)
+    expected_other, replay = layers(other), tw.record(layers, held := x.clone())
+    for source, result in [(other, expected_other), (x, expected)] * 20:
+        held.copy_(source)
+        assert_same_bits(replay(), result)

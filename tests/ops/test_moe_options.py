@@ -7,6 +7,9 @@ import torch.nn.functional as F
 from moe_layers import each_path, layer_inputs, on_path, upload, with_gradients
 
 import tilewright as tw
+from tilewright.ops.moe import moe_of_logits
+from tilewright.ops.moe.contract import Layer, Logits, Routing
+from tilewright.runtime.triton.launch import intercepted
 
 
 def randn(*shapes, dtype=torch.float64):
@@ -107,3 +110,24 @@ def test_every_option_compiles_whole_and_replays(place, trains):
     expected = results(layer, tw.reference)
     for function in (torch.compile(layer, fullgraph=True, backend="aot_eager"), layer, layer, layer):
         torch.testing.assert_close(results(function, tw), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("count", "tokens", "options"),
+    [(128, 1, {}), (13, 2, {"renormalize": False}), (30, 2, {"score": "sigmoid", "groups": 5, "top_groups": 2})],
+)
+def test_a_layer_that_picks_its_own_routes_picks_those_of_moe_route(place, count, tokens, options):
+    x, gate_up, down, _, _ = layer_inputs(tokens, num_experts=count, place=place)
+    values, bias, scales, *shared = (
+        each.to(x) for each in randn((tokens, count), (count,), (count,), (16, 24), (24, 8), (1, 24))
+    )
+    # Two tie, and one ranks last.
+    values[:, 1:3], bias[1:3], values[:, 4] = 9.0, 0.5, -torch.inf
+    layer = Layer(gate_up, down, None, None, tw.SharedExpert(*shared), "silu", gated=True)
+    weights, experts = tw.reference.moe_route(values, 4, bias=bias, scales=scales, **options)
+    expected = tw.reference.moe(x, gate_up, down, experts, weights, shared=layer.shared, residual=x)
+    logits, launched = Logits(values, bias, scales, Routing(4, **options)), []
+    torch.testing.assert_close(moe_of_logits(x, layer, logits, residual=x), expected, rtol=1e-4, atol=1e-4)
+    with intercepted(lambda kernel, *_: launched.append(kernel.__name__)):
+        moe_of_logits(x, layer, logits)
+    assert launched == ["moe_gemv", "moe_down_gemv"]

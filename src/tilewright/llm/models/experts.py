@@ -12,8 +12,8 @@ from tilewright.llm.models.layers import Projection, normed
 from tilewright.llm.models.llama import Llama, Weights
 from tilewright.ops.activation import gated
 from tilewright.ops.linear import linear
-from tilewright.ops.moe import moe, moe_route
-from tilewright.ops.moe.contract import Activation, SharedExpert, check_groups
+from tilewright.ops.moe import moe_of_logits
+from tilewright.ops.moe.contract import Activation, Layer, Logits, Routing, SharedExpert, check_groups
 from tilewright.ops.norm.contract import Norm
 from tilewright.spec import Tensor, dtype_of
 
@@ -33,9 +33,10 @@ class Router:
     top_k: int
     options: Mapping[str, Any] = field(default_factory=dict)  # of `moe_route`
 
-    def __call__(self, x: Tensor, norm: Norm | None = None) -> tuple[Tensor, Tensor]:
-        """The weights and the experts."""
-        return moe_route(self.projection(x, norm, out_dtype="float32"), self.top_k, **self.options)
+    def __call__(self, x: Tensor, norm: Norm | None) -> Logits:
+        options = dict(self.options)
+        bias, scales = options.pop("bias", None), options.pop("scales", None)
+        return Logits(self.projection(x, norm, out_dtype="float32"), bias, scales, Routing(self.top_k, **options))
 
 
 class Shared(NamedTuple):
@@ -78,19 +79,17 @@ class Experts:
 
     def __call__(self, x: Tensor) -> Tensor:
         inputs, norm = (x, self.norm) if math.prod(x.shape[:-1]) <= _FUSED_NORM_TOKENS else (normed(x, self.norm), None)
-        weights, experts = self.router(inputs, norm)
-        stacks = self.gate_up, self.down, experts, weights
-        gate: dict[str, Any] = {"activation": self.activation, "gated": self.gated}
-        options: dict[str, Any] = gate | {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
-        fused = self.shared.fused() if self.shared and not self.latent else None
+        logits, fused = self.router(inputs, norm), self.shared.fused() if self.shared and not self.latent else None
+        layer = Layer(self.gate_up, self.down, self.gate_up_bias, self.down_bias, fused, self.activation, self.gated)
         if self.latent is None:
-            x = moe(inputs, *stacks, shared=fused, norm=norm, residual=x, scale=self.out_scale, **options)
+            x = moe_of_logits(inputs, layer, logits, norm, x, self.out_scale)
         else:
             into, out_of = self.latent
-            x = out_of(moe(into(inputs, norm), *stacks, **options), residual=x, scale=self.out_scale)
+            x = out_of(moe_of_logits(into(inputs, norm), layer, logits), residual=x, scale=self.out_scale)
         if self.shared is None or fused:
             return x
-        return self.shared.down(self.shared.inner(inputs, norm, **gate), residual=x, scale=self.out_scale)
+        inner = self.shared.inner(inputs, norm, activation=self.activation, gated=self.gated)
+        return self.shared.down(inner, residual=x, scale=self.out_scale)
 
 
 class Sigmoid(NamedTuple):

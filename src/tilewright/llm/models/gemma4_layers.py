@@ -18,7 +18,8 @@ from tilewright.llm.models.layers import (
 )
 from tilewright.ops.activation import gated
 from tilewright.ops.elementwise import scaled
-from tilewright.ops.moe import moe
+from tilewright.ops.moe import moe_of_logits
+from tilewright.ops.moe.contract import Layer
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.rope import rope
 from tilewright.ops.rows import gather_rows
@@ -53,11 +54,11 @@ class ParallelExperts:
     mlp_norm: Norm
 
     def __call__(self, x: Tensor, mlp_output: Tensor) -> Tensor:
-        weights, experts = self.router(x, self.router_norm)
+        logits = self.router(x, self.router_norm)
         # For one token the GEMV applies the norm.
         inputs, norm = (x, self.norm) if x.shape[:2] == (1, 1) else (normed(x, self.norm), None)
-        stacks = self.gate_up, self.down, experts, weights
-        mixed = moe(suited(inputs, dtype_of(self.down)), *stacks, activation=self.activation, norm=norm)
+        layer = Layer(self.gate_up, self.down, None, None, None, self.activation, gated=True)
+        mixed = moe_of_logits(suited(inputs, dtype_of(self.down)), layer, logits, norm)
         return normed(mlp_output, self.mlp_norm, post_residual=normed(mixed, self.out_norm))
 
 

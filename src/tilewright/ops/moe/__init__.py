@@ -1,10 +1,12 @@
 """A mixture of experts: the whole layer, and each of its steps. No kernel back end reads a count on the host."""
 
+import math
+
 from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.fast_path import fast_path
-from tilewright.ops._common.operands import autocast, common_backend
+from tilewright.ops._common.operands import autocast, common_backend, require_shape
 from tilewright.ops.moe import contract
-from tilewright.ops.moe.contract import Activation, Layer, Routing, SharedExpert
+from tilewright.ops.moe.contract import Activation, Layer, Logits, Routing, SharedExpert
 from tilewright.ops.norm.contract import Norm, norm_weight
 from tilewright.quant.weight import stored
 from tilewright.spec import Tensor
@@ -107,3 +109,23 @@ def moe_of_few_routes(x: Tensor, layer: Layer, experts: Tensor, weights: Tensor,
     backend = common_backend("moe", x, layer.gate_up, layer.down, experts, weights)
     bound = (max_routes,) if backend == "triton" else ()
     return kernels("moe", backend).mix(x, layer, experts, weights, None, None, 1.0, *bound)
+
+
+def moe_of_logits(
+    x: Tensor,
+    layer: Layer,
+    logits: Logits,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    """`moe_route`, then `moe`. For a token or two, Triton picks the routes within the first GEMV."""
+    values, bias, scales, routing = logits
+    if common_backend("moe", x, values, stored(layer.down)) == "triton" and math.prod(x.shape[:-1]) in (1, 2):
+        logits = logits._replace(routing=contract.check_route(*logits))
+        x, layer = contract.check_experts(x, layer, norm, residual, scale)
+        require_shape("moe", (*x.shape[:-1], layer.down.shape[0]), logits=values)
+        contract.require_kernel_limit("moe", "triton", layer.down.shape[0])
+        return kernels("moe", "triton").mix_logits(x, layer, logits, norm, residual, float(scale))
+    weights, experts = moe_route(values, bias=bias, scales=scales, **routing._asdict())
+    return moe(x, experts=experts, weights=weights, **layer._asdict(), norm=norm, residual=residual, scale=scale)

@@ -69,11 +69,20 @@ class Routing(NamedTuple):
     """`moe_route`'s options, as back ends take them. With one group, any expert may be chosen."""
 
     top_k: int
-    score: str
-    renormalize: bool
-    eps: float
-    groups: int
-    top_groups: int
+    score: str = "softmax"
+    renormalize: bool = True
+    eps: float = 0.0
+    groups: int = 1
+    top_groups: int = 1
+
+
+class Logits(NamedTuple):
+    """All of `moe_route`'s arguments, for a layer that picks its own routes."""
+
+    values: Tensor
+    bias: Tensor | None
+    scales: Tensor | None
+    routing: Routing
 
 
 def check_choice(op: str, top_k: int, num_experts: int, score: str) -> None:
@@ -149,14 +158,24 @@ def check_layer(
     x: Tensor, layer: Layer, experts: Tensor, weights: Tensor, norm: Norm | None, residual: Tensor | None, scale: float
 ) -> tuple[Tensor, Layer]:
     """Returns x and the layer as autocast leaves them, with the options as plain types."""
-    gate_up, down, gate_up_bias, down_bias, shared, activation, gated = layer
-    require_floats("moe", x=x, gate_up=gate_up, down=down, weights=weights, residual=residual)
-    require_floats("moe", gate_up_bias=gate_up_bias, down_bias=down_bias)
+    require_floats("moe", weights=weights)
     require_indices("moe", experts=experts)
+    require_axes("moe", "..., top_k", experts=experts)
+    checked = check_experts(x, layer, norm, residual, scale)
+    require_shape("moe", (*x.shape[:-1], experts.shape[-1]), experts=experts, weights=weights)
+    return checked
+
+
+def check_experts(
+    x: Tensor, layer: Layer, norm: Norm | None, residual: Tensor | None, scale: float
+) -> tuple[Tensor, Layer]:
+    """As `check_layer`, without the routes."""
+    gate_up, down, gate_up_bias, down_bias, shared, activation, gated = layer
+    require_floats("moe", x=x, gate_up=gate_up, down=down, residual=residual)
+    require_floats("moe", gate_up_bias=gate_up_bias, down_bias=down_bias)
     require_axes("moe", "..., hidden", x=x)
     require_axes("moe", "experts, 2 * inner, hidden" if gated else "experts, inner, hidden", gate_up=gate_up)
     require_axes("moe", "experts, hidden, inner", down=down)
-    require_axes("moe", "..., top_k", experts=experts)
     _require_an_expert("moe", "gate_up", gate_up)
     num_experts, stacked, hidden = gate_up.shape[0], gate_up.shape[1], x.shape[-1]
     if gated and stacked % 2:
@@ -165,7 +184,6 @@ def check_layer(
     require_shape("moe", (num_experts, hidden, stacked // 2 if gated else stacked), down=down)
     require_shape("moe", (num_experts, stacked), gate_up_bias=gate_up_bias)
     require_shape("moe", (num_experts, hidden), down_bias=down_bias)
-    require_shape("moe", (*x.shape[:-1], experts.shape[-1]), experts=experts, weights=weights)
     require_shape("moe", x.shape, residual=residual)
     _require_formats("moe", "gate_up", gate_up, gated)
     _require_formats("moe", "down", down)

@@ -8,7 +8,7 @@ pass meanwhile. After pass p, lane p of each warp keeps the warp's sums, so warp
 
 Codes are multiplied as subnormals, and x is scaled up by 2^75 to meet them. So sums have all of float32's digits while
 x, times the norm's weight, is between 2^-51 and 2^53 in size. Smaller values lose digits, and larger give NaN or inf.
-`moe` runs the same main loop on an expert's weight.
+`moe` uses the same arithmetic on an expert's weight.
 """
 
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ from tilewright.runtime.triton.numerics import load_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
-_SCALED_UP = tl.constexpr(75)
+SCALED_UP = tl.constexpr(75)
 _PREFETCH_PASSES = tl.constexpr(2)
 _THREADS_PER_SM, _REGISTERS_PER_SM = 512, 65536
 
@@ -70,13 +70,13 @@ def config(n: int, k: int, bits: int, target: Target) -> Config:
 
 
 @triton.jit
-def _unbind(x: tl.tensor) -> tuple[tl.tensor, ...]:
+def unbind(x: tl.tensor) -> tuple[tl.tensor, ...]:
     """The columns, of which there are 4 or 8."""
     even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
     if x.shape[1] == 4:
         evens, odds = tl.split(even), tl.split(odd)
     else:
-        evens, odds = _unbind(even), _unbind(odd)
+        evens, odds = unbind(even), unbind(odd)
     columns: tl.tuple = ()
     for index in tl.static_range(x.shape[1] // 2):
         columns += (evens[index], odds[index])
@@ -84,7 +84,7 @@ def _unbind(x: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _load_inputs(
+def load_inputs(
     x: tl.tensor, gain: tl.tensor, weight_offset: tl.tensor, groups: tl.tensor, LAYOUT: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Each group's 32 inputs, scaled up to meet `subnormal_code`; the sum of each half of them; and the sum of x²."""
@@ -102,42 +102,42 @@ def _load_inputs(
             if gain is not None:
                 vector *= load_float(gain + k, in_k) + weight_offset
             half_sum += tl.sum(vector, axis=1)
-            values = _unbind(vector)
+            values = unbind(vector)
             for index in tl.static_range(VECTOR):
-                inputs += (values[index] * 2.0 ** (_SCALED_UP - element_shift(start + index, LAYOUT, True)),)
+                inputs += (values[index] * 2.0 ** (SCALED_UP - element_shift(start + index, LAYOUT, True)),)
         sums += (half_sum,)
     return inputs, sums, squares
 
 
 @triton.jit
-def _for_each_row(values: tl.tensor, tile: tl.tensor) -> tl.tensor:
+def for_each_row(values: tl.tensor, tile: tl.tensor) -> tl.tensor:
     """One value for each group of x, repeated to the length of `tile`."""
     return tl.reshape(tl.broadcast_to(values[None, :], (tile.shape[0] // values.shape[0], values.shape[0])), tile.shape)
 
 
 @triton.jit
-def _dense_dots(tile: tl.tuple, inputs: tl.tuple, groups: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+def dense_dots(tile: tl.tuple, inputs: tl.tuple, groups: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     VECTOR: tl.constexpr = 128 // LAYOUT.bits
     acc = tl.zeros(groups.shape, tl.float32)
     for start in tl.static_range(0, 32, VECTOR):
-        values = _unbind(load_dense(tile, start, VECTOR, LAYOUT))
+        values = unbind(load_dense(tile, start, VECTOR, LAYOUT))
         for index in tl.static_range(VECTOR):
-            acc += values[index] * _for_each_row(inputs[start + index], groups)
+            acc += values[index] * for_each_row(inputs[start + index], groups)
     return acc
 
 
 @triton.jit
-def _group_dots(
+def group_dots(
     tile: tl.tuple, codebook: tl.tensor, inputs: tl.tuple, input_sums: tl.tuple, groups: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """Σ x * weight over each group of each row, times 2^(_SCALED_UP - 149)."""
-    UNIT: tl.constexpr = 2.0 ** (_SCALED_UP - 149)
+    """Σ x * weight over each group of each row, times 2^(SCALED_UP - 149)."""
+    UNIT: tl.constexpr = 2.0 ** (SCALED_UP - 149)
     for half in tl.static_range(2):
         words, scale, offset = decode_half(tile, groups, half, LAYOUT, codebook, IN_PLACE=True)
-        quads = _unbind(words)
+        quads = unbind(words)
         for index in tl.static_range(16):
             code = subnormal_code(quads[index // 4], half, index % 4, LAYOUT)
-            term = code * _for_each_row(inputs[16 * half + index], groups)
+            term = code * for_each_row(inputs[16 * half + index], groups)
             if index == 0 and (half == 0 or LAYOUT.halves_differ):
                 acc = term
             else:
@@ -148,12 +148,12 @@ def _group_dots(
             result += scale * acc
         if LAYOUT.has_integer_codes:
             input_sum = input_sums[half] if LAYOUT.halves_differ else input_sums[0] + input_sums[1]
-            result -= offset * _for_each_row(input_sum * UNIT, groups)
+            result -= offset * for_each_row(input_sum * UNIT, groups)
     return result
 
 
 @triton.jit
-def _pass_rows(
+def pass_rows(
     words: tl.tensor,
     n: tl.tensor,
     offsets: tl.tensor,
@@ -227,8 +227,8 @@ def gemv_mainloop(
     squares = tl.zeros((BLOCK_GROUPS,), tl.float32)
     for start in tl.range(0, LAYOUT.groups, BLOCK_GROUPS, num_stages=1):
         groups = start + tl.arange(0, BLOCK_N * BLOCK_GROUPS) % BLOCK_GROUPS
-        next_tile = load_tile(_pass_rows(words, first_n, offsets, BLOCK_N, N, GATED, LAYOUT), groups, LAYOUT)
-        inputs, input_sums, more_squares = _load_inputs(
+        next_tile = load_tile(pass_rows(words, first_n, offsets, BLOCK_N, N, GATED, LAYOUT), groups, LAYOUT)
+        inputs, input_sums, more_squares = load_inputs(
             x_row, gain, weight_offset, start + tl.arange(0, BLOCK_GROUPS), LAYOUT
         )
         squares += more_squares
@@ -238,14 +238,14 @@ def gemv_mainloop(
                 later = n + _PREFETCH_PASSES * BLOCK_N
                 _prefetch(words, later, tl.minimum(later + BLOCK_N, end_n), N, GATED, LAYOUT)
             tile, next_n = next_tile, tl.where(n + BLOCK_N < end_n, n + BLOCK_N, n)
-            next_tile = load_tile(_pass_rows(words, next_n, offsets, BLOCK_N, N, GATED, LAYOUT), groups, LAYOUT)
+            next_tile = load_tile(pass_rows(words, next_n, offsets, BLOCK_N, N, GATED, LAYOUT), groups, LAYOUT)
             if LAYOUT.is_dense:
-                dots = _dense_dots(tile, inputs, groups, LAYOUT)
+                dots = dense_dots(tile, inputs, groups, LAYOUT)
             else:
-                dots = _group_dots(tile, codebook, inputs, input_sums, groups, LAYOUT)
+                dots = group_dots(tile, codebook, inputs, input_sums, groups, LAYOUT)
             dots = tl.reshape(dots, acc.shape)
             acc = tl.where(lane == index, acc + tl.sum(dots, axis=2, keep_dims=True), acc)
-    return tl.reshape(tl.trans(tl.sum(acc, axis=1)), (1, LANES * BLOCK_N)) * 2.0 ** (149 - _SCALED_UP), squares
+    return tl.reshape(tl.trans(tl.sum(acc, axis=1)), (1, LANES * BLOCK_N)) * 2.0 ** (149 - SCALED_UP), squares
 
 
 @triton.jit(do_not_specialize=["M", "passes", "first_column", "count"])

@@ -19,9 +19,7 @@ _SIZES = {"block_m": 16, "block_n": 32, "block_k": 16}
 _SMALL_GRADIENT_TILES = {f"triton.moe_weight_gradient.{field}": size for field, size in _SIZES.items()} | {
     "triton.moe_weight_gradient.programs": 3
 }
-# Hopper's path, which the interpreter can run too.
-_TMA = {f"triton.moe_persistent.{field}": size for field, size in _SIZES.items()} | _SMALL_GRADIENT_TILES
-_TMA |= {"triton.moe_persistent.enabled": True, "triton.moe_weight_gradient.use_tma": True}
+_ONLY_ON_CUDA: dict[str, Any] = {"backends": ("triton",), "slow": ("triton",)}
 _NO_SUBGROUPS = {"webgpu.device.subgroups": False}
 _FOLDED = {"webgpu.device.grid_limit": 5}
 _SMALL_BINDINGS = {"webgpu.device.binding_bytes": 4096}
@@ -152,13 +150,15 @@ _GROUPED_CASES = [
         force=_small_tiles("gemm", "input_gradient") | _SMALL_GRADIENT_TILES,
     ),
     _grouped(
-        "TMA, NaN in rows that no expert owns",
-        [3, 22, 22, 27],
-        (30, 40, 24),
+        "wide tiles, NaN in rows that no expert owns",
+        [3, 200, 200, 227],
+        (300, 264, 136),
         "float16",
-        x=normal((30, 24), "float16").with_value(np.r_[:3, 27:30], np.nan),
-        force=_TMA,
-        backends=("triton",),
+        x=normal((300, 136), "float16").with_value(np.r_[:3, 227:300], np.nan),
+        **_ONLY_ON_CUDA,
+    ),
+    _grouped(
+        "wide tiles, offsets that decrease", [0, 90, 80], (150, 256, 256), "float16", faults=True, **_ONLY_ON_CUDA
     ),
     _grouped("NaN in rows that no expert owns", [3, 9, 15], (20, 10, 12), x=_UNOWNED_NAN),
     _grouped(
@@ -294,6 +294,12 @@ def _options_cases() -> list[Case]:
 
 
 _EVERY_OPTION = {"shared": _shared(128, 64, "float16"), **_biases(2, 128, 128), **_norm(128, "float16")}
+_MANY_ROUTES = integers((500, 2), -1, 3)
+_WIDE = {
+    "biases": _layer_arguments(_MANY_ROUTES, (4, 200, 136), "bfloat16") | _biases(4, 200, 272),
+    "ungated": _layer_arguments(_MANY_ROUTES, (3, 48, 264), "bfloat16")
+    | {"gate_up": normal((3, 264, 48), "bfloat16", 0.15), "gated": False, "activation": "relu2"},
+}
 _LAYER_CASES = [
     *_options_cases(),
     Case(
@@ -323,11 +329,15 @@ _LAYER_CASES = [
         | _SMALL_GRADIENT_TILES
         | {"triton.moe_gate_backward.block": 8},
     ),
-    _trained(
-        "TMA",
-        _layer_arguments(integers((17, 2), -1, 2), (2, 48, 24), "bfloat16"),
-        _TMA,
-        backends=("triton",),
+    # A clamp's derivative jumps, so with gate and up in 16 bits it has no one right value.
+    Case("moe", "wide tiles, clamped", _WIDE["biases"] | {"activation": ClampedSwiGLU(0.8, 1.3)}, **_ONLY_ON_CUDA),
+    *(
+        case
+        for name, arguments in _WIDE.items()
+        for case in (
+            _trained(f"wide tiles, {name}", arguments, **_ONLY_ON_CUDA),
+            Case("moe", f"wide tiles, {name}, no gradients", arguments, **_ONLY_ON_CUDA),
+        )
     ),
     Case(
         "moe",
@@ -378,7 +388,6 @@ _LAYER_CASES = [
 
 
 _ON_A_GPU = ("triton", "webgpu")
-_ONLY_ON_CUDA: dict[str, Any] = {"backends": ("triton",), "slow": ("triton",)}
 
 
 def _quantized_grouped(
@@ -388,20 +397,21 @@ def _quantized_grouped(
     return Case("grouped_linear", f"quantised, {name}", arguments, precision=dtype, **settings)
 
 
-def _in_slabs(slab_bytes: int, force: dict[str, Any] | None = None) -> dict[str, Any]:
-    settings = {"triton.moe_slabs.enabled": True, "triton.moe_slabs.max_bytes": slab_bytes}
-    return {"force": settings | (force or {}), "backends": ("triton",)}
+def _in_slabs(slab_bytes: int) -> dict[str, Any]:
+    return {
+        "force": {"triton.moe_slabs.enabled": True, "triton.moe_slabs.max_bytes": slab_bytes},
+        "backends": ("triton",),
+    }
 
 
 _STACK = random_weight("q4_k", (3, 20, 256))
-_PERSISTENT = {"triton.moe_persistent.enabled": True}
 _QUANTIZED_GROUPED_CASES = [
     _quantized_grouped("q4_k", _STACK, [2, 39, 39, 42], compiled=True),
     _quantized_grouped("q5_1", random_weight("q5_1", (2, 70, 96)), [0, 1, 45], "float32", slow=_ON_A_GPU),
     _quantized_grouped("float16", _STACK, [0, 9, 9, 45], "float16", slow=_ON_A_GPU),
     _quantized_grouped("a gradient", _STACK, [0, 9, 9, 45], gradients=True, **_ONLY_ON_CUDA),
     _quantized_grouped("offsets that decrease", _STACK, [0, 9, 8, 45], faults=True),
-    _quantized_grouped("in slabs", random_weight("q8_0", (3, 8, 32)), [2, 9, 30, 42], **_in_slabs(1024, _PERSISTENT)),
+    _quantized_grouped("in slabs", random_weight("q8_0", (3, 8, 32)), [2, 9, 30, 42], **_in_slabs(1024)),
     _quantized_grouped(
         "in slabs, offsets that decrease", _STACK, [0, 9, 8, 45], faults=True, slow=_ON_A_GPU, **_in_slabs(1)
     ),
@@ -450,6 +460,10 @@ _QUANTIZED_OPTIONS = {
 }
 _MIXED = {"gate_up": mixed_stack("iq2_xxs", "mxfp4", (4, 64, 256)), **_biases(4, 256, 64)}
 _MIXED_SHARED = {"shared": SharedExpert(mixed_stack("q4_0", "q8_0", (64, 256)), random_weight("q4_0", (256, 32)))}
+_GEMVS = ("triton.moe_quantized_gate_up_gemv", "triton.moe_quantized_down_gemv")
+_INTEGERS: dict[str, Any] = {"force": {f"{rule}.takes_integers": True for rule in _GEMVS}, "backends": ("triton",)}
+_INTEGER_FORMATS = ("q4_k", "q6_k"), ("q2_k", "q8_0"), ("iq4_xs", "iq2_xxs")
+_NARROW = {f"{rule}.block_groups": 32 for rule in _GEMVS}
 _QUANTIZED_LAYER_CASES = [
     *(
         _quantized_layer(f"gate and up differ{name}", tokens, (None, "q4_0"), 256, 32, changes, **settings)
@@ -477,6 +491,20 @@ _QUANTIZED_LAYER_CASES = [
         _quantized_layer("no residual", tokens, ("q4_0", "q5_1"), 64, 32, {"residual": None}, slow=_ON_A_GPU)
         for tokens in (2, 11)
     ),
+    *(
+        _quantized_layer(
+            f"x as integers, {'/'.join(formats)}",
+            2,
+            formats,
+            256,
+            256,
+            _norm(256, "bfloat16"),
+            **_INTEGERS,
+            slow=("triton",) * (formats[0] != "q4_k"),
+        )
+        for formats in _INTEGER_FORMATS
+    ),
+    _quantized_layer("several blocks of K", 1, ("q4_0", "q5_1"), 1056, 352, force=_NARROW, **_ONLY_ON_CUDA),
     _quantized_layer("a dense down", 1, ("q5_k", None), inner=20),
     _quantized_layer("a dense down", 11, ("q5_k", None), inner=20, slow=_ON_A_GPU),
     _quantized_layer("a dense gate_up", 1, (None, "q8_0"), 40, 32, slow=("webgpu",)),

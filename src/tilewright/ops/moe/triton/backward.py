@@ -18,7 +18,7 @@ import triton.language as tl
 
 from tilewright.ops.moe.triton.combine import sum_routes
 from tilewright.ops.moe.triton.forward import training_stacks
-from tilewright.ops.moe.triton.gate import Gate, gate_terms
+from tilewright.ops.moe.triton.gate import Gate, apply_gate, gate_slopes
 from tilewright.ops.moe.triton.grouped_gemm import gated_gradient_config, input_gradient_config, multiply
 from tilewright.ops.moe.triton.schedule import Groups
 from tilewright.ops.moe.triton.weight_gradient import weight_gradient
@@ -72,7 +72,8 @@ def moe_gate_backward(
         upstream = load_float(dgated + rows * INNER + columns, mask)
         gate = load_float(preact + at_gate, mask)
         up = load_float(preact + at_gate + INNER, mask) if GATE.gated else gate
-        result, by_gate, by_up = gate_terms(gate, up, GATE)
+        result = apply_gate(gate, up, GATE)
+        by_gate, by_up = gate_slopes(gate, up, GATE)
         acc += upstream * result
         if weighted is not None:
             store_float(weighted + rows * INNER + columns, weight * result, mask)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from tilewright.ops._common.operands import refuse_float64
-from tilewright.ops.moe.contract import ClampedSwiGLU, Layer, Routing, shared_weights
-from tilewright.ops.moe.triton import backward, forward
+from tilewright.ops.moe.contract import ClampedSwiGLU, Layer, Logits, Routing, shared_weights
+from tilewright.ops.moe.triton import backward, forward, unsorted
 from tilewright.ops.moe.triton.combine import combine_backward, combine_forward
 from tilewright.ops.moe.triton.dispatch import sort_tokens
 from tilewright.ops.moe.triton.gate import Gate
@@ -18,6 +18,7 @@ from tilewright.ops.moe.triton.route import route_backward, route_forward
 from tilewright.ops.norm.contract import Norm
 from tilewright.quant.triton.dequantize import dense_like, words_of
 from tilewright.quant.weight import Quantized, stored
+from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.binding import bind, needs_gradient
 from tilewright.spec import Tensor
 
@@ -211,12 +212,11 @@ def mix(
     scale: float,
     max_routes: int | None = None,
 ) -> torch.Tensor:
-    gate_up, down, gate_up_bias, down_bias, shared, activation, gated = layer
-    gate = (None, gated, *activation) if isinstance(activation, ClampedSwiGLU) else (activation, gated, None, 1.0)
+    (gate_up, down, gate_up_bias, down_bias, shared, _, _), gate = layer, _gate_options(layer)
     gain, eps, offset = (None, None, 0.0) if norm is None else (norm.weight, float(norm.eps), float(norm.weight_offset))
     shared_gate_up, shared_down, shared_gate = shared_weights(shared)
     matrices = [gate_up, down, shared_gate_up, shared_down]
-    if needs_gradient(x, residual, *map(stored, matrices), gate_up_bias, down_bias, shared_gate, weights, gain):
+    if needs_gradient(x, residual, *_arrays(layer), weights, gain):
         return _mix_for_training(forward.normed(x, norm), layer, gate, experts, weights, residual, scale, max_routes)
     is_empty = 0 in experts.shape or any(0 in each.shape for each in matrices if each is not None)
     matrices = [dense_like(x, each) if is_empty else each for each in matrices]
@@ -225,6 +225,29 @@ def mix(
         x, residual, *arrays[:2], gate_up_bias, down_bias, *arrays[2:], shared_gate, experts, weights,
         gain, eps, offset, _formats(matrices), down.shape[0], *gate, scale,
     )  # fmt: skip
+
+
+def mix_logits(
+    x: torch.Tensor, layer: Layer, logits: Logits, norm: Norm | None, residual: torch.Tensor | None, scale: float
+) -> torch.Tensor:
+    """The GEMVs that pick their own routes are not bound to torch, and take only the plainest operands."""
+    operands = [each for each in (x, residual, *_arrays(layer), *logits[:3], norm and norm.weight) if each is not None]
+    is_plain = all(each.is_contiguous() and each.dtype != torch.float64 for each in operands)
+    if is_plain and forward.suits_gemvs(layer) and not needs_gradient(*operands) and not torch.compiler.is_compiling():
+        shape = (*x.shape[:-1], logits.routing.top_k)
+        experts, weights = new_output(x, shape, torch.int32), new_output(x, shape, torch.float32)
+        return unsorted.layer(x, layer, Gate(*_gate_options(layer)), experts, weights, norm, residual, scale, logits)
+    weights, experts = route(*logits)
+    return mix(x, layer, experts, weights, norm, residual, scale)
+
+
+def _gate_options(layer: Layer) -> tuple[Any, ...]:
+    activation, gated = layer.activation, layer.gated
+    return (None, gated, *activation) if isinstance(activation, ClampedSwiGLU) else (activation, gated, None, 1.0)
+
+
+def _arrays(layer: Layer) -> list[torch.Tensor | None]:
+    return [stored(each) for each in (*layer[:4], *shared_weights(layer.shared))]
 
 
 def _formats(weights: list[Tensor]) -> str:

@@ -82,13 +82,17 @@ def layer(
         shared = SharedExpert(*_pair(x, shared_gate_up, shared_down, names[2:], (), gate), shared_gate)
     own = Layer(*stacks, gate_up_bias, down_bias, shared, activation, gated)
     norm = None if eps is None else Norm(gain, eps, weight_offset)
-    has_work = all(each.numel() for each in (down, experts, shared_down) if each is not None)
-    # The GEMVs split a shared expert's gate from its up only along with the stack's.
-    suits_gemvs = has_work and len(shared_gate_up) <= len(gate_up)
     few_tokens = config(num_experts, experts.shape[-1], all(names[:2])).few_tokens
-    if math.prod(x.shape[:-1]) <= few_tokens and suits_gemvs:
+    if math.prod(x.shape[:-1]) <= few_tokens and experts.numel() and suits_gemvs(own):
         return unsorted.layer(x, own, gate, experts, weights, norm, residual, scale)
     return _sorted_layer(normed(x, norm), own, gate, experts, weights, residual, scale, None)[0]
+
+
+def suits_gemvs(layer: Layer) -> bool:
+    shared_gate_up, shared_down, _ = layer.shared or (None, None, None)
+    has_work = all(0 not in each.shape for each in (layer.down, shared_down) if each is not None)
+    # The GEMVs split a shared expert's gate from its up only along with the stack's.
+    return has_work and sides.is_mixed(shared_gate_up) <= sides.is_mixed(layer.gate_up)
 
 
 def _contiguous(x: Tensor) -> Tensor:

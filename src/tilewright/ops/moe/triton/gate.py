@@ -27,26 +27,41 @@ class Gate:
 
 
 @triton.jit
-def gate_terms(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The result, and its derivatives by gate and by up. Without a gate, `up` is not read."""
+def _clamped(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The clamped gate, its activation, and what that is multiplied by."""
+    # Comparisons let NaN through, where a minimum would not.
+    gate = tl.where(gate > GATE.limit, GATE.limit, gate)
+    factor = tl.where(up > GATE.limit, GATE.limit, tl.where(up < -GATE.limit, -GATE.limit, up)) + 1
+    return gate, gate * tl.sigmoid(GATE.alpha * gate), factor
+
+
+@triton.jit
+def apply_gate(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    """Without a gate, `up` is not read. Gluon calls this too."""
     ACTIVATION: tl.constexpr = GATE.activation
     if GATE.limit is not None:
-        # Comparisons let NaN through, where a minimum would not.
-        is_high, is_far = gate > GATE.limit, tl.abs(up) > GATE.limit
-        scaled = GATE.alpha * tl.where(is_high, GATE.limit, gate)
-        activated = tl.where(is_high, GATE.limit, gate) * tl.sigmoid(scaled)
-        factor = tl.where(is_far, tl.where(up < 0, -GATE.limit, GATE.limit), up) + 1
-        terms = (
-            activated * factor,
-            tl.where(is_high, 0.0, slope(scaled, "silu") * factor),
-            tl.where(is_far, 0.0, activated),
-        )
+        _, activated, factor = _clamped(gate, up, GATE)
+        result = activated * factor
     elif GATE.gated:
-        activated = activate(gate, ACTIVATION)
-        terms = activated * up, slope(gate, ACTIVATION) * up, activated
+        result = activate(gate, ACTIVATION) * up
     else:
-        terms = activate(gate, ACTIVATION), slope(gate, ACTIVATION), up
-    return terms
+        result = activate(gate, ACTIVATION)
+    return result
+
+
+@triton.jit
+def gate_slopes(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The derivatives of `apply_gate`, by gate and by up."""
+    ACTIVATION: tl.constexpr = GATE.activation
+    if GATE.limit is not None:
+        low, activated, factor = _clamped(gate, up, GATE)
+        by_gate = tl.where(gate > GATE.limit, 0.0, slope(GATE.alpha * low, "silu") * factor)
+        slopes = by_gate, tl.where(tl.abs(up) > GATE.limit, 0.0, activated)
+    elif GATE.gated:
+        slopes = slope(gate, ACTIVATION) * up, activate(gate, ACTIVATION)
+    else:
+        slopes = slope(gate, ACTIVATION), up
+    return slopes
 
 
 @triton.jit
@@ -80,4 +95,4 @@ def store_gated(
         store_float(preact + rows[:, None] * N + columns, gate, mask)
         if GATE.gated:
             store_float(preact + rows[:, None] * N + INNER + columns, up, mask)
-    store_float(out + rows[:, None] * INNER + columns, gate_terms(gate, up, GATE)[0], mask)
+    store_float(out + rows[:, None] * INNER + columns, apply_gate(gate, up, GATE), mask)

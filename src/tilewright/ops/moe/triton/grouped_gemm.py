@@ -5,8 +5,7 @@ each token, and be gathered, so its sorted copy is never made. The weight may ha
 the same kernel on its transpose. An expert's last tile is often nearly empty, and then runs with TAIL_M rows.
 
 The gate-up kernel ends in `gate.py`'s epilogue. Its tiles interleave rows of gate and of up, which leaves each pair
-in one thread. The persistent kernel is for many rows on Hopper: one program on each SM takes tiles in turn through one
-pipeline, so a tile's store overlaps the next one's loads. It moves all but a gathered x by TMA, which needs alignment.
+in one thread. Many 16-bit rows on Hopper go to `hopper.py`.
 """
 
 import math
@@ -19,23 +18,14 @@ import triton.language as tl
 
 from tilewright.ops.linear.triton.epilogue import weight_row
 from tilewright.ops.moe.triton.gate import Gate, store_gated
-from tilewright.ops.moe.triton.operands import (
-    gemm_operands,
-    load_ragged,
-    operand_format,
-    promoted_dot,
-    ragged_descriptor,
-    stack_descriptor,
-    store_ragged,
-    wants_transposing,
-)
+from tilewright.ops.moe.triton.operands import gemm_operands, operand_format, promoted_dot, wants_transposing
 from tilewright.ops.moe.triton.schedule import Groups, find_tile, source_rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.launch import Target, launch, target_of
-from tilewright.runtime.triton.numerics import dot, store_float
+from tilewright.runtime.triton.launch import HAS_KNOWN_GLUON, Target, launch, target_of
+from tilewright.runtime.triton.numerics import store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
-from tilewright.runtime.triton.tma import subtiles, suit_tma
+from tilewright.runtime.triton.tma import suit_tma
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 
@@ -78,19 +68,19 @@ gated_gradient_config = launch_rule("triton.moe_gated_gradient")(_config)
 input_gradient_config = launch_rule("triton.moe_input_gradient")(_config)
 
 
-class PersistentConfig(NamedTuple):
-    enabled: bool
-    block_m: int
-    block_n: int
-    block_k: int
-    warps: int
-    stages: int
+class Plan(NamedTuple):
+    hopper: bool
 
 
-@launch_rule("triton.moe_persistent")
-def persistent_config(target: Target, itemsize: int, m: int, n: int) -> PersistentConfig:
-    enabled = target.is_hopper and itemsize == 2 and m >= 64
-    return PersistentConfig(enabled, 128, clamp(next_power_of_two(n), 64, 256), 64, warps=8, stages=4)
+@launch_rule("triton.moe_plan")
+def plan(target: Target, m: int, n: int) -> Plan:
+    """The Hopper kernel has one size of tile, which narrow or short matrices would leave mostly empty."""
+    return Plan(HAS_KNOWN_GLUON and target.is_hopper and m >= 64 and n > 128)
+
+
+def suits_hopper(m: int, n: int, *operands: torch.Tensor) -> bool:
+    is_narrow = all(each.dtype == operands[0].dtype and each.element_size() == 2 for each in operands)
+    return plan(target_of(operands[0].device), m, n).hopper and is_narrow and suit_tma(*operands)
 
 
 @triton.jit
@@ -204,52 +194,6 @@ def moe_gate_up_gemm(
             store_gated(acc, rows, in_rows, tile_n * BLOCK_N, N, expert, bias, gated, preact, N, GATE)
 
 
-@triton.jit
-def moe_persistent_gemm(
-    table: tl.tensor,
-    totals: tl.tensor,
-    x: tl.tensor,  # a descriptor, unless it is gathered
-    tokens: tl.tensor,
-    x_stride: tl.tensor,
-    weight: tl.tensor_descriptor,
-    out: tl.tensor_descriptor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    ZERO_UNOWNED: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    wait_for_inputs(USE_PDL)
-    tiles = tl.load(totals + (1 if ZERO_UNOWNED else 0)) * TILES_N
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        entry, first_n = table + 3 * (tile // TILES_N), tile % TILES_N * BLOCK_N
-        expert, first, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-        # A tile that no expert owns loads zeros for both operands.
-        owned_end = tl.where(expert < 0, first, end)
-        if tokens is not None:
-            in_rows = tl.arange(0, BLOCK_M) < owned_end - first
-            x_rows = x + source_rows(tokens + first, tl.arange(0, BLOCK_M), in_rows)[:, None] * x_stride
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for start in range(0, K, BLOCK_K):
-            if tokens is None:
-                a = load_ragged(x, first, owned_end, start)
-            else:
-                k = start + tl.arange(0, BLOCK_K)[None, :]
-                a = tl.load(x_rows + k, mask=in_rows[:, None] & (k < K), other=0.0)
-            if TRANSPOSED:
-                b = weight.load([expert, start, first_n]).reshape(BLOCK_K, BLOCK_N)
-            else:
-                b = weight.load([expert, first_n, start]).reshape(BLOCK_N, BLOCK_K).T
-            acc = dot(a, b, acc, "ieee")
-        left, right = subtiles(acc)
-        store_ragged(out, first, end, first_n, left)
-        store_ragged(out, first, end, first_n + BLOCK_N // 2, right)
-
-
 def multiply(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -263,14 +207,10 @@ def multiply(
     out = new_output(x, (groups.row_count, n)) if out is None else out
     x, weight = gemm_operands(x, weight, groups.typical_rows)
     _, padded_n, k = weight.shape
-    persistent = persistent_config(target, x.element_size(), groups.typical_rows, n)
-    if (
-        persistent.enabled
-        and x.dtype == weight.dtype
-        and suit_tma(x, out)
-        and (suit_tma(weight) or suit_tma(weight.mT))
-    ):
-        _multiply_persistent(x, weight, groups, tokens, out, persistent)
+    if suits_hopper(groups.typical_rows, n, x, weight if weight.stride(2) == 1 else weight.mT, out):
+        from tilewright.ops.moe.triton import hopper
+
+        hopper.multiply(x, weight, groups, tokens, out, Gate())
         return out
     itemsize, precision = operand_format(x, weight)
     config = rule(target, itemsize, groups.typical_rows, n, k)
@@ -282,26 +222,6 @@ def multiply(
         **config.constants(), **with_pdl(x.device),
     )  # fmt: skip
     return out
-
-
-def _multiply_persistent(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    groups: Groups,
-    tokens: torch.Tensor | None,
-    out: torch.Tensor,
-    config: PersistentConfig,
-) -> None:
-    (_, n, k), is_transposed = weight.shape, weight.stride(2) != 1
-    _, block_m, block_n, block_k, warps, stages = config
-    source = (ragged_descriptor(x, block_m, block_k), None, None) if tokens is None else (x, tokens, x.stride(0))
-    stack = (weight.mT, block_k, block_n) if is_transposed else (weight, block_n, block_k)
-    launch(
-        moe_persistent_gemm, target_of(x.device).num_sms,
-        *groups.tiles(block_m, out), *source, stack_descriptor(*stack), ragged_descriptor(out, block_m, block_n // 2),
-        N=n, K=k, TRANSPOSED=is_transposed, ZERO_UNOWNED=not groups.is_trusted,
-        BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=block_k, num_warps=warps, num_stages=stages, **with_pdl(x.device),
-    )  # fmt: skip
 
 
 def multiply_gate_up(
@@ -322,6 +242,12 @@ def multiply_gate_up(
     x, gate_up = gemm_operands(x, gate_up, groups.typical_rows, interleave=interleaved)
     _, padded_n, k = gate_up.shape
     gated = new_output(x, (groups.row_count, n // gate.sides)) if out is None else out
+    # That kernel rounds gate and up before it gates them, and they may not fit in float16.
+    if x.dtype == torch.bfloat16 and suits_hopper(groups.typical_rows, n, x, gate_up, gated):
+        from tilewright.ops.moe.triton import hopper
+
+        hopper.multiply(x, gate_up, groups, tokens, gated, gate, bias, preact)
+        return gated
     itemsize, precision = operand_format(x, gate_up)
     config = gate_up_config(target_of(x.device), itemsize, groups.typical_rows, n, k)
     table = groups.tiles(config.block_m, gated).table

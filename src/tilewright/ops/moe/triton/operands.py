@@ -1,11 +1,8 @@
-"""Gets the grouped GEMMs' operands into the forms that Triton multiplies fast: aligned copies, and TMA descriptors.
+"""Gets the grouped GEMMs' operands into the forms that Triton multiplies fast, by aligned copies.
 
 Triton loads unaligned rows an element at a time, with no pipeline, so those are copied and padded with zeros. A float32
 GEMM, which has no tensor cores, meets shared memory bank conflicts unless N is the weight's contiguous axis, so that
 weight is transposed. A program copies one tile, so its loads and stores coalesce, whichever way the source lies.
-
-A TMA descriptor of rows is ragged: each copy names its own end row, past which loads give 0 and stores are dropped. So
-a tile never touches the next expert's rows.
 """
 
 import math
@@ -14,14 +11,12 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch
 from tilewright.runtime.triton.layout import with_adjacent_channels
-from tilewright.runtime.triton.numerics import dot, dot_precision, rounded
+from tilewright.runtime.triton.numerics import dot, dot_precision
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
 
@@ -127,26 +122,3 @@ def gemm_operands(
     if is_transposed:
         return x, padded(weight.mT, x.shape[-1], interleave=interleave).mT
     return x, weight if x.shape[-1] == weight.shape[-1] and _is_aligned(weight.mT) else padded(weight)
-
-
-def ragged_descriptor(x: torch.Tensor, height: int, width: int) -> TensorDescriptor:
-    return create_ragged_descriptor(x, [height, width])
-
-
-def stack_descriptor(stack: torch.Tensor, height: int, width: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(stack, [1, height, width])
-
-
-@triton.jit
-def load_ragged(rows: tl.tensor_descriptor, first: tl.tensor, end: tl.tensor, column: tl.tensor) -> tl.tensor:
-    outer, inner, row = to_ragged_indices(first, end - first, 0)
-    tile = rows.load([outer, inner, row, column])
-    return tile.reshape(tile.shape[2], tile.shape[3])
-
-
-@triton.jit
-def store_ragged(
-    rows: tl.tensor_descriptor, first: tl.tensor, end: tl.tensor, column: tl.tensor, tile: tl.tensor
-) -> None:
-    outer, inner, row = to_ragged_indices(first, end - first, 0)
-    rows.store([outer, inner, row, column], rounded(tile, rows.dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))

@@ -6,6 +6,7 @@ all experts, dlogits is p * (g - Σ p g) for softmax, that times sigmoid(-logits
 p * g * sigmoid(-logits) for a plain one. Where experts are in groups, each group is padded to a power of two.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,27 @@ def config(block_experts: int, many_tokens: bool) -> Config:
     if many_tokens:
         return Config(block_tokens=clamp(1024 // block_experts, 4, 32), warps=4)
     return Config(block_tokens=1, warps=max(block_experts // 512, 1))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A `Routing` among so many experts, as a kernel's constant."""
+
+    experts: int
+    top_k: int
+    score: str
+    renormalize: bool
+    eps: float
+    groups: int
+    top_groups: int
+
+    @property
+    def group_places(self) -> int:
+        return next_power_of_two(self.experts // self.groups)
+
+    @property
+    def places(self) -> int:
+        return next_power_of_two(self.groups * self.group_places)
 
 
 @triton.jit
@@ -92,6 +114,71 @@ def _in_top_groups(
     return tl.reshape(tl.broadcast_to(is_top, members.shape), scores.shape)
 
 
+@triton.jit
+def sort_keys(rows: tl.tensor, in_rows: tl.tensor, bias: tl.tensor, RULE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Given a column of pointers to logits: each place's expert, whether it has one, its logit, and its key."""
+    EXPERTS: tl.constexpr = RULE.experts
+    GROUPS: tl.constexpr = RULE.groups
+    SIZE: tl.constexpr = RULE.group_places
+    PLACES: tl.constexpr = RULE.places
+    SCORE: tl.constexpr = RULE.score
+    places = tl.broadcast_to(tl.arange(0, PLACES)[None, :], (rows.shape[0], PLACES))
+    ids, exists = places, places < EXPERTS
+    if GROUPS > 1 and GROUPS * SIZE != EXPERTS:
+        exists = (ids // SIZE < GROUPS) & (ids % SIZE < EXPERTS // GROUPS)
+        ids = ids // SIZE * (EXPERTS // GROUPS) + ids % SIZE
+    values = load_float(rows + ids, in_rows & exists)
+    ranked, biased = values, _scores(values, exists, SCORE, False, 0.0)
+    if bias is not None:
+        biased += load_float(bias + ids, exists)
+        ranked = biased
+
+    keys = tl.where(exists, _sort_key(ranked), _TAKEN)
+    if GROUPS > 1:
+        keys = tl.where(_in_top_groups(biased, exists, GROUPS, RULE.top_groups, SIZE), keys, _TAKEN)
+    return ids, exists, values, keys
+
+
+@triton.jit
+def _take_best(keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The place of each row's best key, and the keys without it."""
+    places = tl.arange(0, keys.shape[1])[None, :]
+    best = tl.min(tl.where(keys == tl.max(keys, axis=1, keep_dims=True), places, keys.shape[1]), axis=1, keep_dims=True)
+    return best, tl.where(places == best, _TAKEN, keys)
+
+
+@triton.jit
+def expert_of_rank(keys: tl.tensor, rank: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    best, keys = _take_best(keys)
+    for _ in tl.range(rank, num_stages=1):
+        best, keys = _take_best(keys)
+    return best // RULE.group_places * (RULE.experts // RULE.groups) + best % RULE.group_places
+
+
+@triton.jit
+def store_routes(
+    rows: tl.tensor,
+    in_rows: tl.tensor,
+    bias: tl.tensor,
+    scales: tl.tensor,
+    weights: tl.tensor,
+    experts: tl.tensor,
+    RULE: tl.constexpr,
+) -> None:
+    """Each of `rows`, `weights` and `experts` is a column of pointers."""
+    SCORE: tl.constexpr = RULE.score
+    ids, exists, values, keys = sort_keys(rows, in_rows, bias, RULE)
+    rank = tl.full(keys.shape, -1, tl.int32)
+    for k in range(RULE.top_k):
+        best, keys = _take_best(keys)
+        rank = tl.where(tl.arange(0, keys.shape[1])[None, :] == best, k, rank)
+    scores = _scores(values, rank >= 0 if RULE.renormalize else exists, SCORE, RULE.renormalize, RULE.eps)
+    if scales is not None:
+        scores *= load_float(scales + ids, exists)
+    tl.store(weights + rank, scores, mask=(rank >= 0) & in_rows)
+    tl.store(experts + rank, ids, mask=(rank >= 0) & in_rows)
+
+
 @triton.jit(do_not_specialize=["token_count"])
 def moe_route_forward(
     logits: tl.tensor,
@@ -101,46 +188,14 @@ def moe_route_forward(
     experts: tl.tensor,
     token_count: tl.tensor,
     logits_stride: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    SCORE: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    EPS: tl.constexpr,
-    GROUPS: tl.constexpr,
-    TOP_GROUPS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
+    RULE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(USE_PDL)
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
-    places = tl.broadcast_to(tl.arange(0, BLOCK_EXPERTS)[None, :], (BLOCK_TOKENS, BLOCK_EXPERTS))
-    ids, exists = places, places < EXPERTS
-    if GROUPS > 1 and GROUPS * BLOCK_SIZE != EXPERTS:
-        exists = (ids // BLOCK_SIZE < GROUPS) & (ids % BLOCK_SIZE < EXPERTS // GROUPS)
-        ids = ids // BLOCK_SIZE * (EXPERTS // GROUPS) + ids % BLOCK_SIZE
-    values = load_float(logits + tokens * logits_stride + ids, (tokens < token_count) & exists)
-    factors = 1.0 if scales is None else load_float(scales + ids, exists)
-    ranked, biased = values, _scores(values, exists, SCORE, False, 0.0)
-    if bias is not None:
-        biased += load_float(bias + ids, exists)
-        ranked = biased
-
-    keys = tl.where(exists, _sort_key(ranked), _TAKEN)
-    if GROUPS > 1:
-        keys = tl.where(_in_top_groups(biased, exists, GROUPS, TOP_GROUPS, BLOCK_SIZE), keys, _TAKEN)
-    rank = tl.full((BLOCK_TOKENS, BLOCK_EXPERTS), -1, tl.int32)
-    for k in range(TOP_K):
-        is_best = keys == tl.max(keys, axis=1, keep_dims=True)
-        is_picked = places == tl.min(tl.where(is_best, places, BLOCK_EXPERTS), axis=1, keep_dims=True)
-        rank = tl.where(is_picked, k, rank)
-        keys = tl.where(is_picked, _TAKEN, keys)
-
-    chosen = rank >= 0
-    scores = _scores(values, chosen if RENORMALIZE else exists, SCORE, RENORMALIZE, EPS) * factors
-    tl.store(weights + tokens * TOP_K + rank, scores, mask=chosen & (tokens < token_count))
-    tl.store(experts + tokens * TOP_K + rank, ids, mask=chosen & (tokens < token_count))
+    in_tokens, routes = tokens < token_count, tokens * RULE.top_k
+    store_routes(logits + tokens * logits_stride, in_tokens, bias, scales, weights + routes, experts + routes, RULE)
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -191,35 +246,34 @@ def route_forward(
     top_groups: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     refuse_float64("moe_route", logits, bias, scales)
-    shape, block_size = (*logits.shape[:-1], top_k), next_power_of_two(logits.shape[-1] // groups)
+    shape, rule = (
+        (*logits.shape[:-1], top_k),
+        Rule(logits.shape[-1], top_k, score, renormalize, eps, groups, top_groups),
+    )
     weights, experts = new_output(logits, shape, torch.float32), new_output(logits, shape, torch.int32)
-    programs, token_count, constants = _settings(logits, groups * block_size, top_k, score, renormalize, eps)
+    token_count = logits.numel() // rule.experts
+    block_tokens, warps = config(rule.places, token_count > 16)
     logits, stride = as_rows(logits)
     bias, scales = (None if each is None else each.contiguous() for each in (bias, scales))
-    constants |= {"GROUPS": groups, "TOP_GROUPS": top_groups, "BLOCK_SIZE": block_size, **with_pdl(logits.device)}
-    launch(moe_route_forward, programs, logits, bias, scales, weights, experts, token_count, stride, **constants)
+    launch(
+        moe_route_forward, ceil_div(token_count, block_tokens),
+        logits, bias, scales, weights, experts, token_count, stride,
+        RULE=rule, BLOCK_TOKENS=block_tokens, num_warps=warps, **with_pdl(logits.device),
+    )  # fmt: skip
     return weights, experts
 
 
 def route_backward(
     logits: torch.Tensor, experts: torch.Tensor, dweights: torch.Tensor, score: str, renormalize: bool, eps: float
 ) -> torch.Tensor:
-    dlogits = new_output(logits, logits.shape)
-    programs, token_count, constants = _settings(logits, logits.shape[-1], experts.shape[-1], score, renormalize, eps)
+    dlogits, num_experts = new_output(logits, logits.shape), logits.shape[-1]
+    token_count, block_experts = logits.numel() // num_experts, next_power_of_two(num_experts)
+    block_tokens, warps = config(block_experts, token_count > 16)
     logits, stride = as_rows(logits)
     launch(
-        moe_route_backward, programs, logits, experts, dweights.contiguous(), dlogits, token_count, stride, **constants
-    )
+        moe_route_backward, ceil_div(token_count, block_tokens),
+        logits, experts, dweights.contiguous(), dlogits, token_count, stride,
+        EXPERTS=num_experts, TOP_K=experts.shape[-1], SCORE=score, RENORMALIZE=renormalize, EPS=eps,
+        BLOCK_EXPERTS=block_experts, BLOCK_TOKENS=block_tokens, num_warps=warps,
+    )  # fmt: skip
     return dlogits
-
-
-def _settings(
-    logits: torch.Tensor, places: int, top_k: int, score: str, renormalize: bool, eps: float
-) -> tuple[int, int, dict[str, object]]:
-    """The number of programs, the number of tokens and the constants, which both kernels share."""
-    num_experts = logits.shape[-1]
-    token_count, block_experts = logits.numel() // num_experts, next_power_of_two(places)
-    block_tokens, warps = config(block_experts, token_count > 16)
-    constants = {"EXPERTS": num_experts, "TOP_K": top_k, "SCORE": score, "RENORMALIZE": renormalize, "EPS": eps}
-    constants |= {"BLOCK_EXPERTS": block_experts, "BLOCK_TOKENS": block_tokens, "num_warps": warps}
-    return ceil_div(token_count, block_tokens), token_count, constants

@@ -71,6 +71,7 @@ def moe_tile_table(
     if tl.program_id(0) == 0:
         tl.store(totals, tl.sum(tl.where(experts < EXPERTS, counts, 0)))
         tl.store(totals + 1, tl.sum(counts))
+        tl.store(totals + 2, 0)
     tiles = tl.program_id(0) * BLOCK_TILES + tl.arange(0, BLOCK_TILES)
     index = tiles[:, None] - (tl.cumsum(counts) - counts)[None, :]
     owns = (index >= 0) & (index < counts[None, :])
@@ -88,7 +89,7 @@ def moe_tile_table(
 
 class Tiles(NamedTuple):
     table: torch.Tensor
-    totals: torch.Tensor  # the number of the experts' tiles, and of all the tiles
+    totals: torch.Tensor  # the number of the experts' tiles, that of all the tiles, and a counter at 0
 
 
 class Groups:
@@ -130,7 +131,7 @@ class Groups:
 
     def _cut(self, block_m: int, out: torch.Tensor | None) -> Tiles:
         tile_count = min(self.row_count, self.row_count // block_m + self.num_experts + 2)
-        table, totals = (new_output(self.offsets, shape, torch.int32) for shape in ((tile_count, 3), (2,)))
+        table, totals = (new_output(self.offsets, shape, torch.int32) for shape in ((tile_count, 3), (3,)))
         block_experts = next_power_of_two(self.num_experts + 2)
         block_tiles, warps = config(block_experts)
         fault, out_size = (None, 0) if out is None else (fault_flag(table), out.numel())

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.moe.triton.gate import Gate, gate_terms
+from tilewright.ops.moe.triton.gate import Gate, apply_gate
 from tilewright.quant.weight import Quantized, Rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.triton.launch import launch
@@ -30,7 +30,7 @@ def moe_join_sides(
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = at < count
     wait_for_inputs(USE_PDL)
-    store_float(out + at, gate_terms(load_float(gate + at, mask), load_float(up + at, mask), GATE)[0], mask)
+    store_float(out + at, apply_gate(load_float(gate + at, mask), load_float(up + at, mask), GATE), mask)
 
 
 def join(gates: torch.Tensor, ups: torch.Tensor, gate: Gate) -> torch.Tensor:

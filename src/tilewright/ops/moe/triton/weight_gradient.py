@@ -5,7 +5,8 @@ so there are no atomics, and an expert with no rows gets zeros. K is short, so a
 pipeline, and a tile's store overlaps the next one's loads.
 
 One operand may hold a row for each token, and be gathered. That one is A, on a tile's narrow side; if it is x, the tile
-is stored transposed. Offsets are only clamped here: the caller checks them.
+is stored transposed. Offsets are only clamped here: the caller checks them. Wide 16-bit operands on Hopper go to
+`hopper.py`.
 """
 
 import math
@@ -15,21 +16,14 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.ops.moe.triton.operands import (
-    ALIGNMENT,
-    load_ragged,
-    operand_format,
-    padded,
-    promoted_dot,
-    ragged_descriptor,
-    stack_descriptor,
-)
+from tilewright.ops.moe.triton.grouped_gemm import suits_hopper
+from tilewright.ops.moe.triton.operands import ALIGNMENT, operand_format, padded, promoted_dot
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import Target, launch, target_of
-from tilewright.runtime.triton.numerics import rounded, store_float
+from tilewright.runtime.triton.numerics import store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
-from tilewright.runtime.triton.tma import subtiles, suit_tma
+from tilewright.runtime.triton.tma import subtiles
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
 _ALIGNMENT = tl.constexpr(ALIGNMENT)
@@ -42,21 +36,21 @@ class Config(NamedTuple):
     warps: int
     stages: int
     programs: int
-    use_tma: bool
 
 
 @launch_rule("triton.moe_weight_gradient")
-def config(target: Target, itemsize: int, experts: int, m: int, n: int, is_aligned: bool) -> Config:
+def config(target: Target, itemsize: int, experts: int, m: int, n: int) -> Config:
     if itemsize == 4:
         # These tiles are slow, so a last, part-filled wave of them would cost more than further programs do.
-        best = Config(64, 64, 32, 4, 3 if target.capability else 2, 32 * target.num_sms, use_tma=False)
+        best = Config(64, 64, 32, 4, 3 if target.capability else 2, 32 * target.num_sms)
         if experts * ceil_div(m, 64) * ceil_div(n, 64) < target.num_sms:
             # There is no split-K, so only smaller tiles and more warps can fill the device.
             return best._replace(block_m=32, block_n=32, block_k=64, warps=8)
-    elif target.is_hopper and is_aligned:
-        best = Config(128, 256, 64, 8, 4, target.num_sms, use_tma=True)
+    elif target.capability:
+        best = Config(128, 128, 32, 8, 4, 2 * target.num_sms)
     else:
-        best = Config(128, 128, 32, 8, 4 if target.capability else 2, 2 * target.num_sms, use_tma=False)
+        # AMD has no room to transpose a wider tile.
+        best = Config(128, 64, 32, 8, 2, 2 * target.num_sms)
     block_m, block_n = clamp(next_power_of_two(m), 16, best.block_m), clamp(next_power_of_two(n), 32, best.block_n)
     return best._replace(block_m=block_m, block_n=block_n, warps=best.warps if block_m * block_n >= 128 * 128 else 4)
 
@@ -82,12 +76,9 @@ def _store_tile(
     M: tl.constexpr,
     N: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    USE_TMA: tl.constexpr,
 ) -> None:
     if TRANSPOSED:
-        _store_tile(dweight, expert, first_n, first_m, tile.T, N, M, False, USE_TMA)
-    elif USE_TMA:
-        dweight.store([expert, first_m, first_n], rounded(tile, dweight.dtype).reshape(1, tile.shape[0], tile.shape[1]))
+        _store_tile(dweight, expert, first_n, first_m, tile.T, N, M, False)
     else:
         m, n = first_m + tl.arange(0, tile.shape[0])[:, None], first_n + tl.arange(0, tile.shape[1])[None, :]
         at = (tl.cast(expert, tl.int64) * M + m) * N + n
@@ -98,7 +89,6 @@ def _store_tile(
 def moe_weight_gradient(
     offsets: tl.tensor,
     tokens: tl.tensor,
-    # With USE_TMA, these three are descriptors, but for an `a` that is gathered.
     a: tl.tensor,
     b: tl.tensor,
     dweight: tl.tensor,
@@ -107,7 +97,6 @@ def moe_weight_gradient(
     M: tl.constexpr,
     N: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    USE_TMA: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -132,18 +121,13 @@ def moe_weight_gradient(
                 # Clamped: a mask would be carried through every stage, and this loop is short of time for that.
                 sources = tl.load(tokens + tl.minimum((start + k).to(tl.uint32), row_count - 1))
                 a_tile = _load_padded(a, sources, in_k, first_m, M, BLOCK_M)
-            elif USE_TMA:
-                a_tile = load_ragged(a, start, end, first_m)
             else:
                 a_tile = _load_padded(a, start + k, in_k, first_m, M, BLOCK_M)
-            if USE_TMA:
-                b_tile = load_ragged(b, start, end, first_n)
-            else:
-                b_tile = _load_padded(b, start + k, in_k, first_n, N, BLOCK_N)
+            b_tile = _load_padded(b, start + k, in_k, first_n, N, BLOCK_N)
             acc = promoted_dot(a_tile.T, b_tile, acc, PRECISION)
         left, right = subtiles(acc)
-        _store_tile(dweight, expert, first_m, first_n, left, M, N, TRANSPOSED, USE_TMA)
-        _store_tile(dweight, expert, first_m, first_n + BLOCK_N // 2, right, M, N, TRANSPOSED, USE_TMA)
+        _store_tile(dweight, expert, first_m, first_n, left, M, N, TRANSPOSED)
+        _store_tile(dweight, expert, first_m, first_n + BLOCK_N // 2, right, M, N, TRANSPOSED)
 
 
 def weight_gradient(
@@ -162,27 +146,20 @@ def weight_gradient(
     dweight, (row_count, n), m = new_output(weight, weight.shape), b.shape, a.shape[-1]
     tokens = tokens if row_count else None
     a, b = (padded(each).contiguous() for each in (a.reshape(math.prod(a.shape[:-1]), m), b))
-    itemsize, precision = operand_format(a, b)
-    is_aligned = dweight.dtype == a.dtype and suit_tma(a, b, dweight)
-    target = target_of(a.device)
-    block_m, block_n, block_k, warps, stages, programs, use_tma = config(
-        target, itemsize, len(dweight), m, n, is_aligned
-    )
+    if suits_hopper(m, n, a, b, dweight):
+        from tilewright.ops.moe.triton import hopper
+
+        hopper.weight_gradient(a, b, offsets.contiguous(), tokens, dweight, transposed)
+        return dweight
+    (itemsize, precision), target = operand_format(a, b), target_of(a.device)
+    block_m, block_n, block_k, warps, stages, programs = config(target, itemsize, len(dweight), m, n)
     if tokens is not None and target.capability:
         # Triton divides the stages between the tokens' loads and those that depend on them. AMD has no room for more.
         stages = 2 * stages - 1
-    operands: tuple[object, ...] = a, b, dweight
-    if use_tma:
-        subtile = (block_n // 2, block_m) if transposed else (block_m, block_n // 2)
-        operands = (
-            ragged_descriptor(a, block_k, block_m) if tokens is None else a,
-            ragged_descriptor(b, block_k, block_n),
-            stack_descriptor(dweight, *subtile),
-        )
     launch(
         moe_weight_gradient, min(programs, len(dweight) * ceil_div(m, block_m) * ceil_div(n, block_n)),
-        offsets.contiguous(), tokens, *operands, row_count,
-        EXPERTS=len(dweight), M=m, N=n, TRANSPOSED=transposed, USE_TMA=use_tma, PRECISION=precision,
+        offsets.contiguous(), tokens, a, b, dweight, row_count,
+        EXPERTS=len(dweight), M=m, N=n, TRANSPOSED=transposed, PRECISION=precision,
         BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=block_k, num_warps=warps, num_stages=stages, **with_pdl(a.device),
     )  # fmt: skip
     return dweight
