@@ -61,14 +61,16 @@ def null_device():
     return device
 
 
-def probe(code):
-    """Adds an entry point that has the shader's threads and workgroup memory, and needs no tensor cores."""
+def probe(code, threads):
+    """Adds an entry point that has the shader's workgroup memory, and needs no tensor cores."""
     uses = "".join(f"_ = &{name}; " for name in re.findall(r"var<workgroup> (\w+)", code))
-    return f"{code}\n@compute @workgroup_size(THREADS) fn probe() {{ {uses}}}"
+    return f"{code}\n@compute @workgroup_size({threads}) fn probe() {{ {uses}}}"
 
 
 def validate(device, variant, room):
-    module = device.create_shader_module(code=probe(shader.render(variant, "Tint")))
+    # The null device has the least limits, and a larger adapter may take more threads.
+    threads = "THREADS" if room == LEAST_GPU["shared_bytes"] else "(THREADS + 3) / 4"
+    module = device.create_shader_module(code=probe(shader.render(variant, "Tint"), threads))
     if room == LEAST_GPU["shared_bytes"] and not uses_tensor_cores(variant):
         device.create_compute_pipeline(layout="auto", compute={"module": module, "entry_point": "main"})
     elif room < math.inf:

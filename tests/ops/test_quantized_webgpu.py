@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from adapters import LARGE_GPU, LEAST_GPU, pretending
 
 import tilewright as tw
 from tilewright.check import run_case
@@ -45,8 +46,34 @@ def test_experts_span_bindings(webgpu):
 
 def test_parts_that_end_with_a_workgroup(webgpu):
     weight = Quantized((random_rows("q4_0", 32, 1312), random_rows("q8_0", 19, 1312)), (51, 1312), "bfloat16")
-    plan = {"threads": 32, "quads": 4, "batch": 2, "prefetch": True}
+    plan = {"team": 24, "quads": 4, "block_m": 4}
     run_case(normed_matmul(weight, {f"webgpu.quantized_gemv.{field}": plan[field] for field in plan}, 2), webgpu)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "rows", "k"),
+    [(LARGE_GPU, 1, 8448), (LARGE_GPU, 3, 2304), (LEAST_GPU, 4, 2304), (LEAST_GPU | {"byte_dots": False}, 6, 1280)],
+)
+def test_the_plans_of_gpus(webgpu, adapter, rows, k):
+    weight = Quantized((random_rows("q4_k", 24, k), random_rows("q6_k", 13, k)), (37, k), "bfloat16")
+    with pretending(adapter):
+        run_case(normed_matmul(weight, {}, rows), webgpu)
+
+
+@pytest.mark.parametrize("name", ["q4_k", "q8_0"])
+def test_inputs_of_any_size_keep_their_digits(webgpu, name):
+    rng = np.random.default_rng(0)
+    words, format = map_data(lambda data: data.values(rng), random_rows(name, 16, 256))
+    weight = Quantized((Rows(tw.asarray(words, device=webgpu), format),), (16, 256), "bfloat16")
+    x = rng.standard_normal((8, 256), np.float32) * np.float32([1, 1, 1e-25, 1e25, 0, 1, 1, 1])[:, None]
+    # An outlier, the largest value that a scale allows, and two that no integer holds.
+    x[0, 5], x[1, :32], x[5, 40], x[6, 255] = 3000, 1.9921875, np.nan, np.inf
+    x = tw.asarray(x, "bfloat16", device=webgpu)
+    y = np.concatenate([tw.linear(x[at : at + 2], weight, out_dtype="float32").numpy() for at in range(0, 8, 2)])
+    assert np.isnan(y[5]).all() and not np.isfinite(y[6]).any()
+    finite = [0, 1, 2, 3, 4, 7]
+    expected = x.numpy().astype(np.float64)[finite] @ decode(words, format, 256).T
+    assert (np.abs(y[finite] - expected) <= 2**-11 * np.abs(expected).max(1, keepdims=True)).all()
 
 
 def test_a_gate_under_a_plan_of_one_quad(webgpu):

@@ -9,12 +9,13 @@ from tilewright.runtime.registry import get_device
 from tilewright.runtime.rules import forced
 from tilewright.runtime.webgpu.matrix import Matrix
 
-_ANY = {"float_atomics": False, "immediate_bytes": 64, "matrix": None, "float16": True}
-# WebGPU's minimum limits. No kernel asks for more than its 256 threads on any adapter.
+_ANY = {"float_atomics": False, "immediate_bytes": 64, "matrix": None, "float16": True, "thread_limit": 1024}
+# WebGPU's minimum limits.
 LEAST_GPU = _ANY | {
     "float16": False,
     "is_gpu": True,
     "shared_bytes": 16 << 10,
+    "thread_limit": 256,
     "binding_count": 8,
     "binding_bytes": 128 << 20,
 }
@@ -24,7 +25,12 @@ SOFTWARE = _ANY | {"is_gpu": False, "shared_bytes": 32 << 10, "binding_count": 6
 NVIDIA = LARGE_GPU | {"matrix": Matrix(16, 16, 16, 32, True)}
 AMD = LARGE_GPU | {"matrix": Matrix(16, 16, 16, 64, False), "shared_bytes": 64 << 10}
 # Dawn offers these tiles on Metal with no float32 sums yet, so they stand for any GPU with 32 KiB.
-APPLE = LARGE_GPU | {"matrix": Matrix(8, 8, 8, 32, False), "shared_bytes": 32 << 10, "binding_count": 10}
+APPLE = LARGE_GPU | {
+    "matrix": Matrix(8, 8, 8, 32, False),
+    "shared_bytes": 32 << 10,
+    "binding_count": 10,
+    "byte_dots": False,
+}
 LEAST_WITH_FLOAT16 = LEAST_GPU | {"float16": True}
 INTEL = LEAST_WITH_FLOAT16 | {"matrix": Matrix(8, 16, 16, 16, True)}
 LAVAPIPE = SOFTWARE | {"matrix": Matrix(8, 8, 8, 8, True)}

@@ -1,51 +1,36 @@
 {#
-The inner loop of a quantised GEMV: one group of 32 weights times its inputs. `group_dot(name, parts)` defines
+The inner loop of a quantised GEMV: one group of 32 weights times its inputs. `group_dot(parts, in_bytes)` defines
 
-  as_inputs(four Floats8) -> Inputs        made once, and shared by many rows
-  name_dot(row, group, inputs) -> f32
-  <part>_packed_dot(packed, group, inputs) the same after <part>_fetch, so that many loads can be in flight
+  Inputs                                   made once, and shared by many rows
+  <part>_dot(packed, group, inputs) -> f32 after <part>_fetch and fill_code_values()
 
-It is bound by instructions, and converting an integer is slow. So two codes are masked where they lie and unpacked
+It is bound by instructions. With `in_bytes`, a group's inputs are rounded to 16-bit integers with one scale, and each of
+their two bytes meets integer codes in a dot product of four. Otherwise, two codes are masked where they lie and unpacked
 as subnormal float16, which gives exactly code * 2^-24, times a power of 2 for their place in a byte. The scale applies
 to the group's sum, and the min or zero point to the sum of its inputs.
 #}
-#from "quant/shaders/groups.wgsl" import code_pair, packed_groups, table_pair, word
-#from "quant/shaders/matrix.wgsl" import dense4, float_pair, float_unit, in_its_part
+#from "quant/shaders/groups.wgsl" import code_pair, codes, packed_groups, table_pair, word
+#from "quant/shaders/matrix.wgsl" import dense4, float_pair, float_unit
 
-#macro group_dot(name, parts)
-{{ packed_groups(parts) }}
-
-struct Inputs {
-    low: mat4x4f,
-    high: mat4x4f,
-    sums: vec2f,
-}
-
-fn as_inputs(a: Floats8, b: Floats8, c: Floats8, d: Floats8) -> Inputs {
-    fill_code_values();
-    let low = a[0] + a[1] + b[0] + b[1];
-    let high = c[0] + c[1] + d[0] + d[1];
-    let sums = vec2f(low.x + low.y + low.z + low.w, high.x + high.y + high.z + high.w);
-    return Inputs(mat4x4f(a[0], a[1], b[0], b[1]), mat4x4f(c[0], c[1], d[0], d[1]), sums);
-}
-
-#for part in parts
-#set format = part.format
-#set element = format.element
-#if element.is_dense
-fn {{ part.name }}_packed_dot(packed: Packed, group: u32, inputs: Inputs) -> f32 {
-    let start = packed.low.x;
-    var sum = vec4f();
+{# Each of these two defines `low` and `high`, the sums of code times input in the group's halves. #}
+#macro byte_products(part)
+#set element = part.format.element
 #for quad in range(8)
-    sum += {{ dense4(part, "%du" % (4 * quad)) | trim }} * inputs.{{ "low" if quad < 4 else "high" }}[{{ quad % 4 }}];
-#endfor
-    return sum.x + sum.y + sum.z + sum.w;
-}
-#else
-fn {{ part.name }}_packed_dot(packed: Packed, group: u32, inputs: Inputs) -> f32 {
 #if element.lattice
-    let signs_and_extras = {{ part.name }}_signs_and_extras(packed.factor_words, group);
+    let codes{{ quad }} = {{ part.name }}_quad(packed.low[{{ quad * element.low_words // 8 }}], signs_and_extras, {{ quad }}u);
+#else
+    let codes{{ quad }} = ({{ codes(element, quad, 0, 0x01010101, 0).split() | join(" ") }}){{ " ^ 0x80808080u" if element.bits == 8 }};
 #endif
+#endfor
+#set span = 4 if part.format.halves_differ else 8
+#for half in ("low", "high")
+#set quads = range(8)[span * loop.index0 : span * loop.index]
+    let {{ half }} = inputs.unit * f32(256 * (0{% for quad in quads %} + dot4I8Packed(codes{{ quad }}, inputs.values[{{ quad // 2 }}][{{ quad % 2 * 2 + 1 }}]){% endfor %}){% for quad in quads %} + dot4I8Packed(codes{{ quad }}, inputs.values[{{ quad // 2 }}][{{ quad % 2 * 2 }}]){% endfor %});
+#endfor
+#endmacro
+
+#macro float_products(part)
+#set element = part.format.element
 #for half in ("low", "high")
 #set sum = namespace(unit=none)
     var {{ half }} = 0.0;
@@ -70,15 +55,57 @@ fn {{ part.name }}_packed_dot(packed: Packed, group: u32, inputs: Inputs) -> f32
 #else
         let codes{{ byte }} = unpack2x16float({{ code_pair(element, quad, byte).split() | join(" ") }});
 #endif
-        {{ half }} = fma(codes{{ byte }}.x, inputs.{{ half }}[{{ quad % 4 }}][{{ byte }}], {{ half }});
-        {{ half }} = fma(codes{{ byte }}.y, inputs.{{ half }}[{{ quad % 4 }}][{{ byte + 2 }}], {{ half }});
+        {{ half }} = fma(codes{{ byte }}.x, bitcast<f32>(inputs.values[{{ quad }}][{{ byte }}]), {{ half }});
+        {{ half }} = fma(codes{{ byte }}.y, bitcast<f32>(inputs.values[{{ quad }}][{{ byte + 2 }}]), {{ half }});
 #endfor
     }
 #endfor
     {{ half }} *= {{ sum.unit }}.0;
 #endfor
-    let factors = {{ part.name }}_factors(packed.factor_words, group);
+#endmacro
+
+#macro group_dot(parts, in_bytes)
+{{ packed_groups(parts) }}
+
+struct Inputs {
+    // With `in_bytes`, an element is `as_bytes` of two quads. Otherwise it is one quad.
+    values: array<vec4u, {{ 4 if in_bytes else 8 }}>,
+    // Of each half.
+    sums: vec2f,
+    // What 1 stands for in the bytes.
+    unit: f32,
+    // For a norm.
+    squares: f32,
+}
+
+// Four values as signed bytes: x + 256 y. Adding 1.5 * 2^23 leaves an integer in a float's lowest bits.
+fn as_bytes(values: vec4f, scale: f32) -> vec2u {
+    let bits = bitcast<vec4u>(fma(values, vec4f(scale), vec4f(12582912.0 + 128.0)));
+    let pairs = (bits.xy & vec2u(0xffffu)) | (bits.zw << vec2u(16u));
+    let lower = (pairs.x & 0x00ff00ffu) | ((pairs.y << 8u) & 0xff00ff00u);
+    return vec2u(lower ^ 0x80808080u, ((pairs.x >> 8u) & 0x00ff00ffu) | (pairs.y & 0xff00ff00u));
+}
+
+#for part in parts
+#set format = part.format
+#set element = format.element
+#if element.is_dense
+fn {{ part.name }}_dot(packed: Packed, group: u32, inputs: Inputs) -> f32 {
+    let start = packed.low.x;
+    var sum = vec4f();
+#for quad in range(8)
+    sum += {{ dense4(part, "%du" % (4 * quad)) | trim }} * bitcast<vec4f>(inputs.values[{{ quad }}]);
+#endfor
+    return sum.x + sum.y + sum.z + sum.w;
+}
+#else
+fn {{ part.name }}_dot(packed: Packed, group: u32, inputs: Inputs) -> f32 {
+#if element.lattice
+    let signs_and_extras = {{ part.name }}_signs_and_extras(packed.factor_words, group);
+#endif
 #set is_shifted = element.kind in ("integer", "lattice")
+{{ byte_products(part) if in_bytes else float_products(part) }}
+    let factors = {{ part.name }}_factors(packed.factor_words, group){{ " - vec4f(0.0, 0.0, 128.0, 128.0)" if in_bytes and element.bits == 8 }};
 #if format.halves_differ and format.has_min
     return dot(factors.xy, vec2f(low, high)) - dot(factors.zw, inputs.sums);
 #elif format.halves_differ
@@ -91,10 +118,4 @@ fn {{ part.name }}_packed_dot(packed: Packed, group: u32, inputs: Inputs) -> f32
 }
 #endif
 #endfor
-
-fn {{ name }}_dot(row: u32, group: u32, inputs: Inputs) -> f32 {
-#call(part, own_row) in_its_part(parts)
-    {{ part.name }}_packed_dot({{ part.name }}_fetch({{ own_row }}, group), group, inputs)
-#endcall
-}
 #endmacro

@@ -4,7 +4,7 @@ Loads a quantised weight by groups of 32, and finds the codes in one. `packed_gr
   <part>_fetch(row, group) -> Packed
   fill_code_values()
 
-WGSL cannot permute bytes, so a table lies in workgroup memory. Every thread fills all of it, which needs no barrier.
+WGSL cannot permute bytes, so a table lies in workgroup memory. A thread that has filled it needs no barrier.
 #}
 #from "quant/shaders/matrix.wgsl" import factors
 
@@ -14,14 +14,19 @@ WGSL cannot permute bytes, so a table lies in workgroup memory. Every thread fil
 packed.{{ "low[%d]" % index if index < in_low else "high[%d]" % (index - in_low) }}
 {%- endmacro %}
 
-{# Codes `byte` and `byte` + 2 of a quad, one in each half of a word, as far up as their lowest bits lie. #}
-#macro code_pair(element, quad, byte)
+{# Codes of a quad, from `byte` on, in the bytes that `ones` marks, and `place` bits up in those. #}
+#macro codes(element, quad, byte, ones, place)
 #set pieces = element.pieces(quad)
 #for index, bit, count in pieces
-#set place = pieces[0][1] + (0 if loop.first else pieces[0][2])
-#set shift = 8 * byte + bit - place
-{{ "| " if not loop.first }}(({{ word(element, index) }} {{ ">>" if shift > 0 else "<<" }} {{ shift | abs }}u) & {{ 0x00010001 * (2 ** count - 1) * 2 ** place }}u)
+#set own_place = place + (0 if loop.first else pieces[0][2])
+#set shift = 8 * byte + bit - own_place
+{{ "| " if not loop.first }}(({{ word(element, index) }} {{ ">>" if shift > 0 else "<<" }} {{ shift | abs }}u) & {{ ones * (2 ** count - 1) * 2 ** own_place }}u)
 #endfor
+#endmacro
+
+{# Codes `byte` and `byte` + 2 of a quad, one in each half of a word, as far up as their lowest bits lie. #}
+#macro code_pair(element, quad, byte)
+{{ codes(element, quad, byte, 0x00010001, element.pieces(quad)[0][1]) }}
 #endmacro
 
 {# What a table gives for those two codes. #}

@@ -35,9 +35,11 @@ class Traits(NamedTuple):
     subgroups: bool
     float_atomics: bool
     float16: bool
+    byte_dots: bool  # whether a dot product of four bytes is likely one instruction
     binding_bytes: int  # a power of two
     binding_count: int
     grid_limit: int
+    thread_limit: int
     shared_bytes: int
     is_gpu: bool
     immediate_bytes: int
@@ -53,9 +55,11 @@ def _traits(index: int) -> Traits:
         subgroups=implementation.SUBGROUPS in adapter.features,
         float_atomics=implementation.FLOAT_ATOMICS in adapter.features,
         float16="shader-f16" in adapter.features,
+        byte_dots=adapter.info["backend_type"] == "Vulkan",
         binding_bytes=1 << (largest.bit_length() - 1),
         binding_count=limits["max-storage-buffers-per-shader-stage"],
         grid_limit=limits["max-compute-workgroups-per-dimension"],
+        thread_limit=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
         shared_bytes=limits["max-compute-workgroup-storage-size"],
         is_gpu=describe(index).is_gpu,
         immediate_bytes=limits["max-immediate-size"],

@@ -43,10 +43,6 @@ fn measured(values: Floats8, bound: ptr<function, u32>) -> vec4u {
     return operand_bits(values);
 }
 
-fn max4(values: vec4f) -> f32 {
-    return max(max(values.x, values.y), max(values.z, values.w));
-}
-
 #macro across_row(value, combine)
 #for bit in (1, 2, 4, 8) if bit < SHARERS
     {{ value }} = {{ combine % (value, "subgroupShuffleXor(%s, %du)" % (value, bit)) }};

@@ -63,6 +63,9 @@ def attention_config(has_few_rows: bool, is_tiny_batch: bool, keys: int, dim: in
         # Bound by latency, not bandwidth. For the shortest, splitting saves less than its merge costs.
         full_wave = 1 if keys * dim <= 256 * 128 else 256
         return Config("decode.wgsl", rows=1, threads=256, batch=4, full_wave=full_wave, folds=folds)
+    if keys <= 1024 and dim <= 64:
+        # Still bound by latency, and so by the length of the code.
+        return Config("decode.wgsl", rows=4, threads=128, batch=2, full_wave=256)
     threads = 64 if dim <= 128 else 128
     return Config("decode.wgsl", rows=4, threads=threads, batch=8, full_wave=32768 // threads, folds=folds)
 

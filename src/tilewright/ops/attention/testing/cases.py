@@ -456,6 +456,10 @@ def _webgpu_decodes() -> Iterator[Case]:
         settings = {"force": force, "backends": ("webgpu",)}
         name = f"one query, pages of {page} in tiles of 16"
         yield _case(name, arrays, settings, causal=True, window=50, kv_len=given([150, 40]))
+    lengths = [150, 40, 1, 64, 97]
+    arrays = paged(lengths, 64, dim=64, kv_heads=8) | {"q": normal((5, 1, 32, 64), "float16")}
+    settings = {"force": {"webgpu.device.is_gpu": True}, "backends": ("webgpu",)}
+    yield _case("a batch of short decodes", arrays, settings, causal=True, kv_len=given(lengths))
     for q_len in (1, 2):
         arrays = poisoned(qkv(q_len, 2100, 72, "bfloat16", heads=6), np.s_[0, 2090:])
         settings = {"backends": ("webgpu",), "slow": ("webgpu",)}

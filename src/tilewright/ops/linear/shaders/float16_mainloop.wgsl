@@ -41,21 +41,33 @@ thread / {{ sharers }}u
 {%- endif %}
 {%- endmacro %}
 
-#macro fetch(start, declared)
+#macro declare_stage()
 #for pass in A_PASSES
 #for piece in range(GROUPS)
-    {{ declared }}a{{ pass }}_{{ piece }} = x_fetch8(a_start{{ pass }} + ({{ start }} + {{ 32 * piece }}u) * params.x_rows, 8u);
+    var a{{ pass }}_{{ piece }} = vec4u();
+#endfor
+#endfor
+#for pass in B_PASSES
+#for piece in B_PIECES
+    var b{{ pass }}_{{ piece }} = {{ "Packed" if PARTS else "weight_Fetched" }}();
+#endfor
+#endfor
+#endmacro
+
+#macro fetch(start)
+#for pass in A_PASSES
+#for piece in range(GROUPS)
+    a{{ pass }}_{{ piece }} = x_fetch8(a_start{{ pass }} + ({{ start }} + {{ 32 * piece }}u) * params.x_rows, 8u);
 #endfor
 #endfor
 #for pass in B_PASSES
 #for piece in B_PIECES
 #if PARTS
-    {{ declared }}b{{ pass }}_0 = Packed();
     if b_first < 128u {
         b{{ pass }}_0 = weight_fetch(b_row{{ pass }}, group_at({{ start }} + b_k));
     }
 #else
-    {{ declared }}b{{ pass }}_{{ piece }} = dense_fetch(b_row{{ pass }}, {{ start }} + b_k + {{ 8 * B_SHARERS * piece }}u);
+    b{{ pass }}_{{ piece }} = dense_fetch(b_row{{ pass }}, {{ start }} + b_k + {{ 8 * B_SHARERS * piece }}u);
 #endif
 #endfor
 #endfor
@@ -105,27 +117,22 @@ fn group_at(k: u32) -> u32 {
     return {{ "min(k, K - 32u)" if K % BLOCK_K else "k" }} / 32u;
 }
 #else
-alias Fetched = {{ "vec4u" if weight.aligned else "Floats8" }};
-
-fn dense_fetch(row: u32, k: u32) -> Fetched {
+fn dense_fetch(row: u32, k: u32) -> weight_Fetched {
 #if K % BLOCK_K
     if k >= K {
-        return Fetched();
+        return weight_Fetched();
     }
 #endif
     return weight_fetch8(row * K + k, K - k);
 }
 
-fn dense_halves(fetched: Fetched, scale: f32, bound: ptr<function, f32>) -> vec4u {
+fn dense_halves(fetched: weight_Fetched, scale: f32, bound: ptr<function, f32>) -> vec4u {
 #if weight.aligned and not IS_SCALED
     return fetched;
 #else
     let values = weight_decode8(fetched);
-    let sizes = max(abs(values[0]), abs(values[1]));
-    *bound = max(*bound, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
-    let low = values[0] * scale;
-    let high = values[1] * scale;
-    return vec4u(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));
+    *bound = max(*bound, largest8(values));
+    return operand_bits(values * scale);
 #endif
 }
 #endif
@@ -158,18 +165,25 @@ fn mainloop(index: u32, first: u32, stop: u32) {
 
     for (var attempt = 0u; attempt < {{ 2 if IS_SCALED else 1 }}u; attempt++) {
 {{ products.clear() }}
-        // An empty split loads a stage too.
-        let opening = select(0u, first, steps > 0u);
-{{ fetch("opening", "var ") }}
+        {
+            // An empty split loads a stage too.
+            let opening = select(0u, first, steps > 0u);
+{{ declare_stage() }}
+{{ fetch("opening") }}
+{{ stage("opening") }}
+        }
+        // No load is carried from one step to the next: NVIDIA's compiler would copy its registers, and so wait for it.
         for (var step = 0u; step < steps; step++) {
-            let start = first + step * BLOCK_K;
-{{ stage("start") }}
+            let start = first + step * BLOCK_K + BLOCK_K;
+{{ declare_stage() }}
             // In a branch, which keeps the compiler from moving the loads down past the products.
             if step + 1u < steps {
-                let next = start + BLOCK_K;
-{{ fetch("next", "") }}
+{{ fetch("start") }}
             }
 {{ products.multiply(STRIDE) }}
+            if start < stop {
+{{ stage("start") }}
+            }
         }
 #if IS_SCALED
 #for pass in B_PASSES

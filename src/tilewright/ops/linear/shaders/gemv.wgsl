@@ -59,5 +59,6 @@ fn run(group: u32, thread: u32) {
     set_partial({{ row }}u * ROW_SUMS + {{ quad }}u, thread, acc{{ row }}[{{ quad }}]);
 #endfor
 #endfor
-    reduce_and_store(first_row, column, thread);
+    add_up(0u, thread);
+    store_totals(first_row, column, thread);
 }

@@ -1,19 +1,14 @@
-// The reduction and epilogue of both GEMVs. A workgroup takes BLOCK_M rows of x and QUADS × 4 rows of the weight, and
-// each thread leaves its partial sums in `partials`. Adding those up in workgroup memory takes far fewer instructions
-// than shuffles would. The norm's divisor is the same for a whole row, so it is found on the way and applied to the sums.
+// The reduction and epilogue of both GEMVs. A workgroup takes BLOCK_M rows of x and QUADS × 4 rows of the weight.
+// The norm's divisor is the same for a whole row, so it is found on the way and applied to the sums.
 #include "epilogue.wgsl"
-#set SUMS = BLOCK_M * (QUADS + NORMED)
-#set REDUCERS = 8 if THREADS >= 8 * SUMS else 4 if THREADS >= 4 * SUMS else 2
+#set TURNS = BLOCK_M if PARTS else 1
+#set SUMS = BLOCK_M // TURNS * (QUADS + NORMED)
+#include "partial_sums.wgsl"
 
-// A row of x has a slot for each quad, and with a norm one more for its squares. REDUCERS threads add up each slot.
+// A row of x has a sum for each quad, and with a norm one more for its squares.
 const ROW_SUMS = QUADS + {{ NORMED | int }}u;
-const SUMS = {{ SUMS }}u;
-const REDUCERS = {{ REDUCERS }}u;
-// Padded against bank conflicts.
-var<workgroup> partials: array<array<array<vec4f, REDUCERS>, THREADS / REDUCERS + u32(REDUCERS < 8u)>, SUMS>;
-var<workgroup> reduced: array<array<vec4f, REDUCERS>, SUMS>;
 
-// A workgroup's first row of x and first output. Rows vary fastest, so that they reducer the weight in cache.
+// A workgroup's first row of x and first output. Rows vary fastest, so that they share the weight in cache.
 fn origin_of(group: u32) -> vec2u {
     if params.rows <= BLOCK_M {
         // The first loads need not wait for a division.
@@ -27,14 +22,6 @@ fn with_gains(values: Floats8, gains: Floats8) -> Floats8 {
     return mul8(values, gains{{ " + splat8(params.weight_offset)" if OFFSET }});
 }
 
-fn set_partial(slot: u32, thread: u32, sum: vec4f) {
-    partials[slot][thread / REDUCERS][thread % REDUCERS] = sum;
-}
-
-fn add_partial(slot: u32, thread: u32, sum: vec4f) {
-    partials[slot][thread / REDUCERS][thread % REDUCERS] += sum;
-}
-
 // With a gate, even quads are gates, and odd ones ups.
 fn quad_row(column: u32, quad: u32, n: u32) -> u32 {
     let output = column + 4u * {{ "(quad / 2u)" if GATED else "quad" }} + n;
@@ -42,24 +29,7 @@ fn quad_row(column: u32, quad: u32, n: u32) -> u32 {
     return {{ "weight_row(output, is_up)" if OUTPUTS % BLOCK_OUTPUTS else "output + select(0u, OUTPUTS, is_up)" }};
 }
 
-fn total(slot: u32) -> vec4f {
-    var sum = reduced[slot][0];
-    for (var reducer = 1u; reducer < REDUCERS; reducer++) {
-        sum += reduced[slot][reducer];
-    }
-    return sum;
-}
-
-fn reduce_and_store(first_row: u32, column: u32, thread: u32) {
-    workgroupBarrier();
-    for (var task = thread; task < SUMS * REDUCERS; task += THREADS) {
-        var sum = partials[task / REDUCERS][0][task % REDUCERS];
-        for (var other = 1u; other < THREADS / REDUCERS; other++) {
-            sum += partials[task / REDUCERS][other][task % REDUCERS];
-        }
-        reduced[task / REDUCERS][task % REDUCERS] = sum;
-    }
-    workgroupBarrier();
+fn store_totals(first_row: u32, column: u32, thread: u32) {
     for (var task = thread; task < BLOCK_M * BLOCK_OUTPUTS / 4u; task += THREADS) {
         let row = task / (BLOCK_OUTPUTS / 4u);
         let quad = task % (BLOCK_OUTPUTS / 4u);

@@ -57,11 +57,14 @@ def float16_tiling(block_m: int, is_dense_on_tensor_cores: bool, traits: Traits)
     if not traits.is_gpu:
         return Float16Tiling(32, 2, 8, 4)
     block_k = 64 if traits.shared_bytes >= 40 * 1024 else 32
+    if block_m == 128 and traits.matrix and traits.matrix.lanes == 32:
+        # NVIDIA's driver gives a multiprocessor 48 KiB in all, and two workgroups must fit, to hide each other's loads.
+        return Float16Tiling(32, 2, 2, 8)
     # Half as many subgroups of 64 lanes make the same threads, at most 256.
     across = 2 if traits.matrix and traits.matrix.lanes == 64 else 4
-    if block_m == 32 and traits.shared_bytes >= 48 * 1024 and is_dense_on_tensor_cores:
-        # Bound by memory, which wants long runs of each row, and many threads to ask for them.
-        return Float16Tiling(128, 1, 2 * across, 4)
+    if block_m == 32 and block_k == 64 and is_dense_on_tensor_cores:
+        # Bound by memory, which wants many threads to ask for it.
+        return Float16Tiling(block_k, 1, 2 * across, 4)
     return Float16Tiling(block_k, 2 if block_m == 128 else 1, across, max(block_m // 16, 4))
 
 

@@ -21,7 +21,7 @@ fn run(row: u32, thread: u32) {
         total += abs(products[0]) + abs(products[1]);
         sizes = max(sizes, max(abs(products[0]), abs(products[1])));
     }
-    let largest = row_max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), thread);
+    let largest = row_max(max4(sizes), thread);
     let sums = {{ "row_sum(vec2f(squares, dot(total, vec4f(1.0))), thread)" if NORMED or PAIRS else "vec2f()" }};
 #if PAIRS
     // Any 32 values then add up to less than 1024, and a lone outlier leaves the rest all the room that there is.

@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.linear.contract import result_shape
+from tilewright.ops.linear.shaders.teams import Teams, quantized_teams, takes_bytes
 from tilewright.ops.linear.shaders.tiles import BLOCK_N, Arithmetic, arithmetic, tallest_tile, tile_operands
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.shaders.webgpu import normalize
-from tilewright.quant.formats import GROUP
 from tilewright.quant.shaders.webgpu import Part, Weight, bind
 from tilewright.quant.weight import Quantized
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
+from tilewright.runtime.webgpu.device import Traits
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
@@ -26,7 +27,7 @@ _GEMV_ROWS = 8
 _GPU_GEMV_ROWS = {Arithmetic.FLOAT32: (64, 24), Arithmetic.PAIRS: (64, 16), Arithmetic.TENSOR_CORES: (8, 4)}
 _REDUCE_THREADS = 128
 # WebGPU does not say how large a GPU is: so many workgroups fill an H100, and keep the partial sums under 17 MB.
-_BUSY_GROUPS, _BUSY_LARGE_GROUPS = 256, 132
+_BUSY_GROUPS = 256
 _MIN_K_PER_SPLIT = 128
 
 
@@ -49,13 +50,6 @@ class GemvConfig(NamedTuple):
     quads: int  # of four weight rows; a gate takes at least 2
     unroll: int
     block_m: int = 1  # rows of x that share each load of the weight
-
-
-class QuantizedGemvConfig(NamedTuple):
-    threads: int  # a multiple of 8
-    quads: int  # of four weight rows; even
-    batch: int  # quads that are loaded together; it divides `quads`
-    prefetch: bool  # a batch is loaded while the one before it is multiplied, and the first before x
 
 
 class GemmConfig(NamedTuple):
@@ -87,27 +81,16 @@ def gemv_config(m: int, n: int, k: int, is_gpu: bool) -> GemvConfig:
 
 
 @launch_rule("webgpu.quantized_gemv")
-def quantized_gemv_config(n: int, k: int, gated: bool, is_gpu: bool) -> QuantizedGemvConfig:
-    if not is_gpu:
-        return QuantizedGemvConfig(threads=8, quads=8, batch=1, prefetch=False)
-    # A thread for each group of a row, in equal passes of at most 256.
-    warps = max(ceil_div(k // GROUP, 32), 1)
-    threads = 32 * ceil_div(warps, ceil_div(warps, 8))
-    if threads > 128 and n <= 4096 and not gated:
-        # A small N and a large K: the most workgroups, and the least code.
-        return QuantizedGemvConfig(threads=128, quads=1, batch=1, prefetch=False)
-    if threads > 128:
-        return QuantizedGemvConfig(threads, quads=2, batch=2, prefetch=False)
-    return QuantizedGemvConfig(threads, quads=4 if n > 4096 else 2, batch=1, prefetch=True)
+def quantized_gemv_config(m: int, n: int, k: int, in_bytes: bool, traits: Traits) -> Teams:
+    return quantized_teams(min(next_power_of_two(m), 4), n, k, in_bytes, traits)
 
 
 @launch_rule("webgpu.gemm")
-def gemm_config(m: int, n: int, k: int, is_gpu: bool, tallest: int, kind: Arithmetic, is_dense: bool) -> GemmConfig:
+def gemm_config(m: int, n: int, k: int, is_gpu: bool, tallest: int, kind: Arithmetic) -> GemmConfig:
     """The tallest tile that the rows mostly fill, and as many splits as a large GPU has room for."""
     block_m = next((size for size in (128, 64) if size <= tallest and ceil_div(m, size) * size <= m * 4 // 3), 32)
-    is_large = kind is Arithmetic.TENSOR_CORES and (block_m == 128 or (block_m == 32 and is_dense))
     is_small = kind is not Arithmetic.TENSOR_CORES and block_m == 32
-    busy = _BUSY_LARGE_GROUPS if is_large else _BUSY_GROUPS * (2 if is_small else 1)
+    busy = _BUSY_GROUPS * (2 if is_small else 1)
     tiles = ceil_div(m, block_m) * ceil_div(n, BLOCK_N)
     most = max(k // _MIN_K_PER_SPLIT, 1) if is_gpu else 1
     return GemmConfig(block_m, clamp(busy // max(tiles, 1), 1, most))
@@ -138,7 +121,7 @@ def multiply(
         norm, gain, offset = None, None, 0.0
 
     matrix, parts = bind("weight", weight, 8)
-    tiling = _gemv_tiling(m, weight.shape[0], k, parts, gated, is_gpu)
+    tiling = _gemv_tiling(x, m, weight.shape[0], parts, gated)
     prologue = {"NORMED": norm is not None, "OFFSET": offset != 0}
     launch_within_limits(
         _QUANTIZED_GEMV if parts else _GEMV,
@@ -151,22 +134,23 @@ def multiply(
     return y
 
 
-def _gemv_tiling(m: int, n: int, k: int, parts: tuple[Part, ...], gated: bool, is_gpu: bool) -> dict[str, int]:
-    config = quantized_gemv_config(n, k, gated, is_gpu) if parts else gemv_config(m, n, k, is_gpu)
+def _gemv_tiling(x: Array, m: int, n: int, parts: tuple[Part, ...], gated: bool) -> dict[str, int]:
+    k, traits, in_bytes = x.shape[-1], x.owner.traits(), takes_bytes(x, parts)
+    config = quantized_gemv_config(m, n, k, in_bytes, traits) if parts else gemv_config(m, n, k, traits.is_gpu)
     # With a gate, quads go in pairs: one of gate, then one of up.
-    quads = config.quads + config.quads % 2 if gated else config.quads
-    block_outputs = quads * (2 if gated else 4)
-    shared = {"THREADS": config.threads, "QUADS": quads, "BLOCK_OUTPUTS": block_outputs}
+    config = config._replace(quads=config.quads + config.quads % 2 * gated)
+    outputs = {"BLOCK_OUTPUTS": config.quads * (2 if gated else 4)}
     if isinstance(config, GemvConfig):
-        return shared | {"UNROLL": config.unroll, "BLOCK_M": config.block_m}
-    straddles = any(gated or part.first_row % block_outputs for part in parts[1:])
-    return shared | {"BATCH": config.batch, "STRADDLES": straddles, "PREFETCH": config.prefetch, "BLOCK_M": 1}
+        return {name.upper(): value for name, value in config._asdict().items()} | outputs
+    # Up's quads start where gate ends.
+    straddles = any(part.first_row % 4 or (gated and n % 8) for part in parts[1:])
+    return config.constants(in_bytes) | outputs | {"STRADDLES": straddles}
 
 
 def _gemm(x: Array, weight: Weight, norm: Norm | None, kind: Arithmetic, epilogue: Epilogue, y: Array) -> None:
     m, n, k, outputs = math.prod(x.shape[:-1]), weight.shape[0], x.shape[-1], y.shape[-1]
     traits = x.owner.traits()
-    config = gemm_config(m, n, k, traits.is_gpu, tallest_tile(traits, kind), kind, not isinstance(weight, Quantized))
+    config = gemm_config(m, n, k, traits.is_gpu, tallest_tile(traits, kind), kind)
     reads, constants = tile_operands(x, weight, norm, kind, config.block_m)
     out, own = (y, epilogue) if config.split_k == 1 else (new_output(x, (config.split_k, m, n), "float32"), Epilogue())
     columns, block_outputs, tiles_m = out.shape[-1], BLOCK_N // (2 if own.gated else 1), ceil_div(m, config.block_m)

@@ -1,5 +1,5 @@
 // y = epilogue(base + low · b[adapter]). A thread takes four outputs of one row. A bad adapter gives NaN.
-#include "ops/activation/shaders/functions.wgsl"
+#include "ops/linear/shaders/epilogue.wgsl"
 
 const QUADS = (OUTPUTS + 3u) / 4u;
 const N = OUTPUTS * {{ 2 if GATED else 1 }}u;
@@ -25,16 +25,13 @@ fn run(group: u32, thread: u32) {
 #endif
         }
     }
-    var result = activate4(acc + base_load4(row * N + column, left)) * params.scale;
-#if GATED
-    result *= up + base_load4(row * N + OUTPUTS + column, left);
-#endif
-#if residual
-    result += residual_load4(row * OUTPUTS + column, left);
-#endif
     if adapter >= params.count && i32(adapter) != -1 {
-        result = vec4f(bitcast<f32>(params.nan));
+        y_store4(row * OUTPUTS + column, left, vec4f(bitcast<f32>(hidden_nan_bits())));
         flag_fault();
+        return;
     }
-    y_store4(row * OUTPUTS + column, left, result);
+#if GATED
+    up += base_load4(row * N + OUTPUTS + column, left);
+#endif
+    store_output4(row, column, acc + base_load4(row * N + column, left), up);
 }

@@ -13,8 +13,6 @@ from tilewright.spec import Tensor, ceil_div, clamp, next_power_of_two
 
 _SHRINK, _EXPAND = (Path(__file__).with_name(f"{name}.wgsl") for name in ("shrink", "expand"))
 _THREADS = 64
-# A param, since WGSL refuses a constant that is NaN.
-_NAN_BITS = 0x7FC00000
 
 
 def multiply(
@@ -42,14 +40,15 @@ def multiply(
         params={"count": count, "eps": eps, "weight_offset": offset},
     )
     base, outputs = linear.multiply(x, weight, bias, norm, None, False, 1.0, None, "float32"), y.shape[-1]
-    wide = {name: Operand(each, 4, outputs) for name, each in (("base", base), ("b", lora.b), ("residual", residual))}
+    epilogue = linear.Epilogue(None, activation, gated, scale, residual)
+    wide = {"base": Operand(base, 4, outputs), "b": Operand(lora.b, 4, outputs)} | epilogue.reads(outputs)
     launch(
         _EXPAND,
         ceil_div(rows * ceil_div(outputs, 4), _THREADS),
         reads={**wide, "low": low, "adapters": adapters},
         writes={"y": Operand(y, 4, outputs)},
-        constants={"THREADS": _THREADS, "OUTPUTS": outputs, "RANK": rank, "GATED": gated, "ACTIVATION": activation},
-        params={"rows": rows, "count": count, "scale": scale, "nan": _NAN_BITS},
+        constants={"THREADS": _THREADS, "RANK": rank} | epilogue.constants(outputs),
+        params={"rows": rows, "count": count, "scale": scale},
         fault=ADAPTER_FAULT,
     )
     return y

@@ -77,9 +77,12 @@ def forward_config(network: Network, traits: Traits) -> Config:
         return Config(_TILE, 8 if max(_widths(network)) > 1 else 2, False, 4)
     rows = min(_most_rows(network, _forward_stride(network), traits), 32)
     lanes = _lanes(traits)
+    if _FORWARD_REGISTERS * lanes // 2 < _held_words(network, _TILE, False, 2) <= _FORWARD_REGISTERS * lanes:
+        # Each subgroup loads all of a block's rows, so two that can hold the weights load the least.
+        return Config(_TILE, 2, True, 792)
     few, many = (min(subgroups, _MAX_THREADS // lanes) for subgroups in (4, 8))
     holding = [count for count in (few, many) if _held_words(network, rows, False, count) <= _FORWARD_REGISTERS * lanes]
-    return Config(rows, min(holding, default=few), bool(holding), 2112)
+    return Config(rows, min(holding, default=few), bool(holding), 1584)
 
 
 @launch_rule("webgpu.tensor_mlp_backward")

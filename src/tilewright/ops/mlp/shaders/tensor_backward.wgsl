@@ -77,8 +77,8 @@ fn run(dispatched: u32, thread: u32) {
     let start = group * BLOCK_ROWS;
     let loss_scale = {{ "loss_scale_load(0u)" if loss_scale else "1.0" }};
 {{ block.places() }}
-{{ block.declare("x_next", LAYERS[0].in_tiles, block.fetched_type(x)) }}
-{{ block.declare("grad_out_next", final.out_tiles, block.fetched_type(grad_out)) }}
+{{ block.declare("x_next", LAYERS[0].in_tiles, "x_Fetched") }}
+{{ block.declare("grad_out_next", final.out_tiles, "grad_out_Fetched") }}
 {{ block.fetch(x, LAYERS[0].inputs, "start") }}
 #for layer in LAYERS
 #set index, tiling = loop.index0, WEIGHT_TILINGS[loop.index0]
@@ -153,7 +153,7 @@ fn run(dispatched: u32, thread: u32) {
 #endif
 {{ block.matmul(SLOTS[index + 1], layer.first_transposed, TILINGS[index], layer.out_tiles) if index > 0 or dx }}
         if {{ block.is_active(tiling) }} {
-#call(step) block.each_step(BLOCK_ROWS // 16)
+#call mma.each("k", BLOCK_ROWS // 16)
 #for i in range(tiling.tall)
             let left{{ i }} = {{ mma.load_left("halves", "16u * k * STRIDE + %du + 2u * %s" % (SLOTS[index + 1], block.tile_row(tiling, i)), STRIDE, transposed=true) }};
 #endfor

@@ -74,10 +74,6 @@ fn row_scale(own: u32) -> f32 {
 #endfor
 #endmacro
 
-#macro fetched_type(operand)
-{{- "vec4u" if operand.aligned and operand.dtype != "float32" else "Floats8" -}}
-#endmacro
-
 {# Rows past the last repeat it: zeros might overflow where no real row does. #}
 #macro fetch(operand, width, first)
 #call(turn) each_unit(width)
@@ -134,7 +130,8 @@ Floats8({{ function }}4({{ values }}[0]), {{ function }}4({{ values }}[1]))
 
 {# Where this subgroup's tiles lie. Those past the edge repeat the last. #}
 #macro tile_row(tiling, i)
-#set row = "(subgroup / %du * %du + %du)" % (tiling.across, tiling.tall, i)
+{# The remainder shows that no load needs a guard. #}
+#set row = "(subgroup / %du %% %du * %du + %du)" % (tiling.across, tiling.active // tiling.across, tiling.tall, i)
 {{ "min(%s, %du)" % (row, tiling.rows - 1) if tiling.rows % tiling.tall else row }}
 {%- endmacro %}
 
@@ -158,15 +155,6 @@ Floats8({{ function }}4({{ values }}[0]), {{ function }}4({{ values }}[1]))
 #endfor
 #endmacro
 
-{# `caller(step)` for each value of `k`. #}
-#macro each_step(count)
-#for step in range(count if UNROLLED else 1)
-    {{ "{ const k = %du;" % step if UNROLLED else "for (var k = 0u; k < %du; k++) {" % count }}
-{{ caller(step) }}
-    }
-#endfor
-#endmacro
-
 #macro weight_tile(first_tile, tiling, steps, j, k)
 #set at = "params.packed_base / 4u + 32u * (%du + %s * %du + %s)" % (first_tile, tile_column(tiling, j), steps, k)
 {{ mma.load_left("packed_0", at, 2) }}
@@ -187,7 +175,7 @@ Floats8({{ function }}4({{ values }}[0]), {{ function }}4({{ values }}[1]))
 #for tile in range(tiling.tall * tiling.wide)
         var sums{{ tile }} = Sums();
 #endfor
-#call(step) each_step(steps)
+#call(step) mma.each("k", steps)
 #for i in range(tiling.tall)
 #set at = "%s * 16u * STRIDE + %du + 2u * k" % (tile_row(tiling, i), slot)
         let rows{{ i }} = {{ mma.load_right("halves", at, STRIDE, transposed=true) }};

@@ -6,15 +6,21 @@
 fn run(dispatched: u32, thread: u32) {
     let start = in_launch(dispatched) * BLOCK_ROWS;
 {{ block.places() }}
-{{ block.declare("x_next", LAYERS[0].in_tiles, block.fetched_type(x)) }}
+    var factor = 1.0;
+    {
+{{ block.declare("x_next", LAYERS[0].in_tiles, "x_Fetched") }}
 {{ block.fetch(x, LAYERS[0].inputs, "start") }}
+{{ block.stage_inputs("factor") }}
+    }
 #for layer in LAYERS
 {{ block.hold(layer.first_tile, TILINGS[loop.index], layer.in_tiles) }}
 #endfor
     for (var first = start; first < params.rows; first += params.step) {
-        var factor = 1.0;
-{{ block.stage_inputs("factor") }}
+{{ block.declare("x_next", LAYERS[0].in_tiles, "x_Fetched") }}
+        // In a branch, which keeps the compiler from moving the loads down to their use.
+        if first + params.step < params.rows {
 {{ block.fetch(x, LAYERS[0].inputs, "first + params.step") }}
+        }
 #for layer in LAYERS
 #set index, is_last = loop.index0, loop.last
         workgroupBarrier();
@@ -34,5 +40,6 @@ fn run(dispatched: u32, thread: u32) {
 {{ block.stage(0, layer.outputs, "factor") if not is_last }}
         }
 #endfor
+{{ block.stage_inputs("factor") }}
     }
 }

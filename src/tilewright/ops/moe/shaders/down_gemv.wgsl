@@ -1,73 +1,86 @@
 // out[t] = residual[t] + scale * Σ_k weights[t, k] * (down[e] · gated[t, k] + bias[e]), as GEMVs, for a few tokens.
 //
-// A workgroup takes four outputs of one token. Its threads lie along the token's routes and then its shared expert,
-// laid end to end. Each reads 16 bytes of four rows at a time, or with a quantised weight, whole groups of 32 values.
+// A workgroup takes one token, and each TEAM of its threads four outputs. A team lies along the token's routes, laid end
+// to end, and then along its shared expert: 16 bytes of each row a thread, or with a quantised weight, a whole group.
 // The sum is in a fixed order. A bad expert makes its token NaN.
 #include "limits.wgsl"
 #include "nan.wgsl"
-#from "reduce.wgsl" import workgroup_reduce with context
-{{ workgroup_reduce("sum4", "vec4f", "sum") }}
-#if PARTS or SHARED_PARTS
-#from "quant/shaders/dot.wgsl" import group_dot
-{{ group_dot("either", PARTS + SHARED_PARTS) }}
-#endif
+#set SUMS = QUADS
+#include "ops/linear/shaders/partial_sums.wgsl"
+#import "ops/linear/shaders/group_loop.wgsl" as groups with context
+{{ groups.definitions(PARTS + SHARED_PARTS) }}
 
-const QUADS = (HIDDEN + 3u) / 4u;
-const CHUNKS = {{ "INNER / 32u" if PARTS else "(INNER + 7u) / 8u" }};
-const SHARED_CHUNKS = {{ "SHARED_INNER / 32u" if SHARED_PARTS else "(SHARED_INNER + 7u) / 8u" }};
+const BLOCKS = (HIDDEN + 4u * QUADS - 1u) / (4u * QUADS);
 
-#macro multiply(weight, parts, vectors, inner)
-fn multiply_{{ weight }}(vector: u32, expert: u32, first: u32, chunk: u32) -> vec4f {
-    let column = chunk * {{ 32 if parts else 8 }}u;
-    let at = vector * {{ inner }} + column;
-#if parts
-    let inputs = as_inputs({{ vectors }}_load8(at, 8u), {{ vectors }}_load8(at + 8u, 8u), {{ vectors }}_load8(at + 16u, 8u), {{ vectors }}_load8(at + 24u, 8u));
-#else
-    let inputs = {{ vectors }}_load8(at, {{ inner }} - column);
-#endif
-    return vec4f(
-#for n in range(4)
-#set row = "expert * HIDDEN + min(first + %du, HIDDEN - 1u)" % n
-#if parts
-        {{ parts[0].name }}_packed_dot({{ parts[0].name }}_fetch({{ row }}, chunk), chunk, inputs),
-#else
-        dot8(inputs, {{ weight }}_load8(({{ row }}) * {{ inner }} + column, {{ inner }} - column)),
-#endif
-#endfor
-    );
+var<private> token: u32;
+var<private> team_first: u32;
+
+fn weight_row(expert: u32, n: u32) -> u32 {
+    return expert * HIDDEN + {{ "min(team_first + n, HIDDEN - 1u)" if HIDDEN % (4 * QUADS) else "team_first + n" }};
 }
+
+{# A token has `count` vectors of `inner` values. `expert` and `share` may name one's index, `vector`. #}
+#macro accumulate(weight, parts, vectors, count, inner, expert, share)
+#set name = "accumulate_" ~ weight
+#if parts
+fn {{ name }}_inputs(row: u32, k: u32) -> Eight {
+    return Eight({{ vectors }}_load8(token * {{ count * inner }}u + k, 8u), 0.0);
+}
+
+fn {{ name }}_place(n: u32, group: u32) -> Place {
+    let vector = token * {{ count }}u + group / {{ inner // 32 }}u;
+    let expert = {{ expert }};
+    return Place(u32(expert >= EXPERTS), weight_row(expert, n), group % {{ inner // 32 }}u, {{ share }});
+}
+
+{{ groups.group_loop(name, parts, count * inner, "params.%s_k" % weight) }}
+#else
+#set chunks = (inner + 7) // 8
+fn {{ name }}(thread: u32) {
+    for (var chunk = thread % TEAM; chunk < {{ count * chunks }}u; chunk += TEAM) {
+        let vector = token * {{ count }}u + chunk / {{ chunks }}u;
+        let column = chunk % {{ chunks }}u * 8u;
+        let expert = {{ expert }};
+        if expert < EXPERTS {
+            let inputs = {{ vectors }}_load8(vector * {{ inner }}u + column, {{ inner }}u - column);
+            sums[0] += {{ share }} * vec4f(
+#for n in range(4)
+                dot8(inputs, {{ weight }}_load8(weight_row(expert, {{ n }}u) * {{ inner }}u + column, {{ inner }}u - column)),
+#endfor
+            );
+        }
+    }
+}
+#endif
 #endmacro
-{{ multiply("down", PARTS, "gated", "INNER") }}
+{{ accumulate("down", PARTS, "gated", TOP_K, INNER, "u32(experts_load(vector))", "weights_load(vector)") }}
 #if SHARED_INNER
-{{ multiply("shared_down", SHARED_PARTS, "shared_gated", "SHARED_INNER") }}
+{{ accumulate("shared_down", SHARED_PARTS, "shared_gated", 1, SHARED_INNER, "0u", "shared_weights_load(vector)" if shared_weights else "1.0") }}
 #endif
 
 fn run(group: u32, thread: u32) {
-    let token = group / QUADS;
-    let first = group % QUADS * 4u;
-    var acc = vec4f();
-    var is_bad = false;
-    var chunk = thread;
-    for (; chunk < TOP_K * CHUNKS; chunk += THREADS) {
-        let route = token * TOP_K + chunk / CHUNKS;
-        let expert = u32(experts_load(route));
-        is_bad |= expert + 1u > EXPERTS;
-        if expert < EXPERTS {
-            var term = multiply_down(route, expert, first, chunk % CHUNKS);
-#if bias
-            term += select(vec4f(), bias_load4(expert * HIDDEN + first, HIDDEN - first), chunk % CHUNKS == 0u);
-#endif
-            acc += weights_load(route) * term;
-        }
-    }
+    let block = group % BLOCKS * 4u * QUADS;
+    token = group / BLOCKS;
+    team_first = block + thread / TEAM * 4u;
+    accumulate_down(thread);
 #if SHARED_INNER
-    for (chunk -= TOP_K * CHUNKS; chunk < SHARED_CHUNKS; chunk += THREADS) {
-        acc += {{ "shared_weights_load(token) * " if shared_weights }}multiply_shared_down(token, 0u, first, chunk);
-    }
+    accumulate_shared_down(thread);
 #endif
-    let result = params.scale * sum4(nan_if(is_bad, acc), thread);
-    if thread == 0u {
+    var is_bad = false;
+    for (var k = thread % TEAM; k < TOP_K; k += TEAM) {
+        let expert = u32(experts_load(token * TOP_K + k));
+        is_bad |= expert + 1u > EXPERTS;
+#if bias
+        if expert < EXPERTS && team_first < HIDDEN {
+            sums[0] += weights_load(token * TOP_K + k) * bias_load4(expert * HIDDEN + team_first, HIDDEN - team_first);
+        }
+#endif
+    }
+    set_partial(thread / TEAM, thread % TEAM, nan_if(is_bad, sums[0]));
+    add_up(0u, thread);
+    let first = block + 4u * thread;
+    if thread < QUADS && first < HIDDEN {
         let at = token * HIDDEN + first;
-        out_store4(at, HIDDEN - first, result{{ " + residual_load4(at, HIDDEN - first)" if residual }});
+        out_store4(at, HIDDEN - first, params.scale * total(thread){{ " + residual_load4(at, HIDDEN - first)" if residual }});
     }
 }

@@ -1,116 +1,124 @@
 // gated[t, k] = activation(gate[e] · norm(x[t])) * (up[e] · norm(x[t])), as GEMVs, for a few tokens.
 //
-// A workgroup takes one route, and four rows each of its expert's gate and up. Its threads lie along K, 16 bytes
-// each, or with a quantised weight, a whole group of 32 values. A dropped route's result is left unwritten.
+// A workgroup takes one route. Each TEAM of its threads takes four rows of that expert's gate or up, and lies along K:
+// 16 bytes each, or with a quantised weight, a whole group of 32 values. A dropped route's result is left unwritten.
 // Further workgroups do the same for the shared expert, and then one for each token finds that expert's weight.
 #include "limits.wgsl"
 #include "gate.wgsl"
-#from "reduce.wgsl" import workgroup_reduce with context
-{{ workgroup_reduce("sum4", "vec4f", "sum") }}
-#if PARTS or SHARED_PARTS
-#from "quant/shaders/dot.wgsl" import group_dot
-{{ group_dot("either", PARTS + SHARED_PARTS) }}
-#endif
+#set SUMS = QUADS + NORMED
+#include "ops/linear/shaders/partial_sums.wgsl"
+#import "ops/linear/shaders/group_loop.wgsl" as groups with context
+{{ groups.definitions(PARTS + SHARED_PARTS) }}
 
 const SIDES = {{ 2 if GATED else 1 }}u;
-const QUADS = (INNER + 3u) / 4u;
-const SHARED_QUADS = max((SHARED_INNER + 3u) / 4u, 1u);
+const BLOCK = 4u * QUADS / SIDES;
+const BLOCKS = (INNER + BLOCK - 1u) / BLOCK;
+const SHARED_BLOCKS = max((SHARED_INNER + BLOCK - 1u) / BLOCK, 1u);
 
-var<private> gate: vec4f;
-var<private> up: vec4f;
-var<private> squares: f32;
+var<private> token: u32;
+var<private> expert: u32;
+// This team's first output, and 1 if it takes up.
+var<private> team_first: u32;
+var<private> side: u32;
 
-fn eight_inputs(token: u32, column: u32) -> Floats8 {
+fn eight_inputs(column: u32) -> Eight {
     let values = x_load8(token * HIDDEN + column, HIDDEN - column);
-    squares = add_dot8(squares, values, values);
-    return {{ "mul8(values, gain_load8(column, HIDDEN - column) + splat8(params.weight_offset))" if gain else "values" }};
+    return Eight({{ "mul8(values, gain_load8(column, HIDDEN - column) + splat8(params.weight_offset))" if gain else "values" }}, {{ "add_dot8(0.0, values, values)" if NORMED else "0.0" }});
 }
 
 #macro accumulate(weight, parts, inner)
-fn accumulate_{{ weight }}(token: u32, expert: u32, first: u32, thread: u32) {
-#for n in range(4)
-    let row{{ n }} = expert * {{ "SIDES * " if parts | length < 2 }}{{ inner }} + min(first + {{ n }}u, {{ inner }} - 1u);
-#endfor
-#set sides = [("gate", ""), ("up", " + " ~ inner)][:2 if GATED else 1]
+#set name = "accumulate_" ~ weight
+{# Gate and up of two formats are stacks of their own, and the second's rows count from `inner`. #}
+fn {{ name }}_row(n: u32) -> u32 {
+    return (expert * {{ "SIDES" if parts | length < 2 else "1u" }} + side) * {{ inner }}u + {{ "min(team_first + n, %du)" % (inner - 1) if inner % (4 * QUADS) else "team_first + n" }};
+}
+
 #if parts
-    for (var column = 32u * thread; column < HIDDEN; column += 32u * THREADS) {
-        let inputs = as_inputs(eight_inputs(token, column), eight_inputs(token, column + 8u), eight_inputs(token, column + 16u), eight_inputs(token, column + 24u));
-#for n in range(4)
-#for side, offset in sides
-#set part = parts[-loop.index0].name
-        {{ side }}[{{ n }}] += {{ part }}_packed_dot({{ part }}_fetch(row{{ n }}{{ offset if parts | length == 1 }}, column / 32u), column / 32u, inputs);
-#endfor
-#endfor
-    }
+fn {{ name }}_inputs(row: u32, column: u32) -> Eight {
+    return eight_inputs(column);
+}
+
+fn {{ name }}_place(n: u32, group: u32) -> Place {
+    return Place(select(2u, {{ "side" if parts | length > 1 else "0u" }}, expert < EXPERTS), {{ name }}_row(n), group, 1.0);
+}
+
+{{ groups.group_loop(name, parts, HIDDEN, "params.hidden") }}
 #else
-    for (var start = 8u * thread; start < HIDDEN; start += 8u * THREADS * UNROLL) {
+fn {{ name }}(thread: u32) {
+    for (var start = thread % TEAM * 8u; start < HIDDEN && expert < EXPERTS; start += 8u * TEAM * UNROLL) {
 #for step in range(UNROLL)
-        if {{ "true" if HIDDEN % (8 * THREADS * UNROLL) == 0 else "start + %du < HIDDEN" % (8 * THREADS * step) }} {
-            let column = start + {{ 8 * THREADS * step }}u;
-            let inputs = eight_inputs(token, column);
+        if {{ "true" if HIDDEN % (8 * TEAM * UNROLL) == 0 else "start + %du < HIDDEN" % (8 * TEAM * step) }} {
+            let column = start + {{ 8 * TEAM * step }}u;
+            let inputs = eight_inputs(column);
+            squares[0] += inputs.squares;
 #for n in range(4)
-#for side, offset in sides
-            {{ side }}[{{ n }}] += dot8(inputs, {{ weight }}_load8((row{{ n }}{{ offset }}) * HIDDEN + column, HIDDEN - column));
-#endfor
+            sums[0][{{ n }}] = add_dot8(sums[0][{{ n }}], inputs.values, {{ weight }}_load8({{ name }}_row({{ n }}u) * HIDDEN + column, HIDDEN - column));
 #endfor
         }
 #endfor
     }
-#endif
 }
+#endif
 #endmacro
-{{ accumulate("gate_up", PARTS, "INNER") }}
+{{ accumulate("gate_up", PARTS, INNER) }}
 #if SHARED_INNER
-{{ accumulate("shared_gate_up", SHARED_PARTS, "SHARED_INNER") }}
+{{ accumulate("shared_gate_up", SHARED_PARTS, SHARED_INNER) }}
 #endif
 
 fn run(group: u32, thread: u32) {
-    let is_routed = SHARED_INNER == 0u || group < params.tokens * TOP_K * QUADS;
-    let own_group = group - params.tokens * TOP_K * QUADS;
-    let is_shared = own_group < params.tokens * SHARED_QUADS;
-    let row = select(select(own_group - params.tokens * SHARED_QUADS, own_group / SHARED_QUADS, is_shared), group / QUADS, is_routed);
-    let first = 4u * select(own_group % SHARED_QUADS, group % QUADS, is_routed);
-    var expert = 0u;
+    let is_routed = SHARED_INNER == 0u || group < params.tokens * TOP_K * BLOCKS;
+    let own_group = group - params.tokens * TOP_K * BLOCKS;
+    let is_shared = !is_routed && own_group < params.tokens * SHARED_BLOCKS;
+    let row = select(select(own_group - params.tokens * SHARED_BLOCKS, own_group / SHARED_BLOCKS, is_shared), group / BLOCKS, is_routed);
+    let block = BLOCK * select(own_group % SHARED_BLOCKS, group % BLOCKS, is_routed);
+    let team = thread / TEAM;
+    token = select(row, row / TOP_K, is_routed);
+    team_first = block + team / SIDES * 4u;
+    side = team % SIDES;
     if is_routed {
         expert = u32(experts_load(row));
-        if expert < EXPERTS {
-            accumulate_gate_up(row / TOP_K, expert, first, thread);
-        }
+        accumulate_gate_up(thread);
 #if SHARED_INNER
     } else if is_shared {
-        accumulate_shared_gate_up(row, 0u, first, thread);
+        accumulate_shared_gate_up(thread);
 #endif
 #if shared_gate
-    } else {
-        for (var column = 8u * thread; column < HIDDEN; column += 8u * THREADS) {
-            gate.x += dot8(eight_inputs(row, column), shared_gate_load8(column, HIDDEN - column));
+    } else if team == 0u {
+        for (var column = 8u * thread; column < HIDDEN; column += 8u * TEAM) {
+            let inputs = eight_inputs(column);
+            squares[0] += inputs.squares;
+            sums[0].x += dot8(inputs.values, shared_gate_load8(column, HIDDEN - column));
         }
 #endif
     }
-    let norm = {{ "inverseSqrt(sum4(vec4f(squares, 0.0, 0.0, 0.0), thread).x / f32(HIDDEN) + params.eps)" if NORMED else "1.0" }};
-    gate = norm * sum4(gate, thread);
-#if GATED
-    up = norm * sum4(up, thread);
-#endif
-    if thread != 0u {
+    set_partial(team, thread % TEAM, sums[0]);
+    if NORMED && team == 0u {
+        set_partial(QUADS, thread, vec4f(squares[0], 0.0, 0.0, 0.0));
+    }
+    add_up(0u, thread);
+    if thread >= QUADS / SIDES {
         return;
     }
+    let first = block + 4u * thread;
+    let norm = {{ "inverseSqrt(total(QUADS).x / f32(HIDDEN) + params.eps)" if NORMED else "1.0" }};
+    var gate = norm * total(SIDES * thread);
+    var up = norm * total(SIDES * thread + SIDES - 1u);
     if expert >= EXPERTS {
         if i32(expert) != -1 {
             flag_fault();
         }
-    } else if is_routed {
+    } else if is_routed && first < INNER {
 #if bias
         gate += bias_load4(expert * SIDES * INNER + first, INNER - first);
         up += bias_load4((expert * SIDES + SIDES - 1u) * INNER + first, INNER - first);
 #endif
         gated_store4(row * INNER + first, INNER - first, apply_gate(gate, up));
 #if SHARED_INNER
-    } else if is_shared {
+    } else if is_shared && first < SHARED_INNER {
         shared_gated_store4(row * SHARED_INNER + first, SHARED_INNER - first, apply_gate(gate, up));
 #endif
 #if shared_gate
-    } else {
+    } else if !is_routed && !is_shared && thread == 0u {
         shared_weights_store(row, sigmoid(gate.x));
 #endif
     }

@@ -4,9 +4,8 @@
 // and are distinct. They are counted on integer keys, in which NaN and the infinities are ordered like other values.
 // Few experts need a rank. The experts are dealt into PILES, and one that TOP_K piles' best keys beat is out already.
 #include "math.wgsl"
-#from "reduce.wgsl" import workgroup_reduce with context
-{{ workgroup_reduce("reduce_max", "f32", "max") }}
-{{ workgroup_reduce("reduce_sum", "f32", "sum") }}
+#set SUMS = 1
+#include "ops/linear/shaders/partial_sums.wgsl"
 #set SOFTMAX = SCORE == "softmax"
 
 const PILES = min(EXPERTS, 32u);
@@ -14,6 +13,7 @@ const WORDS = (EXPERTS + 31u) / 32u;
 const EXCLUDED = -0x7fffffff;
 
 var<workgroup> keys: array<i32, EXPERTS>;
+var<workgroup> largest_key: atomic<i32>;
 var<workgroup> pile_bests: array<i32, PILES>;
 var<workgroup> contenders: array<atomic<u32>, WORDS>;
 var<workgroup> chosen: array<f32, TOP_K>;
@@ -24,6 +24,10 @@ fn sort_key(value: f32) -> i32 {
     let bits = bitcast<i32>(value);
     let magnitude = bits & 0x7fffffff;
     return select(select(magnitude, -magnitude, bits < 0), -0x7f800000, is_nan(value));
+}
+
+fn value_of(key: i32) -> f32 {
+    return bitcast<f32>(select(u32(key), u32(-key) | 0x80000000u, key < 0));
 }
 
 // A score is exp(exponent) * factor, up to a divisor. In this form, the weights survive where every sigmoid is 0.
@@ -43,10 +47,6 @@ fn choice_score(row: u32, expert: u32, row_max: f32, row_sum: f32) -> f32 {
 #if GROUPS > 1
 const GROUP_SIZE = EXPERTS / GROUPS;
 var<workgroup> group_keys: array<i32, GROUPS>;
-
-fn value_of(key: i32) -> f32 {
-    return bitcast<f32>(select(u32(key), u32(-key) | 0x80000000u, key < 0));
-}
 
 // From the keys of the scores, which have the bias.
 fn rank_groups(thread: u32) {
@@ -78,14 +78,20 @@ fn run(group: u32, thread: u32) {
     var row_sum = 0.0;
 #if SOFTMAX and (bias or GROUPS > 1 or not RENORMALIZE)
     // Only these cases need the softmax over every expert. Without a bias, the logits rank as the scores do.
+    atomicStore(&largest_key, sort_key(LOWEST));
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         row_max = max(row_max, exponent(logits_load(row + expert)));
     }
-    row_max = reduce_max(row_max, thread);
+    workgroupBarrier();
+    atomicMax(&largest_key, sort_key(row_max));
+    workgroupBarrier();
+    row_max = value_of(atomicLoad(&largest_key));
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         row_sum += unnormalized(logits_load(row + expert), row_max);
     }
-    row_sum = reduce_sum(row_sum, thread);
+    set_partial(0u, thread, vec4f(row_sum, 0.0, 0.0, 0.0));
+    add_up(0u, thread);
+    row_sum = total(0u).x;
 #endif
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         keys[expert] = sort_key({{ "choice_score(row, expert, row_max, row_sum)" if bias or GROUPS > 1 else "logits_load(row + expert)" }});

@@ -1,10 +1,12 @@
 """Launches the shaders of the layer's steps, and the layer as a run of them."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.ops._common.shaders.limits import launch_within_limits
+from tilewright.ops.linear.shaders.teams import Teams, quantized_teams, takes_bytes
 from tilewright.ops.linear.shaders.tiles import Arithmetic, arithmetic, tallest_tile, tile_operands
 from tilewright.ops.linear.shaders.webgpu import multiply as linear
 from tilewright.ops.moe.contract import (
@@ -25,6 +27,7 @@ from tilewright.runtime.faults import Fault
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.shader.array import Array
+from tilewright.runtime.webgpu.device import Traits
 from tilewright.runtime.webgpu.launch import Operand, launch
 from tilewright.spec import ceil_div, clamp, dtype_of, next_power_of_two
 
@@ -81,22 +84,20 @@ def layer_config(num_experts: int, top_k: int, is_quantized: bool, are_tiles_slo
     return LayerConfig(few_tokens=routes_per_expert * num_experts // max(top_k, 1))
 
 
-def _threads(k: int, is_quantized: bool, is_gpu: bool, most: int) -> int:
-    """Enough for each to take two chunks of a row. A chunk is 8 dense weights, or 32 quantised ones."""
-    return clamp(next_power_of_two(k) // (64 if is_quantized else 16), 32, most) if is_gpu else _CPU_THREADS
+def _dense_teams(k: int, quads: int, traits: Traits) -> Teams:
+    """Enough threads for each to take 16 values of a row."""
+    return Teams(clamp(next_power_of_two(k) // 16, 32, 256 // quads) if traits.is_gpu else _CPU_THREADS, quads)
 
 
 @launch_rule("webgpu.moe_gate_up_gemv")
-def gate_up_config(hidden: int, is_quantized: bool, is_gpu: bool) -> Unrolled:
-    if is_gpu and is_quantized and hidden < 4096:
-        # In a short row, what counts is that few threads idle.
-        return Unrolled(32 if hidden % 2048 else 64, unroll=2)
-    return Unrolled(_threads(hidden, is_quantized, is_gpu, 128), unroll=2 if is_gpu else 1)
+def gate_up_config(rows: int, hidden: int, is_quantized: bool, in_bytes: bool, traits: Traits) -> Teams:
+    """`rows` are those that a token reads."""
+    return quantized_teams(1, rows, hidden, in_bytes, traits) if is_quantized else _dense_teams(hidden, 2, traits)
 
 
 @launch_rule("webgpu.moe_down_gemv")
-def down_config(k: int, is_quantized: bool, is_gpu: bool) -> Threads:
-    return Threads(_threads(k, is_quantized, is_gpu, 256))
+def down_config(hidden: int, k: int, is_quantized: bool, in_bytes: bool, traits: Traits) -> Teams:
+    return quantized_teams(1, hidden, k, in_bytes, traits) if is_quantized else _dense_teams(k, 1, traits)
 
 
 def route(logits: Array, bias: Array | None, scales: Array | None, routing: Routing) -> tuple[Array, Array]:
@@ -262,11 +263,15 @@ def mix(
     return _sum_routes(rows, slots, weights, residual, scale, None, terms)
 
 
-def _bind_both(name: str, stack: Weight, shared: Weight | None) -> tuple[dict[str, Operand], dict[str, object]]:
+def _bind_both(
+    x: Array, name: str, stack: Weight, shared: Weight | None, rule: Callable[..., Teams], n: int, k: int
+) -> tuple[dict[str, Operand], dict[str, Any]]:
     """A GEMV's operands and constants for the routed experts' matrices, and the shared one's."""
     reads, parts = bind(name, stack, 8)
     shared_reads, shared_parts = ({}, ()) if shared is None else bind(f"shared_{name}", shared, 8)
-    return reads | shared_reads, {"PARTS": parts, "SHARED_PARTS": shared_parts}
+    in_bytes = takes_bytes(x, parts + shared_parts)
+    tiling = rule(n, k, bool(parts + shared_parts), in_bytes, x.owner.traits()).constants(in_bytes)
+    return reads | shared_reads, {"PARTS": parts, "SHARED_PARTS": shared_parts, "STRADDLES": False, **tiling}
 
 
 def _sizes(layer: Layer, experts: Array) -> dict[str, int]:
@@ -284,19 +289,20 @@ def _gate_up_gemv(
     gated = new_output(x, (experts.size, inner))
     shared_gated = new_output(x, (tokens, shared_inner)) if shared_inner else None
     shares = None if shared_gate is None else new_output(x, (tokens,), "float32")
-    matrices, parts = _bind_both("gate_up", layer.gate_up, shared_gate_up)
-    threads, unroll = gate_up_config(hidden, bool(parts["PARTS"]), x.owner.traits().is_gpu)
+    rows = top_k * layer.gate_up.shape[1]
+    matrices, tiling = _bind_both(x, "gate_up", layer.gate_up, shared_gate_up, gate_up_config, rows, hidden)
+    block, unroll = tiling["QUADS"] * (2 if layer.gated else 4), 2 if x.owner.traits().is_gpu else 1
     vectors = {"x": x, "gain": gain, "shared_gate": shared_gate}
     launch_within_limits(
         _GATE_UP,
-        tokens * (top_k * ceil_div(inner, 4) + ceil_div(shared_inner, 4) + (shares is not None)),
+        tokens * (top_k * ceil_div(inner, block) + ceil_div(shared_inner, block) + (shares is not None)),
         reads={name: Operand(vector, 8, hidden) for name, vector in vectors.items()}
         | {**matrices, "bias": Operand(layer.gate_up_bias, 4, inner), "experts": Operand(experts)},
         writes={"gated": Operand(gated, 4, inner), "shared_gated": Operand(shared_gated, 4, shared_inner)}
         | {"shared_weights": Operand(shares)},
-        constants={"THREADS": threads, "UNROLL": unroll, "NORMED": norm is not None, **parts, **sizes}
+        constants={"UNROLL": unroll, "NORMED": norm is not None, **tiling, **sizes}
         | _gate(layer.activation, layer.gated),
-        params={"tokens": tokens, "eps": float(eps), "weight_offset": float(offset)},
+        params={"tokens": tokens, "hidden": hidden, "eps": float(eps), "weight_offset": float(offset)},
         fault=BAD_EXPERT,
     )
     return gated, shared_gated, shares
@@ -315,16 +321,16 @@ def _down_gemv(
 ) -> Array:
     sizes, out = _sizes(layer, experts), new_output(x if residual is None else residual, x.shape)
     _, hidden, inner, shared_inner, top_k = sizes.values()
-    matrices, parts = _bind_both("down", layer.down, shared_weights(layer.shared)[1])
-    threads = down_config(top_k * inner + shared_inner, bool(parts["PARTS"]), x.owner.traits().is_gpu).threads
+    shared_down = shared_weights(layer.shared)[1]
+    matrices, tiling = _bind_both(gated, "down", layer.down, shared_down, down_config, hidden, top_k * inner)
     inputs = {"gated": Operand(gated, 8, inner), "shared_gated": Operand(shared_gated, 8, shared_inner), **matrices}
     inputs |= {"bias": Operand(layer.down_bias, 4, hidden), "residual": Operand(residual, 4, hidden)}
     launch_within_limits(
         _DOWN,
-        experts.size // top_k * ceil_div(hidden, 4),
+        experts.size // top_k * ceil_div(hidden, 4 * tiling["QUADS"]),
         reads={"experts": experts, "weights": weights, "shared_weights": shares, **inputs},
         writes={"out": Operand(out, 4, hidden)},
-        constants={"THREADS": threads, **parts, **sizes},
-        params={"scale": scale},
+        constants=tiling | sizes,
+        params={"scale": scale, "down_k": top_k * inner, "shared_down_k": shared_inner},
     )
     return out

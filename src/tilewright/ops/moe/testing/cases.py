@@ -345,7 +345,7 @@ _LAYER_CASES = [
         _layer_arguments(integers((2, 3), 0, 3), (3, 72, 40)),
         _UNSORTED
         | {"triton.moe_gate_up_gemv.block_k": 32, "triton.moe_down_gemv.block_k": 16}
-        | {"webgpu.moe_gate_up_gemv.threads": 4, "webgpu.moe_down_gemv.threads": 4},
+        | {"webgpu.moe_gate_up_gemv.team": 4, "webgpu.moe_down_gemv.team": 4},
     ),
     *_both_paths("odd sizes", _with_residual(_layer_arguments(integers((2, 2, 3), -1, 4), (4, 37, 11), "float16"))),
     *_both_paths(

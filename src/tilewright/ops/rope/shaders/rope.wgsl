@@ -55,9 +55,9 @@ array({{ operand }}_load8({{ offset }} + chunks.start.x, chunks.count.x), {{ ope
 #endmacro
 
 #macro store_chunks(operand, offset)
-    {{ operand }}_store8({{ offset }} + chunks.start.x, chunks.count.x, values[0]);
+    {{ operand }}_put8({{ offset }} + chunks.start.x, chunks.count.x, {{ operand }}_chunks[0]);
     if chunks.count.y > 0u {
-        {{ operand }}_store8({{ offset }} + chunks.start.y, chunks.count.y, values[1]);
+        {{ operand }}_put8({{ offset }} + chunks.start.y, chunks.count.y, {{ operand }}_chunks[1]);
     }
 #endmacro
 
@@ -181,15 +181,19 @@ fn run(group: u32, thread: u32) {
     }
 #endif
 
+#if Q_HEADS and KV_HEADS
+    if slot == OUT_OF_RANGE {
+        // These bits are a NaN, which WGSL does not allow as a constant. Only q is stored.
+        let nan = splat8(bitcast<f32>(slot));
+        values = array(nan, nan);
+    }
+#endif
+    // Ahead of the branches, so that outputs of one dtype share the code.
+#for name in ["q_out"] * (Q_HEADS > 0) + ["k_cache", "v_cache"] * (KV_HEADS > 0)
+    let {{ name }}_chunks = array({{ name }}_encode8(values[0]), {{ name }}_encode8(values[1]));
+#endfor
 #if Q_HEADS
     if is_q {
-#if KV_HEADS
-        if slot == OUT_OF_RANGE {
-            // These bits are a NaN, which WGSL does not allow as a constant.
-            let nan = splat8(bitcast<f32>(slot));
-            values = array(nan, nan);
-        }
-#endif
         {{ store_chunks("q_out", "(token * Q_HEADS + head) * DIM") }}
         return;
     }

@@ -27,7 +27,7 @@ fn products_of(row: u32, subgroup: u32) -> Floats8 {
 #macro stage_right(values, turns, rows, at)
     var {{ values }}_size = 0.0;
 #call mma.each("turn", turns)
-    {{ values }}_size = max({{ values }}_size, largest_of({{ values }}[turn]));
+    {{ values }}_size = max({{ values }}_size, largest8({{ values }}[turn]));
 #endcall
     let {{ values }}_scale = float16_scale(subgroupMax({{ values }}_size));
     let {{ values }}_factor = inverse_power_of_two({{ values }}_scale);

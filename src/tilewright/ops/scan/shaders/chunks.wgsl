@@ -35,11 +35,6 @@ fn square_at(token: u32, head: u32, row: u32) -> u32 {
     return 4u * (token * TOKEN_UNITS + 2u * OCTETS * HEADS + (2u * head + row / CHUNK) * 5u);
 }
 
-fn largest_of(values: Floats8) -> f32 {
-    let sizes = max(abs(values[0]), abs(values[1]));
-    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
-}
-
 #if PREPARES
 #include "ops/scan/shaders/prepare_chunks.wgsl"
 #else

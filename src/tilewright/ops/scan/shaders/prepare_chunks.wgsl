@@ -40,7 +40,7 @@ fn stage_vector(chunk: vec2u, head: u32, row: u32, sharer: u32, loaded: array<Fl
 #for piece in PIECES
     let is_kept{{ piece }} = exists && 8u * sharer + {{ 32 * piece }}u < KEY_DIM;
     let values{{ piece }} = Floats8({% for half in range(2) %}select(vec4f(), loaded[{{ piece }}][{{ half }}], is_kept{{ piece }}), {% endfor %});
-    largest = max(largest, largest_of(values{{ piece }}));
+    largest = max(largest, largest8(values{{ piece }}));
     squares += dot8(values{{ piece }}, values{{ piece }});
 #endfor
 #for bit in (1, 2)
@@ -105,7 +105,7 @@ fn solve_row(chunk: vec2u, head: u32, row: u32) {
     var largest = 0.0;
 #for octet in range(4)
     let values{{ octet }} = mul8(Floats8(x{{ 2 * octet }}, x{{ 2 * octet + 1 }}), Floats8({% for at in range(8) %}betas[{{ 8 * octet + at }}], {% endfor %}));
-    largest = max(largest, largest_of(values{{ octet }}));
+    largest = max(largest, largest8(values{{ octet }}));
 #endfor
     let scale = float16_scale(largest);
     if token < chunk.y {

@@ -6,9 +6,10 @@ every float dtype, an i32 for int32, or the bits in a u32 for a raw operand.
   x_store(i, value)                    if x is written and its lanes are 1
   x_load4(i, count), x_store4(...)     if its lanes are 4 or 8: a vec4
   x_load8(i, count), x_store8(...)     if its lanes are 8: a Floats8, or two vec4 for integers
-  x_decode8(x_fetch8(i, count))        x_load8 in two steps, so that many loads can be in flight in few registers
+  x_decode8(x_fetch8(i, count))        x_load8 in two steps, so that many loads can be in flight in few registers: an x_Fetched
+  x_put8(i, count, x_encode8(values))  x_store8 in two steps, so that several operands can share the rounding
   x_raise(i, value)                    if x is an atomic int32: the maximum of the element and a u32, neither negative
-  x_add(i, value)                      if x is an atomic float32, which has no x_store
+  x_add(i, value)                      if x is an atomic float32, which with float atomics has no x_store
 
 `count` is how many elements remain in the row, at least 1. Lanes past it load as 0 and are not stored. An aligned
 operand moves whole units of 8 or 16 bytes; any other moves words, and its 16-bit stores are atomic, because a
@@ -94,7 +95,9 @@ fn {{ x }}_load4(index: u32, count: u32) -> vec4<{{ type }}> {
 #endif
 
 #if binding.lanes == 8
-#set fetched = unit if per_unit == 8 else eight
+#set fetched = x ~ "_Fetched"
+alias {{ fetched }} = {{ unit if per_unit == 8 else eight }};
+
 fn {{ x }}_fetch8(index: u32, count: u32) -> {{ fetched }} {
 #if per_unit == 8
     return {{ x }}_unit((params.{{ x }}_base + index) / 8u);
@@ -122,6 +125,15 @@ fn {{ x }}_load8(index: u32, count: u32) -> {{ eight }} {
 #endif
 
 #if binding.writable
+#if binding.atomic and cell == "u32"
+fn {{ x }}_store(index: u32, value: {{ type }}) {
+    let at = params.{{ x }}_base + index;
+#call(place) in_its_segment()
+    atomicStore(&{{ place }}, bitcast<u32>(value));
+#endcall
+}
+#endif
+
 #if binding.atomic and type == "f32"
 fn {{ x }}_add(index: u32, value: f32) {
     let at = params.{{ x }}_base + index;
@@ -140,13 +152,6 @@ fn {{ x }}_add(index: u32, value: f32) {
 #endcall
 }
 #elif binding.atomic
-fn {{ x }}_store(index: u32, value: {{ type }}) {
-    let at = params.{{ x }}_base + index;
-#call(place) in_its_segment()
-    atomicStore(&{{ place }}, bitcast<u32>(value));
-#endcall
-}
-
 fn {{ x }}_raise(index: u32, value: u32) {
     let at = params.{{ x }}_base + index;
 #call(place) in_its_segment()
@@ -203,18 +208,27 @@ fn {{ x }}_store4(index: u32, count: u32, values: vec4<{{ type }}>) {
 #endif
 
 #if binding.lanes == 8
-fn {{ x }}_store8(index: u32, count: u32, values: {{ eight }}) {
+fn {{ x }}_encode8(values: {{ eight }}) -> {{ x }}_Fetched {
 #if per_unit == 8 and is_byte
-    {{ x }}_set_unit((params.{{ x }}_base + index) / 8u, vec2u(pack_{{ codec }}(values[0]), pack_{{ codec }}(values[1])));
+    return vec2u(pack_{{ codec }}(values[0]), pack_{{ codec }}(values[1]));
 #elif per_unit == 8
-    {{ x }}_set_unit((params.{{ x }}_base + index) / 8u, vec4u(
-        pack_{{ codec }}(values[0].xy), pack_{{ codec }}(values[0].zw),
-        pack_{{ codec }}(values[1].xy), pack_{{ codec }}(values[1].zw),
-    ));
+    return vec4u(pack_{{ codec }}(values[0].xy), pack_{{ codec }}(values[0].zw), pack_{{ codec }}(values[1].xy), pack_{{ codec }}(values[1].zw));
 #else
-    {{ x }}_store4(index, count, values[0]);
-    {{ x }}_store4(index + 4u, max(count, 4u) - 4u, values[1]);
+    return values;
 #endif
+}
+
+fn {{ x }}_put8(index: u32, count: u32, encoded: {{ x }}_Fetched) {
+#if per_unit == 8
+    {{ x }}_set_unit((params.{{ x }}_base + index) / 8u, encoded);
+#else
+    {{ x }}_store4(index, count, encoded[0]);
+    {{ x }}_store4(index + 4u, max(count, 4u) - 4u, encoded[1]);
+#endif
+}
+
+fn {{ x }}_store8(index: u32, count: u32, values: {{ eight }}) {
+    {{ x }}_put8(index, count, {{ x }}_encode8(values));
 }
 #endif
 #endif

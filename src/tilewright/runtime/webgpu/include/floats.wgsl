@@ -21,6 +21,14 @@ fn add_dot8(sum: f32, a: Floats8, b: Floats8) -> f32 {
     return fma(a[1].w, b[1].w, fma(a[1].z, b[1].z, fma(a[1].y, b[1].y, fma(a[1].x, b[1].x, half))));
 }
 
+fn max4(values: vec4f) -> f32 {
+    return max(max(values.x, values.y), max(values.z, values.w));
+}
+
+fn largest8(values: Floats8) -> f32 {
+    return max4(max(abs(values[0]), abs(values[1])));
+}
+
 fn splat8(value: f32) -> Floats8 {
     return Floats8(vec4f(value), vec4f(value));
 }
@@ -65,10 +73,16 @@ fn pack_float16(pair: vec2f) -> u32 {
     let bits = bitcast<vec2u>(pair);
     let magnitude = bits & vec2u(0x7fffffffu);
     let normal = (magnitude - 0x38000000u + 0xfffu + ((magnitude >> vec2u(13u)) & vec2u(1u))) >> vec2u(13u);
-    let subnormal = vec2u(round(bitcast<vec2f>(min(magnitude, vec2u(0x38800000u))) * 16777216.0));
+    // Adding 1/2 rounds to a multiple of 2^-24.
+    let subnormal = bitcast<vec2u>(bitcast<vec2f>(magnitude) + 0.5) - 0x3f000000u;
     let finite = select(min(normal, vec2u(0x7c00u)), subnormal, magnitude < vec2u(0x38800000u));
     let sign_bit = (bits >> vec2u(16u)) & vec2u(0x8000u);
     return pack_raw(sign_bit | select(finite, vec2u(0x7e00u), magnitude > vec2u(0x7f800000u)));
+}
+
+// Eight values as float16, for a matmul: they must be in range, and the rounding is the driver's.
+fn operand_bits(values: Floats8) -> vec4u {
+    return vec4u(pack2x16float(values[0].xy), pack2x16float(values[0].zw), pack2x16float(values[1].xy), pack2x16float(values[1].zw));
 }
 
 fn unpack_bytes(word: u32) -> vec4u {

@@ -56,17 +56,6 @@ fn as_word(halves: vec2h) -> u32 {
 #set next = namespace(slot=0)
 #for binding in variant.bindings
 {{ accessors(binding, next.slot, variant.traits.float_atomics) }}
-{# A plain operand that shares an atomic one's variable has become atomic, and must still be able to store. #}
-#if not variant.traits.float_atomics and binding.atomic and binding.dtype == "float32" and not binding.raw
-fn {{ binding.name }}_store(index: u32, value: f32) {
-    let at = params.{{ binding.name }}_base + index;
-#set words = binding.segment_bytes // 4
-#for segment in range(binding.segments)
-#set place = "%s_%d[at - %du]" % (binding.name, segment, segment * words)
-    if {{ "at / %du == %du" % (words, segment) if words else "true" }} { atomicStore(&{{ place }}, bitcast<u32>(value)); }
-#endfor
-}
-#endif
 #set next.slot = next.slot + binding.segments
 #endfor
 
@@ -84,7 +73,9 @@ fn flag_fault() {
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(subgroup_id) subgroup: u32, @builtin(subgroup_invocation_id) lane: u32) {
     let thread = subgroup % (THREADS / LANES) * LANES + lane % LANES;
 #else
-fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) index: u32) {
+    // Knowing its range, a compiler drops loops of one pass.
+    let thread = select(min(index, THREADS - 1u), index % THREADS, countOneBits(THREADS) == 1u);
 #endif
     // A grid axis is short, so the launch folds the groups over three, with some to spare.
     let group = id.x + params.grid_x * (id.y + params.grid_y * id.z);

@@ -8,7 +8,6 @@ t / LANES. It may use f16. Write `#import "matrices.wgsl" as mma with context`, 
   Sums                               float32 results; Sums() is zeros
   multiply_add(left, right, sums)    left · right + sums
   scale_sums(sums, factor)           the factor is the same in the whole subgroup
-  operand_bits(values)               eight values as float16, for an element of an array
 
 A tile loads from and stores to an `array<vec4u>`, named by `array`. `at` and `stride` count its elements, each of
 which is 8 halves or 4 floats, and are the same in the whole subgroup. A row, or with `transposed` a column, is
@@ -67,16 +66,17 @@ subgroupMatrixStore<{{ "col_major" if transposed else "row_major" }}>(&{{ array 
 #endfor
 #endmacro
 
-{# A loop over tiles in an array. A GPU needs the constant UNROLLED. Without it, the bound is one that no driver can see. #}
+{# A loop over tiles in an array. A GPU needs the constant UNROLLED. Without it, the bound is one that no driver can see.
+   The caller may take the index as a number, which is none in a loop. #}
 #macro each(index, count)
 #if UNROLLED or count == 1
 #for value in range(count)
     { const {{ index }} = {{ value }}u;
-{{ caller() }} }
+{{ caller(value) if caller.arguments else caller() }} }
 #endfor
 #else
     for (var {{ index }} = 0u; {{ index }} < min({{ count }}u, params.grid_y * {{ count }}u); {{ index }}++) {
-{{ caller() }} }
+{{ caller(none) if caller.arguments else caller() }} }
 #endif
 #endmacro
 
@@ -110,10 +110,6 @@ fn multiply_add(left: Left, right: Right, sums: Sums) -> Sums {
 #endfor
 #endfor
     return total;
-}
-
-fn operand_bits(values: Floats8) -> vec4u {
-    return vec4u(pack2x16float(values[0].xy), pack2x16float(values[0].zw), pack2x16float(values[1].xy), pack2x16float(values[1].zw));
 }
 
 fn scale_sums(sums: Sums, factor: f32) -> Sums {
