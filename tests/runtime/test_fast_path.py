@@ -75,7 +75,11 @@ def forget_replays():
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_a_third_call_on_other_values(case, triton_device):
+def test_a_third_call_on_other_values(case, triton_device, monkeypatch):
+    # Half of them as a large call is replayed.
+    if len(case.name) % 2:
+        monkeypatch.setattr("tilewright.runtime.fast_path.trace._MOST_HELD_BYTES", 0)
+
     def outcome(each):
         arguments = Call(each, get_device(triton_device), case.gradients).arguments
         results, inputs = arrays_in(catalog.find_op(case.op)(**arguments)), arrays_in(arguments)
@@ -407,6 +411,32 @@ def test_scratch_is_one_allocation_whose_parts_are_apart():
     assert [call.args[0] for call in empty.call_args_list] == [(1,), (1,), (2048,)]
     assert [address - received[0] for address in received[:3]] == [0, 512, 1540]
     assert received[3] == returned.data_ptr()
+
+
+@only_if_enabled
+def test_a_large_temporary_lives_until_its_last_launch_and_no_longer(monkeypatch):
+    monkeypatch.setattr("tilewright.runtime.fast_path.trace._MOST_HELD_BYTES", 0)
+    made, alive, x = [], [], torch.ones(4)
+    trace = trace_of(x)
+
+    def empty(*layout):
+        made.append(weakref.ref(tensor := private.empty_strided_cpu(*layout)))
+        return tensor
+
+    def launch(*args):
+        with trace.paused():
+            trace.launched(lambda *_: alive.append([each() is not None for each in made]), (), args, True, False)
+
+    def op():
+        launch(first := x.new_empty(8))
+        launch(first[4:], second := x.new_empty(8))
+        launch(second, returned := x.new_empty(8))
+        launch(x)
+        return returned[1:]
+
+    monkeypatch.setattr(trace, "_empty", empty)
+    assert trace.follow(op)[1]((x,), {}).shape == (7,)
+    assert alive == [[True], [True, True], [False, True, True], [False, False, True]]
 
 
 def test_views_that_only_torch_ops_see(place):

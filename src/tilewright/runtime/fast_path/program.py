@@ -52,7 +52,8 @@ class Program:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Value:
         return self.step(f"{{}}({slots(len(arguments))})", function, *arguments)
 
-    def compiled(self, result: Any) -> Replay:
+    def compiled(self, result: Any, *, frees: bool = False) -> Replay:
+        """If it `frees`, each step's value is dropped after its last use, and not at the end."""
         names = {self.args: "args", self.options: "options"}
         constants: dict[str, Any] = {"MISS": MISS}
 
@@ -62,10 +63,12 @@ class Program:
             constants[label := f"c{len(constants)}"] = term
             return label
 
-        lines = []
-        for value in _needed([*self._opening, *self._steps], result):
+        lines, values = [], _needed([*self._opening, *self._steps], result)
+        dropped = _last_uses(_needed(self._steps, result), result) if frees else {}
+        for value in values:
             expression, names[value] = value.template.format(*map(name, value.terms)), f"v{len(names)}"
             lines.append(f"if not ({expression}): return MISS" if value.is_check else f"{names[value]} = {expression}")
+            lines += [f"del {names[each]}" for each in dropped.get(value, ())]
         lines.append(f"return {name(result)}")
         # Python specialises a code object for one dict of globals, so each function has a copy.
         return FunctionType(_code_of(tuple(lines)).replace(), constants)
@@ -88,6 +91,20 @@ def _needed(values: list[Value], result: Any) -> list[Value]:
             needed.add(value)
             needed.update(term for term in value.terms if type(term) is Value)
     return [value for value in values if value in needed]
+
+
+def _last_uses(steps: list[Value], result: Any) -> dict[Value, list[Value]]:
+    """By step, those that nothing later needs. A step with no effect, such as an address, keeps its terms in use."""
+    ends = {step: len(steps) if step is result else at for at, step in enumerate(steps)}
+    for at, step in reversed(list(enumerate(steps))):
+        for term in step.terms:
+            if type(term) is Value and term in ends:
+                ends[term] = max(ends[term], at if step.has_effect else ends[step])
+    dropped: dict[Value, list[Value]] = {}
+    for step, end in ends.items():
+        if end < len(steps):
+            dropped.setdefault(steps[end], []).append(step)
+    return dropped
 
 
 @functools.lru_cache(maxsize=512)

@@ -17,8 +17,8 @@ from tilewright.runtime.fast_path import Replay, current_trace, private, scratch
 from tilewright.runtime.fast_path.guards import Guards, autocast_dtypes
 from tilewright.runtime.fast_path.program import Value, slots
 
-# A replay holds its temporaries to the end. A call that needs more than this is not bound by the host.
-_MOST_TEMPORARY_BYTES = 64 << 20
+# Up to here a replay's temporaries are one allocation. Past it, each is freed after its last use.
+_MOST_HELD_BYTES = 64 << 20
 _SETTLED = frozenset((
     "shape", "size", "stride", "ndim", "dim", "numel", "__len__", "is_contiguous", "nbytes", "layout", "is_sparse",
     "dtype", "element_size", "itemsize", "is_floating_point", "requires_grad", "promote_types",
@@ -83,12 +83,13 @@ class Trace(TorchFunctionMode):
         kept = {self._find(each).base for each in _tensors_in(result)}
         temporary_bytes = sum(size for value, size in self._new_bytes.items() if value not in kept)
         self._require_apart()
-        if self._is_aborted or temporary_bytes > _MOST_TEMPORARY_BYTES:
+        if self._is_aborted:
             return result, None
         if self._uses_addresses:
             self._guards.match_alignment()
-        self._merge_scratch(returned)
-        return result, self._program.compiled(returned)
+        if not (is_large := temporary_bytes > _MOST_HELD_BYTES):
+            self._merge_scratch(returned)
+        return result, self._program.compiled(returned, frees=is_large)
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs) if kwargs else function(*args)
