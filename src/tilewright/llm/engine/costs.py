@@ -10,26 +10,28 @@ from typing import NamedTuple
 from tilewright.llm.cache.specs import KVSpec, RecurrentSpec, SharedKV
 from tilewright.llm.models.experts import Experts
 from tilewright.llm.models.gemma4_layers import ParallelExperts
-from tilewright.llm.models.layers import Decoder
+from tilewright.llm.models.layers import Decoder, Projection
 from tilewright.llm.models.rewrite import parts_of
+from tilewright.quant.weight import Quantized
 
 
 class _Rates(NamedTuple):
     # A layer's launches, and the idle device while the host waits for a step's tokens and prepares the next.
     layer: float
     wait: float
-    # As shares of a lone token's step: the change from GEMVs to GEMMs, and each further token.
+    # As shares of a lone token's step: the change from GEMVs to GEMMs, and each further token, by the weights.
     several: float
     token: float
+    packed_token: float
     # As a share of reading the KV cache: each further query.
     query: float
 
 
-# Fitted to steps of 1, 2, 4 and 8 tokens, on an H200 and on two cores with AVX-512.
+# Fitted to steps of 1 to 16 tokens, on an H200 and on two cores with AVX-512.
 _RATES = {
-    "triton": _Rates(60e6, 900e6, 0.2, 0.015, 0.1),
-    "webgpu": _Rates(120e6, 3500e6, 0.1, 0.15, 0.5),
-    "cpu": _Rates(0.5e6, 10e6, 0.25, 0.06, 0.5),
+    "triton": _Rates(60e6, 900e6, 0.2, 0.015, 0.015, 0.1),
+    "webgpu": _Rates(120e6, 3500e6, 0.1, 0.08, 0.3, 0.5),
+    "cpu": _Rates(0.5e6, 10e6, 0.25, 0.07, 0.06, 0.5),
 }
 
 
@@ -49,7 +51,9 @@ class Costs:
         self._cached = [(spec.window or math.inf, n * spec.token_bytes(decoder.dtype)) for spec, n in specs.items()]
         # A lone token's step with nothing cached, each token more, and a wait for the result.
         self.lone = self._dense + self._expert_bytes * self._chosen
-        self.token, self.wait = self.lone * self._rates.token, self._rates.wait
+        is_packed = any(isinstance(each.weight, Quantized) for each in parts_of(decoder.layers, Projection))
+        self.token = self.lone * (self._rates.packed_token if is_packed else self._rates.token)
+        self.wait = self._rates.wait
 
     def step(self, rows: int, length: int, context: int) -> float:
         """Each token chooses its own experts, so several read more of them."""
