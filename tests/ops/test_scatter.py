@@ -9,7 +9,10 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tilewright.check import run_case
 from tilewright.ops._common.case import KERNEL_FLOATS, Case, integers, normal
+from tilewright.ops.rows.contract import ADD_FAULT
 from tilewright.ops.rows.testing.cases import zipf
+from tilewright.ops.rows.triton.indices import indices_of
+from tilewright.ops.rows.triton.sort import sort_indices
 from tilewright.runtime.outputs import outputs_from
 from tilewright.runtime.rules import forced
 from tilewright.runtime.triton.launch import intercepted
@@ -33,7 +36,7 @@ def short_chunks(device):
     if device == "webgpu":
         return {"webgpu.segments.chunk": 4, "webgpu.segments.block": 8}
     carried = {"triton.segments.chunk": 4, "triton.scatter_few.max_indices": 0, "triton.scatter_narrow.max_indices": 0}
-    return {} if device == "cpu" else carried
+    return {} if device == "cpu" else carried | {"triton.scatter_add.run": 2}
 
 
 def test_the_reference_is_torchs_index_add_with_its_gradient():
@@ -277,6 +280,32 @@ def test_no_atomic_addition_is_lost(dtype):
     src = torch.randint(3, (65536, 768), device="cuda", generator=generator).to(dtype)
     dst = tw.scatter_add_rows(src, idx, src.new_zeros(2048, 768), atomic=True)
     assert torch.equal(dst.float(), torch.zeros(2048, 768, device="cuda").index_add_(0, idx, src.float()))
+
+
+@pytest.mark.parametrize("width", [1, 67, 131])
+def test_atomic_pairs_leave_the_neighbours_of_an_odd_row_alone(place, width):
+    """Adding +0 to a neighbour would clear its sign."""
+    idx, dst = torch.tensor([1, 1, 4, 1], device=place), -torch.zeros(6, width, dtype=torch.float16, device=place)
+    expected = dst.clone()
+    expected[1], expected[4] = 3, 1
+    with forced({"triton.scatter_few.max_indices": 0}):
+        tw.scatter_add_rows(dst.new_ones(4, width), idx, dst, atomic=True)
+    assert torch.equal(dst.view(torch.int16), expected.view(torch.int16))
+
+
+@pytest.mark.parametrize(
+    "count", [33, 130, *(pytest.param(count, marks=pytest.mark.gpu) for count in (20011, 32769, 98304))]
+)
+@pytest.mark.parametrize("rows", [3, 2**31 - 2])
+def test_the_sort_is_stable_up_to_the_largest_key(place, count, rows):
+    idx = torch.randint(-1, rows, (count,), generator=torch.Generator().manual_seed(0)).to(place)
+    idx[::7], idx[3::11] = rows - 1, -1
+    with forced({"triton.merge_sort.ways": 2, "triton.merge_sort.max_list": 64} if count < 256 else {}):
+        keys, spans, order = sort_indices(indices_of(idx, rows), ADD_FAULT)
+    expected, positions = idx.sort(stable=True), torch.arange(count, device=place)
+    assert torch.equal(keys.long(), expected.values) and torch.equal(order, expected.indices)
+    starts, ends = (torch.searchsorted(keys, keys, right=right) for right in (False, True))
+    assert torch.equal(spans.long(), (ends - positions) * torch.where(starts == positions, 1, -1) * (keys >= 0))
 
 
 @given(lengths=st.lists(st.sampled_from([0, 1, 2, 3, 4, 5, 15, 16, 17, 33]), min_size=1, max_size=5))

@@ -179,6 +179,7 @@ _SCATTERS = [
     *(_add(f"row_map entry {bad}", _TABLE, given([0, 1]), row_map=given([1, bad]), faults=True) for bad in (9, -2)),
     *(_atomic(dtype, normal((9, 768), dtype), dtype, compiled=True) for dtype in KERNEL_FLOATS),
     _atomic("float32 into odd float16 rows", normal((9, 7), "float16", layout="shifted"), "float32", compiled=True),
+    *(_atomic(f"width {width}", normal((8, width), "float16"), "float16", compiled=True) for width in (1, 131)),
     _atomic("transposed arrays", replace(_TABLE, layout="transposed"), "bfloat16"),
     _atomic("row_map", _TABLE, "float16", row_map=_ROW_MAP),
     _add("atomic, index 9", _TABLE, given([0, 9]), atomic=True, faults=True, force=_AS_MANY),

@@ -1,7 +1,8 @@
 """dst[row] += the sum of the source rows that name it, after a sort: in float32, and rounded once.
 
-A program takes BLOCK_M sorted positions. Each row of dst belongs to one segment, so it is read and written once, with
-no atomics. dst may have any strides. The general kernel is the segmented sum of `segments.py`.
+Each row of dst belongs to one segment, so it is read and written once, with no atomics. dst may have any strides.
+The general kernel walks a run of sorted positions with a running sum, and ends with the carries of `segments.py`.
+It loads several rows at once whatever their segments, so memory stays busy however long those are.
 
 Narrow rows move so few bytes that launches and instructions are their time, so their kernel has no carries. A short
 segment is summed by its head, and a long one in slices, by the programs whose first positions lie in it. A thread
@@ -16,15 +17,7 @@ import triton.language as tl
 
 from tilewright.ops.rows.contract import ADD_FAULT
 from tilewright.ops.rows.triton.indices import indices_of
-from tilewright.ops.rows.triton.segments import (
-    add_in_slices,
-    segment_config,
-    segment_heads,
-    segment_sums,
-    segment_tile,
-    segments_of,
-    with_max_registers,
-)
+from tilewright.ops.rows.triton.segments import add_carries, add_in_slices, segment_heads, segments_of
 from tilewright.ops.rows.triton.sort import fits_merge_sort, merge_sort, prefetch_of
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import launch
@@ -33,10 +26,27 @@ from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
 
-add_config = launch_rule("triton.scatter_add")(segment_tile)
+# So many numbers fill the GPU even in long runs.
+_LARGE = 1 << 25
 
 
-@triton.jit(do_not_specialize=["count"])
+class AddConfig(NamedTuple):
+    block_n: int
+    block_m: int  # runs
+    num_warps: int
+    unroll: int  # rows that are loaded at once
+    run: int  # sorted positions, a power of two, and cut to a chunk
+
+
+@launch_rule("triton.scatter_add")
+def add_config(width: int, itemsize: int, is_large: bool) -> AddConfig:
+    # Unaligned rows move one number at a time, and each takes a thread's register.
+    tile, unroll = (512 // itemsize, 8) if width % 8 == 0 else (256, 2) if width > 256 else (64, 8)
+    block_n = min(next_power_of_two(width), tile)
+    return AddConfig(block_n, min(tile // block_n, 32), num_warps=1, unroll=unroll, run=32 if is_large else 8)
+
+
+@triton.jit(do_not_specialize=["count", "run"])
 def add_segments_kernel(
     src: tl.tensor,
     keys: tl.tensor,
@@ -46,6 +56,7 @@ def add_segments_kernel(
     group_carries: tl.tensor,
     count: tl.tensor,
     dst: tl.tensor,
+    run: tl.tensor,
     WIDTH: tl.constexpr,
     SRC_STRIDE: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -57,29 +68,50 @@ def add_segments_kernel(
     BLOCK_M: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    positions = (tl.program_id(0) // BLOCKS_N).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    first = ((tl.program_id(0) // BLOCKS_N).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]) * run
     columns = (tl.program_id(0) % BLOCKS_N) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    sources = src, order, chunk_carries, group_carries
+    targets, in_columns = dst + columns.to(tl.int64) * DST_COLUMN_STRIDE, columns < WIDTH
+    stop, chunk_end = tl.minimum(first + run, count), (first // CHUNK + 1) * CHUNK
     wait_for_inputs(USE_PDL)
-    rows, lengths, first_src = segment_heads(keys, spans, order, count, positions)
-    if tl.max(lengths) > 0:
-        target = dst + rows * DST_STRIDE + columns.to(tl.int64) * DST_COLUMN_STRIDE
-        mask = (lengths > 0) & (columns < WIDTH)
-        # Loaded first, so that it is in flight together with the source.
-        old = tl.load(target, mask=mask, other=0.0)
-        acc = segment_sums(sources, positions, lengths, first_src, columns, WIDTH, SRC_STRIDE, CHUNK, UNROLL)
-        store_float(target, old.to(tl.float32) + acc, mask)
+    # A run takes the segments whose heads it has, as far as the end of its chunk. Carries have the rest.
+    start = first + tl.maximum(-tl.load(spans + first, mask=first < count, other=0), 0)
+    end = stop + tl.maximum(-tl.load(spans + stop, mask=stop < count, other=0), 0)
+    last_target = targets + tl.load(keys + stop - 1).to(tl.int64) * DST_STRIDE
+    lengths = (tl.minimum(end, chunk_end) - start).to(tl.int32)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for done in range(0, tl.max(lengths), UNROLL):
+        places: tl.tuple = ()
+        for step in tl.static_range(UNROLL):
+            at, inside = start + done + step, done + step < lengths
+            span, row = tl.load(spans + at, inside, 0), tl.load(keys + at, inside, 0).to(tl.int64)
+            places += ((span, row, tl.load(order + at, inside, 0)),)
+        loaded: tl.tuple = ()
+        for step in tl.static_range(UNROLL):
+            span, row, source = places[step]
+            target, is_last = targets + row * DST_STRIDE, tl.abs(span) == 1
+            values = tl.load(src + source * SRC_STRIDE + columns, (span != 0) & in_columns, 0.0)
+            loaded += ((values, tl.load(target, is_last & in_columns), target, is_last),)
+        for step in tl.static_range(UNROLL):
+            values, old, target, is_last = loaded[step]
+            acc += values.to(tl.float32)
+            store_float(target, old.to(tl.float32) + acc, is_last & in_columns)
+            acc = tl.where(is_last, 0.0, acc)
+    is_open = (lengths > 0) & (end > chunk_end)
+    if tl.max(is_open.to(tl.int32)) > 0:
+        before, ends = load_float(last_target, is_open & in_columns), tl.where(is_open, end, first)
+        acc = add_carries(acc, chunk_carries, group_carries, first, ends, columns, WIDTH, CHUNK, UNROLL)
+        store_float(last_target, before + acc, is_open & in_columns)
 
 
 def add_segments(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, row_map: torch.Tensor | None) -> None:
-    segments = segments_of(src, idx, dst.shape[0], row_map)
-    block_n, block_m, num_warps = add_config(dst.shape[1])
-    blocks = ceil_div(dst.shape[1], block_n)
+    arguments, constants = segments_of(src, idx, dst.shape[0], row_map)
+    (_, width), count, itemsize = dst.shape, idx.numel(), max(src.element_size(), dst.element_size())
+    block_n, block_m, num_warps, unroll, run = add_config(width, itemsize, count * width > _LARGE)
+    blocks, run = ceil_div(width, block_n), min(run, constants["CHUNK"])
     launch(
-        add_segments_kernel, ceil_div(idx.numel(), block_m) * blocks, *segments.arguments, dst,
-        **segments.constants, DST_STRIDE=dst.stride(0), DST_COLUMN_STRIDE=dst.stride(1),
+        add_segments_kernel, ceil_div(count, block_m * run) * blocks, *arguments, dst, run,
+        **constants | {"UNROLL": unroll}, DST_STRIDE=dst.stride(0), DST_COLUMN_STRIDE=dst.stride(1),
         BLOCKS_N=blocks, BLOCK_N=block_n, BLOCK_M=block_m, num_warps=num_warps, **with_pdl(dst.device),
-        **with_max_registers(dst.device, segment_config(dst.shape[1]).max_registers),
     )  # fmt: skip
 
 
@@ -196,7 +228,8 @@ def is_narrow(idx: torch.Tensor, dst: torch.Tensor) -> bool:
 def add_narrow(src: torch.Tensor, idx: torch.Tensor, dst: torch.Tensor, row_map: torch.Tensor | None) -> None:
     (rows, width), (src, stride), count = dst.shape, as_rows(src), idx.numel()
     tile = narrow_config(width)
-    sorted_indices = merge_sort(indices_of(idx, rows, row_map), ADD_FAULT, prefetch_of(src, stride, dst))
+    indices = indices_of(idx, rows, row_map)
+    sorted_indices = merge_sort(indices, ADD_FAULT, prefetch_of(src, stride, dst), finds_starts=True)
     launch(
         add_narrow_kernel, ceil_div(count, tile.block_m), src, *sorted_indices, count, dst,
         WIDTH=width, SRC_STRIDE=stride, DST_STRIDE=dst.stride(0), DST_COLUMN_STRIDE=dst.stride(1), UNROLL=tile.unroll,

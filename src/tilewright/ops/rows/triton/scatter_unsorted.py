@@ -148,7 +148,10 @@ def copy_config(width: int, itemsize: int) -> Tile:
 @launch_rule("triton.scatter_atomic")
 def atomic_config(width: int) -> Tile:
     """A tile's rows are compared pairwise, so they are few. Each thread gets at least a pair of numbers."""
-    block_n = min(next_power_of_two(width), 128)
+    block_n = clamp(next_power_of_two(width), 2, 128)
+    if width % 2:
+        # Each number takes a register and an address.
+        return Tile(block_n, block_m=min(512 // block_n, 32), num_warps=2 if block_n > 2 else 1)
     return Tile(block_n, block_m=min(2048 // block_n, 32), num_warps=2 if block_n > 2 else 1)
 
 
@@ -242,14 +245,20 @@ def scatter_kernel(
     if last_writers is not None:
         moves = tl.load(last_writers + rows, mask=moves, other=-1) == positions
     mask = moves & (columns < WIDTH)
-    if not EARLY:
-        values = tl.load(source, mask=mask)
     target = dst + rows * DST_STRIDE + columns.to(tl.int64) * DST_COLUMN_STRIDE
-    if ADD:
+    if not ADD:
+        tl.store(target, values if EARLY else tl.load(source, mask=mask), mask=mask)
+    elif WIDTH % 2 == 1 and dst.dtype.element_ty.primitive_bitwidth == 16:
+        # Whole pairs are sent, and the neighbouring row's number gets -0, which changes none.
+        is_own = (columns >= (rows & 1)) & (columns < WIDTH + (rows & 1))
+        values = tl.load(source - (rows & 1), mask=moves & is_own)
         values, is_sent = _merge_hottest_row(values, rows, dst.dtype.element_ty)
-        tl.atomic_add(target, values, mask=mask & is_sent, sem="relaxed")
+        values = tl.where(is_own, values.to(tl.int16, bitcast=True), -0x8000).to(values.dtype, bitcast=True)
+        pairs = dst + rows * WIDTH // 2 * 2 + columns
+        tl.atomic_add(pairs, values, mask=moves & is_sent & (columns < WIDTH + 1), sem="relaxed")
     else:
-        tl.store(target, values, mask=mask)
+        values, is_sent = _merge_hottest_row(tl.load(source, mask=mask), rows, dst.dtype.element_ty)
+        tl.atomic_add(target, values, mask=mask & is_sent, sem="relaxed")
 
 
 def has_native_atomics(dst: torch.Tensor) -> bool:
@@ -257,8 +266,10 @@ def has_native_atomics(dst: torch.Tensor) -> bool:
 
     On a hot row such loops take hundreds of times as long as a sort.
     """
-    is_in_pairs = dst.stride(1) == 1 and dst.stride(0) % 2 == dst.shape[1] % 2 == dst.data_ptr() % 16 == 0
-    if dst.element_size() == 2 and not is_in_pairs:
+    (rows, width), (stride, column_stride) = dst.shape, dst.stride()
+    # Rows of an odd width share pairs, so they must lie end to end.
+    is_in_pairs = column_stride == 1 and (stride == width and rows % 2 == 0 if width % 2 else stride % 2 == 0)
+    if dst.element_size() == 2 and not (is_in_pairs and dst.data_ptr() % 16 == 0):
         return False
     target = target_of(dst.device)
     return dst.dtype != torch.bfloat16 or target.name.startswith("gfx") or target.capability >= 90

@@ -8,7 +8,8 @@ memory do not depend on the size of the table, and nothing waits for the host.
 
 To use it, call `segments_of`, and launch a program for every BLOCK_M indices with `*segments.arguments` and
 `**segments.constants`. The kernel calls `segment_heads` and then `segment_sums`, which only reads, and so may be
-called any number of times. `add_segments_kernel` in `scatter_sorted.py` is a whole example.
+called any number of times. A kernel that needs each sum only once can instead walk the positions, and end with
+`add_carries`, as `add_segments_kernel` does.
 
 Kernels that have no launch to spare for carries split a long segment by columns, with `add_in_slices`.
 """
@@ -104,15 +105,30 @@ def segment_sums(
     acc = load_float(src + first_src * SRC_STRIDE + columns, (lengths > 0) & (columns < WIDTH))
     if tl.max(lengths) > 1:
         ends = positions + lengths
-        chunk = positions // CHUNK + 1
-        own_end = tl.minimum(ends, chunk * CHUNK)
+        own_end = tl.minimum(ends, (positions // CHUNK + 1) * CHUNK)
         acc = add_rows(acc, src, order, positions + 1, own_end, columns, WIDTH, SRC_STRIDE, UNROLL)
-        group = positions // (CHUNK * CHUNK) + 1
-        chunk_end = tl.minimum((ends + CHUNK - 1) // CHUNK, group * CHUNK)
-        acc = add_rows(acc, chunk_carries, None, chunk, chunk_end, columns, WIDTH, WIDTH, UNROLL)
-        group_end = (ends + CHUNK * CHUNK - 1) // (CHUNK * CHUNK)
-        acc = add_rows(acc, group_carries, None, group, group_end, columns, WIDTH, WIDTH, UNROLL)
+        acc = add_carries(acc, chunk_carries, group_carries, positions, ends, columns, WIDTH, CHUNK, UNROLL)
     return acc
+
+
+@triton.jit
+def add_carries(
+    acc: tl.tensor,
+    chunk_carries: tl.tensor,
+    group_carries: tl.tensor,
+    positions: tl.tensor,
+    ends: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
+    """`acc` plus what segments that stop at `ends` have past the chunks of `positions`, where their heads are."""
+    chunk, group = positions // CHUNK + 1, positions // (CHUNK * CHUNK) + 1
+    chunk_end = tl.minimum((ends + CHUNK - 1) // CHUNK, group * CHUNK)
+    acc = add_rows(acc, chunk_carries, None, chunk, chunk_end, columns, WIDTH, WIDTH, UNROLL)
+    group_end = (ends + CHUNK * CHUNK - 1) // (CHUNK * CHUNK)
+    return add_rows(acc, group_carries, None, group, group_end, columns, WIDTH, WIDTH, UNROLL)
 
 
 @triton.jit

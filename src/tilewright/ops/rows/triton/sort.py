@@ -24,6 +24,9 @@ from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, next_power_of_two
 
 _BLOCK = 256  # positions for each program, around the radix sort
+_SMALL = 32768  # indices that one merge can join
+# Fills the lists to one length, and sorts last.
+_PADDING = tl.constexpr(2**31 - 2)
 
 
 class Prefetch(NamedTuple):
@@ -75,7 +78,7 @@ class SortedIndices(NamedTuple):
     keys: torch.Tensor  # its row of the table, or -1
     spans: torch.Tensor  # how many positions remain in its segment, itself included: negated unless it is the head
     order: torch.Tensor  # the position that it came from
-    starts: torch.Tensor  # its segment's head
+    starts: torch.Tensor  # its segment's head, if that was asked for
 
 
 class MergeSortConfig(NamedTuple):
@@ -90,16 +93,19 @@ class MergeSortConfig(NamedTuple):
 
 
 @launch_rule("triton.merge_sort")
-def merge_sort_config() -> MergeSortConfig:
+def merge_sort_config(is_large: bool) -> MergeSortConfig:
+    """A large sort is bound by its work, so its lists are short. A small one is bound by its launches."""
+    # Under PDL, programs of several warps pile up on the SMs that come free first. Few of one warp fit on each.
+    warps = 1 if is_large else 4
     return MergeSortConfig(
         max_indices=2**18,
-        max_list=2048,
+        max_list=512 if is_large else 2048,
         block_ranked=32,
-        block_compared=128,
-        list_warps=4,
-        ways=16,
+        block_compared=64 * warps,
+        list_warps=warps,
+        ways=8 if is_large else 16,
         block=32,
-        merge_warps=4,
+        merge_warps=warps,
     )
 
 
@@ -122,6 +128,7 @@ def rank_sort_kernel(
     LAYOUT: tl.constexpr,
     BLOCK_RANKED: tl.constexpr,
     BLOCK_COMPARED: tl.constexpr,
+    WARPS: tl.constexpr,
     FAULT: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -134,28 +141,35 @@ def rank_sort_kernel(
     key = target_rows(*indices, positions.to(tl.int64), FAULT).to(tl.int32)
     if src is not None and first < prefetched_rows:
         _prefetch_rows(src, tl.minimum(positions, count - 1), dst, tl.maximum(key, 0), LAYOUT)
-    lower_count = tl.zeros((BLOCK_COMPARED, BLOCK_RANKED), tl.uint32)
+    key = tl.where(positions < count, key, _PADDING)
+    is_earlier_duplicate = (key[None, :] == key[:, None]) & (positions[:, None] < positions[None, :])
+    rank = _sum_in_threads(is_earlier_duplicate.to(tl.uint32), WARPS)
     for _ in range(start, end, BLOCK_COMPARED):
         # Less 1, an earlier program's equal key counts as lower. The sign of a difference is the cheapest comparison.
-        other = tl.where(others < end, following - (others < first).to(tl.int32), 2**31 - 2)
+        other = tl.where(others < end, following - (others < first).to(tl.int32), _PADDING)
         others += BLOCK_COMPARED
         following = target_rows(*indices, others.to(tl.int64), None).to(tl.int32)
-        lower_count += (other[:, None] - key[None, :]).to(tl.uint32, bitcast=True) >> 31
-    is_earlier_duplicate = (key[None, :] == key[:, None]) & (positions[:, None] < positions[None, :])
-    place = start + tl.sum(lower_count, axis=0).to(tl.int32) + tl.sum(is_earlier_duplicate.to(tl.int32), axis=0)
-    tl.store(keys + place, key, mask=positions < count)
-    tl.store(order + place, positions, mask=positions < count)
+        rank += _sum_in_threads((other[:, None] - key[None, :]).to(tl.uint32, bitcast=True) >> 31, WARPS)
+    place = tl.where(positions < count, start + tl.sum(rank, axis=0).to(tl.int32), positions)
+    tl.store(keys + place, key)
+    tl.store(order + place, positions)
 
 
 @triton.jit
-def _upper_bound(keys: tl.tensor, limit: tl.tensor, start: tl.tensor, end: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """The first position from `start` whose key is above `limit`, or `end`. It is under `2 * step` away."""
-    last = start - 1
-    while step > 0:
-        probe = tl.minimum(last + step, end - 1)
-        last = tl.where(tl.load(keys + probe.to(tl.uint32)) <= limit, probe, last)
-        step //= 2
-    return last + 1
+def _sum_in_threads(tile: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
+    """Down to a row for each warp."""
+    return tl.sum(tl.reshape(tile, (tile.shape[0] // WARPS, WARPS, tile.shape[1])), axis=0)
+
+
+@triton.jit
+def _upper_bound(keys: tl.tensor, limit: tl.tensor, start: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The first of `length` positions from `start` whose key is above `limit`, or the one after them."""
+    choices = length + 1
+    while choices > 1:
+        half = choices // 2
+        start = tl.where(tl.load(keys + (half - 1) + start) <= limit, start + half, start)
+        choices -= half
+    return start
 
 
 @triton.jit
@@ -163,7 +177,7 @@ def _sum_over_lists(counts: tl.tensor, WAYS: tl.constexpr) -> tl.tensor:
     return tl.sum(tl.reshape(counts, (WAYS, counts.shape[0] // WAYS)), axis=0)
 
 
-@triton.jit(do_not_specialize=["count", "length", "first_step"])
+@triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["keys", "order"])
 def merge_kernel(
     keys: tl.tensor,
     order: tl.tensor,
@@ -171,72 +185,74 @@ def merge_kernel(
     merged_order: tl.tensor,
     spans: tl.tensor,
     starts: tl.tensor,
-    count: tl.tensor,
     length: tl.tensor,
-    first_step: tl.tensor,
     WAYS: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Merges each WAYS lists of `length` into one. A lane is a position, and a list to search for its key."""
+    """Merges each WAYS lists of `length` into one. A lane is a position, and a list to search for its key.
+
+    If Triton knew the alignment, it would give a thread four neighbours, and a warp's probes would scatter.
+    """
     first, lanes = tl.program_id(0) * BLOCK, tl.arange(0, WAYS * BLOCK)
     group = first // (length * WAYS) * (length * WAYS)
-    # Clamped and not masked, or Triton would give a thread four neighbours, and a warp's probes would scatter.
-    # Lanes past the end repeat the last position's work.
-    positions = tl.minimum(first + tl.arange(0, BLOCK), count - 1)
-    lane_positions = tl.minimum(first + lanes % BLOCK, count - 1)
-    start = tl.minimum(group + lanes // BLOCK * length, count)
-    end = tl.minimum(start + length, count)
+    positions, lane_positions = first + tl.arange(0, BLOCK), first + lanes % BLOCK
+    start = group + lanes // BLOCK * length
+    end, starts_sum = start + length, WAYS * group + WAYS * (WAYS - 1) // 2 * length
     wait_for_inputs(USE_PDL)
     key, own_key, own_order = tl.load(keys + lane_positions), tl.load(keys + positions), tl.load(order + positions)
-    if length * WAYS < count:
+    if spans is None:
         # Equal keys of earlier lists go first.
-        cut = _upper_bound(keys, key - (start > lane_positions).to(tl.int32), start, end, first_step)
-        is_own_list = (start <= lane_positions) & (lane_positions < end)
-        place = group + _sum_over_lists(tl.where(is_own_list, lane_positions, cut) - start, WAYS)
+        cut = _upper_bound(keys, key - (start > lane_positions).to(tl.int32), start, length)
+        is_own_list = (lane_positions - start).to(tl.uint32) < length.to(tl.uint32)
+        place = group + _sum_over_lists(tl.where(is_own_list, lane_positions, cut), WAYS) - starts_sum
     else:
-        lower = _upper_bound(keys, key - 1, start, end, first_step)
-        # Most segments are short, and a few steps find their ends.
-        passes_3 = (tl.load(keys + tl.minimum(lower + 3, end - 1)) == key) & (lower + 3 < end)
-        passes_31 = (tl.load(keys + tl.minimum(lower + 31, end - 1)) == key) & (lower + 31 < end)
-        upper = _upper_bound(keys, key, lower, end, tl.max(tl.where(passes_31, first_step, tl.where(passes_3, 16, 2))))
-        head = _sum_over_lists(lower - start, WAYS)
-        rank = _sum_over_lists(tl.minimum(tl.maximum(lane_positions, lower), upper) - lower, WAYS)
-        place, remaining = head + rank, tl.where(own_key >= 0, _sum_over_lists(upper - lower, WAYS) - rank, 0)
-        tl.store(spans + place, tl.where(rank > 0, -remaining, remaining))
-        tl.store(starts + place, head)
+        lower = _upper_bound(keys, key - 1, start, length)
+        # Most segments have few positions in a list, and a short search finds their ends.
+        upper = _upper_bound(keys, key, tl.minimum(lower, end - 3), tl.full((), 3, tl.int32))
+        if tl.max(upper - lower) == 3:
+            upper = _upper_bound(keys, key, start, length)
+        head = _sum_over_lists(lower, WAYS)
+        place = _sum_over_lists(tl.minimum(tl.maximum(lane_positions, lower), upper), WAYS)
+        remaining = tl.where(own_key >= 0, _sum_over_lists(upper, WAYS) - place, 0)
+        head, place = head - starts_sum, place - starts_sum
+        tl.store(spans + place, tl.where(place > head, -remaining, remaining))
+        if starts is not None:
+            tl.store(starts + place, head)
     tl.store(merged_keys + place, own_key)
     tl.store(merged_order + place, own_order)
 
 
 def fits_merge_sort(count: int, table_rows: int) -> bool:
-    return 0 < count <= merge_sort_config().max_indices and table_rows < 2**31 - 1
+    return 0 < count <= merge_sort_config(count > _SMALL).max_indices and table_rows < 2**31 - 1
 
 
-def merge_sort(indices: Indices, fault: Fault, prefetch: Prefetch = Prefetch()) -> SortedIndices:  # noqa: B008
+def merge_sort(indices: Indices, fault: Fault, prefetch: Prefetch, *, finds_starts: bool) -> SortedIndices:
     count, pdl = indices.total, with_pdl(indices.idx.device)
-    _, max_list, block_ranked, block_compared, list_warps, ways, block, merge_warps = merge_sort_config()
+    config = merge_sort_config(count > _SMALL)
+    _, max_list, block_ranked, block_compared, list_warps, ways, block, merge_warps = config
     merges = 1
     while max_list * ways**merges < count:
         merges += 1
     # The shortest lists that so many merges can join.
     length = ceil_div(count, ways**merges * block_ranked) * block_ranked
-    # One allocation, in which each array is aligned whatever the count.
-    scratch = new_output(indices.idx, (8, ceil_div(count, 4) * 4), torch.int32)
+    padded = length * ways**merges
+    scratch = new_output(indices.idx, (8, padded), torch.int32)
     keys, spare_keys, spans, starts = (scratch[at] for at in range(4))
     order, spare_order = (scratch[at : at + 2].view(-1).view(torch.int64) for at in (4, 6))
     launch(
-        rank_sort_kernel, ceil_div(count, block_ranked), *indices, keys, order, length,
-        prefetch.src, prefetch.dst, prefetch.rows, LAYOUT=prefetch.layout,
-        BLOCK_RANKED=block_ranked, BLOCK_COMPARED=block_compared, FAULT=fault.code, num_warps=list_warps, **pdl,
+        rank_sort_kernel, padded // block_ranked, *indices, keys, order, length,
+        prefetch.src, prefetch.dst, prefetch.rows, LAYOUT=prefetch.layout, BLOCK_RANKED=block_ranked,
+        BLOCK_COMPARED=block_compared, WARPS=list_warps, FAULT=fault.code, num_warps=list_warps, **pdl,
     )  # fmt: skip
-    for _ in range(merges):
+    while length < padded:
+        segments = (spans, starts if finds_starts else None) if length * ways == padded else (None, None)
         launch(
-            merge_kernel, ceil_div(count, block), keys, order, spare_keys, spare_order, spans, starts,
-            count, length, 1 << (length.bit_length() - 1), WAYS=ways, BLOCK=block, num_warps=merge_warps, **pdl,
+            merge_kernel, padded // block, keys, order, spare_keys, spare_order, *segments, length,
+            WAYS=ways, BLOCK=block, num_warps=merge_warps, **pdl,
         )  # fmt: skip
         keys, spare_keys, order, spare_order, length = spare_keys, keys, spare_order, order, length * ways
-    return SortedIndices(keys, spans, order, starts)
+    return SortedIndices(keys[:count], spans[:count], order[:count], starts[:count])
 
 
 @triton.jit(do_not_specialize=INDEX_SIZES)
@@ -285,7 +301,7 @@ def spans_kernel(
 def sort_indices(indices: Indices, fault: Fault) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """For each sorted position: its row of the table or -1, its span, and the position that it came from."""
     if fits_merge_sort(indices.total, indices.table_rows):
-        return merge_sort(indices, fault)[:3]
+        return merge_sort(indices, fault, Prefetch(), finds_starts=False)[:3]
     count, programs, pdl = indices.total, ceil_div(indices.total, _BLOCK), with_pdl(indices.idx.device)
     keys = new_output(indices.idx, (count,), torch.int32 if indices.table_rows <= 2**31 else torch.int64)
     launch(sort_keys_kernel, programs, *indices, keys, BLOCK=_BLOCK, FAULT=fault.code, **pdl)
