@@ -174,7 +174,9 @@ class Format(NamedTuple):
         # Padding would be a large share of a lattice's short rows.
         padding = 1 if lattice else 4
         *starts, end = itertools.accumulate(padding * ceil_div(each, 32 * padding) for each in bits)
-        return Planes(*starts, 4 * ceil_div(end, 4))  # type: ignore[call-arg]
+        # fp8 rows feed tensor cores by TMA, which is slower where they straddle sectors of 32 bytes.
+        alignment = 8 if self.element.kind == "e4m3" else 4
+        return Planes(*starts, alignment * ceil_div(end, alignment))  # type: ignore[call-arg]
 
 
 def _unsigned(bits: int) -> Element:

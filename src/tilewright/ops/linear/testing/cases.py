@@ -255,6 +255,7 @@ CASES += [
     _fp8("fp8", 37, (44, 416), gated=True, compiled=True),
     _fp8("fp8_g128", 37, (20, 672), compiled=True),
     _fp8("fp8", 40, (24, 672), force={"triton.fp8_gemm.split_k": 4, "triton.fp8_gemm.use_tma": True}),
+    _fp8("fp8", 41, (28, 416), gated=True, force={"triton.fp8_gemm.is_transposed": True}),
     _fp8("fp8_g128", 40, (24, 672), gated=True, force={"triton.fp8_gemm.use_tma": True}),
     *(_fp8(name, 300, (600, 2080), gated=name != "fp8", slow=("triton",)) for name in ("fp8", "fp8_g128")),
     _quantized(

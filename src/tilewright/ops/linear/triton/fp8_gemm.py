@@ -39,20 +39,25 @@ class Config(NamedTuple):
     split_k: int  # 1 with scales by group
     programs: int  # at most
     use_tma: bool = True
+    # The weight is the MMA's A operand, of which a thread has few rows. Scales by group lie far apart, and need that.
+    # A narrow tile then takes one wide wgmma, which reads less of shared memory than two narrow ones.
+    is_transposed: bool = False
 
 
 @launch_rule("triton.fp8_gemm")
 def config(m: int, n: int, k: int, by_group: bool, target: Target) -> Config:
     if not target.is_hopper:
-        return Config(128, 64 if by_group else 128, 8, 3, 1, 1 << 30, use_tma=False)
+        return Config(128, 64 if by_group else 128, 8, 3, 1, 1 << 30, use_tma=False, is_transposed=by_group)
     if by_group:
-        return Config(128, 64, 4, 3, 1, 1 << 30)
+        return Config(128, 64, 4, 3, 1, 1 << 30, is_transposed=True)
     tiles = ceil_div(m, 128) * ceil_div(n, 256)
     if 4 * tiles >= 3 * target.num_sms:
         return Config(128, 256, 8, 4, 1, target.num_sms)
     if 4 * tiles > target.num_sms:
         return Config(128, 128, 8, 6, 1, target.num_sms)
-    return Config(128, 128, 8, 6, 2, target.num_sms) if k > 8192 else Config(128, 64, 4, 8, 1, target.num_sms)
+    if k > 8192 and 8 * tiles <= target.num_sms:
+        return Config(128, 128, 8, 6, 2, target.num_sms)
+    return Config(128, 64, 4, 8, 1, target.num_sms, is_transposed=True)
 
 
 @triton.jit
@@ -76,12 +81,14 @@ def quantize_inputs(
     k = groups * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     wait_for_inputs(USE_PDL)
     values = load_float(x + row * x_stride + k, k < K)
-    inverse_rms = tl.rsqrt(tl.sum(values * values) / K + eps) if NORMED else 1.0
+    squares = values * values
     if gain is not None:
+        # Ahead of the sum, whose barrier no load can pass.
         values *= load_float(gain + k, k < K) + weight_offset
+    inverse_rms = tl.rsqrt(tl.sum(squares) / K + eps) if NORMED else 1.0
     # A max skips NaN, and not every cast to e4m3 keeps it, so it goes into the scale.
-    largest = tl.max(tl.where(values == values, tl.abs(values), float("inf")), axis=1, keep_dims=True)
-    scale = tl.maximum((largest if BY_GROUP else tl.max(largest)) / _LARGEST, 1e-37)
+    sizes = tl.where(values == values, tl.abs(values), float("inf"))
+    scale = tl.maximum((tl.max(sizes, axis=1, keep_dims=True) if BY_GROUP else tl.max(sizes)) / _LARGEST, 1e-37)
     store_float(codes + row * K + k, values * (1 / scale), k < K)
     if BY_GROUP:
         tl.store(scales + groups * scale_stride + row, scale * inverse_rms, groups * BLOCK_K < K)
@@ -120,6 +127,7 @@ def fp8_gemm(
     STEPS: tl.constexpr,
     ROW_WORDS: tl.constexpr,
     BY_GROUP: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     K: tl.constexpr,
@@ -140,8 +148,7 @@ def fp8_gemm(
         split, first_row, first_column = tile % SPLIT_K, tile_m * BLOCK_M, tile_n * COLUMNS
         rows, n = first_row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
         weight_rows = (tl.minimum(first_column + n % COLUMNS, OUTPUTS - 1) + n // COLUMNS * OUTPUTS).to(tl.int64)
-        # By group, the weight is the MMA's A operand, of which a thread has few rows: their scales lie far apart.
-        acc = tl.zeros((BLOCK_N, BLOCK_M) if BY_GROUP else (BLOCK_M, BLOCK_N), tl.float32)
+        acc = tl.zeros((BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N), tl.float32)
         for index in tl.range(STEPS, num_stages=STAGES if BY_GROUP and USE_TMA else None):
             step = split * STEPS + index
             if USE_TMA:
@@ -152,7 +159,7 @@ def fp8_gemm(
                 inputs = tl.load(x + tl.minimum(rows, M - 1).to(tl.int64)[:, None] * K + k, k < K, 0.0)
                 weights = tl.load(weight + weight_rows[:, None] * (4 * ROW_WORDS) + k, k < K, 0.0)
             if not BY_GROUP:
-                acc = tl.dot(inputs, weights.T, acc)
+                acc = tl.dot(weights, inputs.T, acc) if TRANSPOSED else tl.dot(inputs, weights.T, acc)
             elif USE_TMA:
                 # TMA moves at least four.
                 four = weight_scales.load([0, first_column, step // 4 * 4]).reshape(BLOCK_N, 2, 2)
@@ -162,9 +169,9 @@ def fp8_gemm(
                 own = tl.load(weight_scales + weight_rows * ROW_WORDS + step)
                 theirs = tl.load(x_scales + step.to(tl.int64) * tiles_m * BLOCK_M + rows)
                 acc += tl.dot(weights, inputs.T) * own[:, None] * theirs[None, :]
-        if BY_GROUP:
+        if TRANSPOSED:
             acc = acc.T
-        else:
+        if not BY_GROUP:
             acc = acc * tl.load(weight_scales + weight_rows * ROW_WORDS)[None, :] * tl.load(x_scales + rows)[:, None]
         # A store passes through shared memory, where the stages leave room for 64 columns.
         pieces, rows = _pieces(acc, 64 if BLOCK_N > 64 else BLOCK_N // 2), rows.to(tl.int64)[:, None]
@@ -200,7 +207,7 @@ def multiply(
     words, by_group = part.words, part.format.name == "fp8_g128"
     m, (n, row_words), k = x.numel() // x.shape[-1], words.shape, x.shape[-1]
     pair, steps = 1 + epilogue.gated, ceil_div(k, BLOCK_K.value)
-    block_m, block_n, warps, stages, split_k, programs, use_tma = config(
+    block_m, block_n, warps, stages, split_k, programs, use_tma, is_transposed = config(
         min(next_power_of_two(m), 4096), n, k, by_group, target_of(x.device)
     )
     padded_m, pdl = ceil_div(m, block_m) * block_m, with_pdl(x.device)
@@ -211,7 +218,7 @@ def multiply(
         quantize_inputs, m,
         x, None if gain is None else gain.contiguous(), codes, scales, x_stride, padded_m, eps or 0.0, weight_offset,
         NORMED=eps is not None, BY_GROUP=by_group, K=k, GROUPS=next_power_of_two(steps),
-        num_warps=clamp(next_power_of_two(steps) // 8, 1, 16), **pdl,
+        num_warps=clamp(next_power_of_two(steps) // 4, 1, 16), **pdl,
     )  # fmt: skip
     partials = None if split_k == 1 else new_output(x, (m, split_k, n), torch.float32)
     weight_scales = words.view(torch.float32)[:, part.format.planes(k).scales :]
@@ -227,7 +234,7 @@ def multiply(
     launch(
         fp8_gemm, min(padded_m // block_m * ceil_div(n, block_n) * split_k, programs),
         *arguments, *operands, partials, m,
-        **constants, STEPS=ceil_div(steps, split_k), ROW_WORDS=row_words, BY_GROUP=by_group,
+        **constants, STEPS=ceil_div(steps, split_k), ROW_WORDS=row_words, BY_GROUP=by_group, TRANSPOSED=is_transposed,
         BLOCK_M=block_m, BLOCK_N=block_n, K=k, USE_TMA=use_tma, STAGES=stages, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if partials is not None:
