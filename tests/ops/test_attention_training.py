@@ -5,7 +5,10 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.ops.attention.triton import backward, config
+from tilewright.runtime.rules import forced
 from tilewright.runtime.torch_faults import Flag
+from tilewright.runtime.triton.launch import launch, target_of
 
 
 def operands(place, queries, keys, heads=2, kv_heads=1, dim=16, dtype=torch.float16):
@@ -235,6 +238,28 @@ def test_real_sizes_repeat_and_match_the_reference(dim, options):
     assert_near(first, second, 0)
     wide = [x.detach().float().requires_grad_() for x in leaves]
     assert_near(first, gradients(tw.reference.attention(*wide, **options), wide), 0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [128, 256])
+def test_the_hopper_backward_needs_no_second_try_and_no_sm_of_its_own(dim):
+    """Wrong NaNs would only be slow, and a term added out of turn would only change the last bits."""
+    if not config.hopper_config(dim, 2, target_of(torch.device("cuda"))).enabled:
+        pytest.skip("needs Hopper")
+    leaves, flags = operands("cuda", (1, 4000), (1, 4000), 16, 8, dim, torch.bfloat16), []
+
+    def watched(kernel, programs, *args, **constants):
+        if kernel is backward.attention_dkdv:
+            flags.append(args[kernel.arg_names.index("redo")][0].item())
+        launch(kernel, programs, *args, **constants)
+
+    out, results = tw.attention(*leaves, causal=True), []
+    for sms in 3, 100, 400:
+        settings = {"triton.target.num_sms": sms, "triton.attention_hopper_backward.is_worthwhile": True}
+        with forced(settings), mock.patch.object(backward, "launch", watched):
+            results.append(torch.autograd.grad(out, leaves, leaves[0].detach(), retain_graph=True))
+    assert len(flags) >= 3 and not any(flags)
+    assert_near(results[0] + results[1], results[2] * 2, 0)
 
 
 @pytest.mark.gpu

@@ -265,6 +265,35 @@ def _hopper_with_few_options() -> Iterator[Case]:
         yield case(f"not causal, {kv} keys", qkv(200, kv, 256, batch=2, heads=2, layout="swapped"), _TWO_SMS)
 
 
+def _hopper_gradients(dim: int) -> Iterator[Case]:
+    """hopper_backward.py has one kind of consumer for heads up to 128, and one for the rest."""
+
+    def case(name: str, arrays: dict[str, Any], sms: int = 132, compiled: bool = False, **options: Any) -> Case:
+        force = {"triton.attention_hopper_backward.is_worthwhile": True, "triton.target.num_sms": sms}
+        settings = _TRITON_ON_GPU | {"gradients": True, "force": force, "compiled": compiled}
+        return _case(f"Hopper, gradients, heads of {dim}, {name}", arrays, settings, **options)
+
+    def ranged(q_len: int, kv: int, starts: list[int], lengths: list[int], positions: list[int]) -> dict[str, Any]:
+        ranges = {"kv_start": given(starts), "kv_len": given(lengths), "q_start": given(positions)}
+        options = {"causal": True, "softcap": 4.0, "scale": -0.1, "sinks": given([0.5, 6.0, -INF], "float32")}
+        return qkv(q_len, kv, dim, batch=2, heads=3, kv_heads=1) | ranges | options
+
+    padded = ranged(500, 600, [135, 0], [331, 600], [100, 0])
+    for window in 1, 150, 10**12:
+        yield case(f"padding, window {window}", padded, window=window)
+    yield case("one program", padded, sms=1, compiled=True, window=150)
+    yield case("NaN in the padding", poisoned(padded, np.s_[0, :135], np.s_[0, 331:]), sms=2, window=150)
+    yield case("keys behind the window", ranged(90, 700, [0, 0], [700, 700], [610, 513]), sms=3, window=37)
+    yield case("no valid key, and one", ranged(70, 200, [90, 0], [40, 1], [0, 0]), window=99)
+    plain = qkv(330, 400, dim - 3, "bfloat16", batch=3, heads=3, kv_heads=3, layout="swapped")
+    yield case("not causal", plain, sms=5)
+    yield case("causal", plain, sms=5, causal=True)
+    yield case("NaN in one key", plain | {"k": plain["k"].with_value(np.s_[0, 300, 1], NAN)}, causal=True)
+    few_keys = qkv(200, 70, dim - 3, "bfloat16", heads=3, kv_heads=3)
+    yield case("fewer keys than queries", few_keys, causal=True)
+    yield case("NaN in a query with no key", few_keys | {"q": few_keys["q"].with_value(np.s_[0, 129], NAN)}, causal=True)
+
+
 def _hopper_packed() -> Iterator[Case]:
     def case(name: str, arrays: dict[str, Any], settings: dict[str, Any] | None = None) -> Case:
         return Case(
@@ -550,6 +579,8 @@ CASES = [
     *_fp8_caches(),
     *_hopper_with_every_option(),
     *_hopper_with_few_options(),
+    *_hopper_gradients(104),
+    *_hopper_gradients(200),
     *_hopper_packed(),
     *_hopper_packed_pages(),
     *_paged_chunks("Hopper, pages", 128, _TRITON_ON_GPU),

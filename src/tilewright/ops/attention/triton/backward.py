@@ -24,9 +24,10 @@ from tilewright.ops.attention.triton.config import (
     dkdv_config,
     dq_config,
     dv_config,
+    hopper_backward_config,
     precision,
 )
-from tilewright.ops.attention.triton.operands import operands, stride_names, tile_widths, tma_descriptors
+from tilewright.ops.attention.triton.operands import can_use_tma, operands, stride_names, tile_widths, tma_descriptors
 from tilewright.ops.attention.triton.schedule import count_waves, locate, make_schedule, nan_if_bad, valid_keys
 from tilewright.ops.attention.triton.tiles import (
     LOG2_E,
@@ -54,6 +55,18 @@ from tilewright.runtime.triton.ptxas import constant_descriptors, drop_operand_c
 from tilewright.spec import ceil_div
 
 _SPLITS, _ELEMENTS = tl.constexpr(4), tl.constexpr(512)
+
+
+@triton.jit
+def _count_waves(schedule: tl.tensor, redo: tl.tensor, dense_blocks: tl.tensor, per_block: tl.tensor) -> tl.tensor:
+    """After hopper_backward.py's kernel, there is work only if that saw a NaN."""
+    if schedule is not None:
+        waves = count_waves(tl.load(schedule) * per_block)
+    elif redo is not None:
+        waves = count_waves(tl.load(redo) * dense_blocks * per_block)
+    else:
+        waves = 1
+    return waves
 
 
 @triton.jit
@@ -128,6 +141,7 @@ def attention_dq(
     k_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
     schedule: tl.tensor,
+    redo: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -179,7 +193,7 @@ def attention_dq(
     k = operand(k, k_batch_stride, k_stride, k_head_stride, ALIGN)
     v = operand(v, v_batch_stride, v_stride, v_head_stride, ALIGN)
     dout = operand(dout, dout_batch_stride, dout_stride, dout_head_stride, ALIGN)
-    waves = 1 if schedule is None else count_waves(tl.load(schedule) * KV_HEADS * splits * SLICES)
+    waves = _count_waves(schedule, redo, batch * tl.cdiv(tokens * GROUP, BLOCK_M), KV_HEADS * splits * SLICES)
     for wave in tl.range(waves, num_stages=1, disable_licm=True):
         program = tl.program_id(0) + wave * tl.num_programs(0)
         first_channel, kv_head = program % SLICES * BLOCK_D, program // SLICES % KV_HEADS
@@ -297,6 +311,7 @@ def attention_dkdv(
     q_desc: tl.tensor_descriptor,
     dout_desc: tl.tensor_descriptor,
     schedule: tl.tensor,
+    redo: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -353,7 +368,7 @@ def attention_dkdv(
     k = operand(k, k_batch_stride, k_stride, k_head_stride, ALIGN)
     v = operand(v, v_batch_stride, v_stride, v_head_stride, ALIGN)
     dout = operand(dout, dout_batch_stride, dout_stride, dout_head_stride, ALIGN)
-    waves = 1 if schedule is None else count_waves(tl.load(schedule) * KV_HEADS * splits * SLICES)
+    waves = _count_waves(schedule, redo, batch * tl.cdiv(capacity, BLOCK_N), KV_HEADS * splits * SLICES)
     for wave in tl.range(waves, num_stages=1, disable_licm=True):
         program = tl.program_id(0) + wave * tl.num_programs(0)
         first_channel, split = program % SLICES * BLOCK_D, program // SLICES % splits
@@ -480,11 +495,9 @@ def backward(
 
     row_stats = new_output(q, (batch, heads, tokens, 2), torch.float32)
     ranges = [None if x is None else x.contiguous() for x in (kv_start, kv_len, q_start)]
-    common = (
-        q, k, v, dout, *strides, row_stats,
-        *ranges, None if all(x is None for x in ranges) else fault_flag(q),
-        batch, tokens, capacity, window, scale, softcap,
-    )  # fmt: skip
+    flag = None if all(x is None for x in ranges) else fault_flag(q)
+    tensors, common = (q, k, v, dout), (row_stats, *ranges, flag, batch, tokens, capacity, window, scale, softcap)
+    results = out.contiguous(), lse.contiguous(), None if dlse is None else dlse.contiguous()
 
     # A float32 dot adds its terms one by one. Beside narrow keys, a sum over wide values is most of their error.
     longest_sum = 128 if q.element_size() == 4 and whole_widths[0] <= 256 < whole_widths[1] else contract.MAX_DIM
@@ -505,33 +518,50 @@ def backward(
         }  # fmt: skip
 
     dq, dk, dv = (new_output(q, shape) for shape in shapes)
+    hopper = hopper_backward_config(batch * kv_heads, tokens, capacity, whole_widths, q.element_size(), target)
+    use_hopper, redo = hopper.enabled and hopper.is_worthwhile and packing is None and can_use_tma(*tensors), None
+    if use_hopper:
+        from tilewright.ops.attention.triton import hopper_backward
+
+        if hopper.block_d <= 128:
+            redo = hopper_backward.launch_single_pass(hopper, (dq, dk, dv), tensors, results, common, causal)
+
+    def split_count(programs: int, group: int, length: int, config: BackwardConfig) -> int:
+        return backward_splits(programs, group, length, config, target).splits if redo is None else 1
+
+    def grid(programs: int) -> int:
+        """Programs that are likely to find no work are few, and take it in waves."""
+        return programs if redo is None else min(programs, 2 * target.num_sms)
+
     config = dq_config(*problem)
     longest_q, longest_kv = contract.longest(q, k, None, packing)
     table, blocks, _ = make_schedule(q, k, packing, config.block_outer)
     programs = blocks * kv_heads * slices(config)
-    splits = backward_splits(programs, 1, contract.reach(longest_q, longest_kv, window), config, target).splits
+    splits = split_count(programs, 1, contract.reach(longest_q, longest_kv, window), config)
     dq_partials = _new_partials(dq, splits, row_stats)
     launch(
-        attention_dq, programs * splits,
-        dq_partials, dq, splits, out.contiguous(), lse.contiguous(), None if dlse is None else dlse.contiguous(),
-        *tma_descriptors(config.use_tma, config.block_inner, widths(config), k, v), table, *common,
-        BLOCK_M=config.block_outer, BLOCK_N=config.block_inner, **constants(config),
+        attention_dq, grid(programs * splits), dq_partials, dq, splits, *results,
+        *tma_descriptors(config.use_tma, config.block_inner, widths(config), k, v), table, redo,
+        *tensors, *strides, *common, BLOCK_M=config.block_outer, BLOCK_N=config.block_inner, **constants(config),
     )  # fmt: skip
     _reduce_partials(dq, splits, dq_partials)
     if heads == 0:
         return [dq, dk.zero_(), dv.zero_(), *([] if sinks is None else [sinks.new_zeros(0)])]
 
+    if use_hopper and redo is None:
+        redo = hopper_backward.launch_dkdv(hopper, (dq, dk, dv), tensors, common, causal)
     config = dkdv_config(*problem, softcap is not None)
     programs = batch * kv_heads * ceil_div(capacity, config.block_outer)
-    splits = backward_splits(programs, group, longest_q, config, target).splits
+    splits = split_count(programs, group, longest_q, config)
     dk_partials, dv_partials = (_new_partials(gradient, splits, row_stats) for gradient in (dk, dv))
     passes = [(config, dk, None), (dv_config(*problem), None, dv)] if config.separate_dv else [(config, dk, dv)]
-    for config, *results in passes:
+    for config, *wanted in passes:
         table, blocks, _ = make_schedule(q, k, packing, config.block_outer, by_keys=True)
         launch(
-            attention_dkdv, blocks * kv_heads * splits * slices(config),
-            dk_partials, dv_partials, *results, splits,
-            *tma_descriptors(config.use_tma, config.block_inner, widths(config), q, dout), table, *common,
+            attention_dkdv, grid(blocks * kv_heads * splits * slices(config)),
+            dk_partials, dv_partials, *wanted, splits,
+            *tma_descriptors(config.use_tma, config.block_inner, widths(config), q, dout), table, redo,
+            *tensors, *strides, *common,
             BLOCK_M=config.block_inner, BLOCK_N=config.block_outer, STAGES=config.num_stages, **constants(config),
         )  # fmt: skip
     _reduce_partials(dk, splits, dk_partials)

@@ -167,6 +167,29 @@ def backward_splits(programs: int, group: int, length: int, config: BackwardConf
     return SplitConfig(group * clamp(target.num_sms // max(programs * group, 1), 1, max(most, 1)))
 
 
+class HopperBackwardConfig(NamedTuple):
+    enabled: bool
+    is_worthwhile: bool
+    block_n: int
+    block_d: int
+    stages: int
+    dq_stages: int
+    band: int  # KV heads, across the batch, whose longest blocks start together
+    consumer_regs: int = 232
+
+
+@launch_rule("triton.attention_hopper_backward")
+def hopper_backward_config(
+    kv_heads: int, q_len: int, kv: int, widths: tuple[int, int], itemsize: int, target: Target
+) -> HopperBackwardConfig:
+    """`kv_heads` counts those of the whole batch."""
+    block_d = widths[0]
+    enabled = HAS_KNOWN_GLUON and target.is_hopper and itemsize == 2 and widths in ((128, 128), (256, 256))
+    block_n = 64 if block_d == 256 else 128
+    is_worthwhile = kv_heads * ceil_div(kv, block_n) >= 1.5 * target.num_sms and q_len >= 1024
+    return HopperBackwardConfig(enabled, is_worthwhile, block_n, block_d, 2, 2, 8)
+
+
 @launch_rule("triton.attention_schedule")
 def grid_config(whole_blocks: int, max_partial_blocks: int) -> GridConfig:
     """For a packed batch. Of a great many sequences, most are likely to be empty, and so get no program."""

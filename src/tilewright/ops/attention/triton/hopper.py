@@ -31,6 +31,23 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tilewright.ops.attention.triton.config import HOPPER_RUN, HopperConfig
+from tilewright.ops.attention.triton.hopper_pipeline import (
+    LAUNCH_REGS,
+    TILE_LAYOUT,
+    UNSWIZZLED,
+    WORK_WORDS,
+    Pipeline,
+    consumer_wait,
+    cp_async,
+    load_fields,
+    mma_layout,
+    new_pipeline,
+    producer_acquire,
+    producer_commit,
+    reinterpret,
+    store_fields,
+    tma_load,
+)
 from tilewright.ops.attention.triton.operands import stride_names, tile_widths
 from tilewright.ops.attention.triton.pages import SCAN_LANES, find_gaps, is_in_pool, page_of, slot_of
 from tilewright.ops.attention.triton.schedule import (
@@ -60,19 +77,8 @@ from tilewright.runtime.triton.pdl import release_and_wait, with_pdl
 CONSUMERS, CONSUMER_M, BLOCK_M = gl.constexpr(2), gl.constexpr(64), gl.constexpr(128)
 # A tile lies in shared memory as slabs of SLAB channels, which is the swizzle's width, one after another.
 RUN, SLAB = gl.constexpr(HOPPER_RUN), gl.constexpr(64)
-WORK_WORDS = gl.constexpr(16)
-# Every thread holds the whole work tile.
-_WORK_LAYOUT = gl.constexpr(gl.BlockedLayout([WORK_WORDS.value], [32], [4], [0]))
 _SIZES = ["batch", "tokens", "capacity", "pool", "table_stride", "window", "splits"]
 _NAN_SAFE_M = gl.constexpr(16)
-# These four have other names in Triton 3.6.
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-_reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
-# A thread starts with its even share of the SM's registers. The producer then hands most of its own to the consumers.
-_LAUNCH_REGS = gl.constexpr(168)
-_TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
 
 
 class Constants(NamedTuple):
@@ -134,65 +140,12 @@ class KeyRanges(NamedTuple):
     row_with_gaps: gl.tensor  # of the block table, or -1 if these keys have no gap
 
 
-class Pipeline(NamedTuple):
-    """A circular buffer in shared memory. Each stage has a full and an empty mbarrier."""
-
-    buffers: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
-    empty: gl.shared_memory_descriptor
-
-
 _FIELDS = gl.constexpr(len(WorkTile._fields))
 
 
 @gluon.jit
-def new_pipeline(buffers: gl.shared_memory_descriptor, COUNT: gl.constexpr) -> Pipeline:
-    """One producer thread fills a stage, and one thread of each consumer releases it."""
-    full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(COUNT):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=CONSUMERS)
-    return Pipeline(buffers, full, empty)
-
-
-@gluon.jit
-def _wait(barriers: gl.shared_memory_descriptor, index: gl.tensor, FIRST_PHASE: gl.constexpr) -> gl.tensor:
-    """A barrier's phase flips with each lap of the buffer. Waiting for phase 1 of a new barrier ends at once."""
-    lap, stage = index.to(gl.uint32) // barriers.shape[0], (index.to(gl.uint32) % barriers.shape[0]).to(gl.int32)
-    mbarrier.wait(barriers.index(stage), ((lap + FIRST_PHASE) & 1).to(gl.int32))
-    return stage
-
-
-@gluon.jit
-def producer_acquire(pipe: Pipeline, index: gl.tensor) -> gl.tensor:
-    """Waits until the stage for the pipeline's `index`th load is empty, and returns it."""
-    return _wait(pipe.empty, index, 1)
-
-
-@gluon.jit
-def consumer_wait(pipe: Pipeline, index: gl.tensor) -> gl.tensor:
-    return _wait(pipe.full, index, 0)
-
-
-@gluon.jit
-def store_work(work_smem: gl.shared_memory_descriptor, index: gl.tensor, work: WorkTile) -> None:
-    lanes = gl.arange(0, WORK_WORDS, _WORK_LAYOUT)
-    words = lanes
-    for field in gl.static_range(_FIELDS):
-        words = gl.where(lanes == field, work[field], words)
-    work_smem.index(index % work_smem.shape[0]).store(words)
-
-
-@gluon.jit
 def load_work(work_smem: gl.shared_memory_descriptor, index: gl.tensor) -> WorkTile:
-    """Each sum picks one register, and compiles to nothing."""
-    lanes = gl.arange(0, WORK_WORDS, _WORK_LAYOUT)
-    words = work_smem.index(index % work_smem.shape[0]).load(_WORK_LAYOUT)
-    fields: gl.tuple = ()
-    for field in gl.static_range(_FIELDS):
-        fields += (gl.sum(gl.where(lanes == field, words, 0), axis=0),)
-    return WorkTile(*fields)
+    return WorkTile(*load_fields(work_smem.index(index % work_smem.shape[0]), _FIELDS))
 
 
 @gluon.jit
@@ -344,7 +297,9 @@ def _stage_buffer(kv_pipe: Pipeline, stage: gl.tensor, WIDTH: gl.constexpr) -> g
     buffers = kv_pipe.buffers
     PARTS: gl.constexpr = buffers.shape[4] // WIDTH
     if PARTS > 1:
-        parts = _reinterpret(buffers, buffers.dtype, [buffers.shape[0] * PARTS, 1, buffers.shape[2], 1, WIDTH], _TILE)
+        parts = reinterpret(
+            buffers, buffers.dtype, [buffers.shape[0] * PARTS, 1, buffers.shape[2], 1, WIDTH], TILE_LAYOUT
+        )
         buffer = parts.index(stage * PARTS)
     else:
         buffer = buffers.index(stage)
@@ -376,17 +331,17 @@ def _load_kv(
     mbarrier.expect(full, 2 * C.BLOCK_N * WIDTH)
     if C.PAGE > 0:
         BOXES: gl.constexpr = kv_pipe.buffers.shape[0] * SLABS * RUNS
-        boxes = _reinterpret(kv_pipe.buffers, kv_pipe.buffers.dtype, [BOXES, 1, RUN, 1, SLAB], source.layout)
+        boxes = reinterpret(kv_pipe.buffers, kv_pipe.buffers.dtype, [BOXES, 1, RUN, 1, SLAB], source.layout)
         for run in gl.static_range(RUNS):
             page = gl.where(is_in_pool(pages[run], inputs.pool), pages[run], inputs.pool).to(gl.int32)
             key = first + run * RUN
             slot = slot_of(key, C.PAGE, RUN) - gl.minimum(gl.maximum(key - ranges.last_first, 0), RUN)
             for slab in gl.static_range(WIDTH // SLAB):
                 box = boxes.index((stage * SLABS + slab) * RUNS + run)
-                _tma_load(source, [page, slot, work.kv_head, slab * SLAB], full, box)
+                tma_load(source, [page, slot, work.kv_head, slab * SLAB], full, box)
     else:
         key = work.kv_first + gl.minimum(first, ranges.last_first)
-        _tma_load(source, [work.batch_idx, key, work.kv_head, 0], full, _stage_buffer(kv_pipe, stage, WIDTH))
+        tma_load(source, [work.batch_idx, key, work.kv_head, 0], full, _stage_buffer(kv_pipe, stage, WIDTH))
 
 
 @gluon.jit
@@ -397,16 +352,15 @@ def _load_q(q_pipe: Pipeline, stage: gl.tensor, q: gl.tuple, work: WorkTile, C: 
     for warpgroup in range(CONSUMERS):
         query, head, _in_rows, _ends = rows_of(work, warpgroup * CONSUMER_M, CONSUMER_M, C.GROUP, LAYOUT)
         rows = addresses(q, work.batch_idx, work.q_first + query, head)[:, None]
-        _cp_async(q_pipe.buffers.index(stage * CONSUMERS + warpgroup), rows + channels, mask=channels < C.DIM)
+        cp_async(q_pipe.buffers.index(stage * CONSUMERS + warpgroup), rows + channels, mask=channels < C.DIM)
     async_copy.mbarrier_arrive(q_pipe.full.index(stage))
 
 
 @gluon.jit
 def _publish_work(memory: gl.tuple, stage: gl.tensor, index: gl.tensor, work: WorkTile) -> None:
     work_smem, q_pipe, _kv_pipe = memory
-    store_work(work_smem, index, work)
-    _barrier()
-    mbarrier.arrive(q_pipe.full.index(stage))
+    store_fields(work_smem.index(index % work_smem.shape[0]), work)
+    producer_commit(q_pipe, stage)
 
 
 @gluon.jit
@@ -456,12 +410,6 @@ def producer(memory: gl.tuple, inputs: Inputs, descs: gl.tuple, scheduling: gl.t
             program = gl.num_programs(0) + gl.atomic_add(work_counter, 1, sem="relaxed")
     last_stage = producer_acquire(q_pipe, works_produced)
     _publish_work(memory, last_stage, works_produced, WorkTile(-1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0))
-
-
-@gluon.constexpr_function
-def _mma_layout(columns: int) -> gl.NVMMADistributedLayout:
-    """A warpgroup's wgmma accumulator. Each warp has 16 rows."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -529,10 +477,10 @@ def _mainloop(
     """acc, row max and row sum after a block's tiles, which follow `consumed` others through the pipeline."""
     row_max, row_sum = start
     DTYPE: gl.constexpr = queries.dtype
-    ACC_LAYOUT: gl.constexpr = _mma_layout(C.BLOCK_V)
+    ACC_LAYOUT: gl.constexpr = mma_layout(C.BLOCK_V)
     P_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, ACC_LAYOUT, 2)
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, ACC_LAYOUT)
-    unused = gl.zeros([CONSUMER_M, C.BLOCK_N], gl.float32, _mma_layout(C.BLOCK_N))
+    unused = gl.zeros([CONSUMER_M, C.BLOCK_N], gl.float32, mma_layout(C.BLOCK_N))
     acc = gl.zeros([CONSUMER_M, C.BLOCK_V], gl.float32, ACC_LAYOUT)
 
     stage = consumer_wait(kv_pipe, consumed)
@@ -574,7 +522,7 @@ def consumer(CONSUMER: gl.constexpr, memory: gl.tuple, inputs: Inputs, outputs: 
     stage = consumer_wait(q_pipe, works_consumed)
     work = load_work(work_smem, works_consumed)
     while work.rank >= 0:
-        rows = rows_of(work, CONSUMER * CONSUMER_M, CONSUMER_M, C.GROUP, _mma_layout(C.BLOCK_N))
+        rows = rows_of(work, CONSUMER * CONSUMER_M, CONSUMER_M, C.GROUP, mma_layout(C.BLOCK_N))
         ranges = keys_of(work, rows, inputs, C)
         if CONSUMER > 0 and work.rank == 0 and (work.q_len * C.GROUP - 1) % BLOCK_M < CONSUMER * CONSUMER_M:
             # The sequence ends before this consumer's rows.
@@ -671,12 +619,12 @@ def hopper_prefill(
     )  # fmt: skip
     DTYPE: gl.constexpr = q.dtype.element_ty
     # One more stage than Q: a consumer still reads its work tile after it has released Q.
-    work_smem = gl.allocate_shared_memory(gl.int32, [Q_STAGES + 1, WORK_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    work_smem = gl.allocate_shared_memory(gl.int32, [Q_STAGES + 1, WORK_WORDS], UNSWIZZLED)
     q_smem = gl.allocate_shared_memory(
         DTYPE, [Q_STAGES * CONSUMERS, CONSUMER_M, BLOCK_D], gl.NVMMASharedLayout(128, 16)
     )
     kv_smem = gl.allocate_shared_memory(DTYPE, [KV_STAGES, 1, BLOCK_N, 1, BLOCK_D], k_desc.layout)
-    memory = work_smem, new_pipeline(q_smem, Q_STAGES), new_pipeline(kv_smem, KV_STAGES)
+    memory = work_smem, new_pipeline(q_smem, Q_STAGES, 1, CONSUMERS), new_pipeline(kv_smem, KV_STAGES, 1, CONSUMERS)
     fence_async_shared()
     q = operand(q, q_batch_stride, q_stride, q_head_stride, 8)
     k = operand(k, k_batch_stride, k_stride, k_head_stride, 8)
@@ -693,7 +641,7 @@ def hopper_prefill(
             (producer, (memory, inputs, (k_desc, v_desc), scheduling, C)),
         ],
         [4, 4],
-        [CONSUMER_REGS, 3 * _LAUNCH_REGS - CONSUMERS * CONSUMER_REGS],
+        [CONSUMER_REGS, 3 * LAUNCH_REGS - CONSUMERS * CONSUMER_REGS],
     )
 
 
@@ -713,12 +661,12 @@ def launch_prefill(
     block_d, block_v = max(tile_widths(k, v)), max(tile_widths(k, v)[1], 128)
     boxes = [(RUN.value, SLAB.value) if constants["PAGE"] else (config.block_n, n) for n in (block_d, block_v)]
     descs = [
-        TensorDescriptor.from_tensor(x, [1, keys, 1, channels], _TILE.value)
+        TensorDescriptor.from_tensor(x, [1, keys, 1, channels], TILE_LAYOUT.value)
         for x, (keys, channels) in zip((k, v), boxes, strict=True)
     ]
     launch(
         hopper_prefill, min(max_blocks, num_sms), q, k, v, *descs, work_counter, *common,
         SWIZZLE=max(config.swizzle_heads // k.shape[2], 1), KV_STAGES=config.kv_stages, Q_STAGES=config.q_stages,
         BLOCK_D=block_d, BLOCK_V=block_v, CONSUMER_REGS=config.consumer_regs,
-        num_warps=4, maxnreg=_LAUNCH_REGS.value, **constants,
+        num_warps=4, maxnreg=LAUNCH_REGS.value, **constants,
     )  # fmt: skip
