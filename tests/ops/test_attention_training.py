@@ -241,10 +241,10 @@ def test_real_sizes_repeat_and_match_the_reference(dim, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 def test_the_hopper_backward_needs_no_second_try_and_no_sm_of_its_own(dim):
     """Wrong NaNs would only be slow, and a term added out of turn would only change the last bits."""
-    if not config.hopper_config(dim, 2, target_of(torch.device("cuda"))).enabled:
+    if not config.hopper_config(128, 2, target_of(torch.device("cuda"))).enabled:
         pytest.skip("needs Hopper")
     leaves, flags = operands("cuda", (1, 4000), (1, 4000), 16, 8, dim, torch.bfloat16), []
 

@@ -291,7 +291,9 @@ def _hopper_gradients(dim: int) -> Iterator[Case]:
     yield case("NaN in one key", plain | {"k": plain["k"].with_value(np.s_[0, 300, 1], NAN)}, causal=True)
     few_keys = qkv(200, 70, dim - 3, "bfloat16", heads=3, kv_heads=3)
     yield case("fewer keys than queries", few_keys, causal=True)
-    yield case("NaN in a query with no key", few_keys | {"q": few_keys["q"].with_value(np.s_[0, 129], NAN)}, causal=True)
+    yield case(
+        "NaN in a query with no key", few_keys | {"q": few_keys["q"].with_value(np.s_[0, 129], NAN)}, causal=True
+    )
 
 
 def _hopper_packed() -> Iterator[Case]:
@@ -579,6 +581,7 @@ CASES = [
     *_fp8_caches(),
     *_hopper_with_every_option(),
     *_hopper_with_few_options(),
+    *_hopper_gradients(56),
     *_hopper_gradients(104),
     *_hopper_gradients(200),
     *_hopper_packed(),

@@ -8,6 +8,8 @@ repeat, and the only scratch is lse and delta for each row. A pipelined mainloop
 those on an edge. A NaN-safe loop takes the rest, or everything if a NaN turned up, since that may have come through a
 mask as 0 × NaN. A head too wide for shared memory is cut into slices of BLOCK_D channels. With too few blocks to fill
 the device, each block's loop is split, and `sum_partials` adds the float32 partial sums in a fixed order.
+
+On Hopper, hopper_backward.py takes the large calls. These kernels then follow it, and work only if `redo` is set.
 """
 
 from typing import Any
@@ -59,7 +61,6 @@ _SPLITS, _ELEMENTS = tl.constexpr(4), tl.constexpr(512)
 
 @triton.jit
 def _count_waves(schedule: tl.tensor, redo: tl.tensor, dense_blocks: tl.tensor, per_block: tl.tensor) -> tl.tensor:
-    """After hopper_backward.py's kernel, there is work only if that saw a NaN."""
     if schedule is not None:
         waves = count_waves(tl.load(schedule) * per_block)
     elif redo is not None:
@@ -518,7 +519,8 @@ def backward(
         }  # fmt: skip
 
     dq, dk, dv = (new_output(q, shape) for shape in shapes)
-    hopper = hopper_backward_config(batch * kv_heads, tokens, capacity, whole_widths, q.element_size(), target)
+    shortest = min(tokens, capacity, window or capacity)
+    hopper = hopper_backward_config(batch * kv_heads, capacity, shortest, whole_widths, q.element_size(), target)
     use_hopper, redo = hopper.enabled and hopper.is_worthwhile and packing is None and can_use_tma(*tensors), None
     if use_hopper:
         from tilewright.ops.attention.triton import hopper_backward

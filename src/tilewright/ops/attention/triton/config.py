@@ -94,6 +94,7 @@ class HopperConfig(NamedTuple):
     programs_per_sm: int = 1
     min_tiles: int = 4
     swizzle_heads: int = 32
+    band: int = 0
 
 
 @launch_rule("triton.attention_hopper")
@@ -173,21 +174,26 @@ class HopperBackwardConfig(NamedTuple):
     block_n: int
     block_d: int
     stages: int
-    dq_stages: int
     band: int  # KV heads, across the batch, whose longest blocks start together
-    consumer_regs: int = 232
+    consumer_regs: int = 240
 
 
 @launch_rule("triton.attention_hopper_backward")
 def hopper_backward_config(
-    kv_heads: int, q_len: int, kv: int, widths: tuple[int, int], itemsize: int, target: Target
+    kv_heads: int, kv: int, shortest: int, widths: tuple[int, int], itemsize: int, target: Target
 ) -> HopperBackwardConfig:
-    """`kv_heads` counts those of the whole batch."""
+    """`kv_heads` counts those of the whole batch. `shortest` is the least of the queries, the keys and the window."""
     block_d = widths[0]
-    enabled = HAS_KNOWN_GLUON and target.is_hopper and itemsize == 2 and widths in ((128, 128), (256, 256))
-    block_n = 64 if block_d == 256 else 128
-    is_worthwhile = kv_heads * ceil_div(kv, block_n) >= 1.5 * target.num_sms and q_len >= 1024
-    return HopperBackwardConfig(enabled, is_worthwhile, block_n, block_d, 2, 2, 8)
+    enabled = HAS_KNOWN_GLUON and target.is_hopper and itemsize == 2 and widths[1] == block_d in (64, 128, 256)
+    # The kernel does not split its loops, and up to 128 channels, it must also earn back a pass over dq's sums.
+    block_n, min_waves, min_length = (64, 0.95, 256) if block_d == 256 else (128, 1.5, 1024)
+    blocks = max(ceil_div(kv, block_n), 1)
+    is_worthwhile = kv_heads * blocks >= min_waves * target.num_sms and shortest >= min_length
+    # The first of a band's two waves reads the same queries at the same time, so L2 serves them. Where sequences are
+    # short, it matters more that each block starts behind its head's earlier ones.
+    band = ceil_div(2 * target.num_sms * 19 // 20, blocks)
+    band = band if band <= 2 else max(band, 8)
+    return HopperBackwardConfig(enabled, is_worthwhile, block_n, block_d, 4 if block_d == 64 else 2, band)
 
 
 @launch_rule("triton.attention_schedule")

@@ -1,4 +1,4 @@
-"""The backward pass for long, dense, 16-bit sequences on Hopper, with warp specialisation and TMA.
+"""The backward pass for dense batches of long 16-bit sequences on Hopper, with warp specialisation and TMA.
 
 The formulas are those of backward.py. The kernel is persistent, and a work tile is a block of one head's keys. Its
 *steps* each take TILE queries of one head, from the last queries to the first. Scores are transposed, so that the left
@@ -7,8 +7,8 @@ operands of dk and dv are in registers. One warp, the producer, claims work tile
 Up to 128 channels, this is a single pass of five matmuls. Each of two consumer warpgroups has TILE keys, and leaves
 its dS in shared memory. They take turns to multiply a step's whole dS by K, one step later, so that neither waits for
 the other. A writer warp for each then adds that term to dq's sums (dq_sums.py) by TMA. It first waits until the cell
-has the terms of all earlier keys, so the bits repeat. That cannot deadlock, however few programs run at once: work tiles
-are claimed in the order of their keys, so whatever a writer waits for belongs to a program that has already started.
+has the terms of all earlier keys, so the bits repeat. That cannot deadlock, however few programs run at once:
+work tiles are claimed in the order of their keys, so a writer only ever waits for a program that has started.
 
 With 256 channels, one accumulator fills a warpgroup's registers. So the consumers share TILE keys: one makes P and dv,
 and the other dS and dk. `attention_dq` has run before.
@@ -93,7 +93,7 @@ class Memory(NamedTuple):
     dout: Pipeline
     deltas: gl.shared_memory_descriptor  # go with dout
     scores: Pipeline  # dS for dq, or with 256 channels, P for dk
-    dq: Pipeline
+    dq: Pipeline  # a stage for each consumer; unused with 256 channels
 
 
 class WorkTile(NamedTuple):
@@ -119,8 +119,10 @@ def _claim(inputs: Inputs, ranges: gl.tuple, band: gl.tensor, C: gl.constexpr) -
     ticket, heads = gl.atomic_add(inputs.counters + CLAIMED, 1, sem="relaxed"), inputs.batch * C.KV_HEADS
     blocks = gl.cdiv(inputs.capacity, C.BLOCK_N)
     is_past, ticket = ticket >= heads * blocks, gl.minimum(ticket, heads * blocks - 1)
-    first_head, within = ticket // (blocks * band) * band, ticket % (blocks * band)
-    members = gl.minimum(heads - first_head, band)
+    # A band with fewer heads comes first. As the last, its longest blocks would leave SMs idle.
+    next_head = heads - (heads - 1 - ticket // blocks) // band * band
+    first_head = gl.maximum(next_head - band, 0)
+    members, within = next_head - first_head, ticket - first_head * blocks
     head, first_key = first_head + within % members, within // members * C.BLOCK_N
     place = head // C.KV_HEADS, 0, 0, inputs.tokens, 0, inputs.capacity, 1 + 0 * head
     start, length, position, status = valid_keys(place, kv_start, kv_len, q_start, flag)
@@ -204,9 +206,11 @@ def producer(
 
 @gluon.jit
 def _await_terms(counter: gl.tensor, count: gl.tensor) -> None:
+    """Only lengths that change under a running kernel could withhold a term. Then it stops, with an error."""
     gl.inline_asm_elementwise(
-        """{ .reg .pred is_early; .reg .b32 n; mov.b32 n, 0;
-        again: ld.acquire.gpu.global.b32 $0, [$1]; setp.lt.s32 is_early, $0, $2; add.s32 n, n, 1; setp.lt.and.s32 is_early, n, 50000, is_early; @is_early bra again;
+        """{ .reg .pred is_early, is_lost; .reg .b32 polls; mov.b32 polls, 0;
+        again: add.s32 polls, polls, 1; setp.eq.s32 is_lost, polls, 0x4000000; @is_lost trap;
+        ld.acquire.gpu.global.b32 $0, [$1]; setp.lt.s32 is_early, $0, $2; @is_early bra again;
         fence.proxy.async.global; }""",
         "=&r,l,r", [counter, count], gl.int32, is_pure=False, pack=1,
     )  # fmt: skip
@@ -226,7 +230,7 @@ def _count_term(counter: gl.tensor) -> None:
 def writer(
     CONSUMER: gl.constexpr, memory: Memory, sums_desc: tma.tensor_descriptor, inputs: Inputs, C: gl.constexpr
 ) -> None:
-    term = memory.dq.buffers.index(CONSUMER % memory.dq.buffers.shape[0])
+    term = memory.dq.buffers.index(CONSUMER)
     works, done = gl.to_tensor(0), gl.to_tensor(0)
     work = _await_work(memory, works)
     while work.steps >= 0:
@@ -328,7 +332,6 @@ def _store_keys(
 @gluon.jit
 def _dq_term(CONSUMER: gl.constexpr, memory: Memory, index: gl.tensor, BLOCK_D: gl.constexpr) -> None:
     """Hands dS K of the `index`th step to this consumer's writer."""
-    STAGES: gl.constexpr = memory.dq.buffers.shape[0]
     consumer_wait(memory.scores, index)
     dq = gl.zeros([TILE, BLOCK_D], gl.float32, mma_layout(BLOCK_D))
     for part in gl.static_range(2):
@@ -336,10 +339,10 @@ def _dq_term(CONSUMER: gl.constexpr, memory: Memory, index: gl.tensor, BLOCK_D: 
         dq = warpgroup_mma(dscores, _tile(memory.k.buffers, part), dq, use_acc=part > 0, is_async=True)
     dq = warpgroup_mma_wait(0, deps=[dq])
     consumer_release(memory.scores, CONSUMER)
-    producer_acquire(memory.dq, index + 2 - STAGES)
+    producer_acquire(memory.dq, index)
     # Each thread stores four numbers side by side, so no banks conflict.
     by_thread = dq.reshape([4, 2, 8, BLOCK_D // 8, 4, 2]).permute((3, 0, 2, 4, 1, 5))
-    term = memory.dq.buffers.index(CONSUMER % STAGES)
+    term = memory.dq.buffers.index(CONSUMER)
     term.store(by_thread.reshape(term.shape))
     fence_async_shared()
     producer_commit(memory.dq, CONSUMER)
@@ -474,7 +477,6 @@ def hopper_backward(
     BLOCK_N: gl.constexpr,
     BLOCK_D: gl.constexpr,
     STAGES: gl.constexpr,
-    DQ_STAGES: gl.constexpr,
     CONSUMER_REGS: gl.constexpr,
 ) -> None:
     C: gl.constexpr = Constants(KV_HEADS, GROUP, QK_DIM, OUT_DIM, CAUSAL, BLOCK_N, BLOCK_D)
@@ -489,9 +491,7 @@ def hopper_backward(
         dq = scores
     else:
         scores = gl.allocate_shared_memory(DTYPE, [4, TILE, TILE], gl.NVMMASharedLayout(128, 16))
-        dq = gl.allocate_shared_memory(
-            gl.float32, [DQ_STAGES, 1, TILE * BLOCK_D // _SUMS_WIDTH, _SUMS_WIDTH], sums_desc.layout
-        )
+        dq = gl.allocate_shared_memory(gl.float32, [2, 1, TILE * BLOCK_D // _SUMS_WIDTH, _SUMS_WIDTH], sums_desc.layout)
     memory = Memory(
         gl.allocate_shared_memory(gl.int32, [WORK_WORDS], UNSWIZZLED),
         new_pipeline(k, 1, 1, 2 if sums_desc is None else 4), v,
@@ -542,7 +542,7 @@ def _launch(
         hopper_backward, min(batch * kv_heads * ceil_div(capacity, config.block_n), target_of(dk.device).num_sms),
         dk, dv, *descs, *scratch, config.band, *problem,
         KV_HEADS=kv_heads, GROUP=dq.shape[2] // kv_heads, QK_DIM=dim, OUT_DIM=dv.shape[3], CAUSAL=causal,
-        BLOCK_N=config.block_n, BLOCK_D=config.block_d, STAGES=config.stages, DQ_STAGES=config.dq_stages,
+        BLOCK_N=config.block_n, BLOCK_D=config.block_d, STAGES=config.stages,
         CONSUMER_REGS=config.consumer_regs, num_warps=4, maxnreg=LAUNCH_REGS.value,
     )  # fmt: skip
 
@@ -555,16 +555,14 @@ def launch_single_pass(
     problem: tuple[Any, ...],
     causal: bool,
 ) -> torch.Tensor:
-    """Fills dq, dk, dv and `row_stats`, and returns the flag of a NaN.
+    """Fills dq, dk, dv and `row_stats`, and returns the counters, of which the first flags a NaN.
 
     The `operands` are q, k, v and dout, and the `results` out, lse and dlse. `problem` is the kernel's last arguments.
     """
     (dq, _dk, dv), dout, (row_stats, *_, scale, _softcap) = gradients, operands[3], problem
     batch, tokens, heads, dim = dq.shape
-    cells, box = (
-        batch * heads * ceil_div(tokens, TILE.value),
-        [TILE.value * config.block_d // _SUMS_WIDTH.value, _SUMS_WIDTH.value],
-    )
+    cells = batch * heads * ceil_div(tokens, TILE.value)
+    box = TILE.value * config.block_d // _SUMS_WIDTH.value, _SUMS_WIDTH.value
     counters, sums = new_output(dq, (TERMS.value + cells,), torch.int32), new_output(row_stats, (cells, *box))
     sums_desc = TensorDescriptor.from_tensor(sums, [1, *box], gl.NVMMASharedLayout(128, 32, rank=3))
     launch(
