@@ -94,7 +94,6 @@ class HopperConfig(NamedTuple):
     programs_per_sm: int = 1
     min_tiles: int = 4
     swizzle_heads: int = 32
-    band: int = 0
 
 
 @launch_rule("triton.attention_hopper")

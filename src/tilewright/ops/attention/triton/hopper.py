@@ -77,7 +77,7 @@ from tilewright.runtime.triton.pdl import release_and_wait, with_pdl
 CONSUMERS, CONSUMER_M, BLOCK_M = gl.constexpr(2), gl.constexpr(64), gl.constexpr(128)
 # A tile lies in shared memory as slabs of SLAB channels, which is the swizzle's width, one after another.
 RUN, SLAB = gl.constexpr(HOPPER_RUN), gl.constexpr(64)
-_SIZES = ["band", "batch", "tokens", "capacity", "pool", "table_stride", "window", "splits"]
+_SIZES = ["batch", "tokens", "capacity", "pool", "table_stride", "window", "splits"]
 _NAN_SAFE_M = gl.constexpr(16)
 
 
@@ -368,7 +368,7 @@ def producer(memory: gl.tuple, inputs: Inputs, descs: gl.tuple, scheduling: gl.t
     """Claims work tiles, and loads their operands in the order of use, in which K is one tile ahead of V."""
     _work_smem, q_pipe, kv_pipe = memory
     k_desc, v_desc = descs
-    schedule, offsets, work_counter, sizes, kv_start, kv_len, q_start, flag, band = scheduling
+    schedule, offsets, work_counter, sizes, kv_start, kv_len, q_start, flag = scheduling
     m_blocks = gl.cdiv(sizes[1] * C.GROUP, BLOCK_M)
     count = sizes[0] * m_blocks
     if schedule is not None:
@@ -377,12 +377,11 @@ def producer(memory: gl.tuple, inputs: Inputs, descs: gl.tuple, scheduling: gl.t
     programs = count * C.KV_HEADS * inputs.splits
     program, works_produced, produced = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
     while program < programs:
-        per_band = count * inputs.splits * band
-        kv_head, split = program // per_band * band + program % band, program // band % inputs.splits
+        kv_head, split = program % C.KV_HEADS, program // C.KV_HEADS % inputs.splits
         if schedule is None:
-            place = locate(program % per_band // band // inputs.splits, None, sizes, m_blocks, C.SWIZZLE)
+            place = locate(program // C.KV_HEADS // inputs.splits, None, sizes, m_blocks, C.SWIZZLE)
         else:
-            place = locate_packed(program % per_band // band // inputs.splits, schedule, offsets, scanned)
+            place = locate_packed(program // C.KV_HEADS // inputs.splits, schedule, offsets, scanned)
         batch_idx, rank, q_first, q_len, kv_first, _kv_capacity, _status = place
         start, length, position, status = valid_keys(place, kv_start, kv_len, q_start, flag)
         work = WorkTile(rank, batch_idx, kv_head, split, q_first, q_len, kv_first, start, length, status, position, 0)
@@ -564,7 +563,6 @@ def hopper_prefill(
     k_desc: tma.tensor_descriptor,
     v_desc: tma.tensor_descriptor,
     work_counter: gl.tensor,  # counts the work tiles claimed after each program's first
-    band: gl.tensor,
     block_table: gl.tensor,
     pool: gl.tensor,
     table_stride: gl.tensor,
@@ -634,7 +632,7 @@ def hopper_prefill(
     inputs = Inputs(q, k, v, sinks, window, splits, scale, softcap, block_table, pool, table_stride)
     outputs = out, out_partials, lse, (batch, tokens), splits
     offsets = Offsets((q_offsets, tokens, max_q_len), (kv_offsets, capacity, max_kv_len), sequences)
-    scheduling = schedule, offsets, work_counter, (batch, tokens, capacity), kv_start, kv_len, q_start, flag, band
+    scheduling = schedule, offsets, work_counter, (batch, tokens, capacity), kv_start, kv_len, q_start, flag
     release_and_wait(USE_PDL)
     gl.warp_specialize(
         [
@@ -667,7 +665,7 @@ def launch_prefill(
         for x, (keys, channels) in zip((k, v), boxes, strict=True)
     ]
     launch(
-        hopper_prefill, min(max_blocks, num_sms), q, k, v, *descs, work_counter, config.band or k.shape[2], *common,
+        hopper_prefill, min(max_blocks, num_sms), q, k, v, *descs, work_counter, *common,
         SWIZZLE=max(config.swizzle_heads // k.shape[2], 1), KV_STAGES=config.kv_stages, Q_STAGES=config.q_stages,
         BLOCK_D=block_d, BLOCK_V=block_v, CONSUMER_REGS=config.consumer_regs,
         num_warps=4, maxnreg=LAUNCH_REGS.value, **constants,
