@@ -9,7 +9,7 @@ from triton_sources import kernel_files
 SCRIPT = Path(__file__).parents[2] / "tools" / "cross_compile.py"
 TARGETS = ("sm_80", "sm_89", "sm_90", "gfx942")
 ONLY_FOR_HOPPER = {"hopper_prefill", "clear_counter", "moe_hopper_gemm", "quantized_hopper_gemm", "permute_inputs"}
-ONLY_FOR_HOPPER |= {"hopper_gemv", "rope_hopper_attention"}
+ONLY_FOR_HOPPER |= {"hopper_gemv", "rope_hopper_attention", "hopper_backward", "prepare_cells", "finish_cells"}
 ONLY_WITH_FP8 = {"fp8_gemm", "quantize_inputs"}
 
 
