@@ -291,13 +291,18 @@ def quantized_gemv(
         USE_PDL, codebook,
     )  # fmt: skip
     if low is not None:
-        n = first_n + tl.arange(0, acc.shape[1])[None, :]
+        # Gate and up lie apart here. Interleaved, they would make Triton lay a warp across the ranks.
+        PAIR: tl.constexpr = 2 if GATED else 1
+        SIDE: tl.constexpr = acc.shape[1] // PAIR
+        lanes = tl.arange(0, acc.shape[1])[None, :]
+        n = first_n // PAIR + lanes % SIDE
+        own, in_n, sums = first_column + n + lanes // SIDE * (N // 2), n < end_n // PAIR, tl.zeros_like(acc)
         # As many ranks at once as the main loop's registers hold.
         STEP: tl.constexpr = min(BLOCK_R, max(32 * BLOCK_N * BLOCK_GROUPS // acc.shape[1], 1))
         for rank in tl.range(0, RANK, STEP, num_stages=1):
-            own = first_column + weight_row(n, N, GATED)
-            factors, update = load_update((low, b, adapters, count), row, own, n < end_n, rank, STEP, RANK, B_WIDTH)
-            acc += tl.sum(factors * update.to(tl.float32), axis=0, keep_dims=True)
+            factors, update = load_update((low, b, adapters, count), row, own, in_n, rank, STEP, RANK, B_WIDTH)
+            sums += tl.sum(factors * update.to(tl.float32), axis=0, keep_dims=True)
+        acc += tl.reshape(tl.trans(tl.reshape(sums, (PAIR, SIDE))), acc.shape)
     if NORMED:
         acc *= tl.rsqrt(tl.sum(squares) / (32 * LAYOUT.groups) + eps)
     rows = row + tl.zeros((1,), tl.int64)

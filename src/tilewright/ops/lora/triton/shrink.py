@@ -42,7 +42,7 @@ def config(m: int, rank: int, k: int, target: Target) -> Config:
     if m <= _GEMV_ROWS:
         # The interpreter's time goes by the number of programs.
         block_r = 64 if target.name == "interpreter" else 1
-        return Config(1, block_r, min(widest, 16384), 1, clamp(widest // 512, 1, 16), prefetches)
+        return Config(1, block_r, min(widest, 16384), 1, clamp(widest // 256, 1, 16), prefetches)
     if m <= _SPLIT_ROWS:
         block_k = clamp(widest, 16, 256 if target.shared_bytes > 64 << 10 else 128)
         return Config(32, 16, block_k, min(ceil_div(k, 512), max(384 // rank, 1), 16), 4, prefetches)
@@ -105,6 +105,8 @@ def lora_shrink(
     if PREFETCH:
         _prefetch(a, a_bytes)
         _prefetch(b, b_bytes)
+        if gain is not None:
+            _prefetch(gain, K * gain.dtype.element_ty.primitive_bitwidth // 8)
     wait_for_inputs(USE_PDL)
 
     given = tl.load(adapters + rows, mask=rows < M, other=-1)
