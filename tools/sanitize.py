@@ -1,6 +1,6 @@
 """Runs every Triton case under compute-sanitizer's memcheck. It needs an NVIDIA GPU and the CUDA toolkit.
 
-    python tools/sanitize.py [PART_OF_A_NAME]
+    python tools/sanitize.py [PART_OF_A_NAME[|ANOTHER]...]
 
 torch's caching allocator is off and the arrays have no guards, so each is an allocation of its own, of its exact size.
 """
@@ -36,7 +36,8 @@ def _read_one_too_many(x, out, COUNT: tl.constexpr):
 
 
 def chosen_cases(part):
-    return [case for case in catalog.cases() if "triton" in case.backends and part in str(case)]
+    cases = (case for case in catalog.cases() if "triton" in case.backends)
+    return [case for case in cases if any(each in str(case) for each in part.split("|"))]
 
 
 def run_share(part, share, shares):
