@@ -2,6 +2,7 @@ import copy
 import gc
 import math
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -202,3 +203,41 @@ def test_a_bad_id_gives_nan_and_stops_the_backward_pass(place):
 def test_mistake(mistake, error, cause):
     with pytest.raises(error, match=cause):
         mistake()
+
+
+def test_passes_in_several_threads_lose_no_gradient():
+    table, ids = table_of(3, 1, "cpu"), torch.tensor([0, 1])
+
+    def passes(_):
+        for _ in range(200):
+            (table(ids[0]) + 2 * table(ids[1])).sum().backward()
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(passes, range(3)))
+    assert dense_gradient(table).flatten().tolist() == [600, 1200, 0]
+
+
+def test_a_pass_that_raises_holds_up_no_other_thread_and_keeps_no_entries():
+    table, ids = table_of(3, 1, "cpu"), torch.tensor([0, 1])
+    first = table(ids[0])
+    first.register_hook(lambda _: 1 / 0)
+    kept = first + table(ids[1])
+    with pytest.raises(ZeroDivisionError):
+        kept.sum().backward()
+    assert not first.grad_fn.collector.passes
+    with table.weight.register_post_accumulate_grad_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        table(ids[0]).sum().backward()
+    table.zero_grad()
+    ThreadPoolExecutor(1).submit(lambda: table(ids[1]).sum().backward()).result(timeout=20)
+    assert dense_gradient(table).flatten().tolist() == [0, 1, 0]
+
+
+def test_a_table_that_grew_under_an_old_graph_drops_no_gradient():
+    table = table_of(3, 1, "cpu")
+    old = table(torch.tensor([0]))
+    table.weight.data = torch.zeros(5, 1)
+    with pytest.raises(RuntimeError, match="invalid gradient"):
+        table(torch.tensor([4])).sum().backward()
+    del old
+    table(torch.tensor([4])).sum().backward()
+    assert dense_gradient(table).flatten().tolist() == [0, 0, 0, 0, 1]

@@ -212,7 +212,11 @@ def test_a_step_hook_runs_once_a_step(when, is_global):
             super().step()
 
     hooks = importlib.import_module("torch.optim.optimizer")
-    for kind in tw.optim.RowwiseAdagrad, Own:
+
+    class Wrapped(tw.optim.RowwiseAdagrad):
+        step = torch.no_grad()(tw.optim.RowwiseAdagrad.step)
+
+    for kind in tw.optim.RowwiseAdagrad, Own, Wrapped:
         optimizer, calls = kind([table_of(2, 2, "cpu")]), []
         owner, name = (hooks, "optimizer_step") if is_global else (optimizer, "step")
         with getattr(owner, f"register_{name}_{when}_hook")(lambda *args, calls=calls: calls.append(args[0])):

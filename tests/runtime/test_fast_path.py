@@ -617,3 +617,10 @@ def test_all_of_this_holds_with_the_fast_path_off(triton_device):
     command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", quick, __file__, framework
     done = subprocess.run(command, env=os.environ | {"TILEWRIGHT_FAST_PATH": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_sizes_that_never_recur_leave_the_replays_alone(place, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_KEYS", 8)
+    for width in 4, 4, 4, *range(5, 25):
+        tw.rms_norm(torch.ones(1, width, device=place))
+    assert has_replays(tw.rms_norm, 1) and len(cache._known) <= 8

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -22,7 +23,7 @@ def hooked_on_demand(step: Step) -> Step:
     @functools.wraps(step)
     def call(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         # torch wraps a subclass's own step, which has then run the hooks.
-        is_wanted = type(optimizer).step is call and _is_watched(optimizer)
+        is_wanted = _is_watched(optimizer) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(step)
         return (hooked if is_wanted else step)(optimizer, *args, **kwargs)
 
     vars(call)["hooked"] = True

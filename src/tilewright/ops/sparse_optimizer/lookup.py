@@ -5,6 +5,7 @@ not do. On a CPU it coalesces, and refuses 16-bit values. On a GPU it coalesces 
 elements: in the table's dtype, and with a wait for the device.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -97,8 +98,10 @@ def fake_entries(ids: torch.Tensor, gradients: torch.Tensor, *_: object) -> tupl
 class Collector:
     """Joins the entries of a weight's lookups. In each backward pass, the last of them to run returns them all."""
 
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
+    _making = threading.Lock()
+
+    def __init__(self) -> None:
+        self.rows = 0
         self.lookups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         # Passes may nest, so each has its own count of lookups, and the entries of those that have run.
         self.passes: dict[int, tuple[int, list[tuple[Entries, torch.cuda.Stream | None]]]] = {}
@@ -107,12 +110,15 @@ class Collector:
     def enlisting(ctx: Any, weight: torch.Tensor) -> "Collector":
         """For the forward pass of a function of `weight`, its first input. Its backward pass must return `deposit`."""
         node, output = ctx.next_functions[0]
-        if (collector := node.metadata.get(("tilewright", output))) is None:
-            collector = node.metadata["tilewright", output] = Collector(weight.shape[0])
-            if weight.is_leaf:
-                # Unlike a hook on the tensor, this is not run by `torch.autograd.grad`, and dies with the graph.
-                node.register_prehook(lambda gradients: _after_earlier(weight, gradients[0]))
-        collector.lookups[id(ctx)] = ctx
+        with Collector._making:
+            if (collector := node.metadata.get(("tilewright", output))) is None:
+                collector = node.metadata["tilewright", output] = Collector()
+                if weight.is_leaf:
+                    # Unlike hooks on the tensor, these are not run by `torch.autograd.grad`, and die with the graph.
+                    accumulation = _Accumulation(weight)
+                    node.register_prehook(accumulation.begin)
+                    node.register_hook(accumulation.end)
+        collector.rows, collector.lookups[id(ctx)] = weight.shape[0], ctx
         return collector
 
     def deposit(self, ctx: Any, entries: Entries) -> torch.Tensor | None:
@@ -121,6 +127,7 @@ class Collector:
             if not (count := sum(map(torch._C._will_engine_execute_node, others))):
                 return _as_sparse([entries], self.rows)
             self.passes[task] = count + 1, []
+            _by_the_end_of_the_pass(self.passes.pop, task, None)
         count, parts = self.passes[task]
         stream = torch.cuda.current_stream(entries[1].device) if entries[1].is_cuda else None
         parts.append((entries, stream))
@@ -134,6 +141,38 @@ class Collector:
                 indices.record_stream(stream)
                 values.record_stream(stream)
         return _as_sparse([each for each, _ in parts], self.rows)
+
+
+class _Accumulation:
+    """One thread at a time takes `weight.grad` away and has autograd store the joined one, or entries would be lost."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._weight, self._lock = weight, threading.Lock()
+        self._holder: tuple[int, weakref.finalize] | None = None
+
+    def begin(self, gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor] | None:
+        if not self._is_mine():
+            self._lock.acquire()
+            self._holder = threading.get_ident(), _by_the_end_of_the_pass(self._lock.release)
+        return _after_earlier(self._weight, gradients[0])
+
+    def end(self, *_: object) -> None:
+        if self._holder and self._is_mine():
+            self._holder[1]()
+
+    def _is_mine(self) -> bool:
+        holder = self._holder
+        return holder is not None and holder[0] == threading.get_ident() and holder[1].alive
+
+
+def _by_the_end_of_the_pass(action: Callable[..., object], *args: object) -> weakref.finalize:
+    """The result does it sooner. A pass that raises runs none of its callbacks, but does drop them."""
+
+    def token() -> None:
+        pass
+
+    torch.autograd.Variable._execution_engine.queue_callback(token)
+    return weakref.finalize(token, action, *args)
 
 
 def _applier(function: Any) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ class _Entry(NamedTuple):
     is_fast: bool
 
 
-# Past the first, all keys are forgotten. Past the second, a new kind of call takes the slow path.
+# Past the first, keys are forgotten. Past the second, a new kind of call takes the slow path.
 _MOST_KEYS, _MOST_ENTRIES_FOR_A_KEY = 2048, 16
 _known: dict[tuple[Any, ...], list[_Entry]] = {}
 _lock = threading.Lock()
@@ -81,7 +81,11 @@ def _learn(op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any
 def _remember(key: tuple[object, ...]) -> None:
     with _lock:
         if len(_known) >= _MOST_KEYS:
-            forget()
+            # Sizes that never recur, as an expert's count of routes, must not push out those that do.
+            for unrepeated in [each for each, entries in list(_known.items()) if not entries]:
+                del _known[unrepeated]
+            if len(_known) >= _MOST_KEYS * 3 // 4:
+                forget()
         _known.setdefault(key, [])
 
 
