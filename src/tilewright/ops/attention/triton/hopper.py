@@ -38,15 +38,12 @@ from tilewright.ops.attention.triton.hopper_pipeline import (
     WORK_WORDS,
     Pipeline,
     consumer_wait,
-    cp_async,
     load_fields,
     mma_layout,
     new_pipeline,
     producer_acquire,
     producer_commit,
-    reinterpret,
     store_fields,
-    tma_load,
 )
 from tilewright.ops.attention.triton.operands import stride_names, tile_widths
 from tilewright.ops.attention.triton.pages import SCAN_LANES, find_gaps, is_in_pool, page_of, slot_of
@@ -71,6 +68,7 @@ from tilewright.ops.attention.triton.tiles import (
     visible_keys,
 )
 from tilewright.runtime.outputs import new_output
+from tilewright.runtime.triton.hopper import cp_async, reinterpret, tma_load
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.pdl import release_and_wait, with_pdl
 

@@ -39,23 +39,19 @@ from tilewright.ops.attention.triton.hopper_pipeline import (
     UNSWIZZLED,
     WORK_WORDS,
     Pipeline,
-    barrier,
     consumer_release,
     consumer_wait,
-    cp_async,
     load_fields,
     mma_layout,
     new_pipeline,
     producer_acquire,
     producer_commit,
     store_fields,
-    tma_add,
-    tma_load,
-    tma_store,
 )
 from tilewright.ops.attention.triton.schedule import valid_keys
 from tilewright.ops.attention.triton.tiles import apply_softcap
 from tilewright.runtime.outputs import new_output
+from tilewright.runtime.triton.hopper import barrier, cp_async, tma_add, tma_load, tma_store
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.ptxas import always_constant_descriptors, edit_ptx
 from tilewright.spec import ceil_div

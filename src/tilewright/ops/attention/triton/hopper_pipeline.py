@@ -1,12 +1,12 @@
-"""What attention's warp-specialised kernels share: buffers that pass between warps, and names that Gluon changes."""
+"""What attention's warp-specialised kernels share: buffers that pass between warps."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from tilewright.runtime.triton.hopper import barrier
 
 # A thread starts with its even share of the SM's registers. The producer then hands most of its own to the consumers.
 LAUNCH_REGS = gl.constexpr(168)
@@ -14,21 +14,6 @@ LAUNCH_REGS = gl.constexpr(168)
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 WORK_WORDS = gl.constexpr(16)
-
-
-@builtin
-def _tma_add(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
-    indices = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, indices, source.handle)
-
-
-# These have other names in Triton 3.6, or none.
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-tma_add = getattr(tma, "async_atomic_add", _tma_add)
-cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 class Pipeline(NamedTuple):

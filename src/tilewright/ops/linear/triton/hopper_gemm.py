@@ -31,14 +31,12 @@ from tilewright.quant.triton.pairs import decode_words
 from tilewright.quant.weight import Rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.hopper import tile_buffers, tma_load
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div, clamp, next_power_of_two
-
-# It has another name in Triton 3.6.
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 class Config(NamedTuple):
@@ -502,11 +500,6 @@ def _warpgroup(
 
 
 @gluon.jit
-def buffers(desc: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(desc.dtype, [COUNT] + desc.block_type.shape, desc.layout)  # noqa: RUF005
-
-
-@gluon.jit
 def _multiply_tile(
     descs: gl.tuple,
     work: gl.tuple,
@@ -518,13 +511,13 @@ def _multiply_tile(
     USE_PDL: gl.constexpr,
 ) -> None:
     x_desc, plane_descs = descs
-    inputs = buffers(x_desc, T.stages)
+    inputs = tile_buffers(x_desc, T.stages)
     windows: gl.tuple = ()
     for index in gl.static_range(4):
         if plane_at(PART, T, index) is None:
             windows += (inputs,)
         else:
-            windows += (buffers(plane_descs[index], 2 * T.consumers * T.stages),)
+            windows += (tile_buffers(plane_descs[index], 2 * T.consumers * T.stages),)
     full = gl.allocate_shared_memory(gl.int64, [T.stages + T.warm_stages, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(T.stages + T.warm_stages):

@@ -33,7 +33,6 @@ from tilewright.ops.linear.triton.hopper_gemm import (
     Plane,
     Tiling,
     as_operand,
-    buffers,
     doubling,
     group_layout,
     linear_layout,
@@ -43,13 +42,13 @@ from tilewright.ops.linear.triton.hopper_gemm import (
     planes_of,
     read_words,
     tile_parts,
-    tma_load,
     unstack,
 )
 from tilewright.quant.triton.decode import SCALED_DOWN, half_scales
 from tilewright.quant.triton.pairs import decode_words, quad_of
 from tilewright.quant.weight import Rows
 from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.hopper import tile_buffers, tma_load
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.numerics import store_float
 from tilewright.runtime.triton.ptxas import EVICT_FIRST, edit_ptx, hint_evict_first
@@ -438,7 +437,7 @@ def _multiply_part(
     inputs, outputs = operands
     windows: gl.tuple = ()
     for index in gl.static_range(4):
-        windows += (windows[0] if plane_at(PART, T, index) is None else buffers(descs[index], T.stages),)
+        windows += (windows[0] if plane_at(PART, T, index) is None else tile_buffers(descs[index], T.stages),)
     full = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [T.stages + W.padding, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(gl.constexpr(T.stages)):

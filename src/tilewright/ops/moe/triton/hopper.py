@@ -31,15 +31,10 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
 from tilewright.ops.moe.triton.gate import Gate, apply_gate
 from tilewright.ops.moe.triton.schedule import Groups
+from tilewright.runtime.triton.hopper import barrier, cp_async, tile_buffers, tma_load, tma_store
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
-
-# They have other names in Triton 3.6.
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 # These fill the registers and the shared memory. SIDE is a consumer's rows, a step of K, and a chunk's columns.
 _SIDE, _BLOCK_N, _STAGES, _GROUP_M = map(gl.constexpr, (64, 256, 4, 8))
@@ -144,15 +139,15 @@ def _load_stage(
     b_tile, full, k = memory[1].index(stage), memory[3].index(stage), step * _SIDE
     mbarrier.expect(full, 2 * _SIDE * (_BLOCK_N + (2 * _SIDE if tokens is None else 0)))
     if P.m is not None:
-        _tma_load(b, _ragged(first + k, end, first_n), full, b_tile)
+        tma_load(b, _ragged(first + k, end, first_n), full, b_tile)
     elif P.transposed:
-        _tma_load(b, [expert, k, first_n], full, b_tile)
+        tma_load(b, [expert, k, first_n], full, b_tile)
     else:
-        _tma_load(b, [expert, 0, first_n, k], full, b_tile)
+        tma_load(b, [expert, 0, first_n, k], full, b_tile)
     for consumer in gl.static_range(2):
         a_tile, own_m = memory[0].index(2 * stage + consumer), first_m + consumer * _SIDE
         if tokens is None:
-            _tma_load(a, _ragged(own_m, end, k) if P.m is None else _ragged(first + k, end, own_m), full, a_tile)
+            tma_load(a, _ragged(own_m, end, k) if P.m is None else _ragged(first + k, end, own_m), full, a_tile)
         elif own_m < end_m:
             run = window.index(consumer if P.m is None else step % P.runs)
             sources, start = run.load(gl.SliceLayout(1, _GATHERED))[:, None], k if P.m is None else own_m
@@ -160,7 +155,7 @@ def _load_stage(
             mask = sources >= 0
             if (P.k or P.m) % _SIDE != 0:
                 mask &= columns < (P.k or P.m)
-            _copy(a_tile, a + columns + sources.to(gl.uint32).to(gl.int64) * a_stride, mask)
+            cp_async(a_tile, a + columns + sources.to(gl.uint32).to(gl.int64) * a_stride, mask)
     if tokens is not None:
         async_copy.mbarrier_arrive(full, increment_count=False)
 
@@ -186,11 +181,11 @@ def _producer(memory: gl.tuple, schedule: gl.tuple, operands: gl.tuple, P: gl.co
                 for field in gl.static_range(5):
                     work = gl.where(fields == field, found[2 + field], work)
                 works.index(stage).store(work)
-                _barrier()
+                barrier()
             if tokens is not None and (step if P.m is None else step % P.runs) == 0:
                 for run in gl.static_range(len(runs)):
                     window.index(run).store(runs[run])
-                _barrier()
+                barrier()
                 if P.m is not None:
                     runs = _load_tokens(tokens, found[0] + (step + P.runs) * _SIDE, found[1], P)
             _load_stage(memory, operands, found, window, step, stage, P)
@@ -210,7 +205,7 @@ def _producer(memory: gl.tuple, schedule: gl.tuple, operands: gl.tuple, P: gl.co
     # Work of no steps ends the consumers.
     mbarrier.wait(empty.index(stage), phase)
     works.index(stage).store(gl.zeros_like(fields))
-    _barrier()
+    barrier()
     mbarrier.arrive(full.index(stage), count=1 if tokens is None else _GATHER_ARRIVALS)
 
 
@@ -278,11 +273,11 @@ def _unpack(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 def _store(values: gl.tensor, desc: tma.tensor_descriptor, at: gl.tuple, buffer: gl.shared_memory_descriptor) -> None:
     """A consumer's two buffers take turns, so only the last store may still be reading."""
     tma.store_wait(1)
-    _barrier()
+    barrier()
     buffer.reshape([_SIDE, _SIDE]).store(values)
     fence_async_shared()
-    _barrier()
-    _tma_store(desc, at, buffer)
+    barrier()
+    tma_store(desc, at, buffer)
 
 
 @gluon.jit
@@ -349,15 +344,10 @@ def _consumer(CONSUMER: gl.constexpr, memory: gl.tuple, outputs: gl.tuple, P: gl
         else:
             for _ in range(steps):
                 mbarrier.wait(full.index(stage), phase)
-                _barrier()
+                barrier()
                 mbarrier.arrive(empty.index(stage))
                 stage, phase = _advance(stage, phase)
     tma.store_wait(0)
-
-
-@gluon.jit
-def _buffers(desc: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(desc.dtype, [COUNT] + desc.block_type.shape, desc.layout)  # noqa: RUF005
 
 
 @gluon.jit(do_not_specialize=["count", "row_count"])
@@ -378,10 +368,10 @@ def moe_hopper_gemm(
     USE_PDL: gl.constexpr,
 ) -> None:
     if tokens is None:
-        a_tiles = _buffers(a, 2 * _STAGES)
+        a_tiles = tile_buffers(a, 2 * _STAGES)
     else:
         a_tiles = gl.allocate_shared_memory(b.dtype, [2 * _STAGES, _SIDE, _SIDE], gl.NVMMASharedLayout(128, 16, 2))
-    b_tiles, buffers = _buffers(b, _STAGES), _buffers(out, 4)
+    b_tiles, buffers = tile_buffers(b, _STAGES), tile_buffers(out, 4)
     works = gl.allocate_shared_memory(gl.int32, [_STAGES, 8], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())

@@ -390,13 +390,13 @@ def moe_down_gemv(
     shares = tl.load(weights + choices, mask=choices < TOP_K, other=0.0, cache_modifier=".cg").to(tl.float32)
     # A bad expert makes all of its token's outputs NaN.
     addend = tl.zeros(n.shape, tl.float32) + tl.sum(tl.where((chosen < -1) | (chosen >= EXPERTS), float("nan"), 0.0))
-    if residual is not None:
-        addend += load_float(residual + token * residual_stride + n, n < HIDDEN)
     if DOWN.layout is None:
         wait_for_inputs(USE_PDL)
         acc = _dense_terms(gated, down, (expert_stride, n_stride, k_stride), chosen, shares, own_n, EXPERTS, DOWN)
     else:
         acc = _quantized_terms(gated, down, codebook, experts, weights, first_n, EXPERTS, TOP_K, DOWN, USE_PDL)
+    if residual is not None:
+        addend += load_float(residual + token * residual_stride + n, n < HIDDEN)
     if bias is not None:
         has_bias = ((chosen >= 0) & (chosen < EXPERTS))[None, :]
         biases = load_float(bias + chosen.to(tl.int64)[None, :] * HIDDEN + own_n, has_bias)

@@ -27,6 +27,7 @@ from tilewright.ops.rope.contract import OUT_OF_PLACE, Fusions, Scoring, query_h
 from tilewright.ops.rope.triton.kernel import sin_cos
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
+from tilewright.runtime.triton.hopper import barrier
 from tilewright.runtime.triton.launch import Target, fault_flag, launch, target_of
 from tilewright.runtime.triton.pdl import pinned, reads_early, wait_for_inputs, wait_in_place, with_pdl
 from tilewright.spec import ceil_div
@@ -36,8 +37,6 @@ _FAULT = gl.constexpr(OUT_OF_PLACE.code)
 _ROWS = gl.constexpr(8)
 # With wider heads, a program has too much to do before its wait.
 _DIMS = 64, 128
-# It has another name in Triton 3.6.
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 class Config(NamedTuple):
@@ -305,7 +304,6 @@ def rope_hopper_attention(
     VALUES: gl.constexpr = gl.SwizzledSharedLayout(8, max(64 // H.block_v, 1), min(H.block_v // 8, 8), [2, 1, 0])
     values = gl.allocate_shared_memory(dtype, values.shape, VALUES, values)
     # These come last, since they take half of the registers.
-
     keys = _load_past(k_cache, (start, past), paging, H.dim, H)
 
     out_rows = first_row + _range(_ROWS, gl.SliceLayout(0, RESULT), 2, 0)
@@ -320,7 +318,7 @@ def rope_hopper_attention(
     k, k_partners = _load(k_rows + channels), _load(k_rows + partners)
     v, own_v = _load(v_rows + channels), _load(gl.convert_layout(v_rows, SLICE) + own_channels)
     # Without this, ptxas saves registers by sinking each load to its use.
-    _barrier()
+    barrier()
     q, k, v, own_v = q.to(gl.float32), k.to(gl.float32), v.to(gl.float32), own_v.to(gl.float32)
     q = (q * q_cos + q_partners * q_sin) * _inverse_rms(q, q_eps)
     k = (k * k_cos + k_partners * k_sin) * _inverse_rms(k, k_eps)
