@@ -108,6 +108,7 @@ def test_nan_stays_behind_the_mask_in_backward(place, attend, with_nan):
     far = [*range(27), *range(34, 70)]
     actual, expected = (gradients(attend(*qkv, causal=True, window=4), qkv) for qkv in (dirty, clean))
     assert_near([x[:, far] for x in actual], [x[:, far] for x in expected], 2e-3)
+    assert with_nan == "v" or actual["qk".index(with_nan)][0, 30].isnan().all()
 
 
 def test_an_infinite_incoming_gradient_reaches_its_own_keys_only(place):

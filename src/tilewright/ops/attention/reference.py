@@ -223,7 +223,12 @@ def _qk(q: Tensor, k: Tensor) -> Tensor:
     q_is_finite = xp.all(xp.isfinite(q), axis=-1, keepdims=True)
     k_is_finite = xp.all(xp.isfinite(k), axis=-2, keepdims=True)
     clean = xp.where(q_is_finite, q, 0.0) @ xp.where(k_is_finite, k, 0.0)
-    return xp.where(q_is_finite & k_is_finite, clean, q.detach() @ k.detach())
+    # These scores are NaN anyway. Through the sums, a vector with a NaN gets a NaN gradient wherever it is seen.
+    own_q, own_k = (
+        xp.sum(xp.where(xp.any(xp.isnan(x), axis=axis, keepdims=True), x, 0.0), axis=axis, keepdims=True)
+        for x, axis in ((q, -1), (k, -2))
+    )
+    return xp.where(q_is_finite & k_is_finite, clean, q.detach() @ k.detach() + own_q + own_k)
 
 
 def _softmax(logits: Tensor, counts: Tensor, axis: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import triton
 
 from tilewright.runtime.rules import launch_rule
 from tilewright.runtime.triton.launch import HAS_KNOWN_GLUON, Target
@@ -189,8 +188,6 @@ def hopper_backward_config(
     block_n, min_waves, min_length = (64, 0.95, 256) if block_d == 256 else (128, 1.5, 1024)
     blocks = max(ceil_div(kv, block_n), 1)
     is_worthwhile = kv_heads * blocks >= min_waves * target.num_sms and shortest >= min_length
-    # The rest compiles, but no GPU has checked its results.
-    is_worthwhile &= block_d >= 128 and triton.__version__.startswith("3.6.")
     # The first of a band's two waves reads the same queries at the same time, so L2 serves them. Where sequences are
     # short, it matters more that each block starts behind its head's earlier ones.
     band = ceil_div(2 * target.num_sms * 19 // 20, blocks)
