@@ -134,8 +134,8 @@ def test_a_quantised_head_that_is_tied_is_held_once(tmp_path):
     edit_tensors(original, lambda tensors: tensors["lm_head.weight"].copy_(tensors["model.embed_tokens.weight"]))
     edit_json(original / "config.json", tie_word_embeddings=True)
     packed, dense = publish(original, tmp_path, METHODS["fbgemm"], lambda _, tensor: len(tensor) == 300)
-    # One table, whose rows of 64 take 80 bytes in place of 256.
-    assert tw.load(packed, device="cpu").weight_bytes == tw.load(dense, device="cpu").weight_bytes - 300 * (256 - 80)
+    # One table, whose rows of 64 take 96 bytes in place of 256.
+    assert tw.load(packed, device="cpu").weight_bytes == tw.load(dense, device="cpu").weight_bytes - 300 * (256 - 96)
     assert_same_bits(packed, dense)
 
 

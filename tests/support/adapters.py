@@ -30,6 +30,7 @@ APPLE = LARGE_GPU | {
     "shared_bytes": 32 << 10,
     "binding_count": 10,
     "byte_dots": False,
+    "thread_limit": 256,
 }
 LEAST_WITH_FLOAT16 = LEAST_GPU | {"float16": True}
 INTEL = LEAST_WITH_FLOAT16 | {"matrix": Matrix(8, 16, 16, 16, True)}

@@ -48,7 +48,8 @@ class Quantized:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle's formats count only by name, as their other fields change between releases."""
-        parts = tuple(Rows(words, ALL_FORMATS[format.name]) for words, format in state["parts"])
+        width = state["shape"][-1]
+        parts = tuple(_padded(words, ALL_FORMATS[format.name], width) for words, format in state["parts"])
         vars(self).update(state, parts=parts)
 
     @property
@@ -94,6 +95,17 @@ class Quantized:
         return (
             f"Quantized(shape={self.shape}, format={self.format!r}, dtype={self.dtype!r}, device={str(self.device)!r})"
         )
+
+
+def _padded(words: Tensor, format: Format, width: int) -> Rows:
+    """Kernels take a row's length from the format, and a pickle's rows may have less padding."""
+    if (missing := format.planes(width).row_words - words.shape[1]) > 0:
+        from array_api_compat import array_namespace
+
+        xp = array_namespace(words)
+        padding = xp.zeros((len(words), missing, *words.shape[2:]), dtype=words.dtype, device=words.device)
+        words = xp.concat([words, padding], axis=1)
+    return Rows(words, format)
 
 
 def stored(weight: Tensor) -> Tensor:

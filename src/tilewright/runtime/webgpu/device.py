@@ -51,6 +51,7 @@ def _traits(index: int) -> Traits:
     adapter = adapters()[index]
     limits = adapter.limits
     largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31)
+    threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
     return Traits(
         subgroups=implementation.SUBGROUPS in adapter.features,
         float_atomics=implementation.FLOAT_ATOMICS in adapter.features,
@@ -59,7 +60,8 @@ def _traits(index: int) -> Traits:
         binding_bytes=1 << (largest.bit_length() - 1),
         binding_count=limits["max-storage-buffers-per-shader-stage"],
         grid_limit=limits["max-compute-workgroups-per-dimension"],
-        thread_limit=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
+        # Metal lowers each pipeline's limit by its use of registers, and skips a larger dispatch with no error.
+        thread_limit=min(threads, 256) if adapter.info["backend_type"] == "Metal" else threads,
         shared_bytes=limits["max-compute-workgroup-storage-size"],
         is_gpu=describe(index).is_gpu,
         immediate_bytes=limits["max-immediate-size"],

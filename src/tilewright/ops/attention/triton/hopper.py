@@ -43,6 +43,7 @@ from tilewright.ops.attention.triton.hopper_pipeline import (
     new_pipeline,
     producer_acquire,
     producer_commit,
+    reinterpret,
     store_fields,
 )
 from tilewright.ops.attention.triton.operands import stride_names, tile_widths
@@ -68,7 +69,7 @@ from tilewright.ops.attention.triton.tiles import (
     visible_keys,
 )
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.hopper import cp_async, reinterpret, tma_load
+from tilewright.runtime.triton.hopper import cp_async, tma_load
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.pdl import release_and_wait, with_pdl
 

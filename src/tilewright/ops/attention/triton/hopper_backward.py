@@ -47,11 +47,12 @@ from tilewright.ops.attention.triton.hopper_pipeline import (
     producer_acquire,
     producer_commit,
     store_fields,
+    tma_add,
 )
 from tilewright.ops.attention.triton.schedule import valid_keys
 from tilewright.ops.attention.triton.tiles import apply_softcap
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.hopper import barrier, cp_async, tma_add, tma_load, tma_store
+from tilewright.runtime.triton.hopper import barrier, cp_async, tma_load, tma_store
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.ptxas import always_constant_descriptors, edit_ptx
 from tilewright.spec import ceil_div

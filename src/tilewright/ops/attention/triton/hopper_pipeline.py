@@ -1,10 +1,12 @@
 """What attention's warp-specialised kernels share: buffers that pass between warps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tilewright.runtime.triton.hopper import barrier
 
@@ -14,6 +16,17 @@ LAUNCH_REGS = gl.constexpr(168)
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 WORK_WORDS = gl.constexpr(16)
+
+
+@builtin
+def _tma_add(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
+    indices = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, indices, source.handle)
+
+
+# Triton 3.6 has no public names for these.
+tma_add = getattr(tma, "async_atomic_add", _tma_add)
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 class Pipeline(NamedTuple):
