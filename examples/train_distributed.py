@@ -7,6 +7,7 @@ of all the rest. A run resumes from its checkpoint, on whatever number of ranks 
 """
 
 import argparse
+import gc
 import math
 import os
 from datetime import timedelta
@@ -122,6 +123,9 @@ def main() -> None:
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("nccl" if options.device == "cuda" else "gloo", timeout=timedelta(minutes=5))
     train(options, device)
+    # A gloo thread that is still freeing a collective's tensors as Python exits would abort the process.
+    gc.collect()
+    dist.barrier()
     dist.destroy_process_group()
 
 
