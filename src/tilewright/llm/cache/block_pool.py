@@ -96,7 +96,7 @@ class BlockPool:
         """The most of `tokens` that a page after `parent` starts with, and that page."""
         pages = self._by_start.get((parent, tokens[0]), {}) if tokens else {}
         newest = islice(reversed(pages.items()), _MOST_COMPARED)
-        return max(((_common_length(tokens, cached), page) for page, cached in newest), default=(0, -1))
+        return max(((common_length(tokens, cached), page) for page, cached in newest), default=(0, -1))
 
     def _evict(self, page: int) -> int:
         key, start = self._entries.pop(page)
@@ -108,5 +108,5 @@ class BlockPool:
         return page
 
 
-def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

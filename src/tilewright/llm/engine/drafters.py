@@ -7,6 +7,7 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
+from tilewright.llm.cache.block_pool import common_length
 from tilewright.llm.cache.paged import PAGE_SIZE, PagedCache, Pages
 from tilewright.llm.cache.recurrent import Slots
 from tilewright.llm.engine.costs import Costs
@@ -226,9 +227,8 @@ class ModelDrafter(Drafter):
             shadow = self._shadows[sequence] = _Shadow(Sequence(Request(request.prompt, 0, sampling), []))
         own = shadow.sequence
         if new := sequence.tokens[len(own.tokens) :]:
-            is_right = [guess == token for guess, token in zip(shadow.draft, new, strict=False)]
-            hits = [*is_right, False].index(False)
-            shadow.record.add(hits, min(hits + 1, len(is_right)), fading=0.985 ** len(new))
+            hits = common_length(shadow.draft, new)
+            shadow.record.add(hits, min(hits + 1, len(shadow.draft), len(new)), fading=0.985 ** len(new))
             own.tokens += [min(token, self._vocab - 1) for token in new]
             # The keys and values of right guesses stay. The last guess was never run, and the last token must be.
             if hits and not self._cache.states:

@@ -33,6 +33,7 @@ from tilewright.runtime.cpu.maths import (
     smaller,
     tanh,
     transposed,
+    zero_sums,
 )
 from tilewright.runtime.cpu.recording import empty
 from tilewright.runtime.cpu.simd import (
@@ -240,10 +241,6 @@ def _finish(
         stats[0, split, row], stats[1, split, row] = row_max, row_sum
 
 
-def _zeros(rows: int, columns: int) -> list[list[Variable]]:
-    return [[Variable(full(0, "float32", lanes())) for _ in range(columns)] for _ in range(rows)]
-
-
 def _add_outer(sums: list[list[Variable]], left: Iterable[Value], right: list[Value]) -> None:
     for row, factor in zip(sums, left, strict=True):
         for each, other in zip(row, right, strict=True):
@@ -262,7 +259,7 @@ def dot_rows(x: View, keys: View, more: View | None, out: View, scale: Number, r
     """
     breadth = _breadth(rows)
     for key in loop(0, keys.shape[0], breadth):
-        sums, picked = _zeros(rows, breadth), [smaller(key + j, keys.shape[0] - 1) for j in range(breadth)]
+        sums, picked = zero_sums(rows, breadth), [smaller(key + j, keys.shape[0] - 1) for j in range(breadth)]
         for part, offset in [(keys, 0)] if more is None else [(keys, 0), (more, keys.shape[1])]:
             for at, count in vectors(part.shape[1]):
                 loaded = [part[j].load(at, count) for j in picked]
@@ -279,7 +276,7 @@ def mix_rows(weights: View, values: View, out: View, rescale: View, rows: int, a
     """`out[r] = rescale[r] * out[r] + Σ weights[r, j] values[j]`, in whole vectors. `ahead` is as in `dot_rows`."""
 
     def columns(at: Value, breadth: int, count: Value | None) -> None:
-        sums, starts = _zeros(rows, breadth), [at + index * lanes() for index in range(breadth)]
+        sums, starts = zero_sums(rows, breadth), [at + index * lanes() for index in range(breadth)]
         for j in loop(0, values.shape[0]):
             _add_outer(sums, (weights[r, j] for r in range(rows)), [values[j].load(each, count) for each in starts])
             for each in starts[:: max(64 // (lanes() * values.itemsize), 1)]:
@@ -400,7 +397,7 @@ def _row_vectors() -> range:
 
 def _four_by_rows(left: View, right: View, by_column: bool) -> Iterator[tuple[int, int, Value]]:
     """Each vector of `left[:4] @ right`, or of `left.T[:4] @ right`, after its row and first column."""
-    sums = _zeros(4, len(_row_vectors()))
+    sums = zero_sums(4, len(_row_vectors()))
     for j in loop(0, right.shape[0]):
         factors = (left[j, i] if by_column else left[i, j] for i in range(4))
         _add_outer(sums, factors, [right[j].load(at) for at in _row_vectors()])

@@ -53,6 +53,10 @@ def reduced(vector: Value, combine: Callable[[Value, Value], Value] = operator.a
     return vector[0]
 
 
+def zero_sums(rows: int, columns: int) -> list[list[Variable]]:
+    return [[Variable(full(0, "float32", lanes())) for _ in range(columns)] for _ in range(rows)]
+
+
 def lane_sums(sums: list[Value]) -> Value:
     """A lane for each of 2 or 4 vectors. They share their shuffles, of which the first cross no run of four lanes."""
 

@@ -10,8 +10,8 @@ from tilewright.quant.cpu.dequantize import expand
 from tilewright.quant.cpu.interleaving import tile_at
 from tilewright.quant.formats import GROUP
 from tilewright.runtime.cpu.kernel import kernel, subroutine
-from tilewright.runtime.cpu.maths import dot_pairs, fma, larger, smaller, transposed
-from tilewright.runtime.cpu.simd import Value, Variable, View, full, lanes, loop, reshaped, simd, target, when
+from tilewright.runtime.cpu.maths import dot_pairs, fma, larger, smaller, transposed, zero_sums
+from tilewright.runtime.cpu.simd import Value, View, full, lanes, loop, reshaped, simd, target, when
 from tilewright.spec import ceil_div
 
 # Floats are summed in runs of this many words, which loses far fewer digits than one long sum.
@@ -72,7 +72,7 @@ def _register_tile(
     indices = [smaller(begin + row, end - 1) for row in range(_tile_rows(dot_dtype))]
     rows = [x[index if picks is None else picks[index]] for index in indices]
     panel, halves = reshaped(panel, "float32", panel.shape[0], 2 * lanes()), (0, lanes())
-    totals = [[Variable(full(0, "float32", lanes())) for _ in halves] for _ in rows]
+    totals = zero_sums(len(rows), len(halves))
     if dot_dtype == "int8" and layout:
         size = 8 + 2 * layout.blocks
         for group in loop(0, layout.width // GROUP):
@@ -84,7 +84,7 @@ def _register_tile(
             add_products(totals, [row[group * GROUP_WORDS :] for row in rows], groups, layout)
     else:
         for run in loop(0, panel.shape[0], _RUN):
-            sums = [[Variable(full(0, "float32", lanes())) for _ in halves] for _ in rows]
+            sums = zero_sums(len(rows), len(halves))
             for word in loop(run, smaller(run + _RUN, panel.shape[0])):
                 weights = [panel[word].load(half) for half in halves]
                 for row, own in zip(rows, sums, strict=True):

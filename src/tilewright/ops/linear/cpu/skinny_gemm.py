@@ -10,37 +10,33 @@ from tilewright.quant.cpu.decode import Layout, Tile
 from tilewright.quant.cpu.interleaving import rows_from, tile_at
 from tilewright.quant.formats import GROUP
 from tilewright.runtime.cpu.kernel import kernel
-from tilewright.runtime.cpu.maths import dot_pairs, fma, lane_sums, smaller
+from tilewright.runtime.cpu.maths import dot_pairs, fma, lane_sums, smaller, zero_sums
 from tilewright.runtime.cpu.recording import CACHE_LINE
-from tilewright.runtime.cpu.simd import Value, Variable, View, full, lanes, loop, simd, target, when
+from tilewright.runtime.cpu.simd import Value, View, full, lanes, loop, simd, target, when
 from tilewright.spec import ceil_div
 
 _BYTES_AHEAD = 4096
 
 
-def _zeros(count: int) -> list[Variable]:
-    return [Variable(full(0, "float32", lanes())) for _ in range(count)]
-
-
 def _packed_block(x: list[View], words: View, ahead: View, layout: Layout, dot_dtype: str) -> list[Value]:
-    tile, totals = Tile(words, layout), _zeros(len(x))
+    tile, totals = Tile(words, layout), zero_sums(len(x), 1)
     for group in groups_fetching_ahead(tile, layout, ahead):
         if dot_dtype == "int8":
             rows, weights = [row[group * GROUP_WORDS :] for row in x], read_group(tile, layout, group)
-            add_products([[total] for total in totals], rows, [weights], layout)
+            add_products(totals, rows, [weights], layout)
             continue
         sums = [full(0, "float32", lanes())] * len(x)
         for column, value in enumerate(tile.values(group)):
             sums = [fma(value, row[group * GROUP + column], each) for row, each in zip(x, sums, strict=True)]
-        for total, each in zip(totals, sums, strict=True):
+        for (total,), each in zip(totals, sums, strict=True):
             total.value += each
-    return [total.value for total in totals]
+    return [total.value for (total,) in totals]
 
 
 def _dense_block(x: list[View], weights: list[View], dot_dtype: str) -> list[Value]:
     """Lanes run along K. The rows of x are padded with zeros, and the weights' are not."""
     step, first = lanes() * (2 if dot_dtype == "bfloat16" else 1), weights[0]
-    sums, whole = [_zeros(len(weights)) for _ in x], full(first.shape[0], "int64") & -step
+    sums, whole = zero_sums(len(x), len(weights)), full(first.shape[0], "int64") & -step
 
     def add(start: Value, count: Value | None) -> None:
         if dot_dtype == "bfloat16":
