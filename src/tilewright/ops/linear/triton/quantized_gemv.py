@@ -11,7 +11,7 @@ x, times the norm's weight, is between 2^-51 and 2^53 in size. Smaller values lo
 `moe` uses the same arithmetic on an expert's weight.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,7 +19,7 @@ import triton.language as tl
 
 from tilewright.ops.linear.triton.epilogue import Epilogue, store_interleaved, weight_row
 from tilewright.ops.linear.triton.update import load_update, update_arguments, update_constants
-from tilewright.quant.formats import GROUP, Format
+from tilewright.quant.formats import GROUP
 from tilewright.quant.triton.decode import (
     codebook_for,
     decode_half,
@@ -310,19 +310,6 @@ def quantized_gemv(
     store_interleaved(acc, rows, rows >= 0, first_n, end_n, epilogue, y_stride, first_column, N, GATED, ACTIVATION)
 
 
-def gemv_settings(x: torch.Tensor, m: int, n: int, format: Format) -> tuple[int, int, dict[str, Any]]:
-    """The number of programs, `passes` and the constants, for a kernel around `gemv_mainloop`."""
-    k, target = x.shape[-1], target_of(x.device)
-    block_groups, block_n, warps, passes = config(m * n, k, format.bits, target)
-    constants = {"N": n, "LAYOUT": layout_of(format, k), "BLOCK_N": block_n, "BLOCK_GROUPS": block_groups}
-    registers = {"maxnreg": _REGISTERS_PER_SM // _THREADS_PER_SM} if target.capability else {}
-    return (
-        m * ceil_div(n, block_n * passes),
-        passes,
-        {**constants, "num_warps": warps, **with_pdl(x.device), **registers},
-    )
-
-
 def multiply(
     x: torch.Tensor,
     weight: Rows,
@@ -333,13 +320,16 @@ def multiply(
     weight_offset: float,
 ) -> None:
     """There is a norm if `eps` is given."""
-    m = x.numel() // x.shape[-1]
-    programs, passes, constants = gemv_settings(x, m, len(weight.words), weight.format)
+    m, n, k, target = x.numel() // x.shape[-1], len(weight.words), x.shape[-1], target_of(x.device)
+    block_groups, block_n, warps, passes = config(m * n, k, weight.format.bits, target)
+    registers = {"maxnreg": _REGISTERS_PER_SM // _THREADS_PER_SM} if target.capability else {}
     x, x_stride = as_rows(x)
     launch(
-        quantized_gemv, programs,
+        quantized_gemv, m * ceil_div(n, block_n * passes),
         x, weight.words, codebook_for(*weight), None if gain is None else gain.contiguous(),
         m, x_stride, passes, eps or 0.0, weight_offset,
         *epilogue.arguments(), epilogue.y.shape[-1], first_column, *update_arguments(epilogue.update),
-        **update_constants(epilogue.update), **epilogue.constants(), NORMED=eps is not None, **constants,
+        **update_constants(epilogue.update), **epilogue.constants(), NORMED=eps is not None,
+        N=n, LAYOUT=layout_of(weight.format, k), BLOCK_N=block_n, BLOCK_GROUPS=block_groups,
+        num_warps=warps, **with_pdl(x.device), **registers,
     )  # fmt: skip
