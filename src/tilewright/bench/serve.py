@@ -40,6 +40,7 @@ _CLIENTS = Path(__file__).with_name("serve_clients.py")
 _SMALL = SMALL_LLAMA._replace(
     config={**SMALL_LLAMA.config, "max_position_embeddings": 1024, "tie_word_embeddings": False}
 )
+_Q4_K = LLAMA_1B._replace(quantize="q4_k")
 _FP8 = LLAMA_8B._replace(quantize="fp8")
 # Where the two likeliest tokens are closer than this, a batch's rounding may rightly choose the other.
 _LEAST_MARGIN = 1e-4
@@ -84,14 +85,15 @@ def measure(job: Job, device: Device, baseline_device: Device | None, limits: Li
 
 
 def _decode(job: Job, device: Device, result: Result) -> Timing:
-    model, result.tokens = _model(job.model, device), 1
-    options: Any = {"max_tokens": job.new_tokens, "ignore_eos": True}
-    rates = [model.generate(_prompt(job), **options).decode_tokens_per_s for _ in range(job.requests)]
-    result.timings["in this process"] = Timing(1 / statistics.median(rates[1:]))
+    """From the request to its last token. The first chunk is no start, since it may hold any number of tokens."""
+    model, result.tokens = _model(job.model, device), job.new_tokens
+    generate = partial(model.generate, max_tokens=job.new_tokens, ignore_eos=True)
+    seconds = [_seconds(partial(generate, _prompt(job))) for _ in range(job.requests)]
+    result.timings["in this process"] = Timing(statistics.median(seconds[1:]))
     with _serving(model) as send:
         (outcomes,) = send([[_call(_prompt(job), job.new_tokens) for _ in range(job.requests)]])
     _require_whole(outcomes, job)
-    return Timing(statistics.median((each.times[-1] - each.times[0]) / (job.new_tokens - 1) for each in outcomes[1:]))
+    return Timing(statistics.median(each.times[-1] - each.sent for each in outcomes[1:]))
 
 
 def _prefill(job: Job, device: Device, result: Result) -> Timing:
@@ -119,7 +121,9 @@ def _throughput(job: Job, device: Device, result: Result) -> Timing:
     firsts = [each.times[0] - each.sent for each in outcomes]
     gaps = np.concatenate([np.diff(each.times) for each in outcomes])
     result.notes["to the first token"] = _percentiles(firsts)
-    result.notes["between chunks"] = f"{_percentiles(gaps)}; {result.tokens / (len(gaps) + count):.1f} tokens each"
+    result.notes["tokens in a chunk"] = f"{result.tokens / (len(gaps) + count):.1f}"
+    if len(gaps):
+        result.notes["between chunks"] = _percentiles(gaps)
     return Timing(max(each.times[-1] for each in outcomes) - min(each.sent for each in outcomes))
 
 
@@ -331,8 +335,8 @@ def _percentiles(seconds: Any) -> str:
 
 
 JOBS = [
-    Job("one sequence, decode: Llama 1B in Q4_K", _decode, LLAMA_1B._replace(quantize="q4_k"), 128, 256, requests=6),
-    Job("one sequence, decode: Llama 1B in bfloat16", _decode, LLAMA_1B, 128, 256, requests=6),
+    Job("one sequence, 128 tokens in and 256 out: Llama 1B in Q4_K", _decode, _Q4_K, 128, 256, requests=6),
+    Job("one sequence, 128 tokens in and 256 out: Llama 1B in bfloat16", _decode, LLAMA_1B, 128, 256, requests=6),
     Job("one sequence, first token of 2,048: Llama 1B", _prefill, LLAMA_1B, 2048, 1, requests=12),
     Job("256 clients, 128 tokens in and 128 out: Llama 8B", _throughput, LLAMA_8B, 128, 128, clients=256, requests=3),
     Job("longest wait of 16 streams, as 8,192 tokens arrive: Llama 8B", _long_prompt, LLAMA_8B, 8192, 128, 16, 3),
