@@ -7,9 +7,9 @@ of all the rest. A run resumes from its checkpoint, on whatever number of ranks 
 """
 
 import argparse
-import gc
 import math
 import os
+import sys
 from datetime import timedelta
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -123,10 +123,10 @@ def main() -> None:
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("nccl" if options.device == "cuda" else "gloo", timeout=timedelta(minutes=5))
     train(options, device)
-    # A gloo thread that is still freeing a collective's tensors as Python exits would abort the process.
-    gc.collect()
-    dist.barrier()
     dist.destroy_process_group()
+    # torch keeps a device mesh's gloo threads, and one that wants the GIL while Python shuts down aborts the process.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":
