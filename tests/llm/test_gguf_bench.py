@@ -39,6 +39,14 @@ def test_a_file_has_its_mix_of_types_and_finite_logits(name, types, tmp_path):
     assert np.isfinite(tw.load(path, device="cpu").logits([10, 11, 12])).all()
 
 
+def test_a_file_gives_llama_cpp_both_sizes_of_a_head(tmp_path):
+    """It takes either as the width over the heads, if that one is not given."""
+    model = small("decode, Qwen3 30B-A3B in Q4_K_M").model
+    write_gguf(model._replace(config=model.config | {"num_experts": 8}), path := tmp_path / "model.gguf")
+    fields = gguf.GGUFReader(path).fields
+    assert [fields[f"qwen3moe.attention.{each}_length"].contents() for each in ("key", "value")] == [128, 128]
+
+
 def test_llama_bench_is_given_the_same_work(tmp_path, monkeypatch):
     program, asked = tmp_path / "llama-bench", tmp_path / "asked"
     samples = json.dumps([{"samples_ns": [9e9, 1e9, 2e9], "gpu_info": ""}])

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.bench.models import GRANITE_MOE, LLAMA_1B, LLAMA_8B, RandomModel
+from tilewright.bench.models import GRANITE_MOE, LLAMA_1B, LLAMA_8B, QWEN3_30B, RandomModel
 from tilewright.bench.processes import output_of, running
 from tilewright.bench.random_gguf import write_gguf
 from tilewright.bench.results import OURS, Limits, Result, Timing
@@ -72,6 +72,8 @@ _FILES = [
 ]  # fmt: skip
 JOBS = [Job(work, *file) for work in (DECODE, PREFILL, MEMORY) for file in _FILES]
 JOBS += [Job(LONG_PREFILL, *file) for file in (_FILES[3], _FILES[5])]
+_LARGE = QWEN3_30B._replace(name="Qwen3 30B-A3B in Q4_K_M", quantize="q4_k_m")
+JOBS += [Job(work, _LARGE, "float16", _GPU_RUNS) for work in (DECODE, LONG_PREFILL)]
 JOBS += [Job(BUSY, model, dtype, 3) for model, dtype, _ in _FILES[2:4]]
 
 
@@ -80,6 +82,9 @@ def measure(job: Job, device: Device, baseline_device: Device | None, limits: Li
     is_cpu = device.info.backend == "cpu"
     if job.work in (MEMORY, BUSY) and not is_cpu:
         result.timings[OURS] = Timing(problem="it needs --device cpu")
+        return result
+    if job.model == _LARGE and not device.info.is_gpu:
+        result.timings[OURS] = Timing(problem="a model of this size is timed only on a GPU")
         return result
     if not is_cpu:
         job = job._replace(runs=_GPU_RUNS)

@@ -17,7 +17,6 @@ _COUNTS = {
     "moe_intermediate_size": "expert_feed_forward_length",
     "num_attention_heads": "attention.head_count",
     "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
     "num_experts": "expert_count",
     "num_local_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
@@ -45,6 +44,9 @@ def write_gguf(model: RandomModel, path: Path, dtype: str = "bfloat16", has_toke
     for keys, add in ((_COUNTS, writer.add_uint32), (_NUMBERS, writer.add_float32)):
         for theirs in keys.keys() & model.config.keys():
             add(f"{writer.arch}.{keys[theirs]}", model.config[theirs])
+    if head_dim := model.config.get("head_dim"):
+        writer.add_key_length(head_dim)
+        writer.add_value_length(head_dim)
     writer.add_layer_norm_rms_eps(1e-6)
     if has_tokenizer:
         pieces, merges = vocabulary(model.config["vocab_size"])
