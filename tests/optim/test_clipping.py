@@ -41,6 +41,25 @@ def test_the_incoming_gradient_is_not_scaled(home):
     assert (incoming == 1).all()
 
 
+def test_gradients_that_share_memory_are_scaled_once(home):
+    tables = [torch.nn.Embedding(5, 3, sparse=True, device=home) for _ in range(3)]
+    dense, ids = torch.nn.Parameter(torch.zeros(12, device=home)), torch.tensor([[1, 2]], device=home)
+    first, second, third = (table(ids) for table in tables)
+    ((torch.cat([first + second, third]) + dense.view(2, 2, 3)) * torch.randn(2, 2, 3, device=home)).sum().backward()
+    parameters = [*(table.weight for table in tables), dense]
+    before = [each.grad.to_dense().clone() for each in parameters]
+
+    norm = tw.optim.clip_grad_norm_(parameters, 0.1)
+    torch.testing.assert_close([each.grad.to_dense() for each in parameters], [x * 0.1 / norm for x in before])
+
+
+def test_views_of_one_bucket_stay_in_it(home):
+    bucket, parameters = torch.ones(4, device=home), [torch.nn.Parameter(torch.zeros(2, device=home)) for _ in range(2)]
+    parameters[1].grad, parameters[0].grad = bucket.split(2)
+    tw.optim.clip_grad_norm_(parameters, 1.0)
+    torch.testing.assert_close(bucket, torch.full_like(bucket, 0.5))
+
+
 def test_no_gradients(home):
     table = table_of(3, 2, home)
     assert tw.optim.clip_grad_norm_([], 1.0) == tw.optim.clip_grad_norm_(table.weight, 1.0) == 0

@@ -31,7 +31,7 @@ def clip_grad_norm_(parameters: torch.Tensor | Iterable[torch.Tensor], max_norm:
     if not listed:
         return torch.zeros(())
 
-    squares, values = [], []
+    squares = []
     for groups, members in by_groups.items():
         gradients = [_local_gradient(each) for each in members if each.grad is not None]
         # fully_shard may keep its gradients on the CPU, where the mesh's back end cannot reach them.
@@ -40,10 +40,9 @@ def clip_grad_norm_(parameters: torch.Tensor | Iterable[torch.Tensor], max_norm:
         for group in groups:
             torch.distributed.all_reduce(square, group=group)
         squares.append(square)
-        values += [each._values() if each.is_sparse else each for each in gradients]
     norm = torch.stack([each.to(squares[0].device) for each in squares]).sum().sqrt()
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for (device, _), alike in _by_kind(values).items():
+    for (device, _), alike in _by_kind(_separate_values(listed)).items():
         torch._foreach_mul_(alike, scale.to(device))
     return norm
 
@@ -64,6 +63,27 @@ def _local_gradient(parameter: Any) -> torch.Tensor:
         # Such as partial sums, whose squares do not add up.
         parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
     return parameter.grad.to_local()
+
+
+def _separate_values(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The values of their gradients, to scale in place. One that overlaps another is first given its own memory.
+
+    Autograd can leave one buffer in several gradients, such as those of two sparse `torch.nn.Embedding` that are added.
+    """
+
+    def values_of(parameter: torch.Tensor) -> torch.Tensor:
+        gradient = _local_gradient(parameter)
+        return gradient._values() if gradient.is_sparse else gradient
+
+    owners: list[Any] = [each for each in parameters if each.grad is not None]
+    values, end = [values_of(each) for each in owners], 0
+    for start, index in sorted((each.data_ptr(), index) for index, each in enumerate(values)):
+        if start >= end:
+            end = start + values[index].nbytes
+        else:
+            owners[index].grad = owners[index].grad.clone()
+            values[index] = values_of(owners[index])
+    return values
 
 
 def _squared_norm(gradients: list[torch.Tensor], device: torch.device) -> torch.Tensor:
