@@ -71,8 +71,9 @@ def test_the_balancing_loss_is_one_when_even_and_grows_with_collapse(where, scor
         assert balance.load.tolist() == load
 
 
-def test_padding_is_as_if_absent(where):
-    layer, x = build(where, shared_inner=8)
+@pytest.mark.parametrize("options", [{}, {"gated": False, "activation": "softplus"}], ids=["gated", "nonzero at 0"])
+def test_padding_is_as_if_absent(where, options):
+    layer, x = build(where, shared_inner=8, **options)
     mask = torch.arange(5, device=where) < torch.tensor([[5], [2]], device=where)
     x[~mask] = torch.nan
     y, loss, load, dx, *gradients = train_step(layer, x, mask=mask)

@@ -125,7 +125,7 @@ class MoE(SplitModule):
         """`x` is `(..., hidden)`. Where the bool `mask` is False, a token is padding: it gives 0 and is not counted."""
         if self.group is None:
             x, logits, weights, experts = self._route(x, mask)
-            shared = self._shared_output(self._shared_inner(x))
+            shared = self._shared_output(self._shared_inner(x, mask))
             y = moe(
                 x, self.gate_up, self.down, experts, weights,
                 activation=self.activation, gated=self.gated, residual=shared,
@@ -150,10 +150,12 @@ class MoE(SplitModule):
         )  # fmt: skip
         return x, logits, weights, experts if mask is None else torch.where(mask[..., None], experts, -1)
 
-    def _shared_inner(self, x: torch.Tensor) -> torch.Tensor | None:
+    def _shared_inner(self, x: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor | None:
         if self.shared_gate_up is None:
             return None
-        return linear(x, self.shared_gate_up, activation=self.activation, gated=self.gated)
+        inner = linear(x, self.shared_gate_up, activation=self.activation, gated=self.gated)
+        # Padding is 0 by now, which a gate keeps, but an activation such as sigmoid does not.
+        return inner if self.gated or mask is None else torch.where(mask[..., None], inner, 0)
 
     def _shared_output(self, inner: torch.Tensor | None) -> torch.Tensor | None:
         return None if inner is None else linear(inner, self.shared_down)
@@ -176,7 +178,7 @@ class MoE(SplitModule):
         settings = self.extra_repr(), return_balance, torch.is_grad_enabled(), trained
         exchange.dispatch(x, experts, weights, router, settings)
         # One matmul of the shared expert runs beside each all-to-all.
-        inner = self._shared_inner(x)
+        inner = self._shared_inner(x, mask)
         arrived, local_experts, local_weights = exchange.arrivals()
         exchange.combine(moe_of_few_routes(arrived, layer, local_experts, local_weights, exchange.route_count))
         shared = self._shared_output(inner)
