@@ -2,14 +2,14 @@
 
 `projected` is (batch, length, channels), or with `offsets`, (tokens, channels), where tokens of no sequence give 0.
 The result has its dtype. Each sequence's state moves between slots of the pool as `States` says.
-There is no derivative.
+There is no derivative. A back end's `mix_scan` is Mamba-2 if it is given a `skip`, and otherwise Gated DeltaNet.
 """
 
 from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.fast_path import fast_path
 from tilewright.ops._common.operands import common_backend
 from tilewright.ops.mixers import contract
-from tilewright.ops.mixers.contract import Conv, Decay, States
+from tilewright.ops.mixers.contract import NO_LIMITS, Conv, Decay, States
 from tilewright.ops.norm.contract import Norm
 from tilewright.spec import Tensor
 
@@ -34,7 +34,8 @@ def delta_mixer(
     """
     backend = common_backend("delta_mixer", projected, optional=(*conv, *decay, norm.weight, *states, offsets))
     contract.check_delta(projected, conv, decay, norm, states, offsets)
-    return kernels("mixers", backend).mix_delta(projected, conv, decay, norm, states, offsets, bool(tiled_heads))
+    module = kernels("mixers", backend)
+    return module.mix_scan(projected, conv, decay, None, norm, states, offsets, bool(tiled_heads), NO_LIMITS)
 
 
 @fast_path
@@ -46,7 +47,7 @@ def mamba_mixer(
     norm: Norm,
     states: States,
     *,
-    step_limits: tuple[float, float] = (0.0, float("inf")),
+    step_limits: tuple[float, float] = NO_LIMITS,
     offsets: Tensor | None = None,
 ) -> Tensor:
     """Mamba-2. The channels are z, then x, B and C, which pass through `conv` and SiLU, then a.
@@ -56,8 +57,8 @@ def mamba_mixer(
     """
     backend = common_backend("mamba_mixer", projected, skip, optional=(*conv, *decay, norm.weight, *states, offsets))
     contract.check_mamba(projected, conv, decay, skip, norm, states, offsets)
-    least, most = float(step_limits[0]), float(step_limits[1])
-    return kernels("mixers", backend).mix_mamba(projected, conv, decay, skip, norm, states, offsets, least, most)
+    limits = float(step_limits[0]), float(step_limits[1])
+    return kernels("mixers", backend).mix_scan(projected, conv, decay, skip, norm, states, offsets, False, limits)
 
 
 @fast_path

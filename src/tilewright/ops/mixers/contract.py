@@ -10,6 +10,8 @@ from tilewright.ops.norm.contract import Norm, check_fused
 from tilewright.ops.scan.contract import check_heads, require_state
 from tilewright.spec import Tensor
 
+NO_LIMITS = 0.0, float("inf")
+
 
 class Conv(NamedTuple):
     """As `causal_conv` takes them."""
@@ -81,15 +83,17 @@ class Layout(NamedTuple):
     width: int
 
 
-def delta_layout(size: Sizes, tiled_heads: bool) -> Layout:
-    z = 2 * size.keys + size.values
-    b, norm = z + size.values, (size.value_heads, size.value_dim)
-    return Layout(True, tiled_heads, *size, 0, z, b, b + size.value_heads, 0, size.keys, 2 * size.keys, *norm)
-
-
-def mamba_layout(size: Sizes) -> Layout:
+def layout_of(size: Sizes, skip: Tensor | None, tiled_heads: bool) -> Layout:
+    if skip is None:
+        z = 2 * size.keys + size.values
+        b, norm = z + size.values, (size.value_heads, size.value_dim)
+        return Layout(True, tiled_heads, *size, 0, z, b, b + size.value_heads, 0, size.keys, 2 * size.keys, *norm)
     a, norm = 2 * (size.keys + size.values), (size.heads, size.values // size.heads)
     return Layout(False, False, *size, size.values, 0, a, a, size.values + size.keys, size.values, 0, *norm)
+
+
+def scan_op(skip: Tensor | None) -> str:
+    return "delta_mixer" if skip is None else "mamba_mixer"
 
 
 def require_own_memory(op: str, states: States, projected: Tensor) -> None:

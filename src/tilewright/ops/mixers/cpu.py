@@ -4,7 +4,7 @@ from tilewright.ops._common.spans import find_spans
 from tilewright.ops.activation.cpu import activate
 from tilewright.ops.convolution.cpu import launch_conv
 from tilewright.ops.mixers import contract
-from tilewright.ops.mixers.contract import Conv, Decay, Layout, States
+from tilewright.ops.mixers.contract import Conv, Decay, States
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.cpu import normalize_in_place
 from tilewright.ops.scan.contract import BAD_SLOT
@@ -68,30 +68,6 @@ def _finish(
             convert(y, out[token, group])
 
 
-def mix_delta(
-    projected: Tensor, conv: Conv, decay: Decay, norm: Norm, states: States, offsets: Tensor | None, tiled_heads: bool
-) -> Tensor:
-    contract.require_own_memory("delta_mixer", states, projected)
-    layout = contract.delta_layout(contract.sizes(conv, states.scan), tiled_heads)
-    return _mix(projected, conv, decay, None, norm, states, offsets, layout, (0.0, float("inf")))
-
-
-def mix_mamba(
-    projected: Tensor,
-    conv: Conv,
-    decay: Decay,
-    skip: Tensor,
-    norm: Norm,
-    states: States,
-    offsets: Tensor | None,
-    least_step: float,
-    most_step: float,
-) -> Tensor:
-    contract.require_own_memory("mamba_mixer", states, projected)
-    layout = contract.mamba_layout(contract.sizes(conv, states.scan))
-    return _mix(projected, conv, decay, skip, norm, states, offsets, layout, (least_step, most_step))
-
-
 def mix_conv(projected: Tensor, conv: Conv, states: States, offsets: Tensor | None) -> Tensor:
     contract.require_own_memory("conv_mixer", states, projected)
     rows, channels = as_rows(projected), len(conv.weight)
@@ -103,7 +79,7 @@ def mix_conv(projected: Tensor, conv: Conv, states: States, offsets: Tensor | No
     return y
 
 
-def _mix(
+def mix_scan(
     projected: Tensor,
     conv: Conv,
     decay: Decay,
@@ -111,10 +87,12 @@ def _mix(
     norm: Norm,
     states: States,
     offsets: Tensor | None,
-    layout: Layout,
+    tiled_heads: bool,
     step_limits: tuple[float, float],
 ) -> Tensor:
     assert states.scan is not None
+    contract.require_own_memory(contract.scan_op(skip), states, projected)
+    layout = contract.layout_of(contract.sizes(conv, states.scan), skip, tiled_heads)
 
     def part(x: Tensor, start: int, count: int, width: int) -> Tensor:
         return operand(x[:, start : start + count * width], tokens, count, width)

@@ -6,7 +6,7 @@ from tilewright.ops._common.array_api import arange, cast, namespace, widened
 from tilewright.ops.activation.reference import activate
 from tilewright.ops.convolution.reference import convolve
 from tilewright.ops.mixers import contract
-from tilewright.ops.mixers.contract import Conv, Decay, States
+from tilewright.ops.mixers.contract import NO_LIMITS, Conv, Decay, States
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.reference import normalized
 from tilewright.ops.scan.contract import BAD_SLOT
@@ -27,7 +27,7 @@ def delta_mixer(
     offsets: Tensor | None = None,
 ) -> Tensor:
     contract.check_delta(projected, conv, decay, norm, states, offsets)
-    return mix_delta(projected, conv, decay, norm, states, offsets, tiled_heads)
+    return mix_scan(projected, conv, decay, None, norm, states, offsets, tiled_heads, NO_LIMITS)
 
 
 def mamba_mixer(
@@ -38,11 +38,11 @@ def mamba_mixer(
     norm: Norm,
     states: States,
     *,
-    step_limits: tuple[float, float] = (0.0, float("inf")),
+    step_limits: tuple[float, float] = NO_LIMITS,
     offsets: Tensor | None = None,
 ) -> Tensor:
     contract.check_mamba(projected, conv, decay, skip, norm, states, offsets)
-    return mix_mamba(projected, conv, decay, skip, norm, states, offsets, *step_limits)
+    return mix_scan(projected, conv, decay, skip, norm, states, offsets, False, step_limits)
 
 
 def conv_mixer(projected: Tensor, conv: Conv, states: States, *, offsets: Tensor | None = None) -> Tensor:
@@ -50,7 +50,17 @@ def conv_mixer(projected: Tensor, conv: Conv, states: States, *, offsets: Tensor
     return mix_conv(projected, conv, states, offsets)
 
 
-def mix_delta(
+def mix_scan(
+    projected: Tensor, conv: Conv, decay: Decay, skip: Tensor | None, norm: Norm, states: States,
+    offsets: Tensor | None, tiled_heads: bool, step_limits: tuple[float, float],
+) -> Tensor:  # fmt: skip
+    contract.require_own_memory(contract.scan_op(skip), states, projected)
+    if skip is None:
+        return _delta(projected, conv, decay, norm, states, offsets, tiled_heads)
+    return _mamba(projected, conv, decay, skip, norm, states, offsets, *step_limits)
+
+
+def _delta(
     projected: Tensor, conv: Conv, decay: Decay, norm: Norm, states: States, offsets: Tensor | None, tiled_heads: bool
 ) -> Tensor:
     size = contract.sizes(conv, states.scan)
@@ -66,7 +76,7 @@ def mix_delta(
     return _without_padding(out * activate(z, "silu"), projected, states, offsets)
 
 
-def mix_mamba(
+def _mamba(
     projected: Tensor,
     conv: Conv,
     decay: Decay,
@@ -92,6 +102,7 @@ def mix_mamba(
 
 
 def mix_conv(projected: Tensor, conv: Conv, states: States, offsets: Tensor | None) -> Tensor:
+    contract.require_own_memory("conv_mixer", states, projected)
     b, c, x = _split(widened(projected)[0], *[conv.weight.shape[0]] * 3)
     # Rounded as the state will hold it, so that it does not matter where a prompt is cut into chunks.
     product = cast(cast(b * x, dtype_of(states.conv)), dtype_of(x))

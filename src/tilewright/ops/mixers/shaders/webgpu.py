@@ -7,7 +7,7 @@ from tilewright.ops._common.sequences import counts
 from tilewright.ops._common.shaders.limits import launch_within_limits
 from tilewright.ops.convolution.shaders.webgpu import Pool, launch_conv
 from tilewright.ops.mixers import contract
-from tilewright.ops.mixers.contract import Conv, Decay, Layout, States
+from tilewright.ops.mixers.contract import Conv, Decay, States
 from tilewright.ops.norm.contract import Norm
 from tilewright.ops.scan.contract import BAD_SLOT
 from tilewright.ops.scan.shaders.webgpu import plan_scan
@@ -20,32 +20,6 @@ _SCAN, _FINISH = Path(__file__).with_name("scan.wgsl"), Path(__file__).with_name
 _LARGEST_FLOAT = 3e38
 
 
-def mix_delta(
-    projected: Array, conv: Conv, decay: Decay, norm: Norm, states: States, offsets: Array | None, tiled_heads: bool
-) -> Array:
-    contract.require_own_memory("delta_mixer", states, projected)
-    layout = contract.delta_layout(contract.sizes(conv, states.scan), tiled_heads)
-    return _mix(projected, conv, decay, None, norm, states, offsets, layout, {})
-
-
-def mix_mamba(
-    projected: Array,
-    conv: Conv,
-    decay: Decay,
-    skip: Array,
-    norm: Norm,
-    states: States,
-    offsets: Array | None,
-    least_step: float,
-    most_step: float,
-) -> Array:
-    contract.require_own_memory("mamba_mixer", states, projected)
-    layout = contract.mamba_layout(contract.sizes(conv, states.scan))
-    # A driver may assume that nothing is infinite.
-    limits = {"least_step": max(least_step, 0.0), "most_step": min(most_step, _LARGEST_FLOAT)}
-    return _mix(projected, conv, decay, skip, norm, states, offsets, layout, limits)
-
-
 def mix_conv(projected: Array, conv: Conv, states: States, offsets: Array | None) -> Array:
     contract.require_own_memory("conv_mixer", states, projected)
     y = new_output(projected, (*projected.shape[:-1], conv.weight.shape[0]))
@@ -53,7 +27,7 @@ def mix_conv(projected: Array, conv: Conv, states: States, offsets: Array | None
     return y
 
 
-def _mix(
+def mix_scan(
     projected: Array,
     conv: Conv,
     decay: Decay,
@@ -61,15 +35,18 @@ def _mix(
     norm: Norm,
     states: States,
     offsets: Array | None,
-    layout: Layout,
-    step_limits: dict[str, float],
+    tiled_heads: bool,
+    step_limits: tuple[float, float],
 ) -> Array:
+    contract.require_own_memory(contract.scan_op(skip), states, projected)
+    sizes = contract.sizes(conv, states.scan)
+    layout = contract.layout_of(sizes, skip, tiled_heads)
     (count, tokens), stride, channels = counts(projected, offsets), projected.shape[-1], conv.weight.shape[0]
     convolved = new_output(projected, (tokens, channels), "float32")
     pool = Pool(states.conv, states.slots, BAD_SLOT)
     launch_conv(projected, *conv, offsets, convolved, "silu", pool=pool, first=layout.convolved)
 
-    is_step, sizes = offsets is None and tokens == count, contract.sizes(conv, states.scan)
+    is_step = offsets is None and tokens == count
     plan = plan_scan(projected, offsets, *sizes, fuses_steps=layout.is_delta)
     fuses_norm = is_step and layout.is_delta and plan.has_whole_heads
     y = new_output(projected, (*projected.shape[:-1], sizes.values))
@@ -85,13 +62,15 @@ def _mix(
     constants |= {"STRIDE": stride, "CHANNELS": channels}
     params = {"count": count, "tokens": tokens, "pool_size": states.conv.shape[0]}
     norm_params = {"eps": float(norm.eps), "weight_offset": float(norm.weight_offset)}
+    # A driver may assume that nothing is infinite.
+    limits = {"least_step": max(step_limits[0], 0.0), "most_step": min(step_limits[1], _LARGEST_FLOAT)}
     plan.launch(
         _SCAN,
         count,
         reads=reads | decay._asdict() | {"weight": weight if fuses_norm else None},
         writes={"pool": states.scan, "out": Operand(scanned, 4, layout.value_dim)},
         constants=constants | {"CORRECTS": layout.is_delta, "NORMALIZES": layout.is_delta, "FUSES_NORM": fuses_norm},
-        params=params | (norm_params if fuses_norm else step_limits),
+        params=params | (norm_params if fuses_norm else {} if layout.is_delta else limits),
     )
     if not fuses_norm:
         threads = clamp(next_power_of_two(ceil_div(layout.width, 4)), 32, 256)

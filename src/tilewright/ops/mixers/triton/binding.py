@@ -41,15 +41,14 @@ def _scan_mixer(
     least_step: float,
     most_step: float,
 ) -> torch.Tensor:
-    """Mamba-2 if there is a `skip`, or else Gated DeltaNet."""
     # Every copy is made now, since `finish` reads its operands while the kernel before it runs.
     conv, decay, limits = Conv(*contiguous(weight, bias)), Decay(*contiguous(rate, step_bias)), (least_step, most_step)
     slots, offsets, skip, norm_weight = contiguous(slots, offsets, skip, norm_weight)
     states, norm = States(conv_states, scan_states, slots), Norm(norm_weight, eps, weight_offset)
-    _check("delta_mixer" if skip is None else "mamba_mixer", projected, states, *conv, *decay, skip, norm_weight)
+    _check(contract.scan_op(skip), projected, states, *conv, *decay, skip, norm_weight)
     projected = as_rows(projected)[0].view(projected.shape)
     size = contract.sizes(conv, scan_states)
-    layout = contract.delta_layout(size, tiled_heads) if skip is None else contract.mamba_layout(size)
+    layout = contract.layout_of(size, skip, tiled_heads)
     if offsets is None and projected.shape[1] == 1:
         scanned = step(projected, conv, states, layout, decay, limits, skip)
         return finish(scanned, projected, conv, states, None, layout, norm)
@@ -90,31 +89,18 @@ _mix_scan = bind("scan_mixer", _scan_mixer, fake=_fake_scan, mutates=("conv_stat
 _mix_conv = bind("conv_mixer", _conv_mixer, fake=_fake_conv, mutates=("conv_states",))
 
 
-def mix_delta(
+def mix_scan(
     projected: torch.Tensor,
     conv: Conv,
     decay: Decay,
+    skip: torch.Tensor | None,
     norm: Norm,
     states: States,
     offsets: torch.Tensor | None,
     tiled_heads: bool,
+    step_limits: tuple[float, float],
 ) -> torch.Tensor:
-    options = float(norm.eps), float(norm.weight_offset), tiled_heads, 0.0, 0.0
-    return _mix_scan(projected, *states, offsets, *conv, *decay, None, norm.weight, *options)
-
-
-def mix_mamba(
-    projected: torch.Tensor,
-    conv: Conv,
-    decay: Decay,
-    skip: torch.Tensor,
-    norm: Norm,
-    states: States,
-    offsets: torch.Tensor | None,
-    least_step: float,
-    most_step: float,
-) -> torch.Tensor:
-    options = float(norm.eps), float(norm.weight_offset), False, least_step, most_step
+    options = float(norm.eps), float(norm.weight_offset), tiled_heads, *step_limits
     return _mix_scan(projected, *states, offsets, *conv, *decay, skip, norm.weight, *options)
 
 
