@@ -7,7 +7,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.runtime.cpu.recording import is_recording
 from tilewright.runtime.recording import recordings, require_recorded
 from tilewright.runtime.registry import backend_of, device_of
-from tilewright.spec import FLOATS, INTEGERS, Shape, Tensor, dtype_of
+from tilewright.spec import FLOATS, INTEGERS, Shape, Tensor, dtype_name, dtype_of
 
 # The "vulkan" device is there for its tensor cores, so it has only what a neural field needs.
 VULKAN_OPS = (
@@ -59,6 +59,22 @@ def require_indices(op: str, **operands: Tensor | None) -> None:
     for name, x in operands.items():
         if x is not None and dtype_of(x) not in INTEGERS:
             raise TypeError(f"{op}: {name} must be int32 or int64, got {dtype_of(x)}")
+
+
+def require_dtype(op: str, dtype: str, **operands: Tensor | None) -> None:
+    """float64 passes for float32, since the checker gives the reference that."""
+    allowed = (dtype, "float64") if dtype == "float32" else (dtype,)
+    for name, x in operands.items():
+        if x is not None and dtype_of(x) not in allowed:
+            raise TypeError(f"{op}: {name} must be {dtype}, got {dtype_of(x)}")
+
+
+def result_dtype(op: str, out_dtype: object, like: Tensor) -> str:
+    """The name of `out_dtype`, or if that is None, of `like`'s dtype."""
+    dtype = dtype_of(like) if out_dtype is None else dtype_name(out_dtype)
+    if dtype not in FLOATS:
+        raise TypeError(f"{op}: out_dtype must be a float dtype, got {dtype}")
+    return dtype
 
 
 def require_same_dtype(op: str, **operands: Tensor) -> None:

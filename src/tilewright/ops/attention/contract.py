@@ -42,7 +42,7 @@ def check_arrays(
     block_table: Tensor | None,
     causal: bool,
 ) -> None:
-    require_indices("attention", kv_start=kv_start, kv_len=kv_len, q_start=q_start, block_table=block_table)
+    require_indices("attention", kv_start=kv_start, kv_len=kv_len, q_start=q_start)
     require_axes("attention", "batch, q_len, heads, dim", q=q)
     require_axes("attention", f"{'batch, kv' if block_table is None else 'pool, page_size'}, kv_heads, dim", k=k)
     batch, _, _, dim = q.shape
@@ -62,7 +62,7 @@ def check_packed(
 ) -> Packing:
     """Returns the packing with bounds that are no looser than the arrays' lengths."""
     op, (q_offsets, kv_offsets, max_q_len, max_kv_len) = "attention_packed", packing
-    require_indices(op, q_offsets=q_offsets, kv_offsets=kv_offsets, block_table=block_table)
+    require_indices(op, q_offsets=q_offsets, kv_offsets=kv_offsets)
     require_axes(op, "queries, heads, dim", q=q)
     require_axes(op, f"{'keys' if block_table is None else 'pool, page_size'}, kv_heads, dim", k=k)
     require_shape(op, (*k.shape[:-1], q.shape[2]), k=k)
@@ -81,9 +81,14 @@ def check_packed(
     return Packing(q_offsets, kv_offsets, min(int(max_q_len), q.shape[0]), min(int(max_kv_len), keys))
 
 
-def _check_pages(op: str, k: Tensor, block_table: Tensor, axis: str, sequences: int) -> None:
+def check_table(op: str, block_table: Tensor, axis: str, sequences: int) -> None:
+    require_indices(op, block_table=block_table)
     require_axes(op, f"{axis}, pages", block_table=block_table)
     require_shape(op, (sequences, block_table.shape[1]), block_table=block_table)
+
+
+def _check_pages(op: str, k: Tensor, block_table: Tensor, axis: str, sequences: int) -> None:
+    check_table(op, block_table, axis, sequences)
     if k.shape[1] == 0:
         raise ValueError(f"{op}: a page must hold at least one key")
 

@@ -1,8 +1,8 @@
 """What the decoding ops accept."""
 
-from tilewright.ops._common.operands import require_axes, require_count, require_shape
+from tilewright.ops._common.operands import require_axes, require_count, require_dtype, require_shape
 from tilewright.runtime.faults import Fault
-from tilewright.spec import Tensor, ceil_div, dtype_of
+from tilewright.spec import Tensor, ceil_div
 
 MAX_LOGPROBS = 20
 # Tokens in one word of a mask.
@@ -15,7 +15,7 @@ LOGPROBS_FAULT = Fault("top_logprobs: a token is neither -1 nor in the vocabular
 
 
 def check_input(given: Tensor, previous: Tensor) -> None:
-    _require_dtype("input_tokens", "int32", given=given, previous=previous)
+    require_dtype("input_tokens", "int32", given=given, previous=previous)
     require_axes("input_tokens", "rows", previous=previous)
 
 
@@ -30,8 +30,8 @@ def check_adjust(
     op = "adjust_logits"
     rows, vocab = _check_logits(op, logits)
     _require_together(op, slots=slots, counts=counts, bias=bias, penalties=penalties)
-    _require_dtype(op, "int32", slots=slots, counts=counts, mask=mask)
-    _require_dtype(op, "float32", bias=bias, penalties=penalties)
+    require_dtype(op, "int32", slots=slots, counts=counts, mask=mask)
+    require_dtype(op, "float32", bias=bias, penalties=penalties)
     require_shape(op, (rows,), slots=slots)
     require_shape(op, (rows, 3), penalties=penalties)
     require_shape(op, (rows, ceil_div(vocab, MASK_BITS)), mask=mask)
@@ -44,7 +44,7 @@ def check_commit(logits: Tensor, tokens: Tensor, dst: Tensor, slots: Tensor | No
     op = "commit_tokens"
     rows, vocab = _check_logits(op, logits)
     _require_together(op, slots=slots, state=state)
-    _require_dtype(op, "int32", tokens=tokens, dst=dst, slots=slots, state=state)
+    require_dtype(op, "int32", tokens=tokens, dst=dst, slots=slots, state=state)
     require_shape(op, (rows,), tokens=tokens, slots=slots)
     if dst.ndim != 1 or dst.shape[0] < rows:
         raise ValueError(f"{op}: dst must have one axis and room for {rows} tokens, got shape {tuple(dst.shape)}")
@@ -56,7 +56,7 @@ def check_commit(logits: Tensor, tokens: Tensor, dst: Tensor, slots: Tensor | No
 def check_logprobs(logits: Tensor, tokens: Tensor, count: int) -> None:
     op = "top_logprobs"
     rows, vocab = _check_logits(op, logits)
-    _require_dtype(op, "int32", tokens=tokens)
+    require_dtype(op, "int32", tokens=tokens)
     require_shape(op, (rows,), tokens=tokens)
     require_count(op, "count", count, least=0)
     if count > min(MAX_LOGPROBS, vocab):
@@ -64,20 +64,12 @@ def check_logprobs(logits: Tensor, tokens: Tensor, count: int) -> None:
 
 
 def _check_logits(op: str, logits: Tensor) -> tuple[int, int]:
-    _require_dtype(op, "float32", logits=logits)
+    require_dtype(op, "float32", logits=logits)
     require_axes(op, "rows, vocab", logits=logits)
     rows, vocab = logits.shape
     if not 0 < vocab <= 2**24:
         raise ValueError(f"{op}: vocab must be from 1 to 2^24, got {vocab}")
     return rows, vocab
-
-
-def _require_dtype(op: str, dtype: str, **operands: Tensor | None) -> None:
-    # The checker gives the reference float64.
-    allowed = (dtype, "float64") if dtype == "float32" else (dtype,)
-    for name, x in operands.items():
-        if x is not None and dtype_of(x) not in allowed:
-            raise TypeError(f"{op}: {name} must be {dtype}, got {dtype_of(x)}")
 
 
 def _require_together(op: str, **operands: Tensor | None) -> None:

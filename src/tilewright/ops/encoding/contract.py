@@ -1,11 +1,19 @@
 """What `encode` and `encode_backward` accept."""
 
-from tilewright.ops._common.operands import require_axes, require_count, require_floats, require_number, require_shape
+from tilewright.ops._common.operands import (
+    require_axes,
+    require_count,
+    require_dtype,
+    require_floats,
+    require_number,
+    require_shape,
+    result_dtype,
+)
 from tilewright.ops._common.overlap import require_separate
 from tilewright.ops.encoding.levels import FINEST, PRIMES, table_size
 from tilewright.ops.encoding.parts import Encoding, Grid, Harmonics, Identity, Padding, Part, Waves, width_of
 from tilewright.ops.encoding.tracing import traceable_cache
-from tilewright.spec import FLOATS, Tensor, dtype_name, dtype_of
+from tilewright.spec import Tensor
 
 MAX_LEVELS = 128
 MAX_DEGREE = 8
@@ -29,10 +37,7 @@ def check_encoding(encoding: Encoding, in_dims: int) -> None:
 def check_forward(x: Tensor, table: Tensor | None, encoding: Encoding, out_dtype: object) -> str:
     """Returns the name of the result's dtype."""
     _check_inputs("encode", x, table, encoding)
-    dtype = dtype_of(x if table is None else table) if out_dtype is None else dtype_name(out_dtype)
-    if dtype not in FLOATS:
-        raise TypeError(f"encode: out_dtype must be a float dtype, got {dtype}")
-    return dtype
+    return result_dtype("encode", out_dtype, x if table is None else table)
 
 
 def check_backward(x: Tensor, table: Tensor | None, grad_out: Tensor, encoding: Encoding, dst: Tensor | None) -> None:
@@ -42,8 +47,7 @@ def check_backward(x: Tensor, table: Tensor | None, grad_out: Tensor, encoding: 
     require_shape(op, (*x.shape[:-1], width_of(encoding)), grad_out=grad_out)
     if dst is not None:
         require_shape(op, (table_size(encoding),), dst=dst)
-        if dtype_of(dst) not in ("float32", "float64"):
-            raise TypeError(f"{op}: dst must be float32, got {dtype_of(dst)}")
+        require_dtype(op, "float32", dst=dst)
 
 
 def require_own_memory(dst: Tensor, x: Tensor, table: Tensor | None, grad_out: Tensor) -> None:

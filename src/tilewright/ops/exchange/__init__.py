@@ -2,6 +2,7 @@
 
 from tilewright.ops._common.dispatch import kernels
 from tilewright.ops._common.operands import common_backend
+from tilewright.ops.exchange import contract
 from tilewright.spec import Tensor
 
 __all__ = ["exchange_plan", "exchange_sums"]
@@ -20,9 +21,12 @@ def exchange_plan(
     - `choices`: each row's weights, and then its experts' numbers on its rank, or -1. Spare rows have zeros.
     """
     backend = common_backend("exchange_plan", experts, weights, words)
+    contract.check_plan(experts, weights, ranks, share)
     return kernels("exchange", backend).plan(experts, weights, words, ranks, share, digest, flag)
 
 
 def exchange_sums(rows: Tensor, slots: Tensor, scale: float) -> Tensor:
     """`out[t] = scale * Σ_k rows[slots[t, k]]`, for slots of `exchange_plan`, with no derivative."""
-    return kernels("exchange", common_backend("exchange_sums", rows, slots)).sums(rows, slots, scale)
+    backend = common_backend("exchange_sums", rows, slots)
+    contract.check_sums(rows, slots)
+    return kernels("exchange", backend).sums(rows, slots, scale)

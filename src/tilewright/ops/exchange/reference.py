@@ -1,6 +1,7 @@
 """The exchange's plan and sums in plain array code."""
 
 from tilewright.ops._common.array_api import arange, cast, namespace, working_dtype
+from tilewright.ops.exchange import contract
 from tilewright.ops.moe import reference as moe_reference
 from tilewright.spec import Tensor, dtype_of
 
@@ -8,6 +9,18 @@ __all__ = ["exchange_plan", "exchange_sums"]
 
 
 def exchange_plan(
+    experts: Tensor, weights: Tensor, words: Tensor, ranks: int, share: int, digest: int, flag: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    contract.check_plan(experts, weights, ranks, share)
+    return plan(experts, weights, words, ranks, share, digest, flag)
+
+
+def exchange_sums(rows: Tensor, slots: Tensor, scale: float) -> Tensor:
+    contract.check_sums(rows, slots)
+    return sums(rows, slots, scale)
+
+
+def plan(
     experts: Tensor, weights: Tensor, words: Tensor, ranks: int, share: int, digest: int, flag: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     xp, (count, top_k), owners = namespace(experts), experts.shape, arange(ranks, experts)
@@ -23,8 +36,5 @@ def exchange_plan(
     return xp.stack(fields, axis=1), slots, tokens, choices
 
 
-def exchange_sums(rows: Tensor, slots: Tensor, scale: float) -> Tensor:
+def sums(rows: Tensor, slots: Tensor, scale: float) -> Tensor:
     return moe_reference.combine(rows, slots, scale * cast(slots >= 0, working_dtype(rows)))
-
-
-plan, sums = exchange_plan, exchange_sums

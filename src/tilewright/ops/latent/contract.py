@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tilewright.errors import UnsupportedError
 from tilewright.ops._common.operands import (
     require_axes,
+    require_dtype,
     require_floats,
     require_indices,
     require_number,
@@ -12,10 +13,10 @@ from tilewright.ops._common.operands import (
     require_shape,
 )
 from tilewright.ops._common.overlap import require_separate
-from tilewright.ops.attention.contract import MAX_DIM, MAX_LENGTH
+from tilewright.ops.attention.contract import MAX_DIM, MAX_LENGTH, check_table
 from tilewright.ops.norm.contract import Norm, check_fused
 from tilewright.runtime.faults import Fault
-from tilewright.spec import Shape, Tensor, dtype_of
+from tilewright.spec import Shape, Tensor
 
 BAD_SLOT = Fault("cache_latent: a position, its page in block_table, or a slot is neither -1 nor inside the cache")
 MAX_ROPE_DIM = 128
@@ -51,7 +52,7 @@ def check_write(
     require_indices(op, slots=slots)
     require_shape(op, projected.shape[:2], slots=slots)
     if block_table is not None:
-        _check_table(op, block_table, projected.shape[0])
+        check_table(op, block_table, "sequences", projected.shape[0])
 
 
 def require_own_memory(k_cache: Tensor, v_cache: Tensor, **inputs: Tensor | None) -> None:
@@ -86,12 +87,12 @@ def check_attention(
     if (kv_len is None) == (offsets is None):
         raise ValueError(f"{op}: needs one of kv_len and offsets, to say how long each sequence is")
     if offsets is None:
-        _check_table(op, block_table, batch)
+        check_table(op, block_table, "sequences", batch)
         require_indices(op, kv_len=kv_len)
         require_shape(op, (batch,), kv_len=kv_len)
     else:
         require_shape(op, (1, *q.shape[1:]), q=q)
-        _check_table(op, block_table, block_table.shape[0])
+        check_table(op, block_table, "sequences", block_table.shape[0])
         require_indices(op, q_offsets=offsets[0], kv_offsets=offsets[1])
         require_shape(op, (block_table.shape[0] + 1,), q_offsets=offsets[0], kv_offsets=offsets[1])
     if max(batch * length * heads, block_table.shape[1] * k_cache.shape[1]) > MAX_LENGTH:
@@ -128,8 +129,7 @@ def apart_results(q_offsets: Tensor, kv_offsets: Tensor, block_table: Tensor) ->
 def _check_shared(op: str, x: Tensor, positions: Tensor, rotation: Rotation, k_cache: Tensor, v_cache: Tensor) -> None:
     require_indices(op, positions=positions)
     require_shape(op, x.shape[:2], positions=positions)
-    if dtype_of(rotation.inv_freq) not in ("float32", "float64"):
-        raise TypeError(f"{op}: inv_freq must be float32, got {dtype_of(rotation.inv_freq)}")
+    require_dtype(op, "float32", inv_freq=rotation.inv_freq)
     require_axes(op, "pairs", inv_freq=rotation.inv_freq)
     require_number(op, "rotation.scale", rotation.scale)
     require_floats(op, k_cache=k_cache, v_cache=v_cache)
@@ -140,9 +140,3 @@ def _check_shared(op: str, x: Tensor, positions: Tensor, rotation: Rotation, k_c
     check_sizes(op, 1, rope_dim, 1, latent_dim)
     if page_size == 0:
         raise ValueError(f"{op}: a page must hold at least one token")
-
-
-def _check_table(op: str, block_table: Tensor, sequences: int) -> None:
-    require_indices(op, block_table=block_table)
-    require_axes(op, "sequences, pages", block_table=block_table)
-    require_shape(op, (sequences, block_table.shape[1]), block_table=block_table)

@@ -1,9 +1,16 @@
 """What `linear` accepts."""
 
-from tilewright.ops._common.operands import autocast, require_axes, require_floats, require_number, require_shape
+from tilewright.ops._common.operands import (
+    autocast,
+    require_axes,
+    require_floats,
+    require_number,
+    require_shape,
+    result_dtype,
+)
 from tilewright.ops.activation.contract import require_activation
 from tilewright.ops.norm.contract import Norm, check_fused
-from tilewright.spec import FLOATS, Shape, Tensor, dtype_name, dtype_of
+from tilewright.spec import Shape, Tensor
 
 
 def check(
@@ -34,13 +41,8 @@ def check(
     require_number("linear", "scale", scale)
 
     cast_x, cast_weight = autocast(x, weight)
-    if out_dtype is None:
-        # Autocast narrows matmuls, and leaves a float32 residual stream as it is.
-        return cast_x, cast_weight, dtype_of(cast_x if residual is None else x)
-    dtype = dtype_name(out_dtype)
-    if dtype not in FLOATS:
-        raise TypeError(f"linear: out_dtype must be a float dtype, got {dtype}")
-    return cast_x, cast_weight, dtype
+    # Autocast narrows matmuls, and leaves a float32 residual stream as it is.
+    return cast_x, cast_weight, result_dtype("linear", out_dtype, cast_x if residual is None else x)
 
 
 def result_shape(x: Tensor, weight: Tensor, gated: bool) -> Shape:

@@ -2,11 +2,17 @@
 
 from typing import NamedTuple
 
-from tilewright.ops._common.operands import require_axes, require_floats, require_same_dtype, require_shape
+from tilewright.ops._common.operands import (
+    require_axes,
+    require_dtype,
+    require_floats,
+    require_same_dtype,
+    require_shape,
+)
 from tilewright.ops.linear import contract as linear
 from tilewright.ops.norm.contract import Norm
 from tilewright.runtime.faults import Fault
-from tilewright.spec import Tensor, dtype_of
+from tilewright.spec import Tensor
 
 ADAPTER_FAULT = Fault("lora_linear: an adapter is neither -1 nor in the stack")
 
@@ -44,7 +50,6 @@ def check(
     require_shape("lora_linear", (*a.shape[:2], weight.shape[0]), b=b)
     if 0 in (*a.shape, *b.shape):
         raise ValueError(f"lora_linear: no axis of a or b may be empty, got {tuple(a.shape)} and {tuple(b.shape)}")
-    if dtype_of(adapters) != "int32":
-        raise TypeError(f"lora_linear: adapters must be int32, got {dtype_of(adapters)}")
+    require_dtype("lora_linear", "int32", adapters=adapters)
     require_shape("lora_linear", x.shape[:-1], adapters=adapters)
     return checked

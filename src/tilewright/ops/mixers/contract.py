@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from tilewright.ops._common.operands import require_axes, require_floats, require_indices, require_shape
+from tilewright.ops._common.operands import require_axes, require_dtype, require_floats, require_indices, require_shape
 from tilewright.ops._common.overlap import require_separate
 from tilewright.ops._common.sequences import count_sequences
 from tilewright.ops.convolution.contract import check_taps
 from tilewright.ops.norm.contract import Norm, check_fused
-from tilewright.ops.scan.contract import check_heads, require_state
+from tilewright.ops.scan.contract import check_heads
 from tilewright.spec import Tensor
 
 NO_LIMITS = 0.0, float("inf")
@@ -129,7 +129,7 @@ def check_conv(projected: Tensor, conv: Conv, states: States, offsets: Tensor | 
 def _check_scan(op: str, conv: Conv, decay: Decay, states: States) -> Sizes:
     if states.scan is None:
         raise TypeError(f"{op}: needs states.scan")
-    require_state(op, "states.scan", states.scan)
+    require_dtype(op, "float32", **{"states.scan": states.scan})
     require_axes(op, "pool, value_heads, key_dim, value_dim", scan=states.scan)
     require_shape(op, (states.conv.shape[0], *states.scan.shape[1:]), scan=states.scan)
     size = sizes(conv, states.scan)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from tilewright.ops._common.operands import autocast, require_axes, require_floats, require_shape
+from tilewright.ops._common.operands import autocast, require_axes, require_floats, require_shape, result_dtype
 from tilewright.ops._common.overlap import require_separate
 from tilewright.ops.activation.contract import require_activation
-from tilewright.spec import FLOATS, Tensor, dtype_name, dtype_of
+from tilewright.spec import Tensor, dtype_of
 
 Biases: TypeAlias = Sequence[Tensor | None] | None
 Gradients: TypeAlias = tuple[Sequence[Tensor], Biases]
@@ -89,10 +89,7 @@ def check_forward(x: Tensor, network: Layers, out_dtype: object) -> tuple[Tensor
     """Returns x as autocast leaves it, and the name of the result's dtype."""
     _check_network("mlp", x, network)
     (x,) = autocast(x)
-    dtype = dtype_of(x) if out_dtype is None else dtype_name(out_dtype)
-    if dtype not in FLOATS:
-        raise TypeError(f"mlp: out_dtype must be a float dtype, got {dtype}")
-    return x, dtype
+    return x, result_dtype("mlp", out_dtype, x)
 
 
 def check_backward(

@@ -2,7 +2,14 @@
 
 from typing import NamedTuple
 
-from tilewright.ops._common.operands import require_axes, require_floats, require_indices, require_number, require_shape
+from tilewright.ops._common.operands import (
+    require_axes,
+    require_dtype,
+    require_floats,
+    require_indices,
+    require_number,
+    require_shape,
+)
 from tilewright.ops._common.overlap import require_separate
 from tilewright.ops.attention import contract as attention
 from tilewright.ops.norm.contract import Norm, check_fused, norm_weight
@@ -165,8 +172,7 @@ def _check_positions(op: str, positions: Tensor, x: Tensor) -> None:
 
 def _check_rotation(op: str, inv_freq: Tensor, scale: float, dim: int) -> None:
     # A frequency that was cast to 16 bits along with its model is wrong by whole turns a few thousand tokens in.
-    if dtype_of(inv_freq) not in ("float32", "float64"):
-        raise TypeError(f"{op}: inv_freq must be float32, got {dtype_of(inv_freq)}")
+    require_dtype(op, "float32", inv_freq=inv_freq)
     require_axes(op, "pairs", inv_freq=inv_freq)
     if 2 * inv_freq.shape[0] > dim:
         raise ValueError(f"{op}: inv_freq rotates {2 * inv_freq.shape[0]} channels, but a head has {dim}")
@@ -189,7 +195,5 @@ def _check_caches(op: str, cache: KVCache, x: Tensor) -> None:
     elif block_table is None:
         require_shape(op, (batch, *k_cache.shape[1:]), k_cache=k_cache)
     else:
-        require_indices(op, block_table=block_table)
-        require_axes(op, "batch, pages", block_table=block_table)
-        require_shape(op, (batch, block_table.shape[1]), block_table=block_table)
+        attention.check_table(op, block_table, "batch", batch)
     require_shape(op, k_cache.shape, v_cache=v_cache)

@@ -4,7 +4,14 @@ import math
 from numbers import Integral
 from typing import NamedTuple
 
-from tilewright.ops._common.operands import require_axes, require_count, require_floats, require_number, require_shape
+from tilewright.ops._common.operands import (
+    require_axes,
+    require_count,
+    require_dtype,
+    require_floats,
+    require_number,
+    require_shape,
+)
 from tilewright.spec import Tensor, dtype_of
 
 # Two words of key, then two of counter, the low word first.
@@ -62,8 +69,7 @@ def check(logits: Tensor, state: Tensor | None, temperature: float, top_k: int, 
 def check_rows(logits: Tensor, state: Tensor, settings: Tensor) -> None:
     require_axes("sample_rows", "rows, vocab", logits=logits)
     require_shape("sample_rows", (logits.shape[0], len(Options._fields)), state=state, settings=settings)
-    if dtype_of(settings) not in ("float32", "float64"):
-        raise TypeError(f"sample_rows: settings must be float32, got {dtype_of(settings)}")
+    require_dtype("sample_rows", "float32", settings=settings)
     check(logits, state, 0.0, 0, 1.0, 0.0)
 
 

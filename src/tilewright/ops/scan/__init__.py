@@ -36,7 +36,7 @@ def gated_delta_rule(
     """
     backend = common_backend("gated_delta_rule", q, k, v, log_decay, beta, optional=(initial_state, offsets))
     q, k, v = autocast(q, k, v)
-    factor = contract.check(q, k, v, log_decay, beta, scale, initial_state, offsets)
+    factor = contract.check("gated_delta_rule", q, k, v, log_decay, beta, scale, initial_state, offsets)
     outputs = kernels("scan", backend).delta_rule(
         q, k, v, log_decay, beta, initial_state, offsets, factor, bool(normalize_qk), bool(return_state)
     )
@@ -64,7 +64,7 @@ def mamba_scan(
         raise UnsupportedError(f"mamba_scan has no {backend} kernel; it takes torch tensors")
     q, k, v = autocast(q, k, v)
     beta = namespace(log_decay).ones_like(log_decay)
-    contract.check(q, k, v, log_decay, beta, 1.0, initial_state, offsets)
+    contract.check("mamba_scan", q, k, v, log_decay, beta, 1.0, initial_state, offsets)
     outputs = kernels("scan", backend).delta_rule(
         q, k, v, log_decay, beta, initial_state, offsets, 1.0, False, bool(return_state), corrects=False
     )

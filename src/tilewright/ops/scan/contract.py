@@ -1,9 +1,15 @@
-"""What `gated_delta_rule` accepts."""
+"""What `gated_delta_rule` and `mamba_scan` accept."""
 
-from tilewright.ops._common.operands import require_floats, require_number, require_same_dtype, require_shape
+from tilewright.ops._common.operands import (
+    require_dtype,
+    require_floats,
+    require_number,
+    require_same_dtype,
+    require_shape,
+)
 from tilewright.ops._common.sequences import count_sequences
 from tilewright.runtime.faults import Fault
-from tilewright.spec import Tensor, dtype_of
+from tilewright.spec import Tensor
 
 # A kernel holds a column of the state in registers.
 MAX_KEY_DIM = 256
@@ -12,6 +18,7 @@ BAD_SLOT = Fault("a slot of a recurrent state is neither -1 nor inside the pool"
 
 
 def check(
+    op: str,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -22,7 +29,6 @@ def check(
     offsets: Tensor | None,
 ) -> float:
     """Returns the scale."""
-    op = "gated_delta_rule"
     require_floats(op, q=q, k=k, v=v, log_decay=log_decay, beta=beta)
     require_same_dtype(op, q=q, k=k, v=v)
     sequences = count_sequences(op, "heads, dim", offsets, q=q, k=k, v=v)
@@ -31,9 +37,8 @@ def check(
     require_shape(op, (*tokens, value_heads, value_dim), v=v)
     require_shape(op, (*tokens, value_heads), log_decay=log_decay, beta=beta)
     check_heads(op, heads, value_heads, key_dim)
-    if initial_state is not None:
-        require_state(op, "initial_state", initial_state)
-        require_shape(op, (sequences, value_heads, key_dim, value_dim), initial_state=initial_state)
+    require_dtype(op, "float32", initial_state=initial_state)
+    require_shape(op, (sequences, value_heads, key_dim, value_dim), initial_state=initial_state)
     if scale is None:
         return key_dim**-0.5
     require_number(op, "scale", scale)
@@ -45,8 +50,3 @@ def check_heads(op: str, heads: int, value_heads: int, key_dim: int) -> None:
         raise ValueError(f"{op}: the {value_heads} value heads must be a multiple of the {heads} heads of q and k")
     if not 1 <= key_dim <= MAX_KEY_DIM:
         raise ValueError(f"{op}: a head of q and k must have from 1 to {MAX_KEY_DIM} channels, got {key_dim}")
-
-
-def require_state(op: str, name: str, state: Tensor) -> None:
-    if dtype_of(state) not in ("float32", "float64"):
-        raise TypeError(f"{op}: {name} must be float32, got {dtype_of(state)}")

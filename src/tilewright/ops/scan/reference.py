@@ -23,7 +23,7 @@ def gated_delta_rule(
     offsets: Tensor | None = None,
 ) -> Tensor:
     q, k, v = autocast(q, k, v)
-    factor = contract.check(q, k, v, log_decay, beta, scale, initial_state, offsets)
+    factor = contract.check("gated_delta_rule", q, k, v, log_decay, beta, scale, initial_state, offsets)
     outputs = delta_rule(
         q, k, v, log_decay, beta, initial_state, offsets, factor, bool(normalize_qk), bool(return_state)
     )
