@@ -186,6 +186,14 @@ def test_a_current_recipe_against_its_formulas(where):
     torch.testing.assert_close(*(torch.autograd.grad(loss, list(layer.parameters())) for loss in losses))
 
 
+def test_a_bias_that_is_assigned_from_16_bits_still_takes_small_steps():
+    layer = tw.nn.MoE(8, 8, 2, 1, balance_bias=True, device="meta")
+    saved = {key: torch.ones(x.shape, dtype=torch.bfloat16) for key, x in layer.state_dict().items()}
+    layer.load_state_dict(saved, assign=True)
+    layer.update_bias(torch.tensor([1, 0]))
+    torch.testing.assert_close(layer.expert_bias.float(), torch.tensor([0.999, 1.001]))
+
+
 def test_the_bias_steps_towards_an_even_load_and_stays_float32():
     layer = tw.nn.MoE(8, 8, 4, 1, balance_bias=True)
     layer.expert_bias.fill_(1.001)

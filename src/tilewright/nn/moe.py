@@ -222,6 +222,12 @@ class MoE(SplitModule):
             self.expert_bias = bias.to(self.expert_bias.device)
         return self
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        # With `assign=True` the bias takes the checkpoint's dtype.
+        if self.expert_bias is not None and self.expert_bias.itemsize < 4:
+            self.expert_bias = self.expert_bias.float()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle from before these options.
         state["_buffers"].setdefault("expert_bias", None)
