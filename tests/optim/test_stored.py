@@ -64,6 +64,17 @@ def test_loading_fills_the_tensors_in_use(home):
     assert (in_use["step"], trained.state[source.weight]["step"]) == (2, 1)
 
 
+def test_groups_that_share_a_tensor_cannot_load_different_rates():
+    groups = [{"params": [table_of(5, 3, "cpu")]} for _ in range(2)]
+    saved, lr = tw.optim.RowwiseAdam(groups, lr=0.25).state_dict(), torch.tensor(1.0)
+    optimizer = tw.optim.RowwiseAdam(groups, lr=lr)
+    optimizer.load_state_dict(saved)
+    saved["param_groups"][1]["lr"] = 0.5
+    with pytest.raises(ValueError, match="share one tensor"):
+        optimizer.load_state_dict(saved)
+    assert lr == 0.25
+
+
 def test_a_deep_copy_trains_on(home):
     table = table_of(5, 3, home, torch.bfloat16)
     pair = table, optimizer_of("RowwiseAdam", [table])

@@ -323,9 +323,14 @@ def _checked_states(
     sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved_groups))
     if sizes != saved_sizes:
         raise refusal(f"the state's groups have {saved_sizes} tables, but this optimizer's have {sizes}")
+    rates: dict[torch.Tensor, float] = {}
     for group, saved_group in zip(groups, saved_groups, strict=True):
         if missing := [key for key in _SETTINGS if key in group and key not in saved_group]:
             raise refusal(f"the state lacks the setting {missing[0]}")
+        if isinstance(lr := group["lr"], torch.Tensor):
+            rate = float(saved_group["lr"])
+            if rates.setdefault(lr, rate) != rate:
+                raise refusal("the state's groups differ in lr, but these share one tensor; give each group its own")
 
     saved_shapes = [shape for group in saved_groups for shape in group["shapes"]]
     loaded = [saved["state"].get(key, {}) for group in saved_groups for key in group["params"]]
