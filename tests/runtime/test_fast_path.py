@@ -345,6 +345,22 @@ def test_nothing_is_learnt_while_another_thread_compiles(place):
     assert has_replays(tw.scaled, 0)
 
 
+@pytest.mark.parametrize("earlier_calls", [0, 3])
+def test_a_refusal_under_torch_compile_is_plain_and_spoils_no_later_call(place, earlier_calls):
+    """torch.compile then runs the op eagerly, and tries to compile each function that it calls."""
+    x, weight = torch.randn(2, 16, device=place), torch.randn(16, device=place)
+    for _ in range(earlier_calls):
+        tw.rms_norm(x, weight)
+    compiled = torch.compile(lambda gain: tw.rms_norm(x, gain), backend="eager")
+    try:
+        with pytest.raises(ValueError, match="weight"):
+            compiled(weight[1:])
+        for _ in range(4):
+            torch.testing.assert_close(compiled(weight), tw.reference.rms_norm(x, weight))
+    finally:
+        torch.compiler.reset()
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_nested_tensor_is_an_error_and_not_a_crash(place):
     x = torch.ones(4, 16, device=place)

@@ -27,6 +27,7 @@ _known: dict[tuple[Any, ...], list[_Entry]] = {}
 _lock = threading.Lock()
 
 
+@private.uncompiled
 def find(site: Site, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """`site.op(*args, **options)`, for an op whose only effects are torch ops, `launch` and `every_time`."""
     op, missed = site.op, site.latest

@@ -10,12 +10,14 @@ import sys
 from collections.abc import Callable
 from contextvars import Context
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
 from tilewright.runtime.once import once
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 TESTED_TORCH = ("2.11", "2.13")
 TESTED_TRITON = ("3.6", "3.8", "3.9")
@@ -42,7 +44,7 @@ def _is_enabled() -> bool:
 
 ENABLED = _is_enabled()
 
-# Both branches define the first five names. Only the fast path itself may use the others.
+# Both branches define the first six names. Only the fast path itself may use the others.
 if not ENABLED:
     current_device = torch.cuda.current_device
     _PROBE = torch.empty(0, device="cpu")
@@ -60,6 +62,9 @@ if not ENABLED:
 
     def backward_callers_context() -> Context | None:
         return None
+
+    def uncompiled(function: Function) -> Function:
+        return function
 
 else:
     from torch.utils._device import DeviceContext
@@ -85,6 +90,13 @@ else:
     def backward_callers_context() -> Context | None:
         """On one of autograd's threads, a copy of the context variables of the thread that called `backward`."""
         return _C._get_obj_in_tls("context") if _C._is_key_in_tls("context") else None
+
+    def uncompiled(function: Function) -> Function:
+        """torch.compile, where it has given up on a caller, will leave this function alone too, with all it calls."""
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        return function
 
     TensorGuards = _C._dynamo.guards.TensorGuards
     # The allocator's entries that torch.compile's code uses. They skip the dispatcher.

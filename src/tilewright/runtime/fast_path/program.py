@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
-from tilewright.runtime.fast_path import MISS, Replay
+from tilewright.runtime.fast_path import MISS, Replay, private
 
 
 @dataclass(eq=False, slots=True)
@@ -71,7 +71,7 @@ class Program:
             lines += [f"del {names[each]}" for each in dropped.get(value, ())]
         lines.append(f"return {name(result)}")
         # Python specialises a code object for one dict of globals, so each function has a copy.
-        return FunctionType(_code_of(tuple(lines)).replace(), constants)
+        return private.uncompiled(FunctionType(_code_of(tuple(lines)).replace(), constants))
 
     def uses(self, result: Any) -> Counter[Value]:
         """How many of the steps that `compiled` would keep use each value."""
