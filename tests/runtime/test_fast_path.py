@@ -1,6 +1,7 @@
 """A repeated eager call skips its checks and planning, and must give what the slow path gives."""
 
 import ast
+import ctypes
 import gc
 import itertools
 import math
@@ -33,7 +34,7 @@ from tilewright.ops._common import catalog
 from tilewright.ops._common.fast_path import fast_path
 from tilewright.runtime.fast_path import MISS, cache, private
 from tilewright.runtime.fast_path.guards import Guards
-from tilewright.runtime.fast_path.trace import Trace
+from tilewright.runtime.fast_path.trace import Trace, _byte_span
 from tilewright.runtime.outputs import outputs_from
 from tilewright.runtime.recording import arrays_in, recording_on
 from tilewright.runtime.registry import get_device
@@ -74,8 +75,35 @@ def forget_replays():
     cache.forget()
 
 
+def rebuilder(like):
+    """From an address to a tensor that is laid out as `like`."""
+    if type(like) is tuple:
+        parts = list(map(rebuilder, like))
+        return lambda given: tuple(part(each) for part, each in zip(parts, given, strict=True))
+    if not isinstance(like, torch.Tensor):
+        return lambda given: given
+    memory, dtype, layout = ctypes.c_char * _byte_span(like), like.dtype, (like.shape, like.stride())
+    if not like.numel():
+        return lambda _: torch.empty(layout[0], dtype=dtype)
+    return lambda address: torch.frombuffer(memory.from_address(address), dtype=dtype).as_strided(*layout)
+
+
+@pytest.fixture
+def by_address(monkeypatch):
+    """As on a GPU, a replay hands kernels only addresses. Given tensors, it would merge no scratch and skip no view."""
+    launched = Trace.launched
+
+    def launched_by_address(trace, run, head, args, by_address, is_packed):
+        if by_address:
+            return launched(trace, run, head, args, by_address, is_packed)
+        rebuild = rebuilder(args)
+        return launched(trace, lambda given: run(*rebuild(given)), head, args, by_address=True, is_packed=True)
+
+    monkeypatch.setattr(Trace, "launched", launched_by_address)
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_a_third_call_on_other_values(case, triton_device, monkeypatch):
+def test_a_third_call_on_other_values(case, triton_device, by_address, monkeypatch):
     # Half of them as a large call is replayed.
     if len(case.name) % 2:
         monkeypatch.setattr("tilewright.runtime.fast_path.trace._MOST_HELD_BYTES", 0)
