@@ -326,23 +326,24 @@ class Runner:
         groups, count = self._cache.group_count, len(spans)
         flat = np.full(_layout(shape, groups).size, -1, np.int32)
         inputs = _Inputs.of(flat, shape, groups)
-        for row, span in enumerate(spans):
-            for group, table in enumerate(span.pages.tables):
-                inputs.tables[group, row, : len(table)] = table
-        if shape.is_short:
-            _encode_short(spans, inputs)
-            return flat
-        lengths, tokens = [span.stop - span.start for span in spans], list[int]()
-        for row, (sequence, pages, start, stop, *_) in enumerate(spans):
+        tokens, lengths = list[int](), list[int]()
+        for row, (sequence, pages, start, stop, _, draft) in enumerate(spans):
             tokens += sequence.tokens[start:stop] or [-2 - sequence.row]
-            if pages.slots:
+            tokens += draft
+            lengths.append(length := stop - start + len(draft))
+            for group, table in enumerate(pages.tables):
+                inputs.tables[group, row, : len(table)] = table
+            if pages.slots and shape.is_short:
+                chain = pages.slots.chain(length)
+                inputs.states[-length:, 0, row], inputs.states[-length:, 1, row] = chain[:-1], chain[1:]
+            elif pages.slots:
                 inputs.states[:, row] = pages.slots.read, pages.slots.write
-        # A lone chunk's padding comes first, so that its last query stands at its last key.
-        first = shape.length - len(tokens) if shape.rows == 1 and not shape.is_packed else 0
-        ends, stops = first + np.cumsum(lengths, dtype=np.int32), np.array([span.stop for span in spans], np.int32)
-        used = slice(first, first + len(tokens))
+        stops, totals = np.array([span.stop + len(span.draft) for span in spans], int), np.cumsum(lengths, dtype=int)
+        # In a rectangular step each row's padding comes first, so that its last query stands at its last key.
+        ends = totals if shape.is_packed else shape.length * np.arange(1, count + 1)
+        used = np.arange(len(tokens)) + (ends - totals).repeat(lengths)
         inputs.tokens.reshape(-1)[used] = np.frombuffer(struct.pack(f"{len(tokens)}i", *tokens), np.int32)
-        inputs.positions.reshape(-1)[used] = np.arange(used.start, used.stop) + (stops - ends).repeat(lengths)
+        inputs.positions.reshape(-1)[used] = used + (stops - ends).repeat(lengths)
         inputs.kv_len[:count], inputs.kv_len[count:] = stops, 0
         if shape.is_adapted:
             adapters = np.array([span.sequence.request.adapter for span in spans], np.int32)
@@ -350,11 +351,14 @@ class Runner:
         if shape.length == 1:
             inputs.advance[:, :count], inputs.advance[:, count:] = 1, 0
             return flat
+        inputs.last[:count, 0] = ends - 1
+        if shape.is_short:
+            inputs.columns[..., 0] = np.arange(inputs.tokens.size).reshape(inputs.tokens.shape).T
+            return flat
         inputs.q_offsets[:] = inputs.kv_offsets[:] = 0
         if not spans:
             return flat
-        inputs.last[:count, 0] = ends - 1
-        inputs.q_offsets[0], inputs.q_offsets[1 : count + 1], inputs.q_offsets[count + 1 :] = first, ends, ends[-1]
+        inputs.q_offsets[0], inputs.q_offsets[1 : count + 1], inputs.q_offsets[count + 1 :] = used[0], ends, ends[-1]
         if shape.is_packed:
             inputs.kv_offsets[1:] = np.cumsum(inputs.kv_len)
             page, offset = np.divmod(inputs.positions[0, : len(tokens)], PAGE_SIZE)
@@ -409,23 +413,6 @@ def short_length(spans: list[Span]) -> int:
 def _reach(spans: list[Span]) -> int:
     """In pages. By the whole length, so that all chunks of a long prompt share one recording."""
     return ceil_div(max([max(span.sequence.length, span.pages.capacity) for span in spans]), PAGE_SIZE)
-
-
-def _encode_short(spans: list[Span], inputs: _Inputs) -> None:
-    """Each row's padding comes first, so that its last query stands at its last key."""
-    rows, length = inputs.tokens.shape
-    inputs.kv_len[:] = 0
-    inputs.columns[..., 0] = np.arange(rows * length).reshape(rows, length).T
-    for row, (sequence, pages, start, stop, _, draft) in enumerate(spans):
-        tokens = [*sequence.tokens[start:stop], *draft]
-        own = slice(length - len(tokens), length)
-        inputs.tokens[row, own], inputs.positions[row, own] = tokens, range(start, start + len(tokens))
-        inputs.kv_len[row], inputs.last[row] = start + len(tokens), (row + 1) * length - 1
-        if inputs.adapters.size:
-            inputs.adapters[row, own] = inputs.row_adapters[row] = sequence.request.adapter
-        if pages.slots:
-            chain = pages.slots.chain(len(tokens))
-            inputs.states[own, 0, row], inputs.states[own, 1, row] = chain[:-1], chain[1:]
 
 
 def _size_class(shape: Shape) -> Shape:
