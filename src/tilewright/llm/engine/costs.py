@@ -8,8 +8,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from tilewright.llm.cache.specs import KVSpec, RecurrentSpec, SharedKV
-from tilewright.llm.models.experts import Experts
-from tilewright.llm.models.gemma4_layers import ParallelExperts
+from tilewright.llm.models.experts import RoutedExperts
 from tilewright.llm.models.layers import Decoder, Projection
 from tilewright.llm.models.rewrite import parts_of
 from tilewright.quant.weight import Quantized
@@ -38,10 +37,9 @@ _RATES = {
 class Costs:
     def __init__(self, decoder: Decoder, weight_bytes: int) -> None:
         self._rates = _RATES.get(decoder.device.info.backend, _RATES["cpu"])
-        experts: list[Experts | ParallelExperts]
-        experts = [*parts_of(decoder.layers, Experts), *parts_of(decoder.layers, ParallelExperts)]
+        experts = parts_of(decoder.layers, RoutedExperts)
         self._expert_bytes = sum(each.gate_up.nbytes + each.down.nbytes for each in experts)
-        self._chosen = experts[0].router.top_k / experts[0].down.shape[0] if experts else 0.0
+        self._chosen = experts[0].router.routing.top_k / experts[0].down.shape[0] if experts else 0.0
         self._dense = weight_bytes - self._expert_bytes + len(decoder.layers) * self._rates.layer
         states = [decoder.states[spec.layer] if isinstance(spec, SharedKV) else spec for spec in decoder.states]
         recurrent = [spec.slot_bytes(decoder.dtype) for spec in states if isinstance(spec, RecurrentSpec)]

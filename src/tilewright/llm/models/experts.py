@@ -1,8 +1,7 @@
 """A layer of experts, read under any of the names and layouts that checkpoints use."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,13 +29,12 @@ _FUSED_NORM_TOKENS = 2
 @dataclass(frozen=True)
 class Router:
     projection: Projection
-    top_k: int
-    options: Mapping[str, Any] = field(default_factory=dict)  # of `moe_route`
+    routing: Routing
+    bias: Tensor | None = None
+    scales: Tensor | None = None
 
     def __call__(self, x: Tensor, norm: Norm | None) -> Logits:
-        options = dict(self.options)
-        bias, scales = options.pop("bias", None), options.pop("scales", None)
-        return Logits(self.projection(x, norm, out_dtype="float32"), bias, scales, Routing(self.top_k, **options))
+        return Logits(self.projection(x, norm, out_dtype="float32"), self.bias, self.scales, self.routing)
 
 
 class Shared(NamedTuple):
@@ -63,12 +61,18 @@ class Shared(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Experts:
+class RoutedExperts:
+    """What every layer of experts has."""
+
     norm: Norm
     router: Router
     gate_up: Tensor
     down: Tensor
     activation: Activation
+
+
+@dataclass(frozen=True)
+class Experts(RoutedExperts):
     gated: bool = True
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
@@ -134,13 +138,11 @@ def read_experts(
     router_name = weights.first_of(*routers)
     block = routers[router_name]
     logit_bias = weights.tensor(f"{router_name.removesuffix('.weight')}.bias", (count,)) if has_biases else None
-    router = Router(
-        # It is no linear layer in transformers, so it has no parts for an adapter to target.
-        Projection(weights.tensor(router_name, (count, width)), logit_bias),
-        top_k,
-        {"renormalize": renormalize}
-        | ({} if sigmoid is None else _sigmoid_options(family, block, count, top_k, sigmoid, renormalize)),
-    )
+    # It is no linear layer in transformers, so it has no parts for an adapter to target.
+    projection = Projection(weights.tensor(router_name, (count, width)), logit_bias)
+    router = Router(projection, Routing(top_k, renormalize=renormalize))
+    if sigmoid is not None:
+        router = _by_sigmoid(router, family, block, count, sigmoid)
     gate_up, down = read_stacks(weights, block, count, latent or width, inner, gated)
     gate_up_bias, down_bias = _biases(weights, block, count, width, inner) if has_biases else (None, None)
     shared = _shared(weights, layer, block, width, shared_inner, gated, has_shared_gate) if shared_inner else None
@@ -152,24 +154,21 @@ def read_experts(
     return Experts(norm, router, gate_up, down, family.activation, gated, gate_up_bias, down_bias, shared, projections)
 
 
-def _sigmoid_options(
-    family: Llama, block: str, count: int, top_k: int, sigmoid: Sigmoid, renormalize: bool
-) -> dict[str, Any]:
-    weights, (scale, groups, top_groups, eps, has_bias) = family.weights, sigmoid
+def _by_sigmoid(router: Router, family: Llama, block: str, count: int, sigmoid: Sigmoid) -> Router:
+    weights, routing, (scale, groups, top_groups, eps, has_bias) = family.weights, router.routing, sigmoid
     try:
-        check_groups("the groups of experts are wrong", top_k, count, groups, top_groups)
+        check_groups("the groups of experts are wrong", routing.top_k, count, groups, top_groups)
     except ValueError as error:
         raise family.config.error(str(error)) from None
     bias = weights.first_of(f"{block}.gate.e_score_correction_bias", f"{block}.expert_bias")
-    return {
-        "score": "sigmoid",
+    eps = eps if routing.renormalize else 0.0
+    return Router(
+        router.projection,
+        routing._replace(score="sigmoid", eps=eps, groups=groups, top_groups=top_groups),
         # Its entries are often large and nearly equal, so they stay in float32.
-        "bias": weights.computed(bias, (count,)) if has_bias else None,
-        "groups": groups,
-        "top_groups": top_groups,
-        "eps": eps if renormalize else 0.0,
-        "scales": None if scale == 1 else weights.constant(np.full(count, scale, np.float32)),
-    }
+        weights.computed(bias, (count,)) if has_bias else None,
+        None if scale == 1 else weights.constant(np.full(count, scale, np.float32)),
+    )
 
 
 def read_stacks(

@@ -15,6 +15,7 @@ from tilewright.llm.models.gemma4_layers import (
     PerLayerEmbeddings,
 )
 from tilewright.llm.models.gemma4_unified import Gemma4Unified
+from tilewright.ops.moe.contract import Routing
 from tilewright.ops.norm.contract import Norm
 
 _PER_LAYER = "hidden_size_per_layer_input"
@@ -68,9 +69,9 @@ class Gemma4(Gemma4Unified):
             raise config.error(f"top_k_experts is {top_k}, but there are only {count} experts")
         norm = self.norm(f"{layer}.pre_feedforward_layernorm_2")
         gain = weights.computed(f"{layer}.router.scale", (self.width,), lambda scale: scale * self.width**-0.5)
-        options = {"scales": weights.computed(f"{layer}.router.per_expert_scale", (count,))}
-        router = Router(weights.linear(f"{layer}.router.proj", (count, self.width)), top_k, options=options)
+        scales = weights.computed(f"{layer}.router.per_expert_scale", (count,))
+        router = Router(weights.linear(f"{layer}.router.proj", (count, self.width)), Routing(top_k), scales=scales)
         inner = config.count("moe_intermediate_size", config.optional_count("expert_intermediate_size"))
         gate_up, down = read_stacks(weights, layer, count, self.width, inner)
         mlp_norm, out_norm = (self.norm(f"{layer}.post_feedforward_layernorm_{side}") for side in (1, 2))
-        return ParallelExperts(Norm(gain, norm.eps), router, norm, gate_up, down, self.activation, out_norm, mlp_norm)
+        return ParallelExperts(norm, router, gate_up, down, self.activation, Norm(gain, norm.eps), out_norm, mlp_norm)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.llm.cache.specs import KVCache, SharedKV
-from tilewright.llm.models.experts import Router
+from tilewright.llm.models.experts import RoutedExperts
 from tilewright.llm.models.layers import (
     AttentionMetadata,
     Decoder,
@@ -41,15 +41,10 @@ class Queries:
 
 
 @dataclass(frozen=True)
-class ParallelExperts:
+class ParallelExperts(RoutedExperts):
     """Experts beside an MLP. The router has a norm of its own, and each side's output is normalised."""
 
     router_norm: Norm
-    router: Router
-    norm: Norm
-    gate_up: Tensor
-    down: Tensor
-    activation: str
     out_norm: Norm
     mlp_norm: Norm
 
