@@ -8,8 +8,8 @@ from typing import Any
 
 import typer
 
-from tilewright.cli import loading, replies
-from tilewright.cli.console import DeviceOption, note, note_slow_device
+from tilewright.cli import replies
+from tilewright.cli.console import note, note_slow_device
 from tilewright.cli.inputs import piped_lines
 from tilewright.errors import ContextLengthError, OutOfMemoryError
 
@@ -24,42 +24,16 @@ Ctrl-C               clear the line, or stop a reply
 Alt-Enter            start a new line; a paste is always one message"""
 
 
-def chat(
-    call: typer.Context,
-    source: loading.ModelOption = loading.DEFAULT_MODEL,
-    revision: loading.RevisionOption = None,
-    adapter: loading.AdapterOption = None,
-    draft: loading.DraftOption = None,
-    device: DeviceOption = None,
-    max_tokens: replies.MaxTokens = None,
-    temperature: replies.Temperature = None,
-    top_k: replies.TopK = None,
-    top_p: replies.TopP = None,
-    min_p: replies.MinP = None,
-    repetition_penalty: replies.RepetitionPenalty = None,
-    presence_penalty: replies.PresencePenalty = None,
-    frequency_penalty: replies.FrequencyPenalty = None,
-    seed: replies.Seed = None,
-    stop: replies.Stop = None,
-    schema: replies.Schema = None,
-    think: replies.Think = None,
-    system: replies.System = None,
-    dtype: loading.DtypeOption = None,
-    quantize: loading.QuantizeOption = None,
-    cache_dtype: loading.CacheDtypeOption = None,
-    context: loading.ContextOption = None,
-) -> None:
+@replies.with_flags
+def chat(flags: replies.Flags) -> None:
     """Hold a conversation. From a pipe, each line is a message."""
-    if str(schema) == "-":
+    if str(flags.schema) == "-":
         raise ValueError("chat reads its messages from stdin, so --schema needs a file")
-    options = replies.reply_options(call.params)
-    model = loading.load_model(
-        source, revision, device, dtype, quantize, cache_dtype, context, adapter=adapter, draft=draft
-    )
+    options, model = flags.options(), flags.load_model()
     if not model.has_chat_template:
-        raise ValueError(f"{source} has no chat template; use `tilewright generate --raw`")
-    conversation, has_failed = _Conversation(replies.Replier(model, options, _USUAL_TOKENS), system), False
-    note_slow_device(device)
+        raise ValueError(f"{flags.source} has no chat template; use `tilewright generate --raw`")
+    conversation, has_failed = _Conversation(replies.Replier(model, options, _USUAL_TOKENS), flags.system), False
+    note_slow_device(flags.device)
     note("/help lists the commands, and /bye leaves.")
     for message in _messages():
         command = message.strip().lower()

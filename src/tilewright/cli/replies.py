@@ -1,50 +1,25 @@
-"""What `generate` and `chat` share: the options of a reply, and how one is run and shown."""
+"""What `generate` and `chat` share: their flags, and how a reply is run and shown."""
 
+import functools
+import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from tilewright.cli import harmless
-from tilewright.cli.console import note
+from tilewright.cli import harmless, loading
+from tilewright.cli.console import DeviceOption, note
 from tilewright.cli.inputs import read_file
 
 if TYPE_CHECKING:
     from tilewright.llm import Completion, Model
     from tilewright.llm.text.completion import Delta
     from tilewright.llm.text.generation import Generation
-
-
-def _sampling(text: str, **limits: Any) -> Any:
-    return typer.Option(help=f"{text} [default: the checkpoint's]", **limits)
-
-
-MaxTokens = Annotated[
-    int | None,
-    typer.Option(
-        min=0,
-        help="The most tokens in a reply. [default: the checkpoint's, or else 256 in generate and 1024 in chat, "
-        "not counting reasoning]",
-    ),
-]
-Temperature = Annotated[float | None, _sampling("0 always takes the likeliest token.", min=0)]
-TopK = Annotated[int | None, _sampling("Sample among this many tokens; 0 is all.", min=0)]
-TopP = Annotated[float | None, _sampling("Sample among the likeliest tokens with this much mass.", min=0, max=1)]
-MinP = Annotated[float | None, _sampling("Drop tokens this much less likely than the best.", min=0, max=1)]
-RepetitionPenalty = Annotated[float | None, _sampling("Above 1, the tokens of prompt and reply are less likely again.")]
-PresencePenalty = Annotated[float | None, _sampling("Taken from the logit of each token that the reply has.")]
-FrequencyPenalty = Annotated[float | None, _sampling("The same, once for each time that it has the token.")]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
-Stop = Annotated[list[str] | None, typer.Option(help="End the reply at this text. May be repeated.")]
-Schema = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the answer must match.")]
-Think = Annotated[
-    bool | None, typer.Option("--think/--no-think", help="Turn reasoning on or off. [default: the chat template's]")
-]
-System = Annotated[str | None, typer.Option(help="A system message.")]
 
 _AS_GIVEN = (
     "max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty",
@@ -53,17 +28,81 @@ _AS_GIVEN = (
 _SEQUENCE_STARTS = re.compile(r"[\x1b\x80-\x9f]")
 
 
-def reply_options(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """From a command's flags to the options of `Model.prepare`. One that was not given is left to the checkpoint."""
-    from tilewright.llm.loading.text_files import parse_json
-    from tilewright.llm.text.messages import thinking_variables
+def _sampling(text: str, **limits: Any) -> Any:
+    return typer.Option(help=f"{text} [default: the checkpoint's]", **limits)
 
-    options = {name: flags[name] for name in _AS_GIVEN if flags[name] not in (None, (), [])}
-    if flags["schema"] is not None:
-        options["schema"] = parse_json(flags["schema"], read_file(Path(flags["schema"])))
-    if flags["think"] is not None:
-        options["chat_template_kwargs"] = thinking_variables(flags["think"])
-    return options
+
+@dataclass(frozen=True)
+class Flags:
+    source: loading.ModelOption = loading.DEFAULT_MODEL
+    revision: loading.RevisionOption = None
+    adapter: loading.AdapterOption = None
+    draft: loading.DraftOption = None
+    device: DeviceOption = None
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            help="The most tokens in a reply. [default: the checkpoint's, or else 256 in generate and 1024 in chat, "
+            "not counting reasoning]",
+        ),
+    ] = None
+    temperature: Annotated[float | None, _sampling("0 always takes the likeliest token.", min=0)] = None
+    top_k: Annotated[int | None, _sampling("Sample among this many tokens; 0 is all.", min=0)] = None
+    top_p: Annotated[
+        float | None, _sampling("Sample among the likeliest tokens with this much mass.", min=0, max=1)
+    ] = None
+    min_p: Annotated[float | None, _sampling("Drop tokens this much less likely than the best.", min=0, max=1)] = None
+    repetition_penalty: Annotated[
+        float | None, _sampling("Above 1, the tokens of prompt and reply are less likely again.")
+    ] = None
+    presence_penalty: Annotated[float | None, _sampling("Taken from the logit of each token that the reply has.")] = (
+        None
+    )
+    frequency_penalty: Annotated[float | None, _sampling("The same, once for each time that it has the token.")] = None
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, typer.Option(help="End the reply at this text. May be repeated.")] = None
+    schema: Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the answer must match.")] = (
+        None
+    )
+    think: Annotated[
+        bool | None, typer.Option("--think/--no-think", help="Turn reasoning on or off. [default: the chat template's]")
+    ] = None
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None
+    dtype: loading.DtypeOption = None
+    quantize: loading.QuantizeOption = None
+    cache_dtype: loading.CacheDtypeOption = None
+    context: loading.ContextOption = None
+
+    def options(self) -> dict[str, Any]:
+        """Those of `Model.prepare`. One that was not given is left to the checkpoint."""
+        from tilewright.llm.loading.text_files import parse_json
+        from tilewright.llm.text.messages import thinking_variables
+
+        options = {name: value for name in _AS_GIVEN if (value := getattr(self, name)) not in (None, [])}
+        if self.schema is not None:
+            options["schema"] = parse_json(self.schema, read_file(self.schema))
+        if self.think is not None:
+            options["chat_template_kwargs"] = thinking_variables(self.think)
+        return options
+
+    def load_model(self, *, for_chat: bool = True) -> "Model":
+        return loading.load_model(
+            self.source, self.revision, self.device, self.dtype, self.quantize, self.cache_dtype, self.context,
+            adapter=self.adapter, draft=self.draft, for_chat=for_chat,
+        )  # fmt: skip
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """typer reads a command's flags from its signature, so there the fields of `Flags` replace the first parameter."""
+    shared, (_, *own) = inspect.signature(Flags).parameters, inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(Flags(**{name: given.pop(name) for name in shared}), **given)
+
+    vars(run)["__signature__"] = inspect.Signature([*shared.values(), *own])
+    return run
 
 
 def opening(system: str | None) -> list[dict[str, Any]]:
