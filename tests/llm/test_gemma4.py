@@ -177,3 +177,13 @@ def test_a_long_reply_with_the_real_heads(tiny, gpu, tmp_path):
     sizes = {"hidden_size": 512, "num_attention_heads": 16, "head_dim": 256, "global_head_dim": 512}
     tiny.save(tmp_path, torch.float32, sliding_window=128, **sizes)
     checked_reply(tw.load(tmp_path, device=gpu), tmp_path, *prompts_of(300), 150, tolerance=1e-3)
+
+
+def test_per_layer_embeddings_of_a_trainers_long_pack(small):
+    decoder, tokens = tw.load(small, device="cpu")._decoder, np.array(prompts_of(40_000), np.int32)
+
+    def added(tokens):
+        x = decoder.embedded(tokens)
+        return decoder.per_layer.add(x, decoder.per_layer(tokens, x), 1)
+
+    np.testing.assert_allclose(added(tokens)[:, -5:], added(tokens[:, -5:].copy()), atol=1e-4)

@@ -19,8 +19,8 @@ from tilewright.ops.moe.contract import Routing
 from tilewright.ops.norm.contract import Norm
 
 _PER_LAYER = "hidden_size_per_layer_input"
-# Far more than a step has.
-_MOST_TOKENS = 1 << 15
+# Gemma 4's longest context, which a trainer may pack into one pass.
+_MOST_TOKENS = 1 << 18
 
 
 class Gemma4(Gemma4Unified):
