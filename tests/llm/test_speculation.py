@@ -14,6 +14,7 @@ from engines import assert_greedy, assert_random_traffic, call_each_step, finish
 from families import MODELS
 from loras import save_lora
 from safetensors.torch import load_file, save_file
+from servers import serving
 
 import tilewright as tw
 from tilewright.llm.cache import recurrent
@@ -328,6 +329,17 @@ def test_a_server_warms_up_and_reserves_for_its_context(tiny_llama, device, any_
     size = model.engine._speculator.drafter.held()[0]
     assert size * 8 == model.engine.statistics.cache_bytes - size
     assert model.generate([5, 6], max_tokens=12, ignore_eos=True).accepted_tokens
+
+
+def test_a_server_streams_each_choice_as_with_no_draft_and_counts_the_guesses(tiny_llama, near_llama, any_count):
+    options, plain = {"max_tokens": 30, "temperature": 1.0, "ignore_eos": True}, tw.load(tiny_llama, device="cpu")
+    body = {"model": "m", "prompt": "hello", "n": 2, "seed": 0, "stream": True, **options}
+    with serving(tw.load(tiny_llama, device="cpu", draft=near_llama)) as server:
+        pieces = [event["choices"][0] for event in server.ask("/v1/completions", body).events]
+        assert 0 < server.metric("accepted_tokens_total") < server.metric("drafted_tokens_total")
+    for index in range(2):
+        text = "".join(piece["text"] for piece in pieces if piece["index"] == index)
+        assert text == plain.generate("hello", seed=index, **options).text
 
 
 def test_the_command(tiny_llama, any_count):
