@@ -26,6 +26,14 @@ def test_matches_torch_on_the_dense_gradients(home, max_norm):
     torch.testing.assert_close([each.grad.to_dense() for each in used], [twin.grad for twin in twins])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_norm_of_a_large_gradient_does_not_drift(home, dtype):
+    weight = torch.nn.Parameter(torch.empty(4096, 4096, dtype=dtype, device=home))
+    weight.grad = torch.full_like(weight, 0.1)
+    expected = 4096 * float(weight.grad[0, 0])
+    assert float(tw.optim.clip_grad_norm_(weight, math.inf)) == pytest.approx(expected, rel=1e-4)
+
+
 def test_duplicates_merge_first_and_squares_are_float32(home):
     table = table_of(3, 1, home, torch.float16)
     dense = torch.nn.Parameter(torch.zeros(1, dtype=torch.float16, device=home))

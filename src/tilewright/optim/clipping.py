@@ -9,6 +9,9 @@ import torch
 from tilewright.ops._common.operands import require_number
 from tilewright.ops.sparse_optimizer import table_norm
 
+# torch's CPU norm keeps a few running sums, which drift by percents over a large gradient.
+_CPU_PIECE = 1 << 14
+
 
 @torch.compiler.disable
 @torch.no_grad()
@@ -91,7 +94,9 @@ def _squared_norm(gradients: list[torch.Tensor], device: torch.device) -> torch.
     for gradient in gradients:
         if gradient.is_sparse:
             squares.append(_sparse_squared_norm(gradient).to(device))
-    for (_, dtype), alike in _by_kind([each for each in gradients if not each.is_sparse]).items():
+    for (place, dtype), alike in _by_kind([each for each in gradients if not each.is_sparse]).items():
+        if place.type == "cpu":
+            alike = [piece for each in alike for piece in each.reshape(-1).split(_CPU_PIECE)]
         norms = torch._foreach_norm(alike, 2, dtype=torch.promote_types(dtype, torch.float32))
         squares.append(torch.stack(norms).square().sum().to(device))
     return torch.stack(squares).sum().float()
