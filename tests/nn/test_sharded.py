@@ -202,6 +202,8 @@ def test_one_ranks_mistake_raises_on_all_and_the_job_goes_on(results, ranks):
             "bag's id": f"IndexError: SparseEmbeddingBag: rank {last} has an id",
             "bag's offsets": "offsets must rise" if rank == last else f"rank {last} refused",
             "prefetched id": f"IndexError: ShardedEmbedding: rank {last} has an id",
+            "no gradient": "whether gradients are on",
+            "a frozen bag": "whether gradients are on",
             "unequal seeds": "the ranks' tables differ",
             "alone in DDP": "use the model as it is",
             "a bare shard": "in the checkpoint and (5, 6) here",

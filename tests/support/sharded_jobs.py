@@ -170,6 +170,8 @@ def mistakes(folder, rank, ranks):
         "bag's id": lambda: bags(good + ROWS * is_last),
         "bag's offsets": lambda: bags(good[0], torch.tensor([0, 3 if is_last else 1])),
         "prefetched id": lambda: table.prefetch(good + ROWS * is_last),
+        "no gradient": lambda: (torch.no_grad()(table.forward) if is_last else table)(good),
+        "a frozen bag": lambda: bags.requires_grad_(not is_last)(good),
         "unequal seeds": lambda: seeded(good),
         "alone in DDP": lambda: DistributedDataParallel(table),
         "a bare shard": lambda: table.load_state_dict({"weight": table.weight.detach()}),

@@ -47,7 +47,8 @@ def plan(name: str, ids: torch.Tensor, layout: Layout, fingerprint: int, steps: 
         raise ValueError(f"{name}: rank {states.index(_BAD_ARGUMENT)} refused its arguments; its error says why")
     if len(set(fingerprints)) > 1:
         raise ValueError(
-            f"{name}: the ranks' tables differ in shape, dtype or settings, or are built or called in other orders"
+            f"{name}: the ranks' tables differ in shape, dtype, settings or whether gradients are on, or are built or "
+            "called in other orders"
         )
     if len(set(step_counts)) > 1:
         raise ValueError(

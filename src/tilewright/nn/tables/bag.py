@@ -52,7 +52,7 @@ class SparseEmbeddingBag(ShardableTable):
         ids, bounds = self._kept(input), self._bounds(input, offsets)
         scales = self._scales(ids, bounds, per_sample_weights)
         if self.group is not None:
-            route = self._route(ids)
+            route = self._route(ids, needs_gradient(self.weight))
             asked = self._local_lookup(route.asked, None)
             rows = all_to_all.send_rows(asked.detach(), route)
             return _Pool.apply(asked, scales, rows, route.slots, bounds, route.slots, route)

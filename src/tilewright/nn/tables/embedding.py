@@ -1,7 +1,6 @@
 """Embedding tables whose gradient lists only the rows that were looked up."""
 
 import functools
-import zlib
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,11 +9,13 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tilewright.errors import UnsupportedError
+from tilewright.nn.peers import digest_of
 from tilewright.nn.tables import all_to_all, replicas, sharding
 from tilewright.nn.tables.split import SplitModule, holders_of
 from tilewright.ops._common.operands import common_backend, require_count, require_floats, require_indices
 from tilewright.ops.sparse_optimizer import host_memory, staging
 from tilewright.ops.sparse_optimizer.lookup import lookup, offloaded_lookup, without_blanks
+from tilewright.runtime.triton.binding import needs_gradient
 
 
 class Table(SplitModule):
@@ -234,7 +235,7 @@ class ShardableTable(Table):
     def prefetch(self, ids: torch.Tensor, /) -> None:
         """With `offload`, start to bring the rows of a coming lookup to the GPU. Every rank of a group calls this."""
         self._require(self._check_ids, ids)
-        staging.prefetch(self.weight, ids if self.group is None else self._route(ids, "prefetch").asked)
+        staging.prefetch(self.weight, ids if self.group is None else self._route(ids, False, "prefetch").asked)
 
     def _require(self, check: Callable[..., None], *arguments: Any) -> None:
         """Where `check` refuses the arguments of one rank's call, the other ranks raise too, in `_lookup`."""
@@ -257,12 +258,13 @@ class ShardableTable(Table):
     # Unlike torch.compiler.disable, this does not import the compiler for those who never use it.
     @torch._disable_dynamo
     def _sharded_lookup(self, ids: torch.Tensor, settings: object) -> torch.Tensor:
-        route = self._route(ids, settings)
+        route = self._route(ids, needs_gradient(self.weight), settings)
         return all_to_all.Lookup.apply(self._local_lookup(route.asked, self._local_padding()), route)
 
-    def _route(self, ids: torch.Tensor, settings: object = None) -> all_to_all.Route:
+    def _route(self, ids: torch.Tensor, is_trained: bool, settings: object = None) -> all_to_all.Route:
+        """The ranks must agree on `is_trained`, or one's gradients would meet another's next header."""
         identity = self.num_rows, self.weight.shape[1], self.weight.dtype, self.padding_idx, settings, self._serial
-        fingerprint, steps = zlib.crc32(repr(identity).encode()), sharding.steps_taken(self.weight)
+        fingerprint, steps = digest_of((identity, is_trained)), sharding.steps_taken(self.weight)
         return all_to_all.plan(type(self).__name__, ids, self.layout, fingerprint, steps)
 
     def _local_padding(self) -> int | None:
