@@ -11,6 +11,7 @@ from tilewright.finetune.network import Network
 from tilewright.finetune.ranks import Ranks
 from tilewright.llm.models.config import Config
 from tilewright.llm.models.layers import Decoder
+from tilewright.optim import clip_grad_norm_
 
 _MAX_GRADIENT_NORM = 1.0
 _WARM_UP_SHARE = 0.05
@@ -66,11 +67,9 @@ class Trainer:
 
     def step(self, batch: list[Example], rate: float) -> float:
         mean = self.backward(batch)
-        loss, norm = torch.stack([mean, torch.linalg.vector_norm(self.lora.gradient)]).tolist()
+        loss, norm = torch.stack([mean, clip_grad_norm_(self.lora.parameters, _MAX_GRADIENT_NORM)]).tolist()
         if not math.isfinite(loss + norm):
             raise FloatingPointError(f"the {'gradient' if math.isfinite(loss) else 'loss'} is no longer finite")
-        if norm > _MAX_GRADIENT_NORM:
-            self.lora.gradient.mul_(_MAX_GRADIENT_NORM / norm)
         self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()
         self._optimizer.zero_grad()
