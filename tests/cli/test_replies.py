@@ -68,6 +68,14 @@ def test_only_a_limit_that_was_given_counts_reasoning(puppet):
     assert out == "\n" and "reply 9 tokens" in err and "cut at --max-tokens" in err
 
 
+@pytest.mark.parametrize("at_once", [1, 7, 16])
+def test_an_answer_is_cut_alike_however_many_tokens_a_step_gives(puppet, monkeypatch, at_once):
+    step = puppet._step
+    monkeypatch.setattr(puppet, "_step", lambda: [each for _ in range(at_once) for each in step()])
+    puppet.say(f"<think>Hm.</think>{'h' * 300}")
+    assert command("generate", "One")[1] == "h" * 255 + "\n"
+
+
 def test_thinking_is_switched_by_the_template(puppet, tiny_llama, monkeypatch):
     for flag, end in ("--think", "assistant:"), ("--no-think", "<think></think>"):
         assert "no switch" not in command("generate", "One", flag)[2] and puppet.prompt.endswith(end)

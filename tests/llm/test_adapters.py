@@ -209,7 +209,7 @@ def test_names(tiny_llama, lora):
         model.load_adapter(lora, "default")
     with pytest.raises(tw.FileFormatError, match="must be a PEFT folder"):
         model.load_adapter(tiny_llama, "b")
-    with pytest.raises(tw.FileFormatError, match="cannot be the base of another"):
+    with pytest.raises(tw.FileFormatError, match="or the base of another"):
         tw.load(lora, device="cpu", adapter=lora)
     edit_json(lora / "adapter_config.json", base_model_name_or_path="/no/such/folder")
     with pytest.raises(FileNotFoundError, match="its base model is not found"):

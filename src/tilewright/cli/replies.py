@@ -133,7 +133,7 @@ class Replier:
                 # Otherwise most models that reason would be cut off before they answer.
                 if delta.reasoning and not self._counts_reasoning:
                     room = self.model.context - len(request.prompt)
-                    request.max_tokens = min(len(request.tokens) + self.max_tokens, room)
+                    request.max_tokens = min(generation.reasoning_end + self.max_tokens, room)
                 on_delta(delta)
         return cast("Completion", generation.completion)
 

@@ -44,6 +44,8 @@ class Generation:
         self._text, self._reasoning = list[str](), list[str]()
         self._calls, self._logprobs = list[ToolCall](), list[TokenLogprob]()
         self._read = self._kept = 0
+        # How many tokens had been read when the reasoning last grew.
+        self.reasoning_end = 0
         # If a stop string or a call sets it, the request is still running, and is for the caller to abort.
         self.completion: Completion | None = None
 
@@ -67,8 +69,10 @@ class Generation:
         for token in tokens:
             self._read += 1
             if token not in request.stop_tokens:
-                self._kept += 1
+                self._kept, reasoned = self._kept + 1, parser.reasoning_length
                 self._add(token)
+                if parser.reasoning_length > reasoned:
+                    self.reasoning_end = self._read
             if token in request.stop_tokens or checker.found or parser.is_done:
                 reason = "stop"
                 break

@@ -90,6 +90,11 @@ class ReplyParser:
         return self._text.take(), self._reasoning.take(), calls
 
     @property
+    def reasoning_length(self) -> int:
+        """Of that which `take` would give now."""
+        return len(self._reasoning.ready)
+
+    @property
     def _is_full(self) -> bool:
         return self._has_called and self._shape.is_single
 
@@ -172,7 +177,7 @@ class ReplyParser:
 class _Output:
     def __init__(self, holds_spaces: bool, skips_spaces: bool = False) -> None:
         self._holds_spaces = holds_spaces
-        self._ready = self._spaces = self._gap = ""
+        self.ready = self._spaces = self._gap = ""
         self.skips_spaces = skips_spaces
         self.is_blank = True
 
@@ -182,7 +187,7 @@ class _Output:
             return
         whole, self._spaces = self._spaces + solid, piece[len(solid) :]
         if whole := whole.lstrip() if self.skips_spaces else whole:
-            self._ready, self._gap = self._ready + self._gap + whole, ""
+            self.ready, self._gap = self.ready + self._gap + whole, ""
             self.skips_spaces = self.is_blank = False
 
     def start_paragraph(self) -> None:
@@ -191,8 +196,8 @@ class _Output:
             self._gap, self.skips_spaces = "\n\n", True
 
     def release_spaces(self) -> None:
-        self._ready += "" if self.skips_spaces else self._spaces
+        self.ready += "" if self.skips_spaces else self._spaces
 
     def take(self) -> str:
-        ready, self._ready = self._ready, ""
+        ready, self.ready = self.ready, ""
         return ready
