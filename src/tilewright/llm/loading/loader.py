@@ -151,7 +151,7 @@ def plan_checkpoint(source: str | os.PathLike[str], revision: str | None) -> Pla
     """Of a model with no adapter. transformers applies one that it finds, so the weights alone would be another."""
     path = locate(source, revision)
     if is_present(path / ADAPTER_CONFIG):
-        raise FileFormatError(path, f"this is an adapter, which cannot be a draft, or the base of another; {MERGE_ADVICE}")
+        raise FileFormatError(path, f"an adapter cannot be a draft, or the base of another; {MERGE_ADVICE}")
     return _plan(path)
 
 
