@@ -180,6 +180,8 @@ def chain(links, depth):
         ({"items": {"not": {"type": "string"}, "x-guidance": {"lenient": True}}}, r'keys: \["not"\]'),
         ({"type": "string", "format": "isbn"}, "Unknown format: isbn"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
+        ({"name": "x", "description": "y", "schema": {"type": "object"}}, r"any JSON.* \['name', 'schema'\]"),
+        ({"capital": "string"}, "would allow any JSON"),
         ({"$ref": "other.json"}, "other.json"),
         ({"minimum": float("nan")}, "not valid JSON"),
         (arrays(70, {}), "nested over 64 levels"),
@@ -192,6 +194,12 @@ def chain(links, depth):
 def test_a_schema_that_cannot_be_enforced_is_refused(schema, cause, model):
     with pytest.raises(ValueError, match=cause):
         model.prepare("a", schema=schema)
+
+
+def test_a_schema_may_allow_anything_and_have_keys_of_its_own(model):
+    assert accepts(model, "7", schema={}) and accepts(model, "7", schema={"title": "Any"})
+    assert accepts(model, "7", schema={"minimum": 5, "x-unit": "m"})
+    assert not accepts(model, "3", schema={"minimum": 5, "x-unit": "m"})
 
 
 def test_the_deepest_schemas_within_the_limits_compile(model):

@@ -1,6 +1,7 @@
 """Holds a reply to a JSON Schema, or to calls of some tools, with llguidance."""
 
 import re
+import reprlib
 import threading
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,14 @@ from tilewright.spec import ceil_div
 # deep would end the process, and its time grows as the square of some keywords' entries.
 MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH, MAX_REFERENCE_DEPTH = 200_000, 20_000, 64, 4096
 MAX_ENTRIES = {"properties": 500, "required": 500, "prefixItems": 500, "oneOf": 100, "patternProperties": 8}
+_ASSERTIONS = frozenset((
+    "$dynamicRef", "$ref", "additionalItems", "additionalProperties", "allOf", "anyOf", "const", "contains",
+    "dependencies", "dependentRequired", "dependentSchemas", "enum", "exclusiveMaximum", "exclusiveMinimum", "format",
+    "if", "items", "maxItems", "maxLength", "maxProperties", "maximum", "minItems", "minLength", "minProperties",
+    "minimum", "multipleOf", "not", "oneOf", "pattern", "patternProperties", "prefixItems", "properties",
+    "propertyNames", "required", "type", "unevaluatedItems", "unevaluatedProperties", "uniqueItems",
+))  # fmt: skip
+_ANNOTATIONS = ("$comment", "$defs", "$id", "$schema", "default", "definitions", "description", "examples", "title")
 _STACK_BYTES, _STACK_LOCK = 128 << 20, threading.Lock()
 _LONGEST_CAUSE = 300
 # The parts of an error that quote our grammar, which the caller never wrote.
@@ -74,8 +83,8 @@ class GrammarCompiler:
         """
         import llguidance
 
-        if schema is not None and not isinstance(schema, Mapping):
-            raise TypeError(f"schema must be a JSON Schema as a mapping, got {type(schema).__name__}")
+        if schema is not None:
+            _require_schema(schema)
         copier = JsonCopier("the schema", MAX_VALUES, MAX_DEPTH)
         tools = {name: _checked(parameters, copier) for name, parameters in tools.items()}
         vocabulary, rules = self._built(eos_tokens), Rules(self._special_id)
@@ -159,6 +168,17 @@ def _on_deep_stack(build: Callable[[], Grammar]) -> Grammar:
             finally:
                 threading.stack_size(usual)
         return result.result()
+
+
+def _require_schema(schema: object) -> None:
+    """JSON Schema ignores unknown keys, so a wrapper or an example of a reply would allow anything."""
+    if not isinstance(schema, Mapping):
+        raise TypeError(f"schema must be a JSON Schema as a mapping, got {type(schema).__name__}")
+    if _ASSERTIONS.isdisjoint(schema) and (unknown := [key for key in schema if key not in _ANNOTATIONS]):
+        raise ValueError(
+            f"the schema would allow any JSON: it has no keyword such as 'type', and the keys {reprlib.repr(unknown)} "
+            "mean nothing in JSON Schema; give the schema itself, with nothing around it"
+        )
 
 
 def _checked(schema: object, copier: JsonCopier) -> Any:
