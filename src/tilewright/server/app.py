@@ -317,4 +317,6 @@ def _error_response(request: Request, error: APIError) -> Response:
 
 async def _no_route(request: Request, error: Any) -> Response:
     problem = f"there is no {request.method} {request.scope['path'][:200]}"
+    if error.status_code == 404:
+        problem += "; base_url ends in /v1 for OpenAI's clients, and not for Anthropic's"
     return _error_response(request, APIError(error.status_code, problem))
