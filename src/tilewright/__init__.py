@@ -6,7 +6,7 @@ The names load on first use, so that a command imports only what it needs, and d
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These import torch.
 _TORCH_MODULES = ("hf", "nn", "optim", "tcnn")
