@@ -117,8 +117,8 @@ def test_a_third_call_on_other_values(case, triton_device, by_address, monkeypat
 
     with the_slow_path():
         expected = outcome(replace(case, name=""))
-    # A first call only notes its keys, so one that launches nothing will do.
-    with mock.patch("tilewright.runtime.triton.launch._interpret"):
+    # A first call need launch nothing. It may trace an op that it runs twice, so the mock lies below what replays keep.
+    with mock.patch("triton.runtime.interpreter.GridExecutor.__call__"):
         outcome(case)
     outcome(case)
     assert_same_bits(outcome(replace(case, name="")), expected)
