@@ -411,6 +411,8 @@ def _multiply_few(
         operand = as_operand(values, 1, T)
         lower = mma_v2(as_operand(_decode(windows, 2 * stage, first_group, dtype, PART, T), 0, T), operand, lower)
         upper = mma_v2(as_operand(_decode(windows, 2 * stage + 1, first_group, dtype, PART, T), 0, T), operand, upper)
+        # The loads above may still be in flight, and only this orders them before the TMA that refills the stage.
+        fence_async_shared()
         mbarrier.arrive(empty.index(stage))
     return lower, upper, products
 
