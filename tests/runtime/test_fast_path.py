@@ -50,6 +50,8 @@ REPEATABLE = [
 # The interpreter is slow, so it takes a sample.
 SAMPLE = [case for case in REPEATABLE if not (case.slow or case.compiled)][7::29]
 CASES = REPEATABLE if torch.cuda.is_available() else SAMPLE
+# torch 2.16 has none.
+HAS_JIT_TRACE = hasattr(torch.jit, "trace")
 only_if_enabled = pytest.mark.skipif(not private.ENABLED, reason="it tests the fast path's insides")
 
 
@@ -257,8 +259,9 @@ def test_torchs_tracers_still_see_the_op(place):
     for _ in range(3):
         tw.rms_norm(x)
     assert "tilewright.rms_norm" in make_fx(lambda rows: tw.rms_norm(rows))(x).code
-    with warnings.catch_warnings(action="ignore"):
-        assert "tilewright::rms_norm" in str(torch.jit.trace(lambda rows: tw.rms_norm(rows), x).graph)
+    if HAS_JIT_TRACE:
+        with warnings.catch_warnings(action="ignore"):
+            assert "tilewright::rms_norm" in str(torch.jit.trace(lambda rows: tw.rms_norm(rows), x).graph)
 
 
 @only_if_enabled
@@ -291,8 +294,9 @@ def test_the_latest_replay_misses_under_whatever_watches_or_changes_a_call(place
         "autocast": lambda: under(torch.autocast(place)),
         "vmap": lambda: torch.vmap(lambda other: other + op(x))(x),
         "grad": lambda: torch.func.grad(lambda other: (other + op(x)).sum())(x.clone()),
-        "jit": lambda: torch.jit.trace(lambda other: other + op(x), x.clone(), check_trace=False),
     }
+    if HAS_JIT_TRACE:
+        disturbances["jit"] = lambda: torch.jit.trace(lambda other: other + op(x), x.clone(), check_trace=False)
     for is_inference, (name, disturbed) in itertools.product((False, True), disturbances.items()):
         with torch.inference_mode(is_inference):
             x = torch.ones(2, device=place)

@@ -1,6 +1,7 @@
 """Every private name of torch and Triton that the runtime uses, and the switch that says whether it may.
 
-To add a release, list it here and run the GPU tests. For Triton, first read `CudaLauncher` in its `driver.py`.
+To add a release of torch, list it here, run the tests, and see that inductor still calls the CUDA names alike.
+For Triton, read `CudaLauncher` in its `driver.py`, and run the GPU tests.
 """
 
 import ctypes
@@ -19,7 +20,7 @@ from tilewright.runtime.once import once
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-TESTED_TORCH = ("2.11", "2.13")
+TESTED_TORCH = ("2.11", "2.13", "2.14", "2.15", "2.16")
 TESTED_TRITON = ("3.6", "3.8", "3.9")
 
 
