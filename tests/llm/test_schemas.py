@@ -60,6 +60,14 @@ def test_a_forced_call_follows_its_tools_schema(name, tiny_llama, tmp_path):
     jsonschema.validate(call.arguments, WEATHER["function"]["parameters"])
 
 
+def test_a_held_tool_whose_parameters_are_no_schema_is_refused(tiny_llama, tmp_path):
+    model, _ = load_chat(tiny_llama, tmp_path, FORMATS["hermes"][0])
+    tool = {"name": "weather", "parameters": {"city": {"type": "string"}}}
+    for function, choice in (tool | {"strict": True}, "auto"), (tool, "required"):
+        with pytest.raises(ValueError, match="'weather' would allow any JSON"):
+            model.prepare(CHAT, tools=[{"type": "function", "function": function}], tool_choice=choice)
+
+
 def test_what_each_choice_of_tool_allows(tiny_llama, tmp_path):
     source, call = FORMATS["hermes"]
     model, theirs = load_chat(tiny_llama, tmp_path, source)

@@ -84,7 +84,7 @@ class GrammarCompiler:
         import llguidance
 
         if schema is not None:
-            _require_schema(schema)
+            require_schema(schema, "the schema")
         copier = JsonCopier("the schema", MAX_VALUES, MAX_DEPTH)
         tools = {name: _checked(parameters, copier) for name, parameters in tools.items()}
         vocabulary, rules = self._built(eos_tokens), Rules(self._special_id)
@@ -170,13 +170,13 @@ def _on_deep_stack(build: Callable[[], Grammar]) -> Grammar:
         return result.result()
 
 
-def _require_schema(schema: object) -> None:
+def require_schema(schema: object, subject: str) -> None:
     """JSON Schema ignores unknown keys, so a wrapper or an example of a reply would allow anything."""
     if not isinstance(schema, Mapping):
-        raise TypeError(f"schema must be a JSON Schema as a mapping, got {type(schema).__name__}")
+        raise TypeError(f"{subject} must be a JSON Schema as a mapping, got {type(schema).__name__}")
     if _ASSERTIONS.isdisjoint(schema) and (unknown := [key for key in schema if key not in _ANNOTATIONS]):
         raise ValueError(
-            f"the schema would allow any JSON: it has no keyword such as 'type', and the keys {reprlib.repr(unknown)} "
+            f"{subject} would allow any JSON: it has no keyword such as 'type', and the keys {reprlib.repr(unknown)} "
             "mean nothing in JSON Schema; give the schema itself, with nothing around it"
         )
 

@@ -12,7 +12,7 @@ from tilewright.llm.text.bans import bans_for
 from tilewright.llm.text.chat import Chat, Chats
 from tilewright.llm.text.constraints import ReasoningLimit, combined
 from tilewright.llm.text.generation import Generation, Piece
-from tilewright.llm.text.grammar import Grammar, GrammarCompiler
+from tilewright.llm.text.grammar import Grammar, GrammarCompiler, require_schema
 from tilewright.llm.text.messages import Conversation, read_conversation
 from tilewright.llm.text.options import Options, sampling
 from tilewright.llm.text.prompt_scores import PromptScores
@@ -167,6 +167,7 @@ def _chosen(functions: dict[str, Any], choice: Any) -> tuple[dict[str, Any], boo
 
 def _arguments(function: Mapping[str, Any]) -> dict[str, Any]:
     schema = function.get("parameters") or _NO_ARGUMENTS
+    require_schema(schema, f"the schema of the tool {reprlib.repr(function['name'])}")
     if schema.get("type", "object") != "object":
         raise ValueError(f"generate: the parameters of {reprlib.repr(function['name'])} must have the type 'object'")
     return {**schema, "type": "object"}
