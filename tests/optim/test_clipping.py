@@ -68,6 +68,18 @@ def test_views_of_one_bucket_stay_in_it(home):
     torch.testing.assert_close(bucket, torch.full_like(bucket, 0.5))
 
 
+def test_strided_views_of_one_bucket_are_scaled_once(home):
+    """The two halves stay in the bucket, and the row that one of them holds too does not."""
+    bucket = torch.ones(4, 4, device=home)
+    views = bucket[:, :2], bucket[:, 2:], bucket[3, :2]
+    parameters = [torch.nn.Parameter(torch.zeros(each.shape, device=home)) for each in views]
+    for parameter, view in zip(parameters, views, strict=True):
+        parameter.grad = view
+    tw.optim.clip_grad_norm_(parameters, 1.0)
+    for each in bucket, *(parameter.grad for parameter in parameters):
+        torch.testing.assert_close(each, torch.full_like(each, 18**-0.5))
+
+
 def test_no_gradients(home):
     table = table_of(3, 2, home)
     assert tw.optim.clip_grad_norm_([], 1.0) == tw.optim.clip_grad_norm_(table.weight, 1.0) == 0

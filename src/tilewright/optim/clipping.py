@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.ops._common.operands import require_number
+from tilewright.ops._common.overlap import end_address, overlaps
 from tilewright.ops.sparse_optimizer import table_norm
 
 # torch's CPU norm keeps a few running sums, which drift by percents over a large gradient.
@@ -79,13 +80,14 @@ def _separate_values(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         return gradient._values() if gradient.is_sparse else gradient
 
     owners: list[Any] = [each for each in parameters if each.grad is not None]
-    values, end = [values_of(each) for each in owners], 0
+    values, kept = [values_of(each) for each in owners], list[tuple[int, torch.Tensor]]()
     for start, index in sorted((each.data_ptr(), index) for index, each in enumerate(values)):
-        if start >= end:
-            end = start + values[index].nbytes
-        else:
+        kept = [(end, each) for end, each in kept if end > start]
+        if any(overlaps(values[index], each) for _, each in kept):
             owners[index].grad = owners[index].grad.clone()
             values[index] = values_of(owners[index])
+        else:
+            kept.append((end_address(values[index]), values[index]))
     return values
 
 

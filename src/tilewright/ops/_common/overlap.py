@@ -34,6 +34,11 @@ def overlaps(a: Tensor, b: Tensor) -> bool:
     return 0 not in a.shape and 0 not in b.shape and _meet(_extent(a), _extent(b))
 
 
+def end_address(x: Tensor) -> int:
+    """Just past a torch tensor's last byte."""
+    return int(x.data_ptr() + x.nbytes if x.is_contiguous() else _Extent(x).stop)
+
+
 def _tell_trace(written: list[Tensor], others: list[Tensor]) -> None:
     if (trace := current_trace.get()) is not None:
         trace.keep_apart(written, others)
