@@ -35,18 +35,18 @@ def clip_grad_norm_(parameters: torch.Tensor | Iterable[torch.Tensor], max_norm:
     if not listed:
         return torch.zeros(())
 
-    squares = []
+    gradients, squares = {each: _local_gradient(each) for each in listed if each.grad is not None}, []
     for groups, members in by_groups.items():
-        gradients = [_local_gradient(each) for each in members if each.grad is not None]
+        own = [gradients[each] for each in members if each in gradients]
         # fully_shard may keep its gradients on the CPU, where the mesh's back end cannot reach them.
         mesh = getattr(members[0], "device_mesh", None)
-        square = _squared_norm(gradients, members[0].device if mesh is None else torch.device(mesh.device_type))
+        square = _squared_norm(own, members[0].device if mesh is None else torch.device(mesh.device_type))
         for group in groups:
             torch.distributed.all_reduce(square, group=group)
         squares.append(square)
     norm = torch.stack([each.to(squares[0].device) for each in squares]).sum().sqrt()
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for (device, _), alike in _by_kind(_separate_values(listed)).items():
+    for (device, _), alike in _by_kind(_separate_values(gradients)).items():
         torch._foreach_mul_(alike, scale.to(device))
     return norm
 
@@ -69,23 +69,21 @@ def _local_gradient(parameter: Any) -> torch.Tensor:
     return parameter.grad.to_local()
 
 
-def _separate_values(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The values of their gradients, to scale in place. One that overlaps another is first given its own memory.
+def _values(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient._values() if gradient.is_sparse else gradient
+
+
+def _separate_values(gradients: dict[Any, torch.Tensor]) -> list[torch.Tensor]:
+    """Those of each parameter's local gradient, to scale in place. One that overlaps another first gets its own memory.
 
     Autograd can leave one buffer in several gradients, such as those of two sparse `torch.nn.Embedding` that are added.
     """
-
-    def values_of(parameter: torch.Tensor) -> torch.Tensor:
-        gradient = _local_gradient(parameter)
-        return gradient._values() if gradient.is_sparse else gradient
-
-    owners: list[Any] = [each for each in parameters if each.grad is not None]
-    values, kept = [values_of(each) for each in owners], list[tuple[int, torch.Tensor]]()
+    owners, values, kept = list(gradients), list(map(_values, gradients.values())), list[tuple[int, torch.Tensor]]()
     for start, index in sorted((each.data_ptr(), index) for index, each in enumerate(values)):
         kept = [(end, each) for end, each in kept if end > start]
         if any(overlaps(values[index], each) for _, each in kept):
             owners[index].grad = owners[index].grad.clone()
-            values[index] = values_of(owners[index])
+            values[index] = _values(_local_gradient(owners[index]))
         else:
             kept.append((end_address(values[index]), values[index]))
     return values

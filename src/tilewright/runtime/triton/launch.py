@@ -58,7 +58,7 @@ def fault_flag(x: torch.Tensor) -> torch.Tensor:
 
 
 def raise_faults(x: torch.Tensor) -> None:
-    """Those that earlier kernels have reported. On autograd's thread this is far quicker than `fault_flag`."""
+    """Those reported so far. Unlike `fault_flag`, it walks the stacks for `backward`'s caller only if one is set."""
     every_time(torch_device(x.device).faults.raise_if_set)
 
 

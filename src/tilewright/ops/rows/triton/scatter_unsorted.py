@@ -149,10 +149,9 @@ def copy_config(width: int, itemsize: int) -> Tile:
 def atomic_config(width: int) -> Tile:
     """A tile's rows are compared pairwise, so they are few. Each thread gets at least a pair of numbers."""
     block_n = clamp(next_power_of_two(width), 2, 128)
-    if width % 2:
-        # Each number takes a register and an address.
-        return Tile(block_n, block_m=min(512 // block_n, 32), num_warps=2 if block_n > 2 else 1)
-    return Tile(block_n, block_m=min(2048 // block_n, 32), num_warps=2 if block_n > 2 else 1)
+    # In odd rows, each number takes a register and an address.
+    numbers = 512 if width % 2 else 2048
+    return Tile(block_n, block_m=min(numbers // block_n, 32), num_warps=2 if block_n > 2 else 1)
 
 
 @triton.jit(do_not_specialize=INDEX_SIZES)

@@ -155,7 +155,6 @@ def entries(
     scales: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     # A bad id that the lookup has met by now is raised here, before an optimizer can step on its NaN.
-    # Unlike `fault_flag`, this asks who called `backward` only if a flag is set, which takes a walk of every stack.
     raise_faults(gradients)
     count, width, pdl = len(ids), gradients.shape[1], with_pdl(gradients.device)
     id_arguments = ids, count, rows, padding_idx, ids.stride(0)
