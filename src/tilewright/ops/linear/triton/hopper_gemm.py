@@ -448,6 +448,7 @@ def _multiply_many(
         lower = warpgroup_mma(weights, operand, lower)
         weights = as_operand(_decode(windows, slot + 1, first_group, inputs.dtype, PART, T), 0, T)
         upper = warpgroup_mma(weights, operand, upper)
+        fence_async_shared()
         mbarrier.arrive(empty.index(stage))
     return lower, upper
 

@@ -401,7 +401,8 @@ def _consumer(
                 if gain is not None:
                     gains = gl.load(gain + later + k, later + k < K, 0)
             for tile in range(tiles):
-                # The last stage is given back only now that its words have been used, and so have surely been read.
+                # The last stage is given back only now that its words have been used, so the fence finds them read.
+                fence_async_shared()
                 mbarrier.arrive(empty.index(gl.maximum(used, 0)), pred=used >= 0)
                 mbarrier.wait(full.index(stage), phase)
                 sums = _dots(windows, stage, step, operand, PART, W, T)
