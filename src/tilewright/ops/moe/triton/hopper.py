@@ -53,6 +53,7 @@ class Problem:
     k: int | None
     transposed: bool  # the weight, or its gradient
     gate: Gate
+    is_gathered: bool
 
     @property
     def tiles_m(self) -> int:
@@ -223,6 +224,9 @@ def _read_work(memory: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> gl.tuple
 def _multiply_stage(
     CONSUMER: gl.constexpr, memory: gl.tuple, stage: gl.tensor, acc: gl.tensor, ADDS: gl.constexpr, P: gl.constexpr
 ) -> gl.tensor:
+    if P.is_gathered:
+        # `cp.async` writes through the generic proxy, and wgmma reads through the async one.
+        fence_async_shared()
     a, b = memory[0].index(2 * stage + CONSUMER).reshape([_SIDE, _SIDE]), memory[1].index(stage)
     if P.m is not None:
         a = a.permute((1, 0))
@@ -436,7 +440,7 @@ def multiply(
     table, totals = groups.tiles(2 * _SIDE.value, out)
     schedule = table, totals[0 if groups.is_trusted else 1], None, totals[2]
     outputs = [*map(_rows_descriptor, results), None, None][:3]
-    _launch(Problem(None, n, k, is_transposed, gate), schedule, x, tokens, b, bias, *outputs)
+    _launch(Problem(None, n, k, is_transposed, gate, tokens is not None), schedule, x, tokens, b, bias, *outputs)
 
 
 def weight_gradient(
@@ -447,6 +451,7 @@ def weight_gradient(
     out: torch.Tensor,
     transposed: bool,
 ) -> None:
-    problem, schedule = Problem(a.shape[1], b.shape[1], None, transposed, Gate()), (offsets, len(out), len(b), None)
+    problem = Problem(a.shape[1], b.shape[1], None, transposed, Gate(), tokens is not None)
+    schedule = offsets, len(out), len(b), None
     outputs = _stack_descriptor(out, _SIDE.value, _SIDE.value), None, None
     _launch(problem, schedule, a, tokens, _rows_descriptor(b, _BLOCK_N.value), None, *outputs)
