@@ -6,6 +6,8 @@ import functools
 import pytest
 import torch
 from case_sizes import sizes_of
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton_sources import import_kernels
@@ -112,6 +114,19 @@ def test_opcheck(name, use_of, triton_device):
     args, needs_gradient = calls_of(use_of[name], triton_device)[name]
     args = [x.requires_grad_() if needs else x for x, needs in zip(args, needs_gradient, strict=True)]
     opcheck(getattr(torch.ops.tilewright, name.partition("::")[2]), args)
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if name != "tilewright::table_lookup"])
+def test_symbolic_sizes_give_the_same_shapes(name, use_of, triton_device):
+    args, _ = calls_of(use_of[name], triton_device)[name]
+
+    def shapes(static_shapes):
+        with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=static_shapes) as mode:
+            op = getattr(torch.ops.tilewright, name.partition("::")[2])
+            results = tree_leaves(op(*tree_map_only(torch.Tensor, mode.from_tensor, args)))
+            return [list(map(int, x.shape)) for x in results if x is not None]
+
+    assert shapes(static_shapes=False) == shapes(static_shapes=True)
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name != "tilewright::table_lookup"])

@@ -46,9 +46,9 @@ class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(x: torch.Tensor, weight: Quantized, dtype: torch.dtype, is_turned: bool) -> torch.Tensor:
         # Slabs along K are summed in float32.
-        y = x.new_empty(
-            (len(x), weight.shape[is_turned]), dtype=torch.promote_types(dtype, torch.float32) if is_turned else dtype
-        )
+        n, k = weight.shape
+        width, summed = (k, torch.promote_types(dtype, torch.float32)) if is_turned else (n, dtype)
+        y = x.new_empty((len(x), width), dtype=summed)
         with full_precision(x):
             (multiply_back_into if is_turned else multiply_into)(y, x, weight)
         return y.to(dtype)

@@ -12,7 +12,7 @@ from tilewright.runtime.fast_path import MISS, Site, cache, current_trace, every
 from tilewright.runtime.fast_path.guards import PLAIN_TENSORS
 from tilewright.runtime.fast_path.private import is_traced
 
-__all__ = ["bind", "is_plain_eager", "is_traced", "needs_gradient"]
+__all__ = ["bind", "is_plain_eager", "is_traced", "needs_gradient", "suit_unbound_kernel"]
 
 _NO_OPTIONS: dict[str, Any] = {}
 
@@ -116,6 +116,12 @@ def _eager_function(
 def is_plain_eager(x: torch.Tensor) -> bool:
     """Whether a kernel may take it with no registered op around it."""
     return not torch.compiler.is_compiling() and not is_traced() and type(x) in PLAIN_TENSORS and not private.is_lazy(x)
+
+
+def suit_unbound_kernel(*operands: torch.Tensor | None) -> bool:
+    """Whether a model's own fused kernel, which torch knows nothing of, may take them."""
+    is_plain = all(x is None or (x.is_contiguous() and x.dtype != torch.float64) for x in operands)
+    return is_plain and not torch.compiler.is_compiling() and not needs_gradient(*operands)
 
 
 def needs_gradient(*operands: torch.Tensor | None) -> bool:

@@ -151,9 +151,9 @@ def lora_shrink(
 
 
 def _plan(m: int, a: torch.Tensor) -> tuple[Config, int]:
-    """With the length of a split."""
-    (_, rank, k), target = a.shape, target_of(a.device)
-    plan = config(m, rank, k, target)
+    """With the length of a split. The splits give the results their shape, so symbolic sizes are fixed here."""
+    _, rank, k = map(int, a.shape)
+    plan = config(int(m), rank, k, target_of(a.device))
     if a.dtype == torch.float32 and plan.block_m > 1:
         plan = plan._replace(block_k=min(plan.block_k, 64))
     k_per_split = ceil_div(k, plan.split_k * plan.block_k) * plan.block_k

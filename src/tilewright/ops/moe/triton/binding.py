@@ -19,7 +19,7 @@ from tilewright.ops.norm.contract import Norm
 from tilewright.quant.triton.dequantize import dense_like, words_of
 from tilewright.quant.weight import Quantized, stored
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.binding import bind, needs_gradient
+from tilewright.runtime.triton.binding import bind, needs_gradient, suit_unbound_kernel
 from tilewright.spec import Tensor
 
 Gradients = tuple[torch.Tensor | None, ...]
@@ -231,9 +231,8 @@ def mix_logits(
     x: torch.Tensor, layer: Layer, logits: Logits, norm: Norm | None, residual: torch.Tensor | None, scale: float
 ) -> torch.Tensor:
     """The GEMVs that pick their own routes are not bound to torch, and take only the plainest operands."""
-    operands = [each for each in (x, residual, *_arrays(layer), *logits[:3], norm and norm.weight) if each is not None]
-    is_plain = all(each.is_contiguous() and each.dtype != torch.float64 for each in operands)
-    if is_plain and forward.suits_gemvs(layer) and not needs_gradient(*operands) and not torch.compiler.is_compiling():
+    operands = x, residual, *_arrays(layer), *logits[:3], norm and norm.weight
+    if suit_unbound_kernel(*operands) and forward.suits_gemvs(layer):
         shape = (*x.shape[:-1], logits.routing.top_k)
         experts, weights = new_output(x, shape, torch.int32), new_output(x, shape, torch.float32)
         return unsorted.layer(x, layer, Gate(*_gate_options(layer)), experts, weights, norm, residual, scale, logits)

@@ -10,7 +10,7 @@ from tilewright.ops.norm.contract import Norm
 from tilewright.ops.norm.triton.binding import normalize
 from tilewright.ops.rope.contract import Fusions, KVCache, Norms, Scoring, query_heads
 from tilewright.ops.rope.triton import kernel
-from tilewright.runtime.triton.binding import bind, needs_gradient
+from tilewright.runtime.triton.binding import bind, needs_gradient, suit_unbound_kernel
 from tilewright.runtime.triton.launch import HAS_KNOWN_GLUON, target_of
 
 _CACHES = ("k_cache", "v_cache")
@@ -72,12 +72,9 @@ def attend_in_one_launch(arrays: tuple[torch.Tensor, ...], fusions: Fusions, sco
     """`rope_and_attend`, if it suits the fused kernel. Only a model calls it, so torch has no such op."""
     qkv, positions, inv_freq, k_cache, v_cache, block_table, _ = arrays
     weights = fusions.norms.weights()
-    operands = [x for x in (*arrays, scoring.sinks, *weights.values()) if x is not None]
     is_narrow = qkv.element_size() == 2 and qkv.dtype == k_cache.dtype == v_cache.dtype
-    is_plain = positions.ndim == 2 and all(x.is_contiguous() and x.dtype != torch.float64 for x in operands)
-    if not (HAS_KNOWN_GLUON and target_of(qkv.device).is_hopper and is_narrow and is_plain) or needs_gradient(
-        *operands
-    ):
+    is_plain = positions.ndim == 2 and suit_unbound_kernel(*arrays, scoring.sinks, *weights.values())
+    if not (is_plain and is_narrow and HAS_KNOWN_GLUON and target_of(qkv.device).is_hopper):
         return None
     from tilewright.ops.rope.triton import hopper_attention
 
