@@ -68,6 +68,8 @@ FAMILIES = {
     "nemotron_h": Family("NemotronH", norm_keeps_dtype=True),
 }
 _BY_FILE = {f"transformers.models.{name}.modeling_{name}": family for name, family in FAMILIES.items()}
+# In transformers 5.17, Nemotron-H has Zamba2's gated norm.
+_BORROWED = {"transformers.models.zamba2.modeling_zamba2.Zamba2RMSNormGated": Family("Zamba2", norm_keeps_dtype=True)}
 
 
 class Part(NamedTuple):
@@ -89,7 +91,8 @@ def known_parts(model: nn.Module) -> list[Part]:
     """Goes by where a class is defined. Remote code may share a family's names and model type, but not its maths."""
     parts = []
     for name, module in model.named_modules():
-        stock = next((each for each in type(module).__mro__ if each.__module__ in _BY_FILE), None)
-        if stock is not None:
-            parts.append(Part(name, module, _BY_FILE[stock.__module__], stock))
+        for stock in type(module).__mro__:
+            if family := _BY_FILE.get(stock.__module__) or _BORROWED.get(f"{stock.__module__}.{stock.__name__}"):
+                parts.append(Part(name, module, family, stock))
+                break
     return parts
