@@ -22,7 +22,7 @@ from tilewright.llm.engine.request import Logprobs, Request, Sampling, Sequence
 from tilewright.llm.engine.runner import SHORT_LENGTHS, Recordings, Runner
 from tilewright.llm.engine.sampler import Sampler, Wait
 from tilewright.llm.engine.scheduler import MAX_RUNNING, Scheduler, Span
-from tilewright.llm.engine.speculation import Speculator
+from tilewright.llm.engine.speculation import Settle, Speculator
 from tilewright.llm.models.adapters import Adapters, Updates
 from tilewright.llm.models.layers import Decoder
 from tilewright.ops.elementwise import copy
@@ -86,6 +86,8 @@ class Engine:
         self._queued: deque[_Step] = deque()
         self._spans: list[Span] = []
         self._steady: _Steady | None = None
+        # A step with drafts is left running, so that the caller reads the last one's tokens while the device works.
+        self._unsettled: Settle | None = None
         self._changed: dict[Request, None] = {}
         # The last layer's output for recent prompts, by adapter and tokens. With it, a repeated call rounds alike.
         self._prompt_ends: OrderedDict[tuple[int, ...], Tensor] = OrderedDict()
@@ -216,6 +218,7 @@ class Engine:
         return changed
 
     def _step(self) -> None:
+        self._settle()
         count = self._draft_count()
         if self._steady and self._steady.steps_left and not (count or self._added or self._aborted):
             ahead = self._repeat(self._steady)
@@ -224,10 +227,11 @@ class Engine:
             self._take_requests()
             spans = self._spans = self._scheduler.schedule(self._drain, self._has_prompt_end)
             self._has_batched |= len(spans) > 1
-            if spans and count and self._speculator and self._speculator.step(spans, count, self._masks, self._accept):
-                ahead = 0
-            else:
-                ahead = self._launch(spans) if spans else 0
+            if spans and count and self._speculator:
+                self._unsettled = self._speculator.step(spans, count, self._masks, self._accept)
+            ahead = self._launch(spans) if spans and not self._unsettled else 0
+            if not self._device.info.is_gpu:
+                self._settle()
         while len(self._queued) > ahead:
             self._collect(self._queued.popleft())
         if not self.has_work:
@@ -241,6 +245,11 @@ class Engine:
             self._has_batched, self._scheduler.max_running = False, MAX_RUNNING
             if self._speculator:
                 self._speculator.paused_steps = 0
+
+    def _settle(self) -> None:
+        settle, self._unsettled = self._unsettled, None
+        if settle:
+            settle()
 
     def _draft_count(self) -> int:
         """A draft follows the last token, so the queue is given up for it, but only where that looks worthwhile."""
@@ -417,7 +426,7 @@ class Engine:
 
     def _clear(self, *, keep_memory: bool) -> None:
         self._queued.clear()
-        self._steady = None
+        self._steady = self._unsettled = None
         self._cache.clear(keep_memory=keep_memory)
         if self._speculator:
             self._speculator.drafter.clear(keep_memory=keep_memory)

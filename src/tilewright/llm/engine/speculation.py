@@ -5,9 +5,11 @@ takes those tokens up to the first that differs from the draft. So the draft dec
 which, and the distribution is the target's own.
 """
 
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from tilewright.spec import Tensor
 
 Masks = Callable[[list[Span]], dict[int, np.ndarray]]
 Accept = Callable[[Sequence, int, Logprobs | None, float], None]
+Settle = Callable[[], None]
 # The tokens of some spans, each from one of the step's rows.
 _Draw = Callable[[list[Span], list[int]], Results]
 
@@ -57,26 +60,27 @@ class Speculator:
         )
         return self._best_count(odds, context, any(map(_has_history, running)), is_masked)
 
-    def step(self, spans: list[Span], count: int, masks: Masks, accept: Accept) -> bool:
-        """Runs decodes that have no token pending, with drafts, and waits for them. With no draft, it returns False.
+    def step(self, spans: list[Span], count: int, masks: Masks, accept: Accept) -> Settle | None:
+        """Queues decodes that have no token pending, with drafts. With no draft, it queues nothing.
 
-        `masks` and `accept` may end a sequence.
+        What it returns waits for them, and must be called before anything else is scheduled. There, `masks` and
+        `accept` may end a sequence.
         """
         scheduler, sequences = self._scheduler, [span.sequence for span in spans]
         # A sequence that was waiting may have joined.
         if not _can_draft(sequences):
-            return False
+            return None
         count = min(count, short_lengths(len(spans))[-1] - 1)
         while count and not scheduler.make_room_for_drafts(spans, count):
             count //= 2
         if not count:
             self.paused_steps = _PAUSED_STEPS
-            return False
+            return None
         drafts = iter(self.drafter.propose(list(filter(self._has_started, sequences)), count))
         spans = scheduler.with_drafts(spans, [next(drafts) if self._has_started(each) else () for each in sequences])
-        if has_drafts := any(span.draft for span in spans):
-            self._verify(spans, masks, accept)
-        return has_drafts
+        return (
+            partial(self._settle, spans, *self._verify(spans, masks), accept) if any(x.draft for x in spans) else None
+        )
 
     def _has_started(self, sequence: Sequence) -> bool:
         return sequence.draws * self._costs.lone >= _PATIENCE * self.drafter.start_cost(sequence)
@@ -91,19 +95,21 @@ class Speculator:
                 best, best_rate = length - 1, rate
         return best
 
-    def _verify(self, spans: list[Span], masks: Masks, accept: Accept) -> None:
+    def _verify(self, spans: list[Span], masks: Masks) -> tuple[_Draw, dict[Sequence, int]]:
+        """Also returns the row of each sequence's first token."""
         hidden, recording = self._runner.short_hidden(spans, keeps_all=True)
         length = short_length(spans)
         # A span's padding comes first.
         firsts = {span.sequence: (row + 1) * length - 1 - len(span.draft) for row, span in enumerate(spans)}
         if any(map(_has_history, firsts)):
-            draw = self._in_turn(hidden, spans, masks)
-        else:
-            draw = self._at_once(hidden, recording, spans, firsts)
+            return self._in_turn(hidden, spans, masks), firsts
+        return self._at_once(hidden, recording, spans, firsts), firsts
+
+    def _settle(self, spans: list[Span], draw: _Draw, firsts: dict[Sequence, int], accept: Accept) -> None:
         for span in spans:
             span.sequence.request.drafted_tokens += len(span.draft)
         live = spans
-        for at in range(length):
+        for at in itertools.count():
             if not (live := self._taken(live, at, draw(live, [firsts[span.sequence] + at for span in live]), accept)):
                 break
         self._scheduler.settle(spans)
@@ -115,8 +121,13 @@ class Speculator:
         for span in spans:
             for at in range(1 + len(span.draft)):
                 draws[firsts[span.sequence] + at] = replace(span.sequence, pending=at)
-        tokens, logprobs = self._sampler.run(hidden, draws, {}, recording.samplers if recording else None)[0]()
-        return lambda _, rows: ([tokens[row] for row in rows], logprobs and [logprobs[row] for row in rows])
+        wait = cache(self._sampler.run(hidden, draws, {}, recording.samplers if recording else None)[0])
+
+        def draw(_: list[Span], rows: list[int]) -> Results:
+            tokens, logprobs = wait()
+            return [tokens[row] for row in rows], logprobs and [logprobs[row] for row in rows]
+
+        return draw
 
     def _in_turn(self, hidden: Tensor, spans: list[Span], masks: Masks) -> _Draw:
         length, running = short_length(spans), self._scheduler.running
