@@ -10,6 +10,7 @@ import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -323,47 +324,53 @@ class Runner:
         return max(width << (width.bit_length() + 1) % 2, 16)
 
     def _encode(self, spans: list[Span], shape: Shape) -> np.ndarray:
-        groups, count = self._cache.group_count, len(spans)
-        flat = np.full(_layout(shape, groups).size, -1, np.int32)
-        inputs = _Inputs.of(flat, shape, groups)
-        tokens, lengths = list[int](), list[int]()
+        """With lists, since the device waits for this before a step with drafts, and NumPy's calls are slow."""
+        groups, rows, width = self._cache.group_count, shape.rows, shape.table_width
+        layout, spare = _layout(shape, groups), rows - len(spans)
+        flat = np.full(layout.size, -1, np.int32)
+        words = flat.data
+        parts = _Inputs(*[words[part] for part, _ in layout.parts])
+        tokens, positions, adapters, stops, ends = (list[int]() for _ in range(5))
         for row, (sequence, pages, start, stop, _, draft) in enumerate(spans):
+            length = stop - start + len(draft)
+            # In a rectangular step each row's padding comes first, so that its last query stands at its last key.
+            if length < shape.length and not shape.is_packed:
+                for each in tokens, positions, adapters:
+                    each += [-1] * (shape.length - length)
             tokens += sequence.tokens[start:stop] or [-2 - sequence.row]
             tokens += draft
-            lengths.append(length := stop - start + len(draft))
+            positions += range(start, start + length)
+            if shape.is_adapted:
+                adapters += [sequence.request.adapter] * length
+            stops.append(start + length)
+            ends.append(len(tokens))
             for group, table in enumerate(pages.tables):
-                inputs.tables[group, row, : len(table)] = table
-            if pages.slots and shape.is_short:
-                chain = pages.slots.chain(length)
-                inputs.states[-length:, 0, row], inputs.states[-length:, 1, row] = chain[:-1], chain[1:]
-            elif pages.slots:
-                inputs.states[:, row] = pages.slots.read, pages.slots.write
-        stops, totals = np.array([span.stop + len(span.draft) for span in spans], int), np.cumsum(lengths, dtype=int)
-        # In a rectangular step each row's padding comes first, so that its last query stands at its last key.
-        ends = totals if shape.is_packed else shape.length * np.arange(1, count + 1)
-        used = np.arange(len(tokens)) + (ends - totals).repeat(lengths)
-        inputs.tokens.reshape(-1)[used] = np.frombuffer(struct.pack(f"{len(tokens)}i", *tokens), np.int32)
-        inputs.positions.reshape(-1)[used] = used + (stops - ends).repeat(lengths)
-        inputs.kv_len[:count], inputs.kv_len[count:] = stops, 0
+                _put(parts.tables[(at := (group * rows + row) * width) : at + width], table)
+            # The turns count back from the end, since padding takes the first.
+            if slots := pages.slots:
+                chain = slots.chain(length) if shape.is_short else [slots.read, slots.write]
+                for turn, pair in enumerate(pairwise(chain), 1 - len(chain)):
+                    parts.states[2 * turn * rows + row], parts.states[(2 * turn + 1) * rows + row] = pair
+        _put(parts.tokens, tokens)
+        _put(parts.positions, positions)
+        _put(parts.kv_len, stops + [0] * spare)
         if shape.is_adapted:
-            adapters = np.array([span.sequence.request.adapter for span in spans], np.int32)
-            inputs.adapters.reshape(-1)[used], inputs.row_adapters[:count, 0] = adapters.repeat(lengths), adapters
+            _put(parts.adapters, adapters)
+            _put(parts.row_adapters, [span.sequence.request.adapter for span in spans])
         if shape.length == 1:
-            inputs.advance[:, :count], inputs.advance[:, count:] = 1, 0
+            _put(parts.advance, 2 * ([1] * len(spans) + [0] * (_aligned(rows) - len(spans))))
             return flat
-        inputs.last[:count, 0] = ends - 1
+        _put(parts.last, [end - 1 for end in ends])
         if shape.is_short:
-            inputs.columns[..., 0] = np.arange(inputs.tokens.size).reshape(inputs.tokens.shape).T
+            _put(parts.columns, [row * shape.length + turn for turn in range(shape.length) for row in range(rows)])
             return flat
-        inputs.q_offsets[:] = inputs.kv_offsets[:] = 0
-        if not spans:
-            return flat
-        inputs.q_offsets[0], inputs.q_offsets[1 : count + 1], inputs.q_offsets[count + 1 :] = used[0], ends, ends[-1]
+        first = ends[0] - (stops[0] - spans[0].start) if spans else 0
+        _put(parts.q_offsets, [first, *ends] + [len(tokens)] * spare)
+        _put(parts.kv_offsets, [0, *accumulate(stops + [0] * spare)] if shape.is_packed else [0] * (rows + 1))
         if shape.is_packed:
-            inputs.kv_offsets[1:] = np.cumsum(inputs.kv_len)
+            inputs, owners = _Inputs.of(flat, shape, groups), np.arange(len(spans)).repeat(np.diff([0, *ends]))
             page, offset = np.divmod(inputs.positions[0, : len(tokens)], PAGE_SIZE)
-            pages_written = inputs.tables[:, np.repeat(np.arange(count), lengths), page]
-            inputs.slots[:, 0, : len(tokens)] = pages_written * PAGE_SIZE + offset
+            inputs.slots[:, 0, : len(tokens)] = inputs.tables[:, owners, page] * PAGE_SIZE + offset
         return flat
 
     def _uploaded(self, host: np.ndarray) -> Tensor:
@@ -408,6 +415,10 @@ def short_lengths(rows: int) -> list[int]:
 
 def short_length(spans: list[Span]) -> int:
     return next_power_of_two(max([span.stop - span.start + len(span.draft) for span in spans]))
+
+
+def _put(part: memoryview, values: list[int]) -> None:
+    struct.pack_into(f"{len(values)}i", part, 0, *values)
 
 
 def _reach(spans: list[Span]) -> int:
