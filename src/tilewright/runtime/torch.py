@@ -94,7 +94,7 @@ class _PinnedStaging(Staging):
 
 
 class CudaDevice(TorchDevice):
-    _PINNED_READ_BYTES = 1 << 20
+    _PINNED_READ_BYTES, _INLINE_BYTES = 1 << 20, 16 << 10
 
     def __init__(self, place: torch.device) -> None:
         super().__init__(place)
@@ -141,7 +141,9 @@ class CudaDevice(TorchDevice):
         return replay
 
     def write(self, host: np.ndarray, dst: torch.Tensor) -> None:
-        dst.copy_(torch.from_numpy(host).pin_memory(), non_blocking=True)
+        # CUDA puts so few bytes in the queue itself, which is quicker than pinning them.
+        source = torch.from_numpy(host)
+        dst.copy_(source if host.nbytes <= self._INLINE_BYTES else source.pin_memory(), non_blocking=True)
 
     def staging(self, size: int) -> Staging:
         return _PinnedStaging(self.place, size)
