@@ -34,17 +34,13 @@ from tilewright.ops.attention.triton.config import HOPPER_RUN, HopperConfig
 from tilewright.ops.attention.triton.hopper_pipeline import (
     LAUNCH_REGS,
     TILE_LAYOUT,
-    UNSWIZZLED,
     WORK_WORDS,
     Pipeline,
     consumer_wait,
-    load_fields,
-    mma_layout,
     new_pipeline,
     producer_acquire,
     producer_commit,
     reinterpret,
-    store_fields,
 )
 from tilewright.ops.attention.triton.operands import stride_names, tile_widths
 from tilewright.ops.attention.triton.pages import SCAN_LANES, find_gaps, is_in_pool, page_of, slot_of
@@ -69,7 +65,7 @@ from tilewright.ops.attention.triton.tiles import (
     visible_keys,
 )
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.hopper import cp_async, tma_load
+from tilewright.runtime.triton.hopper import UNSWIZZLED, cp_async, load_fields, store_fields, tma_load, wgmma_layout
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.pdl import release_and_wait, with_pdl
 
@@ -476,10 +472,10 @@ def _mainloop(
     """acc, row max and row sum after a block's tiles, which follow `consumed` others through the pipeline."""
     row_max, row_sum = start
     DTYPE: gl.constexpr = queries.dtype
-    ACC_LAYOUT: gl.constexpr = mma_layout(C.BLOCK_V)
+    ACC_LAYOUT: gl.constexpr = wgmma_layout(C.BLOCK_V)
     P_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, ACC_LAYOUT, 2)
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, ACC_LAYOUT)
-    unused = gl.zeros([CONSUMER_M, C.BLOCK_N], gl.float32, mma_layout(C.BLOCK_N))
+    unused = gl.zeros([CONSUMER_M, C.BLOCK_N], gl.float32, wgmma_layout(C.BLOCK_N))
     acc = gl.zeros([CONSUMER_M, C.BLOCK_V], gl.float32, ACC_LAYOUT)
 
     stage = consumer_wait(kv_pipe, consumed)
@@ -521,7 +517,7 @@ def consumer(CONSUMER: gl.constexpr, memory: gl.tuple, inputs: Inputs, outputs: 
     stage = consumer_wait(q_pipe, works_consumed)
     work = load_work(work_smem, works_consumed)
     while work.rank >= 0:
-        rows = rows_of(work, CONSUMER * CONSUMER_M, CONSUMER_M, C.GROUP, mma_layout(C.BLOCK_N))
+        rows = rows_of(work, CONSUMER * CONSUMER_M, CONSUMER_M, C.GROUP, wgmma_layout(C.BLOCK_N))
         ranges = keys_of(work, rows, inputs, C)
         if CONSUMER > 0 and work.rank == 0 and (work.q_len * C.GROUP - 1) % BLOCK_M < CONSUMER * CONSUMER_M:
             # The sequence ends before this consumer's rows.

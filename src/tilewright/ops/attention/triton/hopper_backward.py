@@ -36,23 +36,28 @@ from tilewright.ops.attention.triton.dq_sums import CLAIMED, SAW_NAN, TERMS, TIL
 from tilewright.ops.attention.triton.hopper_pipeline import (
     LAUNCH_REGS,
     TILE_LAYOUT,
-    UNSWIZZLED,
     WORK_WORDS,
     Pipeline,
     consumer_release,
     consumer_wait,
-    load_fields,
-    mma_layout,
     new_pipeline,
     producer_acquire,
     producer_commit,
-    store_fields,
     tma_add,
 )
 from tilewright.ops.attention.triton.schedule import valid_keys
 from tilewright.ops.attention.triton.tiles import apply_softcap
 from tilewright.runtime.outputs import new_output
-from tilewright.runtime.triton.hopper import barrier, cp_async, tma_load, tma_store
+from tilewright.runtime.triton.hopper import (
+    UNSWIZZLED,
+    barrier,
+    cp_async,
+    load_fields,
+    store_fields,
+    tma_load,
+    tma_store,
+    wgmma_layout,
+)
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.ptxas import always_constant_descriptors, edit_ptx
 from tilewright.spec import ceil_div
@@ -261,18 +266,18 @@ def _tile(buffers: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_m
 @gluon.jit
 def _start_dots(keys: gl.shared_memory_descriptor, queries: gl.shared_memory_descriptor) -> gl.tensor:
     """K Qᵀ, or V doutᵀ."""
-    unused = gl.zeros([TILE, TILE], gl.float32, mma_layout(TILE))
+    unused = gl.zeros([TILE, TILE], gl.float32, wgmma_layout(TILE))
     return warpgroup_mma(keys, queries.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _by_query(stats: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.tensor:
-    return stats.index(stage).load(gl.SliceLayout(0, mma_layout(TILE)))[None, :]
+    return stats.index(stage).load(gl.SliceLayout(0, wgmma_layout(TILE)))[None, :]
 
 
 @gluon.jit
 def _left_operand(tile: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
-    return gl.convert_layout(tile.to(right.dtype), gl.DotOperandLayout(0, mma_layout(right.shape[1]), 2))
+    return gl.convert_layout(tile.to(right.dtype), gl.DotOperandLayout(0, wgmma_layout(right.shape[1]), 2))
 
 
 @gluon.jit
@@ -330,7 +335,7 @@ def _store_keys(
 def _dq_term(CONSUMER: gl.constexpr, memory: Memory, index: gl.tensor, BLOCK_D: gl.constexpr) -> None:
     """Hands dS K of the `index`th step to this consumer's writer."""
     consumer_wait(memory.scores, index)
-    dq = gl.zeros([TILE, BLOCK_D], gl.float32, mma_layout(BLOCK_D))
+    dq = gl.zeros([TILE, BLOCK_D], gl.float32, wgmma_layout(BLOCK_D))
     for part in gl.static_range(2):
         dscores = memory.scores.buffers.index(2 * CONSUMER + part).permute((1, 0))
         dq = warpgroup_mma(dscores, _tile(memory.k.buffers, part), dq, use_acc=part > 0, is_async=True)
@@ -351,8 +356,8 @@ def consumer(CONSUMER: gl.constexpr, memory: Memory, outputs: gl.tuple, inputs: 
     work = _await_work(memory, works)
     while work.steps >= 0:
         first_key = work.first_key + CONSUMER * TILE
-        dk = gl.zeros([TILE, C.BLOCK_D], gl.float32, mma_layout(C.BLOCK_D))
-        dv = gl.zeros([TILE, C.BLOCK_D], gl.float32, mma_layout(C.BLOCK_D))
+        dk = gl.zeros([TILE, C.BLOCK_D], gl.float32, wgmma_layout(C.BLOCK_D))
+        dv = gl.zeros([TILE, C.BLOCK_D], gl.float32, wgmma_layout(C.BLOCK_D))
         for step in range(work.steps):
             index = done + step
             stage = consumer_wait(memory.dout, index)
@@ -418,7 +423,7 @@ def _dk_step(dk: gl.tensor, memory: Memory, index: gl.tensor) -> gl.tensor:
     consumer_release(memory.dout, stage)
     queries = _tile(memory.q.buffers, consumer_wait(memory.q, index))
     slot = consumer_wait(memory.scores, index)
-    ds = _left_operand((dprobs - deltas) * memory.scores.buffers.index(slot).load(mma_layout(TILE)), queries)
+    ds = _left_operand((dprobs - deltas) * memory.scores.buffers.index(slot).load(wgmma_layout(TILE)), queries)
     next_dk = warpgroup_mma(ds, queries, dk, is_async=True)
     consumer_release(memory.scores, slot)
     dk, ds = warpgroup_mma_wait(0, deps=[next_dk, ds])
@@ -431,7 +436,7 @@ def wide_consumer(IS_DK: gl.constexpr, memory: Memory, gradient: gl.tensor, inpu
     works, done = gl.to_tensor(0), gl.to_tensor(0)
     work = _await_work(memory, works)
     while work.steps >= 0:
-        acc = gl.zeros([TILE, C.BLOCK_D], gl.float32, mma_layout(C.BLOCK_D))
+        acc = gl.zeros([TILE, C.BLOCK_D], gl.float32, wgmma_layout(C.BLOCK_D))
         for step in range(work.steps):
             index = done + step
             acc = _dk_step(acc, memory, index) if IS_DK else _dv_step(acc, memory, work, step, index, inputs, C)

@@ -31,7 +31,7 @@ from tilewright.quant.triton.pairs import decode_words
 from tilewright.quant.weight import Rows
 from tilewright.runtime.outputs import new_output
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.hopper import tile_buffers, tma_load
+from tilewright.runtime.triton.hopper import tile_buffers, tma_load, wgmma_layout
 from tilewright.runtime.triton.launch import Target, launch, target_of
 from tilewright.runtime.triton.layout import as_rows
 from tilewright.runtime.triton.numerics import load_float, store_float
@@ -225,7 +225,7 @@ def _gain_layout(tiling: Tiling) -> Any:
 @gluon.constexpr_function
 def mma_layout(tiling: Tiling) -> Any:
     if tiling.warpgroups:
-        return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tiling.block_m, 16])
+        return wgmma_layout(tiling.block_m)
     return gl.NVMMADistributedLayout([2, 0], [tiling.warps_k, tiling.warps_n, 1], [1, 16, 8])
 
 
@@ -321,6 +321,18 @@ def as_operand(values: gl.tensor, INDEX: gl.constexpr, T: gl.constexpr) -> gl.te
 
 
 @gluon.jit
+def load_windows(
+    windows: gl.tuple, slot: gl.tensor, descs: gl.tuple, row: gl.tensor, step: gl.tensor,
+    full: gl.shared_memory_descriptor, PART: gl.constexpr, T: gl.constexpr,
+) -> None:  # fmt: skip
+    """A side's window of each plane, from a multiple of 16 bytes. A dense plane's descriptor counts half words."""
+    for index in gl.static_range(4):
+        if plane_at(PART, T, index) is not None:
+            word = step * (T.groups * plane_at(PART, T, index).count) // plane_at(PART, T, index).share // 4 * 4
+            tma_load(descs[index], [row, word * (1 + PART.layout.is_dense)], full, windows[index].index(slot))
+
+
+@gluon.jit
 def _load_stage(
     memory: gl.tuple,
     descs: gl.tuple,
@@ -339,10 +351,7 @@ def _load_stage(
     mbarrier.expect(full, _stage_bytes(PART, T))
     for slot in gl.static_range(2 * T.consumers):
         row = first_column + (slot // 2 * T.side_rows + slot % 2 * (PART.rows // 2) if GATED else slot * T.side_rows)
-        for index in gl.static_range(4):
-            if plane_at(PART, T, index) is not None:
-                word = step * (T.groups * plane_at(PART, T, index).count) // plane_at(PART, T, index).share // 4 * 4
-                tma_load(plane_descs[index], [row, word], full, windows[index].index(stage * 2 * T.consumers + slot))
+        load_windows(windows, stage * 2 * T.consumers + slot, plane_descs, row, step, full, PART, T)
     if T.warpgroups > 0:
         tma_load(x_desc, [first_row, step * 32 * T.groups], full, inputs.index(stage))
     else:

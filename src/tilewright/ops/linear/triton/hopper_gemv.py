@@ -36,6 +36,7 @@ from tilewright.ops.linear.triton.hopper_gemm import (
     doubling,
     group_layout,
     linear_layout,
+    load_windows,
     mma_layout,
     part_at,
     plane_at,
@@ -48,7 +49,7 @@ from tilewright.quant.triton.decode import SCALED_DOWN, half_scales
 from tilewright.quant.triton.pairs import decode_words, quad_of
 from tilewright.quant.weight import Rows
 from tilewright.runtime.rules import launch_rule
-from tilewright.runtime.triton.hopper import tile_buffers, tma_load
+from tilewright.runtime.triton.hopper import new_barriers, tile_buffers
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.numerics import store_float
 from tilewright.runtime.triton.ptxas import EVICT_FIRST, edit_ptx, hint_evict_first
@@ -186,11 +187,7 @@ def _producer(
                 if landed >= 0:
                     mbarrier.wait(full.index(landed % T.stages), landed // T.stages & 1)
                 mbarrier.expect(full.index(stage), _stage_bytes(PART, T))
-                for at in gl.static_range(4):
-                    if plane_at(PART, T, at) is not None:
-                        word = step * (T.groups * plane_at(PART, T, at).count) // plane_at(PART, T, at).share // 4 * 4
-                        column = word * (1 + PART.layout.is_dense)
-                        tma_load(descs[at], [row, column], full.index(stage), windows[at].index(stage))
+                load_windows(windows, stage, descs, row, step, full.index(stage), PART, T)
                 index += 1
 
 
@@ -439,11 +436,7 @@ def _multiply_part(
     windows: gl.tuple = ()
     for index in gl.static_range(4):
         windows += (windows[0] if plane_at(PART, T, index) is None else tile_buffers(descs[index], T.stages),)
-    full = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [T.stages + W.padding, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(gl.constexpr(T.stages)):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=1)
+    full, empty = new_barriers(T.stages, 1, 1, W.padding)
     fence_async_shared()
     UNITS: gl.constexpr = PART.end_tile - PART.first_tile
     run = program * UNITS // programs * W.pair, (program + 1) * UNITS // programs * W.pair

@@ -196,58 +196,6 @@ def _prefetch(
         )
 
 
-@triton.jit
-def find_work(M: tl.tensor, passes: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's row of y, and its first and end weight row. Rows of y vary fastest, to share the weight in L2."""
-    row = (tl.program_id(0) % M).to(tl.int64)
-    first_n = tl.program_id(0) // M * passes * BLOCK_N
-    return row, first_n, tl.minimum(first_n + passes * BLOCK_N, N)
-
-
-@triton.jit
-def gemv_mainloop(
-    x_row: tl.tensor,
-    words: tl.tensor,
-    gain: tl.tensor,
-    weight_offset: tl.tensor,
-    first_n: tl.tensor,
-    end_n: tl.tensor,
-    N: tl.constexpr,
-    GATED: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_GROUPS: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    codebook: tl.tensor = None,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile of one row, in the interleaved order from `first_n`, and partial sums of x²."""
-    LANES: tl.constexpr = min(BLOCK_GROUPS, 32)
-    offsets, lane = tl.arange(0, BLOCK_N * BLOCK_GROUPS) // BLOCK_GROUPS, tl.arange(0, LANES)[None, None, :]
-    acc = tl.zeros((BLOCK_N, BLOCK_GROUPS // LANES, LANES), tl.float32)
-    squares = tl.zeros((BLOCK_GROUPS,), tl.float32)
-    for start in tl.range(0, LAYOUT.groups, BLOCK_GROUPS, num_stages=1):
-        groups = start + tl.arange(0, BLOCK_N * BLOCK_GROUPS) % BLOCK_GROUPS
-        next_tile = load_tile(pass_rows(words, first_n, offsets, BLOCK_N, N, GATED, LAYOUT), groups, LAYOUT)
-        inputs, input_sums, more_squares = load_inputs(
-            x_row, gain, weight_offset, start + tl.arange(0, BLOCK_GROUPS), LAYOUT
-        )
-        squares += more_squares
-        for index in tl.range(tl.cdiv(end_n - first_n, BLOCK_N), num_stages=1):
-            n = first_n + index * BLOCK_N
-            if PREFETCH and LAYOUT.groups <= BLOCK_GROUPS:
-                later = n + _PREFETCH_PASSES * BLOCK_N
-                _prefetch(words, later, tl.minimum(later + BLOCK_N, end_n), N, GATED, LAYOUT)
-            tile, next_n = next_tile, tl.where(n + BLOCK_N < end_n, n + BLOCK_N, n)
-            next_tile = load_tile(pass_rows(words, next_n, offsets, BLOCK_N, N, GATED, LAYOUT), groups, LAYOUT)
-            if LAYOUT.is_dense:
-                dots = dense_dots(tile, inputs, groups, LAYOUT)
-            else:
-                dots = group_dots(tile, codebook, inputs, input_sums, groups, LAYOUT)
-            dots = tl.reshape(dots, acc.shape)
-            acc = tl.where(lane == index, acc + tl.sum(dots, axis=2, keep_dims=True), acc)
-    return tl.reshape(tl.trans(tl.sum(acc, axis=1)), (1, LANES * BLOCK_N)) * 2.0 ** (149 - SCALED_UP), squares
-
-
 @triton.jit(do_not_specialize=["M", "passes", "first_column", "count"])
 def quantized_gemv(
     x: tl.tensor,
@@ -282,14 +230,40 @@ def quantized_gemv(
     BLOCK_GROUPS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    row, first_n, end_n = find_work(M, passes, N, BLOCK_N)
+    # Rows of y vary fastest, to share the weight in L2.
+    row = (tl.program_id(0) % M).to(tl.int64)
+    first_n = tl.program_id(0) // M * passes * BLOCK_N
+    end_n = tl.minimum(first_n + passes * BLOCK_N, N)
     if USE_PDL:
         _prefetch(words, first_n, tl.minimum(first_n + _PREFETCH_PASSES * BLOCK_N, end_n), N, GATED, LAYOUT)
     wait_for_inputs(USE_PDL)
-    acc, squares = gemv_mainloop(
-        x + row * x_stride, words, gain, weight_offset, first_n, end_n, N, GATED, LAYOUT, BLOCK_N, BLOCK_GROUPS,
-        USE_PDL, codebook,
-    )  # fmt: skip
+    x_row = x + row * x_stride
+    LANES: tl.constexpr = min(BLOCK_GROUPS, 32)
+    offsets, lane = tl.arange(0, BLOCK_N * BLOCK_GROUPS) // BLOCK_GROUPS, tl.arange(0, LANES)[None, None, :]
+    acc = tl.zeros((BLOCK_N, BLOCK_GROUPS // LANES, LANES), tl.float32)
+    squares = tl.zeros((BLOCK_GROUPS,), tl.float32)
+    for start in tl.range(0, LAYOUT.groups, BLOCK_GROUPS, num_stages=1):
+        groups = start + tl.arange(0, BLOCK_N * BLOCK_GROUPS) % BLOCK_GROUPS
+        next_tile = load_tile(pass_rows(words, first_n, offsets, BLOCK_N, N, GATED, LAYOUT), groups, LAYOUT)
+        inputs, input_sums, more_squares = load_inputs(
+            x_row, gain, weight_offset, start + tl.arange(0, BLOCK_GROUPS), LAYOUT
+        )
+        squares += more_squares
+        for index in tl.range(tl.cdiv(end_n - first_n, BLOCK_N), num_stages=1):
+            n = first_n + index * BLOCK_N
+            if USE_PDL and LAYOUT.groups <= BLOCK_GROUPS:
+                later = n + _PREFETCH_PASSES * BLOCK_N
+                _prefetch(words, later, tl.minimum(later + BLOCK_N, end_n), N, GATED, LAYOUT)
+            tile, next_n = next_tile, tl.where(n + BLOCK_N < end_n, n + BLOCK_N, n)
+            next_tile = load_tile(pass_rows(words, next_n, offsets, BLOCK_N, N, GATED, LAYOUT), groups, LAYOUT)
+            if LAYOUT.is_dense:
+                dots = dense_dots(tile, inputs, groups, LAYOUT)
+            else:
+                dots = group_dots(tile, codebook, inputs, input_sums, groups, LAYOUT)
+            dots = tl.reshape(dots, acc.shape)
+            acc = tl.where(lane == index, acc + tl.sum(dots, axis=2, keep_dims=True), acc)
+    # A tile of one row, in the interleaved order from `first_n`.
+    acc = tl.reshape(tl.trans(tl.sum(acc, axis=1)), (1, LANES * BLOCK_N)) * 2.0 ** (149 - SCALED_UP)
     if low is not None:
         # Gate and up lie apart here. Interleaved, they would make Triton lay a warp across the ranks.
         PAIR: tl.constexpr = 2 if GATED else 1

@@ -31,7 +31,18 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
 from tilewright.ops.moe.triton.gate import Gate, apply_gate
 from tilewright.ops.moe.triton.schedule import Groups
-from tilewright.runtime.triton.hopper import barrier, cp_async, tile_buffers, tma_load, tma_store
+from tilewright.runtime.triton.hopper import (
+    UNSWIZZLED,
+    barrier,
+    cp_async,
+    load_fields,
+    new_barriers,
+    store_fields,
+    tile_buffers,
+    tma_load,
+    tma_store,
+    wgmma_layout,
+)
 from tilewright.runtime.triton.launch import launch, target_of
 from tilewright.runtime.triton.pdl import wait_for_inputs, with_pdl
 from tilewright.spec import ceil_div
@@ -41,7 +52,6 @@ _SIDE, _BLOCK_N, _STAGES, _GROUP_M = map(gl.constexpr, (64, 256, 4, 8))
 # A stage is full once the TMA's bytes have come, and each of the producer's threads has made its copies.
 _GATHER_ARRIVALS = gl.constexpr(1 + 128)
 _GATHERED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_IN_EVERY_THREAD = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))
 
 
 @dataclass(frozen=True)
@@ -164,8 +174,8 @@ def _load_stage(
 @gluon.jit
 def _producer(memory: gl.tuple, schedule: gl.tuple, operands: gl.tuple, P: gl.constexpr, USE_PDL: gl.constexpr) -> None:
     _, _, works, full, empty = memory
-    tokens, counter, fields = operands[1], schedule[3], gl.arange(0, 8, _IN_EVERY_THREAD)
-    window = gl.allocate_shared_memory(gl.int32, [P.runs, _SIDE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    tokens, counter = operands[1], schedule[3]
+    window = gl.allocate_shared_memory(gl.int32, [P.runs, _SIDE], UNSWIZZLED)
     wait_for_inputs(USE_PDL)
     tiles_m = gl.load(schedule[1]) if P.m is None else schedule[1] * P.tiles_m
     # Waiting for phase 1 of a new barrier ends at once.
@@ -178,10 +188,7 @@ def _producer(memory: gl.tuple, schedule: gl.tuple, operands: gl.tuple, P: gl.co
             mbarrier.wait(empty.index(stage), phase)
             if step == 0:
                 # The consumers get a tile's work with its first stage.
-                work = gl.zeros_like(fields)
-                for field in gl.static_range(5):
-                    work = gl.where(fields == field, found[2 + field], work)
-                works.index(stage).store(work)
+                store_fields(works.index(stage), (found[2], found[3], found[4], found[5], steps, 0, 0, 0))
                 barrier()
             if tokens is not None and (step if P.m is None else step % P.runs) == 0:
                 for run in gl.static_range(len(runs)):
@@ -205,19 +212,9 @@ def _producer(memory: gl.tuple, schedule: gl.tuple, operands: gl.tuple, P: gl.co
         found, runs = next_found, next_runs
     # Work of no steps ends the consumers.
     mbarrier.wait(empty.index(stage), phase)
-    works.index(stage).store(gl.zeros_like(fields))
+    store_fields(works.index(stage), (0, 0, 0, 0, 0, 0, 0, 0))
     barrier()
     mbarrier.arrive(full.index(stage), count=1 if tokens is None else _GATHER_ARRIVALS)
-
-
-@gluon.jit
-def _read_work(memory: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
-    mbarrier.wait(memory[3].index(stage), phase)
-    fields, packed = gl.arange(0, 8, _IN_EVERY_THREAD), memory[2].index(stage).load(_IN_EVERY_THREAD)
-    work: gl.tuple = ()
-    for field in gl.static_range(5):
-        work += (gl.sum(gl.where(fields == field, packed, 0), axis=0),)
-    return work
 
 
 @gluon.jit
@@ -314,15 +311,16 @@ def _store_next(
 
 @gluon.jit
 def _consumer(CONSUMER: gl.constexpr, memory: gl.tuple, outputs: gl.tuple, P: gl.constexpr) -> None:
-    full, empty = memory[3], memory[4]
+    works, full, empty = memory[2:]
     STORES: gl.constexpr = 4 // P.gate.sides + (0 if outputs[1] is None else 4)
     dtype: gl.constexpr = outputs[0].dtype
-    zeros = gl.zeros([_SIDE, _BLOCK_N], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _BLOCK_N, 16]))
+    zeros = gl.zeros([_SIDE, _BLOCK_N], gl.float32, wgmma_layout(_BLOCK_N))
     stage, phase, stored, steps = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(STORES), gl.to_tensor(1)
     held_work = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     held = _round(zeros, held_work, None, dtype, P)
     while steps > 0:
-        expert, first_m, end_m, first_n, steps = _read_work(memory, stage, phase)
+        mbarrier.wait(full.index(stage), phase)
+        expert, first_m, end_m, first_n, steps = load_fields(works.index(stage), 5)
         has_rows = first_m + CONSUMER * _SIDE < end_m
         # The stores that the main loop has too few steps for.
         while stored < STORES - gl.where(has_rows, steps - 1, 0):
@@ -376,12 +374,8 @@ def moe_hopper_gemm(
     else:
         a_tiles = gl.allocate_shared_memory(b.dtype, [2 * _STAGES, _SIDE, _SIDE], gl.NVMMASharedLayout(128, 16, 2))
     b_tiles, buffers = tile_buffers(b, _STAGES), tile_buffers(out, 4)
-    works = gl.allocate_shared_memory(gl.int32, [_STAGES, 8], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(_STAGES):
-        mbarrier.init(full.index(stage), count=1 if tokens is None else _GATHER_ARRIVALS)
-        mbarrier.init(empty.index(stage), count=2)
+    works = gl.allocate_shared_memory(gl.int32, [_STAGES, 8], UNSWIZZLED)
+    full, empty = new_barriers(_STAGES, 1 if tokens is None else _GATHER_ARRIVALS, 2)
     fence_async_shared()
     memory, schedule = (a_tiles, b_tiles, works, full, empty), (table, count, row_count, counter)
     gl.warp_specialize(
