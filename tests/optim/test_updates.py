@@ -10,6 +10,7 @@ from table_steps import assert_same_bits, backward, batch, each_method, optimize
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
+from tilewright.runtime.fast_path import private
 from tilewright.runtime.rules import forced
 
 
@@ -223,6 +224,18 @@ def test_a_step_hook_runs_once_a_step(when, is_global):
             optimizer.step()
         optimizer.step()
         assert calls == [optimizer]
+
+
+@pytest.mark.skipif(not private.ENABLED, reason="torch then wraps every step")
+def test_the_hook_for_sparse_adam_does_not_make_a_step_run_hooks(monkeypatch):
+    optimizer = tw.optim.RowwiseAdagrad([table_of(2, 2, "cpu")])
+    # Without any that sharded tables have left.
+    hooks = importlib.import_module("torch.optim.optimizer")._global_optimizer_pre_hooks
+    for key in [key for key, hook in hooks.items() if hook.__name__ != "drop_blanks"]:
+        monkeypatch.delitem(hooks, key)
+    monkeypatch.setattr(torch.autograd.profiler, "record_function", pytest.fail)
+    assert hooks
+    optimizer.step()
 
 
 def test_the_profiler_sees_a_step():

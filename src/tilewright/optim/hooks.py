@@ -1,18 +1,16 @@
 """Runs torch's wrapper of `Optimizer.step` only when it has work: its profiler scope outlasts a table's launches."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 
+from tilewright.ops.sparse_optimizer.lookup import TORCH_ONLY_HOOKS
 from tilewright.runtime.fast_path import private
 
 Step = TypeVar("Step", bound=Callable[..., Any])
-
-_TORCH = importlib.import_module("torch.optim.optimizer")
 
 
 def hooked_on_demand(step: Step) -> Step:
@@ -31,11 +29,6 @@ def hooked_on_demand(step: Step) -> Step:
 
 
 def _is_watched(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(
-        torch.compiler.is_compiling()
-        or torch.autograd._profiler_enabled()
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _TORCH._global_optimizer_post_hooks
-        or not all(hasattr(hook, "is_only_for_torch") for hook in _TORCH._global_optimizer_pre_hooks.values())
+    return (
+        torch.compiler.is_compiling() or private.is_profiling() or private.has_step_hooks(optimizer, TORCH_ONLY_HOOKS)
     )

@@ -14,7 +14,7 @@ from tilewright.nn.tables import all_to_all, replicas, sharding
 from tilewright.nn.tables.split import SplitModule, holders_of
 from tilewright.ops._common.operands import common_backend, require_count, require_floats, require_indices
 from tilewright.ops.sparse_optimizer import host_memory, staging
-from tilewright.ops.sparse_optimizer.lookup import lookup, offloaded_lookup, without_blanks
+from tilewright.ops.sparse_optimizer.lookup import TORCH_ONLY_HOOKS, lookup, offloaded_lookup, without_blanks
 from tilewright.runtime.triton.binding import needs_gradient
 
 
@@ -137,7 +137,7 @@ def _watch_sparse_adam() -> None:
                 if weight.grad is not None and weight.grad.is_sparse:
                     weight.grad = without_blanks(weight.grad)
 
-    vars(drop_blanks)["is_only_for_torch"] = True
+    TORCH_ONLY_HOOKS.append(drop_blanks)
     register_optimizer_step_pre_hook(drop_blanks)
 
 

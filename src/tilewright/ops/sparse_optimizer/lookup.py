@@ -21,6 +21,8 @@ from tilewright.runtime.triton.binding import bind, is_traced, needs_gradient
 
 # Row numbers, `(count,)`, and their values, `(count, width)`.
 Entries = tuple[torch.Tensor, torch.Tensor]
+# Global step hooks that adapt a gradient for torch's own optimizers. `tw.optim` need not run them.
+TORCH_ONLY_HOOKS: list[Callable[..., None]] = []
 
 
 def lookup(weight: torch.Tensor, ids: torch.Tensor, padding_idx: int | None = None) -> torch.Tensor:

@@ -5,6 +5,7 @@ For Triton, read `CudaLauncher` in its `driver.py`, and run the GPU tests.
 """
 
 import ctypes
+import importlib
 import os
 import re
 import sys
@@ -111,6 +112,8 @@ else:
     is_any_autocast_enabled = _C._is_any_autocast_enabled
     are_function_modes_enabled = _C._is_torch_function_mode_enabled
     count_function_modes = _C._len_torch_function_stack
+    is_profiling = torch.autograd._profiler_enabled
+    _OPTIMIZER = importlib.import_module("torch.optim.optimizer")
     # A check, as `Program.require` takes it.
     OUTSIDE_FORWARD_AD_AND_DISPATCH_MODES = (
         "{}._current_level < 0 and not {}()",
@@ -122,6 +125,15 @@ else:
         """But for a default device, which changes nothing: ops name their own."""
         modes = map(_C._get_function_stack_at, range(count_function_modes()))
         return [mode for mode in modes if type(mode) is not DeviceContext]
+
+    def has_step_hooks(optimizer: torch.optim.Optimizer, ignored: list[Any]) -> bool:
+        """Its own or global ones, other than the global pre-hooks in `ignored`."""
+        return bool(
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _OPTIMIZER._global_optimizer_post_hooks
+            or any(hook not in ignored for hook in _OPTIMIZER._global_optimizer_pre_hooks.values())
+        )
 
 
 # What `is_lazy` asks of a tensor.
