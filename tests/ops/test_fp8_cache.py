@@ -6,6 +6,8 @@ import torch
 from case_plan import DEVICES
 
 import tilewright as tw
+from tilewright.ops.rope import rope_and_attend
+from tilewright.ops.rope.contract import Fusions, Scoring
 from tilewright.spec import FP8, NUMPY_DTYPES
 
 E4M3 = NUMPY_DTYPES[FP8]
@@ -53,6 +55,17 @@ def test_rope_and_cache_rounds_once_to_fp8(device, dim, pairs, length):
         # Two compilations may differ in a float32's last bits, and so at a tie.
         below, above = ((exact * factor).astype(E4M3).astype(np.float32) for factor in (1 - 1e-5, 1 + 1e-5))
         assert exact.any() and ((rounded == below) | (rounded == above)).all()
+
+
+def test_a_decode_sees_its_own_token_as_the_cache_holds_it(webgpu):
+    qkv = tw.asarray(np.random.default_rng(0).standard_normal((1, 1, 4 * 64)), "float32", device=webgpu)
+    inv_freq = tw.asarray(0.7 ** np.arange(32), "float32", device=webgpu)
+    positions, table, kv_len = (tw.asarray(np.int32(x), device=webgpu) for x in ([[0]], [[1]], [1]))
+    keys, values = (tw.zeros((2, 16, 1, 64), FP8, device=webgpu) for _ in "kv")
+    out = rope_and_attend(qkv, positions, inv_freq, keys, values, table, kv_len, Fusions(), Scoring())
+    key, value = tw.to_numpy(qkv).reshape(4, 64)[2:].astype(E4M3).astype(np.float32)
+    np.testing.assert_array_equal([read(keys)[1, 0, 0], read(values)[1, 0, 0]], [key, value])
+    np.testing.assert_allclose(tw.to_numpy(out)[0, 0], [value, value], rtol=1e-6)
 
 
 def test_fp8_is_only_for_both_caches_and_for_inference():

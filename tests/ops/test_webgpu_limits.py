@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from adapters import LARGE_GPU, LEAST_GPU, pretending
+from adapters import LARGE_GPU, LEAST_GPU, launches, pretending
 
 import tilewright as tw
 from tilewright.check import run_case
@@ -86,3 +86,16 @@ def test_only_the_long_matmuls_of_an_8b_model_are_sliced(rows, dispatches, webgp
         tw.linear(x, weight)
     matmuls = [call for call in dispatch.call_args_list if call.args[0].path.stem in ("gemm", "gemv")]
     assert len(matmuls) == (1 if is_discrete else dispatches)
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter", "shaders"),
+    [
+        ("one token, no merge", LARGE_GPU, ["rope_attention"]),
+        ("one token, a window in splits, and pages given back", LARGE_GPU, ["rope_attention", "merge"]),
+        ("one token, no merge", LEAST_GPU, ["rope", "decode", "merge"]),
+    ],
+)
+def test_a_short_decode_is_one_launch_where_the_adapter_has_room(name, adapter, shaders, webgpu):
+    ((_, variants),) = launches(CASES[f"rope_and_attend[{name}]"], [adapter])
+    assert [variant.path.stem for variant in variants] == shaders

@@ -123,9 +123,9 @@ def rope_and_attend(
     """
     optional = scoring.sinks, *fusions.norms.weights().values()
     arrays = qkv, positions, inv_freq, k_cache, v_cache, block_table, kv_len
-    if common_backend("rope_and_attend", *arrays, optional=optional) == "triton":
+    if (backend := common_backend("rope_and_attend", *arrays, optional=optional)) in ("triton", "webgpu"):
         checked = contract.check_attention(*arrays, fusions, scoring)
-        if (out := kernels("rope", "triton").attend_in_one_launch(arrays, fusions, checked)) is not None:
+        if (out := kernels("rope", backend).attend_in_one_launch(arrays, fusions, checked)) is not None:
             return out
     q = rope_and_cache(qkv, positions, inv_freq, k_cache, v_cache, block_table=block_table, **fusions._asdict())
     return attention(q, k_cache, v_cache, causal=True, kv_len=kv_len, block_table=block_table, **scoring._asdict())

@@ -223,8 +223,10 @@ fn store_row(row: u32, channel: u32, keys_max: f32, keys_sum: f32, acc: vec4f) {
     let at = result_of(row);
     let divisor = select(row_sum, 1.0, is_zero(row_sum));
     out_store4(at * V_DIM + channel, V_DIM - channel, bitcast<vec4f>(bitcast<vec4u>(result / divisor) | vec4u(block.nan_bits)));
+#if lse
     if channel == 0u {
         let lse_bits = select(bitcast<u32>(row_max + log(divisor)), NEGATIVE_INFINITY_BITS, is_zero(row_sum));
         lse_store(at, lse_bits | block.nan_bits);
     }
+#endif
 }

@@ -246,8 +246,8 @@ def _step(
         "fusions": fusions,
         "scoring": scoring,
     }
-    # Only Hopper has a kernel of its own.
-    settings = {"backends": ("triton",), "slow": ("triton",)} | settings
+    # Only Hopper has a kernel of its own, and for one token, WebGPU.
+    settings = {"backends": ("triton", "webgpu") if length == 1 else ("triton",), "slow": ("triton",)} | settings
     return Case("rope_and_attend", name, arguments | (changes or {}), precision=dtype, **settings)
 
 
@@ -256,7 +256,7 @@ def _head_norm(dim: int) -> Norm:
 
 
 _EARLY = {"triton.pdl.is_early": True}
-_DECODE, _DRAFT = (1, 8, 2, 128), (4, 6, 2, 64)
+_DECODE, _DRAFT, _ONE = (1, 8, 2, 128), (4, 6, 2, 64), (1, 6, 2, 64)
 _UNWRITTEN = (
     normal((4, 64, 2, 64), "bfloat16").with_value((slice(0, 3),), np.nan).with_value((3, slice(36, None)), np.nan)
 )
@@ -291,7 +291,28 @@ CASES += [
         "NaN in the last token", _DRAFT, [40],
         changes={"qkv": normal((1, 4, 640), "bfloat16").with_value((0, 3), np.nan)},
     ),
-    _step("too many keys for one launch", _DECODE, [20000], 320),
+    _step("one token, no merge", (1, 8, 2, 64), [200, 64, 65], compiled=True),
+    _step(
+        "one token, every option", (1, 4, 2, 96), [120, 40, 1], 7, "float16", page_size=24, pairs=40,
+        fusions=Fusions(_head_norm(96), _head_norm(96), _head_norm(96), k_eq_v=True, scale=1.2),
+        scoring=Scoring(window=70, softcap=5.0, scale=0.1, sinks=normal((4,))),
+    ),
+    _step(
+        "one token, a window in splits, and pages given back", (1, 2, 1, 256), [700], 12, "float32",
+        fusions=Fusions(k_norm=Norm(None)), scoring=Scoring(300, sinks=normal((2,), "float32", 3.0)),
+        changes={"block_table": given([[-1, 99, 2, 3, 4, 5, 6, -1, 8, 9, 10, -1]])},
+    ),
+    _step("one token, NaN in unwritten slots", _ONE, [37], changes={"k_cache": _UNWRITTEN, "v_cache": _UNWRITTEN}),
+    _step(
+        "one token, NaN with no page", _ONE, [65],
+        changes={"qkv": normal((1, 1, 640), "bfloat16").with_value((0, 0, slice(384, None)), np.nan)}
+        | {"block_table": given([[0, -1, 2, 3]])},
+    ),
+    *(
+        _step(f"one token, {name}", _ONE, [100], changes=changes, faults=True)
+        for name, changes in (_OUT_OF_PLACE | {"a position past the table": {"positions": given([[256]])}}).items()
+    ),
+    _step("too many keys for one launch", _DECODE, [20000], 320, backends=("triton",)),
     *(_step(name, _DRAFT, [100], changes=changes, faults=True) for name, changes in _OUT_OF_PLACE.items()),
 ]  # fmt: skip
 
