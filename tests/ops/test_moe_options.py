@@ -1,14 +1,19 @@
 """Groups, biases, other activations and the shared expert, against plain torch."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from adapters import LARGE_GPU, SOFTWARE, pretending
 from moe_layers import each_path, layer_inputs, on_path, upload, with_gradients
 
 import tilewright as tw
 from tilewright.ops.moe import moe_of_logits
 from tilewright.ops.moe.contract import Layer, Logits, Routing
+from tilewright.runtime.registry import get_device
+from tilewright.runtime.rules import forced
 from tilewright.runtime.triton.launch import intercepted
 
 
@@ -131,3 +136,37 @@ def test_a_layer_that_picks_its_own_routes_picks_those_of_moe_route(place, count
     with intercepted(lambda kernel, *_: launched.append(kernel.__name__)):
         moe_of_logits(x, layer, logits)
     assert launched == ["moe_gemv", "moe_down_gemv"]
+
+
+@pytest.mark.parametrize(
+    ("count", "tokens", "routing", "has_bias", "adapter"),
+    [
+        (128, 1, Routing(8, renormalize=False), False, LARGE_GPU),
+        (45, 2, Routing(4), True, SOFTWARE),
+        (30, 2, Routing(4, "sigmoid", eps=0.1, groups=5, top_groups=2), True, LARGE_GPU),
+    ],
+)
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_webgpus_first_gemv_picks_the_routes_of_moe_route(
+    webgpu, count, tokens, routing, has_bias, adapter, is_quantized
+):
+    x, gate_up, down = upload(webgpu, *layer_inputs(tokens, 64, 32, count)[:3])
+    shapes = (tokens, count), (count,), (count,), (64, 64), (64, 32), (1, 64)
+    values, bias, scales, *shared = randn(*shapes, dtype=torch.float32)
+    # Two tie, and one ranks last.
+    values[:, 1:3], bias[1:3], values[:, 4] = 2.0, 0.5, -torch.inf
+    values, bias, scales, *shared = upload(webgpu, values, bias, scales, *shared)
+    stacks = [tw.quantize(each, "q8_0") if is_quantized else each for each in (gate_up, down)]
+    layer = Layer(*stacks, None, None, tw.SharedExpert(*shared) if has_bias else None, "silu", gated=True)
+    logits, device = Logits(values, bias if has_bias else None, scales, routing), get_device(webgpu)
+
+    def run():
+        with pretending(adapter), mock.patch.object(device, "dispatch", wraps=device.dispatch) as dispatch:
+            out = tw.to_numpy(moe_of_logits(x, layer, logits, residual=x))
+        return out, [call.args[0].path.stem for call in dispatch.call_args_list]
+
+    with forced({"webgpu.moe_picking.most_groups": 0}):
+        expected, apart = run()
+    out, together = run()
+    assert apart == ["route", *together] and together == ["gate_up_gemv", "down_gemv"]
+    np.testing.assert_allclose(out, expected, rtol=1e-6, atol=1e-6, equal_nan=False)

@@ -35,6 +35,7 @@ ELSEWHERE = (
     "llm/test_upload.py::test_batches_that_straddle_buffers[webgpu]",
     "fields/test_field.py::test_steps_follow_the_cpu_and_each_loss_is_kept[webgpu]",
     "ops/test_mlp_webgpu.py",
+    "ops/test_moe_options.py::test_webgpus_first_gemv_picks_the_routes_of_moe_route",
     "runtime/test_threads.py::test_each_runs_a_model[webgpu]",
     "runtime/test_fault_flags.py::test_the_thread_that_caused_it_raises[webgpu]",
     "runtime/test_fault_flags.py::test_a_replay_is_charged_to_the_thread_that_ran_it[webgpu]",

@@ -119,13 +119,16 @@ def moe_of_logits(
     residual: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """`moe_route`, then `moe`. For a token or two, Triton picks the routes within the first GEMV."""
+    """`moe_route`, then `moe`. For a token or two, Triton and WebGPU pick the routes within the first GEMV."""
     values, bias, scales, routing = logits
-    if common_backend("moe", x, values, stored(layer.down)) == "triton" and math.prod(x.shape[:-1]) in (1, 2):
+    others = layer.gate_up_bias, layer.down_bias, *map(stored, contract.shared_weights(layer.shared))
+    optional = bias, scales, residual, norm_weight("moe", "norm", norm), *others
+    backend = common_backend("moe", x, values, stored(layer.gate_up), stored(layer.down), optional=optional)
+    if backend in ("triton", "webgpu") and math.prod(x.shape[:-1]) in (1, 2):
         logits = logits._replace(routing=contract.check_route(*logits))
         x, layer = contract.check_experts(x, layer, norm, residual, scale)
         require_shape("moe", (*x.shape[:-1], layer.down.shape[0]), logits=values)
-        contract.require_kernel_limit("moe", "triton", layer.down.shape[0])
-        return kernels("moe", "triton").mix_logits(x, layer, logits, norm, residual, float(scale))
+        contract.require_kernel_limit("moe", backend, layer.down.shape[0])
+        return kernels("moe", backend).mix_logits(x, layer, logits, norm, residual, float(scale))
     weights, experts = moe_route(values, bias=bias, scales=scales, **routing._asdict())
     return moe(x, experts=experts, weights=weights, **layer._asdict(), norm=norm, residual=residual, scale=scale)

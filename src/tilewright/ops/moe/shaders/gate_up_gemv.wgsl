@@ -3,8 +3,13 @@
 // A workgroup takes one route. Each TEAM of its threads takes four rows of that expert's gate or up, and lies along K:
 // 16 bytes each, or with a quantised weight, a whole group of 32 values. A dropped route's result is left unwritten.
 // Further workgroups do the same for the shared expert, and then one for each token finds that expert's weight.
+//
+// With `logits`, each workgroup first routes its token, which takes less than a launch would. A token's first stores them.
 #include "limits.wgsl"
 #include "gate.wgsl"
+#if logits
+#include "routing.wgsl"
+#endif
 #set SUMS = QUADS + NORMED
 #include "ops/linear/shaders/partial_sums.wgsl"
 #import "ops/linear/shaders/group_loop.wgsl" as groups with context
@@ -76,7 +81,12 @@ fn run(group: u32, thread: u32) {
     team_first = block + team / SIDES * 4u;
     side = team % SIDES;
     if is_routed {
+#if logits
+        route(row / TOP_K, thread, group % (TOP_K * BLOCKS) == 0u);
+        expert = chosen_experts[row % TOP_K];
+#else
         expert = u32(experts_load(row));
+#endif
         accumulate_gate_up(thread);
 #if SHARED_INNER
     } else if is_shared {

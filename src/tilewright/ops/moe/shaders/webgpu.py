@@ -16,6 +16,7 @@ from tilewright.ops.moe.contract import (
     Activation,
     ClampedSwiGLU,
     Layer,
+    Logits,
     Routing,
     shared_weights,
 )
@@ -54,6 +55,17 @@ class Tiling(NamedTuple):
 
 class LayerConfig(NamedTuple):
     few_tokens: int  # up to this many take GEMVs, and skip the sort
+
+
+class Picking(NamedTuple):
+    most_groups: int  # up to this many workgroups of the first GEMV route their token themselves
+
+
+@launch_rule("webgpu.moe_picking")
+def picking_config(routing_bytes: int, traits: Traits) -> Picking:
+    """With few bindings, operands would be copied into one, which takes launches too."""
+    has_room = routing_bytes <= 6 * 1024 and traits.binding_count >= 16
+    return Picking(0 if not has_room else 1024 if traits.is_gpu else 64)
 
 
 @launch_rule("webgpu.moe_route")
@@ -100,18 +112,22 @@ def down_config(hidden: int, k: int, is_quantized: bool, in_bytes: bool, traits:
     return quantized_teams(1, hidden, k, in_bytes, traits) if is_quantized else _dense_teams(k, 1, traits)
 
 
-def route(logits: Array, bias: Array | None, scales: Array | None, routing: Routing) -> tuple[Array, Array]:
-    num_experts, shape = logits.shape[-1], (*logits.shape[:-1], routing.top_k)
-    weights, experts = new_output(logits, shape, "float32"), new_output(logits, shape, "int32")
-    options = {"EXPERTS": num_experts, **{name.upper(): value for name, value in routing._asdict().items()}}
-    launch(
-        _ROUTE,
-        logits.size // num_experts,
-        reads={"logits": logits, "bias": bias, "scales": scales},
-        writes={"weights": weights, "experts": experts},
-        constants=options | {"THREADS": route_config(num_experts).threads},
+def _routing_arguments(logits: Logits) -> tuple[dict[str, Array | None], dict[str, Array], dict[str, object]]:
+    """The reads, writes and constants of `routing.wgsl`."""
+    values, bias, scales, routing = logits
+    shape = (*values.shape[:-1], routing.top_k)
+    return (
+        {"logits": values, "choice_bias": bias, "scales": scales},
+        {"weights": new_output(values, shape, "float32"), "experts": new_output(values, shape, "int32")},
+        {"EXPERTS": values.shape[-1], **{name.upper(): value for name, value in routing._asdict().items()}},
     )
-    return weights, experts
+
+
+def route(logits: Array, bias: Array | None, scales: Array | None, routing: Routing) -> tuple[Array, Array]:
+    reads, routes, constants = _routing_arguments(Logits(logits, bias, scales, routing))
+    constants["THREADS"] = route_config(logits.shape[-1]).threads
+    launch(_ROUTE, logits.size // logits.shape[-1], reads=reads, writes=routes, constants=constants)
+    return routes["weights"], routes["experts"]
 
 
 def dispatch(experts: Array, num_experts: int) -> tuple[Array, Array, Array]:
@@ -236,19 +252,32 @@ def _sum_routes(
     return out
 
 
+def _takes_gemvs(x: Array, layer: Layer, top_k: int) -> bool:
+    gate_up, down, shared, tokens = layer.gate_up, layer.down, layer.shared, math.prod(x.shape[:-1])
+    is_quantized = isinstance(gate_up, Quantized) and isinstance(down, Quantized)
+    are_tiles_slow = x.owner.traits().is_gpu and arithmetic(x, gate_up, dtype_of(x)) is not Arithmetic.TENSOR_CORES
+    has_work = 0 not in (*down.shape, tokens * top_k, *(shared.down.shape if shared else ()))
+    return tokens <= layer_config(down.shape[0], top_k, is_quantized, are_tiles_slow).few_tokens and has_work
+
+
+def mix_logits(
+    x: Array, layer: Layer, logits: Logits, norm: Norm | None, residual: Array | None, scale: float
+) -> Array:
+    if _takes_gemvs(x, layer, logits.routing.top_k):
+        return _down_gemv(x, layer, residual, scale, *_gate_up_gemv(x, layer, logits, norm))
+    weights, experts = route(*logits)
+    return mix(x, layer, experts, weights, norm, residual, scale)
+
+
 def mix(
     x: Array, layer: Layer, experts: Array, weights: Array, norm: Norm | None, residual: Array | None, scale: float
 ) -> Array:
     gate_up, down, gate_up_bias, down_bias, shared, activation, gated = layer
-    num_experts, has_work = down.shape[0], 0 not in (*down.shape, experts.size, *(shared.down.shape if shared else ()))
-    is_quantized = isinstance(gate_up, Quantized) and isinstance(down, Quantized)
-    are_tiles_slow = x.owner.traits().is_gpu and arithmetic(x, gate_up, dtype_of(x)) is not Arithmetic.TENSOR_CORES
-    few_tokens = layer_config(num_experts, experts.shape[-1], is_quantized, are_tiles_slow).few_tokens
-    if math.prod(x.shape[:-1]) <= few_tokens and has_work:
-        return _down_gemv(x, layer, experts, weights, residual, scale, *_gate_up_gemv(x, layer, experts, norm))
+    if _takes_gemvs(x, layer, experts.shape[-1]):
+        return _down_gemv(x, layer, residual, scale, *_gate_up_gemv(x, layer, (weights, experts), norm))
     if norm is not None:
         x = normalize(x, norm.weight, None, None, float(norm.eps), float(norm.weight_offset), 1.0, False)[0]
-    slots, tokens, offsets = dispatch(experts, num_experts)
+    slots, tokens, offsets = dispatch(experts, down.shape[0])
     tiles = _cut_tiles(offsets, len(tokens), x, gate_up, down)
     rows = _multiply(x, gate_up, tiles, tokens, gate_up_bias, activation, gated)
     rows = _multiply(rows, down, tiles)
@@ -264,62 +293,85 @@ def mix(
 
 
 def _bind_both(
-    x: Array, name: str, stack: Weight, shared: Weight | None, rule: Callable[..., Teams], n: int, k: int
+    x: Array,
+    name: str,
+    stack: Weight,
+    shared: Weight | None,
+    rule: Callable[..., Teams],
+    n: int,
+    k: int,
+    taken: int = 0,
 ) -> tuple[dict[str, Operand], dict[str, Any]]:
-    """A GEMV's operands and constants for the routed experts' matrices, and the shared one's."""
+    """A GEMV's operands and constants for the routed experts' matrices, and the shared one's.
+
+    The shader has `taken` so many bytes of workgroup memory for other work.
+    """
+    traits = x.owner.traits()
+    traits = traits._replace(shared_bytes=traits.shared_bytes - taken)
     reads, parts = bind(name, stack, 8)
     shared_reads, shared_parts = ({}, ()) if shared is None else bind(f"shared_{name}", shared, 8)
     in_bytes = takes_bytes(x, parts + shared_parts)
-    tiling = rule(n, k, bool(parts + shared_parts), in_bytes, x.owner.traits()).constants(in_bytes)
+    tiling = rule(n, k, bool(parts + shared_parts), in_bytes, traits).constants(in_bytes)
     return reads | shared_reads, {"PARTS": parts, "SHARED_PARTS": shared_parts, "STRADDLES": False, **tiling}
 
 
-def _sizes(layer: Layer, experts: Array) -> dict[str, int]:
-    sizes = *layer.down.shape, layer.shared.down.shape[1] if layer.shared else 0, experts.shape[-1]
+def _sizes(layer: Layer, top_k: int) -> dict[str, int]:
+    sizes = *layer.down.shape, layer.shared.down.shape[1] if layer.shared else 0, top_k
     return dict(zip(("EXPERTS", "HIDDEN", "INNER", "SHARED_INNER", "TOP_K"), sizes, strict=True))
 
 
 def _gate_up_gemv(
-    x: Array, layer: Layer, experts: Array, norm: Norm | None
-) -> tuple[Array, Array | None, Array | None]:
-    """The inputs of each route's `down`, those of the shared expert's, and that expert's weights."""
-    sizes, (shared_gate_up, _, shared_gate) = _sizes(layer, experts), shared_weights(layer.shared)
-    _, hidden, inner, shared_inner, top_k = sizes.values()
-    tokens, (gain, eps, offset) = experts.size // top_k, norm or Norm(None)
-    gated = new_output(x, (experts.size, inner))
+    x: Array, layer: Layer, routes: Logits | tuple[Array, Array], norm: Norm | None
+) -> tuple[Array, Array, Array, Array | None, Array | None]:
+    """The routes' weights and experts, the inputs of their `down` and of the shared expert's, and its weights."""
+    top_k = routes.routing.top_k if isinstance(routes, Logits) else routes[1].shape[-1]
+    sizes, (shared_gate_up, _, shared_gate) = _sizes(layer, top_k), shared_weights(layer.shared)
+    num_experts, hidden, inner, shared_inner, _ = sizes.values()
+    tokens, (gain, eps, offset), traits = x.size // hidden, norm or Norm(None), x.owner.traits()
+    gated = new_output(x, (tokens * top_k, inner))
     shared_gated = new_output(x, (tokens, shared_inner)) if shared_inner else None
     shares = None if shared_gate is None else new_output(x, (tokens,), "float32")
-    rows = top_k * layer.gate_up.shape[1]
-    matrices, tiling = _bind_both(x, "gate_up", layer.gate_up, shared_gate_up, gate_up_config, rows, hidden)
-    block, unroll = tiling["QUADS"] * (2 if layer.gated else 4), 2 if x.owner.traits().is_gpu else 1
-    vectors = {"x": x, "gain": gain, "shared_gate": shared_gate}
+    routing_bytes = 512 + 8 * num_experts + 12 * top_k
+    most_groups = picking_config(routing_bytes, traits).most_groups if isinstance(routes, Logits) else 0
+    rows, taken = top_k * layer.gate_up.shape[1], routing_bytes if most_groups else 0
+    matrices, tiling = _bind_both(x, "gate_up", layer.gate_up, shared_gate_up, gate_up_config, rows, hidden, taken)
+    block = tiling["QUADS"] * (2 if layer.gated else 4)
+    routed_groups = tokens * top_k * ceil_div(inner, block)
+    if isinstance(routes, Logits) and routed_groups <= most_groups:
+        route_reads, route_writes, routing = _routing_arguments(routes)
+        weights, experts = route_writes.values()
+    else:
+        weights, experts = route(*routes) if isinstance(routes, Logits) else routes
+        route_reads, route_writes, routing = {"logits": None, "experts": experts}, {}, {}
+    vectors = {
+        name: Operand(each, 8, hidden) for name, each in (("x", x), ("gain", gain), ("shared_gate", shared_gate))
+    }
     launch_within_limits(
         _GATE_UP,
-        tokens * (top_k * ceil_div(inner, block) + ceil_div(shared_inner, block) + (shares is not None)),
-        reads={name: Operand(vector, 8, hidden) for name, vector in vectors.items()}
-        | {**matrices, "bias": Operand(layer.gate_up_bias, 4, inner), "experts": Operand(experts)},
+        routed_groups + tokens * (ceil_div(shared_inner, block) + (shares is not None)),
+        reads={**vectors, **matrices, "bias": Operand(layer.gate_up_bias, 4, inner), **route_reads},
         writes={"gated": Operand(gated, 4, inner), "shared_gated": Operand(shared_gated, 4, shared_inner)}
-        | {"shared_weights": Operand(shares)},
-        constants={"UNROLL": unroll, "NORMED": norm is not None, **tiling, **sizes}
+        | {"shared_weights": shares, **route_writes},
+        constants={"UNROLL": 2 if traits.is_gpu else 1, "NORMED": norm is not None, **tiling, **sizes, **routing}
         | _gate(layer.activation, layer.gated),
         params={"tokens": tokens, "hidden": hidden, "eps": float(eps), "weight_offset": float(offset)},
         fault=BAD_EXPERT,
     )
-    return gated, shared_gated, shares
+    return weights, experts, gated, shared_gated, shares
 
 
 def _down_gemv(
     x: Array,
     layer: Layer,
-    experts: Array,
-    weights: Array,
     residual: Array | None,
     scale: float,
+    weights: Array,
+    experts: Array,
     gated: Array,
     shared_gated: Array | None,
     shares: Array | None,
 ) -> Array:
-    sizes, out = _sizes(layer, experts), new_output(x if residual is None else residual, x.shape)
+    sizes, out = _sizes(layer, experts.shape[-1]), new_output(x if residual is None else residual, x.shape)
     _, hidden, inner, shared_inner, top_k = sizes.values()
     shared_down = shared_weights(layer.shared)[1]
     matrices, tiling = _bind_both(gated, "down", layer.down, shared_down, down_config, hidden, top_k * inner)
