@@ -1,8 +1,10 @@
 """A draft changes how many tokens a step gives, and never which."""
 
+import gc
 import json
 import random
 import shutil
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -242,6 +244,22 @@ def test_lookup_drafts_a_repeat_and_leaves_noise_alone(is_queued, tiny_llama, st
     steps.clear()
     assert model.generate([5, 6], logit_bias={7: 100}, **options).tokens == [7] * 100 and len(steps) < 35
     assert model.generate([5, 6], temperature=10, seed=0, **options).drafted_tokens < 5
+
+
+@pytest.mark.parametrize("options", [{}, {"logit_bias": {7: 100}}])
+def test_a_step_left_running_keeps_no_deleted_model_alive(options, tiny_llama, near_llama, any_count, monkeypatch):
+    queue_ahead(monkeypatch)
+    model = tw.load(tiny_llama, device="cpu", draft=near_llama)
+    model.engine.add(model.prepare([5, 6], max_tokens=50, ignore_eos=True, **options).request)
+    model.engine.run_until(lambda engine=model.engine: engine._unsettled or not engine.has_work)
+    assert model.engine._unsettled
+    held = weakref.ref(model.engine)
+    gc.disable()
+    try:
+        del model
+        assert held() is None
+    finally:
+        gc.enable()
 
 
 def draft_steps(model, steps):

@@ -228,7 +228,7 @@ class Engine:
             spans = self._spans = self._scheduler.schedule(self._drain, self._has_prompt_end)
             self._has_batched |= len(spans) > 1
             if spans and count and self._speculator:
-                self._unsettled = self._speculator.step(spans, count, self._masks, self._accept)
+                self._unsettled = self._speculator.step(spans, count)
             ahead = self._launch(spans) if spans and not self._unsettled else 0
             if not self._device.info.is_gpu:
                 self._settle()
@@ -249,7 +249,7 @@ class Engine:
     def _settle(self) -> None:
         settle, self._unsettled = self._unsettled, None
         if settle:
-            settle()
+            settle(self._masks, self._accept)
 
     def _draft_count(self) -> int:
         """A draft follows the last token, so the queue is given up for it, but only where that looks worthwhile."""

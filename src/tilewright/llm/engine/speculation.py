@@ -23,9 +23,10 @@ from tilewright.spec import Tensor
 
 Masks = Callable[[list[Span]], dict[int, np.ndarray]]
 Accept = Callable[[Sequence, int, Logprobs | None, float], None]
-Settle = Callable[[], None]
+# Either argument may end a sequence. They come late, since holding the engine's methods would make a cycle.
+Settle = Callable[[Masks, Accept], None]
 # The tokens of some spans, each from one of the step's rows.
-_Draw = Callable[[list[Span], list[int]], Results]
+_Draw = Callable[[list[Span], list[int], Masks], Results]
 
 # The costs are estimates, so a smaller gain is not worth a try.
 _LEAST_GAIN = 1.1
@@ -60,11 +61,10 @@ class Speculator:
         )
         return self._best_count(odds, context, any(map(_has_history, running)), is_masked)
 
-    def step(self, spans: list[Span], count: int, masks: Masks, accept: Accept) -> Settle | None:
+    def step(self, spans: list[Span], count: int) -> Settle | None:
         """Queues decodes that have no token pending, with drafts. With no draft, it queues nothing.
 
-        What it returns waits for them, and must be called before anything else is scheduled. There, `masks` and
-        `accept` may end a sequence.
+        What it returns waits for them, and must be called before anything else is scheduled.
         """
         scheduler, sequences = self._scheduler, [span.sequence for span in spans]
         # A sequence that was waiting may have joined.
@@ -78,9 +78,7 @@ class Speculator:
             return None
         drafts = iter(self.drafter.propose(list(filter(self._has_started, sequences)), count))
         spans = scheduler.with_drafts(spans, [next(drafts) if self._has_started(each) else () for each in sequences])
-        return (
-            partial(self._settle, spans, *self._verify(spans, masks), accept) if any(x.draft for x in spans) else None
-        )
+        return partial(self._settle, spans, *self._verify(spans)) if any(x.draft for x in spans) else None
 
     def _has_started(self, sequence: Sequence) -> bool:
         return sequence.draws * self._costs.lone >= _PATIENCE * self.drafter.start_cost(sequence)
@@ -95,22 +93,25 @@ class Speculator:
                 best, best_rate = length - 1, rate
         return best
 
-    def _verify(self, spans: list[Span], masks: Masks) -> tuple[_Draw, dict[Sequence, int]]:
+    def _verify(self, spans: list[Span]) -> tuple[_Draw, dict[Sequence, int]]:
         """Also returns the row of each sequence's first token."""
         hidden, recording = self._runner.short_hidden(spans, keeps_all=True)
         length = short_length(spans)
         # A span's padding comes first.
         firsts = {span.sequence: (row + 1) * length - 1 - len(span.draft) for row, span in enumerate(spans)}
         if any(map(_has_history, firsts)):
-            return self._in_turn(hidden, spans, masks), firsts
+            return self._in_turn(hidden, spans), firsts
         return self._at_once(hidden, recording, spans, firsts), firsts
 
-    def _settle(self, spans: list[Span], draw: _Draw, firsts: dict[Sequence, int], accept: Accept) -> None:
+    def _settle(
+        self, spans: list[Span], draw: _Draw, firsts: dict[Sequence, int], masks: Masks, accept: Accept
+    ) -> None:
         for span in spans:
             span.sequence.request.drafted_tokens += len(span.draft)
         live = spans
         for at in itertools.count():
-            if not (live := self._taken(live, at, draw(live, [firsts[span.sequence] + at for span in live]), accept)):
+            results = draw(live, [firsts[span.sequence] + at for span in live], masks)
+            if not (live := self._taken(live, at, results, accept)):
                 break
         self._scheduler.settle(spans)
 
@@ -123,17 +124,17 @@ class Speculator:
                 draws[firsts[span.sequence] + at] = replace(span.sequence, pending=at)
         wait = cache(self._sampler.run(hidden, draws, {}, recording.samplers if recording else None)[0])
 
-        def draw(_: list[Span], rows: list[int]) -> Results:
+        def draw(_live: list[Span], rows: list[int], _masks: Masks) -> Results:
             tokens, logprobs = wait()
             return [tokens[row] for row in rows], logprobs and [logprobs[row] for row in rows]
 
         return draw
 
-    def _in_turn(self, hidden: Tensor, spans: list[Span], masks: Masks) -> _Draw:
+    def _in_turn(self, hidden: Tensor, spans: list[Span]) -> _Draw:
         length, running = short_length(spans), self._scheduler.running
         logits = self._sampler.logits(hidden, [span.sequence.request.adapter for span in spans for _ in range(length)])
 
-        def draw(live: list[Span], rows: list[int]) -> Results:
+        def draw(live: list[Span], rows: list[int], masks: Masks) -> Results:
             allowed = masks(live)
             wanted = [span.sequence if span.sequence in running else None for span in live]
             return self._sampler.run_on_logits(logits, rows, wanted, allowed)() if any(wanted) else ([], None)
