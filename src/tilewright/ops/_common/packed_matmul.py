@@ -51,7 +51,8 @@ class _Matmul(torch.autograd.Function):
         y = x.new_empty((len(x), width), dtype=summed)
         with full_precision(x):
             (multiply_back_into if is_turned else multiply_into)(y, x, weight)
-        return y.to(dtype)
+        # Compiled by torch 2.11, a Function gives zero gradients if it returns a tensor that it wrote in place.
+        return y.to(dtype, copy=torch.compiler.is_compiling())
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
