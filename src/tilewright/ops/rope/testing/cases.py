@@ -297,10 +297,14 @@ CASES += [
         fusions=Fusions(_head_norm(96), _head_norm(96), _head_norm(96), k_eq_v=True, scale=1.2),
         scoring=Scoring(window=70, softcap=5.0, scale=0.1, sinks=normal((4,))),
     ),
-    _step(
-        "one token, a window in splits, and pages given back", (1, 2, 1, 256), [700], 12, "float32",
-        fusions=Fusions(k_norm=Norm(None)), scoring=Scoring(300, sinks=normal((2,), "float32", 3.0)),
-        changes={"block_table": given([[-1, 99, 2, 3, 4, 5, 6, -1, 8, 9, 10, -1]])},
+    *(
+        _step(
+            f"one token, a window in splits, and pages given back, {dtype}", (1, 2, 1, 256), [700], 12, dtype,
+            fusions=Fusions(k_norm=Norm(None)), scoring=Scoring(300, sinks=normal((2,), "float32", 3.0)),
+            changes={"block_table": given([[-1, 99, 2, 3, 4, 5, 6, -1, 8, 9, 10, -1]])}, backends=backends,
+        )
+        # Hopper's kernel takes no float32.
+        for dtype, backends in (("bfloat16", ("triton", "webgpu")), ("float32", ("webgpu",)))
     ),
     _step("one token, NaN in unwritten slots", _ONE, [37], changes={"k_cache": _UNWRITTEN, "v_cache": _UNWRITTEN}),
     _step(
