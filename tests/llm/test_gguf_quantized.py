@@ -11,9 +11,10 @@ from checkpoints import TOKENS, edit_tensors, save_model
 from gguf_files import convert
 
 import tilewright as tw
-from tilewright.llm.loading import file_tensor
+from tilewright.llm.loading import file_tensor, upload
 from tilewright.quant.blocks import has_finite_scales
 from tilewright.quant.formats import FORMATS
+from tilewright.runtime.webgpu.transfer import MappedStaging
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4, "head_dim": 64}
 NARROWER = {"hidden_size": 64, "intermediate_size": 32, "head_dim": 16}
@@ -139,6 +140,18 @@ def test_the_blocks_that_are_refused_are_those_that_gguf_decodes_to_no_number(na
         are_finite = np.isfinite(gguf.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])).all(axis=1)
     expected = blocks[:, 0] < 255 if name == "mxfp4" else are_finite
     assert [has_finite_scales(block, FORMATS[name]) for block in blocks] == expected.tolist()
+
+
+def test_scales_are_not_checked_in_webgpus_mapped_memory(webgpu, tmp_path, monkeypatch):
+    """On a discrete GPU, reading it would make a load ten times as slow."""
+    path = convert(save_model(tmp_path, **WIDE), tmp_path / "m.gguf", types=by_role({"ffn_up": "Q4_K"}))
+    mapped, are_mapped, open_ = [], [], MappedStaging.open
+    monkeypatch.setattr(MappedStaging, "open", lambda self: mapped.append(open_(self)) or mapped[-1])
+    monkeypatch.setattr(
+        upload, "require_finite_scales", lambda rows, *_: are_mapped.extend(np.shares_memory(rows, x) for x in mapped)
+    )
+    tw.load(path, device=webgpu)
+    assert are_mapped and not any(are_mapped)
 
 
 @pytest.mark.parametrize(("kind", "at", "scale"), [("Q4_K", 2, np.nan), ("Q6_K", 208, -np.inf), ("TQ2_0", 64, np.inf)])

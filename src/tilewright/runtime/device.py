@@ -28,6 +28,9 @@ class DeviceInfo:
 class Staging:
     """Host memory that the device copies from at the speed of its bus, while the host goes on."""
 
+    # It may be uncached, or across the bus, where each read takes a microsecond.
+    is_write_only = False
+
     def __init__(self, device: "Device", size: int) -> None:
         self._device, self._host = device, np.empty(size, np.uint8)
 

@@ -193,10 +193,14 @@ def _dense_route(part: FileTensor, dtype: str) -> _Route:
 def _read(staging: Staging, batch: _Batch, host: np.ndarray) -> tuple[Staging, _Batch]:
     """`host` is the memory of `staging`, which is held here since a second Ctrl-C ends the wait for this thread."""
     route, rows = batch.route, host[: batch.nbytes].reshape(-1, batch.route.row_bytes)
-    if route.prepare is None:
+    if route.blocks:
+        checked = np.empty_like(rows) if staging.is_write_only else rows
+        read_into(checked, batch.pieces)
+        require_finite_scales(checked, batch.pieces, route.blocks[0])
+        if checked is not rows:
+            rows[:] = checked
+    elif route.prepare is None:
         read_into(rows, batch.pieces)
-        if route.blocks:
-            require_finite_scales(rows, batch.pieces, route.blocks[0])
     else:
         ((part, piece),) = batch.pieces
         rows.view(NUMPY_DTYPES[route.dtype])[:] = route.prepare(part, piece, route.argument)

@@ -21,6 +21,8 @@ _POOLED_READ_BYTES = 4096
 class MappedStaging(Staging):
     """`write_buffer` would allocate a buffer for each piece, and copy into it on one thread."""
 
+    is_write_only = True
+
     def __init__(self, device: "WebGPUDevice", buffer: Any) -> None:
         self._owner, self._buffer, self._ticket = device, buffer, device.submit()
 
