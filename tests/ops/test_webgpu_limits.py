@@ -92,7 +92,7 @@ def test_only_the_long_matmuls_of_an_8b_model_are_sliced(rows, dispatches, webgp
     ("name", "adapter", "shaders"),
     [
         ("one token, no merge", LARGE_GPU, ["rope_attention"]),
-        ("one token, a window in splits, and pages given back", LARGE_GPU, ["rope_attention", "merge"]),
+        ("one token, a window in splits, and pages given back, float32", LARGE_GPU, ["rope_attention", "merge"]),
         ("one token, no merge", LEAST_GPU, ["rope", "decode", "merge"]),
     ],
 )

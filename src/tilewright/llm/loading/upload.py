@@ -1,6 +1,6 @@
 """Allocates a model's arrays as its family asks for them, and then fills them all in one stream of batches.
 
-Threads read each batch from the file straight into memory that the device copies from, and the device repacks it.
+Threads read each batch from the file into memory that the device copies from, and the device repacks it.
 So the host never holds a whole tensor, and reading overlaps uploading.
 """
 
