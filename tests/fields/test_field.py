@@ -1,13 +1,13 @@
 """`tw.Field`. The devices share one tiny configuration, since each shader variant takes seconds to compile."""
 
 import copy
-import gc
 import weakref
 
 import numpy as np
 import pytest
 import skimage.data
 import torch
+from cycles import without_cycle_collector
 from tiny_field import ADAM, TINY, batch
 
 import tilewright as tw
@@ -180,8 +180,7 @@ def test_only_the_latest_repeated_batch_sizes_keep_a_recording(monkeypatch):
 
     monkeypatch.setattr(trainer, "record", record)
     field = tiny("cpu")
-    gc.disable()
-    try:
+    with without_cycle_collector():
         for count in range(1, 10):
             field.step(*batch(count))
         assert not made
@@ -190,8 +189,6 @@ def test_only_the_latest_repeated_batch_sizes_keep_a_recording(monkeypatch):
         assert (len(made), sum(ref() is not None for ref in made)) == (10, trainer.KEPT_SIZES)
         del field
         assert not any(ref() for ref in made)
-    finally:
-        gc.enable()
 
 
 def test_host_data_of_any_kind_is_uploaded():

@@ -1,4 +1,3 @@
-import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 from checkpoints import TEMPLATE, TOKENS, edit_json, edit_tensors
+from cycles import without_cycle_collector
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -132,12 +132,9 @@ def test_deleting_a_model_frees_its_arrays_at_once(tiny_llama, webgpu):
     model = tw.load(tiny_llama, device=webgpu)
     model.generate([5], max_tokens=3)
     held = weakref.ref(model._decoder.embedding.allocation)
-    gc.disable()
-    try:
+    with without_cycle_collector():
         del model
         assert held() is None
-    finally:
-        gc.enable()
 
 
 @pytest.mark.parametrize("home", ["chat_template.jinja", "tokenizer_config.json", "a named list"])

@@ -1,6 +1,5 @@
 """A draft changes how many tokens a step gives, and never which."""
 
-import gc
 import json
 import random
 import shutil
@@ -12,6 +11,7 @@ import pytest
 import torch
 from checkpoints import VOCABULARY, save_model, their_logits
 from commands import command
+from cycles import without_cycle_collector
 from engines import assert_greedy, assert_random_traffic, call_each_step, finish, prompts_of, queue_ahead, shrink
 from families import MODELS
 from loras import save_lora
@@ -254,12 +254,9 @@ def test_a_step_left_running_keeps_no_deleted_model_alive(options, tiny_llama, n
     model.engine.run_until(lambda engine=model.engine: engine._unsettled or not engine.has_work)
     assert model.engine._unsettled
     held = weakref.ref(model.engine)
-    gc.disable()
-    try:
+    with without_cycle_collector():
         del model
         assert held() is None
-    finally:
-        gc.enable()
 
 
 def draft_steps(model, steps):

@@ -1,7 +1,6 @@
 """The stream of batches that fills a model's arrays, when it is cut short, shared, or split between buffers."""
 
 import contextlib
-import gc
 import os
 import threading
 import weakref
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import save_model
+from cycles import without_cycle_collector
 from gguf_files import convert
 
 import tilewright as tw
@@ -67,16 +67,13 @@ def test_a_load_that_ends_half_way_keeps_no_array(cause, gguf_file, webgpu, tmp_
             raise cause
 
     monkeypatch.setattr(upload.Uploader, "_place", watched)
-    gc.disable()
-    try:
+    with without_cycle_collector():
         try:
             head(path, webgpu, progress=progress)
         except cause:
             # Here a program would try a smaller model.
             assert cause is not MemoryError or not any(each() for each in arrays)
         assert arrays and not any(each() for each in arrays)
-    finally:
-        gc.enable()
     monkeypatch.setattr(upload.Uploader, "_place", place)
     np.testing.assert_array_equal(head(gguf_file, webgpu), head(gguf_file, "cpu"))
 

@@ -1,11 +1,11 @@
 import copy
-import gc
 import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from cycles import without_cycle_collector
 from table_steps import assert_same_bits, backward, batch, table_of
 from torch.utils.checkpoint import checkpoint
 
@@ -141,12 +141,9 @@ def test_a_table_is_freed_without_the_cycle_collector(where):
     table = table_of(3, 2, where)
     backward(table, [1], 1.0)
     weight = weakref.ref(table.weight)
-    gc.disable()
-    try:
+    with without_cycle_collector():
         del table
         assert weight() is None
-    finally:
-        gc.enable()
 
 
 def test_no_gradient_is_wanted(where):

@@ -22,6 +22,7 @@ from tilewright.runtime.triton.launch import intercepted
 # Kernels too: one that was first imported during the search below would stay interpreted, on a GPU as well.
 import_kernels()
 OPS = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tilewright::"))
+each_caught_op = pytest.mark.parametrize("name", [name for name in OPS if name != "tilewright::table_lookup"])
 
 
 class Calls(TorchDispatchMode):
@@ -108,7 +109,7 @@ def test_the_tables_lookup(place):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name != "tilewright::table_lookup"])
+@each_caught_op
 def test_opcheck(name, use_of, triton_device):
     assert name in use_of, "no case calls this op"
     args, needs_gradient = calls_of(use_of[name], triton_device)[name]
@@ -116,7 +117,7 @@ def test_opcheck(name, use_of, triton_device):
     opcheck(getattr(torch.ops.tilewright, name.partition("::")[2]), args)
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name != "tilewright::table_lookup"])
+@each_caught_op
 def test_symbolic_sizes_give_the_same_shapes(name, use_of, triton_device):
     args, _ = calls_of(use_of[name], triton_device)[name]
 
@@ -129,7 +130,7 @@ def test_symbolic_sizes_give_the_same_shapes(name, use_of, triton_device):
     assert shapes(static_shapes=False) == shapes(static_shapes=True)
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name != "tilewright::table_lookup"])
+@each_caught_op
 def test_results_hold_nothing_of_their_memorys_past(name, use_of, triton_device, place):
     args, _ = calls_of(use_of[name], triton_device)[name]
 

@@ -4,6 +4,7 @@ import gc
 
 import pytest
 from checkpoints import TOKENS
+from cycles import without_cycle_collector
 from tiny_field import TINY, batch
 
 import tilewright as tw
@@ -14,9 +15,8 @@ from tilewright.runtime.registry import get_device
 @pytest.fixture
 def used_bytes(webgpu):
     gc.collect()
-    gc.disable()
-    yield get_device(webgpu).pool.used_bytes
-    gc.enable()
+    with without_cycle_collector():
+        yield get_device(webgpu).pool.used_bytes
 
 
 def test_replies(tiny_llama, webgpu, used_bytes, monkeypatch):
