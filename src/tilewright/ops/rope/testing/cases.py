@@ -303,7 +303,7 @@ CASES += [
             fusions=Fusions(k_norm=Norm(None)), scoring=Scoring(300, sinks=normal((2,), "float32", 3.0)),
             changes={"block_table": given([[-1, 99, 2, 3, 4, 5, 6, -1, 8, 9, 10, -1]])}, backends=backends,
         )
-        # Hopper's kernel takes no float32.
+        # Hopper's kernel takes no float32, and on an H200 the separate ones put one value 14% past this tolerance.
         for dtype, backends in (("bfloat16", ("triton", "webgpu")), ("float32", ("webgpu",)))
     ),
     _step("one token, NaN in unwritten slots", _ONE, [37], changes={"k_cache": _UNWRITTEN, "v_cache": _UNWRITTEN}),
